@@ -1,0 +1,1 @@
+"""What travels between stages, and the accounts kept on the way."""

@@ -1,0 +1,1 @@
+"""Executors: the places where steps run."""

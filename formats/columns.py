@@ -1,0 +1,55 @@
+"""Columns: several samples, stored field by field.
+
+Columns are a tree. Its branches are dicts and tuples, and each leaf is an array or a list with one entry
+for each sample. So a plain list of samples is the simplest case: a tree of one leaf.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+Columns: TypeAlias = Any
+
+
+def like(branch: tuple[Any, ...], values: Iterable[Any]) -> tuple[Any, ...]:
+    """`values` as a tuple, named if `branch` is."""
+    return getattr(branch, "_make", tuple)(values)
+
+
+def map_leaves(fn: Callable[[Any], Any], tree: Columns) -> Columns:
+    if isinstance(tree, dict):
+        return {name: map_leaves(fn, branch) for name, branch in tree.items()}
+    if isinstance(tree, tuple):
+        return like(tree, [map_leaves(fn, branch) for branch in tree])
+    return fn(tree)
+
+
+def leaves(tree: Columns) -> Iterator[Any]:
+    if isinstance(tree, dict | tuple):
+        for branch in tree.values() if isinstance(tree, dict) else tree:
+            yield from leaves(branch)
+    else:
+        yield tree
+
+
+def to_samples(columns: Columns) -> list[Any]:
+    if isinstance(columns, dict):
+        return [dict(zip(columns, row, strict=True)) for row in _rows(columns.values())]
+    if isinstance(columns, tuple):
+        return [like(columns, row) for row in _rows(columns)]
+    return columns if isinstance(columns, list) else list(columns)
+
+
+def _rows(branches: Iterable[Columns]) -> Iterator[tuple[Any, ...]]:
+    return zip(*map(to_samples, branches), strict=True)
+
+
+def split_fields(samples: list[Any]) -> Columns:
+    """A list for each field if all the samples have the same fields, and otherwise `samples` itself."""
+    first = samples[0]
+    if isinstance(first, Mapping) and first:
+        if all(isinstance(sample, Mapping) and sample.keys() == first.keys() for sample in samples):
+            return {name: [sample[name] for sample in samples] for name in first}
+    elif isinstance(first, tuple) and first:  # noqa: SIM102
+        if all(type(sample) is type(first) and len(sample) == len(first) for sample in samples):
+            return like(first, map(list, zip(*samples, strict=True)))
+    return samples

@@ -1,0 +1,26 @@
+"""The errors that headrace raises."""
+
+from typing import Any
+
+
+class Error(Exception):
+    """The base of every error that headrace defines."""
+
+
+class FormatError(Error):
+    """A file is damaged, or is not what its source expects."""
+
+
+class SampleError(Error):
+    """One sample could not be made. The original error is its `__cause__`.
+
+    `key` is the sample's file and record, or else its index; `stage` names the step that failed.
+    """
+
+    def __init__(self, message: str, key: str | int, stage: str) -> None:
+        super().__init__(message)
+        self.key = key
+        self.stage = stage
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.args[0], self.key, self.stage)

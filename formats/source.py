@@ -1,0 +1,95 @@
+"""The base of every format: where a sample lies, its bytes, and what they mean."""
+
+import operator
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.formats.columns import Columns, to_samples
+from headrace.formats.errors import FormatError
+
+Ids = NDArray[np.int64]
+
+_BLOCK_BYTES = 1 << 30  # One read returns at most 2 GiB.
+
+
+class Extent(NamedTuple):
+    """A run of bytes in a file. With no `length`, it runs to the file's end."""
+
+    file: str | os.PathLike[str]
+    offset: int = 0
+    length: int | None = None
+
+
+class Source(ABC):
+    """An indexed data set, read a chunk of samples at a time. Subclass it for a format of your own.
+
+    The engine calls `len` once, off the loop, before anything else: list files and build indexes there,
+    not in the constructor. It then calls `locate`, `read` and `parse` from several threads, or on pickled
+    copies in worker processes. If a call raises, the chunk is halved until the bad samples stand alone.
+    """
+
+    long_reads: bool = False
+    """True if extents may run to many megabytes. They are then read ahead by a stage of their own."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    def locate(self, ids: Ids) -> Sequence[Extent]:
+        """The extent of each sample. A source that needs no file returns none, as this default does."""
+        return ()
+
+    def read(self, extents: Sequence[Extent]) -> Sequence[bytes]:
+        """The bytes of each extent."""
+        return [_read(*extent) for extent in extents]
+
+    @abstractmethod
+    def parse(self, records: Sequence[bytes], ids: Ids) -> Columns:
+        """The samples, with no I/O: a list of them, or a dict with an array or a list for each field."""
+
+    def key(self, index: int) -> str | int:
+        """What an error calls this sample."""
+        for file, offset, _ in self.locate(np.array([index])):
+            return f"{file}: record {index} at byte {offset}" if offset else os.fspath(file)
+        return index
+
+    def fingerprint(self) -> str:
+        """Tells this data from other data of the same length, wherever it lies. Reads no sample."""
+        return ""
+
+    def __getitem__(self, index: int) -> Any:
+        index, count = operator.index(index), len(self)
+        if not -count <= index < count:
+            raise IndexError(f"index {index} is out of range for {count} samples")
+        ids = np.array([index % count])
+        return to_samples(self.parse(self.read(self.locate(ids)), ids))[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+
+def check_length(extent: Extent, data: bytes) -> bytes:
+    """`data`, if it is all that `extent` promised."""
+    file, offset, length = extent
+    if length is not None and len(data) < length:
+        raise FormatError(
+            f"{file}: expected {length} bytes at byte {offset}, but the file ends after {len(data)} of them."
+        )
+    return data
+
+
+def _read(file: str | os.PathLike[str], offset: int, length: int | None) -> bytes:
+    descriptor = os.open(file, os.O_RDONLY)
+    try:
+        # The file's size caps the request, so that a false length allocates nothing large.
+        size = os.fstat(descriptor).st_size
+        end = size if length is None else min(size, offset + length)
+        starts = range(offset, end, _BLOCK_BYTES)
+        data = b"".join([os.pread(descriptor, min(_BLOCK_BYTES, end - at), at) for at in starts])
+    finally:
+        os.close(descriptor)
+    return check_length(Extent(file, offset, length), data)

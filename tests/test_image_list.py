@@ -1,0 +1,236 @@
+import csv
+import gzip
+import io
+import os
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import headrace as hr
+from headrace.formats import ImageList
+
+
+def write(folder, content):
+    file = folder / "list.txt"
+    file.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return file
+
+
+def rows(file):
+    """Each (path, label) of a list, with no image read."""
+    source = ImageList(file, "/root")
+    ids = np.arange(len(source))
+    paths = [extent.file.removeprefix("/root/") for extent in source.locate(ids)]
+    labels = source.parse([b""] * len(ids), ids).get("label", [None] * len(ids))
+    return list(zip(paths, labels.tolist() if isinstance(labels, np.ndarray) else labels, strict=True))
+
+
+@pytest.fixture
+def data(tmp_path):
+    folder = tmp_path / "data"
+    (folder / "cats").mkdir(parents=True)
+    (folder / "cats/a.jpg").write_bytes(b"a")
+    (folder / "b.png").write_bytes(b"bb")
+    return folder
+
+
+def test_samples_are_the_listed_files_in_order(data):
+    source = ImageList(write(data, "cats/a.jpg 7\nb.png -1\ncats/a.jpg 7\n"))
+    first, second = {"image": b"a", "label": 7}, {"image": b"bb", "label": -1}
+    assert list(source) == [first, second, first]
+    assert type(source[0]["label"]) is int
+    assert source.key(1) == str(data / "b.png")
+
+
+def test_paths_are_appended_to_root(data, tmp_path):
+    source = ImageList(write(tmp_path, "/cats/a.jpg\n./b.png\ncats\\a.jpg\n"), root=data)
+    assert list(source) == [{"image": b"a"}, {"image": b"bb"}, {"image": b"a"}]
+
+
+def test_without_root_an_absolute_path_is_itself(data, tmp_path):
+    source = ImageList(write(tmp_path, f"{data}/b.png 1\ndata/cats/a.jpg 2\n"))
+    assert [sample["image"] for sample in source] == [b"bb", b"a"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a.jpg 0\nmy cat 2.JPG 3\ncafé.png 12\n",
+        "\ufeffa.jpg 0\r\nmy cat 2.JPG 3\r\ncafé.png 12",
+        "a.jpg 0\rmy cat 2.JPG 3\rcafé.png 12\r",
+        "\n  a.jpg    0  \n\n \nmy cat 2.JPG 3\t\n# b.jpg 4\ncafé.png 12\n\n",
+        "a.jpg\t\t0\nmy cat 2.JPG\t3\ncafé.png 12\n",
+        'file name label\na.jpg 0\n"my cat 2.JPG" 3\ncafé.png 12\n',
+        "\ufeffpath,label\r\na.jpg,0\r\nmy cat 2.JPG,3\r\ncafé.png,12\r\n,\r\n",
+        "a.jpg, 0,\nmy cat 2.JPG , 3,\ncafé.png, 12,\n",
+        '"path","label"\n"a.jpg","0"\n"my cat 2.JPG","3"\n"café.png","12"\n',
+        "Bild;Klasse\na.jpg;0\nmy cat 2.JPG;3\ncafé.png;12\n",
+    ],
+)
+def test_a_list_reads_the_same_however_it_was_saved(tmp_path, text):
+    assert rows(write(tmp_path, text)) == [("a.jpg", 0), ("my cat 2.JPG", 3), ("café.png", 12)]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("a.jpg 1\nb.jpg 5.58\nc.jpg -1e-3", [("a.jpg", 1.0), ("b.jpg", 5.58), ("c.jpg", -0.001)]),
+        ("a.jpg 0 1\nb.jpg 1  0", [("a.jpg", [0, 1]), ("b.jpg", [1, 0])]),
+        ("image,0,1\na.jpg,0,1\nb.jpg,0.5,0", [("a.jpg", [0.0, 1.0]), ("b.jpg", [0.5, 0.0])]),
+        ("path\nmy cat 2.jpg\n3 a,b.jpg", [("my cat 2.jpg", None), ("3 a,b.jpg", None)]),
+        ("a 1.jpg /masks/a 1.png", [("a 1.jpg", "/masks/a 1.png")]),
+        ('a.jpg 747\nb.jpg "a jet"\nc.jpg a jet', [("a.jpg", "747"), ("b.jpg", "a jet"), ("c.jpg", "a jet")]),
+        ('"a, ""b"".jpg","cat, tabby"', [('a, "b".jpg', "cat, tabby")]),
+        ("a,b;c.jpg 1\nv1.jpgs/d.jpg 2", [("a,b;c.jpg", 1), ("v1.jpgs/d.jpg", 2)]),
+        ("a.jpg (1).jpg\t1", [("a.jpg (1).jpg", 1)]),
+        ("id,breed\n00be,pug\n17,pug", [("00be", "pug"), ("17", "pug")]),
+        ("cat 0\ndog 1", [("cat", 0), ("dog", 1)]),
+        ("a.jpg 0\nimg_2 1\n./cat 2", [("a.jpg", 0), ("img_2", 1), ("cat", 2)]),
+    ],
+)
+def test_kinds_of_name_and_label(tmp_path, text, expected):
+    assert repr(rows(write(tmp_path, text))) == repr(expected)  # As text, so that 1 differs from 1.0.
+
+
+@pytest.mark.parametrize(("labels", "dtype"), [("1 2", np.int64), ("1 2.0", np.float32)])
+def test_several_labels_are_a_fresh_array(data, labels, dtype):
+    source = ImageList(write(data, f"b.png {labels}\n"))
+    source[0]["label"][:] = 9
+    np.testing.assert_array_equal(source[0]["label"], np.array([1, 2], dtype), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("content", "line", "cause"),
+    [
+        ("a.jpg 0\n\nb.jpg abc\nc.jpg 1", 3, "'abc'"),
+        ("a.jpg abc\nb.jpg 0\nc.jpg 1", 1, "'abc'"),
+        ("a.jpg 0\nb.jpg abc", 2, "'abc'"),
+        ("a.jpg 0.5\nb.jpg nan", 2, "'nan'"),
+        ("a.jpg 0\nb.jpg 1_0", 2, "'1_0'"),
+        ("a.jpg\nb.jpg 0\nc.jpg 1", 1, "no label"),
+        ("path,label\na.jpg,cat\nb.jpg,", 3, "no label"),
+        ("a.jpg 0\nb.jpg,1", 2, "no label"),
+        ("a.jpg 0 1\nb.jpg 0 1 1\nc.jpg 0 1", 2, "3 numbers"),
+        ("a.jpg,,1\nb.jpg,,2", 1, "must all be numbers"),
+        ("a.jpg,0,train", 1, "must all be numbers"),
+        ("a.jpg;5,58\nb.jpg;0,88\nc.jpg;1", 1, "one number or two"),
+        ("a.jpg 0\nb.jpg 99999999999999999999", 2, "64-bit"),
+        ('a.jpg,0\n"b.jpg,1\nc.jpg,2', 2, "quoted"),
+        ("a.jpg,0\n,1", 2, "first column"),
+        (",path,label\n0,a.jpg,3", 2, "first column"),
+        ("0.5\ta.jpg", 1, "first column"),
+        ("cat 3\na.jpg 0", 1, "no extension"),
+        ("path\na.jpg\npath\nb.jpg", 3, "header"),
+        ("a.jpg,1\nTotal,1", 2, "'Total,1'"),
+        pytest.param(("a.jpg 0\n" * 5000 + "café.jpg 1").encode("cp1252"), 5001, "UTF-8", id="cp1252"),
+        ("a.jpg 0\n".encode("utf-16"), 1, "UTF-8"),
+        ("a.jpg 0\n".encode("utf-16-le"), 1, "UTF-8"),
+        pytest.param(gzip.compress(b"a.jpg 0\n"), 1, "UTF-8", id="gzip"),
+        pytest.param("a.jpg 0\n" + "x" * 2_000_000, 2, "1,000,000", id="endless line"),
+    ],
+)
+def test_a_bad_line_is_named(tmp_path, content, line, cause):
+    file = write(tmp_path, content)
+    with pytest.raises(hr.FormatError) as caught:
+        len(ImageList(file))
+    assert str(caught.value).startswith(f"{file}: line {line}: ")
+    assert cause in str(caught.value)
+
+
+@pytest.mark.parametrize("text", ["", "\n \n", "path,label\n"])
+def test_an_empty_list_is_refused(tmp_path, text):
+    with pytest.raises(hr.FormatError, match="lists no images"):
+        len(ImageList(write(tmp_path, text)))
+
+
+def test_a_missing_list_fails_on_first_use(tmp_path):
+    source = ImageList(tmp_path / "absent.txt")
+    assert "absent.txt" in repr(source)
+    with pytest.raises(FileNotFoundError):
+        len(source)
+
+
+def test_a_missing_image_fails_alone(data):
+    source = ImageList(write(data, "absent.jpg 0\nb.png 1\n"))
+    assert source.fingerprint()
+    assert source[1]["image"] == b"bb"
+    with pytest.raises(FileNotFoundError, match=r"absent\.jpg"):
+        source[0]
+
+
+@pytest.mark.parametrize("label", ["{}", "{}.5 1", "masks/{}.png"])
+def test_the_listing_travels_out_of_band(tmp_path, label):
+    file = write(tmp_path, "".join(f"{index}.jpg {label.format(index)}\n" for index in range(10_000)))
+    source, buffers, ids = ImageList(file), [], np.array([9_999, 0])
+    len(source)
+    file.unlink()
+    pickled = pickle.dumps(source, 5, buffer_callback=buffers.append)
+    copy = pickle.loads(pickled, buffers=[bytes(buffer) for buffer in buffers])
+    assert len(pickled) < 2000
+    assert [extent.file for extent in copy.locate(ids)] == [f"{tmp_path}/9999.jpg", f"{tmp_path}/0.jpg"]
+    np.testing.assert_equal(copy.parse([b"", b""], ids), source.parse([b"", b""], ids))
+
+
+@pytest.mark.parametrize("folder", ["", "{}/"])
+def test_the_fingerprint_follows_the_data(data, tmp_path, folder):
+    def fingerprint(place, text="@cats/a.jpg 0\n@b.png 1\n"):
+        return ImageList(write(place, text.replace("@", folder.format(place)))).fingerprint()
+
+    moved = shutil.copytree(data, tmp_path / "moved")
+    assert fingerprint(data) == fingerprint(moved) == "faa581b2044cb646"  # Saved states hold it.
+    assert fingerprint(data, "@cats/a.jpg 1\n@b.png 0\n") != fingerprint(moved)
+    assert fingerprint(data, "@b.png 0\n@cats/a.jpg 1\n") != fingerprint(moved)
+    (moved / "b.png").write_bytes(b"longer")
+    assert fingerprint(data) != fingerprint(moved)
+
+
+NAMES = st.from_regex(r"[a-cé猫0-9][a-cé猫0-9 ,;_'()-]{0,8}\.(jpg|JPEG|png)", fullmatch=True)
+LABELS = [
+    st.just([]),
+    *(st.lists(st.integers(-(2**63), 2**63 - 1), min_size=size, max_size=size) for size in (1, 3)),
+    st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1, max_size=1),
+    st.lists(st.from_regex(r"[a-c]{1,3}( [a-c0-9]{1,3})?(\.png)?", fullmatch=True), min_size=1, max_size=1),
+]
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=150)
+@given(
+    table=st.sampled_from(LABELS).flatmap(lambda label: st.lists(st.tuples(NAMES, label), min_size=1)),
+    separator=st.sampled_from(" \t,;"),
+    newline=st.sampled_from(["\n", "\r\n", "\n\n"]),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_NONNUMERIC]),
+    header=st.booleans(),
+    bom=st.sampled_from(["", "\ufeff"]),
+)
+def test_what_is_written_is_read(tmp_path_factory, table, separator, newline, quoting, header, bom):
+    lines = [["path", *["label"] * len(table[0][1])]] * header + [[name, *label] for name, label in table]
+    text = io.StringIO()
+    if separator == " ":
+        text.writelines(" ".join(map(str, line)) + newline for line in lines)
+    else:
+        csv.writer(text, delimiter=separator, lineterminator=newline, quoting=quoting).writerows(lines)
+    expected = [(name, label if len(label) > 1 else next(iter(label), None)) for name, label in table]
+    assert rows(write(tmp_path_factory.getbasetemp(), bom + text.getvalue())) == expected
+
+
+@pytest.mark.skipif("HEADRACE_WILD" not in os.environ, reason="HEADRACE_WILD names no folder of real files")
+@pytest.mark.parametrize(
+    ("name", "convert"),
+    [
+        ("nvcaffe__tabs.txt", int),
+        ("intel-caffe__crlf.txt", int),
+        ("rankiqa__float_labels.txt", float),
+        ("deeplab__mask_paths.txt", str),
+        ("deeplab__no_label.txt", lambda: None),
+        ("hashnet__80_labels.txt", lambda *labels: [int(label) for label in labels]),
+    ],
+)
+def test_published_lists(name, convert):
+    file = Path(os.environ["HEADRACE_WILD"], "lists", name)
+    lines = map(str.split, file.read_text().splitlines())
+    assert rows(file) == [(path.lstrip("./"), convert(*labels)) for path, *labels in lines]

@@ -1,0 +1,226 @@
+"""The CPU kernels: one that draws any form, and one that measures images.
+
+Nothing here checks a bound: `Form` keeps every box inside its image. There is no fast-math, so the results
+are the same on every processor, and the CUDA kernels can match them.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import njit
+
+from headrace.transforms.native import add_to_pixel, blend_pixel, pointer
+from headrace.transforms.table import (
+    BILINEAR,
+    BOX_LENGTH,
+    BOX_START,
+    FLIP,
+    NEAREST,
+    PITCH,
+    SIZE,
+    SOURCE,
+    TARGET,
+    WINDOW_LENGTH,
+    WINDOW_START,
+    X_AXIS,
+    Y_AXIS,
+    Floats,
+    Ints,
+)
+
+xp = np
+TARGET_DTYPES = (np.uint8, np.float32)
+
+_kernel = njit(nogil=True, cache=True, error_model="numpy")
+_helper = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
+
+
+def address(array: Any) -> int:
+    return int(array.ctypes.data)
+
+
+def draw(
+    table: Ints, affine: Any, radius: int, antialias: bool, planar: bool, source: Any, target: Any
+) -> None:
+    """Resample each image of `table` and store `x * affine[0] + affine[1]`, from one dtype to another."""
+    _draw(table, affine, radius, antialias, planar, np.empty(0, source), np.empty(0, target))
+
+
+def moments(addresses: Ints, pixels: Ints, channels: int, dtype: Any) -> Floats:
+    """The sum, and the sum of squares, of each channel of each contiguous image."""
+    sums = np.zeros((2, len(addresses), channels))
+    _moments(addresses, pixels, sums, np.empty(0, dtype))
+    return sums
+
+
+@_kernel
+def _moments(addresses: Any, pixels: Any, sums: Any, like: Any) -> None:
+    channels = sums.shape[2]
+    for row in range(len(addresses)):
+        image = pointer(addresses[row], like)
+        for channel in range(channels):
+            total = squares = 0.0
+            for pixel in range(pixels[row]):
+                value = np.float64(image[pixel * channels + channel])
+                total += value
+                squares += value * value
+            sums[0, row, channel] = total
+            sums[1, row, channel] = squares
+
+
+@_helper
+def _weight(distance: float, radius: int, antialias: bool) -> float:
+    x = abs(distance)
+    if x >= radius:
+        return 0.0
+    if radius == BILINEAR:
+        return 1.0 - x
+    a = -0.5 if antialias else -0.75  # Pillow's cubic, and torch's.
+    return ((a + 2) * x - (a + 3)) * x * x + 1 if x < 1 else (((x - 5) * x + 8) * x - 4) * a
+
+
+@_kernel
+def _taps(axis: Any, radius: int, antialias: bool) -> Any:
+    """For each position of the window: its first source pixel, how many it blends, and their weights."""
+    scale = axis[BOX_LENGTH] / axis[SIZE]
+    stretch = scale if antialias and scale > 1 else 1.0
+    support = 0.0 if scale == 1 else radius * stretch
+    length = axis[WINDOW_LENGTH]
+    starts, counts = np.zeros(length, np.int64), np.zeros(length, np.int64)
+    weights = np.zeros((length, int(2 * support) + 2), np.float32)
+    for index in range(length):
+        position = axis[WINDOW_START] + index
+        if position < 0 or position >= axis[SIZE]:
+            continue
+        centre = (position + 0.5) * scale
+        if support == NEAREST:
+            starts[index], counts[index], weights[index, 0] = axis[BOX_START] + int(centre), 1, 1
+            continue
+        first = max(int(centre - support + 0.5), 0)
+        count = min(int(centre + support + 0.5), axis[BOX_LENGTH]) - first
+        total = 0.0
+        for tap in range(count):
+            total += _weight((first + tap + 0.5 - centre) / stretch, radius, antialias)
+        for tap in range(count):
+            weights[index, tap] = _weight((first + tap + 0.5 - centre) / stretch, radius, antialias) / total
+        starts[index], counts[index] = axis[BOX_START] + first, count
+    return starts, counts, weights
+
+
+@_helper
+def _blend_rows(out: Any, first_row: int, pitch: int, weights: Any, count: int, items: int, like: Any) -> None:
+    """The vertical pass. It comes first because it runs over contiguous memory, so it vectorises fully."""
+    # The first pass takes one row or two, and leaves pairs. Each adds in order, as the CUDA kernel does.
+    upper, a = pointer(first_row, like), weights[0]
+    if count % 2:
+        for i in range(items):
+            out[i] = np.float32(upper[i]) * a
+    else:
+        lower, b = pointer(first_row + pitch, like), weights[1]
+        for i in range(items):
+            out[i] = np.float32(upper[i]) * a + np.float32(lower[i]) * b
+    for tap in range(2 - count % 2, count, 2):
+        upper, lower = pointer(first_row + tap * pitch, like), pointer(first_row + (tap + 1) * pitch, like)
+        a, b = weights[tap], weights[tap + 1]
+        for i in range(items):
+            out[i] = out[i] + np.float32(upper[i]) * a + np.float32(lower[i]) * b
+
+
+@_kernel
+def _blend_columns(
+    line: int, step: int, row: int, offsets: int, weights: int, pitch: int, taps: int, count: int, like: Any
+) -> None:
+    """The horizontal pass, four channels at a time. A spare lane lands on the next pixel, written later."""
+    offset = pointer(offsets, like)
+    if step <= 16 and taps == 2:
+        for x in range(count):
+            blend_pixel(line + x * step, row + offset[x], step, weights + x * pitch, 2)
+    elif step <= 16 and taps == 3:
+        for x in range(count):
+            blend_pixel(line + x * step, row + offset[x], step, weights + x * pitch, 3)
+    elif step <= 16 and taps == 4:
+        for x in range(count):
+            blend_pixel(line + x * step, row + offset[x], step, weights + x * pitch, 4)
+    else:
+        for x in range(count):
+            for lane in range(0, step, 16):
+                target, source = line + x * step + lane, row + offset[x] + lane
+                blend_pixel(target, source, step, weights + x * pitch, 1)
+                for tap in range(1, taps):
+                    add_to_pixel(target, source, step, weights + x * pitch, tap)
+
+
+@_helper
+def _store_planes(out: Any, plane: int, line: Any, width: int, channels: int) -> None:
+    if channels == 3:  # A constant stride lets the loop vectorise.
+        for x in range(width):
+            out[x], out[plane + x], out[2 * plane + x] = line[3 * x], line[3 * x + 1], line[3 * x + 2]
+    else:
+        for channel in range(channels):
+            for x in range(width):
+                out[channel * plane + x] = line[x * channels + channel]
+
+
+@_kernel
+def _draw(
+    table: Any, affine: Any, radius: int, antialias: bool, planar: bool, source: Any, target: Any
+) -> None:
+    channels = affine.shape[2]
+    step = 4 * channels
+    for image in range(len(table)):
+        entry = table[image]
+        y_starts, y_counts, y_weights = _taps(entry[Y_AXIS:], radius, antialias)
+        x_starts, x_counts, x_weights = _taps(entry[X_AXIS:], radius, antialias)
+        height, width = len(y_starts), len(x_starts)
+        items = width * channels
+
+        left, right, taps = 1 << 62, 0, 1  # The source columns that are read.
+        for x in range(width):
+            if x_counts[x]:
+                left, right = min(left, x_starts[x]), max(right, x_starts[x] + x_counts[x])
+                taps = max(taps, x_counts[x])
+        span = max(right - left, 0) * channels
+        # The spare items are zeros: padding, and taps with no weight, read them.
+        buffers = np.zeros(span + taps * channels + 3 * items + 8, np.float32)
+        row_at = np.int64(buffers.ctypes.data)
+        line_at = row_at + 4 * (span + taps * channels + 4)
+        row, line = pointer(row_at, affine), pointer(line_at, affine)
+        gain = pointer(line_at + 4 * (items + 4), affine)
+        bias = pointer(line_at + 4 * (2 * items + 4), affine)
+        offsets, weights = np.empty(width, np.int64), np.empty((width, taps), np.float32)
+        for x in range(width):
+            unflipped = width - 1 - x if entry[FLIP] else x
+            offsets[x] = (x_starts[unflipped] - left) * step if x_counts[unflipped] else 4 * span
+            for tap in range(taps):
+                weights[x, tap] = x_weights[unflipped, tap]
+            for channel in range(channels):
+                gain[x * channels + channel] = affine[0, image, channel]
+                bias[x * channels + channel] = affine[1, image, channel]
+        copies_rows = span == items and entry[X_AXIS + BOX_LENGTH] == entry[X_AXIS + SIZE] and not entry[FLIP]
+        offsets_at, weights_at = np.int64(offsets.ctypes.data), np.int64(weights.ctypes.data)
+
+        for y in range(height):
+            if y_counts[y] and span:
+                first = entry[SOURCE] + y_starts[y] * entry[PITCH] + left * channels * source.itemsize
+                blended = line if copies_rows else row
+                _blend_rows(blended, first, entry[PITCH], y_weights[y], y_counts[y], span, source)
+                if not copies_rows:
+                    _blend_columns(
+                        line_at, step, row_at, offsets_at, weights_at, 4 * taps, taps, width, offsets
+                    )
+            else:
+                for i in range(items):
+                    line[i] = 0
+            if source.itemsize == 1:  # Round as a resize to uint8 would, so that fusing changes nothing.
+                for i in range(items):
+                    line[i] = np.rint(min(max(line[i], np.float32(0)), np.float32(255))) * gain[i] + bias[i]
+            else:
+                for i in range(items):
+                    line[i] = line[i] * gain[i] + bias[i]
+            if planar:
+                out = pointer(entry[TARGET] + y * width * target.itemsize, target)
+                _store_planes(out, height * width, line, width, channels)
+            else:
+                out = pointer(entry[TARGET] + y * items * target.itemsize, target)
+                for i in range(items):
+                    out[i] = line[i]

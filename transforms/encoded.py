@@ -1,0 +1,83 @@
+"""Images that are decoded only when, and where, their form needs pixels."""
+
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from headrace.formats.errors import FormatError
+from headrace.transforms import codecs, cpu, turbojpeg
+from headrace.transforms.table import Ints
+
+_RUN_BYTES = 4 << 20  # Decoded at once, then drawn while it is still in the cache.
+_MARGIN = 2  # Columns at a region's edge, where chroma upsampling lacks its neighbours.
+_scratch = threading.local()  # Kept, because faulting in fresh pages costs a tenth of a decode.
+
+
+class EncodedPixels:
+    """Ordinary JPEGs are decoded by region. Any other file, and any in doubt, is decoded whole."""
+
+    kernels: Any = cpu
+    dtype: np.dtype[Any] = np.dtype(np.uint8)
+
+    def __init__(self, files: list[bytes], mode: str, apply_exif: bool) -> None:
+        self.channels = 1 if mode == "GRAY" else 3
+        self._files, self._mode = files, mode
+        self._located = turbojpeg.locate(files)
+        self._api = turbojpeg.functions()
+        headers = np.zeros((len(files), 3), np.int64)
+        if self._api is not None:
+            turbojpeg.read_headers(self._api, self._located, headers)
+        self._whole = {}
+        for row, (file, (height, width, _)) in enumerate(zip(files, headers.tolist(), strict=True)):
+            # A region's decoder stops at its last line, and would never notice a cut below it.
+            if height > 0 and file.endswith(b"\xff\xd9") and not (apply_exif and codecs.is_turned(file)):
+                codecs.check_pixel_limit(height, width)
+            else:
+                self._whole[row] = codecs.decode(file, mode, apply_exif)
+                headers[row] = *self._whole[row].shape[:2], 1
+        self.sizes: Ints = headers[:, :2]
+        self._mcu_widths = headers[:, 2]
+
+    def load(self, starts: Ints, ends: Ints) -> Iterator[tuple[slice, Ints, Ints]]:
+        starts[:, 1] = np.maximum(starts[:, 1] - _MARGIN, 0) // self._mcu_widths * self._mcu_widths
+        ends[:, 1] = np.minimum(ends[:, 1] + self._mcu_widths + _MARGIN, self.sizes[:, 1])
+        sizes = ends - starts
+        whole = np.zeros(len(sizes), bool)
+        whole[list(self._whole)] = True
+        pitches = sizes[:, 1] * self.channels
+        offsets = np.concatenate([[0], np.cumsum(sizes[:, 0] * pitches * ~whole)])
+        corners = starts[:, 0] * pitches + starts[:, 1] * self.channels
+        first = 0
+        while first < len(sizes):
+            last = max(int(offsets.searchsorted(offsets[first] + _RUN_BYTES, "right")) - 1, first + 1)
+            rows = slice(first, last)
+            buffer = _buffer(offsets[last] - offsets[first])
+            targets = offsets[rows] + (buffer.ctypes.data - offsets[first])
+            if self._api is not None:
+                pixel_format = turbojpeg.PIXEL_FORMATS[self._mode]
+                turbojpeg.decode_regions(
+                    self._api, self._located[rows], starts[rows], sizes[rows], targets, pixel_format, whole[rows]
+                )
+            sources = targets - corners[rows]
+            for row in np.flatnonzero(whole[rows]).tolist():
+                image = self._decode_whole(first + row)
+                sources[row], pitches[first + row] = image.ctypes.data, image.shape[1] * self.channels
+            yield rows, sources, pitches[rows]
+            first = last
+
+    def _decode_whole(self, row: int) -> Any:
+        if row not in self._whole:
+            self._whole[row] = codecs.decode(self._files[row], self._mode, apply_exif=False)
+            if self._whole[row].shape[:2] != tuple(self.sizes[row]):
+                raise FormatError("the JPEG's size is not what its header says")
+        return self._whole[row]
+
+
+def _buffer(size: int) -> Any:
+    if size > _RUN_BYTES:
+        return np.empty(size, np.uint8)
+    if not hasattr(_scratch, "buffer"):
+        _scratch.buffer = np.empty(_RUN_BYTES, np.uint8)
+    return _scratch.buffer

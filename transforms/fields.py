@@ -1,0 +1,75 @@
+"""The fields of a chunk while a run of transforms works on them."""
+
+from collections.abc import Callable, Collection, Hashable
+from typing import Any
+
+import numpy as np
+
+from headrace.formats.columns import Columns, like, split_fields
+from headrace.transforms.form import Form
+from headrace.transforms.pixels import ArrayPixels, Images, each, on_device
+
+AllocateColumn = Callable[[tuple[Hashable, ...], tuple[int, ...], np.dtype[Any]], Any]
+"""Gives an array of a shape and dtype, for the column at a path of field names."""
+
+
+class Fields:
+    """Columns, and a form for each that a transform has touched. A bare image answers to any name."""
+
+    def __init__(self, columns: Columns, planar: Collection[Hashable] = ()) -> None:
+        self._tree = split_fields(columns) if isinstance(columns, list) else columns
+        self._bare = not isinstance(self._tree, dict | tuple)
+        self._columns: dict[Hashable, Any] = {None: self._tree}
+        if not self._bare:
+            self._columns = dict(enumerate(self._tree) if isinstance(self._tree, tuple) else self._tree)
+        self._planar = planar
+
+    def __getitem__(self, field: Hashable) -> Any:
+        """The field's column, or its form if it has one."""
+        if not self._bare and field not in self._columns:
+            raise ValueError(
+                f"the sample has no field {field!r}. Name one of {list(self._columns)} with `field=`"
+            )
+        return self._columns[None if self._bare else field]
+
+    def __setitem__(self, field: Hashable, column: Any) -> None:
+        self._columns[None if self._bare else field] = column
+
+    def form(self, field: Hashable) -> Form:
+        column = self[field]
+        if not isinstance(column, Form):
+            column = self[field] = _form_of(column, field, planar=field in self._planar)
+        return column
+
+    def finish(self, allocate: AllocateColumn | None = None) -> Columns:
+        for field, column in self._columns.items():
+            if isinstance(column, Form):
+                path = () if self._bare else (field,)
+                self._columns[field] = column.draw(
+                    allocate and (lambda shape, dtype, path=path: allocate(path, shape, dtype))  # type: ignore[misc]
+                )
+        if self._bare:
+            return self._columns[None]
+        return like(self._tree, self._columns.values()) if isinstance(self._tree, tuple) else self._columns
+
+
+def _form_of(column: Any, field: Hashable, planar: bool) -> Form:
+    images: Images = each(_as_array, column)
+    first = images[0]
+    if isinstance(column, list) and isinstance(column[0], bytes | bytearray | memoryview):
+        raise ValueError(f"the field {field!r} holds bytes, not pixels. Put DecodeImage() first")
+    ranks = {image.ndim for image in images} if isinstance(images, list) else {first.ndim}
+    if ranks not in ({2}, {3}) or first.dtype.kind not in "buif":
+        raise ValueError(
+            f"the field {field!r} must hold an image, indexed height, width and perhaps channel, "
+            f"but it holds {first.dtype} of shape {first.shape}"
+        )
+    if first.ndim == 2:
+        return Form(ArrayPixels(each(lambda image: image[..., None], images)), flat=True)
+    if planar:
+        images = each(lambda image: image.swapaxes(-3, -2).swapaxes(-2, -1), images)
+    return Form(ArrayPixels(images), planar=planar)
+
+
+def _as_array(image: Any) -> Any:
+    return image if on_device(image) else np.asarray(image)

@@ -1,0 +1,182 @@
+"""The normal form: decode(region) -> resample(box, size) -> store(window, flip, a*x + b, dtype, layout).
+
+A transform edits the form's per-row parameters, and no pixel moves until it is drawn. An edit that the form
+cannot express draws what there is so far, and starts a new form on the result.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from headrace.transforms.pixels import MAX_PIXELS, ArrayPixels, Images, Pixels, addresses, each
+from headrace.transforms.table import (
+    BOX_LENGTH,
+    BOX_START,
+    COLUMNS,
+    FLIP,
+    NEAREST,
+    PITCH,
+    SIZE,
+    SOURCE,
+    TARGET,
+    WINDOW_LENGTH,
+    WINDOW_START,
+    Y_AXIS,
+    Floats,
+    Ints,
+)
+
+Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Any]
+
+_UINT8, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
+
+
+class Form:
+    """What is to become of one field's images. Sizes and positions are (y, x) pairs, one for each row."""
+
+    def __init__(self, pixels: Pixels, *, planar: bool = False, flat: bool = False) -> None:
+        self.planar = planar
+        self._flat = flat  # The images have no channel axis, and get none unless `planar`.
+        self._start(pixels)
+
+    def _start(self, pixels: Pixels) -> None:
+        self._pixels = pixels
+        self.dtype, self.channels = pixels.dtype, pixels.channels
+        self._axes = np.zeros((len(pixels.sizes), 2, 5), np.int64)
+        self._axes[..., BOX_LENGTH] = self._axes[..., SIZE] = self._axes[..., WINDOW_LENGTH] = pixels.sizes
+        self._flip = np.zeros(len(pixels.sizes), bool)
+        self._filter: tuple[int, bool] | None = None
+        self._affine: Floats | None = None
+
+    def _restart(self) -> None:
+        self._start(ArrayPixels(self._draw(planar=False)))
+
+    @property
+    def sizes(self) -> Ints:
+        return self._axes[..., WINDOW_LENGTH].copy()
+
+    def _is_whole(self) -> bool:
+        axes = self._axes
+        return not axes[..., WINDOW_START].any() and (axes[..., WINDOW_LENGTH] == axes[..., SIZE]).all()
+
+    def crop(self, starts: Ints, sizes: Ints) -> None:
+        """Keep this window of each image, with zeros where it overhangs."""
+        overhangs = (starts < 0).any() or (starts + sizes > self.sizes).any()
+        if self._affine is not None or (overhangs and not self._is_whole()):
+            self._restart()
+        mirrored = self.sizes[:, 1] - starts[:, 1] - sizes[:, 1]
+        self._axes[:, 0, WINDOW_START] += starts[:, 0]
+        self._axes[:, 1, WINDOW_START] += np.where(self._flip, mirrored, starts[:, 1])
+        self._axes[..., WINDOW_LENGTH] = sizes
+
+    def resize(self, sizes: Ints, radius: int, antialias: bool) -> None:
+        starts = self._axes[..., WINDOW_START]
+        padded = (starts < 0).any() or (starts + self.sizes > self._axes[..., SIZE]).any()
+        if self._filter is not None or self._affine is not None or padded or self._flip.any():
+            self._restart()
+        axes = self._axes
+        axes[..., BOX_START], axes[..., BOX_LENGTH] = axes[..., WINDOW_START], axes[..., WINDOW_LENGTH]
+        axes[..., WINDOW_START], axes[..., SIZE], axes[..., WINDOW_LENGTH] = 0, sizes, sizes
+        self._filter = radius, antialias
+
+    def flip(self, rows: NDArray[np.bool_]) -> None:
+        self._flip ^= rows
+
+    def scale(self, gain: ArrayLike, bias: ArrayLike, dtype: DTypeLike = _FLOAT32) -> None:
+        """`x * gain + bias`, where each broadcasts to rows by channels."""
+        affine = self._gain_and_bias(self.channels) * np.asarray(gain)
+        affine[1] += bias
+        self._affine, self.dtype = affine, np.dtype(dtype)
+
+    def _gain_and_bias(self, channels: int) -> Floats:
+        if self._affine is not None:
+            return self._affine
+        identity = np.zeros((2, len(self._axes), channels))
+        identity[0] = 1
+        return identity
+
+    def moments(self) -> tuple[Floats, Floats]:
+        """The mean and the variance that each channel of each image would have, if it were drawn now."""
+        affine, dtype = self._affine, self.dtype
+        self._affine, self.dtype = None, self._pixels.dtype
+        if self._filter or not self._is_whole() or not isinstance(self._pixels, ArrayPixels):
+            self._restart()
+        self._affine, self.dtype = affine, dtype
+        assert isinstance(self._pixels, ArrayPixels)
+        pixels = self._pixels if self._pixels.dtype == _UINT8 else _as_float32(self._pixels)
+        counts = pixels.sizes.prod(axis=1)
+        sums = pixels.kernels.moments(
+            addresses(pixels.kernels, pixels.images), counts, self.channels, pixels.dtype
+        )
+        mean, square = sums / counts[:, None]
+        gain, bias = self._gain_and_bias(self.channels)
+        return mean * gain + bias, np.maximum(square - mean**2, 0) * gain**2
+
+    def draw(self, allocate: Allocate | None = None) -> Images:
+        """The finished images. If they have one size, they go into the array that `allocate` gives."""
+        if self._flat and not self.planar:
+            return each(lambda image: image[..., 0], self._draw(planar=False))
+        return self._draw(self.planar, allocate)
+
+    def _draw(self, planar: bool, allocate: Allocate | None = None) -> Images:
+        """Draw any dtype, with kernels that know uint8 and float32."""
+        pixels, dtype, xp = self._pixels, self.dtype, self._pixels.kernels.xp
+        if pixels.dtype not in (_UINT8, _FLOAT32):
+            assert isinstance(pixels, ArrayPixels)
+            if self._affine is None and (self._filter is None or self._filter[0] == NEAREST):
+                # Moved as bytes, values that float32 cannot hold come through exactly.
+                as_bytes = ArrayPixels(each(lambda image: image.view(_UINT8), pixels.images))
+                moved = each(lambda image: image.view(dtype), self._run_kernel(as_bytes, _UINT8, False))
+                return each(lambda x: xp.ascontiguousarray(xp.moveaxis(x, -1, -3)), moved) if planar else moved
+            pixels = _as_float32(pixels)
+        if dtype in pixels.kernels.TARGET_DTYPES:
+            return self._run_kernel(pixels, dtype, planar, allocate)
+        return each(lambda image: _convert(xp, image, dtype), self._run_kernel(pixels, _FLOAT32, planar))
+
+    def _run_kernel(
+        self, pixels: Pixels, dtype: np.dtype[Any], planar: bool, allocate: Allocate | None = None
+    ) -> Images:
+        kernels, sizes, channels = pixels.kernels, self.sizes, pixels.channels
+        if (sizes.prod(axis=1, dtype=float) > MAX_PIXELS).any():
+            height, width = sizes[sizes.prod(axis=1, dtype=float).argmax()]
+            raise ValueError(f"the result, {width} by {height}, is over the limit of {MAX_PIXELS:,} pixels")
+
+        def shape(size: Ints) -> tuple[int, ...]:
+            return (channels, *size.tolist()) if planar else (*size.tolist(), channels)
+
+        if (sizes == sizes[0]).all():
+            images = (allocate or kernels.xp.empty)((len(sizes), *shape(sizes[0])), dtype)
+        else:
+            images = [kernels.xp.empty(shape(size), dtype) for size in sizes]
+        table = np.empty((len(sizes), COLUMNS), np.int64)
+        table[:, TARGET], table[:, FLIP] = addresses(kernels, images), self._flip
+        table[:, Y_AXIS:] = self._axes.reshape(len(sizes), -1)
+        affine = self._gain_and_bias(channels)
+        radius, antialias = self._filter or (NEAREST, False)
+        for rows, sources, pitches in pixels.load(*self._regions(radius, antialias)):
+            table[rows, SOURCE], table[rows, PITCH] = sources, pitches
+            factors = affine[:, rows].astype(np.float32, order="C")
+            kernels.draw(table[rows], factors, radius, antialias, planar, pixels.dtype, dtype)
+        return images
+
+    def _regions(self, radius: int, antialias: bool) -> tuple[Ints, Ints]:
+        """The corners of a part of each source image that holds all the pixels that its window needs."""
+        box_start, box_length, size, window_start, window_length = np.moveaxis(self._axes, -1, 0)
+        scale = box_length / size
+        reach = radius * (np.maximum(scale, 1) if antialias else 1) + 1
+        starts = np.clip(window_start * scale - reach, 0, box_length - 1).astype(np.int64)
+        ends = np.clip((window_start + window_length) * scale + reach + 1, 1, box_length).astype(np.int64)
+        return box_start + starts, box_start + ends
+
+
+def _as_float32(pixels: ArrayPixels) -> ArrayPixels:
+    return ArrayPixels(each(lambda image: image.astype(_FLOAT32, copy=False), pixels.images))
+
+
+def _convert(xp: Any, image: Any, dtype: np.dtype[Any]) -> Any:
+    if dtype.kind == "f":
+        return image.astype(dtype)
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return xp.rint(image).clip(low, high).astype(dtype)

@@ -1,0 +1,169 @@
+"""Transforms that move pixels. They follow torchvision."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from dataclasses import field as declare
+from numbers import Integral
+
+import numpy as np
+
+from headrace.transforms.fields import Fields
+from headrace.transforms.joint import KINDS, Joint
+from headrace.transforms.random import Draws
+from headrace.transforms.table import FILTERS, Ints
+from headrace.transforms.transform import Transform
+
+Size = int | Sequence[int]
+
+_ATTEMPTS = 10
+
+
+def _pair(name: str, value: Size, least: int = 1) -> tuple[int, ...]:
+    pair = tuple(value) if isinstance(value, Sequence | np.ndarray) else (value, value)
+    if len(pair) != 2 or not all(isinstance(side, Integral) and side >= least for side in pair):
+        raise ValueError(f"{name} must be an integer of at least {least}, or two of them, not {value!r}")
+    return tuple(map(int, pair))
+
+
+@dataclass(frozen=True)
+class _Geometry(Transform):
+    """`field` may be a dict from names to `"image"`, `"mask"` or `"xyxy"`; they all share the draw."""
+
+    def __post_init__(self) -> None:
+        kinds = set(self._kinds.values())
+        if not kinds <= set(KINDS) or kinds <= {"xyxy"}:
+            raise ValueError(f"field must name an image or a mask, with kinds from {KINDS}: {self.field!r}")
+
+    @property
+    def _kinds(self) -> Mapping[object, str]:
+        return self.field if isinstance(self.field, Mapping) else {self.field: "image"}
+
+    def edit(self, fields: Fields, draws: Draws) -> None:
+        self._move(Joint(fields, self._kinds), draws)
+
+    @abstractmethod
+    def _move(self, images: Joint, draws: Draws) -> None: ...
+
+
+@dataclass(frozen=True)
+class _Sized(_Geometry):
+    size: Size
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _pair("size", self.size)
+
+    def _sizes(self, images: Joint) -> Ints:
+        return np.full_like(images.sizes, self.size)
+
+
+@dataclass(frozen=True)
+class _Resampling(_Sized):
+    antialias: bool = declare(default=True, kw_only=True)
+    interpolation: str = declare(default="bilinear", kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.interpolation not in FILTERS:
+            raise ValueError(f"interpolation must be one of {list(FILTERS)}, not {self.interpolation!r}")
+
+    def _resize(self, images: Joint, sizes: Ints) -> None:
+        images.resize(sizes, FILTERS[self.interpolation], bool(self.antialias))
+
+
+@dataclass(frozen=True)
+class Resize(_Resampling):
+    """Resize to `(height, width)`, or so that the shorter side is `size`."""
+
+    def _move(self, images: Joint, draws: Draws) -> None:
+        sizes = self._sizes(images)
+        if isinstance(self.size, Integral):
+            sizes = sizes * images.sizes // images.sizes.min(axis=1, keepdims=True)
+        self._resize(images, sizes)
+
+
+@dataclass(frozen=True)
+class RandomResizedCrop(_Resampling):
+    """Crop a random share of the area (`scale`) at a random width to height (`ratio`), and resize it."""
+
+    scale: tuple[float, float] = (0.08, 1.0)
+    ratio: tuple[float, float] = (3 / 4, 4 / 3)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, bounds in (("scale", self.scale), ("ratio", self.ratio)):
+            if np.shape(bounds) != (2,) or not 0 < bounds[0] <= bounds[1] < math.inf:
+                raise ValueError(f"{name} must be (low, high) with 0 < low <= high, not {bounds!r}")
+
+    def _move(self, images: Joint, draws: Draws) -> None:
+        whole, uniform = images.sizes, draws.uniform(2 * _ATTEMPTS + 2)
+        (least, most), (narrow, wide) = self.scale, self.ratio
+        areas = whole.prod(axis=1) * (least + uniform[:_ATTEMPTS] * (most - least))
+        ratios = narrow * np.exp(uniform[_ATTEMPTS:-2] * math.log(wide / narrow))
+        attempts = np.rint(np.sqrt(np.stack([areas / ratios, areas * ratios], axis=-1)))
+        fits = ((attempts > 0) & (attempts <= whole)).all(axis=-1)
+        sizes = attempts[fits.argmax(axis=0), np.arange(len(whole))]
+        starts = uniform[-2:].T * (whole - sizes + 1)
+        # Where no attempt fits, take the largest central crop that has an allowed ratio.
+        central = np.rint(whole[:, ::-1] * (1 / narrow, wide)).clip(1, whole)
+        found = fits.any(axis=0)[:, None]
+        starts, sizes = np.where(found, (starts, sizes), ((whole - central) // 2, central)).astype(np.int64)
+        images.crop(starts, sizes)
+        self._resize(images, self._sizes(images))
+
+
+@dataclass(frozen=True)
+class CenterCrop(_Sized):
+    """Keep the centre. An image that is too small is padded with zeros."""
+
+    def _move(self, images: Joint, draws: Draws) -> None:
+        sizes = self._sizes(images)
+        spare = images.sizes - sizes
+        images.crop(np.where(spare < 0, -(-spare // 2), np.rint(spare / 2)).astype(np.int64), sizes)
+
+
+@dataclass(frozen=True)
+class RandomCrop(_Sized):
+    """Crop at a random place, after padding with zeros: on every side, or by `(across, down)`."""
+
+    padding: Size = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _pair("padding", self.padding, least=0)
+
+    def _move(self, images: Joint, draws: Draws) -> None:
+        sizes = self._sizes(images)
+        padding = np.full_like(sizes, self.padding)[:, ::-1]
+        spare = images.sizes + 2 * padding - sizes
+        if (spare < 0).any():
+            height, width = images.sizes[spare.min(axis=1).argmin()]
+            raise ValueError(
+                f"cannot crop {self.size} from an image {height} high and {width} wide. Resize it, or pad it"
+            )
+        images.crop((draws.uniform(2).T * (spare + 1)).astype(np.int64) - padding, sizes)
+
+
+@dataclass(frozen=True)
+class RandomFlip(_Geometry):
+    """Mirror left to right with probability `p`."""
+
+    p: float = 0.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 <= self.p <= 1:
+            raise ValueError(f"p must be between 0 and 1, not {self.p!r}")
+
+    def _move(self, images: Joint, draws: Draws) -> None:
+        images.flip(draws.uniform(1)[0] < self.p)
+
+
+@dataclass(frozen=True)
+class ChannelsFirst(Transform):
+    """Store the image as channel, height, width. Later built-in transforms in the pipeline follow it."""
+
+    def edit(self, fields: Fields, draws: Draws) -> None:
+        fields.form(self.field).planar = True

@@ -1,0 +1,87 @@
+"""Transforms that change values. They give floats, in the input's units, and clip nothing."""
+
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from headrace.transforms.fields import Fields
+from headrace.transforms.random import Draws
+from headrace.transforms.transform import Transform
+
+
+@dataclass(frozen=True)
+class RandomBrightness(Transform):
+    """Add one number, drawn from `[-max_delta, max_delta)`, to every value."""
+
+    max_delta: float
+
+    def __post_init__(self) -> None:
+        if not self.max_delta >= 0:
+            raise ValueError(f"max_delta must not be negative, but it is {self.max_delta!r}")
+
+    def edit(self, fields: Fields, draws: Draws) -> None:
+        fields.form(self.field).scale(1, (2 * draws.uniform(1).T - 1) * self.max_delta)
+
+
+@dataclass(frozen=True)
+class RandomContrast(Transform):
+    """Scale each channel about its own mean, by one factor drawn from `[lower, upper)`."""
+
+    lower: float
+    upper: float
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.lower <= self.upper:
+            raise ValueError(f"expected 0 <= lower <= upper, not {self.lower!r} and {self.upper!r}")
+
+    def edit(self, fields: Fields, draws: Draws) -> None:
+        form = fields.form(self.field)
+        factor = self.lower + draws.uniform(1).T * (self.upper - self.lower)
+        form.scale(factor, form.moments()[0] * (1 - factor))
+
+
+@dataclass(frozen=True)
+class Standardize(Transform):
+    """Give each image mean 0 and deviation 1. The divisor is at least 1/sqrt(values), so a flat one is safe."""
+
+    def edit(self, fields: Fields, draws: Draws) -> None:
+        form = fields.form(self.field)
+        means, variances = form.moments()
+        variance = variances.mean(axis=1) + means.var(axis=1)
+        gain = 1 / np.sqrt(np.maximum(variance, 1 / (form.sizes.prod(axis=1) * form.channels)))[:, None]
+        form.scale(gain, -means.mean(axis=1, keepdims=True) * gain)
+
+
+@dataclass(frozen=True)
+class Normalize(Transform):
+    """`(x * scale - mean) / std`, where `mean` and `std` are one number, or one for each channel."""
+
+    mean: ArrayLike
+    std: ArrayLike
+    scale: float = 1
+    dtype: DTypeLike = "float32"
+
+    def __post_init__(self) -> None:
+        mean, std = np.asarray(self.mean, float), np.asarray(self.std, float)
+        if mean.ndim > 1 or std.ndim > 1 or (len({1, mean.size, std.size}) > 2):
+            raise ValueError(f"mean and std need one number, or one a channel, not {self.mean}, {self.std}")
+        if not std.all():
+            raise ValueError(f"std must not be zero, but it is {self.std!r}")
+        if not any(np.dtype(allowed) == self.dtype for allowed in ("float16", "float32", "float64")):
+            raise ValueError(f"dtype must be float16, float32 or float64, not {self.dtype!r}")
+
+    def edit(self, fields: Fields, draws: Draws) -> None:
+        form, mean, std = fields.form(self.field), np.asarray(self.mean, float), np.asarray(self.std, float)
+        if not {mean.size, std.size} <= {1, form.channels}:
+            raise ValueError(
+                f"Normalize was given {max(mean.size, std.size)} channels, but the image, "
+                f"indexed height, width, channel, has {form.channels}"
+            )
+        if form.dtype == np.uint8 and self.scale == 1 and 0 < mean.max() < 1:
+            warnings.warn(
+                "Normalize's means are below 1, but the image runs from 0 to 255. Pass scale=1/255.",
+                stacklevel=1,
+            )
+        form.scale(self.scale / std, -mean / std, self.dtype)

@@ -1,0 +1,55 @@
+"""Geometry that several fields share: images, masks and boxes."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.transforms.fields import Fields
+from headrace.transforms.table import NEAREST, Ints
+
+KINDS = ("image", "mask", "xyxy")
+
+
+class Joint:
+    """Makes each edit of a `Form` to all the named fields."""
+
+    def __init__(self, fields: Fields, kinds: Mapping[Hashable, str]) -> None:
+        self._fields = fields
+        self._forms = [(fields.form(name), kind) for name, kind in kinds.items() if kind != "xyxy"]
+        self._boxes = [name for name, kind in kinds.items() if kind == "xyxy"]
+        if any((form.sizes != self.sizes).any() for form, _ in self._forms[1:]):
+            sizes = [tuple(form.sizes[0].tolist()) for form, _ in self._forms]
+            raise ValueError(f"fields that share a draw must have one size, but {list(kinds)} have {sizes}")
+
+    @property
+    def sizes(self) -> Ints:
+        return self._forms[0][0].sizes
+
+    def crop(self, starts: Ints, sizes: Ints) -> None:
+        for form, _ in self._forms:
+            form.crop(starts, sizes)
+        self._move_boxes(np.ones_like(starts), -starts)
+
+    def resize(self, sizes: Ints, radius: int, antialias: bool) -> None:
+        scales = sizes / self.sizes
+        for form, kind in self._forms:
+            form.resize(sizes, NEAREST if kind == "mask" else radius, antialias)
+        self._move_boxes(scales, np.zeros_like(sizes))
+
+    def flip(self, rows: NDArray[np.bool_]) -> None:
+        for form, _ in self._forms:
+            form.flip(rows)
+        mirrors = rows[:, None] * np.array([0, 1])
+        self._move_boxes(1 - 2 * mirrors, self.sizes * mirrors)
+
+    def _move_boxes(self, scales: Any, shifts: Any) -> None:
+        """Map each corner, put the corners back in order, and clamp them to the image."""
+        for name in self._boxes:
+            column, moved = self._fields[name], []
+            for boxes, scale, shift, size in zip(column, scales, shifts, self.sizes, strict=True):
+                boxes = np.asarray(boxes)
+                corners = np.sort(boxes.reshape(-1, 2, 2) * scale[::-1] + shift[::-1], axis=1)
+                moved.append(corners.clip(0, size[::-1]).astype(np.float32).reshape(boxes.shape))
+            self._fields[name] = moved if isinstance(column, list) else np.stack(moved)

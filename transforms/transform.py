@@ -1,0 +1,69 @@
+"""The base of the built-in transforms, and how a run of them is applied as one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from dataclasses import field as declare
+from typing import Any
+
+import numpy as np
+
+from headrace.formats.columns import Columns, like, to_samples
+from headrace.transforms.fields import AllocateColumn, Fields
+from headrace.transforms.random import Draws, Keys
+
+
+@dataclass(frozen=True)
+class Transform(ABC):
+    """An operation on one field of a sample or a batch, or on a bare image, with a draw for each sample."""
+
+    field: Any = declare(default="image", kw_only=True)
+
+    @abstractmethod
+    def edit(self, fields: Fields, draws: Draws) -> None: ...
+
+    def __call__(self, sample: Any, rng: np.random.Generator | None = None) -> Any:
+        """Transform a sample or a batch. With no `rng`, draws come from NumPy's global generator."""
+        name = next(iter(self.field)) if isinstance(self.field, Mapping) else self.field
+        columns = as_columns(sample)
+        batched = is_batch(sample, Fields(columns)[name])
+        rows = len(Fields(columns)[name]) if batched else 1
+        keys = np.frombuffer((rng or np.random).bytes(8 * rows), np.uint64)
+        result = fuse([(self, 0)], columns if batched else [sample], keys)
+        if not batched:
+            return to_samples(result)[0]
+        return with_fields(sample, result)
+
+
+def fuse(
+    transforms: Iterable[tuple[Transform, int]],
+    columns: Columns,
+    keys: Keys,
+    planar: Collection[Hashable] = (),
+    allocate: AllocateColumn | None = None,
+) -> Columns:
+    """Apply each transform, with its salt, drawing as few times as the forms allow.
+
+    `planar` names the fields that are already indexed channel first.
+    """
+    fields = Fields(columns, planar)
+    for transform, salt in transforms:
+        transform.edit(fields, Draws(keys, salt))
+    return fields.finish(allocate)
+
+
+def as_columns(sample: Any) -> Columns:
+    return dict(sample) if isinstance(sample, Mapping) else sample
+
+
+def is_batch(sample: Any, image: Any) -> bool:
+    return hasattr(sample, "ids") or isinstance(image, list) or getattr(image, "ndim", 0) == 4
+
+
+def with_fields(sample: Any, fields: Columns) -> Any:
+    """`fields` in the type of `sample`, so that a Batch keeps its ids."""
+    if isinstance(sample, dict):
+        sample = sample.copy()
+        sample.update(fields)
+        return sample
+    return like(sample, fields) if isinstance(sample, tuple) else fields

@@ -1,0 +1,5 @@
+"""The benchmark harness. Every peer's interpreter imports these names, so they need NumPy at most."""
+
+from harness.workload import CACHE, Data, Workload, cores
+
+__all__ = ["CACHE", "Data", "Workload", "cores"]

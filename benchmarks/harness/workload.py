@@ -1,0 +1,85 @@
+"""What a file in `workloads/` declares, and how it is found."""
+
+import importlib
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeVar
+
+BENCHMARKS = Path(__file__).resolve().parent.parent
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "headrace-benchmarks"
+
+Role = Literal["headrace", "peer", "limit", "probe"]
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def cores() -> int:
+    """The number of cores this measurement is pinned to. Every contender sizes itself by it."""
+    return len(os.sched_getaffinity(0))
+
+
+class Data(NamedTuple):
+    """Where a workload's input lies, and what the table says about it."""
+
+    path: Path = Path()
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One row of a table."""
+
+    name: str
+    role: Role
+    function: Callable[..., Any]
+    environment: str | None = None  # None is the interpreter that runs the harness.
+    unit: str = "items/s"
+
+
+@dataclass
+class Workload:
+    """One job, and the contenders that do it.
+
+    A contender is a function from the data's path to an endless iterable of batches, each an array or a
+    mapping of arrays. It imports its library itself, because no environment has them all.
+    """
+
+    description: str
+    # Gets the data's path and a contender's first batches, joined in NumPy. Raises if they are wrong.
+    check: Callable[[Path, Any], None] | None = None
+    # A further check of headrace alone, for a job whose random output has no exact reference.
+    check_headrace: Callable[[Path], None] | None = None
+    data: Callable[[], Data] = Data
+    entries: dict[str, Entry] = field(default_factory=dict, init=False)
+
+    def headrace(self, function: F) -> F:
+        return self._add("headrace", "headrace")(function)
+
+    def peer(self, name: str, environment: str | None = None) -> Callable[[F], F]:
+        """Add a peer. Its environment, by default its name, is a key of `environments.PACKAGES`."""
+        return self._add(name, "peer", environment=environment or name)
+
+    def limit(self, function: F) -> F:
+        """Add the bare computation for one core. The harness runs a copy on each and adds up the rates."""
+        return self._add("limit", "limit")(function)
+
+    def probe(self, name: str, unit: str) -> Callable[[F], F]:
+        """Add a figure that is not a rate: `function(path, seconds)` measures and returns it."""
+        return self._add(name, "probe", unit=unit)
+
+    def _add(self, name: str, role: Role, **details: str) -> Callable[[F], F]:
+        def register(function: F) -> F:
+            self.entries[name] = Entry(name, role, function, **details)
+            return function
+
+        return register
+
+
+def names() -> list[str]:
+    return sorted(file.stem.replace("_", "-") for file in (BENCHMARKS / "workloads").glob("[!_.]*.py"))
+
+
+def load(name: str) -> Workload:
+    workload: Workload = importlib.import_module(f"workloads.{name.replace('-', '_')}").workload
+    return workload

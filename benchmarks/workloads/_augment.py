@@ -1,0 +1,101 @@
+"""The ImageNet recipe of the image workloads: its constants, its headrace pipeline and its checks."""
+
+import math
+import random
+
+import numpy as np
+
+from workloads import _photos
+
+SIZE = 224
+BATCH = 64
+SCALE = (0.08, 1.0)
+RATIO = (3 / 4, 4 / 3)
+MEAN = (123.675, 116.28, 103.53)
+STD = (58.395, 57.12, 57.375)
+
+
+def pipeline(root, antialias):
+    import headrace as hr
+    from headrace import formats
+    from headrace import transforms as T
+
+    crop = T.RandomResizedCrop(SIZE, antialias=antialias)
+    return (
+        hr.Pipeline(formats.ImageFolder(root))
+        .shuffle()
+        .map(T.DecodeImage(), crop, T.RandomFlip(), T.Normalize(MEAN, STD), T.ChannelsFirst())
+        .batch(BATCH)
+        .repeat()
+    )
+
+
+def random_box(width, height):
+    """(left, top, width, height) of a random resized crop, drawn by torchvision's rule."""
+    for _ in range(10):
+        area = width * height * random.uniform(*SCALE)
+        ratio = math.exp(random.uniform(math.log(RATIO[0]), math.log(RATIO[1])))
+        w, h = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+        if 0 < w <= width and 0 < h <= height:
+            return random.randint(0, width - w), random.randint(0, height - h), w, h
+    w, h = min(width, round(height * RATIO[1])), min(height, round(width / RATIO[0]))
+    return (width - w) // 2, (height - h) // 2, w, h
+
+
+def check(root, output):
+    """Wherever a crop falls, its colours occur in a photograph with its label.
+
+    A wrong label, channel order, layout or normalisation breaks that.
+    """
+    images, labels = output["image"], output["label"].ravel()
+    photos = _photos.listing(root)
+    assert images.dtype == np.float32, f"images are {images.dtype}"
+    assert images.shape == (len(labels), 3, SIZE, SIZE), f"images have the shape {images.shape}"
+    assert set(labels.tolist()) <= {label for _, label in photos}, "labels are out of range"
+    assert (np.diff(labels[:BATCH]) < 0).any(), "samples are not shuffled"
+    levels = _levels(images)
+    assert levels.min() > -1 and levels.max() < 256, "pixels are out of range"
+
+    shares = []
+    for image, label in zip(levels[:24], labels, strict=False):
+        known = np.zeros(16**3, bool)
+        for path in (path for path, other in photos if other == label):
+            known[_colours(_decode(path))] = True
+        shares.append(known[_colours(image)].mean())
+    assert np.mean(shares) > 0.97, f"only {np.mean(shares):.0%} of pixels have a colour of their photograph"
+
+
+def check_resize(root, antialias):
+    """Hold the pipeline, with its random steps replaced by a resize, to Pillow and OpenCV."""
+    import cv2
+    from PIL import Image
+
+    import headrace as hr
+    from headrace import formats
+    from headrace import transforms as T
+
+    resize = T.Resize((SIZE, SIZE), antialias=antialias)
+    steps = T.DecodeImage(), resize, T.Normalize(MEAN, STD), T.ChannelsFirst()
+    (batch,) = hr.Pipeline(formats.ImageFolder(root)).take(BATCH).map(*steps).batch(BATCH)
+    for image, (path, _) in zip(_levels(batch["image"]), _photos.listing(root), strict=False):
+        photo = _decode(path)
+        if antialias:
+            expected = np.asarray(Image.fromarray(photo).resize((SIZE, SIZE), Image.Resampling.BILINEAR))
+        else:  # Pillow's resize always antialiases.
+            expected = cv2.resize(photo, (SIZE, SIZE))
+        error = np.abs(image - expected).mean()
+        assert error <= 1.5, f"{path} is {error:.2f} levels from the reference"
+
+
+def _decode(path):
+    from PIL import Image
+
+    return np.asarray(Image.open(path).convert("RGB"))
+
+
+def _levels(images):
+    return images.transpose(0, 2, 3, 1) * np.float32(STD) + np.float32(MEAN)
+
+
+def _colours(pixels):
+    return (np.rint(pixels).clip(0, 255).astype(np.intp) >> 4) @ [256, 16, 1]

@@ -1,0 +1,108 @@
+"""The ImageNet training recipe, with the plain bilinear resize that every peer has."""
+
+import random
+from functools import partial
+
+import numpy as np
+from harness import Workload, cores
+
+from workloads import _augment, _loaders, _photos
+from workloads._augment import BATCH, MEAN, RATIO, SCALE, SIZE, STD
+
+workload = Workload(
+    "Shuffle, decode, random resized crop 224 (bilinear, no antialias), flip, normalise, float32 NCHW, "
+    "batch 64.",
+    _augment.check,
+    partial(_augment.check_resize, antialias=False),
+    _photos.build,
+)
+
+
+@workload.headrace
+def headrace(root):
+    return _augment.pipeline(root, antialias=False)
+
+
+@workload.peer("dali")
+def dali(root):
+    from nvidia.dali import fn, pipeline_def, types
+
+    paths, labels = map(list, zip(*_photos.listing(root), strict=True))
+
+    @pipeline_def(batch_size=BATCH, num_threads=cores(), device_id=None)
+    def recipe():
+        data, label = fn.readers.file(files=paths, labels=labels, shuffle_after_epoch=True)
+        image = fn.decoders.image_random_crop(data, random_area=SCALE, random_aspect_ratio=RATIO)
+        image = fn.resize(image, size=(SIZE, SIZE), interp_type=types.INTERP_LINEAR, antialias=False)
+        return fn.crop_mirror_normalize(image, mean=MEAN, std=STD, mirror=fn.random.coin_flip()), label
+
+    pipeline = recipe()
+    while True:
+        image, label = pipeline.run()
+        yield {"image": np.asarray(image.as_tensor()), "label": label.as_array()}
+
+
+@workload.peer("tf.data")
+def tf_data(root):
+    import tensorflow as tf
+
+    def load(path, label):
+        data = tf.io.read_file(path)
+        corner, extent, _ = tf.image.sample_distorted_bounding_box(
+            tf.io.extract_jpeg_shape(data),
+            tf.zeros([1, 0, 4]),
+            min_object_covered=0,
+            aspect_ratio_range=RATIO,
+            area_range=SCALE,
+            max_attempts=10,
+            use_image_if_no_bounding_boxes=True,
+        )
+        image = tf.io.decode_and_crop_jpeg(data, tf.concat([corner[:2], extent[:2]], 0), channels=3)
+        image = tf.transpose(tf.image.random_flip_left_right(tf.image.resize(image, (SIZE, SIZE))), (2, 0, 1))
+        # Planes first: broadcasting over a last axis of three is much slower.
+        return {"image": (image - mean) * gain, "label": label}
+
+    mean, gain = tf.reshape(MEAN, (3, 1, 1)), 1 / tf.reshape(STD, (3, 1, 1))
+    paths, labels = map(list, zip(*_photos.listing(root), strict=True))
+    dataset = tf.data.Dataset.from_tensor_slices((paths, labels)).shuffle(len(paths)).repeat()
+    dataset = dataset.map(load, num_parallel_calls=tf.data.AUTOTUNE, deterministic=False)
+    return dataset.batch(BATCH).prefetch(tf.data.AUTOTUNE)
+
+
+def load_with_opencv(photo):
+    import cv2
+
+    cv2.setNumThreads(1)  # Here, to reach every peer's workers however they are started.
+    path, label = photo
+    image = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION)
+    left, top, width, height = _augment.random_box(image.shape[1], image.shape[0])
+    image = cv2.resize(image[top : top + height, left : left + width], (SIZE, SIZE))
+    if random.random() < 0.5:
+        image = cv2.flip(image, 1)
+    # One pass over each plane converts and normalises it.
+    planes = np.empty((3, SIZE, SIZE), np.float32)
+    for plane, out, mean, std in zip(cv2.split(image)[::-1], planes, MEAN, STD, strict=True):
+        cv2.addWeighted(plane, 1 / std, plane, 0, -mean / std, dst=out, dtype=cv2.CV_32F)
+    return {"image": planes, "label": label}
+
+
+@workload.peer("torch")
+def torch(root):
+    return _loaders.torch_loader(load_with_opencv, _photos.listing(root), BATCH, shuffle=True)
+
+
+@workload.peer("grain")
+def grain(root):
+    return _loaders.grain_loader(load_with_opencv, _photos.listing(root), BATCH, shuffle=True)
+
+
+@workload.peer("spdl")
+def spdl(root):
+    return _loaders.spdl_loader(load_with_opencv, _photos.listing(root), BATCH, shuffle=True, processes=False)
+
+
+@workload.limit
+def limit(root):
+    from workloads import _jpeg_limit
+
+    return _jpeg_limit.batches(root)

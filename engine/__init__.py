@@ -1,3 +1,10 @@
-from headrace.formats.errors import Error, FormatError, SampleError
+"""headrace: an asyncio streaming data engine for ML training."""
 
-__all__ = ["Error", "FormatError", "SampleError"]
+from headrace import formats, transforms
+from headrace.batch import Batch
+from headrace.formats.errors import Error, FormatError, SampleError
+from headrace.pipeline import Pipeline
+from headrace.run import Run
+from headrace.workers.pool import Pool
+
+__all__ = ["Batch", "Error", "FormatError", "Pipeline", "Pool", "Run", "SampleError", "formats", "transforms"]

@@ -108,7 +108,9 @@ def _taps(axis: Any, radius: int, antialias: bool) -> Any:
 
 
 @_helper
-def _blend_rows(out: Any, first_row: int, pitch: int, weights: Any, count: int, items: int, like: Any) -> None:
+def _blend_rows(
+    out: Any, first_row: int, pitch: int, weights: Any, count: int, items: int, like: Any
+) -> None:
     """The vertical pass. It comes first because it runs over contiguous memory, so it vectorises fully."""
     # The first pass takes one row or two, and leaves pairs. Each adds in order, as the CUDA kernel does.
     upper, a = pointer(first_row, like), weights[0]

@@ -58,7 +58,13 @@ class EncodedPixels:
             if self._api is not None:
                 pixel_format = turbojpeg.PIXEL_FORMATS[self._mode]
                 turbojpeg.decode_regions(
-                    self._api, self._located[rows], starts[rows], sizes[rows], targets, pixel_format, whole[rows]
+                    self._api,
+                    self._located[rows],
+                    starts[rows],
+                    sizes[rows],
+                    targets,
+                    pixel_format,
+                    whole[rows],
                 )
             sources = targets - corners[rows]
             for row in np.flatnonzero(whole[rows]).tolist():

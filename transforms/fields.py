@@ -18,22 +18,20 @@ class Fields:
 
     def __init__(self, columns: Columns, planar: Collection[Hashable] = ()) -> None:
         self._tree = split_fields(columns) if isinstance(columns, list) else columns
-        self._bare = not isinstance(self._tree, dict | tuple)
+        self.bare = not isinstance(self._tree, dict | tuple)
         self._columns: dict[Hashable, Any] = {None: self._tree}
-        if not self._bare:
+        if not self.bare:
             self._columns = dict(enumerate(self._tree) if isinstance(self._tree, tuple) else self._tree)
         self._planar = planar
 
     def __getitem__(self, field: Hashable) -> Any:
         """The field's column, or its form if it has one."""
-        if not self._bare and field not in self._columns:
-            raise ValueError(
-                f"the sample has no field {field!r}. Name one of {list(self._columns)} with `field=`"
-            )
-        return self._columns[None if self._bare else field]
+        if not self.bare and field not in self._columns:
+            raise ValueError(f"the sample has no field {field!r}; its fields are {list(self._columns)}")
+        return self._columns[None if self.bare else field]
 
     def __setitem__(self, field: Hashable, column: Any) -> None:
-        self._columns[None if self._bare else field] = column
+        self._columns[None if self.bare else field] = column
 
     def form(self, field: Hashable) -> Form:
         column = self[field]
@@ -44,11 +42,11 @@ class Fields:
     def finish(self, allocate: AllocateColumn | None = None) -> Columns:
         for field, column in self._columns.items():
             if isinstance(column, Form):
-                path = () if self._bare else (field,)
+                path = () if self.bare else (field,)
                 self._columns[field] = column.draw(
                     allocate and (lambda shape, dtype, path=path: allocate(path, shape, dtype))  # type: ignore[misc]
                 )
-        if self._bare:
+        if self.bare:
             return self._columns[None]
         return like(self._tree, self._columns.values()) if isinstance(self._tree, tuple) else self._columns
 

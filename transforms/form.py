@@ -129,7 +129,9 @@ class Form:
                 # Moved as bytes, values that float32 cannot hold come through exactly.
                 as_bytes = ArrayPixels(each(lambda image: image.view(_UINT8), pixels.images))
                 moved = each(lambda image: image.view(dtype), self._run_kernel(as_bytes, _UINT8, False))
-                return each(lambda x: xp.ascontiguousarray(xp.moveaxis(x, -1, -3)), moved) if planar else moved
+                return (
+                    each(lambda x: xp.ascontiguousarray(xp.moveaxis(x, -1, -3)), moved) if planar else moved
+                )
             pixels = _as_float32(pixels)
         if dtype in pixels.kernels.TARGET_DTYPES:
             return self._run_kernel(pixels, dtype, planar, allocate)

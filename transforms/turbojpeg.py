@@ -32,7 +32,9 @@ def functions() -> Ints | None:
     library = ctypes.CDLL(path) if path else None
     if not hasattr(library, "tj3SetCroppingRegion"):
         return None
-    return np.array([ctypes.cast(getattr(library, f"tj3{name}"), ctypes.c_void_p).value for name in _FUNCTIONS])
+    return np.array(
+        [ctypes.cast(getattr(library, f"tj3{name}"), ctypes.c_void_p).value for name in _FUNCTIONS]
+    )
 
 
 def locate(files: list[bytes]) -> Ints:

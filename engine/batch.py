@@ -1,0 +1,64 @@
+"""A batch of dict samples, and what is known about its rows."""
+
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.formats.columns import map_leaves
+from headrace.transforms.pixels import on_device
+
+Rows = NDArray[np.int64]
+"""For each row: its index in the source, its epoch, its random key, and 1 unless it is only padding."""
+
+ID, EPOCH, KEY, MASK = range(4)
+
+
+class Batch(dict[Any, Any]):
+    """A dict from field to array. It stays valid for as long as anyone holds it, or a view of it."""
+
+    _rows: Rows = np.zeros((0, 4), np.int64)
+
+    @property
+    def ids(self) -> NDArray[np.int64]:
+        """Each row's index in the source."""
+        return self._rows[..., ID].copy()
+
+    @property
+    def mask(self) -> NDArray[np.bool_]:
+        """False for each row that only pads the batch, or stands in for a bad sample."""
+        return self._rows[..., MASK].astype(bool)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the first row."""
+        return int(self._rows[..., EPOCH].flat[0])
+
+    def torch(self) -> dict[Any, Any]:
+        """A plain dict with a tensor in place of each array of numbers. Nothing is copied."""
+        import torch
+
+        def convert(leaf: Any) -> Any:
+            if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "buifc":
+                return torch.from_numpy(leaf)
+            return torch.from_dlpack(leaf) if on_device(leaf) else leaf
+
+        return {field: map_leaves(convert, column) for field, column in self.items()}
+
+    def copy(self) -> Self:
+        batch = type(self)(self)
+        batch._rows = self._rows
+        return batch
+
+
+def as_batch(value: Any, rows: Rows) -> Any:
+    """`value` as a Batch with these rows, if it is a plain dict or a Batch."""
+    if type(value) not in (dict, Batch):
+        return value
+    batch = Batch(value)
+    batch._rows = rows
+    return batch
+
+
+def rows_of(batch: Batch) -> Rows:
+    return batch._rows

@@ -1,0 +1,110 @@
+"""How large chunks are, and how much data may be under way. Both follow from timings; neither shows in output."""
+
+import math
+from dataclasses import dataclass
+
+import anyio
+
+from headrace.channels.stats import Stopwatch
+
+_CHUNK_SECONDS = 0.02  # About a hundred times the cost of a hop.
+_SECONDS_PER_WORKER = 0.004  # More workers get longer chunks, so that the loop's load stays the same.
+_ROUND_BYTES = 16 << 20  # A chunk for each worker weighs this much at most, unless a batch is heavier.
+_MOST_ROWS = 8192
+_IDLE_CONSUMER_ROWS = 256
+_GROWTH = 4
+
+
+@dataclass
+class Pace:
+    """What a stage has learnt about its items."""
+
+    width: int = 1
+    """How many chunks it works on at once."""
+    scale: int = 1
+    """Samples to an item."""
+    batch: int = 1
+    """Items to a batch that the consumer gets."""
+    ahead: int = 2
+    """Items to keep ready, beyond those being worked on."""
+    items: int = 1
+    """The best size for a chunk."""
+    item_bytes: int = 0
+    """What an item weighs; 0 until one has been seen."""
+
+    def observe(self, items: int, seconds: float, item_bytes: int) -> None:
+        self.item_bytes = max(item_bytes, self.item_bytes * 15 // 16)
+        timely = items * max(_CHUNK_SECONDS, _SECONDS_PER_WORKER * self.width) / max(seconds, 1e-9)
+        # Slow samples still travel several at a time, or a batch of them would cost the loop too much.
+        timely = max(timely, min(self.batch / (4 * self.width), 10 * timely))
+        light = max(_ROUND_BYTES / self.width / self.item_bytes, self.batch)
+        self.items = max(int(min(timely, light, max(self.items, _GROWTH * items), _MOST_ROWS)), 1)
+
+
+class Budget:
+    """The bytes that are in a run's channels, or expected from its executors."""
+
+    def __init__(self, paces: list[Pace], memory_limit: int | None) -> None:
+        self._paces, self._memory_limit = paces, memory_limit
+        self._consumer_rows = _IDLE_CONSUMER_ROWS
+        self._held = 0
+        self._released: anyio.Event | None = None
+        self.moves = 0  # Goes up whenever a chunk does anything.
+        self.revise()
+
+    def revise(self) -> None:
+        """Take in what the paces have learnt."""
+        known = [pace for pace in self._paces if pace.item_bytes]
+        width = max((pace.width for pace in known or self._paces), default=1)
+        self.row_bytes = max((pace.item_bytes // pace.scale + 1 for pace in known), default=0)
+        if not known:
+            # Rows that might weigh anything: one at a time under a limit, and else two for each worker.
+            self.row_bytes, self.rows = self._memory_limit or 1 << 10, 1
+            self._wanted = self._ceiling = self._memory_limit or 2 * width * self.row_bytes
+            return
+        self.rows = min(*(pace.items * pace.scale for pace in known), self._consumer_rows)
+        if self._memory_limit:
+            self.rows = min(self.rows, self.most_items(self.row_bytes, width))
+        working = 2 * max(pace.width * max(self.rows, pace.scale) for pace in known) * self.row_bytes
+        wanted = working + max(pace.ahead * pace.item_bytes for pace in known)
+        self._wanted = min(wanted, self._memory_limit or wanted)
+        self._ceiling = min(2 * wanted, self._memory_limit or 2 * wanted)
+
+    def most_items(self, item_bytes: int, width: int) -> int:
+        """The largest chunk that lets every worker have one, under the memory limit."""
+        if self._memory_limit is None:
+            return _MOST_ROWS
+        return max(self._memory_limit // (2 * width * max(item_bytes, 1)), 1)
+
+    def consumed(self, rows: int, seconds: float) -> None:
+        """A chunk need not be larger than the consumer gets through in a moment."""
+        self._consumer_rows = max(int(rows * _CHUNK_SECONDS / max(seconds, 1e-9)), _IDLE_CONSUMER_ROWS)
+
+    @property
+    def overdrawn(self) -> bool:
+        return self._held > self._ceiling
+
+    async def admit(self, blocked: Stopwatch) -> None:
+        """Wait for room for one more chunk. There always is room when nothing is under way."""
+        while self._held and self._held + self.rows * self.row_bytes > self._wanted:
+            self._released = self._released or anyio.Event()
+            with blocked:
+                await self._released.wait()
+
+    def hold(self, size: int) -> None:
+        self._held += size
+        self.moves += 1
+
+    def release(self, size: int) -> None:
+        self.hold(-size)
+        if self._released is not None:
+            self._released.set()
+            self._released = None
+
+
+def next_cut(done: int, wanted: int, batch: int) -> int:
+    """The size of the chunk after `done` items: whole batches, or an even share of what is left of one."""
+    left = batch - done % batch
+    if left == batch and wanted >= batch:
+        return wanted // batch * batch
+    return math.ceil(left / math.ceil(left / wanted))

@@ -1,0 +1,135 @@
+"""The chunk: all that a channel carries."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from headrace.batch import EPOCH, ID, KEY, MASK, Rows, as_batch
+from headrace.channels.failure import Failure
+from headrace.formats.columns import Columns, like, map_leaves, to_samples
+from headrace.transforms.random import Keys, derive
+
+_SCALARS = frozenset({int, float, bool, type(None)})
+IMMUTABLE = _SCALARS | {str, bytes}
+_ITEM_OVERHEAD = 64  # Its row, its cursor and its place in a list.
+
+
+@dataclass(slots=True)
+class Chunk:
+    """A run of items, in order. They are samples or, once there are `members`, batches."""
+
+    rows: Rows
+    cursors: NDArray[np.int64]
+    """For each item, where each stage so far would resume to give the next one."""
+    data: Columns = None
+    members: list[Rows] | None = None
+    """The rows of each batch."""
+    failed: bool = False
+    """Some items may be Failures. `data` is then a plain list."""
+    packed: bool = False
+    """`data` is collated, so that a slice of it is a batch."""
+    item_bytes: int = _ITEM_OVERHEAD
+    """What an item weighs, or is expected to at its heaviest."""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, span: slice) -> "Chunk":
+        data = None if self.data is None else map_leaves(lambda leaf: leaf[span], self.data)
+        members = None if self.members is None else self.members[span]
+        return Chunk(
+            self.rows[span], self.cursors[span], data, members, self.failed, self.packed, self.item_bytes
+        )
+
+    @property
+    def ids(self) -> NDArray[np.int64]:
+        return self.rows[:, ID].copy()
+
+    @property
+    def weight(self) -> int:
+        return len(self.rows) * self.item_bytes
+
+    def items(self) -> list[Any]:
+        """The items, as a function or the consumer gets them."""
+        if self.members is not None:
+            return list(map(as_batch, self.data, self.members))
+        return [None] * len(self) if self.data is None else to_samples(self.data)
+
+    def holding(self, items: list[Any]) -> Self:
+        """The same rows, with other items."""
+        return replace(self, data=items, failed=Failure in set(map(type, items)), packed=False)
+
+    def pick(self, indices: Sequence[int]) -> "Chunk":
+        items, index = self.items(), np.asarray(indices, np.int64)
+        members = None if self.members is None else [self.members[i] for i in indices]
+        picked = Chunk(self.rows[index], self.cursors[index], members=members, item_bytes=self.item_bytes)
+        return picked if self.data is None else picked.holding([items[i] for i in indices])
+
+    def counted(self, counts: ArrayLike) -> Self:
+        """With one more number on each cursor."""
+        return replace(self, cursors=np.column_stack([self.cursors, np.full(len(self), counts)]))
+
+
+def concatenate(first: Chunk, second: Chunk) -> Chunk:
+    joined = Chunk(
+        np.concatenate([first.rows, second.rows]),
+        np.concatenate([first.cursors, second.cursors]),
+        item_bytes=max(first.item_bytes, second.item_bytes),
+    )
+    if first.members is not None and second.members is not None:
+        joined.members = first.members + second.members
+    return joined if first.data is None else joined.holding(first.items() + second.items())
+
+
+def new_rows(seed: Keys, epochs: ArrayLike, ids: NDArray[np.int64]) -> Rows:
+    rows = np.empty((len(ids), 4), np.int64)
+    rows[:, ID], rows[:, EPOCH], rows[:, MASK] = ids, epochs, 1
+    rows[:, KEY] = derive(derive(seed, epochs), ids).view(np.int64)
+    return rows
+
+
+def keys_of(rows: Rows) -> Keys:
+    return rows[..., KEY].astype(np.uint64).ravel()
+
+
+def bytes_per_item(data: Columns, count: int) -> int:
+    return _ITEM_OVERHEAD + _size(data) // max(count, 1)
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, list | tuple):
+        return 8 * len(value) if _SCALARS.issuperset(map(type, value)) else sum(map(_size, value))
+    if isinstance(value, dict):
+        return sum(map(_size, value.values()))
+    if isinstance(size := getattr(value, "nbytes", None), int):
+        return size
+    if hasattr(value, "getbands"):  # A Pillow image, whose pixels Python does not count.
+        return int(value.width * value.height * len(value.getbands()))
+    # One level into other objects, such as dataclasses. Any deeper could meet a cycle.
+    attributes = getattr(value, "__dict__", {}).values()
+    sizes = (getattr(attribute, "nbytes", None) or sys.getsizeof(attribute) for attribute in attributes)
+    return sys.getsizeof(value) + sum(size for size in sizes if isinstance(size, int))
+
+
+def detached(sample: Any) -> Any:
+    """A copy that a function can change in place, leaving the source as it was. Opaque objects are shared."""
+    kind = type(sample)
+    if kind in IMMUTABLE:
+        return sample
+    if isinstance(sample, np.ndarray):
+        return np.array(sample) if kind is np.memmap else sample.copy()
+    if kind is dict:
+        return {name: detached(value) for name, value in sample.items()}
+    if kind is list:
+        return sample.copy() if IMMUTABLE.issuperset(map(type, sample)) else list(map(detached, sample))
+    if kind is tuple or (isinstance(sample, tuple) and hasattr(sample, "_make")):
+        return like(sample, map(detached, sample))
+    return sample.clone() if is_tensor(kind) else sample
+
+
+def is_tensor(kind: type) -> bool:
+    return issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ()))

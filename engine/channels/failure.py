@@ -1,0 +1,51 @@
+"""An error that travels in a chunk, in the place of its sample."""
+
+import pickle
+import traceback
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+
+from headrace.formats.errors import Error
+
+
+@dataclass(slots=True)
+class Failure:
+    error: BaseException
+    stage: str
+    fatal: bool = False  # It is a whole batch's, so no policy lets it through.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        error = flatten_traceback(self.error)
+        try:
+            arrives_whole = str(pickle.loads(cloudpickle.dumps(error))) == str(error)
+        except Exception:
+            arrives_whole = False
+        if not arrives_whole:
+            notes = getattr(error, "__notes__", [])
+            error = Error(describe(error))
+            error.__notes__ = notes
+        return Failure, (error, self.stage, self.fatal)
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def flatten_traceback(error: BaseException) -> BaseException:
+    """Turn the traceback into a note. Frames do not pickle, and they keep their buffers alive."""
+    if error.__traceback__ is not None:
+        text = "".join(traceback.format_exception(error)).rstrip()
+        error.__traceback__ = error.__cause__ = error.__context__ = None
+        error.__notes__ = [f"In the worker:\n{text}"]
+    return error
+
+
+def raisable(error: BaseException) -> Exception:
+    """`error`, unless raising it would look like the end of the data, a cancellation or an exit."""
+    if isinstance(error, Exception) and not isinstance(error, StopIteration | StopAsyncIteration):
+        return error
+    wrapped = Error(f"a function in the pipeline raised {error!r}")
+    wrapped.__cause__ = error
+    return wrapped

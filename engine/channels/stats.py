@@ -1,0 +1,97 @@
+"""Where a run's time goes."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+_SATISFIED = 0.1  # A consumer that waits for less of its time than this is the bottleneck itself.
+
+
+class Stopwatch:
+    """The time for which at least one task has been inside it."""
+
+    def __init__(self) -> None:
+        self._state = 0.0, 0, 0.0  # Total, tasks inside, since when: one value, so any thread can read it.
+
+    def __enter__(self) -> None:
+        total, inside, since = self._state
+        self._state = total, inside + 1, since if inside else time.perf_counter()
+
+    def __exit__(self, *_: object) -> None:
+        total, inside, since = self._state
+        self._state = total + (time.perf_counter() - since if inside == 1 else 0), inside - 1, since
+
+    @property
+    def seconds(self) -> float:
+        total, inside, since = self._state
+        return total + (time.perf_counter() - since if inside else 0)
+
+
+@dataclass
+class Work:
+    name: str
+    items: int = 0
+    seconds: float = 0.0
+
+    def add(self, items: int, seconds: float) -> None:
+        self.items += items
+        self.seconds += seconds
+
+
+@dataclass
+class Meter:
+    """A stage's accounts. Steps that are joined in one hop each have their own work, and share the waits."""
+
+    works: list[Work] = field(default_factory=list)
+    width: int = 1
+    starved: Stopwatch = field(default_factory=Stopwatch)
+    blocked: Stopwatch = field(default_factory=Stopwatch)
+
+
+@dataclass(frozen=True)
+class StageStats:
+    """Busy time is summed over workers. Starved is waiting for input, and blocked is waiting for room."""
+
+    name: str
+    items: int
+    busy_seconds: float
+    starved_seconds: float
+    blocked_seconds: float
+
+
+@dataclass(frozen=True)
+class Stats:
+    """A run's figures so far. `bottleneck` is a stage's name, or `"consumer"`. It prints as a table."""
+
+    stages: tuple[StageStats, ...]
+    bottleneck: str
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"stages": [asdict(stage) for stage in self.stages], "bottleneck": self.bottleneck}
+
+    def __str__(self) -> str:
+        width = max(len(name) for name in ["stage", *(stage.name for stage in self.stages)])
+        lines = [f"{'stage':<{width}} {'items':>11} {'busy s':>9} {'starved s':>9} {'blocked s':>9}"]
+        lines += [
+            f"{stage.name:<{width}} {stage.items:>11,} {stage.busy_seconds:>9.2f} "
+            f"{stage.starved_seconds:>9.2f} {stage.blocked_seconds:>9.2f}"
+            for stage in self.stages
+        ]
+        return "\n".join([*lines, f"bottleneck: {self.bottleneck}"])
+
+
+def summarise(meters: Sequence[Meter], waiting: float, working: float) -> Stats:
+    """`waiting` and `working` are the consumer's seconds since its first item."""
+    stages = tuple(
+        StageStats(work.name, work.items, work.seconds, meter.starved.seconds, meter.blocked.seconds)
+        for meter in meters
+        for work in meter.works
+    )
+    timed = [meter for meter in meters if meter.works]
+    if not timed or waiting < _SATISFIED * (waiting + working):
+        return Stats(stages, "consumer")
+    slowest = max(timed, key=lambda meter: sum(work.seconds for work in meter.works) / meter.width)
+    if sum(work.seconds for work in slowest.works) / slowest.width < working:
+        return Stats(stages, "consumer")
+    return Stats(stages, max(slowest.works, key=lambda work: work.seconds).name)

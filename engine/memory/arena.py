@@ -1,0 +1,190 @@
+"""The arena: buffers that every worker can write, recycled when their last view dies."""
+
+import bisect
+import math
+import mmap
+import os
+import resource
+import threading
+import time
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.formats.errors import Error
+from headrace.memory.region import Bytes, Region, Span, address_of, anonymous_file
+
+SMALL_BYTES = 32 << 10
+"""Below this, copying an array costs less than sharing it."""
+
+_IDLE_SECONDS = 10.0
+
+
+@dataclass(slots=True)
+class Block:
+    offset: int
+    size: int
+    lease: Callable[[], "_Lease | None"] = lambda: None
+    idle_since: float | None = None  # None while it is lent, and once its pages are discarded.
+    unpin: Callable[[], None] | None = None
+
+
+class _Lease:
+    def __init__(self, arena: "Arena", block: Block) -> None:
+        self._arena, self._block = arena, block
+
+    def __del__(self) -> None:
+        self._arena.give_back(self._block)
+
+
+class Arena:
+    """One sparse file, mapped whole. An offset means the same in every process, and growth is free."""
+
+    def __init__(self) -> None:
+        self.descriptor = anonymous_file("arena")
+        os.ftruncate(self.descriptor, _address_space())
+        self.region = Region(self.descriptor)
+        self._lock = threading.Lock()
+        self._blocks: list[Block] = []
+        self._free: defaultdict[int, list[Block]] = defaultdict(list)
+        self._returned: deque[Block] = deque()
+        self._trimmed_at = time.monotonic()
+        self._closed = False
+        self._getpid, self._pid = os.getpid, os.getpid()  # Bound here, since leases die during shutdown too.
+
+    def allocate(self, size: int) -> Bytes:
+        # Four sizes to each doubling, so that unequal requests can reuse each other's blocks.
+        step = max(1 << max(size.bit_length() - 3, 0), mmap.PAGESIZE)
+        rounded = max(-(-size // step), 1) * step
+        with self._lock:
+            self._collect()
+            block = self._free[rounded].pop() if self._free[rounded] else self._grow(rounded)
+            lease = _Lease(self, block)
+            block.lease, block.idle_since = weakref.ref(lease), None
+        return np.asarray(Span(lease, self.region.address + block.offset, size))
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        return self.allocate(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+
+    def view(self, offset: int, size: int) -> Bytes:
+        """More of a block that is still lent."""
+        return np.asarray(Span(self._block_at(offset).lease(), self.region.address + offset, size))
+
+    def block_of(self, array: NDArray[Any]) -> Block | None:
+        offset = self.region.offset_of(array)
+        return None if offset is None else self._block_at(offset)
+
+    def join(self, parts: list[NDArray[Any]]) -> NDArray[Any] | None:
+        """The rows of `parts` as one array with no copy, if they follow each other in one block."""
+        first, block = parts[0], self.block_of(parts[0])
+        if block is None or block is not self.block_of(parts[-1]):
+            return None
+        start = end = address_of(first)
+        for part in parts:
+            if address_of(part) != end:
+                return None
+            end += part.nbytes
+        joined = self.view(start - self.region.address, end - start)
+        return joined.view(first.dtype).reshape(-1, *first.shape[1:])
+
+    def give_back(self, block: Block) -> None:
+        # The garbage collector can call this at any moment, in any thread, so it takes no lock.
+        self._returned.append(block)
+        if self._closed and self._getpid() == self._pid:  # A forked child shares the parent's pages.
+            self._discard_returned()
+
+    def close(self) -> None:
+        """Free all but the blocks that are still lent. Each of those goes with its last view."""
+        with self._lock:
+            for block in self._blocks:
+                _unpin(block)
+            self._returned.extend(block for blocks in self._free.values() for block in blocks)
+            self._free.clear()
+            self._closed = True
+            self._discard_returned()
+            os.close(self.descriptor)
+
+    def _discard_returned(self) -> None:
+        while True:
+            try:
+                block = self._returned.pop()
+            except IndexError:
+                return
+            self.region.discard(block.offset, block.size)
+
+    def _block_at(self, offset: int) -> Block:
+        return self._blocks[bisect.bisect(self._blocks, offset, key=lambda block: block.offset) - 1]
+
+    def _collect(self) -> None:
+        if self._closed:
+            raise Error("the run is closed")
+        now = time.monotonic()
+        while self._returned:
+            block = self._returned.popleft()
+            block.idle_since = now
+            self._free[block.size].append(block)
+        if now - self._trimmed_at > _IDLE_SECONDS:
+            self._trimmed_at = now
+            for block in self._blocks:
+                if block.idle_since is not None and now - block.idle_since > _IDLE_SECONDS:
+                    _unpin(block)
+                    self.region.discard(block.offset, block.size)
+                    block.idle_since = None
+
+    def _grow(self, size: int) -> Block:
+        offset = self._blocks[-1].offset + self._blocks[-1].size if self._blocks else 0
+        if offset + size > self.region.size:
+            raise Error(f"cannot allocate {size:,} bytes: the run's buffers already span {offset:,}")
+        self._blocks.append(Block(offset, size))
+        return self._blocks[-1]
+
+
+def _unpin(block: Block) -> None:
+    if block.unpin is not None:
+        block.unpin()
+        block.unpin = None
+
+
+def _address_space() -> int:
+    """Several times the machine's memory, or less under a ulimit. Only the pages that are written count."""
+    size = 4 * os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    for kind, share in ((resource.RLIMIT_AS, 4), (resource.RLIMIT_FSIZE, 1)):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            size = min(size, limit // share)
+    return size
+
+
+class Slab:
+    """The columns of a batch that several chunks fill between them. The first to ask for one sets its type."""
+
+    def __init__(self, arena: Arena, rows: int) -> None:
+        self.arena, self.rows = arena, rows
+        self._columns: dict[Hashable, NDArray[Any]] = {}
+        self._lock = threading.Lock()
+
+    def column(self, path: Hashable, row_shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        with self._lock:
+            if path not in self._columns:
+                self._columns[path] = self.arena.empty((self.rows, *row_shape), dtype)
+            return self._columns[path]
+
+
+class Slot(NamedTuple):
+    """A chunk's rows of a slab."""
+
+    slab: Slab
+    start: int
+    rows: int
+
+    def place(self, path: Hashable | None, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """These rows of the column at `path`. With no path, or if they do not fit, an array of their own."""
+        if path is not None and shape[0] == self.rows:
+            column = self.slab.column(path, shape[1:], dtype)
+            if column.shape[1:] == shape[1:] and column.dtype == dtype:
+                return column[self.start : self.start + self.rows]
+        return self.slab.arena.empty(shape, dtype)

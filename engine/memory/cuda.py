@@ -1,0 +1,121 @@
+"""The device interface, on CuPy."""
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime
+from numpy.typing import NDArray
+
+from headrace.formats.errors import Error
+from headrace.memory.device import Event, Loan, Streams
+
+_PORTABLE = 1  # cudaHostRegisterPortable
+_LEGACY_STREAM = 0
+
+
+class _LentMemory(cupy.cuda.UnownedMemory):  # type: ignore[misc]
+    loan: Loan
+
+
+class ndarray(cupy.ndarray):  # type: ignore[misc]
+    """A CuPy array that notes the streams it is sent to. CuPy's allocator has no `record_stream`."""
+
+    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
+        if isinstance(self.data.mem, _LentMemory):
+            # DLPack's -1 asks for no ordering. Its 1 and 2 are the default streams, which the legacy one covers.
+            handle = stream if stream is not None and stream > 2 else _LEGACY_STREAM
+            current = cupy.cuda.get_current_stream()
+            self.data.mem.loan.streams.setdefault(handle, current if current.ptr == handle else handle)
+        return super().__dlpack__(stream=stream, **options)
+
+
+class Cuda:
+    def __init__(self, index: int) -> None:
+        count = runtime.getDeviceCount()
+        if index >= count:
+            raise Error(f"there is no cuda:{index}, since {count} devices are visible")
+        self._index = index
+        self._pool = cupy.cuda.MemoryPool()
+        self._thread = threading.local()
+        with cupy.cuda.Device(index):
+            runtime.free(0)  # Creates the context, so that an unusable device says so now.
+
+    def pin(self, address: int, size: int) -> bool:
+        try:
+            runtime.hostRegister(address, size, _PORTABLE)
+        except runtime.CUDARuntimeError:
+            return False
+        return True
+
+    def unpin(self, address: int) -> None:
+        with cupy.cuda.Device(self._index):
+            runtime.hostUnregister(address)
+
+    @contextmanager
+    def own_stream(self) -> Iterator[None]:
+        if not hasattr(self._thread, "stream"):
+            cupy.cuda.Device(self._index).use()  # For good: going back would put a context on device 0.
+            # Non-blocking, or it would wait for the null stream, where torch computes.
+            self._thread.stream = cupy.cuda.Stream(non_blocking=True)
+        with self._thread.stream, cupy.cuda.using_allocator(self._allocate):
+            yield
+
+    def _allocate(self, size: int) -> Any:
+        try:
+            return self._pool.malloc(size)
+        except cupy.cuda.memory.OutOfMemoryError:
+            raise Error(
+                f"cuda:{self._index} has no room for {size:,} more bytes; the pipeline holds "
+                f"{self._pool.used_bytes():,}. Use smaller batches, keep fewer, or pass a memory_limit."
+            ) from None
+
+    def copy(self, host: NDArray[Any], pinned: bool) -> tuple[Any, object]:
+        array = cupy.empty(host.shape, host.dtype.newbyteorder("="))
+        if host.size:
+            if not pinned:
+                memory = cupy.cuda.alloc_pinned_memory(host.nbytes)
+                host, unpinned = np.frombuffer(memory, array.dtype, host.size).reshape(host.shape), host
+                host[...] = unpinned
+            array.data.copy_from_host_async(host.ctypes.data, host.nbytes, self._thread.stream)
+        return array, host
+
+    def record(self, stream: Any = None) -> Event:
+        with cupy.cuda.Device(self._index):
+            # Blocking, or waiting for it would spin a core.
+            event: Any = cupy.cuda.Event(block=True, disable_timing=True)
+            stream = cupy.cuda.get_current_stream() if stream is None else stream
+            runtime.eventRecord(event.ptr, getattr(stream, "ptr", stream))
+        recorded: Event = event
+        return recorded
+
+    def holds(self, value: Any) -> bool:
+        return isinstance(value, cupy.ndarray)
+
+    def current_streams(self) -> Streams:
+        stream = cupy.cuda.get_current_stream(self._index)
+        streams = {stream.ptr: stream}  # The object, so that it outlives the array.
+        torch = sys.modules.get("torch")
+        if torch is not None and hasattr(torch, "cuda") and torch.cuda.is_initialized():
+            handle = torch.cuda.current_stream(self._index).cuda_stream
+            streams.setdefault(handle, handle)
+        return streams
+
+    def view(self, array: Any, loan: Loan) -> Any:
+        owned = array.data.mem
+        memory = _LentMemory(owned.ptr, owned.size, None, self._index)
+        memory.loan = loan
+        pointer = cupy.cuda.MemoryPointer(memory, array.data.ptr - owned.ptr)
+        return ndarray(array.shape, array.dtype, pointer, array.strides)
+
+    def loan_of(self, array: Any) -> Loan | None:
+        return getattr(array.data.mem, "loan", None)
+
+    def close(self) -> None:
+        with cupy.cuda.Device(self._index):
+            self._pool.free_all_blocks()
+        self._pool = cupy.cuda.MemoryPool()  # A block that is still lent is now freed with its last view.

@@ -1,0 +1,257 @@
+"""The pipeline: an immutable recipe."""
+
+import copy
+import math
+import os
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Hashable, Iterator, Mapping
+from numbers import Integral, Real
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from headrace.memory.devices import device_name
+from headrace.plan import recipe as r
+from headrace.plan.length import length_of
+from headrace.plan.order import as_indices
+from headrace.plan.state import check_format
+from headrace.run import Run
+from headrace.runtime import Options, Runtime
+from headrace.workers.pool import Pool
+
+On = Literal["process", "thread", "loop"]
+Last = Literal["keep", "drop", "pad"]
+
+_PLACES = (None, "process", "thread", "loop")
+_LASTS = ("keep", "drop", "pad")
+_LARGEST = 2**62
+
+
+class Pipeline:
+    """A recipe over a source. Each method returns a new pipeline, and their order matters.
+
+    A source is indexed (it has `__len__` and `__getitem__`) or a stream: an iterable, an async iterable, or
+    a function that returns one. `on` says where an indexed source is read.
+    """
+
+    def __init__(self, source: Any, *, seed: int = 0, on: On | None = None) -> None:
+        if isinstance(source, str | bytes | os.PathLike):
+            raise ValueError(f"{source!r:.200} is not a source. For files, use one from headrace.formats")
+        if isinstance(source, dict):
+            raise ValueError("a dict is not a source. For a dict of arrays, use formats.Arrays(**arrays)")
+        if not isinstance(seed, Integral):
+            raise ValueError(f"seed must be an integer, not {seed!r}")
+        self._recipe = r.Recipe(source, int(seed) % 2**64, _choice("on", on, _PLACES))
+        iterable = hasattr(source, "__iter__") or hasattr(source, "__aiter__") or callable(source)
+        if not self._recipe.indexed and not iterable:
+            raise ValueError(f"a source must be indexed, iterable or a function, not {type(source).__name__}")
+
+    def _then(self, *operations: r.Operation) -> Self:
+        pipeline = copy.copy(self)
+        pipeline._recipe = self._recipe.then(*operations)
+        return pipeline
+
+    def shuffle(self, buffer: int | None = None) -> Self:
+        """A new permutation of everything, each epoch; or, with `buffer`, a window of that many items."""
+        if buffer is None and (not self._recipe.folds or self._recipe.has(r.Repeat)):
+            raise ValueError(
+                "shuffle needs a buffer on a stream, and after repeat, batch, filter, flat_map or stage. "
+                "Shuffle earlier, or pass buffer=."
+            )
+        return self._then(r.Shuffle(None if buffer is None else _count("buffer", buffer, 1)))
+
+    def sample(self, indices: ArrayLike | Callable[[int, np.random.Generator], ArrayLike]) -> Self:
+        """Only these rows, in this order: a sequence, or `fn(epoch, rng)` that gives one of constant length."""
+        if not self._recipe.folds:
+            raise ValueError(
+                "sample needs an indexed source, and comes before batch, filter, flat_map and stage"
+            )
+        return self._then(r.Sample(indices if callable(indices) else as_indices(indices)))
+
+    def shard(self, rank: int | None = None, world_size: int | None = None, *, last: Last = "pad") -> Self:
+        """This rank's items: one in every `world_size`. By default, from torch.distributed or the environment."""
+        shard = r.Shard(
+            None if rank is None else _count("rank", rank, 0),
+            None if world_size is None else _count("world_size", world_size, 1),
+            _choice("last", last, _LASTS),
+        )
+        if rank is not None and world_size is not None:
+            shard.resolved()
+        return self._then(shard)
+
+    def repeat(self, epochs: int | None = None) -> Self:
+        """Everything so far, `epochs` times or for ever."""
+        if self._recipe.one_shot:
+            raise ValueError("this stream can be read only once. To repeat it, pass a function that makes it")
+        return self._then(r.Repeat(None if epochs is None else _count("epochs", epochs, 0)))
+
+    def take(self, n: int) -> Self:
+        """Only the first `n` items."""
+        return self._then(r.Take(_count("n", n, 0)))
+
+    def skip(self, n: int) -> Self:
+        """All but the first `n` items."""
+        return self._then(r.Skip(_count("n", n, 0)))
+
+    def map(
+        self,
+        *fns: Callable[..., Any],
+        on: On | None = None,
+        concurrency: int | None = None,
+        rng: bool = False,
+    ) -> Self:
+        """Apply each function in turn. With `rng`, it is called as `fn(item, generator)`.
+
+        Your functions run in worker processes, and an `async def` on the loop, unless `on` says otherwise.
+        """
+        if not fns:
+            raise ValueError("map needs at least one function")
+        return self._then(*(self._function(r.Map, fn, on, concurrency, rng) for fn in fns))
+
+    def filter(
+        self,
+        fn: Callable[..., Any],
+        *,
+        on: On | None = None,
+        concurrency: int | None = None,
+        rng: bool = False,
+    ) -> Self:
+        """Only the items for which `fn` is true."""
+        return self._then(self._function(r.Filter, fn, on, concurrency, rng))
+
+    def flat_map(
+        self,
+        fn: Callable[..., Any],
+        *,
+        on: On | None = None,
+        concurrency: int | None = None,
+        rng: bool = False,
+    ) -> Self:
+        """In place of each item, all that `fn` returns or yields for it."""
+        return self._then(self._function(r.FlatMap, fn, on, concurrency, rng))
+
+    def _function(self, kind: Any, fn: Any, on: On | None, concurrency: int | None, rng: bool) -> Any:
+        _callable(fn)
+        _choice("on", on, _PLACES)
+        if r.is_async(fn) and on not in (None, "loop"):
+            raise ValueError(f"{r.name_of(fn)} is an `async def`, so it runs on the loop, not on={on!r}")
+        if on is not None or r.is_async(fn):
+            self._refuse_on_device("a function with `on`, or an `async def`,")
+        return kind(fn, on, None if concurrency is None else _count("concurrency", concurrency, 1), bool(rng))
+
+    def select(self, *fields: Hashable, **renames: Hashable) -> Self:
+        """A tuple of `fields`, or a dict with the names on the left of `renames`."""
+        if bool(fields) == bool(renames):
+            raise ValueError("select takes either field names, for a tuple, or keywords, for a dict")
+        return self._then(r.Select(fields or renames))
+
+    def stage(self, fn: Callable[[AsyncIterator[Any]], AsyncIterable[Any]]) -> Self:
+        """A stage of your own, on the loop: `async def fn(items)` iterates the items, and yields its own."""
+        self._refuse_on_device("stage")
+        return self._then(r.Stage(_callable(fn)))
+
+    def batch(
+        self,
+        size: int,
+        *,
+        last: Last = "keep",
+        max_wait: float | None = None,
+        pad_value: Any = None,
+        collate: Callable[[list[Any]], Any] | None = None,
+    ) -> Self:
+        """Collate `size` items at a time.
+
+        `last` is for a short final batch, and `max_wait` seconds flushes a slow stream's. `pad_value`, one
+        or a dict by field, pads unequal shapes. `collate` takes the list of items, in place of all that.
+        """
+        self._refuse_on_device("batch")
+        if collate is not None and _callable(collate) and pad_value is not None:
+            raise ValueError("pass pad_value or collate, not both: a collate function does its own padding")
+        max_wait = None if max_wait is None else _seconds("max_wait", max_wait, allow_zero=True)
+        return self._then(
+            r.Batch(_count("size", size, 1), _choice("last", last, _LASTS), max_wait, pad_value, collate)
+        )
+
+    def prefetch(self, n: int) -> Self:
+        """Keep `n` more of these items ready than the few that always are."""
+        return self._then(r.Prefetch(_count("n", n, 0)))
+
+    def to_device(self, device: Any) -> Self:
+        """Deliver on `"cpu"`, `"cuda"`, `"cuda:1"`, a torch device or `"auto"`. Later maps run there."""
+        if self._recipe.has(r.ToDevice):
+            raise ValueError("a pipeline can have only one to_device")
+        return self._then(r.ToDevice(device_name(device)))
+
+    def _refuse_on_device(self, what: str) -> None:
+        if any(isinstance(op, r.ToDevice) and op.device != "cpu" for op in self._recipe.operations):
+            raise ValueError(f"{what} cannot run on the device. Put it before to_device")
+
+    def open(
+        self,
+        *,
+        workers: int | Pool | None = None,
+        state: Mapping[str, Any] | None = None,
+        on_error: Literal["raise", "skip", "replace"] = "raise",
+        max_errors: int | None = 100,
+        timeout: float | None = None,
+        memory_limit: int | None = None,
+        join: bool = True,
+    ) -> Run:
+        """A run of this pipeline, which starts when it is entered.
+
+        `workers` defaults to the CPUs that this process may use; 0 runs your functions in the consumer's
+        thread. `timeout` is seconds for each call of a function, and `memory_limit` bytes of data not yet
+        delivered. With `join=False`, every step is a stage apart: slower, with the same output.
+        """
+        if state is not None:
+            check_format(state)
+        options = Options(
+            workers if workers is None or isinstance(workers, Pool) else _count("workers", workers, 0),
+            copy.deepcopy(state),
+            _choice("on_error", on_error, ("raise", "skip", "replace")),
+            None if max_errors is None else _count("max_errors", max_errors, 0),
+            None if timeout is None else _seconds("timeout", timeout),
+            None if memory_limit is None else _count("memory_limit", memory_limit, 1),
+            join,
+        )
+        return Run(Runtime(self._recipe, options))
+
+    def __iter__(self) -> Iterator[Any]:
+        with self.open() as run:
+            yield from run
+
+    def __len__(self) -> int:
+        """The items that a run yields; under `on_error="skip"`, at most this many."""
+        return length_of(self._recipe)
+
+    def __bool__(self) -> bool:
+        return True
+
+
+def _count(name: str, value: Any, least: int) -> int:
+    whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
+    if not whole or isinstance(value, bool) or not least <= int(value) < _LARGEST:
+        raise ValueError(f"{name} must be a whole number, at least {least}, not {value!r}")
+    return int(value)
+
+
+def _seconds(name: str, value: Any, *, allow_zero: bool = False) -> float:
+    if not isinstance(value, Real) or not 0 <= float(value) <= math.inf or (value == 0 and not allow_zero):
+        raise ValueError(f"{name} must be a positive number of seconds, not {value!r}")
+    return float(value)
+
+
+def _choice(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
+    if value not in choices:
+        raise ValueError(
+            f"{name} must be one of {', '.join(map(repr, filter(None, choices)))}, not {value!r}"
+        )
+    return value
+
+
+def _callable(fn: Any) -> Any:
+    if not callable(fn):
+        raise ValueError(f"expected a function, not {fn!r:.200}")
+    if isinstance(fn, type) and fn.__module__.startswith("headrace."):
+        raise ValueError(f"{fn.__name__} is a class. Pass {fn.__name__}(...)")
+    return fn

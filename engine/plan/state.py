@@ -1,0 +1,80 @@
+"""A run's saved state: a cursor, and enough about the data and the recipe to tell when it does not fit."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from headrace.formats.source import Source
+from headrace.plan import recipe as r
+
+VERSION = 1
+_FIELDS = {"seed": int, "data": str, "recipe": str, "cursor": list}
+
+
+def identity(recipe: r.Recipe) -> dict[str, Any]:
+    """A state, less its cursor."""
+    source, data = recipe.source, "stream"
+    if recipe.indexed:
+        data = f"{len(source)} samples"
+        data += f" ({mark})" if isinstance(source, Source) and (mark := source.fingerprint()) else ""
+    return {"version": VERSION, "seed": recipe.seed, "data": data, "recipe": _outline(recipe)}
+
+
+def _outline(recipe: r.Recipe) -> str:
+    """What the cursor's meaning depends on. Maps may change, and so may a size that nothing later counts in."""
+    shaping = [
+        op for op in recipe.operations if not isinstance(op, r.Map | r.Select | r.Prefetch | r.ToDevice)
+    ]
+    words = []
+    for index, operation in enumerate(shaping):
+        later = shaping[index + 1 :]
+        free = all(isinstance(op, r.Repeat | r.Batch) for op in later)
+        match operation:
+            case r.Shuffle(buffer):
+                words.append(f"shuffle({buffer or ''})")
+            case r.Sample(np.ndarray() as indices):
+                words.append(f"sample({hashlib.sha256(indices.astype('<i8')).hexdigest()[:16]})")
+            case r.Shard(last=last):
+                rank, size = operation.resolved()
+                in_step = not any(isinstance(op, r.Filter | r.FlatMap | r.Stage) for op in later)
+                words.append(f"shard({last})" if free else f"shard({last},{'' if in_step else rank}/{size})")
+            case r.Repeat(count):
+                words.append(
+                    f"repeat({count if any(isinstance(op, r.Repeat | r.Sample) for op in later) else ''})"
+                )
+            case r.Take(count) | r.Skip(count):
+                words.append(f"{type(operation).__name__.lower()}({count})")
+            case r.Batch(size, last):
+                words += [] if free else [f"batch({size},{last})"]
+            case _:
+                words.append(type(operation).__name__.lower())
+    return " ".join(words)
+
+
+def check_format(state: Any) -> None:
+    if not isinstance(state, Mapping) or "version" not in state:
+        raise ValueError(f"state must be what Run.state_dict() gave, not {state!r:.200}")
+    if state["version"] != VERSION:
+        raise ValueError(
+            f"the state has format version {state['version']!r}, but this release reads {VERSION}"
+        )
+    for name, kind in _FIELDS.items():
+        if not isinstance(state.get(name), kind):
+            raise ValueError(f"the state is damaged: its {name!r} is {state.get(name)!r:.200}")
+    if not all(type(number) is int and 0 <= number < 2**62 for number in state["cursor"]):
+        raise ValueError(f"the state is damaged: its cursor is {state['cursor']!r:.200}")
+
+
+def cursor_of(state: Mapping[str, Any], ours: Mapping[str, Any], width: int) -> tuple[int, ...]:
+    for name, value in ours.items():
+        if state[name] != value:
+            raise ValueError(
+                f"the state does not fit: it was saved with {name} {state[name]!r}, not {value!r}"
+            )
+    if len(state["cursor"]) not in (0, width):
+        raise ValueError(
+            f"the state does not fit: its cursor has {len(state['cursor'])} numbers, not {width}"
+        )
+    return tuple(state["cursor"])

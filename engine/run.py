@@ -1,0 +1,180 @@
+"""A run: one trip through a pipeline."""
+
+import asyncio
+import threading
+import time
+import weakref
+from collections import deque
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.batch import EPOCH, ID, MASK, Rows
+from headrace.channels.chunk import Chunk
+from headrace.channels.stats import Stats, summarise
+from headrace.drivers import OnCallersLoop, OnPrivateLoop
+from headrace.formats.errors import Error, SampleError
+from headrace.runtime import Runtime
+
+_TURN_SECONDS = 0.001
+
+
+class Run:
+    """Use it with `async with` and `async for`, or with `with` and `for`. `Pipeline.open` makes one.
+
+    It closes itself at the end of the data, and on an error.
+    """
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._driver: OnCallersLoop | OnPrivateLoop | None = None
+        self._closed = False
+        self._error: Exception | None = None
+        self._reading, self._reading_async = threading.Lock(), asyncio.Lock()
+        self._items: deque[Any] = deque()  # What is left of the current chunk.
+        self._chunk: Chunk | None = None  # Without its data, which goes as it is delivered.
+        self._last: tuple[Chunk, int] | None = None
+        self._fetched_at = self._turn_at = self._waiting = self._working = 0.0
+
+    def __enter__(self) -> Self:
+        self._drive(OnPrivateLoop)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._drive(OnCallersLoop).started()
+        except BaseException:
+            await self.aclose()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    def _drive(self, kind: Any) -> Any:
+        if self._driver is None:
+            if self._closed:
+                raise Error("this run is closed. Open the pipeline again")
+            self._driver = kind(self._runtime)
+            weakref.finalize(self, self._driver.close)
+        if type(self._driver) is not kind:
+            raise Error("a run is used either with `async with` and `async for`, or with `with` and `for`")
+        return self._driver
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        with self._reading:
+            if not self._items:
+                asked_at = time.perf_counter()
+                try:
+                    chunk = None if self._closed else self._drive(OnPrivateLoop).fetch()
+                except Exception as error:
+                    chunk, self._error = None, None if self._closed else error
+                if chunk is None or self._closed:
+                    self.close()
+                    raise self._error or StopIteration
+                self._receive(chunk, asked_at)
+            return self._deliver()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        async with self._reading_async:
+            asked_at = time.perf_counter()
+            if not self._items:
+                try:
+                    chunk = None if self._closed else await self._drive(OnCallersLoop).fetch()
+                except Exception as error:
+                    chunk, self._error = None, None if self._closed else error
+                if chunk is not None and not self._closed:
+                    self._receive(chunk, asked_at)
+                    self._turn_at = 0
+            if self._items and asked_at - self._turn_at > _TURN_SECONDS:
+                # The items are ours by now, so a cancellation here loses none.
+                await self._drive(OnCallersLoop).settle()
+                self._turn_at = time.perf_counter()
+            if not self._items:
+                await self.aclose()
+                raise self._error or StopAsyncIteration
+            return self._deliver()
+
+    def _receive(self, chunk: Chunk, asked_at: float) -> None:
+        now = time.perf_counter()
+        if self._chunk is not None:
+            self._waiting += now - asked_at
+            self._working += asked_at - self._fetched_at
+            self._runtime.budget.consumed(
+                len(self._chunk) * self._runtime.plan.item_rows, asked_at - self._fetched_at
+            )
+        self._items, self._fetched_at = deque(chunk.items()), now
+        self._chunk = Chunk(chunk.rows, chunk.cursors, members=chunk.members)
+
+    def _deliver(self) -> Any:
+        assert self._chunk is not None
+        self._last = self._chunk, -len(self._items)
+        item = self._items.popleft()
+        if self._runtime.transfers is not None:
+            self._runtime.transfers.deliver(item)
+        return item
+
+    def close(self) -> None:
+        """Stop the work and free what it holds. Items that were delivered stay valid."""
+        self._closed, self._items = True, deque()
+        if self._driver is not None:
+            self._driver.close()
+
+    async def aclose(self) -> None:
+        """`close`, without blocking the loop."""
+        if isinstance(self._driver, OnCallersLoop):
+            self._closed, self._items = True, deque()
+            await self._driver.aclose()
+        else:
+            self.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the run stands, counting what was delivered. Pass it to `open` as `state=` to go on."""
+        runtime = self._started()
+        cursor = runtime.cursor if self._last is None else self._last[0].cursors[self._last[1]].tolist()
+        return {**runtime.identity, "cursor": list(cursor)}
+
+    def stats(self) -> Stats:
+        """Each stage's items and times so far, and the bottleneck."""
+        return summarise(self._started().plan.meters, self._waiting, self._working)
+
+    def _started(self) -> Runtime:
+        if not hasattr(self._runtime, "cursor"):
+            raise Error("the run has not started. Enter it with `with` or `async with` first")
+        return self._runtime
+
+    @property
+    def errors(self) -> list[SampleError]:
+        """The latest errors that `on_error` let through; at most 1,000."""
+        return list(self._runtime.tolerance.errors)
+
+    @property
+    def ids(self) -> NDArray[np.int64]:
+        """The source index of each row of the last item. A single sample has one row."""
+        return self._rows()[..., ID].copy()
+
+    @property
+    def mask(self) -> NDArray[np.bool_]:
+        """False for each row of the last item that is padding, or stands in for a bad sample."""
+        return self._rows()[..., MASK].astype(bool)
+
+    @property
+    def epoch(self) -> int | None:
+        """The epoch of the last item's first row, or None before the first item."""
+        return None if self._last is None else int(self._rows()[..., EPOCH].flat[0])
+
+    def _rows(self) -> Rows:
+        if self._last is None:
+            return np.empty((0, 4), np.int64)
+        chunk, index = self._last
+        return chunk.rows[[index]] if chunk.members is None else chunk.members[index]

@@ -1,0 +1,136 @@
+"""What a run owns: its plan, its executors and its buffers."""
+
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+
+from headrace.channels.budget import Budget
+from headrace.channels.stats import Meter
+from headrace.formats.errors import Error
+from headrace.memory import devices
+from headrace.memory.arena import Arena
+from headrace.memory.device import Transfers
+from headrace.plan import recipe as r
+from headrace.plan import state as states
+from headrace.plan.compile import compile_recipe
+from headrace.stages.chain import Chunks, Pass, Shared, Stage, run_chain
+from headrace.stages.hop import Hop
+from headrace.stages.screen import Tolerance
+from headrace.workers.cpus import usable_cpus
+from headrace.workers.job import Executor
+from headrace.workers.local import Inline, OnLoop, Threads
+from headrace.workers.pool import Pool, Program, Remote
+
+_CHUNKS_PER_WORKER = 16
+
+
+@dataclass(frozen=True)
+class Options:
+    workers: int | Pool | None
+    state: Mapping[str, Any] | None
+    on_error: str
+    max_errors: int | None
+    timeout: float | None
+    memory_limit: int | None
+    join: bool
+
+
+class Runtime:
+    """`prepare` and `release` block, so they run off the loop; the rest runs on it."""
+
+    def __init__(self, recipe: r.Recipe, options: Options) -> None:
+        self._recipe, self._options = recipe, options
+        self._device = next((op.device for op in recipe.operations if isinstance(op, r.ToDevice)), "cpu")
+        self._current_device = 0 if self._device == "cpu" else devices.current_index()
+        self._resources = ExitStack()
+        self._lock = threading.Lock()
+        self._released = False
+        self.tolerance = Tolerance(options.max_errors)
+        self.transfers: Transfers | None = None
+
+    def prepare(self, inline: Callable[[Callable[[], None]], None]) -> None:
+        """List the data, check the state and start the workers. `inline` runs work in the consumer's thread."""
+        recipe, options = self._recipe, self._options
+        workers = usable_cpus() if options.workers is None else options.workers
+        count = workers.workers if isinstance(workers, Pool) else workers
+        self.identity = states.identity(recipe)
+        with ExitStack() as resources:
+            self._arena = Arena()
+            resources.callback(self._arena.close)
+            if device := devices.open_device(self._device, self._current_device):
+                self.transfers = Transfers(device, self._arena)
+                resources.callback(self.transfers.close)
+            self.plan = compile_recipe(recipe, count, options.join, self.transfers)
+            self.cursor: tuple[int, ...] = ()
+            if options.state is not None:
+                self.cursor = states.cursor_of(options.state, self.identity, self.plan.cursor_width)
+
+            self._executors: dict[Stage, Executor] = {}
+            if remote := [hop for hop in self.plan.hops if hop.on == "process"]:
+                pool = (
+                    workers
+                    if isinstance(workers, Pool)
+                    else resources.enter_context(Pool(_needed(remote, count)))
+                )
+                program = Program(pool, [hop.steps for hop in remote], self._arena, options.timeout)
+                self._executors = {
+                    hop: Remote(program, index, hop.pace.width) for index, hop in enumerate(remote)
+                }
+            for hop in self.plan.hops:
+                if hop.on != "process":
+                    self._executors[hop] = self._local(hop, inline)
+                resources.callback(self._executors[hop].close)
+
+            with self._lock:
+                if self._released:
+                    raise Error("the run was closed while it was starting")
+                self._resources = resources.pop_all()
+
+    def _local(self, hop: Hop, inline: Callable[[Callable[[], None]], None]) -> Executor:
+        width, timeout = hop.pace.width, self._options.timeout
+        if hop.on == "inline":
+            return Inline(hop.steps, inline)
+        if hop.on == "loop":
+            return OnLoop(hop.steps[0], width, timeout)
+        if hop.on == "device" and self.transfers is not None:
+            return Threads(hop.steps, width, timeout, self.transfers.working)
+        return Threads(hop.steps, width, timeout)
+
+    def connect(self) -> Chunks:
+        """The channel that the consumer reads."""
+        plan, options = self.plan, self._options
+        self.budget = Budget(plan.paces, options.memory_limit)
+        capacity = _CHUNKS_PER_WORKER * max(pace.width for pace in plan.paces) + plan.prefetch
+        self._shared = Shared(
+            self.budget,
+            self._arena,
+            self._executors,
+            capacity,
+            not self._recipe.one_shot,
+            options.on_error,
+            self.tolerance,
+        )
+        return self._shared.channel(plan.stages[-1].meter, Meter())
+
+    async def run(self, output: Chunks) -> None:
+        try:
+            await run_chain(self.plan.stages, output, Pass(self._shared, cursor=self.cursor))
+        finally:
+            output.finish(Error("the run was cancelled"))
+            with anyio.CancelScope(shield=True):
+                for executor in self._executors.values():
+                    if isinstance(executor, OnLoop):
+                        await executor.drain()
+
+    def release(self) -> None:
+        with self._lock:
+            self._released = True
+            self._resources.close()
+
+
+def _needed(hops: list[Hop], workers: int) -> int:
+    return min(sum(hop.pace.width for hop in hops), workers)

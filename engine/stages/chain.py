@@ -1,0 +1,131 @@
+"""Stages, and how a chain of them runs: each a task, each joined to the next by a channel."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+
+from headrace.channels.budget import Budget
+from headrace.channels.channel import Channel
+from headrace.channels.chunk import Chunk
+from headrace.channels.failure import raisable
+from headrace.channels.stats import Meter, Work
+from headrace.formats.errors import SampleError
+from headrace.memory.arena import Arena
+from headrace.workers.job import Executor
+
+Chunks = Channel[Chunk]
+
+
+@dataclass
+class Shared:
+    """What all the stages of a run have in common."""
+
+    budget: Budget
+    arena: Arena
+    executors: dict["Stage", Executor]
+    capacity: int
+    """Chunks to a channel. The budget's limit in bytes is nearly always met first."""
+    replays: bool
+    """False for a one-shot stream, where what was delivered does not come again on resume."""
+    on_error: str
+    tolerate: Callable[[SampleError], None]
+    """Records an error, or raises it if it is one too many."""
+
+    def channel(self, sender: Meter, receiver: Meter) -> Channel[Any]:
+        return Channel(self.budget, self.capacity, sender, receiver)
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One trip of the data through a chain. Each stage gets a copy with its own part of the cursor."""
+
+    shared: Shared
+    epoch: int = 0
+    cursor: tuple[int, ...] = ()
+    listed: anyio.Event = field(default_factory=anyio.Event)
+    """Set when the lister has nothing more to send. The next pass then starts, behind this one."""
+    previous: anyio.Event | None = None
+    """Set when the pass before has finished."""
+
+    @property
+    def resumed(self) -> bool:
+        return any(self.cursor)
+
+    @property
+    def count(self) -> int:
+        """The number that this stage put on the cursor."""
+        return self.cursor[-1] if self.cursor else 0
+
+    @property
+    def replayed(self) -> int:
+        """How many of its items a stage that counts must drop, to resume."""
+        return self.count if self.shared.replays else 0
+
+    async def turn(self) -> None:
+        """Wait, before doing something whose order across passes can be seen."""
+        if self.previous is not None:
+            await self.previous.wait()
+
+
+class Stage(ABC):
+    counts = False
+    """It adds a number of its own to each cursor."""
+
+    def __init__(self, name: str | None = None) -> None:
+        self.meter = Meter([Work(name)] if name else [])
+
+    @abstractmethod
+    async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
+        """Sole reader of `inbox`, which is empty for the first stage, and sole writer of `outbox`."""
+
+
+async def run_chain(stages: Sequence[Stage], outbox: Chunks, this: Pass) -> None:
+    """Run until the last stage ends. An error is not raised here: it follows the chunks down the channels."""
+    senders = [Meter(), *(stage.meter for stage in stages[:-1])]
+    inboxes = [
+        this.shared.channel(sender, stage.meter) for sender, stage in zip(senders, stages, strict=True)
+    ]
+    outboxes = [*inboxes[1:], outbox]
+    scopes = [anyio.CancelScope() for _ in stages]
+
+    async def run_stage(index: int, cursor: tuple[int, ...]) -> None:
+        try:
+            with scopes[index]:
+                await stages[index].run(inboxes[index], outboxes[index], replace(this, cursor=cursor))
+                outboxes[index].finish()  # Only here: a crash must not look like the end of the data.
+        except Exception as error:
+            outboxes[index].finish(raisable(error))
+        finally:
+            for scope in scopes[:index]:
+                scope.cancel()
+            inboxes[index].close()
+
+    try:
+        async with anyio.create_task_group() as tasks:
+            cursors = [this.cursor]
+            for stage in stages[:0:-1]:
+                cursors.append(cursors[-1][:-1] if stage.counts else cursors[-1])
+            for index, cursor in enumerate(reversed(cursors)):
+                tasks.start_soon(run_stage, index, cursor, name=f"headrace {type(stages[index]).__name__}")
+    finally:
+        for inbox in inboxes:
+            inbox.close()
+
+
+@asynccontextmanager
+async def helpers() -> AsyncIterator[TaskGroup]:
+    """A task group whose tasks end with the block, and which lets the block's error out unwrapped."""
+    failure = None
+    async with anyio.create_task_group() as tasks:
+        try:
+            yield tasks
+        except Exception as error:
+            failure = error
+        tasks.cancel_scope.cancel()
+    if failure is not None:
+        raise failure

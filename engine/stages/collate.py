@@ -1,0 +1,175 @@
+"""Collation: from samples to the columns of a batch."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.channels.chunk import Chunk, is_tensor
+from headrace.channels.failure import Failure
+from headrace.formats.columns import Columns, like, split_fields, to_samples
+from headrace.stages.steps import Call
+from headrace.transforms.fields import AllocateColumn
+from headrace.workers.job import Job, Step
+
+Path = tuple[Hashable, ...]
+
+_NUMBERS = ((bool, np.bool_), (int, np.int64), (float, np.float32), (complex, np.complex64))
+
+
+class _Uneven(Exception):
+    """The samples differ in a way that only their own batch can settle."""
+
+
+@dataclass
+class Pieces:
+    """A batch that is cut, but not yet collated."""
+
+    columns: list[Columns]
+
+    def samples(self) -> list[Any]:
+        return [sample for piece in self.columns for sample in to_samples(piece)]
+
+
+class Pack(Step):
+    """Collates a chunk where it was made, straight into its batch's rows.
+
+    Only if its samples are all alike: the dtype or padding of a batch must not depend on where chunks end.
+    """
+
+    name, light = "batcher(stack)", True
+
+    def skips(self, chunk: Chunk) -> bool:
+        return chunk.failed or chunk.members is not None
+
+    def __call__(self, chunk: Chunk, job: Job) -> Chunk:
+        if self.skips(chunk):
+            return chunk
+        try:
+            return replace(chunk, data=_Collator(job.allocate, alike=True)(chunk.data, ()), packed=True)
+        except Exception:  # If it is more than unevenness, `Collate` raises it in its turn.
+            return chunk
+
+
+class Collate(Step):
+    """Finishes the batches that are still in pieces."""
+
+    name, light = "batcher(collate)", True
+
+    def __init__(self, pad_value: Any) -> None:
+        self._pad_value = pad_value
+
+    def skips(self, chunk: Chunk) -> bool:
+        return Pieces not in map(type, chunk.data)
+
+    def __call__(self, chunk: Chunk, job: Job) -> Chunk:
+        collator = _Collator(lambda _, shape, dtype: job.allocate(None, shape, dtype), self._pad_value)
+
+        def finish(batch: Any) -> Any:
+            try:
+                return collator(batch.samples(), ()) if type(batch) is Pieces else batch
+            except Exception as error:
+                return Failure(error, self.name, fatal=True)
+
+        return chunk.holding(list(map(finish, chunk.data)))
+
+
+class CustomCollate(Call):
+    def inputs(self, chunk: Chunk) -> list[Any]:
+        return [batch.samples() if type(batch) is Pieces else batch for batch in chunk.data]
+
+
+@dataclass
+class _Collator:
+    allocate: AllocateColumn
+    pad_value: Any = None
+    alike: bool = False
+
+    def __call__(self, columns: Columns, path: Path) -> Columns:
+        if isinstance(columns, list):
+            columns = split_fields(columns)
+        if isinstance(columns, dict):
+            return {name: self(column, (*path, name)) for name, column in columns.items()}
+        if isinstance(columns, tuple):
+            return like(columns, [self(column, (*path, index)) for index, column in enumerate(columns)])
+        if isinstance(columns, list) or (columns.ndim == 1 and columns.dtype.kind in "OSU"):
+            return self._stack(list(columns), path)
+        column = self.allocate(path, columns.shape, columns.dtype)
+        if column is not columns:  # Else the last step wrote it there.
+            column[...] = columns
+        return column
+
+    def _stack(self, values: list[Any], path: Path) -> Columns:
+        kinds = set(map(type, values))
+        field = f"the field {'.'.join(map(str, path))!r}" if path else "the samples"
+        if any(issubclass(kind, Mapping | tuple) for kind in kinds) and any(map(_has_fields, values)):
+            layouts = {repr(_layout(value)) for value in values}
+            raise ValueError(
+                f"cannot batch {field}: the fields differ, as in {', '.join(sorted(layouts)[:3])}"
+            )
+        numeric = {kind for kind in kinds if _is_numeric(kind)}
+        if not numeric:
+            return values
+        if numeric != kinds:
+            names = ", ".join(sorted(kind.__name__ for kind in kinds))
+            raise ValueError(f"cannot batch {field}: numbers are mixed with other things ({names})")
+        if len(kinds) == 1 and (dtype := _number_dtype(type(values[0]))) is not None:
+            return self(np.array(values, dtype), path)
+
+        arrays = [np.asarray(value, _number_dtype(type(value))) for value in values]
+        shapes, dtypes = {array.shape for array in arrays}, {array.dtype for array in arrays}
+        if self.alike and len(shapes) + len(dtypes) > 2:
+            raise _Uneven
+        # As in torch, integers among floats take the floats' dtype.
+        dtype = np.result_type(*([dtype for dtype in dtypes if dtype.kind in "fc"] or dtypes))
+        if len(shapes) > 1:
+            return self._pad(arrays, dtype, path, field)
+        column = self.allocate(path, (len(arrays), *arrays[0].shape), dtype)
+        for row, array in enumerate(arrays):
+            column[row] = array
+        return column
+
+    def _pad(self, arrays: list[NDArray[Any]], dtype: np.dtype[Any], path: Path, field: str) -> NDArray[Any]:
+        shapes, value = sorted({array.shape for array in arrays}), self.pad_value
+        for name in path:
+            value = value.get(name) if isinstance(value, Mapping) else value
+        if value is None or isinstance(value, Mapping) or len(set(map(len, shapes))) > 1:
+            raise ValueError(
+                f"cannot batch {field}: the shapes differ, as in {shapes[0]} and {shapes[-1]}. "
+                "Resize or crop them first, or give batch() a pad_value or a collate function."
+            )
+        column = self.allocate(path, (len(arrays), *np.max(shapes, axis=0).tolist()), dtype)
+        column[...] = value
+        for row, array in enumerate(arrays):
+            column[(row, *map(slice, array.shape))] = array
+        return column
+
+
+def _has_fields(value: Any) -> bool:
+    return isinstance(value, Mapping | tuple) and len(value) > 0
+
+
+def _layout(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return sorted(map(str, value))
+    return f"a tuple of {len(value)}" if isinstance(value, tuple) else type(value).__name__
+
+
+def _is_numeric(kind: type) -> bool:
+    return (
+        (issubclass(kind, int | float | complex | np.ndarray | np.generic)
+        and not issubclass(kind, str | bytes))
+        or is_tensor(kind)
+    )
+
+
+def _number_dtype(kind: type) -> np.dtype[Any] | None:
+    if issubclass(kind, np.generic):
+        return (
+            np.dtype(kind)
+            if issubclass(kind, np.bool_ | np.inexact | np.integer) and kind is not np.timedelta64
+            else None
+        )
+    return next((np.dtype(dtype) for number, dtype in _NUMBERS if issubclass(kind, number)), None)

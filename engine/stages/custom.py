@@ -1,0 +1,66 @@
+"""A stage that the user wrote: an async generator over single items."""
+
+import inspect
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from headrace.channels.budget import Pace
+from headrace.channels.stats import Stopwatch
+from headrace.stages.chain import Chunks, Pass, Stage, helpers
+from headrace.stages.streams import Feed, numbered
+from headrace.transforms.random import Keys
+
+
+class Custom(Stage):
+    """Its cursor is only a count of its output: the stages before it start again, and it drops that many."""
+
+    counts = True
+
+    def __init__(self, name: str, fn: Callable[[AsyncIterator[Any]], Any], seed: Keys) -> None:
+        super().__init__(name)
+        self._fn, self._seed = fn, seed
+
+    async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
+        waiting = Stopwatch()
+        upstream_errors: list[Exception] = []
+
+        async def items() -> AsyncIterator[Any]:
+            while True:
+                try:
+                    with waiting:
+                        chunk = await anext(inbox)
+                except StopAsyncIteration:
+                    return
+                except Exception as error:
+                    upstream_errors.append(error)
+                    raise
+                for item in chunk.items():
+                    yield item
+
+        def call() -> Any:
+            stream = self._fn(source)
+            if hasattr(stream, "__aiter__"):
+                return stream
+            if inspect.iscoroutine(stream):
+                stream.close()
+            raise ValueError(f"{self.meter.works[0].name} must be an `async def` that yields its items")
+
+        await this.turn()
+        work, position, source = self.meter.works[0], this.count, items()
+        feed, pace, earlier = Feed(skip=this.replayed), Pace(), work.seconds
+        try:
+            async with helpers() as tasks:
+                tasks.start_soon(lambda: feed.fill(call, asynchronous=True))
+                while output := await feed.take(
+                    min(pace.items, this.shared.budget.most_items(pace.item_bytes, 2))
+                ):
+                    chunk = numbered(output, self._seed, this.epoch, position)
+                    pace.observe(len(output), 0, chunk.item_bytes)
+                    position += len(output)
+                    work.items += len(output)
+                    work.seconds = earlier + max(feed.reading.seconds - waiting.seconds, 0)
+                    await outbox.send(chunk)
+        finally:
+            await source.aclose()
+        if upstream_errors:  # The function swallowed it, but the data did not end.
+            raise upstream_errors[0]

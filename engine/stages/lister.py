@@ -1,0 +1,70 @@
+"""The lister: the first stage. It says which samples come next, as fast as the budget has room for them."""
+
+import functools
+import time
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.batch import Rows
+from headrace.channels.budget import next_cut
+from headrace.channels.chunk import Chunk
+from headrace.stages.chain import Chunks, Pass, Stage
+from headrace.workers.waiting import in_thread
+
+Positions = NDArray[np.int64]
+
+_BLOCK_ROWS = 1024  # Listed at once, however small the chunks are.
+
+
+class Listing(Protocol):
+    """What the lister needs of the plan's order."""
+
+    @property
+    def length(self) -> int | None: ...
+
+    @property
+    def calls_user(self) -> bool: ...
+
+    def rows(self, epochs: Positions, positions: Positions) -> Rows: ...
+
+    def cursors(self, epochs: Positions, positions: Positions) -> list[Positions]: ...
+
+    def resume(self, epoch: int, cursor: tuple[int, ...]) -> tuple["Listing", int]: ...
+
+
+class Lister(Stage):
+    def __init__(self, order: Listing, batch: int) -> None:
+        """Chunks are cut to line up with batches of `batch` samples."""
+        super().__init__("lister")
+        self._order, self._batch = order, batch
+
+    async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
+        order, start = self._order.resume(this.epoch, this.cursor) if this.resumed else (self._order, 0)
+        budget, end = this.shared.budget, order.length
+        position = block_start = start
+        block: Chunk | None = None
+        while end is None or position < end:
+            await budget.admit(self.meter.blocked)
+            await outbox.room()
+            count = next_cut(position - start, budget.rows, self._batch)
+            count = count if end is None else min(count, end - position)
+            if block is None or position + count > block_start + len(block):
+                # A user's function may be slow, and should not be asked about epochs that are far off.
+                stop = position + (count if order.calls_user else max(count, _BLOCK_ROWS))
+                work = functools.partial(self._list, order, this.epoch, position, min(stop, end or stop))
+                block, block_start = await in_thread(work) if order.calls_user else work(), position
+            chunk = block[position - block_start : position - block_start + count]
+            chunk.item_bytes = budget.row_bytes
+            outbox.put(chunk)
+            self.meter.works[0].items += count
+            position += count
+        this.listed.set()
+
+    def _list(self, order: Listing, epoch: int, start: int, stop: int) -> Chunk:
+        started = time.perf_counter()
+        epochs, positions = np.full(stop - start, epoch), np.arange(start, stop)
+        block = Chunk(order.rows(epochs, positions), np.column_stack(order.cursors(epochs, positions)))
+        self.meter.works[0].seconds += time.perf_counter() - started
+        return block

@@ -1,0 +1,106 @@
+"""The reader: from a chunk's ids to its bytes, or to the items of a source that has no files."""
+
+import asyncio
+import operator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import aiofiles
+import anyio
+import numpy as np
+
+from headrace.batch import ID, Rows
+from headrace.channels.chunk import IMMUTABLE, Chunk, detached
+from headrace.channels.failure import Failure
+from headrace.formats.columns import Columns
+from headrace.formats.source import Extent, Source, check_length
+from headrace.stages.steps import Call, ColumnStep
+from headrace.transforms.fields import AllocateColumn
+from headrace.transforms.random import salt_of
+from headrace.workers.job import Job
+
+_LONG_BYTES = 4 << 20
+
+
+class Read(ColumnStep):
+    """Reads a chunk's extents where the hop runs. On the loop, it reads the long ones side by side."""
+
+    name = "reader"
+
+    def __init__(self, source: Source, on: str | None, concurrency: int | None = None) -> None:
+        self._source, self.on, self.concurrency = source, on, concurrency
+
+    def apply(self, columns: Columns, rows: Rows, allocate: AllocateColumn | None) -> Columns:
+        return list(self._source.read(self._source.locate(rows[:, ID].copy())))
+
+    async def on_loop(self, chunk: Chunk, job: Job, timeout: float | None) -> Chunk:
+        # Threads of our own, since the loop's default ones are the host's, and would outlive the run.
+        loop, threads = asyncio.get_running_loop(), ThreadPoolExecutor(4, "headrace reader")
+        try:
+            long = await loop.run_in_executor(threads, self._long_extents, chunk)
+            records: list[Any] = [None] * len(chunk)
+
+            async def read_long(row: int, extent: Extent) -> None:
+                try:
+                    async with aiofiles.open(extent.file, "rb", executor=threads) as file:
+                        size = await file.seek(0, 2)  # So that a false length allocates nothing large.
+                        await file.seek(extent.offset)
+                        records[row] = check_length(extent, await file.read(min(extent.length or 0, size)))
+                except Exception as error:
+                    records[row] = Failure(error, self.name)
+
+            async with anyio.create_task_group() as tasks:
+                for row, extent in long.items():
+                    tasks.start_soon(read_long, row, extent)
+                if short := [row for row in range(len(chunk)) if row not in long]:
+                    done = await loop.run_in_executor(threads, self, chunk.pick(short), job)
+                    for row, record in zip(short, done.data, strict=True):
+                        records[row] = record
+            return chunk.holding(records)
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def _long_extents(self, chunk: Chunk) -> dict[int, Extent]:
+        if type(self._source).read is not Source.read:
+            return {}
+        try:
+            extents = [Extent(*extent) for extent in self._source.locate(chunk.ids)]
+        except Exception:
+            return {}  # The short way finds whose error it is.
+        return {row: extent for row, extent in enumerate(extents) if (extent.length or 0) >= _LONG_BYTES}
+
+
+class Gather(ColumnStep):
+    """Copies items out of a range, an array, a list or a tuple. No code of the user's runs."""
+
+    name = "reader"
+
+    def __init__(self, source: Any, on: str | None) -> None:
+        self._source = source
+        # A list stays here: its items are objects, so each worker would need a copy of them all.
+        self.on = on or ("thread" if isinstance(source, list | tuple) else None)
+        self.light = self.on is None
+
+    def apply(self, columns: Columns, rows: Rows, allocate: AllocateColumn | None) -> Columns:
+        if isinstance(self._source, np.ndarray) and not self._source.dtype.hasobject:
+            return np.asarray(self._source[rows[:, ID]])
+        items = list(map(self._source.__getitem__, rows[:, ID].tolist()))
+        return items if IMMUTABLE.issuperset(map(type, items)) else list(map(detached, items))
+
+
+class GetItem(Call):
+    """Calls a data set's own `__getitem__`."""
+
+    def __init__(self, source: Any, on: str, protect: bool) -> None:
+        """With `protect`, samples are copied, because a later function might change them in place."""
+        name = f"reader({type(source).__name__}.__getitem__)"
+        super().__init__(name, partial(operator.getitem, source), salt_of("source"), on, None, rng=False)
+        self._protect = protect
+
+    def inputs(self, chunk: Chunk) -> list[Any]:
+        ids: list[Any] = chunk.rows[:, ID].tolist()
+        return [item or index for item, index in zip(chunk.data, ids, strict=True)] if chunk.failed else ids
+
+    def keep(self, result: Any) -> Any:
+        return detached(result) if self._protect else result

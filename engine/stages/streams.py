@@ -1,0 +1,179 @@
+"""Streams: the lister of an iterable source, and the feed that turns any iterable into chunks."""
+
+import asyncio
+import inspect
+import threading
+from collections import deque
+from collections.abc import AsyncIterable, Callable
+from typing import Any
+
+import anyio
+import numpy as np
+
+from headrace.batch import Batch, rows_of
+from headrace.channels.budget import Pace
+from headrace.channels.chunk import Chunk, bytes_per_item, new_rows
+from headrace.channels.failure import raisable
+from headrace.channels.stats import Stopwatch
+from headrace.stages.chain import Chunks, Pass, Stage, helpers
+from headrace.transforms.random import Keys
+from headrace.workers.waiting import call_soon
+
+_CLEANUP_SECONDS = 0.5
+_TURN_ITEMS = 1024  # An iterator that never waits still gives the loop a turn this often.
+
+
+class Feed:
+    """Gathers a stream's items while the stage is busy. A slow stream's come one by one, with no delay."""
+
+    def __init__(self, skip: int) -> None:
+        self.reading = Stopwatch()
+        self._skip, self._wanted = skip, 1
+        self._loop = asyncio.get_running_loop()
+        self._items: deque[Any] = deque()
+        self._arrived, self._room, self._room_for_thread = asyncio.Event(), asyncio.Event(), threading.Event()
+        self._hungry = self._ended = self._stopped = False
+        self._error: Exception | None = None
+
+    async def take(self, wanted: int) -> list[Any]:
+        """Up to `wanted` items. None only at the end."""
+        self._wanted = wanted
+        while True:
+            self._arrived.clear()
+            self._hungry = True  # Before looking, so that a thread that adds one now will wake us.
+            ended = self._ended
+            if self._items or ended:
+                break
+            await self._arrived.wait()
+        self._hungry = False
+        items = [self._items.popleft() for _ in range(min(wanted, len(self._items)))]
+        self._room.set()
+        self._room_for_thread.set()
+        if not items and self._error is not None:
+            raise self._error
+        return items
+
+    def _add(self, item: Any) -> None:
+        if self._skip:
+            self._skip -= 1
+            return
+        self._items.append(item)
+        if self._hungry:
+            self._hungry = False
+            call_soon(self._loop, self._arrived.set)
+
+    async def fill(self, open_stream: Callable[[], Any], *, asynchronous: bool) -> None:
+        """Read the stream to its end. One that may block gets a thread, which opens it too."""
+        try:
+            stream = open_stream() if asynchronous else await self._fill_on_thread(open_stream)
+            if stream is not None:
+                await self._fill_on_loop(stream)
+        except Exception as error:
+            self._error = raisable(error)
+        except asyncio.CancelledError as error:
+            self._error = raisable(error)  # Seen only if the stream cancelled itself.
+            raise
+        finally:
+            self._ended = True
+            self._arrived.set()
+
+    async def _fill_on_loop(self, stream: AsyncIterable[Any]) -> None:
+        iterator, count = aiter(stream), 0
+        try:
+            while True:
+                with self.reading:
+                    try:
+                        self._add(await anext(iterator))
+                    except StopAsyncIteration:
+                        return
+                if (count := count + 1) % _TURN_ITEMS == 0:
+                    await asyncio.sleep(0)
+                while len(self._items) >= self._wanted:
+                    self._room.clear()
+                    await self._room.wait()
+        finally:
+            if inspect.isasyncgen(iterator):
+                with anyio.move_on_after(_CLEANUP_SECONDS, shield=True):
+                    await iterator.aclose()
+
+    async def _fill_on_thread(self, open_stream: Callable[[], Any]) -> Any:
+        """Returns the stream unread if it turns out to be asynchronous."""
+        outcome: list[Any] = []
+        finished = asyncio.Event()
+
+        def read() -> None:
+            try:
+                with self.reading:
+                    stream = open_stream()
+                outcome.append(stream if hasattr(stream, "__aiter__") else self._read_blocking(stream))
+            except BaseException as error:
+                outcome.append(raisable(error))
+            call_soon(self._loop, finished.set)
+
+        # A daemon, because a stream that blocks for ever must not keep the program from ending.
+        thread = threading.Thread(target=read, name="headrace stream", daemon=True)
+        thread.start()
+        try:
+            await finished.wait()
+        finally:
+            self._stopped = True
+            self._room_for_thread.set()
+            with anyio.move_on_after(_CLEANUP_SECONDS, shield=True):
+                await finished.wait()
+                thread.join()
+        if isinstance(outcome[0], Exception):
+            raise outcome[0]
+        return outcome[0]
+
+    def _read_blocking(self, stream: Any) -> None:
+        iterator, end = iter(stream), object()
+        while not self._stopped:
+            with self.reading:
+                while len(self._items) < self._wanted and not self._stopped:
+                    if (item := next(iterator, end)) is end:
+                        return
+                    self._add(item)
+            self._room_for_thread.clear()
+            if len(self._items) >= self._wanted and not self._stopped:
+                self._room_for_thread.wait()
+
+
+def numbered(items: list[Any], seed: Keys, epoch: int, first: int) -> Chunk:
+    """A chunk of a stream's items, numbered from `first`. Batches of a pipeline's keep their rows."""
+    ids = np.arange(first, first + len(items))
+    chunk = Chunk(
+        new_rows(seed, epoch, ids), ids[:, None] + 1, items, item_bytes=bytes_per_item(items, len(items))
+    )
+    if type(items[0]) is Batch and len(rows_of(items[0])):
+        chunk.members = [rows_of(item) for item in items]
+    return chunk
+
+
+class StreamLister(Stage):
+    counts = True
+
+    def __init__(self, source: Any, seed: Keys, pace: Pace) -> None:
+        super().__init__("lister")
+        self._source, self._seed, self._pace = source, seed, pace
+
+    def _open(self) -> Any:
+        iterable = hasattr(self._source, "__iter__") or hasattr(self._source, "__aiter__")
+        return self._source if iterable else self._source()
+
+    async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
+        budget, work, position = this.shared.budget, self.meter.works[0], this.count
+        feed, earlier = Feed(skip=this.replayed), work.seconds
+        asynchronous = hasattr(self._source, "__aiter__") or inspect.isasyncgenfunction(self._source)
+        await budget.admit(self.meter.blocked)
+        async with helpers() as tasks:
+            tasks.start_soon(lambda: feed.fill(self._open, asynchronous=asynchronous))
+            while items := await feed.take(budget.rows):
+                chunk = numbered(items, self._seed, this.epoch, position)
+                self._pace.observe(len(items), 0, chunk.item_bytes)
+                budget.revise()
+                chunk.item_bytes = budget.row_bytes
+                position += len(items)
+                work.items, work.seconds = work.items + len(items), earlier + feed.reading.seconds
+                await outbox.send(chunk)
+                await budget.admit(self.meter.blocked)
+        this.listed.set()

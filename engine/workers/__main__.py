@@ -1,0 +1,101 @@
+"""A worker process. It answers its supervisor's requests, one at a time, until its socket closes."""
+
+import ctypes
+import faulthandler
+import os
+import signal
+import sys
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
+from typing import Any
+
+import numpy as np
+
+from headrace.channels.failure import Failure, describe
+from headrace.formats.errors import Error
+from headrace.memory.region import Bytes, Region
+from headrace.workers import wire
+from headrace.workers.backlog import give_way
+from headrace.workers.job import Job, run_steps
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Worker:
+    def __init__(self, supervisor: Connection, progress: Any) -> None:
+        self._supervisor, self._progress = supervisor, progress
+        self._programs: dict[int, tuple[Any, Region]] = {}
+
+    def serve(self) -> None:
+        while True:
+            request, *arguments = self._supervisor.recv()
+            try:
+                reply = "done", getattr(self, request)(*arguments)
+            except Exception as error:
+                reply = "failed", Failure(error, request)
+            sys.stdout.flush()
+            self._supervisor.send(reply)
+
+    def load(self, number: int, spans: wire.Spans, path: list[str], folder: str) -> None:
+        program, arena = recv_handle(self._supervisor), recv_handle(self._supervisor)
+        try:
+            sys.path[:] = path
+            os.chdir(folder)
+            self._programs[number] = wire.read_program(program, spans), Region(arena)
+        except Exception as error:
+            raise Error(f"a worker could not load the pipeline's functions: {describe(error)}") from error
+        finally:
+            os.close(program)
+            os.close(arena)
+
+    def forget(self, number: int) -> None:
+        del self._programs[number]
+
+    def run(
+        self, number: int, hop: int, packed: tuple[bytes, wire.Spans], slab_rows: int, retry: dict[str, Any]
+    ) -> tuple[bytes, wire.Spans]:
+        hops, region = self._programs[number]
+
+        def place(path: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+            return region.view(*self._ask("place", path, shape, dtype)).view(dtype).reshape(shape)
+
+        def allocate(sizes: list[int]) -> list[Bytes]:
+            return [region.view(*span) for span in self._ask("allocate", sizes)]
+
+        # Copied, so that a function which changes its input and then dies leaves it whole for the next try.
+        chunk = wire.unpack(*packed, lambda offset, size: region.view(offset, size).copy())
+        result = run_steps(
+            hops[hop], chunk, Job(place, slab_rows, self._progress, owns_globals=True, **retry)
+        )
+        try:
+            return wire.pack(result, region, allocate, reply=True)
+        except Exception as error:
+            raise Error(
+                f"what {hops[hop][-1].name} returned cannot leave a worker process: {describe(error)}. "
+                "Return something that pickles, or pass on='thread'."
+            ) from error
+
+    def _ask(self, *request: Any) -> Any:
+        self._supervisor.send(request)
+        return self._supervisor.recv()
+
+
+def main(socket: int, status: int) -> None:
+    if sys.platform == "linux":
+        # Even if stuck in a call. It fires when the thread that started us ends, which is our supervisor.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    give_way()
+    for descriptor in (socket, status):
+        os.set_inheritable(descriptor, False)
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    # The status file holds our progress, and after that any stack that we dump.
+    faulthandler.enable(status)
+    faulthandler.register(signal.SIGUSR1, status)
+    try:
+        Worker(Connection(socket), Region(status).view(0, 32).data.cast("q")).serve()
+    except (EOFError, ConnectionError):
+        os._exit(0)  # Without waiting for threads that a function may have started.
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

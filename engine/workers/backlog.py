@@ -1,0 +1,102 @@
+"""Chunks that wait for a thread or a worker. Hops take turns, so that runs which share a pool share it fairly."""
+
+import contextlib
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Generic, NamedTuple, TypeVar
+
+from headrace.channels.chunk import Chunk
+from headrace.channels.failure import raisable
+from headrace.formats.errors import Error
+from headrace.memory.arena import Slot
+from headrace.workers.job import Result
+
+H = TypeVar("H")
+
+
+class Ticket(NamedTuple):
+    chunk: Chunk
+    slot: Slot
+    future: Future[Result]
+
+    def fulfil(self, work: Callable[[Chunk, Slot], Result]) -> None:
+        if self.future.set_running_or_notify_cancel():
+            try:
+                self.future.set_result(work(self.chunk, self.slot))
+            except BaseException as error:
+                self.future.set_exception(raisable(error))
+
+
+class Lane(Generic[H]):
+    """One hop's tickets. At most `width` of them are served at once."""
+
+    def __init__(self, hop: H, width: int) -> None:
+        self.hop, self.vacancies = hop, width
+        self.tickets: deque[Ticket] = deque()
+
+
+class Backlog(Generic[H]):
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._lanes: deque[Lane[H]] = deque()  # Those with tickets.
+        self.closed = False
+
+    def add(self, lane: Lane[H], chunk: Chunk, slot: Slot) -> Future[Result]:
+        ticket = Ticket(chunk, slot, Future())
+        with self._changed:
+            if self.closed:
+                raise Error("the workers were closed while the run still needed them")
+            if not lane.tickets:
+                self._lanes.append(lane)
+            lane.tickets.append(ticket)
+            self._changed.notify()
+        return ticket.future
+
+    def serve(self, work: Callable[[H, Chunk, Slot], Result], called_away: Callable[[], bool] = bool) -> None:
+        """Wait for one ticket and fulfil it, unless the backlog closes or `called_away` becomes true first."""
+        with self._changed:
+            while (lane := next((lane for lane in self._lanes if lane.vacancies), None)) is None:
+                if self.closed or called_away():
+                    return
+                self._changed.wait()
+            ticket = lane.tickets.popleft()
+            lane.vacancies -= 1
+            self._lanes.remove(lane)
+            if lane.tickets:
+                self._lanes.append(lane)
+        ticket.fulfil(lambda chunk, slot: work(lane.hop, chunk, slot))
+        with self._changed:
+            lane.vacancies += 1
+            if lane.tickets and len(self._lanes) > 1:  # This thread may now turn to another lane.
+                self._changed.notify()
+
+    def withdraw(self, lane: Lane[H]) -> None:
+        with self._changed:
+            if lane.tickets:
+                self._lanes.remove(lane)
+            tickets, lane.tickets = lane.tickets, deque()
+            self._changed.notify_all()
+        for ticket in tickets:
+            ticket.fulfil(_refuse)
+
+    def close(self) -> None:
+        with self._changed:
+            self.closed = True
+            for lane in list(self._lanes):
+                self.withdraw(lane)
+            self._changed.notify_all()
+
+
+def _refuse(chunk: Chunk, slot: Slot) -> Result:
+    raise Error("the workers were closed while the run still needed them")
+
+
+def give_way() -> None:
+    """Stop this thread from preempting others when it wakes, above all the one that just gave it work."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

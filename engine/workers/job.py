@@ -1,0 +1,123 @@
+"""Steps, and how a hop's steps are run on one chunk, wherever that happens."""
+
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, MutableSequence, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.channels.chunk import Chunk, bytes_per_item
+from headrace.channels.failure import Failure
+from headrace.formats.errors import Error
+from headrace.memory.arena import SMALL_BYTES, Slot
+
+# A job's progress: which step and row it is at, and how many runs of rows it has begun. With STOP set,
+# it gives up at the next row.
+STEP, ROW, LAP, STOP = range(4)
+NO_ROW = -1
+
+
+class Stopped(BaseException):
+    """The run was closed. Not an Exception, so that it never passes for a bad sample."""
+
+
+@dataclass
+class Job:
+    """What a step may ask of the place where it runs."""
+
+    place: Callable[[Hashable | None, tuple[int, ...], np.dtype[Any]], NDArray[Any]]
+    slab_rows: int
+    progress: MutableSequence[int] = field(default_factory=lambda: [0, NO_ROW, 0, 0])
+    owns_globals: bool = False
+    """Nothing else uses the global random generators meanwhile, so they can be seeded."""
+    row_by_row: bool = False
+    """A worker died on this chunk, so every step shows which row it is at."""
+    condemned: Mapping[tuple[int, int], str] = field(default_factory=dict)
+    """Why each of these pairs of step and row is not to be tried again."""
+    _placed: dict[Hashable, NDArray[Any]] = field(default_factory=dict)
+
+    def allocate(self, path: Hashable | None, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """The chunk's rows of its batch's column at `path`, the same each time. With no path, a new array."""
+        rows = shape[0] if path is None else self.slab_rows
+        if dtype.hasobject or rows * math.prod(shape[1:]) * dtype.itemsize < SMALL_BYTES:
+            return np.empty(shape, dtype)
+        if path is None:
+            return self.place(None, shape, dtype)
+        if (path, shape, dtype) not in self._placed:
+            self._placed[path, shape, dtype] = self.place(path, shape, dtype)
+        return self._placed[path, shape, dtype]
+
+
+class Step(ABC):
+    """Chunk to chunk. A bad sample becomes a Failure in its row; any error that is raised ends the run."""
+
+    name: str
+    on: str | None = None
+    """Where it must run. With None, it runs with its neighbours."""
+    concurrency: int | None = None
+    light = False
+    """It is so cheap that it can join a hop of any concurrency."""
+
+    @abstractmethod
+    def __call__(self, chunk: Chunk, job: Job) -> Chunk: ...
+
+    async def on_loop(self, chunk: Chunk, job: Job, timeout: float | None) -> Chunk:
+        return self(chunk, job)
+
+    def skips(self, chunk: Chunk) -> bool:
+        """True if it would leave the chunk as it is, so that no executor need be troubled."""
+        return False
+
+
+class Result(NamedTuple):
+    chunk: Chunk
+    work: list[tuple[int, float]]
+    """The items that each step took, and its seconds."""
+    item_bytes: int
+
+
+class Executor(Protocol):
+    """Runs one hop's steps. Work goes on from `submit` to the result with no help from the loop."""
+
+    def submit(self, chunk: Chunk, slot: Slot) -> Future[Result]: ...
+
+    def check(self) -> None:
+        """Raise if a call has overrun its time, and cannot be stopped."""
+
+    def close(self) -> None: ...
+
+
+def run_steps(steps: Sequence[Step], chunk: Chunk, job: Job) -> Result:
+    work = []
+    for index, step in enumerate(steps):
+        job.progress[ROW], job.progress[STEP] = NO_ROW, index
+        for (at, row), reason in job.condemned.items():
+            if at == index:
+                items = list(chunk.items())
+                items[row] = Failure(Error(reason), step.name, fatal=chunk.members is not None)
+                chunk = chunk.holding(items)
+        count, started = len(chunk), time.perf_counter()
+        chunk = step(chunk, job) if count else chunk
+        work.append((count, time.perf_counter() - started))
+    job.progress[ROW] = NO_ROW
+    return Result(chunk, work, bytes_per_item(chunk.data, len(chunk)))
+
+
+class Watch:
+    """Tells when one call of a function has gone on for too long, from a job's progress."""
+
+    def __init__(self, progress: Sequence[int], timeout: float | None) -> None:
+        self._progress, self._timeout = progress, timeout
+        self._seen: tuple[int, ...] = ()
+        self._since = 0.0
+
+    def overrun(self) -> bool:
+        now, seen = time.monotonic(), tuple(self._progress)
+        if seen != self._seen:
+            self._seen, self._since = seen, now
+        return self._timeout is not None and seen[ROW] != NO_ROW and now - self._since > self._timeout

@@ -1,0 +1,141 @@
+"""Executors in this process: inline, on the loop and on threads."""
+
+import asyncio
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
+
+from headrace.channels.chunk import Chunk, bytes_per_item
+from headrace.channels.failure import raisable
+from headrace.formats.errors import Error
+from headrace.memory.arena import Slot
+from headrace.workers.backlog import Backlog, Lane, give_way
+from headrace.workers.job import NO_ROW, STEP, STOP, Job, Result, Step, Watch, run_steps
+
+_JOIN_SECONDS = 0.5
+
+
+class Inline:
+    """Runs steps in the consumer's own thread, by way of `call`, so that a debugger can follow them."""
+
+    def __init__(self, steps: Sequence[Step], call: Callable[[Callable[[], None]], None]) -> None:
+        self._steps, self._call = steps, call
+
+    def submit(self, chunk: Chunk, slot: Slot) -> Future[Result]:
+        future: Future[Result] = Future()
+
+        def work() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    job = Job(slot.place, slot.slab.rows, owns_globals=True)
+                    future.set_result(run_steps(self._steps, chunk, job))
+                except BaseException as error:
+                    future.set_exception(raisable(error))
+                    if not isinstance(error, Exception):  # Ctrl-C is the consumer's.
+                        raise
+
+        self._call(work)
+        return future
+
+    def check(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class OnLoop:
+    """Runs one step as tasks on the pipeline's loop: `width` chunks at once, each a call at a time."""
+
+    def __init__(self, step: Step, width: int, timeout: float | None) -> None:
+        self._step, self._timeout = step, timeout
+        self._vacancies = asyncio.Semaphore(width)
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def submit(self, chunk: Chunk, slot: Slot) -> Future[Result]:
+        future: Future[Result] = Future()
+        task = asyncio.create_task(self._work(chunk, slot, future), name=f"headrace {self._step.name}")
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        future.add_done_callback(lambda future: future.cancelled() and task.cancel())
+        return future
+
+    async def _work(self, chunk: Chunk, slot: Slot, future: Future[Result]) -> None:
+        try:
+            async with self._vacancies:
+                started = time.perf_counter()
+                done = await self._step.on_loop(chunk, Job(slot.place, slot.slab.rows), self._timeout)
+            work = [(len(chunk), time.perf_counter() - started)]
+            future.set_result(Result(done, work, bytes_per_item(done.data, len(done))))
+        except (Exception, asyncio.CancelledError) as error:
+            if not future.done():
+                future.set_exception(raisable(error))
+
+    async def drain(self) -> None:
+        """Wait for the tasks, whose futures have all been cancelled, to run their clean-ups."""
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=_JOIN_SECONDS)
+
+    def check(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class Threads:
+    """Runs steps on up to `width` threads of their own. Each chunk is worked on inside a `setting`."""
+
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        width: int,
+        timeout: float | None,
+        setting: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
+        self._steps, self._width, self._timeout, self._setting = steps, width, timeout, setting
+        self._backlog: Backlog[None] = Backlog()
+        self._lane = Lane(None, width)
+        self._threads: list[tuple[threading.Thread, list[int], Watch]] = []
+
+    def submit(self, chunk: Chunk, slot: Slot) -> Future[Result]:
+        future = self._backlog.add(self._lane, chunk, slot)
+        if len(self._threads) < self._width:
+            progress = [0, NO_ROW, 0, 0]
+            # A daemon, because a function that never returns must not keep the program from ending.
+            thread = threading.Thread(target=self._serve, args=[progress], name="headrace step", daemon=True)
+            thread.start()
+            self._threads.append((thread, progress, Watch(progress, self._timeout)))
+        return future
+
+    def _serve(self, progress: list[int]) -> None:
+        def work(_: None, chunk: Chunk, slot: Slot) -> Result:
+            with self._setting():
+                return run_steps(self._steps, chunk, Job(slot.place, slot.slab.rows, progress))
+
+        give_way()
+        while not self._backlog.closed:
+            self._backlog.serve(work)
+
+    def check(self) -> None:
+        for thread, progress, watch in self._threads:
+            if watch.overrun():
+                stack = traceback.format_stack(sys._current_frames().get(thread.ident or 0))
+                raise Error(
+                    f"{self._steps[progress[STEP]].name} ran past its timeout of {self._timeout} s on a thread, "
+                    f"which cannot be stopped. Use on='process' to have it retried. It was at:\n{stack[-1]}"
+                )
+
+    def close(self) -> None:
+        self._backlog.close()
+        deadline = time.monotonic() + _JOIN_SECONDS
+        for _, progress, _ in self._threads:
+            progress[STOP] = 1
+        # A thread that overstays is left to finish: its views keep the buffers that it writes alive.
+        for thread, _, _ in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(max(deadline - time.monotonic(), 0))

@@ -1,0 +1,249 @@
+"""The process pool. Each worker has a supervising thread, which feeds it and replaces it, so the loop need not."""
+
+import itertools
+import logging
+import os
+import sys
+import threading
+import time
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any, Self
+
+from headrace.channels.chunk import Chunk
+from headrace.channels.failure import describe
+from headrace.formats.errors import Error
+from headrace.memory.arena import Arena, Slot
+from headrace.workers import wire
+from headrace.workers.backlog import Backlog, Lane
+from headrace.workers.cpus import usable_cpus
+from headrace.workers.job import NO_ROW, Result, Step
+from headrace.workers.process import Lost, Process
+
+_LIVES = 3
+_GRACE_SECONDS = 1.0  # For a shared worker to finish a closed run's chunk. It costs more to replace it.
+_numbers = itertools.count()
+_log = logging.getLogger("headrace")
+
+
+class Pool:
+    """Worker processes that several runs can share: `with Pool(4) as pool: pipe.open(workers=pool)`."""
+
+    def __init__(self, workers: int | None = None) -> None:
+        if workers is not None and (not isinstance(workers, int) or workers < 1):
+            raise ValueError(f"a Pool needs at least 1 worker, not {workers!r}")
+        self.workers = workers or usable_cpus()
+        self._backlog: Backlog[Remote] = Backlog()
+        self._supervisors: list[_Supervisor] = []
+        self._starting = threading.Lock()
+        self._close = weakref.finalize(self, _close, self._backlog, self._supervisors, os.getpid())
+
+    def __enter__(self) -> Self:
+        self._start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End the workers. A run that still needs them fails."""
+        self._close()
+
+    def _start(self) -> "Backlog[Remote]":
+        with self._starting:
+            if self._backlog.closed:
+                raise Error("the Pool is closed")
+            self._supervisors += [
+                _Supervisor(self._backlog) for _ in range(len(self._supervisors), self.workers)
+            ]
+        return self._backlog
+
+
+def _close(backlog: "Backlog[Remote]", supervisors: list["_Supervisor"], owner: int) -> None:
+    if os.getpid() == owner:
+        backlog.close()
+        for supervisor in supervisors:
+            if (process := supervisor.process) is not None:
+                process.kill()
+        for supervisor in supervisors:
+            if supervisor is not threading.current_thread():
+                supervisor.join()
+
+
+class Program:
+    """The steps of one run's process hops, pickled once for all the workers."""
+
+    def __init__(
+        self, pool: Pool, hops: Sequence[Sequence[Step]], arena: Arena, timeout: float | None
+    ) -> None:
+        self.backlog = pool._start()  # First, so that the workers start up while we pickle.
+        self.number, self.hops, self.arena, self.timeout = next(_numbers), hops, arena, timeout
+        try:
+            self._descriptor, spans = wire.write_program(hops)
+        except Exception as error:
+            names = ", ".join(step.name for hop in hops for step in hop if not step.light)
+            raise Error(
+                f"{names} cannot be sent to a worker process: {describe(error)}. "
+                "Open such handles when they are first used, or pass on='thread'."
+            ) from error
+        self.request = "load", self.number, spans, list(sys.path), os.getcwd()
+        self._closed_at: float | None = None
+        self._lock = threading.Lock()
+
+    def descriptors(self) -> tuple[int, int]:
+        """Copies for the caller to close, since ours could be closed, and reused, while it sends them."""
+        with self._lock:
+            if self.closed:
+                raise Error("the run is closed")
+            return os.dup(self._descriptor), os.dup(self.arena.descriptor)
+
+    @property
+    def closed(self) -> bool:
+        return self._closed_at is not None
+
+    def abandoned(self) -> bool:
+        return self._closed_at is not None and time.monotonic() - self._closed_at > _GRACE_SECONDS
+
+    def close(self) -> None:
+        with self._lock:
+            if not self.closed:
+                self._closed_at = time.monotonic()
+                os.close(self._descriptor)
+
+
+class Remote:
+    """The executor of one of a program's hops."""
+
+    def __init__(self, program: Program, index: int, width: int) -> None:
+        self.program, self.index = program, index
+        self._lane = Lane(self, width)
+
+    def submit(self, chunk: Chunk, slot: Slot) -> Future[Result]:
+        return self.program.backlog.add(self._lane, chunk, slot)
+
+    def check(self) -> None:
+        pass
+
+    def close(self) -> None:
+        self.program.close()
+        self.program.backlog.withdraw(self._lane)
+
+
+class _Supervisor(threading.Thread):
+    def __init__(self, backlog: Backlog[Remote]) -> None:
+        super().__init__(name="headrace supervisor", daemon=True)
+        self._backlog = backlog
+        self.process: Process | None = None
+        self._loaded: set[Program] = set()
+        self.start()
+
+    def run(self) -> None:
+        try:
+            self.process = Process()
+        except OSError:
+            pass  # The first chunk tries again, and has someone to tell.
+        try:
+            while not self._backlog.closed:
+                self._backlog.serve(self._work, lambda: any(program.closed for program in self._loaded))
+                self._forget_closed()
+        finally:
+            self._dismiss()
+
+    def _dismiss(self) -> None:
+        process, self.process = self.process, None
+        self._loaded.clear()
+        if process is not None:
+            process.close()
+
+    def _forget_closed(self) -> None:
+        for program in [program for program in self._loaded if program.closed]:
+            self._loaded.discard(program)
+            try:
+                if self.process is not None:
+                    self.process.call(("forget", program.number), abandoned=program.abandoned)
+            except Lost:
+                self._dismiss()
+
+    def _work(self, hop: Remote, chunk: Chunk, slot: Slot) -> Result:
+        """Run a chunk, on as many workers as it takes."""
+        deaths: Counter[tuple[int, int]] = Counter()
+        condemned: dict[tuple[int, int], str] = {}
+        while not self._backlog.closed and not hop.program.closed:
+            try:
+                return self._attempt(hop, chunk, slot, {"row_by_row": bool(deaths), "condemned": condemned})
+            except Lost as lost:
+                self._dismiss()
+                if self._backlog.closed or hop.program.closed:
+                    break
+                deaths[lost.at] += 1
+                step, row = lost.at
+                if row != NO_ROW:
+                    _log.warning(
+                        "Replacing a worker. In %s, it %s", hop.program.hops[hop.index][step].name, lost
+                    )
+                    if deaths[lost.at] == _LIVES:
+                        condemned[lost.at] = f"it cost {_LIVES} workers. The last {lost}"
+                elif deaths[lost.at] <= _LIVES:
+                    _log.log(
+                        logging.WARNING if deaths[lost.at] == 1 else logging.DEBUG,
+                        "Replacing a worker. It %s",
+                        lost,
+                    )
+                else:
+                    raise Error(f"workers keep dying outside any one sample. The last {lost}") from None
+        raise Error("the workers were closed while the run still needed them")
+
+    def _attempt(self, hop: Remote, chunk: Chunk, slot: Slot, retry: dict[str, Any]) -> Result:
+        program, arena = hop.program, hop.program.arena
+        process = self._ready_for(program)
+        lent: list[Any] = []  # What the worker may write to, kept from reuse until it has replied or died.
+
+        def lend(array: Any) -> Any:
+            lent.append(array)
+            return array
+
+        def allocate(sizes: list[int]) -> list[Any]:
+            return [lend(arena.allocate(size)) for size in sizes]
+
+        def answer(kind: str, *request: Any) -> Any:
+            if kind == "place":
+                return arena.region.offset_of(array := lend(slot.place(*request))), array.nbytes
+            return [(arena.region.offset_of(block), len(block)) for block in allocate(*request)]
+
+        try:
+            packed = wire.pack(chunk, arena.region, allocate)
+        except Exception as error:
+            raise Error(
+                f"a sample for {program.hops[hop.index][0].name} cannot be sent to a worker process: "
+                f"{describe(error)}. Pass on='thread'."
+            ) from error
+        reply = process.call(
+            ("run", program.number, hop.index, packed, slot.slab.rows, retry),
+            abandoned=lambda: self._backlog.closed or program.abandoned(),
+            answer=answer,
+            timeout=program.timeout,
+        )
+        result: Result = wire.unpack(*reply, arena.view)
+        return result
+
+    def _ready_for(self, program: Program) -> Process:
+        if self.process is None:
+            try:
+                self.process = Process()
+            except OSError as error:
+                raise Error(f"a worker process could not be started: {error}") from error
+        if program not in self._loaded:
+            descriptors = program.descriptors()
+            try:
+                self.process.call(
+                    program.request,
+                    descriptors=descriptors,
+                    abandoned=lambda: self._backlog.closed or program.abandoned(),
+                )
+            finally:
+                for descriptor in descriptors:
+                    os.close(descriptor)
+            self._loaded.add(program)
+        return self.process

@@ -1,0 +1,124 @@
+"""One worker process, as its supervisor sees it."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Pipe
+from multiprocessing.reduction import send_handle
+from typing import Any
+
+from headrace.channels.failure import raisable
+from headrace.memory.region import Region, anonymous_file
+from headrace.workers.job import NO_ROW, ROW, STEP, Watch
+
+_PROGRESS_BYTES = 32
+_POLL_SECONDS = 0.05
+# There is already a worker for each core, so a library's own threads would only get in the way.
+_ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
+
+
+class Lost(Exception):
+    """The worker died, or had to be killed. The message says how, and `at` is its step and row."""
+
+    def __init__(self, message: str, at: tuple[int, int]) -> None:
+        super().__init__(message)
+        self.at = at
+
+
+class Process:
+    def __init__(self) -> None:
+        with contextlib.ExitStack() as resources:
+            self._status = anonymous_file("status")
+            resources.callback(os.close, self._status)
+            os.write(self._status, bytes(_PROGRESS_BYTES))
+            self._progress = Region(self._status).view(0, _PROGRESS_BYTES).data.cast("q")
+            self._connection, theirs = Pipe()
+            resources.enter_context(self._connection)
+            with theirs:
+                descriptors = theirs.fileno(), self._status
+                # Not multiprocessing, which would import the script again. In a group of its own, the worker
+                # gets no Ctrl-C, and its children can be ended with it.
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", "headrace.workers", *map(str, descriptors)],
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=descriptors,
+                    process_group=0,
+                    env=dict.fromkeys(_ONE_THREAD, "1") | os.environ | {"PYTHONPATH": _python_path()},
+                )
+            self._resources = resources.pop_all()
+        self._reaping = threading.Lock()
+
+    def call(
+        self,
+        request: tuple[Any, ...],
+        *,
+        abandoned: Callable[[], bool],
+        descriptors: tuple[int, ...] = (),
+        answer: Callable[..., Any] = print,
+        timeout: float | None = None,
+    ) -> Any:
+        """Make a request, and `answer` the worker's own until it replies. Raises `Lost` if it never does."""
+        self._progress[ROW] = NO_ROW
+        watch = Watch(self._progress, timeout)
+        message: Any = request
+        while True:
+            try:
+                self._connection.send(message)
+                for descriptor in descriptors:
+                    send_handle(self._connection, descriptor, self._process.pid)
+                while not self._connection.poll(_POLL_SECONDS):
+                    if watch.overrun():
+                        os.kill(self._process.pid, signal.SIGUSR1)
+                        time.sleep(_POLL_SECONDS)  # For it to dump its stack.
+                        raise self._lost(f"ran past the timeout of {timeout} s")
+                    if abandoned() or self._has_exited():  # A child of its own may hold its socket open.
+                        raise EOFError
+                kind, *content = self._connection.recv()
+            except (EOFError, OSError):
+                raise self._lost() from None
+            if kind == "done":
+                return content[0]
+            if kind == "failed":
+                raise raisable(content[0].error)
+            try:
+                message, descriptors = answer(kind, *content), ()
+            except BaseException:
+                self.kill()  # It would wait for ever.
+                raise
+
+    def _has_exited(self) -> bool:
+        with self._reaping:
+            return self._process.poll() is not None
+
+    def _lost(self, how: str = "") -> Lost:
+        at = self._progress[STEP], self._progress[ROW]
+        if not how:
+            with self._reaping, contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(2 * _POLL_SECONDS)  # Its socket closes a moment before it has a status.
+        self.kill()
+        code = self._process.returncode
+        how = how or (f"exited with status {code}" if code >= 0 else f"died of {signal.Signals(-code).name}")
+        stack = os.pread(self._status, 1 << 16, _PROGRESS_BYTES).decode(errors="replace")
+        return Lost(f"{how}\n{stack}".rstrip(), at)
+
+    def kill(self) -> None:
+        """From any thread."""
+        with self._reaping:
+            if self._process.returncode is None:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(self._process.pid, signal.SIGKILL)
+                self._process.kill()
+                self._process.wait()
+
+    def close(self) -> None:
+        self.kill()
+        self._resources.close()
+
+
+def _python_path() -> str:
+    return os.pathsep.join(os.path.abspath(folder) for folder in sys.path)

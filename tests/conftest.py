@@ -1,0 +1,16 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+import headrace as hr
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="module")
+def pool():
+    """Warm workers, for tests that are not about starting them."""
+    with hr.Pool(2) as pool:
+        yield pool

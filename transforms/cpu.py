@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from headrace.transforms.native import add_to_pixel, blend_pixel, pointer
+from headrace.transforms.native import add_to_pixel, blend_pixel, keep_alive, pointer
 from headrace.transforms.table import (
     BILINEAR,
     BOX_LENGTH,
@@ -226,3 +226,4 @@ def _draw(
                 out = pointer(entry[TARGET] + y * items * target.itemsize, target)
                 for i in range(items):
                     out[i] = line[i]
+        keep_alive((buffers, offsets, weights))

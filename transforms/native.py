@@ -21,6 +21,12 @@ def pointer(_: Any, address: Any, like: Any) -> Any:
 
 
 @intrinsic
+def keep_alive(_: Any, arrays: Any) -> Any:
+    """Does nothing. Numba frees an array after its last use, and using its address does not count."""
+    return types.void(arrays), lambda *_: None
+
+
+@intrinsic
 def call(_: Any, function: Any, arguments: Any) -> Any:
     """Call the C function at an address with a tuple of integers, and return its result's register.
 

@@ -13,7 +13,12 @@ def parse_arguments() -> argparse.Namespace:
     available = len(os.sched_getaffinity(0))
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(workload.names())} (default: all)")
+    add(
+        "workloads",
+        nargs="*",
+        metavar="WORKLOAD",
+        help=f"of {', '.join(workload.names())} (default: all that need no GPU)",
+    )
     add("--only", type=lambda text: text.split(","), metavar="NAMES", help="contenders, as in headrace,torch")
     add("--rounds", type=int, default=3, help="measurements of each contender (default: 3)")
     add("--seconds", type=float, default=6, help="length of the timed window (default: 6)")
@@ -22,7 +27,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--no-install", action="store_true", help="run peers in this interpreter and skip those it lacks")
     options = parser.parse_args()
 
-    options.workloads = options.workloads or workload.names()
+    options.workloads = options.workloads or [
+        name for name in workload.names() if not workload.load(name).gpu
+    ]
     if unknown := set(options.workloads) - set(workload.names()):
         parser.error(f"no workload {sorted(unknown)}; choose from {workload.names()}")
     entries = {entry for name in options.workloads for entry in workload.load(name).entries}

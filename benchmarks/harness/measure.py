@@ -74,7 +74,11 @@ def first_batches(entry: Entry, path: Path) -> Any:
 
 
 def _copy(batch: Any) -> Any:
-    return {key: _copy(batch[key]) for key in batch} if hasattr(batch, "keys") else np.asarray(batch).copy()
+    if hasattr(batch, "keys"):
+        return {key: _copy(batch[key]) for key in batch}
+    if hasattr(batch, "__cuda_array_interface__"):
+        return batch.cpu().numpy() if hasattr(batch, "cpu") else batch.get()
+    return np.asarray(batch).copy()
 
 
 def _join(batches: list[Any]) -> Any:

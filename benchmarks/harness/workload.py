@@ -51,6 +51,7 @@ class Workload:
     # A further check of headrace alone, for a job whose random output has no exact reference.
     check_headrace: Callable[[Path], None] | None = None
     data: Callable[[], Data] = Data
+    gpu: bool = False  # It runs only when it is named.
     entries: dict[str, Entry] = field(default_factory=dict, init=False)
 
     def headrace(self, function: F) -> F:

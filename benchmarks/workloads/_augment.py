@@ -30,6 +30,23 @@ def pipeline(root, antialias):
     )
 
 
+def gpu_pipeline(root, batch=BATCH):
+    """uint8 crosses the bus, and the GPU normalises it."""
+    import headrace as hr
+    from headrace import formats
+    from headrace import transforms as T
+
+    return (
+        hr.Pipeline(formats.ImageFolder(root))
+        .shuffle()
+        .map(T.DecodeImage(), T.RandomResizedCrop(SIZE, antialias=False), T.RandomFlip())
+        .repeat()
+        .batch(batch)
+        .to_device("cuda")
+        .map(T.Normalize(MEAN, STD), T.ChannelsFirst())
+    )
+
+
 def random_box(width, height):
     """(left, top, width, height) of a random resized crop, drawn by torchvision's rule."""
     for _ in range(10):

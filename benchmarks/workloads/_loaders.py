@@ -34,12 +34,15 @@ class _Calls:
         return self.function(item)
 
 
-def torch_loader(function, items, batch_size, *, shuffle=False, processes=True):
+def torch_loader(function, items, batch_size, *, shuffle=False, processes=True, pin_memory=False):
     from torch.utils.data import DataLoader
 
     # torch itself gives each worker one native thread.
     workers = cores() if processes else 0
-    return DataLoader(_Calls(function), batch_size, sampler=endless(items, shuffle), num_workers=workers)
+    sampler = endless(items, shuffle)
+    return DataLoader(
+        _Calls(function), batch_size, sampler=sampler, num_workers=workers, pin_memory=pin_memory
+    )
 
 
 def grain_loader(function, items, batch_size, *, shuffle=False, processes=True):

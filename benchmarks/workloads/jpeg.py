@@ -69,7 +69,8 @@ def tf_data(root):
     return dataset.batch(BATCH).prefetch(tf.data.AUTOTUNE)
 
 
-def load_with_opencv(photo):
+def crop_with_opencv(photo):
+    """The sample, with its image as uint8 in OpenCV's channel order."""
     import cv2
 
     cv2.setNumThreads(1)  # Here, to reach every peer's workers however they are started.
@@ -77,8 +78,13 @@ def load_with_opencv(photo):
     image = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION)
     left, top, width, height = _augment.random_box(image.shape[1], image.shape[0])
     image = cv2.resize(image[top : top + height, left : left + width], (SIZE, SIZE))
-    if random.random() < 0.5:
-        image = cv2.flip(image, 1)
+    return {"image": cv2.flip(image, 1) if random.random() < 0.5 else image, "label": label}
+
+
+def load_with_opencv(photo):
+    import cv2
+
+    image, label = crop_with_opencv(photo).values()
     # One pass over each plane converts and normalises it.
     planes = np.empty((3, SIZE, SIZE), np.float32)
     for plane, out, mean, std in zip(cv2.split(image)[::-1], planes, MEAN, STD, strict=True):

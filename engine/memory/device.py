@@ -16,7 +16,7 @@ from headrace.memory.arena import Arena
 Streams = dict[int, Any]
 """Streams by their handles."""
 
-_SLOTS = 4
+_SLOTS = 4  # Items that may be back but still busy, before the copies wait for one.
 
 
 class Event(Protocol):
@@ -72,9 +72,12 @@ class Transfers:
     buffer is free. A device buffer that comes back is held until the work on its borrowers' streams is done.
     """
 
-    def __init__(self, device: Device, arena: Arena, slots: int = _SLOTS) -> None:
-        """Up to `slots` items may be back but still busy, before the copies wait for one."""
-        self._device, self._arena, self._slots = device, arena, slots
+    def __init__(
+        self,
+        device: Device,
+        arena: Arena,
+    ) -> None:
+        self._device, self._arena = device, arena
         self._returned: deque[tuple[Any, list[Event]]] = deque()
         self._arrays_per_item = 1
         self._thread = threading.local()
@@ -160,9 +163,7 @@ class Transfers:
         with self._reclaiming:
             while self._returned and not self._closed:
                 events = self._returned[0][1]
-                if len(self._returned) < self._slots * self._arrays_per_item and not all(
-                    e.done for e in events
-                ):
+                if len(self._returned) < _SLOTS * self._arrays_per_item and not all(e.done for e in events):
                     return
                 for event in events:
                     event.synchronize()

@@ -1,0 +1,182 @@
+"""The real pusher, on a device made of host memory whose streams are threads that dawdle."""
+
+import ctypes
+import queue
+import random
+import sys
+import threading
+import time
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+from device_cases import CASES, images
+
+import headrace as hr
+from headrace import formats
+
+ROW_BYTES = 32 << 10  # Large enough that a batch lies in the arena, and is recycled.
+
+
+class Event:
+    def __init__(self):
+        self.reached = threading.Event()
+
+    @property
+    def done(self):
+        return self.reached.is_set()
+
+    def synchronize(self):
+        self.reached.wait()
+
+
+class Stream:
+    def __init__(self, delay):
+        self.work, self.delay, self.dice = queue.SimpleQueue(), delay, random.Random(0)
+        self.thread = threading.Thread(target=self.run)
+        self.thread.start()
+
+    def run(self):
+        for call in iter(self.work.get, None):
+            if self.dice.random() < 0.1:
+                time.sleep(self.delay)
+            call()
+
+    def finish(self):
+        self.work.put(None)
+        self.thread.join()
+
+
+class DeviceArray:
+    """Like CuPy's, its memory is free for the next array as soon as it is dropped."""
+
+    def __init__(self, memory, free=None, loan=None):
+        self.memory, self.free, self.loan = memory, free, loan
+        self.size, self.nbytes = memory.size, memory.nbytes
+
+    def __del__(self):
+        if self.free is not None:
+            self.free.append(self.memory)
+
+
+class ThreadDevice:
+    def __init__(self, ignored_wait=None, can_pin=True):
+        self.ignored_wait, self.can_pin = ignored_wait, can_pin
+        self.consumer, self.streams, self.local = Stream(0.002), [], threading.local()
+        self.free, self.pinned, self.pins, self.buffers = [], set(), 0, 0
+
+    def pin(self, address, size):
+        if self.can_pin:
+            assert address not in self.pinned
+            self.pinned.add(address)
+            self.pins += 1
+        return self.can_pin
+
+    def unpin(self, address):
+        self.pinned.remove(address)
+
+    @contextmanager
+    def own_stream(self):
+        if not hasattr(self.local, "stream"):
+            self.local.stream = Stream(0.001)
+            self.streams.append(self.local.stream)
+        yield
+
+    def copy(self, host, pinned):
+        try:
+            memory = self.free.pop()
+        except IndexError:
+            memory = np.zeros_like(host)
+            self.buffers += 1
+        host = host if pinned else host.copy()
+        # By address, as a real copy does: it keeps nothing alive.
+        address = host.ctypes.data
+        self.local.stream.work.put(lambda: ctypes.memmove(memory.ctypes.data, address, memory.nbytes))
+        return DeviceArray(memory, self.free), host
+
+    def record(self, stream=None):
+        event = Event()
+        if self.ignored_wait == ("for the copy" if stream is None else "for the consumer"):
+            event.reached.set()
+        else:
+            (stream or self.local.stream).work.put(event.reached.set)
+        return event
+
+    def holds(self, value):
+        return isinstance(value, DeviceArray)
+
+    def current_streams(self):
+        return {0: self.consumer}
+
+    def view(self, array, loan):
+        return DeviceArray(array.memory, loan=loan)
+
+    def loan_of(self, array):
+        return array.loan
+
+    def close(self):
+        for stream in self.streams:
+            stream.finish()
+
+
+def sums_read_on(device, batches, monkeypatch):
+    """The consumer only queues its reading, and drops each batch at once."""
+    monkeypatch.setattr("headrace.memory.devices.open_device", lambda *_: device)
+    monkeypatch.setattr("headrace.memory.device._SLOTS", 2)
+    rows = hr.Pipeline(range(batches)).map(lambda i: np.full(ROW_BYTES, i % 251, np.uint8), on="thread")
+    sums = []
+    try:
+        with rows.batch(1).to_device("cuda").open(memory_limit=8 * ROW_BYTES) as run:
+            for batch in run:
+                device.consumer.work.put(lambda memory=batch.memory: sums.append(int(memory.sum())))
+                del batch
+    finally:
+        device.consumer.finish()
+    return sums
+
+
+def right_sums(batches):
+    return [index % 251 * ROW_BYTES for index in range(batches)]
+
+
+def test_ten_thousand_batches_keep_their_checksums_in_a_few_buffers(monkeypatch):
+    device = ThreadDevice()
+    assert sums_read_on(device, 10_000, monkeypatch) == right_sums(10_000)
+    assert device.buffers < 30
+    assert 0 < device.pins < 60
+    assert not device.pinned
+
+
+def test_copies_are_staged_where_pinning_is_refused(monkeypatch):
+    assert sums_read_on(ThreadDevice(can_pin=False), 300, monkeypatch) == right_sums(300)
+
+
+@pytest.mark.parametrize("wait", ["for the copy", "for the consumer"])
+def test_without_either_wait_the_data_is_wrong(wait, monkeypatch):
+    assert sums_read_on(ThreadDevice(ignored_wait=wait), 600, monkeypatch) != right_sums(600)
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setitem(sys.modules, "headrace.memory.cuda", None)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_auto_without_a_gpu_gives_what_the_transforms_give_before_the_batch(case, no_gpu):
+    samples, transforms = hr.Pipeline(formats.Arrays(image=images(case))), CASES[case][2]
+    after, before = samples.batch(4).to_device("auto").map(*transforms), samples.map(*transforms).batch(4)
+    for ours, theirs in zip(after, before, strict=True):
+        np.testing.assert_array_equal(ours["image"], theirs["image"], strict=True)
+
+
+def test_cuda_without_cupy_says_what_to_install(no_gpu):
+    with pytest.raises(hr.Error, match=r"headrace\[cuda12\]"):
+        list(hr.Pipeline(range(4)).batch(2).to_device("cuda"))
+
+
+def test_cuda_without_a_driver_says_so():
+    if pytest.importorskip("cupy").cuda.is_available():
+        pytest.skip("there is a GPU")
+    with pytest.raises(hr.Error, match="no working GPU or driver"):
+        list(hr.Pipeline(range(4)).batch(2).to_device("cuda"))
+    assert [batch.tolist() for batch in hr.Pipeline(range(4)).batch(2).to_device("auto")] == [[0, 1], [2, 3]]

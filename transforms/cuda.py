@@ -1,0 +1,48 @@
+"""Launching the kernels of `kernels.cu` on CuPy's current stream. The functions are those of `cpu`."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import cupy as xp
+import numpy as np
+
+from headrace.transforms.table import BOX_LENGTH, SIZE, WINDOW_LENGTH, X_AXIS, Y_AXIS, Floats, Ints
+
+TARGET_DTYPES = (np.uint8, np.float16, np.float32)
+
+_THREADS, _LANES = 256, 4
+
+
+@functools.cache
+def _kernel(name: str, source: Any, target: Any, channels: int, **switches: int) -> Any:
+    switches = {"PLANAR": 0, "RESAMPLES": 0, "RADIUS": 0, "ANTIALIAS": 0, "CHANNELS": channels} | switches
+    defines = [f"-D{switch}={int(value)}" for switch, value in switches.items()]
+    # Fused multiply-adds round differently from the CPU kernels.
+    options = ("--fmad=false", f"-DSource={np.dtype(source)}", f"-DTarget={np.dtype(target)}", *defines)
+    return xp.RawKernel(Path(__file__).with_name("kernels.cu").read_text(), name, options)
+
+
+def address(array: Any) -> int:
+    return int(array.data.ptr)
+
+
+def draw(
+    table: Ints, affine: Any, radius: int, antialias: bool, planar: bool, source: Any, target: Any
+) -> None:
+    resamples = any((table[:, axis + BOX_LENGTH] != table[:, axis + SIZE]).any() for axis in (Y_AXIS, X_AXIS))
+    switches = {"PLANAR": planar, "RESAMPLES": resamples, "RADIUS": radius, "ANTIALIAS": antialias}
+    pixels = int((table[:, Y_AXIS + WINDOW_LENGTH] * table[:, X_AXIS + WINDOW_LENGTH]).max())
+    tiles = -(-pixels // (_THREADS * _LANES))
+    _kernel("draw", source, target, affine.shape[2], **switches)(
+        (len(table) * tiles,), (_THREADS,), (xp.asarray(table), xp.asarray(affine), len(table), tiles)
+    )
+
+
+def moments(addresses: Ints, pixels: Ints, channels: int, dtype: Any) -> Floats:
+    shares = xp.empty((2, len(addresses), channels, _THREADS), np.float64)
+    _kernel("moments", dtype, dtype, channels)(
+        (len(addresses),), (_THREADS,), (xp.asarray(addresses), xp.asarray(pixels), shares, len(addresses))
+    )
+    sums: Floats = xp.asnumpy(shares.sum(axis=-1))
+    return sums

@@ -41,7 +41,7 @@ class Pipeline:
             raise ValueError("a dict is not a source. For a dict of arrays, use formats.Arrays(**arrays)")
         if not isinstance(seed, Integral):
             raise ValueError(f"seed must be an integer, not {seed!r}")
-        self._recipe = r.Recipe(source, int(seed) % 2**64, _choice("on", on, _PLACES))
+        self._recipe: r.Recipe = r.Recipe(source, int(seed) % 2**64, _choice("on", on, _PLACES))
         iterable = hasattr(source, "__iter__") or hasattr(source, "__aiter__") or callable(source)
         if not self._recipe.indexed and not iterable:
             raise ValueError(f"a source must be indexed, iterable or a function, not {type(source).__name__}")
@@ -61,7 +61,7 @@ class Pipeline:
         return self._then(r.Shuffle(None if buffer is None else _count("buffer", buffer, 1)))
 
     def sample(self, indices: ArrayLike | Callable[[int, np.random.Generator], ArrayLike]) -> Self:
-        """Only these rows, in this order: a sequence, or `fn(epoch, rng)` that gives one of constant length."""
+        """Only these rows, in this order: a sequence, or `fn(epoch, rng)` for one of constant length."""
         if not self._recipe.folds:
             raise ValueError(
                 "sample needs an indexed source, and comes before batch, filter, flat_map and stage"
@@ -69,7 +69,7 @@ class Pipeline:
         return self._then(r.Sample(indices if callable(indices) else as_indices(indices)))
 
     def shard(self, rank: int | None = None, world_size: int | None = None, *, last: Last = "pad") -> Self:
-        """This rank's items: one in every `world_size`. By default, from torch.distributed or the environment."""
+        """One item in every `world_size`. The defaults come from torch.distributed or the environment."""
         shard = r.Shard(
             None if rank is None else _count("rank", rank, 0),
             None if world_size is None else _count("world_size", world_size, 1),
@@ -143,6 +143,9 @@ class Pipeline:
         """A tuple of `fields`, or a dict with the names on the left of `renames`."""
         if bool(fields) == bool(renames):
             raise ValueError("select takes either field names, for a tuple, or keywords, for a dict")
+        for name in fields or renames.values():
+            if not isinstance(name, Hashable):
+                raise ValueError(f"select takes each field name as an argument, not {name!r:.200}")
         return self._then(r.Select(fields or renames))
 
     def stage(self, fn: Callable[[AsyncIterator[Any]], AsyncIterable[Any]]) -> Self:

@@ -28,7 +28,7 @@ from headrace.stages.repeat import Repeat
 from headrace.stages.screen import Screen
 from headrace.stages.steps import Call, ColumnStep
 from headrace.stages.streams import StreamLister
-from headrace.stages.transformer import Expand, Filter, Fused, Select
+from headrace.stages.transformer import Detach, Expand, Filter, Fused, Select
 from headrace.transforms import ChannelsFirst
 from headrace.transforms.random import Keys, derive, salt_of
 from headrace.transforms.transform import Transform
@@ -72,6 +72,7 @@ class _Compiler:
             recipe.source.key if isinstance(recipe.source, Source) else int
         )
         self._feeding: list[Pace] = []  # The paces of the stages whose items reach this point one for one.
+        self._borrowed = not recipe.indexed  # Something else may hold the items, or parts of them.
         self._collate_on = recipe.on or ("process" if recipe.indexed else "thread")
 
     def _seed(self, kind: str) -> Keys:
@@ -128,7 +129,8 @@ class _Compiler:
         if kind in (range, list, tuple, np.ndarray, np.memmap):
             return [Gather(source, on)]
         on = on or ("loop" if r.is_async(source.__getitem__) else "process")
-        return [GetItem(source, on, protect=self._recipe.has(r.Function, r.Stage))]
+        collates = any(isinstance(op, r.Batch) and op.collate for op in self._recipe.operations)
+        return [GetItem(source, on, protect=collates or self._recipe.has(r.Function, r.Stage))]
 
     def _compile(self, operation: r.Operation) -> None:
         match operation:
@@ -138,20 +140,23 @@ class _Compiler:
                 self._call(Call, "transformer", operation)
             case r.Select(fields):
                 self._steps.append(Select(fields, self._on(None)))
-                names = fields.items() if isinstance(fields, Mapping) else enumerate(fields)
-                self._planar = frozenset(new for new, old in names if old in self._planar)
+                names = dict(fields.items() if isinstance(fields, Mapping) else enumerate(fields))
+                self._planar = frozenset(new for new, old in names.items() if old in self._planar)
+                self._borrowed |= len(set(names.values())) < len(names)
             case r.Filter():
                 self._call(Filter, "filter", operation)
             case r.FlatMap():
                 self._call(Expand, "flat_map", operation)
                 self._flush()
                 self._add(regroup.Flatten())
-                self._feeding, self._plan.item_rows = [], 1
+                self._feeding, self._plan.item_rows, self._borrowed = [], 1, True
             case r.Stage(fn):
+                self._detach()
                 self._screen()
                 self._plan.cursor_width = 0
                 self._add(Custom(f"stage({r.name_of(fn)})", fn, self._seed("Stage")))
                 self._feeding, self._plan.item_rows, self._key_of, self._collate_on = [], 1, int, "thread"
+                self._borrowed = True
             case r.Shuffle(int(buffer)):
                 self._flush()
                 self._plan.cursor_width = 0
@@ -180,15 +185,23 @@ class _Compiler:
 
     def _fuse(self, transform: Transform, operation: r.Map) -> None:
         transforms, planar, on = [(transform, operation.salt)], self._planar, self._on(operation.on)
-        last = self._steps[-1] if self._steps else None
+        last, moved = self._steps[-1] if self._steps else None, int(operation.moved)
         if isinstance(last, Fused) and (last.on, last.concurrency) == (on, operation.concurrency):
             transforms, planar = [*last.transforms, *transforms], frozenset(last.planar)
+            moved += last.moved
             self._steps.pop()
-        self._steps.append(Fused(transforms, planar, on, operation.concurrency))
+        self._steps.append(Fused(transforms, planar, on, operation.concurrency, moved))
         if isinstance(transform, ChannelsFirst):
             self._planar |= {transform.field}
 
+    def _detach(self) -> None:
+        """Before the user's code, which may change its items in place."""
+        if self._borrowed and not self._on_device:
+            self._steps.append(Detach())
+        self._borrowed = False
+
     def _call(self, kind: type[Call], role: str, operation: r.Function) -> None:
+        self._detach()
         self._collate_on = operation.on or ("loop" if r.is_async(operation.fn) else "process")
         if self._on_device and self._transfers is not None:
             self._steps.append(Lend(self._transfers))  # The function may use other streams than ours.
@@ -198,6 +211,9 @@ class _Compiler:
     def _batch(self, batch: r.Batch) -> None:
         if batch.collate is None:
             self._steps.append(Pack())
+            self._borrowed = False
+        else:
+            self._detach()
         self._screen(batch.size)
         self._add(Batcher(batch.size, batch.last, batch.max_wait))
         self._plan.item_rows *= batch.size
@@ -207,13 +223,8 @@ class _Compiler:
             self._steps.append(Collate(batch.pad_value))
         else:
             # Where the samples last were: any others might not pickle.
-            on = (
-                "loop"
-                if r.is_async(batch.collate)
-                else "process"
-                if self._collate_on == "process"
-                else "thread"
-            )
+            on = "process" if self._collate_on == "process" else "thread"
+            on = "loop" if r.is_async(batch.collate) else on
             name = f"batcher({r.name_of(batch.collate)})"
             self._steps.append(CustomCollate(name, batch.collate, salt_of("collate"), on, None, rng=False))
 
@@ -227,9 +238,10 @@ class _Compiler:
 
     def _screen(self, batch: int = 0) -> None:
         self._flush(max(batch, 1))
-        self._add(
-            Screen(self._key_of, leave_holes=batch > 0, whole_epochs=not self._recipe.has(r.Take, r.Skip))
+        whole = not self._recipe.has(r.Take, r.Skip, r.Filter, r.FlatMap) and not any(
+            isinstance(op, r.Shuffle) and op.buffer for op in self._recipe.operations
         )
+        self._add(Screen(self._plan.stages.copy(), self._key_of, leave_holes=batch > 0, whole_epochs=whole))
 
     def _flush(self, batch: int = 1) -> None:
         """Turn the waiting steps into hops. The last may write into batches of this size."""

@@ -141,7 +141,8 @@ class Sharded(_Derived):
         return rows
 
     def cursors(self, epochs: Ints, positions: Ints) -> list[Ints]:
-        return [self._rounds(epochs, positions + 1).clip(max=self.inner.length)]
+        rounds = self._rounds(epochs, positions + 1)
+        return [rounds if self.inner.length is None else np.minimum(rounds, self.inner.length)]
 
     def resume(self, epoch: int, cursor: tuple[int, ...]) -> tuple[Order, int]:
         position = cursor[0] // self.world_size

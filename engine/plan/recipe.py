@@ -70,6 +70,9 @@ class Function:
 
 @dataclass(frozen=True)
 class Map(Function):
+    moved: bool = False
+    """It was written after the batch that now follows it."""
+
     @property
     def built_in(self) -> bool:
         return isinstance(self.fn, Transform)
@@ -158,7 +161,7 @@ class Recipe:
 
     @property
     def folds(self) -> bool:
-        """Whether each position still stands for a known sample, so that a further step can join the order."""
+        """Whether each position still stands for a known sample, so that a step can join the order."""
         return self.indexed and not any(map(regroups, self.operations))
 
 

@@ -15,11 +15,8 @@ def salted(operations: Sequence[r.Operation]) -> list[r.Operation]:
     result = list(operations)
     for index, operation in enumerate(operations):
         if isinstance(operation, r.Function):
-            kind = (
-                type(operation.fn).__name__
-                if isinstance(operation, r.Map) and operation.built_in
-                else "function"
-            )
+            built_in = isinstance(operation, r.Map) and operation.built_in
+            kind = type(operation.fn).__name__ if built_in else "function"
             result[index] = replace(operation, salt=salt_of(kind, seen[kind]))
             seen[kind] += 1
     return result
@@ -30,21 +27,19 @@ def hoisted(operations: Sequence[r.Operation]) -> list[r.Operation]:
     result: list[r.Operation] = []
     for operation in operations:
         place = len(result)
-        if _can_move(operation):
-            passable = r.Repeat | r.Take | r.Skip | r.Prefetch
-            at = next((at for at in reversed(range(place)) if not isinstance(result[at], passable)), None)
-            batch = None if at is None else result[at]
-            if at is not None and isinstance(batch, r.Batch) and batch.pad_value is batch.collate is None:
-                place = at
-        result.insert(place, operation)
+        while place and isinstance(result[place - 1], r.Repeat | r.Take | r.Skip | r.Prefetch):
+            place -= 1
+        if place and _only_stacks(result[place - 1]) and isinstance(operation, r.Map) and _fuses(operation):
+            result.insert(place - 1, replace(operation, moved=True))
+        else:
+            result.append(operation)
     return result
 
 
-def _can_move(operation: r.Operation) -> bool:
-    # Not a decoder: its errors are single samples', and before the batch they could be skipped.
-    return (
-        isinstance(operation, r.Map)
-        and operation.built_in
-        and operation.on is None
-        and not isinstance(operation.fn, DecodeImage)
-    )
+def _only_stacks(operation: r.Operation) -> bool:
+    return isinstance(operation, r.Batch) and operation.pad_value is None and operation.collate is None
+
+
+def _fuses(operation: r.Map) -> bool:
+    # Not a decoder: after the batch, images of unequal sizes stay a list.
+    return operation.built_in and operation.on is None and not isinstance(operation.fn, DecodeImage)

@@ -23,7 +23,7 @@ def identity(recipe: r.Recipe) -> dict[str, Any]:
 
 
 def _outline(recipe: r.Recipe) -> str:
-    """What the cursor's meaning depends on. Maps may change, and so may a size that nothing later counts in."""
+    """What the cursor's meaning depends on. Maps may change, as may a size that nothing later counts in."""
     shaping = [
         op for op in recipe.operations if not isinstance(op, r.Map | r.Select | r.Prefetch | r.ToDevice)
     ]
@@ -35,15 +35,14 @@ def _outline(recipe: r.Recipe) -> str:
             case r.Shuffle(buffer):
                 words.append(f"shuffle({buffer or ''})")
             case r.Sample(np.ndarray() as indices):
-                words.append(f"sample({hashlib.sha256(indices.astype('<i8')).hexdigest()[:16]})")
+                words.append(f"sample({hashlib.sha256(indices.astype('<i8').data).hexdigest()[:16]})")
             case r.Shard(last=last):
                 rank, size = operation.resolved()
                 in_step = not any(isinstance(op, r.Filter | r.FlatMap | r.Stage) for op in later)
                 words.append(f"shard({last})" if free else f"shard({last},{'' if in_step else rank}/{size})")
             case r.Repeat(count):
-                words.append(
-                    f"repeat({count if any(isinstance(op, r.Repeat | r.Sample) for op in later) else ''})"
-                )
+                numbers_epochs = any(isinstance(op, r.Repeat | r.Sample) for op in later)
+                words.append(f"repeat({count if numbers_epochs else ''})")
             case r.Take(count) | r.Skip(count):
                 words.append(f"{type(operation).__name__.lower()}({count})")
             case r.Batch(size, last):

@@ -1,5 +1,6 @@
 """The batcher: it cuts the rows into batches. Where chunks were packed side by side, that copies nothing."""
 
+import contextlib
 import math
 import time
 from typing import Any
@@ -79,12 +80,10 @@ class Batcher(Stage):
         if len(rows) > count and self._last == "pad":
             rows[count:, ..., MASK] = 0
         if all(piece.packed for piece in pieces):
-            try:
-                return pieces[0].data if len(pieces) == 1 else _join(
-                    [piece.data for piece in pieces], arena
-                ), rows
-            except _NeedsCopy:
-                pass
+            if len(pieces) == 1:
+                return pieces[0].data, rows
+            with contextlib.suppress(_NeedsCopy):
+                return _join([piece.data for piece in pieces], arena), rows
         return Pieces([piece.data if piece.members is None else piece.items() for piece in pieces]), rows
 
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.channels.chunk import Chunk, is_tensor
+from headrace.batch import MASK
+from headrace.channels.chunk import Chunk, detached, is_tensor
 from headrace.channels.failure import Failure
 from headrace.formats.columns import Columns, like, split_fields, to_samples
 from headrace.stages.steps import Call
@@ -78,7 +79,14 @@ class Collate(Step):
 
 class CustomCollate(Call):
     def inputs(self, chunk: Chunk) -> list[Any]:
-        return [batch.samples() if type(batch) is Pieces else batch for batch in chunk.data]
+        batches = list(chunk.data)
+        for index, (batch, rows) in enumerate(zip(chunk.data, chunk.members or (), strict=True)):
+            if type(batch) is Pieces:
+                samples = batches[index] = batch.samples()
+                # Padding repeats one sample, which the function may change in place.
+                for row in np.nonzero(rows[..., MASK] == 0)[0].tolist():
+                    samples[row] = detached(samples[row])
+        return batches
 
 
 @dataclass
@@ -140,7 +148,7 @@ class _Collator:
                 f"cannot batch {field}: the shapes differ, as in {shapes[0]} and {shapes[-1]}. "
                 "Resize or crop them first, or give batch() a pad_value or a collate function."
             )
-        column = self.allocate(path, (len(arrays), *np.max(shapes, axis=0).tolist()), dtype)
+        column: NDArray[Any] = self.allocate(path, (len(arrays), *np.max(shapes, axis=0).tolist()), dtype)
         column[...] = value
         for row, array in enumerate(arrays):
             column[(row, *map(slice, array.shape))] = array
@@ -158,18 +166,13 @@ def _layout(value: Any) -> Any:
 
 
 def _is_numeric(kind: type) -> bool:
-    return (
-        (issubclass(kind, int | float | complex | np.ndarray | np.generic)
-        and not issubclass(kind, str | bytes))
-        or is_tensor(kind)
-    )
+    if issubclass(kind, str | bytes):  # NumPy's own strings are among its scalars.
+        return False
+    return issubclass(kind, int | float | complex | np.ndarray | np.generic) or is_tensor(kind)
 
 
 def _number_dtype(kind: type) -> np.dtype[Any] | None:
+    """The dtype of every value of this type, if they have just one."""
     if issubclass(kind, np.generic):
-        return (
-            np.dtype(kind)
-            if issubclass(kind, np.bool_ | np.inexact | np.integer) and kind is not np.timedelta64
-            else None
-        )
+        return np.dtype(kind) if np.dtype(kind).kind in "buifc" else None
     return next((np.dtype(dtype) for number, dtype in _NUMBERS if issubclass(kind, number)), None)

@@ -1,7 +1,7 @@
 """A stage that the user wrote: an async generator over single items."""
 
 import inspect
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from typing import Any
 
 from headrace.channels.budget import Pace
@@ -24,7 +24,7 @@ class Custom(Stage):
         waiting = Stopwatch()
         upstream_errors: list[Exception] = []
 
-        async def items() -> AsyncIterator[Any]:
+        async def items() -> AsyncGenerator[Any, None]:
             while True:
                 try:
                     with waiting:

@@ -1,9 +1,11 @@
 """Stages that drop, add or reorder items, where that cannot be folded into the order."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import anyio.lowlevel
 import numpy as np
 
 from headrace.batch import KEY, MASK
@@ -12,7 +14,7 @@ from headrace.channels.failure import Failure
 from headrace.stages.chain import Chunks, Pass, Stage
 from headrace.transforms.random import Keys, derive
 
-_DRAIN_ITEMS = 256
+_MOST_ITEMS = 1024  # To a chunk that a stage makes, where it has more at hand.
 
 
 class Take(Stage):
@@ -94,9 +96,8 @@ class Window(Stage):
 
         async for chunk in inbox:
             slots = (derive(seed, seen + np.arange(len(chunk))) % np.uint64(self._size)).tolist()
-            entries = zip(
-                chunk.rows.tolist(), chunk.items(), chunk.members or [None] * len(chunk), strict=True
-            )
+            members: Sequence[Any] = [None] * len(chunk) if chunk.members is None else chunk.members
+            entries = zip(chunk.rows.tolist(), chunk.items(), members, strict=True)
             seen, item_bytes, leaving = seen + len(chunk), chunk.item_bytes, []
             for slot, entry in zip(slots, entries, strict=True):
                 if len(held) < self._size:
@@ -105,13 +106,14 @@ class Window(Stage):
                     leaving.append(held[slot])
                     held[slot] = entry
             await send(leaving)
+            await anyio.lowlevel.checkpoint()  # Or a channel's worth of chunks would hold up the loop.
         held = [held[index] for index in derive(seed, seen + np.arange(len(held))).argsort().tolist()]
         while held:
-            await send([held.pop() for _ in range(min(len(held), _DRAIN_ITEMS))])
+            await send([held.pop() for _ in range(min(len(held), _MOST_ITEMS))])
 
 
 class Flatten(Stage):
-    """Lays out what `Expand` made. Within an item's offspring, the cursor is the one before it, and a count."""
+    """Lays out what `Expand` made. Among an item's offspring, the cursor is the one before it and a count."""
 
     counts = True
 
@@ -119,17 +121,17 @@ class Flatten(Stage):
         before, delivered = this.cursor[:-1], this.replayed
         async for chunk in inbox:
             families = [[item] if type(item) is Failure else item for item in chunk.data]
-            sizes = np.array([len(family) for family in families])
-            parents = np.repeat(np.arange(len(chunk)), sizes)
-            numbers = np.arange(len(parents)) - (sizes.cumsum() - sizes)[parents]
-            rows = chunk.rows[parents]
-            rows[:, KEY] = derive(keys_of(rows), numbers).view(np.int64)
-            previous = np.vstack([before or np.zeros(chunk.cursors.shape[1], np.int64), chunk.cursors[:-1]])
-            last = numbers + 1 == sizes[parents]
-            cursors = np.where(last[:, None], chunk.cursors[parents], previous[parents])
-            items = list(itertools.chain.from_iterable(families))
-            flat = Chunk(rows, cursors, item_bytes=chunk.weight // max(len(items), 1) + bytes_per_item([], 1))
-            flat = flat.holding(items).counted(np.where(last, 0, numbers + 1))[delivered:]
-            before, delivered = tuple(chunk.cursors[-1].tolist()), 0
-            if len(flat):
-                await outbox.send(flat)
+            bounds = np.cumsum([0, *map(len, families)])
+            cursors = np.vstack([before or np.zeros_like(chunk.cursors[0]), chunk.cursors])
+            item_bytes = chunk.weight // max(int(bounds[-1]), 1) + bytes_per_item([], 1)
+            offspring = itertools.islice(itertools.chain.from_iterable(families), delivered, None)
+            for start in range(delivered, bounds[-1], _MOST_ITEMS):
+                items = list(itertools.islice(offspring, _MOST_ITEMS))
+                places = start + np.arange(len(items))
+                parents = bounds.searchsorted(places, "right") - 1
+                numbers, last = places - bounds[parents], places + 1 == bounds[parents + 1]
+                rows = chunk.rows[parents]
+                rows[:, KEY] = derive(keys_of(rows), numbers).view(np.int64)
+                flat = Chunk(rows, cursors[parents + last], item_bytes=item_bytes).holding(items)
+                await outbox.send(flat.counted(np.where(last, 0, numbers + 1)))
+            before, delivered = tuple(cursors[-1].tolist()), 0

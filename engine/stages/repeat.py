@@ -1,4 +1,4 @@
-"""Repeating a chain of stages. Each pass starts as the one before runs dry, so no worker idles between them."""
+"""Repeating a chain of stages. Each pass starts as the one before runs dry, so that no worker idles."""
 
 import itertools
 from collections.abc import Sequence
@@ -45,17 +45,13 @@ class Repeat(Stage):
 
         async def start_passes() -> None:
             cursor, previous = this.cursor[:-1], this.previous
-            for number in (
-                itertools.count(this.count) if self._count is None else range(this.count, self._count)
-            ):
+            numbers = itertools.count(this.count) if self._count is None else range(this.count, self._count)
+            for number in numbers:
                 await started.room()
                 epoch = inner_epoch(this.epoch, self._count) + number
                 inner = Pass(this.shared, epoch, cursor, previous=previous)
-                output, cursor, previous = (
-                    this.shared.channel(self.stages[-1].meter, self.meter),
-                    (),
-                    anyio.Event(),
-                )
+                output = this.shared.channel(self.stages[-1].meter, self.meter)
+                cursor, previous = (), anyio.Event()
                 outputs.add(output)
                 started.put(_Started(number, output))
                 tasks.start_soon(run_pass, output, inner, previous)
@@ -76,5 +72,6 @@ class Repeat(Stage):
                     if barren and self._count is None:  # Or it would spin for ever.
                         break
         finally:
-            for channel in (started, *outputs):
-                channel.close()
+            started.close()
+            for output in outputs:
+                output.close()

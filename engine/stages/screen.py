@@ -1,17 +1,20 @@
-"""The error policy, applied where samples stop being separate: before a batcher, a custom stage or the consumer."""
+"""The error policy. It applies where samples are handed on: to a batcher, a custom stage or the consumer."""
 
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from headrace.batch import EPOCH, ID, KEY, MASK
+from headrace.channels.budget import Budget
 from headrace.channels.chunk import Chunk, detached
 from headrace.channels.failure import Failure, describe, flatten_traceback, raisable
+from headrace.channels.stats import Meter
 from headrace.formats.errors import SampleError
-from headrace.stages.chain import Chunks, Pass, Stage
+from headrace.stages.chain import Chunks, Pass, Stage, helpers, run_chain
 
 _KEPT_ERRORS = 1000
+_PATIENCE = 1000  # So many bad samples in a row are no accident of what was left of an epoch.
 _log = logging.getLogger("headrace")
 
 
@@ -41,40 +44,66 @@ def _amended(error: SampleError, remark: str) -> SampleError:
 
 
 class Screen(Stage):
-    def __init__(self, key_of: Callable[[int], str | int], *, leave_holes: bool, whole_epochs: bool) -> None:
-        """With `leave_holes`, skipped samples keep their rows, so that the batcher cuts where it always does."""
+    """Under "replace", a bad row takes the next good one, and past the end, the first.
+
+    Never an earlier one, which a resumed run would not have.
+    """
+
+    def __init__(
+        self,
+        before: Sequence[Stage],
+        key_of: Callable[[int], str | int],
+        *,
+        leave_holes: bool,
+        whole_epochs: bool,
+    ) -> None:
+        """With `leave_holes`, skipped samples keep their rows, so the batcher cuts where it always does."""
         super().__init__()
-        self._key_of, self._leave_holes, self._whole_epochs = key_of, leave_holes, whole_epochs
+        self._before, self._key_of = before, key_of
+        self._leave_holes, self._whole_epochs = leave_holes, whole_epochs
 
     async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
-        epochs = _Epochs(this.resumed)
-        unfilled: list[Chunk] = []  # Under "replace": bad rows that wait for the next good one.
-        last_good: Chunk | None = None
-        error = None
+        epochs, replacing = _Epochs(this.resumed, self._whole_epochs), this.shared.on_error == "replace"
+        unfilled: list[tuple[Chunk, SampleError]] = []
+        first_good: Chunk | None = None
         async for chunk in inbox:
             for run in _runs(chunk):
                 if run.failed:
                     await this.turn()
                     error = self._judge(run, this, epochs)
-                    if this.shared.on_error == "replace":
-                        unfilled.append(run)
+                    if replacing:
+                        unfilled.append((run, error))
                     elif self._leave_holes:
                         await outbox.send(run)
                     continue
                 epochs.good(int(run.rows[0, EPOCH]), int(run.rows[-1, EPOCH]))
-                if this.shared.on_error == "replace":
-                    # Copied first: once sent, they can be changed in place.
-                    filled = [_filled(hole, run[:1]) for hole in unfilled]
-                    unfilled, last_good = [], _filled(run[-1:], run[-1:])
-                    for row in filled:
-                        await outbox.send(row)
+                if replacing and first_good is None:
+                    first_good = _filled(run[:1], run[:1])  # A copy: once sent, it can be changed in place.
+                for hole, _ in unfilled:
+                    await outbox.send(_filled(hole, run[:1]))
+                unfilled.clear()
                 await outbox.send(run)
-        epochs.end(self._whole_epochs)
-        for hole in unfilled:
-            if last_good is None:
-                assert error is not None
-                raise _amended(error, "No good sample is left to take its place.")
-            await outbox.send(_filled(hole, last_good))
+        epochs.end()
+        if unfilled and this.resumed and this.shared.replays:
+            first_good = await self._read_first_good(this)
+        for hole, error in unfilled:
+            if first_good is None:
+                raise _amended(error, "There is no good sample to take its place.")
+            await outbox.send(_filled(hole, first_good))
+
+    async def _read_first_good(self, this: Pass) -> Chunk | None:
+        # A budget of its own: the next pass may hold all of the run's, and is waiting for this one.
+        shared = replace(this.shared, budget=Budget([], None))
+        again = shared.channel(Meter(), Meter())
+        try:
+            async with helpers() as tasks:
+                tasks.start_soon(run_chain, self._before, again, Pass(shared, this.epoch))
+                async for chunk in again:
+                    if good := [run for run in _runs(chunk) if not run.failed]:
+                        return good[0][:1]
+        finally:
+            again.close()
+        return None
 
     def _judge(self, row: Chunk, this: Pass, epochs: "_Epochs") -> SampleError:
         failure: Failure = row.data[0]
@@ -109,28 +138,38 @@ def _filled(hole: Chunk, neighbour: Chunk) -> Chunk:
 
 
 class _Epochs:
-    """Raises when an epoch has had bad samples and no good one."""
+    """Raises when an epoch has had bad samples and no good one.
 
-    def __init__(self, resumed: bool) -> None:
+    Unless epochs arrive `whole` and in order, its good ones may have been dropped, or may be yet to come.
+    """
+
+    def __init__(self, resumed: bool, whole: bool) -> None:
         self._excused = resumed  # The first epoch's good samples may have come before the resume.
-        self._last_good = -1
+        self._whole = whole
+        self._last_good, self._streak = -1, 0
         self._suspect: tuple[int, SampleError] | None = None
 
     def good(self, first: int, last: int) -> None:
         self._reach(first)
-        self._last_good, self._suspect = max(self._last_good, last), None
+        self._last_good, self._streak, self._suspect = max(self._last_good, last), 0, None
 
     def bad(self, epoch: int, error: SampleError) -> None:
         self._reach(epoch)
+        self._streak += 1
         if epoch > self._last_good and self._suspect is None:
             self._suspect = epoch, error
 
-    def end(self, whole_epochs: bool) -> None:
-        if self._suspect is not None and (whole_epochs or self._last_good < 0):
-            self._reach(self._suspect[0] + 1)
+    def end(self) -> None:
+        if self._whole or self._last_good < 0:
+            self._accuse()
 
     def _reach(self, epoch: int) -> None:
         if self._excused:
             self._excused, self._last_good = False, epoch
-        if self._suspect is not None and epoch > self._suspect[0]:
-            raise _amended(self._suspect[1], f"Every sample of epoch {self._suspect[0]} is bad.")
+        if self._suspect and epoch > self._suspect[0] and (self._whole or self._streak >= _PATIENCE):
+            self._accuse()
+
+    def _accuse(self) -> None:
+        if self._suspect is not None:
+            epoch, error = self._suspect
+            raise _amended(error, f"Every sample that this run got of epoch {epoch} is bad.")

@@ -1,15 +1,17 @@
 """The transformer's steps: fused built-ins, selections, filters and the first half of a flat map."""
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from headrace.batch import Rows
-from headrace.channels.chunk import Chunk, keys_of
+from headrace.channels.chunk import IMMUTABLE, Chunk, detached, keys_of
 from headrace.channels.failure import Failure
 from headrace.formats.columns import Columns
 from headrace.stages.steps import Call, ColumnStep
 from headrace.transforms.fields import AllocateColumn, Fields
 from headrace.transforms.transform import Transform, as_columns, fuse
+from headrace.workers.job import Job, Step
 
 
 class Fused(ColumnStep):
@@ -19,9 +21,22 @@ class Fused(ColumnStep):
         planar: Collection[Hashable],
         on: str | None,
         concurrency: int | None,
+        moved: int = 0,
     ) -> None:
+        """The last `moved` of the transforms come after the batch, in the recipe."""
         self.name = f"transformer({', '.join(type(transform).__name__ for transform, _ in transforms)})"
         self.transforms, self.planar, self.on, self.concurrency = transforms, planar, on, concurrency
+        self.moved = moved
+
+    def __call__(self, chunk: Chunk, job: Job) -> Chunk:
+        done = super().__call__(chunk, job)
+        if self.moved and done.failed:
+            # A sample that gets through the others fails in a batch's map, which no policy lets through.
+            others = Fused(self.transforms[: -self.moved], self.planar, self.on, self.concurrency)
+            for row, item in enumerate(done.data):
+                if type(item) is Failure and not others(chunk.pick([row]), job).failed:
+                    done.data[row] = replace(item, fatal=True)
+        return done
 
     def apply(self, columns: Columns, rows: Rows, allocate: AllocateColumn | None) -> Columns:
         allocate = None if self.on == "device" else allocate
@@ -42,6 +57,18 @@ class Select(ColumnStep):
         if isinstance(self._fields, Mapping):
             return {new: fields[old] for new, old in self._fields.items()}
         return tuple(fields[name] for name in self._fields)
+
+
+class Detach(Step):
+    """Copies items that a stream still holds, or that come twice, for a function to change in place."""
+
+    name, light = "transformer(copy)", True
+
+    def skips(self, chunk: Chunk) -> bool:
+        return type(chunk.data) is list and IMMUTABLE.issuperset(map(type, chunk.data))
+
+    def __call__(self, chunk: Chunk, job: Job) -> Chunk:
+        return chunk if self.skips(chunk) else chunk.holding(list(map(detached, chunk.items())))
 
 
 class Filter(Call):

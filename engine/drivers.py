@@ -1,15 +1,19 @@
 """The two ways to drive a run: as a task on the caller's loop, or on a private loop's thread."""
 
 import asyncio
+import contextlib
 import os
 import queue
 import threading
+from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable
 
 import anyio
 
 from headrace.channels.chunk import Chunk
 from headrace.channels.failure import raisable
+from headrace.formats.errors import Error
 from headrace.runtime import Runtime
 from headrace.stages.chain import Chunks
 from headrace.workers.waiting import call_soon, in_thread
@@ -19,11 +23,35 @@ _QUIET_TURNS = 3
 _STOP_SECONDS = 1.0
 
 
-class OnCallersLoop:
+class Driver(ABC):
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._pid = runtime, os.getpid()
+
+    def close(self) -> None:
+        """From any thread. In a forked child it does nothing, since the run is the parent's."""
+        if os.getpid() != self._pid:
+            return
+        if threading.current_thread().name.startswith("headrace "):
+            # The garbage collector can call this on a thread of ours, which may hold a lock that we need.
+            threading.Thread(target=self._close, name="headrace close", daemon=True).start()
+        else:
+            self._close()
+
+    async def aclose(self) -> None:
+        with anyio.CancelScope(shield=True):
+            await in_thread(self._close)
+
+    @abstractmethod
+    def _close(self) -> None: ...
+
+
+class OnCallersLoop(Driver):
     """The stages have a task of their own, so any task may read or close, and no error cancels the caller."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self._loop, self._pid = runtime, asyncio.get_running_loop(), os.getpid()
+        super().__init__(runtime)
+        self._loop = asyncio.get_running_loop()
+        self._inline: deque[Callable[[], None]] = deque()
         self._scope = anyio.CancelScope()
         self._output: Chunks | None = None
         self._prepared = asyncio.Event()
@@ -33,16 +61,34 @@ class OnCallersLoop:
     async def _run(self) -> None:
         try:
             with self._scope:
-                await in_thread(lambda: self._runtime.prepare(inline=lambda work: work()))
+                await in_thread(lambda: self._runtime.prepare(inline=self._do_soon))
                 self._output = self._runtime.connect()
                 self._prepared.set()
                 await self._runtime.run(self._output)
         except Exception as error:
             self._error = error
+        except asyncio.CancelledError:  # Not ours, which the scope absorbs: the loop is shutting down.
+            self._error = Error("the run was cancelled, along with its event loop's other tasks")
+            self._close()
+            raise
         finally:
             self._prepared.set()
 
+    def _do_soon(self, work: Callable[[], None]) -> None:
+        """Inline work blocks the loop, so other tasks get a turn after each chunk of it."""
+        self._inline.append(work)
+        if len(self._inline) == 1:
+            self._loop.call_soon(self._do_next)
+
+    def _do_next(self) -> None:
+        work = self._inline.popleft()
+        if self._inline:
+            self._loop.call_soon(self._do_next)
+        work()
+
     async def started(self) -> None:
+        if asyncio.get_running_loop() is not self._loop:
+            raise Error("a run belongs to the event loop that it started on. Open the pipeline again")
         await self._prepared.wait()
         if self._error is not None:
             raise self._error
@@ -57,7 +103,7 @@ class OnCallersLoop:
         return chunk
 
     async def settle(self) -> None:
-        """Give the stages turns until they rest. The consumer may now block the loop: the executors have work."""
+        """Give the stages turns until they rest. The executors then have work, even if the loop blocks."""
         budget, quiet = self._runtime.budget, 0
         for _ in range(_MOST_TURNS):
             moves = budget.moves
@@ -68,31 +114,35 @@ class OnCallersLoop:
 
     def _stop(self) -> None:
         self._scope.cancel()
-        self._task.add_done_callback(lambda _: self._output and self._output.close())
+        if not self._task.done():
+            self._task.add_done_callback(lambda _: self._stop())
+        elif self._output is not None:
+            self._output.close()
 
     async def aclose(self) -> None:
-        self._stop()
-        with anyio.CancelScope(shield=True):
-            try:
-                await asyncio.wait([self._task], timeout=_STOP_SECONDS)
-            finally:
-                await in_thread(self._runtime.release)
+        try:
+            if asyncio.get_running_loop() is self._loop:
+                self._stop()
+                with anyio.CancelScope(shield=True):
+                    await asyncio.wait([self._task], timeout=_STOP_SECONDS)
+        finally:
+            await super().aclose()
 
-    def close(self) -> None:
-        if os.getpid() == self._pid:
-            if self._loop.is_closed() and self._output is not None:
-                self._output.close()
+    def _close(self) -> None:
+        if self._task.done() and not self._loop.is_running():
+            self._stop()
+        else:
             call_soon(self._loop, self._stop)
-            self._runtime.release()
+        self._runtime.release()
 
 
-class OnPrivateLoop:
-    """The loop's thread keeps one chunk waiting in the mail, so that taking it needs nothing of that thread."""
+class OnPrivateLoop(Driver):
+    """The loop's thread keeps one chunk waiting in the mail, so taking it needs nothing of that thread."""
 
     def __init__(self, runtime: Runtime) -> None:
         import uvloop
 
-        self._runtime, self._pid = runtime, os.getpid()
+        super().__init__(runtime)
         self._mail: queue.SimpleQueue[Chunk | Exception | Callable[[], None] | None] = queue.SimpleQueue()
         runtime.prepare(inline=self._mail.put)
         self._loop = uvloop.new_event_loop()
@@ -102,7 +152,7 @@ class OnPrivateLoop:
 
     def _serve(self) -> None:
         try:
-            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            with asyncio.Runner(debug=False, loop_factory=lambda: self._loop) as runner:
                 runner.run(self._run())
         except BaseException as error:
             self._mail.put(raisable(error))
@@ -138,14 +188,11 @@ class OnPrivateLoop:
         call_soon(self._loop, self._taken.set)
         return letter
 
-    def close(self) -> None:
-        if os.getpid() == self._pid:
-            call_soon(self._loop, self._stopping.set)
-            if self._thread is not threading.current_thread():
-                self._thread.join(_STOP_SECONDS)
-            self._runtime.release()
-            mail, self._mail = self._mail, queue.SimpleQueue()
-            while not mail.empty():
-                mail.get()
-            for box in (mail, self._mail):  # For a thread that is waiting, and for any that comes later.
-                box.put(None)
+    def _close(self) -> None:
+        call_soon(self._loop, self._stopping.set)
+        self._thread.join(_STOP_SECONDS)
+        self._runtime.release()
+        with contextlib.suppress(queue.Empty):
+            while True:
+                self._mail.get_nowait()
+        self._mail.put(None)  # For a thread that is waiting.

@@ -59,8 +59,10 @@ class Run:
         if self._driver is None:
             if self._closed:
                 raise Error("this run is closed. Open the pipeline again")
-            self._driver = kind(self._runtime)
-            weakref.finalize(self, self._driver.close)
+            driver = kind(self._runtime)
+            # It holds the pipeline's functions, which may hold us, so closing detaches it.
+            self._if_dropped = weakref.finalize(self, driver.close)
+            self._driver = driver
         if type(self._driver) is not kind:
             raise Error("a run is used either with `async with` and `async for`, or with `with` and `for`")
         return self._driver
@@ -70,16 +72,16 @@ class Run:
 
     def __next__(self) -> Any:
         with self._reading:
-            if not self._items:
+            if not self._items and not self._closed:
                 asked_at = time.perf_counter()
                 try:
-                    chunk = None if self._closed else self._drive(OnPrivateLoop).fetch()
+                    self._receive(self._drive(OnPrivateLoop).fetch(), asked_at)
                 except Exception as error:
-                    chunk, self._error = None, None if self._closed else error
-                if chunk is None or self._closed:
-                    self.close()
-                    raise self._error or StopIteration
-                self._receive(chunk, asked_at)
+                    self._fail(error)
+            if not self._items or self._closed:
+                self._items.clear()
+                self.close()
+                raise self._error or StopIteration
             return self._deliver()
 
     def __aiter__(self) -> Self:
@@ -88,24 +90,29 @@ class Run:
     async def __anext__(self) -> Any:
         async with self._reading_async:
             asked_at = time.perf_counter()
-            if not self._items:
+            if not self._items and not self._closed:
                 try:
-                    chunk = None if self._closed else await self._drive(OnCallersLoop).fetch()
+                    self._receive(await self._drive(OnCallersLoop).fetch(), asked_at)
                 except Exception as error:
-                    chunk, self._error = None, None if self._closed else error
-                if chunk is not None and not self._closed:
-                    self._receive(chunk, asked_at)
-                    self._turn_at = 0
-            if self._items and asked_at - self._turn_at > _TURN_SECONDS:
+                    self._fail(error)
+                self._turn_at = 0
+            if self._items and not self._closed and asked_at - self._turn_at > _TURN_SECONDS:
                 # The items are ours by now, so a cancellation here loses none.
                 await self._drive(OnCallersLoop).settle()
                 self._turn_at = time.perf_counter()
-            if not self._items:
-                await self.aclose()
-                raise self._error or StopAsyncIteration
-            return self._deliver()
+            with self._reading:
+                if self._items and not self._closed:
+                    return self._deliver()
+            await self.aclose()
+            raise self._error or StopAsyncIteration
 
-    def _receive(self, chunk: Chunk, asked_at: float) -> None:
+    def _fail(self, error: Exception) -> None:
+        if not self._closed:  # Else closing it is the likely cause, and no failure.
+            self._closed, self._error = True, error
+
+    def _receive(self, chunk: Chunk | None, asked_at: float) -> None:
+        if chunk is None:
+            return
         now = time.perf_counter()
         if self._chunk is not None:
             self._waiting += now - asked_at
@@ -126,17 +133,25 @@ class Run:
 
     def close(self) -> None:
         """Stop the work and free what it holds. Items that were delivered stay valid."""
-        self._closed, self._items = True, deque()
+        self._closed = True
         if self._driver is not None:
             self._driver.close()
+            self._if_dropped.detach()
+        self._drop_items()
 
     async def aclose(self) -> None:
         """`close`, without blocking the loop."""
-        if isinstance(self._driver, OnCallersLoop):
-            self._closed, self._items = True, deque()
+        self._closed = True
+        if self._driver is not None:
             await self._driver.aclose()
-        else:
-            self.close()
+            self._if_dropped.detach()
+        self._drop_items()
+
+    def _drop_items(self) -> None:
+        # Not from under a thread that is about to deliver one. It will find the run closed next time.
+        if self._reading.acquire(blocking=False):
+            self._items = deque()
+            self._reading.release()
 
     def state_dict(self) -> dict[str, Any]:
         """Where the run stands, counting what was delivered. Pass it to `open` as `state=` to go on."""
@@ -149,7 +164,7 @@ class Run:
         return summarise(self._started().plan.meters, self._waiting, self._working)
 
     def _started(self) -> Runtime:
-        if not hasattr(self._runtime, "cursor"):
+        if not self._runtime.prepared:
             raise Error("the run has not started. Enter it with `with` or `async with` first")
         return self._runtime
 

@@ -49,11 +49,13 @@ class Runtime:
         self._resources = ExitStack()
         self._lock = threading.Lock()
         self._released = False
+        self.prepared = False
+        self.cursor: tuple[int, ...] = ()
         self.tolerance = Tolerance(options.max_errors)
         self.transfers: Transfers | None = None
 
     def prepare(self, inline: Callable[[Callable[[], None]], None]) -> None:
-        """List the data, check the state and start the workers. `inline` runs work in the consumer's thread."""
+        """List the data, check the state and start the workers. `inline` hands work to the consumer."""
         recipe, options = self._recipe, self._options
         workers = usable_cpus() if options.workers is None else options.workers
         count = workers.workers if isinstance(workers, Pool) else workers
@@ -65,7 +67,6 @@ class Runtime:
                 self.transfers = Transfers(device, self._arena)
                 resources.callback(self.transfers.close)
             self.plan = compile_recipe(recipe, count, options.join, self.transfers)
-            self.cursor: tuple[int, ...] = ()
             if options.state is not None:
                 self.cursor = states.cursor_of(options.state, self.identity, self.plan.cursor_width)
 
@@ -88,7 +89,7 @@ class Runtime:
             with self._lock:
                 if self._released:
                     raise Error("the run was closed while it was starting")
-                self._resources = resources.pop_all()
+                self._resources, self.prepared = resources.pop_all(), True
 
     def _local(self, hop: Hop, inline: Callable[[Callable[[], None]], None]) -> Executor:
         width, timeout = hop.pace.width, self._options.timeout
@@ -114,7 +115,9 @@ class Runtime:
             options.on_error,
             self.tolerance,
         )
-        return self._shared.channel(plan.stages[-1].meter, Meter())
+        output = self._shared.channel(plan.stages[-1].meter, Meter())
+        self.budget.has_output = output.has_cargo
+        return output
 
     async def run(self, output: Chunks) -> None:
         try:

@@ -1,6 +1,7 @@
-"""How large chunks are, and how much data may be under way. Both follow from timings; neither shows in output."""
+"""How large chunks are, and how much data may be under way. Both are learnt; neither shows in output."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import anyio
@@ -49,6 +50,7 @@ class Budget:
         self._consumer_rows = _IDLE_CONSUMER_ROWS
         self._held = 0
         self._released: anyio.Event | None = None
+        self.has_output: Callable[[], bool] = bool  # True while the consumer has something to take.
         self.moves = 0  # Goes up whenever a chunk does anything.
         self.revise()
 
@@ -70,11 +72,14 @@ class Budget:
         self._wanted = min(wanted, self._memory_limit or wanted)
         self._ceiling = min(2 * wanted, self._memory_limit or 2 * wanted)
 
+    def allowance(self, width: int) -> int | None:
+        """The heaviest chunk that leaves half of any memory limit free when `width` workers have two each."""
+        return self._memory_limit and max(self._memory_limit // (4 * width), 1)
+
     def most_items(self, item_bytes: int, width: int) -> int:
-        """The largest chunk that lets every worker have one, under the memory limit."""
-        if self._memory_limit is None:
-            return _MOST_ROWS
-        return max(self._memory_limit // (2 * width * max(item_bytes, 1)), 1)
+        """The largest chunk that is expected to keep within its allowance."""
+        allowance = self.allowance(width)
+        return _MOST_ROWS if allowance is None else max(allowance // max(item_bytes, 1), 1)
 
     def consumed(self, rows: int, seconds: float) -> None:
         """A chunk need not be larger than the consumer gets through in a moment."""
@@ -87,9 +92,17 @@ class Budget:
     async def admit(self, blocked: Stopwatch) -> None:
         """Wait for room for one more chunk. There always is room when nothing is under way."""
         while self._held and self._held + self.rows * self.row_bytes > self._wanted:
-            self._released = self._released or anyio.Event()
-            with blocked:
-                await self._released.wait()
+            await self._next_release(blocked)
+
+    async def afford(self, extra: int, blocked: Stopwatch) -> None:
+        """Wait for room for `extra` bytes that were never admitted, unless the consumer has nothing."""
+        while extra > 0 and self._held + extra > self._ceiling and self.has_output():
+            await self._next_release(blocked)
+
+    async def _next_release(self, blocked: Stopwatch) -> None:
+        self._released = self._released or anyio.Event()
+        with blocked:
+            await self._released.wait()
 
     def hold(self, size: int) -> None:
         self._held += size

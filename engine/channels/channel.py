@@ -32,6 +32,9 @@ class Channel(Generic[T]):
         self._error: Exception | None = None
         self.capacity = capacity  # May be lowered for a while.
 
+    def has_cargo(self) -> bool:
+        return self._buffered > 0
+
     async def send(self, cargo: T) -> None:
         await self.room()
         self.put(cargo)

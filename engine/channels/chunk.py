@@ -97,14 +97,14 @@ def keys_of(rows: Rows) -> Keys:
 
 
 def bytes_per_item(data: Columns, count: int) -> int:
-    return _ITEM_OVERHEAD + _size(data) // max(count, 1)
+    return _ITEM_OVERHEAD + size_of(data) // max(count, 1)
 
 
-def _size(value: Any) -> int:
+def size_of(value: Any) -> int:
     if isinstance(value, list | tuple):
-        return 8 * len(value) if _SCALARS.issuperset(map(type, value)) else sum(map(_size, value))
+        return 8 * len(value) if _SCALARS.issuperset(map(type, value)) else sum(map(size_of, value))
     if isinstance(value, dict):
-        return sum(map(_size, value.values()))
+        return sum(map(size_of, value.values()))
     if isinstance(size := getattr(value, "nbytes", None), int):
         return size
     if hasattr(value, "getbands"):  # A Pillow image, whose pixels Python does not count.

@@ -108,6 +108,12 @@ class Arena:
             self._closed = True
             self._discard_returned()
             os.close(self.descriptor)
+            # Or a batch kept from each of many runs would use up the process's addresses.
+            self.region.shrink(self._end)
+
+    @property
+    def _end(self) -> int:
+        return self._blocks[-1].offset + self._blocks[-1].size if self._blocks else 0
 
     def _discard_returned(self) -> None:
         while True:
@@ -137,7 +143,7 @@ class Arena:
                     block.idle_since = None
 
     def _grow(self, size: int) -> Block:
-        offset = self._blocks[-1].offset + self._blocks[-1].size if self._blocks else 0
+        offset = self._end
         if offset + size > self.region.size:
             raise Error(f"cannot allocate {size:,} bytes: the run's buffers already span {offset:,}")
         self._blocks.append(Block(offset, size))
@@ -160,7 +166,7 @@ def _address_space() -> int:
 
 
 class Slab:
-    """The columns of a batch that several chunks fill between them. The first to ask for one sets its type."""
+    """The columns of a batch that several chunks fill. The first to ask for one sets its type."""
 
     def __init__(self, arena: Arena, rows: int) -> None:
         self.arena, self.rows = arena, rows
@@ -175,11 +181,12 @@ class Slab:
 
 
 class Slot(NamedTuple):
-    """A chunk's rows of a slab."""
+    """A chunk's rows of a slab, and the bytes that it may grow to."""
 
     slab: Slab
     start: int
     rows: int
+    allowance: int | None
 
     def place(self, path: Hashable | None, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         """These rows of the column at `path`. With no path, or if they do not fit, an array of their own."""

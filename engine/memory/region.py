@@ -46,8 +46,18 @@ class Region:
         if self.address == _MAP_FAILED:
             code = ctypes.get_errno()
             raise OSError(code, f"cannot map {self.size} bytes of shared memory: {os.strerror(code)}")
-        # Not at exit: a daemon thread may still be writing here.
-        weakref.finalize(self, _libc.munmap, self.address, self.size).atexit = False
+        self._unmap_later()
+
+    def _unmap_later(self) -> None:
+        self._unmap = weakref.finalize(self, _libc.munmap, self.address, self.size)
+        self._unmap.atexit = False  # A daemon thread may still be writing here.
+
+    def shrink(self, size: int) -> None:
+        """Unmap all but the first `size` bytes, a whole number of pages."""
+        self._unmap.detach()
+        spare, self.size = self.size - size, size
+        _libc.munmap(self.address + size, spare)
+        self._unmap_later()
 
     def offset_of(self, array: NDArray[Any]) -> int | None:
         offset = address_of(array) - self.address

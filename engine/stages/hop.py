@@ -1,12 +1,13 @@
 """A hop: steps that run in one trip to an executor. The reader, parser, transformer and pusher are hops."""
 
+from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
 import anyio
 
-from headrace.channels.budget import Pace, next_cut
+from headrace.channels.budget import Budget, Pace, next_cut
 from headrace.channels.channel import Channel
 from headrace.channels.chunk import Chunk
 from headrace.channels.failure import raisable
@@ -21,13 +22,15 @@ _CHECK_SECONDS = 0.1
 
 @dataclass
 class _Pending:
-    outcome: Future[Result] | Chunk
-    items: int
+    """A chunk, and its future once it is submitted."""
+
+    chunk: Chunk
     item_bytes: int
+    future: Future[Result] | None = None
 
     @property
     def weight(self) -> int:
-        return self.items * self.item_bytes
+        return len(self.chunk) * self.item_bytes
 
 
 class Hop(Stage):
@@ -39,64 +42,98 @@ class Hop(Stage):
         self.meter = Meter([Work(step.name) for step in steps], pace.width)
 
     async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
-        shared, executor = this.shared, this.shared.executors[self]
+        shared = this.shared
         futures: Channel[_Pending] = shared.channel(self.meter, Meter())
         if not self.pace.item_bytes:
             futures.capacity = 2 * self.pace.width  # Until we know what the results weigh.
-        pending = None
+        due: deque[_Pending] = deque()  # The oldest chunk, or what its job left undone, in pieces.
         try:
             async with helpers() as tasks:
-                tasks.start_soon(self._submit_all, inbox, futures, executor, this)
+                tasks.start_soon(self._submit_all, inbox, futures, this)
                 async for pending in futures:
-                    chunk = pending.outcome
-                    if isinstance(chunk, Future):
-                        chunk = self._account(await _result(chunk, executor), pending)
-                        shared.budget.revise()
+                    due.append(pending)
+                    del pending  # A name that outlived its chunk would keep a batch's buffer from reuse.
+                    while due:
+                        chunk = await self._collect(due, this)
                         futures.capacity = shared.capacity
-                    futures.release()
-                    if len(chunk):
-                        await outbox.send(chunk)
-                    del chunk
-                    pending = None
+                        futures.release()
+                        if len(chunk):
+                            await outbox.send(chunk)
+                        del chunk
+                        if due:
+                            await shared.budget.afford(self.pace.item_bytes, self.meter.blocked)
+                            self._resubmit(due, this)
         finally:
-            for unwanted in [pending, *futures.close()]:
-                if unwanted is not None and isinstance(unwanted.outcome, Future):
-                    unwanted.outcome.cancel()
+            for unwanted in [*due, *futures.close()]:
+                if unwanted.future is not None:
+                    unwanted.future.cancel()
 
-    async def _submit_all(
-        self, inbox: Chunks, futures: Channel[_Pending], executor: Executor, this: Pass
-    ) -> None:
-        budget, pace, done = this.shared.budget, self.pace, 0
+    async def _submit_all(self, inbox: Chunks, futures: Channel[_Pending], this: Pass) -> None:
+        shared, done = this.shared, 0
         slab: Slab | None = None
         try:
             async for chunk in inbox:
                 inbox.release()
-                if all(step.skips(chunk) for step in self.steps):
-                    await futures.send(_Pending(chunk, len(chunk), chunk.item_bytes))
-                    continue
-                while len(chunk):
-                    await futures.room()
-                    # The lister's cut stands, unless it is far off for this hop.
-                    wanted = min(2 * pace.items, budget.most_items(pace.item_bytes, pace.width))
-                    count = min(len(chunk), next_cut(done, wanted if pace.item_bytes else 1, self._fills))
-                    start = done % self._fills
-                    if slab is None:
-                        slab = Slab(this.shared.arena, max(self._fills, count))
-                    future = executor.submit(chunk[:count], Slot(slab, start, count))
-                    futures.put(_Pending(future, count, max(chunk.item_bytes, pace.item_bytes)))
-                    chunk, done = chunk[count:], done + count
-                    if start + count >= self._fills:
-                        slab = None
+                if self._skips(chunk):
+                    await futures.send(_Pending(chunk, chunk.item_bytes))
+                else:
+                    while len(chunk):
+                        await futures.room()
+                        count = min(len(chunk), next_cut(done, self._most_items(shared.budget), self._fills))
+                        extra = count * (self.pace.item_bytes - chunk.item_bytes)
+                        await shared.budget.afford(extra, self.meter.blocked)
+                        start = done % self._fills
+                        slab = slab or Slab(shared.arena, max(self._fills, count))
+                        futures.put(self._submit(chunk[:count], slab, start, this))
+                        chunk, done = chunk[count:], done + count
+                        if start + count >= self._fills:
+                            slab = None
+                del chunk
             futures.finish()
         except Exception as error:
             futures.finish(raisable(error))
 
-    def _account(self, result: Result, pending: _Pending) -> Chunk:
+    def _skips(self, chunk: Chunk) -> bool:
+        return all(step.skips(chunk) for step in self.steps)
+
+    def _most_items(self, budget: Budget) -> int:
+        """The lister's cut stands, unless it is far off for this hop."""
+        pace = self.pace
+        return min(2 * pace.items, budget.most_items(pace.item_bytes, pace.width)) if pace.item_bytes else 1
+
+    def _submit(self, chunk: Chunk, slab: Slab, start: int, this: Pass) -> _Pending:
+        slot = Slot(slab, start, len(chunk), this.shared.budget.allowance(self.pace.width))
+        future = this.shared.executors[self].submit(chunk, slot)
+        if slot.allowance is None:  # It will not be cut, so its data can go as soon as the job is done.
+            chunk = Chunk(chunk.rows, chunk.cursors)
+        return _Pending(chunk, max(chunk.item_bytes, self.pace.item_bytes), future)
+
+    async def _collect(self, due: deque[_Pending], this: Pass) -> Chunk:
+        """Take the first of `due`, when it is done. Rows that its job left undone take its place."""
+        pending, budget = due[0], this.shared.budget
+        if pending.future is None:
+            return due.popleft().chunk
+        result = await _result(pending.future, this.shared.executors[self])
+        due.popleft()
         for work, (items, seconds) in zip(self.meter.works, result.work, strict=True):
             work.add(items, seconds)
-        self.pace.observe(pending.items, sum(seconds for _, seconds in result.work), result.item_bytes)
+        self.pace.observe(result.taken, sum(seconds for _, seconds in result.work), result.item_bytes)
+        if result.taken < len(pending.chunk):
+            self.pace.items = min(self.pace.items, result.taken)
+            due.appendleft(_Pending(pending.chunk[result.taken :], pending.item_bytes))
+        budget.revise()
         result.chunk.item_bytes = max(result.item_bytes, pending.item_bytes)
         return result.chunk
+
+    def _resubmit(self, due: deque[_Pending], this: Pass) -> None:
+        """Give each worker a piece of the rows that were left undone."""
+        count = self._most_items(this.shared.budget)
+        for index in range(self.pace.width):
+            if index < len(due) and due[index].future is None:
+                piece, rest = due[index].chunk[:count], due[index].chunk[count:]
+                due[index] = self._submit(piece, Slab(this.shared.arena, len(piece)), 0, this)
+                if len(rest):
+                    due.insert(index + 1, _Pending(rest, rest.item_bytes))
 
 
 async def _result(future: Future[Result], executor: Executor) -> Result:

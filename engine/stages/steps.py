@@ -11,7 +11,7 @@ import anyio
 import anyio.lowlevel
 
 from headrace.batch import Rows
-from headrace.channels.chunk import IMMUTABLE, Chunk, keys_of
+from headrace.channels.chunk import IMMUTABLE, Chunk, keys_of, size_of
 from headrace.channels.failure import Failure
 from headrace.formats.columns import Columns, leaves, to_samples
 from headrace.transforms.fields import AllocateColumn
@@ -38,6 +38,8 @@ class ColumnStep(Step):
         if chunk.members is not None:
             batches = zip(chunk.data, chunk.members, strict=True)
             return chunk.holding([self._apply_to_batch(*batch, allocate) for batch in batches])
+        if job.allowance is not None and chunk.data is None and not self.light:
+            return self._read_within(job.allowance, chunk, job)
         if not chunk.failed and not job.row_by_row:
             try:
                 return replace(chunk, data=self._apply(chunk, allocate), packed=False)
@@ -45,6 +47,14 @@ class ColumnStep(Step):
                 if len(chunk) == 1:
                     return chunk.holding([Failure(error, self.name)])
         return chunk.holding(self._halve(chunk, 0, job))
+
+    def _read_within(self, room: int, chunk: Chunk, job: Job) -> Chunk:
+        """Ids say nothing of what their records weigh, so take one at a time."""
+        items: list[Any] = []
+        while len(items) < len(chunk) and room >= 0:
+            items += self._halve(chunk[len(items) : len(items) + 1], len(items), job)
+            room -= size_of(items[-1])
+        return _cut(chunk, len(items), job).holding(items)
 
     def _apply(self, chunk: Chunk, allocate: AllocateColumn | None) -> Columns:
         columns = self.apply(chunk.data, chunk.rows, allocate)
@@ -101,7 +111,7 @@ class Call(Step):
     def __call__(self, chunk: Chunk, job: Job) -> Chunk:
         inputs = self.inputs(chunk)
         if not job.owns_globals:
-            return self.assemble(chunk, inputs, self._call_each(chunk, inputs, job, seeded=False))
+            return self._finish(chunk, inputs, self._call_each(chunk, inputs, job, seeded=False), job)
         with SavedGlobals() as saved:
             # Seeding costs more than a small function does. So go without, and go back if the function
             # turns out to draw; but only where it cannot have changed its input.
@@ -110,14 +120,17 @@ class Call(Step):
             if not seeded and saved.have_moved():
                 self._draws = True
                 results = self._call_each(chunk, inputs, job, seeded=True)
-        return self.assemble(chunk, inputs, results)
+        return self._finish(chunk, inputs, results, job)
+
+    def _finish(self, chunk: Chunk, inputs: list[Any], results: list[Any], job: Job) -> Chunk:
+        return self.assemble(_cut(chunk, len(results), job), inputs[: len(results)], results)
 
     def _keys(self, chunk: Chunk) -> list[int]:
         keys: list[int] = derive(keys_of(chunk.rows), self._salt).tolist()
         return keys
 
     def _call_each(self, chunk: Chunk, inputs: list[Any], job: Job, seeded: bool) -> list[Any]:
-        fn, keep, progress = self._fn, self.keep, job.progress
+        fn, keep, progress, room = self._fn, self.keep, job.progress, job.allowance
         keys = self._keys(chunk) if seeded or self._rng else []
         reseed = reseeder() if self._rng else None
         results = list(inputs)
@@ -134,12 +147,14 @@ class Call(Step):
                 results[row] = keep(fn(item, reseed(keys[row])) if reseed else fn(item))
             except Exception as error:
                 results[row] = Failure(error, self.name, fatal=chunk.members is not None)
+            if room is not None and (room := room - size_of(results[row])) < 0:
+                return results[: row + 1]
         return results
 
     async def on_loop(self, chunk: Chunk, job: Job, timeout: float | None) -> Chunk:
         inputs = self.inputs(chunk)
         keys, reseed = (self._keys(chunk), reseeder()) if self._rng else ([], None)
-        results, last_turn = list(inputs), time.perf_counter()
+        results, room, last_turn = list(inputs), job.allowance, time.perf_counter()
         for row, item in enumerate(inputs):
             if type(item) is Failure:
                 continue
@@ -148,10 +163,21 @@ class Call(Step):
                 results[row] = self.keep(await _settled(result, timeout))
             except Exception as error:
                 results[row] = Failure(error, self.name, fatal=chunk.members is not None)
+            if room is not None and (room := room - size_of(results[row])) < 0:
+                del results[row + 1 :]
+                break
             if time.perf_counter() - last_turn > _TURN_SECONDS:
                 await anyio.lowlevel.checkpoint()
                 last_turn = time.perf_counter()
-        return self.assemble(chunk, inputs, results)
+        return self._finish(chunk, inputs, results, job)
+
+
+def _cut(chunk: Chunk, done: int, job: Job) -> Chunk:
+    """The rows that a step has done. The job is told if it left any."""
+    if done == len(chunk):
+        return chunk
+    job.cut = done
+    return chunk[:done]
 
 
 async def _settled(result: Any, timeout: float | None) -> Any:

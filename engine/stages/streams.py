@@ -12,7 +12,7 @@ import numpy as np
 
 from headrace.batch import Batch, rows_of
 from headrace.channels.budget import Pace
-from headrace.channels.chunk import Chunk, bytes_per_item, new_rows
+from headrace.channels.chunk import Chunk, bytes_per_item, new_rows, size_of
 from headrace.channels.failure import raisable
 from headrace.channels.stats import Stopwatch
 from headrace.stages.chain import Chunks, Pass, Stage, helpers
@@ -26,9 +26,11 @@ _TURN_ITEMS = 1024  # An iterator that never waits still gives the loop a turn t
 class Feed:
     """Gathers a stream's items while the stage is busy. A slow stream's come one by one, with no delay."""
 
-    def __init__(self, skip: int) -> None:
+    def __init__(self, skip: int, allowance: int | None = None) -> None:
+        """It gathers no more once it holds `allowance` bytes."""
         self.reading = Stopwatch()
         self._skip, self._wanted = skip, 1
+        self._allowance, self._weight = allowance, 0
         self._loop = asyncio.get_running_loop()
         self._items: deque[Any] = deque()
         self._arrived, self._room, self._room_for_thread = asyncio.Event(), asyncio.Event(), threading.Event()
@@ -47,16 +49,24 @@ class Feed:
             await self._arrived.wait()
         self._hungry = False
         items = [self._items.popleft() for _ in range(min(wanted, len(self._items)))]
+        if not self._items:
+            self._weight = 0
         self._room.set()
         self._room_for_thread.set()
         if not items and self._error is not None:
             raise self._error
         return items
 
+    def _is_full(self) -> bool:
+        heavy = self._allowance is not None and self._weight > self._allowance
+        return len(self._items) >= (1 if heavy else self._wanted)
+
     def _add(self, item: Any) -> None:
         if self._skip:
             self._skip -= 1
             return
+        if self._allowance is not None:
+            self._weight += size_of(item)
         self._items.append(item)
         if self._hungry:
             self._hungry = False
@@ -68,7 +78,7 @@ class Feed:
             stream = open_stream() if asynchronous else await self._fill_on_thread(open_stream)
             if stream is not None:
                 await self._fill_on_loop(stream)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self._error = raisable(error)
         except asyncio.CancelledError as error:
             self._error = raisable(error)  # Seen only if the stream cancelled itself.
@@ -88,7 +98,7 @@ class Feed:
                         return
                 if (count := count + 1) % _TURN_ITEMS == 0:
                     await asyncio.sleep(0)
-                while len(self._items) >= self._wanted:
+                while self._is_full():
                     self._room.clear()
                     await self._room.wait()
         finally:
@@ -105,7 +115,10 @@ class Feed:
             try:
                 with self.reading:
                     stream = open_stream()
-                outcome.append(stream if hasattr(stream, "__aiter__") else self._read_blocking(stream))
+                if not hasattr(stream, "__aiter__"):
+                    self._read_blocking(stream)
+                    stream = None
+                outcome.append(stream)
             except BaseException as error:
                 outcome.append(raisable(error))
             call_soon(self._loop, finished.set)
@@ -129,12 +142,13 @@ class Feed:
         iterator, end = iter(stream), object()
         while not self._stopped:
             with self.reading:
-                while len(self._items) < self._wanted and not self._stopped:
+                while not self._is_full() and not self._stopped:
                     if (item := next(iterator, end)) is end:
                         return
                     self._add(item)
+                    del item
             self._room_for_thread.clear()
-            if len(self._items) >= self._wanted and not self._stopped:
+            if self._is_full() and not self._stopped:
                 self._room_for_thread.wait()
 
 
@@ -162,7 +176,7 @@ class StreamLister(Stage):
 
     async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
         budget, work, position = this.shared.budget, self.meter.works[0], this.count
-        feed, earlier = Feed(skip=this.replayed), work.seconds
+        feed, earlier = Feed(this.replayed, budget.allowance(2)), work.seconds
         asynchronous = hasattr(self._source, "__aiter__") or inspect.isasyncgenfunction(self._source)
         await budget.admit(self.meter.blocked)
         async with helpers() as tasks:
@@ -175,5 +189,6 @@ class StreamLister(Stage):
                 position += len(items)
                 work.items, work.seconds = work.items + len(items), earlier + feed.reading.seconds
                 await outbox.send(chunk)
+                del items, chunk
                 await budget.admit(self.meter.blocked)
         this.listed.set()

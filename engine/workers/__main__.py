@@ -16,7 +16,7 @@ from headrace.formats.errors import Error
 from headrace.memory.region import Bytes, Region
 from headrace.workers import wire
 from headrace.workers.backlog import give_way
-from headrace.workers.job import Job, run_steps
+from headrace.workers.job import Job, Stopped, name_of, run_steps
 
 _PR_SET_PDEATHSIG = 1
 
@@ -31,7 +31,7 @@ class Worker:
             request, *arguments = self._supervisor.recv()
             try:
                 reply = "done", getattr(self, request)(*arguments)
-            except Exception as error:
+            except (Exception, Stopped) as error:
                 reply = "failed", Failure(error, request)
             sys.stdout.flush()
             self._supervisor.send(reply)
@@ -52,7 +52,7 @@ class Worker:
         del self._programs[number]
 
     def run(
-        self, number: int, hop: int, packed: tuple[bytes, wire.Spans], slab_rows: int, retry: dict[str, Any]
+        self, number: int, hop: int, packed: tuple[bytes, wire.Spans], terms: dict[str, Any]
     ) -> tuple[bytes, wire.Spans]:
         hops, region = self._programs[number]
 
@@ -64,23 +64,26 @@ class Worker:
 
         # Copied, so that a function which changes its input and then dies leaves it whole for the next try.
         chunk = wire.unpack(*packed, lambda offset, size: region.view(offset, size).copy())
-        result = run_steps(
-            hops[hop], chunk, Job(place, slab_rows, self._progress, owns_globals=True, **retry)
-        )
+        job = Job(place, progress=self._progress, owns_globals=True, owns_input=True, **terms)
+        result = run_steps(hops[hop], chunk, job)
         try:
             return wire.pack(result, region, allocate, reply=True)
         except Exception as error:
             raise Error(
-                f"what {hops[hop][-1].name} returned cannot leave a worker process: {describe(error)}. "
+                f"what {name_of(hops[hop])} returned cannot leave a worker process: {describe(error)}. "
                 "Return something that pickles, or pass on='thread'."
             ) from error
 
     def _ask(self, *request: Any) -> Any:
         self._supervisor.send(request)
-        return self._supervisor.recv()
+        if (answer := self._supervisor.recv()) is None:  # Refused. The supervisor knows why.
+            raise Stopped
+        return answer
 
 
-def main(socket: int, status: int) -> None:
+def main(socket: int, status: int, stderr: int) -> None:
+    os.dup2(stderr, 2)
+    os.close(stderr)
     if sys.platform == "linux":
         # Even if stuck in a call. It fires when the thread that started us ends, which is our supervisor.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""Chunks that wait for a thread or a worker. Hops take turns, so that runs which share a pool share it fairly."""
+"""Chunks that wait for a thread or a worker. Hops take turns, so that runs share a pool fairly."""
 
 import contextlib
 import os
@@ -57,7 +57,7 @@ class Backlog(Generic[H]):
         return ticket.future
 
     def serve(self, work: Callable[[H, Chunk, Slot], Result], called_away: Callable[[], bool] = bool) -> None:
-        """Wait for one ticket and fulfil it, unless the backlog closes or `called_away` becomes true first."""
+        """Wait for one ticket and fulfil it, unless the backlog closes or we are `called_away` first."""
         with self._changed:
             while (lane := next((lane for lane in self._lanes if lane.vacancies), None)) is None:
                 if self.closed or called_away():

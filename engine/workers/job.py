@@ -5,13 +5,13 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, MutableSequence, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.channels.chunk import Chunk, bytes_per_item
+from headrace.channels.chunk import IMMUTABLE, Chunk, bytes_per_item
 from headrace.channels.failure import Failure
 from headrace.formats.errors import Error
 from headrace.memory.arena import SMALL_BYTES, Slot
@@ -32,13 +32,19 @@ class Job:
 
     place: Callable[[Hashable | None, tuple[int, ...], np.dtype[Any]], NDArray[Any]]
     slab_rows: int
+    allowance: int | None
+    """A step may stop short once it has made more bytes than this. It then sets `cut`."""
     progress: MutableSequence[int] = field(default_factory=lambda: [0, NO_ROW, 0, 0])
     owns_globals: bool = False
     """Nothing else uses the global random generators meanwhile, so they can be seeded."""
+    owns_input: bool = False
+    """The chunk is a copy, so changing it in place spoils no second try."""
     row_by_row: bool = False
     """A worker died on this chunk, so every step shows which row it is at."""
     condemned: Mapping[tuple[int, int], str] = field(default_factory=dict)
     """Why each of these pairs of step and row is not to be tried again."""
+    cut: int | None = None
+    """The first of its rows that a step left undone."""
     _placed: dict[Hashable, NDArray[Any]] = field(default_factory=dict)
 
     def allocate(self, path: Hashable | None, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -74,11 +80,18 @@ class Step(ABC):
         return False
 
 
+def name_of(steps: Sequence[Step]) -> str:
+    """What an error calls a hop: the steps that the user would know it by."""
+    return ", ".join(step.name for step in steps if not step.light) or steps[-1].name
+
+
 class Result(NamedTuple):
     chunk: Chunk
     work: list[tuple[int, float]]
     """The items that each step took, and its seconds."""
     item_bytes: int
+    taken: int
+    """How many of the submitted rows this accounts for. The rest must be submitted again."""
 
 
 class Executor(Protocol):
@@ -93,19 +106,32 @@ class Executor(Protocol):
 
 
 def run_steps(steps: Sequence[Step], chunk: Chunk, job: Job) -> Result:
-    work = []
+    work, taken, cursors = [], len(chunk), chunk.cursors
+    # Rows that a later step leaves undone go through the earlier ones again, so their input must be intact.
+    repeatable = job.allowance is not None and (job.owns_input or _is_immutable(chunk))
+    # Numbered, so that a cut can be traced back through a filter.
+    chunk = replace(chunk, cursors=np.arange(len(chunk))[:, None])
     for index, step in enumerate(steps):
         job.progress[ROW], job.progress[STEP] = NO_ROW, index
         for (at, row), reason in job.condemned.items():
-            if at == index:
+            if at == index and row < len(chunk):
                 items = list(chunk.items())
                 items[row] = Failure(Error(reason), step.name, fatal=chunk.members is not None)
                 chunk = chunk.holding(items)
-        count, started = len(chunk), time.perf_counter()
-        chunk = step(chunk, job) if count else chunk
-        work.append((count, time.perf_counter() - started))
+        numbers, started = chunk.cursors[:, 0], time.perf_counter()
+        chunk = step(chunk, job) if len(chunk) else chunk
+        work.append((job.cut or len(numbers), time.perf_counter() - started))
+        if job.cut is not None:
+            taken, job.cut = int(numbers[job.cut]), None
+        if not repeatable:
+            job.allowance = None
     job.progress[ROW] = NO_ROW
-    return Result(chunk, work, bytes_per_item(chunk.data, len(chunk)))
+    chunk.cursors = cursors[chunk.cursors[:, 0]]
+    return Result(chunk, work, bytes_per_item(chunk.data, len(chunk)), taken)
+
+
+def _is_immutable(chunk: Chunk) -> bool:
+    return IMMUTABLE.issuperset(map(type, chunk.items()))
 
 
 class Watch:
@@ -116,8 +142,10 @@ class Watch:
         self._seen: tuple[int, ...] = ()
         self._since = 0.0
 
-    def overrun(self) -> bool:
+    def overrun(self, *, frozen: bool = False) -> bool:
+        """Time between calls counts only if the job's process is `frozen`."""
         now, seen = time.monotonic(), tuple(self._progress)
         if seen != self._seen:
             self._seen, self._since = seen, now
-        return self._timeout is not None and seen[ROW] != NO_ROW and now - self._since > self._timeout
+        timed = frozen or seen[ROW] != NO_ROW
+        return timed and self._timeout is not None and now - self._since > self._timeout

@@ -31,7 +31,7 @@ class Inline:
         def work() -> None:
             if future.set_running_or_notify_cancel():
                 try:
-                    job = Job(slot.place, slot.slab.rows, owns_globals=True)
+                    job = Job(slot.place, slot.slab.rows, slot.allowance, owns_globals=True)
                     future.set_result(run_steps(self._steps, chunk, job))
                 except BaseException as error:
                     future.set_exception(raisable(error))
@@ -67,11 +67,12 @@ class OnLoop:
     async def _work(self, chunk: Chunk, slot: Slot, future: Future[Result]) -> None:
         try:
             async with self._vacancies:
-                started = time.perf_counter()
-                done = await self._step.on_loop(chunk, Job(slot.place, slot.slab.rows), self._timeout)
-            work = [(len(chunk), time.perf_counter() - started)]
-            future.set_result(Result(done, work, bytes_per_item(done.data, len(done))))
-        except (Exception, asyncio.CancelledError) as error:
+                job, started = Job(slot.place, slot.slab.rows, slot.allowance), time.perf_counter()
+                done = await self._step.on_loop(chunk, job, self._timeout)
+            taken = job.cut or len(chunk)
+            work = [(taken, time.perf_counter() - started)]
+            future.set_result(Result(done, work, bytes_per_item(done.data, len(done)), taken))
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
             if not future.done():
                 future.set_exception(raisable(error))
 
@@ -115,7 +116,9 @@ class Threads:
     def _serve(self, progress: list[int]) -> None:
         def work(_: None, chunk: Chunk, slot: Slot) -> Result:
             with self._setting():
-                return run_steps(self._steps, chunk, Job(slot.place, slot.slab.rows, progress))
+                return run_steps(
+                    self._steps, chunk, Job(slot.place, slot.slab.rows, slot.allowance, progress)
+                )
 
         give_way()
         while not self._backlog.closed:
@@ -126,8 +129,9 @@ class Threads:
             if watch.overrun():
                 stack = traceback.format_stack(sys._current_frames().get(thread.ident or 0))
                 raise Error(
-                    f"{self._steps[progress[STEP]].name} ran past its timeout of {self._timeout} s on a thread, "
-                    f"which cannot be stopped. Use on='process' to have it retried. It was at:\n{stack[-1]}"
+                    f"{self._steps[progress[STEP]].name} ran past its timeout of {self._timeout} s "
+                    "on a thread, which cannot be stopped. Use on='process' to have it retried. "
+                    f"It was at:\n{stack[-1]}"
                 )
 
     def close(self) -> None:

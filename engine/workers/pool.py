@@ -1,5 +1,6 @@
-"""The process pool. Each worker has a supervising thread, which feeds it and replaces it, so the loop need not."""
+"""The process pool. A thread supervises each worker, feeding and replacing it, so the loop need not."""
 
+import contextlib
 import itertools
 import logging
 import os
@@ -19,7 +20,7 @@ from headrace.memory.arena import Arena, Slot
 from headrace.workers import wire
 from headrace.workers.backlog import Backlog, Lane
 from headrace.workers.cpus import usable_cpus
-from headrace.workers.job import NO_ROW, Result, Step
+from headrace.workers.job import NO_ROW, Result, Step, name_of
 from headrace.workers.process import Lost, Process
 
 _LIVES = 3
@@ -83,7 +84,7 @@ class Program:
         try:
             self._descriptor, spans = wire.write_program(hops)
         except Exception as error:
-            names = ", ".join(step.name for hop in hops for step in hop if not step.light)
+            names = ", ".join(map(name_of, hops))
             raise Error(
                 f"{names} cannot be sent to a worker process: {describe(error)}. "
                 "Open such handles when they are first used, or pass on='thread'."
@@ -140,10 +141,8 @@ class _Supervisor(threading.Thread):
         self.start()
 
     def run(self) -> None:
-        try:
+        with contextlib.suppress(OSError):  # The first chunk tries again, and has someone to tell.
             self.process = Process()
-        except OSError:
-            pass  # The first chunk tries again, and has someone to tell.
         try:
             while not self._backlog.closed:
                 self._backlog.serve(self._work, lambda: any(program.closed for program in self._loaded))
@@ -216,16 +215,17 @@ class _Supervisor(threading.Thread):
             packed = wire.pack(chunk, arena.region, allocate)
         except Exception as error:
             raise Error(
-                f"a sample for {program.hops[hop.index][0].name} cannot be sent to a worker process: "
+                f"a sample for {name_of(program.hops[hop.index])} cannot be sent to a worker process: "
                 f"{describe(error)}. Pass on='thread'."
             ) from error
-        reply = process.call(
-            ("run", program.number, hop.index, packed, slot.slab.rows, retry),
+        terms = {"slab_rows": slot.slab.rows, "allowance": slot.allowance, **retry}
+        payload, spans = process.call(
+            ("run", program.number, hop.index, packed, terms),
             abandoned=lambda: self._backlog.closed or program.abandoned(),
             answer=answer,
             timeout=program.timeout,
         )
-        result: Result = wire.unpack(*reply, arena.view)
+        result: Result = wire.unpack(payload, spans, arena.view)
         return result
 
     def _ready_for(self, program: Program) -> Process:
@@ -240,8 +240,14 @@ class _Supervisor(threading.Thread):
                 self.process.call(
                     program.request,
                     descriptors=descriptors,
+                    timeout=program.timeout,
                     abandoned=lambda: self._backlog.closed or program.abandoned(),
                 )
+            except Lost as lost:
+                if lost.status < 0:  # A signal may have been bad luck, but an exit would only happen again.
+                    raise
+                self._dismiss()
+                raise Error(f"a worker process could not start. It {lost}") from None
             finally:
                 for descriptor in descriptors:
                     os.close(descriptor)

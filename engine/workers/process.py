@@ -3,12 +3,14 @@
 import contextlib
 import os
 import signal
+import socket
+import struct
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable
-from multiprocessing.connection import Pipe
+from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 from typing import Any
 
@@ -18,6 +20,7 @@ from headrace.workers.job import NO_ROW, ROW, STEP, Watch
 
 _PROGRESS_BYTES = 32
 _POLL_SECONDS = 0.05
+_STALL = struct.pack("ll", 10, 0)  # A worker that is still for 10 s in the middle of a message is lost.
 # There is already a worker for each core, so a library's own threads would only get in the way.
 _ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
 
@@ -25,9 +28,9 @@ _ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OP
 class Lost(Exception):
     """The worker died, or had to be killed. The message says how, and `at` is its step and row."""
 
-    def __init__(self, message: str, at: tuple[int, int]) -> None:
+    def __init__(self, message: str, at: tuple[int, int], status: int) -> None:
         super().__init__(message)
-        self.at = at
+        self.at, self.status = at, status
 
 
 class Process:
@@ -37,21 +40,27 @@ class Process:
             resources.callback(os.close, self._status)
             os.write(self._status, bytes(_PROGRESS_BYTES))
             self._progress = Region(self._status).view(0, _PROGRESS_BYTES).data.cast("q")
-            self._connection, theirs = Pipe()
-            resources.enter_context(self._connection)
-            with theirs:
-                descriptors = theirs.fileno(), self._status
+            ours, theirs = socket.socketpair()
+            for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
+                ours.setsockopt(socket.SOL_SOCKET, option, _STALL)
+            for end in (ours, theirs):
+                end.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
+            self._connection = resources.enter_context(Connection(ours.detach()))
+            with theirs, open(os.dup(2), "wb", buffering=0) as stderr:
+                descriptors = theirs.fileno(), self._status, stderr.fileno()
                 # Not multiprocessing, which would import the script again. In a group of its own, the worker
                 # gets no Ctrl-C, and its children can be ended with it.
                 self._process = subprocess.Popen(
                     [sys.executable, "-P", "-m", "headrace.workers", *map(str, descriptors)],
                     stdin=subprocess.DEVNULL,
+                    stderr=self._status,  # Until it has started, so that we can say why it could not.
                     pass_fds=descriptors,
                     process_group=0,
                     env=dict.fromkeys(_ONE_THREAD, "1") | os.environ | {"PYTHONPATH": _python_path()},
                 )
             self._resources = resources.pop_all()
         self._reaping = threading.Lock()
+        self._killed = False
 
     def call(
         self,
@@ -66,13 +75,14 @@ class Process:
         self._progress[ROW] = NO_ROW
         watch = Watch(self._progress, timeout)
         message: Any = request
+        refusal: Exception | None = None
         while True:
             try:
                 self._connection.send(message)
                 for descriptor in descriptors:
                     send_handle(self._connection, descriptor, self._process.pid)
                 while not self._connection.poll(_POLL_SECONDS):
-                    if watch.overrun():
+                    if watch.overrun(frozen=self._is_frozen()):
                         os.kill(self._process.pid, signal.SIGUSR1)
                         time.sleep(_POLL_SECONDS)  # For it to dump its stack.
                         raise self._lost(f"ran past the timeout of {timeout} s")
@@ -84,12 +94,20 @@ class Process:
             if kind == "done":
                 return content[0]
             if kind == "failed":
-                raise raisable(content[0].error)
+                raise refusal or raisable(content[0].error)
             try:
                 message, descriptors = answer(kind, *content), ()
-            except BaseException:
-                self.kill()  # It would wait for ever.
-                raise
+            except Exception as error:  # Such as a closed run's arena. The worker may serve other runs yet.
+                message, descriptors, refusal = None, (), error
+
+    def _is_frozen(self) -> bool:
+        """True from SIGSTOP until SIGCONT."""
+        if sys.platform == "linux":
+            with contextlib.suppress(ChildProcessError):
+                return (
+                    os.waitid(os.P_PID, self._process.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
+                )
+        return False
 
     def _has_exited(self) -> bool:
         with self._reaping:
@@ -104,12 +122,13 @@ class Process:
         code = self._process.returncode
         how = how or (f"exited with status {code}" if code >= 0 else f"died of {signal.Signals(-code).name}")
         stack = os.pread(self._status, 1 << 16, _PROGRESS_BYTES).decode(errors="replace")
-        return Lost(f"{how}\n{stack}".rstrip(), at)
+        return Lost(f"{how}\n{stack}".rstrip(), at, code)
 
     def kill(self) -> None:
         """From any thread."""
         with self._reaping:
-            if self._process.returncode is None:
+            if not self._killed:  # Even if it has exited, its children may not have.
+                self._killed = True
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(self._process.pid, signal.SIGKILL)
                 self._process.kill()

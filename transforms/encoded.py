@@ -32,7 +32,8 @@ class EncodedPixels:
         self._whole = {}
         for row, (file, (height, width, _)) in enumerate(zip(files, headers.tolist(), strict=True)):
             # A region's decoder stops at its last line, and would never notice a cut below it.
-            if height > 0 and file.endswith(b"\xff\xd9") and not (apply_exif and codecs.is_turned(file)):
+            complete = height > 0 and file.endswith(codecs.END_OF_JPEG)
+            if complete and not (apply_exif and codecs.is_turned(file)):
                 codecs.check_pixel_limit(height, width)
             else:
                 self._whole[row] = codecs.decode(file, mode, apply_exif)

@@ -39,7 +39,7 @@ def functions() -> Ints | None:
 
 def locate(files: list[bytes]) -> Ints:
     """The address and length of each file's bytes."""
-    starts = np.frombuffer((ctypes.c_char_p * len(files))(*files), np.int64)
+    starts = np.frombuffer(memoryview((ctypes.c_char_p * len(files))(*files)), np.int64)
     return np.stack([starts, np.array([len(file) for file in files])], axis=1)
 
 

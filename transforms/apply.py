@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from headrace.transforms.fields import Fields
-from headrace.transforms.transform import as_columns, is_batch, with_fields
+from headrace.transforms.transform import as_columns, check_field, with_fields
 
 
 @dataclass(frozen=True)
@@ -23,13 +23,16 @@ class Apply:
     field: Hashable = declare(default="image", kw_only=True)
 
     def __post_init__(self) -> None:
+        check_field(self.field)
         if not callable(self.fn):
             raise ValueError(f"fn must be callable, not {self.fn!r}")
 
     def __call__(self, sample: Any, rng: np.random.Generator | None = None) -> Any:
+        if isinstance(sample, list):  # One value, which Fields would take for several samples.
+            return self._apply(sample)
         fields = Fields(as_columns(sample))
         value = fields[self.field]
-        if hasattr(sample, "ids") or (isinstance(value, np.ndarray) and is_batch(sample, value)):
+        if hasattr(sample, "ids") or getattr(value, "ndim", 0) == 4:
             results = [self._apply(image) for image in value]
             fields[self.field] = results if isinstance(value, list) else np.stack(results)
         else:

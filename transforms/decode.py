@@ -25,6 +25,7 @@ class DecodeImage(Transform):
     apply_exif: bool = False
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.mode not in _MODES:
             raise ValueError(f"mode must be one of {_MODES}, not {self.mode!r}")
 

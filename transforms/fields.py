@@ -17,7 +17,7 @@ class Fields:
     """Columns, and a form for each that a transform has touched. A bare image answers to any name."""
 
     def __init__(self, columns: Columns, planar: Collection[Hashable] = ()) -> None:
-        self._tree = split_fields(columns) if isinstance(columns, list) else columns
+        self._tree = split_fields(columns) if isinstance(columns, list) and columns else columns
         self.bare = not isinstance(self._tree, dict | tuple)
         self._columns: dict[Hashable, Any] = {None: self._tree}
         if not self.bare:
@@ -44,7 +44,7 @@ class Fields:
             if isinstance(column, Form):
                 path = () if self.bare else (field,)
                 self._columns[field] = column.draw(
-                    allocate and (lambda shape, dtype, path=path: allocate(path, shape, dtype))  # type: ignore[misc]
+                    allocate and (lambda shape, dtype, path=path: allocate(path, shape, dtype))
                 )
         if self.bare:
             return self._columns[None]
@@ -53,6 +53,8 @@ class Fields:
 
 def _form_of(column: Any, field: Hashable, planar: bool) -> Form:
     images: Images = each(_as_array, column)
+    if getattr(images, "ndim", 1) == 0 or len(images) == 0:
+        raise ValueError(f"the field {field!r} holds no images")
     first = images[0]
     if isinstance(column, list) and isinstance(column[0], bytes | bytearray | memoryview):
         raise ValueError(f"the field {field!r} holds bytes, not pixels. Put DecodeImage() first")

@@ -4,6 +4,7 @@ A transform edits the form's per-row parameters, and no pixel moves until it is 
 cannot express draws what there is so far, and starts a new form on the result.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -53,6 +54,11 @@ class Form:
     def _restart(self) -> None:
         self._start(ArrayPixels(self._draw(planar=False)))
 
+    def _round(self) -> None:
+        """Draw now if the values so far would be rounded to a dtype that the kernels do not know."""
+        if self.dtype not in (_UINT8, _FLOAT32) and (self._filter is not None or self._affine is not None):
+            self._restart()
+
     @property
     def sizes(self) -> Ints:
         return self._axes[..., WINDOW_LENGTH].copy()
@@ -63,6 +69,7 @@ class Form:
 
     def crop(self, starts: Ints, sizes: Ints) -> None:
         """Keep this window of each image, with zeros where it overhangs."""
+        _check_limit(sizes)
         overhangs = (starts < 0).any() or (starts + sizes > self.sizes).any()
         if self._affine is not None or (overhangs and not self._is_whole()):
             self._restart()
@@ -72,6 +79,7 @@ class Form:
         self._axes[..., WINDOW_LENGTH] = sizes
 
     def resize(self, sizes: Ints, radius: int, antialias: bool) -> None:
+        _check_limit(sizes)
         starts = self._axes[..., WINDOW_START]
         padded = (starts < 0).any() or (starts + self.sizes > self._axes[..., SIZE]).any()
         if self._filter is not None or self._affine is not None or padded or self._flip.any():
@@ -86,6 +94,7 @@ class Form:
 
     def scale(self, gain: ArrayLike, bias: ArrayLike, dtype: DTypeLike = _FLOAT32) -> None:
         """`x * gain + bias`, where each broadcasts to rows by channels."""
+        self._round()
         affine = self._gain_and_bias(self.channels) * np.asarray(gain)
         affine[1] += bias
         self._affine, self.dtype = affine, np.dtype(dtype)
@@ -99,6 +108,7 @@ class Form:
 
     def moments(self) -> tuple[Floats, Floats]:
         """The mean and the variance that each channel of each image would have, if it were drawn now."""
+        self._round()
         affine, dtype = self._affine, self.dtype
         self._affine, self.dtype = None, self._pixels.dtype
         if self._filter or not self._is_whole() or not isinstance(self._pixels, ArrayPixels):
@@ -141,9 +151,6 @@ class Form:
         self, pixels: Pixels, dtype: np.dtype[Any], planar: bool, allocate: Allocate | None = None
     ) -> Images:
         kernels, sizes, channels = pixels.kernels, self.sizes, pixels.channels
-        if (sizes.prod(axis=1, dtype=float) > MAX_PIXELS).any():
-            height, width = sizes[sizes.prod(axis=1, dtype=float).argmax()]
-            raise ValueError(f"the result, {width} by {height}, is over the limit of {MAX_PIXELS:,} pixels")
 
         def shape(size: Ints) -> tuple[int, ...]:
             return (channels, *size.tolist()) if planar else (*size.tolist(), channels)
@@ -173,6 +180,14 @@ class Form:
         return box_start + starts, box_start + ends
 
 
+def _check_limit(sizes: Ints) -> None:
+    """Every edit that sets a size passes here, so no later product of sizes can overflow."""
+    areas = sizes.prod(axis=1, dtype=float)
+    if areas.max() > MAX_PIXELS:
+        height, width = sizes[areas.argmax()]
+        raise ValueError(f"the result, {width} by {height}, is over the limit of {MAX_PIXELS:,} pixels")
+
+
 def _as_float32(pixels: ArrayPixels) -> ArrayPixels:
     return ArrayPixels(each(lambda image: image.astype(_FLOAT32, copy=False), pixels.images))
 
@@ -181,4 +196,5 @@ def _convert(xp: Any, image: Any, dtype: np.dtype[Any]) -> Any:
     if dtype.kind == "f":
         return image.astype(dtype)
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return xp.rint(image).clip(low, high).astype(dtype)
+    # As a float, `high` can round up to a value that would wrap round.
+    return xp.rint(image).astype(np.float64).clip(low, math.nextafter(high + 1, 0)).astype(dtype)

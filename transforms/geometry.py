@@ -2,29 +2,36 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from dataclasses import field as declare
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 
 from headrace.transforms.fields import Fields
 from headrace.transforms.joint import KINDS, Joint
+from headrace.transforms.pixels import MAX_PIXELS
 from headrace.transforms.random import Draws
 from headrace.transforms.table import FILTERS, Ints
-from headrace.transforms.transform import Transform
+from headrace.transforms.transform import Transform, is_number
 
 Size = int | Sequence[int]
 
 _ATTEMPTS = 10
 
 
-def _pair(name: str, value: Size, least: int = 1) -> tuple[int, ...]:
-    pair = tuple(value) if isinstance(value, Sequence | np.ndarray) else (value, value)
-    if len(pair) != 2 or not all(isinstance(side, Integral) and side >= least for side in pair):
-        raise ValueError(f"{name} must be an integer of at least {least}, or two of them, not {value!r}")
-    return tuple(map(int, pair))
+def _items(value: Any) -> tuple[Any, ...]:
+    listed = value.tolist() if isinstance(value, np.ndarray) and value.ndim else value
+    return tuple(listed) if isinstance(listed, tuple | list) else ()
+
+
+def _check_sides(name: str, value: Size, least: int = 1) -> None:
+    pair = _items(value) or (value, value)
+    whole = all(isinstance(side, Integral) and not isinstance(side, bool) for side in pair)
+    if len(pair) != 2 or not whole or not all(least <= side <= MAX_PIXELS for side in pair):
+        raise ValueError(f"{name} must be an integer from {least} to {MAX_PIXELS:,}, or two, not {value!r}")
 
 
 @dataclass(frozen=True)
@@ -32,13 +39,19 @@ class _Geometry(Transform):
     """`field` may be a dict from names to `"image"`, `"mask"` or `"xyxy"`; they all share the draw."""
 
     def __post_init__(self) -> None:
-        kinds = set(self._kinds.values())
-        if not kinds <= set(KINDS) or kinds <= {"xyxy"}:
+        if not isinstance(self.field, Mapping):
+            super().__post_init__()
+        kinds = self._kinds.values()
+        if any(kind not in KINDS for kind in kinds) or all(kind == "xyxy" for kind in kinds):
             raise ValueError(f"field must name an image or a mask, with kinds from {KINDS}: {self.field!r}")
 
     @property
-    def _kinds(self) -> Mapping[object, str]:
+    def _kinds(self) -> Mapping[Hashable, str]:
         return self.field if isinstance(self.field, Mapping) else {self.field: "image"}
+
+    @property
+    def _image_field(self) -> Hashable:
+        return min(self._kinds, key=lambda name: KINDS.index(self._kinds[name]))
 
     def edit(self, fields: Fields, draws: Draws) -> None:
         self._move(Joint(fields, self._kinds), draws)
@@ -53,7 +66,7 @@ class _Sized(_Geometry):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _pair("size", self.size)
+        _check_sides("size", self.size)
 
     def _sizes(self, images: Joint) -> Ints:
         return np.full_like(images.sizes, self.size)
@@ -66,7 +79,7 @@ class _Resampling(_Sized):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.interpolation not in FILTERS:
+        if self.interpolation not in list(FILTERS):
             raise ValueError(f"interpolation must be one of {list(FILTERS)}, not {self.interpolation!r}")
 
     def _resize(self, images: Joint, sizes: Ints) -> None:
@@ -94,7 +107,8 @@ class RandomResizedCrop(_Resampling):
     def __post_init__(self) -> None:
         super().__post_init__()
         for name, bounds in (("scale", self.scale), ("ratio", self.ratio)):
-            if np.shape(bounds) != (2,) or not 0 < bounds[0] <= bounds[1] < math.inf:
+            pair = _items(bounds)
+            if len(pair) != 2 or not all(map(is_number, pair)) or not 0 < pair[0] <= pair[1]:
                 raise ValueError(f"{name} must be (low, high) with 0 < low <= high, not {bounds!r}")
 
     def _move(self, images: Joint, draws: Draws) -> None:
@@ -132,7 +146,7 @@ class RandomCrop(_Sized):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _pair("padding", self.padding, least=0)
+        _check_sides("padding", self.padding, least=0)
 
     def _move(self, images: Joint, draws: Draws) -> None:
         sizes = self._sizes(images)
@@ -154,7 +168,7 @@ class RandomFlip(_Geometry):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not 0 <= self.p <= 1:
+        if not is_number(self.p) or not 0 <= self.p <= 1:
             raise ValueError(f"p must be between 0 and 1, not {self.p!r}")
 
     def _move(self, images: Joint, draws: Draws) -> None:

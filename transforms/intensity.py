@@ -2,13 +2,14 @@
 
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from headrace.transforms.fields import Fields
 from headrace.transforms.random import Draws
-from headrace.transforms.transform import Transform
+from headrace.transforms.transform import Transform, is_number
 
 
 @dataclass(frozen=True)
@@ -18,8 +19,9 @@ class RandomBrightness(Transform):
     max_delta: float
 
     def __post_init__(self) -> None:
-        if not self.max_delta >= 0:
-            raise ValueError(f"max_delta must not be negative, but it is {self.max_delta!r}")
+        super().__post_init__()
+        if not is_number(self.max_delta) or self.max_delta < 0:
+            raise ValueError(f"max_delta must be a number, at least 0, not {self.max_delta!r}")
 
     def edit(self, fields: Fields, draws: Draws) -> None:
         fields.form(self.field).scale(1, (2 * draws.uniform(1).T - 1) * self.max_delta)
@@ -33,7 +35,8 @@ class RandomContrast(Transform):
     upper: float
 
     def __post_init__(self) -> None:
-        if not 0 <= self.lower <= self.upper:
+        super().__post_init__()
+        if not (is_number(self.lower) and is_number(self.upper) and 0 <= self.lower <= self.upper):
             raise ValueError(f"expected 0 <= lower <= upper, not {self.lower!r} and {self.upper!r}")
 
     def edit(self, fields: Fields, draws: Draws) -> None:
@@ -44,7 +47,7 @@ class RandomContrast(Transform):
 
 @dataclass(frozen=True)
 class Standardize(Transform):
-    """Give each image mean 0 and deviation 1. The divisor is at least 1/sqrt(values), so a flat one is safe."""
+    """Give each image mean 0 and deviation 1. The divisor is at least 1/sqrt(values), for flat ones."""
 
     def edit(self, fields: Fields, draws: Draws) -> None:
         form = fields.form(self.field)
@@ -52,6 +55,18 @@ class Standardize(Transform):
         variance = variances.mean(axis=1) + means.var(axis=1)
         gain = 1 / np.sqrt(np.maximum(variance, 1 / (form.sizes.prod(axis=1) * form.channels)))[:, None]
         form.scale(gain, -means.mean(axis=1, keepdims=True) * gain)
+
+
+def _per_channel(name: str, value: ArrayLike) -> NDArray[Any]:
+    numbers = np.asarray(value)
+    if (
+        numbers.dtype.kind not in "uif"
+        or numbers.ndim > 1
+        or not numbers.size
+        or not np.isfinite(numbers).all()
+    ):
+        raise ValueError(f"{name} must be one number, or one for each channel, not {value!r}")
+    return numbers
 
 
 @dataclass(frozen=True)
@@ -64,9 +79,12 @@ class Normalize(Transform):
     dtype: DTypeLike = "float32"
 
     def __post_init__(self) -> None:
-        mean, std = np.asarray(self.mean, float), np.asarray(self.std, float)
-        if mean.ndim > 1 or std.ndim > 1 or (len({1, mean.size, std.size}) > 2):
-            raise ValueError(f"mean and std need one number, or one a channel, not {self.mean}, {self.std}")
+        super().__post_init__()
+        mean, std = _per_channel("mean", self.mean), _per_channel("std", self.std)
+        if not is_number(self.scale):
+            raise ValueError(f"scale must be a number, not {self.scale!r}")
+        if len({1, mean.size, std.size}) > 2:
+            raise ValueError(f"mean and std need one number, or one a channel, not {mean} and {std}")
         if not std.all():
             raise ValueError(f"std must not be zero, but it is {self.std!r}")
         if not any(np.dtype(allowed) == self.dtype for allowed in ("float16", "float32", "float64")):

@@ -1,5 +1,6 @@
 """Geometry that several fields share: images, masks and boxes."""
 
+import importlib
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.transforms.fields import Fields
+from headrace.transforms.pixels import on_device
 from headrace.transforms.table import NEAREST, Ints
 
 KINDS = ("image", "mask", "xyxy")
@@ -16,6 +18,8 @@ class Joint:
     """Makes each edit of a `Form` to all the named fields."""
 
     def __init__(self, fields: Fields, kinds: Mapping[Hashable, str]) -> None:
+        if fields.bare and len(kinds) > 1:
+            raise ValueError(f"the sample is a bare array, so it has no fields {list(kinds)}")
         self._fields = fields
         self._forms = [(fields.form(name), kind) for name, kind in kinds.items() if kind != "xyxy"]
         self._boxes = [name for name, kind in kinds.items() if kind == "xyxy"]
@@ -49,7 +53,11 @@ class Joint:
         for name in self._boxes:
             column, moved = self._fields[name], []
             for boxes, scale, shift, size in zip(column, scales, shifts, self.sizes, strict=True):
-                boxes = np.asarray(boxes)
-                corners = np.sort(boxes.reshape(-1, 2, 2) * scale[::-1] + shift[::-1], axis=1)
-                moved.append(corners.clip(0, size[::-1]).astype(np.float32).reshape(boxes.shape))
+                xp = importlib.import_module("cupy") if on_device(boxes) else np
+                boxes = xp.asarray(boxes)
+                if boxes.size and boxes.shape[-1:] != (4,):
+                    raise ValueError(f"the boxes in {name!r} need 4 numbers each, not shape {boxes.shape}")
+                gain, bias, limit = xp.asarray(np.stack([scale, shift, size])[:, ::-1])
+                corners = xp.sort(boxes.reshape(-1, 2, 2) * gain + bias, axis=1)
+                moved.append(xp.minimum(corners.clip(0, None), limit).astype(np.float32).reshape(boxes.shape))
             self._fields[name] = moved if isinstance(column, list) else np.stack(moved)

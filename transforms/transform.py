@@ -1,9 +1,11 @@
 """The base of the built-in transforms, and how a run of them is applied as one."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from dataclasses import field as declare
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -19,15 +21,24 @@ class Transform(ABC):
 
     field: Any = declare(default="image", kw_only=True)
 
+    def __post_init__(self) -> None:
+        check_field(self.field)
+
+    @property
+    def _image_field(self) -> Hashable:
+        """The field that tells a sample from a batch."""
+        name: Hashable = self.field
+        return name
+
     @abstractmethod
     def edit(self, fields: Fields, draws: Draws) -> None: ...
 
     def __call__(self, sample: Any, rng: np.random.Generator | None = None) -> Any:
         """Transform a sample or a batch. With no `rng`, draws come from NumPy's global generator."""
-        name = next(iter(self.field)) if isinstance(self.field, Mapping) else self.field
         columns = as_columns(sample)
-        batched = is_batch(sample, Fields(columns)[name])
-        rows = len(Fields(columns)[name]) if batched else 1
+        image = Fields(columns)[self._image_field]
+        batched = is_batch(sample, image)
+        rows = len(image) if batched else 1
         keys = np.frombuffer((rng or np.random).bytes(8 * rows), np.uint64)
         result = fuse([(self, 0)], columns if batched else [sample], keys)
         if not batched:
@@ -50,6 +61,15 @@ def fuse(
     for transform, salt in transforms:
         transform.edit(fields, Draws(keys, salt))
     return fields.finish(allocate)
+
+
+def check_field(field: object) -> None:
+    if not isinstance(field, Hashable):
+        raise ValueError(f"field must be one name or position, not {field!r}. Only geometry takes a dict")
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, Real) and math.isfinite(value)
 
 
 def as_columns(sample: Any) -> Columns:

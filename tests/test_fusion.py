@@ -1,0 +1,123 @@
+import io
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+import headrace as hr
+from headrace import transforms as T
+
+sides = st.integers(1, 40)
+pairs = st.tuples(sides, sides)
+filters = {"antialias": st.booleans(), "interpolation": st.sampled_from(["nearest", "bilinear", "bicubic"])}
+geometry = st.one_of(
+    st.builds(T.Resize, pairs | st.integers(1, 9), **filters),
+    st.builds(T.RandomResizedCrop, pairs, **filters),
+    st.builds(T.CenterCrop, pairs),
+    pairs.map(lambda size: T.RandomCrop(size, padding=(size[1] // 2, size[0] // 2))),
+    st.builds(T.RandomCrop, pairs, st.integers(20, 60)),
+    st.just(T.RandomFlip()),
+)
+intensity = st.sampled_from(
+    [
+        T.RandomBrightness(30),
+        T.RandomContrast(0.5, 1.5),
+        T.Standardize(),
+        T.Normalize(100, 50),
+        T.Normalize(3, 2, scale=0.5, dtype="float16"),
+        T.Normalize(3, 2, dtype="float64"),
+    ]
+)
+layout = st.just(T.ChannelsFirst())
+
+
+@st.composite
+def arrays(draw):
+    dtype = draw(
+        st.sampled_from(["uint8", "uint8", "float32", "uint16", "int64", "bool", "float16", "float64"])
+    )
+    channels = draw(st.sampled_from([(), (1,), (3,), (4,), (7,)]))
+    rng, sizes = np.random.default_rng(0), draw(st.lists(pairs, min_size=1, max_size=3))
+    return [rng.integers(0, 2 if dtype == "bool" else 256, size + channels).astype(dtype) for size in sizes]
+
+
+@st.composite
+def jpegs(draw):
+    file, pixels = io.BytesIO(), np.random.default_rng(0).integers(0, 256, (*draw(pairs), 3), np.uint8)
+    image = Image.fromarray(pixels).resize((3 * pixels.shape[1] - 2, 2 * pixels.shape[0] - 1))
+    image.save(file, "JPEG", subsampling=draw(st.integers(0, 2)), progressive=draw(st.booleans()))
+    return file.getvalue()
+
+
+def run(samples, chain, fused):
+    pipe = hr.Pipeline(samples * 3)
+    for transform in chain:
+        pipe = pipe.map(transform) if fused else pipe.map(transform).map(lambda x: x, on="thread")
+    with pipe.open(workers=0) as items:
+        return list(items)
+
+
+def assert_identical(samples, chain):
+    for fused, apart in zip(run(samples, chain, True), run(samples, chain, False), strict=True):
+        np.testing.assert_array_equal(fused, apart, strict=True)
+
+
+@settings(max_examples=100)
+@given(arrays(), st.lists(geometry | layout, min_size=2, max_size=5))
+def test_fusing_geometry_changes_nothing(images, chain):
+    assert_identical(images, chain)
+
+
+@settings(max_examples=100)
+@given(
+    st.lists(jpegs(), min_size=1, max_size=3),
+    st.sampled_from(["RGB", "GRAY"]),
+    st.lists(geometry, max_size=4),
+)
+def test_fusing_the_decoder_changes_nothing(files, mode, chain):
+    assert_identical(files, [T.DecodeImage(mode), *chain])
+
+
+@settings(max_examples=100)
+@given(arrays(), st.lists(geometry, max_size=3), intensity, st.lists(geometry | layout, max_size=2))
+def test_fusing_one_change_of_intensity_changes_nothing(images, before, change, after):
+    assert_identical(images, [*before, change, *after])
+
+
+@settings(max_examples=100)
+@given(arrays(), st.lists(geometry | intensity | intensity | layout, min_size=2, max_size=5))
+def test_any_chain_agrees_to_within_rounding(images, chain):
+    # Standardize would magnify the rounding of a flat image, and float16 would round it to a whole step.
+    chain = [t for t in chain if t != T.Standardize() and getattr(t, "dtype", None) != "float16"]
+    for fused, apart in zip(run(images, chain, True), run(images, chain, False), strict=True):
+        np.testing.assert_allclose(fused, apart, rtol=0, atol=1e-3, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "bool", "float16"])
+def test_the_cifar_recipe_agrees_to_within_rounding(dtype):
+    images = list(np.random.default_rng(0).integers(0, 4, (4, 32, 32, 3)).astype(dtype))
+    chain = [
+        T.Resize(28),
+        T.RandomCrop(24),
+        T.RandomBrightness(63),
+        T.RandomContrast(0.2, 1.8),
+        T.Standardize(),
+    ]
+    np.testing.assert_allclose(run(images, chain, True), run(images, chain, False), rtol=0, atol=1e-3)
+
+
+def test_float16_is_rounded_before_the_next_change():
+    image = np.random.default_rng(0).integers(0, 256, (9, 9, 3), np.uint8)
+    assert_identical([image], [T.Normalize(3, 7, dtype="float16"), T.RandomContrast(1, 2)])
+
+
+@settings(max_examples=40)
+@given(pairs, st.lists(geometry, min_size=2, max_size=4))
+def test_fusing_joint_geometry_changes_nothing(size, chain):
+    seg = np.random.default_rng(0).integers(0, 2**62, size)
+    sample = {"image": seg.astype(np.uint8), "seg": seg, "boxes": np.array([[0, 0, size[1] / 2, size[0]]])}
+    chain = [replace(step, field={"image": "image", "seg": "mask", "boxes": "xyxy"}) for step in chain]
+    np.testing.assert_equal(run([sample], chain, True), run([sample], chain, False))

@@ -1,0 +1,143 @@
+"""`headrace demo`: train a small classifier from a folder of images."""
+
+import asyncio
+import logging
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.table import Column, Table
+
+import headrace as hr
+from headrace import formats
+from headrace import transforms as T
+from headrace.cli.text import printable
+from headrace.cli.toy import Classifier, draw_folder, draw_jpeg
+
+_SIDE, _BATCH, _STEPS = 48, 64, 300
+_MOST_HELD_OUT = 1000
+_TRAINING_SECONDS, _TESTING_SECONDS = 10, 5
+_SHOWN = 5  # Names of classes, and of bad files.
+
+_NORMALISE = (T.Normalize(0.45, 0.25, scale=1 / 255), T.ChannelsFirst())
+_TRAINING = (T.DecodeImage(), T.RandomResizedCrop(_SIDE, scale=(0.25, 1)), T.RandomFlip(), *_NORMALISE)
+_TESTING = (T.DecodeImage(), T.Resize(_SIDE + 8), T.CenterCrop(_SIDE), *_NORMALISE)
+
+_console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def demo(
+    folder: Annotated[
+        Path | None, typer.Argument(help="Images as FOLDER/<class>/<image>. By default, some are drawn.")
+    ] = None,
+) -> None:
+    """Stream images through the whole pipeline, into an async loop that trains a small classifier."""
+    # Bad files are summed up at the end, in place of a warning for each in every epoch.
+    logging.getLogger("headrace").setLevel(logging.ERROR)
+    if folder is not None:
+        _demonstrate(folder)
+        return
+    with tempfile.TemporaryDirectory(prefix="headrace-demo-") as drawn:
+        _say("Drawing JPEGs in a temporary folder...")
+        draw_folder(Path(drawn))
+        _demonstrate(Path(drawn))
+
+
+def _demonstrate(folder: Path) -> None:
+    source = formats.ImageFolder(folder)
+    with _console.status("Listing the folder..."):
+        count, classes = len(source), source.classes
+    if count < 2:
+        raise hr.Error(f"{folder}: the demo needs at least two images, to hold one out")
+    names = ", ".join(classes[:_SHOWN] + ["..."] * (len(classes) > _SHOWN))
+    _say(f"{count:,} images in {len(classes):,} classes: {names}")
+
+    _say("Compiling the image kernels (several seconds, the first time only)...")
+    _compile()
+
+    order = np.random.default_rng(0).permutation(count)
+    held_out, rest = np.split(order, [min(max(count // 5, 1), _MOST_HELD_OUT)])
+    images = hr.Pipeline(source, seed=0)
+    training = images.sample(rest).shuffle().map(*_TRAINING).batch(_BATCH).repeat().to_device("cpu")
+    testing = images.sample(held_out).map(*_TESTING).batch(_BATCH)
+    asyncio.run(_train_and_test(training.take(_STEPS), testing, Classifier(len(classes))))
+
+
+def _compile() -> None:
+    """Run one image through, so that the time limits and the speed leave compilation out."""
+    sample = draw_jpeg("rows", np.random.default_rng(0))
+    list(hr.Pipeline([sample]).map(*_TRAINING))
+
+
+async def _train_and_test(training: hr.Pipeline, testing: hr.Pipeline, model: Classifier) -> None:
+    bad: dict[str | int, hr.SampleError] = {}
+    seen: list[int] = []
+    hits: list[bool] = []
+    columns = TextColumn("Training"), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
+
+    with Progress(*columns, console=_console) as progress:
+        task = progress.add_task("", total=_STEPS)
+
+        def learn(batch: hr.Batch) -> None:
+            loss = model.learn(batch["image"], batch["label"])
+            seen.append(len(batch["label"]))
+            progress.update(task, advance=1, description=f"batches, loss {loss:.3f}")
+
+        started = time.perf_counter()
+        run = await _consume(training, learn, _TRAINING_SECONDS, bad)
+        seconds = time.perf_counter() - started
+
+    def test(batch: hr.Batch) -> None:
+        hits.extend(model.predict(batch["image"]) == batch["label"])
+
+    with suppress(hr.SampleError):  # Every held-out file is bad, which takes only one in a small folder.
+        await _consume(testing, test, _TESTING_SECONDS, bad)
+
+    _say(f"Accuracy: {np.mean(hits):.1%} on {len(hits):,} held-out images" if hits else "Accuracy: unknown")
+    _say(f"Speed: {sum(seen) / seconds:,.0f} images a second, training included ({sum(seen):,} images)")
+    if bad:
+        _say(f"Bad files skipped: {len(bad):,}")
+        for error in list(bad.values())[:_SHOWN]:
+            _say(f"  {error}")
+    _show_stats(run)
+
+
+def _show_stats(run: hr.Run) -> None:
+    """As `print(run.stats())` does, but with the long names folded to fit the terminal."""
+    stats = run.stats()
+    numbers = (Column(name, justify="right") for name in ("items", "busy s", "starved s", "blocked s"))
+    table = Table(Column("stage", overflow="fold"), *numbers, box=box.SIMPLE_HEAD, pad_edge=False)
+    for stage in stats.stages:
+        times = stage.busy_seconds, stage.starved_seconds, stage.blocked_seconds
+        table.add_row(stage.name, f"{stage.items:,}", *(f"{seconds:.2f}" for seconds in times))
+    _console.print(table, soft_wrap=False)
+    _say(f"Bottleneck: {stats.bottleneck}")
+
+
+async def _consume(
+    pipe: hr.Pipeline, step: Callable[[hr.Batch], None], seconds: float, bad: dict[str | int, hr.SampleError]
+) -> hr.Run:
+    """Give `step` each batch that comes within `seconds`, and note the bad files in `bad`."""
+    async with pipe.open(on_error="skip", max_errors=None) as run:
+        try:
+            async with asyncio.timeout(seconds):
+                async for batch in run:
+                    step(batch)
+                    bad.update((error.key, error) for error in run.errors)  # A run keeps only its latest.
+        except TimeoutError:
+            pass
+        finally:
+            bad.update((error.key, error) for error in run.errors)
+    return run
+
+
+def _say(line: str) -> None:
+    _console.print(printable(line))

@@ -1,0 +1,209 @@
+"""Memory is bounded, shared, and never reused under a batch that someone holds."""
+
+import itertools
+import os
+
+import numpy as np
+import psutil
+import pytest
+from watching import at_rest, eventually, marker, marks, output_of, segments
+
+import headrace as hr
+from headrace import formats
+
+MB = 1 << 20
+TINY = 20_000
+
+
+def private_bytes(_=None):
+    """Of this process, without the files that it maps."""
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) << 10 for line in status if line.startswith("RssAnon"))
+
+
+def shared_bytes(kind):
+    """The pages that exist in this process's files of shared memory."""
+    paths = [entry.path for entry in os.scandir("/proc/self/fd") if os.path.exists(entry.path)]
+    ours = [path for path in paths if f"memfd:headrace-{kind}" in os.path.realpath(path)]
+    return sum(os.stat(path).st_blocks * 512 for path in ours)
+
+
+# A stream's first items are admitted before it is known what they turn into, and may fill the budget twice.
+@pytest.mark.parametrize(("kind", "most_batches"), [("indexed", 10), ("stream", 16)])
+def test_work_stops_while_the_consumer_pauses(pool, tmp_path, kind, most_batches):
+    mark = marker(tmp_path)
+    source = range(10**6) if kind == "indexed" else iter(range(10**6))
+    pipe = hr.Pipeline(source).map(lambda number: np.full(MB, mark(number), np.uint8)).batch(8)
+    with pipe.open(workers=pool) as run:
+        for _ in range(10):
+            next(run)
+        assert at_rest(lambda: len(marks(tmp_path))) <= 8 * (10 + most_batches)
+        assert shared_bytes("arena") <= 8 * MB * (most_batches + 2)
+
+
+def test_buffers_are_reused(pool):
+    pipe = hr.Pipeline(range(1200)).map(lambda number: np.full(MB // 8, number)).batch(8)
+    with pipe.open(workers=pool) as run:
+        assert len({batch.ctypes.data for batch in run}) <= 14
+
+
+@pytest.mark.parametrize("where", ["process", "thread", "loop", "inline", "stream", "reader"])
+def test_memory_limit_holds_when_tiny_samples_turn_huge(pool, tmp_path, where):
+    mark = marker(tmp_path)
+
+    def make(number):
+        return number if number < TINY else np.full(MB, mark(number) or 1, np.uint8)
+
+    class Records(formats.Source):
+        def __len__(self):
+            return 10**6
+
+        def locate(self, ids):
+            return [("nowhere", number, 0) for number in ids.tolist()]
+
+        def read(self, extents):
+            return [make(number) for _, number, _ in extents]
+
+        def parse(self, records, ids):
+            return list(records)
+
+    if where == "reader":
+        pipe = hr.Pipeline(Records())
+    elif where == "stream":
+        pipe = hr.Pipeline(map(make, range(10**6)))
+    else:
+        pipe = hr.Pipeline(range(10**6)).map(
+            make, on="process" if where == "inline" else where, concurrency=2
+        )
+    with pipe.open(workers=0 if where == "inline" else pool, memory_limit=16 * MB) as run:
+        assert [next(run) for _ in range(TINY)] == list(range(TINY))
+        ahead = [at_rest(lambda: len(marks(tmp_path)))]
+        for delivered, _ in enumerate(itertools.islice(run, 200), 1):
+            assert run.ids.tolist() == [TINY + delivered - 1]
+            ahead.append(len(marks(tmp_path)) - delivered)
+    assert delivered == 200
+    assert max(ahead) <= 32
+
+
+@pytest.mark.parametrize("on", ["process", "thread"])
+@pytest.mark.parametrize("limit", [1, 300_000])
+def test_memory_limit_does_not_change_the_output(pool, on, limit):
+    def count(sample):
+        sample["calls"] += 1
+        return sample
+
+    def inflate(sample, rng):
+        if sample["number"] % 50 == 7:
+            raise KeyError
+        size = 100_000 if sample["number"] > 200 and rng.random() < 0.3 else 1
+        return {**sample, "blob": rng.bytes(size), "row": np.full(2000, sample["number"])}
+
+    samples = [{"number": number, "calls": 0} for number in range(400)]
+    pipe = hr.Pipeline(samples).map(count, on=on).filter(lambda sample: sample["number"] % 3, on=on)
+    pipe = pipe.map(inflate, on=on, rng=True).batch(16)
+
+    def contents(**options):
+        with pipe.open(workers=pool, on_error="skip", **options) as run:
+            return [
+                (
+                    batch.ids.tolist(),
+                    batch["calls"].tolist(),
+                    batch["blob"],
+                    batch["row"].tobytes(),
+                    run.state_dict(),
+                )
+                for batch in run
+            ]
+
+    assert contents(memory_limit=limit) == contents()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("limit", [1, 200_000])
+def test_a_tight_limit_stalls_no_kind_of_stage(pool, stream, limit):
+    async def echo(items):
+        async for item in items:
+            yield item
+
+    def grow(number):
+        return bytes(50_000 if number % 7 == 0 else number)
+
+    pipe = hr.Pipeline((lambda: range(60)) if stream else range(60)).flat_map(lambda n: [n] * (n % 3))
+    pipe = pipe.map(grow).shuffle(5).stage(echo).map(lambda blob: 2 * blob, on="thread").batch(4)
+    pipe = pipe.map(lambda blobs: list(map(len, blobs))).repeat(3)
+    assert list(pipe.open(workers=pool, memory_limit=limit)) == list(pipe.open(workers=pool))
+
+
+def test_kept_batches_stay_intact_with_few_descriptors(tmp_path):
+    source = """
+        import resource
+        import numpy as np
+        import headrace as hr
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        pipe = hr.Pipeline(range(10_000)).map(lambda number: np.full(2048, number)).batch(2)
+        kept = [batch[1, ::2] for batch in pipe.open(workers=1)]
+        print(len(kept), all((view == 2 * index + 1).all() for index, view in enumerate(kept)))
+    """
+    assert output_of(tmp_path, source) == "5000 True\n"
+
+
+def test_a_kept_batch_holds_only_its_own_pages(pool):
+    def resident():
+        spans = {f"{span.start:x}-{span.stop:x}" for span in segments() if kept.ctypes.data in span}
+        return sum(area.rss for area in psutil.Process().memory_maps(grouped=False) if area.addr in spans)
+
+    batches = list(hr.Pipeline(range(40)).map(lambda number: np.full(MB // 8, number)).open(workers=pool))
+    assert [batch.mean() for batch in batches] == list(range(40))
+    kept = batches[17]
+    del batches
+    eventually(lambda: resident() <= 2 * MB)
+    assert (kept == 17).all()
+    [addresses] = [span for span in segments() if kept.ctypes.data in span]
+    assert len(addresses) < 100 * MB
+
+
+def test_dev_shm_is_not_used(pool):
+    def files_used(_):
+        process = psutil.Process()
+        return [area.path for area in process.memory_maps()] + [file.path for file in process.open_files()]
+
+    before = set(files_used(None))
+    with hr.Pipeline(range(8)).map(lambda _: (np.ones(MB), files_used(_))).batch(4).open(workers=pool) as run:
+        _, (paths, *_) = next(run)
+        assert any("memfd:headrace-arena" in path for path in paths)
+        assert not [path for path in {*paths, *files_used(None)} - before if path.startswith("/dev/shm")]
+
+
+def test_a_data_sets_array_is_shared_by_the_workers(pool):
+    class Table:
+        def __init__(self):
+            self.rows = np.ones((400, MB), np.uint8)
+
+        def __len__(self):
+            return len(self.rows)
+
+        def __getitem__(self, index):
+            return int(self.rows[index, ::4096].sum()), private_bytes()
+
+    before = max(hr.Pipeline(range(200)).map(private_bytes).open(workers=pool))
+    with hr.Pipeline(Table()).open(workers=pool) as run:
+        assert 400 * MB <= shared_bytes("program") < 410 * MB
+        totals, private = zip(*run, strict=True)
+    assert set(totals) == {256}
+    assert max(private) < before + 40 * MB
+
+
+@pytest.mark.parametrize("kind", ["list", "ImageList"])
+def test_a_long_list_costs_a_worker_no_private_memory(tmp_path, kind):
+    (tmp_path / "photograph-with-a-long-name.jpg").write_bytes(b"x")
+
+    def cost(count):
+        lines = [f"photograph-with-a-long-name.jpg {label}" for label in range(count)]
+        (tmp_path / f"{count}.txt").write_text("\n".join(lines))
+        source = lines if kind == "list" else formats.ImageList(tmp_path / f"{count}.txt")
+        return max(hr.Pipeline(source).shuffle().take(500).map(private_bytes).open(workers=pool))
+
+    with hr.Pool(1) as pool:
+        short = cost(500)
+        assert cost(400_000) < short + 4 * MB

@@ -151,7 +151,7 @@ class _Collator:
         column: NDArray[Any] = self.allocate(path, (len(arrays), *np.max(shapes, axis=0).tolist()), dtype)
         column[...] = value
         for row, array in enumerate(arrays):
-            column[(row, *map(slice, array.shape))] = array
+            column[row][tuple(slice(size) for size in array.shape)] = array
         return column
 
 

@@ -1,12 +1,11 @@
 """Stages that drop, add or reorder items, where that cannot be folded into the order."""
 
 import itertools
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import anyio.lowlevel
 import numpy as np
+from numpy.typing import NDArray
 
 from headrace.batch import KEY, MASK
 from headrace.channels.chunk import Chunk, bytes_per_item, concatenate, keys_of
@@ -15,6 +14,9 @@ from headrace.stages.chain import Chunks, Pass, Stage
 from headrace.transforms.random import Keys, derive
 
 _MOST_ITEMS = 1024  # To a chunk that a stage makes, where it has more at hand.
+_ENTRY = np.dtype([("row", np.int64, 4), ("item", object), ("members", object)])
+
+Entries = NDArray[np.void]
 
 
 class Take(Stage):
@@ -83,33 +85,54 @@ class Window(Stage):
     async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
         seed, seen, item_bytes = derive(self._seed, this.epoch), 0, 0
         position = this.count - this.replayed
-        held: list[tuple[Any, Any, Any]] = []
+        held = [np.empty(0, _ENTRY)]  # In pieces until it is full, since its size may be far past the data's.
 
-        async def send(entries: list[tuple[Any, Any, Any]]) -> None:
+        async def send(entries: Entries) -> None:
             nonlocal position
             position += len(entries)
-            if entries := entries[max(len(entries) - (position - this.count), 0) :]:
-                rows, items, members = map(list, zip(*entries, strict=True))
+            if len(entries := entries[max(len(entries) - (position - this.count), 0) :]):
                 cursors = np.arange(position - len(entries), position)[:, None] + 1
-                chunk = Chunk(np.array(rows), cursors, item_bytes=item_bytes).holding(items)
-                await outbox.send(chunk if members[0] is None else replace(chunk, members=members))
+                members = None if entries["members"][0] is None else entries["members"].tolist()
+                chunk = Chunk(entries["row"].copy(), cursors, members=members, item_bytes=item_bytes)
+                await outbox.send(chunk.holding(entries["item"].tolist()))
+            await anyio.lowlevel.checkpoint()  # Or a channel's worth of chunks would hold up the loop.
 
         async for chunk in inbox:
-            slots = (derive(seed, seen + np.arange(len(chunk))) % np.uint64(self._size)).tolist()
-            members: Sequence[Any] = [None] * len(chunk) if chunk.members is None else chunk.members
-            entries = zip(chunk.rows.tolist(), chunk.items(), members, strict=True)
-            seen, item_bytes, leaving = seen + len(chunk), chunk.item_bytes, []
-            for slot, entry in zip(slots, entries, strict=True):
-                if len(held) < self._size:
-                    held.append(entry)
-                else:
-                    leaving.append(held[slot])
-                    held[slot] = entry
-            await send(leaving)
-            await anyio.lowlevel.checkpoint()  # Or a channel's worth of chunks would hold up the loop.
-        held = [held[index] for index in derive(seed, seen + np.arange(len(held))).argsort().tolist()]
-        while held:
-            await send([held.pop() for _ in range(min(len(held), _MOST_ITEMS))])
+            entries, room = _entries(chunk), max(self._size - seen, 0)
+            numbers = np.arange(seen + room, seen + len(chunk))
+            seen, item_bytes = seen + len(chunk), chunk.item_bytes
+            if room:
+                held.append(entries[:room])
+                held = [np.concatenate(held)] if seen >= self._size else held
+            slots = derive(seed, numbers) % np.uint64(self._size)
+            await send(_swap(held[0], slots, entries[room:]))
+            del chunk, entries
+        rest = np.concatenate(held)
+        order = derive(seed, seen + np.arange(len(rest))).argsort()[::-1]
+        del held
+        for start in range(0, len(rest), _MOST_ITEMS):
+            leaving = order[start : start + _MOST_ITEMS]
+            await send(rest[leaving])
+            rest["item"][leaving] = None  # The next epoch's window is filling meanwhile.
+
+
+def _entries(chunk: Chunk) -> Entries:
+    entries = np.empty(len(chunk), _ENTRY)
+    entries["row"], entries["item"] = chunk.rows, np.fromiter(chunk.items(), object)
+    if chunk.members is not None:
+        entries["members"] = np.fromiter(chunk.members, object)
+    return entries
+
+
+def _swap(held: Entries, slots: NDArray[np.uint64], arriving: Entries) -> Entries:
+    """Put each arrival in its slot, in turn, and return what each one displaced."""
+    by_slot = slots.argsort(kind="stable")
+    again = slots[by_slot[1:]] == slots[by_slot[:-1]]
+    earlier, later = by_slot[:-1][again], by_slot[1:][again]
+    leaving = held[slots]
+    leaving[later] = arriving[earlier]
+    held[np.delete(slots, earlier)] = np.delete(arriving, earlier)
+    return leaving
 
 
 class Flatten(Stage):

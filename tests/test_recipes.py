@@ -1,0 +1,280 @@
+"""Random recipes, against an interpreter over lists."""
+
+import functools
+import itertools
+import json
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from hypothesis import assume, example, given, settings
+from hypothesis import strategies as st
+
+import headrace as hr
+
+ENDLESS = 40  # Epochs that the interpreter takes for an endless repeat. A `take` always follows.
+LASTS = st.sampled_from(["keep", "drop", "pad"])
+PLACES = st.sampled_from(["process", "thread", "loop"])
+
+
+class Item(NamedTuple):
+    value: object
+    ids: list
+    mask: list
+    epoch: int
+
+
+def functions():
+    """Made here so that they travel to the workers by value."""
+
+    def plain(value):
+        return [plain(part) for part in value] if np.iterable(value) else int(value)
+
+    def flat(value):
+        return [leaf for part in value for leaf in flat(part)] if isinstance(value, list) else [value]
+
+    def total(value):
+        return sum(flat(plain(value)))
+
+    def triple(value):
+        return total(value) * 3 + 1
+
+    def jitter(value, rng):
+        return total(value) * 2 + int(rng.integers(1000))
+
+    def keep(value):
+        return total(value) % 3 != 1
+
+    def spread(value):
+        return [total(value) + extra for extra in range(total(value) % 4)]
+
+    def fragile(value):
+        if value % 5 in (3, 4):
+            raise OSError(f"cannot read {value}")
+        return value
+
+    return plain, flat, total, triple, jitter, keep, spread, fragile
+
+
+plain, flat, total, triple, jitter, keep, spread, fragile = functions()
+
+
+async def running_sum(items):
+    so_far = 0
+    async for item in items:
+        so_far += total(item)
+        if so_far % 5:
+            yield so_far
+
+
+def build(kind, length, steps, first=None):
+    async def asynchronous():
+        for value in range(length):
+            yield value
+
+    sources = {"range": range(length), "list": list(range(length)), "array": np.arange(length)}
+    pipe = hr.Pipeline({**sources, "stream": lambda: range(length), "async": asynchronous}[kind], seed=5)
+    pipe = pipe.map(first, on="thread") if first else pipe
+    for name, *arguments in steps:
+        match name, *arguments:
+            case (("map" | "filter" | "flat_map"), on):
+                pipe = getattr(pipe, name)({"map": triple, "filter": keep, "flat_map": spread}[name], on=on)
+            case "jitter", on:
+                pipe = pipe.map(jitter, on=on, rng=True)
+            case ("stage",):
+                pipe = pipe.stage(running_sum)
+            case (("shard" | "batch"), *sizes, last):
+                pipe = getattr(pipe, name)(*sizes, last=last)
+            case "gather", size, last:
+                pipe = pipe.batch(size, last=last, collate=list)
+            case _:
+                pipe = getattr(pipe, name)(*arguments)
+    return pipe
+
+
+def masked(item):
+    return item._replace(mask=(np.array(item.mask) & False).tolist())
+
+
+def interpret(length, steps, epoch=0):
+    if not steps:
+        return [Item(index, index, True, epoch) for index in range(length)]
+    *earlier, step = steps
+    if step[0] == "repeat":
+        count = ENDLESS if step[1] is None else step[1]
+        first, items = epoch * (step[1] or 1_000_000), []
+        for number in range(count):
+            items += interpret(length, earlier, first + number)
+        return items
+    items = interpret(length, earlier, epoch)
+    match step:
+        case "take", count:
+            return items[:count]
+        case "skip", count:
+            return items[count:]
+        case "sample", indices:
+            return [items[index] for index in indices]
+        case "map", _:
+            return [item._replace(value=triple(item.value)) for item in items]
+        case "filter", _:
+            return [item for item in items if keep(item.value)]
+        case "flat_map", _:
+            return [Item(value, *first_row(item)) for item in items for value in spread(item.value)]
+        case ("stage",):
+            sums = [value for value in itertools.accumulate(total(item.value) for item in items) if value % 5]
+            return [Item(value, index, True, epoch) for index, value in enumerate(sums)]
+        case "shard", rank, size, last:
+            spare = len(items) % size
+            if spare and last == "pad":
+                # An order wraps round to its start. A stream no longer has that, and repeats its last round.
+                pool = items if folds(earlier) else items[-spare:]
+                items = items + [
+                    masked(pool[at % len(pool)]) for at in range(len(pool), len(pool) + size - spare)
+                ]
+            return items[rank : len(items) - spare if last == "drop" else None : size]
+        case (("batch" | "gather"), size, last):
+            groups = [items[start : start + size] for start in range(0, len(items), size)]
+            if groups and len(groups[-1]) < size and last != "keep":
+                groups[-1] += [masked(items[-1])] * (size - len(groups[-1]))
+                groups = groups[:-1] if last == "drop" else groups
+            return [collated(group) for group in groups]
+    return items
+
+
+def first_row(item):
+    return flat(item.ids)[0], flat(item.mask)[0], item.epoch
+
+
+def collated(group):
+    if len({np.shape(item.ids) for item in group}) > 1:
+        group = [Item(item.value, *first_row(item)) for item in group]
+    values, ids, masks, epochs = map(list, zip(*group, strict=True))
+    return Item(values, ids, masks, epochs[0])
+
+
+def folds(steps):
+    regrouping = ("stream", "batch", "gather", "filter", "flat_map", "stage")
+    return not any(step[0] in regrouping or (step[0] == "shuffle" and step[1]) for step in steps)
+
+
+def marked(kind, steps):
+    return [("stream",), *steps] if kind in ("stream", "async") else steps
+
+
+@st.composite
+def recipes(draw, *, random):
+    kind = draw(st.sampled_from(["range", "list", "array", "stream", "async"]))
+    length, steps = draw(st.sampled_from([7, 10, 5, 13, 3, 2, 1, 0])), []
+    for _ in range(draw(st.integers(1, 6))):
+        names = [step[0] for step in steps]
+        choices = [
+            "batch",
+            "repeat",
+            "shard",
+            "map",
+            "filter",
+            "flat_map",
+            "stage",
+            "take",
+            "skip",
+            "endless",
+        ]
+        choices += ["prefetch", "to_device", "sample", *["shuffle", "window", "jitter"] * random]
+        size = len(interpret(length, marked(kind, steps)))
+        match draw(st.sampled_from(choices)):
+            case "batch":
+                # Batches of batches may be uneven, which only a collate function takes.
+                uneven = any(step[0] == "gather" or step[::2] == ("batch", "keep") for step in steps)
+                uneven |= "batch" in names and random  # Skipped samples make batches short.
+                steps.append(("gather" if uneven else "batch", draw(st.integers(1, 4)), draw(LASTS)))
+            case "repeat" if size < 20:
+                steps.append(("repeat", draw(st.sampled_from([2, 3, 1, 0]))))
+            case "endless" if ("repeat", None) not in steps:
+                steps += [("repeat", None), ("take", draw(st.integers(0, 20)))]
+            case "shard":
+                world_size = draw(st.integers(1, 4))
+                steps.append(("shard", draw(st.integers(0, world_size - 1)), world_size, draw(LASTS)))
+            case "map" | "filter" | "flat_map" | "jitter" as name:
+                steps.append((name, draw(PLACES)))
+            case "take" | "skip" | "prefetch" as name:
+                steps.append((name, draw(st.integers(0, size + 1))))
+            case "stage":
+                steps.append(("stage",))
+            case "to_device" if "to_device" not in names:
+                steps.append(("to_device", "cpu"))
+            case "sample" if size and folds(marked(kind, steps)):
+                steps.append(("sample", draw(st.lists(st.integers(0, size - 1), max_size=8))))
+            case "shuffle" if "repeat" not in names and folds(marked(kind, steps)):
+                steps.append(("shuffle", None))
+            case "window":
+                steps.append(("shuffle", draw(st.integers(1, 6))))
+    return kind, length, steps
+
+
+def trace(pipe, **options):
+    """The items of a run, and its state before each of them and after the last."""
+    with pipe.open(**options) as run:
+        items, states = [], [run.state_dict()]
+        for value in run:
+            items.append(Item(plain(value), run.ids.tolist(), run.mask.tolist(), run.epoch))
+            states.append(run.state_dict())
+    return items, json.loads(json.dumps(states))
+
+
+def as_delivered(item):
+    return item._replace(ids=np.atleast_1d(item.ids).tolist(), mask=np.atleast_1d(item.mask).tolist())
+
+
+@settings(max_examples=300)
+@given(recipe=recipes(random=False), in_pool=st.booleans(), join=st.booleans())
+def test_a_recipe_gives_what_the_interpreter_does(pool, recipe, in_pool, join):
+    kind, length, steps = recipe
+    expected = [as_delivered(item) for item in interpret(length, marked(kind, steps))]
+    pipe = build(*recipe)
+    assert trace(pipe, workers=pool if in_pool else 0, join=join)[0] == expected
+    if any(step[0] in ("stream", "filter", "flat_map", "stage") for step in marked(kind, steps)):
+        with pytest.raises(TypeError, match="length"):
+            len(pipe)
+    else:
+        assert len(pipe) == len(expected)
+
+
+@settings(max_examples=60)
+@given(recipe=recipes(random=False), buffer=st.none() | st.integers(1, 30))
+def test_a_shuffle_only_reorders(recipe, buffer):
+    kind, _, steps = recipe
+    assume(buffer or (folds(marked(kind, steps)) and all(step[0] != "repeat" for step in steps)))
+    pipe = build(*recipe)
+    shuffled, unshuffled = trace(pipe.shuffle(buffer), workers=0)[0], trace(pipe, workers=0)[0]
+    assert sorted(shuffled, key=repr) == sorted(unshuffled, key=repr)
+
+
+def check_resumes(pipe, pool, **options):
+    run = functools.partial(trace, pipe, **options)
+    items, states = run(workers=0)
+    assert run(workers=pool, join=False) == (items, states)
+    for done, state in enumerate(states):
+        rest, later_states = run(workers=0 if done % 3 else pool, state=state)
+        assert rest == items[done:]
+        # So a second resume is one that this loop tries too.
+        assert later_states == states[done:]
+
+
+@settings(max_examples=100)
+@given(recipe=recipes(random=True))
+def test_a_run_resumes_after_every_item(pool, recipe):
+    check_resumes(build(*recipe), pool)
+
+
+@settings(max_examples=100)
+@given(recipe=recipes(random=True), on_error=st.sampled_from(["skip", "replace"]))
+@example(recipe=("range", 5, [("batch", 3, "keep"), ("repeat", 3)]), on_error="replace")
+@example(recipe=("stream", 10, [("jitter", "process")]), on_error="replace")
+def test_a_run_with_bad_samples_resumes_after_every_item(pool, recipe, on_error):
+    pipe = build(*recipe, first=fragile)
+    try:
+        trace(pipe, workers=0, on_error=on_error)
+    except hr.SampleError as error:
+        assume("Every sample" not in str(error))
+        raise
+    check_resumes(pipe, pool, on_error=on_error)

@@ -1,0 +1,197 @@
+"""Saved states. Random recipes are resumed in test_recipes.py."""
+
+import itertools
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import headrace as hr
+from headrace import formats
+
+
+def collect(pipe, state=None):
+    with pipe.open(workers=0, state=state) as run:
+        return [np.asarray(item).tolist() for item in run]
+
+
+def stop_after(pipe, count, state=None):
+    with pipe.open(workers=0, state=state) as run:
+        items = [np.asarray(item).tolist() for item in itertools.islice(run, count)]
+    return items, json.loads(json.dumps(run.state_dict()))
+
+
+class Logged:
+    def __init__(self, length):
+        self.length, self.read = length, []
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        self.read.append(index)
+        return index
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        lambda pipe: pipe.shuffle().batch(3),
+        lambda pipe: pipe.shuffle().shard(1, 2).map(int).skip(1).batch(2).repeat(1),
+        lambda pipe: pipe.sample(range(11, 0, -1)).filter(lambda n: n % 3).skip(2).take(50),
+        lambda pipe: pipe.flat_map(lambda n: [n, n]).batch(2),
+        lambda pipe: pipe.batch(2).shard(0, 1).batch(2),
+    ],
+)
+def test_an_indexed_source_seeks(recipe):
+    source = Logged(12)
+    pipe = recipe(hr.Pipeline(source))
+    whole = collect(pipe)
+    for count in range(len(whole) + 1):
+        first, state = stop_after(pipe, count)
+        source.read.clear()
+        assert first + collect(pipe, state) == whole
+        assert not set(source.read) & {n for item in first for n in np.ravel(item)}
+
+
+def test_a_run_can_be_stopped_again_and_again():
+    pipe = hr.Pipeline(range(9)).shuffle().flat_map(range).shuffle(4).batch(5).repeat(2)
+    items, state = [], None
+    for count in (1, 0, 6, 1, 3, 100, 1):
+        more, state = stop_after(pipe, count, state)
+        items += more
+    assert items == collect(pipe)
+
+
+def test_a_far_position_is_reached_with_no_reads_and_the_state_is_small():
+    source = Logged(2 * 10**9)
+    pipe = hr.Pipeline(source).shuffle().shard(0, 10**9).repeat()
+    _, state = stop_after(pipe, 1)  # One round of all those ranks.
+    assert len(json.dumps(state)) < 2000
+    expected = collect(hr.Pipeline(range(2 * 10**9)).shuffle().skip(10**9).take(3))
+    source.read.clear()
+    assert stop_after(hr.Pipeline(source).shuffle().shard(0, 1).repeat(), 3, state)[0] == expected
+    assert source.read[:3] == expected
+
+
+def test_the_state_of_a_long_sample_is_small():
+    assert len(json.dumps(stop_after(hr.Pipeline(range(10**5)).sample(np.arange(10**5)), 1)[1])) < 2000
+
+
+def test_a_stream_replays_only_the_current_epoch():
+    opened = []
+    pipe = hr.Pipeline(lambda: opened.append(1) or range(3)).repeat(4)
+    _, state = stop_after(pipe, 10)
+    opened.clear()
+    assert (collect(pipe, state), len(opened)) == ([1, 2], 1)
+
+
+def test_a_one_shot_stream_resumes_its_counters():
+    _, state = stop_after(hr.Pipeline(iter(range(9))).batch(2), 2)
+    with hr.Pipeline(iter([40, 50])).batch(2).open(workers=0, state=state) as run:
+        assert (next(run).tolist(), run.ids.tolist()) == ([40, 50], [4, 5])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("batches", [0, 1, 7, 13, 15])
+def test_from_two_ranks_to_three_with_another_batch_size(batches, stream):
+    def seen(rank, world_size, size, count=None, state=None):
+        pipe = hr.Pipeline(lambda: range(101)).shuffle(20) if stream else hr.Pipeline(range(101)).shuffle()
+        with pipe.shard(rank, world_size).batch(size).repeat(2).open(workers=0, state=state) as run:
+            rows = [[(run.epoch, n) for n in batch[run.mask]] for batch in itertools.islice(run, count)]
+            return rows, run.state_dict()
+
+    before, states = zip(*(seen(rank, 2, 4, batches) for rank in range(2)), strict=True)
+    assert states[0] == states[1]
+    after = [seen(rank, 3, 5, state=states[0])[0] for rank in range(3)]
+    assert len(set(map(len, after))) == 1
+    rows = [row for rank in (*before, *after) for batch in rank for row in batch]
+    assert sorted(rows) == [(epoch, n) for epoch in range(2) for n in range(101)]
+
+
+def test_maps_and_the_number_of_epochs_may_change():
+    _, state = stop_after(hr.Pipeline(range(3)).repeat(1), 2)
+    assert collect(hr.Pipeline(range(3)).map(lambda n: -n).repeat(2).prefetch(2), state) == [-2, 0, -1, -2]
+
+
+def test_data_is_recognised_by_names_and_sizes_wherever_it_lies(tmp_path):
+    (tmp_path / "here").mkdir()
+    for name in "abc":
+        (tmp_path / "here" / name).write_text(name)
+    shutil.copytree(tmp_path / "here", tmp_path / "there")
+
+    def pipe(folder):
+        return hr.Pipeline(formats.Files(tmp_path / folder)).map(lambda sample: sample["data"])
+
+    _, state = stop_after(pipe("here"), 1)
+    assert collect(pipe("there"), state) == [b"b", b"c"]
+    (tmp_path / "there" / "a").write_text("longer")
+    with pytest.raises(ValueError, match=r"does not fit.*data"):
+        collect(pipe("there"), state)
+
+
+TEN = hr.Pipeline(range(10))
+
+
+@pytest.mark.parametrize(
+    ("saved", "other"),
+    [
+        (TEN, hr.Pipeline(range(11))),
+        (TEN, hr.Pipeline(lambda: range(10))),
+        (TEN.shuffle(), hr.Pipeline(range(10), seed=1).shuffle()),
+        (TEN.shuffle(), TEN),
+        (TEN.shuffle(3), TEN.shuffle(4)),
+        (TEN.sample([1, 2]), TEN.sample([2, 1])),
+        (TEN.skip(1), TEN.skip(2)),
+        (TEN.repeat(2), TEN),
+        (TEN.batch(2).take(3), TEN.batch(3).take(3)),
+        (TEN.shard(0, 2).take(3), TEN.shard(0, 3).take(3)),
+        (TEN.shard(0, 2).filter(bool), TEN.shard(1, 2).filter(bool)),
+    ],
+)
+def test_a_state_that_does_not_fit(saved, other):
+    with pytest.raises(ValueError, match="does not fit"):
+        collect(other, stop_after(saved, 1)[1])
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"version": 2},
+        {"cursor": None},
+        {"cursor": [-1]},
+        {"cursor": [1.5]},
+        {"cursor": [1, 1]},
+        {"seed": "0"},
+    ],
+)
+def test_a_damaged_state(damage):
+    with pytest.raises(ValueError, match="state"):
+        collect(TEN, stop_after(TEN, 1)[1] | damage)
+
+
+@pytest.mark.parametrize("state", [{}, "state.json", [1]])
+def test_something_that_is_no_state(state):
+    with pytest.raises(ValueError, match="state_dict"):
+        TEN.open(state=state)
+
+
+SAVED = {
+    "sharded": hr.Pipeline(range(301), seed=4).shuffle().shard(1, 50).batch(3).repeat(2),
+    "sampled": hr.Pipeline(range(9), seed=4)
+    .sample([8, 1, 1, 5])
+    .shuffle()
+    .repeat(2)
+    .flat_map(range)
+    .take(12),
+    "stream": hr.Pipeline(lambda: range(7), seed=4).shuffle(3).batch(2).repeat(2),
+    "arrays": hr.Pipeline(formats.Arrays(x=np.arange(6, dtype="<i8")), seed=4).shuffle().select("x"),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_states_of_format_version_1_still_resume(name):
+    saved = json.loads((Path(__file__).parent / "data" / "states_v1.json").read_text())[name]
+    assert collect(SAVED[name], saved["state"]) == saved["rest"]

@@ -22,7 +22,7 @@ from headrace import transforms as T
 from headrace.cli.text import printable
 from headrace.cli.toy import Classifier, draw_folder, draw_jpeg
 
-_SIDE, _BATCH, _STEPS = 48, 64, 300
+_SIDE, _BATCH, _STEPS = 48, 32, 400
 _MOST_HELD_OUT = 1000
 _TRAINING_SECONDS, _TESTING_SECONDS = 10, 5
 _SHOWN = 5  # Names of classes, and of bad files.
@@ -101,7 +101,10 @@ async def _train_and_test(training: hr.Pipeline, testing: hr.Pipeline, model: Cl
     with suppress(hr.SampleError):  # Every held-out file is bad, which takes only one in a small folder.
         await _consume(testing, test, _TESTING_SECONDS, bad)
 
-    _say(f"Accuracy: {np.mean(hits):.1%} on {len(hits):,} held-out images" if hits else "Accuracy: unknown")
+    if hits:
+        _say(f"Accuracy: {np.mean(hits):.1%} on {len(hits):,} held-out images")
+    else:
+        _say("Accuracy: unknown, as no held-out image could be read in time")
     _say(f"Speed: {sum(seen) / seconds:,.0f} images a second, training included ({sum(seen):,} images)")
     if bad:
         _say(f"Bad files skipped: {len(bad):,}")
@@ -133,7 +136,7 @@ async def _consume(
                     step(batch)
                     bad.update((error.key, error) for error in run.errors)  # A run keeps only its latest.
         except TimeoutError:
-            pass
+            _say(f"Stopped after {seconds} s, to keep the demo short.")
         finally:
             bad.update((error.key, error) for error in run.errors)
     return run

@@ -9,7 +9,7 @@ from headrace.formats.columns import map_leaves
 from headrace.transforms.pixels import on_device
 
 Rows = NDArray[np.int64]
-"""For each row: its index in the source, its epoch, its random key, and 1 unless it is only padding."""
+"""For each row: its index in the source, its epoch, a key of its own, and 1 unless it is only padding."""
 
 ID, EPOCH, KEY, MASK = range(4)
 

@@ -41,7 +41,6 @@ def test_the_error_comes_in_order_and_names_the_sample_the_stage_and_the_functio
     assert ", in check\n" in report(caught.value)
 
 
-@pytest.mark.xfail(reason="cloudpickle drops the file's name from functions that travel by value")
 def test_a_workers_traceback_shows_the_file_and_the_line(pool):
     with pytest.raises(hr.SampleError) as caught:
         collect(hr.Pipeline([1]).map(refusing(1)), pool)

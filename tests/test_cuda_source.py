@@ -22,6 +22,7 @@ ON_THE_HOST = """
 #include <math.h>
 #define __device__
 #define __global__
+#define __ldg(address) (*(address))
 static struct { unsigned x; } blockIdx, blockDim, threadIdx;
 %s
 extern "C" void launch(unsigned blocks, unsigned threads, i64* a) {
@@ -31,7 +32,7 @@ extern "C" void launch(unsigned blocks, unsigned threads, i64* a) {
 }
 """
 CALLS = {
-    "draw": "draw((Entry*)a[0], (float*)a[1], a[2], a[3])",
+    "draw": "draw((Entry*)a[0], a[1], a[2])",
     "moments": "moments((i64*)a[0], (i64*)a[1], (double*)a[2], a[3])",
 }
 

@@ -2,6 +2,8 @@
 
 import itertools
 import os
+import threading
+import weakref
 
 import numpy as np
 import psutil
@@ -45,6 +47,34 @@ def test_buffers_are_reused(pool):
     pipe = hr.Pipeline(range(1200)).map(lambda number: np.full(MB // 8, number)).batch(8)
     with pipe.open(workers=pool) as run:
         assert len({batch.ctypes.data for batch in run}) <= 14
+
+
+@pytest.mark.parametrize("shape", ["plain", "mapped batches", "repeated", "samples"])
+def test_the_engine_lets_go_of_what_it_has_delivered(pool, shape):
+    def owner(array):
+        while isinstance(array, np.ndarray) and array.base is not None:
+            array = array.base
+        return weakref.ref(array)
+
+    more = threading.Event()
+
+    def stalling():
+        yield from range(8)
+        more.wait()
+
+    pipe = hr.Pipeline(stalling).map(lambda number: np.full(MB // 8, number))
+    pipe = {
+        "plain": pipe.batch(4),
+        "mapped batches": pipe.batch(4).map(lambda batch: batch, on="thread"),
+        "repeated": pipe.batch(4).filter(len, on="thread").repeat(2),
+        "samples": pipe,
+    }[shape]
+    with pipe.open(workers=pool) as run:
+        try:
+            owners = [owner(next(run)) for _ in range(8 if shape == "samples" else 2)]
+            eventually(lambda: all(alive() is None for alive in owners), 5)
+        finally:
+            more.set()
 
 
 @pytest.mark.parametrize("where", ["process", "thread", "loop", "inline", "stream", "reader"])

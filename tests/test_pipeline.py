@@ -276,7 +276,6 @@ def test_an_item_that_comes_twice_is_changed_once_each_time(pool, double, on):
     assert [x.tolist() for x in collect(pipe, pool)] == [[1], [1]]
 
 
-@pytest.mark.xfail(reason="a Batch is not copied, as a plain dict is")
 def test_a_batch_that_comes_twice_is_changed_once_each_time():
     pipe = hr.Pipeline([{"x": 0}]).batch(1).stage(twice)
     batches = collect(pipe.map(lambda batch: {"x": np.add(batch["x"], 1, out=batch["x"])}))

@@ -33,10 +33,8 @@ class Apply:
         fields = Fields(as_columns(sample))
         value = fields[self.field]
         if hasattr(sample, "ids") or getattr(value, "ndim", 0) == 4:
-            results = [self._apply(image) for image in value]
-            fields[self.field] = results if isinstance(value, list) else np.stack(results)
-        else:
-            fields[self.field] = self._apply(value)
+            return apply_to_batch(self, sample)
+        fields[self.field] = self._apply(value)
         return with_fields(sample, fields.finish())
 
     def _apply(self, value: Any) -> Any:
@@ -49,3 +47,12 @@ class Apply:
         if not isinstance(result, Image.Image):
             return result
         return np.atleast_3d(np.array(result)) if image.ndim == 3 else np.array(result)
+
+
+def apply_to_batch(apply: Apply, batch: Any, rng: np.random.Generator | None = None) -> Any:
+    """For a caller who knows that it is a batch. A batch of flat images does not look like one."""
+    fields = Fields(as_columns(batch))
+    column = fields[apply.field]
+    results = [apply._apply(value) for value in column]
+    fields[apply.field] = results if isinstance(column, list) else np.stack(results)
+    return with_fields(batch, fields.finish())

@@ -43,7 +43,7 @@ class EncodedPixels:
 
     def load(self, starts: Ints, ends: Ints) -> Iterator[tuple[slice, Ints, Ints]]:
         starts[:, 1] = np.maximum(starts[:, 1] - _MARGIN, 0) // self._mcu_widths * self._mcu_widths
-        ends[:, 1] = np.minimum(ends[:, 1] + self._mcu_widths + _MARGIN, self.sizes[:, 1])
+        ends[:, 1] = np.minimum(ends[:, 1] + _MARGIN, self.sizes[:, 1])
         sizes = ends - starts
         whole = np.zeros(len(sizes), bool)
         whole[list(self._whole)] = True

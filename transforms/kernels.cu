@@ -1,7 +1,7 @@
 // The CUDA twins of cpu.py's kernels. They do the same arithmetic in the same order, so the bits agree.
 //
 // Compiled for each case, with these defined: Source and Target (types), CHANNELS, PLANAR, RESAMPLES,
-// RADIUS and ANTIALIAS. There are no headers and no barriers, so a host compiler can run it too.
+// RADIUS, ANTIALIAS and ROUNDS. There are no headers and no barriers, so a host compiler can run it too.
 
 typedef long long i64;
 typedef unsigned char uint8;
@@ -65,7 +65,7 @@ __device__ inline void sample(const Entry& entry, int y, int x, float* pixel) {
     if ((unsigned)y >= (unsigned)entry.y.size || (unsigned)x >= (unsigned)entry.x.size) return;
     if (!RESAMPLES) {
         const Source* source = pixel_at(entry, y, x);
-        for (int c = 0; c < CHANNELS; ++c) pixel[c] = source[c];
+        for (int c = 0; c < CHANNELS; ++c) pixel[c] = __ldg(source + c);
         return;
     }
     Taps down(entry.y, y), across(entry.x, x);
@@ -74,7 +74,7 @@ __device__ inline void sample(const Entry& entry, int y, int x, float* pixel) {
         for (int j = 0; j < down.count; ++j) {
             const Source* source = pixel_at(entry, down.first + j, across.first + i);
             float weight = down.weight(j);
-            for (int c = 0; c < CHANNELS; ++c) column[c] += source[c] * weight;
+            for (int c = 0; c < CHANNELS; ++c) column[c] += __ldg(source + c) * weight;
         }
         float weight = across.weight(i);
         for (int c = 0; c < CHANNELS; ++c) pixel[c] += column[c] * weight;
@@ -83,17 +83,10 @@ __device__ inline void sample(const Entry& entry, int y, int x, float* pixel) {
         for (int c = 0; c < CHANNELS; ++c) pixel[c] = rintf(fminf(fmaxf(pixel[c], 0), 255));
 }
 
-// Each image has `tiles` blocks. `affine` is all the gains, and then all the biases.
-extern "C" __global__ void draw(
-    const Entry* __restrict__ table, const float* __restrict__ affine, i64 images, i64 tiles
-) {
-    unsigned image = blockIdx.x / (unsigned)tiles, tile = blockIdx.x % (unsigned)tiles;
-    const Entry entry = table[image];
+// Draws LANES pixels, from the `start`th on.
+__device__ inline void draw_pixels(const Entry& entry, const float* gain, const float* bias, unsigned start) {
     unsigned width = entry.x.window_length, pixels = width * entry.y.window_length;
-    unsigned start = (tile * blockDim.x + threadIdx.x) * LANES;
     if (start >= pixels) return;
-
-    const float *gain = affine + image * CHANNELS, *bias = gain + images * CHANNELS;
     Vector values[CHANNELS];  // In the order in which they are stored.
     unsigned y = start / width, x = start % width;
 #pragma unroll
@@ -120,6 +113,17 @@ extern "C" __global__ void draw(
             for (int lane = 0; lane < LANES; ++lane)
                 if (at + lane < end) target[at + lane] = values[v].lane[lane];
     }
+}
+
+// Each image has `tiles` blocks. After the table come all the gains, and then all the biases.
+extern "C" __global__ void draw(const Entry* __restrict__ table, i64 images, i64 tiles) {
+    unsigned image = blockIdx.x / (unsigned)tiles, tile = blockIdx.x % (unsigned)tiles;
+    const Entry entry = table[image];
+    const float* affine = (const float*)(table + images) + image * CHANNELS;
+    float gain[CHANNELS], bias[CHANNELS];
+    for (int c = 0; c < CHANNELS; ++c) gain[c] = affine[c], bias[c] = affine[images * CHANNELS + c];
+    for (int round = 0; round < ROUNDS; ++round)
+        draw_pixels(entry, gain, bias, ((tile * ROUNDS + round) * blockDim.x + threadIdx.x) * LANES);
 }
 
 // A block for each image. Each thread leaves its share of every channel's sum and sum of squares.

@@ -13,8 +13,10 @@ Keys = NDArray[np.uint64]
 
 def derive(keys: ArrayLike, salt: ArrayLike) -> Keys:
     """A new key for each pair of key and salt: output number `salt` of the SplitMix64 seeded with the key."""
-    steps = np.array(salt, ndmin=1).astype(np.uint64) + np.uint64(1)
-    bits = np.asarray(keys).astype(np.uint64) + steps * np.uint64(0x9E3779B97F4A7C15)
+    steps = np.array(salt, ndmin=1, copy=None).astype(np.uint64)
+    steps += np.uint64(1)
+    steps *= np.uint64(0x9E3779B97F4A7C15)
+    bits = np.asarray(keys).astype(np.uint64, copy=False) + steps
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         bits ^= bits >> np.uint64(shift)
         bits *= np.uint64(factor)

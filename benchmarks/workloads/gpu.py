@@ -14,10 +14,10 @@ STEP_IN_BATCHES = 1.5
 LAUNCHES = 200
 
 workload = Workload(
-    "Batches of 256x224x224x3 uint8. `copy`: batches that lie ready on the host, through `to_device`, against "
-    "copies queued back to back from pinned memory. `kernel`: bytes read and written by Normalize and "
-    "ChannelsFirst, against a copy on the device. `wait`: the share of the time that the GPU idles, on `jpeg`, "
-    "when each step takes 1.5 times a batch's production time and the host waits for it.",
+    "Batches of 256x224x224x3 uint8. `copy`: batches that lie ready on the host, through `to_device`, "
+    "against copies queued back to back from pinned memory. `kernel`: bytes read and written by Normalize "
+    "and ChannelsFirst, against a copy on the device. `wait`: the share of the time that the GPU idles, on "
+    "`jpeg`, when each step takes 1.5 times a batch's production time and the host waits for it.",
     data=_photos.build,
     gpu=True,
 )
@@ -58,7 +58,7 @@ def copy_share(_, seconds):
 
 
 def device_seconds(work):
-    """The GPU's time for one call. The calls pile up behind a spin, so that the host's time does not count."""
+    """The GPU's time for one call. The calls pile up behind a spin, so the host's time does not count."""
     import cupy
 
     work()
@@ -112,7 +112,7 @@ def gpu_wait(root, seconds):
         step_seconds = STEP_IN_BATCHES * SHAPE[0] / measure.steady_rate(batches, seconds / 2)
         steps = []
         for batch in itertools.islice(batches, max(round(seconds / step_seconds), 12)):
-            start, end = cupy.cuda.Event(), cupy.cuda.Event(block=True)
+            start, end = cupy.cuda.Event(), cupy.cuda.Event()
             start.record()
             batch["image"].sum(axis=0)
             spin(step_seconds)

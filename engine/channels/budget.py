@@ -8,11 +8,12 @@ import anyio
 
 from headrace.channels.stats import Stopwatch
 
-_CHUNK_SECONDS = 0.02  # About a hundred times the cost of a hop.
+_CHUNK_SECONDS = 0.06  # A hop costs a millisecond or two, since its code has gone cold meanwhile.
 _SECONDS_PER_WORKER = 0.004  # More workers get longer chunks, so that the loop's load stays the same.
 _ROUND_BYTES = 16 << 20  # A chunk for each worker weighs this much at most, unless a batch is heavier.
-_MOST_ROWS = 8192
-_IDLE_CONSUMER_ROWS = 256
+_MOST_ROWS = 65536
+_LOOP_SECONDS = 0.004  # For a stage that computes on the loop to spend on a chunk.
+_FEW_ROWS = 256
 _GROWTH = 4
 
 
@@ -47,7 +48,7 @@ class Budget:
 
     def __init__(self, paces: list[Pace], memory_limit: int | None) -> None:
         self._paces, self._memory_limit = paces, memory_limit
-        self._consumer_rows = _IDLE_CONSUMER_ROWS
+        self._caps = {"consumer": _FEW_ROWS}
         self._held = 0
         self._released: anyio.Event | None = None
         self.has_output: Callable[[], bool] = bool  # True while the consumer has something to take.
@@ -64,11 +65,12 @@ class Budget:
             self.row_bytes, self.rows = self._memory_limit or 1 << 10, 1
             self._wanted = self._ceiling = self._memory_limit or 2 * width * self.row_bytes
             return
-        self.rows = min(*(pace.items * pace.scale for pace in known), self._consumer_rows)
+        self.rows = min(*(pace.items * pace.scale for pace in known), *self._caps.values())
         if self._memory_limit:
             self.rows = min(self.rows, self.most_items(self.row_bytes, width))
-        working = 2 * max(pace.width * max(self.rows, pace.scale) for pace in known) * self.row_bytes
-        wanted = working + max(pace.ahead * pace.item_bytes for pace in known)
+        # A chunk for each worker, and then the batches to keep ready, or else a second chunk for each.
+        working = max(pace.width * max(self.rows, pace.scale) for pace in known) * self.row_bytes
+        wanted = working + max(working, *(pace.ahead * pace.item_bytes for pace in known))
         self._wanted = min(wanted, self._memory_limit or wanted)
         self._ceiling = min(2 * wanted, self._memory_limit or 2 * wanted)
 
@@ -83,7 +85,12 @@ class Budget:
 
     def consumed(self, rows: int, seconds: float) -> None:
         """A chunk need not be larger than the consumer gets through in a moment."""
-        self._consumer_rows = max(int(rows * _CHUNK_SECONDS / max(seconds, 1e-9)), _IDLE_CONSUMER_ROWS)
+        self._caps["consumer"] = _rows_in(_CHUNK_SECONDS, rows, seconds)
+
+    def held_loop(self, stage: str, rows: int, seconds: float) -> None:
+        """Nor may it be so large that a stage holds up the loop with it."""
+        if rows >= _FEW_ROWS:
+            self._caps[stage] = _rows_in(_LOOP_SECONDS, rows, seconds)
 
     @property
     def overdrawn(self) -> bool:
@@ -113,6 +120,10 @@ class Budget:
         if self._released is not None:
             self._released.set()
             self._released = None
+
+
+def _rows_in(time: float, rows: int, seconds: float) -> int:
+    return max(int(rows * time / max(seconds, 1e-9)), _FEW_ROWS)
 
 
 def next_cut(done: int, wanted: int, batch: int) -> int:

@@ -1,5 +1,6 @@
 """The chunk: all that a channel carries."""
 
+import operator
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,13 +9,13 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from headrace.batch import EPOCH, ID, KEY, MASK, Rows, as_batch
+from headrace.batch import EPOCH, ID, KEY, MASK, Batch, Rows, as_batch, rows_of
 from headrace.channels.failure import Failure
 from headrace.formats.columns import Columns, like, map_leaves, to_samples
 from headrace.transforms.random import Keys, derive
 
 _SCALARS = frozenset({int, float, bool, type(None)})
-IMMUTABLE = _SCALARS | {str, bytes}
+_IMMUTABLE = _SCALARS | {str, bytes}
 _ITEM_OVERHEAD = 64  # Its row, its cursor and its place in a list.
 
 
@@ -59,9 +60,14 @@ class Chunk:
             return list(map(as_batch, self.data, self.members))
         return [None] * len(self) if self.data is None else to_samples(self.data)
 
-    def holding(self, items: list[Any]) -> Self:
-        """The same rows, with other items."""
-        return replace(self, data=items, failed=Failure in set(map(type, items)), packed=False)
+    @property
+    def all_failed(self) -> bool:
+        return self.failed and kinds_of(self.data) == {Failure}
+
+    def holding(self, items: Columns, failed: bool | None = None) -> "Chunk":
+        """The same rows, with other items. Unless told, it looks through their list for a Failure."""
+        failed = Failure in map(type, items) if failed is None else failed
+        return Chunk(self.rows, self.cursors, items, self.members, failed, False, self.item_bytes)
 
     def pick(self, indices: Sequence[int]) -> "Chunk":
         items, index = self.items(), np.asarray(indices, np.int64)
@@ -88,12 +94,18 @@ def concatenate(first: Chunk, second: Chunk) -> Chunk:
 def new_rows(seed: Keys, epochs: ArrayLike, ids: NDArray[np.int64]) -> Rows:
     rows = np.empty((len(ids), 4), np.int64)
     rows[:, ID], rows[:, EPOCH], rows[:, MASK] = ids, epochs, 1
-    rows[:, KEY] = derive(derive(seed, epochs), ids).view(np.int64)
+    rows[:, KEY] = derive(seed, ids).view(np.int64)
     return rows
 
 
-def keys_of(rows: Rows) -> Keys:
-    return rows[..., KEY].astype(np.uint64).ravel()
+def rekey(rows: Rows, salts: ArrayLike) -> None:
+    """Tell apart rows that come of one sample."""
+    rows[..., KEY] = derive(rows[..., KEY], salts).view(np.int64)
+
+
+def keys_of(rows: Rows, *, by_epoch: bool = True) -> Keys:
+    """What each row's draws come from: in its own epoch, or as in epoch 0."""
+    return derive(rows[..., KEY], rows[..., EPOCH] * by_epoch).ravel()
 
 
 def bytes_per_item(data: Columns, count: int) -> int:
@@ -115,17 +127,29 @@ def size_of(value: Any) -> int:
     return sys.getsizeof(value) + sum(size for size in sizes if isinstance(size, int))
 
 
+def kinds_of(items: Sequence[Any]) -> set[type]:
+    if items and operator.countOf(map(type, items), type(items[0])) == len(items):  # Quicker than a set.
+        return {type(items[0])}
+    return set(map(type, items))
+
+
+def all_immutable(items: Sequence[Any]) -> bool:
+    return kinds_of(items) <= _IMMUTABLE
+
+
 def detached(sample: Any) -> Any:
     """A copy that a function can change in place, leaving the source as it was. Opaque objects are shared."""
     kind = type(sample)
-    if kind in IMMUTABLE:
+    if kind in _IMMUTABLE:
         return sample
     if isinstance(sample, np.ndarray):
         return np.array(sample) if kind is np.memmap else sample.copy()
     if kind is dict:
         return {name: detached(value) for name, value in sample.items()}
+    if kind is Batch:
+        return as_batch(detached(dict(sample)), rows_of(sample))
     if kind is list:
-        return sample.copy() if IMMUTABLE.issuperset(map(type, sample)) else list(map(detached, sample))
+        return sample.copy() if all_immutable(sample) else list(map(detached, sample))
     if kind is tuple or (isinstance(sample, tuple) and hasattr(sample, "_make")):
         return like(sample, map(detached, sample))
     return sample.clone() if is_tensor(kind) else sample

@@ -27,7 +27,7 @@ class ndarray(cupy.ndarray):  # type: ignore[misc]
 
     def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
         if isinstance(self.data.mem, _LentMemory):
-            # DLPack's -1 asks for no ordering. Its 1 and 2 are the default streams, which the legacy one covers.
+            # DLPack's -1 asks for no order, and 1 and 2 are default streams. The legacy one covers them.
             handle = stream if stream is not None and stream > 2 else _LEGACY_STREAM
             current = cupy.cuda.get_current_stream()
             self.data.mem.loan.streams.setdefault(handle, current if current.ptr == handle else handle)

@@ -47,7 +47,7 @@ class Device(Protocol):
         """The streams that the calling thread's work would go to."""
 
     def view(self, array: Any, loan: "Loan") -> Any:
-        """A view that keeps `loan` alive, as do its own views, and adds to its streams any that it is sent to."""
+        """A view that keeps `loan` alive, as its own views do, and tells it each stream it is sent to."""
 
     def loan_of(self, array: Any) -> "Loan | None": ...
 
@@ -109,7 +109,7 @@ class Transfers:
         if not isinstance(value, np.ndarray) or value.dtype.kind not in "buifc":
             return value
         array, source = self._device.copy(value, pinned=self._pin(value))
-        # The copy is only queued. Free its source now, and a worker overwrites what the device has yet to read.
+        # The copy is only queued. Free its source now, and a worker overwrites what is yet to be read.
         self._thread.sources.append(source)
         return array
 

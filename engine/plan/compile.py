@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from headrace.plan.length import length_after
 from headrace.plan.rewrite import hoisted, salted
 from headrace.stages import regroup
 from headrace.stages.batcher import Batcher
+from headrace.stages.calls import Call
 from headrace.stages.chain import Stage
 from headrace.stages.collate import Collate, CustomCollate, Pack
 from headrace.stages.custom import Custom
@@ -26,10 +28,11 @@ from headrace.stages.pusher import Lend, Pusher, Upload
 from headrace.stages.reader import Gather, GetItem, Read
 from headrace.stages.repeat import Repeat
 from headrace.stages.screen import Screen
-from headrace.stages.steps import Call, ColumnStep
+from headrace.stages.steps import ColumnStep
 from headrace.stages.streams import StreamLister
 from headrace.stages.transformer import Detach, Expand, Filter, Fused, Select
-from headrace.transforms import ChannelsFirst
+from headrace.transforms import Apply, ChannelsFirst, DecodeImage
+from headrace.transforms.apply import apply_to_batch
 from headrace.transforms.random import Keys, derive, salt_of
 from headrace.transforms.transform import Transform
 from headrace.workers.job import Step
@@ -37,6 +40,7 @@ from headrace.workers.job import Step
 _LOOP_WIDTH = 16
 _DEVICE_WIDTH = 2  # Streams: one copies while the other's thread is in Python.
 _BATCHES_AHEAD = 2
+_MOST_THREADS = 8  # Any more decoders than this queue for the GIL, and are better off as processes.
 
 
 @dataclass
@@ -62,7 +66,7 @@ class _Compiler:
 
     def __init__(self, recipe: r.Recipe, workers: int, join: bool, transfers: Transfers | None) -> None:
         self._recipe, self._workers, self._join, self._transfers = recipe, workers, join, transfers
-        self._on_device = False
+        self._on_device = self._batched = False
         self._prefetch_rows = 0
         self._plan = Plan([], [], [], [], cursor_width=1, item_rows=1, prefetch=0)
         self._steps: list[Step] = []
@@ -72,7 +76,7 @@ class _Compiler:
             recipe.source.key if isinstance(recipe.source, Source) else int
         )
         self._feeding: list[Pace] = []  # The paces of the stages whose items reach this point one for one.
-        self._borrowed = not recipe.indexed  # Something else may hold the items, or parts of them.
+        self._borrowed = False  # Something else may hold the items, or parts of them.
         self._collate_on = recipe.on or ("process" if recipe.indexed else "thread")
 
     def _seed(self, kind: str) -> Keys:
@@ -149,14 +153,14 @@ class _Compiler:
                 self._call(Expand, "flat_map", operation)
                 self._flush()
                 self._add(regroup.Flatten())
-                self._feeding, self._plan.item_rows, self._borrowed = [], 1, True
+                self._begin_afresh()
             case r.Stage(fn):
                 self._detach()
                 self._screen()
                 self._plan.cursor_width = 0
                 self._add(Custom(f"stage({r.name_of(fn)})", fn, self._seed("Stage")))
-                self._feeding, self._plan.item_rows, self._key_of, self._collate_on = [], 1, int, "thread"
-                self._borrowed = True
+                self._begin_afresh()
+                self._key_of, self._collate_on = int, "thread"
             case r.Shuffle(int(buffer)):
                 self._flush()
                 self._plan.cursor_width = 0
@@ -179,6 +183,10 @@ class _Compiler:
             case r.ToDevice() if self._transfers is not None:
                 self._steps.append(Upload(self._transfers))
                 self._on_device = True
+
+    def _begin_afresh(self) -> None:
+        """After a step that makes items of its own."""
+        self._feeding, self._plan.item_rows, self._batched, self._borrowed = [], 1, False, True
 
     def _on(self, wanted: str | None) -> str | None:
         return "device" if self._on_device else wanted
@@ -206,7 +214,11 @@ class _Compiler:
         if self._on_device and self._transfers is not None:
             self._steps.append(Lend(self._transfers))  # The function may use other streams than ours.
         name, on = f"{role}({r.name_of(operation.fn)})", self._on(self._collate_on)
-        self._steps.append(kind(name, operation.fn, operation.salt, on, operation.concurrency, operation.rng))
+        batched = isinstance(operation.fn, Apply) and self._batched
+        fn = partial(apply_to_batch, operation.fn) if batched else operation.fn
+        step = kind(name, fn, operation.salt, on, operation.concurrency, operation.rng)
+        step.gets_indices = isinstance(self._recipe.source, range) and [*map(type, self._steps)] == [Gather]
+        self._steps.append(step)
 
     def _batch(self, batch: r.Batch) -> None:
         if batch.collate is None:
@@ -217,6 +229,7 @@ class _Compiler:
         self._screen(batch.size)
         self._add(Batcher(batch.size, batch.last, batch.max_wait))
         self._plan.item_rows *= batch.size
+        self._batched = True
         for pace in self._feeding:
             pace.batch *= batch.size
         if batch.collate is None:
@@ -256,6 +269,12 @@ class _Compiler:
             on = _executor_of(steps)
             if on == "device" and self._transfers is not None:
                 steps.append(Lend(self._transfers, wait=True))
+            if (
+                on is None
+                and self._workers > _MOST_THREADS
+                and _decodes_our_files(steps, self._recipe.source)
+            ):
+                on = "process"
             if on is None or (on == "process" and not self._workers):
                 on = "thread" if self._workers else "inline"
             default = {"loop": _LOOP_WIDTH, "device": _DEVICE_WIDTH}.get(on, max(self._workers, 1))
@@ -277,6 +296,13 @@ class _Compiler:
         self._plan.stages.append(stage)
         self._plan.meters.append(stage.meter)
         self._plan.cursor_width += stage.counts
+
+
+def _decodes_our_files(steps: list[Step], source: object) -> bool:
+    """Then the work is long enough to repay starting processes, and all of it is sure to pickle."""
+    transforms = (transform for step in steps if isinstance(step, Fused) for transform, _ in step.transforms)
+    ours = isinstance(steps[0], Read) and type(source).__module__.startswith("headrace.")
+    return ours and any(isinstance(transform, DecodeImage) for transform in transforms)
 
 
 def _executor_of(steps: list[Step]) -> str | None:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.batch import KEY, MASK, Rows
-from headrace.channels.chunk import keys_of, new_rows
+from headrace.batch import MASK, Rows
+from headrace.channels.chunk import new_rows, rekey
 from headrace.plan.permutation import permute
 from headrace.stages.repeat import inner_epoch
 from headrace.transforms.random import Keys, derive
@@ -89,8 +89,9 @@ class Sampled(_Derived):
                 )
             indices[where], occurrences[where] = chosen[0][positions[where]], chosen[1][positions[where]]
         rows = self.inner.rows(epochs, indices)
-        again = occurrences > 0
-        rows[again, KEY] = derive(keys_of(rows[again]), occurrences[again]).view(np.int64)
+        again = rows[occurrences > 0]
+        rekey(again, occurrences[occurrences > 0])
+        rows[occurrences > 0] = again
         return rows
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from headrace.batch import MASK, Rows
 from headrace.channels.chunk import Chunk
 from headrace.channels.failure import Failure
-from headrace.formats.columns import Columns, like
+from headrace.formats.columns import Columns, like, map_leaves, to_samples
 from headrace.memory.arena import SMALL_BYTES, Arena
 from headrace.stages.chain import Chunks, Pass, Stage
 from headrace.stages.collate import Pieces
@@ -40,6 +40,9 @@ class Batcher(Stage):
                 batches, pending, missing = [pending], [], self._size
             else:
                 start = 0
+                if not pending and chunk.packed and len(chunk) >= self._size:
+                    start = len(chunk) // self._size * self._size
+                    await outbox.send(self._split(chunk[:start]))
                 while start < len(chunk):
                     pending.append(chunk[start : start + missing])
                     start, missing = start + missing, missing - len(pending[-1])
@@ -54,6 +57,20 @@ class Batcher(Stage):
             del chunk, batches  # Or they would keep their buffers from reuse while we wait.
         if pending and self._last != "drop":
             await self._send([pending], outbox, this.shared.arena)
+
+    def _split(self, chunk: Chunk) -> Chunk:
+        """Whole batches that lie in one packed chunk, with next to no work for each."""
+        started, size = time.perf_counter(), self._size
+
+        def split(column: Any) -> Any:
+            if isinstance(column, list):
+                return [column[start : start + size] for start in range(0, len(column), size)]
+            return column.reshape(len(column) // size, size, *column.shape[1:])
+
+        values, members = to_samples(map_leaves(split, chunk.data)), list(split(chunk.rows))
+        self.meter.works[0].add(len(values), time.perf_counter() - started)
+        cursors = chunk.cursors[size - 1 :: size]
+        return Chunk(chunk.rows[::size], cursors, values, members, item_bytes=size * chunk.item_bytes)
 
     async def _send(self, batches: list[list[Chunk]], outbox: Chunks, arena: Arena) -> None:
         started = time.perf_counter()

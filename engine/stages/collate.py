@@ -1,6 +1,8 @@
 """Collation: from samples to the columns of a batch."""
 
+import struct
 from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,15 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.batch import MASK
-from headrace.channels.chunk import Chunk, detached, is_tensor
+from headrace.channels.chunk import Chunk, detached, is_tensor, kinds_of
 from headrace.channels.failure import Failure
 from headrace.formats.columns import Columns, like, split_fields, to_samples
-from headrace.stages.steps import Call
+from headrace.stages.calls import Call
 from headrace.transforms.fields import AllocateColumn
 from headrace.workers.job import Job, Step
 
 Path = tuple[Hashable, ...]
 
+_PACKED_AT_ONCE = 4096
 _NUMBERS = ((bool, np.bool_), (int, np.int64), (float, np.float32), (complex, np.complex64))
 
 
@@ -102,7 +105,9 @@ class _Collator:
             return {name: self(column, (*path, name)) for name, column in columns.items()}
         if isinstance(columns, tuple):
             return like(columns, [self(column, (*path, index)) for index, column in enumerate(columns)])
-        if isinstance(columns, list) or (columns.ndim == 1 and columns.dtype.kind in "OSU"):
+        if isinstance(columns, list):
+            return self._stack(columns, path)
+        if columns.ndim == 1 and columns.dtype.kind in "OSU":
             return self._stack(list(columns), path)
         column = self.allocate(path, columns.shape, columns.dtype)
         if column is not columns:  # Else the last step wrote it there.
@@ -110,7 +115,7 @@ class _Collator:
         return column
 
     def _stack(self, values: list[Any], path: Path) -> Columns:
-        kinds = set(map(type, values))
+        kinds = kinds_of(values)
         field = f"the field {'.'.join(map(str, path))!r}" if path else "the samples"
         if any(issubclass(kind, Mapping | tuple) for kind in kinds) and any(map(_has_fields, values)):
             layouts = {repr(_layout(value)) for value in values}
@@ -123,8 +128,15 @@ class _Collator:
         if numeric != kinds:
             names = ", ".join(sorted(kind.__name__ for kind in kinds))
             raise ValueError(f"cannot batch {field}: numbers are mixed with other things ({names})")
+        if kinds == {int}:  # Ids, labels and tokens. `struct` converts them in half of NumPy's time.
+            column = self.allocate(path, (len(values),), np.dtype(np.int64))
+            with suppress(struct.error):  # NumPy's message for one that does not fit is the better.
+                for start in range(0, len(values), _PACKED_AT_ONCE):
+                    part = values[start : start + _PACKED_AT_ONCE]
+                    struct.pack_into(f"{len(part)}q", column.data, 8 * start, *part)
+                return column
         if len(kinds) == 1 and (dtype := _number_dtype(type(values[0]))) is not None:
-            return self(np.array(values, dtype), path)
+            return self(np.fromiter(values, dtype, len(values)), path)
 
         arrays = [np.asarray(value, _number_dtype(type(value))) for value in values]
         shapes, dtypes = {array.shape for array in arrays}, {array.dtype for array in arrays}

@@ -47,7 +47,8 @@ class Custom(Stage):
 
         await this.turn()
         work, position, source = self.meter.works[0], this.count, items()
-        feed, pace, earlier = Feed(skip=this.replayed), Pace(), work.seconds
+        feed = Feed(this.replayed, this.shared.budget.allowance(2), copies=False)
+        pace, earlier = Pace(), work.seconds
         try:
             async with helpers() as tasks:
                 tasks.start_soon(lambda: feed.fill(call, asynchronous=True))
@@ -60,6 +61,7 @@ class Custom(Stage):
                     work.items += len(output)
                     work.seconds = earlier + max(feed.reading.seconds - waiting.seconds, 0)
                     await outbox.send(chunk)
+                    del output, chunk
         finally:
             await source.aclose()
         if upstream_errors:  # The function swallowed it, but the data did not end.

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import anyio
 
@@ -14,7 +14,7 @@ from headrace.channels.failure import raisable
 from headrace.channels.stats import Meter, Work
 from headrace.memory.arena import Slab, Slot
 from headrace.stages.chain import Chunks, Pass, Stage, helpers
-from headrace.workers.job import Executor, Result, Step
+from headrace.workers.job import NO_ROWS, Executor, Result, Step
 from headrace.workers.waiting import completion
 
 _CHECK_SECONDS = 0.1
@@ -103,9 +103,9 @@ class Hop(Stage):
 
     def _submit(self, chunk: Chunk, slab: Slab, start: int, this: Pass) -> _Pending:
         slot = Slot(slab, start, len(chunk), this.shared.budget.allowance(self.pace.width))
-        future = this.shared.executors[self].submit(chunk, slot)
+        future = this.shared.executors[self].submit(replace(chunk, cursors=NO_ROWS), slot)
         if slot.allowance is None:  # It will not be cut, so its data can go as soon as the job is done.
-            chunk = Chunk(chunk.rows, chunk.cursors)
+            chunk = Chunk(chunk.rows, chunk.cursors, item_bytes=chunk.item_bytes)
         return _Pending(chunk, max(chunk.item_bytes, self.pace.item_bytes), future)
 
     async def _collect(self, due: deque[_Pending], this: Pass) -> Chunk:
@@ -122,8 +122,9 @@ class Hop(Stage):
             self.pace.items = min(self.pace.items, result.taken)
             due.appendleft(_Pending(pending.chunk[result.taken :], pending.item_bytes))
         budget.revise()
-        result.chunk.item_bytes = max(result.item_bytes, pending.item_bytes)
-        return result.chunk
+        rows, cursors = pending.chunk.rows[result.kept], pending.chunk.cursors[result.kept]
+        item_bytes = max(result.item_bytes, pending.item_bytes)
+        return replace(result.chunk, rows=rows, cursors=cursors, item_bytes=item_bytes)
 
     def _resubmit(self, due: deque[_Pending], this: Pass) -> None:
         """Give each worker a piece of the rows that were left undone."""

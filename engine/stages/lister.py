@@ -53,7 +53,7 @@ class Lister(Stage):
             if block is None or position + count > block_start + len(block):
                 # A user's function may be slow, and should not be asked about epochs that are far off.
                 stop = position + (count if order.calls_user else max(count, _BLOCK_ROWS))
-                work = functools.partial(self._list, order, this.epoch, position, min(stop, end or stop))
+                work = functools.partial(self._list, order, this, position, min(stop, end or stop))
                 block, block_start = await in_thread(work) if order.calls_user else work(), position
             chunk = block[position - block_start : position - block_start + count]
             chunk.item_bytes = budget.row_bytes
@@ -62,9 +62,11 @@ class Lister(Stage):
             position += count
         this.listed.set()
 
-    def _list(self, order: Listing, epoch: int, start: int, stop: int) -> Chunk:
+    def _list(self, order: Listing, this: Pass, start: int, stop: int) -> Chunk:
         started = time.perf_counter()
-        epochs, positions = np.full(stop - start, epoch), np.arange(start, stop)
+        epochs, positions = np.full(stop - start, this.epoch), np.arange(start, stop)
         block = Chunk(order.rows(epochs, positions), np.column_stack(order.cursors(epochs, positions)))
-        self.meter.works[0].seconds += time.perf_counter() - started
+        self.meter.works[0].seconds += (seconds := time.perf_counter() - started)
+        if not order.calls_user:
+            this.shared.budget.held_loop("lister", len(block), seconds)
         return block

@@ -11,11 +11,12 @@ import anyio
 import numpy as np
 
 from headrace.batch import ID, Rows
-from headrace.channels.chunk import IMMUTABLE, Chunk, detached
+from headrace.channels.chunk import Chunk, detached
 from headrace.channels.failure import Failure
 from headrace.formats.columns import Columns
 from headrace.formats.source import Extent, Source, check_length
-from headrace.stages.steps import Call, ColumnStep
+from headrace.stages.calls import Call
+from headrace.stages.steps import ColumnStep
 from headrace.transforms.fields import AllocateColumn
 from headrace.transforms.random import salt_of
 from headrace.workers.job import Job
@@ -85,22 +86,22 @@ class Gather(ColumnStep):
     def apply(self, columns: Columns, rows: Rows, allocate: AllocateColumn | None) -> Columns:
         if isinstance(self._source, np.ndarray) and not self._source.dtype.hasobject:
             return np.asarray(self._source[rows[:, ID]])
-        items = list(map(self._source.__getitem__, rows[:, ID].tolist()))
-        return items if IMMUTABLE.issuperset(map(type, items)) else list(map(detached, items))
+        if isinstance(self._source, range) and max(abs(self._source.start), abs(self._source.stop)) < 2**62:
+            return (rows[:, ID] * self._source.step + self._source.start).tolist()
+        return detached(list(map(self._source.__getitem__, rows[:, ID].tolist())))
 
 
 class GetItem(Call):
     """Calls a data set's own `__getitem__`."""
 
+    gets_indices = True
+
     def __init__(self, source: Any, on: str, protect: bool) -> None:
         """With `protect`, samples are copied, because a later function might change them in place."""
         name = f"reader({type(source).__name__}.__getitem__)"
         super().__init__(name, partial(operator.getitem, source), salt_of("source"), on, None, rng=False)
-        self._protect = protect
+        self.keep = detached if protect else None
 
     def inputs(self, chunk: Chunk) -> list[Any]:
         ids: list[Any] = chunk.rows[:, ID].tolist()
         return [item or index for item, index in zip(chunk.data, ids, strict=True)] if chunk.failed else ids
-
-    def keep(self, result: Any) -> Any:
-        return detached(result) if self._protect else result

@@ -1,14 +1,15 @@
 """Stages that drop, add or reorder items, where that cannot be folded into the order."""
 
 import itertools
+import time
 from dataclasses import replace
 
 import anyio.lowlevel
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.batch import KEY, MASK
-from headrace.channels.chunk import Chunk, bytes_per_item, concatenate, keys_of
+from headrace.batch import MASK
+from headrace.channels.chunk import Chunk, bytes_per_item, concatenate, rekey
 from headrace.channels.failure import Failure
 from headrace.stages.chain import Chunks, Pass, Stage
 from headrace.transforms.random import Keys, derive
@@ -98,6 +99,7 @@ class Window(Stage):
             await anyio.lowlevel.checkpoint()  # Or a channel's worth of chunks would hold up the loop.
 
         async for chunk in inbox:
+            started = time.perf_counter()
             entries, room = _entries(chunk), max(self._size - seen, 0)
             numbers = np.arange(seen + room, seen + len(chunk))
             seen, item_bytes = seen + len(chunk), chunk.item_bytes
@@ -105,7 +107,9 @@ class Window(Stage):
                 held.append(entries[:room])
                 held = [np.concatenate(held)] if seen >= self._size else held
             slots = derive(seed, numbers) % np.uint64(self._size)
-            await send(_swap(held[0], slots, entries[room:]))
+            entries = _swap(held[0], slots, entries[room:])
+            this.shared.budget.held_loop("window", len(chunk), time.perf_counter() - started)
+            await send(entries)
             del chunk, entries
         rest = np.concatenate(held)
         order = derive(seed, seen + np.arange(len(rest))).argsort()[::-1]
@@ -154,7 +158,7 @@ class Flatten(Stage):
                 parents = bounds.searchsorted(places, "right") - 1
                 numbers, last = places - bounds[parents], places + 1 == bounds[parents + 1]
                 rows = chunk.rows[parents]
-                rows[:, KEY] = derive(keys_of(rows), numbers).view(np.int64)
+                rekey(rows, numbers)
                 flat = Chunk(rows, cursors[parents + last], item_bytes=item_bytes).holding(items)
                 await outbox.send(flat.counted(np.where(last, 0, numbers + 1)))
             before, delivered = tuple(cursors[-1].tolist()), 0

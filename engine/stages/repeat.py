@@ -67,6 +67,7 @@ class Repeat(Stage):
                     async for chunk in current.output:
                         barren = False
                         await outbox.send(chunk.counted(current.number))
+                        del chunk
                     outputs.remove(current.output)
                     current.output.close()
                     if barren and self._count is None:  # Or it would spin for ever.

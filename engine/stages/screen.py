@@ -83,6 +83,7 @@ class Screen(Stage):
                     await outbox.send(_filled(hole, run[:1]))
                 unfilled.clear()
                 await outbox.send(run)
+            del chunk, run
         epochs.end()
         if unfilled and this.resumed and this.shared.replays:
             first_good = await self._read_first_good(this)

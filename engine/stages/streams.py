@@ -12,7 +12,7 @@ import numpy as np
 
 from headrace.batch import Batch, rows_of
 from headrace.channels.budget import Pace
-from headrace.channels.chunk import Chunk, bytes_per_item, new_rows, size_of
+from headrace.channels.chunk import Chunk, bytes_per_item, detached, new_rows, size_of
 from headrace.channels.failure import raisable
 from headrace.channels.stats import Stopwatch
 from headrace.stages.chain import Chunks, Pass, Stage, helpers
@@ -26,8 +26,12 @@ _TURN_ITEMS = 1024  # An iterator that never waits still gives the loop a turn t
 class Feed:
     """Gathers a stream's items while the stage is busy. A slow stream's come one by one, with no delay."""
 
-    def __init__(self, skip: int, allowance: int | None = None) -> None:
-        """It gathers no more once it holds `allowance` bytes."""
+    def __init__(self, skip: int, allowance: int | None, *, copies: bool) -> None:
+        """It gathers no more once it holds `allowance` bytes.
+
+        It `copies` the items of a source, which may fill one array again and again, or keep what it yields.
+        """
+        self._copies = copies
         self.reading = Stopwatch()
         self._skip, self._wanted = skip, 1
         self._allowance, self._weight = allowance, 0
@@ -67,7 +71,7 @@ class Feed:
             return
         if self._allowance is not None:
             self._weight += size_of(item)
-        self._items.append(item)
+        self._items.append(detached(item) if self._copies else item)
         if self._hungry:
             self._hungry = False
             call_soon(self._loop, self._arrived.set)
@@ -158,7 +162,7 @@ def numbered(items: list[Any], seed: Keys, epoch: int, first: int) -> Chunk:
     chunk = Chunk(
         new_rows(seed, epoch, ids), ids[:, None] + 1, items, item_bytes=bytes_per_item(items, len(items))
     )
-    if type(items[0]) is Batch and len(rows_of(items[0])):
+    if all(type(item) is Batch and len(rows_of(item)) for item in items):
         chunk.members = [rows_of(item) for item in items]
     return chunk
 
@@ -176,7 +180,7 @@ class StreamLister(Stage):
 
     async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
         budget, work, position = this.shared.budget, self.meter.works[0], this.count
-        feed, earlier = Feed(this.replayed, budget.allowance(2)), work.seconds
+        feed, earlier = Feed(this.replayed, budget.allowance(2), copies=True), work.seconds
         asynchronous = hasattr(self._source, "__aiter__") or inspect.isasyncgenfunction(self._source)
         await budget.admit(self.meter.blocked)
         async with helpers() as tasks:

@@ -5,10 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from headrace.batch import Rows
-from headrace.channels.chunk import IMMUTABLE, Chunk, detached, keys_of
+from headrace.channels.chunk import Chunk, all_immutable, detached, keys_of
 from headrace.channels.failure import Failure
 from headrace.formats.columns import Columns
-from headrace.stages.steps import Call, ColumnStep
+from headrace.stages.calls import Call
+from headrace.stages.steps import ColumnStep
 from headrace.transforms.fields import AllocateColumn, Fields
 from headrace.transforms.transform import Transform, as_columns, fuse
 from headrace.workers.job import Job, Step
@@ -40,7 +41,8 @@ class Fused(ColumnStep):
 
     def apply(self, columns: Columns, rows: Rows, allocate: AllocateColumn | None) -> Columns:
         allocate = None if self.on == "device" else allocate
-        return fuse(self.transforms, as_columns(columns), keys_of(rows), self.planar, allocate)
+        keys = keys_of(rows, by_epoch=self.by_epoch)
+        return fuse(self.transforms, as_columns(columns), keys, self.planar, allocate)
 
 
 class Select(ColumnStep):
@@ -60,30 +62,27 @@ class Select(ColumnStep):
 
 
 class Detach(Step):
-    """Copies items that a stream still holds, or that come twice, for a function to change in place."""
+    """Copies items that may come twice, for a function to change in place."""
 
     name, light = "transformer(copy)", True
 
     def skips(self, chunk: Chunk) -> bool:
-        return type(chunk.data) is list and IMMUTABLE.issuperset(map(type, chunk.data))
+        return type(chunk.data) is list and all_immutable(chunk.data)
 
     def __call__(self, chunk: Chunk, job: Job) -> Chunk:
         return chunk if self.skips(chunk) else chunk.holding(list(map(detached, chunk.items())))
 
 
 class Filter(Call):
-    def keep(self, result: Any) -> Any:
-        return bool(result)
+    keep = bool
 
-    def assemble(self, chunk: Chunk, inputs: list[Any], results: list[Any]) -> Chunk:
-        items = [
-            result if type(result) is Failure else item for item, result in zip(inputs, results, strict=True)
-        ]
-        return chunk.holding(items).pick([row for row, result in enumerate(results) if result])
+    def assemble(self, results: Chunk, inputs: list[Any]) -> Chunk:
+        verdicts = results.data
+        items = [verdict if type(verdict) is Failure else inputs[row] for row, verdict in enumerate(verdicts)]
+        return results.holding(items).pick([row for row, verdict in enumerate(verdicts) if verdict])
 
 
 class Expand(Call):
     """Replaces each item with the list of its offspring, for `Flatten` to lay out."""
 
-    def keep(self, result: Any) -> Any:
-        return list(result)
+    keep = list

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.channels.chunk import IMMUTABLE, Chunk, bytes_per_item
+from headrace.channels.chunk import Chunk, all_immutable, bytes_per_item
 from headrace.channels.failure import Failure
 from headrace.formats.errors import Error
 from headrace.memory.arena import SMALL_BYTES, Slot
@@ -20,6 +20,7 @@ from headrace.memory.arena import SMALL_BYTES, Slot
 # it gives up at the next row.
 STEP, ROW, LAP, STOP = range(4)
 NO_ROW = -1
+NO_ROWS = np.empty((0, 0), np.int64)
 
 
 class Stopped(BaseException):
@@ -39,6 +40,8 @@ class Job:
     """Nothing else uses the global random generators meanwhile, so they can be seeded."""
     owns_input: bool = False
     """The chunk is a copy, so changing it in place spoils no second try."""
+    timed: bool = False
+    """Each call is timed, so steps show which row they are at."""
     row_by_row: bool = False
     """A worker died on this chunk, so every step shows which row it is at."""
     condemned: Mapping[tuple[int, int], str] = field(default_factory=dict)
@@ -46,6 +49,13 @@ class Job:
     cut: int | None = None
     """The first of its rows that a step left undone."""
     _placed: dict[Hashable, NDArray[Any]] = field(default_factory=dict)
+
+    def only(self, chunk: Chunk, done: int) -> Chunk:
+        """The rows that a step has done. Any others are submitted again."""
+        if done == len(chunk):
+            return chunk
+        self.cut = done
+        return chunk[:done]
 
     def allocate(self, path: Hashable | None, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         """The chunk's rows of its batch's column at `path`, the same each time. With no path, a new array."""
@@ -66,6 +76,8 @@ class Step(ABC):
     on: str | None = None
     """Where it must run. With None, it runs with its neighbours."""
     concurrency: int | None = None
+    by_epoch = True
+    """False before a cache, where it draws as in epoch 0."""
     light = False
     """It is so cheap that it can join a hop of any concurrency."""
 
@@ -87,6 +99,9 @@ def name_of(steps: Sequence[Step]) -> str:
 
 class Result(NamedTuple):
     chunk: Chunk
+    """Without rows or cursors. The hop has kept those, and for quick steps they outweigh the data."""
+    kept: slice | NDArray[np.int64]
+    """Which of the submitted rows it has."""
     work: list[tuple[int, float]]
     """The items that each step took, and its seconds."""
     item_bytes: int
@@ -106,11 +121,9 @@ class Executor(Protocol):
 
 
 def run_steps(steps: Sequence[Step], chunk: Chunk, job: Job) -> Result:
-    work, taken, cursors = [], len(chunk), chunk.cursors
+    work, taken, chunk = [], len(chunk), numbered(chunk)
     # Rows that a later step leaves undone go through the earlier ones again, so their input must be intact.
-    repeatable = job.allowance is not None and (job.owns_input or _is_immutable(chunk))
-    # Numbered, so that a cut can be traced back through a filter.
-    chunk = replace(chunk, cursors=np.arange(len(chunk))[:, None])
+    repeatable = job.allowance is not None and (job.owns_input or all_immutable(chunk.items()))
     for index, step in enumerate(steps):
         job.progress[ROW], job.progress[STEP] = NO_ROW, index
         for (at, row), reason in job.condemned.items():
@@ -126,12 +139,18 @@ def run_steps(steps: Sequence[Step], chunk: Chunk, job: Job) -> Result:
         if not repeatable:
             job.allowance = None
     job.progress[ROW] = NO_ROW
-    chunk.cursors = cursors[chunk.cursors[:, 0]]
-    return Result(chunk, work, bytes_per_item(chunk.data, len(chunk)), taken)
+    return result_of(chunk, work, taken)
 
 
-def _is_immutable(chunk: Chunk) -> bool:
-    return IMMUTABLE.issuperset(map(type, chunk.items()))
+def numbered(chunk: Chunk) -> Chunk:
+    """With row numbers for cursors, so that each row can be traced back through a filter."""
+    return replace(chunk, cursors=np.arange(len(chunk))[:, None])
+
+
+def result_of(chunk: Chunk, work: list[tuple[int, float]], taken: int) -> Result:
+    kept = slice(taken) if len(chunk) == taken else chunk.cursors[:, 0]
+    item_bytes = bytes_per_item(chunk.data, len(chunk))
+    return Result(replace(chunk, rows=NO_ROWS, cursors=NO_ROWS), kept, work, item_bytes, taken)
 
 
 class Watch:

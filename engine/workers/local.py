@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 
-from headrace.channels.chunk import Chunk, bytes_per_item
+from headrace.channels.chunk import Chunk
 from headrace.channels.failure import raisable
 from headrace.formats.errors import Error
 from headrace.memory.arena import Slot
 from headrace.workers.backlog import Backlog, Lane, give_way
-from headrace.workers.job import NO_ROW, STEP, STOP, Job, Result, Step, Watch, run_steps
+from headrace.workers.job import NO_ROW, STEP, STOP, Job, Result, Step, Watch, numbered, result_of, run_steps
 
 _JOIN_SECONDS = 0.5
 
@@ -68,10 +68,10 @@ class OnLoop:
         try:
             async with self._vacancies:
                 job, started = Job(slot.place, slot.slab.rows, slot.allowance), time.perf_counter()
-                done = await self._step.on_loop(chunk, job, self._timeout)
+                done = await self._step.on_loop(numbered(chunk), job, self._timeout)
             taken = job.cut or len(chunk)
             work = [(taken, time.perf_counter() - started)]
-            future.set_result(Result(done, work, bytes_per_item(done.data, len(done)), taken))
+            future.set_result(result_of(done, work, taken))
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             if not future.done():
                 future.set_exception(raisable(error))
@@ -117,7 +117,9 @@ class Threads:
         def work(_: None, chunk: Chunk, slot: Slot) -> Result:
             with self._setting():
                 return run_steps(
-                    self._steps, chunk, Job(slot.place, slot.slab.rows, slot.allowance, progress)
+                    self._steps,
+                    chunk,
+                    Job(slot.place, slot.slab.rows, slot.allowance, progress, timed=bool(self._timeout)),
                 )
 
         give_way()

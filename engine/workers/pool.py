@@ -218,7 +218,12 @@ class _Supervisor(threading.Thread):
                 f"a sample for {name_of(program.hops[hop.index])} cannot be sent to a worker process: "
                 f"{describe(error)}. Pass on='thread'."
             ) from error
-        terms = {"slab_rows": slot.slab.rows, "allowance": slot.allowance, **retry}
+        terms = {
+            "slab_rows": slot.slab.rows,
+            "allowance": slot.allowance,
+            "timed": bool(program.timeout),
+            **retry,
+        }
         payload, spans = process.call(
             ("run", program.number, hop.index, packed, terms),
             abandoned=lambda: self._backlog.closed or program.abandoned(),

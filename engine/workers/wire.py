@@ -1,9 +1,11 @@
 """Pickling for another process, with the contents of arrays kept out of the pickle."""
 
 import io
+import operator
 import os
 import pickle
 import sys
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,6 +35,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return _tensor, (value.numpy(),)
             except (TypeError, RuntimeError):  # NumPy has no such array, so torch pickles it.
                 return NotImplemented
+        if kind is types.CodeType and value.co_filename:  # cloudpickle drops it, and tracebacks need it.
+            restore = operator.methodcaller("replace", co_filename=value.co_filename)
+            return restore, (value.replace(co_filename=""),)
         return super().reducer_override(value)
 
 

@@ -3,8 +3,19 @@
 from headrace import formats, transforms
 from headrace.batch import Batch
 from headrace.formats.errors import Error, FormatError, SampleError
-from headrace.pipeline import Pipeline
+from headrace.pipeline import Pipeline, mix
 from headrace.run import Run
 from headrace.workers.pool import Pool
 
-__all__ = ["Batch", "Error", "FormatError", "Pipeline", "Pool", "Run", "SampleError", "formats", "transforms"]
+__all__ = [
+    "Batch",
+    "Error",
+    "FormatError",
+    "Pipeline",
+    "Pool",
+    "Run",
+    "SampleError",
+    "formats",
+    "mix",
+    "transforms",
+]

@@ -3,8 +3,9 @@
 import copy
 import math
 import os
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Hashable, Iterator, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Hashable, Iterable, Iterator, Mapping
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -43,7 +44,7 @@ class Pipeline:
             raise ValueError(f"seed must be an integer, not {seed!r}")
         self._recipe: r.Recipe = r.Recipe(source, int(seed) % 2**64, _choice("on", on, _PLACES))
         iterable = hasattr(source, "__iter__") or hasattr(source, "__aiter__") or callable(source)
-        if not self._recipe.indexed and not iterable:
+        if not self._recipe.indexed and not iterable and not isinstance(source, r.Mixture):
             raise ValueError(f"a source must be indexed, iterable or a function, not {type(source).__name__}")
 
     def _then(self, *operations: r.Operation) -> Self:
@@ -55,7 +56,7 @@ class Pipeline:
         """A new permutation of everything, each epoch; or, with `buffer`, a window of that many items."""
         if buffer is None and (not self._recipe.folds or self._recipe.has(r.Repeat)):
             raise ValueError(
-                "shuffle needs a buffer on a stream, and after repeat, batch, filter, flat_map or stage. "
+                "shuffle needs a buffer on a stream, and after repeat, batch, filter, flat_map, stage or mix. "
                 "Shuffle earlier, or pass buffer=."
             )
         return self._then(r.Shuffle(None if buffer is None else _count("buffer", buffer, 1)))
@@ -175,6 +176,13 @@ class Pipeline:
             r.Batch(_count("size", size, 1), _choice("last", last, _LASTS), max_wait, pad_value, collate)
         )
 
+    def cache(self, path: str | os.PathLike[str] | None = None) -> Self:
+        """Keep each sample as it is here, in memory or in the folder `path`. Steps before draw as in epoch 0."""
+        self._refuse_on_device("cache")
+        if path is not None and not isinstance(path, str | os.PathLike):
+            raise ValueError(f"path must name a folder, not {path!r:.200}")
+        return self._then(r.Cache(None if path is None else Path(path).expanduser().absolute()))
+
     def prefetch(self, n: int) -> Self:
         """Keep `n` more of these items ready than the few that always are."""
         return self._then(r.Prefetch(_count("n", n, 0)))
@@ -229,6 +237,19 @@ class Pipeline:
 
     def __bool__(self) -> bool:
         return True
+
+
+def mix(pipes: Iterable[Pipeline], weights: Iterable[float], *, seed: int = 0) -> Pipeline:
+    """Draw each item from one of `pipes`, by weight. It ends when a draw finds its pipeline at an end."""
+    pipes, weights = [] if isinstance(pipes, Pipeline) else list(pipes), list(weights)
+    if not pipes or not all(isinstance(pipe, Pipeline) for pipe in pipes):
+        raise ValueError("mix needs a list of one or more pipelines")
+    numbers = all(isinstance(weight, Real) and 0 <= float(weight) < math.inf for weight in weights)
+    if len(weights) != len(pipes) or not numbers or not any(weights):
+        raise ValueError(f"mix needs {len(pipes)} weights, none negative and not all 0, not {weights!r:.200}")
+    for pipe in pipes:
+        pipe._refuse_on_device("mix")
+    return Pipeline(r.Mixture(tuple(pipe._recipe for pipe in pipes), tuple(map(float, weights))), seed=seed)
 
 
 def _count(name: str, value: Any, least: int) -> int:

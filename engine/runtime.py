@@ -67,6 +67,8 @@ class Runtime:
                 self.transfers = Transfers(device, self._arena)
                 resources.callback(self.transfers.close)
             self.plan = compile_recipe(recipe, count, options.join, self.transfers)
+            for closer in self.plan.closers:
+                resources.callback(closer)
             if options.state is not None:
                 self.cursor = states.cursor_of(options.state, self.identity, self.plan.cursor_width)
 
@@ -105,7 +107,7 @@ class Runtime:
         """The channel that the consumer reads."""
         plan, options = self.plan, self._options
         self.budget = Budget(plan.paces, options.memory_limit)
-        capacity = _CHUNKS_PER_WORKER * max(pace.width for pace in plan.paces) + plan.prefetch
+        capacity = _CHUNKS_PER_WORKER * max((hop.pace.width for hop in plan.hops), default=1) + plan.prefetch
         self._shared = Shared(
             self.budget,
             self._arena,

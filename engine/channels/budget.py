@@ -52,8 +52,18 @@ class Budget:
         self._held = 0
         self._released: anyio.Event | None = None
         self.has_output: Callable[[], bool] = bool  # True while the consumer has something to take.
+        self._root = self
         self.moves = 0  # Goes up whenever a chunk does anything.
         self.revise()
+
+    def branch(self, paces: list[Pace], branches: int) -> "Budget":
+        """A budget for one of several chains that feed this one's."""
+        budget = Budget(paces, self._memory_limit and max(self._memory_limit // branches, 1))
+        budget._caps, budget._root = self._caps, self._root
+        return budget
+
+    def moved(self) -> None:
+        self._root.moves += 1
 
     def revise(self) -> None:
         """Take in what the paces have learnt."""
@@ -113,7 +123,7 @@ class Budget:
 
     def hold(self, size: int) -> None:
         self._held += size
-        self.moves += 1
+        self.moved()
 
     def release(self, size: int) -> None:
         self.hold(-size)

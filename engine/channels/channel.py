@@ -75,7 +75,7 @@ class Channel(Generic[T]):
             raise self._error or StopAsyncIteration
         cargo, self._last_weight = self._receive.receive_nowait()
         self._buffered -= 1
-        self._budget.moves += 1
+        self._budget.moved()
         _wake(self._taken)
         return cargo
 

@@ -16,7 +16,9 @@ class Failure:
     stage: str
     fatal: bool = False  # It is a whole batch's, so no policy lets it through.
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        if self is CACHED or self is DROPPED:
+            return "CACHED" if self is CACHED else "DROPPED"
         error = flatten_traceback(self.error)
         try:
             arrives_whole = str(pickle.loads(cloudpickle.dumps(error))) == str(error)
@@ -27,6 +29,11 @@ class Failure:
             error = Error(describe(error))
             error.__notes__ = notes
         return Failure, (error, self.stage, self.fatal)
+
+
+# Marks for rows on their way to a cache. As Failures, they are passed over by every step, but none gets out.
+CACHED = Failure(Error("it is in the cache"), "cache")
+DROPPED = Failure(Error("a filter dropped it"), "cache")
 
 
 def describe(error: BaseException) -> str:

@@ -2,63 +2,63 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-
-import numpy as np
 
 from headrace.channels.budget import Pace
 from headrace.channels.stats import Meter
 from headrace.formats.source import Source
 from headrace.memory.device import Transfers
-from headrace.plan import order as o
+from headrace.memory.stores import Store
 from headrace.plan import recipe as r
-from headrace.plan.length import length_after
+from headrace.plan.caching import by_sample, open_store
+from headrace.plan.joining import join_steps, place
+from headrace.plan.order import Order
 from headrace.plan.rewrite import hoisted, salted
+from headrace.plan.sources import fold, source_steps
 from headrace.stages import regroup
 from headrace.stages.batcher import Batcher
+from headrace.stages.cache import Keep, Lookup, Recording, Shelf
 from headrace.stages.calls import Call
 from headrace.stages.chain import Stage
 from headrace.stages.collate import Collate, CustomCollate, Pack
 from headrace.stages.custom import Custom
 from headrace.stages.hop import Hop
 from headrace.stages.lister import Lister
-from headrace.stages.parser import Parse
+from headrace.stages.mixer import Branch, Mixer
 from headrace.stages.pusher import Lend, Pusher, Upload
-from headrace.stages.reader import Gather, GetItem, Read
+from headrace.stages.reader import Gather
 from headrace.stages.repeat import Repeat
 from headrace.stages.screen import Screen
 from headrace.stages.steps import ColumnStep
 from headrace.stages.streams import StreamLister
 from headrace.stages.transformer import Detach, Expand, Filter, Fused, Select
-from headrace.transforms import Apply, ChannelsFirst, DecodeImage
+from headrace.transforms import Apply, ChannelsFirst
 from headrace.transforms.apply import apply_to_batch
 from headrace.transforms.random import Keys, derive, salt_of
 from headrace.transforms.transform import Transform
 from headrace.workers.job import Step
 
-_LOOP_WIDTH = 16
-_DEVICE_WIDTH = 2  # Streams: one copies while the other's thread is in Python.
 _BATCHES_AHEAD = 2
-_MOST_THREADS = 8  # Any more decoders than this queue for the GIL, and are better off as processes.
 
 
 @dataclass
 class Plan:
-    stages: list[Stage]
-    hops: list[Hop]
-    paces: list[Pace]
-    meters: list[Meter]
-    cursor_width: int
-    item_rows: int
+    stages: list[Stage] = field(default_factory=list)
+    hops: list[Hop] = field(default_factory=list)
+    paces: list[Pace] = field(default_factory=list)
+    meters: list[Meter] = field(default_factory=list)
+    closers: list[Callable[[], None]] = field(default_factory=list)
+    """To call when the run has stopped."""
+    cursor_width: int = 0
+    item_rows: int = 1
     """Samples to an item that the consumer gets."""
-    prefetch: int
+    prefetch: int = 0
 
 
 def compile_recipe(recipe: r.Recipe, workers: int, join: bool, transfers: Transfers | None) -> Plan:
-    """Of the data, this touches only its length. With no `transfers`, the device is the CPU."""
-    operations = [op for op in salted(recipe.operations) if transfers or not isinstance(op, r.ToDevice)]
-    return _Compiler(recipe, workers, join, transfers).compile(hoisted(operations))
+    """This reads no sample. With no `transfers`, the device is the CPU."""
+    return _Compiler(recipe, workers, join, transfers).compile_whole()
 
 
 class _Compiler:
@@ -68,7 +68,10 @@ class _Compiler:
         self._recipe, self._workers, self._join, self._transfers = recipe, workers, join, transfers
         self._on_device = self._batched = False
         self._prefetch_rows = 0
-        self._plan = Plan([], [], [], [], cursor_width=1, item_rows=1, prefetch=0)
+        self._plan = Plan()
+        self._branch_paces: list[Pace] = []
+        self._stores: list[Store] = []  # Those of the caches by sample that are still to come.
+        self._steps_so_far = 0
         self._steps: list[Step] = []
         self._seeds: Counter[str] = Counter()
         self._planar: frozenset[Hashable] = frozenset()
@@ -83,60 +86,72 @@ class _Compiler:
         self._seeds[kind] += 1
         return derive(self._recipe.seed, salt_of(kind, self._seeds[kind] - 1))
 
-    def compile(self, operations: list[r.Operation]) -> Plan:
-        if self._recipe.indexed:
-            folded = next((at for at, op in enumerate(operations) if r.regroups(op)), len(operations))
-            order = o.Order(len(self._recipe.source), self._seed("source"))
-            for operation in operations[:folded]:
-                order = self._fold(order, operation)
-            first = operations[folded] if folded < len(operations) else None
-            self._plan.cursor_width = order.cursor_width
-            self._add(Lister(order, first.size if isinstance(first, r.Batch) else 1))
-            self._steps = self._source_steps()
-            unfolded = r.Map | r.Select | r.Prefetch
-            operations = [op for op in operations[:folded] if isinstance(op, unfolded)] + operations[folded:]
-        else:
-            self._plan.cursor_width = 0
-            self._add(StreamLister(self._recipe.source, self._seed("source"), self._pace(width=1)))
-        for operation in operations:
-            self._compile(operation)
-        self._screen()
+    def compile_whole(self) -> Plan:
+        self._compile_chain()
         self._add(Pusher())
-        for pace in self._plan.paces:
+        for pace in self._plan.paces + self._branch_paces:
             pace.ahead = _BATCHES_AHEAD * pace.batch + self._prefetch_rows // pace.scale
         return self._plan
 
-    def _fold(self, order: o.Order, operation: r.Operation) -> o.Order:
-        length = length_after(operation, order.length)
-        match operation:
-            case r.Shuffle():
-                return o.Shuffled(length, self._seed("Shuffle"), order)
-            case r.Sample(indices):
-                return o.sampled(order, indices, self._seed("Sample"))
-            case r.Shard(last=last):
-                return o.Sharded(length, order.seed, order, *operation.resolved(), last)
-            case r.Repeat(count):
-                return o.Repeated(length, order.seed, order, count)
-            case r.Take():
-                return o.Sliced(length, order.seed, order, 0)
-            case r.Skip(count):
-                return o.Sliced(length, order.seed, order, count)
-        return order
+    def _compile_chain(self) -> None:
+        recipe = self._recipe
+        wanted = (op for op in salted(recipe.operations) if self._transfers or not isinstance(op, r.ToDevice))
+        operations = self._operations = hoisted(list(wanted))
+        if isinstance(recipe.source, r.Mixture):
+            self._mix(recipe.source)
+        elif recipe.indexed:
+            operations = self._list(operations)
+        else:
+            self._add(StreamLister(recipe.source, self._seed("source"), self._pace(width=1)))
+        for operation in operations:
+            self._compile(operation)
+        self._screen()
 
-    def _source_steps(self) -> list[Step]:
-        source, on, kind = self._recipe.source, self._recipe.on, type(self._recipe.source)
-        if isinstance(source, Source) and kind.__getitem__ is Source.__getitem__:
-            reads = kind.locate is not Source.locate or kind.read is not Source.read
-            apart = source.long_reads and on is None
-            read = Read(source, "loop", max(self._workers, 2)) if apart else Read(source, on)
-            return [*([read] if reads else []), Parse(source, on, reads=reads)]
-        if kind in (range, list, tuple, np.ndarray, np.memmap):
-            return [Gather(source, on)]
-        on = on or ("loop" if r.is_async(source.__getitem__) else "process")
-        collates = any(isinstance(op, r.Batch) and op.collate for op in self._recipe.operations)
-        return [GetItem(source, on, protect=collates or self._recipe.has(r.Function, r.Stage))]
+    def _list(self, operations: list[r.Operation]) -> list[r.Operation]:
+        """Fold what can be into the order, and return the rest."""
+        folded = next((at for at, op in enumerate(operations) if r.regroups(op)), len(operations))
+        order = Order(len(self._recipe.source), self._seed("source"))
+        for operation in operations[:folded]:
+            order = fold(order, operation, self._seed)
+        first = operations[folded] if folded < len(operations) else None
+        self._plan.cursor_width = order.cursor_width
+        self._add(Lister(order, first.size if isinstance(first, r.Batch) else 1))
+        self._steps = source_steps(self._recipe, self._workers)
+        for at, operation in enumerate(operations):
+            if isinstance(operation, r.Cache) and by_sample(self._recipe, operations[:at]):
+                self._stores.append(open_store(operation, self._recipe, operations[:at]))
+                self._plan.closers.append(self._stores[-1].publish)
+        unfolded = r.Map | r.Select | r.Cache | r.Prefetch
+        return [op for op in operations[:folded] if isinstance(op, unfolded)] + operations[folded:]
+
+    def _mix(self, mixture: r.Mixture) -> None:
+        parts = [_Compiler(recipe, self._workers, self._join, None) for recipe in mixture.recipes]
+        branches = []
+        for part, weight in zip(parts, mixture.weights, strict=True):
+            part._compile_chain()
+            plan = part._plan
+            branches.append(
+                Branch(plan.stages, plan.paces, plan.cursor_width, weight, not part._recipe.one_shot)
+            )
+            self._plan.hops += plan.hops
+            self._plan.meters += plan.meters
+            self._plan.closers += plan.closers
+            self._plan.cursor_width += plan.cursor_width
+            self._plan.prefetch += plan.prefetch
+            self._prefetch_rows += part._prefetch_rows
+            self._branch_paces += plan.paces + part._branch_paces
+            self._feeding += part._feeding
+            self._borrowed |= part._borrowed
+        if len({(part._batched, part._planar) for part in parts}) > 1:
+            raise ValueError(
+                "mix needs pipelines that are all batched or all not, and alike in ChannelsFirst"
+            )
+        self._batched, self._planar = parts[0]._batched, parts[0]._planar
+        self._plan.item_rows = parts[0]._plan.item_rows
+        self._add(Mixer(branches, self._seed("Mixture"), self._pace(width=1)))
 
     def _compile(self, operation: r.Operation) -> None:
+        self._steps_so_far += isinstance(operation, r.Function | r.Select)
         match operation:
             case r.Map(fn) if isinstance(fn, Transform):
                 self._fuse(fn, operation)
@@ -167,6 +182,11 @@ class _Compiler:
                 self._add(regroup.Window(buffer, self._seed("Window")))
             case r.Batch():
                 self._batch(operation)
+            case r.Cache() if self._stores:
+                self._flush()
+                self._stores.pop(0)
+            case r.Cache():
+                self._record(operation)
             case r.Prefetch(count):
                 self._plan.prefetch += count
                 self._prefetch_rows += count * self._plan.item_rows
@@ -241,6 +261,21 @@ class _Compiler:
             name = f"batcher({r.name_of(batch.collate)})"
             self._steps.append(CustomCollate(name, batch.collate, salt_of("collate"), on, None, rng=False))
 
+    def _cache_steps(self, store: Store) -> None:
+        """Put the waiting steps between a lookup and the store."""
+        shelf = Shelf(store, self._steps_so_far)
+        self._add(Lookup(shelf))
+        for step in self._steps:
+            step.cached = True
+        self._steps.append(Keep(shelf))
+
+    def _record(self, cache: r.Cache) -> None:
+        self._flush()
+        store = open_store(cache, self._recipe, self._operations[: self._operations.index(cache)])
+        self._plan.closers.append(store.discard)
+        inner, self._plan.stages, self._plan.cursor_width = self._plan.stages, [], 0
+        self._add(Recording(inner, store, self._pace(width=1)))
+
     def _count_items(self, stage: Stage) -> None:
         self._flush_through_filters()
         self._add(stage)
@@ -258,28 +293,13 @@ class _Compiler:
 
     def _flush(self, batch: int = 1) -> None:
         """Turn the waiting steps into hops. The last may write into batches of this size."""
-        hops: list[list[Step]] = []
-        for step in self._steps:
-            if hops and _can_join(hops[-1], step) and (self._join or step.on == "device"):
-                hops[-1].append(step)
-            else:
-                hops.append([step])
-        self._steps = []
+        if self._steps and self._stores:
+            self._cache_steps(self._stores[0])
+        hops, self._steps = join_steps(self._steps, self._join), []
         for steps in hops:
-            on = _executor_of(steps)
+            on, width = place(steps, self._workers, self._recipe.source)
             if on == "device" and self._transfers is not None:
                 steps.append(Lend(self._transfers, wait=True))
-            if (
-                on is None
-                and self._workers > _MOST_THREADS
-                and _decodes_our_files(steps, self._recipe.source)
-            ):
-                on = "process"
-            if on is None or (on == "process" and not self._workers):
-                on = "thread" if self._workers else "inline"
-            default = {"loop": _LOOP_WIDTH, "device": _DEVICE_WIDTH}.get(on, max(self._workers, 1))
-            width = _concurrency_of(steps) or default
-            width = min(width, default) if on in ("process", "inline") else width
             fills = isinstance(steps[-1], Pack) and not any(isinstance(step, Filter) for step in steps)
             if fills and len(steps) > 1 and isinstance(steps[-2], ColumnStep):
                 steps[-2].fills_batch = True
@@ -296,27 +316,3 @@ class _Compiler:
         self._plan.stages.append(stage)
         self._plan.meters.append(stage.meter)
         self._plan.cursor_width += stage.counts
-
-
-def _decodes_our_files(steps: list[Step], source: object) -> bool:
-    """Then the work is long enough to repay starting processes, and all of it is sure to pickle."""
-    transforms = (transform for step in steps if isinstance(step, Fused) for transform, _ in step.transforms)
-    ours = isinstance(steps[0], Read) and type(source).__module__.startswith("headrace.")
-    return ours and any(isinstance(transform, DecodeImage) for transform in transforms)
-
-
-def _executor_of(steps: list[Step]) -> str | None:
-    return next((step.on for step in steps if step.on), None)
-
-
-def _concurrency_of(steps: list[Step]) -> int | None:
-    return next((step.concurrency for step in steps if not step.light), None)
-
-
-def _can_join(hop: list[Step], step: Step) -> bool:
-    places = {_executor_of(hop), step.on}
-    if "device" in places or "loop" in places:
-        return places == {"device"}
-    if len(places - {None}) > 1:
-        return False
-    return step.light or all(other.light for other in hop) or _concurrency_of(hop) == step.concurrency

@@ -5,7 +5,8 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -107,6 +108,13 @@ class Batch:
     collate: Callable[[list[Any]], Any] | None
 
 
+@dataclass(frozen=True, eq=False)
+class Cache:
+    path: Path | None
+    memory: dict[int, bytes] = field(default_factory=dict)
+    """Without a path, the records. They last as long as a pipeline that has this step."""
+
+
 @dataclass(frozen=True)
 class Prefetch:
     count: int
@@ -130,6 +138,7 @@ Operation = (
     | Select
     | Stage
     | Batch
+    | Cache
     | Prefetch
     | ToDevice
 )
@@ -157,12 +166,22 @@ class Recipe:
 
     @property
     def one_shot(self) -> bool:
+        if isinstance(self.source, Mixture):
+            return any(recipe.one_shot for recipe in self.source.recipes)
         return not self.indexed and (hasattr(self.source, "__next__") or hasattr(self.source, "__anext__"))
 
     @property
     def folds(self) -> bool:
         """Whether each position still stands for a known sample, so that a step can join the order."""
         return self.indexed and not any(map(regroups, self.operations))
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """The source of a mixed pipeline."""
+
+    recipes: tuple[Recipe, ...]
+    weights: tuple[float, ...]
 
 
 def regroups(operation: Operation) -> bool:

@@ -23,10 +23,18 @@ def salted(operations: Sequence[r.Operation]) -> list[r.Operation]:
 
 
 def hoisted(operations: Sequence[r.Operation]) -> list[r.Operation]:
-    """Move built-ins from just after a batch to just before it, where they fuse with those that made it."""
+    """Move built-ins from just after a batch to just before it, where they fuse with those that made it.
+
+    A cache moves before steps that only arrange samples, so that each epoch arranges them anew.
+    """
     result: list[r.Operation] = []
     for operation in operations:
         place = len(result)
+        if isinstance(operation, r.Cache):
+            while place and _only_arranges(result[place - 1]):
+                place -= 1
+            result.insert(place, operation)
+            continue
         while place and isinstance(result[place - 1], r.Repeat | r.Take | r.Skip | r.Prefetch):
             place -= 1
         if place and _only_stacks(result[place - 1]) and isinstance(operation, r.Map) and _fuses(operation):
@@ -34,6 +42,12 @@ def hoisted(operations: Sequence[r.Operation]) -> list[r.Operation]:
         else:
             result.append(operation)
     return result
+
+
+def _only_arranges(operation: r.Operation) -> bool:
+    if isinstance(operation, r.Batch):
+        return operation.collate is None
+    return isinstance(operation, r.Shuffle | r.Repeat | r.Prefetch | r.ToDevice)
 
 
 def _only_stacks(operation: r.Operation) -> bool:

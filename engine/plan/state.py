@@ -8,6 +8,8 @@ import numpy as np
 
 from headrace.formats.source import Source
 from headrace.plan import recipe as r
+from headrace.plan.caching import by_sample
+from headrace.plan.rewrite import hoisted
 
 VERSION = 1
 _FIELDS = {"seed": int, "data": str, "recipe": str, "cursor": list}
@@ -16,7 +18,10 @@ _FIELDS = {"seed": int, "data": str, "recipe": str, "cursor": list}
 def identity(recipe: r.Recipe) -> dict[str, Any]:
     """A state, less its cursor."""
     source, data = recipe.source, "stream"
-    if recipe.indexed:
+    if isinstance(source, r.Mixture):
+        parts = repr([source.weights, *([*identity(part).values()][1:] for part in source.recipes)])
+        data = f"a mix of {len(source.recipes)} ({hashlib.sha256(parts.encode()).hexdigest()[:16]})"
+    elif recipe.indexed:
         data = f"{len(source)} samples"
         data += f" ({mark})" if isinstance(source, Source) and (mark := source.fingerprint()) else ""
     return {"version": VERSION, "seed": recipe.seed, "data": data, "recipe": _outline(recipe)}
@@ -24,9 +29,11 @@ def identity(recipe: r.Recipe) -> dict[str, Any]:
 
 def _outline(recipe: r.Recipe) -> str:
     """What the cursor's meaning depends on. Maps may change, as may a size that nothing later counts in."""
-    shaping = [
-        op for op in recipe.operations if not isinstance(op, r.Map | r.Select | r.Prefetch | r.ToDevice)
-    ]
+    shaping: list[r.Operation] = []
+    for operation in hoisted(recipe.operations):
+        invisible = isinstance(operation, r.Cache) and by_sample(recipe, shaping)
+        if not invisible and not isinstance(operation, r.Map | r.Select | r.Prefetch | r.ToDevice):
+            shaping.append(operation)
     words = []
     for index, operation in enumerate(shaping):
         later = shaping[index + 1 :]

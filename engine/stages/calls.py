@@ -65,7 +65,7 @@ class Call(Step):
         fn = self._fn
         if not (seeded or self._rng or chunk.failed):
             return fn
-        keys = derive(keys_of(chunk.rows, by_epoch=self.by_epoch), self._salt).tolist()
+        keys = derive(keys_of(chunk.rows, by_epoch=not self.cached), self._salt).tolist()
         reseed = reseeder() if self._rng else None
 
         def call(item: Any) -> Any:

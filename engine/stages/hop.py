@@ -75,6 +75,8 @@ class Hop(Stage):
             async for chunk in inbox:
                 inbox.release()
                 if self._skips(chunk):
+                    if self.pace.item_bytes:  # So that it no longer keeps the chunks small.
+                        self.pace.observe(len(chunk), 0, self.pace.item_bytes)
                     await futures.send(_Pending(chunk, chunk.item_bytes))
                 else:
                     while len(chunk):

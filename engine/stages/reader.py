@@ -20,6 +20,7 @@ from headrace.stages.steps import ColumnStep
 from headrace.transforms.fields import AllocateColumn
 from headrace.transforms.random import salt_of
 from headrace.workers.job import Job
+from headrace.workers.waiting import in_thread
 
 _LONG_BYTES = 4 << 20
 
@@ -36,6 +37,8 @@ class Read(ColumnStep):
         return list(self._source.read(self._source.locate(rows[:, ID].copy())))
 
     async def on_loop(self, chunk: Chunk, job: Job, timeout: float | None) -> Chunk:
+        if chunk.failed:  # Some rows are in a cache.
+            return await in_thread(partial(self, chunk, job))
         # Threads of our own, since the loop's default ones are the host's, and would outlive the run.
         loop, threads = asyncio.get_running_loop(), ThreadPoolExecutor(4, "headrace reader")
         try:

@@ -38,6 +38,12 @@ class ColumnStep(Step):
             except Exception as error:
                 if len(chunk) == 1:
                     return chunk.holding([Failure(error, self.name)])
+        elif not job.row_by_row:
+            items = list(chunk.data)
+            good = [row for row, item in enumerate(items) if type(item) is not Failure]
+            for row, item in zip(good, self._halve(chunk.pick(good), 0, job), strict=True):
+                items[row] = item
+            return chunk.holding(items)
         return chunk.holding(self._halve(chunk, 0, job))
 
     def _read_within(self, room: int, chunk: Chunk, job: Job) -> Chunk:

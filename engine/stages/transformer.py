@@ -6,7 +6,7 @@ from typing import Any
 
 from headrace.batch import Rows
 from headrace.channels.chunk import Chunk, all_immutable, detached, keys_of
-from headrace.channels.failure import Failure
+from headrace.channels.failure import DROPPED, Failure
 from headrace.formats.columns import Columns
 from headrace.stages.calls import Call
 from headrace.stages.steps import ColumnStep
@@ -41,7 +41,7 @@ class Fused(ColumnStep):
 
     def apply(self, columns: Columns, rows: Rows, allocate: AllocateColumn | None) -> Columns:
         allocate = None if self.on == "device" else allocate
-        keys = keys_of(rows, by_epoch=self.by_epoch)
+        keys = keys_of(rows, by_epoch=not self.cached)
         return fuse(self.transforms, as_columns(columns), keys, self.planar, allocate)
 
 
@@ -67,7 +67,7 @@ class Detach(Step):
     name, light = "transformer(copy)", True
 
     def skips(self, chunk: Chunk) -> bool:
-        return type(chunk.data) is list and all_immutable(chunk.data)
+        return chunk.all_failed or (type(chunk.data) is list and all_immutable(chunk.data))
 
     def __call__(self, chunk: Chunk, job: Job) -> Chunk:
         return chunk if self.skips(chunk) else chunk.holding(list(map(detached, chunk.items())))
@@ -79,6 +79,8 @@ class Filter(Call):
     def assemble(self, results: Chunk, inputs: list[Any]) -> Chunk:
         verdicts = results.data
         items = [verdict if type(verdict) is Failure else inputs[row] for row, verdict in enumerate(verdicts)]
+        if self.cached:
+            return results.holding([item if verdicts[row] else DROPPED for row, item in enumerate(items)])
         return results.holding(items).pick([row for row, verdict in enumerate(verdicts) if verdict])
 
 

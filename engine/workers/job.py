@@ -76,8 +76,8 @@ class Step(ABC):
     on: str | None = None
     """Where it must run. With None, it runs with its neighbours."""
     concurrency: int | None = None
-    by_epoch = True
-    """False before a cache, where it draws as in epoch 0."""
+    cached = False
+    """Its output is kept by sample, so it draws as in epoch 0, and marks the rows that it would drop."""
     light = False
     """It is so cheap that it can join a hop of any concurrency."""
 

@@ -1,0 +1,141 @@
+"""A digest of data and of code, which names a disk cache. Unlike a pickle, it is the same in every process."""
+
+import functools
+import hashlib
+import os
+import sys
+import sysconfig
+import types
+from typing import Any
+
+import numpy as np
+
+from headrace.channels.chunk import is_tensor
+
+_PLAIN = (type(None), type(...), bool, int, float, complex, str, range)
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+
+
+def digest(value: Any) -> str:
+    """The user's own functions and classes count by their code and all that it refers to; installed ones by name."""
+    walk = _Walk()
+    walk.add(value)
+    return walk.hash.hexdigest()[:32]
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.hash = hashlib.sha256()
+        self._open: dict[int, int] = {}  # What we are inside, by depth, so that a cycle ends.
+
+    def _write(self, *words: object) -> None:
+        self.hash.update(ascii(words).encode())
+
+    def add(self, value: Any) -> None:
+        if type(value) in _PLAIN:
+            self._write(value)
+        elif type(value) in (bytes, bytearray):
+            self._write("bytes", len(value))
+            self.hash.update(value)
+        elif id(value) in self._open:
+            self._write("cycle", self._open[id(value)])
+        else:
+            self._open[id(value)] = len(self._open)
+            parts = self._parts(value)
+            self._write(type(value).__name__, len(parts))
+            for part in parts:
+                self.add(part)
+            del self._open[id(value)]
+
+    def _parts(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return value
+        if type(value) in (dict, types.MappingProxyType):
+            return list(value.items())
+        if isinstance(value, set | frozenset):
+            return sorted(map(digest, value))
+        if isinstance(value, np.ndarray | np.generic):
+            return self._array_parts(value)
+        if is_tensor(type(value)):
+            return [value.detach().cpu().numpy()]
+        if isinstance(value, types.ModuleType):
+            return [value.__name__]
+        if isinstance(value, types.CodeType):
+            return [value.co_code, value.co_consts, value.co_names]
+        if isinstance(value, staticmethod | classmethod | types.MethodType):
+            return [value.__func__, getattr(value, "__self__", None)]
+        if isinstance(value, property | functools.cached_property):
+            return [getattr(value, "fget", None) or getattr(value, "func", None)]
+        if isinstance(value, type | types.FunctionType):
+            # Ours count by name alone, so that a cache outlives a move of their modules.
+            if _is_installed(value.__module__) and not getattr(value, "__closure__", None):
+                return [str(value.__module__).partition(".")[0], value.__qualname__]
+            return _class_parts(value) if isinstance(value, type) else _function_parts(value)
+        if hasattr(value, "__wrapped__"):
+            return [value.__wrapped__]
+        reduced = value.__reduce_ex__(4)
+        if isinstance(reduced, str):
+            return [reduced]
+        if len(reduced) > 2 and type(state := reduced[2]) is dict:
+            # What a cached property has stored depends on whether anyone has looked at it yet.
+            lazy = {
+                name
+                for name in state
+                if isinstance(getattr(type(value), name, None), functools.cached_property)
+            }
+            reduced = (*reduced[:2], {name: state[name] for name in state if name not in lazy}, *reduced[3:])
+        return [list(part) if hasattr(part, "__next__") else part for part in reduced]
+
+    def _array_parts(self, array: Any) -> Any:
+        if array.dtype.hasobject:
+            return [array.tolist()]
+        if isinstance(array, np.memmap) and array.filename and array.base is getattr(array, "_mmap", None):
+            status = os.stat(array.filename)  # It may be far too large to read.
+            return [
+                str(array.dtype),
+                array.shape,
+                array.strides,
+                array.offset,
+                str(array.filename),
+                status.st_mtime_ns,
+            ]
+        self.hash.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        return [str(array.dtype), array.shape]
+
+
+def _is_installed(module: str | None) -> bool:
+    if module == "__main__" or module not in sys.modules:
+        return False
+    path = getattr(sys.modules[module], "__file__", None)
+    return module.partition(".")[0] == "headrace" or path is None or path.startswith(_INSTALLED)
+
+
+def _class_parts(kind: type) -> list[Any]:
+    # Of what Python and its libraries add under dunder and other private names, only functions count.
+    members = {
+        name: member
+        for name, member in vars(kind).items()
+        if isinstance(member, types.FunctionType)
+        or not (name.startswith(("__", "_abc_")) or type(member).__name__.endswith(("_descriptor", "getter")))
+    }
+    return [kind.__qualname__, kind.__bases__, members]
+
+
+def _function_parts(fn: types.FunctionType) -> list[Any]:
+    if _is_installed(fn.__module__):  # A closure that a library made.
+        return [fn.__qualname__, _cells(fn)]
+    names = sorted(_names(fn.__code__))
+    used = {name: fn.__globals__[name] for name in names if name in fn.__globals__}
+    # For `helpers.resize(...)`, where the module is the user's too.
+    modules = [m for m in used.values() if isinstance(m, types.ModuleType) and not _is_installed(m.__name__)]
+    through = [vars(module)[name] for module in modules for name in names if name in vars(module)]
+    return [fn.__code__, fn.__defaults__, fn.__kwdefaults__, _cells(fn), used, through]
+
+
+def _cells(fn: types.FunctionType) -> list[Any]:
+    return [cell.cell_contents for cell in fn.__closure__ or () if cell != types.CellType()]
+
+
+def _names(code: types.CodeType) -> set[str]:
+    inner = (_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return set(code.co_names).union(*inner)

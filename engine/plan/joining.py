@@ -1,0 +1,56 @@
+"""Which steps share a hop, and where and how wide it runs."""
+
+from headrace.stages.reader import Read
+from headrace.stages.transformer import Fused
+from headrace.transforms import DecodeImage
+from headrace.workers.job import Step
+
+_LOOP_WIDTH = 16
+_DEVICE_WIDTH = 3  # Streams: one copies while the threads of the others wake up, or are in Python.
+_MOST_THREADS = 8  # Any more decoders than this queue for the GIL, and are better off as processes.
+
+
+def join_steps(steps: list[Step], join: bool) -> list[list[Step]]:
+    hops: list[list[Step]] = []
+    for step in steps:
+        if hops and _can_join(hops[-1], step) and (join or step.on == "device"):
+            hops[-1].append(step)
+        else:
+            hops.append([step])
+    return hops
+
+
+def place(steps: list[Step], workers: int, source: object) -> tuple[str, int]:
+    """A hop's kind of executor, and how many chunks it works on at once."""
+    on = _executor_of(steps)
+    if on is None and workers > _MOST_THREADS and _decodes_our_files(steps, source):
+        on = "process"
+    if on is None or (on == "process" and not workers):
+        on = "thread" if workers else "inline"
+    default = {"loop": _LOOP_WIDTH, "device": _DEVICE_WIDTH}.get(on, max(workers, 1))
+    width = _concurrency_of(steps) or default
+    return on, min(width, default) if on in ("process", "inline") else width
+
+
+def _decodes_our_files(steps: list[Step], source: object) -> bool:
+    """Then the work is long enough to repay starting processes, and all of it is sure to pickle."""
+    transforms = (transform for step in steps if isinstance(step, Fused) for transform, _ in step.transforms)
+    ours = isinstance(steps[0], Read) and type(source).__module__.startswith("headrace.")
+    return ours and any(isinstance(transform, DecodeImage) for transform in transforms)
+
+
+def _executor_of(steps: list[Step]) -> str | None:
+    return next((step.on for step in steps if step.on), None)
+
+
+def _concurrency_of(steps: list[Step]) -> int | None:
+    return next((step.concurrency for step in steps if not step.light), None)
+
+
+def _can_join(hop: list[Step], step: Step) -> bool:
+    places = {_executor_of(hop), step.on}
+    if "device" in places or "loop" in places:
+        return places == {"device"}
+    if len(places - {None}) > 1:
+        return False
+    return step.light or all(other.light for other in hop) or _concurrency_of(hop) == step.concurrency

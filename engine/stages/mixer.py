@@ -1,0 +1,106 @@
+"""The mixer: it runs several chains, and draws each item from one of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.channels.budget import Pace
+from headrace.channels.chunk import Chunk, rekey
+from headrace.stages.chain import Chunks, Pass, Stage, helpers, run_chain
+from headrace.transforms.random import Draws, Keys, derive
+
+_MOST_ITEMS = 4096
+
+
+@dataclass(frozen=True)
+class Branch:
+    stages: Sequence[Stage]
+    paces: list[Pace]
+    cursor_width: int
+    weight: float
+    replays: bool
+
+
+@dataclass
+class _Tap:
+    output: Chunks
+    cursor: NDArray[np.int64]
+    """After the last item that was drawn from it."""
+    chunk: Chunk | None = None
+
+
+class Mixer(Stage):
+    """Its cursor is every branch's, side by side, and then the number of draws. So each resumes its own way."""
+
+    counts = True
+
+    def __init__(self, branches: Sequence[Branch], seed: Keys, pace: Pace) -> None:
+        super().__init__("mixer")
+        self._branches, self._seed, self._pace = branches, seed, pace
+        self._bounds = np.cumsum([branch.weight for branch in branches])
+
+    async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
+        taps: list[_Tap] = []
+        try:
+            async with helpers() as tasks:
+                cursor = this.cursor
+                for branch in self._branches:
+                    # A budget each, or a branch that is seldom drawn would fill it, and starve the others.
+                    budget = this.shared.budget.branch(branch.paces, len(self._branches))
+                    shared = replace(this.shared, budget=budget, replays=branch.replays)
+                    own, cursor = cursor[: branch.cursor_width], cursor[branch.cursor_width :]
+                    output = shared.channel(branch.stages[-1].meter, self.meter)
+                    budget.has_output = output.has_cargo
+                    taps.append(_Tap(output, np.array(own or [0] * branch.cursor_width)))
+                    start = Pass(shared, this.epoch, own, previous=this.previous)
+                    tasks.start_soon(run_chain, branch.stages, output, start)
+                await self._draw_all(taps, outbox, this)
+        finally:
+            for tap in taps:
+                tap.output.close()
+
+    async def _draw_all(self, taps: list[_Tap], outbox: Chunks, this: Pass) -> None:
+        budget, seed, drawn = this.shared.budget, derive(self._seed, this.epoch), this.count
+        while True:
+            await budget.admit(self.meter.blocked)
+            numbers = drawn + np.arange(min(budget.rows, _MOST_ITEMS))
+            uniform = Draws(derive(seed, numbers), 0).uniform(1)[0]
+            choices = self._bounds.searchsorted(uniform * self._bounds[-1], "right")
+            first = taps[choices[0]]
+            if not first.chunk:
+                first.chunk = await anext(first.output, None)
+                if first.chunk is None:
+                    return
+            # As far as what is at hand goes, so that a slow branch holds back no item before its own.
+            for index, tap in enumerate(taps):
+                wanted = np.flatnonzero(choices == index)[len(tap.chunk or ()) :]
+                choices = choices[: wanted[0]] if len(wanted) else choices
+            chunk = _interleave(taps, choices).counted(numbers[: len(choices)] + 1)
+            drawn += len(chunk)
+            self.meter.works[0].items += len(chunk)
+            self._pace.observe(len(chunk), 0, chunk.item_bytes)
+            budget.revise()
+            await outbox.send(chunk)
+            del chunk
+
+
+def _interleave(taps: list[_Tap], choices: NDArray[np.intp]) -> Chunk:
+    rows = np.empty((len(choices), 4), np.int64)
+    items: list[Any] = [None] * len(choices)
+    members: list[Any] = [None] * len(choices)
+    cursors, item_bytes = [], 0
+    for index, tap in enumerate(taps):
+        chosen, history = choices == index, tap.cursor[None]
+        if tap.chunk and len(places := np.flatnonzero(chosen).tolist()):
+            taken, tap.chunk = tap.chunk[: len(places)], tap.chunk[len(places) :] or None
+            rows[places], item_bytes = taken.rows, max(item_bytes, taken.item_bytes)
+            for number, (place, item) in enumerate(zip(places, taken.items(), strict=True)):
+                items[place], members[place] = item, taken.members and taken.members[number]
+            history, tap.cursor = np.vstack([history, taken.cursors]), taken.cursors[-1]
+        cursors.append(history[chosen.cumsum()])
+    rekey(rows, choices)  # Branches may number their samples alike.
+    chunk = Chunk(rows, np.hstack(cursors), items, item_bytes=item_bytes)
+    return chunk if any(rows is None for rows in members) else replace(chunk, members=members)

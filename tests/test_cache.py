@@ -1,0 +1,309 @@
+import asyncio
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import headrace as hr
+from headrace import formats
+from headrace import transforms as T
+
+FIXTURE = Path(__file__).parent / "data" / "cache_v1"
+
+
+class Calls:
+    """Counts calls in a file, so that it works from any process, and leaves a function's digest alone."""
+
+    def __init__(self, folder):
+        self.path = folder / "calls"
+        self.path.touch()
+
+    def __call__(self, item):
+        with self.path.open("a") as file:
+            file.write(f"{item}\n")
+        return item
+
+    def seen(self):
+        return sorted(map(int, self.path.read_text().split()))
+
+
+@pytest.fixture(params=["memory", "disk"])
+def place(request, tmp_path):
+    return tmp_path / "cache" if request.param == "disk" else None
+
+
+def collect(pipe, workers=0, **options):
+    with pipe.open(workers=workers, **options) as run:
+        return [item.tolist() if isinstance(item, np.ndarray) else item for item in run]
+
+
+@pytest.mark.parametrize("repeat_first", [True, False])
+@pytest.mark.parametrize("on", ["process", "thread"])
+def test_each_sample_is_made_once_and_every_epoch_reshuffles(place, tmp_path, pool, repeat_first, on):
+    calls = Calls(tmp_path)
+
+    def recipe(samples):
+        return samples.repeat(3).batch(4) if repeat_first else samples.batch(4).repeat(3)
+
+    samples = hr.Pipeline(range(10)).shuffle()
+    cached = recipe(samples.map(calls, on=on).cache(place))
+    assert collect(cached, pool) == collect(cached, pool) == collect(recipe(samples))
+    assert calls.seen() == list(range(10))
+
+
+def test_steps_before_it_draw_as_in_epoch_0_and_those_after_as_ever(place, pool):
+    def draw(item):
+        return (*item, random.random())
+
+    samples = hr.Pipeline([(i,) for i in range(6)]).shuffle()
+    plain = collect(samples.map(draw, draw).repeat(3), pool)
+    cached = collect(samples.map(draw).cache(place).map(draw).repeat(3), pool)
+    first_draws = {i: before for i, before, _ in plain[:6]}
+    assert cached == [(i, first_draws[i], after) for i, _, after in plain]
+
+
+def test_built_ins_before_it_draw_as_in_epoch_0(place):
+    images = hr.Pipeline(formats.Arrays(image=np.arange(5 * 64, dtype=np.uint8).reshape(5, 8, 8)))
+    crops = images.map(T.RandomCrop(3)).select("image").map(lambda sample: sample[0].tolist())
+    assert collect(crops.cache(place).repeat(2)) == 2 * collect(crops)
+
+
+def test_filter_and_flat_map_are_cached_and_still_reshuffle(place, tmp_path, pool):
+    calls = Calls(tmp_path)
+    samples = (
+        hr.Pipeline(range(12)).shuffle().filter(lambda i: calls(i) % 3).flat_map(lambda i: [i] * (i % 4))
+    )
+    cached = collect(samples.map(lambda i: -i).cache(place).repeat(3), pool)
+    assert calls.seen() == list(range(12))
+    assert cached == collect(samples.map(lambda i: -i).repeat(3))
+
+
+def test_a_cache_after_the_batch_still_reshuffles(place, tmp_path):
+    calls, samples = Calls(tmp_path), hr.Pipeline(range(9)).shuffle()
+    assert collect(samples.map(calls).batch(4).cache(place).repeat(3)) == collect(samples.batch(4).repeat(3))
+    assert calls.seen() == list(range(9))
+
+
+def test_a_stream_is_read_once(place, tmp_path):
+    calls = Calls(tmp_path)
+    pipe = hr.Pipeline(lambda: map(calls, range(20))).shuffle(5).cache(place).repeat(3)
+    with pipe.open() as run:
+        seen = [(item, run.epoch) for item in run]
+    epochs = [[item for item, at in seen if at == epoch] for epoch in range(3)]
+    assert all(sorted(epoch) == list(range(20)) for epoch in epochs)
+    assert epochs[0] != epochs[1]
+    assert list(pipe) == [item for item, _ in seen]
+    assert calls.seen() == list(range(20))
+
+
+def test_a_stream_that_was_cut_short_is_not_taken_for_the_whole(place):
+    pipe = hr.Pipeline(lambda: iter(range(5000))).cache(place)
+    assert collect(pipe.take(3).repeat(2)) == [0, 1, 2, 0, 1, 2]
+    assert collect(pipe) == list(range(5000))
+
+
+def test_recorded_batches_keep_their_rows(place):
+    batches = hr.Pipeline([{"x": i} for i in range(5)]).batch(2, last="pad").map(lambda b: {"x": b["x"] * 2})
+    seen = [
+        (b["x"].tolist(), b.ids.tolist(), b.mask.tolist(), b.epoch) for b in batches.cache(place).repeat(2)
+    ]
+    assert seen == [(b["x"].tolist(), b.ids.tolist(), b.mask.tolist(), b.epoch) for b in batches.repeat(2)]
+
+
+def test_changing_a_sample_in_place_leaves_the_cache_alone(place):
+    def bump(array):
+        array += 1
+        return array
+
+    pipe = hr.Pipeline(np.zeros((3, 2), int)).cache(place).map(bump, on="thread").repeat(3)
+    assert collect(pipe) == [[1, 1]] * 9
+
+
+def test_a_bad_sample_is_not_cached(place, tmp_path):
+    def fragile(index):
+        return index if index != 2 else int((tmp_path / "two").read_text())
+
+    pipe = hr.Pipeline(range(4)).map(fragile).cache(place).repeat(2)
+    assert collect(pipe, on_error="skip") == [0, 1, 3] * 2
+    (tmp_path / "two").write_text("2")
+    assert collect(pipe) == [0, 1, 2, 3] * 2
+
+
+def test_files_are_not_read_again(place, tmp_path):
+    (folder := tmp_path / "files").mkdir()
+    for name in "abc":
+        (folder / name).write_text(name)
+    pipe = hr.Pipeline(formats.Files(folder)).map(lambda sample: sample["data"], on="thread").cache(place)
+    assert collect(pipe.take(2), 2) == [b"a", b"b"]
+    for name in "ab":
+        (folder / name).unlink()
+    assert collect(pipe, 2) == [b"a", b"b", b"c"]
+
+
+@settings(max_examples=25)
+@given(stream=st.booleans(), length=st.integers(0, 9), size=st.integers(1, 4), warm=st.booleans())
+def test_resume_equals_the_unbroken_run(stream, length, size, warm):
+    def recipe():
+        source = hr.Pipeline(lambda: iter(range(length))) if stream else hr.Pipeline(range(length)).shuffle()
+        return (
+            source.map(lambda i, rng: 100 * i + int(rng.integers(100)), rng=True)
+            .cache()
+            .batch(size)
+            .repeat(3)
+        )
+
+    pipe = recipe()
+    with pipe.open(workers=0) as run:
+        states = [run.state_dict()]
+        whole = [states.append(run.state_dict()) or batch.tolist() for batch in run]
+    for done, state in enumerate(states):
+        assert collect(pipe if warm else recipe(), state=state) == whole[done:]
+
+
+def test_ranks_share_a_disk_cache_and_may_change_in_number(tmp_path):
+    calls = Calls(tmp_path)
+
+    def rank(number, size):
+        samples = hr.Pipeline(range(12)).shuffle().shard(number, size)
+        return samples.map(calls, on="thread").cache(tmp_path / "cache").batch(2)
+
+    async def read(pipe):
+        async with pipe.open() as run:
+            return [item async for batch in run for item in batch.tolist()]
+
+    async def side_by_side():
+        return await asyncio.gather(read(rank(0, 2)), read(rank(1, 2)))
+
+    first, second = asyncio.run(side_by_side())
+    assert sorted(first + second) == list(range(12))
+    with rank(0, 2).open() as run:
+        next(run)
+        state = run.state_dict()
+    rest = [item for number in range(4) for batch in collect(rank(number, 4), state=state) for item in batch]
+    assert sorted(first[:2] + second[:2] + rest) == calls.seen() == list(range(12))
+
+
+FACTOR = 2
+
+
+def scaled(item):
+    return item * FACTOR
+
+
+class Table:
+    def __init__(self, values):
+        self.values = np.array(values)
+
+    def __len__(self):
+        return len(self.values)
+
+    def __getitem__(self, index):
+        return int(self.values[index])
+
+
+def test_a_disk_cache_is_never_served_for_other_data_or_steps(tmp_path, monkeypatch):
+    def adding(number):
+        return lambda item: item + number
+
+    def through(source, *functions, **options):
+        return collect(hr.Pipeline(source, **options).map(*functions).cache(tmp_path))
+
+    assert through([1, 2], adding(1)) == [2, 3]
+    assert through([1, 5], adding(1)) == [2, 6]
+    assert through([1, 2], adding(2)) == [3, 4]
+    assert through([1, 2], lambda item: item - 1) == [0, 1]
+    assert through([1, 2], adding(1), adding(1)) == [3, 4]
+    assert through([1, 2], scaled) == [2, 4]
+    monkeypatch.setitem(globals(), "FACTOR", 3)
+    assert through([1, 2], scaled) == [3, 6]
+    assert [through(Table(values), int) for values in ([1, 2], [3, 4])] == [[1, 2], [3, 4]]
+    arrays = [formats.Arrays(x=np.full(2, value)) for value in (7, 8)]
+    assert [through(source, lambda sample: int(sample["x"])) for source in arrays] == [[7, 7], [8, 8]]
+    assert through([0], lambda _: random.random(), seed=1) != through([0], lambda _: random.random(), seed=2)
+    ranks = [hr.Pipeline(lambda: iter(range(4))).shard(rank, 2).cache(tmp_path) for rank in (0, 1)]
+    assert list(map(collect, ranks)) == [[0, 2], [1, 3]]
+
+
+SCRIPT = """
+    import dataclasses, os, signal, sys
+    import headrace as hr
+    from headrace import formats
+
+    @dataclasses.dataclass
+    class Square:
+        names: frozenset = frozenset("abcdef")
+
+        def __call__(self, sample):
+            index = int(sample["index"])
+            print("made", flush=True)
+            if os.environ.get("DIE") == str(index):
+                os.kill(os.getpid(), signal.SIGKILL)
+            return index * index
+
+    pipe = hr.Pipeline(formats.Arrays(index=range(400))).map(Square()).cache(sys.argv[1])
+    with pipe.open(workers=0) as run:
+        print(sum(run))
+"""
+
+
+def test_a_kill_in_mid_write_spoils_nothing_and_the_next_process_finds_the_cache(tmp_path, monkeypatch):
+    def run_script():
+        command = [sys.executable, "-c", textwrap.dedent(SCRIPT), tmp_path]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    with monkeypatch.context() as patch:
+        patch.setenv("DIE", "399")
+        assert run_script().returncode == -signal.SIGKILL
+    assert [path.suffix for path in tmp_path.glob("*/*")] == [".draft"]
+    total = str(sum(index * index for index in range(400)))
+    assert run_script().stdout.split() == ["made"] * 400 + [total]
+    assert run_script().stdout.split() == [total]
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-3], lambda data: b"x" + data[1:], lambda data: b""])
+def test_a_damaged_segment_is_named(damage, tmp_path):
+    pipe = hr.Pipeline(range(5)).cache(tmp_path)
+    collect(pipe)
+    (segment,) = tmp_path.glob("*/*.segment")
+    segment.write_bytes(damage(segment.read_bytes()))
+    with pytest.raises(hr.FormatError, match=segment.name):
+        collect(pipe)
+    segment.unlink()
+    assert collect(pipe) == list(range(5))
+
+
+def test_what_cannot_be_cached_says_why(tmp_path):
+    with pytest.raises(hr.Error, match="does not pickle"):
+        collect(hr.Pipeline(range(2)).map(lambda _: threading.Lock()).cache())
+    lock = threading.Lock()
+    with pytest.raises(ValueError, match="cannot be examined"):
+        collect(hr.Pipeline(range(2)).map(lambda item: lock and item).cache(tmp_path))
+
+
+def stored_pipelines(path):
+    """The two kinds of cache. They use no function of this file, since bytecode differs between Pythons."""
+    images = np.arange(4 * 36, dtype=np.uint8).reshape(4, 6, 6, 1)
+    crops = hr.Pipeline(formats.Arrays(image=images, label=np.arange(4)), seed=7).map(T.RandomCrop(2))
+    return crops.cache(path), hr.Pipeline(frozenset([5])).cache(path)
+
+
+def test_a_cache_of_format_version_1_is_still_served(tmp_path):
+    path = shutil.copytree(FIXTURE, tmp_path / "cache")
+    by_sample, recorded = stored_pipelines(path)
+    assert [(int(s["label"]), int(s["image"][0, 0, 0])) for s in collect(by_sample)] == [
+        (0, 9),
+        (1, 37),
+        (2, 88),
+        (3, 123),
+    ]
+    assert collect(recorded) == [5]
+    assert sorted(p.name for p in path.rglob("*")) == sorted(p.name for p in FIXTURE.rglob("*"))

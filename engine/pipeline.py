@@ -56,8 +56,8 @@ class Pipeline:
         """A new permutation of everything, each epoch; or, with `buffer`, a window of that many items."""
         if buffer is None and (not self._recipe.folds or self._recipe.has(r.Repeat)):
             raise ValueError(
-                "shuffle needs a buffer on a stream, and after repeat, batch, filter, flat_map, stage or mix. "
-                "Shuffle earlier, or pass buffer=."
+                "shuffle needs a buffer on a stream, and after repeat, batch, filter, flat_map, stage or "
+                "mix. Shuffle earlier, or pass buffer=."
             )
         return self._then(r.Shuffle(None if buffer is None else _count("buffer", buffer, 1)))
 
@@ -177,7 +177,7 @@ class Pipeline:
         )
 
     def cache(self, path: str | os.PathLike[str] | None = None) -> Self:
-        """Keep each sample as it is here, in memory or in the folder `path`. Steps before draw as in epoch 0."""
+        """Keep each sample as it is here, in memory or in the folder `path`. Its draws are epoch 0's."""
         self._refuse_on_device("cache")
         if path is not None and not isinstance(path, str | os.PathLike):
             raise ValueError(f"path must name a folder, not {path!r:.200}")

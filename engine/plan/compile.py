@@ -234,8 +234,9 @@ class _Compiler:
         if self._on_device and self._transfers is not None:
             self._steps.append(Lend(self._transfers))  # The function may use other streams than ours.
         name, on = f"{role}({r.name_of(operation.fn)})", self._on(self._collate_on)
-        batched = isinstance(operation.fn, Apply) and self._batched
-        fn = partial(apply_to_batch, operation.fn) if batched else operation.fn
+        fn = operation.fn
+        if isinstance(fn, Apply) and self._batched:
+            fn = partial(apply_to_batch, fn)
         step = kind(name, fn, operation.salt, on, operation.concurrency, operation.rng)
         step.gets_indices = isinstance(self._recipe.source, range) and [*map(type, self._steps)] == [Gather]
         self._steps.append(step)

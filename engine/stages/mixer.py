@@ -33,7 +33,7 @@ class _Tap:
 
 
 class Mixer(Stage):
-    """Its cursor is every branch's, side by side, and then the number of draws. So each resumes its own way."""
+    """Its cursor is every branch's, side by side, then the number of draws. So each resumes its own way."""
 
     counts = True
 

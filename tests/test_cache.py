@@ -1,5 +1,10 @@
 import asyncio
+import cmath
+import functools
+import importlib
+import math
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -138,6 +143,33 @@ def test_a_bad_sample_is_not_cached(place, tmp_path):
     assert collect(pipe) == [0, 1, 2, 3] * 2
 
 
+@pytest.mark.parametrize("on_error", ["skip", "replace"])
+@pytest.mark.parametrize("kind", ["stream", "mix", "batches"])
+def test_a_recording_with_a_bad_sample_serves_only_its_own_run(place, tmp_path, kind, on_error):
+    calls = Calls(tmp_path)
+
+    def fragile(index):
+        return index if calls(index) != 2 else int((tmp_path / "two").read_text())
+
+    samples = hr.Pipeline((lambda: iter(range(4))) if kind == "stream" else range(4)).map(fragile)
+    recorded = {"stream": samples, "mix": hr.mix([samples], [1]), "batches": samples.batch(2).map(abs)}[kind]
+    pipe = recorded.cache(place).repeat(2)
+    assert 2 not in np.hstack(collect(pipe, on_error=on_error))
+    assert calls.seen() == [0, 1, 2, 3]
+    (tmp_path / "two").write_text("2")
+    assert np.hstack(collect(pipe)).tolist() == [0, 1, 2, 3] * 2
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_row_of_a_tensor_is_stored_without_the_rest_of_it(tmp_path, dtype):
+    torch = pytest.importorskip("torch")
+    table = torch.arange(50.0)[:, None].repeat(1, 1000)
+    pipe = hr.Pipeline(range(50)).map(lambda row: table.to(getattr(torch, dtype))[row]).cache(tmp_path)
+    for _ in range(2):
+        assert torch.stack(collect(pipe)).float().equal(table)
+    assert sum(path.stat().st_size for path in tmp_path.glob("*/*")) < 2 * table.nbytes
+
+
 def test_files_are_not_read_again(place, tmp_path):
     (folder := tmp_path / "files").mkdir()
     for name in "abc":
@@ -231,6 +263,65 @@ def test_a_disk_cache_is_never_served_for_other_data_or_steps(tmp_path, monkeypa
     assert through([0], lambda _: random.random(), seed=1) != through([0], lambda _: random.random(), seed=2)
     ranks = [hr.Pipeline(lambda: iter(range(4))).shard(rank, 2).cache(tmp_path) for rank in (0, 1)]
     assert list(map(collect, ranks)) == [[0, 2], [1, 3]]
+
+
+class Times:
+    def __init__(self, fn, factor):
+        functools.update_wrapper(self, fn)
+        self.factor = factor
+
+    def __call__(self, item):
+        return self.factor * self.__wrapped__(item)
+
+
+def test_a_disk_cache_tells_apart_wrappers_masks_and_namesakes(tmp_path):
+    def through(fn):
+        return collect(hr.Pipeline([2.25]).map(fn).cache(tmp_path))[0]
+
+    def rounding(digits):
+        return functools.update_wrapper(functools.partial(round, ndigits=digits), round)
+
+    def summing(mask):
+        values = np.ma.array([1, 2], mask=mask)
+        return lambda _: int(values.sum())
+
+    assert [through(Times(abs, factor)) for factor in (2, 4)] == [4.5, 9]
+    assert [through(rounding(digits)) for digits in (0, 2)] == [2, 2.25]
+    assert [through(summing(mask)) for mask in ([0, 1], [1, 0])] == [1, 2]
+    assert [type(through(fn)) for fn in (math.sqrt, cmath.sqrt, np.sqrt)] == [float, complex, np.float64]
+
+
+def test_a_library_counts_by_its_full_names_wherever_it_is_installed(tmp_path, monkeypatch):
+    (package := tmp_path / "site-packages" / "a_library").mkdir(parents=True)
+    for version in (1, 2):
+        code = f"import threading\nLOCK = threading.Lock()\ndef convert(_): return LOCK and {version}"
+        (package / f"v{version}.py").write_text(code)
+    monkeypatch.syspath_prepend(package.parent)
+    for version in (1, 2):
+        convert = importlib.import_module(f"a_library.v{version}").convert
+        assert collect(hr.Pipeline([0]).map(convert).cache(tmp_path / "cache")) == [version]
+
+
+def test_a_disk_cache_follows_dotted_names_into_the_users_modules(tmp_path, monkeypatch):
+    (tmp_path / "a_project").mkdir()
+    for name in ("__init__", "settings"):
+        (tmp_path / "a_project" / f"{name}.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    import a_project.settings
+
+    pipe = hr.Pipeline([0]).map(lambda _: a_project.settings.SIZE).cache(tmp_path / "cache")
+    for size in (1, 2):
+        a_project.settings.SIZE = size
+        assert collect(pipe) == [size]
+
+
+def test_a_disk_cache_is_found_again_through_patterns_and_global_generators(tmp_path):
+    pattern, draws = re.compile("a+"), (random.random, np.random.rand)
+    pipe = hr.Pipeline(["aab"]).map(lambda text: pattern.match(text).end() + draws[0]()).cache(tmp_path)
+    for draw in (*draws, int):
+        collect(pipe)
+        draw()
+    assert len(list(tmp_path.iterdir())) == 1
 
 
 SCRIPT = """

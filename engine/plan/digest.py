@@ -1,8 +1,10 @@
-"""A digest of data and of code, which names a disk cache. Unlike a pickle, it is the same in every process."""
+"""A digest of data and of code, which names a disk cache. Unlike a pickle, it is the same in any process."""
 
+import copyreg
 import functools
 import hashlib
 import os
+import random
 import sys
 import sysconfig
 import types
@@ -14,10 +16,12 @@ from headrace.channels.chunk import is_tensor
 
 _PLAIN = (type(None), type(...), bool, int, float, complex, str, range)
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_PACKAGE_FOLDERS = frozenset({"site-packages", "dist-packages"})  # The user's and the system's too.
+_GLOBAL_GENERATORS = tuple(getattr(draw, "__self__", None) for draw in (random.random, np.random.rand))
 
 
 def digest(value: Any) -> str:
-    """The user's own functions and classes count by their code and all that it refers to; installed ones by name."""
+    """The user's functions and classes count by their code and all it refers to; installed ones by name."""
     walk = _Walk()
     walk.add(value)
     return walk.hash.hexdigest()[:32]
@@ -37,6 +41,8 @@ class _Walk:
         elif type(value) in (bytes, bytearray):
             self._write("bytes", len(value))
             self.hash.update(value)
+        elif any(value is generator for generator in _GLOBAL_GENERATORS):
+            self._write("global", type(value).__name__)  # It is seeded for each sample.
         elif id(value) in self._open:
             self._write("cycle", self._open[id(value)])
         else:
@@ -67,15 +73,19 @@ class _Walk:
         if isinstance(value, property | functools.cached_property):
             return [getattr(value, "fget", None) or getattr(value, "func", None)]
         if isinstance(value, type | types.FunctionType):
-            # Ours count by name alone, so that a cache outlives a move of their modules.
             if _is_installed(value.__module__) and not getattr(value, "__closure__", None):
-                return [str(value.__module__).partition(".")[0], value.__qualname__]
+                # Ours count by name alone, so that a cache outlives a move of their modules.
+                ours = value.__module__.startswith("headrace.")
+                return ["headrace" if ours else value.__module__, value.__qualname__]
             return _class_parts(value) if isinstance(value, type) else _function_parts(value)
-        if hasattr(value, "__wrapped__"):
+        # Such as `lru_cache`. A partial, or a wrapper of the user's, has more to it than what it wraps.
+        adds_nothing = _is_installed(type(value).__module__) and not isinstance(value, functools.partial)
+        if adds_nothing and hasattr(value, "__wrapped__"):
             return [value.__wrapped__]
-        reduced = value.__reduce_ex__(4)
+        registered = copyreg.dispatch_table.get(type(value))  # As for a compiled pattern, or a ufunc.
+        reduced: Any = registered(value) if registered else value.__reduce_ex__(4)
         if isinstance(reduced, str):
-            return [reduced]
+            return [reduced, getattr(value, "__module__", None)]
         if len(reduced) > 2 and type(state := reduced[2]) is dict:
             # What a cached property has stored depends on whether anyone has looked at it yet.
             lazy = {
@@ -87,6 +97,8 @@ class _Walk:
         return [list(part) if hasattr(part, "__next__") else part for part in reduced]
 
     def _array_parts(self, array: Any) -> Any:
+        if hasattr(array, "filled"):  # A masked array.
+            return [array.data, array.mask, array.fill_value]
         if array.dtype.hasobject:
             return [array.tolist()]
         if isinstance(array, np.memmap) and array.filename and array.base is getattr(array, "_mmap", None):
@@ -107,7 +119,9 @@ def _is_installed(module: str | None) -> bool:
     if module == "__main__" or module not in sys.modules:
         return False
     path = getattr(sys.modules[module], "__file__", None)
-    return module.partition(".")[0] == "headrace" or path is None or path.startswith(_INSTALLED)
+    if module.partition(".")[0] == "headrace" or path is None:
+        return True
+    return path.startswith(_INSTALLED) or not _PACKAGE_FOLDERS.isdisjoint(path.split(os.sep))
 
 
 def _class_parts(kind: type) -> list[Any]:
@@ -126,10 +140,19 @@ def _function_parts(fn: types.FunctionType) -> list[Any]:
         return [fn.__qualname__, _cells(fn)]
     names = sorted(_names(fn.__code__))
     used = {name: fn.__globals__[name] for name in names if name in fn.__globals__}
-    # For `helpers.resize(...)`, where the module is the user's too.
-    modules = [m for m in used.values() if isinstance(m, types.ModuleType) and not _is_installed(m.__name__)]
-    through = [vars(module)[name] for module in modules for name in names if name in vars(module)]
+    through = _members([*used.values(), *_cells(fn)], names, set())
     return [fn.__code__, fn.__defaults__, fn.__kwdefaults__, _cells(fn), used, through]
+
+
+def _members(values: list[Any], names: list[str], seen: set[str]) -> list[Any]:
+    """For `project.helpers.resize(...)`: what the names find in the user's modules among `values`."""
+    found = []
+    for module in (value for value in values if isinstance(value, types.ModuleType)):
+        if module.__name__ not in seen and not _is_installed(module.__name__):
+            seen.add(module.__name__)
+            members = [vars(module)[name] for name in names if name in vars(module)]
+            found += members + _members(members, names, seen)
+    return found
 
 
 def _cells(fn: types.FunctionType) -> list[Any]:

@@ -1,7 +1,10 @@
 """The two ways to cache: by sample, where each can be asked for in any order, and else as a recording."""
 
+import io
 import pickle
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,9 +15,9 @@ import numpy as np
 
 from headrace.batch import EPOCH, KEY
 from headrace.channels.budget import Pace
-from headrace.channels.chunk import Chunk, bytes_per_item
+from headrace.channels.chunk import Chunk, bytes_per_item, is_tensor
 from headrace.channels.failure import CACHED, DROPPED, Failure, describe
-from headrace.formats.errors import Error
+from headrace.formats.errors import Error, SampleError
 from headrace.memory.stores import Store
 from headrace.stages.chain import Chunks, Pass, Stage, helpers, run_chain
 from headrace.transforms.random import derive
@@ -26,10 +29,24 @@ _LENGTH = -1  # The key of a recording's length.
 _NOTHING = b"-"  # The record of a sample that a filter dropped. No pickle is so short.
 
 
+class _TensorPickler(pickle.Pickler):
+    """Left to itself, torch would store with each row the whole tensor that it is a view of."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if not is_tensor(kind := type(value)) or kind.__name__ != "Tensor":
+            return NotImplemented
+        with suppress(TypeError, RuntimeError):  # NumPy has no such array.
+            return sys.modules["torch"].from_numpy, (value.numpy(),)
+        return value.detach().clone().__reduce_ex__(5)
+
+
 def _pickled(item: Any) -> bytes:
     try:
         try:
-            return pickle.dumps(item, protocol=5)
+            if "torch" not in sys.modules:
+                return pickle.dumps(item, protocol=5)
+            _TensorPickler(file := io.BytesIO(), protocol=5).dump(item)
+            return file.getvalue()
         except (pickle.PicklingError, AttributeError):  # Such as an instance of a local class.
             return bytes(cloudpickle.dumps(item, protocol=5))
     except Exception as error:
@@ -110,7 +127,10 @@ class Keep(Step):
 
 
 class Recording(Stage):
-    """Runs its stages once, as epoch 0, and from then on plays their output back. Only a whole one is kept."""
+    """Runs its stages once, as epoch 0, and from then on plays their output back.
+
+    Only a whole one is kept. One with a bad sample lasts for this run alone, so that the next tries again.
+    """
 
     counts = True
 
@@ -128,15 +148,23 @@ class Recording(Stage):
     async def _record(self, outbox: Chunks, this: Pass) -> None:
         output = this.shared.channel(self._stages[-1].meter, self.meter)
         position = this.count - this.replayed
-        whole = not position
+        whole, flawless = not position, True
+
+        def tolerate(error: SampleError) -> None:
+            nonlocal flawless
+            flawless = False
+            this.shared.tolerate(error)
+
+        watched = replace(this.shared, tolerate=tolerate)
         await in_thread(self._store.discard)  # What a pass that was cut short left.
         try:
             async with helpers() as tasks:
-                tasks.start_soon(run_chain, self._stages, output, Pass(this.shared))
+                tasks.start_soon(run_chain, self._stages, output, Pass(watched))
                 async for chunk in output:
                     await in_thread(partial(self._write, chunk, position))
                     failures = [item for item in chunk.data if type(item) is Failure] if chunk.failed else []
                     whole &= not any(item.fatal or this.shared.on_error == "raise" for item in failures)
+                    flawless &= not failures
                     delivered = min(max(this.count - position, 0), len(chunk))
                     if delivered < len(chunk):
                         await outbox.send(self._placed(chunk[delivered:], position + delivered, this))
@@ -145,17 +173,15 @@ class Recording(Stage):
         finally:
             output.close()
         if whole:
-            await in_thread(partial(self._finish, position))
+            await in_thread(partial(self._store.put, {_LENGTH: b"%d" % position}))
+            if flawless:
+                await in_thread(self._store.publish)
 
     def _write(self, chunk: Chunk, first: int) -> None:
-        members = chunk.members or [None] * len(chunk)
+        members: Sequence[Any] = chunk.members or [None] * len(chunk)
         items = chunk.items() if chunk.members is None else chunk.data
         entries = zip(chunk.rows.tolist(), members, items, strict=True)
         self._store.put({first + index: _pickled(entry) for index, entry in enumerate(entries)})
-
-    def _finish(self, length: int) -> None:
-        self._store.put({_LENGTH: b"%d" % length})
-        self._store.publish()
 
     async def _play(self, outbox: Chunks, this: Pass) -> None:
         budget, position = this.shared.budget, this.count

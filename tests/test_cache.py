@@ -3,6 +3,7 @@ import cmath
 import functools
 import importlib
 import math
+import os
 import random
 import re
 import shutil
@@ -177,7 +178,9 @@ def test_files_are_not_read_again(place, tmp_path):
     pipe = hr.Pipeline(formats.Files(folder)).map(lambda sample: sample["data"], on="thread").cache(place)
     assert collect(pipe.take(2), 2) == [b"a", b"b"]
     for name in "ab":
-        (folder / name).unlink()
+        status = (folder / name).stat()
+        (folder / name).write_text("?")
+        os.utime(folder / name, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert collect(pipe, 2) == [b"a", b"b", b"c"]
 
 
@@ -398,3 +401,12 @@ def test_a_cache_of_format_version_1_is_still_served(tmp_path):
     ]
     assert collect(recorded) == [5]
     assert sorted(p.name for p in path.rglob("*")) == sorted(p.name for p in FIXTURE.rglob("*"))
+
+
+def test_a_file_that_is_rewritten_at_the_same_size_is_read_again(tmp_path):
+    file = tmp_path / "data.txt"
+    for date, text in enumerate([b"aa", b"bb"]):
+        file.write_bytes(text)
+        os.utime(file, (date, date))
+        (sample,) = hr.Pipeline(formats.Files(file)).cache(tmp_path / "cache")
+        assert sample["data"] == text

@@ -150,4 +150,26 @@ def test_orders_and_draws_are_pinned():
     assert collect(hr.Pipeline(range(10)).shuffle(4)) == [0, 2, 1, 5, 6, 8, 4, 9, 7, 3]
     assert collect(
         hr.Pipeline(range(3)).map(lambda _, rng: rng.bit_generator.random_raw() % 1000, rng=True)
-    ) == [228, 339, 294]
+    ) == [228, 754, 743]
+
+
+def test_a_function_that_draws_and_puts_the_generator_back_is_seeded(pool):
+    def peek(_):
+        state, value = random.getstate(), random.random()
+        random.setstate(state)
+        return value
+
+    with hr.Pipeline(range(20)).map(peek).open(workers=pool) as run:
+        values = list(run)
+    with hr.Pipeline(range(20)).map(lambda _: random.random()).open(workers=0) as run:
+        assert values == list(run)
+
+
+def test_a_quick_function_that_seldom_draws_gives_the_same_at_any_worker_count(pool):
+    pipe = (
+        hr.Pipeline(range(200_000)).map(lambda i: random.random() if i % 50_000 == 49_999 else 0.0).batch(500)
+    )
+    with pipe.open(workers=pool) as run, pipe.skip(99).take(1).open(workers=0) as part:
+        values = np.concatenate(list(run))
+        assert values[49_999] == next(part)[-1]
+    assert len(set(values.tolist())) == 5

@@ -186,3 +186,18 @@ def test_a_program_ends_quietly_while_it_holds_batches(ending):
     """
     done = subprocess.run([sys.executable, "-X", "dev", "-c", textwrap.dedent(program)], capture_output=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, b"524288\n", b"")
+
+
+def test_masks_and_boxes_move_with_the_image_as_on_the_cpu():
+    rng, kinds = np.random.default_rng(0), {"image": "image", "seg": "mask", "boxes": "xyxy"}
+    source = formats.Arrays(
+        image=rng.integers(0, 60_000, (8, 30, 40, 3), np.uint16),
+        seg=rng.integers(0, 9, (8, 30, 40), np.int32),
+        boxes=np.tile(np.float32([[5, 6, 30, 20]]), (8, 1, 1)),
+    )
+    steps = T.RandomResizedCrop(16, field=kinds), T.RandomFlip(field=kinds)
+    (ours,), (theirs,) = (
+        hr.Pipeline(source).batch(8).to_device(name).map(*steps) for name in ("cuda", "cpu")
+    )
+    for name in kinds:
+        np.testing.assert_array_equal(ours[name].get(), theirs[name], strict=True)

@@ -122,3 +122,22 @@ def test_what_a_mix_cannot_do_is_refused():
         len(mixed)
     with pytest.raises(ValueError, match="batched"):
         collect(hr.mix([endless(0), endless(0).batch(2)], [1, 1]))
+
+
+def test_a_bad_sample_after_the_mix_is_named_by_its_own_source(tmp_path):
+    for name in "abc":
+        (tmp_path / name).touch()
+    a, b, c = (hr.Pipeline(hr.formats.Files(tmp_path / name)).repeat() for name in "abc")
+    pipe = hr.mix([a, hr.mix([b, c], [1, 1])], [1, 2]).take(30).flat_map(lambda sample: [sample["path"]])
+    paths = collect(pipe)
+    with pipe.map(lambda path: int(path) if path[-1] != "a" else 0).open(workers=0, on_error="skip") as run:
+        list(run)
+    assert [error.key for error in run.errors] == [path for path in paths if path[-1] != "a"]
+    assert len(set(paths)) == 3
+
+
+def test_max_errors_counts_the_samples_of_each_source_apart():
+    pipe = hr.mix([hr.Pipeline(range(8)).repeat()] * 2, [1, 1]).take(200).map(lambda item: 1 // (item // 3))
+    assert collect(pipe, on_error="skip", max_errors=6)
+    with pytest.raises(hr.SampleError, match="of the mix"):
+        collect(pipe, on_error="skip", max_errors=5)

@@ -12,13 +12,12 @@ from headrace.transforms.table import BOX_LENGTH, SIZE, WINDOW_LENGTH, X_AXIS, Y
 TARGET_DTYPES = (np.uint8, np.float16, np.float32)
 
 _THREADS, _LANES = 256, 4
-_ROUNDS = 2  # Times that a thread draws its lanes, for one reading of the table.
 
 
 @functools.cache
 def _kernel(name: str, source: Any, target: Any, channels: int, **switches: int) -> Any:
     switches = {"PLANAR": 0, "RESAMPLES": 0, "RADIUS": 0, "ANTIALIAS": 0, "CHANNELS": channels} | switches
-    defines = [f"-D{switch}={int(value)}" for switch, value in switches.items()] + [f"-DROUNDS={_ROUNDS}"]
+    defines = [f"-D{switch}={int(value)}" for switch, value in switches.items()]
     # Fused multiply-adds round differently from the CPU kernels.
     options = ("--fmad=false", f"-DSource={np.dtype(source)}", f"-DTarget={np.dtype(target)}", *defines)
     return xp.RawKernel(Path(__file__).with_name("kernels.cu").read_text(), name, options)
@@ -34,7 +33,7 @@ def draw(
     resamples = any((table[:, axis + BOX_LENGTH] != table[:, axis + SIZE]).any() for axis in (Y_AXIS, X_AXIS))
     switches = {"PLANAR": planar, "RESAMPLES": resamples, "RADIUS": radius, "ANTIALIAS": antialias}
     pixels = int((table[:, Y_AXIS + WINDOW_LENGTH] * table[:, X_AXIS + WINDOW_LENGTH]).max())
-    tiles = -(-pixels // (_THREADS * _LANES * _ROUNDS))
+    tiles = -(-pixels // (_THREADS * _LANES))
     # One array, because each small copy delays the kernel by a good share of its own time.
     parameters = xp.asarray(np.frombuffer(table.tobytes() + affine.tobytes(), np.uint8))
     _kernel("draw", source, target, affine.shape[2], **switches)(

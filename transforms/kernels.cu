@@ -1,7 +1,7 @@
 // The CUDA twins of cpu.py's kernels. They do the same arithmetic in the same order, so the bits agree.
 //
 // Compiled for each case, with these defined: Source and Target (types), CHANNELS, PLANAR, RESAMPLES,
-// RADIUS, ANTIALIAS and ROUNDS. There are no headers and no barriers, so a host compiler can run it too.
+// RADIUS and ANTIALIAS. There are no headers and no barriers, so a host compiler can run it too.
 
 typedef long long i64;
 typedef unsigned char uint8;
@@ -122,8 +122,7 @@ extern "C" __global__ void draw(const Entry* __restrict__ table, i64 images, i64
     const float* affine = (const float*)(table + images) + image * CHANNELS;
     float gain[CHANNELS], bias[CHANNELS];
     for (int c = 0; c < CHANNELS; ++c) gain[c] = affine[c], bias[c] = affine[images * CHANNELS + c];
-    for (int round = 0; round < ROUNDS; ++round)
-        draw_pixels(entry, gain, bias, ((tile * ROUNDS + round) * blockDim.x + threadIdx.x) * LANES);
+    draw_pixels(entry, gain, bias, (tile * blockDim.x + threadIdx.x) * LANES);
 }
 
 // A block for each image. Each thread leaves its share of every channel's sum and sum of squares.

@@ -1,10 +1,9 @@
 """How large chunks are, and how much data may be under way. Both are learnt; neither shows in output."""
 
+import asyncio
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-
-import anyio
 
 from headrace.channels.stats import Stopwatch
 
@@ -50,7 +49,7 @@ class Budget:
         self._paces, self._memory_limit = paces, memory_limit
         self._caps = {"consumer": _FEW_ROWS}
         self._held = 0
-        self._released: anyio.Event | None = None
+        self._released: asyncio.Event | None = None
         self.has_output: Callable[[], bool] = bool  # True while the consumer has something to take.
         self._root = self
         self.moves = 0  # Goes up whenever a chunk does anything.
@@ -117,7 +116,7 @@ class Budget:
             await self._next_release(blocked)
 
     async def _next_release(self, blocked: Stopwatch) -> None:
-        self._released = self._released or anyio.Event()
+        self._released = self._released or asyncio.Event()
         with blocked:
             await self._released.wait()
 

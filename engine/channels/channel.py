@@ -1,5 +1,6 @@
 """A bounded channel between two stages. It keeps their accounts, and tells an end from a failure."""
 
+import asyncio
 from typing import Generic, Protocol, Self, TypeVar
 
 import anyio
@@ -26,8 +27,8 @@ class Channel(Generic[T]):
         self._send, self._receive = anyio.create_memory_object_stream[tuple[T, int]](capacity)
         self._budget, self._sender, self._receiver = budget, sender, receiver
         self._buffered = self._last_weight = 0
-        self._taken: anyio.Event | None = None
-        self._sent: anyio.Event | None = None
+        self._taken: asyncio.Event | None = None
+        self._sent: asyncio.Event | None = None
         self._finished = False
         self._error: Exception | None = None
         self.capacity = capacity  # May be lowered for a while.
@@ -42,7 +43,7 @@ class Channel(Generic[T]):
     async def room(self) -> None:
         # Over budget, every channel holds just one chunk: that bounds stages that make more than they take.
         while self._buffered >= (1 if self._budget.overdrawn else self.capacity):
-            self._taken = anyio.Event()
+            self._taken = asyncio.Event()
             with self._sender.blocked:
                 await self._taken.wait()
 
@@ -58,6 +59,7 @@ class Channel(Generic[T]):
         """The receiver gets what was sent, and then the end, or `error`. Only the first call counts."""
         if not self._finished:
             self._finished, self._error = True, error
+            self._traceback = None if error is None else error.__traceback__
             self._send.close()
             _wake(self._sent)
 
@@ -68,7 +70,7 @@ class Channel(Generic[T]):
         self.release()
         # Never `receive()`: a native cancellation can drop a chunk that it has already been handed.
         while not self._buffered and not self._finished:
-            self._sent = anyio.Event()
+            self._sent = asyncio.Event()
             with self._receiver.starved:
                 await self._sent.wait()
         if not self._buffered:
@@ -78,6 +80,10 @@ class Channel(Generic[T]):
         self._budget.moved()
         _wake(self._taken)
         return cargo
+
+    def as_sent(self, error: Exception) -> Exception:
+        """If `error` came through here, forget the frames that only passed it on."""
+        return error.with_traceback(self._traceback) if error is self._error else error
 
     def release(self) -> None:
         if self._last_weight:
@@ -95,6 +101,6 @@ class Channel(Generic[T]):
         return [cargo for cargo, _ in left]
 
 
-def _wake(waiter: anyio.Event | None) -> None:
+def _wake(waiter: asyncio.Event | None) -> None:
     if waiter is not None:
         waiter.set()

@@ -16,6 +16,9 @@ from headrace.transforms.random import Keys, derive
 
 _SCALARS = frozenset({int, float, bool, type(None)})
 _IMMUTABLE = _SCALARS | {str, bytes}
+ORIGINS = 4096
+"""After a mix, a row's key modulo this is the number of its source."""
+
 _ITEM_OVERHEAD = 64  # Its row, its cursor and its place in a list.
 
 
@@ -100,7 +103,8 @@ def new_rows(seed: Keys, epochs: ArrayLike, ids: NDArray[np.int64]) -> Rows:
 
 def rekey(rows: Rows, salts: ArrayLike) -> None:
     """Tell apart rows that come of one sample."""
-    rows[..., KEY] = derive(rows[..., KEY], salts).view(np.int64)
+    keys = rows[..., KEY]
+    rows[..., KEY] = derive(keys, salts).view(np.int64) // ORIGINS * ORIGINS + keys % ORIGINS
 
 
 def keys_of(rows: Rows, *, by_epoch: bool = True) -> Keys:

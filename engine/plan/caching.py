@@ -1,14 +1,19 @@
 """Which store a cache uses."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from headrace.channels.failure import describe
 from headrace.formats.source import Source
 from headrace.memory.stores import DiskStore, MemoryStore, Store
 from headrace.plan import recipe as r
 from headrace.plan.digest import digest
+
+_DATED_SAMPLES = 10_000
 
 
 def by_sample(recipe: r.Recipe, before: Sequence[r.Operation]) -> bool:
@@ -36,7 +41,7 @@ def _contents(recipe: r.Recipe) -> list[Any]:
     source = recipe.source
     if isinstance(source, r.Mixture):
         source = [source.weights, *map(_contents, source.recipes)]
-    contents = [recipe.seed, source, source.fingerprint() if isinstance(source, Source) else ""]
+    contents = [recipe.seed, source, _marks(source) if isinstance(source, Source) else ""]
     for operation in recipe.operations:
         if isinstance(operation, r.Function):
             contents.append((type(operation).__name__, operation.fn, operation.rng))
@@ -45,3 +50,11 @@ def _contents(recipe: r.Recipe) -> list[Any]:
         elif not isinstance(operation, r.Prefetch | r.Cache):
             contents.append(operation)
     return contents
+
+
+def _marks(source: Source) -> str:
+    """Its fingerprint, and the dates of its files: of a large source, those of evenly spaced samples."""
+    ids = np.arange(0, len(source), len(source) // _DATED_SAMPLES + 1)
+    files = dict.fromkeys(file for file, _, _ in source.locate(ids))
+    dates = (os.stat(file).st_mtime_ns for file in files if os.path.exists(file))
+    return " ".join([source.fingerprint(), *map(str, dates)])

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from headrace.channels.budget import Pace
+from headrace.channels.chunk import ORIGINS
 from headrace.channels.stats import Meter
 from headrace.formats.source import Source
 from headrace.memory.device import Transfers
@@ -75,9 +76,7 @@ class _Compiler:
         self._steps: list[Step] = []
         self._seeds: Counter[str] = Counter()
         self._planar: frozenset[Hashable] = frozenset()
-        self._key_of: Callable[[int], str | int] = (
-            recipe.source.key if isinstance(recipe.source, Source) else int
-        )
+        self._namers = [_namer(recipe.source)]  # For each source, what an error calls a sample.
         self._feeding: list[Pace] = []  # The paces of the stages whose items reach this point one for one.
         self._borrowed = False  # Something else may hold the items, or parts of them.
         self._collate_on = recipe.on or ("process" if recipe.indexed else "thread")
@@ -126,12 +125,19 @@ class _Compiler:
 
     def _mix(self, mixture: r.Mixture) -> None:
         parts = [_Compiler(recipe, self._workers, self._join, None) for recipe in mixture.recipes]
-        branches = []
+        branches, self._namers = [], []
         for part, weight in zip(parts, mixture.weights, strict=True):
             part._compile_chain()
             plan = part._plan
             branches.append(
-                Branch(plan.stages, plan.paces, plan.cursor_width, weight, not part._recipe.one_shot)
+                Branch(
+                    plan.stages,
+                    plan.paces,
+                    plan.cursor_width,
+                    weight,
+                    not part._recipe.one_shot,
+                    len(part._namers),
+                )
             )
             self._plan.hops += plan.hops
             self._plan.meters += plan.meters
@@ -140,8 +146,11 @@ class _Compiler:
             self._plan.prefetch += plan.prefetch
             self._prefetch_rows += part._prefetch_rows
             self._branch_paces += plan.paces + part._branch_paces
+            self._namers += part._namers
             self._feeding += part._feeding
             self._borrowed |= part._borrowed
+        if len(self._namers) > ORIGINS:
+            raise ValueError(f"mix takes at most {ORIGINS} sources, not {len(self._namers)}")
         if len({(part._batched, part._planar) for part in parts}) > 1:
             raise ValueError(
                 "mix needs pipelines that are all batched or all not, and alike in ChannelsFirst"
@@ -175,7 +184,7 @@ class _Compiler:
                 self._plan.cursor_width = 0
                 self._add(Custom(f"stage({r.name_of(fn)})", fn, self._seed("Stage")))
                 self._begin_afresh()
-                self._key_of, self._collate_on = int, "thread"
+                self._namers, self._collate_on = [_namer(None)], "thread"
             case r.Shuffle(int(buffer)):
                 self._flush()
                 self._plan.cursor_width = 0
@@ -290,7 +299,7 @@ class _Compiler:
         whole = not self._recipe.has(r.Take, r.Skip, r.Filter, r.FlatMap) and not any(
             isinstance(op, r.Shuffle) and op.buffer for op in self._recipe.operations
         )
-        self._add(Screen(self._plan.stages.copy(), self._key_of, leave_holes=batch > 0, whole_epochs=whole))
+        self._add(Screen(self._plan.stages.copy(), self._namers, leave_holes=batch > 0, whole_epochs=whole))
 
     def _flush(self, batch: int = 1) -> None:
         """Turn the waiting steps into hops. The last may write into batches of this size."""
@@ -317,3 +326,8 @@ class _Compiler:
         self._plan.stages.append(stage)
         self._plan.meters.append(stage.meter)
         self._plan.cursor_width += stage.counts
+
+
+def _namer(source: object) -> Callable[[int], str | int]:
+    """A new function each time, so that it also tells one source's samples from another's."""
+    return source.key if isinstance(source, Source) else lambda index: index

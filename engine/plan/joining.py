@@ -6,7 +6,7 @@ from headrace.transforms import DecodeImage
 from headrace.workers.job import Step
 
 _LOOP_WIDTH = 16
-_DEVICE_WIDTH = 3  # Streams: one copies while the threads of the others wake up, or are in Python.
+_DEVICE_WIDTH = 2  # Streams: one copies while the other's thread is in Python. More only queue for the GIL.
 _MOST_THREADS = 8  # Any more decoders than this queue for the GIL, and are better off as processes.
 
 

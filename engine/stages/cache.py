@@ -3,7 +3,7 @@
 import io
 import pickle
 import sys
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -150,10 +150,10 @@ class Recording(Stage):
         position = this.count - this.replayed
         whole, flawless = not position, True
 
-        def tolerate(error: SampleError) -> None:
+        def tolerate(error: SampleError, sample: Hashable) -> None:
             nonlocal flawless
             flawless = False
-            this.shared.tolerate(error)
+            this.shared.tolerate(error, sample)
 
         watched = replace(this.shared, tolerate=tolerate)
         await in_thread(self._store.discard)  # What a pass that was cut short left.

@@ -15,6 +15,7 @@ from headrace.workers.job import LAP, ROW, STOP, Job, Step, Stopped
 from headrace.workers.seeding import SavedGlobals, reseeder, seed_globals
 
 _TURN_SECONDS = 0.001
+_QUICK_ROWS = 1024
 _REPORTS = 256  # A chunk of more rows than this has a quick function, and reports its progress less often.
 
 
@@ -48,11 +49,12 @@ class Call(Step):
         if not job.owns_globals:
             return self._finish(chunk, inputs, *self._call_each(chunk, inputs, job, seeded=False), job)
         with SavedGlobals() as saved:
-            # Seeding costs more than a small function does. So go without, and go back if the function
-            # turns out to draw; but only where it cannot have changed its input.
-            seeded = self._draws or not (self.gets_indices or all_immutable(inputs))
+            # Only a quick function gets so long a chunk, and seeding would cost more than it does. So go
+            # without, and go back if it turns out to draw; but only where it cannot have changed its input.
+            repeatable = self.gets_indices or all_immutable(inputs)
+            seeded = self._draws or not repeatable or len(inputs) < _QUICK_ROWS
             outcome = self._call_each(chunk, inputs, job, seeded)
-            if not seeded and saved.have_moved():
+            if repeatable and (saved.torch_came_later() or (not seeded and saved.have_moved())):
                 self._draws = True
                 outcome = self._call_each(chunk, inputs, job, seeded=True)
         return self._finish(chunk, inputs, *outcome, job)

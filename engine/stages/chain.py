@@ -1,7 +1,7 @@
 """Stages, and how a chain of them runs: each a task, each joined to the next by a channel."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Hashable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -33,8 +33,8 @@ class Shared:
     replays: bool
     """False for a one-shot stream, where what was delivered does not come again on resume."""
     on_error: str
-    tolerate: Callable[[SampleError], None]
-    """Records an error, or raises it if it is one too many."""
+    tolerate: Callable[[SampleError, Hashable], None]
+    """Records a sample's error, or raises it if it is one too many."""
 
     def channel(self, sender: Meter, receiver: Meter) -> Channel[Any]:
         return Channel(self.budget, self.capacity, sender, receiver)
@@ -99,7 +99,7 @@ async def run_chain(stages: Sequence[Stage], outbox: Chunks, this: Pass) -> None
                 await stages[index].run(inboxes[index], outboxes[index], replace(this, cursor=cursor))
                 outboxes[index].finish()  # Only here: a crash must not look like the end of the data.
         except Exception as error:
-            outboxes[index].finish(raisable(error))
+            outboxes[index].finish(raisable(inboxes[index].as_sent(error)))
         finally:
             for scope in scopes[:index]:
                 scope.cancel()

@@ -1,11 +1,10 @@
 """A hop: steps that run in one trip to an executor. The reader, parser, transformer and pusher are hops."""
 
+import asyncio
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-
-import anyio
 
 from headrace.channels.budget import Budget, Pace, next_cut
 from headrace.channels.channel import Channel
@@ -141,9 +140,13 @@ class Hop(Stage):
 
 async def _result(future: Future[Result], executor: Executor) -> Result:
     if not future.done():
-        done = completion(future)
-        while not done.is_set():
-            with anyio.move_on_after(_CHECK_SECONDS):
-                await done.wait()
+        woken, loop = completion(future), asyncio.get_running_loop()
+        while not future.done():
+            timer = loop.call_later(_CHECK_SECONDS, woken.set)  # Cheaper than a cancel scope.
+            try:
+                await woken.wait()
+            finally:
+                timer.cancel()
+            woken.clear()
             executor.check()
     return future.result()

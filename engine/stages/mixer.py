@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.batch import KEY
 from headrace.channels.budget import Pace
-from headrace.channels.chunk import Chunk, rekey
+from headrace.channels.chunk import ORIGINS, Chunk, rekey
 from headrace.stages.chain import Chunks, Pass, Stage, helpers, run_chain
 from headrace.transforms.random import Draws, Keys, derive
 
@@ -22,6 +23,7 @@ class Branch:
     cursor_width: int
     weight: float
     replays: bool
+    sources: int
 
 
 @dataclass
@@ -40,6 +42,8 @@ class Mixer(Stage):
     def __init__(self, branches: Sequence[Branch], seed: Keys, pace: Pace) -> None:
         super().__init__("mixer")
         self._branches, self._seed, self._pace = branches, seed, pace
+        self._sources = np.array([branch.sources for branch in branches])
+        self._first_sources = self._sources.cumsum() - self._sources
         self._bounds = np.cumsum([branch.weight for branch in branches])
 
     async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
@@ -79,6 +83,10 @@ class Mixer(Stage):
                 wanted = np.flatnonzero(choices == index)[len(tap.chunk or ()) :]
                 choices = choices[: wanted[0]] if len(wanted) else choices
             chunk = _interleave(taps, choices).counted(numbers[: len(choices)] + 1)
+            rekey(chunk.rows, choices)  # Branches may number their samples alike.
+            keys, sources = chunk.rows[:, KEY], self._sources[choices]
+            inner = keys % ORIGINS
+            keys += self._first_sources[choices] + inner * (sources > 1) - inner
             drawn += len(chunk)
             self.meter.works[0].items += len(chunk)
             self._pace.observe(len(chunk), 0, chunk.item_bytes)
@@ -101,6 +109,5 @@ def _interleave(taps: list[_Tap], choices: NDArray[np.intp]) -> Chunk:
                 items[place], members[place] = item, taken.members and taken.members[number]
             history, tap.cursor = np.vstack([history, taken.cursors]), taken.cursors[-1]
         cursors.append(history[chosen.cumsum()])
-    rekey(rows, choices)  # Branches may number their samples alike.
     chunk = Chunk(rows, np.hstack(cursors), items, item_bytes=item_bytes)
     return chunk if any(rows is None for rows in members) else replace(chunk, members=members)

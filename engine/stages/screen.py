@@ -2,12 +2,12 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 from headrace.batch import EPOCH, ID, KEY, MASK
 from headrace.channels.budget import Budget
-from headrace.channels.chunk import Chunk, detached
+from headrace.channels.chunk import ORIGINS, Chunk, detached
 from headrace.channels.failure import Failure, describe, flatten_traceback, raisable
 from headrace.channels.stats import Meter
 from headrace.formats.errors import SampleError
@@ -24,11 +24,11 @@ class Tolerance:
     def __init__(self, max_errors: int | None) -> None:
         self.errors: deque[SampleError] = deque(maxlen=_KEPT_ERRORS)
         self._max_errors = max_errors
-        self._samples: set[str | int] = set()
+        self._samples: set[Hashable] = set()
 
-    def __call__(self, error: SampleError) -> None:
+    def __call__(self, error: SampleError, sample: Hashable) -> None:
         if self._max_errors is not None:
-            self._samples.add(error.key)
+            self._samples.add(sample)
             if len(self._samples) > self._max_errors:
                 raise _amended(error, f"That makes more than max_errors={self._max_errors} bad samples.")
         if error.__cause__ is not None:
@@ -52,14 +52,14 @@ class Screen(Stage):
     def __init__(
         self,
         before: Sequence[Stage],
-        key_of: Callable[[int], str | int],
+        namers: Sequence[Callable[[int], str | int]],
         *,
         leave_holes: bool,
         whole_epochs: bool,
     ) -> None:
         """With `leave_holes`, skipped samples keep their rows, so the batcher cuts where it always does."""
         super().__init__()
-        self._before, self._key_of = before, key_of
+        self._before, self._namers = before, namers
         self._leave_holes, self._whole_epochs = leave_holes, whole_epochs
 
     async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
@@ -110,14 +110,16 @@ class Screen(Stage):
         failure: Failure = row.data[0]
         if failure.fatal:
             raise raisable(failure.error)
-        key = self._key_of(int(row.rows[0, ID]))
+        origin = int(row.rows[0, KEY] % ORIGINS) if len(self._namers) > 1 else 0
+        key = self._namers[origin](int(row.rows[0, ID]))
         where = key if isinstance(key, str) else f"sample {key}"
+        where += f" of source {origin} of the mix" if len(self._namers) > 1 and isinstance(key, int) else ""
         error = SampleError(f"{where}: {failure.stage} failed: {describe(failure.error)}", key, failure.stage)
         error.__cause__ = failure.error
         if this.shared.on_error == "raise":
             raise _amended(error, "Pass on_error='skip' to go on without it.")
         epochs.bad(int(row.rows[0, EPOCH]), error)
-        this.shared.tolerate(error)
+        this.shared.tolerate(error, (self._namers[origin], key))
         return error
 
 

@@ -18,7 +18,7 @@ from headrace.channels.failure import describe
 from headrace.formats.errors import Error
 from headrace.memory.arena import Arena, Slot
 from headrace.workers import wire
-from headrace.workers.backlog import Backlog, Lane
+from headrace.workers.backlog import Backlog, Lane, give_way
 from headrace.workers.cpus import usable_cpus
 from headrace.workers.job import NO_ROW, Result, Step, name_of
 from headrace.workers.process import Lost, Process
@@ -141,6 +141,7 @@ class _Supervisor(threading.Thread):
         self.start()
 
     def run(self) -> None:
+        give_way()
         with contextlib.suppress(OSError):  # The first chunk tries again, and has someone to tell.
             self.process = Process()
         try:

@@ -23,6 +23,8 @@ _POLL_SECONDS = 0.05
 _STALL = struct.pack("ll", 10, 0)  # A worker that is still for 10 s in the middle of a message is lost.
 # There is already a worker for each core, so a library's own threads would only get in the way.
 _ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
+# Each chunk needs the memory that the last one freed. Left alone, glibc returns it, to be faulted in again.
+_KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(64 << 20), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 
 
 class Lost(Exception):
@@ -56,7 +58,7 @@ class Process:
                     stderr=self._status,  # Until it has started, so that we can say why it could not.
                     pass_fds=descriptors,
                     process_group=0,
-                    env=dict.fromkeys(_ONE_THREAD, "1") | os.environ | {"PYTHONPATH": _python_path()},
+                    env=_environment(),
                 )
             self._resources = resources.pop_all()
         self._reaping = threading.Lock()
@@ -139,5 +141,6 @@ class Process:
         self._resources.close()
 
 
-def _python_path() -> str:
-    return os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
+def _environment() -> dict[str, str]:
+    path = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
+    return {**dict.fromkeys(_ONE_THREAD, "1"), **_KEEP_MEMORY, **os.environ, "PYTHONPATH": path}

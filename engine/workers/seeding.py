@@ -29,12 +29,15 @@ class SavedGlobals:
         self._random, self._numpy = random.getstate(), np.random.get_state(legacy=False)
         self._torch = None if torch is None else torch.get_state()
 
+    def torch_came_later(self) -> bool:
+        return self._torch is None and _torch() is not None
+
     def have_moved(self) -> bool:
         now = SavedGlobals()
         return (
             now._random != self._random
             or pickle.dumps(now._numpy) != pickle.dumps(self._numpy)
-            or (now._torch is not None and (self._torch is None or not now._torch.equal(self._torch)))
+            or (self._torch is not None and not self._torch.equal(now._torch))
         )
 
     def __enter__(self) -> "SavedGlobals":

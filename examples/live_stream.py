@@ -1,0 +1,37 @@
+"""Readings arrive on an anyio channel. A custom stage drops repeats, and `max_wait` flushes short batches."""
+
+import anyio
+
+import headrace as hr
+
+BURSTS = [[1, 1, 2, 3, 3, 4, 5, 6], [6, 7, 7, 8]]
+
+
+async def changes(readings):
+    """A stage can remember earlier items, which a map cannot."""
+    previous = None
+    async for reading in readings:
+        if reading != previous:
+            yield reading
+        previous = reading
+
+
+async def sensor(send):
+    async with send:  # Closing the channel ends the run.
+        for burst in BURSTS:
+            for reading in burst:
+                await send.send(reading)
+            await anyio.sleep(1.5)
+
+
+async def main():
+    send, receive = anyio.create_memory_object_stream(16)
+    pipe = hr.Pipeline(receive).stage(changes).batch(4, max_wait=0.4)
+    async with receive, pipe.open() as run, anyio.create_task_group() as tasks:
+        tasks.start_soon(sensor, send)
+        async for batch in run:
+            print(batch.tolist())
+
+
+if __name__ == "__main__":
+    anyio.run(main)

@@ -1,0 +1,42 @@
+"""The examples, and the README's, run as a user would run them."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from PIL import Image
+
+ROOT = Path(__file__).parent.parent
+
+
+def output_of(script, folder):
+    result = subprocess.run([sys.executable, script], cwd=folder, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.splitlines()
+
+
+def test_training_resumes_to_the_same_weights(tmp_path):
+    assert output_of(ROOT / "examples/train_and_resume.py", tmp_path) == [
+        "stopped at step 25",
+        "resuming at step 20",
+        "weights: [2.0, -1.0, 0.5]",
+        "same as an unbroken run: True",
+    ]
+
+
+def test_a_live_stream_is_flushed_between_bursts(tmp_path):
+    assert output_of(ROOT / "examples/live_stream.py", tmp_path) == ["[1, 2, 3, 4]", "[5, 6]", "[7, 8]"]
+
+
+def test_the_readme_example(tmp_path):
+    for name in ("cat", "dog"):
+        folder = tmp_path / "photos" / name
+        folder.mkdir(parents=True)
+        for index in range(40):
+            Image.new("RGB", (64, 48), (index, 100, 200)).save(folder / f"{index}.jpg")
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    (tmp_path / "example.py").write_text(code)
+    assert output_of("example.py", tmp_path) == [
+        f"{epoch} ({rows}, 3, 224, 224) ({rows},)" for epoch in range(2) for rows in (64, 16)
+    ]

@@ -5,6 +5,7 @@ import contextlib
 import os
 import queue
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from headrace.workers.waiting import call_soon, in_thread
 _MOST_TURNS = 64
 _QUIET_TURNS = 3
 _STOP_SECONDS = 1.0
+_HEAD_START_SECONDS = 0.002
 
 
 class Driver(ABC):
@@ -145,7 +147,7 @@ class OnPrivateLoop(Driver):
         super().__init__(runtime)
         self._mail: queue.SimpleQueue[Chunk | Exception | Callable[[], None] | None] = queue.SimpleQueue()
         runtime.prepare(inline=self._mail.put)
-        self._loop = uvloop.new_event_loop()
+        self._loop, self._fetched_at = uvloop.new_event_loop(), time.monotonic()
         self._taken, self._stopping = asyncio.Event(), asyncio.Event()
         self._thread = threading.Thread(target=self._serve, name="headrace loop", daemon=True)
         self._thread.start()
@@ -181,11 +183,14 @@ class OnPrivateLoop(Driver):
 
     def fetch(self) -> Chunk | None:
         """The next chunk, or None at the end. Meanwhile, this thread does any inline work."""
+        asked_at = time.monotonic()
         while callable(letter := self._mail.get()):
             letter()
         if isinstance(letter, Exception):
             raise letter
-        call_soon(self._loop, self._taken.set)
+        # Refilling takes the GIL. A slow consumer has time to spare, so let it launch its work first.
+        slow, self._fetched_at = asked_at - self._fetched_at > 5 * _HEAD_START_SECONDS, time.monotonic()
+        call_soon(self._loop, self._loop.call_later, _HEAD_START_SECONDS * slow, self._taken.set)
         return letter
 
     def _close(self) -> None:

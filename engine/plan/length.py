@@ -7,7 +7,7 @@ from headrace.transforms.random import derive, salt_of
 
 def length_of(recipe: r.Recipe) -> int:
     if not recipe.indexed:
-        raise TypeError("a pipeline over a stream has no length")
+        raise TypeError("a pipeline over a stream or a mix has no length")
     length: int | None = len(recipe.source)
     for operation in recipe.operations:
         if (

@@ -22,6 +22,7 @@ from headrace.workers.waiting import call_soon, in_thread
 _MOST_TURNS = 64
 _QUIET_TURNS = 3
 _STOP_SECONDS = 1.0
+_LONG_STEP_SECONDS = 0.01
 _HEAD_START_SECONDS = 0.002
 
 
@@ -55,6 +56,7 @@ class OnCallersLoop(Driver):
         self._loop = asyncio.get_running_loop()
         self._inline: deque[Callable[[], None]] = deque()
         self._scope = anyio.CancelScope()
+        self._put_off = False
         self._output: Chunks | None = None
         self._prepared = asyncio.Event()
         self._error: Exception | None = None
@@ -104,9 +106,15 @@ class OnCallersLoop(Driver):
         self._output.release()
         return chunk
 
-    async def settle(self) -> None:
+    async def settle(self, step_seconds: float) -> None:
         """Give the stages turns until they rest. The executors then have work, even if the loop blocks."""
         budget, quiet = self._runtime.budget, 0
+        # After a long step the stages' code is cold, and a round costs as much for one chunk as for two.
+        # So keep a batch more, and with the next one ready as well, let this round wait for it.
+        budget.spare_batches = int(step_seconds > _LONG_STEP_SECONDS)
+        self._put_off = not self._put_off and budget.has_output()
+        if self._put_off:
+            return
         for _ in range(_MOST_TURNS):
             moves = budget.moves
             await asyncio.sleep(0)
@@ -189,7 +197,7 @@ class OnPrivateLoop(Driver):
         if isinstance(letter, Exception):
             raise letter
         # Refilling takes the GIL. A slow consumer has time to spare, so let it launch its work first.
-        slow, self._fetched_at = asked_at - self._fetched_at > 5 * _HEAD_START_SECONDS, time.monotonic()
+        slow, self._fetched_at = asked_at - self._fetched_at > _LONG_STEP_SECONDS, time.monotonic()
         call_soon(self._loop, self._loop.call_later, _HEAD_START_SECONDS * slow, self._taken.set)
         return letter
 

@@ -90,15 +90,14 @@ class Run:
     async def __anext__(self) -> Any:
         async with self._reading_async:
             asked_at = time.perf_counter()
-            if not self._items and not self._closed:
+            if fetches := not self._items and not self._closed:
                 try:
                     self._receive(await self._drive(OnCallersLoop).fetch(), asked_at)
                 except Exception as error:
                     self._fail(error)
-                self._turn_at = 0
-            if self._items and not self._closed and asked_at - self._turn_at > _TURN_SECONDS:
+            if self._items and not self._closed and (fetches or asked_at - self._turn_at > _TURN_SECONDS):
                 # The items are ours by now, so a cancellation here loses none.
-                await self._drive(OnCallersLoop).settle()
+                await self._drive(OnCallersLoop).settle(asked_at - self._turn_at)
                 self._turn_at = time.perf_counter()
             with self._reading:
                 if self._items and not self._closed:

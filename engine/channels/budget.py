@@ -51,6 +51,7 @@ class Budget:
         self._held = 0
         self._released: asyncio.Event | None = None
         self.has_output: Callable[[], bool] = bool  # True while the consumer has something to take.
+        self.spare_batches = 0  # To keep ready on top of the paces' own.
         self._root = self
         self.moves = 0  # Goes up whenever a chunk does anything.
         self.revise()
@@ -79,7 +80,8 @@ class Budget:
             self.rows = min(self.rows, self.most_items(self.row_bytes, width))
         # A chunk for each worker, and then the batches to keep ready, or else a second chunk for each.
         working = max(pace.width * max(self.rows, pace.scale) for pace in known) * self.row_bytes
-        wanted = working + max(working, *(pace.ahead * pace.item_bytes for pace in known))
+        ready = ((pace.ahead + self.spare_batches * pace.batch) * pace.item_bytes for pace in known)
+        wanted = working + max(working, *ready)
         self._wanted = min(wanted, self._memory_limit or wanted)
         self._ceiling = min(2 * wanted, self._memory_limit or 2 * wanted)
 

@@ -12,7 +12,7 @@ from headrace.channels.chunk import Chunk
 from headrace.channels.failure import raisable
 from headrace.channels.stats import Meter, Work
 from headrace.memory.arena import Slab, Slot
-from headrace.stages.chain import Chunks, Pass, Stage, helpers
+from headrace.stages.chain import Chunks, Pass, Shared, Stage, helpers
 from headrace.workers.job import NO_ROWS, Executor, Result, Step
 from headrace.workers.waiting import completion
 
@@ -54,7 +54,7 @@ class Hop(Stage):
                     del pending  # A name that outlived its chunk would keep a batch's buffer from reuse.
                     while due:
                         chunk = await self._collect(due, this)
-                        futures.capacity = shared.capacity
+                        futures.capacity = self._most_chunks(shared)
                         futures.release()
                         if len(chunk):
                             await outbox.send(chunk)
@@ -96,6 +96,12 @@ class Hop(Stage):
 
     def _skips(self, chunk: Chunk) -> bool:
         return all(step.skips(chunk) for step in self.steps)
+
+    def _most_chunks(self, shared: Shared) -> int:
+        """Under a memory limit, any chunk may turn out to weigh its whole allowance, so few are let in."""
+        if shared.budget.allowance(self.pace.width) is None:
+            return shared.capacity
+        return min(2 * self.pace.width + self.pace.ahead // self.pace.items, shared.capacity)
 
     def _most_items(self, budget: Budget) -> int:
         """The lister's cut stands, unless it is far off for this hop."""

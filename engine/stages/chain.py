@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import anyio
-from anyio.abc import TaskGroup
 
 from headrace.channels.budget import Budget
 from headrace.channels.channel import Channel
@@ -17,6 +16,7 @@ from headrace.channels.stats import Meter, Work
 from headrace.formats.errors import SampleError
 from headrace.memory.arena import Arena
 from headrace.workers.job import Executor
+from headrace.workers.waiting import Tasks, task_group
 
 Chunks = Channel[Chunk]
 
@@ -106,7 +106,7 @@ async def run_chain(stages: Sequence[Stage], outbox: Chunks, this: Pass) -> None
             inboxes[index].close()
 
     try:
-        async with anyio.create_task_group() as tasks:
+        async with task_group() as tasks:
             cursors = [this.cursor]
             for stage in stages[:0:-1]:
                 cursors.append(cursors[-1][:-1] if stage.counts else cursors[-1])
@@ -118,14 +118,14 @@ async def run_chain(stages: Sequence[Stage], outbox: Chunks, this: Pass) -> None
 
 
 @asynccontextmanager
-async def helpers() -> AsyncIterator[TaskGroup]:
+async def helpers() -> AsyncIterator[Tasks]:
     """A task group whose tasks end with the block, and which lets the block's error out unwrapped."""
     failure = None
-    async with anyio.create_task_group() as tasks:
+    async with task_group() as tasks:
         try:
             yield tasks
         except Exception as error:
             failure = error
-        tasks.cancel_scope.cancel()
+        tasks.cancel()
     if failure is not None:
         raise failure

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import aiofiles
-import anyio
 import numpy as np
 
 from headrace.batch import ID, Rows
@@ -20,7 +19,7 @@ from headrace.stages.steps import ColumnStep
 from headrace.transforms.fields import AllocateColumn
 from headrace.transforms.random import salt_of
 from headrace.workers.job import Job
-from headrace.workers.waiting import in_thread
+from headrace.workers.waiting import in_thread, task_group
 
 _LONG_BYTES = 4 << 20
 
@@ -54,7 +53,7 @@ class Read(ColumnStep):
                 except Exception as error:
                     records[row] = Failure(error, self.name)
 
-            async with anyio.create_task_group() as tasks:
+            async with task_group() as tasks:
                 for row, extent in long.items():
                     tasks.start_soon(read_long, row, extent)
                 if short := [row for row in range(len(chunk)) if row not in long]:

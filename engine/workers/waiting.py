@@ -1,11 +1,14 @@
-"""Waiting on the loop for what a thread is doing."""
+"""Waiting on the loop for what a thread or a task is doing."""
 
 import asyncio
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
+
+import anyio
+from anyio.abc import TaskGroup
 
 from headrace.channels.failure import raisable
 
@@ -40,3 +43,36 @@ async def in_thread(function: Callable[[], T]) -> T:
     await completion(future).wait()
     thread.join()
     return future.result()
+
+
+class Tasks:
+    def __init__(self, group: TaskGroup) -> None:
+        self._group = group
+        self.unstarted: set[Coroutine[Any, Any, object]] = set()
+
+    def start_soon(
+        self, function: Callable[..., Coroutine[Any, Any, object]], *arguments: Any, name: str | None = None
+    ) -> None:
+        async def run() -> None:
+            self.unstarted.discard(coroutine)
+            await function(*arguments)
+
+        coroutine = run()
+        self.unstarted.add(coroutine)
+        self._group.start_soon(lambda: coroutine, name=name or "headrace helper")
+
+    def cancel(self) -> None:
+        self._group.cancel_scope.cancel()
+
+
+@contextlib.asynccontextmanager
+async def task_group() -> AsyncIterator[Tasks]:
+    """anyio's, less its warning when a loop that is shutting down cancels a task before its first step."""
+    group = anyio.create_task_group()
+    tasks = Tasks(group)
+    try:
+        async with group:
+            yield tasks
+    finally:
+        for coroutine in tasks.unstarted:
+            coroutine.close()

@@ -17,6 +17,8 @@ from headrace.workers.job import Result
 
 H = TypeVar("H")
 
+WORKERS_CLOSED = "the workers were closed while the run still needed them"
+
 
 class Ticket(NamedTuple):
     chunk: Chunk
@@ -49,7 +51,7 @@ class Backlog(Generic[H]):
         ticket = Ticket(chunk, slot, Future())
         with self._changed:
             if self.closed:
-                raise Error("the workers were closed while the run still needed them")
+                raise Error(WORKERS_CLOSED)
             if not lane.tickets:
                 self._lanes.append(lane)
             lane.tickets.append(ticket)
@@ -92,7 +94,7 @@ class Backlog(Generic[H]):
 
 
 def _refuse(chunk: Chunk, slot: Slot) -> Result:
-    raise Error("the workers were closed while the run still needed them")
+    raise Error(WORKERS_CLOSED)
 
 
 def give_way() -> None:

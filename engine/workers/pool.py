@@ -18,7 +18,7 @@ from headrace.channels.failure import describe
 from headrace.formats.errors import Error
 from headrace.memory.arena import Arena, Slot
 from headrace.workers import wire
-from headrace.workers.backlog import Backlog, Lane, give_way
+from headrace.workers.backlog import WORKERS_CLOSED, Backlog, Lane, give_way
 from headrace.workers.cpus import usable_cpus
 from headrace.workers.job import NO_ROW, Result, Step, name_of
 from headrace.workers.process import Lost, Process
@@ -193,7 +193,7 @@ class _Supervisor(threading.Thread):
                     )
                 else:
                     raise Error(f"workers keep dying outside any one sample. The last {lost}") from None
-        raise Error("the workers were closed while the run still needed them")
+        raise Error(WORKERS_CLOSED)
 
     def _attempt(self, hop: Remote, chunk: Chunk, slot: Slot, retry: dict[str, Any]) -> Result:
         program, arena = hop.program, hop.program.arena

@@ -7,9 +7,9 @@ are the same on every processor, and the CUDA kernels can match them.
 from typing import Any
 
 import numpy as np
-from numba import njit
 
-from headrace.transforms.native import add_to_pixel, blend_pixel, keep_alive, pointer
+from headrace.formats.native import helper, keep_alive, kernel, pointer
+from headrace.transforms.native import add_to_pixel, blend_pixel
 from headrace.transforms.table import (
     BILINEAR,
     BOX_LENGTH,
@@ -31,9 +31,6 @@ from headrace.transforms.table import (
 xp = np
 TARGET_DTYPES = (np.uint8, np.float32)
 
-_kernel = njit(nogil=True, cache=True, error_model="numpy")
-_helper = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
-
 
 def address(array: Any) -> int:
     return int(array.ctypes.data)
@@ -53,7 +50,7 @@ def moments(addresses: Ints, pixels: Ints, channels: int, dtype: Any) -> Floats:
     return sums
 
 
-@_kernel
+@kernel
 def _moments(addresses: Any, pixels: Any, sums: Any, like: Any) -> None:
     channels = sums.shape[2]
     for row in range(len(addresses)):
@@ -68,7 +65,7 @@ def _moments(addresses: Any, pixels: Any, sums: Any, like: Any) -> None:
             sums[1, row, channel] = squares
 
 
-@_helper
+@helper
 def _weight(distance: float, radius: int, antialias: bool) -> float:
     x = abs(distance)
     if x >= radius:
@@ -79,7 +76,7 @@ def _weight(distance: float, radius: int, antialias: bool) -> float:
     return ((a + 2) * x - (a + 3)) * x * x + 1 if x < 1 else (((x - 5) * x + 8) * x - 4) * a
 
 
-@_kernel
+@kernel
 def _taps(axis: Any, radius: int, antialias: bool) -> Any:
     """For each position of the window: its first source pixel, how many it blends, and their weights."""
     scale = axis[BOX_LENGTH] / axis[SIZE]
@@ -107,7 +104,7 @@ def _taps(axis: Any, radius: int, antialias: bool) -> Any:
     return starts, counts, weights
 
 
-@_helper
+@helper
 def _blend_rows(
     out: Any, first_row: int, pitch: int, weights: Any, count: int, items: int, like: Any
 ) -> None:
@@ -128,7 +125,7 @@ def _blend_rows(
             out[i] = out[i] + np.float32(upper[i]) * a + np.float32(lower[i]) * b
 
 
-@_kernel
+@kernel
 def _blend_columns(
     line: int, step: int, row: int, offsets: int, weights: int, pitch: int, taps: int, count: int, like: Any
 ) -> None:
@@ -152,7 +149,7 @@ def _blend_columns(
                     add_to_pixel(target, source, step, weights + x * pitch, tap)
 
 
-@_helper
+@helper
 def _store_planes(out: Any, plane: int, line: Any, width: int, channels: int) -> None:
     if channels == 3:  # A constant stride lets the loop vectorise.
         for x in range(width):
@@ -163,7 +160,7 @@ def _store_planes(out: Any, plane: int, line: Any, width: int, channels: int) ->
                 out[channel * plane + x] = line[x * channels + channel]
 
 
-@_kernel
+@kernel
 def _draw(
     table: Any, affine: Any, radius: int, antialias: bool, planar: bool, source: Any, target: Any
 ) -> None:

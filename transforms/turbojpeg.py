@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from headrace.transforms.native import call
+from headrace.formats.native import call
 from headrace.transforms.table import Ints
 
 PIXEL_FORMATS = {"RGB": 0, "BGR": 1, "GRAY": 6}

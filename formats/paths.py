@@ -41,6 +41,13 @@ class PackedStrings:
     def __len__(self) -> int:
         return len(self._nuls) - 1
 
+    def starts(self, ids: Ids) -> Ids:
+        """Where each is in `blob`, as a C string."""
+        return self._nuls[ids] + 1
+
+    def __getitem__(self, index: int) -> str:
+        return self.take(np.array([index]))[0]
+
     def take(self, ids: Ids) -> list[str]:
         blob = self.blob.data
         bounds = zip(self._nuls[ids].tolist(), self._nuls[ids + 1].tolist(), strict=True)

@@ -45,7 +45,7 @@ class Source(ABC):
 
     def read(self, extents: Sequence[Extent]) -> Sequence[bytes]:
         """The bytes of each extent."""
-        return [_read(*extent) for extent in extents]
+        return [read_extent(*extent) for extent in extents]
 
     @abstractmethod
     def parse(self, records: Sequence[bytes], ids: Ids) -> Columns:
@@ -62,14 +62,17 @@ class Source(ABC):
         return ""
 
     def __getitem__(self, index: int) -> Any:
-        index, count = operator.index(index), len(self)
-        if not -count <= index < count:
-            raise IndexError(f"index {index} is out of range for {count} samples")
-        ids = np.array([index % count])
+        ids = np.array([position_of(index, len(self))])
         return to_samples(self.parse(self.read(self.locate(ids)), ids))[0]
 
     def __iter__(self) -> Iterator[Any]:
         return (self[index] for index in range(len(self)))
+
+
+def position_of(index: int, count: int) -> int:
+    if not -count <= operator.index(index) < count:
+        raise IndexError(f"index {index} is out of range for {count} samples")
+    return operator.index(index) % count
 
 
 def check_length(extent: Extent, data: bytes) -> bytes:
@@ -82,8 +85,9 @@ def check_length(extent: Extent, data: bytes) -> bytes:
     return data
 
 
-def _read(file: str | os.PathLike[str], offset: int, length: int | None) -> bytes:
-    descriptor = os.open(file, os.O_RDONLY)
+def read_extent(file: str | os.PathLike[str], offset: int, length: int | None, opened: int = -1) -> bytes:
+    """From the descriptor `opened`, if that is given."""
+    descriptor = os.open(file, os.O_RDONLY) if opened < 0 else os.dup(opened)
     try:
         # The file's size caps the request, so that a false length allocates nothing large.
         size = os.fstat(descriptor).st_size

@@ -1,7 +1,7 @@
 """Which store a cache uses."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from headrace.channels.failure import describe
 from headrace.formats.source import Source
+from headrace.formats.stored import Stored
 from headrace.memory.stores import DiskStore, MemoryStore, Store
 from headrace.plan import recipe as r
 from headrace.plan.digest import digest
@@ -54,7 +55,11 @@ def _contents(recipe: r.Recipe) -> list[Any]:
 
 def _marks(source: Source) -> str:
     """Its fingerprint, and the dates of its files: of a large source, those of evenly spaced samples."""
-    ids = np.arange(0, len(source), len(source) // _DATED_SAMPLES + 1)
-    files = dict.fromkeys(file for file, _, _ in source.locate(ids))
+    files: Iterable[Any]
+    if isinstance(source, Stored):
+        files = source.files()
+    else:
+        ids = np.arange(0, len(source), len(source) // _DATED_SAMPLES + 1)
+        files = dict.fromkeys(file for file, _, _ in source.locate(ids))
     dates = (os.stat(file).st_mtime_ns for file in files if os.path.exists(file))
     return " ".join([source.fingerprint(), *map(str, dates)])

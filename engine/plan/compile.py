@@ -13,10 +13,9 @@ from headrace.memory.device import Transfers
 from headrace.memory.stores import Store
 from headrace.plan import recipe as r
 from headrace.plan.caching import by_sample, open_store
-from headrace.plan.joining import join_steps, place
-from headrace.plan.order import Order
+from headrace.plan.joining import join_steps, place, spread_decoders
 from headrace.plan.rewrite import hoisted, salted
-from headrace.plan.sources import fold, source_steps
+from headrace.plan.sources import start_of
 from headrace.stages import regroup
 from headrace.stages.batcher import Batcher
 from headrace.stages.cache import Keep, Lookup, Recording, Shelf
@@ -109,13 +108,12 @@ class _Compiler:
     def _list(self, operations: list[r.Operation]) -> list[r.Operation]:
         """Fold what can be into the order, and return the rest."""
         folded = next((at for at, op in enumerate(operations) if r.regroups(op)), len(operations))
-        order = Order(len(self._recipe.source), self._seed("source"))
-        for operation in operations[:folded]:
-            order = fold(order, operation, self._seed)
         first = operations[folded] if folded < len(operations) else None
-        self._plan.cursor_width = order.cursor_width
-        self._add(Lister(order, first.size if isinstance(first, r.Batch) else 1))
-        self._steps = source_steps(self._recipe, self._workers)
+        start = start_of(self._recipe, operations[:folded], self._seed, self._workers)
+        self._plan.cursor_width = start.order.cursor_width
+        self._plan.closers.append(start.close)
+        self._add(Lister(start.order, first.size if isinstance(first, r.Batch) else 1, start.frontier))
+        self._steps = start.steps
         for at, operation in enumerate(operations):
             if isinstance(operation, r.Cache) and by_sample(self._recipe, operations[:at]):
                 self._stores.append(open_store(operation, self._recipe, operations[:at]))
@@ -305,9 +303,10 @@ class _Compiler:
         """Turn the waiting steps into hops. The last may write into batches of this size."""
         if self._steps and self._stores:
             self._cache_steps(self._stores[0])
+        spread_decoders(self._steps, self._workers, self._recipe.source)
         hops, self._steps = join_steps(self._steps, self._join), []
         for steps in hops:
-            on, width = place(steps, self._workers, self._recipe.source)
+            on, width = place(steps, self._workers)
             if on == "device" and self._transfers is not None:
                 steps.append(Lend(self._transfers, wait=True))
             fills = isinstance(steps[-1], Pack) and not any(isinstance(step, Filter) for step in steps)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from headrace.channels.chunk import is_tensor
+from headrace.formats.indexed import Index
 
 _PLAIN = (type(None), type(...), bool, int, float, complex, str, range)
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -64,6 +65,8 @@ class _Walk:
             return self._array_parts(value)
         if is_tensor(type(value)):
             return [value.detach().cpu().numpy()]
+        if isinstance(value, Index):  # It follows from the files, and grows as they are read.
+            return []
         if isinstance(value, types.ModuleType):
             return [value.__name__]
         if isinstance(value, types.CodeType):

@@ -20,11 +20,9 @@ def join_steps(steps: list[Step], join: bool) -> list[list[Step]]:
     return hops
 
 
-def place(steps: list[Step], workers: int, source: object) -> tuple[str, int]:
+def place(steps: list[Step], workers: int) -> tuple[str, int]:
     """A hop's kind of executor, and how many chunks it works on at once."""
     on = _executor_of(steps)
-    if on is None and workers > _MOST_THREADS and _decodes_our_files(steps, source):
-        on = "process"
     if on is None or (on == "process" and not workers):
         on = "thread" if workers else "inline"
     default = {"loop": _LOOP_WIDTH, "device": _DEVICE_WIDTH}.get(on, max(workers, 1))
@@ -32,11 +30,13 @@ def place(steps: list[Step], workers: int, source: object) -> tuple[str, int]:
     return on, min(width, default) if on in ("process", "inline") else width
 
 
-def _decodes_our_files(steps: list[Step], source: object) -> bool:
-    """Then the work is long enough to repay starting processes, and all of it is sure to pickle."""
-    transforms = (transform for step in steps if isinstance(step, Fused) for transform, _ in step.transforms)
-    ours = isinstance(steps[0], Read) and type(source).__module__.startswith("headrace.")
-    return ours and any(isinstance(transform, DecodeImage) for transform in transforms)
+def spread_decoders(steps: list[Step], workers: int, source: object) -> None:
+    """Decoding is long enough to repay starting processes, and with our own sources it is sure to pickle."""
+    ours = steps and isinstance(steps[0], Read) and type(source).__module__.startswith("headrace.")
+    if ours and workers > _MOST_THREADS and _executor_of(steps[1:]) in (None, "device"):
+        for step in (step for step in steps if isinstance(step, Fused) and step.on is None):
+            if any(isinstance(transform, DecodeImage) for transform, _ in step.transforms):
+                step.on = "process"
 
 
 def _executor_of(steps: list[Step]) -> str | None:

@@ -28,6 +28,11 @@ class Order:
     def calls_user(self) -> bool:
         return False
 
+    @property
+    def slow(self) -> bool:
+        """Its rows may take too long for the loop."""
+        return False
+
     def rows(self, epochs: Ints, positions: Ints) -> Rows:
         return new_rows(self.seed, epochs, positions)
 
@@ -45,22 +50,26 @@ class Order:
 
 
 @dataclass(frozen=True)
-class _Derived(Order):
+class Derived(Order):
     inner: Order
 
     @property
     def calls_user(self) -> bool:
         return self.inner.calls_user
 
+    @property
+    def slow(self) -> bool:
+        return self.calls_user or self.inner.slow
+
 
 @dataclass(frozen=True)
-class Shuffled(_Derived):
+class Shuffled(Derived):
     def rows(self, epochs: Ints, positions: Ints) -> Rows:
         return self.inner.rows(epochs, permute(self.seed, epochs, positions, self.length or 0))
 
 
 @dataclass(frozen=True)
-class Sliced(_Derived):
+class Sliced(Derived):
     start: int
 
     def rows(self, epochs: Ints, positions: Ints) -> Rows:
@@ -68,7 +77,7 @@ class Sliced(_Derived):
 
 
 @dataclass(frozen=True)
-class Sampled(_Derived):
+class Sampled(Derived):
     choose: Callable[[int], tuple[Ints, Ints]]
     """An epoch's indices, and for each, how often it has come before."""
     varies: bool
@@ -120,7 +129,7 @@ def as_indices(values: Any) -> Ints:
 
 
 @dataclass(frozen=True)
-class Sharded(_Derived):
+class Sharded(Derived):
     """Its cursor is a position in the global order, so any rank's will do, at any world size."""
 
     rank: int
@@ -160,7 +169,7 @@ def share(total: int, rank: int, world_size: int, last: str) -> int:
 
 
 @dataclass(frozen=True)
-class Repeated(_Derived):
+class Repeated(Derived):
     count: int | None
 
     def _split(self, epochs: Ints, positions: Ints) -> tuple[Ints, Ints, Ints]:

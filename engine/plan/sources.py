@@ -1,24 +1,63 @@
 """The start of a plan over an indexed source: its order, and the steps that read it."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from headrace.formats.blocks import Blocks
 from headrace.formats.source import Source
+from headrace.formats.stored import Stored
 from headrace.plan import order as o
 from headrace.plan import recipe as r
+from headrace.plan.block_order import shuffled
 from headrace.plan.length import length_after
+from headrace.stages.lister import Frontier
 from headrace.stages.parser import Parse
 from headrace.stages.reader import Gather, GetItem, Read
 from headrace.transforms.random import Keys
 from headrace.workers.job import Step
 
+Seeder = Callable[[str], Keys]
 
-def fold(order: o.Order, operation: r.Operation, seed: Callable[[str], Keys]) -> o.Order:
+
+class Start(NamedTuple):
+    order: o.Order
+    frontier: Frontier | None
+    steps: list[Step]
+    close: Callable[[], None] = lambda: None
+
+
+def start_of(recipe: r.Recipe, folded: Sequence[r.Operation], seed: Seeder, workers: int) -> Start:
+    source, source_seed = recipe.source, seed("source")
+
+    def order_of(length: int | None, blocks: Blocks | None = None) -> o.Order:
+        order = o.Order(length, source_seed)
+        for operation in folded:
+            order = _fold(order, operation, seed, blocks)
+        return order
+
+    if not isinstance(source, Stored):
+        return Start(order_of(len(source)), None, _steps(recipe, source, workers, shares=False))
+    in_order = not any(isinstance(op, r.Shuffle | r.Sample) for op in folded)
+    if in_order and source.scans:
+        reader = source.for_reading(in_order=True)
+        # A shard that drops or pads its last round must know whether a round is the last.
+        margin = math.prod(op.resolved()[1] for op in folded if isinstance(op, r.Shard))
+        frontier = Frontier(
+            lambda id: reader.reach(id + margin) == id + margin, lambda: order_of(len(reader))
+        )
+        return Start(order_of(None), frontier, _steps(recipe, reader, workers, shares=True), reader.close)
+    order, reader = order_of(len(source), blocks := source.blocks()), source.for_reading(in_order=in_order)
+    return Start(order, None, _steps(recipe, reader, workers, shares=blocks is not None), reader.close)
+
+
+def _fold(order: o.Order, operation: r.Operation, seed: Seeder, blocks: Blocks | None) -> o.Order:
     length = length_after(operation, order.length)
     match operation:
         case r.Shuffle():
-            return o.Shuffled(length, seed("Shuffle"), order)
+            return shuffled(order, blocks, seed("Shuffle"))
         case r.Sample(indices):
             return o.sampled(order, indices, seed("Sample"))
         case r.Shard(last=last):
@@ -32,13 +71,16 @@ def fold(order: o.Order, operation: r.Operation, seed: Callable[[str], Keys]) ->
     return order
 
 
-def source_steps(recipe: r.Recipe, workers: int) -> list[Step]:
-    source, on, kind = recipe.source, recipe.on, type(recipe.source)
-    if isinstance(source, Source) and kind.__getitem__ is Source.__getitem__:
-        reads = kind.locate is not Source.locate or kind.read is not Source.read
+def _steps(recipe: r.Recipe, source: Any, workers: int, *, shares: bool) -> list[Step]:
+    """A source that `shares` inflated blocks or a growing index is read in this process, for all workers."""
+    on, kind = recipe.on, type(source)
+    if isinstance(source, Source) and kind.__getitem__ in (Source.__getitem__, Stored.__getitem__):
+        first_on = on or ("thread" if shares and workers else None)
+        if kind.locate is Source.locate and kind.read is Source.read:
+            return [Parse(source, first_on, reads=False)]
         apart = source.long_reads and on is None
-        read = Read(source, "loop", max(workers, 2)) if apart else Read(source, on)
-        return [*([read] if reads else []), Parse(source, on, reads=reads)]
+        read = Read(source, "loop", max(workers, 2)) if apart else Read(source, first_on)
+        return [read, Parse(source, on, reads=True)]
     if kind in (range, list, tuple, np.ndarray, np.memmap):
         return [Gather(source, on)]
     on = on or ("loop" if r.is_async(source.__getitem__) else "process")

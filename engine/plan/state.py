@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from headrace.formats.source import Source
+from headrace.formats.stored import Stored
 from headrace.plan import recipe as r
 from headrace.plan.caching import by_sample
 from headrace.plan.rewrite import hoisted
@@ -21,6 +22,8 @@ def identity(recipe: r.Recipe) -> dict[str, Any]:
     if isinstance(source, r.Mixture):
         parts = repr([source.weights, *([*identity(part).values()][1:] for part in source.recipes)])
         data = f"a mix of {len(source.recipes)} ({hashlib.sha256(parts.encode()).hexdigest()[:16]})"
+    elif isinstance(source, Stored) and source.scans:  # Its length may not be known yet.
+        data = f"records ({source.fingerprint()})"
     elif recipe.indexed:
         data = f"{len(source)} samples"
         data += f" ({mark})" if isinstance(source, Source) and (mark := source.fingerprint()) else ""

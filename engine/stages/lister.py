@@ -2,12 +2,13 @@
 
 import functools
 import time
-from typing import Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.batch import Rows
+from headrace.batch import ID, Rows
 from headrace.channels.budget import next_cut
 from headrace.channels.chunk import Chunk
 from headrace.stages.chain import Chunks, Pass, Stage
@@ -27,6 +28,9 @@ class Listing(Protocol):
     @property
     def calls_user(self) -> bool: ...
 
+    @property
+    def slow(self) -> bool: ...
+
     def rows(self, epochs: Positions, positions: Positions) -> Rows: ...
 
     def cursors(self, epochs: Positions, positions: Positions) -> list[Positions]: ...
@@ -34,15 +38,25 @@ class Listing(Protocol):
     def resume(self, epoch: int, cursor: tuple[int, ...]) -> tuple["Listing", int]: ...
 
 
+class Frontier(NamedTuple):
+    """For a source that is listed as if it were endless, until reading it finds its end."""
+
+    covers: Callable[[int], bool]
+    """Scans on past an id. True if the end is not so near that the true order could differ up to there."""
+    true_order: Callable[[], Listing]
+
+
 class Lister(Stage):
-    def __init__(self, order: Listing, batch: int) -> None:
+    def __init__(self, order: Listing, batch: int, frontier: Frontier | None = None) -> None:
         """Chunks are cut to line up with batches of `batch` samples."""
         super().__init__("lister")
-        self._order, self._batch = order, batch
+        self._order, self._batch, self._frontier = order, batch, frontier
 
     async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
+        if this.resumed and self._frontier is not None:
+            self._order, self._frontier = await in_thread(self._frontier.true_order), None
         order, start = self._order.resume(this.epoch, this.cursor) if this.resumed else (self._order, 0)
-        budget, end = this.shared.budget, order.length
+        budget, end, frontier = this.shared.budget, order.length, self._frontier
         position = block_start = start
         block: Chunk | None = None
         while end is None or position < end:
@@ -54,7 +68,12 @@ class Lister(Stage):
                 # A user's function may be slow, and should not be asked about epochs that are far off.
                 stop = position + (count if order.calls_user else max(count, _BLOCK_ROWS))
                 work = functools.partial(self._list, order, this, position, min(stop, end or stop))
-                block, block_start = await in_thread(work) if order.calls_user else work(), position
+                block, block_start = await in_thread(work) if order.slow else work(), position
+                last = int(block.rows[:, ID].max()) if frontier else 0
+                if frontier and not await in_thread(functools.partial(frontier.covers, last)):
+                    order, frontier, block = await in_thread(frontier.true_order), None, None
+                    self._order, self._frontier, end = order, None, order.length
+                    continue
             chunk = block[position - block_start : position - block_start + count]
             chunk.item_bytes = budget.row_bytes
             outbox.put(chunk)
@@ -67,6 +86,6 @@ class Lister(Stage):
         epochs, positions = np.full(stop - start, this.epoch), np.arange(start, stop)
         block = Chunk(order.rows(epochs, positions), np.column_stack(order.cursors(epochs, positions)))
         self.meter.works[0].seconds += (seconds := time.perf_counter() - started)
-        if not order.calls_user:
+        if not order.slow:
             this.shared.budget.held_loop("lister", len(block), seconds)
         return block

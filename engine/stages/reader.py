@@ -8,12 +8,15 @@ from typing import Any
 
 import aiofiles
 import numpy as np
+from numpy.typing import NDArray
 
 from headrace.batch import ID, Rows
 from headrace.channels.chunk import Chunk, detached
 from headrace.channels.failure import Failure
 from headrace.formats.columns import Columns
+from headrace.formats.extents import Records
 from headrace.formats.source import Extent, Source, check_length
+from headrace.formats.stored import Stored
 from headrace.stages.calls import Call
 from headrace.stages.steps import ColumnStep
 from headrace.transforms.fields import AllocateColumn
@@ -33,7 +36,11 @@ class Read(ColumnStep):
         self._source, self.on, self.concurrency = source, on, concurrency
 
     def apply(self, columns: Columns, rows: Rows, allocate: AllocateColumn | None) -> Columns:
-        return list(self._source.read(self._source.locate(rows[:, ID].copy())))
+        records = self._source.read(self._source.locate(rows[:, ID].copy()))
+        return records if isinstance(records, Records) else list(records)
+
+    def weigh(self, chunk: Chunk) -> NDArray[np.int64] | None:
+        return self._source.weigh(chunk.ids) if isinstance(self._source, Stored) else None
 
     async def on_loop(self, chunk: Chunk, job: Job, timeout: float | None) -> Chunk:
         if chunk.failed:  # Some rows are in a cache.

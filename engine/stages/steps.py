@@ -3,6 +3,9 @@
 from abc import abstractmethod
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from headrace.batch import Rows
 from headrace.channels.chunk import Chunk, size_of
 from headrace.channels.failure import Failure
@@ -20,6 +23,10 @@ class ColumnStep(Step):
     @abstractmethod
     def apply(self, columns: Columns, rows: Rows, allocate: AllocateColumn | None) -> Columns: ...
 
+    def weigh(self, chunk: Chunk) -> NDArray[np.int64] | None:
+        """The bytes that a first step will make of each row, if it can tell beforehand."""
+        return None
+
     def skips(self, chunk: Chunk) -> bool:
         return chunk.all_failed
 
@@ -31,7 +38,9 @@ class ColumnStep(Step):
             batches = zip(chunk.data, chunk.members, strict=True)
             return chunk.holding([self._apply_to_batch(*batch, allocate) for batch in batches])
         if job.allowance is not None and chunk.data is None and not self.light:
-            return self._read_within(job.allowance, chunk, job)
+            if (weights := self.weigh(chunk)) is None:
+                return self._read_within(job.allowance, chunk, job)
+            chunk = job.only(chunk, min(int(weights.cumsum().searchsorted(job.allowance)) + 1, len(chunk)))
         if not chunk.failed and not job.row_by_row:
             try:
                 return chunk.holding(self._apply(chunk, allocate), failed=False)

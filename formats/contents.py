@@ -1,0 +1,139 @@
+"""A file's bytes by offset. Those of a compressed file come from an inflated copy, which grows on demand."""
+
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Generator
+from typing import Any
+
+from headrace.formats.errors import FormatError
+
+HEAD_BYTES = 512
+"""Enough to tell a file's kind."""
+MAX_INFLATED_BYTES = 64 << 30
+
+_STEP_BYTES = 128 << 10  # Damage costs what was inflated in its own step, so steps are short.
+
+
+def codec_of(head: bytes) -> str | None:
+    """How a file that starts so is compressed. Not zlib: its two bytes start too many plain files."""
+    if head.startswith(b"\x1f\x8b\x08") and head[3:4] < b"\x20":
+        return "gzip"
+    if head.startswith(b"BZh") and head[4:10] in (b"1AY&SY", b"\x17rE8P\x90"):
+        return "bzip2"
+    if head.startswith(b"\x28\xb5\x2f\xfd"):
+        return "zstd"
+    return "xz" if head.startswith(b"\xfd7zXZ\0") else None
+
+
+class Contents:
+    """A plain file. It is closed with its last reference."""
+
+    damage: str | None = None
+    """Why the contents end early, once that has been found."""
+
+    def __init__(self, path: str) -> None:
+        self.path, self.descriptor = path, self._open(path)
+        weakref.finalize(self, os.close, self.descriptor)
+
+    def _open(self, path: str) -> int:
+        return os.open(path, os.O_RDONLY)
+
+    def reach(self, end: int) -> int:
+        """`end`, or the size of the contents if that is less."""
+        return min(end, os.fstat(self.descriptor).st_size)
+
+    def size(self) -> int:
+        return self.reach(1 << 62)
+
+    def read(self, offset: int, length: int) -> bytes:
+        """Fewer than `length` only at the end."""
+        return os.pread(self.descriptor, max(self.reach(offset + length) - offset, 0), offset)
+
+
+class Inflated(Contents):
+    """The copy is a temporary file with no name, so it takes no memory, and nothing can be left behind."""
+
+    def __init__(self, path: str, codec: str) -> None:
+        if codec == "zstd":
+            raise FormatError(f"{path} is compressed with zstd, which is not supported. Run `unzstd` on it.")
+        super().__init__(path)
+        self._pieces = _inflate(path, codec)
+        self._size, self._lock = 0, threading.Lock()
+        self._failure: BaseException | None = None
+
+    def _open(self, path: str) -> int:
+        with tempfile.TemporaryFile(prefix="headrace-") as file:
+            return os.dup(file.fileno())
+
+    def reach(self, end: int) -> int:
+        while self._size < end:
+            with self._lock:  # For a step at a time, so that those who need less need not wait for all.
+                if self._failure is not None:  # A piece was lost, so no later one would be in its place.
+                    raise self._failure
+                try:
+                    if self._size < end and not self._grow():
+                        break
+                except BaseException as error:
+                    self._failure = error if isinstance(error, Exception) else InterruptedError(self.path)
+                    raise
+        return min(end, self._size)
+
+    def _grow(self) -> bool:
+        try:
+            piece = next(self._pieces)
+        except StopIteration as end:
+            self.damage = self.damage or end.value
+            return False
+        if self._size + len(piece) > MAX_INFLATED_BYTES:
+            raise FormatError(
+                f"{self.path} inflates to more than the limit of {MAX_INFLATED_BYTES >> 30} GiB. "
+                "Decompress it, or split it into shards."
+            )
+        try:
+            with open(self.descriptor, "ab", closefd=False) as copy:
+                copy.write(piece)
+        except OSError as error:
+            error.add_note(f"While inflating {self.path} into {tempfile.gettempdir()}. TMPDIR moves that.")
+            raise
+        self._size += len(piece)
+        return True
+
+
+def _inflate(path: str, codec: str) -> Generator[bytes, None, str | None]:
+    """All the members, one after another. It returns what is wrong, if anything, in place of raising it."""
+    offset, pending, inflater = 0, b"", None
+    while True:
+        if not pending and (inflater is None or inflater.needs_input):
+            with open(path, "rb", buffering=0) as file:
+                pending = os.pread(file.fileno(), _STEP_BYTES, offset)
+            offset, ended = offset + len(pending), not pending
+            if inflater is None and ended:
+                return None
+        else:
+            ended = False
+        if inflater is None:
+            if not (pending := pending.lstrip(b"\0")):  # Tape drives and some tools pad with zeros.
+                continue
+            inflater = _inflater(codec)
+        try:
+            piece, pending = inflater.decompress(pending, _STEP_BYTES), b""
+        except Exception as error:  # Each codec has a type of its own.
+            return f"its {codec} data is damaged before byte {offset} ({error})"
+        yield piece
+        if inflater.eof:
+            pending, inflater = inflater.unused_data, None
+        elif ended and not piece:
+            return f"its {codec} data is cut short at byte {offset}"
+
+
+def _inflater(codec: str) -> Any:
+    import bz2
+    import lzma
+
+    from isal import igzip_lib
+
+    if codec in ("gzip", "zlib"):
+        return igzip_lib.IgzipDecompressor(getattr(igzip_lib, f"DECOMP_{codec.upper()}"))
+    return bz2.BZ2Decompressor() if codec == "bzip2" else lzma.LZMADecompressor()

@@ -7,7 +7,6 @@ import importlib
 import shutil
 import subprocess
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -66,10 +65,18 @@ def test_kernels_compile_for_a_gpu_and_on_the_host_match_the_cpus(case, monkeypa
 
         return launch
 
-    stand_in = {"asarray": np.ascontiguousarray, "asnumpy": np.asarray, "empty": np.empty}
-    monkeypatch.setattr(cuda, "xp", SimpleNamespace(RawKernel=compile_both_ways, **stand_in))
+    class HostArrays:
+        """Stands in for CuPy."""
+
+        RawKernel, asnumpy = staticmethod(compile_both_ways), staticmethod(np.asarray)
+
+        def __getattr__(self, name):
+            return getattr(np, name)
+
+    monkeypatch.setattr(cuda, "xp", HostArrays())
     monkeypatch.setattr(cuda, "_kernel", functools.cache(cuda._kernel.__wrapped__))
-    for name in ("draw", "moments", "TARGET_DTYPES"):
+    monkeypatch.delattr(cpu, "copy")
+    for name in ("xp", "draw", "moments", "TARGET_DTYPES", "READS_IN_PLACE"):
         monkeypatch.setattr(cpu, name, getattr(cuda, name))
     with pipe.open(workers=1) as run:
         (actual,) = run

@@ -29,6 +29,7 @@ intensity = st.sampled_from(
         T.Normalize(100, 50),
         T.Normalize(3, 2, scale=0.5, dtype="float16"),
         T.Normalize(3, 2, dtype="float64"),
+        T.SubtractMean(100.3, scale=0.7),
     ]
 )
 layout = st.just(T.ChannelsFirst())

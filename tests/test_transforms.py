@@ -152,6 +152,15 @@ def test_center_crop_rounds_as_torchvision(width, first):
     assert T.CenterCrop((1, 4))(np.arange(1, width + 1)[None]).tolist() == [expected]
 
 
+@pytest.mark.parametrize("width", range(1, 13))
+def test_center_crop_can_round_down_as_caffe(width):
+    first = (width - 4) // 2
+    expected = [x + 1 if 0 <= x < width else 0 for x in range(first, first + 4)]
+    line = np.arange(1, width + 1)[None]
+    assert T.CenterCrop((1, 4), round_down=True)(line).tolist() == [expected]
+    assert T.CenterCrop((4, 1), round_down=True)(line.T).T.tolist() == [expected]
+
+
 def test_random_crop_takes_every_place_equally_often():
     image = noise(4, 5)
     padded = np.pad(image, [(1, 1), (2, 2)])
@@ -346,7 +355,17 @@ def test_apply_draws_alike_wherever_it_runs(pool):
     [
         (T.Resize, {}, {"size": [0, -1, 2.5, (1, 2, 3), (), "ab", b"ab", None, True, 2**63, (1, 2**40)]}),
         (T.Resize, {"size": 2}, {"interpolation": ["lanczos", 2, []], "field": [{}, ["a"], {"a": "xyxy"}]}),
-        (T.CenterCrop, {"size": 2}, {"field": [{"image": "picture"}, {"image": []}]}),
+        (
+            T.CenterCrop,
+            {"size": 2},
+            {"field": [{"image": "picture"}, {"image": []}], "round_down": ["yes", None]},
+        ),
+        (
+            T.SubtractMean,
+            {"mean": 1},
+            {"mean": [[], np.nan, None, "mean.binaryproto", np.ones((1, 3, 4, 4))]},
+        ),
+        (T.SubtractMean, {"mean": 1}, {"scale": ["1/255", np.inf], "field": [JOINT]}),
         (T.RandomCrop, {"size": 2}, {"padding": [-1, 0.5, (1, 2, 3, 4), 2**62]}),
         (
             T.RandomResizedCrop,
@@ -392,6 +411,11 @@ def test_a_bad_argument_is_refused_at_once_by_name(kind, good, bad):
         (T.CenterCrop(10**5), noise(2, 2), "over the limit"),
         (T.RandomCrop(5), noise(4, 9), "4 high and 9 wide"),
         (T.Normalize([1, 2, 3], 1), noise(2, 2, 4), "3 channels.*has 4"),
+        (T.SubtractMean([1, 2, 3]), noise(2, 2, 4), "3 channels.*has 4"),
+        (T.SubtractMean(noise(3, 4, 5)), noise(4, 5, 3), r"\(3, 4, 5\).*\(4, 5, 3\)"),
+        (T.SubtractMean(noise(4, 5)), noise(4, 5, 3), r"\(4, 5, 1\).*\(4, 5, 3\)"),
+        (T.SubtractMean(noise(1, 1, 3)), noise(4, 5, 3), r"\(1, 1, 3\).*\(4, 5, 3\)"),
+        (T.SubtractMean(noise(4, 5)), [noise(4, 5), noise(4, 6)], r"\(4, 5, 1\).*\(4, 6, 1\)"),
         (T.RandomFlip(field=JOINT), noise(2, 2), "bare array"),
         (T.RandomFlip(field=JOINT), {"image": noise(2, 2), "seg": noise(2, 3), "boxes": []}, "one size"),
         (

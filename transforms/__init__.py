@@ -10,7 +10,13 @@ from headrace.transforms.geometry import (
     RandomResizedCrop,
     Resize,
 )
-from headrace.transforms.intensity import Normalize, RandomBrightness, RandomContrast, Standardize
+from headrace.transforms.intensity import (
+    Normalize,
+    RandomBrightness,
+    RandomContrast,
+    Standardize,
+    SubtractMean,
+)
 
 __all__ = [
     "Apply",
@@ -25,4 +31,5 @@ __all__ = [
     "RandomResizedCrop",
     "Resize",
     "Standardize",
+    "SubtractMean",
 ]

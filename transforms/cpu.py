@@ -1,4 +1,4 @@
-"""The CPU kernels: one that draws any form, and one that measures images.
+"""The CPU kernel that resamples. Those that do not are in `windows`.
 
 Nothing here checks a bound: `Form` keeps every box inside its image. There is no fast-math, so the results
 are the same on every processor, and the CUDA kernels can match them.
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from headrace.formats.native import helper, keep_alive, kernel, pointer
+from headrace.transforms import windows
 from headrace.transforms.native import add_to_pixel, blend_pixel
 from headrace.transforms.table import (
     BILINEAR,
@@ -24,12 +25,13 @@ from headrace.transforms.table import (
     WINDOW_START,
     X_AXIS,
     Y_AXIS,
-    Floats,
     Ints,
 )
 
 xp = np
 TARGET_DTYPES = (np.uint8, np.float32)
+READS_IN_PLACE = True
+copy, moments = windows.copy, windows.moments
 
 
 def address(array: Any) -> int:
@@ -41,28 +43,6 @@ def draw(
 ) -> None:
     """Resample each image of `table` and store `x * affine[0] + affine[1]`, from one dtype to another."""
     _draw(table, affine, radius, antialias, planar, np.empty(0, source), np.empty(0, target))
-
-
-def moments(addresses: Ints, pixels: Ints, channels: int, dtype: Any) -> Floats:
-    """The sum, and the sum of squares, of each channel of each contiguous image."""
-    sums = np.zeros((2, len(addresses), channels))
-    _moments(addresses, pixels, sums, np.empty(0, dtype))
-    return sums
-
-
-@kernel
-def _moments(addresses: Any, pixels: Any, sums: Any, like: Any) -> None:
-    channels = sums.shape[2]
-    for row in range(len(addresses)):
-        image = pointer(addresses[row], like)
-        for channel in range(channels):
-            total = squares = 0.0
-            for pixel in range(pixels[row]):
-                value = np.float64(image[pixel * channels + channel])
-                total += value
-                squares += value * value
-            sums[0, row, channel] = total
-            sums[1, row, channel] = squares
 
 
 @helper

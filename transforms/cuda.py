@@ -7,9 +7,10 @@ from typing import Any
 import cupy as xp
 import numpy as np
 
-from headrace.transforms.table import BOX_LENGTH, SIZE, WINDOW_LENGTH, X_AXIS, Y_AXIS, Floats, Ints
+from headrace.transforms.table import BOX_LENGTH, SIZE, SOURCE, WINDOW_LENGTH, X_AXIS, Y_AXIS, Floats, Ints
 
 TARGET_DTYPES = (np.uint8, np.float16, np.float32)
+READS_IN_PLACE = False  # There is no `copy`, and `moments` needs whole, packed images.
 
 _THREADS, _LANES = 256, 4
 
@@ -41,7 +42,9 @@ def draw(
     )
 
 
-def moments(addresses: Ints, pixels: Ints, channels: int, dtype: Any) -> Floats:
+def moments(table: Ints, steps: Ints, channels: int, dtype: Any) -> Floats:
+    addresses = table[:, SOURCE].copy()
+    pixels = table[:, Y_AXIS + WINDOW_LENGTH] * table[:, X_AXIS + WINDOW_LENGTH]
     shares = xp.empty((2, len(addresses), channels, _THREADS), np.float64)
     _kernel("moments", dtype, dtype, channels)(
         (len(addresses),), (_THREADS,), (xp.asarray(addresses), xp.asarray(pixels), shares, len(addresses))

@@ -8,6 +8,7 @@ import numpy as np
 
 from headrace.formats.errors import FormatError
 from headrace.transforms import codecs, cpu, turbojpeg
+from headrace.transforms.pixels import Regions
 from headrace.transforms.table import Ints
 
 _RUN_BYTES = 4 << 20  # Decoded at once, then drawn while it is still in the cache.
@@ -23,6 +24,7 @@ class EncodedPixels:
 
     def __init__(self, files: list[bytes], mode: str, apply_exif: bool) -> None:
         self.channels = 1 if mode == "GRAY" else 3
+        self.steps = np.array([[self.channels, 1]])
         self._files, self._mode = files, mode
         self._located = turbojpeg.locate(files)
         self._api = turbojpeg.functions()
@@ -41,7 +43,11 @@ class EncodedPixels:
         self.sizes: Ints = headers[:, :2]
         self._mcu_widths = headers[:, 2]
 
-    def load(self, starts: Ints, ends: Ints) -> Iterator[tuple[slice, Ints, Ints]]:
+    def packed(self) -> "EncodedPixels":
+        return self
+
+    def load(self, regions: Regions) -> Iterator[tuple[slice, Ints, Ints]]:
+        starts, ends = regions()
         starts[:, 1] = np.maximum(starts[:, 1] - _MARGIN, 0) // self._mcu_widths * self._mcu_widths
         ends[:, 1] = np.minimum(ends[:, 1] + _MARGIN, self.sizes[:, 1])
         sizes = ends - starts

@@ -1,7 +1,8 @@
 """The normal form: decode(region) -> resample(box, size) -> store(window, flip, a*x + b, dtype, layout).
 
 A transform edits the form's per-row parameters, and no pixel moves until it is drawn. An edit that the form
-cannot express draws what there is so far, and starts a new form on the result.
+cannot express draws what there is so far, and starts a new form on the result. A form that does not
+resample can also subtract a mean from x.
 """
 
 import math
@@ -35,7 +36,10 @@ _UINT8, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
 
 
 class Form:
-    """What is to become of one field's images. Sizes and positions are (y, x) pairs, one for each row."""
+    """What is to become of one field's images. Sizes and positions are (y, x) pairs, one for each row.
+
+    Per-row arrays are stored with the rows innermost, because NumPy is slow over a short last axis.
+    """
 
     def __init__(self, pixels: Pixels, *, planar: bool = False, flat: bool = False) -> None:
         self.planar = planar
@@ -45,49 +49,59 @@ class Form:
     def _start(self, pixels: Pixels) -> None:
         self._pixels = pixels
         self.dtype, self.channels = pixels.dtype, pixels.channels
-        self._axes = np.zeros((len(pixels.sizes), 2, 5), np.int64)
+        self._axes = np.zeros((2, 5, len(pixels.sizes)), np.int64).transpose(2, 0, 1)
         self._axes[..., BOX_LENGTH] = self._axes[..., SIZE] = self._axes[..., WINDOW_LENGTH] = pixels.sizes
         self._flip = np.zeros(len(pixels.sizes), bool)
         self._filter: tuple[int, bool] | None = None
         self._affine: Floats | None = None
+        self._mean: NDArray[np.float32] | None = None  # Planes that lie over the source, or a line of them.
+        self._moments: tuple[Floats, Floats] | None = None  # Of the window, before `_affine`.
 
     def _restart(self) -> None:
         self._start(ArrayPixels(self._draw(planar=False)))
 
     def _round(self) -> None:
-        """Draw now if the values so far would be rounded to a dtype that the kernels do not know."""
-        if self.dtype not in (_UINT8, _FLOAT32) and (self._filter is not None or self._affine is not None):
+        """Draw now if the values so far have a rounding that a later change of intensity would lose."""
+        changed = self._filter is not None or self._affine is not None
+        if self._mean is not None or (changed and self.dtype not in (_UINT8, _FLOAT32)):
             self._restart()
 
     @property
     def sizes(self) -> Ints:
-        return self._axes[..., WINDOW_LENGTH].copy()
+        return self._axes[..., WINDOW_LENGTH].copy("F")
 
     def _is_whole(self) -> bool:
         axes = self._axes
         return not axes[..., WINDOW_START].any() and (axes[..., WINDOW_LENGTH] == axes[..., SIZE]).all()
 
+    def _is_padded(self) -> bool:
+        starts = self._axes[..., WINDOW_START]
+        return bool(starts.min() < 0 or (starts + self.sizes > self._axes[..., SIZE]).any())
+
     def crop(self, starts: Ints, sizes: Ints) -> None:
         """Keep this window of each image, with zeros where it overhangs."""
         _check_limit(sizes)
-        overhangs = (starts < 0).any() or (starts + sizes > self.sizes).any()
-        if self._affine is not None or (overhangs and not self._is_whole()):
+        beyond = self._axes[..., WINDOW_LENGTH] - starts - sizes
+        overhangs = np.minimum(starts, beyond).min() < 0
+        if self._affine is not None:
+            # No later change folds into a subtraction, so a crop between the two rounds nothing.
+            if overhangs or self._mean is None:
+                self._restart()
+        elif overhangs and not self._is_whole():
             self._restart()
-        mirrored = self.sizes[:, 1] - starts[:, 1] - sizes[:, 1]
+        self._moments = None
         self._axes[:, 0, WINDOW_START] += starts[:, 0]
-        self._axes[:, 1, WINDOW_START] += np.where(self._flip, mirrored, starts[:, 1])
+        self._axes[:, 1, WINDOW_START] += np.where(self._flip, beyond[:, 1], starts[:, 1])
         self._axes[..., WINDOW_LENGTH] = sizes
 
     def resize(self, sizes: Ints, radius: int, antialias: bool) -> None:
         _check_limit(sizes)
-        starts = self._axes[..., WINDOW_START]
-        padded = (starts < 0).any() or (starts + self.sizes > self._axes[..., SIZE]).any()
-        if self._filter is not None or self._affine is not None or padded or self._flip.any():
+        if self._filter is not None or self._affine is not None or self._is_padded() or self._flip.any():
             self._restart()
         axes = self._axes
         axes[..., BOX_START], axes[..., BOX_LENGTH] = axes[..., WINDOW_START], axes[..., WINDOW_LENGTH]
         axes[..., WINDOW_START], axes[..., SIZE], axes[..., WINDOW_LENGTH] = 0, sizes, sizes
-        self._filter = radius, antialias
+        self._filter, self._moments = (radius, antialias), None
 
     def flip(self, rows: NDArray[np.bool_]) -> None:
         self._flip ^= rows
@@ -95,34 +109,57 @@ class Form:
     def scale(self, gain: ArrayLike, bias: ArrayLike, dtype: DTypeLike = _FLOAT32) -> None:
         """`x * gain + bias`, where each broadcasts to rows by channels."""
         self._round()
-        affine = self._gain_and_bias(self.channels) * np.asarray(gain)
+        affine = self._gain_and_bias(self.channels)
+        affine *= np.asarray(gain)
         affine[1] += bias
         self._affine, self.dtype = affine, np.dtype(dtype)
+
+    def subtract(self, mean: NDArray[np.float32], gain: float) -> None:
+        """`(x - mean) * gain`, each step in float32. `mean` is planes: of the window's size, or 1 by 1."""
+        moved = mean.shape[1:] != (1, 1) and (not self._is_whole() or self._flip.any())
+        if self._filter is not None or self._affine is not None or moved or self._is_padded():
+            self._restart()
+        pixels = self._pixels
+        if not pixels.kernels.READS_IN_PLACE:
+            assert isinstance(pixels, ArrayPixels)
+            on_device = pixels.kernels.xp.asarray(np.moveaxis(mean, 0, -1))
+            self._pixels = ArrayPixels(each(lambda image: image.astype(_FLOAT32) - on_device, pixels.images))
+        elif mean.shape[1:] == (1, 1):
+            mean = np.broadcast_to(mean, (self.channels, 1, pixels.sizes[:, 1].max())).copy()
+        self.scale(gain, 0)
+        self._gain_and_bias(self.channels)[1] = -0.0  # Adding this zero keeps the sign of a zero.
+        self._mean = mean
 
     def _gain_and_bias(self, channels: int) -> Floats:
         if self._affine is not None:
             return self._affine
-        identity = np.zeros((2, len(self._axes), channels))
+        identity = np.zeros((2, channels, len(self._axes))).transpose(0, 2, 1)
         identity[0] = 1
         return identity
 
     def moments(self) -> tuple[Floats, Floats]:
         """The mean and the variance that each channel of each image would have, if it were drawn now."""
         self._round()
-        affine, dtype = self._affine, self.dtype
-        self._affine, self.dtype = None, self._pixels.dtype
-        if self._filter or not self._is_whole() or not isinstance(self._pixels, ArrayPixels):
+        mean, variance = self._moments = self._moments or self._measure()
+        gain, bias = self._gain_and_bias(self.channels)
+        return mean * gain + bias, variance * gain**2
+
+    def _measure(self) -> tuple[Floats, Floats]:
+        in_place, whole = self._pixels.kernels.READS_IN_PLACE, self._is_whole()
+        if self._filter or not isinstance(self._pixels, ArrayPixels) or not (in_place or whole):
+            affine, dtype = self._affine, self.dtype
+            self._affine, self.dtype = None, self._pixels.dtype
             self._restart()
-        self._affine, self.dtype = affine, dtype
+            self._affine, self.dtype = affine, dtype
         assert isinstance(self._pixels, ArrayPixels)
         pixels = self._pixels if self._pixels.dtype == _UINT8 else _as_float32(self._pixels)
-        counts = pixels.sizes.prod(axis=1)
-        sums = pixels.kernels.moments(
-            addresses(pixels.kernels, pixels.images), counts, self.channels, pixels.dtype
-        )
-        mean, square = sums / counts[:, None]
-        gain, bias = self._gain_and_bias(self.channels)
-        return mean * gain + bias, np.maximum(square - mean**2, 0) * gain**2
+        pixels, table = pixels if in_place else pixels.packed(), self._table()
+        ((_, table[:, SOURCE], table[:, PITCH]),) = pixels.load(self._regions)
+        if whole:
+            table[:, FLIP] = False  # Floats are then added as they are stored.
+        sums = pixels.kernels.moments(table, pixels.steps, self.channels, pixels.dtype)
+        mean, square = sums / (self._axes[:, :1, WINDOW_LENGTH] * self._axes[:, 1:, WINDOW_LENGTH])
+        return mean, np.maximum(square - mean**2, 0)
 
     def draw(self, allocate: Allocate | None = None) -> Images:
         """The finished images. If they have one size, they go into the array that `allocate` gives."""
@@ -137,7 +174,7 @@ class Form:
             assert isinstance(pixels, ArrayPixels)
             if self._affine is None and (self._filter is None or self._filter[0] == NEAREST):
                 # Moved as bytes, values that float32 cannot hold come through exactly.
-                as_bytes = ArrayPixels(each(lambda image: image.view(_UINT8), pixels.images))
+                as_bytes = ArrayPixels(each(lambda image: image.view(_UINT8), pixels.packed().images))
                 moved = each(lambda image: image.view(dtype), self._run_kernel(as_bytes, _UINT8, False))
                 return (
                     each(lambda x: xp.ascontiguousarray(xp.moveaxis(x, -1, -3)), moved) if planar else moved
@@ -155,24 +192,34 @@ class Form:
         def shape(size: Ints) -> tuple[int, ...]:
             return (channels, *size.tolist()) if planar else (*size.tolist(), channels)
 
-        if (sizes == sizes[0]).all():
+        if (sizes == sizes[:1]).all():
             images = (allocate or kernels.xp.empty)((len(sizes), *shape(sizes[0])), dtype)
         else:
             images = [kernels.xp.empty(shape(size), dtype) for size in sizes]
-        table = np.empty((len(sizes), COLUMNS), np.int64)
-        table[:, TARGET], table[:, FLIP] = addresses(kernels, images), self._flip
-        table[:, Y_AXIS:] = self._axes.reshape(len(sizes), -1)
-        affine = self._gain_and_bias(channels)
+        table, affine = self._table(), self._gain_and_bias(channels)
+        table[:, TARGET] = addresses(kernels, images)
+        copies = self._filter is None and kernels.READS_IN_PLACE
+        pixels = pixels if copies else pixels.packed()
         radius, antialias = self._filter or (NEAREST, False)
-        for rows, sources, pitches in pixels.load(*self._regions(radius, antialias)):
+        for rows, sources, pitches in pixels.load(self._regions):
             table[rows, SOURCE], table[rows, PITCH] = sources, pitches
             factors = affine[:, rows].astype(np.float32, order="C")
-            kernels.draw(table[rows], factors, radius, antialias, planar, pixels.dtype, dtype)
+            if copies:
+                kernels.copy(table[rows], pixels.steps, self._mean, factors, planar, pixels.dtype, dtype)
+            else:
+                kernels.draw(table[rows], factors, radius, antialias, planar, pixels.dtype, dtype)
         return images
 
-    def _regions(self, radius: int, antialias: bool) -> tuple[Ints, Ints]:
+    def _table(self) -> Ints:
+        """A kernel's table, but for the addresses."""
+        table = np.empty((len(self._axes), COLUMNS), np.int64)
+        table[:, FLIP], table[:, Y_AXIS:] = self._flip, self._axes.reshape(len(table), -1)
+        return table
+
+    def _regions(self) -> tuple[Ints, Ints]:
         """The corners of a part of each source image that holds all the pixels that its window needs."""
-        box_start, box_length, size, window_start, window_length = np.moveaxis(self._axes, -1, 0)
+        radius, antialias = self._filter or (NEAREST, False)
+        box_start, box_length, size, window_start, window_length = self._axes.transpose(2, 0, 1).copy()
         scale = box_length / size
         reach = radius * (np.maximum(scale, 1) if antialias else 1) + 1
         starts = np.clip(window_start * scale - reach, 0, box_length - 1).astype(np.int64)
@@ -182,7 +229,7 @@ class Form:
 
 def _check_limit(sizes: Ints) -> None:
     """Every edit that sets a size passes here, so no later product of sizes can overflow."""
-    areas = sizes.prod(axis=1, dtype=float)
+    areas = np.multiply(sizes[:, 0], sizes[:, 1], dtype=float)
     if areas.max() > MAX_PIXELS:
         height, width = sizes[areas.argmax()]
         raise ValueError(f"the result, {width} by {height}, is over the limit of {MAX_PIXELS:,} pixels")

@@ -130,12 +130,26 @@ class RandomResizedCrop(_Resampling):
 
 @dataclass(frozen=True)
 class CenterCrop(_Sized):
-    """Keep the centre. An image that is too small is padded with zeros."""
+    """Keep the centre. An image that is too small is padded with zeros.
+
+    A half-pixel offset goes to the even one, as in torchvision; with `round_down`, to `(side - size) // 2`.
+    """
+
+    round_down: bool = declare(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.round_down, bool | np.bool_):
+            raise ValueError(f"round_down must be True or False, not {self.round_down!r}")
+        if not self.round_down:
+            # Caches on disk are named after these attributes, and some were named without this one.
+            del vars(self)["round_down"]
 
     def _move(self, images: Joint, draws: Draws) -> None:
         sizes = self._sizes(images)
         spare = images.sizes - sizes
-        images.crop(np.where(spare < 0, -(-spare // 2), np.rint(spare / 2)).astype(np.int64), sizes)
+        starts = spare // 2 if self.round_down else np.where(spare < 0, -(-spare // 2), np.rint(spare / 2))
+        images.crop(starts.astype(np.int64), sizes)
 
 
 @dataclass(frozen=True)
@@ -150,14 +164,14 @@ class RandomCrop(_Sized):
 
     def _move(self, images: Joint, draws: Draws) -> None:
         sizes = self._sizes(images)
-        padding = np.full_like(sizes, self.padding)[:, ::-1]
-        spare = images.sizes + 2 * padding - sizes
-        if (spare < 0).any():
-            height, width = images.sizes[spare.min(axis=1).argmin()]
+        padding = np.array(self.padding, np.int64, ndmin=1)[::-1]
+        places = images.sizes - sizes + (2 * padding + 1)
+        if places.min() < 1:
+            height, width = images.sizes[places.min(axis=1).argmin()]
             raise ValueError(
                 f"cannot crop {self.size} from an image {height} high and {width} wide. Resize it, or pad it"
             )
-        images.crop((draws.uniform(2).T * (spare + 1)).astype(np.int64) - padding, sizes)
+        images.crop((draws.uniform(2).T * places).astype(np.int64) - padding, sizes)
 
 
 @dataclass(frozen=True)

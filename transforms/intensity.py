@@ -1,5 +1,6 @@
 """Transforms that change values. They give floats, in the input's units, and clip nothing."""
 
+import functools
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from headrace.transforms.fields import Fields
 from headrace.transforms.random import Draws
+from headrace.transforms.table import Floats
 from headrace.transforms.transform import Transform, is_number
 
 
@@ -52,9 +54,18 @@ class Standardize(Transform):
     def edit(self, fields: Fields, draws: Draws) -> None:
         form = fields.form(self.field)
         means, variances = form.moments()
-        variance = variances.mean(axis=1) + means.var(axis=1)
-        gain = 1 / np.sqrt(np.maximum(variance, 1 / (form.sizes.prod(axis=1) * form.channels)))[:, None]
-        form.scale(gain, -means.mean(axis=1, keepdims=True) * gain)
+        mean = _across_channels(means)
+        variance = _across_channels(variances) + _across_channels(np.square(means - mean))
+        sizes = form.sizes
+        gain = 1 / np.sqrt(np.maximum(variance, 1 / (sizes[:, :1] * sizes[:, 1:] * form.channels)))
+        form.scale(gain, -mean * gain)
+
+
+def _across_channels(values: Floats) -> Floats:
+    """Each row's mean. NumPy adds eight or more neighbours pairwise, so there the layout decides the bits."""
+    channels = values.shape[1]
+    mean: Floats = np.add.reduce(values if channels < 8 else values.copy("C"), 1, keepdims=True) / channels
+    return mean
 
 
 def _per_channel(name: str, value: ArrayLike) -> NDArray[Any]:
@@ -103,3 +114,52 @@ class Normalize(Transform):
                 stacklevel=1,
             )
         form.scale(self.scale / std, -mean / std, self.dtype)
+
+
+@dataclass(frozen=True)
+class SubtractMean(Transform):
+    """`(x - mean) * scale`, with every value and each step in float32, as Caffe computes it.
+
+    `mean` is one number, one for each channel, or a mean image of the same height, width and channels.
+    """
+
+    mean: ArrayLike
+    scale: float = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        mean = np.asarray(self.mean)
+        if mean.dtype.kind not in "uif" or mean.ndim > 3 or not mean.size or not np.isfinite(mean).all():
+            given = repr(self.mean) if mean.size < 10 else f"{mean.dtype} of shape {mean.shape}"
+            raise ValueError(
+                f"mean must be finite: one number, one for each channel, or an image, not {given}"
+            )
+        if not is_number(self.scale):
+            raise ValueError(f"scale must be a number, not {self.scale!r}")
+
+    @functools.cached_property
+    def _is_image(self) -> bool:
+        return np.ndim(self.mean) > 1
+
+    @functools.cached_property
+    def _planes(self) -> NDArray[np.float32]:
+        mean = np.asarray(self.mean, np.float32)
+        image = np.atleast_3d(mean) if self._is_image else mean.reshape(1, 1, -1)
+        return np.moveaxis(image, -1, 0).copy()
+
+    def edit(self, fields: Fields, draws: Draws) -> None:
+        form, (channels, *size) = fields.form(self.field), self._planes.shape
+        if self._is_image:
+            differs = (form.sizes != size).any(axis=1)
+            if differs.any() or channels != form.channels:
+                shape = (*form.sizes[differs.argmax()].tolist(), form.channels)
+                raise ValueError(
+                    f"the mean image has shape {(*size, channels)}, but the image has shape {shape}, as "
+                    "height, width, channel. Subtract the mean where the image has its size"
+                )
+        elif channels not in (1, form.channels):
+            raise ValueError(
+                f"SubtractMean was given {channels} channels, but the image, "
+                f"indexed height, width, channel, has {form.channels}"
+            )
+        form.subtract(self._planes, self.scale)

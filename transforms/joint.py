@@ -34,7 +34,8 @@ class Joint:
     def crop(self, starts: Ints, sizes: Ints) -> None:
         for form, _ in self._forms:
             form.crop(starts, sizes)
-        self._move_boxes(np.ones_like(starts), -starts)
+        if self._boxes:
+            self._move_boxes(np.ones_like(starts), -starts)
 
     def resize(self, sizes: Ints, radius: int, antialias: bool) -> None:
         scales = sizes / self.sizes
@@ -45,8 +46,9 @@ class Joint:
     def flip(self, rows: NDArray[np.bool_]) -> None:
         for form, _ in self._forms:
             form.flip(rows)
-        mirrors = rows[:, None] * np.array([0, 1])
-        self._move_boxes(1 - 2 * mirrors, self.sizes * mirrors)
+        if self._boxes:
+            mirrors = rows[:, None] * np.array([0, 1])
+            self._move_boxes(1 - 2 * mirrors, self.sizes * mirrors)
 
     def _move_boxes(self, scales: Any, shifts: Any) -> None:
         """Map each corner, put the corners back in order, and clamp them to the image."""

@@ -11,6 +11,9 @@ from headrace.transforms.table import Ints
 Images = Any
 """Several images: one array with a row for each, or a list of arrays where their sizes differ."""
 
+Regions = Callable[[], tuple[Ints, Ints]]
+"""Gives the corners of the part of each image that will be read."""
+
 MAX_PIXELS = 150_000_000
 
 
@@ -21,9 +24,15 @@ class Pixels(Protocol):
     dtype: np.dtype[Any]
     channels: int
     sizes: Ints
+    steps: Ints
+    """The bytes from a pixel to the next and from a channel to the next, for each image or for all."""
 
-    def load(self, starts: Ints, ends: Ints) -> Iterator[tuple[slice, Ints, Ints]]:
-        """Make this region of each image readable, a run of rows at a time.
+    def packed(self) -> "Pixels":
+        """The same images, with nothing between the values of a line."""
+        ...
+
+    def load(self, regions: Regions) -> Iterator[tuple[slice, Ints, Ints]]:
+        """Make a region of each image readable, a run of rows at a time.
 
         Yields the rows, the address that each one's pixel (0, 0) has or would have, and its bytes per line.
         """
@@ -50,20 +59,26 @@ class ArrayPixels:
         # Imported late: Numba and CuPy each take most of a second.
         backend = "cuda" if on_device(images[0] if isinstance(images, list) else images) else "cpu"
         self.kernels: Any = importlib.import_module(f"headrace.transforms.{backend}")
-        self.images = each(self.kernels.xp.ascontiguousarray, images)
+        self._addresses = addresses(self.kernels, images)
+        self.images = images
         if isinstance(images, list):
-            shapes = np.array([image.shape for image in images])
+            shapes = [image.shape for image in images]
             self.dtype, self.channels = one_kind({(image.dtype, image.shape[2]) for image in images})
+            strides = np.array([image.strides for image in images])
         else:
-            shapes = np.tile(images.shape[1:], (len(images), 1))
+            shapes, strides = [images.shape[1:]], np.array([images.strides[1:]])
             self.dtype, self.channels = images.dtype, images.shape[3]
-        if not shapes.all():
-            raise ValueError(f"an image of shape {tuple(shapes.min(axis=0).tolist())} has no pixels")
-        self.sizes: Ints = shapes[:, :2]
+        if not all(map(all, shapes)):
+            raise ValueError(f"an image of shape {tuple(np.min(shapes, axis=0).tolist())} has no pixels")
+        self.sizes: Ints = np.empty((len(images), 2), np.int64, order="F")
+        self.sizes[:] = [shape[:2] for shape in shapes]
+        self._pitches, self.steps = strides[:, 0], strides[:, 1:].copy()
 
-    def load(self, starts: Ints, ends: Ints) -> Iterator[tuple[slice, Ints, Ints]]:
-        pitches = self.sizes[:, 1] * self.channels * self.dtype.itemsize
-        yield slice(None), addresses(self.kernels, self.images), pitches
+    def packed(self) -> "ArrayPixels":
+        return ArrayPixels(each(self.kernels.xp.ascontiguousarray, self.images))
+
+    def load(self, regions: Regions) -> Iterator[tuple[slice, Ints, Ints]]:
+        yield slice(None), self._addresses, self._pitches
 
 
 def one_kind(kinds: set[tuple[np.dtype[Any], int]]) -> tuple[np.dtype[Any], int]:

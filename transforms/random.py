@@ -3,6 +3,7 @@
 Saved run states rely on these exact values. Changing one changes every seed's batches.
 """
 
+import functools
 import zlib
 
 import numpy as np
@@ -10,17 +11,29 @@ from numpy.typing import ArrayLike, NDArray
 
 Keys = NDArray[np.uint64]
 
+# As arrays, which NumPy takes in half the time of scalars. Small chunks spend most of theirs on such calls.
+_1, _11, _27, _30, _31, _STEP, _FIRST, _SECOND = (
+    np.array(value, np.uint64)
+    for value in (1, 11, 27, 30, 31, 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+)
+
 
 def derive(keys: ArrayLike, salt: ArrayLike) -> Keys:
     """A new key for each pair of key and salt: output number `salt` of the SplitMix64 seeded with the key."""
-    steps = np.array(salt, ndmin=1, copy=None).astype(np.uint64)
-    steps += np.uint64(1)
-    steps *= np.uint64(0x9E3779B97F4A7C15)
-    bits = np.asarray(keys).astype(np.uint64, copy=False) + steps
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        bits ^= bits >> np.uint64(shift)
-        bits *= np.uint64(factor)
-    bits ^= bits >> np.uint64(31)
+    return _mix(np.asarray(keys).astype(np.uint64, copy=False) + _steps(salt))
+
+
+def _steps(salt: ArrayLike) -> Keys:
+    steps: Keys = (np.array(salt, ndmin=1, copy=None).astype(np.uint64) + _1) * _STEP
+    return steps
+
+
+def _mix(bits: Keys) -> Keys:
+    bits ^= bits >> _30
+    bits *= _FIRST
+    bits ^= bits >> _27
+    bits *= _SECOND
+    bits ^= bits >> _31
     return bits
 
 
@@ -33,10 +46,16 @@ class Draws:
     """One operation's random numbers, for each row of a chunk."""
 
     def __init__(self, keys: Keys, salt: int) -> None:
-        self._keys = keys
+        self._keys = keys.astype(np.uint64, copy=False)
         self._salt = salt
 
     def uniform(self, count: int) -> NDArray[np.float64]:
         """An array of `count` by rows, in [0, 1). A second call gives the same numbers."""
-        bits = derive(derive(self._keys, self._salt), np.arange(count)[:, None])
-        return (bits >> np.uint64(11)) * 2.0**-53
+        own, each = _draw_steps(self._salt, count)
+        bits = _mix(_mix(self._keys + own) + each) >> _11
+        return bits.view(np.int64).astype(np.float64) * 2.0**-53
+
+
+@functools.lru_cache(1024)
+def _draw_steps(salt: int, count: int) -> tuple[Keys, Keys]:
+    return _steps(salt), _steps(np.arange(count)[:, None])

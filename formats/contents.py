@@ -11,8 +11,8 @@ from headrace.formats.errors import FormatError
 
 HEAD_BYTES = 512
 """Enough to tell a file's kind."""
-MAX_INFLATED_BYTES = 64 << 30
 
+_INFLATED_BYTES, _INFLATED_RATIO = 2 << 30, 250  # A file may pass one of these limits, but not both.
 _STEP_BYTES = 128 << 10  # Damage costs what was inflated in its own step, so steps are short.
 
 
@@ -60,6 +60,7 @@ class Inflated(Contents):
             raise FormatError(f"{path} is compressed with zstd, which is not supported. Run `unzstd` on it.")
         super().__init__(path)
         self._pieces = _inflate(path, codec)
+        self._limit = max(_INFLATED_BYTES, _INFLATED_RATIO * os.path.getsize(path))
         self._size, self._lock = 0, threading.Lock()
         self._failure: BaseException | None = None
 
@@ -86,10 +87,10 @@ class Inflated(Contents):
         except StopIteration as end:
             self.damage = self.damage or end.value
             return False
-        if self._size + len(piece) > MAX_INFLATED_BYTES:
+        if self._size + len(piece) > self._limit:
             raise FormatError(
-                f"{self.path} inflates to more than the limit of {MAX_INFLATED_BYTES >> 30} GiB. "
-                "Decompress it, or split it into shards."
+                f"{self.path} inflates past the limit of {_INFLATED_BYTES >> 30} GiB and "
+                f"{_INFLATED_RATIO} times its size. If that is as it should be, decompress it first."
             )
         try:
             with open(self.descriptor, "ab", closefd=False) as copy:

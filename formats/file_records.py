@@ -86,7 +86,10 @@ class FileRecords(Stored):
 
     def _key(self, file: int, record: int, offset: int) -> str:
         inflated = " of the inflated data" if self._codecs[np.array([file])][0] else ""
-        return f"{self._files.paths[file]}: record {record} at byte {offset}{inflated}"
+        return f"{self._files.paths[file]}: {self._record_name(record)} at byte {offset}{inflated}"
+
+    def _record_name(self, record: int) -> str:
+        return f"record {record}"
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._files!r})"

@@ -1,122 +1,16 @@
 """The real pusher, on a device made of host memory whose streams are threads that dawdle."""
 
-import ctypes
-import queue
-import random
 import sys
-import threading
-import time
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
 from device_cases import CASES, images
+from thread_device import ThreadDevice
 
 import headrace as hr
 from headrace import formats
 
 ROW_BYTES = 32 << 10  # Large enough that a batch lies in the arena, and is recycled.
-
-
-class Event:
-    def __init__(self):
-        self.reached = threading.Event()
-
-    @property
-    def done(self):
-        return self.reached.is_set()
-
-    def synchronize(self):
-        self.reached.wait()
-
-
-class Stream:
-    def __init__(self, delay):
-        self.work, self.delay, self.dice = queue.SimpleQueue(), delay, random.Random(0)
-        self.thread = threading.Thread(target=self.run)
-        self.thread.start()
-
-    def run(self):
-        for call in iter(self.work.get, None):
-            if self.dice.random() < 0.1:
-                time.sleep(self.delay)
-            call()
-
-    def finish(self):
-        self.work.put(None)
-        self.thread.join()
-
-
-class DeviceArray:
-    """Like CuPy's, its memory is free for the next array as soon as it is dropped."""
-
-    def __init__(self, memory, free=None, loan=None):
-        self.memory, self.free, self.loan = memory, free, loan
-        self.size, self.nbytes = memory.size, memory.nbytes
-
-    def __del__(self):
-        if self.free is not None:
-            self.free.append(self.memory)
-
-
-class ThreadDevice:
-    def __init__(self, ignored_wait=None, can_pin=True):
-        self.ignored_wait, self.can_pin = ignored_wait, can_pin
-        self.consumer, self.streams, self.local = Stream(0.002), [], threading.local()
-        self.free, self.pinned, self.pins, self.buffers = [], set(), 0, 0
-
-    def pin(self, address, size):
-        if self.can_pin:
-            assert address not in self.pinned
-            self.pinned.add(address)
-            self.pins += 1
-        return self.can_pin
-
-    def unpin(self, address):
-        self.pinned.remove(address)
-
-    @contextmanager
-    def own_stream(self):
-        if not hasattr(self.local, "stream"):
-            self.local.stream = Stream(0.001)
-            self.streams.append(self.local.stream)
-        yield
-
-    def copy(self, host, pinned):
-        try:
-            memory = self.free.pop()
-        except IndexError:
-            memory = np.zeros_like(host)
-            self.buffers += 1
-        host = host if pinned else host.copy()
-        # By address, as a real copy does: it keeps nothing alive.
-        address = host.ctypes.data
-        self.local.stream.work.put(lambda: ctypes.memmove(memory.ctypes.data, address, memory.nbytes))
-        return DeviceArray(memory, self.free), host
-
-    def record(self, stream=None):
-        event = Event()
-        if self.ignored_wait == ("for the copy" if stream is None else "for the consumer"):
-            event.reached.set()
-        else:
-            (stream or self.local.stream).work.put(event.reached.set)
-        return event
-
-    def holds(self, value):
-        return isinstance(value, DeviceArray)
-
-    def current_streams(self):
-        return {0: self.consumer}
-
-    def view(self, array, loan):
-        return DeviceArray(array.memory, loan=loan)
-
-    def loan_of(self, array):
-        return array.loan
-
-    def close(self):
-        for stream in self.streams:
-            stream.finish()
 
 
 def sums_read_on(device, batches, monkeypatch):

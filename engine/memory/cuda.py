@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -39,7 +39,7 @@ class Cuda:
         count = runtime.getDeviceCount()
         if index >= count:
             raise Error(f"there is no cuda:{index}, since {count} devices are visible")
-        self._index = index
+        self.index = index
         self._pool = cupy.cuda.MemoryPool()
         self._thread = threading.local()
         with cupy.cuda.Device(index):
@@ -53,13 +53,13 @@ class Cuda:
         return True
 
     def unpin(self, address: int) -> None:
-        with cupy.cuda.Device(self._index):
+        with cupy.cuda.Device(self.index):
             runtime.hostUnregister(address)
 
     @contextmanager
     def own_stream(self) -> Iterator[None]:
         if not hasattr(self._thread, "stream"):
-            cupy.cuda.Device(self._index).use()  # For good: going back would put a context on device 0.
+            cupy.cuda.Device(self.index).use()  # For good: going back would put a context on device 0.
             # Non-blocking, or it would wait for the null stream, where torch computes.
             self._thread.stream = cupy.cuda.Stream(non_blocking=True)
         with self._thread.stream, cupy.cuda.using_allocator(self._allocate):
@@ -70,7 +70,7 @@ class Cuda:
             return self._pool.malloc(size)
         except cupy.cuda.memory.OutOfMemoryError:
             raise Error(
-                f"cuda:{self._index} has no room for {size:,} more bytes; the pipeline holds "
+                f"cuda:{self.index} has no room for {size:,} more bytes; the pipeline holds "
                 f"{self._pool.used_bytes():,}. Use smaller batches, keep fewer, or pass a memory_limit."
             ) from None
 
@@ -85,11 +85,10 @@ class Cuda:
         return array, host
 
     def record(self, stream: Any = None) -> Event:
-        with cupy.cuda.Device(self._index):
+        with cupy.cuda.Device(self.index):
             # Blocking, or waiting for it would spin a core.
             event: Any = cupy.cuda.Event(block=True, disable_timing=True)
-            stream = cupy.cuda.get_current_stream() if stream is None else stream
-            runtime.eventRecord(event.ptr, getattr(stream, "ptr", stream))
+            runtime.eventRecord(event.ptr, _handle(stream))
         recorded: Event = event
         return recorded
 
@@ -97,17 +96,17 @@ class Cuda:
         return isinstance(value, cupy.ndarray)
 
     def current_streams(self) -> Streams:
-        stream = cupy.cuda.get_current_stream(self._index)
+        stream = cupy.cuda.get_current_stream(self.index)
         streams = {stream.ptr: stream}  # The object, so that it outlives the array.
         torch = sys.modules.get("torch")
         if torch is not None and hasattr(torch, "cuda") and torch.cuda.is_initialized():
-            handle = torch.cuda.current_stream(self._index).cuda_stream
+            handle = torch.cuda.current_stream(self.index).cuda_stream
             streams.setdefault(handle, handle)
         return streams
 
     def view(self, array: Any, loan: Loan) -> Any:
         owned = array.data.mem
-        memory = _LentMemory(owned.ptr, owned.size, None, self._index)
+        memory = _LentMemory(owned.ptr, owned.size, None, self.index)
         memory.loan = loan
         pointer = cupy.cuda.MemoryPointer(memory, array.data.ptr - owned.ptr)
         return ndarray(array.shape, array.dtype, pointer, array.strides)
@@ -116,6 +115,44 @@ class Cuda:
         return getattr(array.data.mem, "loan", None)
 
     def close(self) -> None:
-        with cupy.cuda.Device(self._index):
+        with cupy.cuda.Device(self.index):
             self._pool.free_all_blocks()
         self._pool = cupy.cuda.MemoryPool()  # A block that is still lent is now freed with its last view.
+
+    @contextmanager
+    def selected(self) -> Iterator[None]:
+        with cupy.cuda.Device(self.index):
+            yield
+
+    def zeros(self, nbytes: int) -> Any:
+        try:
+            with self.selected():
+                return cupy.zeros(nbytes, np.uint8)
+        except cupy.cuda.memory.OutOfMemoryError:
+            raise Error(f"cuda:{self.index} has no room for {nbytes:,} more bytes.") from None
+
+    def host_buffer(self, nbytes: int) -> NDArray[np.uint8]:
+        with self.selected():
+            return np.frombuffer(cupy.cuda.alloc_pinned_memory(max(nbytes, 1)), np.uint8)[:nbytes]
+
+    def transfer(self, source: Any, target: Any, stream: Any, after: Iterable[Any]) -> Event:
+        with self.selected():
+            handle, size = _handle(stream), source.nbytes
+            for event in after:
+                runtime.streamWaitEvent(handle, event.ptr)
+            # From host memory that is not pinned, the driver stages the copy, and this call may wait for it.
+            if size and self.holds(target):
+                runtime.memcpyAsync(
+                    target.data.ptr, source.ctypes.data, size, runtime.memcpyHostToDevice, handle
+                )
+            elif size:
+                runtime.memcpyAsync(
+                    target.ctypes.data, source.data.ptr, size, runtime.memcpyDeviceToHost, handle
+                )
+            return self.record(handle)
+
+
+def _handle(stream: Any) -> int:
+    """The handle of a stream of CuPy's or torch's. None is CuPy's current stream."""
+    stream = cupy.cuda.get_current_stream() if stream is None else stream
+    return int(getattr(stream, "ptr", getattr(stream, "cuda_stream", stream)))

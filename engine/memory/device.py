@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
@@ -27,6 +27,8 @@ class Event(Protocol):
 
 
 class Device(Protocol):
+    index: int
+
     def pin(self, address: int, size: int) -> bool:
         """Lock host memory so that it can be copied directly. False if the device refuses."""
 
@@ -52,6 +54,23 @@ class Device(Protocol):
     def loan_of(self, array: Any) -> "Loan | None": ...
 
     def close(self) -> None: ...
+
+    # The rest serves memory that belongs to no run, on the caller's own streams.
+
+    def selected(self) -> AbstractContextManager[object]:
+        """Makes this the device that computes."""
+
+    def zeros(self, nbytes: int) -> Any:
+        """A uint8 array on the device, cleared on the current stream."""
+
+    def host_buffer(self, nbytes: int) -> NDArray[np.uint8]:
+        """Pinned host memory, not cleared."""
+
+    def transfer(self, source: Any, target: Any, stream: Any, after: Iterable[Event]) -> Event:
+        """Queue a copy to or from the host, behind these events. Keep both arrays until its event is done.
+
+        They are contiguous and of one size. A `stream` of None is the current one.
+        """
 
 
 class Loan:

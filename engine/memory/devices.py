@@ -1,4 +1,4 @@
-"""Finding the device that `to_device` names."""
+"""Finding the device that a user names."""
 
 import logging
 import re
@@ -28,8 +28,9 @@ def current_index() -> int:
         return 0  # `open_device` says what is wrong.
 
 
-def open_device(name: str, current: int) -> Device | None:
-    """None is the CPU."""
+def open_device(name: str, current: int, asker: str | None = None) -> Device | None:
+    """None is the CPU. `asker` is what wants the device, for messages."""
+    asker = asker or f"to_device({name!r})"
     if name == "cpu":
         return None
     try:
@@ -44,6 +45,6 @@ def open_device(name: str, current: int) -> Device | None:
     except RuntimeError as error:
         cause, reason = error, f"CUDA has no working GPU or driver here ({error})"  # type: ignore[assignment]
     if name != "auto":
-        raise Error(f"to_device({name!r}) needs a GPU, but {reason}.") from cause
-    _log.info("to_device('auto') stays on the CPU: %s.", reason)
+        raise Error(f"{asker} needs a GPU, but {reason}.") from cause
+    _log.info("%s stays on the CPU: %s.", asker, reason)
     return None

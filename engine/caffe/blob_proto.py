@@ -1,0 +1,70 @@
+"""Caffe's BlobProto message, to and from arrays."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+
+from headrace.caffe.shape import Dims, checked_count
+from headrace.formats.errors import FormatError
+from headrace.formats.messages import message_classes
+
+_LEGACY = ("num", "channels", "height", "width")
+_SHAPE = [*(f"optional int32 {name} {n}" for n, name in enumerate(_LEGACY, 1)), "optional BlobShape shape 7"]
+_VALUES = {"data 5": "float", "diff 6": "float", "double_data 8": "double", "double_diff 9": "double"}
+_MESSAGES = message_classes(
+    "caffe",
+    {
+        "BlobShape": ["packed int64 dim 1"],
+        "BlobProto": [*_SHAPE, *(f"packed {kind} {field}" for field, kind in _VALUES.items())],
+        # The same on the wire, since a packed list is its values' bytes. So no value becomes a Python float.
+        "Packed": [*_SHAPE, *(f"optional bytes {field}" for field in _VALUES)],
+    },
+)
+
+
+class BlobProto(NamedTuple):
+    """`data` and `diff` are flat, read-only, and empty if the message has none."""
+
+    shape: Dims
+    legacy: bool
+    data: NDArray[Any]
+    diff: NDArray[Any]
+
+    def check_counts(self) -> None:
+        if len(self.data) != (count := checked_count(self.shape)) or len(self.diff) not in (0, count):
+            raise FormatError(
+                f"this BlobProto's shape {self.shape} needs {count:,} values, but it has "
+                f"{len(self.data):,} of data and {len(self.diff):,} of diff. It is damaged, or not one."
+            )
+
+
+def parse(proto: bytes) -> BlobProto:
+    if not isinstance(proto, bytes | bytearray | memoryview):
+        raise ValueError(f"expected the bytes of a BlobProto, not {type(proto).__name__}")
+    try:
+        # Writing it again packs each list into one run, however it was stored.
+        message = _MESSAGES["BlobProto"].FromString(bytes(proto))
+        message.DiscardUnknownFields()
+        message = _MESSAGES["Packed"].FromString(message.SerializeToString())
+        legacy = any(map(message.HasField, _LEGACY))
+        shape = tuple(getattr(message, name) for name in _LEGACY) if legacy else tuple(message.shape.dim)
+        checked_count(shape)
+    except (DecodeError, ValueError) as error:
+        raise FormatError(f"this is not a BlobProto, or it is damaged or cut short: {error}") from error
+
+    def values(name: str) -> NDArray[Any]:
+        doubles = getattr(message, f"double_{name}")
+        return np.frombuffer(doubles, "<f8") if doubles else np.frombuffer(getattr(message, name), "<f4")
+
+    return BlobProto(shape, legacy, values("data"), values("diff"))
+
+
+def encode(data: NDArray[Any], diff: NDArray[Any] | None) -> bytes:
+    message = _MESSAGES["Packed"](shape={"dim": data.shape})
+    for name, array in (("data", data), ("diff", diff)):
+        if array is not None and array.size:
+            field = name if array.dtype == np.float32 else f"double_{name}"
+            setattr(message, field, array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes())
+    return bytes(message.SerializeToString())

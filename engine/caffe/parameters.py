@@ -1,0 +1,154 @@
+"""Builds a frozen dataclass of parameters from a prototxt's node or from keywords, with the same checks.
+
+A field's annotation is `bool`, `int`, `Unsigned`, `float`, `str`, a `Literal` of strings, an Enum with
+Caffe's numbers, or another such dataclass. `tuple[T, ...]` is repeated, and `T | None` shows that it was left
+out. A field with no default is required. Further checks go in `__post_init__`, which raises ValueError.
+"""
+
+import dataclasses
+import difflib
+import enum
+import functools
+import logging
+import numbers
+import os
+from collections.abc import Iterable, Mapping
+from types import NoneType
+from typing import Any, Literal, NewType, TypeVar, get_args, get_origin, get_type_hints
+
+import numpy as np
+from google.protobuf import text_format
+
+from headrace.caffe.prototxt import Node
+
+_log = logging.getLogger("headrace")
+
+T = TypeVar("T")
+Unsigned = NewType("Unsigned", int)
+
+_EXPECTED: dict[Any, str] = {
+    bool: "true or false",
+    int: "a whole number",
+    Unsigned: "a whole number, 0 or more",
+    float: "a number",
+    str: "a string in quotes",
+}
+
+
+def build(kind: type[T], source: Node | Mapping[str, Any] | T, *, name: str = "", strict: bool = True) -> T:
+    """A fault is a FormatError with its line if it is in a node, and a ValueError if it is in a mapping.
+
+    `name` is what messages call the source. Without `strict`, an unknown field is only logged.
+    """
+    name = name or (source.name if isinstance(source, Node) else "") or kind.__name__
+    hints = _hints(kind)  # type: ignore[arg-type]
+    if isinstance(source, kind):
+        source = {field: getattr(source, field) for field in hints}
+    given: dict[str, list[Any]] = {}
+    if isinstance(source, Node) and source.text is None:
+        for node in source.fields:
+            given.setdefault(node.name, []).append(node)
+    elif isinstance(source, Mapping):
+        given = {field: [value] for field, value in source.items()}
+    else:
+        raise _mismatch(source, name, "a message in braces" if isinstance(source, Node) else "a dict")
+
+    values = {}
+    for field, items in given.items():
+        if field not in hints:
+            fault = _fault(items[0], f"{name} has no field {field!r}.{_hint(str(field), hints)}")
+            if strict:
+                raise fault
+            _log.warning("%s It is ignored.", fault)
+        elif items[0] is not None:
+            values[field] = _field(hints[field], items, f"{name}.{field}", strict)
+    for declared in dataclasses.fields(kind):  # type: ignore[arg-type]
+        if (
+            declared.name not in values
+            and declared.default is declared.default_factory is dataclasses.MISSING
+        ):
+            raise _fault(source, f"{name} needs a {declared.name}.")
+    try:
+        return kind(**values)
+    except ValueError as error:
+        raise _fault(source, f"{name}: {error}") from None
+
+
+@functools.cache
+def _hints(kind: type) -> dict[str, Any]:
+    hints = get_type_hints(kind)
+    return {field.name: hints[field.name] for field in dataclasses.fields(kind)}
+
+
+def _field(hint: Any, items: list[Any], name: str, strict: bool) -> Any:
+    if NoneType in get_args(hint):
+        (hint,) = set(get_args(hint)) - {NoneType}
+    if get_origin(hint) is tuple:
+        if isinstance(items[0], list | tuple | range | np.ndarray) and np.iterable(items[0]):
+            items = list(items[0])
+        return tuple(_value(get_args(hint)[0], item, name, strict) for item in items)
+    if len(items) > 1:
+        raise _fault(items[1], f"{name} is given twice, here and on line {items[0].line}. Remove one.")
+    return _value(hint, items[0], name, strict)
+
+
+def _value(hint: Any, item: Any, name: str, strict: bool) -> Any:
+    if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+        return build(hint, item, name=name, strict=strict)
+    value = _literal(item, hint) if isinstance(item, Node) else item
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    is_bool = isinstance(value, bool | np.bool_)
+    is_int = isinstance(value, numbers.Integral) and not is_bool
+
+    if isinstance(hint, enum.EnumType) or get_origin(hint) is Literal:
+        choices = (
+            dict(hint.__members__) if isinstance(hint, enum.EnumType) else {c: c for c in get_args(hint)}
+        )
+        for word, choice in choices.items():
+            spelled = isinstance(value, str) and value.lower() == word.lower()
+            if spelled or value is choice or (is_int and value == getattr(choice, "value", None)):
+                return choice
+        raise _mismatch(item, name, f"one of {', '.join(choices)}")
+    if hint is bool and (is_bool or (is_int and value in (0, 1))):
+        return bool(value)
+    if is_int and (hint is int or (hint is Unsigned and value >= 0)):
+        return int(value)
+    if hint is float and isinstance(value, numbers.Real) and not is_bool:
+        return float(value)
+    if hint is str and isinstance(value, str):
+        return value
+    raise _mismatch(item, name, _EXPECTED[hint])
+
+
+def _literal(node: Node, hint: Any) -> Any:
+    """The Python value of a scalar, as a field of this type reads it. None if it cannot."""
+    if node.text is None or node.quoted:
+        return node.text
+    try:
+        if hint is bool:
+            return text_format.ParseBool(node.text.lower())
+        if hint is float:
+            return text_format.ParseFloat(node.text)
+        if isinstance(hint, enum.EnumType) and node.text.isidentifier():
+            return node.text
+        return text_format.ParseInteger(node.text, is_signed=True, is_long=True)
+    except ValueError:
+        return None
+
+
+def _mismatch(item: Any, name: str, expected: str) -> Exception:
+    if not isinstance(item, Node):
+        return ValueError(f"{name} must be {expected.removesuffix(' in quotes')}, not {item!r:.60}.")
+    found = "a message" if item.text is None else f'"{item.text:.60}"' if item.quoted else item.text[:60]
+    remedy = " This file is a template: fill that in." if "${" in found else ""
+    return item.error(f"{name} must be {expected}, not {found}.{remedy}")
+
+
+def _fault(source: Any, message: str) -> Exception:
+    return source.error(message) if isinstance(source, Node) else ValueError(message)
+
+
+def _hint(word: str, known: Iterable[str]) -> str:
+    return "".join(
+        f" Did you mean {match}?" for match in difflib.get_close_matches(word.lower(), known, 1, 0.7)
+    )

@@ -29,6 +29,21 @@ def test_a_live_stream_is_flushed_between_bursts(tmp_path):
     assert output_of(ROOT / "examples/live_stream.py", tmp_path) == ["[1, 2, 3, 4]", "[5, 6]", "[7, 8]"]
 
 
+def test_the_classic_cifar_input(tmp_path):
+    train = "train: float32 (128, 24, 24, 3), deviation 1.00"
+    assert output_of(ROOT / "examples/cifar10_input.py", tmp_path) == [*[train] * 3, "test: 200 images"]
+
+
+def test_examples_are_written_and_read_back(tmp_path):
+    assert output_of(ROOT / "examples/write_and_read_examples.py", tmp_path) == [
+        f"({rows}, 784) ({rows},) labels match" for rows in (80, 80, 40)
+    ]
+
+
+def test_a_source_of_ones_own(tmp_path):
+    assert output_of(ROOT / "examples/own_source.py", tmp_path) == [f"({n}, 100) True" for n in (4, 4, 1)]
+
+
 def test_the_readme_example(tmp_path):
     for name in ("cat", "dog"):
         folder = tmp_path / "photos" / name

@@ -13,11 +13,13 @@ from numpy.typing import ArrayLike
 
 from headrace.memory.devices import device_name
 from headrace.plan import recipe as r
+from headrace.plan.describe import plan_text, recipe_text
 from headrace.plan.length import length_of
 from headrace.plan.order import as_indices
 from headrace.plan.state import check_format
 from headrace.run import Run
 from headrace.runtime import Options, Runtime
+from headrace.workers.cpus import usable_cpus
 from headrace.workers.pool import Pool
 
 On = Literal["process", "thread", "loop"]
@@ -226,6 +228,17 @@ class Pipeline:
             join,
         )
         return Run(Runtime(self._recipe, options))
+
+    def explain(self, *, workers: int | None = None) -> str:
+        """The stages that this compiles to: what is fused, what runs where, and how it resumes.
+
+        It lists the source's files, but reads no sample and starts no worker.
+        """
+        workers = usable_cpus() if workers is None else _count("workers", workers, 0)
+        return plan_text(self._recipe, workers)
+
+    def __repr__(self) -> str:
+        return recipe_text(self._recipe)
 
     def __iter__(self) -> Iterator[Any]:
         with self.open() as run:

@@ -1,9 +1,12 @@
 """Where a run's time goes."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
+
+from headrace.channels.advice import Slowest, advise
+from headrace.channels.timeline import Span
 
 _SATISFIED = 0.1  # A consumer that waits for less of its time than this is the bottleneck itself.
 
@@ -34,10 +37,6 @@ class Work:
     items: int = 0
     seconds: float = 0.0
 
-    def add(self, items: int, seconds: float) -> None:
-        self.items += items
-        self.seconds += seconds
-
 
 @dataclass
 class Meter:
@@ -47,6 +46,23 @@ class Meter:
     width: int = 1
     starved: Stopwatch = field(default_factory=Stopwatch)
     blocked: Stopwatch = field(default_factory=Stopwatch)
+    place: str = ""
+    cpu_seconds: float = 0.0
+    trace: Callable[[list[Span], float], None] | None = None
+
+    def add(self, *done: tuple[int, float], end: float | None = None) -> None:
+        """The items and seconds of each of its works, which ran in turn until `end`, or until now."""
+        for work, (items, seconds) in zip(self.works, done, strict=True):
+            work.items += items
+            work.seconds += seconds
+        if self.trace is not None:
+            spans = [(work.name, *each) for work, each in zip(self.works, done, strict=True)]
+            self.trace(spans, end or time.perf_counter())
+
+    @property
+    def load(self) -> float:
+        """Busy seconds for each of its workers."""
+        return sum(work.seconds for work in self.works) / self.width
 
 
 @dataclass(frozen=True)
@@ -62,13 +78,17 @@ class StageStats:
 
 @dataclass(frozen=True)
 class Stats:
-    """A run's figures so far. `bottleneck` is a stage's name, or `"consumer"`. It prints as a table."""
+    """A run's figures so far. `bottleneck` is a stage's name, or `"consumer"`. It prints as a table.
+
+    `advice` is one sentence on what would make the run faster.
+    """
 
     stages: tuple[StageStats, ...]
     bottleneck: str
+    advice: str
 
     def as_dict(self) -> dict[str, Any]:
-        return {"stages": [asdict(stage) for stage in self.stages], "bottleneck": self.bottleneck}
+        return asdict(self) | {"stages": [asdict(stage) for stage in self.stages]}
 
     def __str__(self) -> str:
         width = max(len(name) for name in ["stage", *(stage.name for stage in self.stages)])
@@ -78,20 +98,20 @@ class Stats:
             f"{stage.starved_seconds:>9.2f} {stage.blocked_seconds:>9.2f}"
             for stage in self.stages
         ]
-        return "\n".join([*lines, f"bottleneck: {self.bottleneck}"])
+        return "\n".join([*lines, f"bottleneck: {self.bottleneck}", self.advice])
 
 
-def summarise(meters: Sequence[Meter], waiting: float, working: float) -> Stats:
+def summarise(meters: Sequence[Meter], waiting: float, working: float, cpus: int = 2) -> Stats:
     """`waiting` and `working` are the consumer's seconds since its first item."""
     stages = tuple(
         StageStats(work.name, work.items, work.seconds, meter.starved.seconds, meter.blocked.seconds)
         for meter in meters
         for work in meter.works
     )
-    timed = [meter for meter in meters if meter.works]
-    if not timed or waiting < _SATISFIED * (waiting + working):
-        return Stats(stages, "consumer")
-    slowest = max(timed, key=lambda meter: sum(work.seconds for work in meter.works) / meter.width)
-    if sum(work.seconds for work in slowest.works) / slowest.width < working:
-        return Stats(stages, "consumer")
-    return Stats(stages, max(slowest.works, key=lambda work: work.seconds).name)
+    elapsed, slowest = waiting + working, None
+    meter = max((meter for meter in meters if meter.works), key=lambda meter: meter.load, default=None)
+    if meter is not None and waiting >= _SATISFIED * elapsed and meter.load >= working:
+        step, load = max(meter.works, key=lambda work: work.seconds).name, meter.load or 1e-9
+        slowest = Slowest(step, meter.place, meter.width, load / (elapsed or load), meter.cpu_seconds / load)
+    advice = advise(slowest, waiting / elapsed if elapsed else None, cpus)
+    return Stats(stages, "consumer" if slowest is None else slowest.step, advice)

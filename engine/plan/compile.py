@@ -45,15 +45,23 @@ _BATCHES_AHEAD = 2
 @dataclass
 class Plan:
     stages: list[Stage] = field(default_factory=list)
-    hops: list[Hop] = field(default_factory=list)
+    made: list[Stage] = field(default_factory=list)
+    """All the stages, with those inside others, in the order that data reaches them."""
     paces: list[Pace] = field(default_factory=list)
-    meters: list[Meter] = field(default_factory=list)
     closers: list[Callable[[], None]] = field(default_factory=list)
     """To call when the run has stopped."""
     cursor_width: int = 0
     item_rows: int = 1
     """Samples to an item that the consumer gets."""
     prefetch: int = 0
+
+    @property
+    def hops(self) -> list[Hop]:
+        return [stage for stage in self.made if isinstance(stage, Hop)]
+
+    @property
+    def meters(self) -> list[Meter]:
+        return [stage.meter for stage in self.made]
 
 
 def compile_recipe(recipe: r.Recipe, workers: int, join: bool, transfers: Transfers | None) -> Plan:
@@ -137,8 +145,7 @@ class _Compiler:
                     len(part._namers),
                 )
             )
-            self._plan.hops += plan.hops
-            self._plan.meters += plan.meters
+            self._plan.made += plan.made
             self._plan.closers += plan.closers
             self._plan.cursor_width += plan.cursor_width
             self._plan.prefetch += plan.prefetch
@@ -312,8 +319,7 @@ class _Compiler:
             fills = isinstance(steps[-1], Pack) and not any(isinstance(step, Filter) for step in steps)
             if fills and len(steps) > 1 and isinstance(steps[-2], ColumnStep):
                 steps[-2].fills_batch = True
-            self._plan.hops.append(Hop(steps, on, self._pace(width), batch if fills else 1))
-            self._add(self._plan.hops[-1])
+            self._add(Hop(steps, on, self._pace(width), batch if fills else 1))
 
     def _pace(self, width: int) -> Pace:
         pace = Pace(width, scale=self._plan.item_rows)
@@ -323,7 +329,7 @@ class _Compiler:
 
     def _add(self, stage: Stage) -> None:
         self._plan.stages.append(stage)
-        self._plan.meters.append(stage.meter)
+        self._plan.made.append(stage)
         self._plan.cursor_width += stage.counts
 
 

@@ -1,6 +1,7 @@
 """The order: a pure function from epochs and positions to rows. Each class wraps the order before it."""
 
 import functools
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -33,6 +34,11 @@ class Order:
         """Its rows may take too long for the loop."""
         return False
 
+    @property
+    def steps(self) -> list[str]:
+        """What was folded into it, in words."""
+        return []
+
     def rows(self, epochs: Ints, positions: Ints) -> Rows:
         return new_rows(self.seed, epochs, positions)
 
@@ -60,6 +66,10 @@ class Derived(Order):
     @property
     def slow(self) -> bool:
         return self.calls_user or self.inner.slow
+
+    @property
+    def steps(self) -> list[str]:
+        return [*self.inner.steps, re.sub("(?<=.)([A-Z])", r" \1", type(self).__name__).lower()]
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,7 @@ class Batcher(Stage):
             return column.reshape(len(column) // size, size, *column.shape[1:])
 
         values, members = to_samples(map_leaves(split, chunk.data)), list(split(chunk.rows))
-        self.meter.works[0].add(len(values), time.perf_counter() - started)
+        self.meter.add((len(values), time.perf_counter() - started))
         cursors = chunk.cursors[size - 1 :: size]
         return Chunk(chunk.rows[::size], cursors, values, members, item_bytes=size * chunk.item_bytes)
 
@@ -84,7 +84,7 @@ class Batcher(Stage):
                 weight += sum(piece.weight for piece in good)
         if values:
             first_rows = np.array([rows.reshape(-1, 4)[0] for rows in members])
-            self.meter.works[0].add(len(values), time.perf_counter() - started)
+            self.meter.add((len(values), time.perf_counter() - started))
             await outbox.send(
                 Chunk(first_rows, np.array(cursors), values, members, item_bytes=weight // len(values))
             )

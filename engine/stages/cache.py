@@ -192,7 +192,7 @@ class Recording(Stage):
             started = anyio.current_time()
             chunk = await in_thread(partial(self._read, position, count))
             self._pace.observe(count, seconds := anyio.current_time() - started, chunk.item_bytes)
-            self.meter.works[0].seconds += seconds
+            self.meter.add((0, seconds))
             budget.revise()
             await outbox.send(self._placed(chunk, position, this))
             position += count

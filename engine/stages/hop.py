@@ -38,7 +38,7 @@ class Hop(Stage):
     def __init__(self, steps: Sequence[Step], on: str, pace: Pace, fills: int) -> None:
         """Its chunks go straight into batches of `fills` rows."""
         self.steps, self.on, self.pace, self._fills = steps, on, pace, fills
-        self.meter = Meter([Work(step.name) for step in steps], pace.width)
+        self.meter = Meter([Work(step.name) for step in steps], pace.width, place=on)
 
     async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
         shared = this.shared
@@ -122,8 +122,8 @@ class Hop(Stage):
             return due.popleft().chunk
         result = await _result(pending.future, this.shared.executors[self])
         due.popleft()
-        for work, (items, seconds) in zip(self.meter.works, result.work, strict=True):
-            work.add(items, seconds)
+        self.meter.add(*result.work, end=result.finished_at)
+        self.meter.cpu_seconds += result.cpu_seconds
         self.pace.observe(result.taken, sum(seconds for _, seconds in result.work), result.item_bytes)
         if result.taken < len(pending.chunk):
             self.pace.items = min(self.pace.items, result.taken)

@@ -31,6 +31,9 @@ class Listing(Protocol):
     @property
     def slow(self) -> bool: ...
 
+    @property
+    def steps(self) -> list[str]: ...
+
     def rows(self, epochs: Positions, positions: Positions) -> Rows: ...
 
     def cursors(self, epochs: Positions, positions: Positions) -> list[Positions]: ...
@@ -50,13 +53,13 @@ class Lister(Stage):
     def __init__(self, order: Listing, batch: int, frontier: Frontier | None = None) -> None:
         """Chunks are cut to line up with batches of `batch` samples."""
         super().__init__("lister")
-        self._order, self._batch, self._frontier = order, batch, frontier
+        self.order, self._batch, self.frontier = order, batch, frontier
 
     async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
-        if this.resumed and self._frontier is not None:
-            self._order, self._frontier = await in_thread(self._frontier.true_order), None
-        order, start = self._order.resume(this.epoch, this.cursor) if this.resumed else (self._order, 0)
-        budget, end, frontier = this.shared.budget, order.length, self._frontier
+        if this.resumed and self.frontier is not None:
+            self.order, self.frontier = await in_thread(self.frontier.true_order), None
+        order, start = self.order.resume(this.epoch, this.cursor) if this.resumed else (self.order, 0)
+        budget, end, frontier = this.shared.budget, order.length, self.frontier
         position = block_start = start
         block: Chunk | None = None
         while end is None or position < end:
@@ -72,7 +75,7 @@ class Lister(Stage):
                 last = int(block.rows[:, ID].max()) if frontier else 0
                 if frontier and not await in_thread(functools.partial(frontier.covers, last)):
                     order, frontier, block = await in_thread(frontier.true_order), None, None
-                    self._order, self._frontier, end = order, None, order.length
+                    self.order, self.frontier, end = order, None, order.length
                     continue
             chunk = block[position - block_start : position - block_start + count]
             chunk.item_bytes = budget.row_bytes
@@ -85,7 +88,7 @@ class Lister(Stage):
         started = time.perf_counter()
         epochs, positions = np.full(stop - start, this.epoch), np.arange(start, stop)
         block = Chunk(order.rows(epochs, positions), np.column_stack(order.cursors(epochs, positions)))
-        self.meter.works[0].seconds += (seconds := time.perf_counter() - started)
+        self.meter.add((0, seconds := time.perf_counter() - started))  # Items count when they are sent.
         if not order.slow:
             this.shared.budget.held_loop("lister", len(block), seconds)
         return block

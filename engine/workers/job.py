@@ -107,6 +107,9 @@ class Result(NamedTuple):
     item_bytes: int
     taken: int
     """How many of the submitted rows this accounts for. The rest must be submitted again."""
+    finished_at: float
+    """By `perf_counter`, which all the processes of a machine share."""
+    cpu_seconds: float
 
 
 class Executor(Protocol):
@@ -121,7 +124,7 @@ class Executor(Protocol):
 
 
 def run_steps(steps: Sequence[Step], chunk: Chunk, job: Job) -> Result:
-    work, taken, chunk = [], len(chunk), numbered(chunk)
+    work, taken, chunk, cpu_before = [], len(chunk), numbered(chunk), time.thread_time()
     # Rows that a later step leaves undone go through the earlier ones again, so their input must be intact.
     repeatable = job.allowance is not None and (job.owns_input or all_immutable(chunk.items()))
     for index, step in enumerate(steps):
@@ -139,7 +142,7 @@ def run_steps(steps: Sequence[Step], chunk: Chunk, job: Job) -> Result:
         if not repeatable:
             job.allowance = None
     job.progress[ROW] = NO_ROW
-    return result_of(chunk, work, taken)
+    return result_of(chunk, work, taken, time.thread_time() - cpu_before)
 
 
 def numbered(chunk: Chunk) -> Chunk:
@@ -147,10 +150,11 @@ def numbered(chunk: Chunk) -> Chunk:
     return replace(chunk, cursors=np.arange(len(chunk))[:, None])
 
 
-def result_of(chunk: Chunk, work: list[tuple[int, float]], taken: int) -> Result:
+def result_of(chunk: Chunk, work: list[tuple[int, float]], taken: int, cpu_seconds: float = 0) -> Result:
     kept = slice(taken) if len(chunk) == taken else chunk.cursors[:, 0]
-    item_bytes = bytes_per_item(chunk.data, len(chunk))
-    return Result(replace(chunk, rows=NO_ROWS, cursors=NO_ROWS), kept, work, item_bytes, taken)
+    finished_at, item_bytes = time.perf_counter(), bytes_per_item(chunk.data, len(chunk))
+    bare = replace(chunk, rows=NO_ROWS, cursors=NO_ROWS)
+    return Result(bare, kept, work, item_bytes, taken, finished_at, cpu_seconds)
 
 
 class Watch:

@@ -23,22 +23,26 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=int, default=3, help="measurements of each contender (default: 3)")
     add("--seconds", type=float, default=6, help="length of the timed window (default: 6)")
     add("--cores", type=core_counts, default=[available], help="counts to pin to, as in 1,2,4 (default: all)")
+    add(
+        "--scale", type=int, default=1, help="make the data sets of records so many times larger (default: 1)"
+    )
     add("--out", type=Path, default=Path(__file__).parent / "results", metavar="DIR", help="where to write")
     add("--no-install", action="store_true", help="run peers in this interpreter and skip those it lacks")
     options = parser.parse_args()
 
-    options.workloads = options.workloads or [
-        name for name in workload.names() if not workload.load(name).gpu
-    ]
+    fitting = [name for name in workload.names() if options.scale == 1 or workload.load(name).scalable]
+    options.workloads = options.workloads or [name for name in fitting if not workload.load(name).gpu]
     if unknown := set(options.workloads) - set(workload.names()):
         parser.error(f"no workload {sorted(unknown)}; choose from {workload.names()}")
+    if fixed := set(options.workloads) - set(fitting):
+        parser.error(f"--scale does not apply to {sorted(fixed)}, only to {fitting}")
     entries = {entry for name in options.workloads for entry in workload.load(name).entries}
     if unknown := set(options.only or ()) - entries:
         parser.error(f"no contender {sorted(unknown)}; choose from {sorted(entries)}")
     if not all(1 <= count <= available for count in options.cores):
         parser.error(f"--cores must be from 1 to {available}, the cores this process may use")
-    if options.rounds < 1 or options.seconds <= 0:
-        parser.error("--rounds and --seconds must be positive")
+    if options.rounds < 1 or options.scale < 1 or options.seconds <= 0:
+        parser.error("--rounds, --seconds and --scale must be positive")
     return options
 
 
@@ -49,7 +53,10 @@ def core_counts(text: str) -> list[int]:
 def main() -> int:
     options = parse_arguments()
     options.out.mkdir(parents=True, exist_ok=True)
-    settings = schedule.Settings(options.rounds, options.seconds, options.only, not options.no_install)
+    settings = schedule.Settings(
+        options.rounds, options.seconds, options.only, not options.no_install, options.scale
+    )
+    suffix = "" if options.scale == 1 else f"-x{options.scale}"
     failed = False
     for name in options.workloads:
         tables = []
@@ -61,8 +68,8 @@ def main() -> int:
             failed |= any(result.status == "failed" for result in table.results)
             # Written after every table, so that a long run cut short keeps what it has measured.
             document = report.document(name, tables, settings)
-            (options.out / f"{name}.json").write_text(json.dumps(document, indent=2) + "\n")
-            (options.out / f"{name}.md").write_text(report.markdown(document))
+            (options.out / f"{name}{suffix}.json").write_text(json.dumps(document, indent=2) + "\n")
+            (options.out / f"{name}{suffix}.md").write_text(report.markdown(document))
         if tables:
             print(report.markdown(document))
     return int(failed)

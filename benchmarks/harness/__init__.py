@@ -1,5 +1,5 @@
 """The benchmark harness. Every peer's interpreter imports these names, so they need NumPy at most."""
 
-from harness.workload import CACHE, Data, Workload, cores
+from harness.workload import CACHE, Data, Workload, cores, published, warm
 
-__all__ = ["CACHE", "Data", "Workload", "cores"]
+__all__ = ["CACHE", "Data", "Workload", "cores", "published", "warm"]

@@ -1,5 +1,6 @@
-"""A virtual environment for each peer, because their pins conflict."""
+"""An environment for each peer, because their pins conflict."""
 
+import shutil
 import subprocess
 import sys
 from importlib import metadata
@@ -10,19 +11,27 @@ from harness.workload import CACHE
 PACKAGES = {
     "dali": ["nvidia-dali-cuda130", "numpy"],
     "grain": ["grain", "opencv-python-headless"],
+    "h5py": ["h5py"],
     "spdl": ["spdl", "opencv-python-headless"],
     "tf.data": ["tensorflow-cpu"],
-    "torch": ["torch", "torchvision", "opencv-python-headless"],
+    "torch": ["torch", "torchvision", "opencv-python-headless", "h5py"],
 }
+CAFFE = CACHE / "envs" / "caffe"
 
 
 class InstallError(Exception):
     """A peer's environment could not be made."""
 
 
+class NoInstallerError(Exception):
+    """The program that installs a peer is not on this machine."""
+
+
 def interpreter(name: str | None) -> Path:
-    """Return the Python of the environment `name`, installing it first if need be; for None, this one."""
-    if name is None:
+    """Return the Python that measures in the environment `name`, installing it first if need be."""
+    if name == "caffe":
+        _install_caffe()
+    if name in (None, "caffe"):  # Caffe's Python 3.6 cannot load the harness, so its contender starts it.
         return Path(sys.executable)
     if name not in PACKAGES:
         raise InstallError(f"no environment {name!r}: add its packages to PACKAGES in {Path(__file__).name}")
@@ -39,10 +48,32 @@ def interpreter(name: str | None) -> Path:
 
 def versions(name: str | None) -> dict[str, str]:
     """The version of every package in an environment."""
+    if name == "caffe":  # Conda keeps a file for each package, called NAME-VERSION-BUILD.json.
+        return dict(file.name.rsplit("-", 2)[:2] for file in sorted(CAFFE.glob("conda-meta/*.json")))
     folders = sys.path if name is None else map(str, (CACHE / "envs" / name).glob("lib/*/site-packages"))
     # Reversed, so that of two copies the one that gets imported is listed.
     found = metadata.distributions(path=list(folders)[::-1])
     return dict(sorted({each.name.lower().replace("_", "-"): each.version for each in found}.items()))
+
+
+def _install_caffe() -> None:
+    marker, opencv = CAFFE / "installed.txt", CAFFE / "opencv"
+    if marker.exists():
+        return
+    conda = shutil.which("micromamba") or shutil.which("mamba") or shutil.which("conda")
+    if conda is None:
+        raise NoInstallerError("it comes from conda-forge, and none of micromamba, mamba or conda is on PATH")
+    print(f"Installing caffe in {CAFFE}", file=sys.stderr)
+    # Caffe was built against OpenCV 4.2, but does not pin it and gets a later one.
+    for folder, package in (CAFFE, "caffe=1.0"), (opencv, "libopencv=4.2"):
+        verb = "install" if (folder / "conda-meta").exists() else "create"
+        _run(conda, verb, "--yes", "--prefix", folder, "--override-channels", "-c", "conda-forge", package)
+    for part in "core", "imgproc", "imgcodecs":
+        link = CAFFE / "lib" / f"libopencv_{part}.so.4.2"
+        link.unlink(missing_ok=True)
+        link.symlink_to(opencv / "lib" / link.name)
+    _run(CAFFE / "bin" / "python", "-c", "import caffe")
+    marker.touch()
 
 
 def _run(*command: str | Path) -> None:

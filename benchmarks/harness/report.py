@@ -16,7 +16,9 @@ from harness.workload import cores, load
 Json = dict[str, Any]
 
 # The Markdown names these; the JSON lists every package.
-HEADLINE_PACKAGES = {"headrace", "numba", "numpy", "turbojpeg"}.union(*environments.PACKAGES.values())
+HEADLINE_PACKAGES = {"caffe", "headrace", "numba", "numpy", "turbojpeg"}.union(
+    *environments.PACKAGES.values()
+)
 
 
 def document(name: str, tables: list[Table], settings: Settings) -> Json:
@@ -53,7 +55,7 @@ def _summary(table: Table) -> Json:
             return asdict(result)
         return asdict(result) | {
             "median": median(result.rounds),
-            "headrace_ratio": _ratio(ours, result) if result.role == "peer" else None,
+            "headrace_ratio": _ratio(ours, result) if result.role in ("peer", "variant") else None,
             "share_of_limit": _ratio(result, limit),
             "first_batch_seconds": median(result.first_batch_rounds) if result.first_batch_rounds else None,
         }

@@ -18,6 +18,7 @@ class Settings:
     seconds: float
     only: list[str] | None
     install: bool
+    scale: int
 
 
 @dataclass
@@ -50,7 +51,7 @@ def run(name: str, cores: int, settings: Settings) -> Table:
     ]
     if not results:
         return Table(cores, "", [])
-    data = workload.data()
+    data = workload.data(settings.scale) if workload.scalable else workload.data()
 
     def progress(result: Result, text: str) -> None:
         print(f"{name}, cores={cores}, {result.name}: {text}", file=sys.stderr)
@@ -65,6 +66,8 @@ def run(name: str, cores: int, settings: Settings) -> Table:
             if "batches" in figures and workload.check:
                 _check(workload.check, data.path, figures.pop("batches"))
             return figures
+        except environments.NoInstallerError as error:
+            result.status, result.error = "skipped", str(error)
         except environments.InstallError as error:
             result.status, result.error, result.output = "failed", "could not be installed", str(error)
         except MeasurementError as error:
@@ -86,7 +89,7 @@ def run(name: str, cores: int, settings: Settings) -> Table:
                 progress(result, f"{figures['value']:,.2f} {result.unit}")
     # Apart from the rounds, because reading PSS walks the page tables and stalls the process it reads.
     for result in results:
-        if result.role in ("headrace", "peer"):
+        if result.role in ("headrace", "peer", "variant"):
             result.peak_pss_mb = attempt(result, "memory", settings.seconds / 2).get("peak_pss_mb")
     return Table(cores, data.note, results)
 

@@ -2,7 +2,9 @@
 
 import importlib
 import os
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -10,7 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 BENCHMARKS = Path(__file__).resolve().parent.parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "headrace-benchmarks"
 
-Role = Literal["headrace", "peer", "limit", "probe"]
+Role = Literal["headrace", "peer", "variant", "limit", "probe"]
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -24,6 +26,27 @@ class Data(NamedTuple):
 
     path: Path = Path()
     note: str = ""
+
+
+@contextmanager
+def published(path: Path) -> Iterator[Path]:
+    """Fill a folder under another name, so that an interrupted build is never taken for a whole one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        folder = Path(scratch, path.name)
+        folder.mkdir()
+        yield folder
+        folder.rename(path)
+
+
+def warm(folder: Path) -> int:
+    """Read the folder's files into the page cache, and return their bytes."""
+    total = 0
+    for path in folder.iterdir():
+        with open(path, "rb") as file:
+            while block := file.read(2**24):
+                total += len(block)
+    return total
 
 
 @dataclass(frozen=True)
@@ -50,7 +73,8 @@ class Workload:
     check: Callable[[Path, Any], None] | None = None
     # A further check of headrace alone, for a job whose random output has no exact reference.
     check_headrace: Callable[[Path], None] | None = None
-    data: Callable[[], Data] = Data
+    data: Callable[..., Data] = Data
+    scalable: bool = False  # `data` takes the value of --scale.
     gpu: bool = False  # It runs only when it is named.
     entries: dict[str, Entry] = field(default_factory=dict, init=False)
 
@@ -58,8 +82,12 @@ class Workload:
         return self._add("headrace", "headrace")(function)
 
     def peer(self, name: str, environment: str | None = None) -> Callable[[F], F]:
-        """Add a peer. Its environment, by default its name, is a key of `environments.PACKAGES`."""
+        """Add a peer. Its environment, by default its name, is "caffe" or a key of `PACKAGES`."""
         return self._add(name, "peer", environment=environment or name)
+
+    def variant(self, name: str) -> Callable[[F], F]:
+        """Add another form of headrace. It is measured like a peer, but is never the fastest peer."""
+        return self._add(name, "variant")
 
     def limit(self, function: F) -> F:
         """Add the bare computation for one core. The harness runs a copy on each and adds up the rates."""

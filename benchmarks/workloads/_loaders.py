@@ -45,6 +45,17 @@ def torch_loader(function, items, batch_size, *, shuffle=False, processes=True, 
     )
 
 
+def torch_batch_loader(function, count, batch_size):
+    """`function(indices)` makes a whole batch, of a new permutation each epoch."""
+    from torch.utils.data import DataLoader
+
+    def batches():
+        while True:
+            yield from np.split(np.random.permutation(count), range(batch_size, count, batch_size))
+
+    return DataLoader(_Calls(function), None, sampler=batches(), num_workers=cores())
+
+
 def grain_loader(function, items, batch_size, *, shuffle=False, processes=True):
     import grain
     from absl import flags

@@ -2,12 +2,10 @@
 
 import hashlib
 import os
-import tempfile
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from harness import CACHE, Data
+from harness import CACHE, Data, published
 
 MAX_CLASSES = 1000
 SYNTHETIC_COUNT = 1000
@@ -23,7 +21,7 @@ def build():
 
     root = CACHE / "data" / f"photos-{hashlib.sha256(repr(files).encode()).hexdigest()[:16]}"
     if not root.exists():
-        with _published(root) as folder:
+        with published(root) as folder:
             for index, file in enumerate(files):
                 link = folder / f"{index % MAX_CLASSES:04}" / f"{index:07}.jpg"
                 link.parent.mkdir(exist_ok=True)
@@ -42,17 +40,6 @@ def listing(root):
     ]
 
 
-@contextmanager
-def _published(path):
-    """Fill a folder under another name, so that an interrupted build is never taken for a whole one."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        folder = Path(scratch, path.name)
-        folder.mkdir()
-        yield folder
-        folder.rename(path)
-
-
 def _synthetic():
     """Patches of colour under grain, with about the pixels and bytes of an ImageNet photograph."""
     from PIL import Image
@@ -60,7 +47,7 @@ def _synthetic():
     root = CACHE / "data" / "synthetic-photos"
     if not root.exists():
         rng = np.random.default_rng(0)
-        with _published(root) as folder:
+        with published(root) as folder:
             for index in range(SYNTHETIC_COUNT):
                 width, height = (500, 375) if index % 4 else (375, 500)
                 patches = Image.fromarray(rng.integers(0, 256, (3, 3, 3), np.uint8))

@@ -1,0 +1,137 @@
+"""TensorFlow's classic CIFAR-10 input: many cheap steps on small images, where any cost per sample shows."""
+
+import random
+from functools import partial
+
+import numpy as np
+from harness import Workload
+
+from workloads import _cifar, _fashion, _loaders
+from workloads._cifar import BATCH, BRIGHTNESS, CONTRAST, CROP, LEAST_DEVIATION, OFFSETS, RECORD, SIDE
+
+SHUFFLE_BUFFER = 10_000  # tf.data cannot shuffle all of a file that it does not hold in memory.
+
+workload = Workload(
+    "CIFAR-layout records in 6 files: shuffle, crop 24, flip, brightness, contrast, standardise, batch 128.",
+    _cifar.check,
+    data=partial(_fashion.build, "cifar", _cifar.write),
+    scalable=True,
+)
+
+
+@workload.headrace
+def headrace(root):
+    import headrace as hr
+    from headrace import formats
+    from headrace import transforms as T
+
+    colour = T.RandomBrightness(BRIGHTNESS), T.RandomContrast(*CONTRAST), T.Standardize()
+    return (
+        hr.Pipeline(formats.Cifar10(root))
+        .shuffle()
+        .map(T.RandomCrop(CROP), T.RandomFlip(), *colour)
+        .batch(BATCH)
+        .repeat()
+    )
+
+
+def tf_records(root):
+    import tensorflow as tf
+
+    return tf.data.FixedLengthRecordDataset(_cifar.files(root), RECORD).repeat().shuffle(SHUFFLE_BUFFER)
+
+
+@workload.peer("tf.data-vectorised", environment="tf.data")
+def tf_data_vectorised(root):
+    import tensorflow as tf
+
+    def distort(records):
+        rows = tf.io.decode_raw(records, tf.uint8)
+        # Each line of a crop is a substring of its record, which is much cheaper than a gather of pixels.
+        top, left = tf.unstack(tf.random.uniform((2, BATCH, 1), 0, OFFSETS, tf.int32))
+        starts = lines + top * SIDE + left
+        crops = tf.strings.substr(records[:, None], starts, tf.fill(tf.shape(starts), CROP))
+        image = tf.reshape(tf.io.decode_raw(crops, tf.uint8), (BATCH, 3, CROP, CROP))
+        image = tf.where(tf.random.uniform((BATCH, 1, 1, 1)) < 0.5, image[..., ::-1], image)
+        image = tf.reshape(tf.cast(image, tf.float32), (BATCH, 3, -1))
+        image += tf.random.uniform((BATCH, 1, 1), -BRIGHTNESS, BRIGHTNESS)
+        means = tf.reduce_mean(image, 2, keepdims=True)
+        image = (image - means) * tf.random.uniform((BATCH, 1, 1), *CONTRAST)
+        image += means - tf.reduce_mean(means, 1, keepdims=True)
+        deviation = tf.sqrt(tf.reduce_mean(tf.square(image), (1, 2), keepdims=True))
+        image *= 1 / tf.maximum(deviation, LEAST_DEVIATION)
+        return {"image": tf.reshape(image, (BATCH, 3, CROP, CROP)), "label": rows[:, 0]}
+
+    lines = tf.constant([1 + (plane * SIDE + y) * SIDE for plane in range(3) for y in range(CROP)])
+    dataset = tf_records(root).batch(BATCH, drop_remainder=True)
+    return dataset.map(distort, tf.data.AUTOTUNE, deterministic=False).prefetch(tf.data.AUTOTUNE)
+
+
+@workload.peer("tf.data")
+def tf_data(root):
+    import tensorflow as tf
+
+    def distort(record):
+        row = tf.io.decode_raw(record, tf.uint8)
+        image = tf.image.random_crop(tf.reshape(row[1:], (3, SIDE, SIDE)), (3, CROP, CROP))
+        image = tf.cast(tf.image.random_flip_left_right(tf.transpose(image, (1, 2, 0))), tf.float32)
+        image = tf.image.random_contrast(tf.image.random_brightness(image, BRIGHTNESS), *CONTRAST)
+        return {"image": tf.image.per_image_standardization(image), "label": row[0]}
+
+    dataset = tf_records(root).map(distort, tf.data.AUTOTUNE, deterministic=False)
+    return dataset.batch(BATCH).prefetch(tf.data.AUTOTUNE)
+
+
+def mapped(root):
+    return [np.asarray(np.memmap(file, mode="r")).reshape(-1, RECORD) for file in _cifar.files(root)]
+
+
+def adjust(image):
+    """Brightness, contrast and standardising, in place, for float32 of shape (images, planes, pixels)."""
+    image += np.random.uniform(-BRIGHTNESS, BRIGHTNESS, (len(image), 1, 1)).astype(np.float32)
+    means = image.mean(2, keepdims=True)
+    image -= means
+    image *= np.random.uniform(*CONTRAST, (len(image), 1, 1)).astype(np.float32)
+    image += means - means.mean(1, keepdims=True)
+    deviation = np.sqrt(np.einsum("npx,npx->n", image, image) / image[0].size)
+    image *= 1 / np.maximum(deviation, LEAST_DEVIATION)[:, None, None]
+    return image.reshape(-1, 3, CROP, CROP)
+
+
+def distort_batch(parts, ids):
+    rows = np.stack([parts[index % len(parts)][index // len(parts)] for index in ids.tolist()])
+    planes = rows[:, 1:].reshape(-1, 3, SIDE, SIDE)
+    windows = np.lib.stride_tricks.sliding_window_view(planes, (CROP, CROP), (2, 3))
+    top, left = np.random.randint(OFFSETS, size=(2, len(ids)))
+    crops, flip = windows[np.arange(len(ids)), :, top, left], np.random.random(len(ids)) < 0.5
+    crops[flip] = crops[flip][..., ::-1]
+    image = adjust(crops.astype(np.float32).reshape(len(ids), 3, -1))
+    return {"image": image, "label": rows[:, 0].astype(np.int64)}
+
+
+def distort_sample(parts, index):
+    row = parts[index % len(parts)][index // len(parts)]
+    top, left = random.randrange(OFFSETS), random.randrange(OFFSETS)
+    crop = row[1:].reshape(3, SIDE, SIDE)[:, top : top + CROP, left : left + CROP]
+    crop = crop[..., :: random.choice((1, -1))]
+    return {"image": adjust(crop.astype(np.float32).reshape(1, 3, -1))[0], "label": int(row[0])}
+
+
+@workload.peer("torch-vectorised", environment="torch")
+def torch_vectorised(root):
+    parts = mapped(root)
+    return _loaders.torch_batch_loader(partial(distort_batch, parts), sum(map(len, parts)), BATCH)
+
+
+@workload.peer("torch")
+def torch(root):
+    parts = mapped(root)
+    ids = range(sum(map(len, parts)))
+    return _loaders.torch_loader(partial(distort_sample, parts), ids, BATCH, shuffle=True)
+
+
+@workload.limit
+def limit(root):
+    from workloads import _cifar_limit
+
+    return _cifar_limit.batches(root)

@@ -1,0 +1,117 @@
+"""From the types that HDF5 stores to those that samples hold.
+
+A plain dtype is in native byte order and has no gaps. Its objects say what they hold: `str`, `bytes`, or
+the dtype of a ragged row.
+"""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.formats.columns import Columns
+from headrace.formats.errors import FormatError
+
+Dtype: TypeAlias = np.dtype[Any]
+
+BYTES_MARK = "headrace_bytes"
+"""The attribute of a ragged uint8 data set whose rows are `bytes`. HDF5's strings cannot hold a NUL."""
+
+
+def holding(kind: Any) -> Dtype:
+    return np.dtype(object, metadata={"holds": kind})
+
+
+def held(dtype: Dtype) -> Any:
+    return (dtype.metadata or {}).get("holds")
+
+
+def plain(dtype: Dtype) -> Dtype:
+    import h5py
+
+    if dtype.subdtype:
+        return np.dtype((plain(dtype.base), dtype.shape))
+    if dtype.names:
+        return np.dtype([(name, plain(dtype[name])) for name in dtype.names])
+    if text := h5py.check_string_dtype(dtype):
+        return holding(str if text.encoding == "utf-8" else bytes)
+    if (items := h5py.check_vlen_dtype(dtype)) is not None:
+        return holding(plain(np.dtype(items)))
+    if dtype.hasobject:
+        raise FormatError(
+            "holds object references, as a MATLAB cell array does, and not values. "
+            "Name the data sets that they point to, or save the values as one array."
+        )
+    return holding(bytes) if dtype.kind == "V" else np.dtype(dtype.str).newbyteorder("=")
+
+
+def describe(dtype: Dtype) -> str:
+    if dtype.subdtype:
+        return f"{describe(dtype.base)}{list(dtype.shape)}"
+    if dtype.names:
+        return "{" + ", ".join(f"{name}: {describe(dtype[name])}" for name in dtype.names) + "}"
+    if isinstance(kind := held(dtype), np.dtype):
+        return f"ragged {describe(kind)}"
+    return str(kind.__name__ if kind else dtype)
+
+
+def common(first: Dtype, second: Dtype) -> Dtype:
+    """A plain dtype for the values of both, or a TypeError."""
+    kinds = held(first), held(second)
+    if first.shape != second.shape or first.names != second.names:
+        raise TypeError
+    if first.subdtype:
+        return np.dtype((common(first.base, second.base), first.shape))
+    if first.names:
+        return np.dtype([(name, common(first[name], second[name])) for name in first.names])
+    if all(isinstance(kind, np.dtype) for kind in kinds):
+        return holding(common(*kinds))
+    if set(kinds) <= {str, bytes}:
+        return holding(str if str in kinds else bytes)
+    if first.hasobject or second.hasobject:
+        raise TypeError
+    return np.promote_types(first, second)
+
+
+def mend_byte_order(values: NDArray[Any], stored: Dtype) -> NDArray[Any]:
+    """h5py gives the bytes of a big-endian ragged row as they are, in an array that it calls native."""
+    import h5py
+
+    for name in stored.names or ():
+        mend_byte_order(values[name], stored[name].base)
+    if isinstance(items := h5py.check_vlen_dtype(stored), np.dtype) and not items.isnative:
+        for place in np.ndindex(values.shape):
+            values[place] = values[place].view(items)
+    return values
+
+
+def convert(values: NDArray[Any], dtype: Dtype) -> NDArray[Any]:
+    """`values` in a plain dtype, and in C order. Objects are left as they are."""
+    if dtype.names:
+        result = np.empty(values.shape, dtype)
+        for name in dtype.names:
+            result[name] = convert(values[name], dtype[name].base)
+        return result
+    result = np.ascontiguousarray(values, dtype)
+    if values.dtype.kind in "iu" and dtype.kind in "fc" and (values.astype(object) != result).any():
+        raise FormatError(
+            f"other files make this field {dtype}, which would round its integers. Give it one dtype in all."
+        )
+    return result
+
+
+def to_columns(values: NDArray[Any], dtype: Dtype) -> Columns:
+    """A dict for a compound, lists for objects, and otherwise the array."""
+    if dtype.names:
+        return {name: to_columns(values[name], dtype[name].base) for name in dtype.names}
+    if (kind := held(dtype)) is None:
+        return np.ascontiguousarray(values)
+    return _objects(values.tolist(), kind)
+
+
+def _objects(value: Any, kind: Any) -> Any:
+    if isinstance(value, list):
+        return [_objects(item, kind) for item in value]
+    if kind is str:
+        return bytes(value).decode("utf-8", "surrogateescape")
+    return bytes(value) if kind is bytes else to_columns(convert(value, kind).copy(), kind)

@@ -48,7 +48,7 @@ def _check_sizes(table: Ids) -> None:
     if not fits.all():
         (channels, height, width), count = shapes[fits.argmin()], counts[fits.argmin()]
         raise FormatError(
-            f"the Datum holds {count} values, which do not fit its {channels} channels of {height} by {width}. "
+            f"the Datum holds {count} values, but its shape is {channels} by {height} by {width}. "
             "It is damaged, or its shape or `encoded` was not set when it was written."
         )
 
@@ -101,7 +101,7 @@ def _walk(data: Any, bounds: Any, table: Any, floats: Any) -> bool:
 
 @helper
 def _field(data: Any, at: int, end: int) -> tuple[int, int, int, int, int]:
-    """Its number, its wire type, its value if a varint, and its bytes' bounds: past `end` if it is unsound."""
+    """Its number, its wire type, its value if a varint, and its bytes' bounds: past `end` if unsound."""
     tag, start = varint(data, at, end)
     wire, value, stop = tag & 7, 0, end + 1
     if wire == _VARINT:

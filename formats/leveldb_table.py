@@ -47,7 +47,7 @@ def _list_blocks(table: Table) -> Extents | None:
     def blocks_at(places: Ids) -> Extents | None:
         """If they lie in the file, one after another, so that no byte is read twice."""
         offsets, sizes = places[:, 0], places[:, 1] + TRAILER
-        if places.min() < 0 or places.max() > table.size or sizes.max() > 2 * MAX_RECORD_BYTES - (1 << 20):
+        if places.min() < 0 or places.max() > table.size or sizes.max() > MAX_RECORD_BYTES:
             return None
         in_order = (offsets + sizes <= np.append(offsets[1:], table.size)).all()
         return Extents(paths, np.zeros(len(places), np.int64), offsets, sizes) if in_order else None
@@ -89,7 +89,7 @@ def _walk(data: Any, bounds: Any, faults: Any) -> Any:
         counts[block] = faults[block] or _walk_block(data, bounds[block], bounds[block + 1], nowhere)
     rows, first = np.empty((np.maximum(counts, 1).sum(), 5), np.int64), 0
     for block, count in enumerate(counts):
-        own = rows[first : first + max(count, 1)]
+        own = rows[first : first + (count if count > 0 else 1)]
         if count > 0:
             _walk_block(data, bounds[block], bounds[block + 1], own)
         else:

@@ -13,7 +13,8 @@ from headrace.formats.leveldb_blocks import BAD_LOG, LENGTH, TOO_LONG
 from headrace.formats.leveldb_log import Record, records_of
 from headrace.formats.source import Ids
 
-DELETE, PUT = 0, 1
+PUT = 1
+"""A write's kind. A deletion's is 0."""
 LOST = -1
 """The tag of a row that stands for damage. It has the key of the write before it."""
 
@@ -46,7 +47,7 @@ def in_force(writes: Writes) -> Ids:
     starts_key = np.ones(len(writes.keys), bool)
     starts_key[1:] = writes.keys[1:] != writes.keys[:-1]
     _, tags, entries = writes.at(np.lexsort((~writes.tags, starts_key.cumsum())))
-    return entries[(starts_key & (tags & 0xFF == PUT)) | (tags == LOST)]
+    return entries.compress((starts_key & (tags & 0xFF == PUT)) | (tags == LOST), axis=0)
 
 
 def writes_of_log(file: int, path: str) -> Writes:

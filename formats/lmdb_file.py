@@ -108,7 +108,10 @@ class LmdbFile:
         meta = self._meta
         if meta.depth:
             inside = (meta.root + 1) * meta.page_bytes <= size
-            root = [meta.root % (1 << 46) * meta.page_bytes, meta.page_bytes if inside else pages.PAST_END]
+            root = [
+                meta.root % pages.MOST_PAGES * meta.page_bytes,
+                meta.page_bytes if inside else pages.PAST_END,
+            ]
             yield from self._below(
                 np.array([root]), meta.depth, size, np.zeros(size // meta.page_bytes, bool)
             )

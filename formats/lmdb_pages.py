@@ -17,6 +17,8 @@ OLD_HEADER, NEW_HEADER = 16, 24
 """The bytes of a page's header in LMDB 0.9 and 1.0."""
 BAD_PAGE, PAST_END, TOO_LONG, NAMED = -1, -2, -3, -4
 """What an entry may have for its length. The last is a named database, which is no record."""
+MOST_PAGES = 1 << 46
+"""A damaged page number is cut to this, so that its offset cannot overflow."""
 
 _BRANCH, _LEAF, _KINDS = 1, 2, 0x6F
 _OVERFLOWS, _IS_DATABASE = 1, 2
@@ -58,11 +60,11 @@ def _read_page(page: Any, origin: int, header: int, leaf: bool, file_bytes: int,
         length, flags, key = load(page, node, 4), load(page, node + 4, 2), load(page, node + 6, 2)
         value = node + _NODE + key + (key & 1 if header == NEW_HEADER else 0)
         if not leaf:
-            offset, length = (length | flags << 32) % (1 << 46) * size, size
+            offset, length = (length | flags << 32) % MOST_PAGES * size, size
         elif flags > _IS_DATABASE or value + (8 if flags == _OVERFLOWS else length) > size:
             return -1
         elif flags == _OVERFLOWS:
-            offset = load(page, value, 8) % (1 << 46) * size + header
+            offset = load(page, value, 8) % MOST_PAGES * size + header
         else:
             offset, length = origin + value, NAMED if flags else length
         if offset < 2 * size:  # The meta pages.

@@ -77,7 +77,7 @@ class LmdbFile:
             return meta
 
         first = meta_at(0)
-        return max(first, meta_at(first.page_bytes), key=lambda meta: meta.commit)
+        return max(meta_at(first.page_bytes), first, key=lambda meta: meta.commit)  # The second, on a tie.
 
     def _check_unchanged(self) -> None:
         """With no lock of ours, a writer is free to reuse the pages that the index points at."""

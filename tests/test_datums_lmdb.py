@@ -69,6 +69,11 @@ def test_a_file_can_be_named(tmp_path, file):
     assert samples(tmp_path / "alone") == samples(file) == library_samples(tmp_path)
 
 
+def test_a_lost_commit_number_does_not_empty_the_database(file):
+    patch(file, PAGE + 144, bytes(8))
+    assert len(Datums(file)) == 100
+
+
 def test_a_key_names_the_values_place(file):
     path, _, offset = Datums(file).key(42).partition(": record 42 at byte ")
     assert (path, file.read_bytes()[int(offset) :].startswith(datum(42, 300))) == (str(file), True)

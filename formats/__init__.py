@@ -1,9 +1,45 @@
-"""Sources: the files people already have, as indexed data sets."""
+"""Sources: the files people already have, as indexed data sets. And writers for three of the formats."""
 
 from headrace.formats.arrays import Arrays
+from headrace.formats.cifar import Cifar10, Cifar100
+from headrace.formats.datums import Datums, DatumWriter
+from headrace.formats.examples import encode_example, parse_example, parse_sequence_example
+from headrace.formats.features import Fixed, Raw, VarLen
 from headrace.formats.files import Files
+from headrace.formats.fixed_length import FixedLength
+from headrace.formats.hdf5 import HDF5
+from headrace.formats.hdf5_writer import HDF5Writer
 from headrace.formats.image_folder import ImageFolder
 from headrace.formats.image_list import ImageList
+from headrace.formats.mnist import Mnist
 from headrace.formats.source import Extent, Source
+from headrace.formats.tar import Tar
+from headrace.formats.text_lines import TextLines
+from headrace.formats.tfrecord import TFRecord, TFRecordWriter
 
-__all__ = ["Arrays", "Extent", "Files", "ImageFolder", "ImageList", "Source"]
+__all__ = [
+    "HDF5",
+    "Arrays",
+    "Cifar10",
+    "Cifar100",
+    "DatumWriter",
+    "Datums",
+    "Extent",
+    "Files",
+    "Fixed",
+    "FixedLength",
+    "HDF5Writer",
+    "ImageFolder",
+    "ImageList",
+    "Mnist",
+    "Raw",
+    "Source",
+    "TFRecord",
+    "TFRecordWriter",
+    "Tar",
+    "TextLines",
+    "VarLen",
+    "encode_example",
+    "parse_example",
+    "parse_sequence_example",
+]

@@ -20,7 +20,7 @@ from headrace.formats.source import Ids
 
 VERSION = 1
 
-_STAMPED_BYTES = 64 << 10
+_STAMPED_BYTES = 16 << 10
 _log = logging.getLogger("headrace")
 
 

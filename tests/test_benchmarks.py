@@ -12,7 +12,7 @@ import pytest
 WORKLOAD = """
 import itertools
 
-from harness import Workload
+from harness import Data, Workload
 
 
 def check(path, output):
@@ -23,37 +23,40 @@ def pairs(path):
     return itertools.repeat([0, 1])
 
 
-workload = Workload("Pairs of numbers.", check)
+workload = Workload("Pairs of numbers.", check, data=lambda n: Data(note=f"Times {n}."), scalable=True)
 workload.headrace(pairs)
 workload.peer("plain")(pairs)
 workload.peer("wrong")(lambda path: itertools.repeat([1, 0]))
 workload.peer("absent")(lambda path: __import__("no_such_loader"))
+workload.variant("other")(pairs)
 workload.limit(pairs)
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="the harness pins processes and reads /proc")
-def test_an_added_workload_is_checked_measured_and_reported(tmp_path: Path) -> None:
-    copy = tmp_path / "benchmarks"
-    shutil.copytree(
-        Path(__file__).parent.parent / "benchmarks", copy, ignore=shutil.ignore_patterns("results")
-    )
-    (copy / "workloads" / "pairs.py").write_text(WORKLOAD)
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the harness pins processes and reads /proc")
 
-    done = subprocess.run(
-        [
-            sys.executable,
-            copy / "run.py",
-            "pairs",
-            "--no-install",
-            "--rounds=1",
-            "--seconds=0.1",
-            "--cores=1",
-        ],
-        env={**os.environ, "XDG_CACHE_HOME": str(tmp_path)},
+
+@pytest.fixture
+def copy(tmp_path):
+    folder = tmp_path / "benchmarks"
+    shutil.copytree(
+        Path(__file__).parent.parent / "benchmarks", folder, ignore=shutil.ignore_patterns("results")
+    )
+    (folder / "workloads" / "pairs.py").write_text(WORKLOAD)
+    return folder
+
+
+def run(copy, *arguments, **variables):
+    return subprocess.run(
+        [sys.executable, copy / "run.py", *arguments, "--rounds=1", "--seconds=0.1", "--cores=1"],
+        env={**os.environ, "XDG_CACHE_HOME": str(copy.parent), **variables},
         capture_output=True,
         text=True,
     )
+
+
+def test_an_added_workload_is_checked_measured_and_reported(copy):
+    done = run(copy, "pairs", "--no-install")
 
     assert done.returncode == 1, done.stderr  # Because of the wrong peer.
     document = json.loads((copy / "results" / "pairs.json").read_text())
@@ -64,11 +67,13 @@ def test_an_added_workload_is_checked_measured_and_reported(tmp_path: Path) -> N
         "plain": "ok",
         "wrong": "failed",
         "absent": "skipped",
+        "other": "ok",
         "limit": "ok",
     }
     ours, peer, limit = (results[name]["rounds"][0] for name in ("headrace", "plain", "limit"))
     assert (table["cores"], table["fastest_peer"]) == (1, "plain")
     assert table["ratio_to_fastest_peer"] == results["plain"]["headrace_ratio"] == ours / peer
+    assert results["other"]["headrace_ratio"] == ours / results["other"]["rounds"][0]
     assert results["headrace"]["share_of_limit"] == ours / limit
     assert results["headrace"]["peak_pss_mb"] > 0
     assert "numpy" in document["versions"]["current"]
@@ -77,3 +82,29 @@ def test_an_added_workload_is_checked_measured_and_reported(tmp_path: Path) -> N
     assert f"| headrace | {ours:,.0f} items/s |" in markdown
     assert "wrong failed: `wrong output: AssertionError: not the pairs`" in markdown
     assert "absent skipped: `ModuleNotFoundError: No module named 'no_such_loader'`" in markdown
+
+
+def test_scale_reaches_the_data_and_gets_results_of_its_own(copy):
+    done = run(copy, "pairs", "--only=headrace,other", "--scale=10")
+
+    assert done.returncode == 0, done.stderr
+    assert sorted(os.listdir(copy / "results")) == ["pairs-x10.json", "pairs-x10.md"]
+    (table,) = json.loads((copy / "results" / "pairs-x10.json").read_text())["tables"]
+    assert (table["data"], table["fastest_peer"]) == ("Times 10.", None)
+
+
+def test_scale_is_refused_for_data_of_a_fixed_size(copy):
+    done = run(copy, "noop", "--scale=10")
+
+    assert done.returncode == 2
+    assert "--scale does not apply to ['noop']" in done.stderr
+
+
+def test_caffe_is_skipped_with_a_note_where_nothing_can_install_it(copy):
+    with open(copy / "workloads" / "pairs.py", "a") as file:
+        file.write('workload.peer("caffe")(pairs)')
+
+    done = run(copy, "pairs", "--only=caffe", PATH=str(copy))
+
+    assert done.returncode == 0, done.stderr
+    assert "caffe skipped: `it comes from conda-forge, and none of micromamba" in done.stdout

@@ -45,24 +45,27 @@ def tf_records(root):
 def tf_data_vectorised(root):
     import tensorflow as tf
 
+    def lines(planes, numbers):
+        # Twice, this crops both axes by whole lines, which is twice as fast as a gather of pixels.
+        return tf.transpose(tf.gather(planes, numbers, axis=2, batch_dims=1), (0, 1, 3, 2))
+
     def distort(records):
-        rows = tf.io.decode_raw(records, tf.uint8)
-        # Each line of a crop is a substring of its record, which is much cheaper than a gather of pixels.
+        rows, steps = tf.io.decode_raw(records, tf.uint8), tf.range(CROP)
         top, left = tf.unstack(tf.random.uniform((2, BATCH, 1), 0, OFFSETS, tf.int32))
-        starts = lines + top * SIDE + left
-        crops = tf.strings.substr(records[:, None], starts, tf.fill(tf.shape(starts), CROP))
-        image = tf.reshape(tf.io.decode_raw(crops, tf.uint8), (BATCH, 3, CROP, CROP))
-        image = tf.where(tf.random.uniform((BATCH, 1, 1, 1)) < 0.5, image[..., ::-1], image)
-        image = tf.reshape(tf.cast(image, tf.float32), (BATCH, 3, -1))
-        image += tf.random.uniform((BATCH, 1, 1), -BRIGHTNESS, BRIGHTNESS)
+        across = tf.where(tf.random.uniform((BATCH, 1)) < 0.5, steps, steps[::-1])
+        crops = lines(lines(tf.reshape(rows[:, 1:], (BATCH, 3, SIDE, SIDE)), top + steps), left + across)
+        image = tf.reshape(tf.cast(crops, tf.float32), (BATCH, 3, -1))
+        # Brightness, contrast and standardising fold into one gain and bias for each plane.
         means = tf.reduce_mean(image, 2, keepdims=True)
-        image = (image - means) * tf.random.uniform((BATCH, 1, 1), *CONTRAST)
-        image += means - tf.reduce_mean(means, 1, keepdims=True)
-        deviation = tf.sqrt(tf.reduce_mean(tf.square(image), (1, 2), keepdims=True))
-        image *= 1 / tf.maximum(deviation, LEAST_DEVIATION)
+        variances = tf.reduce_mean(tf.square(image), 2, keepdims=True) - means**2
+        factor = tf.random.uniform((BATCH, 1, 1), *CONTRAST)
+        levels = means + tf.random.uniform((BATCH, 1, 1), -BRIGHTNESS, BRIGHTNESS)
+        levels -= tf.reduce_mean(levels, 1, keepdims=True)
+        variance = tf.reduce_mean(variances * factor**2 + levels**2, 1, keepdims=True)
+        gain = tf.math.rsqrt(tf.maximum(variance, LEAST_DEVIATION**2))
+        image = image * (factor * gain) + (levels - means * factor) * gain
         return {"image": tf.reshape(image, (BATCH, 3, CROP, CROP)), "label": rows[:, 0]}
 
-    lines = tf.constant([1 + (plane * SIDE + y) * SIDE for plane in range(3) for y in range(CROP)])
     dataset = tf_records(root).batch(BATCH, drop_remainder=True)
     return dataset.map(distort, tf.data.AUTOTUNE, deterministic=False).prefetch(tf.data.AUTOTUNE)
 
@@ -86,18 +89,6 @@ def mapped(root):
     return [np.asarray(np.memmap(file, mode="r")).reshape(-1, RECORD) for file in _cifar.files(root)]
 
 
-def adjust(image):
-    """Brightness, contrast and standardising, in place, for float32 of shape (images, planes, pixels)."""
-    image += np.random.uniform(-BRIGHTNESS, BRIGHTNESS, (len(image), 1, 1)).astype(np.float32)
-    means = image.mean(2, keepdims=True)
-    image -= means
-    image *= np.random.uniform(*CONTRAST, (len(image), 1, 1)).astype(np.float32)
-    image += means - means.mean(1, keepdims=True)
-    deviation = np.sqrt(np.einsum("npx,npx->n", image, image) / image[0].size)
-    image *= 1 / np.maximum(deviation, LEAST_DEVIATION)[:, None, None]
-    return image.reshape(-1, 3, CROP, CROP)
-
-
 def distort_batch(parts, ids):
     rows = np.stack([parts[index % len(parts)][index // len(parts)] for index in ids.tolist()])
     planes = rows[:, 1:].reshape(-1, 3, SIDE, SIDE)
@@ -105,16 +96,31 @@ def distort_batch(parts, ids):
     top, left = np.random.randint(OFFSETS, size=(2, len(ids)))
     crops, flip = windows[np.arange(len(ids)), :, top, left], np.random.random(len(ids)) < 0.5
     crops[flip] = crops[flip][..., ::-1]
-    image = adjust(crops.astype(np.float32).reshape(len(ids), 3, -1))
-    return {"image": image, "label": rows[:, 0].astype(np.int64)}
+    image = crops.astype(np.float32).reshape(len(ids), 3, -1)
+    # Folded as for tf.data. `einsum` is NumPy's fastest sum.
+    means = np.einsum("npx->np", image) / CROP**2
+    variances = np.einsum("npx,npx->np", image, image) / CROP**2 - means**2
+    factor = np.random.uniform(*CONTRAST, (len(ids), 1))
+    levels = means + np.random.uniform(-BRIGHTNESS, BRIGHTNESS, (len(ids), 1))
+    levels -= levels.mean(1, keepdims=True)
+    gain = np.maximum((variances * factor**2 + levels**2).mean(1, keepdims=True), LEAST_DEVIATION**2) ** -0.5
+    image *= np.float32(factor * gain)[..., None]
+    image += np.float32((levels - means * factor) * gain)[..., None]
+    return {"image": image.reshape(crops.shape), "label": rows[:, 0].astype(np.int64)}
 
 
 def distort_sample(parts, index):
     row = parts[index % len(parts)][index // len(parts)]
     top, left = random.randrange(OFFSETS), random.randrange(OFFSETS)
     crop = row[1:].reshape(3, SIDE, SIDE)[:, top : top + CROP, left : left + CROP]
-    crop = crop[..., :: random.choice((1, -1))]
-    return {"image": adjust(crop.astype(np.float32).reshape(1, 3, -1))[0], "label": int(row[0])}
+    image = crop[..., :: random.choice((1, -1))].astype(np.float32).reshape(3, -1)
+    image += random.uniform(-BRIGHTNESS, BRIGHTNESS)
+    means = image.sum(1, keepdims=True) / CROP**2
+    image -= means
+    image *= random.uniform(*CONTRAST)
+    image += means - means.sum() / 3
+    image *= 1 / max((np.vdot(image, image) / image.size) ** 0.5, LEAST_DEVIATION)
+    return {"image": image.reshape(crop.shape), "label": int(row[0])}
 
 
 @workload.peer("torch-vectorised", environment="torch")

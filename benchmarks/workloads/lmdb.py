@@ -20,7 +20,7 @@ workload.headrace(_datums.pipeline)
 def dali(root):
     from nvidia.dali import fn, pipeline_def
 
-    @pipeline_def(batch_size=BATCH, num_threads=cores(), device_id=None)
+    @pipeline_def(batch_size=BATCH, num_threads=cores(), device_id=None, exec_dynamic=False)
     def recipe():
         data, label = fn.readers.caffe(path=str(root / "db"))
         image = fn.crop_mirror_normalize(

@@ -60,10 +60,11 @@ def tf_data(root):
         return {"image": tf.io.decode_raw(parsed["image"], tf.uint8), "label": parsed["label"]}
 
     def batches(file):
-        return tf.data.TFRecordDataset(file).batch(BATCH).map(parse)
+        # A thread takes a file from end to end, and parses several batches in a call.
+        return tf.data.TFRecordDataset(file).batch(8 * BATCH).map(parse).rebatch(BATCH)
 
     files = tf.data.Dataset.from_tensor_slices(sorted(map(str, root.iterdir()))).repeat()
-    return files.interleave(batches, cores(), num_parallel_calls=cores(), deterministic=False).prefetch(2)
+    return files.interleave(batches, cores(), num_parallel_calls=cores(), deterministic=False)
 
 
 @workload.limit

@@ -6,6 +6,7 @@ from headrace import transforms as T
 
 NORMALIZE = T.Normalize([120, 110, 100], [60, 55, 50])
 MEAN_IMAGE = np.random.default_rng(1).random((12, 20, 3)) * 255
+JITTER = T.ColorJitter(0.4, 0.4, 0.4, 0.3)
 
 # name: (the shape and dtype of an image, the transforms)
 CASES = {
@@ -31,7 +32,37 @@ CASES = {
         "float32",
         [T.RandomCrop(9), T.RandomFlip(), T.SubtractMean([1.1, 2, 3], 0.3)],
     ),
+    "jitter": ((15, 21, 3), "uint8", [JITTER]),
+    "jitter-grey": ((15, 21), "uint8", [JITTER]),
+    "jitter-floats": ((15, 21, 3), "uint8", [T.Normalize(0, 255), T.ChannelsFirst(), JITTER]),
+    "erase": ((15, 21, 3), "uint8", [T.RandomErasing(0.8, value=(1, 2, 3))]),
+    "erase-noise": (
+        (15, 21, 3),
+        "uint8",
+        [NORMALIZE, T.ChannelsFirst(), T.RandomErasing(0.8, value="random")],
+    ),
 }
+
+MIXUP, CUTMIX = T.MixUp(num_classes=5, p=0.8), T.CutMix(num_classes=5, p=0.8)
+JOINT = {"image": "image", "masks": "masks", "boxes": "xyxy"}
+
+# name: transforms that go after the batch, for `labelled()`
+BATCH_CASES = {
+    "mixup": [MIXUP],
+    "cutmix": [CUTMIX],
+    "both-half": [T.Normalize(128, 64, dtype="float16"), T.ChannelsFirst(), MIXUP, CUTMIX],
+    "joint": [T.RandomResizedCrop(9, field=JOINT), T.RandomFlip(field=JOINT)],
+}
+
+
+def labelled(count=10):
+    rng = np.random.default_rng(0)
+    return {
+        "image": rng.integers(0, 256, (count, 15, 21, 3), np.uint8),
+        "label": np.arange(count) % 5,
+        "masks": rng.random((count, 2, 15, 21)) < 0.5,
+        "boxes": np.sort(rng.random((count, 2, 4)) * 15),
+    }
 
 
 def images(case, count=10):

@@ -33,6 +33,7 @@ intensity = st.sampled_from(
     ]
 )
 layout = st.just(T.ChannelsFirst())
+erasing = st.just(T.RandomErasing(0.8, value=1))
 
 
 @st.composite
@@ -86,6 +87,25 @@ def test_fusing_the_decoder_changes_nothing(files, mode, chain):
 @given(arrays(), st.lists(geometry, max_size=3), intensity, st.lists(geometry | layout, max_size=2))
 def test_fusing_one_change_of_intensity_changes_nothing(images, before, change, after):
     assert_identical(images, [*before, change, *after])
+
+
+@settings(max_examples=60)
+@given(
+    arrays(),
+    st.lists(geometry | erasing, max_size=2),
+    intensity,
+    st.lists(erasing | layout | geometry, max_size=3),
+)
+def test_fusing_erasing_changes_nothing(images, before, change, after):
+    assert_identical(images, [*before, change, *after])
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(jpegs(), min_size=1, max_size=3), st.lists(geometry | layout, max_size=2), geometry | intensity
+)
+def test_fusing_colour_changes_nothing(files, before, after):
+    assert_identical(files, [T.DecodeImage(), *before, T.ColorJitter(0.4, 0.4, 0.4, 0.1), after])
 
 
 @settings(max_examples=100)

@@ -322,7 +322,7 @@ def test_boxes_are_clamped_and_may_be_absent():
         ([[0, 0, 5, 9], [0, 0, 1, 1]], [[0, 0, 3, 4], [0, 0, 0, 0]]),
         (np.array([3, 4, 5, 6]), [1, 1, 3, 3]),
         (np.zeros((0, 4)), np.zeros((0, 4))),
-        ([], []),
+        ([], np.zeros((0, 4))),
     ]:
         moved = crop({"image": noise(10, 10, 3), "boxes": boxes})["boxes"]
         assert_array_equal(moved, np.array(expected, np.float32), strict=True)
@@ -382,6 +382,12 @@ def test_apply_draws_alike_wherever_it_runs(pool):
             {"scale": ["1/255"], "dtype": ["uint8", "real"], "field": [JOINT]},
         ),
         (T.Standardize, {}, {"field": [JOINT]}),
+        (T.ColorJitter, {}, {"brightness": [-0.1, (2, 1), (-1, 1), "a", np.inf], "hue": [0.6, -0.1, (0, 1)]}),
+        (T.ColorJitter, {}, {"contrast": [np.nan], "saturation": [(1, 2, 3)], "field": [JOINT]}),
+        (T.RandomErasing, {}, {"p": [2], "scale": [0.5, (0, 2)], "ratio": [(0, 1), (2, 1)]}),
+        (T.RandomErasing, {}, {"value": ["noise", None, [], np.nan, [[1]]], "field": [JOINT]}),
+        (T.MixUp, {"num_classes": 2}, {"alpha": [0, None], "num_classes": [0, 2.5, None], "p": [-1]}),
+        (T.CutMix, {"num_classes": 2}, {"label": ["image", ["a"]], "field": [JOINT]}),
         (T.ChannelsFirst, {}, {"field": [JOINT]}),
         (T.DecodeImage, {}, {"mode": ["L", None], "field": [JOINT]}),
         (T.Apply, {"fn": len}, {"fn": [None], "field": [JOINT]}),

@@ -1,7 +1,9 @@
 """Image transforms. In a pipeline, neighbours are fused, so that each pixel is stored once."""
 
 from headrace.transforms.apply import Apply
+from headrace.transforms.color import ColorJitter
 from headrace.transforms.decode import DecodeImage
+from headrace.transforms.erasing import RandomErasing
 from headrace.transforms.geometry import (
     CenterCrop,
     ChannelsFirst,
@@ -17,16 +19,21 @@ from headrace.transforms.intensity import (
     Standardize,
     SubtractMean,
 )
+from headrace.transforms.mixing import CutMix, MixUp
 
 __all__ = [
     "Apply",
     "CenterCrop",
     "ChannelsFirst",
+    "ColorJitter",
+    "CutMix",
     "DecodeImage",
+    "MixUp",
     "Normalize",
     "RandomBrightness",
     "RandomContrast",
     "RandomCrop",
+    "RandomErasing",
     "RandomFlip",
     "RandomResizedCrop",
     "Resize",

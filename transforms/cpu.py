@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from headrace.formats.native import helper, keep_alive, kernel, pointer
-from headrace.transforms import windows
+from headrace.transforms import cpu_touches, windows
 from headrace.transforms.native import add_to_pixel, blend_pixel
 from headrace.transforms.table import (
     BILINEAR,
@@ -32,6 +32,7 @@ xp = np
 TARGET_DTYPES = (np.uint8, np.float32)
 READS_IN_PLACE = True
 copy, moments = windows.copy, windows.moments
+touches = cpu_touches
 
 
 def address(array: Any) -> int:

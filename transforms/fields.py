@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from headrace.formats.columns import Columns, like, split_fields
 from headrace.transforms.form import Form
@@ -16,7 +17,10 @@ AllocateColumn = Callable[[tuple[Hashable, ...], tuple[int, ...], np.dtype[Any]]
 class Fields:
     """Columns, and a form for each that a transform has touched. A bare image answers to any name."""
 
-    def __init__(self, columns: Columns, planar: Collection[Hashable] = ()) -> None:
+    def __init__(
+        self, columns: Columns, planar: Collection[Hashable] = (), mask: NDArray[Any] | None = None
+    ) -> None:
+        self.mask = mask  # Zero for each row that is only padding.
         self._tree = split_fields(columns) if isinstance(columns, list) and columns else columns
         self.bare = not isinstance(self._tree, dict | tuple)
         self._columns: dict[Hashable, Any] = {None: self._tree}

@@ -2,7 +2,8 @@
 
 A transform edits the form's per-row parameters, and no pixel moves until it is drawn. An edit that the form
 cannot express draws what there is so far, and starts a new form on the result. A form that does not
-resample can also subtract a mean from x.
+resample can also subtract a mean from x. What is no part of the form at all is a touch, which changes the
+drawn images in place.
 """
 
 import math
@@ -31,6 +32,8 @@ from headrace.transforms.table import (
 )
 
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Any]
+Touch = Callable[[Any, Any, slice], None]
+"""Gets a backend's touches, new images indexed row, height, width, channel, and which rows those are."""
 
 _UINT8, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
 
@@ -56,14 +59,19 @@ class Form:
         self._affine: Floats | None = None
         self._mean: NDArray[np.float32] | None = None  # Planes that lie over the source, or a line of them.
         self._moments: tuple[Floats, Floats] | None = None  # Of the window, before `_affine`.
+        self._touches: list[Touch] = []
 
     def _restart(self) -> None:
         self._start(ArrayPixels(self._draw(planar=False)))
 
+    def _settle(self) -> None:
+        if self._touches:
+            self._restart()
+
     def _round(self) -> None:
         """Draw now if the values so far have a rounding that a later change of intensity would lose."""
         changed = self._filter is not None or self._affine is not None
-        if self._mean is not None or (changed and self.dtype not in (_UINT8, _FLOAT32)):
+        if self._touches or self._mean is not None or (changed and self.dtype not in (_UINT8, _FLOAT32)):
             self._restart()
 
     @property
@@ -81,6 +89,7 @@ class Form:
     def crop(self, starts: Ints, sizes: Ints) -> None:
         """Keep this window of each image, with zeros where it overhangs."""
         _check_limit(sizes)
+        self._settle()
         beyond = self._axes[..., WINDOW_LENGTH] - starts - sizes
         overhangs = np.minimum(starts, beyond).min() < 0
         if self._affine is not None:
@@ -96,6 +105,7 @@ class Form:
 
     def resize(self, sizes: Ints, radius: int, antialias: bool) -> None:
         _check_limit(sizes)
+        self._settle()
         if self._filter is not None or self._affine is not None or self._is_padded() or self._flip.any():
             self._restart()
         axes = self._axes
@@ -104,7 +114,11 @@ class Form:
         self._filter, self._moments = (radius, antialias), None
 
     def flip(self, rows: NDArray[np.bool_]) -> None:
+        self._settle()
         self._flip ^= rows
+
+    def touch(self, touch: Touch) -> None:
+        self._touches.append(touch)
 
     def scale(self, gain: ArrayLike, bias: ArrayLike, dtype: DTypeLike = _FLOAT32) -> None:
         """`x * gain + bias`, where each broadcasts to rows by channels."""
@@ -116,6 +130,7 @@ class Form:
 
     def subtract(self, mean: NDArray[np.float32], gain: float) -> None:
         """`(x - mean) * gain`, each step in float32. `mean` is planes: of the window's size, or 1 by 1."""
+        self._settle()
         moved = mean.shape[1:] != (1, 1) and (not self._is_whole() or self._flip.any())
         if self._filter is not None or self._affine is not None or moved or self._is_padded():
             self._restart()
@@ -168,6 +183,13 @@ class Form:
         return self._draw(self.planar, allocate)
 
     def _draw(self, planar: bool, allocate: Allocate | None = None) -> Images:
+        images, touches = self._draw_form(planar, allocate), self._pixels.kernels.touches
+        for touch in self._touches:
+            for row, block in enumerate([x[None] for x in images] if isinstance(images, list) else [images]):
+                touch(touches, block.transpose(0, 2, 3, 1) if planar else block, slice(row, row + len(block)))
+        return images
+
+    def _draw_form(self, planar: bool, allocate: Allocate | None) -> Images:
         """Draw any dtype, with kernels that know uint8 and float32."""
         pixels, dtype, xp = self._pixels, self.dtype, self._pixels.kernels.xp
         if pixels.dtype not in (_UINT8, _FLOAT32):

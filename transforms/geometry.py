@@ -6,7 +6,6 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from dataclasses import field as declare
 from numbers import Integral
-from typing import Any
 
 import numpy as np
 
@@ -15,20 +14,15 @@ from headrace.transforms.joint import KINDS, Joint
 from headrace.transforms.pixels import MAX_PIXELS
 from headrace.transforms.random import Draws
 from headrace.transforms.table import FILTERS, Ints
-from headrace.transforms.transform import Transform, is_number
+from headrace.transforms.transform import Transform, check_probability, is_range, items_of
 
 Size = int | Sequence[int]
 
 _ATTEMPTS = 10
 
 
-def _items(value: Any) -> tuple[Any, ...]:
-    listed = value.tolist() if isinstance(value, np.ndarray) and value.ndim else value
-    return tuple(listed) if isinstance(listed, tuple | list) else ()
-
-
 def _check_sides(name: str, value: Size, least: int = 1) -> None:
-    pair = _items(value) or (value, value)
+    pair = items_of(value) or (value, value)
     whole = all(isinstance(side, Integral) and not isinstance(side, bool) for side in pair)
     if len(pair) != 2 or not whole or not all(least <= side <= MAX_PIXELS for side in pair):
         raise ValueError(f"{name} must be an integer from {least} to {MAX_PIXELS:,}, or two, not {value!r}")
@@ -36,13 +30,13 @@ def _check_sides(name: str, value: Size, least: int = 1) -> None:
 
 @dataclass(frozen=True)
 class _Geometry(Transform):
-    """`field` may be a dict from names to `"image"`, `"mask"` or `"xyxy"`; they all share the draw."""
+    """`field` may be a dict from names to `"image"`, `"mask"`, `"masks"` or `"xyxy"`; they share the draw."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.field, Mapping):
             super().__post_init__()
         kinds = self._kinds.values()
-        if any(kind not in KINDS for kind in kinds) or all(kind == "xyxy" for kind in kinds):
+        if any(kind not in KINDS for kind in kinds) or not any(kind in ("image", "mask") for kind in kinds):
             raise ValueError(f"field must name an image or a mask, with kinds from {KINDS}: {self.field!r}")
 
     @property
@@ -107,8 +101,7 @@ class RandomResizedCrop(_Resampling):
     def __post_init__(self) -> None:
         super().__post_init__()
         for name, bounds in (("scale", self.scale), ("ratio", self.ratio)):
-            pair = _items(bounds)
-            if len(pair) != 2 or not all(map(is_number, pair)) or not 0 < pair[0] <= pair[1]:
+            if not is_range(bounds, 0) or not bounds[0]:
                 raise ValueError(f"{name} must be (low, high) with 0 < low <= high, not {bounds!r}")
 
     def _move(self, images: Joint, draws: Draws) -> None:
@@ -182,8 +175,7 @@ class RandomFlip(_Geometry):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not is_number(self.p) or not 0 <= self.p <= 1:
-            raise ValueError(f"p must be between 0 and 1, not {self.p!r}")
+        check_probability(self.p)
 
     def _move(self, images: Joint, draws: Draws) -> None:
         images.flip(draws.uniform(1)[0] < self.p)

@@ -48,6 +48,11 @@ def on_device(array: Any) -> bool:
     return type(array) is not np.ndarray and hasattr(array, "__cuda_array_interface__")
 
 
+def module_of(array: Any) -> Any:
+    """CuPy or NumPy."""
+    return importlib.import_module("cupy") if on_device(array) else np
+
+
 def addresses(kernels: Any, images: Images) -> Ints:
     if isinstance(images, list):
         return np.array([kernels.address(image) for image in images])

@@ -49,6 +49,9 @@ class Draws:
         self._keys = keys.astype(np.uint64, copy=False)
         self._salt = salt
 
+    def __len__(self) -> int:
+        return len(self._keys)
+
     def uniform(self, count: int) -> NDArray[np.float64]:
         """An array of `count` by rows, in [0, 1). A second call gives the same numbers."""
         own, each = _draw_steps(self._salt, count)

@@ -6,12 +6,14 @@ from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from dataclasses import field as declare
 from numbers import Real
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from headrace.formats.columns import Columns, like, to_samples
 from headrace.transforms.fields import AllocateColumn, Fields
+from headrace.transforms.form import Form
 from headrace.transforms.random import Draws, Keys
 
 
@@ -20,6 +22,8 @@ class Transform(ABC):
     """An operation on one field of a sample or a batch, or on a bare image, with a draw for each sample."""
 
     field: Any = declare(default="image", kw_only=True)
+    mixes_rows: ClassVar[bool] = False
+    """A row's result depends on the other rows, so it can only be given whole batches."""
 
     def __post_init__(self) -> None:
         check_field(self.field)
@@ -38,9 +42,12 @@ class Transform(ABC):
         columns = as_columns(sample)
         image = Fields(columns)[self._image_field]
         batched = is_batch(sample, image)
+        if not batched:
+            check_takes_samples(self)
         rows = len(image) if batched else 1
         keys = np.frombuffer((rng or np.random).bytes(8 * rows), np.uint64)
-        result = fuse([(self, 0)], columns if batched else [sample], keys)
+        mask = sample.mask if hasattr(sample, "ids") and len(sample.ids) == rows else None
+        result = fuse([(self, 0)], columns if batched else [sample], keys, mask=mask)
         if not batched:
             return to_samples(result)[0]
         return with_fields(sample, result)
@@ -52,12 +59,13 @@ def fuse(
     keys: Keys,
     planar: Collection[Hashable] = (),
     allocate: AllocateColumn | None = None,
+    mask: NDArray[Any] | None = None,
 ) -> Columns:
     """Apply each transform, with its salt, drawing as few times as the forms allow.
 
-    `planar` names the fields that are already indexed channel first.
+    `planar` names the fields that are already indexed channel first. `mask` is zero for rows of padding.
     """
-    fields = Fields(columns, planar)
+    fields = Fields(columns, planar, mask)
     for transform, salt in transforms:
         transform.edit(fields, Draws(keys, salt))
     return fields.finish(allocate)
@@ -66,6 +74,38 @@ def fuse(
 def check_field(field: object) -> None:
     if not isinstance(field, Hashable):
         raise ValueError(f"field must be one name or position, not {field!r}. Only geometry takes a dict")
+
+
+def check_takes_samples(transform: Transform) -> None:
+    if transform.mixes_rows:
+        raise ValueError(
+            f"{type(transform).__name__} mixes the rows of a batch, but it was given single samples. "
+            "Put it after .batch(), or call it with a Batch or a 4-D array of images"
+        )
+
+
+def check_probability(p: Any) -> None:
+    if not is_number(p) or not 0 <= p <= 1:
+        raise ValueError(f"p must be between 0 and 1, not {p!r}")
+
+
+def items_of(value: Any) -> tuple[Any, ...]:
+    """The items of a tuple, a list or an array. Anything else has none."""
+    listed = value.tolist() if isinstance(value, np.ndarray) and value.ndim else value
+    return tuple(listed) if isinstance(listed, tuple | list) else ()
+
+
+def is_range(value: Any, least: float, most: float = math.inf) -> bool:
+    pair = items_of(value)
+    return len(pair) == 2 and all(map(is_number, pair)) and least <= pair[0] <= pair[1] <= most
+
+
+def form_for(fields: Fields, field: Hashable, draws: Draws) -> Form:
+    """The field's form, for a touch. Its kernels check no bounds, so every image must have a draw."""
+    form = fields.form(field)
+    if len(form.sizes) != len(draws):
+        raise ValueError(f"the batch has {len(draws)} rows, but {field!r} holds {len(form.sizes)} images")
+    return form
 
 
 def is_number(value: object) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from headrace.plan import recipe as r
 from headrace.transforms import DecodeImage
 from headrace.transforms.random import salt_of
+from headrace.transforms.transform import Transform
 
 
 def salted(operations: Sequence[r.Operation]) -> list[r.Operation]:
@@ -55,5 +56,7 @@ def _only_stacks(operation: r.Operation) -> bool:
 
 
 def _fuses(operation: r.Map) -> bool:
+    fn = operation.fn
     # Not a decoder: after the batch, images of unequal sizes stay a list.
-    return operation.built_in and operation.on is None and not isinstance(operation.fn, DecodeImage)
+    by_sample = isinstance(fn, Transform) and not fn.mixes_rows and not isinstance(fn, DecodeImage)
+    return by_sample and operation.on is None

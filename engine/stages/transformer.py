@@ -4,14 +4,14 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from headrace.batch import Rows
+from headrace.batch import MASK, Rows
 from headrace.channels.chunk import Chunk, all_immutable, detached, keys_of
 from headrace.channels.failure import DROPPED, Failure
 from headrace.formats.columns import Columns
 from headrace.stages.calls import Call
 from headrace.stages.steps import ColumnStep
 from headrace.transforms.fields import AllocateColumn, Fields
-from headrace.transforms.transform import Transform, as_columns, fuse
+from headrace.transforms.transform import Transform, as_columns, check_takes_samples, fuse
 from headrace.workers.job import Job, Step
 
 
@@ -30,6 +30,9 @@ class Fused(ColumnStep):
         self.moved = moved
 
     def __call__(self, chunk: Chunk, job: Job) -> Chunk:
+        if chunk.members is None:  # Raised here, it is no sample's failure, so no policy lets it through.
+            for transform, _ in self.transforms:
+                check_takes_samples(transform)
         done = super().__call__(chunk, job)
         if self.moved and done.failed:
             # A sample that gets through the others fails in a batch's map, which no policy lets through.
@@ -42,7 +45,7 @@ class Fused(ColumnStep):
     def apply(self, columns: Columns, rows: Rows, allocate: AllocateColumn | None) -> Columns:
         allocate = None if self.on == "device" else allocate
         keys = keys_of(rows, by_epoch=not self.cached)
-        return fuse(self.transforms, as_columns(columns), keys, self.planar, allocate)
+        return fuse(self.transforms, as_columns(columns), keys, self.planar, allocate, rows[..., MASK])
 
 
 class Select(ColumnStep):

@@ -1,0 +1,176 @@
+"""The CPU kernels that change drawn images in place. `ArrayTouches` says what each function does.
+
+The images are packed, channel first or last. Nothing here checks a bound.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from headrace.formats.native import helper, kernel, pointer
+from headrace.transforms import formulas
+from headrace.transforms.formulas import (
+    BRIGHTNESS,
+    CONTRAST,
+    FIXED_POINT,
+    HUE,
+    LEAST,
+    LEVELS,
+    MOST,
+    TO_LEVELS,
+)
+from headrace.transforms.table import Ints
+
+_grey, _blend, _turn, _noise = map(helper, (formulas.grey, formulas.blend, formulas.turn, formulas.noise))
+_0, _1 = np.array([0, 1], np.float32)
+
+
+def _lines(images: Any) -> Any:
+    """The images as they are stored: by row, plane and line. Unless channel first, there is one plane."""
+    stored = images[:, None] if images.flags.c_contiguous else images.transpose(0, 3, 1, 2)
+    return stored.reshape(*stored.shape[:3], -1)
+
+
+def in_range(images: Any) -> bool:
+    return bool(images.min() >= LEAST and images.max() <= MOST)
+
+
+def jitter(images: Any, orders: Ints, factors: Any) -> None:
+    lines = _lines(images)
+    _jitter(lines.reshape(len(lines), -1), images.shape[3], lines.shape[1] == 3, orders, factors)
+
+
+def erase(images: Any, boxes: Ints, values: Any, keys: Any) -> None:
+    bits = f"u{images.itemsize}"
+    _erase(_lines(images).view(bits), boxes, values.view(bits), keys)
+
+
+def mix(images: Any, rows: Ints, weights: Any) -> None:
+    _mix(_lines(images).reshape(len(images), -1), rows, weights)
+
+
+def paste(images: Any, rows: Ints, boxes: Ints) -> None:
+    lines = _lines(images).view(np.uint8)
+    _paste(lines, rows, boxes, lines.shape[3] // images.shape[2])
+
+
+@helper
+def _least(a: Any, b: Any) -> Any:
+    return a if a < b else b  # One instruction, which `min` is not.
+
+
+@helper
+def _most(a: Any, b: Any) -> Any:
+    return a if a > b else b
+
+
+@helper
+def _whole(value: Any, levels: bool) -> Any:
+    return np.floor(value) if levels else value
+
+
+@helper
+def _stored(value: Any, levels: bool) -> Any:
+    return _whole(_least(_most(value, _0), LEVELS if levels else _1), levels)
+
+
+@kernel
+def _adjust(values: Any, channels: int, change: int, factor: Any, levels: bool) -> None:
+    """Make one change to the planes of one image."""
+    pixels = len(values) // channels
+    red, green, blue = values[:pixels], values[pixels : 2 * pixels], values[2 * pixels :]
+    if change in (BRIGHTNESS, CONTRAST):
+        total = np.int64(0)
+        if change == CONTRAST:
+            for i in range(pixels):
+                grey = _whole(_grey(red[i], green[i], blue[i]), levels) if channels == 3 else red[i]
+                total += np.int32(grey * FIXED_POINT)
+        mean = np.float32(total / pixels) / FIXED_POINT
+        for i in range(len(values)):
+            values[i] = _stored(_blend(values[i], mean, factor), levels)
+    elif change == HUE:
+        stretch = TO_LEVELS if levels else _1
+        for i in range(pixels):
+            r, g, b = _turn(red[i], green[i], blue[i], factor, _least, _most)
+            red[i] = _stored(r * stretch, levels)
+            green[i] = _stored(g * stretch, levels)
+            blue[i] = _stored(b * stretch, levels)
+    else:
+        for i in range(pixels):
+            r, g, b = red[i], green[i], blue[i]
+            grey = _whole(_grey(r, g, b), levels)
+            red[i] = _stored(_blend(r, grey, factor), levels)
+            green[i] = _stored(_blend(g, grey, factor), levels)
+            blue[i] = _stored(_blend(b, grey, factor), levels)
+
+
+@kernel
+def _jitter(images: Any, channels: int, planar: bool, orders: Any, factors: Any) -> None:
+    values, pixels = np.empty(images.shape[1], np.float32), images.shape[1] // channels
+    red, green, blue = values[:pixels], values[pixels : 2 * pixels], values[2 * pixels :]
+    for row in range(len(images)):
+        # Through a pointer, no index can be negative, and so the loops vectorise.
+        image = pointer(np.int64(images[row].ctypes.data), images)
+        if planar or channels == 1:
+            for i in range(len(values)):
+                values[i] = image[i]
+        else:
+            for i in range(pixels):
+                red[i], green[i], blue[i] = image[3 * i], image[3 * i + 1], image[3 * i + 2]
+        for change in orders[row]:
+            _adjust(values, channels, change, factors[row, change], images.itemsize == 1)
+        if planar or channels == 1:
+            for i in range(len(values)):
+                image[i] = values[i]
+        else:
+            for i in range(pixels):
+                image[3 * i], image[3 * i + 1], image[3 * i + 2] = red[i], green[i], blue[i]
+
+
+@kernel
+def _erase(lines: Any, boxes: Any, values: Any, keys: Any) -> None:
+    channels, planes = len(values), lines.shape[1]
+    step = channels // planes
+    width = lines.shape[3] // step
+    for row in range(len(lines)):
+        top, left, bottom, right = boxes[row, 0], boxes[row, 1], boxes[row, 2], boxes[row, 3]
+        for channel in range(channels):
+            for y in range(top, bottom):
+                line = lines[row, channel % planes, y, left * step + channel // planes :]
+                value = values[channel, 0]
+                if values.shape[1] == 1 and step == 1:  # A constant stride lets the loop vectorise.
+                    for x in range(right - left):
+                        line[x] = value
+                elif values.shape[1] == 1:
+                    for x in range(right - left):
+                        line[np.uint64(x * step)] = value
+                else:
+                    for x in range(right - left):
+                        place = np.uint64((y * width + left + x) * channels + channel)
+                        line[np.uint64(x * step)] = values[channel, _noise(keys[row], place)]
+
+
+# These two go backwards, so that each row is read before it is changed. The last is kept for the first.
+
+
+@kernel
+def _mix(images: Any, rows: Any, weights: Any) -> None:
+    last = images[rows[-1]].copy()
+    for at in range(len(rows) - 1, -1, -1):
+        own, other, weight = images[rows[at]], images[rows[at - 1]] if at else last, weights[at]
+        if weight < 1:
+            for i in range(len(own)):
+                own[i] = _blend(own[i], other[i], weight)
+
+
+@kernel
+def _paste(lines: Any, rows: Any, boxes: Any, step: int) -> None:
+    last = lines[rows[-1]].copy()
+    for at in range(len(rows) - 1, -1, -1):
+        own, other = lines[rows[at]], lines[rows[at - 1]] if at else last
+        left, right = boxes[at, 1] * step, boxes[at, 3] * step
+        for plane in range(len(own)):
+            for y in range(boxes[at, 0], boxes[at, 2]):
+                target, source = own[plane, y, left:right], other[plane, y, left:right]
+                for i in range(len(target)):
+                    target[i] = source[i]

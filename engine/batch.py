@@ -36,19 +36,23 @@ class Batch(dict[Any, Any]):
 
     def torch(self) -> dict[Any, Any]:
         """A plain dict with a tensor in place of each array of numbers. Nothing is copied."""
-        import torch
-
-        def convert(leaf: Any) -> Any:
-            if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "buifc":
-                return torch.from_numpy(leaf)
-            return torch.from_dlpack(leaf) if on_device(leaf) else leaf
-
-        return {field: map_leaves(convert, column) for field, column in self.items()}
+        return {field: map_leaves(as_tensor, column) for field, column in self.items()}
 
     def copy(self) -> Self:
         batch = type(self)(self)
         batch._rows = self._rows
         return batch
+
+
+def as_tensor(leaf: Any) -> Any:
+    """A tensor on the memory of an array of numbers, on any device. Anything else is left as it is."""
+    import torch
+
+    if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "buifc":
+        if not leaf.dtype.isnative or min(leaf.strides, default=0) < 0:  # No tensor can be laid out so.
+            leaf = leaf.astype(leaf.dtype.newbyteorder("="), order="C")
+        return torch.from_numpy(leaf)
+    return torch.from_dlpack(leaf) if on_device(leaf) and not isinstance(leaf, torch.Tensor) else leaf
 
 
 def as_batch(value: Any, rows: Rows) -> Any:

@@ -198,7 +198,8 @@ class OnPrivateLoop(Driver):
             raise letter
         # Refilling takes the GIL. A slow consumer has time to spare, so let it launch its work first.
         slow, self._fetched_at = asked_at - self._fetched_at > _LONG_STEP_SECONDS, time.monotonic()
-        call_soon(self._loop, self._loop.call_later, _HEAD_START_SECONDS * slow, self._taken.set)
+        delay = _HEAD_START_SECONDS if slow and letter else 0  # After an epoch's end, it will ask at once.
+        call_soon(self._loop, self._loop.call_later, delay, self._taken.set)
         return letter
 
     def _close(self) -> None:

@@ -15,6 +15,7 @@ from headrace.channels.chunk import Chunk
 from headrace.channels.stats import Stats, summarise
 from headrace.drivers import OnCallersLoop, OnPrivateLoop
 from headrace.formats.errors import Error, SampleError
+from headrace.ranks import warn_if_unsharded
 from headrace.runtime import Runtime
 
 _TURN_SECONDS = 0.001
@@ -59,6 +60,7 @@ class Run:
         if self._driver is None:
             if self._closed:
                 raise Error("this run is closed. Open the pipeline again")
+            warn_if_unsharded(self._runtime.recipe)
             driver = kind(self._runtime)
             # It holds the pipeline's functions, which may hold us, so closing detaches it.
             self._if_dropped = weakref.finalize(self, driver.close)

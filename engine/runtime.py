@@ -1,5 +1,6 @@
 """What a run owns: its plan, its executors and its buffers."""
 
+import logging
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -18,14 +19,17 @@ from headrace.plan import recipe as r
 from headrace.plan import state as states
 from headrace.plan.compile import compile_recipe
 from headrace.stages.chain import Chunks, Pass, Shared, Stage, run_chain
+from headrace.stages.epochs import Epochs
 from headrace.stages.hop import Hop
 from headrace.stages.screen import Tolerance
+from headrace.stages.seeded_stream import Pull, is_asynchronous
 from headrace.workers.cpus import usable_cpus
 from headrace.workers.job import Executor
 from headrace.workers.local import Inline, OnLoop, Threads
 from headrace.workers.pool import Pool, Program, Remote
 
 _CHUNKS_PER_WORKER = 16
+_log = logging.getLogger("headrace")
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ class Runtime:
     """`prepare` and `release` block, so they run off the loop; the rest runs on it."""
 
     def __init__(self, recipe: r.Recipe, options: Options) -> None:
-        self._recipe, self._options = recipe, options
+        self.recipe, self._options = recipe, options
         self._device = next((op.device for op in recipe.operations if isinstance(op, r.ToDevice)), "cpu")
         self._current_device = 0 if self._device == "cpu" else devices.current_index()
         self._resources = ExitStack()
@@ -53,10 +57,12 @@ class Runtime:
         self.cursor: tuple[int, ...] = ()
         self.tolerance = Tolerance(options.max_errors)
         self.transfers: Transfers | None = None
+        self.epochs: Epochs | None = None
+        """Set before the run starts, it runs the plan epoch after epoch, for a Loader."""
 
     def prepare(self, inline: Callable[[Callable[[], None]], None]) -> None:
         """List the data, check the state and start the workers. `inline` hands work to the consumer."""
-        recipe, options = self._recipe, self._options
+        recipe, options = self.recipe, self._options
         workers = usable_cpus() if options.workers is None else options.workers
         count = workers.workers if isinstance(workers, Pool) else workers
         self.identity = states.identity(recipe)
@@ -87,11 +93,36 @@ class Runtime:
                 if hop.on != "process":
                     self._executors[hop] = self._local(hop, inline)
                 resources.callback(self._executors[hop].close)
+            self._stream_readers: dict[int, Executor] = {}
+            for stream in _seeded_streams(recipe):
+                self._start_reader(stream, resources, None if count else inline)
+            if self.epochs is not None:
+                # With no workers, the next epoch's work would only delay the consumer's last batches.
+                ahead = 0 if count == 0 or recipe.one_shot else 1
+                self.epochs.repeat(self.plan.stages, self.plan.cursor_width, ahead=ahead)
 
             with self._lock:
                 if self._released:
                     raise Error("the run was closed while it was starting")
                 self._resources, self.prepared = resources.pop_all(), True
+
+    def _start_reader(
+        self, stream: Any, resources: ExitStack, inline: Callable[[Callable[[], None]], None] | None
+    ) -> None:
+        """A stream keeps its place in one process, so it has a worker of its own."""
+        reader: Executor
+        if inline is not None:
+            reader = Inline([Pull(stream)], inline)
+        else:
+            pool = resources.enter_context(Pool(1))
+            try:
+                reader = Remote(Program(pool, [[Pull(stream)]], self._arena, None), 0, 1)
+            except Error as error:
+                pool.close()
+                _log.warning("Reading a stream on a thread, with no seeding, since %s", error)
+                return
+        resources.callback(reader.close)
+        self._stream_readers[id(stream)] = reader
 
     def _local(self, hop: Hop, inline: Callable[[Callable[[], None]], None]) -> Executor:
         width, timeout = hop.pace.width, self._options.timeout
@@ -113,9 +144,10 @@ class Runtime:
             self._arena,
             self._executors,
             capacity,
-            not self._recipe.one_shot,
+            not self.recipe.one_shot,
             options.on_error,
             self.tolerance,
+            self._stream_readers,
         )
         output = self._shared.channel(plan.stages[-1].meter, Meter())
         self.budget.has_output = output.has_cargo
@@ -123,7 +155,8 @@ class Runtime:
 
     async def run(self, output: Chunks) -> None:
         try:
-            await run_chain(self.plan.stages, output, Pass(self._shared, cursor=self.cursor))
+            stages = self.plan.stages if self.epochs is None else [self.epochs]
+            await run_chain(stages, output, Pass(self._shared, cursor=self.cursor))
         finally:
             output.finish(Error("the run was cancelled"))
             with anyio.CancelScope(shield=True):
@@ -135,6 +168,15 @@ class Runtime:
         with self._lock:
             self._released = True
             self._resources.close()
+
+
+def _seeded_streams(recipe: r.Recipe) -> list[Any]:
+    """The streams that were given `on="process"`, and that can be started again there."""
+    if isinstance(recipe.source, r.Mixture):
+        found = {id(stream): stream for part in recipe.source.recipes for stream in _seeded_streams(part)}
+        return list(found.values())
+    stays = recipe.indexed or recipe.one_shot or is_asynchronous(recipe.source)
+    return [recipe.source] if recipe.on == "process" and not stays else []
 
 
 def _needed(hops: list[Hop], workers: int) -> int:

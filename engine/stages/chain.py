@@ -35,6 +35,8 @@ class Shared:
     on_error: str
     tolerate: Callable[[SampleError, Hashable], None]
     """Records a sample's error, or raises it if it is one too many."""
+    stream_readers: dict[int, Executor]
+    """For each stream that is read with seeded generators, by its `id`, the executor that reads it."""
 
     def channel(self, sender: Meter, receiver: Meter) -> Channel[Any]:
         return Channel(self.budget, self.capacity, sender, receiver)

@@ -1,8 +1,10 @@
 """Repeating a chain of stages. Each pass starts as the one before runs dry, so that no worker idles."""
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
 
 import anyio
 
@@ -20,10 +22,72 @@ def inner_epoch(outer: int, count: int | None) -> int:
 
 
 @dataclass
-class _Started:
-    number: int
+class Started:
+    """A pass that is under way."""
+
+    epoch: int
     output: Chunks
+    scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
+    """Cancelling it ends the pass early, and leaves the later ones running."""
     weight = 0
+
+
+@asynccontextmanager
+async def passes(
+    stages: Sequence[Stage],
+    epochs: Iterable[int],
+    receiver: Meter,
+    this: Pass,
+    until_due: Callable[[int], Awaitable[None]] | None = None,
+) -> AsyncIterator[Callable[[], Awaitable[Started | None]]]:
+    """Runs a pass for each of `epochs`, the first from `this.cursor`. Each first awaits `until_due`.
+
+    The block gets a function that lets go of one pass and gives the next, or None after the last.
+    """
+    started: Channel[Started] = Channel(this.shared.budget, _PASSES_AHEAD, Meter(), Meter())
+    open_passes: deque[Started] = deque()
+    reading: Started | None = None
+
+    async def run_pass(current: Started, inner: Pass, finished: anyio.Event) -> None:
+        with current.scope:
+            await run_chain(stages, current.output, inner)
+        if current.scope.cancel_called:
+            current.output.finish()
+        inner.listed.set()
+        await inner.turn()
+        finished.set()
+
+    async def start_passes() -> None:
+        cursor, previous = this.cursor, this.previous
+        for epoch in epochs:
+            await started.room()
+            if until_due is not None:
+                await until_due(epoch)
+            inner = Pass(this.shared, epoch, cursor, previous=previous)
+            current = Started(epoch, this.shared.channel(stages[-1].meter, receiver))
+            cursor, previous = (), anyio.Event()
+            open_passes.append(current)
+            started.put(current)
+            tasks.start_soon(run_pass, current, inner, previous)
+            await inner.listed.wait()
+        started.finish()
+        this.listed.set()
+
+    async def next_pass() -> Started | None:
+        nonlocal reading
+        if reading is not None:
+            open_passes.popleft().output.close()
+        reading = await anext(started, None)
+        return reading
+
+    try:
+        async with helpers() as tasks:
+            tasks.start_soon(start_passes)
+            yield next_pass
+    finally:
+        started.close()
+        for current in open_passes:
+            current.output.close()
 
 
 class Repeat(Stage):
@@ -34,45 +98,16 @@ class Repeat(Stage):
         self.stages, self._count = stages, count
 
     async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
-        started: Channel[_Started] = Channel(this.shared.budget, _PASSES_AHEAD, Meter(), Meter())
-        outputs: set[Chunks] = set()
-
-        async def run_pass(output: Chunks, inner: Pass, finished: anyio.Event) -> None:
-            await run_chain(self.stages, output, inner)
-            inner.listed.set()
-            await inner.turn()
-            finished.set()
-
-        async def start_passes() -> None:
-            cursor, previous = this.cursor[:-1], this.previous
-            numbers = itertools.count(this.count) if self._count is None else range(this.count, self._count)
-            for number in numbers:
-                await started.room()
-                epoch = inner_epoch(this.epoch, self._count) + number
-                inner = Pass(this.shared, epoch, cursor, previous=previous)
-                output = this.shared.channel(self.stages[-1].meter, self.meter)
-                cursor, previous = (), anyio.Event()
-                outputs.add(output)
-                started.put(_Started(number, output))
-                tasks.start_soon(run_pass, output, inner, previous)
-                await inner.listed.wait()
-            started.finish()
-            this.listed.set()
-
-        try:
-            async with helpers() as tasks:
-                tasks.start_soon(start_passes)
-                async for current in started:
-                    barren = not (this.resumed and current.number == this.count)
-                    async for chunk in current.output:
-                        barren = False
-                        await outbox.send(chunk.counted(current.number))
-                        del chunk
-                    outputs.remove(current.output)
-                    current.output.close()
-                    if barren and self._count is None:  # Or it would spin for ever.
-                        break
-        finally:
-            started.close()
-            for output in outputs:
-                output.close()
+        zero = inner_epoch(this.epoch, self._count)
+        first = zero + this.count
+        epochs = itertools.count(first) if self._count is None else range(first, zero + self._count)
+        inner = replace(this, cursor=this.cursor[:-1])
+        async with passes(self.stages, epochs, self.meter, inner) as next_pass:
+            while current := await next_pass():
+                barren = not (this.resumed and current.epoch == first)
+                async for chunk in current.output:
+                    barren = False
+                    await outbox.send(chunk.counted(current.epoch - zero))
+                    del chunk
+                if barren and self._count is None:  # Or it would spin for ever.
+                    break

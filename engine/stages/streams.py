@@ -5,6 +5,7 @@ import inspect
 import threading
 from collections import deque
 from collections.abc import AsyncIterable, Callable
+from functools import partial
 from typing import Any
 
 import anyio
@@ -16,7 +17,8 @@ from headrace.channels.chunk import Chunk, bytes_per_item, detached, new_rows, s
 from headrace.channels.failure import raisable
 from headrace.channels.stats import Stopwatch
 from headrace.stages.chain import Chunks, Pass, Stage, helpers
-from headrace.transforms.random import Keys
+from headrace.stages.seeded_stream import Request, is_asynchronous, pulled, stream_of
+from headrace.transforms.random import Keys, derive
 from headrace.workers.waiting import call_soon
 
 _CLEANUP_SECONDS = 0.5
@@ -174,17 +176,19 @@ class StreamLister(Stage):
         super().__init__("lister")
         self._source, self._seed, self._pace = source, seed, pace
 
-    def _open(self) -> Any:
-        iterable = hasattr(self._source, "__iter__") or hasattr(self._source, "__aiter__")
-        return self._source if iterable else self._source()
-
     async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
         budget, work, position = this.shared.budget, self.meter.works[0], this.count
-        feed, earlier = Feed(this.replayed, budget.allowance(2), copies=True), work.seconds
-        asynchronous = hasattr(self._source, "__aiter__") or inspect.isasyncgenfunction(self._source)
+        earlier, allowance = work.seconds, budget.allowance(2)
+        if reader := this.shared.stream_readers.get(id(self._source)):
+            seed = int(derive(self._seed, this.epoch).item())
+            feed, asynchronous = Feed(0, allowance, copies=False), True
+            opener = partial(pulled, reader, Request(id(self), seed, this.replayed), this.shared)
+        else:
+            feed, asynchronous = Feed(this.replayed, allowance, copies=True), is_asynchronous(self._source)
+            opener = partial(stream_of, self._source)
         await budget.admit(self.meter.blocked)
         async with helpers() as tasks:
-            tasks.start_soon(lambda: feed.fill(self._open, asynchronous=asynchronous))
+            tasks.start_soon(lambda: feed.fill(opener, asynchronous=asynchronous))
             while items := await feed.take(budget.rows):
                 chunk = numbered(items, self._seed, this.epoch, position)
                 self._pace.observe(len(items), 0, chunk.item_bytes)

@@ -44,6 +44,9 @@ class SavedGlobals:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.restore()
+
+    def restore(self) -> None:
         random.setstate(self._random)
         np.random.set_state(self._numpy)
         if self._torch is not None:

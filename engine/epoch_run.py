@@ -1,0 +1,57 @@
+"""The run behind a Loader. It outlives its epochs, and can be sent to any place in any of them."""
+
+import asyncio
+import enum
+import os
+import time
+from collections import deque
+from typing import Any
+
+from headrace.channels.chunk import Chunk
+from headrace.run import Run
+from headrace.stages.epochs import Boundary, Epochs, Leg, Place
+
+
+class Sign(enum.Enum):
+    """What an `EpochRun` yields in place of an item."""
+
+    END = "the epoch has ended"
+    STALE = "something was dropped, which was made before the last `go_to`"
+
+
+class EpochRun(Run):
+    def __init__(self, unstarted: Run, loop: asyncio.AbstractEventLoop | None) -> None:
+        """It takes the place of `unstarted`, on `loop` or else on a private one."""
+        super().__init__(unstarted._runtime)
+        self._epochs = self._runtime.epochs = Epochs()
+        self._reached: Leg | None = None
+        self._home = os.getpid(), loop
+
+    def serves(self, loop: asyncio.AbstractEventLoop | None) -> bool:
+        """Whether it can still be read, from this process and that loop."""
+        return not self._closed and self._home == (os.getpid(), loop)
+
+    def go_to(self, place: Place) -> None:
+        self._epochs.go_to(place)
+        self._items = deque()
+
+    @property
+    def place(self) -> Place:
+        """Where it stands, if an item has been delivered since the last `go_to`."""
+        return Place(self._epochs.wanted.place.epoch, tuple(self.state_dict()["cursor"]))
+
+    def _receive(self, chunk: Chunk | None, asked_at: float) -> None:
+        wanted = self._reached == self._epochs.wanted
+        if chunk is None or (wanted and not isinstance(chunk, Boundary)):
+            return super()._receive(chunk, asked_at)
+        if isinstance(chunk, Boundary):
+            self._reached = chunk.following
+            if wanted and chunk.error is not None:
+                raise chunk.error
+        self._items = deque([Sign.END if wanted else Sign.STALE])
+        if self._chunk is not None:  # Or the wait would count as the consumer's own work.
+            waited = time.perf_counter() - asked_at
+            self._waiting, self._fetched_at = self._waiting + waited, self._fetched_at + waited
+
+    def _deliver(self) -> Any:
+        return self._items.popleft() if type(self._items[0]) is Sign else super()._deliver()

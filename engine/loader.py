@@ -1,0 +1,242 @@
+"""The Loader, which stands in for a torch DataLoader."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator, Iterator, Mapping, Sized
+from dataclasses import replace
+from importlib.util import find_spec
+from types import SimpleNamespace
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from headrace.batch import as_tensor
+from headrace.channels.chunk import is_tensor
+from headrace.channels.stats import Stats
+from headrace.epoch_run import EpochRun, Sign
+from headrace.formats.columns import map_leaves
+from headrace.formats.errors import Error, SampleError
+from headrace.loader_state import checked_epoch, place_in, state_at
+from headrace.pipeline import Pipeline
+from headrace.plan import recipe as r
+from headrace.plan.length import length_of
+from headrace.plan.state import identity
+from headrace.stages.epochs import Place
+
+_READ_ONCE = "this stream can be read only once. For more epochs, give the Pipeline a function that makes it"
+
+
+class Loader:
+    """Each `for` or `async for` over it is one epoch of `pipe`, as in `pipe.repeat()`.
+
+    It yields plain dicts and tuples of tensors, or of arrays with `output="numpy"`. `open_options` are those
+    of `Pipeline.open`. The workers start with the first batch, and prefetch across epochs until `close`.
+    """
+
+    def __init__(
+        self, pipe: Pipeline, *, output: Literal["torch", "numpy"] = "torch", **open_options: Any
+    ) -> None:
+        if not isinstance(pipe, Pipeline):
+            raise ValueError(
+                f"a Loader takes a Pipeline, not {type(pipe).__name__}. "
+                "For a Dataset, pass hr.Pipeline(dataset).shuffle().batch(size)"
+            )
+        if output not in ("torch", "numpy"):
+            raise ValueError(f"output must be one of 'torch', 'numpy', not {output!r}")
+        if output == "torch" and find_spec("torch") is None:
+            raise ImportError("a Loader needs torch to yield tensors. Install it, or pass output='numpy'")
+        state = open_options.pop("state", None)
+        pipe.open(**open_options)  # It starts nothing, and refuses a bad option now.
+        self._pipe, self._recipe, self._options = pipe, pipe._recipe, open_options
+        self._convert = as_tensor if output == "torch" else _as_array
+        self._run: EpochRun | None = None
+        self._upcoming = Place(0)  # Where the next `for` starts.
+        self._place: Place | None = self._upcoming  # What a state names. None is after the run's last item.
+        self._turn = 0  # How many iterators have started. Only the latest may go on.
+        self._restored = self._closed = False
+        if state is not None:
+            self.load_state_dict(state)
+
+    def __iter__(self) -> Iterator[Any]:
+        return _Epoch(self)
+
+    def __aiter__(self) -> AsyncIterator[Any]:
+        return _Epoch(self)
+
+    def __len__(self) -> int:
+        """The batches in an epoch, as `len(pipe)`. A stream that has a length is taken at its word."""
+        recipe = self._recipe
+        if not recipe.indexed and isinstance(recipe.source, Sized):
+            recipe = replace(recipe, source=range(len(recipe.source)))
+        return length_of(recipe)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def set_epoch(self, epoch: int) -> None:
+        """Name the epoch of the next `for`. If a restored position lies in it, that is kept."""
+        if (epoch := checked_epoch(epoch)) != self._upcoming.epoch:
+            self._upcoming = Place(epoch)
+        self._place = self._upcoming
+
+    def state_dict(self) -> dict[str, Any]:
+        """The epoch and the position after the last batch delivered, as a small dict for JSON."""
+        run = self._run
+        known = run.state_dict() if run is not None and self._place is None else identity(self._recipe)
+        return state_at(self._here(), known)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next batch the one that followed when `state` was saved."""
+        place = place_in(state, identity(self._recipe))
+        if self._recipe.one_shot and self._run is not None:
+            raise Error(_READ_ONCE)
+        self._place, self._upcoming, self._restored = place, place, True
+
+    def _here(self) -> Place:
+        return self._started().place if self._place is None else self._place
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that is under way, or after its loop has ended, the next. A state restores it."""
+        return self._here().epoch
+
+    @property
+    def ids(self) -> Any:
+        """The source index of each row of the last batch, on the CPU."""
+        return self._convert(np.empty(0, np.int64) if self._run is None else self._run.ids)
+
+    @property
+    def mask(self) -> Any:
+        """False for each row of the last batch that is padding or stands in for a bad sample, on the CPU."""
+        return self._convert(np.empty(0, bool) if self._run is None else self._run.mask)
+
+    @property
+    def errors(self) -> list[SampleError]:
+        """The latest errors that `on_error` let through; at most 1,000."""
+        return [] if self._run is None else self._run.errors
+
+    @property
+    def sampler(self) -> SimpleNamespace:
+        """It has only `set_epoch`, which is what training loops and frameworks call on a sampler."""
+        return SimpleNamespace(set_epoch=self.set_epoch)
+
+    @property
+    def dataset(self) -> Any:
+        """The pipeline's source, or None for a mix."""
+        return None if isinstance(self._recipe.source, r.Mixture) else self._recipe.source
+
+    @property
+    def batch_size(self) -> int | None:
+        """The samples in a full batch, or None if the pipeline has no `batch`."""
+        sizes = [operation.size for operation in self._recipe.operations if isinstance(operation, r.Batch)]
+        return math.prod(sizes) if sizes else None
+
+    def stats(self) -> Stats:
+        """Each stage's items and times over the epochs so far, and the bottleneck."""
+        return self._started().stats()
+
+    def _started(self) -> EpochRun:
+        if self._run is None:
+            raise Error("the Loader has not started. Take a batch from it first")
+        return self._run
+
+    def close(self) -> None:
+        """Stop the workers, for good. Batches that were delivered stay valid, and so does `state_dict`."""
+        self._closed = True
+        if self._run is not None:
+            self._run.close()
+
+    async def aclose(self) -> None:
+        """`close`, without blocking the loop."""
+        self._closed = True
+        if self._run is not None:
+            await self._run.aclose()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    def _begin(self, loop: asyncio.AbstractEventLoop | None) -> EpochRun:
+        """Send the run to the upcoming place. After an error, or on another loop, that takes a new run."""
+        if self._closed:
+            raise Error("this Loader is closed. Make another")
+        run = self._run
+        if run is not None and self._recipe.one_shot:
+            if not run.serves(loop):
+                raise Error(_READ_ONCE)
+            self._turn += 1
+            return run  # It cannot start again, so it goes on from where the last loop broke off.
+        if run is None or not run.serves(loop):
+            if run is not None:
+                run.close()
+            run = self._run = EpochRun(self._pipe.open(**self._options), loop)
+        self._place, self._upcoming = self._upcoming, Place(self._upcoming.epoch + 1)
+        self._turn, self._restored = self._turn + 1, False
+        run.go_to(self._place)
+        return run
+
+
+class _Epoch:
+    """One `for` over a Loader. It starts at its first `next`, since frameworks make iterators to spare."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+        self._run: EpochRun | None = None
+        self._turn, self._ended = 0, False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        while not self._ended:
+            run = self._current_run(None)
+            if type(item := next(run)) is not Sign:
+                return self._deliver(item)
+            if self._ends_at(item):
+                run.close()
+        raise StopIteration
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        while not self._ended:
+            run = self._current_run(asyncio.get_running_loop())
+            if type(item := await anext(run)) is not Sign:
+                return self._deliver(item)
+            if self._ends_at(item):
+                await run.aclose()
+        raise StopAsyncIteration
+
+    def _current_run(self, loop: asyncio.AbstractEventLoop | None) -> EpochRun:
+        loader = self._loader
+        if self._run is not None and self._turn != loader._turn:
+            raise Error(
+                "a newer loop over this Loader has ended this one's epoch. "
+                "To read in two places at once, make two Loaders"
+            )
+        if self._run is None or loader._restored:
+            self._run, self._turn = loader._begin(loop), loader._turn
+        return self._run
+
+    def _deliver(self, item: Any) -> Any:
+        self._loader._place = None
+        return map_leaves(self._loader._convert, item)
+
+    def _ends_at(self, sign: Sign) -> bool:
+        """Take note of `sign`. True if the run has nothing more to give, in any epoch."""
+        if sign is Sign.END:
+            self._ended, self._loader._place = True, self._loader._upcoming
+        return self._ended and self._loader._recipe.one_shot
+
+
+def _as_array(leaf: Any) -> Any:
+    return leaf.numpy(force=True) if is_tensor(type(leaf)) else leaf

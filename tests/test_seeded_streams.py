@@ -1,0 +1,77 @@
+"""Streams with `on="process"`, whose global generators are seeded for each epoch."""
+
+import itertools
+import os
+import random
+import threading
+
+import numpy as np
+import pytest
+from watching import leaving_nothing, marker
+
+import headrace as hr
+
+
+def drawing(count=300, before=lambda n: None):
+    def stream():
+        buffer = np.zeros(3)
+        for n in range(count):
+            before(n)
+            buffer[:] = n, random.random(), np.random.random()
+            yield buffer
+
+    return hr.Pipeline(stream, seed=4, on="process")
+
+
+def collect(pipe, **options):
+    with pipe.open(**options) as run:
+        return [item.tolist() for item in run]
+
+
+def test_draws_follow_the_seed_and_the_epoch_and_leave_ours_alone():
+    pipe, ours = drawing().repeat(2), (random.getstate(), np.random.get_state()[1].tolist())
+    with leaving_nothing():
+        items = collect(pipe, workers=2)
+    assert collect(pipe, workers=0) == items
+    assert (random.getstate(), np.random.get_state()[1].tolist()) == ours
+    assert [item[0] for item in items] == [*range(300)] * 2
+    assert len({draw for item in items for draw in item[1:]}) == 1200
+
+
+def test_a_loader_breaks_jumps_and_resumes_exactly():
+    pipe = drawing().batch(100)
+    expected = collect(pipe.repeat(3), workers=0)
+    with hr.Loader(pipe, output="numpy", workers=1) as loader:
+        assert next(iter(loader)).tolist() == expected[0]
+        assert next(iter(loader)).tolist() == expected[3]
+        state = loader.state_dict()
+        assert [batch.tolist() for batch in loader] == expected[6:]
+        loader.load_state_dict(state)
+        assert [batch.tolist() for batch in loader] == expected[4:6]
+
+
+def test_a_dead_worker_changes_nothing(tmp_path):
+    first_time = marker(tmp_path)
+    dying = drawing(before=lambda n: n == 150 and first_time(n) and os._exit(1))
+    assert collect(dying, workers=1) == collect(drawing(), workers=0)
+
+
+def test_a_mix_may_read_one_stream_twice():
+    stream = drawing(20)
+    mixed = collect(hr.mix([stream, stream], [1, 1]), workers=0)
+    assert len(mixed) > 20
+    assert all(item in collect(stream, workers=0) for item in mixed[-3:])
+
+
+def test_an_error_comes_after_the_items_before_it():
+    with drawing(before=lambda n: 1 / (n - 7)).open(workers=1) as run:
+        assert len(list(itertools.islice(run, 7))) == 7
+        with pytest.raises(ZeroDivisionError):
+            next(run)
+
+
+def test_streams_that_cannot_leave_this_process_are_still_read(caplog):
+    lock = threading.Lock()
+    assert len(collect(drawing(3, lambda _: lock.locked()), workers=1)) == 3
+    assert "with no seeding" in caplog.text
+    assert list(hr.Pipeline(iter(range(3)), on="process")) == [0, 1, 2]

@@ -74,9 +74,10 @@ def fill(filler: FillerParameter, array: NDArray[Any], rng: np.random.Generator)
         case "msra":
             _gaussian(array, 0, math.sqrt(2 / _fan(filler, array)), rng)
         case "bilinear":
-            # Centred, as in Caffe's last revision. Release 1.0 is off centre where width % 4 is 2 or 3.
-            width = array.shape[-1]
-            line = 1 - abs(np.arange(width) - (width - 1) / 2) / math.ceil(width / 2)
+            # Caffe 1.0's, which is off centre where width % 4 is 2 or 3. Its last revision moved it.
+            half = math.ceil(array.shape[-1] / 2)
+            centre = np.float32((2 * half - 1 - half % 2) / (2 * half))
+            line = 1 - abs(np.arange(array.shape[-1], dtype=np.float32) / np.float32(half) - centre)
             array[...] = np.outer(line, line)
 
 

@@ -1,0 +1,70 @@
+"""`type: "Data"`: Datums from an LMDB or a LevelDB."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from headrace import Pipeline, formats
+from headrace.caffe.errors import naming
+from headrace.caffe.layer import Blobs, check_positive, register_layer
+from headrace.caffe.layers.pictures import Pictures
+from headrace.caffe.layers.prefetching import BasePrefetchingDataLayer
+from headrace.caffe.parameters import Unsigned
+
+
+class Backend(enum.Enum):
+    LEVELDB = 0
+    LMDB = 1
+
+
+@dataclass(frozen=True)
+class DataParameter:
+    source: str
+    batch_size: Unsigned
+    backend: Backend | None = None
+
+    def __post_init__(self) -> None:
+        check_positive(batch_size=self.batch_size)
+
+
+class _Datums(formats.Datums):
+    pictures: Pictures | None = None
+
+    def parse(self, records: Sequence[bytes], ids: Any) -> Any:
+        columns = super().parse(records, ids)
+        return columns if self.pictures is None else self.pictures(columns["image"], columns["label"])
+
+
+@register_layer("Data")
+class DataLayer(BasePrefetchingDataLayer):
+    """Raw, float or encoded Datums in the order of their keys, round and round. A second top has the labels.
+
+    It takes `source`, `batch_size`, `backend` (as a keyword, it can be left out) and `transform_param`.
+    """
+
+    messages = {**BasePrefetchingDataLayer.messages, "data_param": DataParameter}  # noqa: RUF012
+    data_param: DataParameter
+
+    def data_layer_setup(self, bottom: Blobs, top: Blobs) -> None:
+        param, datums = self.data_param, _Datums(self.data_param.source)
+        if param.backend is not None and param.backend.name != (found := datums.backend.upper()):
+            raise self._error(
+                f"data_param.backend is {param.backend.name} (the default is LEVELDB), but {param.source!r} "
+                f"is in {found} format. Write `backend: {found}`."
+            )
+        try:
+            first = datums[0]["image"]
+        except IndexError:
+            raise self._error(f"data_param.source, {param.source!r}, has no records.") from None
+        with naming(str(datums.key(0))):
+            forced = self.transform_param.force_color != self.transform_param.force_gray
+            mode = self.data_transformer._mode() if forced or isinstance(first, bytes) else None
+            may_vary = mode is None and param.batch_size == 1
+            datums.pictures = pictures = Pictures(self.data_transformer, first, mode, may_vary=may_vary)
+        self._samples = self._in_turn(Pipeline(datums, seed=self.seed).repeat()).map(*pictures.steps)
+        for blob, shape in zip(top, [pictures.row_shape, ()], strict=False):
+            blob.reshape(param.batch_size, *shape)
+
+    def _pipeline(self, top: Blobs) -> Pipeline:
+        return self._batched(self._samples, self.data_param.batch_size)

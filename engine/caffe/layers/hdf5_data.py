@@ -1,0 +1,87 @@
+"""`type: "HDF5Data"`: rows of the HDF5 files that a text file lists."""
+
+import errno
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from headrace import FormatError, Pipeline, formats
+from headrace.caffe.layer import Blobs, check_positive, register_layer
+from headrace.caffe.layers.prefetching import BasePrefetchingDataLayer
+from headrace.caffe.layers.text import lines_of
+from headrace.caffe.parameters import Unsigned
+
+
+@dataclass(frozen=True)
+class HDF5DataParameter:
+    source: str
+    batch_size: Unsigned
+    shuffle: bool = False
+
+    def __post_init__(self) -> None:
+        check_positive(batch_size=self.batch_size)
+
+
+class _Rows(formats.HDF5):
+    dtypes: dict[str, np.dtype[Any]]
+
+    def parse(self, records: Sequence[bytes], ids: Any) -> Any:
+        columns = super().parse(records, ids)
+        return {name: _as_numbers(name, columns[name], dtype) for name, dtype in self.dtypes.items()}
+
+
+@register_layer("HDF5Data")
+class HDF5DataLayer(BasePrefetchingDataLayer):
+    """Each top has rows of the data set of its name. With keywords, `tops` gives those names.
+
+    It also takes `source`, `batch_size` and `shuffle`.
+    """
+
+    messages = {"hdf5_data_param": HDF5DataParameter}  # noqa: RUF012
+    hdf5_data_param: HDF5DataParameter
+    _tops = None
+
+    def data_layer_setup(self, bottom: Blobs, top: Blobs) -> None:
+        param, names = self.hdf5_data_param, self.tops or ("data", "label")[: len(top)]
+        if len(names) != len(top):
+            raise self._error(f"it has {len(top)} tops, but `tops` names the data sets {[*names]}.")
+        rows = _Rows(_listed(param.source), list(names))
+        rows.dtypes = {name: blob.dtype for name, blob in zip(names, top, strict=True)}
+        if not len(rows):
+            raise self._error(f"the files that {param.source!r} lists have no rows.")
+        for blob, row in zip(top, rows[0].values(), strict=True):
+            blob.reshape(param.batch_size, *np.shape(row))
+        epoch = Pipeline(rows, seed=self.seed)
+        self._samples = self._in_turn((epoch.shuffle() if param.shuffle else epoch).repeat())
+
+    def _pipeline(self, top: Blobs) -> Pipeline:
+        return self._batched(self._samples, self.hdf5_data_param.batch_size)
+
+
+def _as_numbers(name: str, column: Any, dtype: np.dtype[Any]) -> Any:
+    if isinstance(column, list) and len({np.shape(row) for row in column}) > 1:
+        raise FormatError(f"the rows of the data set {name!r} differ in shape.")
+    if (array := np.asarray(column)).dtype.kind not in "buif":
+        raise FormatError(f"the data set {name!r} must hold numbers, not {array.dtype}.")
+    return array.astype(dtype, copy=False)
+
+
+def _listed(file: str) -> list[str]:
+    """Caffe splits the list at any space. We do so where a line is not one file's name."""
+    paths = []
+    for number, line in lines_of(file):
+        if os.fsencode(line) == b"\x89HDF":
+            raise FormatError(
+                f"{file} is an HDF5 file, but source must be a text file that lists such files."
+            )
+        for path in [line] if os.path.isfile(line) else line.split():
+            if not os.path.isfile(path):
+                message = f"{file}, line {number}: there is no such file, from the working directory"
+                raise FileNotFoundError(errno.ENOENT, message, path)
+            paths.append(path)
+    if not paths:
+        raise FormatError(f"{file} lists no HDF5 files.")
+    return paths

@@ -1,0 +1,52 @@
+"""`type: "HDF5Output"`: two blobs, appended to a file."""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from headrace import formats
+from headrace.caffe.layer import Blobs, Layer, register_layer
+
+
+@dataclass(frozen=True)
+class HDF5OutputParameter:
+    file_name: str
+
+
+@register_layer("HDF5Output")
+class HDF5OutputLayer(Layer):
+    """Each forward appends its two bottoms to the data sets "data" and "label", with four axes as in Caffe.
+
+    `file_name` appears when the layer is closed or dropped. An error that ends a `with` block discards it.
+    """
+
+    messages = {"hdf5_output_param": HDF5OutputParameter}  # noqa: RUF012
+    hdf5_output_param: HDF5OutputParameter
+    _writer: Any = None
+
+    def setup(self, bottom: Blobs, top: Blobs) -> None:
+        self._check_blobs(bottom, top, tops=(0,), bottoms=2)
+        self._writer = formats.HDF5Writer(self.hdf5_output_param.file_name)
+        self._if_dropped = weakref.finalize(self, self._writer.close)
+
+    def forward(self, bottom: Blobs, top: Blobs) -> None:
+        if self._writer is None:
+            raise self._error("call setup(bottom, top) first.")
+        blocks = {}
+        for name, blob in zip(("data", "label"), bottom, strict=True):
+            padding = (1,) * (4 - blob.num_axes())
+            blocks[name] = blob.cpu_data().reshape(blob.shape + padding)
+        if bottom[0].shape[:1] != bottom[1].shape[:1]:
+            raise self._error(f"its bottoms, {bottom[0].shape} and {bottom[1].shape}, differ in their rows.")
+        try:
+            self._writer.write(blocks)
+        except ValueError as error:
+            raise self._error(str(error)) from error
+
+    def close(self) -> None:
+        self.__exit__(None, None, None)
+
+    def __exit__(self, *error: Any) -> None:
+        if self._writer is not None:
+            self._if_dropped.detach()
+            self._writer.__exit__(*error)

@@ -1,0 +1,104 @@
+"""`type: "ImageData"`: image files that a text file lists."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from headrace import FormatError, Pipeline, formats
+from headrace.caffe.errors import naming
+from headrace.caffe.layer import Blobs, check_positive, register_layer
+from headrace.caffe.layers.pictures import Pictures
+from headrace.caffe.layers.prefetching import BasePrefetchingDataLayer
+from headrace.caffe.layers.text import lines_of, prefix_of
+from headrace.caffe.parameters import Unsigned
+
+
+@dataclass(frozen=True)
+class ImageDataParameter:
+    source: str
+    batch_size: Unsigned = Unsigned(1)
+    rand_skip: Unsigned = Unsigned(0)
+    shuffle: bool = False
+    new_height: Unsigned = Unsigned(0)
+    new_width: Unsigned = Unsigned(0)
+    is_color: bool = True
+    root_folder: str = ""
+
+    def __post_init__(self) -> None:
+        check_positive(batch_size=self.batch_size)
+        if bool(self.new_height) != bool(self.new_width):
+            raise ValueError(
+                f"new_height is {self.new_height} and new_width is {self.new_width}. Set both, or neither."
+            )
+
+
+class _Listed(formats.ImageList):
+    pictures: Pictures | None = None
+
+    def __init__(self, file: str, root_folder: str) -> None:
+        super().__init__(file)
+        self._prefix = ""  # So that paths come as they are written, and not from the list's folder.
+        self._relative, self._absolute = prefix_of(root_folder), root_folder and prefix_of(root_folder)
+
+    def locate(self, ids: Any) -> Sequence[formats.Extent]:
+        names = (os.fspath(extent.file) for extent in super().locate(ids))
+        return [formats.Extent((self._absolute if n[0] == "/" else self._relative) + n) for n in names]
+
+    def parse(self, records: Sequence[bytes], ids: Any) -> Any:
+        columns = super().parse(records, ids)
+        return columns if self.pictures is None else self.pictures(columns["image"], columns["label"])
+
+
+@register_layer("ImageData")
+class ImageDataLayer(BasePrefetchingDataLayer):
+    """Images in BGR or grey, and their labels. Each line of `source` is a path and a whole number.
+
+    It also takes `batch_size`, `root_folder`, `new_height`, `new_width`, `is_color`, `shuffle`, `rand_skip`
+    and `transform_param`.
+    """
+
+    messages = {**BasePrefetchingDataLayer.messages, "image_data_param": ImageDataParameter}  # noqa: RUF012
+    image_data_param: ImageDataParameter
+    _tops = (2,)
+
+    def data_layer_setup(self, bottom: Blobs, top: Blobs) -> None:
+        param = self.image_data_param
+        listed = _Listed(param.source, param.root_folder)
+        _check_labels(listed, param.source)
+        skip = int(np.random.default_rng(self.seed).integers(param.rand_skip or 1))
+        if skip >= len(listed):
+            raise self._error(
+                f"rand_skip is {param.rand_skip}, and drew {skip}, but there are only {len(listed)} images."
+            )
+        size = (param.new_height, param.new_width) if param.new_height else None
+        first, mode = listed[skip]["image"], "BGR" if param.is_color else "GRAY"
+        with naming(str(listed.key(skip))):
+            listed.pictures = pictures = Pictures(self.data_transformer, first, mode, size=size)  # type: ignore[arg-type]
+        epoch = Pipeline(listed, seed=self.seed)
+        endless = (epoch.shuffle() if param.shuffle else epoch).repeat().skip(skip)
+        self._samples = self._in_turn(endless).map(*pictures.steps)
+        top[0].reshape(param.batch_size, *pictures.row_shape)
+        top[1].reshape(param.batch_size)
+
+    def _pipeline(self, top: Blobs) -> Pipeline:
+        return self._batched(self._samples, self.image_data_param.batch_size)
+
+
+def _check_labels(listed: _Listed, file: str) -> None:
+    """Caffe would take the last word of each line for a label, whatever it is, and round it to a whole one."""
+    count = len(listed)
+    labels = np.asarray(listed.parse([], np.arange(count)).get("label", [""]))
+    numbers = labels.ndim == 1 and labels.dtype.kind in "if"
+    odd = np.flatnonzero((labels % 1 != 0) | (abs(labels) >= 2**31)) if numbers else [0]
+    if len(odd):
+        name = os.path.basename(listed.locate(np.array(odd[:1]))[0].file)
+        lines = list(lines_of(file))
+        # Headers and comments only push a row's line further down.
+        number, line = next((found for found in lines[odd[0] :] if name in found[1]), lines[odd[0]])
+        raise FormatError(
+            f"{file}, line {number}: expected a path and then a label that is one whole number of 32 bits, "
+            f"not {line!r:.200}. For other labels, feed this layer from formats.ImageList, with sources=."
+        )

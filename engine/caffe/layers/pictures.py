@@ -1,0 +1,67 @@
+"""What `Data` and `ImageData` share: from files or pixels to transformed rows."""
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace import transforms as T
+from headrace.caffe import images
+from headrace.caffe.errors import LayerError
+from headrace.caffe.transformer import DataTransformer
+
+
+class Pictures:
+    """Readies a chunk's images for `steps`, and refuses those that Caffe would.
+
+    If the `first` is a JPEG, the steps decode only the region that is cropped. They then need a file for every
+    image, so the few that are no such JPEG are decoded here and handed on as bitmaps.
+    """
+
+    def __init__(
+        self,
+        transformer: DataTransformer,
+        first: Any,
+        mode: images.Mode,
+        *,
+        size: tuple[int, int] | None = None,
+        may_vary: bool = False,
+    ) -> None:
+        """`size` is the height and width to resize to. With `may_vary`, images may differ in channels."""
+        self._transformer, self._mode, self._size = transformer, mode, size
+        self.row_shape = transformer._row_shape(self._pixels(first).shape)
+        self._fused = images.jpeg_shape(first, mode) is not None and not size and not may_vary
+        self.steps = transformer._steps
+        if self._fused:
+            channels = "GRAY" if self.row_shape[0] == 1 else "BGR"
+            self.steps = [T.DecodeImage(channels, apply_exif=mode is not None), *self.steps]
+
+    def __call__(self, column: Any, labels: Any) -> dict[str, Any]:
+        if self._fused:
+            column = [self._file(image) for image in column]
+        elif isinstance(column, np.ndarray):
+            self._transformer._row_shape(column.shape[1:])
+        else:
+            if bytes in map(type, column):
+                column = [self._pixels(image) for image in column]
+            for shape in {image.shape for image in column}:
+                self._transformer._row_shape(shape)
+        return {"image": column, "label": np.array(labels, np.float32)}
+
+    def _pixels(self, image: Any) -> NDArray[Any]:
+        pixels = images.decode(image, self._mode) if isinstance(image, bytes) else image
+        return images.resize(pixels, *self._size) if self._size else pixels
+
+    def _file(self, image: Any) -> Any:
+        if shape := images.jpeg_shape(image, self._mode):
+            with suppress(LayerError):  # It may fit once EXIF has turned it.
+                if self._transformer._row_shape(shape)[0] == self.row_shape[0]:
+                    return image
+        pixels = self._pixels(image)
+        if self._transformer._row_shape(pixels.shape)[0] != self.row_shape[0] or pixels.dtype != np.uint8:
+            raise LayerError(
+                f"the image has {pixels.shape[2]} channels of {pixels.dtype}, but the first has "
+                f"{self.row_shape[0]} of uint8. For encoded images, set force_color or force_gray."
+            )
+        return images.as_bitmap(pixels)

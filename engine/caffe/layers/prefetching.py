@@ -1,0 +1,137 @@
+"""The base of the layers whose batches the engine makes ahead of time."""
+
+import copy
+import threading
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from headrace import Pipeline
+from headrace.caffe.blob import Blob
+from headrace.caffe.errors import naming
+from headrace.caffe.layer import Blobs, swap_in
+from headrace.caffe.layers.base_data import BaseDataLayer
+from headrace.caffe.layers.feed import Feed, Tops
+
+
+class BatchBlobs(NamedTuple):
+    data: Blob
+    label: Blob
+
+
+class BasePrefetchingDataLayer(BaseDataLayer):
+    """Override `load_batch`, and perhaps `data_layer_setup`. `prefetch` batches are loaded ahead."""
+
+    _tops = (1, 2)
+    _writes_in_place = False
+    _feed: Feed | None = None
+    _restorable = True
+    _shapes_are_due = False  # Entering the Net should wait for the first batch, to shape the tops.
+
+    def __init__(self, *, prefetch: int = 4, **options: Any) -> None:
+        super().__init__(**options)
+        if not isinstance(prefetch, int) or prefetch < 1:
+            raise self._error(f"prefetch must be a whole number, at least 1, not {prefetch!r}.")
+        self.prefetch = prefetch
+
+    def load_batch(self, batch: BatchBlobs) -> None:
+        """Fill the Blobs `batch.data` and `batch.label`, which start with the shapes of the tops.
+
+        It is called on one of the engine's threads, for one batch after another.
+        """
+        raise NotImplementedError(f"{type(self).__name__} needs a load_batch(batch)")
+
+    def setup(self, bottom: Blobs, top: Blobs) -> None:
+        self._stop()
+        self._room = threading.Semaphore(self.prefetch)
+        super().setup(bottom, top)
+        with naming(self._title):
+            self._feed = Feed(self._pipeline(top))
+            self._start(self._feed, top)
+
+    def _start(self, feed: Feed, top: Blobs) -> None:
+        feed.start()
+        if not all(blob.count for blob in top):
+            feed.peek()
+            self.reshape([], top)
+
+    def _pipeline(self, top: Blobs) -> Pipeline:
+        """Endless, with an array for each top in each batch. The built-in layers have their own."""
+        batch = BatchBlobs(Blob(dtype=top[0].dtype), Blob(dtype=top[-1].dtype))
+        for ours, theirs in zip(batch, top, strict=False):
+            ours.reshape_like(theirs)
+        self._restorable = False
+        weakref.finalize(self, self._room.release)
+        stream = _load(weakref.ref(self), self._room, batch, len(top))
+        return Pipeline(stream).prefetch(self.prefetch).to_device(self.device)
+
+    def _batched(self, samples: Pipeline, size: int) -> Pipeline:
+        return samples.batch(size).prefetch(self.prefetch).to_device(self.device)
+
+    def _in_turn(self, endless: Pipeline) -> Pipeline:
+        """As in Caffe, the ranks' turns run on across the end of the data."""
+        return endless.shard(self.rank, self.world_size)
+
+    def reshape(self, bottom: Blobs, top: Blobs) -> None:
+        if self._feed is not None and self._feed.next is not None:
+            for blob, array in zip(top, self._feed.next, strict=False):
+                if not blob.count:
+                    blob.reshape(array.shape)
+
+    def forward(self, bottom: Blobs, top: Blobs) -> None:
+        self._wait()
+        for blob, array in zip(top, self._opened().take(), strict=False):
+            swap_in(blob, array)
+        if not self._restorable:
+            self._room.release()
+
+    def _wait(self) -> None:
+        if (feed := self._opened()).next is None:
+            with naming(self._title):
+                feed.peek()
+
+    async def _await(self) -> None:
+        with naming(self._title):
+            await self._opened().apeek()
+
+    def _opened(self) -> Feed:
+        if self._feed is None:
+            raise self._error("call setup(bottom, top) first.")
+        return self._feed
+
+    def state_dict(self) -> dict[str, Any] | None:
+        return {"run": copy.deepcopy(self._opened().state)} if self._restorable else None
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if not self._restorable:
+            return super().load_state_dict(state)
+        try:
+            self._opened().seek(copy.deepcopy(state.get("run", {})))
+        except ValueError as error:
+            raise self._error(str(error)) from None
+
+    def close(self) -> None:
+        self._stop()
+
+    def _stop(self) -> None:
+        if self._feed is not None:
+            self._stop_loading(self._feed).close()
+
+    async def _astop(self) -> None:
+        if self._feed is not None:
+            await self._stop_loading(self._feed).aclose()
+
+    def _stop_loading(self, feed: Feed) -> Feed:
+        feed.closed = True
+        self._room.release()
+        return feed
+
+
+def _load(
+    layer: weakref.ref[BasePrefetchingDataLayer], room: threading.Semaphore, batch: BatchBlobs, tops: int
+) -> Iterator[Tops]:
+    """The engine copies each item. Were the layer held between them, dropping it could not end the run."""
+    while room.acquire() and (loader := layer()) is not None and not loader._opened().closed:
+        loader.load_batch(batch)
+        del loader
+        yield tuple(blob.cpu_data() for blob in batch[:tops])

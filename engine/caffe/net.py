@@ -1,0 +1,244 @@
+"""Caffe's Net, with only its data layers."""
+
+import asyncio
+import os
+import sys
+import threading
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple, Self
+
+import anyio
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from headrace import Error, Pipeline
+from headrace.caffe import net_state, prototxt
+from headrace.caffe.assembly import Assembly
+from headrace.caffe.blob import Blob
+from headrace.caffe.errors import LayerError
+from headrace.caffe.layer import Setting
+from headrace.caffe.layers.input import InputLayer
+from headrace.caffe.layers.memory_data import MemoryDataLayer
+from headrace.caffe.layers.prefetching import BasePrefetchingDataLayer
+from headrace.caffe.parameters import build
+from headrace.caffe.phase import NetState
+from headrace.caffe.storage import preserve
+from headrace.caffe.synced_memory import place
+
+
+class _Unclaimed(NamedTuple):
+    """A forward that `aforward` began. If that is cancelled, the next call takes it over."""
+
+    state_before: dict[str, Any]
+    done: Future[None]
+
+
+class Net:
+    """The data layers of a prototxt, which start to prefetch at once. It passes over the other layers.
+
+    `phase`, `stages` and `level` choose the layers. `sources` maps a layer's name to a batched Pipeline that
+    takes its place. Without `strict`, unknown fields and unknown data layers are only warned of. A `Python`
+    layer needs `allow_python`, because it imports what the file names.
+
+    `blobs` has a Blob for each top, by name. `layers` is a list, `layer_dict` has them by name, and `inputs`
+    names the tops of `Input` layers.
+    """
+
+    def __init__(
+        self,
+        prototxt_path: str | os.PathLike[str],
+        phase: Any = "TRAIN",
+        *,
+        stages: Iterable[str] = (),
+        level: int = 0,
+        seed: int = 0,
+        device: Any = "cpu",
+        rank: int = 0,
+        world_size: int = 1,
+        sources: Mapping[str, Pipeline] | None = None,
+        strict: bool = True,
+        allow_python: bool = False,
+    ) -> None:
+        given = {"phase": phase, "seed": seed, "rank": rank, "world_size": world_size}
+        setting = build(Setting, given, name="Net")
+        stage = stages if isinstance(stages, str) else list(stages or ())
+        state = build(NetState, {"phase": setting.phase, "level": level, "stage": stage}, name="Net")
+        if not isinstance(sources, Mapping | None):
+            raise ValueError(f"sources must map a layer's name to a Pipeline, not be {sources!r:.200}")
+        found = place(device or "cpu")
+        self._gpu = None if isinstance(found, str) else found
+        where = "cpu" if self._gpu is None else f"cuda:{self._gpu.index}"
+        assembly = Assembly(setting, state, where, sources or {}, strict, allow_python)
+        placed = assembly.layers(prototxt.read(prototxt_path))
+
+        self.layers = [layer for layer, _ in placed]
+        self.layer_dict = {layer.name: layer for layer in self.layers}
+        self.blobs = {name: Blob(device=self._gpu) for layer in self.layers for name in layer.tops}
+        self.inputs = [name for layer in self.layers if isinstance(layer, InputLayer) for name in layer.tops]
+        self._wired = [
+            (layer, [self.blobs.get(name) or Blob() for name in bottoms], [self.blobs[n] for n in layer.tops])
+            for layer, bottoms in placed
+        ]
+        self._fed = [layer for layer in self.layers if isinstance(layer, BasePrefetchingDataLayer)]
+        self._seed, self._closed = setting.seed, False
+        self._turn, self._async_turn = threading.RLock(), asyncio.Lock()
+        self._unclaimed: _Unclaimed | None = None
+        self._helper = ThreadPoolExecutor(1, "aforward")  # Its thread starts with its first job.
+        try:
+            for layer, bottom, top in self._wired:
+                layer.setup(bottom, top)
+                layer.reshape(bottom, top)
+        except BaseException:
+            self.__exit__(*sys.exc_info())
+            raise
+
+    def forward(self, **inputs: ArrayLike) -> dict[str, Any]:
+        """The next batch of each top, by name. Later forwards leave these arrays as they are.
+
+        They are NumPy arrays, or CuPy arrays on a GPU. Keywords fill the blobs of `Input` layers.
+        """
+        with self._turn:
+            self._check(inputs)
+            if self._unclaimed is None:
+                self._step(inputs)
+            else:
+                self._claim(inputs)
+            return self._outputs()
+
+    async def aforward(self, **inputs: ArrayLike) -> dict[str, Any]:
+        """`forward`, without blocking the loop. If it is cancelled, the next call gets its batch."""
+        async with self._async_turn:
+            self._check(inputs)
+            if self._unclaimed is None:
+                for layer in self._fed:
+                    await layer._await()
+                self._unclaimed = _Unclaimed(self.state_dict(), self._helper.submit(self._step, inputs))
+                inputs = {}
+            await _completion(self._unclaimed.done)
+            self._check({})
+            self._claim(inputs)
+            return self._outputs()
+
+    def _check(self, inputs: Mapping[str, Any]) -> None:
+        if self._closed:
+            raise Error("this Net is closed")
+        for name, values in inputs.items():
+            if name not in self.inputs:
+                raise LayerError(f"{name!r} is not one of the net's inputs, which are {self.inputs}")
+            if (shape := np.shape(values)) != self.blobs[name].shape:
+                raise LayerError(f"the input {name!r} has the shape {self.blobs[name].shape}, not {shape}")
+
+    def _step(self, inputs: Mapping[str, Any]) -> None:
+        for fed in self._fed:
+            fed._wait()  # For all before any moves on, so that an interruption leaves them in step.
+        self._fill(inputs)
+        for layer, bottom, top in self._wired:
+            for blob in top if layer._writes_in_place else ():
+                preserve(blob)
+            layer.reshape(bottom, top)
+            layer.forward(bottom, top)
+
+    def _fill(self, inputs: Mapping[str, Any]) -> None:
+        for name, values in inputs.items():
+            self.blobs[name].data = values
+
+    def _claim(self, inputs: Mapping[str, Any]) -> None:
+        if self._unclaimed is not None:
+            error, self._unclaimed = self._unclaimed.done.exception(), None
+            if error is not None:
+                raise error
+        self._fill(inputs)
+
+    def _outputs(self) -> dict[str, Any]:
+        blobs = dict(self.blobs)
+        for name in self.inputs:  # The caller writes to these again, perhaps through a view that it kept.
+            blobs[name] = Blob(device=self._gpu)
+            blobs[name].copy_from(self.blobs[name], reshape=True)
+        return {name: blob.data if self._gpu is None else blob.gpu_data() for name, blob in blobs.items()}
+
+    def set_input_arrays(self, data: NDArray[Any], labels: ArrayLike) -> None:
+        """Give the first `MemoryData` layer these arrays. `data` is float32, and is not copied."""
+        for layer in self.layers:
+            if isinstance(layer, MemoryDataLayer):
+                return layer.reset(data, labels)
+        raise LayerError("set_input_arrays needs a MemoryData layer, and this Net has none")
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where each layer stands after the last forward, fit for JSON. None, if a layer cannot tell."""
+        unclaimed = self._unclaimed
+        return net_state.save(self.layers, self._seed) if unclaimed is None else unclaimed.state_before
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a `state_dict()`. One that does not fit is a ValueError, and changes nothing."""
+        with self._turn:
+            self._check({})
+            if self._unclaimed is not None:
+                self._unclaimed.done.exception()
+            net_state.load(self.layers, self._seed, state)
+            self._unclaimed = None
+
+    def close(self) -> None:
+        """Stop prefetching, and publish any output. Arrays from earlier forwards stay valid."""
+        self.__exit__(None, None, None)
+
+    async def aclose(self) -> None:
+        """`close`, without blocking the loop."""
+        await self.__aexit__(None, None, None)
+
+    def __enter__(self) -> Self:
+        try:
+            for layer, bottom, top in self._wired:
+                if isinstance(layer, BasePrefetchingDataLayer) and layer._shapes_are_due:
+                    layer._wait()
+                    layer.reshape(bottom, top)
+        except BaseException:
+            self.__exit__(*sys.exc_info())
+            raise
+        return self
+
+    async def __aenter__(self) -> Self:
+        try:
+            for layer in self._fed:
+                if layer._shapes_are_due:
+                    await layer._await()
+        except BaseException:
+            await self.__aexit__(*sys.exc_info())
+            raise
+        return self.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        if not self._closed:
+            self._closed = True
+            for layer in self._fed:
+                layer._stop()  # A forward that is waiting for it then ends.
+            self._helper.shutdown()
+            self._close_layers(error)
+
+    async def __aexit__(self, *error: Any) -> None:
+        if not self._closed:
+            self._closed = True
+            with anyio.CancelScope(shield=True):
+                for layer in self._fed:
+                    await layer._astop()
+                await _completion(closed := self._helper.submit(self._close_layers, error))
+            self._helper.shutdown()
+            closed.result()
+
+    def _close_layers(self, error: tuple[Any, ...]) -> None:
+        with ExitStack() as stack:  # Each is closed, even if another raises.
+            for layer in self.layers:
+                stack.callback(layer.__exit__, *error)
+
+
+async def _completion(future: Future[None]) -> None:
+    """Unlike awaiting it, this never cancels it, and leaves its error where it is."""
+    loop, done = asyncio.get_running_loop(), asyncio.Event()
+
+    def wake(_: object) -> None:
+        with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
+            loop.call_soon_threadsafe(done.set)
+
+    future.add_done_callback(wake)
+    await done.wait()

@@ -1,0 +1,161 @@
+"""Caffe's DataTransformer, as a recipe of built-in transforms."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace import transforms as T
+from headrace.caffe import images
+from headrace.caffe.blob import Blob
+from headrace.caffe.errors import LayerError, naming
+from headrace.caffe.parameters import Unsigned, build
+from headrace.caffe.phase import NetState, Phase
+from headrace.caffe.shape import Dims
+
+
+@dataclass(frozen=True)
+class TransformationParameter:
+    scale: float = 1.0
+    mirror: bool = False
+    crop_size: Unsigned = Unsigned(0)
+    mean_file: str | None = None
+    mean_value: tuple[float, ...] = ()
+    force_color: bool = False
+    force_gray: bool = False
+
+    def __post_init__(self) -> None:
+        if self.mean_file is not None and self.mean_value:
+            raise ValueError(
+                f"it has both mean_file {self.mean_file!r} and mean_value {[*self.mean_value]}. Keep one."
+            )
+        if not all(map(math.isfinite, (self.scale, *self.mean_value))):
+            raise ValueError(f"scale {self.scale} and mean_value {[*self.mean_value]} must be finite.")
+
+
+class DataTransformer:
+    """Crops, mirrors, subtracts a mean and scales. The fields of `param` can also be keywords.
+
+    They are `scale`, `mirror`, `crop_size` (random in TRAIN, central in TEST), `mean_file`, `mean_value`,
+    and for encoded Datums `force_color` and `force_gray`.
+    """
+
+    def __init__(self, param: Any = None, phase: Any = "TRAIN", *, seed: int = 0, **fields: Any) -> None:
+        if param is not None and fields:
+            raise ValueError("pass the fields as a dict or as keywords, not both")
+        try:
+            self.param = build(TransformationParameter, param or fields, name="transform_param")
+        except ValueError as error:
+            raise LayerError(str(error)) from None
+        self.phase = build(NetState, {"phase": phase}, name="DataTransformer").phase
+        self._seed, self._calls = seed % 2**64, 0
+        self._mean = np.array(self.param.mean_value or 0, np.float32)
+        if self.param.mean_file is not None:
+            self._mean = _read_mean(self.param.mean_file)
+        self._steps: list[Any] = [T.SubtractMean(self._mean, self.param.scale)]
+        if size := self.param.crop_size:
+            train = self.phase is Phase.TRAIN
+            self._steps.append(T.RandomCrop(size) if train else T.CenterCrop(size, round_down=True))
+        self._steps += [T.RandomFlip(), T.ChannelsFirst()] if self.param.mirror else [T.ChannelsFirst()]
+
+    def infer_blob_shape(self, source: Any) -> Dims:
+        """The shape of `transform(source)`."""
+        return self._shape_of(self._images(source))
+
+    def transform(self, source: Any, blob: Blob | None = None) -> NDArray[np.float32]:
+        """Number, channel, height, width. It is also written to the first rows of `blob`, if one is given.
+
+        `source` is a Datum (its bytes, its message, or a sample of `formats.Datums`), an image indexed
+        height, width, channel, a list of those, or a Blob. As in Caffe, a Blob's rows share one draw.
+        """
+        pixels = self._images(source)
+        result = np.empty(self._shape_of(pixels), np.float32)
+        for row, image in enumerate(pixels):
+            rng = np.random.default_rng([self._seed, self._calls, 0 if isinstance(source, Blob) else row])
+            for step in self._steps:
+                image = step(image, rng)
+            result[row] = image
+        if blob is not None:
+            if not blob.count:
+                blob.reshape(result.shape)
+            if blob.shape[1:] != result.shape[1:] or blob.num < len(result):
+                raise LayerError(f"the result's shape {result.shape} does not fit a Blob of {blob.shape}.")
+            blob.data[: len(result)] = result
+        self._calls += 1
+        return result
+
+    def _images(self, source: Any) -> list[NDArray[Any]]:
+        if isinstance(source, Blob):
+            legacy = source.num, source.channels, source.height, source.width
+            return list(source.cpu_data().reshape(legacy).transpose(0, 2, 3, 1)) if source.count else []
+        several = isinstance(source, list | tuple) or getattr(source, "ndim", 0) == 4
+        return [self._image(item) for item in (source if several else [source])]
+
+    def _image(self, item: Any) -> NDArray[Any]:
+        image = item if isinstance(item, np.ndarray) else as_sample(item)["image"]
+        if isinstance(image, bytes):
+            return images.decode(image, self._mode())
+        if np.ndim(image) not in (2, 3) or not np.size(image):
+            raise LayerError(
+                f"an image is height, width and perhaps channel, not of shape {np.shape(image)}."
+            )
+        return np.atleast_3d(image)
+
+    def _shape_of(self, pixels: list[NDArray[Any]]) -> Dims:
+        shapes = sorted({self._row_shape(image.shape) for image in pixels})
+        if len(shapes) != 1:
+            raise LayerError(f"expected images that come out in one shape, but their shapes are {shapes}.")
+        return len(pixels), *shapes[0]
+
+    # For the layers.
+
+    def _mode(self) -> images.Mode:
+        if self.param.force_color and self.param.force_gray:
+            raise LayerError("transform_param has both force_color and force_gray. Keep one.")
+        return "BGR" if self.param.force_color else "GRAY" if self.param.force_gray else None
+
+    def _row_shape(self, shape: Dims) -> Dims:
+        """What becomes of an image of this height, width and channels, if Caffe would take it."""
+        (height, width, channels), size = shape, self.param.crop_size
+        if size > min(height, width):
+            raise LayerError(f"crop_size is {size}, but the image is only {height} high and {width} wide.")
+        if self._mean.ndim == 3 and self._mean.shape != shape:
+            raise LayerError(
+                f"mean_file {self.param.mean_file!r} has the shape {np.moveaxis(self._mean, 2, 0).shape}, "
+                f"but must have that of the image before it is cropped, {(channels, height, width)}."
+            )
+        self._check_mean_values(channels)
+        return channels, size or height, size or width
+
+    def _check_mean_values(self, channels: int) -> None:
+        if len(values := self.param.mean_value) not in (0, 1, channels):
+            raise LayerError(
+                f"mean_value has {len(values)} numbers, {[*values]}, but the image has {channels} channels. "
+                "Give one number, or one for each channel."
+            )
+
+
+def as_sample(datum: Any) -> Mapping[str, Any]:
+    """A Datum, as `formats.Datums` would give it."""
+    from headrace.formats.datum_parser import parse_datum  # It loads Numba.
+
+    if hasattr(datum, "SerializeToString"):
+        datum = datum.SerializeToString()
+    if isinstance(datum, bytes | bytearray | memoryview):
+        return parse_datum(bytes(datum))
+    if not isinstance(datum, Mapping) or "image" not in datum:
+        raise LayerError(f"expected a Datum's bytes or message, or a dict with an image, not {datum!r:.60}.")
+    return datum
+
+
+def _read_mean(path: str) -> NDArray[np.float32]:
+    """Height, width, channel."""
+    with naming(f"mean_file {path!r}"):
+        mean = Blob.from_proto(Path(path).read_bytes())
+        if mean.num_axes() > 4 or not mean.count or not np.isfinite(mean.data).all():
+            raise LayerError(f"expected a finite image, but it holds {mean.count} values, of {mean.shape}.")
+    return mean.data.reshape(mean.num, mean.channels, mean.height, mean.width)[0].transpose(1, 2, 0)

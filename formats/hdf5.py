@@ -1,9 +1,8 @@
 """Rows of the data sets in HDF5 files."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
-from numbers import Integral
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -12,7 +11,6 @@ from numpy.typing import NDArray
 from headrace.formats.blocks import BlockCache, Blocks
 from headrace.formats.columns import Columns
 from headrace.formats.errors import FormatError
-from headrace.formats.extents import groups_of
 from headrace.formats.hdf5_blocks import blocks_of
 from headrace.formats.hdf5_column import Column
 from headrace.formats.hdf5_files import dataset_at, opened
@@ -46,7 +44,7 @@ class HDF5(Stored):
         self, files: Path | Iterable[Path], datasets: str | Iterable[str] | Mapping[str, str], axis: int = 0
     ) -> None:
         super().__init__()
-        if not isinstance(axis, Integral) or isinstance(axis, bool):
+        if not isinstance(axis, int | np.integer) or isinstance(axis, bool):
             raise ValueError(f"axis must be a whole number, not {axis!r}")
         self._files, self._fields, self._axis = FileSet(files), _fields_of(datasets), int(axis)
         self._long_runs = BlockCache()  # Chunks that span several blocks, as those of labels often do.
@@ -136,29 +134,39 @@ class HDF5(Stored):
         return fields
 
     def _from_blocks(self, blocks: Blocks, ids: Ids) -> dict[str, NDArray[Any]]:
-        columns = self._index.columns
+        from headrace.formats.hdf5_gather import gather  # It loads Numba.
+
+        columns, make = self._index.columns, partial(self._block, blocks)
         values = {name: columns[name].empty(len(ids)) for name in self._index.together}
         numbers = blocks.starts.searchsorted(ids, "right") - 1
-        groups, within = groups_of(numbers), ids - blocks.starts[numbers]
+        distinct, within = np.unique(numbers), ids - blocks.starts[numbers]
         capacity = min(2 * blocks.window, _BLOCKS_IN_ORDER) if self._in_order else 2 * blocks.window
-        for number, block in self._cache.each(groups, lambda number: self._block(blocks, number), capacity):
-            places = groups[number]
-            for name, rows in values.items():
-                if block is None:
-                    rows[places] = columns[name].rows(*self._place(ids[places]))
-                else:
-                    rows[places] = block[name][within[places]]
+        read = np.zeros(len(ids), bool)
+        for first in range(0, len(distinct), capacity):  # No more blocks are held than the cache would hold.
+            found = dict(self._cache.each(distinct[first : first + capacity].tolist(), make, capacity))
+            if good := sorted(number for number, block in found.items() if block):
+                which = (known := np.array(good)).searchsorted(numbers)
+                (places,) = (known.take(which, mode="clip") == numbers).nonzero()
+                read[places], which, rows = True, which[places], within[places]
+                for name, target in values.items():
+                    gather(target, places, [found[number][name] for number in good], which, rows)
+            del found
+        if not read.all():  # Alone, the good rows of a damaged block get by.
+            for name, target in values.items():
+                target[~read] = columns[name].rows(*self._place(ids[~read]))
         return values
 
-    def _block(self, blocks: Blocks, number: int) -> dict[str, NDArray[Any]] | None:
-        """None if a chunk in it is damaged. Its rows are then read one by one, and the good ones get by."""
-        files, rows = self._place(blocks.starts[number : number + 1])
-        file, start = int(files[0]), int(rows[0])
-        stop = start + int(blocks.starts[number + 1] - blocks.starts[number])
+    def _block(self, blocks: Blocks, number: int) -> dict[str, Any]:
+        """A run of each column, or nothing if a chunk is damaged."""
+        from headrace.formats.hdf5_gather import Run
+
+        start, stop = blocks.starts[number : number + 2].tolist()
+        file = int(self._index.starts.searchsorted(start, "right")) - 1
+        span = start - int(self._index.starts[file]), stop - int(self._index.starts[file])
         try:
-            return {name: self._run(name, file, start, stop, blocks.window) for name in self._index.together}
+            return {name: Run(self._run(name, file, *span, blocks.window)) for name in self._index.together}
         except FormatError:
-            return None
+            return {}
 
     def _run(self, name: str, file: int, start: int, stop: int, capacity: int) -> NDArray[Any]:
         column, starts = self._index.columns[name], self._index.starts

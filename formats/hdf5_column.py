@@ -1,5 +1,6 @@
 """One field of an HDF5 source, across all of its files."""
 
+import os
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from math import prod
@@ -11,10 +12,12 @@ from numpy.typing import NDArray
 from headrace.formats.errors import FormatError
 from headrace.formats.extents import Extents, groups_of, read_extents
 from headrace.formats.hdf5_files import take
-from headrace.formats.hdf5_layout import NUMBER, OFFSET, SIZE, SKIPPED, Layout, Part
-from headrace.formats.hdf5_types import Dtype, common, convert, held
+from headrace.formats.hdf5_layout import NUMBER, OFFSET, SIZE, Layout, Part
+from headrace.formats.hdf5_types import Dtype, common, convert
 from headrace.formats.paths import PackedStrings
 from headrace.formats.source import Ids
+
+_FALSE = "its size or its place is false"
 
 
 class Column:
@@ -89,12 +92,12 @@ class Column:
     def _by_h5py(self, layout: Layout, file: int, rows: Ids) -> NDArray[Any]:
         if not prod(layout.row):
             return self.empty(len(rows))
-        if not layout.virtual:
-            return take(self._paths[file], self._names[file], layout.axis, rows)
-        values = layout.filled((len(rows), *layout.row))
-        if isinstance(items := held(layout.dtype), np.dtype):
-            values.fill(np.empty(0, items))
-        layout.virtual.read_into(values, rows)
+        if layout.virtual:
+            layout.virtual.read_into(values := layout.filled((len(rows), *layout.row)), rows)
+        else:
+            values = take(self._paths[file], self._names[file], layout.axis, rows)
+        if values.shape != (len(rows), *self.shape):  # Rows are copied out of blocks with no check.
+            raise FormatError(f"{self._names[file]!r} has changed its shape. Make the source again.")
         return values
 
     def _find(self, layout: Layout, files: Ids, numbers: Ids) -> Ids:
@@ -105,7 +108,7 @@ class Column:
         places[self._chunks[NUMBER, places] != wanted] = -1
         found = self._chunks[:, places]
         if found[SIZE, worst := found[SIZE].argmin()] < 0:
-            raise self._damage(files[worst // tiles], found[OFFSET, worst], "its size or its place is false")
+            raise self._damage(files[worst // tiles], found[OFFSET, worst], _FALSE)
         return found
 
     def _damage(self, file: int, offset: int, reason: object) -> FormatError:
@@ -133,33 +136,42 @@ class Column:
 
     def _decoded(self, layout: Layout, file: int, number: int, rows: slice | Ids) -> NDArray[Any]:
         """Some of the rows of one row of chunks."""
+        first = int(self._firsts[file]) + number * prod(grid := layout.grid)
+        descriptor = os.open(self._paths[file], os.O_RDONLY)
+        try:
+            if (
+                layout.tile == layout.row
+                and (tile := self._tile(layout, file, descriptor, first)) is not None
+            ):
+                return tile[rows]
+            count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
+            values = layout.filled((count, *layout.row))  # Zeros take no memory until they are written over.
+            for index, place in enumerate(np.ndindex(grid)):
+                if (tile := self._tile(layout, file, descriptor, first + index)) is not None:
+                    corner = zip(place, layout.tile, strict=True)
+                    target = values[(slice(None), *(slice(at * n, (at + 1) * n) for at, n in corner))]
+                    target[...] = tile[rows][tuple(map(slice, target.shape))]
+            return values
+        finally:
+            os.close(descriptor)
+
+    def _tile(self, layout: Layout, file: int, descriptor: int, number: int) -> NDArray[Any] | None:
+        """One chunk, with its rows first, if it was written."""
         from headrace.formats.hdf5_filters import decode  # It loads Numba.
 
-        shape = (*layout.tile[: layout.axis], int(self._spans[file]), *layout.tile[layout.axis :])
-        chunks, item_bytes = self._find(layout, np.array([file]), np.array([number])), layout.stored.itemsize
-        records = read_extents(Extents(self._paths, np.full(chunks.shape[1], file), *chunks[[OFFSET, SIZE]]))
-
-        def tile(index: int) -> NDArray[Any]:
-            if not chunks[SIZE, index]:
-                return layout.filled((len(np.arange(shape[layout.axis])[rows]), *layout.tile))
-            data = records.data[records.bounds[index] : records.bounds[index + 1]]
-            try:
-                data = decode(
-                    data, layout.filters, chunks[SKIPPED, index], prod(shape) * item_bytes, item_bytes
-                )
-            except FormatError as error:
-                raise self._damage(file, chunks[OFFSET, index], error) from error
-            return np.moveaxis(data.view(layout.stored).reshape(shape), layout.axis, 0)[rows]
-
-        first = tile(0)
-        if layout.tile == layout.row:
-            return first
-        values = np.empty((len(first), *layout.row), layout.stored)
-        for index, place in enumerate(np.ndindex(layout.grid)):
-            corner = zip(place, layout.tile, strict=True)
-            target = values[(slice(None), *(slice(at * size, (at + 1) * size) for at, size in corner))]
-            target[...] = (tile(index) if index else first)[tuple(map(slice, target.shape))]
-        return values
+        found, offset, size, skipped = self._chunks[:, self._chunks[NUMBER].searchsorted(number)].tolist()
+        axis, span, stored = layout.axis, int(self._spans[file]), layout.stored
+        if found != number:
+            return None
+        if size < 0:
+            raise self._damage(file, offset, _FALSE)
+        data = np.frombuffer(os.pread(descriptor, size, offset), np.uint8)
+        try:
+            data = decode(data, layout.filters, skipped, span * prod(layout.tile), stored.itemsize)
+        except FormatError as error:
+            raise self._damage(file, offset, error) from error
+        values = np.ndarray((*layout.tile[:axis], span, *layout.tile[axis:]), stored, data)
+        return np.moveaxis(values, axis, 0) if axis else values
 
 
 def _join(layout: Layout, tiles: NDArray[Any]) -> NDArray[Any]:

@@ -1,5 +1,7 @@
 """All that goes through h5py: opening a file, following links, and reading what we do not decode."""
 
+import errno
+import importlib
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -101,7 +103,9 @@ def linked_file(path: str, target: str, variable: str) -> str:
     for candidate in [target] * whole + [os.path.join(os.getcwd(), folder, name) for folder in folders]:
         if os.path.isfile(candidate):
             return candidate
-    raise FileNotFoundError(2, f"{path} keeps data in a file that is missing. Put it beside that one", target)
+    raise FileNotFoundError(
+        errno.ENOENT, f"{path} keeps data in a file that is missing. Put it beside that one", target
+    )
 
 
 def filters_of(dataset: Any) -> list[tuple[int, tuple[int, ...]]]:
@@ -117,7 +121,7 @@ def load_filters(path: str, name: str, codes: Iterable[int]) -> None:
     for code in codes:
         if not h5z.filter_avail(code):
             with suppress(ImportError):
-                __import__("hdf5plugin")
+                importlib.import_module("hdf5plugin")
         if not h5z.filter_avail(code):
             raise FormatError(
                 f"{path}: {name!r} needs the filter {_FILTERS.get(code, 'with the number')} ({code}), which "

@@ -13,8 +13,9 @@ from headrace.formats.native import kernel
 _MODULUS = 65535
 
 
-def decode(data: Bytes, filters: tuple[int, ...], skipped: int, size: int, item_bytes: int) -> Bytes:
-    """The `size` bytes of a chunk."""
+def decode(data: Bytes, filters: tuple[int, ...], skipped: int, items: int, item_bytes: int) -> Bytes:
+    """The bytes of a chunk. `skipped` has a bit for each filter that was not applied to it."""
+    size = items * item_bytes
     for index, code in reversed(list(enumerate(filters))):
         if skipped >> index & 1:
             continue
@@ -68,8 +69,8 @@ def _verify(data: Bytes) -> Bytes:
 
 
 @kernel
-def _fletcher(data: Any) -> tuple[int, int]:
-    low = high = 0
+def _fletcher(data: Any) -> tuple[Any, Any]:
+    low = high = np.int64(0)
     for start in range(0, len(data), 1 << 16):
         for index in range(start, min(start + (1 << 16), len(data)), 2):
             low += np.int64(data[index]) * 256 + (np.int64(data[index + 1]) if index + 1 < len(data) else 0)

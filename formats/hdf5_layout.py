@@ -10,13 +10,13 @@ import numpy as np
 from headrace.formats.errors import FormatError
 from headrace.formats.extents import MAX_RECORD_BYTES
 from headrace.formats.hdf5_files import filters_of, load_filters
-from headrace.formats.hdf5_types import BYTES_MARK, Dtype, describe, holding, plain
+from headrace.formats.hdf5_types import BYTES_MARK, Dtype, describe, holding, make_blank, plain
 from headrace.formats.hdf5_virtual import Virtual
 from headrace.formats.source import Ids
 
 DEFLATE, SHUFFLE, FLETCHER32 = 1, 2, 3
-NUMBER, OFFSET, SIZE, SKIPPED = range(4)
-"""A table of chunks has these four rows. A size is -1 if it is false. SKIPPED has a bit for each filter."""
+NUMBER, OFFSET, SIZE = range(3)
+"""The rows of a table of chunks. A size is -1 if it is false. A fourth row has the filters they skipped."""
 
 _MAX_BYTES = 1 << 50
 # These decide the blocks of data that is not compressed, so saved states depend on them.
@@ -46,9 +46,9 @@ class Layout(NamedTuple):
         return tuple(-(-size // max(tile, 1)) for size, tile in zip(self.row, self.tile, strict=True))
 
     def filled(self, shape: tuple[int, ...]) -> np.ndarray[Any, Any]:
-        if self.stored.hasobject:
-            return np.full(shape, self.fill, self.stored)
         values = np.zeros(shape, self.stored)
+        if self.stored.hasobject:
+            make_blank(values, self.dtype.base)
         if self.fill:
             values[...] = np.frombuffer(self.fill, self.stored)[0]
         return values

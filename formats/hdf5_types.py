@@ -23,7 +23,7 @@ def holding(kind: Any) -> Dtype:
 
 
 def held(dtype: Dtype) -> Any:
-    return (dtype.metadata or {}).get("holds")
+    return dtype.metadata.get("holds") if dtype.metadata else None
 
 
 def plain(dtype: Dtype) -> Dtype:
@@ -73,6 +73,14 @@ def common(first: Dtype, second: Dtype) -> Dtype:
     return np.promote_types(first, second)
 
 
+def make_blank(values: NDArray[Any], dtype: Dtype) -> None:
+    """Make each object an empty string or an empty row, as HDF5 reads one that was never written."""
+    for name in dtype.names or ():
+        make_blank(values[name], dtype[name].base)
+    if values.dtype == object:
+        values.fill(np.empty(0, kind) if isinstance(kind := held(dtype), np.dtype) else b"")
+
+
 def mend_byte_order(values: NDArray[Any], stored: Dtype) -> NDArray[Any]:
     """h5py gives the bytes of a big-endian ragged row as they are, in an array that it calls native."""
     import h5py
@@ -93,7 +101,8 @@ def convert(values: NDArray[Any], dtype: Dtype) -> NDArray[Any]:
             result[name] = convert(values[name], dtype[name].base)
         return result
     result = np.ascontiguousarray(values, dtype)
-    if values.dtype.kind in "iu" and dtype.kind in "fc" and (values.astype(object) != result).any():
+    wide = values.dtype.kind in "iu" and values.itemsize == 8 and dtype.kind in "fc"
+    if wide and (values.astype(object) != result).any():
         raise FormatError(
             f"other files make this field {dtype}, which would round its integers. Give it one dtype in all."
         )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.formats.hdf5_types import BYTES_MARK, convert, describe, held, holding, plain
+from headrace.formats.hdf5_types import BYTES_MARK, describe, held, holding, plain
 from headrace.formats.paths import Path
 from headrace.formats.writer import Writer
 
@@ -125,6 +125,8 @@ def _flatten(block: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]
 
 def _as_rows(name: str, values: Any) -> NDArray[Any]:
     """An array of numbers or records, or one of objects that says what it holds."""
+    from h5py import h5t
+
     try:
         listed = isinstance(values, list | tuple)
         # NumPy would turn numbers among strings into strings, and drop the NULs that a string ends in.
@@ -139,7 +141,7 @@ def _as_rows(name: str, values: Any) -> NDArray[Any]:
         elif array.dtype.hasobject or not (array.dtype.kind in "biufc" or array.dtype.names):
             raise TypeError(f"HDF5 has no type for {array.dtype}")
         elif array.dtype.names:
-            __import__("h5py").h5t.py_create(array.dtype, logical=True)
+            h5t.py_create(array.dtype, logical=True)  # It raises if a member has no type in HDF5.
     except (ValueError, TypeError, RuntimeError) as error:
         raise ValueError(f"{name!r} must hold numbers, strings or bytes: {error}.") from error
     if not array.ndim:
@@ -181,7 +183,7 @@ def _cast(array: NDArray[Any], dtype: Any) -> NDArray[Any]:
     if (len(kinds) > 1 and kinds != {"i", "u"}) or not kinds <= set("iufc"):
         raise ValueError(f"it is {describe(array.dtype)}, and not {describe(dtype)}")
     with np.errstate(all="ignore"):
-        cast = convert(array, dtype)
+        cast = np.ascontiguousarray(array, dtype)
     if not np.array_equal(cast, array, equal_nan=True):
         raise ValueError(f"its {array.dtype} values would change as {dtype}")
     return cast

@@ -195,6 +195,24 @@ def test_virtual_and_linked_data(tmp_path, axis):
             len(HDF5(path, name))
 
 
+def test_virtual_strings_have_empty_gaps(tmp_path):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file["words"] = ["a", "é"]
+        layout = h5py.VirtualLayout((3,), h5py.string_dtype())
+        layout[1:] = h5py.VirtualSource(file["words"])
+        file.create_virtual_dataset("x", layout)
+    assert column(HDF5(path, "x"), "x") == ["", "a", "é"]
+
+
+def test_a_data_set_that_shrinks_is_an_error(tmp_path):
+    options = {"x": {"chunks": (8,), "compression": "lzf"}}
+    source = HDF5(path := save(tmp_path / "a.h5", options, x=np.arange(16)), "x")
+    assert len(source) == 16
+    save(path, options, x=np.arange(10))
+    with pytest.raises(hr.FormatError, match=r"row 15.*changed"):
+        source[15]
+
+
 def test_files_that_disagree(tmp_path):
     def source(*arrays):
         return HDF5([save(tmp_path / f"{n}.h5", x=array) for n, array in enumerate(arrays)], "x")
@@ -348,7 +366,7 @@ def test_many_files_and_huge_ones_take_few_descriptors_and_little_memory(tmp_pat
     for number in range(300):
         (many / f"{number}.h5").write_bytes(data)
     with h5py.File(huge := tmp_path / "huge.h5", "w") as file:
-        for name, options in {"flat": {}, "chunked": {"chunks": (1, 1024)}, "gzip": gzip(256, 1024)}.items():
+        for name, options in {"flat": {}, "chunked": {"chunks": (1, 1024)}, "gzip": gzip(20_000, 4)}.items():
             file.create_dataset(name, (5_000_000, 1024), "f4", fill_time="never", **options)[-1] = 5
     code = """
         import resource, sys

@@ -1,5 +1,6 @@
 import asyncio
 import cmath
+import collections
 import functools
 import importlib
 import math
@@ -410,3 +411,37 @@ def test_a_file_that_is_rewritten_at_the_same_size_is_read_again(tmp_path):
         os.utime(file, (date, date))
         (sample,) = hr.Pipeline(formats.Files(file)).cache(tmp_path / "cache")
         assert sample["data"] == text
+
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: {"x": np.full((2, 3), n, ">f4"), "n": n, "s": np.int16(n), "in": (str(n), None)},
+        lambda n: np.arange(n % 3),
+        lambda n: np.array(n),
+        lambda n: [n, float(n), np.float32(n), True][n % 4],
+        lambda n: {"a": n, "b": 0} if n % 2 else {"b": 0, "a": n},
+        lambda n: Pair([n], np.str_(n)),
+        lambda n: {} if n % 5 else (),
+    ],
+)
+def test_a_memory_cache_gives_back_each_value_and_type(make):
+    pipe = hr.Pipeline(range(300)).shuffle().map(make, on="thread")
+    expected = [repr(item) for item in pipe.repeat(3)]
+    assert [repr(item) for item in pipe.cache().repeat(3)] == expected
+
+
+def test_changing_a_cached_array_in_place_leaves_the_cache_as_it_was():
+    def spoil(sample):
+        sample["x"] += 1
+        return sample
+
+    pipe = hr.Pipeline(hr.formats.Arrays(x=np.zeros((500, 4)))).shuffle().cache()
+    for batch in pipe.map(spoil, on="thread").repeat(3).batch(64):
+        assert (batch["x"] == 1).all()
+    for batch in pipe.batch(64).repeat(2):
+        assert not batch["x"].any()
+        batch["x"][:] = 7

@@ -11,6 +11,7 @@ from headrace.channels.stats import Meter
 from headrace.formats.source import Source
 from headrace.memory.device import Transfers
 from headrace.memory.stores import Store
+from headrace.memory.table import Table
 from headrace.plan import recipe as r
 from headrace.plan.caching import by_sample, open_store
 from headrace.plan.joining import join_steps, place, spread_decoders
@@ -18,7 +19,7 @@ from headrace.plan.rewrite import hoisted, salted
 from headrace.plan.sources import start_of
 from headrace.stages import regroup
 from headrace.stages.batcher import Batcher
-from headrace.stages.cache import Keep, Lookup, Recording, Shelf
+from headrace.stages.cache import Keep, Lookup, Shelf
 from headrace.stages.calls import Call
 from headrace.stages.chain import Stage
 from headrace.stages.collate import Collate, CustomCollate, Pack
@@ -28,9 +29,9 @@ from headrace.stages.lister import Lister
 from headrace.stages.mixer import Branch, Mixer
 from headrace.stages.pusher import Lend, Pusher, Upload
 from headrace.stages.reader import Gather
+from headrace.stages.recording import Recording
 from headrace.stages.repeat import Repeat
 from headrace.stages.screen import Screen
-from headrace.stages.steps import ColumnStep
 from headrace.stages.streams import StreamLister
 from headrace.stages.transformer import Detach, Expand, Filter, Fused, Select
 from headrace.transforms import Apply, ChannelsFirst
@@ -78,7 +79,7 @@ class _Compiler:
         self._prefetch_rows = 0
         self._plan = Plan()
         self._branch_paces: list[Pace] = []
-        self._stores: list[Store] = []  # Those of the caches by sample that are still to come.
+        self._stores: list[tuple[Store, Table | None]] = []  # Of the caches by sample still to come.
         self._steps_so_far = 0
         self._steps: list[Step] = []
         self._seeds: Counter[str] = Counter()
@@ -124,8 +125,9 @@ class _Compiler:
         self._steps = start.steps
         for at, operation in enumerate(operations):
             if isinstance(operation, r.Cache) and by_sample(self._recipe, operations[:at]):
-                self._stores.append(open_store(operation, self._recipe, operations[:at]))
-                self._plan.closers.append(self._stores[-1].publish)
+                store = open_store(operation, self._recipe, operations[:at])
+                self._stores.append((store, None if operation.path else operation.table))
+                self._plan.closers.append(store.publish)
         unfolded = r.Map | r.Select | r.Cache | r.Prefetch
         return [op for op in operations[:folded] if isinstance(op, unfolded)] + operations[folded:]
 
@@ -196,6 +198,8 @@ class _Compiler:
                 self._add(regroup.Window(buffer, self._seed("Window")))
             case r.Batch():
                 self._batch(operation)
+            case r.Cache() if len(self._stores) == 1 and self._steps:  # What follows may join its hop.
+                self._cache_steps(*self._stores.pop())
             case r.Cache() if self._stores:
                 self._flush()
                 self._stores.pop(0)
@@ -276,9 +280,9 @@ class _Compiler:
             name = f"batcher({r.name_of(batch.collate)})"
             self._steps.append(CustomCollate(name, batch.collate, salt_of("collate"), on, None, rng=False))
 
-    def _cache_steps(self, store: Store) -> None:
+    def _cache_steps(self, store: Store, table: Table | None) -> None:
         """Put the waiting steps between a lookup and the store."""
-        shelf = Shelf(store, self._steps_so_far)
+        shelf = Shelf(store, table, self._steps_so_far)
         self._add(Lookup(shelf))
         for step in self._steps:
             step.cached = True
@@ -309,7 +313,7 @@ class _Compiler:
     def _flush(self, batch: int = 1) -> None:
         """Turn the waiting steps into hops. The last may write into batches of this size."""
         if self._steps and self._stores:
-            self._cache_steps(self._stores[0])
+            self._cache_steps(*self._stores[0])
         spread_decoders(self._steps, self._workers, self._recipe.source)
         hops, self._steps = join_steps(self._steps, self._join), []
         for steps in hops:
@@ -317,7 +321,7 @@ class _Compiler:
             if on == "device" and self._transfers is not None:
                 steps.append(Lend(self._transfers, wait=True))
             fills = isinstance(steps[-1], Pack) and not any(isinstance(step, Filter) for step in steps)
-            if fills and len(steps) > 1 and isinstance(steps[-2], ColumnStep):
+            if fills and len(steps) > 1:
                 steps[-2].fills_batch = True
             self._add(Hop(steps, on, self._pace(width), batch if fills else 1))
 

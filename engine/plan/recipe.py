@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.memory.table import Table
 from headrace.transforms import Apply
 from headrace.transforms.transform import Transform
 
@@ -113,6 +114,8 @@ class Cache:
     path: Path | None
     memory: dict[int, bytes] = field(default_factory=dict)
     """Without a path, the records. They last as long as a pipeline that has this step."""
+    table: Table = field(default_factory=Table)
+    """Likewise the samples that need not be pickled."""
 
 
 @dataclass(frozen=True)

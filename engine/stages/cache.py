@@ -1,31 +1,28 @@
-"""The two ways to cache: by sample, where each can be asked for in any order, and else as a recording."""
+"""Caching by sample, where each can be asked for in any order."""
 
 import io
+import operator
 import pickle
 import sys
-from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import anyio
 import cloudpickle
 import numpy as np
 
-from headrace.batch import EPOCH, KEY
-from headrace.channels.budget import Pace
-from headrace.channels.chunk import Chunk, bytes_per_item, is_tensor
+from headrace.batch import KEY
+from headrace.channels.chunk import Chunk, detached, is_tensor
 from headrace.channels.failure import CACHED, DROPPED, Failure, describe
-from headrace.formats.errors import Error, SampleError
+from headrace.formats.columns import Columns, to_samples
+from headrace.formats.errors import Error
 from headrace.memory.stores import Store
-from headrace.stages.chain import Chunks, Pass, Stage, helpers, run_chain
+from headrace.memory.table import Allocate, Table
+from headrace.stages.chain import Chunks, Pass, Stage
 from headrace.transforms.random import derive
 from headrace.workers.job import Job, Step
-from headrace.workers.waiting import in_thread
 
 _POLL_SECONDS = 0.005
-_LENGTH = -1  # The key of a recording's length.
 _NOTHING = b"-"  # The record of a sample that a filter dropped. No pickle is so short.
 
 
@@ -40,7 +37,7 @@ class _TensorPickler(pickle.Pickler):
         return value.detach().clone().__reduce_ex__(5)
 
 
-def _pickled(item: Any) -> bytes:
+def pickled(item: Any) -> bytes:
     try:
         try:
             if "torch" not in sys.modules:
@@ -53,16 +50,50 @@ def _pickled(item: Any) -> bytes:
         raise Error(f"a sample cannot be cached, since it does not pickle: {describe(error)}") from error
 
 
+def _unpickled(record: bytes) -> Any:
+    return DROPPED if record == _NOTHING else pickle.loads(record)
+
+
 class Shelf:
     """What one run of steps has made of each sample, by the sample's key."""
 
-    def __init__(self, store: Store, salt: int) -> None:
-        self.store, self._salt = store, salt
+    def __init__(self, store: Store, table: Table | None, salt: int) -> None:
+        """What the table does not take is pickled into the store."""
+        self._store, self._table, self._salt = store, table, salt
         self.under_way: set[int] = set()
 
     def keys(self, chunk: Chunk) -> list[int]:
         keys: list[int] = derive(chunk.rows[:, KEY], self._salt).view(np.int64).tolist()
         return keys
+
+    def has(self, keys: list[int]) -> list[bool]:
+        tabled = list(map((self._table.slots if self._table else {}).__contains__, keys))
+        return tabled if all(tabled) else list(map(operator.or_, tabled, self._store.has(keys)))
+
+    def put(self, keys: list[int], chunk: Chunk) -> None:
+        """A bad sample is left out, to be tried again next time."""
+        if chunk.failed:
+            self._store.put(
+                {key: _NOTHING for key, item in zip(keys, chunk.data, strict=True) if item is DROPPED}
+            )
+            good = [row for row, item in enumerate(chunk.data) if type(item) is not Failure]
+            keys, chunk = [keys[row] for row in good], chunk.pick(good)
+        if keys and not (self._table and self._table.put(keys, chunk.data)):
+            self._store.put(dict(zip(keys, map(pickled, chunk.items()), strict=True)))
+        self._store.sync()
+
+    def columns(self, keys: list[int], allocate: Allocate) -> Columns | None:
+        """The samples, if the table has them all."""
+        with suppress(KeyError):
+            return self._table and self._table.get(list(map(self._table.slots.__getitem__, keys)), allocate)
+        return None
+
+    def samples(self, keys: list[int]) -> list[Any]:
+        tabled = [key for key in keys if self._table and key in self._table.slots]
+        columns = self.columns(tabled, lambda _, shape, dtype: np.empty(shape, dtype)) if tabled else []
+        found = dict(zip(tabled, to_samples(columns), strict=True))
+        records = iter(self._store.get([key for key in keys if key not in found]))
+        return [detached(found[key]) if key in found else _unpickled(next(records)) for key in keys]
 
 
 class Lookup(Stage):
@@ -73,16 +104,18 @@ class Lookup(Stage):
         self._shelf = shelf
 
     async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
-        store, under_way, our_turn = self._shelf.store, self._shelf.under_way, False
+        shelf, under_way, our_turn = self._shelf, self._shelf.under_way, False
         async for chunk in inbox:
-            keys = self._shelf.keys(chunk)
-            if not our_turn and not all(store.has(keys)):
+            if all(shelf.has(keys := shelf.keys(chunk))):
+                await outbox.send(chunk.holding([CACHED] * len(chunk), failed=True))
+                continue
+            if not our_turn:
                 await this.turn()  # The pass before may be making these very samples.
                 under_way.clear()
                 our_turn = True
             while keys:
                 count = 0
-                found = store.has(keys)
+                found = shelf.has(keys)
                 while count < len(keys) and (found[count] or keys[count] not in under_way):
                     if not found[count]:
                         under_way.add(keys[count])
@@ -109,109 +142,17 @@ class Keep(Step):
         self._shelf = shelf
 
     def __call__(self, chunk: Chunk, job: Job) -> Chunk:
-        store, keys, items = self._shelf.store, self._shelf.keys(chunk), list(chunk.items())
-        store.put(
-            {
-                key: _NOTHING if item is DROPPED else _pickled(item)
-                for key, item in zip(keys, items, strict=True)
-                if type(item) is not Failure or item is DROPPED  # A bad sample is tried again next time.
-            }
-        )
-        self._shelf.under_way.difference_update(keys)
+        shelf, keys = self._shelf, self._shelf.keys(chunk)
+        if chunk.failed and operator.countOf(map(id, chunk.data), id(CACHED)) == len(chunk):  # noqa: SIM102
+            if (columns := shelf.columns(keys, self.allocator(job))) is not None:
+                return chunk.holding(columns, failed=False)
+        shelf.put(keys, chunk)
+        shelf.under_way.difference_update(keys)
+        if not chunk.failed:
+            return chunk
+        items = list(chunk.data)
         cached = [row for row, item in enumerate(items) if item is CACHED]
-        for row, record in zip(cached, store.get([keys[row] for row in cached]), strict=True):
-            items[row] = DROPPED if record == _NOTHING else pickle.loads(record)
-        store.sync()
+        for row, sample in zip(cached, shelf.samples([keys[row] for row in cached]), strict=True):
+            items[row] = sample
         kept = [row for row, item in enumerate(items) if item is not DROPPED]
         return chunk.holding(items) if len(kept) == len(items) else chunk.holding(items).pick(kept)
-
-
-class Recording(Stage):
-    """Runs its stages once, as epoch 0, and from then on plays their output back.
-
-    Only a whole one is kept. One with a bad sample lasts for this run alone, so that the next tries again.
-    """
-
-    counts = True
-
-    def __init__(self, stages: Sequence[Stage], store: Store, pace: Pace) -> None:
-        super().__init__("cache")
-        self._stages, self._store, self._pace = stages, store, pace
-
-    async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
-        await this.turn()
-        if self._store.has([_LENGTH])[0]:
-            await self._play(outbox, this)
-        else:
-            await self._record(outbox, this)
-
-    async def _record(self, outbox: Chunks, this: Pass) -> None:
-        output = this.shared.channel(self._stages[-1].meter, self.meter)
-        position = this.count - this.replayed
-        whole, flawless = not position, True
-
-        def tolerate(error: SampleError, sample: Hashable) -> None:
-            nonlocal flawless
-            flawless = False
-            this.shared.tolerate(error, sample)
-
-        watched = replace(this.shared, tolerate=tolerate)
-        await in_thread(self._store.discard)  # What a pass that was cut short left.
-        try:
-            async with helpers() as tasks:
-                tasks.start_soon(run_chain, self._stages, output, Pass(watched))
-                async for chunk in output:
-                    await in_thread(partial(self._write, chunk, position))
-                    failures = [item for item in chunk.data if type(item) is Failure] if chunk.failed else []
-                    whole &= not any(item.fatal or this.shared.on_error == "raise" for item in failures)
-                    flawless &= not failures
-                    delivered = min(max(this.count - position, 0), len(chunk))
-                    if delivered < len(chunk):
-                        await outbox.send(self._placed(chunk[delivered:], position + delivered, this))
-                    position += len(chunk)
-                    del chunk
-        finally:
-            output.close()
-        if whole:
-            await in_thread(partial(self._store.put, {_LENGTH: b"%d" % position}))
-            if flawless:
-                await in_thread(self._store.publish)
-
-    def _write(self, chunk: Chunk, first: int) -> None:
-        members: Sequence[Any] = chunk.members or [None] * len(chunk)
-        items = chunk.items() if chunk.members is None else chunk.data
-        entries = zip(chunk.rows.tolist(), members, items, strict=True)
-        self._store.put({first + index: _pickled(entry) for index, entry in enumerate(entries)})
-
-    async def _play(self, outbox: Chunks, this: Pass) -> None:
-        budget, position = this.shared.budget, this.count
-        length = int((await in_thread(partial(self._store.get, [_LENGTH])))[0])
-        while position < length:
-            await budget.admit(self.meter.blocked)
-            count = min(self._pace.items, budget.most_items(self._pace.item_bytes, 1), length - position)
-            started = anyio.current_time()
-            chunk = await in_thread(partial(self._read, position, count))
-            self._pace.observe(count, seconds := anyio.current_time() - started, chunk.item_bytes)
-            self.meter.add((0, seconds))
-            budget.revise()
-            await outbox.send(self._placed(chunk, position, this))
-            position += count
-            del chunk
-
-    def _read(self, first: int, count: int) -> Chunk:
-        entries = map(pickle.loads, self._store.get(range(first, first + count)))
-        rows, members, items = map(list, zip(*entries, strict=True))
-        chunk = Chunk(np.array(rows), np.empty((count, 0), np.int64), item_bytes=bytes_per_item(items, count))
-        return replace(chunk.holding(items), members=None if members[0] is None else members)
-
-    def _placed(self, chunk: Chunk, position: int, this: Pass) -> Chunk:
-        """In this pass's epoch, with a count for a cursor."""
-        later = np.zeros(4, np.int64)
-        later[EPOCH] = this.epoch
-        self.meter.works[0].items += len(chunk)
-        return replace(
-            chunk,
-            rows=chunk.rows + later,
-            members=chunk.members and [rows + later for rows in chunk.members],
-            cursors=position + 1 + np.arange(len(chunk))[:, None],
-        )

@@ -17,9 +17,6 @@ from headrace.workers.job import ROW, Job, Step
 class ColumnStep(Step):
     """Works on many samples at once. When that fails, it halves them until the bad ones stand alone."""
 
-    fills_batch = False
-    """Its output is the batch's, so it may write there."""
-
     @abstractmethod
     def apply(self, columns: Columns, rows: Rows, allocate: AllocateColumn | None) -> Columns: ...
 
@@ -31,9 +28,7 @@ class ColumnStep(Step):
         return chunk.all_failed
 
     def __call__(self, chunk: Chunk, job: Job) -> Chunk:
-        def allocate(path: Any, shape: Any, dtype: Any) -> Any:
-            return job.allocate(path if self.fills_batch else None, shape, dtype)
-
+        allocate = self.allocator(job)
         if chunk.members is not None:
             batches = zip(chunk.data, chunk.members, strict=True)
             return chunk.holding([self._apply_to_batch(*batch, allocate) for batch in batches])

@@ -80,6 +80,11 @@ class Step(ABC):
     """Its output is kept by sample, so it draws as in epoch 0, and marks the rows that it would drop."""
     light = False
     """It is so cheap that it can join a hop of any concurrency."""
+    fills_batch = False
+    """Its output is the batch's, so it may write there."""
+
+    def allocator(self, job: Job) -> Callable[[Any, tuple[int, ...], np.dtype[Any]], NDArray[Any]]:
+        return lambda path, shape, dtype: job.allocate(path if self.fills_batch else None, shape, dtype)
 
     @abstractmethod
     def __call__(self, chunk: Chunk, job: Job) -> Chunk: ...

@@ -1,0 +1,112 @@
+"""Cached samples that are all alike, kept as columns, so that a chunk of them is one gather."""
+
+import mmap
+import os
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.formats.columns import Columns, leaves, map_leaves
+
+_PLAIN = frozenset({int, float, bool, type(None), str, bytes})
+_MOST_ROWS = 1 << 27
+
+Allocate = Callable[[tuple[Hashable, ...], tuple[int, ...], np.dtype[Any]], NDArray[Any]]
+
+
+class _Unlike(Exception):
+    pass
+
+
+class Table:
+    """The first samples set its layout. It takes only those that would come back exactly as they are."""
+
+    def __init__(self) -> None:
+        self.slots: dict[int, int] = {}
+        """The row of each key."""
+        self._columns: Columns = None
+        self._rows = self._capacity = 0
+        self._lock = threading.Lock()
+
+    def put(self, keys: Sequence[int], samples: Columns) -> bool:
+        """Whether they were taken: all of them, or none."""
+        try:
+            columns = _tabulated(samples)
+            with self._lock:
+                if self._columns is None:
+                    self._reserve(columns)
+                start, end = self._rows, self._rows + len(keys)
+                if _layout(columns) != _layout(self._columns) or end > self._capacity:
+                    return False
+                for ours, theirs in zip(leaves(self._columns), leaves(columns), strict=True):
+                    ours[start:end] = theirs
+                self._rows = end
+                self.slots.update(zip(keys, range(start, end), strict=True))
+        except (_Unlike, MemoryError):
+            return False
+        return True
+
+    def _reserve(self, columns: Columns) -> None:
+        """Only the pages that are written take memory, so it never has to move to grow."""
+        row_bytes = sum(leaf[:1].nbytes for leaf in leaves(columns) if isinstance(leaf, np.ndarray))
+        rows = min(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2 // max(row_bytes, 1), _MOST_ROWS)
+        self._columns = map_leaves(
+            lambda leaf: [] if isinstance(leaf, list) else np.empty((rows, *leaf.shape[1:]), leaf.dtype),
+            columns,
+        )
+        self._capacity = rows
+
+    def get(self, slots: list[int], allocate: Allocate) -> Columns:
+        """Copies of these rows, in arrays from `allocate`."""
+        index = np.array(slots, np.int64)
+
+        def gather(column: Columns, path: tuple[Hashable, ...]) -> Columns:
+            if isinstance(column, dict):
+                return {name: gather(branch, (*path, name)) for name, branch in column.items()}
+            if isinstance(column, tuple):
+                return tuple(gather(branch, (*path, at)) for at, branch in enumerate(column))
+            if isinstance(column, list):
+                return list(map(column.__getitem__, slots))
+            # Any other mode makes a copy on the way.
+            return column.take(
+                index, 0, allocate(path, (len(slots), *column.shape[1:]), column.dtype), "clip"
+            )
+
+        return gather(self._columns, ())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Table, ()
+
+
+def _tabulated(columns: Columns) -> Columns:
+    """With an array of numbers, or a list of immutable values, for every leaf."""
+    kind = type(columns)
+    if kind is dict and columns:
+        return {name: _tabulated(column) for name, column in columns.items()}
+    if kind is tuple and columns:
+        return tuple(map(_tabulated, columns))
+    if kind is np.ndarray and columns.dtype.kind in "buifc":
+        return columns
+    if kind is not list:
+        raise _Unlike
+    kinds, first = set(map(type, columns)), columns[0]
+    if kinds <= _PLAIN:
+        return columns
+    if kinds == {dict} and all(list(sample) == list(first) for sample in columns):
+        return _tabulated({name: [sample[name] for sample in columns] for name in first})
+    if kinds == {tuple} and len(set(map(len, columns))) == 1:
+        return _tabulated(tuple(map(list, zip(*columns, strict=True))))
+    # An array with no axes would come back as a scalar.
+    numpy = isinstance(first, np.generic) or (type(first) is np.ndarray and first.ndim > 0)
+    if len(kinds) == 1 and numpy and len({(value.shape, value.dtype) for value in columns}) == 1:
+        return _tabulated(np.array(columns, first.dtype))
+    raise _Unlike
+
+
+def _layout(columns: Columns) -> str:
+    return repr(
+        map_leaves(lambda leaf: None if isinstance(leaf, list) else (leaf.shape[1:], leaf.dtype), columns)
+    )

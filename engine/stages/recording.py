@@ -1,0 +1,113 @@
+"""Caching what cannot be asked for by sample: a recording of one whole pass."""
+
+import pickle
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import anyio
+import numpy as np
+
+from headrace.batch import EPOCH
+from headrace.channels.budget import Pace
+from headrace.channels.chunk import Chunk, bytes_per_item
+from headrace.channels.failure import Failure
+from headrace.formats.errors import SampleError
+from headrace.memory.stores import Store
+from headrace.stages.cache import pickled
+from headrace.stages.chain import Chunks, Pass, Stage, helpers, run_chain
+from headrace.workers.waiting import in_thread
+
+_LENGTH = -1  # The key of a recording's length.
+
+
+class Recording(Stage):
+    """Runs its stages once, as epoch 0, and from then on plays their output back.
+
+    Only a whole one is kept. One with a bad sample lasts for this run alone, so that the next tries again.
+    """
+
+    counts = True
+
+    def __init__(self, stages: Sequence[Stage], store: Store, pace: Pace) -> None:
+        super().__init__("cache")
+        self._stages, self._store, self._pace = stages, store, pace
+
+    async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
+        await this.turn()
+        if self._store.has([_LENGTH])[0]:
+            await self._play(outbox, this)
+        else:
+            await self._record(outbox, this)
+
+    async def _record(self, outbox: Chunks, this: Pass) -> None:
+        output = this.shared.channel(self._stages[-1].meter, self.meter)
+        position = this.count - this.replayed
+        whole, flawless = not position, True
+
+        def tolerate(error: SampleError, sample: Hashable) -> None:
+            nonlocal flawless
+            flawless = False
+            this.shared.tolerate(error, sample)
+
+        watched = replace(this.shared, tolerate=tolerate)
+        await in_thread(self._store.discard)  # What a pass that was cut short left.
+        try:
+            async with helpers() as tasks:
+                tasks.start_soon(run_chain, self._stages, output, Pass(watched))
+                async for chunk in output:
+                    await in_thread(partial(self._write, chunk, position))
+                    failures = [item for item in chunk.data if type(item) is Failure] if chunk.failed else []
+                    whole &= not any(item.fatal or this.shared.on_error == "raise" for item in failures)
+                    flawless &= not failures
+                    delivered = min(max(this.count - position, 0), len(chunk))
+                    if delivered < len(chunk):
+                        await outbox.send(self._placed(chunk[delivered:], position + delivered, this))
+                    position += len(chunk)
+                    del chunk
+        finally:
+            output.close()
+        if whole:
+            await in_thread(partial(self._store.put, {_LENGTH: b"%d" % position}))
+            if flawless:
+                await in_thread(self._store.publish)
+
+    def _write(self, chunk: Chunk, first: int) -> None:
+        members: Sequence[Any] = chunk.members or [None] * len(chunk)
+        items = chunk.items() if chunk.members is None else chunk.data
+        entries = zip(chunk.rows.tolist(), members, items, strict=True)
+        self._store.put({first + index: pickled(entry) for index, entry in enumerate(entries)})
+
+    async def _play(self, outbox: Chunks, this: Pass) -> None:
+        budget, position = this.shared.budget, this.count
+        length = int((await in_thread(partial(self._store.get, [_LENGTH])))[0])
+        while position < length:
+            await budget.admit(self.meter.blocked)
+            count = min(self._pace.items, budget.most_items(self._pace.item_bytes, 1), length - position)
+            started = anyio.current_time()
+            chunk = await in_thread(partial(self._read, position, count))
+            self._pace.observe(count, seconds := anyio.current_time() - started, chunk.item_bytes)
+            self.meter.add((0, seconds))
+            budget.revise()
+            await outbox.send(self._placed(chunk, position, this))
+            position += count
+            del chunk
+
+    def _read(self, first: int, count: int) -> Chunk:
+        entries = map(pickle.loads, self._store.get(range(first, first + count)))
+        rows, members, items = map(list, zip(*entries, strict=True))
+        chunk = Chunk(np.array(rows), np.empty((count, 0), np.int64), item_bytes=bytes_per_item(items, count))
+        return replace(chunk.holding(items), members=None if members[0] is None else members)
+
+    def _placed(self, chunk: Chunk, position: int, this: Pass) -> Chunk:
+        """In this pass's epoch, with a count for a cursor."""
+        later = np.zeros(4, np.int64)
+        later[EPOCH] = this.epoch
+        self.meter.works[0].items += len(chunk)
+        return replace(
+            chunk,
+            rows=chunk.rows + later,
+            members=chunk.members and [rows + later for rows in chunk.members],
+            cursors=position + 1 + np.arange(len(chunk))[:, None],
+        )

@@ -2,20 +2,21 @@
 
 from headrace.formats.arrays import Arrays
 from headrace.formats.cifar import Cifar10, Cifar100
-from headrace.formats.datums import Datums, DatumWriter
-from headrace.formats.examples import encode_example, parse_example, parse_sequence_example
-from headrace.formats.features import Fixed, Raw, VarLen
+from headrace.formats.datums.source import Datums
+from headrace.formats.datums.writer import DatumWriter
 from headrace.formats.files import Files
 from headrace.formats.fixed_length import FixedLength
-from headrace.formats.hdf5 import HDF5
-from headrace.formats.hdf5_writer import HDF5Writer
+from headrace.formats.hdf5.source import HDF5
+from headrace.formats.hdf5.writer import HDF5Writer
 from headrace.formats.image_folder import ImageFolder
 from headrace.formats.image_list import ImageList
 from headrace.formats.mnist import Mnist
 from headrace.formats.source import Extent, Source
 from headrace.formats.tar import Tar
 from headrace.formats.text_lines import TextLines
-from headrace.formats.tfrecord import TFRecord, TFRecordWriter
+from headrace.formats.tfrecord.examples import encode_example, parse_example, parse_sequence_example
+from headrace.formats.tfrecord.features import Fixed, Raw, VarLen
+from headrace.formats.tfrecord.source import TFRecord, TFRecordWriter
 
 __all__ = [
     "HDF5",

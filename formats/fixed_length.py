@@ -7,12 +7,12 @@ from numbers import Integral
 import numpy as np
 
 from headrace.formats.columns import Columns
-from headrace.formats.contents import Contents
 from headrace.formats.errors import FormatError
-from headrace.formats.extents import MAX_RECORD_BYTES, Extents, Records
-from headrace.formats.file_records import FileRecords
 from headrace.formats.paths import Path
 from headrace.formats.source import Ids
+from headrace.formats.storage.contents import Contents
+from headrace.formats.storage.extents import MAX_RECORD_BYTES, Extents, Records
+from headrace.formats.storage.file_records import FileRecords
 
 
 class FixedLength(FileRecords):

@@ -9,11 +9,11 @@ import numpy as np
 
 from headrace.formats.columns import Columns
 from headrace.formats.errors import FormatError
-from headrace.formats.extents import Bytes, Extents, Records
-from headrace.formats.file_records import FileRecords
 from headrace.formats.fixed_length import whole_size
 from headrace.formats.paths import Path, absolute
 from headrace.formats.source import Ids
+from headrace.formats.storage.extents import Bytes, Extents, Records
+from headrace.formats.storage.file_records import FileRecords
 
 _UINT8 = b"\0\0\x08"
 _IMAGES, _LABELS = range(2)

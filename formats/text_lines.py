@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from headrace.formats.columns import Columns
-from headrace.formats.contents import Contents
 from headrace.formats.errors import FormatError
-from headrace.formats.extents import MAX_RECORD_BYTES
-from headrace.formats.file_records import ScannedFiles
-from headrace.formats.indexed import Damage
 from headrace.formats.source import Ids
+from headrace.formats.storage.contents import Contents
+from headrace.formats.storage.extents import MAX_RECORD_BYTES
+from headrace.formats.storage.file_records import ScannedFiles
+from headrace.formats.storage.indexed import Damage
 
 _WINDOW_BYTES = 1 << 20
 _CR, _LF = b"\r\n"

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.batch import ID, Rows
-from headrace.formats.blocks import Blocks
-from headrace.formats.extents import groups_of
+from headrace.formats.storage.blocks import Blocks
+from headrace.formats.storage.extents import groups_of
 from headrace.plan.order import Derived, Ints, Order, Shuffled
 from headrace.plan.permutation import permute
 from headrace.transforms.random import Keys, derive

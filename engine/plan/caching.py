@@ -9,7 +9,7 @@ import numpy as np
 
 from headrace.channels.failure import describe
 from headrace.formats.source import Source
-from headrace.formats.stored import Stored
+from headrace.formats.storage.stored import Stored
 from headrace.memory.stores import DiskStore, MemoryStore, Store
 from headrace.plan import recipe as r
 from headrace.plan.digest import digest

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from headrace.channels.chunk import is_tensor
-from headrace.formats.indexed import Index
+from headrace.formats.storage.indexed import Index
 
 _PLAIN = (type(None), type(...), bool, int, float, complex, str, range)
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))

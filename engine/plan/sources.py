@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.formats.blocks import Blocks
 from headrace.formats.source import Source
-from headrace.formats.stored import Stored
+from headrace.formats.storage.blocks import Blocks
+from headrace.formats.storage.stored import Stored
 from headrace.plan import order as o
 from headrace.plan import recipe as r
 from headrace.plan.block_order import shuffled

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from headrace.formats.source import Source
-from headrace.formats.stored import Stored
+from headrace.formats.storage.stored import Stored
 from headrace.plan import recipe as r
 from headrace.plan.caching import by_sample
 from headrace.plan.rewrite import hoisted

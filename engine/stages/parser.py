@@ -7,7 +7,7 @@ from headrace.batch import ID, Rows
 from headrace.channels.chunk import Chunk
 from headrace.formats.columns import Columns
 from headrace.formats.source import Source
-from headrace.formats.stored import Stored
+from headrace.formats.storage.stored import Stored
 from headrace.stages.steps import ColumnStep
 from headrace.transforms.fields import AllocateColumn
 

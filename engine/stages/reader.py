@@ -14,9 +14,9 @@ from headrace.batch import ID, Rows
 from headrace.channels.chunk import Chunk, detached
 from headrace.channels.failure import Failure
 from headrace.formats.columns import Columns
-from headrace.formats.extents import Records
 from headrace.formats.source import Extent, Source, check_length
-from headrace.formats.stored import Stored
+from headrace.formats.storage.extents import Records
+from headrace.formats.storage.stored import Stored
 from headrace.stages.calls import Call
 from headrace.stages.steps import ColumnStep
 from headrace.transforms.fields import AllocateColumn

@@ -1,0 +1,158 @@
+"""An LMDB file, read without the library, which allows a process only one handle on it."""
+
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.formats.datums import lmdb_pages as pages
+from headrace.formats.datums.database import REMEDY, with_damage
+from headrace.formats.errors import FormatError
+from headrace.formats.paths import PackedStrings, digest
+from headrace.formats.source import Ids
+from headrace.formats.storage.contents import Contents
+from headrace.formats.storage.extents import MAX_RECORD_BYTES, Extents, Records, read_extents
+from headrace.formats.storage.indexed import Damage
+
+_MAGIC = (0xBEEFC0DE).to_bytes(4, "little")
+_VERSIONS = {pages.OLD_HEADER: 1, pages.NEW_HEADER: 3}
+_META = struct.Struct("<4sI16x IH42x 4xHH24xQQ QQ")
+_ENCRYPTED, _DUPSORT = 0x2000, 0x04
+_MOST_LEVELS = 32
+_WINDOW_BYTES = 1 << 20
+_MARKED_BYTES = 64 << 10
+
+_CONVERT = "Copy its records to a plain LMDB, as DatumWriter makes."
+_REASONS = {
+    pages.BAD_PAGE: f"a page is damaged, and the records under it are lost. {REMEDY}",
+    pages.PAST_END: f"the file ends before this place, so it is cut short or damaged. {REMEDY}",
+    pages.TOO_LONG: f"the record claims more than the limit of {MAX_RECORD_BYTES >> 30} GiB. {REMEDY}",
+}
+
+
+class _Meta(NamedTuple):
+    """What either of the first two pages says. Commits write them in turn."""
+
+    magic: bytes
+    version: int
+    page_bytes: int
+    file_flags: int
+    flags: int
+    depth: int
+    records: int
+    root: int
+    last_page: int
+    commit: int
+
+
+class LmdbFile:
+    """The unnamed database, as of its last commit. An entry is a value's offset and length."""
+
+    backend = "lmdb"
+
+    def __init__(self, path: str) -> None:
+        self.files, self._path, self._paths = [path], path, PackedStrings([path])
+        self._header = _header_bytes(path, Contents(path).read(0, 32))
+        self._meta = meta = self._read_meta()
+        if meta.file_flags & _ENCRYPTED:
+            raise FormatError(f"{path} is an encrypted LMDB, which is not supported. {_CONVERT}")
+        if meta.flags & _DUPSORT:
+            raise FormatError(f"{path} allows several values for a key (dupsort), unlike Caffe's. {_CONVERT}")
+
+    def _read_meta(self) -> _Meta:
+        contents = Contents(self._path)
+
+        def meta_at(offset: int) -> _Meta:
+            data = contents.read(offset + self._header, _META.size)
+            meta = _Meta._make(_META.unpack(data.ljust(_META.size, b"\0")))
+            sized = 256 <= meta.page_bytes <= 1 << 16 and meta.page_bytes.bit_count() == 1
+            if len(data) < _META.size or meta.magic != _MAGIC or not sized or meta.depth > _MOST_LEVELS:
+                raise FormatError(f"{self._path}: the LMDB's first pages are cut short or damaged. {REMEDY}")
+            if meta.version != _VERSIONS[self._header]:
+                raise FormatError(
+                    f"{self._path} has LMDB's data version {meta.version}, not 1 or 3. {_CONVERT}"
+                )
+            return meta
+
+        first = meta_at(0)
+        return max(meta_at(first.page_bytes), first, key=lambda meta: meta.commit)  # The second, on a tie.
+
+    def _check_unchanged(self) -> None:
+        """With no lock of ours, a writer is free to reuse the pages that the index points at."""
+        if self._read_meta() != self._meta:
+            raise FormatError("the LMDB has been written to since it was opened. Make a new Datums.")
+
+    def fingerprint(self) -> str:
+        """Leaves out the file's size, which on Windows is that of the map, however little is used."""
+        meta = self._meta
+        used = min(max(meta.last_page - 1, 0) * meta.page_bytes, _MARKED_BYTES)
+        return digest(_META.pack(*meta), Contents(self._path).read(2 * meta.page_bytes, used))
+
+    def scan(self) -> Iterator[Ids | Damage]:
+        meta, size = self._meta, Contents(self._path).size()
+        count, named, damaged = 0, 0, False
+        for entries in self._values(size):
+            is_named = entries[:, 1] == pages.NAMED
+            count, named = count + len(entries), named + int(is_named.sum())
+            damaged |= bool((entries[~is_named, 1] < 0).any())
+            yield from with_damage(entries[~is_named], _REASONS)
+        if count != meta.records and not damaged:
+            reason = f"the LMDB should have {meta.records} records, but {count} were found. {REMEDY}"
+            yield Damage((0, 0), reason)
+        elif named == count > 0:
+            raise FormatError(f"{self._path} has only named databases, and Caffe's have no name. {_CONVERT}")
+
+    def _values(self, size: int) -> Iterator[Ids]:
+        meta = self._meta
+        if meta.depth:
+            inside = (meta.root + 1) * meta.page_bytes <= size
+            root = [
+                meta.root % pages.MOST_PAGES * meta.page_bytes,
+                meta.page_bytes if inside else pages.PAST_END,
+            ]
+            yield from self._below(
+                np.array([root]), meta.depth, size, np.zeros(size // meta.page_bytes, bool)
+            )
+
+    def _below(self, entries: Ids, levels: int, size: int, seen: NDArray[np.bool_]) -> Iterator[Ids]:
+        """The values under the pages that `entries` name. One that stands for damage keeps its place."""
+        page_bytes = self._meta.page_bytes
+        step, bad = _WINDOW_BYTES // page_bytes, np.flatnonzero(entries[:, 1] < 0)
+        cuts = np.unique(np.concatenate([np.arange(0, len(entries), step), bad, bad + 1]))
+        for window in filter(len, np.split(entries, cuts) if levels else [entries]):
+            if not levels or window[0, 1] < 0:
+                yield window
+                continue
+            data, numbers = self.read(self.locate(window)).data, window[:, 0] // page_bytes
+            nodes = pages.read_nodes(
+                data.reshape(-1, page_bytes), numbers, self._header, levels == 1, size, seen
+            )
+            yield from self._below(nodes, levels - 1, size, seen)
+
+    def locate(self, entries: Ids) -> Extents:
+        return Extents(self._paths, np.zeros(len(entries), np.int64), entries[:, 0], entries[:, 1])
+
+    def read(self, extents: Extents) -> Records:
+        records = read_extents(extents)
+        self._check_unchanged()
+        return records
+
+    def key(self, record: int, entry: Ids) -> str:
+        return f"{self._path}: record {record} at byte {entry[0]}"
+
+
+def _header_bytes(path: str, head: bytes) -> int:
+    """The magic number follows the first page's header, whose size tells the format."""
+    if (header := head.find(_MAGIC)) in _VERSIONS:
+        return header
+    if header >= 0 or _MAGIC[::-1] in head:
+        machine = "32-bit" if header >= 0 else "big-endian"
+        raise FormatError(
+            f"{path} is the LMDB of a {machine} machine, which is not supported. "
+            "Run `mdb_dump` on such a machine, and `mdb_load` on this one."
+        )
+    raise FormatError(
+        f"{path} is not an LMDB file, or its start is damaged. Give the folder of an LMDB or a LevelDB."
+    )

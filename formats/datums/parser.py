@@ -1,0 +1,116 @@
+"""Caffe's Datum message, parsed a chunk at a time. Importing this loads Numba."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.formats.columns import Columns, to_samples
+from headrace.formats.datums.byte_steps import copy, varint
+from headrace.formats.errors import FormatError
+from headrace.formats.native import helper, kernel
+from headrace.formats.source import Ids
+from headrace.formats.storage.extents import Bytes, Records
+
+# The columns of the kernel's table. A field's is its number; those of `data` and `float_data` hold counts.
+_START, _CHANNELS, _HEIGHT, _WIDTH, _DATA, _LABEL, _FLOATS, _ENCODED = range(8)
+_VARINT, _FIXED_64, _SIZED, _FIXED_32 = 0, 1, 2, 5
+
+_GATHERED_BYTES = 16 << 10  # Up to here, a copy of an image costs less than a view of it.
+_OTHER_FORMAT = "It is damaged, or the database holds another kind of record."
+
+
+def parse_datum(serialized: bytes) -> dict[str, Any]:
+    """The sample in one serialized Datum."""
+    sample: dict[str, Any] = to_samples(parse_datums(Records.of([serialized])))[0]
+    return sample
+
+
+def parse_datums(records: Records) -> Columns:
+    """Images and labels. The images may be views of `records`."""
+    data, table = np.require(records.data, requirements="W"), np.empty((len(records), 8), np.int64)
+    if not _walk(data, records.bounds, table, np.empty(0, np.uint8)):
+        raise FormatError(f"the value is not a Datum. {_OTHER_FORMAT}")
+    _check_sizes(table)
+    floats = np.empty(table[:, _FLOATS].sum(), "<f4")
+    if len(floats):  # They may lie apart, and are seldom aligned.
+        _walk(data, records.bounds, table, floats.view(np.uint8))
+    return {"image": _images(table, data, floats), "label": table[:, _LABEL].tolist()}
+
+
+def _check_sizes(table: Ids) -> None:
+    shapes, encoded = table[:, _CHANNELS:_DATA], table[:, _ENCODED] != 0
+    # As in Caffe, floats count only where there are no bytes.
+    counts = np.where(encoded | (table[:, _DATA] > 0), table[:, _DATA], table[:, _FLOATS])
+    if not counts.all():
+        raise FormatError(f"the value is not a Datum, or is one with no image. {_OTHER_FORMAT}")
+    fits = encoded | ((shapes.prod(axis=1, dtype=float) == counts) & (shapes.min(axis=1, initial=1) > 0))
+    if not fits.all():
+        (channels, height, width), count = shapes[fits.argmin()], counts[fits.argmin()]
+        raise FormatError(
+            f"the Datum holds {count} values, but its shape is {channels} by {height} by {width}. "
+            "It is damaged, or its shape or `encoded` was not set when it was written."
+        )
+
+
+def _images(table: Ids, data: Bytes, floats: NDArray[np.float32]) -> Columns:
+    starts = np.where(table[:, _DATA] > 0, table[:, _START], table[:, _FLOATS].cumsum() - table[:, _FLOATS])
+    forms = table[:, [_CHANNELS, _HEIGHT, _WIDTH, _DATA, _ENCODED]]
+    if len(forms) > 1 and (forms == forms[0]).all():
+        channels, height, width, size, encoded = forms[0].tolist()
+        values, count = data if size else floats, channels * height * width
+        if not encoded and count * values.itemsize <= _GATHERED_BYTES:
+            runs = np.ndarray((len(values) - count + 1, count), values.dtype, values, 0, values.strides * 2)
+            return runs[starts].reshape(-1, channels, height, width).transpose(0, 2, 3, 1)
+
+    def image(start: int, channels: int, height: int, width: int, size: int, encoded: int) -> Any:
+        if encoded:
+            return data[start : start + size].tobytes()
+        planes = (data if size else floats)[start : start + channels * height * width]
+        return planes.reshape(channels, height, width).transpose(1, 2, 0)
+
+    return list(map(image, starts.tolist(), *forms.T.tolist()))
+
+
+@kernel
+def _walk(data: Any, bounds: Any, table: Any, floats: Any) -> bool:
+    """Whether all are messages. It fills `table`, and the bytes of `floats` unless that is empty."""
+    table[:] = 0
+    filled = 0
+    for row in range(len(table)):
+        at, end = bounds[row], bounds[row + 1]
+        while at < end:
+            field, wire, value, start, at = _field(data, at, end)
+            if at > end:
+                return False
+            if field == _FLOATS and (wire == _SIZED or wire == _FIXED_32):  # noqa: SIM109
+                if (at - start) % 4:
+                    return False
+                table[row, _FLOATS] += (at - start) // 4
+                if len(floats):
+                    copy(data, start, floats, filled, at - start)
+                    filled += at - start
+            elif field == _DATA and wire == _SIZED:
+                table[row, _START], table[row, _DATA] = start, at - start
+            elif field == _ENCODED and wire == _VARINT:
+                table[row, _ENCODED] = value != 0
+            elif (field < _DATA or field == _LABEL) and wire == _VARINT:
+                table[row, field] = np.int32(value)
+    return True
+
+
+@helper
+def _field(data: Any, at: int, end: int) -> tuple[int, int, int, int, int]:
+    """Its number, its wire type, its value if a varint, and its bytes' bounds: past `end` if unsound."""
+    tag, start = varint(data, at, end)
+    wire, value, stop = tag & 7, 0, end + 1
+    if wire == _VARINT:
+        value, stop = varint(data, start, end)
+    elif wire == _SIZED:
+        size, start = varint(data, start, end)
+        stop = start + size if 0 <= size <= end else stop
+    elif wire == _FIXED_32:
+        stop = start + 4
+    elif wire == _FIXED_64:
+        stop = start + 8
+    return tag >> 3, wire, value, start, stop if 8 <= tag < 1 << 32 else end + 1

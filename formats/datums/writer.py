@@ -1,0 +1,106 @@
+"""Writing Caffe's LMDB of Datums."""
+
+import errno
+import numbers
+import os
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from headrace.formats.paths import Path, absolute
+from headrace.formats.storage.extents import MAX_RECORD_BYTES
+from headrace.formats.writer import Writer
+
+_COMMIT_BYTES = 16 << 20
+_RECORD_OVERHEAD = 200  # Its key, and the objects that hold both until the commit.
+_FIRST_MAP_BYTES = 1 << 20
+_SHORT_KEYS = 10**8
+
+
+class DatumWriter(Writer):
+    """Writes an LMDB that Caffe and `Datums` read. The folder gets its name when the writer closes.
+
+    `path` must be new, or an empty folder.
+    """
+
+    def __init__(self, path: Path) -> None:
+        import lmdb
+
+        path = os.path.realpath(absolute(path, "path"))
+        # A rename can replace an empty folder, unless something is mounted there.
+        if os.path.lexists(path) and (not os.path.isdir(path) or os.listdir(path) or os.path.ismount(path)):
+            raise FileExistsError(errno.EEXIST, "DatumWriter needs a path that is not in use", path)
+        super().__init__(path)
+        # Nobody else knows of the draft, and closing syncs it. Caffe cannot read the format of LMDB 1.0.
+        self._database = lmdb.open(self._draft, _FIRST_MAP_BYTES, lock=False, sync=False, lib_version=0)
+        self._pending: list[tuple[bytes, bytes]] = []
+        self._pending_bytes = self._count = 0
+
+    def write(self, image: ArrayLike | bytes, label: int) -> None:
+        """Add an encoded image, or an array of uint8 or floats: height by width, with or without channels."""
+        self._check_open()
+        if not isinstance(label, numbers.Integral) or not -(2**31) <= int(label) < 2**31:
+            raise ValueError(f"a label must be an integer that fits in 32 bits, not {label!r}")
+        value = _datum_class()(label=int(label), **_image_fields(image)).SerializeToString()
+        self._pending.append((_key_of(self._count), value))
+        self._pending_bytes += len(value) + _RECORD_OVERHEAD
+        self._count += 1
+        if self._pending_bytes >= _COMMIT_BYTES:
+            self._commit()
+
+    def _commit(self) -> None:
+        import lmdb
+
+        while self._pending:
+            try:
+                with self._database.begin(write=True) as transaction:
+                    transaction.cursor().putmulti(self._pending, append=True)
+                self._pending, self._pending_bytes = [], 0
+            except lmdb.MapFullError:
+                self._database.set_mapsize(2 * max(self._database.info()["map_size"], self._pending_bytes))
+
+    def _finish(self) -> None:
+        with self._database:
+            self._commit()
+
+
+def _key_of(number: int) -> bytes:
+    """Eight digits, as Caffe's tools write. With a ninth, a key would sort among the early ones."""
+    return b"%08d" % number if number < _SHORT_KEYS else b"%d_%019d" % (_SHORT_KEYS - 1, number)
+
+
+def _image_fields(image: Any) -> dict[str, Any]:
+    if isinstance(image, bytes | bytearray | memoryview):
+        _check_size(memoryview(image).nbytes)
+        return {"data": bytes(image), "encoded": True}
+    array = np.asarray(image)
+    if array.ndim not in (2, 3) or (array.dtype != np.uint8 and array.dtype.kind != "f"):
+        raise ValueError(
+            "an image must be encoded bytes, or an array of uint8 or floats that is height by width, "
+            f"with or without channels. This one is {array.dtype}, of shape {array.shape}"
+        )
+    field, dtype = (
+        ("data", np.dtype(np.uint8)) if array.dtype == np.uint8 else ("float_data", np.dtype("<f4"))
+    )
+    _check_size(array.size * dtype.itemsize)
+    planes = np.atleast_3d(array).transpose(2, 0, 1)
+    shape = dict(zip(("channels", "height", "width"), planes.shape, strict=True))
+    return shape | {field: np.ascontiguousarray(planes, dtype).tobytes()}
+
+
+def _check_size(size: int) -> None:
+    if not 0 < size <= MAX_RECORD_BYTES - _RECORD_OVERHEAD:
+        raise ValueError(f"an image must not be empty, and must be under {MAX_RECORD_BYTES >> 30} GiB")
+
+
+@cache
+def _datum_class() -> Any:
+    from headrace.formats.messages import message_classes
+
+    # Packed floats are stored just as bytes are, and so need no Python for each.
+    fields = ["int32 channels", "int32 height", "int32 width", "bytes data", "int32 label"]
+    fields += ["bytes float_data", "bool encoded"]
+    schema = {"Datum": [f"optional {field} {number}" for number, field in enumerate(fields, 1)]}
+    return message_classes("caffe", schema)["Datum"]

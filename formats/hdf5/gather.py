@@ -1,0 +1,39 @@
+"""Copying rows out of many blocks in one call, without the GIL."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.formats.native import call, kernel
+from headrace.formats.source import Ids
+from headrace.formats.storage.extents import groups_of
+
+_MEMCPY = ctypes.cast(ctypes.CDLL(None).memcpy, ctypes.c_void_p).value
+
+
+class Run:
+    """Rows in C order. NumPy is slow to tell their address, so it is asked once."""
+
+    __slots__ = ("address", "values")
+
+    def __init__(self, values: NDArray[Any]) -> None:
+        self.values = np.ascontiguousarray(values)
+        self.address = self.values.ctypes.data
+
+
+def gather(target: NDArray[Any], places: Ids, runs: list[Run], which: Ids, rows: Ids) -> None:
+    """Row `rows[i]` of `runs[which[i]]` goes to `target[places[i]]`. All have one dtype and row shape."""
+    if target.dtype.hasobject:
+        for run, some in groups_of(which).items():
+            target[places[some]] = runs[run].values[rows[some]]
+    else:
+        addresses = np.array([run.address for run in runs])
+        _copy(_MEMCPY, target.ctypes.data, places, addresses, which, rows, target.nbytes // len(target))
+
+
+@kernel
+def _copy(memcpy: int, target: int, places: Any, addresses: Any, which: Any, rows: Any, size: int) -> None:
+    for index in range(len(places)):
+        call(memcpy, (target + places[index] * size, addresses[which[index]] + rows[index] * size, size))

@@ -1,0 +1,162 @@
+"""Surveying one data set: what its rows are, and where they lie."""
+
+import os
+from array import array
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from headrace.formats.errors import FormatError
+from headrace.formats.hdf5.files import filters_of, load_filters
+from headrace.formats.hdf5.types import BYTES_MARK, Dtype, describe, holding, make_blank, plain
+from headrace.formats.hdf5.virtual import Virtual
+from headrace.formats.source import Ids
+from headrace.formats.storage.extents import MAX_RECORD_BYTES
+
+DEFLATE, SHUFFLE, FLETCHER32 = 1, 2, 3
+NUMBER, OFFSET, SIZE = range(3)
+"""The rows of a table of chunks. A size is -1 if it is false. A fourth row has the filters they skipped."""
+
+_MAX_BYTES = 1 << 50
+# These decide the blocks of data that is not compressed, so saved states depend on them.
+_SHORT_PIECE, _RUN_BYTES, _MAX_RUN_BYTES = 512, 1 << 20, 32 << 20
+
+
+class Layout(NamedTuple):
+    """What the data sets of many files can have in common. A contiguous one counts as one chunk."""
+
+    stored: Dtype
+    dtype: Dtype
+    kind: str
+    """`dtype` in words. Dtypes of objects are all equal, whatever they hold."""
+    axis: int
+    row: tuple[int, ...]
+    tile: tuple[int, ...]
+    """How much of a row one chunk holds."""
+    filters: tuple[int, ...]
+    fill: bytes
+    direct: bool
+    """We read it without h5py."""
+    virtual: Virtual | None
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        """How many chunks a row crosses, along each axis."""
+        return tuple(-(-size // max(tile, 1)) for size, tile in zip(self.row, self.tile, strict=True))
+
+    def filled(self, shape: tuple[int, ...]) -> np.ndarray[Any, Any]:
+        values = np.zeros(shape, self.stored)
+        if self.stored.hasobject:
+            make_blank(values, self.dtype.base)
+        if self.fill:
+            values[...] = np.frombuffer(self.fill, self.stored)[0]
+        return values
+
+
+class Part(NamedTuple):
+    """One file's rows of a field. `path` and `name` are where links led."""
+
+    path: str
+    name: str
+    shape: tuple[int, ...]
+    layout: Layout
+    span: int
+    """The rows in a chunk."""
+    step: int
+    """The rows that are best read together."""
+    chunks: Ids
+
+
+def survey(path: str, dataset: Any, axis: int) -> Part:
+    title, stored = f"{path}: {dataset.name!r}", dataset.dtype
+    virtual = Virtual(path, dataset, axis) if dataset.is_virtual else None
+    shape = dataset.shape or ()
+    if "MATLAB_empty" in dataset.attrs:
+        raise FormatError(f"{title} is an empty MATLAB array, with no rows. Leave it out.")
+    if not -len(shape) <= axis < len(shape):
+        raise FormatError(f"{title} has the shape {shape}, with no axis {axis} for rows. Check `axis`.")
+    try:
+        dtype = holding(bytes) if stored.hasobject and BYTES_MARK in dataset.attrs else plain(stored)
+    except FormatError as error:
+        raise FormatError(f"{title} {error}") from None
+    axis, chunk, filters = axis % len(shape), dataset.chunks or shape, filters_of(dataset)
+    codes = tuple(code for code, _ in filters)
+    load_filters(path, dataset.name, codes)
+    row, tile, span = shape[:axis] + shape[axis + 1 :], chunk[:axis] + chunk[axis + 1 :], max(chunk[axis], 1)
+    layout = Layout(stored, dtype, describe(dtype), axis, row, tile, codes, _fill(dataset), False, virtual)
+    step = min(_step(layout, span), max(shape[axis], 1))
+    largest = max(step * prod(row), prod(chunk) if codes else 0) * stored.itemsize
+    if largest > MAX_RECORD_BYTES or max(prod(shape) * stored.itemsize, *shape) > _MAX_BYTES:
+        raise FormatError(
+            f"{title} has the shape {shape} and chunks of {dataset.chunks}. That is over the limit of "
+            f"{MAX_RECORD_BYTES >> 30} GiB for rows that must be read together, or of 1 PiB in all. "
+            "Check `axis`, or make chunks of fewer rows with `h5repack -l CHUNK=...`."
+        )
+    table = _chunks(path, dataset, layout, chunk) if _decodable(dataset, layout, filters) else None
+    layout = layout._replace(direct=table is not None)
+    return Part(path, dataset.name, shape, layout, span, step, _table([]) if table is None else table)
+
+
+def _step(layout: Layout, span: int) -> int:
+    if layout.stored.hasobject or not prod(layout.row):  # Filters see only pointers to objects.
+        return 1
+    if layout.virtual or layout.filters:
+        return layout.virtual.step if layout.virtual else span
+    row, piece = (prod(sizes) * layout.stored.itemsize for sizes in (layout.row, layout.tile[layout.axis :]))
+    if piece >= min(row, _SHORT_PIECE):
+        return 1
+    # A row is scattered in crumbs, each of which lies beside the next row's.
+    return max(min(max(_RUN_BYTES // row, _SHORT_PIECE // piece), _MAX_RUN_BYTES // row, span), 1)
+
+
+def _fill(dataset: Any) -> bytes:
+    from h5py import h5d
+
+    given = dataset.id.get_create_plist().fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED
+    if not given or dataset.dtype.hasobject or dataset.dtype.subdtype:
+        return b""
+    return np.array(dataset.fillvalue, dataset.dtype).tobytes()
+
+
+def _decodable(dataset: Any, layout: Layout, filters: list[tuple[int, tuple[int, ...]]]) -> bool:
+    from h5py import h5d, h5t
+
+    properties, stored = dataset.id.get_create_plist(), layout.stored
+    return (
+        properties.get_layout() in (h5d.CONTIGUOUS, h5d.CHUNKED)
+        and not (properties.get_external_count() or stored.hasobject or stored.subdtype or 0 in layout.row)
+        and all(c in (DEFLATE, FLETCHER32) or (c, s) == (SHUFFLE, (stored.itemsize,)) for c, s in filters)
+        # HDF5 has types that NumPy only comes near, such as 12-bit integers and strings padded with spaces.
+        and dataset.id.get_type() == h5t.py_create(stored, logical=True)
+    )
+
+
+def _table(entries: Any, width: int = 4) -> Ids:
+    return np.asarray(entries, np.uint64).view(np.int64).reshape(-1, width).T
+
+
+def _chunks(path: str, dataset: Any, layout: Layout, chunk: tuple[int, ...]) -> Ids | None:
+    """The chunks that were written, numbered with those of one row together. None if HDF5 cannot tell."""
+    shape, size, entries = dataset.shape, prod(chunk) * layout.stored.itemsize, array("Q")
+    if not dataset.chunks:
+        written = dataset.id.get_storage_size() and size
+        table = _table([0, dataset.id.get_offset(), size, 0] if written else [])
+    # HDF5 can misplace the chunks that it lists, when the one axis that may grow is not the first.
+    elif hasattr(dataset.id, "chunk_iter") and (dataset.maxshape.count(None) != 1 or not dataset.maxshape[0]):
+        dataset.id.chunk_iter(
+            lambda c: entries.extend((c.byte_offset, c.size, c.filter_mask, *c.chunk_offset))
+        )
+        found = _table(entries, 3 + len(shape))
+        found = found[:, (found[3:].view(np.uint64) < np.array(shape, np.uint64)[:, None]).all(0)]
+        places = list(found[3:] // np.array(chunk)[:, None])
+        numbers = places.pop(layout.axis)
+        for place, count in zip(places, layout.grid, strict=True):
+            numbers = numbers * count + place
+        table = np.vstack([numbers, found[:3]])[:, numbers.argsort()]
+    else:
+        return None
+    least, most = (1, 2 * size + 1024) if layout.filters else (size, size)
+    room = os.path.getsize(path) - table[OFFSET]
+    table[SIZE, (table[OFFSET] < 0) | (table[SIZE] < least) | (table[SIZE] > room.clip(max=most))] = -1
+    return table

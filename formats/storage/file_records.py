@@ -1,0 +1,143 @@
+"""Records that lie one after another in files, any of which may be compressed."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.formats.paths import FileSet, Path, digest
+from headrace.formats.source import Extent, Ids
+from headrace.formats.storage.blocks import Blocks
+from headrace.formats.storage.contents import HEAD_BYTES, Contents, Inflated, codec_of
+from headrace.formats.storage.extents import Extents, Records, groups_of
+from headrace.formats.storage.indexed import Damage, Indexed
+from headrace.formats.storage.stored import Stored
+
+_WINDOW_FILES = 32  # Twice as many are open at once.
+_FILES_IN_ORDER = 4
+_UNKNOWN = "?"
+
+
+class _Codecs:
+    """How each file is compressed, or "". A file is looked at when it is first asked about."""
+
+    def __init__(self, files: FileSet, tell: Callable[[bytes], str | None]) -> None:
+        self._files, self._tell = files, tell
+
+    @cached_property
+    def _names(self) -> NDArray[np.str_]:
+        return np.full(len(self._files.paths), _UNKNOWN, "U5")
+
+    def __getitem__(self, files: Ids) -> NDArray[np.str_]:
+        for file in set(files[self._names[files] == _UNKNOWN].tolist()):
+            self._names[file] = self._tell(Contents(self._files.paths[file]).read(0, HEAD_BYTES)) or ""
+        return self._names[files]
+
+
+class FileRecords(Stored):
+    """Extents are in a file's contents: what it inflates to, if it is compressed."""
+
+    _codec_of = staticmethod(codec_of)
+
+    def __init__(self, files: Path | Iterable[Path]) -> None:
+        super().__init__()
+        self._files = FileSet(files)
+        self._codecs = _Codecs(self._files, self._codec_of)
+
+    @property
+    @abstractmethod
+    def _starts(self) -> Ids:
+        """The id of each file's first record, and then the number of records."""
+
+    def files(self) -> Iterable[str]:
+        return self._files.paths
+
+    def fingerprint(self) -> str:
+        return self._files.fingerprint()
+
+    def blocks(self) -> Blocks | None:
+        compressed = self._codecs[np.arange(len(self._files.paths))] != ""
+        return Blocks(self._starts, _WINDOW_FILES) if compressed.any() else None
+
+    def read(self, extents: Sequence[Extent]) -> Sequence[bytes]:
+        from headrace.formats.storage.pread import read_into  # It loads Numba.
+
+        assert isinstance(extents, Extents)
+        records = Records.empty(extents.lengths)
+        starts, compressed = records.bounds[:-1], self._codecs[extents.files] != ""
+        if not compressed.any():
+            read_into(records.data, starts, extents)
+            return records
+        for file, rows in groups_of(extents.files).items():
+            contents, part = self._contents(file), extents[rows]
+            contents.reach(int((part.offsets + part.lengths).max()))
+            read_into(records.data, starts[rows], part, contents.descriptor)
+        return records
+
+    def _contents(self, file: int) -> Contents:
+        path, (codec,) = self._files.paths[file], self._codecs[np.array([file])].tolist()
+        if not codec:
+            return Contents(path)
+        kept = _FILES_IN_ORDER if self._in_order else 2 * _WINDOW_FILES
+        ((_, contents),) = self._cache.each([file], lambda _: Inflated(path, codec), kept)
+        return contents
+
+    def _key(self, file: int, record: int, offset: int) -> str:
+        inflated = " of the inflated data" if self._codecs[np.array([file])][0] else ""
+        return f"{self._files.paths[file]}: {self._record_name(record)} at byte {offset}{inflated}"
+
+    def _record_name(self, record: int) -> str:
+        return f"record {record}"
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._files!r})"
+
+
+class ScannedFiles(Indexed, FileRecords):
+    """Each file is a part, and an entry is a record's offset and length."""
+
+    def __init__(self, files: Path | Iterable[Path]) -> None:
+        super().__init__(files)
+
+    @abstractmethod
+    def _find(self, contents: Contents) -> Iterable[Ids | Damage]:
+        """The entries of one file. Each lies inside the contents, and is at most MAX_RECORD_BYTES long."""
+
+    def _count_parts(self) -> int:
+        return len(self._files.paths)
+
+    def _part_files(self, part: int) -> list[str]:
+        return [self._files.paths[part]]
+
+    def _scan(self, part: int) -> Iterator[Ids | Damage]:
+        contents = self._contents(part)
+        last: Damage | None = None  # Held back, since it may come of damage to the compression.
+        for found in self._find(contents):
+            yield from [last] if last else []
+            last = found if isinstance(found, Damage) else None
+            yield from [] if last else [found]
+        # Only at its end does compressed data show that it is whole.
+        entry = last.entry if last else (contents.size(), 0)
+        if contents.damage is not None:
+            yield Damage(entry, f"the rest of the file cannot be read: {contents.damage}. Copy it again.")
+        elif last:
+            yield last
+
+    @property
+    def _starts(self) -> Ids:
+        len(self)
+        return self._index.starts
+
+    def locate(self, ids: Ids) -> Sequence[Extent]:
+        files, entries = self._entries(ids)
+        return Extents(self._files.paths, files, entries[:, 0], entries[:, 1])
+
+    def key(self, index: int) -> str | int:
+        (file,), ((offset, _),) = self._entries(np.array([index]), damaged=True)
+        return self._key(file, index - self._index.starts[file], offset)
+
+    def fingerprint(self) -> str:
+        # With no count to tell them apart, the same files read as another format must differ here.
+        return digest(self._kind.encode(), super().fingerprint().encode())

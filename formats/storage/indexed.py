@@ -1,0 +1,194 @@
+"""Sources whose records are found by scanning. The index grows as far as it is needed, and is then saved."""
+
+import os
+import threading
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from headrace.formats.errors import FormatError
+from headrace.formats.source import Ids
+from headrace.formats.storage import index_file
+from headrace.formats.storage.index_file import Table
+from headrace.formats.storage.progress import progress
+from headrace.formats.storage.stored import Stored
+
+_MOST_SCANNERS = 8
+_TICK_SECONDS = 0.1
+
+
+class Damage(NamedTuple):
+    """A part of a file that cannot be read. It counts as one sample, so that the error policy applies."""
+
+    entry: tuple[int, ...]
+    reason: str
+
+
+Pieces = Callable[[int], Iterator[Table]]
+"""Gives a part's table, a piece at a time."""
+
+
+class Index:
+    """The tables of all parts, end to end. It only grows, so reading it takes no lock."""
+
+    def __init__(self) -> None:
+        self.entries: Ids = np.empty((0, 0), np.int64)  # With room to spare after `count` rows.
+        self.count = 0
+        self.damage: dict[int, str] = {}
+        self._starts: Ids = np.zeros(1, np.int64)  # Likewise after the part being scanned.
+        self._part = 0
+        self._scan: Iterator[Table] | None = None
+        self._scanned = 0  # Of the part. Less than we have, when a paused scan has begun again.
+        self._lock = threading.Lock()
+
+    @property
+    def starts(self) -> Ids:
+        """The id of the first record of each part that was reached. When all are done, the count follows."""
+        return self._starts[: self._part + 1]
+
+    def reach(self, count: int, parts: int, pieces: Pieces) -> None:
+        while self.count < count and self._part < parts:
+            with self._lock:
+                if self.count < count and self._part < parts:
+                    self._step(parts, pieces)
+
+    def _step(self, parts: int, pieces: Pieces) -> None:
+        scan, self._scan = self._scan, None  # One that raises is over, and must not seem to have ended well.
+        if scan is None:
+            scan, self._scanned = pieces(self._part), 0
+        if (piece := next(scan, None)) is None:
+            self._end_part(parts)
+        else:
+            self._add(piece)
+            self._scan = scan
+
+    def finish(self, parts: int, pieces: Pieces, title: str) -> None:
+        """Scan all that is left, several parts at once."""
+        if self._part == parts:
+            return
+        found, stopped = [0] * parts, threading.Event()
+
+        def scan_whole(part: int) -> list[Table]:
+            tables = []
+            for table in pieces(part):
+                if stopped.is_set():
+                    break
+                tables.append(table)
+                found[part] += len(table.entries)
+            return tables
+
+        threads = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_SCANNERS), "headrace index")
+        try:
+            with self._lock, progress(title, parts) as show:
+                futures = [threads.submit(scan_whole, part) for part in range(self._part, parts)][::-1]
+                while futures:
+                    show(self._part, found)
+                    if wait(futures[-1:], _TICK_SECONDS).done:
+                        self._scan, self._scanned = None, 0
+                        for table in futures.pop().result():
+                            self._add(table)
+                        self._end_part(parts)
+        finally:
+            stopped.set()
+            threads.shutdown(cancel_futures=True)
+
+    def _add(self, piece: Table) -> None:
+        first = int(self._starts[self._part]) + self._scanned
+        end = first + len(piece.entries)
+        if end > len(self.entries):  # The pages that are never written cost nothing.
+            entries = np.empty((2 * end, piece.entries.shape[1]), np.int64)
+            if self.count:
+                entries[: self.count] = self.entries[: self.count]
+            self.entries = entries
+        if end > self.count:
+            self.entries[first:end] = piece.entries
+            self.damage |= {first + row: why for row, why in piece.damage.items()}
+        self.count, self._scanned = max(self.count, end), self._scanned + len(piece.entries)
+
+    def _end_part(self, parts: int) -> None:
+        if len(self._starts) <= parts:
+            self._starts = np.zeros(parts + 1, np.int64)
+        self._starts[self._part + 1] = self.count
+        self._part += 1
+
+    def pause(self) -> None:
+        """Close what a scan holds open. If more is needed, its part is scanned again."""
+        self._scan = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock:
+            known = {"entries": self.entries[: self.count], "_starts": self._starts.copy(), "_scan": None}
+            return {name: value for name, value in (vars(self) | known).items() if name != "_lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
+
+
+class Indexed(Stored):
+    """Its data comes in parts, each of which is scanned by itself, and has an index file of its own."""
+
+    scans = True
+    _kind: ClassVar[str]
+    """Names its index files. If the meaning of the entries ever changes, so must this."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._index = Index()
+
+    @abstractmethod
+    def _count_parts(self) -> int: ...
+
+    @abstractmethod
+    def _part_files(self, part: int) -> list[str]:
+        """The files that the part's index depends on. The first names it."""
+
+    @abstractmethod
+    def _scan(self, part: int) -> Iterable[Ids | Damage]:
+        """The part's entries, a few thousand rows or megabytes at a time."""
+
+    def reach(self, count: int) -> int:
+        self._index.reach(count, self._count_parts(), self._pieces)
+        return min(count, self._index.count)
+
+    def __len__(self) -> int:
+        if len(self._index.starts) <= self._count_parts():
+            with closing(self.for_reading(in_order=True)) as reader:
+                self._index.finish(self._count_parts(), reader._pieces, f"Indexing {self!r}")
+        return self._index.count
+
+    def _entries(self, ids: Ids, *, damaged: bool = False) -> tuple[Ids, Ids]:
+        """Each id's part and entry. An id that stands for damage raises, unless `damaged` is set."""
+        index = self._index
+        if (count := int(ids.max(initial=-1)) + 1) > self.reach(count):
+            raise IndexError(f"index {count - 1} is out of range for {index.count} samples")
+        if index.damage and not damaged and (bad := index.damage.keys() & ids.tolist()):
+            raise FormatError(index.damage[min(bad)])
+        return index.starts.searchsorted(ids, "right") - 1, index.entries.take(ids, axis=0)
+
+    def close(self) -> None:
+        super().close()
+        self._index.pause()
+
+    def _pieces(self, part: int) -> Iterator[Table]:
+        files = self._part_files(part)
+        place, stamp = index_file.place_of(self._kind, files[0]), index_file.stamp_of(files)
+        if (saved := index_file.load(place, stamp)) is not None:
+            yield saved
+            return
+        entries: list[Ids] = []
+        damage, count = {}, 0
+        for found in self._scan(part):
+            if isinstance(found, Damage):
+                damage[count], piece = found.reason, Table(np.array([found.entry]), {0: found.reason})
+            else:
+                piece = Table(found, {})
+            if len(piece.entries):
+                entries.append(piece.entries)
+                count += len(piece.entries)
+                yield piece
+        if entries:
+            index_file.save(place, stamp, Table(np.concatenate(entries), damage))

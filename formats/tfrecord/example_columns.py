@@ -1,0 +1,211 @@
+"""From the values that the kernel finds in a chunk of Examples to its columns, or to what is wrong."""
+
+import difflib
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from headrace.formats.columns import Columns
+from headrace.formats.errors import FormatError
+from headrace.formats.source import Ids
+from headrace.formats.storage.extents import MAX_RECORD_BYTES, Bytes, Records, bytes_between
+from headrace.formats.tfrecord.example_wire import MISSING, join, key_table, read_examples
+from headrace.formats.tfrecord.examples import (
+    NOT_AN_EXAMPLE,
+    key_bytes,
+    parse_example,
+    parse_sequence_example,
+)
+from headrace.formats.tfrecord.features import KINDS, Feature, Fixed, Raw, VarLen
+
+_KEYS_SHOWN = 40
+
+
+class ColumnReader:
+    """Reads `features`, and the int64s called `dimensions` that their shapes need."""
+
+    def __init__(self, features: dict[str, Feature], dimensions: list[str]) -> None:
+        self._features = features
+        kinds = {key: "bytes" if isinstance(it, Raw) else it.dtype for key, it in features.items()}
+        kinds |= dict.fromkeys(dimensions, "int64")
+        self._keys = {key: (number, kind) for number, (key, kind) in enumerate(kinds.items())}
+        names = Records.of(list(map(key_bytes, kinds)))
+        numbers = np.array([KINDS.index(kind) + 1 for kind in kinds.values()])
+        self._wanted = names.data, key_table(names.data, names.bounds), numbers
+
+    def __call__(self, data: Bytes, starts: Ids, ends: Ids) -> Columns:
+        if not len(starts):
+            return {key: [] for key in self._features}
+        valid, counts, summary, words, floats = read_examples(data, starts, ends, *self._wanted)
+        if not valid:
+            raise FormatError(f"the record is not an Example. {NOT_AN_EXAMPLE}")
+        floats = floats.view(np.float32)
+        found = _Found(
+            self._features, self._keys, data, starts, ends, counts, summary.tolist(), words, floats
+        )
+        return {key: _COLUMNS[type(feature)](found, key, feature) for key, feature in self._features.items()}
+
+
+@dataclass(slots=True)
+class _Found:
+    """A chunk, and what `read_examples` gave for it."""
+
+    features: dict[str, Feature]
+    keys: dict[str, tuple[int, str]]
+    data: Bytes
+    starts: Ids
+    ends: Ids
+    counts: Ids
+    summary: list[list[int]]
+    words: Ids
+    floats: Any
+
+    def values(self, key: str, count: int | None, optional: bool) -> tuple[Any, Ids | None]:
+        """All of a key's values, and each record's count unless they are the same. `count` is the due one."""
+        number, kind = self.keys[key]
+        least, most, start, end = self.summary[number]
+        values = (self.floats if kind == "float32" else self.words)[start:end]
+        if least == most and count in (None, most):
+            return values, None
+        counts = self.counts[:, number]
+        fits = counts >= 0 if count is None else counts == count
+        if not (fits := fits | (counts == MISSING) if optional else fits).all():
+            raise FormatError(self._misfit(key, int(fits.argmin()), count))
+        return values, np.maximum(counts, 0)
+
+    def bytes_at(self, spans: Ids) -> list[bytes]:
+        return bytes_between(self.data, spans[::2], spans[1::2])
+
+    def _misfit(self, key: str, row: int, due: int | None) -> str:
+        number, kind = self.keys[key]
+        count, feature = int(self.counts[row, number]), self.features.get(key)
+        if count == MISSING:
+            remedy = "Check the key" + (", or give Fixed a default." if isinstance(feature, Fixed) else ".")
+            return _missing(key, self.data[self.starts[row] : self.ends[row]].tobytes(), remedy)
+        if count < MISSING:
+            found = KINDS[MISSING - count - 1]
+            problem, remedy = f"holds {found}, not {kind}", f"Read it with Fixed or VarLen as {found!r}"
+            remedy += ", or with Raw if the bytes are an array." if found == "bytes" else "."
+        else:
+            problem = f"has {count} value{'s' * (count != 1)}, not {due}"
+            remedy = f"Read it with VarLen({kind!r})."
+            if isinstance(feature, Fixed):
+                remedy += " Or fix the shape." if count else " A default is not for an empty list."
+        if not isinstance(feature, Fixed | Raw) and due is not None:
+            remedy = "A dimension of a Raw must be one int64: name another key, or give a number or -1."
+        return f"the feature {key!r} {problem}. {remedy}"
+
+
+def _missing(key: str, record: bytes, remedy: str) -> str:
+    problem = f"the feature {key!r} is missing"
+    try:
+        keys = sorted(parse_example(record))
+    except FormatError as error:
+        return f"{problem}, and {error}"
+    if key in keys:
+        return f"{problem}: its key is there, but with no kind of value. {remedy}"
+    try:
+        steps = parse_sequence_example(record)[1]
+    except FormatError:
+        steps = {}
+    if key in steps:
+        return (
+            f"{problem} from the context: it is a feature list of a SequenceExample. "
+            "Read the file with features=None, and map parse_sequence_example."
+        )
+    if not keys or not all(map(str.isprintable, keys)):
+        problem += f", and the record has no {'readable ' * bool(keys)}keys, so it may not be an Example"
+        return f"{problem}. {remedy} If it is not an Example: {NOT_AN_EXAMPLE}"
+    shown = ", ".join(repr(name[:100]) for name in keys[:_KEYS_SHOWN])
+    shown += f" and {len(keys) - _KEYS_SHOWN} more" * (len(keys) > _KEYS_SHOWN)
+    guess = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(key, keys, 1, 0.8))
+    return f"{problem}. The record has {shown}.{guess} {remedy}"
+
+
+def _fixed(found: _Found, key: str, feature: Fixed) -> Any:
+    rows, size = len(found.starts), math.prod(feature.shape)
+    values, counts = found.values(key, size, optional=feature.default is not None)
+    if is_bytes := feature.dtype == "bytes":
+        values = np.array(found.bytes_at(values), object)
+    if counts is not None:
+        present, values = values, np.empty((rows, size), values.dtype)
+        values[...] = np.array(feature.default, values.dtype)
+        values[counts > 0] = present.reshape(-1, size)
+    column = values.reshape(rows, *feature.shape)
+    return column.tolist() if is_bytes else column
+
+
+def _var_len(found: _Found, key: str, feature: VarLen) -> Any:
+    rows = len(found.starts)
+    values, counts = found.values(key, None, optional=True)
+    is_even = counts is None or counts.min() == counts.max()
+    if feature.dtype == "bytes":
+        values = found.bytes_at(values)
+    elif is_even:
+        return values.reshape(rows, len(values) // rows)
+    return _split(values, np.full(rows, len(values) // rows) if counts is None else counts)
+
+
+def _raw(found: _Found, key: str, feature: Raw) -> Any:
+    rows, dtype = len(found.starts), np.dtype(feature.dtype)
+    spans, _ = found.values(key, 1, optional=False)
+    joined, least, most = join(found.data, spans)
+    sizes: Any = feature.shape
+    if str not in map(type, sizes) and least == most == math.prod(sizes) * dtype.itemsize:
+        return _numbers(joined, dtype).reshape(rows, *sizes)
+    lengths = spans[1::2] - spans[::2]
+    shapes = _shapes(found, key, feature, lengths)
+    if (shapes == shapes[0]).all():
+        return _numbers(joined, dtype).reshape(rows, *shapes[0])
+    parts = _split(_numbers(joined, dtype), lengths // dtype.itemsize)
+    return list(map(np.ndarray.reshape, parts, shapes.tolist()))
+
+
+def _shapes(found: _Found, key: str, feature: Raw, lengths: Ids) -> Ids:
+    """Each record's shape, if it accounts for exactly its `lengths` bytes."""
+    shapes = np.empty((len(lengths), len(feature.shape)), np.int64)
+    for axis, size in enumerate(feature.shape):
+        shapes[:, axis] = _dimension(found, size) if isinstance(size, str) else abs(size)
+    item_bytes = np.dtype(feature.dtype).itemsize
+    # In floats, which do not wrap around. NumPy refuses even an empty array whose other sizes are huge.
+    fits = (shapes >= 0).all(1) & (np.log2(np.maximum(shapes, 1)).sum(1) <= math.log2(2 * MAX_RECORD_BYTES))
+    due = shapes.prod(1) * item_bytes
+    rest = lengths // np.maximum(due, 1) if -1 in feature.shape else 1
+    if not (fits := fits & (due * rest == lengths)).all():
+        row = int(fits.argmin())
+        raise FormatError(_wrong_length(key, feature, shapes[row].tolist(), int(lengths[row])))
+    if -1 in feature.shape:
+        shapes[:, feature.shape.index(-1)] = rest
+    return shapes
+
+
+def _wrong_length(key: str, feature: Raw, sizes: list[int], length: int) -> str:
+    shape = tuple(-1 if given == -1 else size for given, size in zip(feature.shape, sizes, strict=True))
+    due = math.prod(sizes) * np.dtype(feature.dtype).itemsize
+    takes = f"takes a multiple of {due}" if -1 in shape else f"takes {due}"
+    return (
+        f"the feature {key!r} has {length} byte{'s' * (length != 1)}, but {feature.dtype} of shape {shape} "
+        f"{'is impossible' if min(sizes, default=0) < 0 or due == length else takes}. "
+        "Check the dtype and shape. If it is an encoded image, read it with Fixed('bytes') and decode it."
+    )
+
+
+def _dimension(found: _Found, key: str) -> Any:
+    feature = found.features.get(key)
+    return _fixed(found, key, feature if isinstance(feature, Fixed) else Fixed("int64")).ravel()
+
+
+def _numbers(joined: Bytes, dtype: np.dtype[Any]) -> Any:
+    if dtype.kind == "b":
+        return joined != 0
+    return joined.view(dtype) if dtype.isnative else joined.view(dtype).astype(dtype.newbyteorder())
+
+
+def _split(values: Any, counts: Ids) -> list[Any]:
+    return [values[start:end] for start, end in pairwise([0, *counts.cumsum().tolist()])]
+
+
+_COLUMNS: dict[type, Any] = {Fixed: _fixed, VarLen: _var_len, Raw: _raw}

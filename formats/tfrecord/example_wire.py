@@ -1,0 +1,255 @@
+"""Kernels that read Examples from protobuf's wire format, a chunk at a time.
+
+An Example's field 1 holds entries (1), each a key (1) and a Feature (2). A Feature holds a list, whose field
+number is its kind, and a list holds values (1). Any field may repeat or be absent, and others may intrude.
+Every position is checked against the end of the message around it before it is read.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from headrace.formats.native import helper, kernel
+from headrace.formats.storage.crc32c import load
+from headrace.formats.tfrecord.wire_fields import (
+    BAD,
+    FIXED32,
+    SIZED,
+    VARINT,
+    byte_at,
+    field,
+    uncounted,
+    varint,
+)
+
+BYTES, FLOAT, INT64 = 1, 2, 3
+MISSING = -1
+"""In place of a count. A list of the wrong kind has `MISSING - kind`."""
+
+_FIRST, _SECOND, _THIRD = (number << 3 | SIZED for number in (1, 2, 3))
+_ONE_INT, _ONE_FLOAT = 1 << 3 | VARINT, 1 << 3 | FIXED32
+
+
+@helper
+def _word(data: Any, at: int, end: int) -> Any:
+    """Up to eight bytes of a key."""
+    size = min(end - at, 8)
+    if at + 8 > len(data):
+        return load(data, at, size)
+    return load(data, at, 8) & ~(-256 << 8 * size - 8)
+
+
+@helper
+def _slot(data: Any, start: int, end: int, names: Any, table: Any) -> Any:
+    """The row of `table` that has the key `data[start:end]`, or else the free one where it belongs."""
+    mixed = 0
+    for at in range(start, end, 8):
+        mixed = (mixed ^ mixed >> 32 ^ _word(data, at, end)) * 0x2545F4914F6CDD1D
+    slot = (mixed ^ mixed >> 29) * 0x2545F4914F6CDD1D >> 40
+    while True:
+        slot &= len(table) - 1
+        if table[slot, 0] < 0:
+            return slot
+        name, name_end, at = table[slot, 1], table[slot, 2], start
+        if name_end - name == end - start:
+            while at < end and _word(data, at, end) == _word(names, name, name_end):
+                at, name = at + 8, name + 8
+            if at >= end:
+                return slot
+        slot += 1
+
+
+@kernel
+def key_table(names: Any, bounds: Any) -> Any:
+    """A hash table of the keys that lie back to back in `names`: each one's number, start and end."""
+    size = 4
+    while size < 4 * len(bounds):
+        size *= 2
+    table = np.full((size, 3), -1, np.int64)
+    for key in range(len(bounds) - 1):
+        slot = _slot(names, bounds[key], bounds[key + 1], names, table)
+        table[slot, 0], table[slot, 1], table[slot, 2] = key, bounds[key], bounds[key + 1]
+    return table
+
+
+@helper
+def _find_entries(data: Any, at: int, end: int, names: Any, table: Any, places: Any, row: int) -> bool:
+    """Note where the last entry of each wanted key is. False if the record is not an Example."""
+    has_features = is_other_message = False
+    while at < end:
+        tag, entry_end, at = field(data, at, end)
+        if tag == BAD:
+            return False
+        has_features |= tag == _FIRST
+        is_other_message |= tag >> 3 == 1  # Such as a TensorBoard event, which protobuf takes for empty.
+        while tag == _FIRST and entry_end < at:
+            entry_tag, entry, entry_end = field(data, entry_end, at)
+            if entry_tag == BAD:
+                return False
+            if entry_tag != _FIRST:
+                continue
+            name, name_end, stop, values = 0, 0, entry, entry_end
+            while stop < entry_end:
+                part = stop
+                part_tag, start, stop = field(data, part, entry_end)
+                if part_tag == BAD:
+                    return False
+                if part_tag == _FIRST:
+                    name, name_end = start, stop
+                else:
+                    values = min(values, part)
+            key = table[_slot(data, name, name_end, names, table), 0]
+            if key >= 0:
+                places[row, key, 0], places[row, key, 1] = values, entry_end
+    return has_features or not is_other_message
+
+
+@helper
+def _read_run(data: Any, at: int, end: int, kind: int, words: Any, floats: Any, to: int, limit: int) -> int:
+    """Store one field's values from `to`, while they are below `limit`. Returns where they end, or `BAD`."""
+    if kind == BYTES:
+        if to < limit:
+            words[np.uint64(to)], words[np.uint64(to + 1)] = at, end
+        return to + 2
+    if kind == FLOAT:
+        for index in range(min((end - at) >> 2, limit - to)):
+            floats[np.uint64(to + index)] = load(data, at + 4 * index, 4)
+        return BAD if (end - at) & 3 else to + ((end - at) >> 2)
+    if at < end and byte_at(data, end - 1) >= 0x80:
+        return BAD
+    value = shift = longest = 0
+    while at < end and to < limit:  # No branch on a number's length, which cannot be predicted.
+        byte = byte_at(data, at)
+        words[np.uint64(to)] = value = value | (byte & 0x7F) << (shift & 63)
+        more, longest = -(byte >> 7), max(longest, shift)
+        value, shift, to, at = value & more, (shift + 7) & more, to + 1 + more, at + 1
+    for index in range(end - at):
+        to += 1 - (byte_at(data, at + index) >> 7)
+    return BAD if longest > 63 else to
+
+
+@helper
+def _read_list(data: Any, at: int, end: int, kind: int, words: Any, floats: Any, to: int, limit: int) -> int:
+    """As `_read_run`, for a list of any number of fields."""
+    unpacked = _ONE_INT if kind == INT64 else _ONE_FLOAT if kind == FLOAT else _FIRST
+    while at < end and to != BAD:
+        tag, start, at = field(data, at, end)
+        if tag == _FIRST or tag == unpacked:  # noqa: SIM109
+            to = _read_run(data, start, at, kind, words, floats, to, limit)
+        elif tag == BAD:
+            return BAD
+        while kind == INT64 and to != BAD and at < end and byte_at(data, at) == _ONE_INT:
+            value, at = varint(data, at + 1, end)
+            if to < limit:
+                words[np.uint64(to)] = value
+            to += 1
+        while kind == FLOAT and to != BAD and at + 5 <= end and byte_at(data, at) == _ONE_FLOAT:
+            if to < limit:
+                floats[np.uint64(to)] = load(data, at + 1, 4)
+            at, to = at + 5, to + 1
+    return to if at == end else BAD
+
+
+@uncounted
+def _read_entry(data: Any, at: int, end: int, wanted: int, into: Any, first: int, limit: int) -> Any:
+    """Its kind (0 for none) and where its values end. Lists of one kind join, and another kind drops them."""
+    kind, to, (words, floats) = 0, first, into
+    while at < end:
+        tag, list_end, at = field(data, at, end)
+        while tag == _SECOND and list_end < at:
+            list_tag, start, list_end = field(data, list_end, at)
+            if list_tag & 7 == SIZED and list_tag <= _THIRD:
+                if list_tag >> 3 != kind:
+                    kind, to = list_tag >> 3, first
+                to = _read_list(data, start, list_end, kind, words, floats, to, limit * (kind == wanted))
+            if list_tag == BAD or to == BAD:
+                return BAD, first
+    return kind, to
+
+
+@helper
+def _only_run(data: Any, at: int, end: int, kind: int) -> int:
+    """Where the values start if they are all in one sized field, as writers put them. Otherwise 0."""
+    for depth in range(3):
+        tag, at, stop = field(data, at, end)
+        if tag != (_SECOND if depth == 0 else kind << 3 | SIZED if depth == 1 else _FIRST) or stop != end:
+            return 0
+    return at
+
+
+@uncounted
+def _count(data: Any, starts: Any, ends: Any, keys: Any, places: Any, counts: Any, into: Any) -> bool:
+    """Fill `counts`. A place becomes that of the entry's only run, with its start negated, if it has one."""
+    (names, table, kinds), (words, floats) = keys, into
+    for row in range(len(starts)):
+        inside = 0 <= starts[row] <= ends[row] <= len(data)
+        if not inside or not _find_entries(data, starts[row], ends[row], names, table, places, row):
+            return False
+        for key in range(len(kinds)):
+            start, end, kind = places[row, key, 0], places[row, key, 1], kinds[key]
+            run = _only_run(data, start, end, kind)
+            if run:
+                places[row, key, 0], size = -run, _read_run(data, run, end, kind, words, floats, 0, 0)
+            else:
+                kind, size = _read_entry(data, start, end, 0, into, 0, 0)
+            if kind == BAD or size == BAD:
+                return False
+            counts[row, key] = size >> (kind == BYTES) if kind == kinds[key] else MISSING - kind
+    return True
+
+
+@uncounted
+def _fill(data: Any, kinds: Any, places: Any, counts: Any, cursors: Any, into: Any) -> bool:
+    words, floats = into
+    for row in range(len(counts)):
+        for key in range(len(kinds)):
+            start, end, kind, first = places[row, key, 0], places[row, key, 1], kinds[key], cursors[key]
+            limit = cursors[key] = first + (max(counts[row, key], 0) << (kind == BYTES))
+            if start < 0:
+                if _read_run(data, -start, end, kind, words, floats, first, limit) == BAD:
+                    return False
+            elif first < limit and _read_entry(data, start, end, kind, into, first, limit)[0] == BAD:
+                return False
+    return True
+
+
+@kernel
+def read_examples(data: Any, starts: Any, ends: Any, names: Any, table: Any, kinds: Any) -> Any:
+    """The values of the keys in `table`, which should have the `kinds`.
+
+    Returns whether all the records are Examples; each record's count for each key; each key's least and
+    greatest count, and where its values start and end; and two arrays of values, key by key. One has the
+    int64s, and the start and end in `data` of each bytes value. The other has the bits of the float32s.
+    """
+    places = np.zeros((len(starts), len(kinds), 2), np.int64)
+    counts, summary = np.empty((len(starts), len(kinds)), np.int64), np.zeros((len(kinds), 4), np.int64)
+    words, floats = np.empty(0, np.int64), np.empty(0, np.uint32)
+    if not _count(data, starts, ends, (names, table, kinds), places, counts, (words, floats)):
+        return False, counts, summary, words, floats
+    cursors, sizes = np.empty(len(kinds), np.int64), np.zeros(2, np.int64)
+    for key in range(len(kinds)):
+        least, most, total, array = 1 << 62, 0, 0, int(kinds[key] == FLOAT)
+        for row in range(len(counts)):
+            count = counts[row, key]
+            least, most, total = min(least, count), max(most, count), total + max(count, 0)
+        cursors[key] = summary[key, 2] = sizes[array]
+        sizes[array] += total << (kinds[key] == BYTES)
+        summary[key, 0], summary[key, 1], summary[key, 3] = least, most, sizes[array]
+    words, floats = np.empty(sizes[0], np.int64), np.empty(sizes[1], np.uint32)
+    return _fill(data, kinds, places, counts, cursors, (words, floats)), counts, summary, words, floats
+
+
+@kernel
+def join(data: Any, spans: Any) -> Any:
+    """The bytes values that `read_examples` found, back to back, and their least and greatest length."""
+    least, most, total = 1 << 62, 0, 0
+    for index in range(0, len(spans), 2):
+        size = spans[index + 1] - spans[index]
+        least, most, total = min(least, size), max(most, size), total + size
+    joined, to = np.empty(total, np.uint8), 0
+    for index in range(0, len(spans), 2):
+        start, size = spans[index], spans[index + 1] - spans[index]
+        for at in range(size):
+            joined[np.uint64(to + at)] = data[np.uint64(start + at)]
+        to += size
+    return joined, least, most

@@ -1,0 +1,127 @@
+"""TFRecord's framing: an 8-byte length, its checksum, the record, and its checksum."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from headrace.formats.errors import FormatError
+from headrace.formats.native import kernel
+from headrace.formats.source import Ids
+from headrace.formats.storage.contents import Contents
+from headrace.formats.storage.crc32c import START, add_byte, checksum, load, masked
+from headrace.formats.storage.extents import MAX_RECORD_BYTES, Bytes, Records
+from headrace.formats.storage.indexed import Damage
+
+HEADER, FOOTER = 12, 4
+
+_WINDOW_BYTES = 1 << 20
+_SEARCH_BYTES = 128 << 20  # For the end of a record whose header is damaged.
+_REMEDY = "Copy the file again."
+
+
+def frame(record: bytes) -> list[bytes]:
+    length = len(record).to_bytes(8, "little")
+    checksums = (checksum(_array(part), 0, len(part)).to_bytes(4, "little") for part in (length, record))
+    return [length, next(checksums), record, next(checksums)]
+
+
+def starts_with_header(head: bytes) -> bool:
+    return len(head) >= HEADER and bool(_is_header(_array(head), 0))
+
+
+def unframe(records: Records) -> tuple[Ids, Ids]:
+    """Where each record's own bytes start and end, if all the checksums hold."""
+    if not _verify(records.data, records.bounds):
+        raise FormatError(f"the record is damaged: its checksum does not match. {_REMEDY}")
+    return records.bounds[:-1] + HEADER, records.bounds[1:] - FOOTER
+
+
+def find_frames(contents: Contents) -> Iterator[Ids | Damage]:
+    at = 0
+    while len(window := _array(contents.read(at, _WINDOW_BYTES))):
+        if len(window) < HEADER:
+            yield Damage((at, 0), f"the file ends {len(window)} bytes into a record's header. {_REMEDY}")
+            return
+        if len(entries := _walk(window)):
+            entries[:, 0] += at
+            start, length = entries[-1].tolist()  # Only the last can run past the window.
+            yield entries[:-1]
+            if (reason := _misfit(contents, start, length)) is not None:
+                yield Damage((start, 0), reason)
+                return
+            yield entries[-1:]
+            at = start + length
+        elif (end := _find_end(contents, at)) is not None:
+            yield Damage((at, 0), f"the record's header is damaged: its checksum does not match. {_REMEDY}")
+            at = end
+        else:
+            yield Damage((at, 0), _lost(at))
+            return
+
+
+def _misfit(contents: Contents, start: int, length: int) -> str | None:
+    if length > HEADER + MAX_RECORD_BYTES + FOOTER:
+        return f"the record claims more than the limit of {MAX_RECORD_BYTES >> 30} GiB. {_REMEDY}"
+    if (size := contents.reach(start + length)) < start + length:
+        return f"the file ends {size - start} bytes into a record of {length}. {_REMEDY}"
+    return None
+
+
+def _lost(at: int) -> str:
+    if at:
+        return f"a header's checksum does not match, and the rest of the file cannot be read. {_REMEDY}"
+    return "this is not a TFRecord file, or its start is damaged. If it is not, leave it out with a glob."
+
+
+def _find_end(contents: Contents, at: int) -> int | None:
+    """The end of the record at `at`, told from its checksum, so that bytes in it never pass for records."""
+    state = START
+    for start in range(at + HEADER, at + _SEARCH_BYTES, _WINDOW_BYTES):
+        window = _array(contents.read(start, _WINDOW_BYTES + FOOTER + HEADER))
+        found, state = _search(window, state)
+        if found >= 0 or len(window) < _WINDOW_BYTES:
+            return None if found < 0 else start + int(found)
+    return None
+
+
+def _array(data: bytes) -> Bytes:
+    return np.frombuffer(data, np.uint8)
+
+
+@kernel
+def _is_header(data: Any, at: int) -> bool:
+    return checksum(data, at, at + 8) == load(data, at + 8, 4)  # type: ignore[no-any-return]
+
+
+@kernel
+def _walk(window: Any) -> Any:
+    """The offset and length of each frame whose header is in the window, up to one that is damaged."""
+    entries, count, at = np.empty((len(window) // (HEADER + FOOTER) + 1, 2), np.int64), 0, 0
+    while at + HEADER <= len(window) and _is_header(window, at):
+        length = load(window, at, 8)
+        length = HEADER + FOOTER + (length if 0 <= length <= MAX_RECORD_BYTES else MAX_RECORD_BYTES + 1)
+        entries[count, 0], entries[count, 1] = at, length
+        count, at = count + 1, at + length
+    return entries[:count].copy()
+
+
+@kernel
+def _search(window: Any, state: int) -> tuple[int, int]:
+    for at in range(min(_WINDOW_BYTES, len(window) - FOOTER + 1)):
+        end = at + FOOTER
+        if masked(state) == load(window, at, 4) and (end + HEADER > len(window) or _is_header(window, end)):
+            return end, state
+        state = add_byte(state, window[at])
+    return -1, state
+
+
+@kernel
+def _verify(data: Any, bounds: Any) -> bool:
+    for row in range(len(bounds) - 1):
+        start, end = bounds[row] + HEADER, bounds[row + 1] - FOOTER
+        if end < start or not _is_header(data, bounds[row]) or load(data, bounds[row], 8) != end - start:
+            return False
+        if checksum(data, start, end) != load(data, end, 4):
+            return False
+    return True

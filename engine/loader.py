@@ -33,6 +33,9 @@ class Loader:
     of `Pipeline.open`. The workers start with the first batch, and prefetch across epochs until `close`.
     """
 
+    batch_sampler = None
+    """There is none. Frameworks ask for it wherever they find a `sampler`."""
+
     def __init__(
         self, pipe: Pipeline, *, output: Literal["torch", "numpy"] = "torch", **open_options: Any
     ) -> None:
@@ -190,7 +193,7 @@ class _Epoch:
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
         self._run: EpochRun | None = None
-        self._turn, self._ended = 0, False
+        self._turn, self._number, self._ended = 0, 0, False
 
     def __iter__(self) -> Self:
         return self
@@ -224,16 +227,26 @@ class _Epoch:
                 "To read in two places at once, make two Loaders"
             )
         if self._run is None or loader._restored:
-            self._run, self._turn = loader._begin(loop), loader._turn
+            self._run = loader._begin(loop)
+            self._turn, self._number = loader._turn, loader.epoch
         return self._run
 
     def _deliver(self, item: Any) -> Any:
-        self._loader._place = None
+        if self._loader._place is not None:
+            self._go_on()
         return map_leaves(self._loader._convert, item)
+
+    def _go_on(self) -> None:
+        # Lightning takes a first batch and only then names its epoch. That was not a wish to read it again.
+        loader = self._loader
+        if loader._upcoming.epoch == self._number:
+            loader._upcoming = Place(self._number + 1)
+        loader._place = None
 
     def _ends_at(self, sign: Sign) -> bool:
         """Take note of `sign`. True if the run has nothing more to give, in any epoch."""
         if sign is Sign.END:
+            self._go_on()
             self._ended, self._loader._place = True, self._loader._upcoming
         return self._ended and self._loader._recipe.one_shot
 

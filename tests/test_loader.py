@@ -115,6 +115,16 @@ def test_an_epoch_starts_at_the_first_next():
         assert plain(spare) == epochs_of(PIPES["batches"], 5)[4]
 
 
+def test_naming_the_epoch_under_way_reads_it_again_only_if_its_loop_is_left():
+    expected = epochs_of(PIPES["batches"], 2)
+    with loader_of(PIPES["batches"]) as loader:
+        next(iter(loader))
+        loader.set_epoch(0)
+        first = next(epoch := iter(loader))
+        loader.set_epoch(0)
+        assert [plain([first, *epoch]), plain(loader)] == expected
+
+
 def test_what_frameworks_look_for():
     loader = loader_of(ROWS.batch(4, last="pad"))
     assert (len(loader), loader.batch_size, loader.dataset, loader.mask.tolist()) == (3, 4, range(11), [])

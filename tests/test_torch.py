@@ -1,0 +1,206 @@
+"""The Loader in place of a DataLoader, with real torch."""
+
+import json
+import os
+import random
+import socket
+import subprocess
+import sys
+import textwrap
+from collections import namedtuple
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+import headrace as hr
+from headrace import transforms as T
+
+torch = pytest.importorskip("torch")
+data = torch.utils.data
+
+Pair = namedtuple("Pair", "x y")
+
+
+class Samples(data.Dataset):
+    def __init__(self, make):
+        self.make = make
+
+    def __len__(self):
+        return 7
+
+    def __getitem__(self, index):
+        return self.make(index)
+
+
+class SplitAmongWorkers(data.IterableDataset):
+    def __len__(self):
+        return 7
+
+    def __iter__(self):
+        info = data.get_worker_info()
+        for n in range(7) if info is None else range(info.id, 7, info.num_workers):
+            yield torch.full((2,), n), n
+
+
+TENSORS = data.TensorDataset(torch.arange(28.0).reshape(7, 2, 2).half(), torch.arange(7, dtype=torch.int32))
+DATASETS = {
+    "tensors": Samples(lambda n: torch.full((2, 3), n / 2).T),
+    "tuples": Samples(lambda n: (np.full(2, n, np.uint8), n, n > 2, np.float32(n), f"name {n}")),
+    "named tuples": Samples(lambda n: Pair(torch.tensor(n), np.float64(n))),
+    "dicts": Samples(lambda n: {"x": torch.ones(2) * n, "more": {"label": n, "path": str(n)}}),
+    "TensorDataset": TENSORS,
+    "Subset": data.Subset(TENSORS, [5, 0, 3, 3]),
+    "ConcatDataset": data.ConcatDataset([TENSORS, data.Subset(TENSORS, [1])]),
+    "IterableDataset": SplitAmongWorkers(),
+}
+
+
+def described(batch):
+    """Where a DataLoader makes a list of a plain tuple, the Loader keeps it a tuple."""
+    if isinstance(batch, torch.Tensor):
+        return batch.dtype, batch.tolist()
+    if isinstance(batch, dict):
+        return type(batch), {name: described(value) for name, value in batch.items()}
+    if isinstance(batch, tuple | list):
+        return getattr(batch, "_fields", None), list(map(described, batch))
+    return batch
+
+
+@pytest.mark.parametrize("name", DATASETS)
+def test_an_unchanged_dataset_gives_a_dataloaders_batches(name, pool):
+    theirs = data.DataLoader(DATASETS[name], batch_size=3)
+    with hr.Loader(hr.Pipeline(DATASETS[name]).batch(3), workers=pool) as ours:
+        assert (len(ours), ours.batch_size, ours.dataset) == (len(theirs), 3, theirs.dataset)
+        assert described(list(ours)) == described(list(ours)) == described(list(theirs))
+
+
+def test_a_collate_function_of_torchs(pool):
+    pipe = hr.Pipeline(TENSORS).batch(3, collate=lambda samples: tuple(data.default_collate(samples)))
+    with hr.Loader(pipe, workers=pool) as tensors, hr.Loader(pipe, output="numpy", workers=0) as arrays:
+        assert described(list(tensors)) == described(list(data.DataLoader(TENSORS, batch_size=3)))
+        assert [type(x) for x, _ in arrays] == [np.ndarray] * 3
+
+
+def test_tensors_share_the_batchs_memory_unless_torch_cannot():
+    seen = []
+
+    def views(batch):
+        seen.append(batch)
+        return batch, batch[::-1], batch.astype(">i4")
+
+    with hr.Loader(hr.Pipeline(range(2)).batch(3, last="pad").map(views), workers=0) as loader:
+        [(same, flipped, swapped)] = loader
+    assert same.data_ptr() == seen[0].ctypes.data
+    assert (flipped.tolist(), swapped.tolist()) == ([1, 1, 0], [0, 1, 1])
+    assert described(loader.mask) == (torch.bool, [True, True, False])
+
+
+def test_an_iterable_dataset_that_draws_resumes_exactly():
+    class Drawing(SplitAmongWorkers):
+        def __iter__(self):
+            return ((torch.rand(()), n) for _, n in super().__iter__())
+
+    pipe, ours = hr.Pipeline(Drawing(), on="process").batch(3), torch.get_rng_state()
+    with hr.Loader(pipe, workers=0) as loader:
+        first, _, state = list(loader), next(epoch := iter(loader)), loader.state_dict()
+        rest = list(epoch)
+    assert torch.cat([n for _, n in first]).tolist() == list(range(7))
+    assert described(rest) != described(first[1:])
+    assert ours.equal(torch.get_rng_state())
+    with hr.Loader(pipe, workers=1, state=state) as loader:
+        assert described(list(loader)) == described(rest)
+
+
+def test_pil_transforms_that_draw_from_the_global_generators(pool):
+    def flip(image):
+        return ImageOps.mirror(image) if torch.rand(1) < 0.5 else image
+
+    def rotate(image):
+        return image.rotate(random.choice([0, 180]), Image.NEAREST)
+
+    def to_tensor(image):
+        return torch.from_numpy(np.array(image)).permute(2, 0, 1) / 255
+
+    image = np.arange(12, dtype=np.uint8).reshape(2, 2, 3)
+    pipe = hr.Pipeline([{"image": image, "label": n} for n in range(32)])
+    pipe = pipe.map(T.Apply(lambda image: to_tensor(rotate(flip(image))), pil=True)).batch(32)
+    with hr.Loader(pipe, workers=pool) as loader, hr.Loader(pipe, workers=0) as inline:
+        epochs = [*loader, *loader]
+        assert described(epochs) == described([*inline, *inline])
+    assert (epochs[0]["image"].shape, epochs[0]["image"].dtype) == ((32, 3, 2, 2), torch.float32)
+    assert set((epochs[0]["image"][:, 0, 0, 0] * 255).round().tolist()) == {0, 3, 6, 9}
+    assert not epochs[0]["image"].equal(epochs[1]["image"])
+
+
+TRAINING = """
+    import json, os, signal, sys
+    import torch
+    import torch.distributed as dist
+    import headrace as hr
+
+    dist.init_process_group("gloo")
+    rank = dist.get_rank()
+    torch.manual_seed(0)
+    dataset = torch.utils.data.TensorDataset(torch.randn(37, 3), torch.randn(37, 1))
+    pipe = hr.Pipeline(dataset).shuffle().shard().map(lambda s: (s[0] + torch.randn(3), s[1])).batch(4)
+
+    def train(name, checkpoint=None, dies_at=None):
+        torch.manual_seed(1)
+        model = torch.nn.Linear(3, 1)
+        with hr.Loader(pipe, workers=0) as loader:
+            if checkpoint:
+                model.load_state_dict(checkpoint["model"])
+                loader.load_state_dict(checkpoint["loader"])
+            seen = []
+            for epoch in range(loader.epoch, 3):
+                loader.sampler.set_epoch(epoch)
+                for x, y in loader:
+                    model.zero_grad()
+                    (model(x) - y)[loader.mask].square().sum().backward()
+                    for weight in model.parameters():
+                        dist.all_reduce(weight.grad)
+                        weight.data -= 0.01 * weight.grad
+                    seen.append(loader.ids[loader.mask].tolist())
+                    if len(seen) == 7 and rank == 0 and dies_at:
+                        torch.save({"model": model.state_dict(), "loader": loader.state_dict()}, "saved.pt")
+                    if len(seen) == dies_at and rank == 1:
+                        os.kill(os.getpid(), signal.SIGKILL)
+        with open(f"{name}{rank}.json", "w") as file:
+            json.dump({"weights": [weight.tolist() for weight in model.parameters()], "seen": seen}, file)
+
+    if os.path.exists("saved.pt"):
+        train("resumed", torch.load("saved.pt"))
+    else:
+        train("unbroken")
+        train("killed", dies_at=9)
+    dist.destroy_process_group()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it names Linux's loopback interface")
+def test_two_ranks_are_killed_and_resume_to_the_same_weights(tmp_path):
+    def torchrun():
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+        return subprocess.run(
+            [sys.executable, "-m", "torch.distributed.run", *options, "train.py"],
+            cwd=tmp_path,
+            env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
+            capture_output=True,
+            text=True,
+        )
+
+    def results(name):
+        return [json.loads((tmp_path / f"{name}{rank}.json").read_text()) for rank in range(2)]
+
+    (tmp_path / "train.py").write_text(textwrap.dedent(TRAINING))
+    killed = torchrun()
+    assert "SIGKILL" in killed.stderr
+    assert "has no .shard" not in killed.stderr
+    resumed = torchrun()
+    assert resumed.returncode == 0, resumed.stderr
+    unbroken = results("unbroken")
+    assert sorted(n for rank in unbroken for batch in rank["seen"][:5] for n in batch) == list(range(37))
+    assert results("resumed") == [{**rank, "seen": rank["seen"][7:]} for rank in unbroken]

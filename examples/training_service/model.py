@@ -22,7 +22,8 @@ def step(weights, images, labels):
     x, rows = images[:, :, 28::56, 28::56].reshape(len(labels), -1), np.arange(len(labels))
     # Not `@`, whose BLAS threads would spin between steps on the cores that are decoding.
     scores = np.einsum("nf,fc->nc", x, weights)
-    scores -= np.logaddexp.reduce(scores, axis=1, keepdims=True)
+    scores -= scores.max(1, keepdims=True)
+    scores -= np.log(np.exp(scores).sum(1, keepdims=True))
     error = np.exp(scores)
     error[rows, labels] -= 1
     return weights - 0.01 * np.einsum("nf,nc->fc", x, error) / len(x), float(-scores[rows, labels].mean())

@@ -11,6 +11,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from headrace.formats.paths import absolute
 from headrace.memory.devices import device_name
 from headrace.plan import recipe as r
 from headrace.plan.describe import plan_text, recipe_text
@@ -34,7 +35,8 @@ class Pipeline:
     """A recipe over a source. Each method returns a new pipeline, and their order matters.
 
     A source is indexed (it has `__len__` and `__getitem__`) or a stream: an iterable, an async iterable, or
-    a function that returns one. `on` says where an indexed source is read.
+    a function that returns one. `on` says where an indexed source is read; with `"process"`, a stream is
+    read in a worker of its own, with the global random generators seeded.
     """
 
     def __init__(self, source: Any, *, seed: int = 0, on: On | None = None) -> None:
@@ -209,12 +211,14 @@ class Pipeline:
         timeout: float | None = None,
         memory_limit: int | None = None,
         join: bool = True,
+        trace: str | os.PathLike[str] | None = None,
     ) -> Run:
         """A run of this pipeline, which starts when it is entered.
 
         `workers` defaults to the CPUs that this process may use; 0 runs your functions in the consumer's
         thread. `timeout` is seconds for each call of a function, and `memory_limit` bytes of data not yet
-        delivered. With `join=False`, every step is a stage apart: slower, with the same output.
+        delivered. With `join=False`, every step is a stage apart: slower, with the same output. `trace`
+        names a file for a timeline of the run, which Perfetto opens.
         """
         if state is not None:
             check_format(state)
@@ -226,6 +230,7 @@ class Pipeline:
             None if timeout is None else _seconds("timeout", timeout),
             None if memory_limit is None else _count("memory_limit", memory_limit, 1),
             join,
+            None if trace is None else absolute(trace, "trace"),
         )
         return Run(Runtime(self._recipe, options))
 

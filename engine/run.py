@@ -17,6 +17,7 @@ from headrace.drivers import OnCallersLoop, OnPrivateLoop
 from headrace.formats.errors import Error, SampleError
 from headrace.ranks import warn_if_unsharded
 from headrace.runtime import Runtime
+from headrace.workers.cpus import usable_cpus
 
 _TURN_SECONDS = 0.001
 
@@ -115,6 +116,11 @@ class Run:
         if chunk is None:
             return
         now = time.perf_counter()
+        if (timeline := self._runtime.timeline) is not None:
+            before = (
+                [] if self._chunk is None else [("your loop", len(self._chunk), asked_at - self._fetched_at)]
+            )
+            timeline.add("consumer", [*before, ("waiting for data", len(chunk), now - asked_at)], now)
         if self._chunk is not None:
             self._waiting += now - asked_at
             self._working += asked_at - self._fetched_at
@@ -161,8 +167,8 @@ class Run:
         return {**runtime.identity, "cursor": list(cursor)}
 
     def stats(self) -> Stats:
-        """Each stage's items and times so far, and the bottleneck."""
-        return summarise(self._started().plan.meters, self._waiting, self._working)
+        """Each stage's items and times so far, the bottleneck, and advice."""
+        return summarise(self._started().plan.meters, self._waiting, self._working, usable_cpus())
 
     def _started(self) -> Runtime:
         if not self._runtime.prepared:

@@ -3,14 +3,16 @@
 import logging
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import anyio
 
 from headrace.channels.budget import Budget
 from headrace.channels.stats import Meter
+from headrace.channels.timeline import Timeline
 from headrace.formats.errors import Error
 from headrace.memory import devices
 from headrace.memory.arena import Arena
@@ -41,6 +43,7 @@ class Options:
     timeout: float | None
     memory_limit: int | None
     join: bool
+    trace: str | None
 
 
 class Runtime:
@@ -57,6 +60,7 @@ class Runtime:
         self.cursor: tuple[int, ...] = ()
         self.tolerance = Tolerance(options.max_errors)
         self.transfers: Transfers | None = None
+        self.timeline: Timeline | None = None
         self.epochs: Epochs | None = None
         """Set before the run starts, it runs the plan epoch after epoch, for a Loader."""
 
@@ -75,6 +79,10 @@ class Runtime:
             self.plan = compile_recipe(recipe, count, options.join, self.transfers)
             for closer in self.plan.closers:
                 resources.callback(closer)
+            if options.trace is not None:
+                self.timeline = resources.enter_context(closing(Timeline(options.trace)))
+                for number, meter in enumerate(self.plan.meters, 1):  # As `explain` numbers them.
+                    meter.trace = partial(self.timeline.add, f"{number}. {meter.place or 'loop'}")
             if options.state is not None:
                 self.cursor = states.cursor_of(options.state, self.identity, self.plan.cursor_width)
 

@@ -76,7 +76,8 @@ def test_explain_says_what_fused_and_what_runs_where():
         "3. in processes, 2 at once:",
         "transformer(wait)",
         "4. on threads, 3 at once:",
-        "transformer(RandomFlip, ChannelsFirst) [fused; the last 1 moved before the batch; writes into the batch]",
+        "transformer(RandomFlip, ChannelsFirst) "
+        "[fused; the last 1 moved before the batch; writes into the batch]",
         "batcher(stack)",
     ]
 
@@ -117,3 +118,29 @@ def test_advice_follows_from_where_the_time_goes(pool):
     assert advice_for(items.map(wait), workers=pool).startswith("transformer(wait) waits for")
     assert "workers=0" in advice_for(items.map(spin), workers=0)
     assert "one item at a time" in advice_for(hr.Pipeline(map(wait, range(30))))
+
+
+def test_the_trace_has_each_steps_work_in_lanes_that_never_overlap(tmp_path, pool):
+    pipe = hr.Pipeline(range(20)).map(wait).stage(passing).batch(4)
+    with pipe.open(workers=pool, trace=tmp_path / "trace.json") as run:
+        assert len(list(run)) == 5
+        busy = {stage.name: stage.busy_seconds for stage in run.stats().stages}
+    events = json.loads((tmp_path / "trace.json").read_text())
+    tracks = {event["tid"]: event["args"]["name"] for event in events if event["name"] == "thread_name"}
+    spans = [event for event in events if event["ph"] == "X"]
+    waits = [span for span in spans if span["name"] == "transformer(wait)"]
+    assert {tracks[span["tid"]] for span in waits} == {"2. process"}
+    assert sum(span["args"]["items"] for span in waits) == 20
+    assert sum(span["dur"] for span in waits) / 1e6 == pytest.approx(busy["transformer(wait)"], abs=1e-3)
+    assert {"stage(passing)", "batcher", "waiting for data"} <= {span["name"] for span in spans}
+    for lane in tracks:
+        ours = [span for span in spans if span["tid"] == lane]
+        assert all(first["ts"] + first["dur"] <= second["ts"] for first, second in pairwise(ours))
+
+
+def test_a_trace_that_cannot_be_written_says_so_at_the_start(tmp_path):
+    with (
+        pytest.raises(FileNotFoundError, match="missing"),
+        hr.Pipeline([1]).open(trace=tmp_path / "missing/t"),
+    ):
+        pass

@@ -101,7 +101,7 @@ class Stats:
         return "\n".join([*lines, f"bottleneck: {self.bottleneck}", self.advice])
 
 
-def summarise(meters: Sequence[Meter], waiting: float, working: float, cpus: int = 2) -> Stats:
+def summarise(meters: Sequence[Meter], waiting: float, working: float, cpus: int) -> Stats:
     """`waiting` and `working` are the consumer's seconds since its first item."""
     stages = tuple(
         StageStats(work.name, work.items, work.seconds, meter.starved.seconds, meter.blocked.seconds)

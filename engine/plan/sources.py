@@ -13,6 +13,7 @@ from headrace.plan import order as o
 from headrace.plan import recipe as r
 from headrace.plan.block_order import shuffled
 from headrace.plan.length import length_after
+from headrace.stages.hugging_face import ReadTable, is_plain_table
 from headrace.stages.lister import Frontier
 from headrace.stages.parser import Parse
 from headrace.stages.reader import Gather, GetItem, Read
@@ -83,6 +84,9 @@ def _steps(recipe: r.Recipe, source: Any, workers: int, *, shares: bool) -> list
         return [read, Parse(source, on, reads=True)]
     if kind in (range, list, tuple, np.ndarray, np.memmap):
         return [Gather(source, on)]
-    on = on or ("loop" if r.is_async(source.__getitem__) else "process")
     collates = any(isinstance(op, r.Batch) and op.collate for op in recipe.operations)
-    return [GetItem(source, on, protect=collates or recipe.has(r.Function, r.Stage))]
+    seen_apart = collates or recipe.has(r.Function, r.Stage)
+    if is_plain_table(source):
+        return [ReadTable(source, on, only_stacked=recipe.has(r.Batch) and not seen_apart)]
+    on = on or ("loop" if r.is_async(source.__getitem__) else "process")
+    return [GetItem(source, on, protect=seen_apart)]

@@ -46,9 +46,9 @@ class Custom(Stage):
             raise ValueError(f"{self.meter.works[0].name} must be an `async def` that yields its items")
 
         await this.turn()
-        work, position, source = self.meter.works[0], this.count, items()
+        position, source = this.count, items()
         feed = Feed(this.replayed, this.shared.budget.allowance(2), copies=False)
-        pace, earlier = Pace(), work.seconds
+        pace, counted = Pace(), 0.0
         try:
             async with helpers() as tasks:
                 tasks.start_soon(lambda: feed.fill(call, asynchronous=True))
@@ -58,8 +58,9 @@ class Custom(Stage):
                     chunk = numbered(output, self._seed, this.epoch, position)
                     pace.observe(len(output), 0, chunk.item_bytes)
                     position += len(output)
-                    work.items += len(output)
-                    work.seconds = earlier + max(feed.reading.seconds - waiting.seconds, 0)
+                    seconds = max(feed.reading.seconds - waiting.seconds - counted, 0)
+                    self.meter.add((len(output), seconds))
+                    counted += seconds
                     await outbox.send(chunk)
                     del output, chunk
         finally:

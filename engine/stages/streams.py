@@ -177,8 +177,8 @@ class StreamLister(Stage):
         self._source, self._seed, self._pace = source, seed, pace
 
     async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
-        budget, work, position = this.shared.budget, self.meter.works[0], this.count
-        earlier, allowance = work.seconds, budget.allowance(2)
+        budget, position, counted = this.shared.budget, this.count, 0.0
+        allowance = budget.allowance(2)
         if reader := this.shared.stream_readers.get(id(self._source)):
             seed = int(derive(self._seed, this.epoch).item())
             feed, asynchronous = Feed(0, allowance, copies=False), True
@@ -195,7 +195,8 @@ class StreamLister(Stage):
                 budget.revise()
                 chunk.item_bytes = budget.row_bytes
                 position += len(items)
-                work.items, work.seconds = work.items + len(items), earlier + feed.reading.seconds
+                self.meter.add((len(items), seconds := feed.reading.seconds - counted))
+                counted += seconds
                 await outbox.send(chunk)
                 del items, chunk
                 await budget.admit(self.meter.blocked)

@@ -1,11 +1,13 @@
-"""The Blob's heads on a real GPU, and what can be checked of them on CuPy with none."""
+"""The Blob's heads and a Net on a real GPU, and what can be checked of them on CuPy with none."""
 
+import asyncio
 import contextlib
 import ctypes
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from caffe_nets import folder, layer, net_of, source_layer  # noqa: F401
 
 import headrace as hr
 from headrace.caffe import Blob, SyncedHead, SyncedMemory
@@ -148,3 +150,52 @@ def test_the_calls_into_cupy_fit_its_arrays_and_signatures(monkeypatch):
     assert (other.gpu_data().shape, other.gpu_data().dtype, list(loan.streams)) == ((6,), np.float32, [0])
     assert other.data.tolist() == [0, 1, 2, 3, 4, 5]
     assert copies == [(runtime.memcpyHostToDevice, 77), (runtime.memcpyDeviceToHost, 0)]
+
+
+NET = (
+    source_layer("Data", "", "crop_size: 4 mirror: true mean_value: 9", 64)
+    + source_layer("WindowData", "", "crop_size: 4", 64, tops="window class")
+    + layer("DummyData", 'dummy_data_param { shape { dim: 9 } data_filler { type: "gaussian" } }', "noise")
+    + layer("Input", "input_param { shape { dim: 2 } }", "given")
+    + layer("Fork", "", "fed")
+)
+
+
+@gpu
+@pytest.mark.usefixtures("folder")
+@pytest.mark.parametrize("own_device", [False, True])
+def test_a_net_gives_the_hosts_batches_as_cupy_arrays(own_device):
+    pipe = hr.Pipeline(np.arange(9)).batch(3)
+    with net_of(NET, sources={"Fork": pipe}) as net:
+        expected = [net.forward(given=[n, 1]) for n in range(20)]
+    with net_of(NET, device="cuda", sources={"Fork": pipe.to_device("cuda") if own_device else pipe}) as net:
+        outputs = [
+            asyncio.run(net.aforward(given=[n, 1])) if n % 2 else net.forward(given=[n, 1]) for n in range(20)
+        ]
+        assert net.blobs["data"].data_memory.head is SyncedHead.HEAD_AT_GPU
+        np.testing.assert_array_equal(net.blobs["data"].data, expected[-1]["data"])
+    np.testing.assert_equal([{top: array.get() for top, array in out.items()} for out in outputs], expected)
+
+
+@gpu
+@pytest.mark.usefixtures("folder")
+def test_a_nets_batch_is_not_reused_under_work_that_is_queued():
+    text, side = (
+        source_layer("Data", "", "crop_size: 4 mirror: true", 4096),
+        cupy.cuda.Stream(non_blocking=True),
+    )
+    with net_of(text) as net:
+        expected = [float(net.forward()["data"].sum(dtype=np.float64)) for _ in range(30)]
+    with net_of(text, device="cuda") as net, side:
+        dawdle(side)
+        sums = [net.forward()["data"].sum(dtype=np.float64) for _ in range(30)]
+        assert [float(total) for total in sums] == expected
+
+
+@pytest.mark.skipif(cupy.cuda.is_available(), reason="needs a machine with no GPU")
+@pytest.mark.usefixtures("folder")
+def test_with_no_gpu_a_net_says_so_or_stays_on_the_host():
+    with pytest.raises(hr.Error, match="device='cuda' needs a GPU"):
+        net_of(source_layer("Data"), device="cuda")
+    with net_of(source_layer("Data"), device="auto") as net:
+        assert net.forward()["label"].tolist() == [0, 1, 2]

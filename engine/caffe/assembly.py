@@ -42,7 +42,7 @@ class _Wiring:
 
 @dataclass(frozen=True)
 class _Depth:
-    prefetch: Unsigned = Unsigned(4)
+    prefetch: Unsigned = 4
 
     def __post_init__(self) -> None:
         check_positive(prefetch=self.prefetch)
@@ -157,5 +157,5 @@ def _may_run(node: Node, state: NetState) -> bool:
 
 
 def _seed_of(seed: int, tops: tuple[str, ...]) -> int:
-    """Saved states depend on this. Tops, unlike names, differ from layer to layer. 48 bits survive any JSON."""
+    """Saved states depend on this. Tops, unlike names, always differ. 48 bits survive any JSON."""
     return int.from_bytes(hashlib.sha256(ascii([seed, *tops]).encode()).digest()[:6], "little")

@@ -16,7 +16,7 @@ _JPEG_FRAMES = (0xC0, 0xC1, 0xC2)
 
 
 def decode(file: bytes, mode: Mode) -> NDArray[Any]:
-    """Height, width, channel. `DecodeImage` rounds a colour PNG's grey otherwise, and turns other types too."""
+    """Height, width, channel. `DecodeImage` has another grey for a colour PNG, and turns more than JPEGs."""
     import cv2
 
     flags = {"BGR": cv2.IMREAD_COLOR, "GRAY": cv2.IMREAD_GRAYSCALE, None: cv2.IMREAD_UNCHANGED}[mode]

@@ -20,8 +20,8 @@ class Setting:
 
     phase: Phase = Phase.TRAIN
     seed: int = 0
-    rank: Unsigned = Unsigned(0)
-    world_size: Unsigned = Unsigned(1)
+    rank: Unsigned = 0
+    world_size: Unsigned = 1
 
     def __post_init__(self) -> None:
         if self.rank >= self.world_size:

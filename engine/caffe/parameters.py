@@ -14,7 +14,7 @@ import numbers
 import os
 from collections.abc import Iterable, Mapping
 from types import NoneType
-from typing import Any, Literal, NewType, TypeVar, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 import numpy as np
 from google.protobuf import text_format
@@ -24,7 +24,7 @@ from headrace.caffe.prototxt import Node
 _log = logging.getLogger("headrace")
 
 T = TypeVar("T")
-Unsigned = NewType("Unsigned", int)
+Unsigned = Annotated[int, "0 or more"]
 
 _EXPECTED: dict[Any, str] = {
     bool: "true or false",
@@ -76,7 +76,7 @@ def build(kind: type[T], source: Node | Mapping[str, Any] | T, *, name: str = ""
 
 @functools.cache
 def _hints(kind: type) -> dict[str, Any]:
-    hints = get_type_hints(kind)
+    hints = get_type_hints(kind, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(kind)}
 
 
@@ -111,7 +111,7 @@ def _value(hint: Any, item: Any, name: str, strict: bool) -> Any:
         raise _mismatch(item, name, f"one of {', '.join(choices)}")
     if hint is bool and (is_bool or (is_int and value in (0, 1))):
         return bool(value)
-    if is_int and (hint is int or (hint is Unsigned and value >= 0)):
+    if is_int and (hint is int or (hint == Unsigned and value >= 0)):
         return int(value)
     if hint is float and isinstance(value, numbers.Real) and not is_bool:
         return float(value)

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.exceptions import AxisError
 
+from headrace.caffe.errors import LayerError
+
 Dims = tuple[int, ...]
 
 MAX_AXES, MAX_COUNT = 32, 2**31 - 1  # Caffe's own limits.
@@ -29,7 +31,7 @@ def checked_count(shape: Dims) -> int:
     if min(shape, default=0) < 0:
         raise ValueError(f"the shape {shape} has a negative dimension")
     if math.prod(filter(None, shape)) > MAX_COUNT:
-        raise ValueError(f"the shape {shape} is over the limit of {MAX_COUNT:,} values")
+        raise LayerError(f"the shape {shape} is over the limit of {MAX_COUNT:,} values")
     return math.prod(shape)
 
 

@@ -22,7 +22,7 @@ from headrace.caffe.shape import Dims
 class TransformationParameter:
     scale: float = 1.0
     mirror: bool = False
-    crop_size: Unsigned = Unsigned(0)
+    crop_size: Unsigned = 0
     mean_file: str | None = None
     mean_value: tuple[float, ...] = ()
     force_color: bool = False
@@ -141,7 +141,7 @@ class DataTransformer:
 
 def as_sample(datum: Any) -> Mapping[str, Any]:
     """A Datum, as `formats.Datums` would give it."""
-    from headrace.formats.datum_parser import parse_datum  # It loads Numba.
+    from headrace.formats.datums.parser import parse_datum  # It loads Numba.
 
     if hasattr(datum, "SerializeToString"):
         datum = datum.SerializeToString()
@@ -158,4 +158,5 @@ def _read_mean(path: str) -> NDArray[np.float32]:
         mean = Blob.from_proto(Path(path).read_bytes())
         if mean.num_axes() > 4 or not mean.count or not np.isfinite(mean.data).all():
             raise LayerError(f"expected a finite image, but it holds {mean.count} values, of {mean.shape}.")
-    return mean.data.reshape(mean.num, mean.channels, mean.height, mean.width)[0].transpose(1, 2, 0)
+    first = mean.data.reshape(-1)[: mean.count // mean.num]
+    return first.reshape(mean.channels, mean.height, mean.width).transpose(1, 2, 0)

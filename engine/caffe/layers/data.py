@@ -8,8 +8,7 @@ from typing import Any
 from headrace import Pipeline, formats
 from headrace.caffe.errors import naming
 from headrace.caffe.layer import Blobs, check_positive, register_layer
-from headrace.caffe.layers.pictures import Pictures
-from headrace.caffe.layers.prefetching import BasePrefetchingDataLayer
+from headrace.caffe.layers.pictures import PictureLayer, Pictures
 from headrace.caffe.parameters import Unsigned
 
 
@@ -37,13 +36,13 @@ class _Datums(formats.Datums):
 
 
 @register_layer("Data")
-class DataLayer(BasePrefetchingDataLayer):
+class DataLayer(PictureLayer):
     """Raw, float or encoded Datums in the order of their keys, round and round. A second top has the labels.
 
     It takes `source`, `batch_size`, `backend` (as a keyword, it can be left out) and `transform_param`.
     """
 
-    messages = {**BasePrefetchingDataLayer.messages, "data_param": DataParameter}  # noqa: RUF012
+    messages = {**PictureLayer.messages, "data_param": DataParameter}  # noqa: RUF012
     data_param: DataParameter
 
     def data_layer_setup(self, bottom: Blobs, top: Blobs) -> None:

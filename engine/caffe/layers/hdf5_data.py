@@ -77,7 +77,9 @@ def _listed(file: str) -> list[str]:
             raise FormatError(
                 f"{file} is an HDF5 file, but source must be a text file that lists such files."
             )
-        for path in [line] if os.path.isfile(line) else line.split():
+        if line.startswith("# "):
+            continue
+        for path in [whole] if os.path.isfile(whole := line.strip('",;')) else line.split():
             if not os.path.isfile(path):
                 message = f"{file}, line {number}: there is no such file, from the working directory"
                 raise FileNotFoundError(errno.ENOENT, message, path)

@@ -9,26 +9,28 @@ import numpy as np
 
 from headrace import FormatError, Pipeline, formats
 from headrace.caffe.errors import naming
+from headrace.caffe.images import Mode
 from headrace.caffe.layer import Blobs, check_positive, register_layer
-from headrace.caffe.layers.pictures import Pictures
-from headrace.caffe.layers.prefetching import BasePrefetchingDataLayer
+from headrace.caffe.layers.pictures import PictureLayer, Pictures
 from headrace.caffe.layers.text import lines_of, prefix_of
 from headrace.caffe.parameters import Unsigned
+from headrace.caffe.shape import checked_count
 
 
 @dataclass(frozen=True)
 class ImageDataParameter:
     source: str
-    batch_size: Unsigned = Unsigned(1)
-    rand_skip: Unsigned = Unsigned(0)
+    batch_size: Unsigned = 1
+    rand_skip: Unsigned = 0
     shuffle: bool = False
-    new_height: Unsigned = Unsigned(0)
-    new_width: Unsigned = Unsigned(0)
+    new_height: Unsigned = 0
+    new_width: Unsigned = 0
     is_color: bool = True
     root_folder: str = ""
 
     def __post_init__(self) -> None:
         check_positive(batch_size=self.batch_size)
+        checked_count((3, self.new_height, self.new_width))
         if bool(self.new_height) != bool(self.new_width):
             raise ValueError(
                 f"new_height is {self.new_height} and new_width is {self.new_width}. Set both, or neither."
@@ -53,14 +55,14 @@ class _Listed(formats.ImageList):
 
 
 @register_layer("ImageData")
-class ImageDataLayer(BasePrefetchingDataLayer):
+class ImageDataLayer(PictureLayer):
     """Images in BGR or grey, and their labels. Each line of `source` is a path and a whole number.
 
     It also takes `batch_size`, `root_folder`, `new_height`, `new_width`, `is_color`, `shuffle`, `rand_skip`
     and `transform_param`.
     """
 
-    messages = {**BasePrefetchingDataLayer.messages, "image_data_param": ImageDataParameter}  # noqa: RUF012
+    messages = {**PictureLayer.messages, "image_data_param": ImageDataParameter}  # noqa: RUF012
     image_data_param: ImageDataParameter
     _tops = (2,)
 
@@ -74,9 +76,10 @@ class ImageDataLayer(BasePrefetchingDataLayer):
                 f"rand_skip is {param.rand_skip}, and drew {skip}, but there are only {len(listed)} images."
             )
         size = (param.new_height, param.new_width) if param.new_height else None
-        first, mode = listed[skip]["image"], "BGR" if param.is_color else "GRAY"
+        mode: Mode = "BGR" if param.is_color else "GRAY"
+        first = listed[skip]["image"]
         with naming(str(listed.key(skip))):
-            listed.pictures = pictures = Pictures(self.data_transformer, first, mode, size=size)  # type: ignore[arg-type]
+            listed.pictures = pictures = Pictures(self.data_transformer, first, mode, size=size)
         epoch = Pipeline(listed, seed=self.seed)
         endless = (epoch.shuffle() if param.shuffle else epoch).repeat().skip(skip)
         self._samples = self._in_turn(endless).map(*pictures.steps)
@@ -88,7 +91,7 @@ class ImageDataLayer(BasePrefetchingDataLayer):
 
 
 def _check_labels(listed: _Listed, file: str) -> None:
-    """Caffe would take the last word of each line for a label, whatever it is, and round it to a whole one."""
+    """Caffe would take the last word of each line for a whole number, whatever it is."""
     count = len(listed)
     labels = np.asarray(listed.parse([], np.arange(count)).get("label", [""]))
     numbers = labels.ndim == 1 and labels.dtype.kind in "if"

@@ -42,7 +42,8 @@ class MemoryDataLayer(BaseDataLayer):
         param = self.memory_data_param
         self.batch_size: int = param.batch_size
         self.channels, self.height, self.width = self._row_shape = param.channels, param.height, param.width
-        self._data = self._labels = np.empty(0, np.float32)
+        self._data: NDArray[Any] = np.empty(0, np.float32)
+        self._labels: NDArray[Any] = self._data
         self._dtype, self._position, self._has_new_data = self._data.dtype, 0, False
 
     def data_layer_setup(self, bottom: Blobs, top: Blobs) -> None:
@@ -53,10 +54,10 @@ class MemoryDataLayer(BaseDataLayer):
     def reset(self, data: NDArray[Any], labels: ArrayLike, n: int | None = None) -> None:
         """Go round these arrays, or their first `n` rows. `data` is neither copied nor transformed."""
         if not isinstance(data, np.ndarray) or data.dtype != self._dtype or not data.flags.c_contiguous:
-            raise self._error(
-                f"data is not copied, so it must be a C-contiguous array of {self._dtype}, not "
-                f"{getattr(data, 'dtype', type(data).__name__)} with the strides {getattr(data, 'strides', ())}."
+            found = (
+                f"{data.dtype} with strides {data.strides}" if isinstance(data, np.ndarray) else type(data)
             )
+            raise self._error(f"data is not copied, so it must be C-contiguous {self._dtype}, not {found}.")
         if n is not None and not 0 < n <= len(data):
             raise self._error(f"n is {n}, but data has {len(data)} rows.")
         self._hold(data[:n], np.asarray(labels)[:n], added=False)

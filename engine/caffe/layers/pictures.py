@@ -9,14 +9,25 @@ from numpy.typing import NDArray
 from headrace import transforms as T
 from headrace.caffe import images
 from headrace.caffe.errors import LayerError
+from headrace.caffe.layers.feed import Feed
+from headrace.caffe.layers.prefetching import BasePrefetchingDataLayer
 from headrace.caffe.transformer import DataTransformer
+
+
+class PictureLayer(BasePrefetchingDataLayer):
+    def _peek(self, feed: Feed) -> None:
+        try:
+            feed.peek()
+        except ValueError as error:  # The batcher's, since a sample's is a SampleError.
+            cause = str(error).partition(". ")[0]
+            raise LayerError(f"{cause}. Set crop_size, resize the images, or use batch_size 1.") from error
 
 
 class Pictures:
     """Readies a chunk's images for `steps`, and refuses those that Caffe would.
 
-    If the `first` is a JPEG, the steps decode only the region that is cropped. They then need a file for every
-    image, so the few that are no such JPEG are decoded here and handed on as bitmaps.
+    If the `first` is a JPEG, the steps decode only the region that is cropped. They then need a file for
+    every image, so the few that are no such JPEG are decoded here and handed on as bitmaps.
     """
 
     def __init__(

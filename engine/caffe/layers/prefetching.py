@@ -4,7 +4,7 @@ import copy
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from headrace import Pipeline
 from headrace.caffe.blob import Blob
@@ -22,7 +22,7 @@ class BatchBlobs(NamedTuple):
 class BasePrefetchingDataLayer(BaseDataLayer):
     """Override `load_batch`, and perhaps `data_layer_setup`. `prefetch` batches are loaded ahead."""
 
-    _tops = (1, 2)
+    _tops: ClassVar[tuple[int, ...] | None] = (1, 2)
     _writes_in_place = False
     _feed: Feed | None = None
     _restorable = True
@@ -48,6 +48,8 @@ class BasePrefetchingDataLayer(BaseDataLayer):
         with naming(self._title):
             self._feed = Feed(self._pipeline(top))
             self._start(self._feed, top)
+        # Made after the run's own, so that at exit it comes first, and the run need not wait for the loader.
+        weakref.finalize(self, self._room.release)
 
     def _start(self, feed: Feed, top: Blobs) -> None:
         feed.start()
@@ -61,7 +63,6 @@ class BasePrefetchingDataLayer(BaseDataLayer):
         for ours, theirs in zip(batch, top, strict=False):
             ours.reshape_like(theirs)
         self._restorable = False
-        weakref.finalize(self, self._room.release)
         stream = _load(weakref.ref(self), self._room, batch, len(top))
         return Pipeline(stream).prefetch(self.prefetch).to_device(self.device)
 
@@ -88,7 +89,10 @@ class BasePrefetchingDataLayer(BaseDataLayer):
     def _wait(self) -> None:
         if (feed := self._opened()).next is None:
             with naming(self._title):
-                feed.peek()
+                self._peek(feed)
+
+    def _peek(self, feed: Feed) -> None:
+        feed.peek()
 
     async def _await(self) -> None:
         with naming(self._title):

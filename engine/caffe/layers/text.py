@@ -1,7 +1,7 @@
 """The text files that layers read, and the paths in them."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Generator
 from functools import partial
 
 from headrace import FormatError
@@ -9,7 +9,7 @@ from headrace import FormatError
 MAX_LINE_CHARACTERS = 1_000_000
 
 
-def lines_of(file: str) -> Iterator[tuple[int, str]]:
+def lines_of(file: str) -> Generator[tuple[int, str], None, None]:
     """Each line that is not blank, with its number. As in Caffe, a path can be any bytes."""
     with open(file, encoding="utf-8-sig", errors="surrogateescape") as text:
         for number, line in enumerate(iter(partial(text.readline, MAX_LINE_CHARACTERS + 1), ""), 1):

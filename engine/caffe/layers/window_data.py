@@ -32,7 +32,7 @@ class WindowDataParameter:
     fg_threshold: float = 0.5
     bg_threshold: float = 0.5
     fg_fraction: float = 0.25
-    context_pad: Unsigned = Unsigned(0)
+    context_pad: Unsigned = 0
     crop_mode: Literal["warp", "square"] = "warp"
     cache_images: bool = False
     root_folder: str = ""
@@ -44,7 +44,7 @@ class WindowDataParameter:
 
 
 class _Windows(formats.Source):
-    """Sample 2n is window n, and 2n + 1 its mirror image. That is not a flip of it, because of the padding."""
+    """Sample 2n is window n, and 2n + 1 its mirror image. Padding makes that more than a flip."""
 
     def __init__(self, param: WindowDataParameter, mean: NDArray[np.float32], world_size: int) -> None:
         self._param, self._mean = param, mean
@@ -95,8 +95,8 @@ class _Windows(formats.Source):
 class WindowDataLayer(BasePrefetchingDataLayer):
     """Windows drawn at random and warped to `crop_size`: first the background, with label 0, then objects.
 
-    It takes `source`, `batch_size`, `fg_threshold`, `bg_threshold`, `fg_fraction`, `context_pad`, `crop_mode`,
-    `scale`, `cache_images`, `root_folder`, and from `transform_param` the crop, the mirror and the mean.
+    It takes `source`, `batch_size`, `fg_threshold`, `bg_threshold`, `fg_fraction`, `context_pad`,
+    `crop_mode`, `scale`, `cache_images`, `root_folder`, and `transform_param`'s crop, mirror and mean.
     """
 
     messages = {**BasePrefetchingDataLayer.messages, "window_data_param": WindowDataParameter}  # noqa: RUF012
@@ -107,7 +107,7 @@ class WindowDataLayer(BasePrefetchingDataLayer):
         param, size = self.window_data_param, self.transform_param.crop_size
         if size <= 2 * param.context_pad:
             raise self._error(
-                f"transform_param.crop_size is {size}, but must be over twice context_pad, {param.context_pad}."
+                f"crop_size is {size}, but must be over twice context_pad, {param.context_pad}."
             )
         if self.transform_param.scale != 1:
             _log.warning("%s ignores transform_param.scale, as Caffe's does.", self._title)

@@ -1,7 +1,7 @@
 """R-CNN's window file.
 
 For each image it has `#` and the image's number, the path, the channels, height and width, and the count of
-windows. Then a line for each window: its class, its overlap, and the corners x1, y1, x2, y2, which are inside it.
+windows. Then a line for each window: its class, its overlap, and its inclusive corners x1, y1, x2, y2.
 """
 
 from collections.abc import Iterator
@@ -21,8 +21,9 @@ _WINDOW = np.dtype([*_LINE.descr, ("image", "<i4"), ("line", "<i8")])
 
 def read_windows(file: str) -> tuple[list[str], NDArray[Any]]:
     """The images' paths, and each window's label, overlap, box, image and line."""
-    paths, windows = [], [np.empty(0, _WINDOW)]
-    with closing(lines_of(file)) as lines:  # type: ignore[type-var]
+    paths: list[str] = []
+    windows = []
+    with closing(lines_of(file)) as lines:
         reader = _Reader(file, lines)
         while reader.has_more():
             if (mark := reader.word("#")) != "#":

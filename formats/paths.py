@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.formats.errors import FormatError
 from headrace.formats.source import Ids, Source
 
 Path: TypeAlias = str | os.PathLike[str]
@@ -157,10 +158,15 @@ def _size(path: Path) -> int:
 
 
 def _expand(pattern: str) -> list[str]:
-    if os.path.isdir(pattern):
+    if os.path.isfile(pattern):
+        paths = [pattern]
+    elif os.path.isdir(pattern):
         paths = [os.path.join(folder, name) for folder, names in walk(pattern) for name in names]
     elif os.path.exists(pattern):
-        paths = [pattern]
+        raise FormatError(
+            f"{pattern} is a pipe or a device, which cannot be read by offset. "
+            "Save it to a file, or give Pipeline a generator that reads it."
+        )
     else:
         paths = list(set(_match("/", *pattern[1:].split("/"))))
     if not paths:
@@ -180,5 +186,5 @@ def _match(folder: str, part: str, *rest: str) -> Iterator[str]:
     for path in found:
         if rest and os.path.isdir(path):
             yield from _match(path, *rest)
-        elif not rest and not os.path.isdir(path):
+        elif not rest and (os.path.isfile(path) or not os.path.exists(path)):  # Or a dangling symlink.
             yield path

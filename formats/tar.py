@@ -1,7 +1,9 @@
 """Tar archives in WebDataset's convention: neighbours whose names agree up to the first dot are a sample."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from contextlib import suppress
+from itertools import groupby, islice
+from typing import Any, cast
 
 import numpy as np
 
@@ -10,7 +12,7 @@ from headrace.formats.errors import FormatError
 from headrace.formats.source import Ids
 from headrace.formats.storage.contents import Contents
 from headrace.formats.storage.extents import MAX_RECORD_BYTES
-from headrace.formats.storage.file_records import ScannedFiles
+from headrace.formats.storage.file_records import CHANGED, ScannedFiles
 from headrace.formats.storage.indexed import Damage
 from headrace.formats.tar_members import Member, members
 
@@ -27,15 +29,9 @@ class Tar(ScannedFiles):
     _kind = "tar"
 
     def _find(self, contents: Contents) -> Iterator[Ids | Damage]:
-        entries: list[tuple[int, int]] = []
-        for found in _spans(contents):
-            if isinstance(found, Damage):
-                yield from (np.array(entries), found)
-                entries = []
-            elif len(entries := [*entries, found]) == _SAMPLES_AT_ONCE:
-                yield np.array(entries)
-                entries = []
-        yield from [np.array(entries)] if entries else []
+        for is_damage, run in groupby(_spans(contents), lambda found: isinstance(found, Damage)):
+            while found := list(islice(run, _SAMPLES_AT_ONCE)):
+                yield from cast(list[Damage], found) if is_damage else [np.array(found)]
 
     def parse(self, records: Sequence[bytes], ids: Ids) -> Columns:
         return list(map(_sample, records))
@@ -94,7 +90,13 @@ def _split(path: str) -> tuple[str, str] | None:
 
 def _sample(record: bytes) -> dict[str, Any]:
     sample: dict[str, Any] = {}
-    for member in members(lambda offset, length: record[offset : offset + length], whole=False):
-        if name := _split(member.name):
-            sample["__key__"], sample[name[1]] = name[0], record[member.data : member.data + member.size]
+    end = 0
+    with suppress(FormatError):  # The scan found these headers to be good.
+        for member in members(lambda offset, length: record[offset : offset + length], whole=False):
+            if name := _split(member.name):
+                if sample.setdefault("__key__", name[0]) != name[0]:
+                    break
+                sample[name[1]], end = record[member.data : member.data + member.size], member.end
+    if end != len(record):
+        raise FormatError(CHANGED)
     return sample

@@ -50,6 +50,9 @@ def members(read: Callable[[int, int], bytes], *, whole: bool) -> Iterator[Membe
                 extended |= _pax_fields(read(at, size), at)
             at += size + -size % BLOCK
             continue
+        more = kind == _SPARSE and header[482]
+        while more:  # GNU's list of holes runs on, in blocks that the size does not count.
+            more, at = any(read(at + 504, 1)), at + BLOCK
         prefix = _text(header[345:500]) if header[257:263] == b"ustar\0" else b""
         name = extended.get(b"GNU.sparse.name") or extended.get(b"path")
         name = name or (prefix and prefix + b"/") + _text(header[:100])

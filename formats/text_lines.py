@@ -10,7 +10,7 @@ from headrace.formats.errors import FormatError
 from headrace.formats.source import Ids
 from headrace.formats.storage.contents import Contents
 from headrace.formats.storage.extents import MAX_RECORD_BYTES
-from headrace.formats.storage.file_records import ScannedFiles
+from headrace.formats.storage.file_records import CHANGED, ScannedFiles
 from headrace.formats.storage.indexed import Damage
 
 _WINDOW_BYTES = 1 << 20
@@ -23,6 +23,10 @@ class TextLines(ScannedFiles):
     _kind = "lines"
 
     def _find(self, contents: Contents) -> Iterator[Ids | Damage]:
+        # Most lines of UTF-16 would pass for UTF-8.
+        if contents.read(0, 2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+            yield Damage((0, 0), "the file is UTF-16. Save it as UTF-8.")
+            return
         start = at = len(codecs.BOM_UTF8) if contents.read(0, 3) == codecs.BOM_UTF8 else 0
         # One byte more than the window, to see whether an LF follows a CR at its end.
         while len(ahead := np.frombuffer(contents.read(at, _WINDOW_BYTES + 1), np.uint8)):
@@ -40,9 +44,12 @@ class TextLines(ScannedFiles):
 
     def parse(self, records: Sequence[bytes], ids: Ids) -> Columns:
         try:
-            return [record.rstrip(b"\r\n").decode() for record in records]
+            lines = [record.rstrip(b"\r\n").decode() for record in records]
         except UnicodeDecodeError as error:
             raise FormatError(f"the line is not UTF-8 ({error.reason}). Save the file as UTF-8.") from error
+        if "\n" in "".join(lines):
+            raise FormatError(CHANGED)
+        return lines
 
     def _record_name(self, record: int) -> str:
         return f"line {record + 1}"

@@ -19,6 +19,10 @@ class Writer(ABC):
 
     def __init__(self, path: Path) -> None:
         self._path = absolute(path, "path")
+        if os.path.exists(self._path) and not (os.path.isfile(self._path) or os.path.isdir(self._path)):
+            raise ValueError(
+                f"{self._path} is a pipe or a device, which a writer would replace. Name a file."
+            )
         folder, name = os.path.split(self._path)
         os.makedirs(folder, exist_ok=True)
         self._draft = os.path.join(folder, f".{name[:50]}.{uuid.uuid4().hex[:12]}.draft")

@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import headrace as hr
-from headrace.formats import TextLines
+from headrace.formats import FixedLength, TextLines
 
 DATA = Path(__file__).parent / "data"
 
@@ -245,3 +245,65 @@ def test_long_indexing_shows_progress_on_a_terminal_only(tmp_path, terminal):
     assert (b"Indexing Slow(" in os.read(ours, 1 << 16)) == terminal
     os.close(ours)
     os.close(theirs)
+
+
+def test_forked_processes_share_a_file_that_is_half_inflated(tmp_path):
+    code = (
+        "import os\n"
+        "source = hr.formats.FixedLength(sys.argv[1], 7)\n"
+        "source[0]\n"
+        "if os.fork() == 0:\n"
+        "    source[100_000]\n"
+        "    os._exit(0)\n"
+        "os.wait()\n"
+        "assert all(int(source[n].tobytes()) == n for n in range(0, 200_000, 999))"
+    )
+    (path := tmp_path / "data").write_bytes(gzip.compress(b"".join(b"%7d" % n for n in range(200_000)), 1))
+    assert python(code, path).wait() == 0
+
+
+_STUCK = (
+    "import os, signal, threading\n"
+    "scanning, parent = threading.Event(), os.getpid()\n"
+    "class Stuck(hr.formats.TextLines):\n"
+    "    def _find(self, contents):\n"
+    "        if os.getpid() == parent: scanning.set(), threading.Event().wait()\n"
+    "        return super()._find(contents)\n"
+    "source = Stuck(sys.argv[1])\n"
+    "signal.alarm(30)\n"
+    "threading.Thread(target=len, args=[source], daemon=True).start()\n"
+    "scanning.wait()\n"
+)
+
+
+def test_indexing_holds_up_neither_a_forked_process_nor_the_exit(tmp_path):
+    code = f"{_STUCK}if os.fork() == 0: signal.alarm(30), os._exit(len(source))\nprint(os.wait()[1] >> 8)"
+    process = python(code, shards(tmp_path / "data", [3, 4]), stdout=subprocess.PIPE)
+    assert (process.communicate()[0], process.returncode) == (b"7\n", 0)
+
+
+def test_inflating_goes_on_after_a_failure_that_has_passed(tmp_path):
+    (path := tmp_path / "data").write_bytes(gzip.compress(data := os.urandom(1 << 20), 0))
+    source = FixedLength(path, 1024)
+    assert source[0].tobytes() == data[:1024]
+    path.rename(tmp_path / "away")
+    with pytest.raises(FileNotFoundError):
+        source[-1]
+    (tmp_path / "away").rename(path)
+    assert source[-1].tobytes() == data[-1024:]
+
+
+def test_a_subclass_has_its_own_items_and_length_however_it_is_read(tmp_path):
+    class Negated(TextLines):
+        def __getitem__(self, index):
+            return -int(super().__getitem__(index))
+
+    class Half(TextLines):
+        def __len__(self):
+            return super().__len__() // 2
+
+    folder = shards(tmp_path / "data", [2000, 2000])
+    assert list(Negated(folder)) == numbers(hr.Pipeline(Negated(folder))) == [-n for n in range(4000)]
+    assert list(map(int, Half(folder))) == numbers(hr.Pipeline(Half(folder))) == list(range(2000))
+    many = Half(shards(tmp_path / "many", [2] * 100, gzip.compress))
+    assert sorted(numbers(hr.Pipeline(many).shuffle())) == list(range(100))

@@ -7,6 +7,8 @@ import json
 import lzma
 import os
 import struct
+import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
@@ -217,3 +219,51 @@ def test_wild_tars(name, count):
         f"{each['__key__']}.{field}": each[field] for each in samples for field in each.keys() - {"__key__"}
     }
     assert len(samples) == count and found == expected
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs GNU tar")
+@pytest.mark.parametrize("format", ["gnu", "posix"])
+def test_a_sparse_member_with_many_holes_costs_only_its_sample(tmp_path, format):
+    with open(tmp_path / "2.bin", "wb") as file:
+        for island in range(40):
+            file.seek(island << 16)
+            file.write(b"x")
+    names = [saved(tmp_path / "1.txt", b"a").name, "2.bin", saved(tmp_path / "3.txt", b"c").name]
+    subprocess.run(["tar", "-H", format, "-Scf", "shard", *names], cwd=tmp_path, check=True)
+    samples, (error,) = skipping(Tar(tmp_path / "shard"))
+    assert [sample["txt"] for sample in samples] == [b"a", b"c"] and "'2.bin' is a sparse file" in error
+
+
+@pytest.mark.parametrize(
+    ("kind", "before", "after"),
+    [
+        (TextLines, b"aaa\nbbb\n", b"x\nyyyyyy\n"),
+        (Tar, archive([("1.a", b"x")]), archive([("1.a", b"x" * 600)])),
+        (Tar, archive([("1.a", b"x" * 600)]), archive([("1.a", b""), ("2.b", b"x")])),
+        (Tar, archive([("1.a", b"x")]), archive([])),
+    ],
+    ids=["lines", "longer member", "two samples", "no member"],
+)
+def test_a_file_that_is_rewritten_under_a_source_is_named(tmp_path, kind, before, after):
+    source = kind(saved(tmp_path / "data", before))
+    len(source)
+    saved(tmp_path / "data", after)
+    with pytest.raises(hr.FormatError, match=r"data: .* has changed .* new source"):
+        source[0]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_no_line_of_utf16_passes_for_text(tmp_path, encoding):
+    files = [saved(tmp_path / "wide", "\ufeffa\nb\n".encode(encoding)), saved(tmp_path / "plain", b"c\n")]
+    lines, (error,) = skipping(TextLines(files))
+    assert lines == ["c"] and "wide: line 1" in error and "UTF-16" in error
+
+
+def test_a_pipe_is_neither_waited_for_nor_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe.txt")
+    saved(tmp_path / "text.txt", b"a\n")
+    assert list(TextLines(tmp_path / "*.txt")) == list(TextLines(tmp_path)) == ["a"]
+    with pytest.raises(hr.FormatError, match=r"pipe\.txt is a pipe"):
+        len(TextLines(pipe))
+    with pytest.raises(ValueError, match=r"pipe\.txt is a pipe"):
+        hr.formats.TFRecordWriter(pipe)

@@ -5,11 +5,13 @@ import gzip
 import json
 import os
 import re
+import resource
 import struct
 import subprocess
 import sys
 import tracemalloc
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -225,3 +227,25 @@ def test_a_writer_refuses_what_it_cannot_do(tmp_path):
     with pytest.raises(ValueError, match="closed"):
         writer.write(b"late")
     assert list(TFRecord(tmp_path)) == []
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_a_writer_whose_disk_was_full_publishes_nothing(tmp_path, compression):
+    writer, limits = TFRecordWriter(tmp_path / "out", compression), resource.getrlimit(resource.RLIMIT_FSIZE)
+    writer.write(b"first")
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            writer.write(os.urandom(1 << 20))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with pytest.raises(hr.Error, match="an earlier write failed"):
+        writer.close()
+    assert not os.listdir(tmp_path)
+
+
+def test_threads_may_share_a_writer(tmp_path):
+    records = [os.urandom(50_000) for _ in range(300)]
+    with TFRecordWriter(tmp_path / "out", "gzip") as writer, ThreadPoolExecutor(4) as threads:
+        list(threads.map(writer.write, records))
+    assert sorted(TFRecord(tmp_path / "out")) == sorted(records)

@@ -61,7 +61,8 @@ class BlockShuffled(Derived):
 def shuffled(inner: Order, blocks: Blocks | None, seed: Keys) -> Order:
     if blocks is None or len(blocks.starts) - 1 <= blocks.window or not inner.length:
         return Shuffled(inner.length, seed, inner)
-    whole, length = type(inner) is Order, inner.length
+    length = inner.length
+    whole = type(inner) is Order and length == blocks.starts[-1]  # A subclass may have a length of its own.
 
     @functools.lru_cache(maxsize=2)
     def layout(epoch: int) -> _Layout:

@@ -2,12 +2,12 @@
 
 import os
 import tempfile
-import threading
 import weakref
 from collections.abc import Generator
 from typing import Any
 
 from headrace.formats.errors import FormatError
+from headrace.formats.storage.locks import Lock
 
 HEAD_BYTES = 512
 """Enough to tell a file's kind."""
@@ -53,53 +53,53 @@ class Contents:
 
 
 class Inflated(Contents):
-    """The copy is a temporary file with no name, so it takes no memory, and nothing can be left behind."""
+    """The copy is a temporary file with no name, so it takes no memory, and nothing can be left behind.
+
+    Forked processes share it. Each piece is written at its own place, so writing it again does no harm.
+    """
 
     def __init__(self, path: str, codec: str) -> None:
         if codec == "zstd":
             raise FormatError(f"{path} is compressed with zstd, which is not supported. Run `unzstd` on it.")
         super().__init__(path)
-        self._pieces = _inflate(path, codec)
-        self._limit = max(_INFLATED_BYTES, _INFLATED_RATIO * os.path.getsize(path))
-        self._size, self._lock = 0, threading.Lock()
-        self._failure: BaseException | None = None
+        self._codec, self._limit = codec, max(_INFLATED_BYTES, _INFLATED_RATIO * os.path.getsize(path))
+        self._pieces: Generator[bytes, None, str | None] | None = None
+        self._size = self._at = 0  # The next piece goes short of the size when inflating has begun again.
+        self._whole, self._lock = False, Lock()
 
     def _open(self, path: str) -> int:
         with tempfile.TemporaryFile(prefix="headrace-") as file:
             return os.dup(file.fileno())
 
     def reach(self, end: int) -> int:
-        while self._size < end:
-            with self._lock:  # For a step at a time, so that those who need less need not wait for all.
-                if self._failure is not None:  # A piece was lost, so no later one would be in its place.
-                    raise self._failure
-                try:
-                    if self._size < end and not self._grow():
-                        break
-                except BaseException as error:
-                    self._failure = error if isinstance(error, Exception) else InterruptedError(self.path)
-                    raise
+        while self._size < end and not self._whole:
+            with self._lock.here():  # For a step at a time, so that those who need less need not wait.
+                if self._size < end and not self._whole:
+                    self._grow()
         return min(end, self._size)
 
-    def _grow(self) -> bool:
-        try:
-            piece = next(self._pieces)
-        except StopIteration as end:
-            self.damage = self.damage or end.value
-            return False
-        if self._size + len(piece) > self._limit:
+    def _grow(self) -> None:
+        if self._size > self._limit:
             raise FormatError(
                 f"{self.path} inflates past the limit of {_INFLATED_BYTES >> 30} GiB and "
                 f"{_INFLATED_RATIO} times its size. If that is as it should be, decompress it first."
             )
+        pieces, self._pieces = self._pieces, None  # A step that raises loses its piece, so we begin again.
+        if pieces is None:
+            pieces, self._at = _inflate(self.path, self._codec), 0
         try:
-            with open(self.descriptor, "ab", closefd=False) as copy:
-                copy.write(piece)
+            piece = memoryview(next(pieces))
+        except StopIteration as end:
+            self.damage, self._whole = end.value, True
+            return
+        try:
+            while piece:
+                written = os.pwrite(self.descriptor, piece, self._at)
+                piece, self._at = piece[written:], self._at + written
         except OSError as error:
             error.add_note(f"While inflating {self.path} into {tempfile.gettempdir()}. TMPDIR moves that.")
             raise
-        self._size += len(piece)
-        return True
+        self._size, self._pieces = max(self._size, self._at), pieces
 
 
 def _inflate(path: str, codec: str) -> Generator[bytes, None, str | None]:

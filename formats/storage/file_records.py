@@ -15,6 +15,8 @@ from headrace.formats.storage.extents import Extents, Records, groups_of
 from headrace.formats.storage.indexed import Damage, Indexed
 from headrace.formats.storage.stored import Stored
 
+CHANGED = "the file has changed since this source indexed it. Make a new source."
+
 _WINDOW_FILES = 32  # Twice as many are open at once.
 _FILES_IN_ORDER = 4
 _UNKNOWN = "?"

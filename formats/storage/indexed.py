@@ -3,9 +3,10 @@
 import os
 import threading
 from abc import abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import closing
+from concurrent.futures import Future, wait
+from contextlib import closing, suppress
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from headrace.formats.errors import FormatError
 from headrace.formats.source import Ids
 from headrace.formats.storage import index_file
 from headrace.formats.storage.index_file import Table
+from headrace.formats.storage.locks import Lock
 from headrace.formats.storage.progress import progress
 from headrace.formats.storage.stored import Stored
 
@@ -32,6 +34,49 @@ Pieces = Callable[[int], Iterator[Table]]
 """Gives a part's table, a piece at a time."""
 
 
+class _Scanners:
+    """Threads that scan whole parts. They are daemons: a pool's would hold up the exit until all was done."""
+
+    def __init__(self, pieces: Pieces, parts: int) -> None:
+        self.found = [0] * parts
+        """How many records each part has shown."""
+        self._pieces, self._closed = pieces, False
+        self._waiting: deque[tuple[int, Future[list[Table]]]] = deque()
+        self._threads: list[threading.Thread] = []
+
+    def start(self, first: int) -> deque[Future[list[Table]]]:
+        """The pieces of each part from `first` on."""
+        self._waiting.extend((part, Future()) for part in range(first, len(self.found)))
+        futures = deque(future for _, future in self._waiting)
+        for _ in range(min(os.cpu_count() or 1, _MOST_SCANNERS, len(futures))):
+            (thread := threading.Thread(target=self._work, name="headrace index", daemon=True)).start()
+            self._threads.append(thread)
+        return futures
+
+    def _work(self) -> None:
+        with suppress(IndexError):  # None is left.
+            while not self._closed:
+                part, future = self._waiting.popleft()
+                try:
+                    future.set_result(self._scan(part))
+                except BaseException as error:
+                    future.set_exception(error)
+
+    def _scan(self, part: int) -> list[Table]:
+        tables = []
+        for table in self._pieces(part):
+            if self._closed:
+                break
+            tables.append(table)
+            self.found[part] += len(table.entries)
+        return tables
+
+    def close(self) -> None:
+        self._closed = True
+        for thread in self._threads:
+            thread.join()
+
+
 class Index:
     """The tables of all parts, end to end. It only grows, so reading it takes no lock."""
 
@@ -43,7 +88,7 @@ class Index:
         self._part = 0
         self._scan: Iterator[Table] | None = None
         self._scanned = 0  # Of the part. Less than we have, when a paused scan has begun again.
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     @property
     def starts(self) -> Ids:
@@ -52,7 +97,7 @@ class Index:
 
     def reach(self, count: int, parts: int, pieces: Pieces) -> None:
         while self.count < count and self._part < parts:
-            with self._lock:
+            with self._lock.here():
                 if self.count < count and self._part < parts:
                     self._step(parts, pieces)
 
@@ -68,33 +113,15 @@ class Index:
 
     def finish(self, parts: int, pieces: Pieces, title: str) -> None:
         """Scan all that is left, several parts at once."""
-        if self._part == parts:
-            return
-        found, stopped = [0] * parts, threading.Event()
-
-        def scan_whole(part: int) -> list[Table]:
-            tables = []
-            for table in pieces(part):
-                if stopped.is_set():
-                    break
-                tables.append(table)
-                found[part] += len(table.entries)
-            return tables
-
-        threads = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_SCANNERS), "headrace index")
-        try:
-            with self._lock, progress(title, parts) as show:
-                futures = [threads.submit(scan_whole, part) for part in range(self._part, parts)][::-1]
-                while futures:
-                    show(self._part, found)
-                    if wait(futures[-1:], _TICK_SECONDS).done:
-                        self._scan, self._scanned = None, 0
-                        for table in futures.pop().result():
-                            self._add(table)
-                        self._end_part(parts)
-        finally:
-            stopped.set()
-            threads.shutdown(cancel_futures=True)
+        with self._lock.here(), progress(title, parts) as show, closing(_Scanners(pieces, parts)) as scanners:
+            futures = scanners.start(self._part)
+            while futures:
+                show(self._part, scanners.found)
+                if wait([futures[0]], _TICK_SECONDS).done:
+                    self._scan, self._scanned = None, 0
+                    for table in futures.popleft().result():
+                        self._add(table)
+                    self._end_part(parts)
 
     def _add(self, piece: Table) -> None:
         first = int(self._starts[self._part]) + self._scanned
@@ -120,18 +147,14 @@ class Index:
         self._scan = None
 
     def __getstate__(self) -> dict[str, Any]:
-        with self._lock:
+        with self._lock.here():
             known = {"entries": self.entries[: self.count], "_starts": self._starts.copy(), "_scan": None}
-            return {name: value for name, value in (vars(self) | known).items() if name != "_lock"}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.Lock())
+            return vars(self) | known
 
 
 class Indexed(Stored):
     """Its data comes in parts, each of which is scanned by itself, and has an index file of its own."""
 
-    scans = True
     _kind: ClassVar[str]
     """Names its index files. If the meaning of the entries ever changes, so must this."""
 
@@ -150,7 +173,14 @@ class Indexed(Stored):
     def _scan(self, part: int) -> Iterable[Ids | Damage]:
         """The part's entries, a few thousand rows or megabytes at a time."""
 
+    @property
+    def scans(self) -> bool:
+        return type(self).__len__ is Indexed.__len__  # A subclass may have a length of its own.
+
     def reach(self, count: int) -> int:
+        return self._scan_to(count) if self.scans else super().reach(count)
+
+    def _scan_to(self, count: int) -> int:
         self._index.reach(count, self._count_parts(), self._pieces)
         return min(count, self._index.count)
 
@@ -163,7 +193,7 @@ class Indexed(Stored):
     def _entries(self, ids: Ids, *, damaged: bool = False) -> tuple[Ids, Ids]:
         """Each id's part and entry. An id that stands for damage raises, unless `damaged` is set."""
         index = self._index
-        if (count := int(ids.max(initial=-1)) + 1) > self.reach(count):
+        if (count := int(ids.max(initial=-1)) + 1) > self._scan_to(count):
             raise IndexError(f"index {count - 1} is out of range for {index.count} samples")
         if index.damage and not damaged and (bad := index.damage.keys() & ids.tolist()):
             raise FormatError(index.damage[min(bad)])

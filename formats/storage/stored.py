@@ -25,11 +25,13 @@ class Stored(Source):
     What it finds out about its files goes in cached properties, which a disk cache's name leaves out.
     """
 
-    scans = False
-    """Its length is found by reading it, so `reach` can answer long before `len` does."""
-
     def __init__(self) -> None:
         self._cache, self._in_order = BlockCache(), False
+
+    @property
+    def scans(self) -> bool:
+        """Its length is found by reading it, so `reach` can answer long before `len` does."""
+        return False
 
     @abstractmethod
     def files(self) -> Iterable[str]:
@@ -71,6 +73,9 @@ class Stored(Source):
             raise FormatError(f"{self.key(index)}: {error}") from error
 
     def __iter__(self) -> Iterator[Any]:
+        return self._by_chunks() if type(self).__getitem__ is Stored.__getitem__ else super().__iter__()
+
+    def _by_chunks(self) -> Iterator[Any]:
         start, rows = 0, 1
         self.reach(0)  # Before the copy, so that what it finds is kept.
         with closing(self.for_reading(in_order=True)) as reader:

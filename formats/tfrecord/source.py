@@ -2,9 +2,11 @@
 
 import errno
 import os
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 
 from headrace.formats.columns import Columns
+from headrace.formats.errors import Error
 from headrace.formats.paths import Path
 from headrace.formats.source import Ids
 from headrace.formats.storage.contents import Contents, codec_of
@@ -72,6 +74,7 @@ class TFRecordWriter(Writer):
             isal_zlib.compressobj(wbits=_WINDOW_BITS[compression.lower()]) if compression else None
         )
         self._file = open(self._draft, "xb")  # noqa: SIM115
+        self._lock, self._torn = threading.Lock(), False
 
     def write(self, record: bytes) -> None:
         """Add one record, such as `encode_example` gives."""
@@ -83,8 +86,17 @@ class TFRecordWriter(Writer):
         if len(record := bytes(record)) > MAX_RECORD_BYTES:
             raise ValueError(f"the record is over the limit of {MAX_RECORD_BYTES >> 30} GiB")
         data = b"".join(frame(record))
-        self._file.write(self._deflater.compress(data) if self._deflater else data)
+        with self._lock:
+            self._check_whole()
+            self._torn = True  # It stays so if this raises, which may leave half a record.
+            self._file.write(self._deflater.compress(data) if self._deflater else data)
+            self._torn = False
+
+    def _check_whole(self) -> None:
+        if self._torn:
+            raise Error(f"{self._path} cannot be finished, because an earlier write failed. Write it again.")
 
     def _finish(self) -> None:
-        with self._file:
+        with self._lock, self._file:
+            self._check_whole()
             self._file.write(self._deflater.flush() if self._deflater else b"")

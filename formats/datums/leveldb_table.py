@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from headrace.formats.datums.byte_steps import varint
 from headrace.formats.datums.leveldb_blocks import BAD_TABLE, MALFORMED, TRAILER, unpack, windows_of
 from headrace.formats.datums.leveldb_manifest import Table
 from headrace.formats.datums.leveldb_writes import LOST, Writes, joined
@@ -14,6 +13,7 @@ from headrace.formats.paths import PackedStrings
 from headrace.formats.source import Ids, read_extent
 from headrace.formats.storage.crc32c import load
 from headrace.formats.storage.extents import MAX_RECORD_BYTES, Extents, Records
+from headrace.formats.tfrecord.wire_fields import varint
 
 _FOOTER = 48
 _MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from headrace.formats.datums.byte_steps import copy, varint
+from headrace.formats.datums.byte_steps import copy
 from headrace.formats.native import helper
 from headrace.formats.storage.crc32c import load
+from headrace.formats.tfrecord.wire_fields import varint
 
 _MOST_GROWTH = 22  # Three bytes stand for at most 64.
 

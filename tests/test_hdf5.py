@@ -1,3 +1,4 @@
+import ctypes
 import json
 import os
 import pickle
@@ -5,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import h5py
@@ -140,6 +142,18 @@ def test_strings_ragged_rows_and_enums(tmp_path, pool, options):
     assert_same(batch["pairs"], np.array([[4, 5], [0, 1], [2, 3], [4, 5]], "i4"))
 
 
+@pytest.mark.parametrize("dtype", ["<i4", ">i4"])
+def test_ragged_rows_of_arrays(tmp_path, dtype):
+    """As in PyTables' VLArray with a shaped atom. h5py cannot write one from arrays."""
+    rows = [np.array(row, dtype) for row in ([[1, 2], [3, 4]], [[5, 6], [7, 8], [9, 10]])]
+    kind = h5py.h5t.vlen_create(h5py.h5t.py_create(np.dtype((dtype, (2,)))))
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        dataset = h5py.h5d.create(file.id, b"x", kind, h5py.h5s.create_simple((3,)))
+        lengths_and_addresses = np.array([*((len(row), row.ctypes.data) for row in rows), (0, 0)])
+        dataset.write(h5py.h5s.ALL, h5py.h5s.ALL, lengths_and_addresses, kind)
+    assert [sample["x"].tolist() for sample in HDF5(path, "x")] == [*(row.tolist() for row in rows), []]
+
+
 def test_compact_data_odd_types_and_other_filters(tmp_path):
     values = np.arange(-6, 6, dtype="i2")
     with h5py.File(path := tmp_path / "a.h5", "w") as file:
@@ -213,6 +227,46 @@ def test_a_data_set_that_shrinks_is_an_error(tmp_path):
         source[15]
 
 
+@pytest.mark.parametrize("filters", [["shuffle"], ["fletcher32"], ["shuffle", "deflate"]])
+@pytest.mark.parametrize("chunks", [(4, 6), (5, 4)])
+def test_edge_chunks_that_were_left_unfiltered(tmp_path, filters, chunks):
+    values, properties = np.arange(60, dtype="i4").reshape(10, 6), h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    properties.set_chunk(chunks)
+    for name in filters:
+        getattr(properties, f"set_{name}")()
+    dont_filter_partial_chunks = 2  # h5py has no way to set it.
+    library = ctypes.CDLL(h5py.h5p.__file__)
+    assert library.H5Pset_chunk_opts(ctypes.c_int64(properties.id), dont_filter_partial_chunks) == 0
+    with h5py.File(path := tmp_path / "a.h5", "w", libver="latest") as file:
+        h5py.h5d.create(file.id, b"x", h5py.h5t.STD_I32LE, h5py.h5s.create_simple(values.shape), properties)
+        file["x"][...] = values
+    assert values[-1, -2:].tobytes() in path.read_bytes()
+    assert_same(column(HDF5(path, "x"), "x"), values)
+
+
+@pytest.mark.parametrize("options", [{}, {"chunks": (4,)}, gzip(4)])
+def test_a_file_that_is_written_again_is_not_misread(tmp_path, options):
+    source = HDF5(path := save(tmp_path / "a.h5", {"x": options}, x=np.arange(16)), "x")
+    assert len(source) == 16
+    with h5py.File(path, "a") as file:
+        file["other"] = np.ones(5)
+    assert_same(column(source, "x"), np.arange(16))
+    for arrays in {"a": np.ones(999), "x": np.arange(16)}, {"x": np.arange(16.0)}, {"x": np.arange(15)}:
+        save(path, {"x": options}, **arrays)
+        with pytest.raises(hr.SampleError, match=r"a\.h5.*changed"):
+            column(source, "x")
+
+
+def test_rows_may_be_appended_to_a_file_in_use(tmp_path):
+    source = HDF5(path := save(tmp_path / "a.h5", {"x": gzip(4, maxshape=(None,))}, x=np.arange(8)), "x")
+    assert len(source) == 8
+    with h5py.File(path, "a") as file:
+        file["x"].resize((20,))
+        file["x"][8:] = 1
+        file.flush()
+        assert_same(column(source, "x"), np.arange(8))
+
+
 def test_files_that_disagree(tmp_path):
     def source(*arrays):
         return HDF5([save(tmp_path / f"{n}.h5", x=array) for n, array in enumerate(arrays)], "x")
@@ -236,7 +290,7 @@ def test_mistakes_are_explained(tmp_path):
         file["loop"] = h5py.SoftLink("/loop")
         file["refs"] = [file["x"].ref]
         file.create_dataset("filtered", (4,), "u1", compression=60000, allow_unknown_filter=True)
-        file.create_dataset("vast", (1 << 20, 1 << 12), "u1", **gzip(1 << 19, 1))
+        file.create_dataset("vast", (1 << 20, 1 << 14), "u1", **gzip(1 << 19, 1))
         file.create_dataset("crumbs", (1 << 40,), "u1", **gzip(2))
         layout, endless = h5py.VirtualLayout((4,), "f8", (None,)), slice(h5py.h5s.UNLIMITED)
         layout[endless] = h5py.VirtualSource(".", "g/y", (4,), maxshape=(None,))[endless]
@@ -250,7 +304,7 @@ def test_mistakes_are_explained(tmp_path):
         ("loop", "circle"),
         ("refs", "object references"),
         ("filtered", "60000.*hdf5plugin"),
-        ("vast", "limit of 1 GiB.*h5repack"),
+        ("vast", "4 GiB.*h5repack"),
         ("crumbs", "limit.*h5repack"),
         ("endless", "unlimited"),
     ]:
@@ -328,6 +382,23 @@ def test_shuffle_shard_and_resume_at_any_worker_count(big, pool, datasets):
     assert ids(pipe.shard(1, 3).batch(1000), workers=pool) == [order[1::3].tolist()]
 
 
+def test_threads_share_a_source(big):
+    source, ids = HDF5(big, ["x", "y"]), np.random.default_rng(0).integers(0, 3000, 400)
+    with ThreadPoolExecutor(8) as threads:
+        for index, sample in zip(ids, threads.map(source.__getitem__, ids), strict=True):
+            assert sample["y"] == index and (sample["x"] == index).all()
+
+
+@pytest.mark.parametrize("chunks", [(2500, 16), (2500, 4096)])
+def test_chunks_of_more_rows_than_a_block_holds(tmp_path, chunks):
+    ids = np.arange(2600, dtype="f4")
+    layouts = {"x": gzip(*chunks, compression_opts=1), "y": gzip(2600)}
+    path = save(tmp_path / "a.h5", layouts, x=ids[:, None].repeat(4096, 1), y=ids)
+    found = batches(hr.Pipeline(HDF5(path, ["x", "y"])).shuffle().batch(500))
+    assert all((batch.ids == rows.T).all() for batch in found for rows in batch.values())
+    assert sorted(np.concatenate([batch.ids for batch in found])) == ids.tolist()
+
+
 def test_the_order_is_the_same_in_every_release(big):
     pipe = hr.Pipeline(HDF5(big, ["x", "y"]), seed=3).shuffle().take(6).batch(6)
     assert batches(pipe)[0].ids.tolist() == [1071, 482, 2852, 1507, 401, 2605]
@@ -368,6 +439,8 @@ def test_many_files_and_huge_ones_take_few_descriptors_and_little_memory(tmp_pat
     with h5py.File(huge := tmp_path / "huge.h5", "w") as file:
         for name, options in {"flat": {}, "chunked": {"chunks": (1, 1024)}, "gzip": gzip(20_000, 4)}.items():
             file.create_dataset(name, (5_000_000, 1024), "f4", fill_time="never", **options)[-1] = 5
+        # The chunks that h5py picks: a row crosses 600 MB of them. Zeros would take no memory.
+        file.create_dataset("images", (133_000, 224, 224, 3), "u1", fillvalue=7, **gzip(4157, 7, 14, 1))
     code = """
         import resource, sys
         import headrace as hr
@@ -381,6 +454,8 @@ def test_many_files_and_huge_ones_take_few_descriptors_and_little_memory(tmp_pat
             assert source[-1][name].tolist() == [5] * 1024
             with hr.Pipeline(source).shuffle().take(30_000).batch(250).open(workers=0) as run:
                 assert sum(len(batch[name]) for batch in run) == 30_000
+        with hr.Pipeline(HDF5(sys.argv[2], "images")).shuffle().take(1600).batch(16).open(workers=0) as run:
+            assert [(batch["images"] == 7).all() for batch in run] == [True] * 100
         print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
     """
     assert int(python(code, many, huge)) < 500_000

@@ -1,23 +1,25 @@
 """One field of an HDF5 source, across all of its files."""
 
 import os
+import time
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from math import prod
+from math import inf, prod
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headrace.formats.errors import FormatError
-from headrace.formats.hdf5.files import take
-from headrace.formats.hdf5.layout import NUMBER, OFFSET, SIZE, Layout, Part
+from headrace.formats.hdf5.files import dataset_at, opened, take
+from headrace.formats.hdf5.layout import NUMBER, OFFSET, SIZE, Layout, Part, stamp_of, survey
 from headrace.formats.hdf5.types import Dtype, common, convert
 from headrace.formats.paths import PackedStrings
 from headrace.formats.source import Ids
 from headrace.formats.storage.extents import Extents, groups_of, read_extents
 
 _FALSE = "its size or its place is false"
+_TRUSTED_SECONDS = 1  # Among thousands of files, asking at every read would cost more than the reads.
 
 
 class Column:
@@ -30,6 +32,10 @@ class Column:
         self._paths = PackedStrings(part.path for part in parts)
         self._names = PackedStrings(part.name for part in parts)
         self._spans = np.array([part.span for part in parts])
+        self._counts = np.array([part.shape[part.layout.axis] for part in parts])
+        self._stamps = [part.stamp for part in parts]
+        self.checked: dict[int, float] = {}
+        """When each file was last seen to be unchanged."""
         self.steps = np.array([part.step for part in parts])
         """For each file, how many rows are best read together."""
         counts = [-(-p.shape[p.layout.axis] // p.span) * prod(p.layout.grid) for p in parts]
@@ -53,6 +59,7 @@ class Column:
 
     def rows(self, files: Ids, rows: Ids) -> NDArray[Any]:
         """Any rows of any files."""
+        self._check(files)
         if len(self._layouts) == 1:
             return self._rows_alike(self._layouts[0], files, rows)
         values = self.empty(len(rows))
@@ -62,6 +69,7 @@ class Column:
 
     def run(self, file: int, start: int, stop: int) -> NDArray[Any]:
         """Neighbouring rows, which may be read-only."""
+        self._check(np.array([file]))
         layout, span = self._layouts[self._kinds[file]], int(self._spans[file])
         if not layout.direct:
             return convert(self._by_h5py(layout, file, np.arange(start, stop)), self.dtype)
@@ -73,6 +81,31 @@ class Column:
             else:
                 pieces.append(self._plain(layout, np.array([file]), np.array([begin]), end - begin))
         return convert(np.concatenate(pieces) if len(pieces) > 1 else pieces[0], self.dtype)
+
+    def _check(self, files: Ids) -> None:
+        now = time.monotonic()
+        for file in set(files.tolist()):
+            if abs(now - self.checked.get(file, -inf)) > _TRUSTED_SECONDS:
+                self._check_unchanged(file)
+                self.checked[file] = now
+
+    def _check_unchanged(self, file: int) -> None:
+        """The file may be touched, and may grow, but our chunks must be where they were."""
+        path, name, layout = self._paths[file], self._names[file], self._layouts[self._kinds[file]]
+        if not layout.direct or (stamp := stamp_of(path)) == self._stamps[file]:
+            return
+        with opened(path) as handle, dataset_at(handle, path, name) as (holder, dataset):
+            now = survey(holder, dataset, layout.axis)
+        first, end = self._firsts[file : file + 2]
+        known = self._chunks[:, slice(*self._chunks[NUMBER].searchsorted([first, end]))]
+        now.chunks[NUMBER] += first
+        if (
+            (now.layout, now.span) != (layout, self._spans[file])
+            or now.shape[layout.axis] < self._counts[file]
+            or not np.array_equal(now.chunks[:, now.chunks[NUMBER] < end], known)
+        ):
+            raise FormatError(f"{name!r} of {path} has changed since it was opened. Make the source again.")
+        self._stamps[file] = stamp
 
     def _rows_alike(self, layout: Layout, files: Ids, rows: Ids) -> NDArray[Any]:
         if layout.direct and not layout.filters:
@@ -143,7 +176,8 @@ class Column:
                 layout.tile == layout.row
                 and (tile := self._tile(layout, file, descriptor, first)) is not None
             ):
-                return tile[rows]
+                found = tile[rows]
+                return found if len(found) == len(tile) else found.copy()  # A view would keep all of it.
             count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
             values = layout.filled((count, *layout.row))  # Zeros take no memory until they are written over.
             for index, place in enumerate(np.ndindex(grid)):

@@ -18,7 +18,7 @@ DEFLATE, SHUFFLE, FLETCHER32 = 1, 2, 3
 NUMBER, OFFSET, SIZE = range(3)
 """The rows of a table of chunks. A size is -1 if it is false. A fourth row has the filters they skipped."""
 
-_MAX_BYTES = 1 << 50
+_MAX_BYTES, _MAX_CROSSED_BYTES = 1 << 50, 4 << 30
 # These decide the blocks of data that is not compressed, so saved states depend on them.
 _SHORT_PIECE, _RUN_BYTES, _MAX_RUN_BYTES = 512, 1 << 20, 32 << 20
 
@@ -66,10 +66,11 @@ class Part(NamedTuple):
     step: int
     """The rows that are best read together."""
     chunks: Ids
+    stamp: tuple[int, ...]
 
 
 def survey(path: str, dataset: Any, axis: int) -> Part:
-    title, stored = f"{path}: {dataset.name!r}", dataset.dtype
+    title, stored, stamp = f"{path}: {dataset.name!r}", dataset.dtype, stamp_of(path)
     virtual = Virtual(path, dataset, axis) if dataset.is_virtual else None
     shape = dataset.shape or ()
     if "MATLAB_empty" in dataset.attrs:
@@ -86,16 +87,27 @@ def survey(path: str, dataset: Any, axis: int) -> Part:
     row, tile, span = shape[:axis] + shape[axis + 1 :], chunk[:axis] + chunk[axis + 1 :], max(chunk[axis], 1)
     layout = Layout(stored, dtype, describe(dtype), axis, row, tile, codes, _fill(dataset), False, virtual)
     step = min(_step(layout, span), max(shape[axis], 1))
-    largest = max(step * prod(row), prod(chunk) if codes else 0) * stored.itemsize
-    if largest > MAX_RECORD_BYTES or max(prod(shape) * stored.itemsize, *shape) > _MAX_BYTES:
+    crossed = MAX_RECORD_BYTES if virtual else _MAX_CROSSED_BYTES  # A mapping may have to be read whole.
+    if (
+        max(prod(row), prod(chunk) if codes else 0) * stored.itemsize > MAX_RECORD_BYTES
+        or step * prod(row) * stored.itemsize > crossed
+        or max(prod(shape) * stored.itemsize, *shape) > _MAX_BYTES
+    ):
         raise FormatError(
             f"{title} has the shape {shape} and chunks of {dataset.chunks}. That is over the limit of "
-            f"{MAX_RECORD_BYTES >> 30} GiB for rows that must be read together, or of 1 PiB in all. "
+            f"{MAX_RECORD_BYTES >> 30} GiB for a row or a chunk, {crossed >> 30} GiB for the chunks "
+            "that a row crosses, or 1 PiB in all. "
             "Check `axis`, or make chunks of fewer rows with `h5repack -l CHUNK=...`."
         )
     table = _chunks(path, dataset, layout, chunk) if _decodable(dataset, layout, filters) else None
     layout = layout._replace(direct=table is not None)
-    return Part(path, dataset.name, shape, layout, span, step, _table([]) if table is None else table)
+    return Part(path, dataset.name, shape, layout, span, step, _table([]) if table is None else table, stamp)
+
+
+def stamp_of(path: str) -> tuple[int, ...]:
+    """Changes whenever the file may have."""
+    status = os.stat(path)
+    return status.st_size, status.st_ctime_ns
 
 
 def _step(layout: Layout, span: int) -> int:
@@ -149,6 +161,10 @@ def _chunks(path: str, dataset: Any, layout: Layout, chunk: tuple[int, ...]) -> 
         )
         found = _table(entries, 3 + len(shape))
         found = found[:, (found[3:].view(np.uint64) < np.array(shape, np.uint64)[:, None]).all(0)]
+        # Chunks that overhang the edge may be left unfiltered. h5py cannot ask, and only their size shows it.
+        overhang = (found[3:] + np.array(chunk)[:, None] > np.array(shape)[:, None]).any(0)
+        if layout.filters and (overhang & (found[1] == size) & (found[2] == 0)).any():
+            return None
         places = list(found[3:] // np.array(chunk)[:, None])
         numbers = places.pop(layout.axis)
         for place, count in zip(places, layout.grid, strict=True):

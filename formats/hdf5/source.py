@@ -22,6 +22,7 @@ from headrace.formats.storage.progress import progress
 from headrace.formats.storage.stored import Stored
 
 _BLOCKS_IN_ORDER = 8
+_LONG_RUN_BYTES = 1 << 20
 
 
 class _Index(NamedTuple):
@@ -47,7 +48,7 @@ class HDF5(Stored):
         if not isinstance(axis, int | np.integer) or isinstance(axis, bool):
             raise ValueError(f"axis must be a whole number, not {axis!r}")
         self._files, self._fields, self._axis = FileSet(files), _fields_of(datasets), int(axis)
-        self._long_runs = BlockCache()  # Chunks that span several blocks, as those of labels often do.
+        self._long_runs = BlockCache()  # Small chunks that span several blocks, as those of labels often do.
 
     @cached_property
     def _index(self) -> _Index:
@@ -61,10 +62,7 @@ class HDF5(Stored):
         starts = np.array([0, *accumulate(counts)], np.int64)
         columns = {name: Column(found) for name, found in parts.items()}
         together = [name for name, column in columns.items() if column.steps.max() > 1 and not column.ragged]
-        try:
-            blocks = blocks_of([columns[name] for name in together], starts) if together else None
-        except FormatError as error:
-            raise FormatError(f"{self._files!r}: {error}") from None
+        blocks = blocks_of([columns[n] for n in together], starts, repr(self._files)) if together else None
         return _Index(starts, columns, together, blocks)
 
     def _survey(self, path: str, parts: dict[str, list[Part]]) -> int:
@@ -106,6 +104,8 @@ class HDF5(Stored):
     def for_reading(self, *, in_order: bool) -> Self:
         reader = super().for_reading(in_order=in_order)
         reader._long_runs = BlockCache()
+        for column in self._index.columns.values():
+            column.checked = {}
         return reader
 
     def close(self) -> None:
@@ -140,7 +140,7 @@ class HDF5(Stored):
         values = {name: columns[name].empty(len(ids)) for name in self._index.together}
         numbers = blocks.starts.searchsorted(ids, "right") - 1
         distinct, within = np.unique(numbers), ids - blocks.starts[numbers]
-        capacity = min(2 * blocks.window, _BLOCKS_IN_ORDER) if self._in_order else 2 * blocks.window
+        capacity = min(blocks.window, _BLOCKS_IN_ORDER) if self._in_order else 2 * blocks.window
         read = np.zeros(len(ids), bool)
         for first in range(0, len(distinct), capacity):  # No more blocks are held than the cache would hold.
             found = dict(self._cache.each(distinct[first : first + capacity].tolist(), make, capacity))
@@ -172,7 +172,7 @@ class HDF5(Stored):
         column, starts = self._index.columns[name], self._index.starts
         step, count = int(column.steps[file]), int(starts[file + 1] - starts[file])
         firsts = range(start - start % step, stop, step)
-        if step <= stop - start or (firsts[0] == start and stop == count):
+        if step <= stop - start or step * column.row_bytes > _LONG_RUN_BYTES or stop - start == count:
             return column.run(file, start, stop)
 
         def read(key: tuple[str, int, int]) -> NDArray[Any]:

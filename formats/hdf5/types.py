@@ -87,9 +87,9 @@ def mend_byte_order(values: NDArray[Any], stored: Dtype) -> NDArray[Any]:
 
     for name in stored.names or ():
         mend_byte_order(values[name], stored[name].base)
-    if isinstance(items := h5py.check_vlen_dtype(stored), np.dtype) and not items.isnative:
+    if isinstance(items := h5py.check_vlen_dtype(stored), np.dtype) and not items.base.isnative:
         for place in np.ndindex(values.shape):
-            values[place] = values[place].view(items)
+            values[place] = values[place].view(items.base)
     return values
 
 
@@ -123,4 +123,4 @@ def _objects(value: Any, kind: Any) -> Any:
         return [_objects(item, kind) for item in value]
     if kind is str:
         return bytes(value).decode("utf-8", "surrogateescape")
-    return bytes(value) if kind is bytes else to_columns(convert(value, kind).copy(), kind)
+    return bytes(value) if kind is bytes else to_columns(convert(value, kind.base).copy(), kind.base)

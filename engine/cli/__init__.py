@@ -1,17 +1,28 @@
 """The `headrace` command. Each subcommand has a file, and uses only headrace's public names."""
 
+import logging
+import os
 import sys
+from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
 import headrace as hr
+from headrace.cli.bench import bench
+from headrace.cli.check import check
+from headrace.cli.convert import convert
 from headrace.cli.demo import demo
-from headrace.cli.text import printable
+from headrace.cli.inspect import inspect
+from headrace.cli.mean import mean
+from headrace.cli.preview import preview
+from headrace.cli.reading import listening, sample_error
+from headrace.cli.text import warn
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-app.command()(demo)
+for _command in (inspect, preview, check, bench, convert, mean, demo):
+    app.command()(_command)
 
 
 @app.callback(invoke_without_command=True)
@@ -25,15 +36,29 @@ def _options(
         raise typer.Exit
 
 
-def main() -> int:
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command line, or `arguments` in its place, and give the exit status."""
     try:
-        return app(standalone_mode=False) or 0
+        with listening(_show_warning):
+            status: int = app(arguments, prog_name="headrace", standalone_mode=False) or 0
+        sys.stdout.flush()
+        return status
+    except (KeyboardInterrupt, typer.Abort):
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits.
+        return 1
     except (hr.Error, OSError) as error:
         message, status = str(error), 1
     except Exception as error:
         # A usage error. Its class is Click's or Typer's own, depending on Typer's version.
         if not hasattr(error, "format_message"):
             raise
-        message, status = error.format_message(), 2
-    print(f"headrace: {printable(message)}", file=sys.stderr)
+        message, status = error.format_message().replace("\n\t", " "), 2
+    warn(message)
     return status
+
+
+def _show_warning(record: logging.LogRecord) -> None:
+    if sample_error(record) is None:  # Each command reports bad samples in its own way.
+        warn(record.getMessage())

@@ -1,7 +1,6 @@
 """`headrace demo`: train a small classifier from a folder of images."""
 
 import asyncio
-import logging
 import tempfile
 import time
 from collections.abc import Callable
@@ -11,21 +10,19 @@ from typing import Annotated
 
 import numpy as np
 import typer
-from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-from rich.table import Column, Table
 
 import headrace as hr
 from headrace import formats
 from headrace import transforms as T
-from headrace.cli.text import printable
+from headrace.cli.text import printable, show_stats, some
 from headrace.cli.toy import Classifier, draw_folder, draw_jpeg
 
 _SIDE, _BATCH, _STEPS = 48, 32, 400
 _MOST_HELD_OUT = 1000
 _TRAINING_SECONDS, _TESTING_SECONDS = 10, 5
-_SHOWN = 5  # Names of classes, and of bad files.
+_SHOWN = 5  # Bad files.
 
 _NORMALISE = (T.Normalize(0.45, 0.25, scale=1 / 255), T.ChannelsFirst())
 _TRAINING = (T.DecodeImage(), T.RandomResizedCrop(_SIDE, scale=(0.25, 1)), T.RandomFlip(), *_NORMALISE)
@@ -39,9 +36,7 @@ def demo(
         Path | None, typer.Argument(help="Images as FOLDER/<class>/<image>. By default, some are drawn.")
     ] = None,
 ) -> None:
-    """Stream images through the whole pipeline, into an async loop that trains a small classifier."""
-    # Bad files are summed up at the end, in place of a warning for each in every epoch.
-    logging.getLogger("headrace").setLevel(logging.ERROR)
+    """Stream images through the whole pipeline, and train a small classifier."""
     if folder is not None:
         _demonstrate(folder)
         return
@@ -57,8 +52,7 @@ def _demonstrate(folder: Path) -> None:
         count, classes = len(source), source.classes
     if count < 2:
         raise hr.Error(f"{folder}: the demo needs at least two images, to hold one out")
-    names = ", ".join(classes[:_SHOWN] + ["..."] * (len(classes) > _SHOWN))
-    _say(f"{count:,} images in {len(classes):,} classes: {names}")
+    _say(f"{count:,} images in {len(classes):,} classes: {some(classes)}")
 
     _say("Compiling the image kernels (several seconds, the first time only)...")
     _compile()
@@ -110,19 +104,7 @@ async def _train_and_test(training: hr.Pipeline, testing: hr.Pipeline, model: Cl
         _say(f"Bad files skipped: {len(bad):,}")
         for error in list(bad.values())[:_SHOWN]:
             _say(f"  {error}")
-    _show_stats(run)
-
-
-def _show_stats(run: hr.Run) -> None:
-    """As `print(run.stats())` does, but with the long names folded to fit the terminal."""
-    stats = run.stats()
-    numbers = (Column(name, justify="right") for name in ("items", "busy s", "starved s", "blocked s"))
-    table = Table(Column("stage", overflow="fold"), *numbers, box=box.SIMPLE_HEAD, pad_edge=False)
-    for stage in stats.stages:
-        times = stage.busy_seconds, stage.starved_seconds, stage.blocked_seconds
-        table.add_row(stage.name, f"{stage.items:,}", *(f"{seconds:.2f}" for seconds in times))
-    _console.print(table, soft_wrap=False)
-    _say(f"Bottleneck: {stats.bottleneck}")
+    show_stats(run.stats().as_dict())
 
 
 async def _consume(

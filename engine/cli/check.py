@@ -1,0 +1,50 @@
+"""`headrace check`: read and decode everything."""
+
+from typing import Any
+
+import typer
+
+import headrace as hr
+from headrace.cli import options
+from headrace.cli.pixels import decode
+from headrace.cli.reading import each, reason
+from headrace.cli.recognise import recognise
+from headrace.cli.sniff import is_encoded
+from headrace.cli.text import conclude, counted, say
+
+
+def check(
+    paths: options.Paths,
+    as_json: options.Json = False,
+    format: options.Format = None,
+    image: options.Image = None,
+    label: options.Label = None,
+    root: options.Root = None,
+) -> None:
+    """Read and decode every record, and list the bad ones. Exits 1 if there are any."""
+    data = recognise(paths, format, image, label, root)
+    bad: list[dict[str, str]] = []
+
+    def verify(record: Any) -> None:
+        fields = data.fields(record)
+        if data.image is not None:
+            decode(data.picture(fields), "UNCHANGED")
+        if label is not None and label not in fields:
+            raise hr.FormatError(f"it has no {label!r}")
+        for name, value in fields.items():
+            if name != data.image and is_encoded(value):
+                decode(value, "UNCHANGED")
+
+    def note(error: hr.SampleError) -> None:
+        bad.append({"key": str(error.key), "reason": reason(error)})
+
+    good = sum(1 for _ in each(hr.Pipeline(data.source), verify, note, "Checking", len(data.source)))
+    if data.format == "list" and not good:
+        data.notes.append("no listed image could be read. --root says where the paths start.")
+    if conclude(
+        {"format": data.format, "count": good + len(bad), "good": good, "bad": bad}, data.notes, as_json
+    ):
+        for record in bad:
+            say(f"{record['key']}: {record['reason']}")
+        say(f"{counted(good + len(bad), 'record')}: {good:,} good, {len(bad):,} bad")
+    raise typer.Exit(1 if bad else 0)

@@ -1,0 +1,155 @@
+"""A recognised source, with the same view of its samples whatever its format."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+import headrace as hr
+from headrace import formats
+from headrace.cli.layout import files_of
+from headrace.cli.pixels import swap_red_and_blue
+from headrace.cli.sniff import is_encoded
+from headrace.cli.text import some
+
+Fields = dict[str, Any]
+"""A sample's values by name. A tuple is the steps of a SequenceExample's list."""
+
+SIZE_KEYS = (
+    ("height", "image/height", "rows"),
+    ("width", "image/width", "cols"),
+    ("channels", "image/channels", "depth"),
+)
+"""Where Examples say what shape their image has."""
+
+QUICK_BYTES = 256 << 20  # What a command that only takes a look may read.
+_RAW_TYPES = {1: "uint8", 4: "float32"}
+_RUNS = 100
+
+
+def flatten(sample: Mapping[str, Any], prefix: str = "") -> Fields:
+    fields: Fields = {}
+    for name, value in sample.items():
+        fields |= flatten(value, f"{prefix}{name}/") if isinstance(value, dict) else {prefix + name: value}
+    return fields
+
+
+def raw_image(value: bytes, fields: Fields) -> np.ndarray | None:
+    """The pixels, if other fields give a shape that fits them."""
+    found = [next((fields[key] for key in keys if key in fields), None) for keys in SIZE_KEYS]
+    height, width, channels = (int(size) if isinstance(size, np.integer) else 0 for size in found)
+    if min(height, width) < 1 or channels < 0 or len(value) % (height * width):
+        return None
+    depth = len(value) // (height * width)
+    channels = channels or (depth if depth <= 4 else depth // 4)
+    if not channels or depth % channels or depth // channels not in _RAW_TYPES:
+        return None
+    return np.frombuffer(value, _RAW_TYPES[depth // channels]).reshape(height, width, channels)
+
+
+@dataclass
+class Dataset:
+    name: str
+    format: str
+    source: formats.Source
+    files: list[str]
+    notes: list[str]
+    """What the user should know of how it is read."""
+    fields: Callable[[Any], Fields] = flatten
+    """From one of the source's samples."""
+    peeked: list[Fields] = field(default_factory=list)
+    """The good ones among the first few samples."""
+    image: str | None = None
+    label: str | None = None
+    examples: bool = False
+    bgr: bool = False
+
+    @property
+    def is_caffe(self) -> bool:
+        return self.format in ("lmdb", "leveldb")
+
+    @cached_property
+    def classes(self) -> list[str]:
+        return self.source.classes if isinstance(self.source, formats.ImageFolder) else []
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(name for fields in self.peeked for name in fields))
+
+    def inputs(self) -> Iterator[str]:
+        """Every file that is read."""
+        if self.format == "leveldb":
+            yield from files_of(formats.Files(os.path.dirname(self.files[0])))
+        elif self.format != "folder":
+            yield from self.files
+        if self.format in ("folder", "list"):
+            yield from files_of(self.source)
+
+    @cached_property
+    def scan_bytes(self) -> int:
+        """How much there is to go through to count the records."""
+        if self.format not in ("tfrecord", "tar", "text", "lmdb", "leveldb"):
+            return 0
+        found = map(os.stat, filter(os.path.exists, self.inputs()))
+        # An LMDB's file may be mostly a hole.
+        return sum(min(s.st_size, 512 * s.st_blocks) if self.format == "lmdb" else s.st_size for s in found)
+
+    def glance(self, count: int) -> hr.Pipeline:
+        """At most `count` samples from all over it, or from its start if it is long to scan."""
+        pipe = hr.Pipeline(self.source)
+        if self.scan_bytes > QUICK_BYTES or (total := len(self.source)) <= count:
+            return pipe.take(count)
+        # In runs, since a row of a compressed data set costs its whole chunk.
+        length, rng = -(-count // _RUNS), np.random.default_rng(0)
+        starts = np.sort(rng.choice(total // length, count // length, replace=False)) * length
+        return pipe.sample((starts[:, None] + np.arange(length)).ravel())
+
+    def need_image(self) -> str:
+        if self.image is None:
+            found = (
+                f"Its fields are {some(self.names, 20)}"
+                if self.names
+                else "It has no good record at its start"
+            )
+            raise hr.Error(
+                f"{self.name}: no image was recognised in this {self.format}. {found}. See --image."
+            )
+        return self.image
+
+    def is_planar(self, value: Any) -> bool:
+        shape: tuple[int, ...] = getattr(value, "shape", ())
+        return self.format == "hdf5" and len(shape) == 3 and shape[2] > max(shape[0], 4)
+
+    def picture(self, fields: Fields) -> bytes | np.ndarray:
+        """An image file's bytes, or height by width by channel with red first."""
+        if (value := fields.get(self.need_image())) is None:
+            raise hr.FormatError(f"it has no {self.image!r}, only {some(fields)}")
+        if isinstance(value, np.ndarray) and value.ndim == 1 and is_encoded(value[:32].tobytes()):
+            return value.tobytes()
+        if isinstance(value, bytes):
+            if is_encoded(value) or (raw := raw_image(value, fields)) is None:
+                return value
+            value = raw
+        if not isinstance(value, np.ndarray) or value.ndim not in (2, 3) or value.dtype.kind not in "biuf":
+            raise hr.FormatError(
+                f"its {self.image!r} is not an image file, or pixels with a height and a width"
+            )
+        pixels = value.transpose(1, 2, 0) if self.is_planar(value) else np.atleast_3d(value)
+        return swap_red_and_blue(pixels) if self.bgr else pixels
+
+    def label_of(self, fields: Fields) -> Any:
+        """In Python's own types, with a whole number as an int. None if there is none."""
+        value = fields.get(self.label or "")
+        if isinstance(value, np.ndarray | np.generic):
+            value = value.item() if value.size == 1 else value.tolist()
+        if isinstance(value, bytes):
+            return value.decode(errors="backslashreplace").strip()
+        return int(value) if isinstance(value, float) and value.is_integer() else value
+
+    def caption(self, label: Any) -> str:
+        if self.classes and self.label == "label":
+            return self.classes[int(label)]
+        return f"{label:.6g}" if isinstance(label, float) else str(label)

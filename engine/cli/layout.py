@@ -1,0 +1,110 @@
+"""Which of the files under some paths are the data, and in what format."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+
+import headrace as hr
+from headrace import formats
+from headrace.cli.sniff import IMAGE_SUFFIXES, kind_of
+from headrace.cli.text import counted, some
+
+_SNIFFED = 200  # Of the files with one suffix. The rest are taken to be like most of these.
+_FOLDERS_SEEN = 50
+_TEXT = {"list", "text"}
+_VAGUE = _TEXT | {"empty", "unknown"}
+_PAPERWORK = re.compile(r"^(readme|licen[cs]e|notice)|\.(md|json|ya?ml)$", re.IGNORECASE)
+
+
+def files_of(source: formats.Source) -> Iterator[str]:
+    """The file of each sample."""
+    return (os.fspath(extent.file) for extent in source.locate(np.arange(len(source))))
+
+
+def has_classes(folder: str) -> bool:
+    """Whether its first subfolders hold images, with no data of another kind about."""
+    found = False
+    for parent, folders, names in islice(os.walk(folder, followlinks=True), _FOLDERS_SEEN):
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX", "@eaDir")))
+        files = sorted(os.path.join(parent, name) for name in names if not name.startswith("."))
+        others = [file for file in files if not _named_as_image(file)]
+        if _kinds(others[:_SNIFFED] + files[:1]).keys() - _VAGUE - {"images"}:
+            return False
+        found |= parent != folder and len(others) < len(files)
+    return found
+
+
+def choose(paths: list[str], format: str | None, notes: list[str]) -> tuple[str, list[str]]:
+    """The format, unless it is given, and its files."""
+    files = list(files_of(formats.Files(paths)))
+    kinds = _kinds(files)
+    format = format or _format_of(some(paths), kinds)
+    if format in _TEXT:
+        texts = {file for kind in _TEXT for file in kinds.get(kind, ())} or set(files)
+        chosen = {file for file in texts if not _PAPERWORK.search(os.path.basename(file))} or texts
+    else:
+        chosen = set(kinds.get(format, files))
+    # A shard whose start is damaged shows no format. It must fail when it is read, and not go missing.
+    families = set(map(_family, chosen))
+    for file in (file for kind in _VAGUE for file in kinds.get(kind, ())):
+        if _family(file) in families or (format == "images" and _named_as_image(file)):
+            chosen.add(file)
+    if format not in ("lmdb", "leveldb") and (others := [file for file in files if file not in chosen]):
+        notes.append(f"passing over {counted(len(others), 'other file')}: {_names(others)}")
+    return format, [file for file in files if file in chosen]
+
+
+def _kinds(files: list[str]) -> dict[str, list[str]]:
+    seen: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    kinds: dict[str, list[str]] = {}
+    for file in files:
+        votes = seen[_suffix(file) or _family(file)]
+        if votes.total() < _SNIFFED:
+            votes[kind := kind_of(file)] += 1
+        else:
+            kind = max(votes, key=votes.__getitem__)
+        kinds.setdefault(kind, []).append(file)
+    return kinds
+
+
+def _format_of(where: str, kinds: dict[str, list[str]]) -> str:
+    found = kinds.keys() - _VAGUE
+    if not found and any(map(_named_as_image, kinds.get("unknown", []) + kinds.get("empty", []))):
+        return "images"
+    if not found and "unknown" not in kinds:
+        texts = kinds.keys() & _TEXT
+        found = {
+            k for k in texts if any(not _PAPERWORK.search(os.path.basename(f)) for f in kinds[k])
+        } or texts
+    if len(found) == 1:
+        return found.pop()
+    listed = "; ".join(f"{kind} ({_names(kinds[kind], 2)})" for kind in sorted(found or kinds))
+    if found:
+        raise hr.Error(f"{where} has several formats: {listed}. Choose one with --format, or name its files.")
+    raise hr.Error(
+        f"{where}: no known format was found, only {listed}. If it is damaged, name its format with --format."
+    )
+
+
+def _suffix(file: str) -> str:
+    return re.sub(r"\d+", "0", os.path.splitext(file)[1].lower())
+
+
+def _family(file: str) -> str:
+    """What the names of a set's shards have in common."""
+    suffix = _suffix(file)
+    return (
+        suffix if suffix not in ("", ".gz", ".txt", ".json") else re.sub(r"\d+", "0", os.path.basename(file))
+    )
+
+
+def _named_as_image(file: str) -> bool:
+    return re.search(rf"\.({IMAGE_SUFFIXES})$", file, re.IGNORECASE) is not None
+
+
+def _names(files: list[str], most: int = 5) -> str:
+    return some(map(os.path.basename, files), most)

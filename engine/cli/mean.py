@@ -1,0 +1,86 @@
+"""`headrace mean`: the mean image, as Caffe's `compute_image_mean` makes it."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+import headrace as hr
+from headrace.cli import options
+from headrace.cli.output import drafting
+from headrace.cli.pixels import as_caffe_reads, swap_red_and_blue
+from headrace.cli.reading import Skipped, each
+from headrace.cli.recognise import recognise
+from headrace.cli.text import conclude, counted, say, show_table
+
+
+def mean(
+    paths: options.Paths,
+    out: Annotated[Path, typer.Argument(metavar="OUT.binaryproto", help="The BlobProto to write.")],
+    resize: options.Resize = None,
+    skip_bad: options.SkipBad = False,
+    force: options.Force = False,
+    as_json: options.Json = False,
+    format: options.Format = None,
+    image: options.Image = None,
+    label: options.Label = None,
+    root: options.Root = None,
+    channels: options.Channels = None,
+) -> None:
+    """Write the mean image for Caffe, and print each channel's mean and deviation."""
+    from headrace.caffe import Blob
+
+    data = recognise(paths, format, image, label, root, channels)
+    data.need_image()
+    bgr = data.bgr or not data.is_caffe  # A database keeps its order. The rest get the one `convert` gives.
+
+    def measure(record: Any) -> tuple[np.ndarray, np.ndarray]:
+        pixels = as_caffe_reads(
+            data.picture(data.fields(record)), resize, "UNCHANGED" if data.is_caffe else "RGB"
+        )
+        planes = np.ascontiguousarray((swap_red_and_blue(pixels) if bgr else pixels).transpose(2, 0, 1))
+        rows = planes.reshape(len(planes), -1).astype(np.float64)
+        centres = rows.mean(axis=1)
+        rows -= centres[:, None]
+        return planes, np.array([centres, np.einsum("ij,ij->i", rows, rows) / rows.shape[1]])
+
+    skipped, count = Skipped(), 0
+    with drafting(out, data, force) as draft, np.errstate(all="ignore"):
+        pipe = hr.Pipeline(data.source)
+        for planes, (centres, within) in each(
+            pipe, measure, skipped if skip_bad else None, "Adding", len(data.source)
+        ):
+            if not count:
+                total, (means, squares) = np.zeros(planes.shape, np.float32), np.zeros((2, len(planes)))
+            if planes.shape != total.shape:
+                shapes = f"{total.shape} and {planes.shape}, as channels, height and width"
+                remedy = (
+                    "Pass --resize N" if len(planes) == len(total) else "Convert them with --to lmdb first"
+                )
+                raise hr.Error(f"{data.name}: the images differ in shape: {shapes}. {remedy}.")
+            total += planes  # In float32 and in order, so that it rounds as Caffe's sum does.
+            count += 1
+            step = centres - means
+            means += step / count
+            squares += within + step * (centres - means)
+        if not count:
+            raise skipped.nothing_in(data.name)
+        blob = Blob(1, *total.shape)
+        blob.data[...] = total / np.float32(count)
+        draft.write_bytes(blob.to_proto())
+
+    colours = ["blue", "green", "red", "alpha"] if bgr else ["red", "green", "blue", "alpha"]
+    names = colours[: len(total)] if len(total) in (3, 4) else [str(index) for index in range(len(total))]
+    deviations = np.sqrt(squares / count)
+    result = {"out": str(out), "count": count, "shape": total.shape, "channels": names}
+    figures = {"mean": _for_json(means), "std": _for_json(deviations)}
+    if conclude(result | figures, data.notes + skipped.notes(), as_json):
+        say(f"Wrote the mean of {counted(count, 'image')}, {' x '.join(map(str, total.shape))}, to {out}")
+        rows = ([name, f"{m:.6g}", f"{d:.6g}"] for name, m, d in zip(names, means, deviations, strict=True))
+        show_table(["channel"], ["mean", "deviation"], rows)
+
+
+def _for_json(values: np.ndarray) -> list[float | None]:
+    return [value if math.isfinite(value) else None for value in values.tolist()]

@@ -1,0 +1,42 @@
+"""The arguments and options that commands share."""
+
+from typing import Annotated, Literal, get_args
+
+import typer
+
+FormatName = Literal[
+    "folder", "images", "list", "text", "tfrecord", "lmdb", "leveldb", "hdf5", "tar", "cifar10", "cifar100",
+    "mnist",
+]  # fmt: skip
+
+_PANEL = "If PATH is not recognised as you meant"
+
+Paths = Annotated[list[str], typer.Argument(metavar="PATH", help="Files, folders or globs.")]
+Format = Annotated[
+    FormatName | None,
+    typer.Option(metavar="NAME", help=f"One of {', '.join(get_args(FormatName))}.", rich_help_panel=_PANEL),
+]
+Image = Annotated[
+    str | None, typer.Option(metavar="FIELD", help="The image's field.", rich_help_panel=_PANEL)
+]
+Label = Annotated[
+    str | None, typer.Option(metavar="FIELD", help="The label's field.", rich_help_panel=_PANEL)
+]
+Root = Annotated[
+    str | None,
+    typer.Option(metavar="FOLDER", help="Where an image list's paths start.", rich_help_panel=_PANEL),
+]
+Channels = Annotated[
+    Literal["rgb", "bgr"] | None,
+    typer.Option(
+        case_sensitive=False,
+        help="The order of raw pixels. By default bgr in Caffe's databases, and rgb elsewhere.",
+        rich_help_panel=_PANEL,
+    ),
+]
+
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace OUT if it exists.")]
+SkipBad = Annotated[bool, typer.Option("--skip-bad", help="Leave out bad records, instead of stopping.")]
+Seed = Annotated[int, typer.Option(min=0, max=2**32, help="Fixes the random choices.")]
+Resize = Annotated[int | None, typer.Option(min=1, max=10_000, metavar="N", help="Make each image N by N.")]

@@ -1,0 +1,61 @@
+"""Writing OUT: it appears whole or not at all, and never at the cost of the input."""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import headrace as hr
+from headrace.cli.dataset import Dataset
+
+_WRITTEN_HERE = re.compile(r"(data|lock)\.mdb|part-\d+-of-\d+\.(tfrecord|lmdb|h5)")
+
+
+def shard_name(index: int, shards: int, suffix: str) -> str:
+    return f"part-{index:05d}-of-{shards:05d}{suffix}"
+
+
+@contextmanager
+def drafting(out: Path, data: Dataset, force: bool) -> Iterator[Path]:
+    """A path to write a file or a folder at. It takes the place of `out` if the block ends well."""
+    place = Path(os.path.realpath(out.expanduser()))
+    _check(place, data, force)
+    place.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(".draft", ".headrace-", place.parent) as folder:
+        new, old = Path(folder, "new"), Path(folder, "old")
+        yield new
+        _check(place, data, force)  # It may have appeared meanwhile.
+        try:
+            if place.exists() and (place.is_dir() or new.is_dir()):  # Only files replace each other at once.
+                place.rename(old)
+            new.replace(place)
+        finally:
+            if old.exists() and not place.exists():
+                old.rename(place)
+
+
+def _check(place: Path, data: Dataset, force: bool) -> None:
+    if not place.exists():
+        return
+    if not (place.is_dir() or place.is_file()):
+        raise hr.Error(f"{place} is not a file or a folder")
+    doomed = set()
+    for path in place.rglob("*") if place.is_dir() else [place]:
+        if path != place and not _WRITTEN_HERE.fullmatch(path.name):
+            raise hr.Error(
+                f"{place} is a folder with other things in it, such as {path.name}. Choose a new name."
+            )
+        doomed.add(_identity(path))
+    if doomed and not force:
+        raise hr.Error(f"{place} exists. Pass --force to replace it.")
+    if doomed and not doomed.isdisjoint(filter(None, map(_identity, data.inputs()))):
+        raise hr.Error(f"{place} is being read, so it cannot be replaced. Choose a new name.")
+
+
+def _identity(path: str | Path) -> tuple[int, int] | None:
+    with suppress(OSError):
+        status = os.stat(path)
+        return status.st_dev, status.st_ino
+    return None

@@ -1,0 +1,52 @@
+"""What the commands do to one image. Arrays are height by width by channel, with red first."""
+
+from typing import Any
+
+import numpy as np
+
+import headrace as hr
+from headrace import transforms as T
+
+
+def decode(picture: bytes | np.ndarray, mode: Any = "RGB", apply_exif: bool = False) -> np.ndarray:
+    if isinstance(picture, np.ndarray):
+        return picture
+    return np.asarray(T.DecodeImage(mode, apply_exif=apply_exif)({"image": picture})["image"])
+
+
+def swap_red_and_blue(pixels: np.ndarray) -> np.ndarray:
+    channels = pixels.shape[2]
+    return pixels[..., ::-1] if channels == 3 else pixels[..., [2, 1, 0, 3]] if channels == 4 else pixels
+
+
+def augmentation(size: int) -> list[Any]:
+    """The usual geometry for training a classifier."""
+    return [T.RandomResizedCrop(size), T.RandomFlip()]
+
+
+def resize(pixels: np.ndarray, side: int) -> np.ndarray:
+    return np.asarray(T.Resize((side, side))(pixels))
+
+
+def as_caffe_reads(picture: bytes | np.ndarray, side: int | None, mode: str = "RGB") -> np.ndarray:
+    """Turned upright, and resized with no antialiasing, as by `convert_imageset`. In uint8 or float32."""
+    pixels = decode(picture, mode, apply_exif=mode == "RGB")
+    if pixels.dtype != np.uint8:
+        pixels = pixels.astype(np.float32)
+    if side is None or pixels.shape[:2] == (side, side):
+        return pixels
+    import cv2
+
+    return np.atleast_3d(cv2.resize(np.ascontiguousarray(pixels), (side, side)))
+
+
+def encode(pixels: np.ndarray, like: bytes | np.ndarray) -> bytes:
+    """A JPEG if `like` is one, at Caffe's quality of 95, and otherwise a PNG."""
+    import cv2
+
+    if pixels.dtype not in (np.uint8, np.uint16) or pixels.shape[2] not in (1, 3, 4):
+        raise hr.FormatError(f"no PNG can hold {pixels.dtype} pixels of shape {pixels.shape}")
+    jpeg = isinstance(like, bytes) and like.startswith(b"\xff\xd8")
+    return cv2.imencode(".jpg" if jpeg else ".png", np.ascontiguousarray(swap_red_and_blue(pixels)))[
+        1
+    ].tobytes()

@@ -1,0 +1,117 @@
+"""Going through a data set in parallel, and hearing of every bad record."""
+
+import logging
+import sys
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import headrace as hr
+from headrace.cli.text import counted
+
+Result = TypeVar("Result")
+
+_TICK_SECONDS = 0.1
+
+
+class _Listener(logging.Handler):
+    def __init__(self, hear: Callable[[logging.LogRecord], None]) -> None:
+        super().__init__(logging.WARNING)
+        self._hear = hear
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._hear(record)
+
+
+@contextmanager
+def listening(hear: Callable[[logging.LogRecord], None]) -> Iterator[None]:
+    """Give `hear` each of headrace's warnings."""
+    logger, listener = logging.getLogger("headrace"), _Listener(hear)
+    logger.addHandler(listener)
+    try:
+        yield
+    finally:
+        logger.removeHandler(listener)
+
+
+def sample_error(record: logging.LogRecord) -> hr.SampleError | None:
+    """The bad sample that a warning is about."""
+    return next((value for value in record.args or () if isinstance(value, hr.SampleError)), None)
+
+
+def reason(error: hr.SampleError) -> str:
+    cause = error.__cause__
+    if isinstance(cause, OSError) and cause.strerror:
+        return cause.strerror
+    return str(cause or error).removeprefix(f"{error.key}: ").rstrip(".")
+
+
+def each(
+    pipe: hr.Pipeline,
+    work: Callable[[Any], Result],
+    on_bad: Callable[[hr.SampleError], None] | None,
+    title: str | None = None,
+    total: int | None = None,
+) -> Generator[Result, None, None]:
+    """`work` of each good sample, in order. With no `on_bad`, a bad one is an error. `title` is for a bar."""
+    heard = 0
+
+    def hear(record: logging.LogRecord) -> None:  # Not `run.errors`, which keeps only the latest.
+        nonlocal heard
+        if on_bad and (error := sample_error(record)):
+            heard += 1
+            on_bad(error)
+
+    # Threads, since decoding, resizing and encoding release the GIL, and processes are slow to start.
+    run = pipe.map(work, on="thread").open(on_error="skip" if on_bad else "raise", max_errors=None)
+    try:
+        with listening(hear), run, progress(title, total) as show:
+            for done, result in enumerate(run, 1):
+                show(done + heard)
+                yield result
+    except hr.SampleError as error:
+        if not heard:  # Otherwise it says that all were bad, and each has been heard of.
+            remedy = "`headrace check` lists every bad record, and --skip-bad leaves them out."
+            raise hr.Error(f"{error.key}: {reason(error)}. {remedy}") from None
+
+
+@contextmanager
+def progress(title: str | None, total: float | None) -> Iterator[Callable[[float], None]]:
+    """A bar on a terminal, and the function that tells it how much is done."""
+    if title is None or not sys.stderr.isatty():
+        yield lambda done: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+    amount = TaskProgressColumn(text_format_no_percentage="{task.completed:,} records")
+    columns = TextColumn(title), BarColumn(), amount, TimeElapsedColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task, due = bar.add_task("", total=total), 0.0
+
+        def show(done: float) -> None:
+            nonlocal due
+            if (now := time.monotonic()) > due:
+                bar.update(task, completed=done)
+                due = now + _TICK_SECONDS
+
+        yield show
+
+
+class Skipped:
+    """An `on_bad` that counts."""
+
+    def __init__(self) -> None:
+        self.count, self.first = 0, ""
+
+    def __call__(self, error: hr.SampleError) -> None:
+        self.count, self.first = self.count + 1, self.first or f"{error.key}: {reason(error)}"
+
+    def notes(self) -> list[str]:
+        return [f"left out {counted(self.count, 'bad record')}, such as {self.first}"] if self.count else []
+
+    def nothing_in(self, name: str) -> hr.Error:
+        return hr.Error(
+            f"{name}: no record is good. {self.first}" if self.count else f"{name} has no records"
+        )

@@ -1,0 +1,67 @@
+"""The types and shapes that each field has, over many samples."""
+
+import io
+import warnings
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from headrace.cli.dataset import Fields
+from headrace.cli.sniff import is_encoded
+
+Shape = tuple[int, ...]
+Form = tuple[str | None, Shape]
+
+
+def form_of(value: Any) -> Form:
+    """A type, which an empty list does not have, and a shape."""
+    if isinstance(value, bytes | str):
+        return "bytes" if isinstance(value, bytes) else "str", ()
+    if isinstance(value, list | tuple):
+        kind, shape = form_of(value[0]) if value else (None, ())
+        return f"steps of {kind}" if isinstance(value, tuple) else kind, (len(value), *shape)
+    array = np.asarray(value)
+    return array.dtype.name, array.shape
+
+
+def encoded_form_of(value: Any) -> Form:
+    """As `form_of`, but an image file has its own type and shape, from its header."""
+    if is_encoded(value):
+        from PIL import Image
+
+        try:
+            with Image.open(io.BytesIO(value)) as image:
+                return image.format, (image.height, image.width, len(image.getbands()))
+        except Exception:  # Pillow's readers raise all kinds.
+            pass
+    return form_of(value)
+
+
+def quiet_headers() -> "warnings.catch_warnings[None]":
+    """Pillow warns of large and odd images, though only their headers are read."""
+    return warnings.catch_warnings(action="ignore")
+
+
+@dataclass
+class Survey:
+    samples: int = 0
+    forms: dict[str, Counter[Form]] = field(default_factory=dict)
+
+    def add(self, forms: Fields) -> None:
+        self.samples += 1
+        for name, form in forms.items():
+            if name not in self.forms:
+                self.forms[name] = Counter()
+            self.forms[name][form] += 1
+
+    def types(self, name: str) -> list[str]:
+        return sorted({kind for kind, _ in self.forms[name] if kind})
+
+    def shapes(self, name: str) -> set[Shape]:
+        return {shape for _, shape in self.forms[name]}
+
+    def missing(self, name: str) -> int:
+        """In how many samples it is absent, or an empty list."""
+        return self.samples - sum(count for (kind, _), count in self.forms[name].items() if kind)

@@ -1,0 +1,190 @@
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+from command import PIXELS, datums, encoded, examples, hdf5, image_folder, put, refusal, result, run
+from PIL import Image
+
+HEADRACE = Path(sys.executable).with_name("headrace")
+ORANGE = np.broadcast_to(np.uint8([255, 128, 0]), PIXELS.shape)
+
+
+def test_inspect_says_when_it_has_sampled(tmp_path):
+    path = hdf5(tmp_path / "x", label=np.arange(12_000) // 6000)
+    found = result("inspect", path)
+    assert (found["count"], found["read"], found["labels_sampled"]) == (12_000, 10_000, True)
+    assert found["labels"].keys() == {"0", "1"}
+    assert "Labels (of a sample of 10,000" in run("inspect", path).out
+    assert result("inspect", path, "--all")["labels"] == {"0": 6000, "1": 6000}
+
+
+def test_inspect_reads_only_the_start_of_a_huge_file(tmp_path):
+    path = examples(tmp_path / "x", [{"label": 1, "blob": bytes(1 << 20)}] * 70)
+    os.truncate(path, 100 * path.stat().st_size)
+    found = result("inspect", path)
+    assert (found["count"], found["estimated_count"], found["unreadable"]) == (None, 7000, 0)
+
+
+@pytest.mark.parametrize("augment", [[], ["--augment"]])
+@pytest.mark.parametrize(
+    ("make", "colour"),
+    [
+        (lambda path: image_folder(path, ORANGE), (255, 128, 0)),
+        (lambda path: datums(path, ORANGE), (255, 128, 0)),
+        (lambda path: datums(path, ORANGE[..., 1:2]), (128, 128, 128)),
+        (lambda path: hdf5(path, data=np.float32(ORANGE.transpose(0, 3, 1, 2) / 255)), (255, 128, 0)),
+    ],
+)
+def test_preview_shows_true_colours(tmp_path, make, colour, augment):
+    assert result("preview", make(tmp_path / "in"), tmp_path / "out.png", *augment)["count"] == 6
+    assert Image.open(tmp_path / "out.png").getpixel((80, 80)) == colour
+
+
+def test_preview_replaces_only_its_own_sheets(tmp_path):
+    folder, out = image_folder(tmp_path / "in"), tmp_path / "out.png"
+    sheets = []
+    for seed in (1, 2, 1):
+        assert (
+            result("preview", folder, out, "--augment", "--seed", seed)["captions"]
+            == ["cat"] * 4 + ["dog"] * 2
+        )
+        sheets.append(out.read_bytes())
+    assert sheets[0] == sheets[2] != sheets[1]
+    assert "--force" in refusal("preview", *sorted(folder.glob("cat/*")))
+
+
+def test_check_lists_every_bad_record_when_all_are_bad(tmp_path):
+    path = examples(tmp_path / "x", [{"image": b"no" * (n % 7)} for n in range(1200)])
+    found = result("check", path, status=1)
+    assert (found["good"], len({bad["key"] for bad in found["bad"]})) == (0, 1200)
+
+
+def test_check_decodes_every_image_of_a_record(tmp_path):
+    good = encoded(PIXELS[0])
+    path = examples(tmp_path / "x", [{"image": good, "mask": good}, {"image": good, "mask": good[:100]}])
+    status, out, _ = run("check", path)
+    assert status == 1 and "record 1" in out and out.endswith("2 records: 1 good, 1 bad\n")
+
+
+def test_names_print_as_text(tmp_path):
+    name, shown = "[bold]a[i]\x1b[2J\n\udcff", r"[bold]a[i]\x1b[2J\n\udcff"
+    put(tmp_path / "in" / name / "a.png", encoded(PIXELS[0]))
+    put(tmp_path / "in" / name / "b.png", b"")
+    for command in (["inspect"], ["check"], ["preview", tmp_path / "a"], ["mean", tmp_path / "b"]):
+        _, out, err = run(command[0], tmp_path / "in", *command[1:])
+        assert shown in out + err and "\x1b" not in out + err
+    for target in ("tfrecord", "hdf5"):
+        assert (
+            result("convert", tmp_path / "in", tmp_path / target, "--to", target, "--skip-bad")["count"] == 1
+        )
+
+
+def test_bench_reports_a_sweep(tmp_path):
+    status, out, _ = run("bench", image_folder(tmp_path), "--workers", "1,2", "--seconds", 0)
+    assert status == 0
+    for expected in (
+        "items a second",
+        "first batch",
+        "memory MB",
+        "The fastest",
+        "DecodeImage",
+        "Bottleneck:",
+    ):
+        assert expected in out
+    assert "--workers" in refusal("bench", tmp_path, "--workers", "many")
+
+
+OWN = """
+import headrace as hr
+print("noise")
+
+def loud(n):
+    global ballast
+    ballast = b"x" * 300_000_000 if n == 0 else globals().get("ballast")
+    print("noise", flush=True)
+    return n
+
+def make():
+    return hr.Pipeline(range(8)).map(loud).batch(4).repeat()
+
+short = hr.Pipeline(range(10)).batch(4)
+broken = hr.Pipeline([0]).map(lambda n: 1 / n, on="thread")
+number = 3
+"""
+
+
+def test_bench_takes_a_pipeline_and_counts_its_workers_memory(tmp_path):
+    put(tmp_path / "own.py", OWN.encode())
+    command = [HEADRACE, "bench", "own:make", "--workers", "1", "--seconds", "0", "--json"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, check=True)
+    (found,) = json.loads(done.stdout)["runs"]
+    assert found["memory_bytes"] > 300e6 and found["items_per_second"] > 0 and found["stats"]["advice"]
+
+
+def test_bench_with_pipelines_that_will_not_do(tmp_path, monkeypatch):
+    put(tmp_path / "others.py", OWN.replace('print("noise")', "").encode())
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (found,) = result("bench", "others:short")["runs"]
+    assert (found["items"], found["ended"]) == (10, True)
+    assert "not a Pipeline" in refusal("bench", "others:number")
+    assert "division by zero" in refusal("bench", "others:broken")
+    assert "no attribute 'absent'" in refusal("bench", "others:absent")
+    assert "No module named" in refusal("bench", "absent:pipe")
+
+
+def test_a_terminal_gets_a_bar_and_ctrl_c_leaves_nothing(tmp_path):
+    put(tmp_path / "a.png", encoded(np.zeros((1000, 1000), np.uint8)))
+    source = put(tmp_path / "list", b"a.png 0\n" * 100_000)
+    ours, theirs = pty.openpty()
+    command = [
+        HEADRACE,
+        "convert",
+        source,
+        tmp_path / "out",
+        "--to",
+        "lmdb",
+        "--resize",
+        "8",
+        "--shards",
+        "2",
+    ]
+    with subprocess.Popen(
+        command, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm"}
+    ) as process:
+        os.close(theirs)
+        shown = b""
+        while b"Converting" not in shown:
+            shown += os.read(ours, 4096)
+        process.send_signal(signal.SIGINT)
+        with suppress(OSError):  # How a terminal ends.
+            while more := os.read(ours, 4096):
+                shown += more
+    os.close(ours)
+    assert process.returncode == 130 and b"Traceback" not in shown
+    assert sorted(os.listdir(tmp_path)) == ["a.png", "list"]
+
+
+@pytest.mark.parametrize("command", ["check", "inspect"])
+def test_a_closed_pipe_is_quiet(tmp_path, command):
+    reading, writing = os.pipe()
+    os.close(reading)
+    done = subprocess.run([HEADRACE, command, image_folder(tmp_path)], stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (1, b"")
+
+
+def test_help_loads_nothing_heavy():
+    heavy = {"numba", "cv2", "h5py", "google.protobuf", "PIL", "torch"}
+    code = f"import sys, headrace.cli as c; c.main(['--help']); sys.exit({heavy} & set(sys.modules) or 0)"
+    assert (
+        "convert"
+        in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    )

@@ -1,0 +1,164 @@
+import cv2
+import h5py
+import numpy as np
+import pytest
+from command import (
+    CONFORMANCE,
+    LABELS,
+    PIXELS,
+    datums,
+    decoded,
+    encoded,
+    examples,
+    hdf5,
+    image_folder,
+    put,
+    refusal,
+    result,
+)
+
+from headrace import formats
+from headrace.caffe import Blob
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return image_folder(tmp_path / "in")
+
+
+def parsed(path):
+    return [formats.parse_example(record) for record in formats.TFRecord(path)]
+
+
+def contents(root):
+    return {path: path.is_file() and path.read_bytes() for path in root.rglob("*")}
+
+
+def test_image_files_are_not_encoded_again(tmp_path):
+    jpeg = encoded(PIXELS[0, :12, :12], "JPEG")
+    put(tmp_path / "in/cat/a.jpg", jpeg)
+    for number, options in enumerate([[], ["--resize", 12, "--encoded"]]):
+        result("convert", tmp_path / "in", out := tmp_path / f"{number}.tf", "--to", "tfrecord", *options)
+        assert (parsed(out)[0]["image"], parsed(out)[0]["class"]) == ([jpeg], [b"cat"])
+        result("convert", tmp_path / "in", out := tmp_path / f"{number}.h5", "--to", "hdf5", *options)
+        assert formats.HDF5(out, "image")[0]["image"] == jpeg
+        result(
+            "convert",
+            tmp_path / "in",
+            out := tmp_path / f"{number}.db",
+            "--to",
+            "lmdb",
+            "--encoded",
+            *options,
+        )
+        assert formats.Datums(out)[0]["image"] == jpeg
+
+
+def test_resizing(tmp_path, folder):
+    for target in ("lmdb", "tfrecord", "hdf5"):
+        result("convert", folder, tmp_path / target, "--to", target, "--resize", 5)
+    np.testing.assert_array_equal(
+        formats.Datums(tmp_path / "lmdb")[1]["image"], cv2.resize(PIXELS[1], (5, 5))[..., ::-1]
+    )
+    pixels = formats.HDF5(tmp_path / "hdf5", "image")[1]["image"]
+    assert pixels.shape == (5, 5, 3)
+    np.testing.assert_array_equal(decoded(parsed(tmp_path / "tfrecord")[1]["image"][0]), pixels)
+
+
+def test_a_resize_keeps_the_layout_and_corrects_the_sizes(tmp_path):
+    planar = hdf5(tmp_path / "a", data=PIXELS.transpose(0, 3, 1, 2) / 255)
+    result("convert", planar, tmp_path / "b", "--to", "hdf5", "--resize", 7)
+    assert formats.HDF5(tmp_path / "b", "data")[0]["data"].shape == (3, 7, 7)
+    source = examples(tmp_path / "c", [{"image/encoded": encoded(PIXELS[0]), "image/height": 12, "id": "x"}])
+    result("convert", source, tmp_path / "d", "--to", "tfrecord", "--resize", 7)
+    (example,) = parsed(tmp_path / "d")
+    assert (example["image/height"], example["id"]) == ([7], [b"x"])
+
+
+@pytest.mark.parametrize("case", ["data_lmdb_color", "data_lmdb_gray", "data_leveldb_color", "data_float"])
+def test_caffes_databases_survive_a_trip_through_tfrecords(tmp_path, case):
+    result("convert", source := CONFORMANCE / "caffe" / case / "db", tmp_path / "a", "--to", "tfrecord")
+    result("convert", tmp_path / "a", tmp_path / "b", "--to", "lmdb", "--image", "image")
+    np.testing.assert_equal(list(formats.Datums(tmp_path / "b")), list(formats.Datums(source)))
+
+
+def test_fields_are_kept_or_named(tmp_path):
+    rows = [{"image": encoded(PIXELS[0]), "label": 0.5, "boxes": [1, 2], "tags": ["a"], "id": "x"}] * 40
+    source = examples(
+        tmp_path / "in", [*rows, {"image": encoded(PIXELS[1]), "label": 1.5, "tags": ["a", "b"]}]
+    )
+    notes = result("convert", source, tmp_path / "h5", "--to", "hdf5")["notes"]
+    assert [note.split()[0] for note in notes] == ["'id'", "'tags'"]
+    with h5py.File(tmp_path / "h5") as file:
+        assert [row.tolist() for row in file["boxes"][39:]] == [[1, 2], []]
+        assert (file["label"][40], "tags" in file) == (1.5, False)
+    notes = " ".join(result("convert", source, tmp_path / "db", "--to", "lmdb")["notes"])
+    assert "'boxes' is left out" in notes and "'label' is not one 32-bit integer" in notes
+
+
+def test_shards_and_a_seeded_shuffle(tmp_path):
+    source = examples(tmp_path / "in", [{"n": n} for n in range(50)])
+
+    def order(*options):
+        done = result("convert", source, tmp_path / "out", "--to", "tfrecord", "--force", *options)
+        return list(done["files"].values()), [int(example["n"][0]) for example in parsed(tmp_path / "out")]
+
+    assert order("--shards", 4) == ([13, 13, 12, 12], list(range(50)))
+    counts, shuffled = order("--shards", 2, "--shuffle")
+    assert counts == [25, 25] and shuffled != sorted(shuffled) == list(range(50))
+    assert order("--shuffle")[1] == shuffled != order("--shuffle", "--seed", 1)[1]
+    assert "too few" in refusal("convert", source, tmp_path / "new", "--to", "hdf5", "--shards", 51)
+
+
+@pytest.mark.parametrize("target", ["tfrecord", "lmdb", "hdf5"])
+@pytest.mark.parametrize("shards", [[], ["--shards", 2]])
+def test_a_failure_changes_nothing(tmp_path, folder, target, shards):
+    command = "convert", folder, tmp_path / "out", "--to", target, *shards
+    result(*command)
+    put(folder / "dog/9.png", b"not a picture")
+    before = contents(tmp_path)
+    assert "--force" in refusal(*command)
+    line = refusal(*command, "--force")
+    assert "9.png" in line and "--skip-bad" in line
+    assert contents(tmp_path) == before
+    done = result(*command, "--force", "--skip-bad")
+    assert (done["count"], done["skipped"]) == (6, 1)
+
+
+def test_force_spares_the_input_and_other_folders(tmp_path, folder):
+    database, records = datums(tmp_path / "db"), examples(tmp_path / "records", [{"n": 1}])
+    (tmp_path / "link").symlink_to(records)
+    before = contents(tmp_path)
+    for source, out in [(database, database), (records, tmp_path / "link"), (folder, folder / "cat/0.png")]:
+        assert "is being read" in refusal("convert", source, out, "--to", "tfrecord", "--force")
+    for out in (folder, tmp_path):
+        assert "other things in it" in refusal("convert", records, out, "--to", "tfrecord", "--force")
+    assert contents(tmp_path) == before
+
+
+def test_images_of_several_sizes(tmp_path):
+    source = datums(tmp_path / "in", [*PIXELS[:5], PIXELS[5, :9]])
+    assert "--resize" in refusal("convert", source, tmp_path / "out", "--to", "hdf5")
+    assert "--resize" in refusal("mean", source, tmp_path / "out")
+    assert result("mean", source, tmp_path / "out", "--resize", 4)["shape"] == [3, 4, 4]
+
+
+@pytest.mark.parametrize(
+    "case", ["data_mean_file", "data_mean_file_crop", "data_png_mean_file", "data_combo_0"]
+)
+def test_the_mean_is_caffes(tmp_path, case):
+    result("mean", CONFORMANCE / "caffe" / case / "db", tmp_path / "mean")
+    ours, theirs = (
+        Blob.from_proto(p.read_bytes())
+        for p in (tmp_path / "mean", CONFORMANCE / "caffe" / case / "mean.binaryproto")
+    )
+    np.testing.assert_array_equal(ours.data, theirs.data, strict=True)
+
+
+def test_each_channels_mean_and_deviation(tmp_path, folder):
+    found = result("mean", folder, tmp_path / "a")
+    assert (found["channels"], found["count"]) == (["blue", "green", "red"], len(LABELS))
+    assert found["mean"] == pytest.approx(PIXELS.mean(axis=(0, 1, 2))[::-1])
+    assert found["std"] == pytest.approx(PIXELS.std(axis=(0, 1, 2))[::-1])
+    result("mean", datums(tmp_path / "db"), tmp_path / "b")
+    assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()

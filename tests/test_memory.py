@@ -237,3 +237,10 @@ def test_a_long_list_costs_a_worker_no_private_memory(tmp_path, kind):
     with hr.Pool(1) as pool:
         short = cost(500)
         assert cost(400_000) < short + 4 * MB
+
+
+def test_the_few_samples_that_a_filter_keeps_do_not_hold_their_chunks():
+    rows = hr.formats.Arrays(x=np.zeros((20_000, 256), np.uint8), n=np.arange(20_000))
+    kept = list(hr.Pipeline(rows).filter(lambda sample: sample["n"] % 1000 == 999, on="thread"))
+    assert len(kept) == 20
+    assert all(sample["x"].base is None or sample["x"].base.nbytes < 1024 for sample in kept)

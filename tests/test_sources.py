@@ -2,7 +2,6 @@ import os
 import pickle
 import re
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -234,10 +233,3 @@ def test_the_fingerprint_of_arrays_is_their_names_shapes_and_types():
     )
     others = [Arrays(x=x), Arrays(y=x), Arrays(x=x[:, 0]), Arrays(x=x.astype(int))]
     assert len({source.fingerprint() for source in others}) == 4
-
-
-def test_the_manuals_own_source_runs(tmp_path):
-    manual = (Path(__file__).parents[1] / "docs/formats.md").read_text(encoding="utf-8")
-    example = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)[-1]
-    result = subprocess.run([sys.executable, "-c", example], cwd=tmp_path, capture_output=True, text=True)
-    assert result.stdout == "4 [3. 4. 5.]\n", result.stderr

@@ -76,7 +76,10 @@ class Chunk:
         items, index = self.items(), np.asarray(indices, np.int64)
         members = None if self.members is None else [self.members[i] for i in indices]
         picked = Chunk(self.rows[index], self.cursors[index], members=members, item_bytes=self.item_bytes)
-        return picked if self.data is None else picked.holding([items[i] for i in indices])
+        kept = [items[i] for i in indices]
+        if self.members is None and 2 * len(kept) < len(self):
+            kept = detached(kept)  # Or a few views would keep the whole chunk in memory.
+        return picked if self.data is None else picked.holding(kept)
 
     def counted(self, counts: ArrayLike) -> Self:
         """With one more number on each cursor."""

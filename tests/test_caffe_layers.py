@@ -61,9 +61,10 @@ def test_testing_takes_the_centre_and_still_mirrors():
 
 
 @pytest.mark.parametrize("kind", ["Data", "ImageData", "HDF5Data"])
-def test_ranks_take_turns_across_the_end_of_the_data(kind):
+@pytest.mark.parametrize("phase", ["TRAIN", "TEST"])
+def test_ranks_take_turns_across_the_end_of_the_data(kind, phase):
     for rank in range(3):
-        tops = forwards(source_layer(kind), 4, rank=rank, world_size=3)
+        tops = forwards(source_layer(kind), 4, phase, rank=rank, world_size=3)
         assert_array_equal(tops["label"], np.arange(rank, 36, 3) % COUNT)
         assert_array_equal(tops["data"], PLANES[tops["label"].astype(int)])
 
@@ -119,7 +120,7 @@ def test_exif_turns_a_jpeg_only_where_caffe_names_a_colour_mode():
             "crop_size: 4",
             "record 3.*crop_size is 4, but the image is only 3 high",
         ),
-        (PLANES[0], PLANES[0, :, :3], "", r"shapes differ.*\(3, 3, 7\).*Set crop_size"),
+        (PLANES[0], PLANES[0, :, :3], "", r"\(3, 6, 7\) in .*record 2.*\(3, 3, 7\) in .*record 3.*Set crop"),
         (encoded(IMAGES[0], ".jpg"), encoded(IMAGES[0][:3], ".jpg"), "crop_size: 4", "record 3.*only 3 high"),
         (encoded(IMAGES[0], ".jpg"), encoded(PLANES[0, 0], ".jpg"), "", "record 3.*1 channels.*force_color"),
         (encoded(IMAGES[0]), b"junk", "", "record 3.*no image"),
@@ -161,11 +162,19 @@ def test_paths_start_at_the_working_directory_or_after_root_folder():
         assert_array_equal(tops["data"][0], PLANES[1])
 
 
+def test_a_list_may_mix_absolute_and_relative_paths():
+    Path("lists").mkdir()
+    beside = Path("1.png").rename("lists/1.png").absolute()
+    Path("lists/a.csv").write_text(f'path,label\n0.png,0\n,\n# A remark\n"{beside}",1\n./2.png,2\n,\n')
+    assert_array_equal(forwards(source_layer("ImageData", source="lists/a.csv"), 1)["data"], PLANES[:3])
+
+
 @pytest.mark.parametrize(
     ("kind", "text", "message"),
     [
         ("ImageData", "0.png 0\n\n1.png cat\n2.png 2", "line 3"),
         ("ImageData", "0.png 0\n\n1.png 5.58", "line 3: .*whole number.*'1.png 5.58'"),
+        ("ImageData", "path,label\n# 0.png\n0.png,0\n,\n0.png,0.5\n,", "line 5: .*whole number"),
         ("ImageData", "0.png 0 1 0", "line 1: .*one whole number"),
         ("ImageData", "\n0.png\n1.png", "line 2: .*a label"),
         ("ImageData", "0.png masks/0.png", "line 1"),
@@ -195,6 +204,12 @@ def test_a_list_that_caffe_would_misread_is_refused_with_its_line(kind, text, me
 def test_a_missing_source_is_named_with_its_layer(kind):
     with pytest.raises(FileNotFoundError, match=f"layer '{kind}'.*nowhere"):
         net_of(source_layer(kind, "", "crop_size: 4" * (kind == "WindowData"), source="nowhere"))
+
+
+@pytest.mark.parametrize(("kind", "name"), [("ImageData", "list.txt"), ("HDF5Data", "h5.txt")])
+def test_a_list_may_be_named_from_the_home_folder(kind, name, monkeypatch):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    assert_array_equal(forwards(source_layer(kind, source=f"~/{name}"), 1)["data"], PLANES[:3])
 
 
 def test_an_hdf5_file_is_not_taken_for_its_list():
@@ -323,6 +338,7 @@ def test_output_is_not_written_of_changed_blobs_or_after_an_error():
     [
         (caffe.DataLayer, {"source": "db", "batch_size": 2, "scale": 1}),
         (caffe.DataLayer, {"data_param": {"source": "db", "batch_size": 2}, "transform_param": {}}),
+        (caffe.DataLayer, {"data_param": {"source": "db", "batch_size": 2, "prefetch": np.int64(2)}}),
         (caffe.ImageDataLayer, {"source": Path("list.txt"), "batch_size": 2, "prefetch": 1}),
         (caffe.HDF5DataLayer, {"source": "h5.txt", "batch_size": 2, "tops": ["data", "label"]}),
         (caffe.PipelineLayer, {"pipeline": hr.Pipeline([*zip(PLANES, range(COUNT), strict=True)]).batch(2)}),
@@ -336,6 +352,58 @@ def test_a_layer_can_be_built_from_keywords(kind, keywords, dtype):
         assert [blob.shape for blob in top] == [(2, 3, 6, 7), (2,)]
         built.forward([], top)
     assert_array_equal(top[0].data, PLANES[:2].astype(dtype), strict=True)
+
+
+@pytest.mark.parametrize("kind", [caffe.InputLayer, caffe.DummyDataLayer])
+@pytest.mark.parametrize("shape", [(2, 3), [[2, 3]], [(2, 3), {"dim": [2, 3]}], np.array([2, 3])])
+def test_a_shape_can_be_its_numbers(kind, shape):
+    kind(shape=shape).setup([], top := [Blob(), Blob()])
+    assert [blob.shape for blob in top] == [(2, 3)] * 2
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda: caffe.DummyDataLayer(shape=[1]).forward([], [Blob()]),
+        lambda: caffe.PythonLayer(module="a", layer="B").forward([], [Blob()]),
+        lambda: caffe.HDF5OutputLayer(file_name="out.h5").forward([Blob(1), Blob(1)], []),
+        lambda: caffe.MemoryDataLayer(batch_size=1, channels=1, height=1, width=1).state_dict(),
+        lambda: caffe.DataLayer(source="db", batch_size=1).state_dict(),
+    ],
+)
+def test_a_layer_that_is_not_set_up_says_so(use):
+    with pytest.raises(hr.Error, match="call setup"):
+        use()
+
+
+def test_output_that_is_set_up_again_keeps_the_later_rows():
+    with caffe.HDF5OutputLayer(file_name="out.h5") as output:
+        for rows in (1, 2):
+            output.setup(bottom := [Blob(rows), Blob(rows)], [])
+            output.forward(bottom, [])
+    del output
+    gc.collect()
+    with h5py.File("out.h5") as file:
+        assert len(file["data"]) == 2
+
+
+def test_a_load_batch_that_a_built_in_layer_would_ignore_is_refused():
+    class Blanked(caffe.DataLayer):
+        def load_batch(self, batch):
+            batch.data.data = 0
+
+    with pytest.raises(hr.Error, match="never calls load_batch"):
+        Blanked(source="db", batch_size=1).setup([], [Blob()])
+
+
+def test_a_bad_image_is_named_with_its_key_and_cause():
+    Path("4.png").unlink()
+    cv2.imwrite("1.png", IMAGES[1][:3])
+    with pytest.raises(hr.Error, match=r"0\.png, but \(3, 3, 7\) in .*1\.png"):
+        forwards(source_layer("ImageData"), 1)
+    with pytest.raises(hr.SampleError, match=r"^layer 'ImageData': (?!.*on_error).*4\.png") as caught:
+        forwards(source_layer("ImageData", batch=1), 5)
+    assert caught.value.key.endswith("4.png") and isinstance(caught.value.__cause__, FileNotFoundError)
 
 
 def test_a_bad_keyword_is_named():

@@ -7,6 +7,7 @@ import queue
 import subprocess
 import sys
 import threading
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -193,6 +194,73 @@ def test_a_cancelled_aforward_frees_the_loop_and_loses_nothing():
     outputs = asyncio.run(main())
     assert [(out["x"][0], out["label"][0]) for out in outputs] == [(1, 0), (2, 3), (3, 6)]
     assert not new_threads(before)
+
+
+@caffe.register_layer("Doubling")
+class Doubling(caffe.Layer):
+    def reshape(self, bottom, top):
+        top[0].reshape_like(bottom[0])
+
+    def forward(self, bottom, top):
+        top[0].data = 2 * bottom[0].data
+
+
+@pytest.mark.parametrize("sync", [False, True])
+@pytest.mark.parametrize("change", ["nothing", "input", "arrays"])
+def test_what_is_given_after_a_cancelled_aforward_is_used(change, sync):
+    text = (
+        'input: "x" input_shape { dim: 1 }'
+        + source_layer("Data")
+        + layer("MemoryData", "memory_data_param { batch_size: 1 channels: 1 height: 1 width: 1 }", "m ml")
+        + layer("Doubling", 'bottom: "x"', "y")
+    )
+
+    async def main():
+        async with net_of(text) as net:
+            net.set_input_arrays(np.ones((2, 1, 1, 1), np.float32), [1, 2])
+            task = asyncio.create_task(net.aforward(x=[1]))
+            await asyncio.sleep(0)
+            task.cancel()
+            await asyncio.wait([task])
+            while net.layers[2].state_dict()["position"] == 0:  # Until the cancelled forward has its rows.
+                await asyncio.sleep(0)
+            if change == "arrays":
+                net.set_input_arrays(np.ones((2, 1, 1, 1), np.float32), [8, 9])
+            x = [5 if change == "input" else 1]
+            return net.forward(x=x) if sync else await net.aforward(x=x)
+
+    out = asyncio.run(main())
+    expected = [0, 10 if change == "input" else 2, 8 if change == "arrays" else 1]
+    assert [out[top].flat[0] for top in ("label", "y", "ml")] == expected
+
+
+def test_a_users_layer_may_shape_its_tops_in_a_setup_of_its_own():
+    @caffe.register_layer("OwnSetup")
+    class OwnSetup(caffe.BasePrefetchingDataLayer):
+        def setup(self, bottom, top):
+            self.numbers = iter(range(99))
+            top[0].reshape(2)
+
+        def load_batch(self, batch):
+            batch.data.data = next(self.numbers)
+
+    assert forwards(layer("OwnSetup", "", "x"), 2)["x"].tolist() == [0, 0, 1, 1]
+    with OwnSetup(data_param={"prefetch": 2}) as alone:
+        alone.setup([], top := [caffe.Blob()])
+        alone.forward([], top), alone.forward([], top)
+    assert (top[0].data.tolist(), alone.prefetch) == ([1, 1], 2)
+
+
+def test_among_ranks_only_a_source_with_no_shard_is_warned_of(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    text = EVERY_KIND + layer("Counting", "", "c")
+    for source, expected in [(hr.Pipeline([1, 2]).shard(), 0), (hr.Pipeline([1, 2]), 1)]:
+        with (
+            warnings.catch_warnings(record=True, action="always") as caught,
+            net_of(text, rank=1, world_size=2, sources={"Fork": source.batch(1)}) as net,
+        ):
+            net.load_state_dict(net.state_dict())
+        assert sum("no .shard()" in str(warning.message) for warning in caught) == expected
 
 
 def test_sync_and_async_forwards_mix_across_loops():

@@ -5,8 +5,6 @@ from contextlib import contextmanager
 
 from headrace import Error
 
-_ENGINES_ADVICE = " Pass on_error='skip' to go on without it."  # A Net has no such option.
-
 
 class LayerError(Error, ValueError):
     """Parameters do not suit each other, the blobs or the data."""
@@ -19,7 +17,7 @@ def naming(subject: str) -> Iterator[None]:
         yield
     except Error as error:
         if not str(error).startswith(subject):  # A run that has failed raises one error again and again.
-            error.args = (f"{subject}: {str(error).removesuffix(_ENGINES_ADVICE)}",)
+            error.args = (f"{subject}: {error}",)
         raise
     except OSError as error:
         if error.strerror and not error.strerror.startswith(subject):

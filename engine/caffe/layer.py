@@ -33,6 +33,7 @@ class Layer:
 
     A Net calls `setup` and `reshape` once, and then `reshape` and `forward` for each of its forwards.
     `tops` are the names of its tops. Other keywords are the layer's `messages`, as dicts, or their fields.
+    A Net builds its layers with these keywords, so an `__init__` of yours must pass `**options` on.
     """
 
     type: ClassVar[str] = ""
@@ -108,6 +109,11 @@ class Layer:
     def _error(self, message: str) -> LayerError:
         return LayerError(f"{self._title}: {message}")
 
+    def _from_setup(self, value: T | None) -> T:
+        if value is None:
+            raise self._error("call setup(bottom, top) first.")
+        return value
+
     def _check_blobs(self, bottom: Blobs, top: Blobs, tops: Sequence[int] | None, bottoms: int = 0) -> None:
         """`tops` are the counts allowed. None is any but 0."""
         if len(bottom) != bottoms:
@@ -139,7 +145,10 @@ def register_layer(name: str) -> Callable[[LayerClass], LayerClass]: ...
 @overload
 def register_layer(name: str, kind: LayerClass) -> LayerClass: ...
 def register_layer(name: str, kind: Any = None) -> Any:
-    """Have a Net build the class `kind` for layers of `type: name`. Without `kind`, this is a decorator."""
+    """Have a Net build the class `kind` for layers of `type: name`. Without `kind`, this is a decorator.
+
+    A message of your own in such a layer, as in `ramp_param { ... }`, must be in the class's `messages`.
+    """
     if not isinstance(name, str) or not name:
         raise ValueError(f"register_layer needs the name of a type first, not {name!r}")
     if kind is None:

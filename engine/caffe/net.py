@@ -89,6 +89,8 @@ class Net:
         try:
             for layer, bottom, top in self._wired:
                 layer.setup(bottom, top)
+                if isinstance(layer, BasePrefetchingDataLayer):
+                    layer._finish_setup(bottom, top)
                 layer.reshape(bottom, top)
         except BaseException:
             self.__exit__(*sys.exc_info())
@@ -101,6 +103,7 @@ class Net:
         """
         with self._turn:
             self._check(inputs)
+            self._undo_if_outdated(inputs)
             if self._unclaimed is None:
                 self._step(inputs)
             else:
@@ -111,6 +114,9 @@ class Net:
         """`forward`, without blocking the loop. If it is cancelled, the next call gets its batch."""
         async with self._async_turn:
             self._check(inputs)
+            if self._unclaimed is not None:
+                await _completion(self._unclaimed.done)
+                self._undo_if_outdated(inputs)
             if self._unclaimed is None:
                 for layer in self._fed:
                     await layer._await()
@@ -129,6 +135,19 @@ class Net:
                 raise LayerError(f"{name!r} is not one of the net's inputs, which are {self.inputs}")
             if (shape := np.shape(values)) != self.blobs[name].shape:
                 raise LayerError(f"the input {name!r} has the shape {self.blobs[name].shape}, not {shape}")
+
+    def _undo_if_outdated(self, inputs: Mapping[str, Any]) -> None:
+        """A cancelled forward cannot be taken over if its layers read other inputs than these."""
+        if self._unclaimed is not None:
+            self._unclaimed.done.exception()
+            read = [blob for _, bottom, _ in self._wired for blob in bottom]
+            given = [(self.blobs[name], np.asarray(values, np.float32)) for name, values in inputs.items()]
+            if any(blob in read and not np.array_equal(blob.cpu_data(), new, True) for blob, new in given):
+                self._undo()
+
+    def _undo(self) -> None:
+        if self._unclaimed is not None:
+            self.load_state_dict(self._unclaimed.state_before)
 
     def _step(self, inputs: Mapping[str, Any]) -> None:
         for fed in self._fed:
@@ -162,6 +181,7 @@ class Net:
         """Give the first `MemoryData` layer these arrays. `data` is float32, and is not copied."""
         for layer in self.layers:
             if isinstance(layer, MemoryDataLayer):
+                self._undo()  # A cancelled forward has rows of the old arrays.
                 return layer.reset(data, labels)
         raise LayerError("set_input_arrays needs a MemoryData layer, and this Net has none")
 

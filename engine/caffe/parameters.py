@@ -84,9 +84,10 @@ def _field(hint: Any, items: list[Any], name: str, strict: bool) -> Any:
     if NoneType in get_args(hint):
         (hint,) = set(get_args(hint)) - {NoneType}
     if get_origin(hint) is tuple:
-        if isinstance(items[0], list | tuple | range | np.ndarray) and np.iterable(items[0]):
-            items = list(items[0])
-        return tuple(_value(get_args(hint)[0], item, name, strict) for item in items)
+        kind, items = get_args(hint)[0], list(items[0]) if _is_list(items[0]) else items
+        if dataclasses.is_dataclass(kind) and items and isinstance(items[0], numbers.Integral):
+            items = [items]  # One shape, not several.
+        return tuple(_value(kind, item, name, strict) for item in items)
     if len(items) > 1:
         raise _fault(items[1], f"{name} is given twice, here and on line {items[0].line}. Remove one.")
     return _value(hint, items[0], name, strict)
@@ -94,6 +95,8 @@ def _field(hint: Any, items: list[Any], name: str, strict: bool) -> Any:
 
 def _value(hint: Any, item: Any, name: str, strict: bool) -> Any:
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+        if _is_list(item) and len(fields := dataclasses.fields(hint)) == 1:
+            item = {fields[0].name: item}  # A shape as its numbers, with no "dim".
         return build(hint, item, name=name, strict=strict)
     value = _literal(item, hint) if isinstance(item, Node) else item
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
@@ -118,6 +121,10 @@ def _value(hint: Any, item: Any, name: str, strict: bool) -> Any:
     if hint is str and isinstance(value, str):
         return value
     raise _mismatch(item, name, _EXPECTED[hint])
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple | range | np.ndarray) and np.iterable(value)
 
 
 def _literal(node: Node, hint: Any) -> Any:

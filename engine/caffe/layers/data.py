@@ -61,9 +61,4 @@ class DataLayer(PictureLayer):
             mode = self.data_transformer._mode() if forced or isinstance(first, bytes) else None
             may_vary = mode is None and param.batch_size == 1
             datums.pictures = pictures = Pictures(self.data_transformer, first, mode, may_vary=may_vary)
-        self._samples = self._in_turn(Pipeline(datums, seed=self.seed).repeat()).map(*pictures.steps)
-        for blob, shape in zip(top, [pictures.row_shape, ()], strict=False):
-            blob.reshape(param.batch_size, *shape)
-
-    def _pipeline(self, top: Blobs) -> Pipeline:
-        return self._batched(self._samples, self.data_param.batch_size)
+        self._serve(datums, Pipeline(datums, seed=self.seed).repeat(), pictures, param.batch_size, top)

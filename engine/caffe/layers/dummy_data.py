@@ -40,6 +40,7 @@ class DummyDataLayer(Layer):
     messages = {"dummy_data_param": DummyDataParameter}  # noqa: RUF012
     dummy_data_param: DummyDataParameter
     _writes_in_place = False
+    _fillers: tuple[FillerParameter, ...] | None = None
     _forwards = 0
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
@@ -63,7 +64,7 @@ class DummyDataLayer(Layer):
 
     def _fill(self, top: Blobs, *, constants: bool) -> None:
         rng = np.random.default_rng([self.seed, self.rank, self._forwards])
-        for blob, filler in zip(top, self._fillers, strict=True):
+        for blob, filler in zip(top, self._from_setup(self._fillers), strict=True):
             if (filler.type == "constant") == constants:
                 fill(filler, values := np.empty(blob.shape, blob.dtype), rng)
                 swap_in(blob, values)

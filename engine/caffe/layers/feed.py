@@ -1,9 +1,10 @@
 """A run of a layer's pipeline, whose next batch can be waited for without being taken."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-from headrace import Error, Pipeline, Run
+from headrace import Error, Pipeline, Run, SampleError
 
 Tops = tuple[Any, ...]
 
@@ -30,7 +31,8 @@ class Feed:
             return self.next
         if self._on_callers_loop and not self.closed:
             raise Error("its pipeline runs on your event loop, so use `await net.aforward()`.")
-        return self._keep(next(self.start(), None))
+        with _retold():
+            return self._keep(next(self.start(), None))
 
     async def apeek(self) -> None:
         """`peek` for a run on the caller's loop. It leaves any other alone."""
@@ -38,7 +40,8 @@ class Feed:
         if self._run is None:
             self._run, self._on_callers_loop = self._pipeline.open(state=self.state), True
         if self._on_callers_loop and self.next is None:
-            self._keep(await anext(self._run, None))
+            with _retold():
+                self._keep(await anext(self._run, None))
 
     def take(self) -> Tops:
         tops, self.next = self.peek(), None
@@ -74,3 +77,16 @@ class Feed:
     def _check_open(self) -> None:
         if self.closed:
             raise Error("it is closed.")
+
+
+@contextmanager
+def _retold() -> Iterator[None]:
+    """A run's own message for a bad sample advises `on_error`, which a layer does not have."""
+    try:
+        yield
+    except SampleError as error:
+        if (cause := error.__cause__) is None:
+            raise
+        where = error.key if isinstance(error.key, str) else f"sample {error.key}"
+        kind = "" if isinstance(cause, Error) else f"{error.stage} raised {type(cause).__name__}: "
+        raise SampleError(f"{where}: {kind}{cause}", error.key, error.stage) from cause

@@ -10,7 +10,7 @@ import numpy as np
 
 from headrace import FormatError, Pipeline, formats
 from headrace.caffe.layer import Blobs, check_positive, register_layer
-from headrace.caffe.layers.prefetching import BasePrefetchingDataLayer
+from headrace.caffe.layers.stored import StoredDataLayer
 from headrace.caffe.layers.text import lines_of
 from headrace.caffe.parameters import Unsigned
 
@@ -34,7 +34,7 @@ class _Rows(formats.HDF5):
 
 
 @register_layer("HDF5Data")
-class HDF5DataLayer(BasePrefetchingDataLayer):
+class HDF5DataLayer(StoredDataLayer):
     """Each top has rows of the data set of its name. With keywords, `tops` gives those names.
 
     It also takes `source`, `batch_size` and `shuffle`.
@@ -56,9 +56,6 @@ class HDF5DataLayer(BasePrefetchingDataLayer):
             blob.reshape(param.batch_size, *np.shape(row))
         epoch = Pipeline(rows, seed=self.seed)
         self._samples = self._in_turn((epoch.shuffle() if param.shuffle else epoch).repeat())
-
-    def _pipeline(self, top: Blobs) -> Pipeline:
-        return self._batched(self._samples, self.hdf5_data_param.batch_size)
 
 
 def _as_numbers(name: str, column: Any, dtype: np.dtype[Any]) -> Any:

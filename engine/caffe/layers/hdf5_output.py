@@ -26,20 +26,19 @@ class HDF5OutputLayer(Layer):
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
         self._check_blobs(bottom, top, tops=(0,), bottoms=2)
+        self.close()  # Or an earlier writer would publish over this one, later.
         self._writer = formats.HDF5Writer(self.hdf5_output_param.file_name)
         self._if_dropped = weakref.finalize(self, self._writer.close)
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
-        if self._writer is None:
-            raise self._error("call setup(bottom, top) first.")
-        blocks = {}
+        writer, blocks = self._from_setup(self._writer), {}
         for name, blob in zip(("data", "label"), bottom, strict=True):
             padding = (1,) * (4 - blob.num_axes())
             blocks[name] = blob.cpu_data().reshape(blob.shape + padding)
         if bottom[0].shape[:1] != bottom[1].shape[:1]:
             raise self._error(f"its bottoms, {bottom[0].shape} and {bottom[1].shape}, differ in their rows.")
         try:
-            self._writer.write(blocks)
+            writer.write(blocks)
         except ValueError as error:
             raise self._error(str(error)) from error
 

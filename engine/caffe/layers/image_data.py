@@ -1,7 +1,7 @@
 """`type: "ImageData"`: image files that a text file lists."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,13 +41,17 @@ class _Listed(formats.ImageList):
     pictures: Pictures | None = None
 
     def __init__(self, file: str, root_folder: str) -> None:
-        super().__init__(file)
-        self._prefix = ""  # So that paths come as they are written, and not from the list's folder.
+        super().__init__(file, root="/")  # Each path then has one slash before it, written or not.
+        slashes = np.fromiter((line.lstrip('"')[0] in "/\\" for _, line in _rows_of(file)), bool)
+        self._has_slash = slashes[-len(self) :]
         self._relative, self._absolute = prefix_of(root_folder), root_folder and prefix_of(root_folder)
 
     def locate(self, ids: Any) -> Sequence[formats.Extent]:
-        names = (os.fspath(extent.file) for extent in super().locate(ids))
-        return [formats.Extent((self._absolute if n[0] == "/" else self._relative) + n) for n in names]
+        paths = (os.fspath(extent.file) for extent in super().locate(ids))
+        return [
+            formats.Extent(self._absolute + path if has_slash else self._relative + path[1:])
+            for path, has_slash in zip(paths, self._has_slash[ids].tolist(), strict=True)
+        ]
 
     def parse(self, records: Sequence[bytes], ids: Any) -> Any:
         columns = super().parse(records, ids)
@@ -82,12 +86,12 @@ class ImageDataLayer(PictureLayer):
             listed.pictures = pictures = Pictures(self.data_transformer, first, mode, size=size)
         epoch = Pipeline(listed, seed=self.seed)
         endless = (epoch.shuffle() if param.shuffle else epoch).repeat().skip(skip)
-        self._samples = self._in_turn(endless).map(*pictures.steps)
-        top[0].reshape(param.batch_size, *pictures.row_shape)
-        top[1].reshape(param.batch_size)
+        self._serve(listed, endless, pictures, param.batch_size, top)
 
-    def _pipeline(self, top: Blobs) -> Pipeline:
-        return self._batched(self._samples, self.image_data_param.batch_size)
+
+def _rows_of(file: str) -> Iterator[tuple[int, str]]:
+    """The lines that `ImageList` makes samples of, after the header if there is one."""
+    return (row for row in lines_of(file) if row[1].strip('",; \t') and not row[1].startswith("# "))
 
 
 def _check_labels(listed: _Listed, file: str) -> None:
@@ -97,10 +101,7 @@ def _check_labels(listed: _Listed, file: str) -> None:
     numbers = labels.ndim == 1 and labels.dtype.kind in "if"
     odd = np.flatnonzero((labels % 1 != 0) | (abs(labels) >= 2**31)) if numbers else [0]
     if len(odd):
-        name = os.path.basename(listed.locate(np.array(odd[:1]))[0].file)
-        lines = list(lines_of(file))
-        # Headers and comments only push a row's line further down.
-        number, line = next((found for found in lines[odd[0] :] if name in found[1]), lines[odd[0]])
+        number, line = list(_rows_of(file))[odd[0] - count]
         raise FormatError(
             f"{file}, line {number}: expected a path and then a label that is one whole number of 32 bits, "
             f"not {line!r:.200}. For other labels, feed this layer from formats.ImageList, with sources=."

@@ -24,7 +24,7 @@ class InputParameter:
 
 @register_layer("Input")
 class InputLayer(Layer):
-    """Only shapes its tops. It takes one `shape`, such as `{"dim": [1, 3]}`, or one for each, or none."""
+    """Only shapes its tops. It takes one `shape`, such as `[1, 3]`, or one for each, or none."""
 
     messages = {"input_param": InputParameter}  # noqa: RUF012
     input_param: InputParameter

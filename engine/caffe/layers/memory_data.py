@@ -12,7 +12,7 @@ from headrace.caffe.errors import naming
 from headrace.caffe.layer import Blobs, check_positive, register_layer, swap_in
 from headrace.caffe.layers.base_data import BaseDataLayer
 from headrace.caffe.parameters import Unsigned
-from headrace.caffe.transformer import TransformationParameter, as_sample
+from headrace.caffe.transformer import DataTransformer, TransformationParameter, as_sample
 
 _log = logging.getLogger("headrace")
 
@@ -73,10 +73,8 @@ class MemoryDataLayer(BaseDataLayer):
     def add_mat_vector(self, images: Iterable[Any], labels: ArrayLike) -> None:
         """Transform these images, which are indexed height, width, channel, and go round them."""
         self._check_consumed("add data")
-        if not hasattr(self, "data_transformer"):
-            raise self._error("call setup(bottom, top) first.")
         with naming(self._title):
-            self._hold(self.data_transformer.transform(list(images)), labels, added=True)
+            self._hold(self._transformer().transform(list(images)), labels, added=True)
 
     def set_batch_size(self, size: int) -> None:
         """The number of rows that later forwards give."""
@@ -105,7 +103,7 @@ class MemoryDataLayer(BaseDataLayer):
             "position": self._position,
             "batch_size": self.batch_size,
             "unread": int(self._has_new_data),
-            "draws": self.data_transformer._calls,
+            "draws": self._transformer()._calls,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -116,8 +114,12 @@ class MemoryDataLayer(BaseDataLayer):
                 f"the state is at row {position} of {rows}, but the layer has {len(self._data)} rows. "
                 "Give it the same data before the state."
             )
-        self._position, self.batch_size, self.data_transformer._calls = position, batch_size, draws
+        self._transformer()._calls, self._position, self.batch_size = draws, position, batch_size
         self._has_new_data = bool(unread and len(self._data))
+
+    def _transformer(self) -> DataTransformer:
+        found: DataTransformer | None = getattr(self, "data_transformer", None)
+        return self._from_setup(found)
 
     def _hold(self, data: NDArray[Any], labels: ArrayLike, *, added: bool) -> None:
         labels = np.ascontiguousarray(labels, self._dtype)

@@ -1,26 +1,45 @@
 """What `Data` and `ImageData` share: from files or pixels to transformed rows."""
 
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace import Pipeline, formats
 from headrace import transforms as T
 from headrace.caffe import images
 from headrace.caffe.errors import LayerError
+from headrace.caffe.layer import Blobs
 from headrace.caffe.layers.feed import Feed
-from headrace.caffe.layers.prefetching import BasePrefetchingDataLayer
+from headrace.caffe.layers.stored import StoredDataLayer
 from headrace.caffe.transformer import DataTransformer
 
 
-class PictureLayer(BasePrefetchingDataLayer):
+class PictureLayer(StoredDataLayer):
+    def _serve(
+        self, source: formats.Source, order: Pipeline, pictures: "Pictures", batch_size: int, top: Blobs
+    ) -> None:
+        """`order` is an endless pipeline over `source`."""
+        self._source, self._batch_size = source, batch_size
+        self._samples = self._in_turn(order).map(*pictures.steps)
+        for blob, shape in zip(top, [pictures.row_shape, ()], strict=False):
+            blob.reshape(batch_size, *shape)
+
     def _peek(self, feed: Feed) -> None:
         try:
             feed.peek()
-        except ValueError as error:  # The batcher's, since a sample's is a SampleError.
-            cause = str(error).partition(". ")[0]
-            raise LayerError(f"{cause}. Set crop_size, resize the images, or use batch_size 1.") from error
+        except ValueError:  # The batcher's, which names no record. So read the batch's samples again.
+            with self._samples.open(state=feed.state) as run:
+                shapes = [(sample["image"].shape, run.ids[0]) for sample in islice(run, self._batch_size)]
+            if not (odd := [found for found in shapes if found[0] != shapes[0][0]]):
+                raise
+            first, other = (f"{shape} in {self._source.key(int(n))}" for shape, n in (shapes[0], odd[0]))
+            raise LayerError(
+                f"a batch's shapes differ: {first}, but {other}. Set crop_size, resize the images, or use "
+                "batch_size 1. For channels, set force_color or force_gray."
+            ) from None
 
 
 class Pictures:

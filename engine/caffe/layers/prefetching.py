@@ -4,6 +4,7 @@ import copy
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
+from numbers import Integral
 from typing import Any, ClassVar, NamedTuple
 
 from headrace import Pipeline
@@ -29,10 +30,15 @@ class BasePrefetchingDataLayer(BaseDataLayer):
     _shapes_are_due = False  # Entering the Net should wait for the first batch, to shape the tops.
 
     def __init__(self, *, prefetch: int = 4, **options: Any) -> None:
+        if isinstance(nested := options.get("data_param"), Mapping) and "prefetch" in nested:
+            prefetch = nested["prefetch"]  # Where Caffe has it, for every type.
+            options["data_param"] = {name: value for name, value in nested.items() if name != "prefetch"}
+            if not options["data_param"]:
+                del options["data_param"]
         super().__init__(**options)
-        if not isinstance(prefetch, int) or prefetch < 1:
+        if not isinstance(prefetch, Integral) or prefetch < 1:
             raise self._error(f"prefetch must be a whole number, at least 1, not {prefetch!r}.")
-        self.prefetch = prefetch
+        self.prefetch: int = int(prefetch)
 
     def load_batch(self, batch: BatchBlobs) -> None:
         """Fill the Blobs `batch.data` and `batch.label`, which start with the shapes of the tops.
@@ -51,6 +57,11 @@ class BasePrefetchingDataLayer(BaseDataLayer):
         # Made after the run's own, so that at exit it comes first, and the run need not wait for the loader.
         weakref.finalize(self, self._room.release)
 
+    def _finish_setup(self, bottom: Blobs, top: Blobs) -> None:
+        """For a subclass whose `setup` shapes the tops and does not call ours."""
+        if self._feed is None:
+            BasePrefetchingDataLayer.setup(self, bottom, top)
+
     def _start(self, feed: Feed, top: Blobs) -> None:
         feed.start()
         if not all(blob.count for blob in top):
@@ -64,14 +75,8 @@ class BasePrefetchingDataLayer(BaseDataLayer):
             ours.reshape_like(theirs)
         self._restorable = False
         stream = _load(weakref.ref(self), self._room, batch, len(top))
-        return Pipeline(stream).prefetch(self.prefetch).to_device(self.device)
-
-    def _batched(self, samples: Pipeline, size: int) -> Pipeline:
-        return samples.batch(size).prefetch(self.prefetch).to_device(self.device)
-
-    def _in_turn(self, endless: Pipeline) -> Pipeline:
-        """As in Caffe, the ranks' turns run on across the end of the data."""
-        return endless.shard(self.rank, self.world_size)
+        # All that `load_batch` gives is this rank's. Saying so keeps the run from warning of other ranks.
+        return Pipeline(stream).shard(0, 1).prefetch(self.prefetch).to_device(self.device)
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         if self._feed is not None and self._feed.next is not None:
@@ -80,6 +85,7 @@ class BasePrefetchingDataLayer(BaseDataLayer):
                     blob.reshape(array.shape)
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
+        self._finish_setup(bottom, top)
         self._wait()
         for blob, array in zip(top, self._opened().take(), strict=False):
             swap_in(blob, array)
@@ -99,9 +105,7 @@ class BasePrefetchingDataLayer(BaseDataLayer):
             await self._opened().apeek()
 
     def _opened(self) -> Feed:
-        if self._feed is None:
-            raise self._error("call setup(bottom, top) first.")
-        return self._feed
+        return self._from_setup(self._feed)
 
     def state_dict(self) -> dict[str, Any] | None:
         return {"run": copy.deepcopy(self._opened().state)} if self._restorable else None

@@ -43,16 +43,16 @@ class PythonLayer(Layer):
         self.instance.setup(bottom, top)
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
-        self.instance.reshape(bottom, top)
+        self._from_setup(self.instance).reshape(bottom, top)
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
-        self.instance.forward(bottom, top)
+        self._from_setup(self.instance).forward(bottom, top)
 
     def state_dict(self) -> dict[str, Any] | None:
         return self.instance.state_dict() if hasattr(self.instance, "state_dict") else None
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.instance.load_state_dict(state)
+        self._from_setup(self.instance).load_state_dict(state)
 
     def close(self) -> None:
         if hasattr(self.instance, "close"):

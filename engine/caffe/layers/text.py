@@ -11,7 +11,7 @@ MAX_LINE_CHARACTERS = 1_000_000
 
 def lines_of(file: str) -> Generator[tuple[int, str], None, None]:
     """Each line that is not blank, with its number. As in Caffe, a path can be any bytes."""
-    with open(file, encoding="utf-8-sig", errors="surrogateescape") as text:
+    with open(os.path.expanduser(file), encoding="utf-8-sig", errors="surrogateescape") as text:
         for number, line in enumerate(iter(partial(text.readline, MAX_LINE_CHARACTERS + 1), ""), 1):
             if "\0" in line:
                 raise FormatError(f"{file}, line {number}: this is not UTF-8 text, since it has a NUL byte.")

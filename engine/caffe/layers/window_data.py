@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from headrace import FormatError, Pipeline, formats
 from headrace.caffe import images
 from headrace.caffe.layer import Blobs, check_positive, register_layer
-from headrace.caffe.layers.prefetching import BasePrefetchingDataLayer
+from headrace.caffe.layers.stored import StoredDataLayer
 from headrace.caffe.layers.text import prefix_of
 from headrace.caffe.layers.window_file import read_windows
 from headrace.caffe.layers.window_warp import warp
@@ -92,14 +92,14 @@ class _Windows(formats.Source):
 
 
 @register_layer("WindowData")
-class WindowDataLayer(BasePrefetchingDataLayer):
+class WindowDataLayer(StoredDataLayer):
     """Windows drawn at random and warped to `crop_size`: first the background, with label 0, then objects.
 
     It takes `source`, `batch_size`, `fg_threshold`, `bg_threshold`, `fg_fraction`, `context_pad`,
     `crop_mode`, `scale`, `cache_images`, `root_folder`, and `transform_param`'s crop, mirror and mean.
     """
 
-    messages = {**BasePrefetchingDataLayer.messages, "window_data_param": WindowDataParameter}  # noqa: RUF012
+    messages = {**StoredDataLayer.messages, "window_data_param": WindowDataParameter}  # noqa: RUF012
     window_data_param: WindowDataParameter
     _tops = (2,)
 
@@ -123,12 +123,7 @@ class WindowDataLayer(BasePrefetchingDataLayer):
         for label, count in ({0: 0} | dict(zip(*np.unique(used, return_counts=True), strict=True))).items():
             _log.info("%s: class %d has %d samples", self._title, label, count)
         draw = partial(_draw, self._groups(source), self.transform_param.mirror)
-        self._samples = (
-            Pipeline(source, seed=self.seed).sample(draw).shard(self.rank, self.world_size).repeat()
-        )
-
-    def _pipeline(self, top: Blobs) -> Pipeline:
-        return self._batched(self._samples, self.window_data_param.batch_size)
+        self._samples = self._in_turn(Pipeline(source, seed=self.seed).sample(draw)).repeat()
 
     def _groups(self, source: _Windows) -> list[tuple[NDArray[Any], int]]:
         """The windows of each kind, and how many of them all the ranks take for a batch."""

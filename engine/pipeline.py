@@ -23,10 +23,10 @@ from headrace.runtime import Options, Runtime
 from headrace.workers.cpus import usable_cpus
 from headrace.workers.pool import Pool
 
-On = Literal["process", "thread", "loop"]
+On = Literal["process", "thread", "loop", "ray"]
 Last = Literal["keep", "drop", "pad"]
 
-_PLACES = (None, "process", "thread", "loop")
+_PLACES = (None, "process", "thread", "loop", "ray")
 _LASTS = ("keep", "drop", "pad")
 _LARGEST = 2**62
 
@@ -36,7 +36,8 @@ class Pipeline:
 
     A source is indexed (it has `__len__` and `__getitem__`) or a stream: an iterable, an async iterable, or
     a function that returns one. `on` says where an indexed source is read; with `"process"`, a stream is
-    read in a worker of its own, with the global random generators seeded.
+    read in a worker of its own, with the global random generators seeded. With `"ray"`, Ray's actors read the
+    source, so every node must share its files.
     """
 
     def __init__(self, source: Any, *, seed: int = 0, on: On | None = None) -> None:
@@ -108,6 +109,7 @@ class Pipeline:
         """Apply each function in turn. With `rng`, it is called as `fn(item, generator)`.
 
         Your functions run in worker processes, and an `async def` on the loop, unless `on` says otherwise.
+        With `on="ray"` they run in `concurrency` actors of the Ray that you are connected to.
         """
         if not fns:
             raise ValueError("map needs at least one function")

@@ -20,15 +20,18 @@ from headrace.memory.device import Transfers
 from headrace.plan import recipe as r
 from headrace.plan import state as states
 from headrace.plan.compile import compile_recipe
+from headrace.plan.joining import share_of_cluster
 from headrace.stages.chain import Chunks, Pass, Shared, Stage, run_chain
 from headrace.stages.epochs import Epochs
 from headrace.stages.hop import Hop
 from headrace.stages.screen import Tolerance
 from headrace.stages.seeded_stream import Pull, is_asynchronous
+from headrace.workers.actors import Actors
 from headrace.workers.cpus import usable_cpus
 from headrace.workers.job import Executor
 from headrace.workers.local import Inline, OnLoop, Threads
-from headrace.workers.pool import Pool, Program, Remote
+from headrace.workers.pool import Pool, Program
+from headrace.workers.supervision import Remote
 
 _CHUNKS_PER_WORKER = 16
 _log = logging.getLogger("headrace")
@@ -94,11 +97,14 @@ class Runtime:
                     else resources.enter_context(Pool(_needed(remote, count)))
                 )
                 program = Program(pool, [hop.steps for hop in remote], self._arena, options.timeout)
+                resources.callback(program.close)
                 self._executors = {
                     hop: Remote(program, index, hop.pace.width) for index, hop in enumerate(remote)
                 }
+            if on_ray := [hop for hop in self.plan.hops if hop.on == "ray"]:
+                self._start_actors(on_ray, resources)
             for hop in self.plan.hops:
-                if hop.on != "process":
+                if hop not in self._executors:
                     self._executors[hop] = self._local(hop, inline)
                 resources.callback(self._executors[hop].close)
             self._stream_readers: dict[int, Executor] = {}
@@ -113,6 +119,15 @@ class Runtime:
                 if self._released:
                     raise Error("the run was closed while it was starting")
                 self._resources, self.prepared = resources.pop_all(), True
+
+    def _start_actors(self, hops: list[Hop], resources: ExitStack) -> None:
+        """Hops share their actors, or the first could take every CPU of the cluster."""
+        count = max(_needed(hops, share_of_cluster()), *(hop.pace.width for hop in hops))
+        actors = Actors(
+            [hop.steps for hop in hops], [hop.reads for hop in hops], count, self._options.timeout
+        )
+        resources.callback(actors.close)
+        self._executors |= {hop: Remote(actors, index, hop.pace.width) for index, hop in enumerate(hops)}
 
     def _start_reader(
         self, stream: Any, resources: ExitStack, inline: Callable[[Callable[[], None]], None] | None
@@ -179,12 +194,12 @@ class Runtime:
 
 
 def _seeded_streams(recipe: r.Recipe) -> list[Any]:
-    """The streams that were given `on="process"`, and that can be started again there."""
+    """The streams that were given `on="process"` or `"ray"`, and that can be started again there."""
     if isinstance(recipe.source, r.Mixture):
         found = {id(stream): stream for part in recipe.source.recipes for stream in _seeded_streams(part)}
         return list(found.values())
     stays = recipe.indexed or recipe.one_shot or is_asynchronous(recipe.source)
-    return [recipe.source] if recipe.on == "process" and not stays else []
+    return [recipe.source] if recipe.on in ("process", "ray") and not stays else []
 
 
 def _needed(hops: list[Hop], workers: int) -> int:

@@ -25,6 +25,11 @@ def advise(slowest: Slowest | None, waited: float | None, cpus: int) -> str:
     if slowest is None:
         return f"Your loop sets the pace, and waits for data {waited:.0%} of the time, so speed up its work."
     step, place, width, busy, cores = slowest
+    if busy < _MOSTLY and place == "ray":
+        return (
+            f"{step} has work under way in its {width} Ray actors only {busy:.0%} of the time, so check that "
+            "the cluster has a free CPU for each, send less data to and fro, or raise any memory_limit."
+        )
     if busy < _MOSTLY:
         return (
             f"Even the busiest stage, {step}, works only {busy:.0%} of the time, and the rest goes on "
@@ -41,11 +46,13 @@ def advise(slowest: Slowest | None, waited: float | None, cpus: int) -> str:
             f"{step} has up to {width} calls under way, so raise its concurrency if they wait, "
             "or move it off the loop if they compute."
         )
+    if place == "ray" and cores >= _MOSTLY * width:
+        return f"{step} keeps its {width} Ray actors busy, so raise its concurrency, or add nodes."
     if place == "thread" and width > 1 and _MOSTLY < cores < 1.2 and cpus > 1:
         return (
             f"{step} gets {cores:.1f} CPUs from {width} threads, as if held by the GIL, so try on='process'."
         )
-    if cores < _MOSTLY * min(width, cpus):
+    if place == "ray" or cores < _MOSTLY * min(width, cpus):
         return (
             f"{step} waits for {1 - cores / width:.0%} of its time, on storage, a network or a busy machine, "
             "so run more of it at once, or cache its output."

@@ -14,7 +14,7 @@ from headrace.memory.stores import Store
 from headrace.memory.table import Table
 from headrace.plan import recipe as r
 from headrace.plan.caching import by_sample, open_store
-from headrace.plan.joining import join_steps, place, spread_decoders
+from headrace.plan.joining import join_steps, place, split_for_ray, spread_decoders
 from headrace.plan.rewrite import hoisted, salted
 from headrace.plan.sources import start_of
 from headrace.stages import regroup
@@ -27,8 +27,9 @@ from headrace.stages.custom import Custom
 from headrace.stages.hop import Hop
 from headrace.stages.lister import Lister
 from headrace.stages.mixer import Branch, Mixer
+from headrace.stages.parser import Parse
 from headrace.stages.pusher import Lend, Pusher, Upload
-from headrace.stages.reader import Gather
+from headrace.stages.reader import Gather, Read
 from headrace.stages.recording import Recording
 from headrace.stages.repeat import Repeat
 from headrace.stages.screen import Screen
@@ -275,7 +276,7 @@ class _Compiler:
             self._steps.append(Collate(batch.pad_value))
         else:
             # Where the samples last were: any others might not pickle.
-            on = "process" if self._collate_on == "process" else "thread"
+            on = "process" if self._collate_on in ("process", "ray") else "thread"
             on = "loop" if r.is_async(batch.collate) else on
             name = f"batcher({r.name_of(batch.collate)})"
             self._steps.append(CustomCollate(name, batch.collate, salt_of("collate"), on, None, rng=False))
@@ -314,6 +315,7 @@ class _Compiler:
         """Turn the waiting steps into hops. The last may write into batches of this size."""
         if self._steps and self._stores:
             self._cache_steps(*self._stores[0])
+        split_for_ray(self._steps, self._workers, self._recipe.source)
         spread_decoders(self._steps, self._workers, self._recipe.source)
         hops, self._steps = join_steps(self._steps, self._join), []
         for steps in hops:
@@ -323,7 +325,8 @@ class _Compiler:
             fills = isinstance(steps[-1], Pack) and not any(isinstance(step, Filter) for step in steps)
             if fills and len(steps) > 1:
                 steps[-2].fills_batch = True
-            self._add(Hop(steps, on, self._pace(width), batch if fills else 1))
+            reads = self._recipe.source if any(isinstance(step, Read | Parse) for step in steps) else None
+            self._add(Hop(steps, on, self._pace(width), batch if fills else 1, reads))
 
     def _pace(self, width: int) -> Pace:
         pace = Pace(width, scale=self._plan.item_rows)

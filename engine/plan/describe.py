@@ -22,11 +22,13 @@ from headrace.stages.hop import Hop
 from headrace.stages.lister import Lister
 from headrace.stages.transformer import Fused
 from headrace.transforms.transform import Transform
+from headrace.workers.cluster import attached
 
 _LINE = 100
 
 _PLACES = {
     "process": "in processes, {} at once",
+    "ray": "in Ray actors, {} at once",
     "thread": "on threads, {} at once",
     "loop": "on the loop, {} at once",
     "device": "on CUDA streams, {} at once",
@@ -142,7 +144,8 @@ def plan_text(recipe: r.Recipe, workers: int) -> str:
 
 def _stage_lines(stage: Stage) -> Iterator[str]:
     if isinstance(stage, Hop):
-        yield _PLACES[stage.on].format(stage.pace.width) + ":"
+        unknown = stage.on == "ray" and not attached() and not any(step.concurrency for step in stage.steps)
+        yield _PLACES[stage.on].format("one for each CPU" if unknown else stage.pace.width) + ":"
         for step in stage.steps:
             fused = isinstance(step, Fused) and len(step.transforms) > 1
             moved = step.moved if isinstance(step, Fused) else 0

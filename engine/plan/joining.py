@@ -1,8 +1,12 @@
 """Which steps share a hop, and where and how wide it runs."""
 
-from headrace.stages.reader import Read
+from headrace.plan.recipe import Shard
+from headrace.stages.calls import Call
+from headrace.stages.parser import Parse
+from headrace.stages.reader import Gather, GetItem, Read
 from headrace.stages.transformer import Fused
 from headrace.transforms import DecodeImage
+from headrace.workers.cluster import cluster_cpus
 from headrace.workers.job import Step
 
 _LOOP_WIDTH = 16
@@ -23,11 +27,32 @@ def join_steps(steps: list[Step], join: bool) -> list[list[Step]]:
 def place(steps: list[Step], workers: int) -> tuple[str, int]:
     """A hop's kind of executor, and how many chunks it works on at once."""
     on = _executor_of(steps)
-    if on is None or (on == "process" and not workers):
+    if on is None or (on in ("process", "ray") and not workers):
         on = "thread" if workers else "inline"
+    if on == "ray":
+        return on, _concurrency_of(steps) or share_of_cluster()
     default = {"loop": _LOOP_WIDTH, "device": _DEVICE_WIDTH}.get(on, max(workers, 1))
     width = _concurrency_of(steps) or default
     return on, min(width, default) if on in ("process", "inline") else width
+
+
+def share_of_cluster() -> int:
+    """This rank's share of Ray's CPUs. The first rank to ask would otherwise leave none for the rest."""
+    return max(cluster_cpus() // Shard(0, None, "pad").resolved()[1], 1)
+
+
+def split_for_ray(steps: list[Step], workers: int, source: object) -> None:
+    """A source stays on this machine unless it was given on="ray". Built-ins go with the next step on Ray."""
+    if not workers:
+        return
+    following: Step | None = None  # The nearest later step that has a place.
+    for step in reversed(steps):
+        if following is not None and following.on == "ray":
+            if step.on is None and isinstance(step, Read | Parse | Gather) and not isinstance(source, range):
+                step.on = "thread"
+            elif step.on in (None, "ray") and (not isinstance(step, Call) or isinstance(step, GetItem)):
+                step.on, step.concurrency = "ray", step.concurrency or following.concurrency
+        following = step if step.on else following
 
 
 def spread_decoders(steps: list[Step], workers: int, source: object) -> None:

@@ -11,6 +11,7 @@ from headrace.channels.channel import Channel
 from headrace.channels.chunk import Chunk
 from headrace.channels.failure import raisable
 from headrace.channels.stats import Meter, Work
+from headrace.formats.source import Source
 from headrace.memory.arena import Slab, Slot
 from headrace.stages.chain import Chunks, Pass, Shared, Stage, helpers
 from headrace.workers.job import NO_ROWS, Executor, Result, Step
@@ -35,9 +36,9 @@ class _Pending:
 class Hop(Stage):
     """Submits chunks as they come, and awaits a bounded channel of the futures, in order."""
 
-    def __init__(self, steps: Sequence[Step], on: str, pace: Pace, fills: int) -> None:
-        """Its chunks go straight into batches of `fills` rows."""
-        self.steps, self.on, self.pace, self._fills = steps, on, pace, fills
+    def __init__(self, steps: Sequence[Step], on: str, pace: Pace, fills: int, reads: Source | None) -> None:
+        """Its chunks go straight into batches of `fills` rows. `reads` is any source that its steps use."""
+        self.steps, self.on, self.pace, self._fills, self.reads = steps, on, pace, fills, reads
         self.meter = Meter([Work(step.name) for step in steps], pace.width, place=on)
 
     async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from headrace.channels.failure import Failure, describe
-from headrace.formats.errors import Error
+from headrace.channels.failure import Failure
 from headrace.memory.region import Bytes, Region
 from headrace.workers import wire
 from headrace.workers.backlog import give_way
-from headrace.workers.job import Job, Stopped, name_of, run_steps
+from headrace.workers.job import Job, Stopped, run_steps
+from headrace.workers.supervision import loading_program, sending_result
 
 _PR_SET_PDEATHSIG = 1
 
@@ -39,11 +39,10 @@ class Worker:
     def load(self, number: int, spans: wire.Spans, path: list[str], folder: str) -> None:
         program, arena = recv_handle(self._supervisor), recv_handle(self._supervisor)
         try:
-            sys.path[:] = path
-            os.chdir(folder)
-            self._programs[number] = wire.read_program(program, spans), Region(arena)
-        except Exception as error:
-            raise Error(f"a worker could not load the pipeline's functions: {describe(error)}") from error
+            with loading_program("a worker"):
+                sys.path[:] = path
+                os.chdir(folder)
+                self._programs[number] = wire.read_program(program, spans), Region(arena)
         finally:
             os.close(program)
             os.close(arena)
@@ -66,13 +65,8 @@ class Worker:
         chunk = wire.unpack(*packed, lambda offset, size: region.view(offset, size).copy())
         job = Job(place, progress=self._progress, owns_globals=True, owns_input=True, **terms)
         result = run_steps(hops[hop], chunk, job)
-        try:
+        with sending_result(hops[hop], "a worker process"):
             return wire.pack(result, region, allocate, reply=True)
-        except Exception as error:
-            raise Error(
-                f"what {name_of(hops[hop])} returned cannot leave a worker process: {describe(error)}. "
-                "Return something that pickles, or pass on='thread'."
-            ) from error
 
     def _ask(self, *request: Any) -> Any:
         self._supervisor.send(request)

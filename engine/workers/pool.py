@@ -2,31 +2,33 @@
 
 import contextlib
 import itertools
-import logging
 import os
 import sys
 import threading
 import time
 import weakref
-from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import Future
 from typing import Any, Self
 
 from headrace.channels.chunk import Chunk
-from headrace.channels.failure import describe
 from headrace.formats.errors import Error
 from headrace.memory.arena import Arena, Slot
 from headrace.workers import wire
-from headrace.workers.backlog import WORKERS_CLOSED, Backlog, Lane, give_way
+from headrace.workers.backlog import Backlog, give_way
 from headrace.workers.cpus import usable_cpus
-from headrace.workers.job import NO_ROW, Result, Step, name_of
-from headrace.workers.process import Lost, Process
+from headrace.workers.job import Result, Step
+from headrace.workers.process import Process
+from headrace.workers.supervision import (
+    GRACE_SECONDS,
+    Lost,
+    Remote,
+    persevere,
+    sending_chunk,
+    sending_program,
+)
 
-_LIVES = 3
-_GRACE_SECONDS = 1.0  # For a shared worker to finish a closed run's chunk. It costs more to replace it.
+_WORKER = "a worker process"
 _numbers = itertools.count()
-_log = logging.getLogger("headrace")
 
 
 class Pool:
@@ -36,7 +38,7 @@ class Pool:
         if workers is not None and (not isinstance(workers, int) or workers < 1):
             raise ValueError(f"a Pool needs at least 1 worker, not {workers!r}")
         self.workers = workers or usable_cpus()
-        self._backlog: Backlog[Remote] = Backlog()
+        self._backlog: Backlog[Remote[Program]] = Backlog()
         self._supervisors: list[_Supervisor] = []
         self._starting = threading.Lock()
         self._close = weakref.finalize(self, _close, self._backlog, self._supervisors, os.getpid())
@@ -52,7 +54,7 @@ class Pool:
         """End the workers. A run that still needs them fails."""
         self._close()
 
-    def _start(self) -> "Backlog[Remote]":
+    def _start(self) -> "Backlog[Remote[Program]]":
         with self._starting:
             if self._backlog.closed:
                 raise Error("the Pool is closed")
@@ -62,7 +64,7 @@ class Pool:
         return self._backlog
 
 
-def _close(backlog: "Backlog[Remote]", supervisors: list["_Supervisor"], owner: int) -> None:
+def _close(backlog: "Backlog[Remote[Program]]", supervisors: list["_Supervisor"], owner: int) -> None:
     if os.getpid() == owner:
         backlog.close()
         for supervisor in supervisors:
@@ -81,14 +83,8 @@ class Program:
     ) -> None:
         self.backlog = pool._start()  # First, so that the workers start up while we pickle.
         self.number, self.hops, self.arena, self.timeout = next(_numbers), hops, arena, timeout
-        try:
+        with sending_program(hops, _WORKER):
             self._descriptor, spans = wire.write_program(hops)
-        except Exception as error:
-            names = ", ".join(map(name_of, hops))
-            raise Error(
-                f"{names} cannot be sent to a worker process: {describe(error)}. "
-                "Open such handles when they are first used, or pass on='thread'."
-            ) from error
         self.request = "load", self.number, spans, list(sys.path), os.getcwd()
         self._closed_at: float | None = None
         self._lock = threading.Lock()
@@ -105,7 +101,7 @@ class Program:
         return self._closed_at is not None
 
     def abandoned(self) -> bool:
-        return self._closed_at is not None and time.monotonic() - self._closed_at > _GRACE_SECONDS
+        return self._closed_at is not None and time.monotonic() - self._closed_at > GRACE_SECONDS
 
     def close(self) -> None:
         with self._lock:
@@ -114,26 +110,8 @@ class Program:
                 os.close(self._descriptor)
 
 
-class Remote:
-    """The executor of one of a program's hops."""
-
-    def __init__(self, program: Program, index: int, width: int) -> None:
-        self.program, self.index = program, index
-        self._lane = Lane(self, width)
-
-    def submit(self, chunk: Chunk, slot: Slot) -> Future[Result]:
-        return self.program.backlog.add(self._lane, chunk, slot)
-
-    def check(self) -> None:
-        pass
-
-    def close(self) -> None:
-        self.program.close()
-        self.program.backlog.withdraw(self._lane)
-
-
 class _Supervisor(threading.Thread):
-    def __init__(self, backlog: Backlog[Remote]) -> None:
+    def __init__(self, backlog: Backlog[Remote[Program]]) -> None:
         super().__init__(name="headrace supervisor", daemon=True)
         self._backlog = backlog
         self.process: Process | None = None
@@ -166,36 +144,21 @@ class _Supervisor(threading.Thread):
             except Lost:
                 self._dismiss()
 
-    def _work(self, hop: Remote, chunk: Chunk, slot: Slot) -> Result:
-        """Run a chunk, on as many workers as it takes."""
-        deaths: Counter[tuple[int, int]] = Counter()
-        condemned: dict[tuple[int, int], str] = {}
-        while not self._backlog.closed and not hop.program.closed:
+    def _work(self, hop: Remote[Program], chunk: Chunk, slot: Slot) -> Result:
+        def attempt(terms: dict[str, Any]) -> Result:
             try:
-                return self._attempt(hop, chunk, slot, {"row_by_row": bool(deaths), "condemned": condemned})
-            except Lost as lost:
+                return self._attempt(hop, chunk, slot, terms)
+            except Lost:
                 self._dismiss()
-                if self._backlog.closed or hop.program.closed:
-                    break
-                deaths[lost.at] += 1
-                step, row = lost.at
-                if row != NO_ROW:
-                    _log.warning(
-                        "Replacing a worker. In %s, it %s", hop.program.hops[hop.index][step].name, lost
-                    )
-                    if deaths[lost.at] == _LIVES:
-                        condemned[lost.at] = f"it cost {_LIVES} workers. The last {lost}"
-                elif deaths[lost.at] <= _LIVES:
-                    _log.log(
-                        logging.WARNING if deaths[lost.at] == 1 else logging.DEBUG,
-                        "Replacing a worker. It %s",
-                        lost,
-                    )
-                else:
-                    raise Error(f"workers keep dying outside any one sample. The last {lost}") from None
-        raise Error(WORKERS_CLOSED)
+                raise
 
-    def _attempt(self, hop: Remote, chunk: Chunk, slot: Slot, retry: dict[str, Any]) -> Result:
+        program = hop.program
+        steps = program.hops[hop.index]
+        return persevere(
+            attempt, steps, slot, program.timeout, lambda: self._backlog.closed or program.closed
+        )
+
+    def _attempt(self, hop: Remote[Program], chunk: Chunk, slot: Slot, terms: dict[str, Any]) -> Result:
         program, arena = hop.program, hop.program.arena
         process = self._ready_for(program)
         lent: list[Any] = []  # What the worker may write to, kept from reuse until it has replied or died.
@@ -212,19 +175,8 @@ class _Supervisor(threading.Thread):
                 return arena.region.offset_of(array := lend(slot.place(*request))), array.nbytes
             return [(arena.region.offset_of(block), len(block)) for block in allocate(*request)]
 
-        try:
+        with sending_chunk(program.hops[hop.index], _WORKER):
             packed = wire.pack(chunk, arena.region, allocate)
-        except Exception as error:
-            raise Error(
-                f"a sample for {name_of(program.hops[hop.index])} cannot be sent to a worker process: "
-                f"{describe(error)}. Pass on='thread'."
-            ) from error
-        terms = {
-            "slab_rows": slot.slab.rows,
-            "allowance": slot.allowance,
-            "timed": bool(program.timeout),
-            **retry,
-        }
         payload, spans = process.call(
             ("run", program.number, hop.index, packed, terms),
             abandoned=lambda: self._backlog.closed or program.abandoned(),
@@ -250,7 +202,7 @@ class _Supervisor(threading.Thread):
                     abandoned=lambda: self._backlog.closed or program.abandoned(),
                 )
             except Lost as lost:
-                if lost.status < 0:  # A signal may have been bad luck, but an exit would only happen again.
+                if lost.by_signal:  # That may have been bad luck, but an exit would only happen again.
                     raise
                 self._dismiss()
                 raise Error(f"a worker process could not start. It {lost}") from None

@@ -17,6 +17,7 @@ from typing import Any
 from headrace.channels.failure import raisable
 from headrace.memory.region import Region, anonymous_file
 from headrace.workers.job import NO_ROW, ROW, STEP, Watch
+from headrace.workers.supervision import Lost
 
 _PROGRESS_BYTES = 32
 _POLL_SECONDS = 0.05
@@ -25,14 +26,6 @@ _STALL = struct.pack("ll", 10, 0)  # A worker that is still for 10 s in the midd
 _ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
 # Each chunk needs the memory that the last one freed. Left alone, glibc returns it, to be faulted in again.
 _KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(64 << 20), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
-
-
-class Lost(Exception):
-    """The worker died, or had to be killed. The message says how, and `at` is its step and row."""
-
-    def __init__(self, message: str, at: tuple[int, int], status: int) -> None:
-        super().__init__(message)
-        self.at, self.status = at, status
 
 
 class Process:
@@ -124,7 +117,7 @@ class Process:
         code = self._process.returncode
         how = how or (f"exited with status {code}" if code >= 0 else f"died of {signal.Signals(-code).name}")
         stack = os.pread(self._status, 1 << 16, _PROGRESS_BYTES).decode(errors="replace")
-        return Lost(f"{how}\n{stack}".rstrip(), at, code)
+        return Lost(f"{how}\n{stack}".rstrip(), at, by_signal=code < 0)
 
     def kill(self) -> None:
         """From any thread."""
@@ -141,6 +134,12 @@ class Process:
         self._resources.close()
 
 
+def settings() -> dict[str, str]:
+    """The variables that a worker starts with, unless the user has set them otherwise."""
+    ours = dict.fromkeys(_ONE_THREAD, "1") | _KEEP_MEMORY
+    return {name: os.environ.get(name, value) for name, value in ours.items()}
+
+
 def _environment() -> dict[str, str]:
     path = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
-    return {**dict.fromkeys(_ONE_THREAD, "1"), **_KEEP_MEMORY, **os.environ, "PYTHONPATH": path}
+    return {**os.environ, **settings(), "PYTHONPATH": path}

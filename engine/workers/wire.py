@@ -7,6 +7,7 @@ import pickle
 import sys
 import types
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import cloudpickle
@@ -19,6 +20,8 @@ from headrace.memory.region import Bytes, Region, address_of, anonymous_file
 
 Spans = list[tuple[int, int]]
 """The offset and size of each array's bytes."""
+Parcel = tuple[bytes, list[Bytes]]
+"""A pickle and its arrays' bytes, for a machine that shares no memory with this one."""
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -50,6 +53,11 @@ class _ReplyPickler(_Pickler):
 
 
 class _ProgramPickler(_Pickler):
+    def __init__(self, mapped: set[str], *arguments: Any, **options: Any) -> None:
+        """It adds to `mapped` the files that travel by their paths."""
+        super().__init__(*arguments, **options)
+        self._mapped = mapped
+
     def reducer_override(self, value: Any) -> Any:
         if type(value) in (np.ndarray, np.memmap):
             root = value
@@ -58,6 +66,7 @@ class _ProgramPickler(_Pickler):
             if isinstance(root, np.memmap) and root.mode != "c" and os.path.exists(root.filename or ""):
                 offset = root.offset + address_of(value) - address_of(root)
                 mode = "r" if root.mode == "r" else "r+"
+                self._mapped.add(str(root.filename))
                 return _mapped, (root.filename, mode, offset, value.shape, value.dtype, value.strides)
         return super().reducer_override(value)
 
@@ -76,7 +85,7 @@ def _mapped(path: str, mode: Any, offset: int, shape: Any, dtype: Any, strides: 
     return np.ndarray(shape, dtype, np.memmap(path, np.uint8, mode), offset, strides)
 
 
-def _dump(pickler: type[_Pickler], value: Any, inline: Callable[[Bytes], bool]) -> tuple[bytes, list[Bytes]]:
+def _dump(pickler: Callable[..., _Pickler], value: Any, inline: Callable[[Bytes], bool]) -> Parcel:
     file, buffers = io.BytesIO(), []
 
     def sort(buffer: pickle.PickleBuffer) -> bool:
@@ -111,9 +120,25 @@ def unpack(payload: bytes, spans: Spans, view: Callable[[int, int], Bytes]) -> A
     return pickle.loads(payload, buffers=[view(*span) for span in spans])
 
 
+def wrap(value: Any, *, reply: bool = False) -> Parcel:
+    return _dump(_ReplyPickler if reply else _Pickler, value, inline=lambda array: len(array) < SMALL_BYTES)
+
+
+def unwrap(parcel: Parcel, *, copy: bool = True) -> Any:
+    """Copied, its arrays can be written even if the parcel's cannot."""
+    payload, buffers = parcel
+    return pickle.loads(payload, buffers=[buffer.copy() for buffer in buffers] if copy else buffers)
+
+
+def wrap_program(program: Any) -> tuple[Parcel, set[str]]:
+    """Functions and data sets, and the paths of the memmaps among them."""
+    mapped: set[str] = set()
+    return _dump(partial(_ProgramPickler, mapped), program, inline=lambda array: not len(array)), mapped
+
+
 def write_program(program: Any) -> tuple[int, Spans]:
     """Pickle functions and data sets into a file that all the workers map, and so share."""
-    payload, buffers = _dump(_ProgramPickler, program, inline=lambda array: not len(array))
+    payload, buffers = wrap_program(program)[0]
     descriptor, spans = anonymous_file("program"), []
     with open(descriptor, "wb", closefd=False) as file:
         for buffer in [payload, *buffers]:

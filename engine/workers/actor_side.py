@@ -1,0 +1,123 @@
+"""What runs on Ray's nodes: an actor, and the task that looks at one from outside."""
+
+import contextlib
+import faulthandler
+import os
+import signal
+import socket
+import struct
+import sys
+import tempfile
+import time
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from headrace.channels.failure import Failure
+from headrace.memory.region import Bytes, Region, address_of
+from headrace.workers import stamps, wire
+from headrace.workers.job import NO_ROW, Job, run_steps
+from headrace.workers.supervision import loading_program, sending_result
+
+ACTOR = "a Ray actor"
+
+_HEAD = struct.Struct("5q")  # A job's progress, and the actor's pid.
+_DUMP_SECONDS = 0.05
+
+Column = tuple[Hashable | None, tuple[int, ...], np.dtype[Any]]
+
+
+class Reply(NamedTuple):
+    payload: bytes
+    buffers: list[Bytes]
+    columns: list[Column | None]
+    """For each buffer that is a chunk's rows of its batch, what to ask the slot for."""
+
+
+class Status(NamedTuple):
+    progress: list[int]
+    stack: str
+
+
+class Host:
+    """An actor. An error of ours comes back as a Failure, so any that Ray raises means that it is lost."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def whereabouts(self) -> tuple[str, str]:
+        import ray
+
+        return ray.get_runtime_context().get_node_id(), socket.gethostname()
+
+    def load(self, program: tuple[wire.Parcel, stamps.Stamps, list[str]]) -> Failure | None:
+        parcel, self._stamps, path = program
+        sys.path += [folder for folder in path if folder not in sys.path]
+        try:
+            stamps.check(self._stamps)
+            with loading_program(ACTOR):
+                self._hops = wire.unwrap(parcel)
+        except Exception as error:
+            return Failure(error, "load")
+        return None
+
+    def run(
+        self, hop: int, parcel: wire.Parcel, files: stamps.Stamps, terms: dict[str, Any]
+    ) -> Reply | Failure:
+        placed: dict[
+            tuple[int, int], tuple[Column, Any]
+        ] = {}  # With the array, so no other gets its address.
+
+        def place(path: Hashable | None, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+            array = np.empty(shape, dtype)
+            if path is not None:
+                placed[address_of(array), array.nbytes] = (path, shape, dtype), array
+            return array
+
+        with _reporting(self._name) as progress:
+            try:
+                job = Job(place, progress=progress, owns_globals=True, owns_input=True, **terms)
+                result = run_steps(self._hops[hop], wire.unwrap(parcel), job)
+                # Afterwards, so that a mount which went away meanwhile is noticed too.
+                stamps.check(files | self._stamps if result.chunk.failed else files)
+                with sending_result(self._hops[hop], ACTOR):
+                    payload, buffers = wire.wrap(result, reply=True)
+            except Exception as error:
+                return Failure(error, "run")
+        columns = [placed.get((address_of(buffer), len(buffer)), [None])[0] for buffer in buffers]
+        return Reply(payload, buffers, columns)
+
+
+def _status_file(name: str) -> str:
+    return os.path.join(tempfile.gettempdir(), name)
+
+
+@contextlib.contextmanager
+def _reporting(name: str) -> Iterator[Any]:
+    """A job's progress, and any stack that we dump, in a file that outlasts us if we die in the job."""
+    with open(_status_file(name), "x+b", buffering=0) as file:
+        file.write(_HEAD.pack(0, NO_ROW, 0, 0, os.getpid()))
+        faulthandler.enable(file)
+        faulthandler.register(signal.SIGUSR1, file)
+        yield Region(file.fileno()).view(0, 32).data.cast("q")
+        faulthandler.disable()
+        faulthandler.unregister(signal.SIGUSR1)
+    with contextlib.suppress(FileNotFoundError):  # Not in a `finally`: `sys.exit` is a death too.
+        os.unlink(file.name)
+
+
+def look(name: str, *, dump: bool = False, remove: bool = False) -> Status | None:
+    """Where an actor of this node is in its job, or was when it died. None if it has no job."""
+    try:
+        with open(_status_file(name), "rb", buffering=0) as file:
+            if remove:
+                os.unlink(file.name)
+            *progress, pid = _HEAD.unpack(file.read(_HEAD.size))
+            if dump:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGUSR1)
+                time.sleep(_DUMP_SECONDS)
+            return Status(progress, file.read().decode(errors="replace"))
+    except (FileNotFoundError, struct.error):
+        return None

@@ -1,0 +1,116 @@
+"""What worker processes and Ray actors share: a hop's executor, and what is done when a worker is lost."""
+
+import contextlib
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any, Generic, Protocol, TypeVar
+
+from headrace.channels.chunk import Chunk
+from headrace.channels.failure import describe
+from headrace.formats.errors import Error
+from headrace.memory.arena import Slot
+from headrace.workers.backlog import WORKERS_CLOSED, Backlog, Lane
+from headrace.workers.job import NO_ROW, Result, Step, name_of
+
+GRACE_SECONDS = 1.0
+"""For a worker to finish a closed run's chunk."""
+
+_LIVES = 3
+_log = logging.getLogger("headrace")
+
+
+class Lost(Exception):
+    """The worker died, or had to be killed. The message says how, and `at` is its step and row."""
+
+    def __init__(self, message: str, at: tuple[int, int], by_signal: bool = False) -> None:
+        super().__init__(message)
+        self.at, self.by_signal = at, by_signal
+
+
+class Served(Protocol):
+    """A run's hops, whose chunks workers take from a backlog."""
+
+    @property
+    def backlog(self) -> Backlog[Any]: ...
+
+    def close(self) -> None: ...
+
+
+P = TypeVar("P", bound=Served)
+
+
+class Remote(Generic[P]):
+    """The executor of one of a program's hops."""
+
+    def __init__(self, program: P, index: int, width: int) -> None:
+        self.program, self.index = program, index
+        self._lane = Lane(self, width)
+
+    def submit(self, chunk: Chunk, slot: Slot) -> Future[Result]:
+        return self.program.backlog.add(self._lane, chunk, slot)
+
+    def check(self) -> None:
+        pass
+
+    def close(self) -> None:
+        self.program.close()
+        self.program.backlog.withdraw(self._lane)
+
+
+def persevere(
+    attempt: Callable[[dict[str, Any]], Result],
+    steps: Sequence[Step],
+    slot: Slot,
+    timeout: float | None,
+    closed: Callable[[], bool],
+) -> Result:
+    """Run a chunk, on as many workers as it takes. `attempt` is given the terms of its Job."""
+    deaths: Counter[tuple[int, int]] = Counter()
+    condemned: dict[tuple[int, int], str] = {}
+    terms = {"slab_rows": slot.slab.rows, "allowance": slot.allowance, "timed": bool(timeout)}
+    while not closed():
+        try:
+            return attempt(terms | {"row_by_row": bool(deaths), "condemned": condemned})
+        except Lost as lost:
+            if closed():
+                break
+            deaths[lost.at] += 1
+            step, row = lost.at
+            if row != NO_ROW:
+                _log.warning("Replacing a worker. In %s, it %s", steps[step].name, lost)
+                if deaths[lost.at] == _LIVES:
+                    condemned[lost.at] = f"it cost {_LIVES} workers. The last {lost}"
+            elif deaths[lost.at] <= _LIVES:
+                level = logging.WARNING if deaths[lost.at] == 1 else logging.DEBUG
+                _log.log(level, "Replacing a worker. It %s", lost)
+            else:
+                raise Error(f"workers keep dying outside any one sample. The last {lost}") from None
+    raise Error(WORKERS_CLOSED)
+
+
+@contextlib.contextmanager
+def _explained(what: str, remedy: str = "") -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise Error(f"{what}: {describe(error)}{remedy and '. '}{remedy}") from error
+
+
+def sending_program(hops: Sequence[Sequence[Step]], worker: str) -> contextlib.AbstractContextManager[None]:
+    remedy = "Open such handles when they are first used, or pass on='thread'."
+    return _explained(f"{', '.join(map(name_of, hops))} cannot be sent to {worker}", remedy)
+
+
+def loading_program(worker: str) -> contextlib.AbstractContextManager[None]:
+    return _explained(f"{worker} could not load the pipeline's functions")
+
+
+def sending_chunk(steps: Sequence[Step], worker: str) -> contextlib.AbstractContextManager[None]:
+    return _explained(f"a sample for {name_of(steps)} cannot be sent to {worker}", "Pass on='thread'.")
+
+
+def sending_result(steps: Sequence[Step], worker: str) -> contextlib.AbstractContextManager[None]:
+    remedy = "Return something that pickles, or pass on='thread'."
+    return _explained(f"what {name_of(steps)} returned cannot leave {worker}", remedy)

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from command import PIXELS, datums, encoded, examples, hdf5, image_folder, put, refusal, result, run
-from PIL import Image
+from PIL import Image, ImageFont
 
 HEADRACE = Path(sys.executable).with_name("headrace")
 ORANGE = np.broadcast_to(np.uint8([255, 128, 0]), PIXELS.shape)
@@ -188,3 +188,27 @@ def test_help_loads_nothing_heavy():
         "convert"
         in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     )
+
+
+def test_stderr_has_only_our_own_lines_and_any_locale_can_print_a_name(tmp_path):
+    put(tmp_path / "in/猫/0.png", encoded(PIXELS[0])[:-100])  # libpng remarks on it.
+    put(tmp_path / "in/loose.png", b"")
+    environment = os.environ | {"PYTHONIOENCODING": "ascii"}
+    done = subprocess.run([HEADRACE, "check", tmp_path / "in"], capture_output=True, env=environment)
+    assert done.returncode == 1 and rb"\u732b/0.png" in done.stdout
+    (line,) = done.stderr.splitlines()
+    assert line.startswith(b"headrace: ") and b"loose.png" in line
+
+
+def test_a_caption_is_drawn_or_spelt_out_but_never_a_box(tmp_path):
+    def sheet(label):
+        source = examples(tmp_path / "in", [{"image": encoded(PIXELS[0]), "label": label}])
+        result("preview", source, tmp_path / "out.png")
+        return (tmp_path / "out.png").read_bytes()
+
+    assert sheet("\U00012000") == sheet(r"\U00012000")  # Cuneiform.
+    try:
+        ImageFont.truetype("DejaVuSans.ttf")
+    except OSError:
+        pytest.skip("needs the DejaVu fonts")
+    assert sheet("é") == sheet("e\u0301") != sheet(r"\xe9")

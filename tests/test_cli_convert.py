@@ -1,5 +1,6 @@
 import cv2
 import h5py
+import lmdb
 import numpy as np
 import pytest
 from command import (
@@ -18,7 +19,6 @@ from command import (
 )
 
 from headrace import formats
-from headrace.caffe import Blob
 
 
 @pytest.fixture
@@ -148,11 +148,9 @@ def test_images_of_several_sizes(tmp_path):
 )
 def test_the_mean_is_caffes(tmp_path, case):
     result("mean", CONFORMANCE / "caffe" / case / "db", tmp_path / "mean")
-    ours, theirs = (
-        Blob.from_proto(p.read_bytes())
-        for p in (tmp_path / "mean", CONFORMANCE / "caffe" / case / "mean.binaryproto")
-    )
-    np.testing.assert_array_equal(ours.data, theirs.data, strict=True)
+    assert (tmp_path / "mean").read_bytes() == (
+        CONFORMANCE / "caffe" / case / "mean.binaryproto"
+    ).read_bytes()
 
 
 def test_each_channels_mean_and_deviation(tmp_path, folder):
@@ -162,3 +160,31 @@ def test_each_channels_mean_and_deviation(tmp_path, folder):
     assert found["std"] == pytest.approx(PIXELS.std(axis=(0, 1, 2))[::-1])
     result("mean", datums(tmp_path / "db"), tmp_path / "b")
     assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
+
+
+def as_lmdb(source, out, *options):
+    result("convert", source, out, "--to", "lmdb", "--force", *options)
+    with lmdb.open(str(out), readonly=True, lock=False) as database, database.begin() as reads:
+        return {key.decode(): value for key, value in reads.cursor()}
+
+
+def test_an_lmdb_has_caffes_keys_and_values(tmp_path):
+    for name in ("a b.png", "sub/é.png"):
+        put(tmp_path / name, encoded(np.uint8([[[1, 2, 3]]])))
+    listed = put(tmp_path / "list", f"./a b.png 0\r\nabsent.png 1\n{tmp_path}/sub//é.png 2\n".encode())
+    datum = b"\x08\x03\x10\x01\x18\x01\x22\x03\x03\x02\x01\x28%c\x38\x00"
+    assert as_lmdb(listed, tmp_path / "db", "--skip-bad") == {
+        "00000000_./a b.png": datum % 0,
+        f"00000002_{tmp_path}/sub//é.png": datum % 2,
+    }
+    table = put(tmp_path / "table", "path,label\na b.png,0\nsub/é.png,2\n".encode())
+    assert list(as_lmdb(table, tmp_path / "db")) == ["00000000_a b.png", "00000001_sub/é.png"]
+
+
+def test_shuffled_keys_name_their_own_images(tmp_path, folder):
+    keys = list(as_lmdb(folder, tmp_path / "db", "--shuffle", "--encoded"))
+    assert [key[:9] for key in keys] == [f"{number:08d}_" for number in range(6)]
+    images = [sample["image"] for sample in formats.Datums(tmp_path / "db")]
+    assert images == [(folder / key[9:]).read_bytes() for key in keys]
+    assert images != [sample["image"] for sample in formats.ImageFolder(folder)]
+    assert list(as_lmdb(tmp_path / "db", tmp_path / "again")) == [key[:8] for key in keys]

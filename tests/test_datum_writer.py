@@ -100,3 +100,16 @@ def test_a_killed_writer_leaves_nothing_under_the_name(tmp_path):
     with script(tmp_path, source) as process:
         assert process.stdout.readline() == "written\n"
     assert not (tmp_path / "db").exists()
+
+
+def test_keys_of_ones_own_must_keep_the_order(tmp_path):
+    with DatumWriter(tmp_path / "db") as writer:
+        writer.write(PIXELS, 0)
+        writer.write(PIXELS, 1, key="00000005_é.jpg")
+        for key in (None, "00000005_é.jpg", "00000004", "", "9" * 512, 7):
+            with pytest.raises(ValueError, match="key"):
+                writer.write(PIXELS, 9, key=key)
+        writer.write(PIXELS, 2, key=b"\xff" * 511)
+    assert [sample["label"] for sample in Datums(tmp_path / "db")] == [0, 1, 2]
+    with lmdb.open(str(tmp_path / "db")) as database, database.begin() as reads:
+        assert [key for key, _ in reads.cursor()] == [b"00000000", "00000005_é.jpg".encode(), b"\xff" * 511]

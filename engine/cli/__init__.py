@@ -1,5 +1,6 @@
 """The `headrace` command. Each subcommand has a file, and uses only headrace's public names."""
 
+import io
 import logging
 import os
 import sys
@@ -14,6 +15,7 @@ from headrace.cli.bench import bench
 from headrace.cli.check import check
 from headrace.cli.convert import convert
 from headrace.cli.demo import demo
+from headrace.cli.descriptors import quiet_decoders
 from headrace.cli.inspect import inspect
 from headrace.cli.mean import mean
 from headrace.cli.preview import preview
@@ -34,10 +36,14 @@ def _options(
     if show_version or context.invoked_subcommand is None:
         print(f"headrace {version('headrace')}" if show_version else context.get_help())
         raise typer.Exit
+    if context.invoked_subcommand != "bench":  # That may run the user's code, which must be heard.
+        context.with_resource(quiet_decoders())
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line, or `arguments` in its place, and give the exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name may have letters that the locale lacks.
     try:
         with listening(_show_warning):
             status: int = app(arguments, prog_name="headrace", standalone_mode=False) or 0

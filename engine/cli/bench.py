@@ -7,7 +7,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from headrace import formats
 from headrace import transforms as T
 from headrace.cli import options
 from headrace.cli.dataset import Dataset
+from headrace.cli.descriptors import output_to_stderr, quiet_decoders
 from headrace.cli.pixels import augmentation
 from headrace.cli.reading import progress, reason
 from headrace.cli.recognise import recognise
@@ -49,8 +50,9 @@ def bench(
         raise typer.BadParameter("give counts, such as 1,2,4", param_hint="--workers")
     counts: list[int | None] = [*map(int, words)] or [None]
     notes: list[str] = []
-    with _output_to_stderr():
-        if len(paths) == 1 and re.fullmatch(r"[\w./-]+:[\w.]+", paths[0]) and not os.path.exists(paths[0]):
+    is_code = len(paths) == 1 and re.fullmatch(r"[\w./-]+:[\w.]+", paths[0]) and not os.path.exists(paths[0])
+    with output_to_stderr() if is_code else quiet_decoders():
+        if is_code:
             make = _load(paths[0])
         else:
             data = recognise(paths, format, image, label, root)
@@ -174,16 +176,3 @@ def _blamed_on(name: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise hr.Error(f"{name}: {type(error).__name__}: {error}") from None
-
-
-@contextmanager
-def _output_to_stderr() -> Iterator[None]:
-    """What the user's code prints, here or in a worker, stays out of the result."""
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        os.dup2(saved, 1)
-        os.close(saved)

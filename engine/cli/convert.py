@@ -46,7 +46,7 @@ def convert(
     with drafting(out, data, force) as draft:
         if 0 < (total := len(data.source)) < parts:
             raise hr.Error(f"{data.name} has {counted(total, 'record')}, too few for {parts:,} shards")
-        target, pipe = TARGETS[to](data, resize, encoded), hr.Pipeline(data.source, seed=seed)
+        target, pipe = TARGETS[to](data, resize, encoded, shuffle), hr.Pipeline(data.source, seed=seed)
         names = [shard_name(index, shards, target.suffix) for index in range(shards)] if shards else [""]
         rows = each(
             pipe.shuffle() if shuffle else pipe,
@@ -54,6 +54,7 @@ def convert(
             skipped if skip_bad else None,
             "Converting",
             total,
+            target.finish,
         )
         with closing(rows):
             try:

@@ -88,6 +88,20 @@ class Dataset:
         if self.format in ("folder", "list"):
             yield from files_of(self.source)
 
+    def image_names(self) -> list[str]:
+        """If each sample is a file: its name in a list that Caffe reads, or else its path in the folder."""
+        if self.format not in ("folder", "list", "images"):
+            return []
+        files = list(files_of(self.source))
+        if self.format == "list":  # The source has tidied the names, as by dropping "./".
+            with open(self.files[0], encoding="utf-8-sig") as lines:
+                names = [line.strip().rsplit(" ", 1)[0] for line in lines if line.strip()]
+            if list(map(os.path.basename, names)) == list(map(os.path.basename, files)):
+                return names
+        folders = self.files if self.format == "folder" else set(map(os.path.dirname, files))
+        start = os.path.commonpath(list(map(os.path.abspath, folders)))
+        return [os.path.relpath(file, start) for file in files]
+
     @cached_property
     def scan_bytes(self) -> int:
         """How much there is to go through to count the records."""

@@ -30,8 +30,6 @@ def mean(
     channels: options.Channels = None,
 ) -> None:
     """Write the mean image for Caffe, and print each channel's mean and deviation."""
-    from headrace.caffe import Blob
-
     data = recognise(paths, format, image, label, root, channels)
     data.need_image()
     bgr = data.bgr or not data.is_caffe  # A database keeps its order. The rest get the one `convert` gives.
@@ -67,9 +65,7 @@ def mean(
             squares += within + step * (centres - means)
         if not count:
             raise skipped.nothing_in(data.name)
-        blob = Blob(1, *total.shape)
-        blob.data[...] = total / np.float32(count)
-        draft.write_bytes(blob.to_proto())
+        draft.write_bytes(_blob_proto(total / np.float32(count)))
 
     colours = ["blue", "green", "red", "alpha"] if bgr else ["red", "green", "blue", "alpha"]
     names = colours[: len(total)] if len(total) in (3, 4) else [str(index) for index in range(len(total))]
@@ -80,6 +76,17 @@ def mean(
         say(f"Wrote the mean of {counted(count, 'image')}, {' x '.join(map(str, total.shape))}, to {out}")
         rows = ([name, f"{m:.6g}", f"{d:.6g}"] for name, m, d in zip(names, means, deviations, strict=True))
         show_table(["channel"], ["mean", "deviation"], rows)
+
+
+def _blob_proto(planes: np.ndarray) -> bytes:
+    """With `num`, `channels`, `height` and `width`, which old scripts read. `Blob` would write `shape`."""
+    values = planes.astype("<f4").tobytes()
+    tags, numbers = b"\x08\x10\x18\x20\x2a", (1, *planes.shape, len(values))  # Fields 1 to 4, and `data`.
+    return b"".join(bytes([tag]) + _varint(n) for tag, n in zip(tags, numbers, strict=True)) + values
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 128 else bytes([number % 128 + 128]) + _varint(number // 128)
 
 
 def _for_json(values: np.ndarray) -> list[float | None]:

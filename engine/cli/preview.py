@@ -1,6 +1,8 @@
 """`headrace preview`: a contact sheet."""
 
 import math
+import unicodedata
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,6 +19,7 @@ from headrace.cli.text import conclude, counted, printable, say
 
 _SIDE, _GAP, _CAPTION = 160, 6, 20
 _MARK = "headrace preview"
+_FONTS = ("DejaVuSans.ttf", "NotoSansCJK-Regular.ttc", "Arial Unicode.ttf")  # Looked for among the system's.
 
 
 def preview(
@@ -87,26 +90,42 @@ def _levels(images: list[np.ndarray]) -> list[np.ndarray]:
 
 
 def _draw(images: list[np.ndarray], captions: list[str], path: Path) -> None:
-    from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
+    from PIL import Image, ImageDraw, PngImagePlugin
 
     columns = min(math.ceil(math.sqrt(1.5 * len(images))), len(images))
     across, down = _SIDE + _GAP, _SIDE + _CAPTION + _GAP
     sheet = Image.new(
         "RGB", (columns * across + _GAP, math.ceil(len(images) / columns) * down + _GAP), "white"
     )
-    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(13)
+    pen, fonts = ImageDraw.Draw(sheet), _fonts()
     for index, (pixels, caption) in enumerate(zip(images, captions, strict=True)):
         left, top = index % columns * across + _GAP, index // columns * down + _GAP
         tile = Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0])
         sheet.paste(tile, (left + (_SIDE - tile.width) // 2, top + (_SIDE - tile.height) // 2))
-        # Pillow's own font has little beyond ASCII, and would draw all else as the same box.
-        text = printable(caption[:100]).encode("ascii", "backslashreplace").decode()
+        text, font = min(((_legible(caption[:100], font), font) for font in fonts), key=lambda p: len(p[0]))
         while pen.textlength(text, font) > _SIDE:
             text = text.removesuffix("...")[:-1] + "..."
         pen.text((left + (_SIDE - pen.textlength(text, font)) / 2, top + _SIDE + 2), text, "black", font)
     info = PngImagePlugin.PngInfo()
     info.add_text("Software", _MARK)
     sheet.save(path, "PNG", pnginfo=info)
+
+
+def _fonts() -> list[Any]:
+    from PIL import ImageFont
+
+    fonts = []
+    for name in _FONTS:
+        with suppress(OSError):
+            fonts.append(ImageFont.truetype(name, 12))
+    return fonts or [ImageFont.load_default(13)]  # It has little beyond ASCII.
+
+
+def _legible(caption: str, font: Any) -> str:
+    """Letters that the font lacks are spelt out, since it would draw them all as the same box."""
+    box = bytes(font.getmask("\uffff"))
+    letters = printable(unicodedata.normalize("NFC", caption))
+    return "".join(c if c.isascii() or bytes(font.getmask(c)) != box else ascii(c)[1:-1] for c in letters)
 
 
 def _is_sheet(path: Path) -> bool:

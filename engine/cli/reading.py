@@ -53,8 +53,12 @@ def each(
     on_bad: Callable[[hr.SampleError], None] | None,
     title: str | None = None,
     total: int | None = None,
+    finish: Callable[[Result, int], Result] | None = None,
 ) -> Generator[Result, None, None]:
-    """`work` of each good sample, in order. With no `on_bad`, a bad one is an error. `title` is for a bar."""
+    """`work` of each good sample, in order. With no `on_bad`, a bad one is an error. `title` is for a bar.
+
+    `finish` is applied to each result in turn, with the sample's index in the source.
+    """
     heard = 0
 
     def hear(record: logging.LogRecord) -> None:  # Not `run.errors`, which keeps only the latest.
@@ -69,7 +73,7 @@ def each(
         with listening(hear), run, progress(title, total) as show:
             for done, result in enumerate(run, 1):
                 show(done + heard)
-                yield result
+                yield finish(result, int(run.ids[0])) if finish else result
     except hr.SampleError as error:
         if not heard:  # Otherwise it says that all were bad, and each has been heard of.
             remedy = "`headrace check` lists every bad record, and --skip-bad leaves them out."

@@ -1,7 +1,9 @@
 """The formats that `convert` writes: what each makes of a sample, and what it cannot hold."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +18,23 @@ from headrace.cli.sniff import is_encoded
 from headrace.cli.survey import Survey, form_of
 
 _BLOCK_ROWS, _BLOCK_BYTES = 1024, 16 << 20
+_KEY_BYTES = 511  # The most that LMDB takes.
 
 
 class Target(ABC):
     suffix: str
 
-    def __init__(self, data: Dataset, side: int | None, encoded: bool) -> None:
-        self._data, self._side, self._encoded = data, side, encoded
+    def __init__(self, data: Dataset, side: int | None, encoded: bool, shuffled: bool) -> None:
+        self._data, self._side, self._encoded, self._shuffled = data, side, encoded, shuffled
         self.notes: set[str] = set()
 
     @abstractmethod
     def prepare(self, record: Any) -> Any:
         """A row, from one of the source's samples. Several threads call it."""
+
+    def finish(self, row: Any, index: int) -> Any:
+        """The row to write. It is called in order, with the sample's index in the source."""
+        return row
 
     @abstractmethod
     def write(self, path: Path, rows: Iterable[Any]) -> int:
@@ -69,10 +76,15 @@ class Target(ABC):
 
 class Lmdb(Target):
     suffix = ".lmdb"
+    _finished = 0
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return self._data.image_names()
 
     def prepare(self, record: Any) -> tuple[bytes | np.ndarray, int]:
         data, fields = self._data, self._data.fields(record)
-        for name in fields.keys() - {data.image, data.label}:
+        for name in fields.keys() - {data.image, data.label, "path" if data.format == "images" else None}:
             self._drop(name, "a Datum holds only an image and a label")
         if data.classes:
             self.notes.add("the classes' names are left out. A label is a name's place in sorted order")
@@ -90,11 +102,18 @@ class Lmdb(Target):
         pixels = as_caffe_reads(picture, self._side)
         return encode(pixels, picture) if self._encoded else swap_red_and_blue(pixels), label
 
+    def finish(self, row: Any, index: int) -> Any:
+        if not self._names:
+            return *row, None
+        # Caffe numbers the lines of its list, so a bad image leaves a gap.
+        number, self._finished = self._finished if self._shuffled else index, self._finished + 1
+        return *row, os.fsencode(f"{number:08d}_{self._names[index]}")[:_KEY_BYTES]
+
     def write(self, path: Path, rows: Iterable[Any]) -> int:
         count = 0
         with formats.DatumWriter(path) as writer:
-            for image, label in rows:
-                writer.write(image, label)
+            for image, label, key in rows:
+                writer.write(image, label, key=key)
                 count += 1
         return count
 
@@ -140,8 +159,8 @@ class Examples(Target):
 class Hdf5(Target):
     suffix = ".h5"
 
-    def __init__(self, data: Dataset, side: int | None, encoded: bool) -> None:
-        super().__init__(data, side, encoded)
+    def __init__(self, data: Dataset, side: int | None, encoded: bool, shuffled: bool) -> None:
+        super().__init__(data, side, encoded, shuffled)
         self._dropped: set[str] = set()
         self._blanks: Fields = {}  # For fields that some records lack. An array makes the data set ragged.
         if data.examples or data.format in ("tar", "hdf5"):

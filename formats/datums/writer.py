@@ -14,9 +14,10 @@ from headrace.formats.storage.extents import MAX_RECORD_BYTES
 from headrace.formats.writer import Writer
 
 _COMMIT_BYTES = 16 << 20
-_RECORD_OVERHEAD = 200  # Its key, and the objects that hold both until the commit.
+_RECORD_OVERHEAD = 200  # The objects that hold its key and value until the commit.
 _FIRST_MAP_BYTES = 1 << 20
 _SHORT_KEYS = 10**8
+_MAX_KEY_BYTES = 511  # LMDB's own limit.
 
 
 class DatumWriter(Writer):
@@ -37,18 +38,34 @@ class DatumWriter(Writer):
         self._database = lmdb.open(self._draft, _FIRST_MAP_BYTES, lock=False, sync=False, lib_version=0)
         self._pending: list[tuple[bytes, bytes]] = []
         self._pending_bytes = self._count = 0
+        self._last_key = b""
 
-    def write(self, image: ArrayLike | bytes, label: int) -> None:
-        """Add an encoded image, or an array of uint8 or floats: height by width, with or without channels."""
+    def write(self, image: ArrayLike | bytes, label: int, *, key: str | bytes | None = None) -> None:
+        """Add an encoded image, or an array of uint8 or floats: height by width, with or without channels.
+
+        `key` must sort after the last one. By default it is the record's number, in eight digits.
+        """
         self._check_open()
         if not isinstance(label, numbers.Integral) or not -(2**31) <= int(label) < 2**31:
             raise ValueError(f"a label must be an integer that fits in 32 bits, not {label!r}")
+        key = self._checked(_key_of(self._count) if key is None else key)
         value = _datum_class()(label=int(label), **_image_fields(image)).SerializeToString()
-        self._pending.append((_key_of(self._count), value))
-        self._pending_bytes += len(value) + _RECORD_OVERHEAD
-        self._count += 1
+        self._pending.append((key, value))
+        self._pending_bytes += len(key) + len(value) + _RECORD_OVERHEAD
+        self._count, self._last_key = self._count + 1, key
         if self._pending_bytes >= _COMMIT_BYTES:
             self._commit()
+
+    def _checked(self, key: str | bytes) -> bytes:
+        stored = key.encode(errors="surrogateescape") if isinstance(key, str) else key
+        if not isinstance(stored, bytes) or not 0 < len(stored) <= _MAX_KEY_BYTES:
+            raise ValueError(f"a key must be text or bytes, of 1 to {_MAX_KEY_BYTES} bytes, not {key!r:.200}")
+        if stored <= self._last_key:
+            raise ValueError(
+                f"the key {stored!r} must sort after {self._last_key!r}, since records are read in the "
+                "order of their keys. Start each with its number, in eight digits"
+            )
+        return stored
 
     def _commit(self) -> None:
         import lmdb
@@ -87,7 +104,7 @@ def _image_fields(image: Any) -> dict[str, Any]:
     _check_size(array.size * dtype.itemsize)
     planes = np.atleast_3d(array).transpose(2, 0, 1)
     shape = dict(zip(("channels", "height", "width"), planes.shape, strict=True))
-    return shape | {field: np.ascontiguousarray(planes, dtype).tobytes()}
+    return shape | {field: np.ascontiguousarray(planes, dtype).tobytes(), "encoded": False}
 
 
 def _check_size(size: int) -> None:

@@ -55,6 +55,17 @@ def as_tensor(leaf: Any) -> Any:
     return torch.from_dlpack(leaf) if on_device(leaf) and not isinstance(leaf, torch.Tensor) else leaf
 
 
+def as_array(tensor: Any) -> NDArray[Any]:
+    """A tensor's values. Floats that NumPy lacks become float32, which holds them exactly."""
+    array: NDArray[Any] = (tensor.float() if numpy_lacks(tensor.dtype) else tensor).numpy(force=True)
+    return array
+
+
+def numpy_lacks(dtype: Any) -> bool:
+    """Whether a torch dtype is bfloat16, or a float of 8 bits."""
+    return bool(dtype.is_floating_point) and str(dtype)[6:] not in ("float16", "float32", "float64")
+
+
 def as_batch(value: Any, rows: Rows) -> Any:
     """`value` as a Batch with these rows, if it is a plain dict or a Batch."""
     if type(value) not in (dict, Batch):

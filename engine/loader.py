@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from headrace.batch import as_tensor
+from headrace.batch import as_array, as_tensor
 from headrace.channels.chunk import is_tensor
 from headrace.channels.stats import Stats
 from headrace.epoch_run import EpochRun, Sign
@@ -24,6 +24,17 @@ from headrace.plan.state import identity
 from headrace.stages.epochs import Place
 
 _READ_ONCE = "this stream can be read only once. For more epochs, give the Pipeline a function that makes it"
+_INSTEAD = {
+    "batch_size": "end the Pipeline with .batch(size)",
+    "shuffle": "give the Pipeline .shuffle()",
+    "num_workers": "pass workers=",
+    "drop_last": "use .batch(size, last='drop')",
+    "collate_fn": "use .batch(size, collate=fn)",
+    "sampler": "give the Pipeline .shard() or .sample()",
+    "pin_memory": "end the Pipeline with .to_device('cuda')",
+    "prefetch_factor": "end the Pipeline with .prefetch(n)",
+    "persistent_workers": "leave it out, since workers always stay",
+}
 
 
 class Loader:
@@ -48,6 +59,8 @@ class Loader:
             raise ValueError(f"output must be one of 'torch', 'numpy', not {output!r}")
         if output == "torch" and find_spec("torch") is None:
             raise ImportError("a Loader needs torch to yield tensors. Install it, or pass output='numpy'")
+        if hints := [f"For {name}, {_INSTEAD[name]}." for name in open_options if name in _INSTEAD]:
+            raise TypeError(" ".join(["a Loader does not take a DataLoader's options.", *hints]))
         state = open_options.pop("state", None)
         pipe.open(**open_options)  # It starts nothing, and refuses a bad option now.
         self._pipe, self._recipe, self._options = pipe, pipe._recipe, open_options
@@ -75,6 +88,13 @@ class Loader:
 
     def __bool__(self) -> bool:
         return True
+
+    def __repr__(self) -> str:
+        return f"Loader({self._pipe!r})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy starts workers of its own. Models that hold a Loader get copied and pickled."""
+        return vars(self) | {"_run": None, "_place": self._here()}
 
     def set_epoch(self, epoch: int) -> None:
         """Name the epoch of the next `for`. If a restored position lies in it, that is kept."""
@@ -198,6 +218,12 @@ class _Epoch:
     def __iter__(self) -> Self:
         return self
 
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __bool__(self) -> bool:
+        return True
+
     def __next__(self) -> Any:
         while not self._ended:
             run = self._current_run(None)
@@ -252,4 +278,4 @@ class _Epoch:
 
 
 def _as_array(leaf: Any) -> Any:
-    return leaf.numpy(force=True) if is_tensor(type(leaf)) else leaf
+    return as_array(leaf) if is_tensor(type(leaf)) else leaf

@@ -67,3 +67,12 @@ def test_an_iterable_dataset_is_a_stream(datasets):
     stream = datasets.Dataset.from_dict(COLUMNS).to_iterable_dataset(num_shards=4)
     with hr.Loader(hr.Pipeline(stream).batch(40)) as loader:
         assert [batch["label"].tolist() for batch in [*loader, *loader]] == [COLUMNS["label"]] * 2
+
+
+def test_a_table_in_bfloat16(datasets):
+    torch = pytest.importorskip("torch")
+    table = datasets.Dataset.from_dict({"x": [[0.5], [2.0]]}).with_format("torch", dtype=torch.bfloat16)
+    with hr.Loader(hr.Pipeline(table).batch(2), workers=0) as loader:
+        assert [(batch["x"].dtype, batch["x"].tolist()) for batch in loader] == [
+            (torch.bfloat16, [[0.5], [2]])
+        ]

@@ -1,6 +1,7 @@
 """The Loader's epochs, states and lifetime. None of this needs torch."""
 
 import asyncio
+import copy
 import itertools
 import json
 import os
@@ -371,3 +372,21 @@ def test_ranks_without_a_shard_are_warned_once(monkeypatch):
         assert message.startswith("2 ranks are running")
     for pipe in (ROWS.shard(0, 1), hr.mix([ROWS.shard()], [1]), hr.mix([ROWS], [1]).shard()):
         assert warnings_of(pipe) == []
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda loader: pickle.loads(pickle.dumps(loader))])
+def test_a_loader_in_use_can_be_copied(duplicate):
+    with loader_of(hr.Pipeline(range(10)).shuffle().batch(4), workers=0) as loader:
+        next(iter(loader))
+        with duplicate(loader) as other:
+            assert other.state_dict() == loader.state_dict()
+            assert plain(other) == plain(loader)
+
+
+def test_what_a_dataloaders_user_tries():
+    pipe = hr.Pipeline(range(10)).batch(4)
+    assert len(iter(loader_of(pipe))) == 3 and repr(pipe) in repr(loader_of(pipe))
+    with pytest.raises(TypeError, match=r"num_workers, pass workers=.*\.batch\(size\)"):
+        loader_of(pipe, num_workers=2, batch_size=4)
+    with loader_of(hr.Pipeline(lambda: iter(range(3))), workers=0) as endless:
+        assert (epoch := iter(endless)) and list(epoch) == [0, 1, 2]

@@ -204,3 +204,15 @@ def test_two_ranks_are_killed_and_resume_to_the_same_weights(tmp_path):
     unbroken = results("unbroken")
     assert sorted(n for rank in unbroken for batch in rank["seen"][:5] for n in batch) == list(range(37))
     assert results("resumed") == [{**rank, "seen": rank["seen"][7:]} for rank in unbroken]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e5m2])
+def test_floats_that_numpy_lacks(pool, dtype):
+    workers = pool if dtype == torch.bfloat16 else 0  # torch cannot unpickle its own float8.
+    pipe = hr.Pipeline(Samples(lambda n: {"x": torch.full((1 + n // 6,), n / 2).to(dtype)}))
+    expected = [[[0], [0.5], [1], [1.5]], [[2, -1], [2.5, -1], [3, 3]]]
+    for output, kind in (("torch", dtype), ("numpy", np.float32)):
+        with hr.Loader(pipe.batch(4, pad_value=-1), output=output, workers=workers) as loader:
+            assert [(batch["x"].dtype, batch["x"].tolist()) for batch in loader] == [
+                (kind, x) for x in expected
+            ]

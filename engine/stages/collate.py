@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.batch import MASK
+from headrace.batch import MASK, as_array, as_tensor, numpy_lacks
 from headrace.channels.chunk import Chunk, detached, is_tensor, kinds_of
 from headrace.channels.failure import Failure
 from headrace.formats.columns import Columns, like, split_fields, to_samples
@@ -138,6 +138,8 @@ class _Collator:
         if len(kinds) == 1 and (dtype := _number_dtype(type(values[0]))) is not None:
             return self(np.fromiter(values, dtype, len(values)), path)
 
+        if any(map(is_tensor, kinds)) and any(map(_is_narrow_float, values)):
+            return self._stack_widened(values, path)
         arrays = [np.asarray(value, _number_dtype(type(value))) for value in values]
         shapes, dtypes = {array.shape for array in arrays}, {array.dtype for array in arrays}
         if self.alike and len(shapes) + len(dtypes) > 2:
@@ -150,6 +152,16 @@ class _Collator:
         for row, array in enumerate(arrays):
             column[row] = array
         return column
+
+    def _stack_widened(self, values: list[Any], path: Path) -> Columns:
+        """No array can hold bfloat16 and its like, so they go through float32 and end as a tensor."""
+        if self.alike:
+            raise _Uneven
+        column = self._stack(
+            [as_array(value) if _is_narrow_float(value) else value for value in values], path
+        )
+        dtypes = {getattr(value, "dtype", None) for value in values}
+        return as_tensor(column).to(dtypes.pop()) if len(dtypes) == 1 else column
 
     def _pad(self, arrays: list[NDArray[Any]], dtype: np.dtype[Any], path: Path, field: str) -> NDArray[Any]:
         shapes, value = sorted({array.shape for array in arrays}), self.pad_value
@@ -165,6 +177,10 @@ class _Collator:
         for row, array in enumerate(arrays):
             column[row][tuple(slice(size) for size in array.shape)] = array
         return column
+
+
+def _is_narrow_float(value: Any) -> bool:
+    return is_tensor(type(value)) and numpy_lacks(value.dtype)
 
 
 def _has_fields(value: Any) -> bool:

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from headrace.batch import ID, Rows
+from headrace.batch import ID, Rows, numpy_lacks
 from headrace.channels.chunk import is_tensor
 from headrace.formats.columns import Columns
 from headrace.stages.steps import ColumnStep
@@ -38,7 +38,8 @@ class ReadTable(ColumnStep):
         self._source, self.on, self._only_stacked = source, on or "process", only_stacked
 
     def apply(self, columns: Columns, rows: Rows, allocate: AllocateColumn | None) -> Columns:
-        return {
-            name: column.numpy() if self._only_stacked and is_tensor(type(column)) else list(column)
-            for name, column in self._source[rows[:, ID].tolist()].items()
-        }
+        return {name: self._column(column) for name, column in self._source[rows[:, ID].tolist()].items()}
+
+    def _column(self, values: Any) -> Columns:
+        whole = self._only_stacked and is_tensor(type(values)) and not numpy_lacks(values.dtype)
+        return values.numpy() if whole else list(values)

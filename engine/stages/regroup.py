@@ -3,16 +3,19 @@
 import itertools
 import time
 from dataclasses import replace
+from functools import partial
 
 import anyio.lowlevel
 import numpy as np
 from numpy.typing import NDArray
 
 from headrace.batch import MASK
-from headrace.channels.chunk import Chunk, bytes_per_item, concatenate, rekey
+from headrace.channels.chunk import Chunk, bytes_per_item, concatenate, detached, rekey
 from headrace.channels.failure import Failure
+from headrace.formats.columns import Columns, leaves, map_leaves
 from headrace.stages.chain import Chunks, Pass, Stage
 from headrace.transforms.random import Keys, derive
+from headrace.workers.waiting import in_thread
 
 _MOST_ITEMS = 1024  # To a chunk that a stage makes, where it has more at hand.
 _ENTRY = np.dtype([("row", np.int64, 4), ("item", object), ("members", object)])
@@ -99,6 +102,8 @@ class Window(Stage):
             await anyio.lowlevel.checkpoint()  # Or a channel's worth of chunks would hold up the loop.
 
         async for chunk in inbox:
+            if _holds_views(chunk):  # The last of them to leave would keep them all in memory.
+                chunk = chunk.holding(await in_thread(partial(map_leaves, _copied, chunk.data)), chunk.failed)
             started = time.perf_counter()
             entries, room = _entries(chunk), max(self._size - seen, 0)
             numbers = np.arange(seen + room, seen + len(chunk))
@@ -118,6 +123,21 @@ class Window(Stage):
             leaving = order[start : start + _MOST_ITEMS]
             await send(rest[leaving])
             rest["item"][leaving] = None  # The next epoch's window is filling meanwhile.
+
+
+def _holds_views(chunk: Chunk) -> bool:
+    """Whether its items have arrays that are small parts of larger ones. The first speaks for them all."""
+    return any(
+        isinstance(leaf, np.ndarray) and getattr(leaf.base, "nbytes", 0) > 2 * leaf.nbytes
+        for item in chunk[:1].items()
+        for leaf in leaves(item)
+    )
+
+
+def _copied(column: Columns) -> Columns:
+    if isinstance(column, np.ndarray) and column.ndim > 1:
+        return [row.copy("K") for row in column]
+    return detached(column)
 
 
 def _entries(chunk: Chunk) -> Entries:

@@ -241,3 +241,13 @@ def test_a_stage_cannot_make_a_failure_look_like_the_end():
     assert collect(pipe, on_error="skip") == [0, 1, 3]
     with pytest.raises(hr.SampleError, match="sample 2"):
         collect(pipe)
+
+
+def test_a_files_name_stays_text_in_the_log(tmp_path, caplog):
+    (tmp_path / "a\n\x1b[31m").symlink_to("nowhere")
+    (tmp_path / "b").write_bytes(b"")
+    with hr.Pipeline(hr.formats.Files(tmp_path)).open(on_error="skip") as run:
+        assert len(list(run)) == 1
+    (record,) = caplog.records
+    assert record.getMessage().isprintable() and r"a\n\x1b[31m" in record.getMessage()
+    assert record.sample_error is run.errors[0]

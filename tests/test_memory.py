@@ -27,7 +27,8 @@ def shared_bytes(kind):
     """The pages that exist in this process's files of shared memory."""
     paths = [entry.path for entry in os.scandir("/proc/self/fd") if os.path.exists(entry.path)]
     ours = [path for path in paths if f"memfd:headrace-{kind}" in os.path.realpath(path)]
-    return sum(os.stat(path).st_blocks * 512 for path in ours)
+    # A file that is being sent to a worker has two descriptors.
+    return sum({status.st_ino: status.st_blocks * 512 for status in map(os.stat, ours)}.values())
 
 
 # A stream's first items are admitted before it is known what they turn into, and may fill the budget twice.

@@ -37,7 +37,7 @@ def listening(hear: Callable[[logging.LogRecord], None]) -> Iterator[None]:
 
 def sample_error(record: logging.LogRecord) -> hr.SampleError | None:
     """The bad sample that a warning is about."""
-    return next((value for value in record.args or () if isinstance(value, hr.SampleError)), None)
+    return getattr(record, "sample_error", None)
 
 
 def reason(error: hr.SampleError) -> str:

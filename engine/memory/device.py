@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.formats.columns import like
+from headrace.formats.errors import Error
 from headrace.memory.arena import Arena
 
 Streams = dict[int, Any]
@@ -124,7 +125,12 @@ class Transfers:
 
     def _upload(self, value: Any) -> Any:
         if hasattr(value, "numpy") and hasattr(value, "__dlpack__") and str(value.device) == "cpu":
-            value = value.numpy()
+            try:
+                value = value.numpy()
+            except TypeError as error:
+                raise Error(
+                    f"a {value.dtype} tensor cannot go through to_device. Convert it after"
+                ) from error
         if not isinstance(value, np.ndarray) or value.dtype.kind not in "buifc":
             return value
         array, source = self._device.copy(value, pinned=self._pin(value))

@@ -1,6 +1,7 @@
 """The error policy. It applies where samples are handed on: to a batcher, a custom stage or the consumer."""
 
 import logging
+import re
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
@@ -15,6 +16,7 @@ from headrace.stages.chain import Chunks, Pass, Stage, helpers, run_chain
 
 _KEPT_ERRORS = 1000
 _PATIENCE = 1000  # So many bad samples in a row are no accident of what was left of an epoch.
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f]")
 _log = logging.getLogger("headrace")
 
 
@@ -34,7 +36,9 @@ class Tolerance:
         if error.__cause__ is not None:
             flatten_traceback(error.__cause__)
         self.errors.append(error)
-        _log.warning("Going on without a bad sample. %s", error)
+        # A file's name must not forge a line of the log, or act on the terminal that shows it.
+        text = _CONTROLS.sub(lambda control: ascii(control[0])[1:-1], str(error))
+        _log.warning("Going on without a bad sample. %s", text, extra={"sample_error": error})
 
 
 def _amended(error: SampleError, remark: str) -> SampleError:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
+from headrace.formats.access import StorageOptions
 from headrace.formats.columns import Columns
 from headrace.formats.errors import FormatError
 from headrace.formats.fixed_length import FixedLength
@@ -14,8 +15,8 @@ class _Cifar(FixedLength):
     _classes: ClassVar[dict[str, int]]
     """The labels that start a record, and how many classes each has."""
 
-    def __init__(self, files: Path | Iterable[Path]) -> None:
-        super().__init__(files, len(self._classes) + 3 * 32 * 32)
+    def __init__(self, files: Path | Iterable[Path], *, storage_options: StorageOptions = None) -> None:
+        super().__init__(files, len(self._classes) + 3 * 32 * 32, storage_options=storage_options)
 
     def _layout(self) -> str:
         return f"{super()._layout()}, as in the .bin files of the binary version of {type(self).__name__}"

@@ -11,6 +11,10 @@ class FormatError(Error):
     """A file is damaged, or is not what its source expects."""
 
 
+class StoreError(Error):
+    """A store cannot be used. That is no sample's fault, so it ends a run under any `on_error`."""
+
+
 class SampleError(Error):
     """One sample could not be made. The original error is its `__cause__`.
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from headrace.formats.access import FileAccess, StorageOptions
 from headrace.formats.columns import Columns
 from headrace.formats.paths import FileSet, Path
 from headrace.formats.source import Extent, Ids, Source
@@ -15,8 +16,9 @@ class Files(Source):
 
     long_reads = True
 
-    def __init__(self, files: Path | Iterable[Path]) -> None:
-        self._files = FileSet(files)
+    def __init__(self, files: Path | Iterable[Path], *, storage_options: StorageOptions = None) -> None:
+        self._file_access = FileAccess(storage_options)
+        self._files = FileSet(files, self._file_access)
 
     def __len__(self) -> int:
         # Counting the sizes finds them too, so that `locate` does no I/O here or in a pickled copy.

@@ -6,6 +6,7 @@ from numbers import Integral
 
 import numpy as np
 
+from headrace.formats.access import StorageOptions
 from headrace.formats.columns import Columns
 from headrace.formats.errors import FormatError
 from headrace.formats.paths import Path
@@ -19,9 +20,15 @@ class FixedLength(FileRecords):
     """A uint8 array of `record_bytes` for each record. Each file may have a header and a footer to skip."""
 
     def __init__(
-        self, files: Path | Iterable[Path], record_bytes: int, header_bytes: int = 0, footer_bytes: int = 0
+        self,
+        files: Path | Iterable[Path],
+        record_bytes: int,
+        header_bytes: int = 0,
+        footer_bytes: int = 0,
+        *,
+        storage_options: StorageOptions = None,
     ) -> None:
-        super().__init__(files)
+        super().__init__(files, storage_options=storage_options)
         self._record_bytes = _size("record_bytes", record_bytes, least=1)
         self._header_bytes = _size("header_bytes", header_bytes, least=0)
         self._footer_bytes = _size("footer_bytes", footer_bytes, least=0)
@@ -29,6 +36,7 @@ class FixedLength(FileRecords):
     @cached_property
     def _starts(self) -> Ids:
         reader = self.for_reading(in_order=True)
+        self._compressed()  # All at once, rather than with a request for each file in turn.
         return np.cumsum(
             [0, *(self._count(reader._contents(file)) for file in range(len(self._files.paths)))]
         )

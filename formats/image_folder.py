@@ -9,17 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.formats.access import FileAccess, StorageOptions
 from headrace.formats.columns import Columns
 from headrace.formats.errors import FormatError
-from headrace.formats.paths import (
-    IMAGE_EXTENSIONS,
-    PackedStrings,
-    Path,
-    absolute,
-    digest,
-    sampled_sizes,
-    walk,
-)
+from headrace.formats.paths import IMAGE_EXTENSIONS, PackedStrings, Path, digest, sampled_sizes
 from headrace.formats.source import Extent, Ids, Source
 
 _log = logging.getLogger("headrace")
@@ -34,8 +27,9 @@ class _Listing(NamedTuple):
 class ImageFolder(Source):
     """`{"image": bytes, "label": int}` for each image under `root/<class>/`, in torchvision's order."""
 
-    def __init__(self, root: Path) -> None:
-        self._root = absolute(root, "root")
+    def __init__(self, root: Path, *, storage_options: StorageOptions = None) -> None:
+        self._file_access = FileAccess(storage_options)
+        self._root = self._file_access.name(root, "root")
 
     @property
     def classes(self) -> list[str]:
@@ -61,7 +55,7 @@ class ImageFolder(Source):
     def _listing(self) -> _Listing:
         images = {
             os.path.relpath(folder, self._root): sorted(filter(_is_image, names))
-            for folder, names in walk(self._root)
+            for folder, names in self._file_access.walk(self._root)
         }
         self._check(loose=images.pop("."), classified=any(images.values()))
         # An empty class keeps its label, so that a split which lacks one agrees with the other splits.

@@ -5,6 +5,7 @@ decided afterwards, from all of them, so that one bad line cannot change the typ
 """
 
 import csv
+import io
 import os
 import re
 from array import array
@@ -17,13 +18,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.formats import urls
+from headrace.formats.access import FileAccess, StorageOptions
 from headrace.formats.columns import Columns
 from headrace.formats.errors import FormatError
 from headrace.formats.paths import (
     IMAGE_EXTENSIONS,
     PackedStrings,
     Path,
-    absolute,
+    as_paths,
     digest,
     relative_names,
     sampled_sizes,
@@ -64,9 +67,12 @@ class ImageList(Source):
     int, a float, an array if lines have several numbers, a string, or absent.
     """
 
-    def __init__(self, file: Path, root: Path | None = None) -> None:
-        self._file = absolute(file, "file")
-        self._root = None if root is None else absolute(root, "root")
+    def __init__(
+        self, file: Path, root: Path | None = None, *, storage_options: StorageOptions = None
+    ) -> None:
+        self._file_access = FileAccess(storage_options)
+        self._file = self._file_access.name(file, "file")
+        self._root = None if root is None else self._file_access.name(root, "root")
         self._prefix = os.path.join(self._root or os.path.dirname(self._file), "")
 
     def __len__(self) -> int:
@@ -74,7 +80,7 @@ class ImageList(Source):
 
     def locate(self, ids: Ids) -> Sequence[Extent]:
         names = self._listing.names.take(ids)
-        return [Extent(name if name.startswith("/") else self._prefix + name) for name in names]
+        return [Extent(urls.resolve(self._prefix, name)) for name in names]
 
     def parse(self, records: Sequence[bytes], ids: Ids) -> Columns:
         _, labels, label_ids = self._listing
@@ -89,7 +95,10 @@ class ImageList(Source):
         names, labels, label_ids = self._listing
         values = relative_names(labels) if isinstance(labels, PackedStrings) else labels
         return digest(
-            relative_names(names), b"" if values is None else values, label_ids, sampled_sizes(self)
+            relative_names(as_paths(names, self._file_access)),
+            b"" if values is None else values,
+            label_ids,
+            sampled_sizes(self),
         )
 
     def __repr__(self) -> str:
@@ -101,11 +110,14 @@ class ImageList(Source):
         label_ids, line_numbers = array("q"), array("q")
 
         def paths() -> Iterator[str]:
-            for number, path, label in _rows(_lines(self._file)):
+            for number, path, label in _rows(_lines(self._file, self._file_access)):
                 line_numbers.append(number)
                 label_ids.append(texts.setdefault(label, len(texts)))
                 path = path.replace("\\", "/").removeprefix("./")
-                yield path.lstrip("/") if self._root else path
+                if "://" in path and urls.ANY_SCHEME.match(path):
+                    yield self._file_access.name(path, f"{self._file}: line {number}: an image")
+                else:
+                    yield path.lstrip("/") if self._root else path
 
         try:
             names = PackedStrings(paths())
@@ -116,14 +128,16 @@ class ImageList(Source):
             ids = np.frombuffer(label_ids, np.int64)
             labels = _labels(list(texts), ids, lambda label_id: line_numbers[label_ids.index(label_id)])
         except _LineError as error:
-            raise FormatError(f"{self._file}: line {error.args[0]}: {error.args[1]}") from None
-        return _Listing(names, labels, ids)
+            problem = f"line {error.args[0]}: {urls.scrubbed(error.args[1])}"
+        else:
+            return _Listing(names, labels, ids)
+        raise FormatError(f"{self._file}: {problem}")  # Out here, with no context that quotes a signed URL.
 
 
-def _lines(file: str) -> Iterator[tuple[int, str]]:
+def _lines(file: str, access: FileAccess) -> Iterator[tuple[int, str]]:
     """Each line that is not blank or a comment, with its number."""
     number = 0
-    with open(file, encoding="utf-8-sig") as text:
+    with io.TextIOWrapper(access.open(file), encoding="utf-8-sig") as text:
         try:
             for number, line in enumerate(iter(partial(text.readline, MAX_LINE_CHARACTERS + 1), ""), 1):
                 if "\0" in line:

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from headrace.formats.access import FileAccess, StorageOptions
 from headrace.formats.columns import Columns
 from headrace.formats.errors import FormatError
 from headrace.formats.fixed_length import whole_size
-from headrace.formats.paths import Path, absolute
+from headrace.formats.paths import Path
 from headrace.formats.source import Ids
 from headrace.formats.storage.extents import Bytes, Extents, Records
 from headrace.formats.storage.file_records import FileRecords
@@ -28,8 +29,10 @@ class _Listing(NamedTuple):
 class Mnist(FileRecords):
     """`{"image": uint8 array of height by width by 1, "label": int}`, from two IDX files, gzipped or not."""
 
-    def __init__(self, images: Path, labels: Path) -> None:
-        super().__init__([absolute(images, "images"), absolute(labels, "labels")])
+    def __init__(self, images: Path, labels: Path, *, storage_options: StorageOptions = None) -> None:
+        for argument, path in (("images", images), ("labels", labels)):
+            FileAccess().name(path, argument)  # So that an error names the argument.
+        super().__init__([images, labels], storage_options=storage_options)
 
     @cached_property
     def _listing(self) -> _Listing:

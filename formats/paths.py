@@ -1,29 +1,25 @@
-"""What the formats share about files: finding them, storing their names, and recognising them again."""
+"""What the formats share about files: storing their names, and recognising them again."""
 
-import errno
-import glob
 import hashlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.formats.errors import FormatError
+from headrace.formats import urls
+from headrace.formats.access import FileAccess
+from headrace.formats.folders import Path as Path
+from headrace.formats.folders import absolute as absolute
 from headrace.formats.source import Ids, Source
-
-Path: TypeAlias = str | os.PathLike[str]
 
 IMAGE_EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".gif"),
     *(".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
 )
-
-# What operating systems and file servers leave among people's data, besides names that start with a dot.
-_LITTER = frozenset({"__MACOSX", "Thumbs.db", "desktop.ini", "lost+found", "@eaDir"})
 
 _SIZES_SAMPLED = 1000
 
@@ -61,10 +57,11 @@ class PackedStrings:
 class FileSet:
     """The `files` argument of a source: a path, a glob, a folder or a list of them. Listed on first use."""
 
-    def __init__(self, files: Path | Iterable[Path]) -> None:
+    def __init__(self, files: Path | Iterable[Path], access: FileAccess) -> None:
+        self.access = access
         if isinstance(files, str | bytes | os.PathLike) or not isinstance(files, Iterable):
             files = [files]
-        patterns = [absolute(file, "files") for file in files]
+        patterns = [access.name(file, "files") for file in files]
         if not patterns:
             raise ValueError("files is empty. Give a path, a glob, a folder or a list of them.")
         # A set, or what `Path.glob` yields, comes in another order on another run.
@@ -73,53 +70,18 @@ class FileSet:
 
     @cached_property
     def paths(self) -> PackedStrings:
-        return PackedStrings(path for pattern in self._patterns for path in _expand(pattern))
+        return PackedStrings(self.access.expand(self._patterns))
 
     @cached_property
     def sizes(self) -> NDArray[np.int64]:
-        return np.fromiter(map(_size, self.paths), np.int64)
+        return self.access.sizes(self.paths)
 
     def fingerprint(self) -> str:
-        return digest(relative_names(self.paths), self.sizes)
+        return digest(relative_names(as_paths(self.paths, self.access)), self.sizes)
 
     def __repr__(self) -> str:
         (first,), others = self._patterns.take(np.array([0])), len(self._patterns) - 1
         return f"[{first!r}, and {others} more]" if others else repr(first)
-
-
-def absolute(path: Path, argument: str) -> str:
-    """`path` as it will still be found after a change of working directory."""
-    name = os.fsdecode(path) if isinstance(path, str | bytes | os.PathLike) else ""
-    if not name or "\0" in name:
-        raise ValueError(f"{argument} must be a path, not {path!r}.")
-    name = os.path.expanduser(name)
-    # Not `abspath`: it folds "link/..", which is not where the system goes when `link` is a symlink.
-    parts = (name if name.startswith("/") else f"{os.getcwd()}/{name}").split("/")
-    return "/" + "/".join([part for part in parts if part not in ("", ".")])
-
-
-def walk(folder: str, above: tuple[tuple[int, int], ...] = ()) -> Iterator[tuple[str, list[str]]]:
-    """Each folder from `folder` down and the names of its files, in no order, with hidden ones left out.
-
-    Symlinks are followed, except back to a folder above. One that leads nowhere counts as a file.
-    """
-    status = os.stat(folder)
-    identity = (status.st_dev, status.st_ino)
-    if identity in above:
-        return
-    names, subfolders = [], []
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if entry.name.startswith(".") or entry.name in _LITTER:
-                continue
-            # Unlike `isdir`, the entry's own methods raise on a symlink to itself.
-            if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
-                subfolders.append(entry.path)
-            elif entry.is_symlink() or entry.is_file():
-                names.append(entry.name)
-    yield folder, names
-    for subfolder in subfolders:
-        yield from walk(subfolder, (*above, identity))
 
 
 def digest(*parts: bytes | NDArray[Any]) -> str:
@@ -130,6 +92,11 @@ def digest(*parts: bytes | NDArray[Any]) -> str:
         hasher.update(data.nbytes.to_bytes(8, "little"))
         hasher.update(data)
     return hasher.hexdigest()[:16]
+
+
+def as_paths(names: PackedStrings, access: FileAccess) -> PackedStrings:
+    """With URLs spelt as paths, so that a bucket has the fingerprint of its local copy."""
+    return PackedStrings(map(urls.as_path, names)) if access.remote else names
 
 
 def relative_names(paths: PackedStrings) -> bytes:
@@ -147,44 +114,4 @@ def sampled_sizes(source: Source) -> NDArray[np.int64]:
     """The sizes of evenly spaced files of `source`. Asking for millions would take minutes on a network."""
     count = min(len(source), _SIZES_SAMPLED)
     extents = source.locate(np.arange(count) * len(source) // count)
-    return np.array([_size(extent.file) for extent in extents], np.int64)
-
-
-def _size(path: Path) -> int:
-    try:
-        return os.stat(path).st_size
-    except OSError:
-        return 0  # The error comes when the file is read, where it costs one sample and not the run.
-
-
-def _expand(pattern: str) -> list[str]:
-    if os.path.isfile(pattern):
-        paths = [pattern]
-    elif os.path.isdir(pattern):
-        paths = [os.path.join(folder, name) for folder, names in walk(pattern) for name in names]
-    elif os.path.exists(pattern):
-        raise FormatError(
-            f"{pattern} is a pipe or a device, which cannot be read by offset. "
-            "Save it to a file, or give Pipeline a generator that reads it."
-        )
-    else:
-        paths = list(set(_match("/", *pattern[1:].split("/"))))
-    if not paths:
-        raise FileNotFoundError(errno.ENOENT, "No file was found", pattern)
-    return sorted(paths)
-
-
-def _match(folder: str, part: str, *rest: str) -> Iterator[str]:
-    """A glob, a part at a time: a folder named "[2024]" is then itself, and "**" ends on a symlink cycle."""
-    if part == "**":
-        found, rest = [path for path, _ in walk(folder)], rest or ("*",)
-    elif os.path.exists(os.path.join(folder, part)):
-        found = [os.path.join(folder, part)]
-    else:
-        names = glob.glob(part, root_dir=folder)
-        found = [os.path.join(folder, name) for name in names if name not in _LITTER]
-    for path in found:
-        if rest and os.path.isdir(path):
-            yield from _match(path, *rest)
-        elif not rest and (os.path.isfile(path) or not os.path.exists(path)):  # Or a dangling symlink.
-            yield path
+    return source._file_access.sizes([extent.file for extent in extents])

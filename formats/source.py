@@ -3,14 +3,19 @@
 import operator
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headrace.formats.columns import Columns, to_samples
 from headrace.formats.errors import FormatError
+from headrace.formats.urls import public
+
+if TYPE_CHECKING:
+    from headrace.formats.access import FileAccess
 
 Ids = NDArray[np.int64]
 
@@ -18,7 +23,7 @@ _BLOCK_BYTES = 1 << 30  # One read returns at most 2 GiB.
 
 
 class Extent(NamedTuple):
-    """A run of bytes in a file. With no `length`, it runs to the file's end."""
+    """A run of bytes in a file, which may be a URL. With no `length`, it runs to the file's end."""
 
     file: str | os.PathLike[str]
     offset: int = 0
@@ -36,6 +41,15 @@ class Source(ABC):
     long_reads: bool = False
     """True if extents may run to many megabytes. They are then read ahead by a stage of their own."""
 
+    storage_options: Mapping[str, Any] | None = None
+    """For extents that name URLs."""
+
+    @cached_property
+    def _file_access(self) -> "FileAccess":
+        from headrace.formats.access import FileAccess  # It imports this module.
+
+        return FileAccess(self.storage_options, type(self).__qualname__)
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -45,7 +59,7 @@ class Source(ABC):
 
     def read(self, extents: Sequence[Extent]) -> Sequence[bytes]:
         """The bytes of each extent."""
-        return [read_extent(*extent) for extent in extents]
+        return self._file_access.read(extents)
 
     @abstractmethod
     def parse(self, records: Sequence[bytes], ids: Ids) -> Columns:
@@ -54,7 +68,8 @@ class Source(ABC):
     def key(self, index: int) -> str | int:
         """What an error calls this sample."""
         for file, offset, _ in self.locate(np.array([index])):
-            return f"{file}: record {index} at byte {offset}" if offset else os.fspath(file)
+            name = public(os.fsdecode(file))
+            return f"{name}: record {index} at byte {offset}" if offset else name
         return index
 
     def fingerprint(self) -> str:
@@ -80,7 +95,8 @@ def check_length(extent: Extent, data: bytes) -> bytes:
     file, offset, length = extent
     if length is not None and len(data) < length:
         raise FormatError(
-            f"{file}: expected {length} bytes at byte {offset}, but the file ends after {len(data)} of them."
+            f"{public(os.fsdecode(file))}: expected {length} bytes at byte {offset}, "
+            f"but the file ends after {len(data)} of them."
         )
     return data
 

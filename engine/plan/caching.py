@@ -1,6 +1,5 @@
 """Which store a cache uses."""
 
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -61,5 +60,5 @@ def _marks(source: Source) -> str:
     else:
         ids = np.arange(0, len(source), len(source) // _DATED_SAMPLES + 1)
         files = dict.fromkeys(file for file, _, _ in source.locate(ids))
-    dates = (os.stat(file).st_mtime_ns for file in files if os.path.exists(file))
-    return " ".join([source.fingerprint(), *map(str, dates)])
+    dates = source._file_access.dates(files) if (files := list(files)) else []
+    return " ".join([source.fingerprint(), *dates])

@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 
 from headrace.channels.chunk import is_tensor
+from headrace.formats.access import FileAccess
+from headrace.formats.source import Source
 from headrace.formats.storage.indexed import Index
 
 _PLAIN = (type(None), type(...), bool, int, float, complex, str, range)
@@ -90,13 +92,8 @@ class _Walk:
         if isinstance(reduced, str):
             return [reduced, getattr(value, "__module__", None)]
         if len(reduced) > 2 and type(state := reduced[2]) is dict:
-            # What a cached property has stored depends on whether anyone has looked at it yet.
-            lazy = {
-                name
-                for name in state
-                if isinstance(getattr(type(value), name, None), functools.cached_property)
-            }
-            reduced = (*reduced[:2], {name: state[name] for name in state if name not in lazy}, *reduced[3:])
+            kept = {name: part for name, part in state.items() if _counts(value, name, part)}
+            reduced = (*reduced[:2], kept, *reduced[3:])
         return [list(part) if hasattr(part, "__next__") else part for part in reduced]
 
     def _array_parts(self, array: Any) -> Any:
@@ -116,6 +113,13 @@ class _Walk:
             ]
         self.hash.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         return [str(array.dtype), array.shape]
+
+
+def _counts(owner: Any, name: str, value: Any) -> bool:
+    if isinstance(value, FileAccess) or (name == "storage_options" and isinstance(owner, Source)):
+        return False  # Credentials change, and the data does not.
+    # What a cached property has stored depends on whether anyone has looked at it yet.
+    return not isinstance(getattr(type(owner), name, None), functools.cached_property)
 
 
 def _is_installed(module: str | None) -> bool:

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from headrace.formats.remote.waiting import Waits
 from headrace.formats.source import Source
 from headrace.formats.storage.blocks import Blocks
 from headrace.formats.storage.stored import Stored
@@ -17,10 +19,13 @@ from headrace.stages.hugging_face import ReadTable, is_plain_table
 from headrace.stages.lister import Frontier
 from headrace.stages.parser import Parse
 from headrace.stages.reader import Gather, GetItem, Read
+from headrace.stages.url_reader import ReadUrls, reads_urls
 from headrace.transforms.random import Keys
 from headrace.workers.job import Step
 
 Seeder = Callable[[str], Keys]
+
+_WAITING_CHUNKS = 2  # For each worker. So a store may take twice as long over a chunk as a worker does.
 
 
 class Start(NamedTuple):
@@ -31,7 +36,7 @@ class Start(NamedTuple):
 
 
 def start_of(recipe: r.Recipe, folded: Sequence[r.Operation], seed: Seeder, workers: int) -> Start:
-    source, source_seed = recipe.source, seed("source")
+    source, source_seed, waits = recipe.source, seed("source"), Waits()
 
     def order_of(length: int | None, blocks: Blocks | None = None) -> o.Order:
         order = o.Order(length, source_seed)
@@ -40,18 +45,29 @@ def start_of(recipe: r.Recipe, folded: Sequence[r.Operation], seed: Seeder, work
         return order
 
     if not isinstance(source, Stored):
-        return Start(order_of(len(source)), None, _steps(recipe, source, workers, shares=False))
+        return Start(order_of(len(source)), None, _steps(recipe, source, waits, workers), waits.cancel)
     in_order = not any(isinstance(op, r.Shuffle | r.Sample) for op in folded)
     if in_order and source.scans:
-        reader = source.for_reading(in_order=True)
+        reader, shares = source.for_reading(in_order=True), True
         # A shard that drops or pads its last round must know whether a round is the last.
         margin = math.prod(op.resolved()[1] for op in folded if isinstance(op, r.Shard))
-        frontier = Frontier(
-            lambda id: reader.reach(id + margin) == id + margin, lambda: order_of(len(reader))
+        order, frontier = (
+            order_of(None),
+            Frontier(
+                lambda id: waits.call(reader.reach, id + margin) == id + margin,
+                lambda: order_of(waits.call(len, reader)),
+            ),
         )
-        return Start(order_of(None), frontier, _steps(recipe, reader, workers, shares=True), reader.close)
-    order, reader = order_of(len(source), blocks := source.blocks()), source.for_reading(in_order=in_order)
-    return Start(order, None, _steps(recipe, reader, workers, shares=blocks is not None), reader.close)
+    else:
+        order, frontier = order_of(len(source), blocks := source.blocks()), None
+        reader, shares = source.for_reading(in_order=in_order), blocks is not None
+    steps = _steps(recipe, reader, waits, workers, shares=shares)
+    return Start(order, frontier, steps, partial(_close, reader, waits))
+
+
+def _close(reader: Stored, waits: Waits) -> None:
+    waits.cancel()
+    reader.close()
 
 
 def _fold(order: o.Order, operation: r.Operation, seed: Seeder, blocks: Blocks | None) -> o.Order:
@@ -72,16 +88,22 @@ def _fold(order: o.Order, operation: r.Operation, seed: Seeder, blocks: Blocks |
     return order
 
 
-def _steps(recipe: r.Recipe, source: Any, workers: int, *, shares: bool) -> list[Step]:
+def _steps(recipe: r.Recipe, source: Any, waits: Waits, workers: int, *, shares: bool = False) -> list[Step]:
     """A source that `shares` inflated blocks or a growing index is read in this process, for all workers."""
     on, kind = recipe.on, type(source)
     if isinstance(source, Source) and kind.__getitem__ in (Source.__getitem__, Stored.__getitem__):
         first_on = on or ("thread" if shares and workers else None)
+        remote, width = on is None and reads_urls(source), _WAITING_CHUNKS * max(workers, 2)
         if kind.locate is Source.locate and kind.read is Source.read:
-            return [Parse(source, first_on, reads=False)]
-        apart = source.long_reads and on is None
-        read = Read(source, "loop", max(workers, 2)) if apart else Read(source, first_on)
-        return [read, Parse(source, on, reads=True)]
+            place = ("thread", width) if remote and workers else (first_on, None)
+            return [Parse(source, waits, *place, reads=False)]
+        if remote:
+            read: Read = ReadUrls(source, waits, "loop", width)
+        elif source.long_reads and on is None:
+            read = Read(source, waits, "loop", max(workers, 2))
+        else:
+            read = Read(source, waits, first_on)
+        return [read, Parse(source, waits, on, reads=True)]
     if kind in (range, list, tuple, np.ndarray, np.memmap):
         return [Gather(source, on)]
     collates = any(isinstance(op, r.Batch) and op.collate for op in recipe.operations)

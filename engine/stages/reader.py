@@ -8,16 +8,16 @@ from typing import Any
 
 import aiofiles
 import numpy as np
-from numpy.typing import NDArray
 
 from headrace.batch import ID, Rows
 from headrace.channels.chunk import Chunk, detached
 from headrace.channels.failure import Failure
 from headrace.formats.columns import Columns
-from headrace.formats.source import Extent, Source, check_length
+from headrace.formats.source import Extent, Ids, Source, check_length
 from headrace.formats.storage.extents import Records
-from headrace.formats.storage.stored import Stored
+from headrace.formats.urls import is_url
 from headrace.stages.calls import Call
+from headrace.stages.source_step import SourceStep
 from headrace.stages.steps import ColumnStep
 from headrace.transforms.fields import AllocateColumn
 from headrace.transforms.random import salt_of
@@ -27,20 +27,14 @@ from headrace.workers.waiting import in_thread, task_group
 _LONG_BYTES = 4 << 20
 
 
-class Read(ColumnStep):
+class Read(SourceStep):
     """Reads a chunk's extents where the hop runs. On the loop, it reads the long ones side by side."""
 
     name = "reader"
 
-    def __init__(self, source: Source, on: str | None, concurrency: int | None = None) -> None:
-        self._source, self.on, self.concurrency = source, on, concurrency
-
-    def apply(self, columns: Columns, rows: Rows, allocate: AllocateColumn | None) -> Columns:
-        records = self._source.read(self._source.locate(rows[:, ID].copy()))
+    def _ask(self, columns: Columns, ids: Ids) -> Columns:
+        records = self._source.read(self._source.locate(ids))
         return records if isinstance(records, Records) else list(records)
-
-    def weigh(self, chunk: Chunk) -> NDArray[np.int64] | None:
-        return self._source.weigh(chunk.ids) if isinstance(self._source, Stored) else None
 
     async def on_loop(self, chunk: Chunk, job: Job, timeout: float | None) -> Chunk:
         if chunk.failed:  # Some rows are in a cache.
@@ -78,7 +72,8 @@ class Read(ColumnStep):
             extents = [Extent(*extent) for extent in self._source.locate(chunk.ids)]
         except Exception:
             return {}  # The short way finds whose error it is.
-        return {row: extent for row, extent in enumerate(extents) if (extent.length or 0) >= _LONG_BYTES}
+        long = {row: extent for row, extent in enumerate(extents) if (extent.length or 0) >= _LONG_BYTES}
+        return {row: extent for row, extent in long.items() if not is_url(extent.file)}
 
 
 class Gather(ColumnStep):

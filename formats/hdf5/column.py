@@ -1,6 +1,5 @@
 """One field of an HDF5 source, across all of its files."""
 
-import os
 import time
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -10,12 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.formats.access import FileAccess
 from headrace.formats.errors import FormatError
 from headrace.formats.hdf5.files import dataset_at, opened, take
-from headrace.formats.hdf5.layout import NUMBER, OFFSET, SIZE, Layout, Part, stamp_of, survey
+from headrace.formats.hdf5.layout import NUMBER, OFFSET, SIZE, Layout, Part, survey
 from headrace.formats.hdf5.types import Dtype, common, convert
 from headrace.formats.paths import PackedStrings
 from headrace.formats.source import Ids
+from headrace.formats.storage.contents import Contents
 from headrace.formats.storage.extents import Extents, groups_of, read_extents
 
 _FALSE = "its size or its place is false"
@@ -25,7 +26,8 @@ _TRUSTED_SECONDS = 1  # Among thousands of files, asking at every read would cos
 class Column:
     """Reads rows as one plain dtype, whatever each file stores. It keeps no file open, and no data."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
+    def __init__(self, parts: Sequence[Part], access: FileAccess) -> None:
+        self._access = access
         numbers: dict[Layout, int] = {}
         self._kinds = np.array([numbers.setdefault(part.layout, len(numbers)) for part in parts])
         self._layouts = list(numbers)
@@ -92,10 +94,11 @@ class Column:
     def _check_unchanged(self, file: int) -> None:
         """The file may be touched, and may grow, but our chunks must be where they were."""
         path, name, layout = self._paths[file], self._names[file], self._layouts[self._kinds[file]]
-        if not layout.direct or (stamp := stamp_of(path)) == self._stamps[file]:
+        if not layout.direct or (stamp := self._access.stamp(path)) == self._stamps[file]:
             return
-        with opened(path) as handle, dataset_at(handle, path, name) as (holder, dataset):
-            now = survey(holder, dataset, layout.axis)
+        access = self._access
+        with opened(path, access) as handle, dataset_at(handle, path, name, access) as (holder, dataset):
+            now = survey(holder, dataset, layout.axis, access)
         first, end = self._firsts[file : file + 2]
         known = self._chunks[:, slice(*self._chunks[NUMBER].searchsorted([first, end]))]
         now.chunks[NUMBER] += first
@@ -128,7 +131,7 @@ class Column:
         if layout.virtual:
             layout.virtual.read_into(values := layout.filled((len(rows), *layout.row)), rows)
         else:
-            values = take(self._paths[file], self._names[file], layout.axis, rows)
+            values = take(self._access, self._paths[file], self._names[file], layout.axis, rows)
         if values.shape != (len(rows), *self.shape):  # Rows are copied out of blocks with no check.
             raise FormatError(f"{self._names[file]!r} has changed its shape. Make the source again.")
         return values
@@ -160,7 +163,8 @@ class Column:
         written = chunks[SIZE] > 0
         offsets = (chunks[OFFSET, :, None] + steps * piece)[written].ravel()
         owners = files.repeat(tiles)[written].repeat(pieces)
-        data = read_extents(Extents(self._paths, owners, offsets, np.full(len(offsets), count * piece))).data
+        extents = Extents(self._paths, owners, offsets, np.full(len(offsets), count * piece))
+        data = read_extents(extents, self._access).data
         values = data.view(layout.stored).reshape(-1, *before, count, *after)
         if not written.all():
             found, values = values, layout.filled((len(written), *values.shape[1:]))
@@ -170,26 +174,20 @@ class Column:
     def _decoded(self, layout: Layout, file: int, number: int, rows: slice | Ids) -> NDArray[Any]:
         """Some of the rows of one row of chunks."""
         first = int(self._firsts[file]) + number * prod(grid := layout.grid)
-        descriptor = os.open(self._paths[file], os.O_RDONLY)
-        try:
-            if (
-                layout.tile == layout.row
-                and (tile := self._tile(layout, file, descriptor, first)) is not None
-            ):
-                found = tile[rows]
-                return found if len(found) == len(tile) else found.copy()  # A view would keep all of it.
-            count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
-            values = layout.filled((count, *layout.row))  # Zeros take no memory until they are written over.
-            for index, place in enumerate(np.ndindex(grid)):
-                if (tile := self._tile(layout, file, descriptor, first + index)) is not None:
-                    corner = zip(place, layout.tile, strict=True)
-                    target = values[(slice(None), *(slice(at * n, (at + 1) * n) for at, n in corner))]
-                    target[...] = tile[rows][tuple(map(slice, target.shape))]
-            return values
-        finally:
-            os.close(descriptor)
+        contents = self._access.contents(self._paths[file])
+        if layout.tile == layout.row and (tile := self._tile(layout, file, contents, first)) is not None:
+            found = tile[rows]
+            return found if len(found) == len(tile) else found.copy()  # A view would keep all of it.
+        count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
+        values = layout.filled((count, *layout.row))  # Zeros take no memory until they are written over.
+        for index, place in enumerate(np.ndindex(grid)):
+            if (tile := self._tile(layout, file, contents, first + index)) is not None:
+                corner = zip(place, layout.tile, strict=True)
+                target = values[(slice(None), *(slice(at * n, (at + 1) * n) for at, n in corner))]
+                target[...] = tile[rows][tuple(map(slice, target.shape))]
+        return values
 
-    def _tile(self, layout: Layout, file: int, descriptor: int, number: int) -> NDArray[Any] | None:
+    def _tile(self, layout: Layout, file: int, contents: Contents, number: int) -> NDArray[Any] | None:
         """One chunk, with its rows first, if it was written."""
         from headrace.formats.hdf5.filters import decode  # It loads Numba.
 
@@ -199,7 +197,7 @@ class Column:
             return None
         if size < 0:
             raise self._damage(file, offset, _FALSE)
-        data = np.frombuffer(os.pread(descriptor, size, offset), np.uint8)
+        data = np.frombuffer(contents.read(offset, size), np.uint8)
         try:
             data = decode(data, layout.filters, skipped, span * prod(layout.tile), stored.itemsize)
         except FormatError as error:

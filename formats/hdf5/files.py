@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.formats import urls
+from headrace.formats.access import FileAccess
 from headrace.formats.errors import FormatError
 from headrace.formats.hdf5.types import mend_byte_order
 from headrace.formats.source import Ids
@@ -25,14 +27,14 @@ _FILTERS = {
 
 
 @contextmanager
-def opened(path: str) -> Iterator[Any]:
+def opened(path: str, access: FileAccess) -> Iterator[Any]:
     """The file, through a Python file object: HDF5 then takes no lock, and shares nothing with other handles.
 
     It would also take that object for every file that this one names, so we follow such names ourselves.
     """
     import h5py
 
-    with open(path, "rb") as stream:
+    with access.open(path) as stream:
         head, file = stream.read(8), None
         try:
             with h5py.File(stream, "r") as file:
@@ -54,7 +56,7 @@ def _explain(error: Exception, head: bytes) -> str:
 
 
 @contextmanager
-def dataset_at(file: Any, path: str, name: str) -> Iterator[tuple[str, Any]]:
+def dataset_at(file: Any, path: str, name: str, access: FileAccess) -> Iterator[tuple[str, Any]]:
     """The path of the file that holds the data set `name` of the open `file`, and the data set."""
     import h5py
 
@@ -70,8 +72,8 @@ def dataset_at(file: Any, path: str, name: str) -> Iterator[tuple[str, Any]]:
             if (links := links + 1) > _MAX_LINKS:
                 raise FormatError(f"{path}: the links from {name!r} go round in a circle. Name their target.")
             if isinstance(link, h5py.ExternalLink):
-                path = linked_file(path, link.filename, "HDF5_EXT_PREFIX")
-                node = file = others.enter_context(opened(path))
+                path = linked_file(path, link.filename, "HDF5_EXT_PREFIX", access)
+                node = file = others.enter_context(opened(path, access))
             node, parts = file if link.path.startswith("/") else node, link.path.split("/") + parts
             name = "/".join(parts)
         if not isinstance(node, h5py.Dataset):
@@ -94,14 +96,15 @@ def _names(group: Any, prefix: str, seen: set[Any]) -> Iterator[str]:
             yield from _names(node, f"{prefix}{name}/", seen)
 
 
-def linked_file(path: str, target: str, variable: str) -> str:
+def linked_file(path: str, target: str, variable: str, access: FileAccess) -> str:
     """Where the file is that `path` names as `target`. It is sought where HDF5 would look."""
     here, whole = os.path.dirname(path), os.path.isabs(target)
     prefixes = filter(None, os.environ.get(variable, "").replace("${ORIGIN}", here).split(":"))
-    folders = [*prefixes, here, os.getcwd(), os.path.dirname(os.path.realpath(path))]
+    folders = [*prefixes, here, os.getcwd(), os.path.dirname(access.identity(path))]
     name = os.path.basename(target) if whole else target
-    for candidate in [target] * whole + [os.path.join(os.getcwd(), folder, name) for folder in folders]:
-        if os.path.isfile(candidate):
+    places = (urls.resolve(os.path.join(os.getcwd(), ""), folder) for folder in folders)
+    for candidate in [target] * whole + [urls.resolve(os.path.join(place, ""), name) for place in places]:
+        if access.is_file(candidate):
             return candidate
     raise FileNotFoundError(
         errno.ENOENT, f"{path} keeps data in a file that is missing. Put it beside that one", target
@@ -130,9 +133,11 @@ def load_filters(path: str, name: str, codes: Iterable[int]) -> None:
             )
 
 
-def take(path: str, name: str, axis: int, rows: Ids, box: tuple[slice, ...] = ()) -> NDArray[Any]:
+def take(
+    access: FileAccess, path: str, name: str, axis: int, rows: Ids, box: tuple[slice, ...] = ()
+) -> NDArray[Any]:
     """Rows in rising order, as the first axis. `name` passes no link. `box` limits the other axes."""
-    with opened(path) as file:
+    with opened(path, access) as file:
         dataset = file[name]
         load_filters(path, name, [code for code, _ in filters_of(dataset)])
         box = box or (slice(None),) * dataset.ndim

@@ -1,12 +1,12 @@
 """Surveying one data set: what its rows are, and where they lie."""
 
-import os
 from array import array
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from headrace.formats.access import FileAccess
 from headrace.formats.errors import FormatError
 from headrace.formats.hdf5.files import filters_of, load_filters
 from headrace.formats.hdf5.types import BYTES_MARK, Dtype, describe, holding, make_blank, plain
@@ -69,9 +69,9 @@ class Part(NamedTuple):
     stamp: tuple[int, ...]
 
 
-def survey(path: str, dataset: Any, axis: int) -> Part:
-    title, stored, stamp = f"{path}: {dataset.name!r}", dataset.dtype, stamp_of(path)
-    virtual = Virtual(path, dataset, axis) if dataset.is_virtual else None
+def survey(path: str, dataset: Any, axis: int, access: FileAccess) -> Part:
+    title, stored, stamp = f"{path}: {dataset.name!r}", dataset.dtype, access.stamp(path)
+    virtual = Virtual(path, dataset, axis, access) if dataset.is_virtual else None
     shape = dataset.shape or ()
     if "MATLAB_empty" in dataset.attrs:
         raise FormatError(f"{title} is an empty MATLAB array, with no rows. Leave it out.")
@@ -99,15 +99,9 @@ def survey(path: str, dataset: Any, axis: int) -> Part:
             "that a row crosses, or 1 PiB in all. "
             "Check `axis`, or make chunks of fewer rows with `h5repack -l CHUNK=...`."
         )
-    table = _chunks(path, dataset, layout, chunk) if _decodable(dataset, layout, filters) else None
+    table = _chunks(stamp[0], dataset, layout, chunk) if _decodable(dataset, layout, filters) else None
     layout = layout._replace(direct=table is not None)
     return Part(path, dataset.name, shape, layout, span, step, _table([]) if table is None else table, stamp)
-
-
-def stamp_of(path: str) -> tuple[int, ...]:
-    """Changes whenever the file may have."""
-    status = os.stat(path)
-    return status.st_size, status.st_ctime_ns
 
 
 def _step(layout: Layout, span: int) -> int:
@@ -148,7 +142,7 @@ def _table(entries: Any, width: int = 4) -> Ids:
     return np.asarray(entries, np.uint64).view(np.int64).reshape(-1, width).T
 
 
-def _chunks(path: str, dataset: Any, layout: Layout, chunk: tuple[int, ...]) -> Ids | None:
+def _chunks(file_size: int, dataset: Any, layout: Layout, chunk: tuple[int, ...]) -> Ids | None:
     """The chunks that were written, numbered with those of one row together. None if HDF5 cannot tell."""
     shape, size, entries = dataset.shape, prod(chunk) * layout.stored.itemsize, array("Q")
     if not dataset.chunks:
@@ -173,6 +167,6 @@ def _chunks(path: str, dataset: Any, layout: Layout, chunk: tuple[int, ...]) -> 
     else:
         return None
     least, most = (1, 2 * size + 1024) if layout.filters else (size, size)
-    room = os.path.getsize(path) - table[OFFSET]
+    room = file_size - table[OFFSET]
     table[SIZE, (table[OFFSET] < 0) | (table[SIZE] < least) | (table[SIZE] > room.clip(max=most))] = -1
     return table

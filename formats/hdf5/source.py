@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.formats.access import FileAccess, StorageOptions
 from headrace.formats.columns import Columns
 from headrace.formats.errors import FormatError
 from headrace.formats.hdf5.blocks import blocks_of
@@ -42,12 +43,19 @@ class HDF5(Stored):
     """
 
     def __init__(
-        self, files: Path | Iterable[Path], datasets: str | Iterable[str] | Mapping[str, str], axis: int = 0
+        self,
+        files: Path | Iterable[Path],
+        datasets: str | Iterable[str] | Mapping[str, str],
+        axis: int = 0,
+        *,
+        storage_options: StorageOptions = None,
     ) -> None:
         super().__init__()
         if not isinstance(axis, int | np.integer) or isinstance(axis, bool):
             raise ValueError(f"axis must be a whole number, not {axis!r}")
-        self._files, self._fields, self._axis = FileSet(files), _fields_of(datasets), int(axis)
+        self._file_access = FileAccess(storage_options)
+        self._files = FileSet(files, self._file_access)
+        self._fields, self._axis = _fields_of(datasets), int(axis)
         self._long_runs = BlockCache()  # Small chunks that span several blocks, as those of labels often do.
 
     @cached_property
@@ -60,17 +68,18 @@ class HDF5(Stored):
                 counts.append(self._survey(path, parts))
                 show(len(counts), counts)
         starts = np.array([0, *accumulate(counts)], np.int64)
-        columns = {name: Column(found) for name, found in parts.items()}
+        columns = {name: Column(found, self._file_access) for name, found in parts.items()}
         together = [name for name, column in columns.items() if column.steps.max() > 1 and not column.ragged]
         blocks = blocks_of([columns[n] for n in together], starts, repr(self._files)) if together else None
         return _Index(starts, columns, together, blocks)
 
     def _survey(self, path: str, parts: dict[str, list[Part]]) -> int:
         """Add a file's parts, and count its rows."""
-        with opened(path) as file:
+        access = self._file_access
+        with opened(path, access) as file:
             for name, found in parts.items():
-                with dataset_at(file, path, name) as (holder, dataset):
-                    found.append(survey(holder, dataset, self._axis))
+                with dataset_at(file, path, name, access) as (holder, dataset):
+                    found.append(survey(holder, dataset, self._axis, access))
         shapes = {name: parts[name][-1].shape for name in self._fields.values()}
         count, *others = {shape[self._axis] for shape in shapes.values()}
         if others:

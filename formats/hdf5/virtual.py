@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.formats.access import FileAccess
 from headrace.formats.errors import FormatError
 from headrace.formats.hdf5.files import dataset_at, filters_of, linked_file, load_filters, opened, take
 from headrace.formats.source import Ids
@@ -26,7 +27,8 @@ class _Mapping(NamedTuple):
 class Virtual:
     """Where the parts of a virtual data set are. `step` is how many of its rows are read together."""
 
-    def __init__(self, path: str, dataset: Any, axis: int) -> None:
+    def __init__(self, path: str, dataset: Any, axis: int, access: FileAccess) -> None:
+        self._access = access
         self._title, self._mappings, self.step = f"{path}: the virtual data set {dataset.name!r}", [], 1
         properties = dataset.id.get_create_plist()
         targets = [properties.get_virtual_vspace(index) for index in range(properties.get_virtual_count())]
@@ -37,9 +39,9 @@ class Virtual:
             if not target or not all(target):
                 continue
             file = properties.get_virtual_filename(index).replace("%%", "%")
-            file = path if file == "." else linked_file(path, file, "HDF5_VDS_PREFIX")
+            file = path if file == "." else linked_file(path, file, "HDF5_VDS_PREFIX", access)
             name = properties.get_virtual_dsetname(index).replace("%%", "%")
-            with opened(file) as other, dataset_at(other, file, name) as (file, source):
+            with opened(file, access) as other, dataset_at(other, file, name, access) as (file, source):
                 space = properties.get_virtual_srcspace(index)
                 self._mappings.append(self._map(file, source, space, target))
         rows = [mapping.target[self._axis] for mapping in self._mappings]
@@ -98,11 +100,16 @@ class Virtual:
                 continue
             others, places = target[: self._axis] + target[self._axis + 1 :], places[hits]
             if axis is None:
-                whole = take(path, name, 0, np.array(source[0]), _slices(source))
+                whole = take(self._access, path, name, 0, np.array(source[0]), _slices(source))
                 found = np.moveaxis(whole.reshape([*map(len, target)]), self._axis, 0)[places]
             else:
                 found = take(
-                    path, name, axis, source[axis].start + source[axis].step * places, _slices(source)
+                    self._access,
+                    path,
+                    name,
+                    axis,
+                    source[axis].start + source[axis].step * places,
+                    _slices(source),
                 )
             shape = len(hits), *map(len, others), *values.shape[len(target) :]
             values[(firsts[index] + hits, *_slices(others))] = found.reshape(shape)

@@ -3,7 +3,7 @@
 import os
 import tempfile
 import weakref
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any
 
 from headrace.formats.errors import FormatError
@@ -58,11 +58,13 @@ class Inflated(Contents):
     Forked processes share it. Each piece is written at its own place, so writing it again does no harm.
     """
 
-    def __init__(self, path: str, codec: str) -> None:
+    def __init__(self, path: str, codec: str, size: int, read: Callable[[int, int], bytes]) -> None:
+        """`size` and `read` are those of the compressed file."""
         if codec == "zstd":
             raise FormatError(f"{path} is compressed with zstd, which is not supported. Run `unzstd` on it.")
         super().__init__(path)
-        self._codec, self._limit = codec, max(_INFLATED_BYTES, _INFLATED_RATIO * os.path.getsize(path))
+        self._codec, self._limit = codec, max(_INFLATED_BYTES, _INFLATED_RATIO * size)
+        self._read = read
         self._pieces: Generator[bytes, None, str | None] | None = None
         self._size = self._at = 0  # The next piece goes short of the size when inflating has begun again.
         self._whole, self._lock = False, Lock()
@@ -86,7 +88,7 @@ class Inflated(Contents):
             )
         pieces, self._pieces = self._pieces, None  # A step that raises loses its piece, so we begin again.
         if pieces is None:
-            pieces, self._at = _inflate(self.path, self._codec), 0
+            pieces, self._at = _inflate(self._read, self._codec), 0
         try:
             piece = memoryview(next(pieces))
         except StopIteration as end:
@@ -102,13 +104,12 @@ class Inflated(Contents):
         self._size, self._pieces = max(self._size, self._at), pieces
 
 
-def _inflate(path: str, codec: str) -> Generator[bytes, None, str | None]:
+def _inflate(read: Callable[[int, int], bytes], codec: str) -> Generator[bytes, None, str | None]:
     """All the members, one after another. It returns what is wrong, if anything, in place of raising it."""
     offset, pending, inflater = 0, b"", None
     while True:
         if not pending and (inflater is None or inflater.needs_input):
-            with open(path, "rb", buffering=0) as file:
-                pending = os.pread(file.fileno(), _STEP_BYTES, offset)
+            pending = read(offset, _STEP_BYTES)
             offset, ended = offset + len(pending), not pending
             if inflater is None and ended:
                 return None

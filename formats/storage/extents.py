@@ -8,12 +8,15 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.formats.access import FileAccess
 from headrace.formats.paths import PackedStrings
 from headrace.formats.source import Extent, Ids
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
 MAX_RECORD_BYTES = 1 << 30
+
+_LOCAL = FileAccess()
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +35,11 @@ class Extents(Sequence[Extent]):
         if isinstance(rows, slice | np.ndarray):
             return Extents(self.paths, self.files[rows], self.offsets[rows], self.lengths[rows])
         return Extent(self.paths[self.files[rows]], int(self.offsets[rows]), int(self.lengths[rows]))
+
+    def __iter__(self) -> Iterator[Extent]:
+        files, which = np.unique(self.files, return_inverse=True)
+        paths = map(self.paths.take(files).__getitem__, which.tolist())
+        return map(Extent, paths, self.offsets.tolist(), self.lengths.tolist())
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,10 +96,8 @@ def groups_of(numbers: Ids) -> dict[int, Ids]:
     return {number: order[slice(*span)] for number, span in zip(distinct.tolist(), spans, strict=True)}
 
 
-def read_extents(extents: Extents) -> Records:
+def read_extents(extents: Extents, access: FileAccess = _LOCAL) -> Records:
     """The bytes of extents in files that are not compressed."""
-    from headrace.formats.storage.pread import read_into  # It loads Numba.
-
     records = Records.empty(extents.lengths)
-    read_into(records.data, records.bounds[:-1], extents)
+    access.read_into(records.data, records.bounds[:-1], extents)
     return records

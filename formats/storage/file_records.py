@@ -7,11 +7,12 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.formats.access import FileAccess, StorageOptions
 from headrace.formats.paths import FileSet, Path, digest
 from headrace.formats.source import Extent, Ids
 from headrace.formats.storage.blocks import Blocks
-from headrace.formats.storage.contents import HEAD_BYTES, Contents, Inflated, codec_of
-from headrace.formats.storage.extents import Extents, Records, groups_of
+from headrace.formats.storage.contents import Contents, Inflated, codec_of
+from headrace.formats.storage.extents import Extents, Records, groups_of, read_extents
 from headrace.formats.storage.indexed import Damage, Indexed
 from headrace.formats.storage.stored import Stored
 
@@ -33,8 +34,9 @@ class _Codecs:
         return np.full(len(self._files.paths), _UNKNOWN, "U5")
 
     def __getitem__(self, files: Ids) -> NDArray[np.str_]:
-        for file in set(files[self._names[files] == _UNKNOWN].tolist()):
-            self._names[file] = self._tell(Contents(self._files.paths[file]).read(0, HEAD_BYTES)) or ""
+        if len(unknown := files[self._names[files] == _UNKNOWN]):
+            heads = self._files.access.heads(self._files.paths.take(unknown := np.unique(unknown)))
+            self._names[unknown] = [self._tell(head) or "" for head in heads]
         return self._names[files]
 
 
@@ -43,9 +45,10 @@ class FileRecords(Stored):
 
     _codec_of = staticmethod(codec_of)
 
-    def __init__(self, files: Path | Iterable[Path]) -> None:
+    def __init__(self, files: Path | Iterable[Path], *, storage_options: StorageOptions = None) -> None:
         super().__init__()
-        self._files = FileSet(files)
+        self._file_access = FileAccess(storage_options)
+        self._files = FileSet(files, self._file_access)
         self._codecs = _Codecs(self._files, self._codec_of)
 
     @property
@@ -60,30 +63,41 @@ class FileRecords(Stored):
         return self._files.fingerprint()
 
     def blocks(self) -> Blocks | None:
-        compressed = self._codecs[np.arange(len(self._files.paths))] != ""
-        return Blocks(self._starts, _WINDOW_FILES) if compressed.any() else None
+        return Blocks(self._starts, _WINDOW_FILES) if self._compressed() else None
+
+    def _compressed(self) -> bool:
+        return bool((self._codecs[np.arange(len(self._files.paths))] != "").any())
+
+    def lie_plain(self, extents: Extents) -> bool:
+        """Whether none of these is in a compressed file."""
+        return not (self._codecs[extents.files] != "").any()
 
     def read(self, extents: Sequence[Extent]) -> Sequence[bytes]:
+        assert isinstance(extents, Extents)
+        if self.lie_plain(extents):
+            return read_extents(extents, self._file_access)
         from headrace.formats.storage.pread import read_into  # It loads Numba.
 
-        assert isinstance(extents, Extents)
         records = Records.empty(extents.lengths)
-        starts, compressed = records.bounds[:-1], self._codecs[extents.files] != ""
-        if not compressed.any():
-            read_into(records.data, starts, extents)
-            return records
+        starts, plain = records.bounds[:-1], self._codecs[extents.files] == ""
+        if plain.any():
+            self._file_access.read_into(records.data, starts[plain], extents[plain])
         for file, rows in groups_of(extents.files).items():
-            contents, part = self._contents(file), extents[rows]
-            contents.reach(int((part.offsets + part.lengths).max()))
-            read_into(records.data, starts[rows], part, contents.descriptor)
+            if not plain[rows[0]]:
+                contents, part = self._contents(file), extents[rows]
+                contents.reach(int((part.offsets + part.lengths).max()))
+                read_into(records.data, starts[rows], part, contents.descriptor)
         return records
 
     def _contents(self, file: int) -> Contents:
         path, (codec,) = self._files.paths[file], self._codecs[np.array([file])].tolist()
+        access = self._file_access
         if not codec:
-            return Contents(path)
+            return access.contents(path)
         kept = _FILES_IN_ORDER if self._in_order else 2 * _WINDOW_FILES
-        ((_, contents),) = self._cache.each([file], lambda _: Inflated(path, codec), kept)
+        ((_, contents),) = self._cache.each(
+            [file], lambda _: Inflated(path, codec, access.stamp(path)[0], access.reader(path)), kept
+        )
         return contents
 
     def _key(self, file: int, record: int, offset: int) -> str:
@@ -100,8 +114,8 @@ class FileRecords(Stored):
 class ScannedFiles(Indexed, FileRecords):
     """Each file is a part, and an entry is a record's offset and length."""
 
-    def __init__(self, files: Path | Iterable[Path]) -> None:
-        super().__init__(files)
+    def __init__(self, files: Path | Iterable[Path], *, storage_options: StorageOptions = None) -> None:
+        super().__init__(files, storage_options=storage_options)
 
     @abstractmethod
     def _find(self, contents: Contents) -> Iterable[Ids | Damage]:

@@ -15,12 +15,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from headrace.formats.access import FileAccess
+from headrace.formats.folders import cache_folder
 from headrace.formats.paths import digest
 from headrace.formats.source import Ids
 
 VERSION = 1
 
-_STAMPED_BYTES = 16 << 10
 _log = logging.getLogger("headrace")
 
 
@@ -31,21 +32,13 @@ class Table(NamedTuple):
     """What is wrong with each row that stands for a damaged part of the file."""
 
 
-def stamp_of(paths: Iterable[str]) -> str:
-    """Changes whenever one of the files does. Dates can miss a quick rewrite, which first bytes do not."""
-    marks = []
-    for path in paths:
-        with open(path, "rb", buffering=0) as file:
-            status, head = os.fstat(file.fileno()), file.read(_STAMPED_BYTES)
-        marks.append(
-            b"%d %d %d %d" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns, zlib.crc32(head))
-        )
-    return digest(*marks)
+def stamp_of(paths: Iterable[str], access: FileAccess) -> str:
+    """Changes whenever one of the files does."""
+    return digest(*map(access.version, paths))
 
 
-def place_of(kind: str, path: str) -> str:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return os.path.join(home, "headrace", "indexes", f"{digest(os.fsencode(os.path.realpath(path)))}.{kind}")
+def place_of(kind: str, path: str, access: FileAccess) -> str:
+    return cache_folder("indexes", f"{digest(os.fsencode(access.identity(path)))}.{kind}")
 
 
 def load(place: str, stamp: str) -> Table | None:

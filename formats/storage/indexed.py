@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import closing, suppress
+from contextvars import copy_context
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -49,7 +51,8 @@ class _Scanners:
         self._waiting.extend((part, Future()) for part in range(first, len(self.found)))
         futures = deque(future for _, future in self._waiting)
         for _ in range(min(os.cpu_count() or 1, _MOST_SCANNERS, len(futures))):
-            (thread := threading.Thread(target=self._work, name="headrace index", daemon=True)).start()
+            work = partial(copy_context().run, self._work)  # So that closing a run ends its scans' requests.
+            (thread := threading.Thread(target=work, name="headrace index", daemon=True)).start()
             self._threads.append(thread)
         return futures
 
@@ -158,8 +161,8 @@ class Indexed(Stored):
     _kind: ClassVar[str]
     """Names its index files. If the meaning of the entries ever changes, so must this."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
         self._index = Index()
 
     @abstractmethod
@@ -204,8 +207,8 @@ class Indexed(Stored):
         self._index.pause()
 
     def _pieces(self, part: int) -> Iterator[Table]:
-        files = self._part_files(part)
-        place, stamp = index_file.place_of(self._kind, files[0]), index_file.stamp_of(files)
+        files, access = self._part_files(part), self._file_access
+        place, stamp = index_file.place_of(self._kind, files[0], access), index_file.stamp_of(files, access)
         if (saved := index_file.load(place, stamp)) is not None:
             yield saved
             return

@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 
+from headrace.formats.access import StorageOptions
 from headrace.formats.columns import Columns
 from headrace.formats.errors import Error
 from headrace.formats.paths import Path
@@ -27,8 +28,14 @@ class TFRecord(ScannedFiles):
 
     _kind = "tfrecord"
 
-    def __init__(self, files: Path | Iterable[Path], features: Mapping[str, Feature] | None = None) -> None:
-        super().__init__(files)
+    def __init__(
+        self,
+        files: Path | Iterable[Path],
+        features: Mapping[str, Feature] | None = None,
+        *,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        super().__init__(files, storage_options=storage_options)
         self._parser = None if features is None else FeatureParser(features)
 
     @staticmethod

@@ -1,0 +1,46 @@
+"""What the reader and the parser share: they call a source, which may be waiting for a store."""
+
+from abc import abstractmethod
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.batch import ID, Rows
+from headrace.channels.chunk import Chunk
+from headrace.channels.failure import Failure
+from headrace.formats.columns import Columns
+from headrace.formats.errors import StoreError
+from headrace.formats.remote.waiting import Waits
+from headrace.formats.source import Ids, Source
+from headrace.formats.storage.stored import Stored
+from headrace.stages.steps import ColumnStep
+from headrace.transforms.fields import AllocateColumn
+from headrace.workers.job import Job
+
+
+class _Down(BaseException):
+    """Carries a StoreError past the halving of a chunk, which would ask the store again for each half."""
+
+
+class SourceStep(ColumnStep):
+    def __init__(self, source: Source, waits: Waits, on: str | None, concurrency: int | None = None) -> None:
+        self._source, self._waits, self.on, self.concurrency = source, waits, on, concurrency
+
+    @abstractmethod
+    def _ask(self, columns: Columns, ids: Ids) -> Columns: ...
+
+    def apply(self, columns: Columns, rows: Rows, allocate: AllocateColumn | None) -> Columns:
+        try:
+            return self._ask(columns, rows[:, ID].copy())
+        except StoreError as error:
+            raise _Down(error) from None
+
+    def weigh(self, chunk: Chunk) -> NDArray[np.int64] | None:
+        return self._source.weigh(chunk.ids) if isinstance(self._source, Stored) else None
+
+    def __call__(self, chunk: Chunk, job: Job) -> Chunk:
+        try:
+            return self._waits.call(super().__call__, chunk, job)
+        except _Down as down:
+            error = down.args[0]
+        return chunk.holding([Failure(error, self.name, fatal=True)] * len(chunk))

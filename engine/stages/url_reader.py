@@ -1,0 +1,78 @@
+"""The reader for URLs: a chunk's requests wait together on the loop, and all else is done on threads."""
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from headrace.channels.chunk import Chunk
+from headrace.channels.failure import Failure
+from headrace.formats.errors import StoreError
+from headrace.formats.source import Extent, Source
+from headrace.formats.storage.extents import Extents, Records
+from headrace.formats.storage.file_records import FileRecords
+from headrace.formats.urls import is_url
+from headrace.stages.reader import Read
+from headrace.workers.job import Job
+from headrace.workers.waiting import in_thread
+
+if TYPE_CHECKING:
+    from headrace.formats.remote.fetch import Fetch
+
+
+class ReadUrls(Read):
+    waits = True
+
+    async def on_loop(self, chunk: Chunk, job: Job, timeout: float | None) -> Chunk:
+        try:
+            if (planned := await in_thread(partial(self._waits.call, self._plan, chunk, job))) is None:
+                return await in_thread(partial(self, chunk, job))
+            chunk, rows, fetch = planned
+            await fetch.run()
+        except StoreError as error:
+            return chunk.holding([Failure(error, self.name, fatal=True)] * len(chunk))
+        return await in_thread(partial(self._filled, chunk, rows, fetch))
+
+    def _plan(self, chunk: Chunk, job: Job) -> tuple[Chunk, list[int], "Fetch"] | None:
+        """The part of the chunk that there is room for, its rows that are in no cache, and their requests."""
+        source = self._source
+        rows = [row for row, item in enumerate(chunk.items()) if type(item) is not Failure]
+        try:
+            located = source.locate(chunk.ids[rows])
+            if isinstance(source, FileRecords) and type(source).read is FileRecords.read:
+                plain = isinstance(located, Extents) and source.lie_plain(located)
+            else:
+                plain = type(source).read is Source.read
+            if not plain or len(extents := [Extent(*extent) for extent in located]) != len(rows):
+                return None
+            count = len(rows) if job.allowance is None else self._fitting(extents, job.allowance)
+            fetch = source._file_access.fetch(extents[:count])
+        except StoreError:
+            raise
+        except Exception:
+            return None  # Halving the chunk finds whose error it is.
+        return job.only(chunk, rows[count] if count < len(rows) else len(chunk)), rows[:count], fetch
+
+    def _fitting(self, extents: list[Extent], room: int) -> int:
+        sizes = iter(self._source._file_access.sizes([file for file, _, length in extents if length is None]))
+        lengths = [next(sizes) - offset if length is None else length for _, offset, length in extents]
+        return int(np.cumsum(lengths).searchsorted(room)) + 1
+
+    def _filled(self, chunk: Chunk, rows: list[int], fetch: "Fetch") -> Chunk:
+        items: list[Any] = list(chunk.items())
+        for row, record in zip(rows, fetch.records(), strict=True):
+            items[row] = record if type(record) is bytes else Failure(record, self.name)
+        filled = chunk.holding(items)
+        if isinstance(self._source, FileRecords) and not filled.failed:
+            return chunk.holding(Records.of(items), failed=False)
+        return filled
+
+
+def reads_urls(source: Source) -> bool:
+    """Our own sources know. Of the user's, we go by its options or its first extent."""
+    if type(source).read is not Source.read or type(source).locate.__module__.startswith("headrace."):
+        return "_file_access" in vars(source) and source._file_access.remote
+    try:
+        return source.storage_options is not None or is_url(source.locate(np.array([0]))[0][0])
+    except Exception:
+        return False

@@ -1,0 +1,207 @@
+"""The one place that tells a path from a URL. Formats list, measure and read their files through it."""
+
+import io
+import os
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property, partial
+from numbers import Real
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
+
+import numpy as np
+
+from headrace.formats import folders, urls
+from headrace.formats.folders import Path
+from headrace.formats.source import Extent, Ids, read_extent
+from headrace.formats.storage.contents import HEAD_BYTES, Contents
+
+if TYPE_CHECKING:
+    from headrace.formats.remote.client import Client
+    from headrace.formats.remote.copies import Copies
+    from headrace.formats.remote.fetch import Fetch
+    from headrace.formats.storage.extents import Bytes, Extents
+
+StorageOptions: TypeAlias = Mapping[str, Any] | None
+
+_STAMPED_BYTES = 16 << 10
+
+
+class FileAccess:
+    """One source's way to its files. It alone holds their secrets, and a disk cache's name leaves it out."""
+
+    def __init__(self, options: StorageOptions = None, title: str = "") -> None:
+        """The local copy is named after `title`, or else after the first name that is given."""
+        if not isinstance(options, Mapping | None):
+            raise ValueError(f"storage_options must be a dict, not a {type(options).__name__}")
+        self._options, self._title = dict(options or {}), title
+        self._cap = self._options.pop("local_copy", None) or 0
+        if not isinstance(self._cap, Real) or isinstance(self._cap, bool) or not float(self._cap) >= 0:
+            raise ValueError(f"local_copy must be a number of bytes, such as 50e9, not {self._cap!r}")
+        self._signed: dict[str, str] = {}
+        self.remote = False
+        """One of the names is a URL."""
+
+    def name(self, path: Path, argument: str) -> str:
+        """What to call a path or a URL that the user gave: absolute, and with no secret in it."""
+        if isinstance(path, str) and (scheme := urls.ANY_SCHEME.match(path)):
+            name = self._name_url(scheme[0].lower() + path[scheme.end() :], argument)
+            self.remote = True
+        else:
+            name = folders.absolute(path, argument)
+        self._title = self._title or name
+        return name
+
+    def _name_url(self, url: str, argument: str) -> str:
+        root, key = urls.split(url)
+        if not urls.is_url(url) or root.endswith("://") or "\0" in url:
+            known = ", ".join(urls.SCHEMES)
+            raise ValueError(
+                f"{argument} must be a path or start with one of {known}: {urls.scrubbed(url)!r}"
+            )
+        if not url.startswith(urls.WEB):
+            if "@" in root or ":" in root.partition("://")[2]:
+                raise ValueError(
+                    f"{argument} must name just a bucket. Put keys and endpoint in storage_options."
+                )
+            return urls.join(root, key).rstrip("/")
+        if (name := urls.public(url)) != (url := url.partition("#")[0]):
+            if self._signed.setdefault(name, url) != url:  # They differ only in what is left out.
+                self._signed[name := f"{name}#{len(self._signed)}"] = url
+            if "@" in root and "?" not in root:  # A password is for the whole server.
+                self._signed.setdefault(urls.public(root), root)
+        return name
+
+    @cached_property
+    def _client(self) -> "Client":
+        from headrace.formats.remote.client import Client
+
+        return Client(self._options, self._signed)
+
+    @cached_property
+    def _copies(self) -> "Copies | None":
+        from headrace.formats.paths import digest
+        from headrace.formats.remote.copies import Copies
+
+        folder = folders.cache_folder("copies", digest(os.fsencode(self._title)))
+        return Copies(folder, self._cap) if self._cap else None
+
+    def expand(self, patterns: Iterable[str]) -> Iterable[str]:
+        """The files of each path, glob or folder in turn, sorted."""
+        from headrace.formats.remote import listing
+
+        self._learn(patterns)
+        for pattern in patterns:
+            yield from (
+                listing.expand(self._client, pattern) if urls.is_url(pattern) else folders.expand(pattern)
+            )
+
+    def walk(self, folder: str) -> Iterable[tuple[str, list[str]]]:
+        """Each folder from `folder` down and the names of its files, in no order, less hidden ones."""
+        from headrace.formats.remote import listing
+
+        return listing.walk(self._client, folder) if urls.is_url(folder) else folders.walk(folder)
+
+    def is_file(self, path: str) -> bool:
+        return not self._learn([path]) if urls.is_url(path) else os.path.isfile(path)
+
+    def stamp(self, path: str) -> tuple[int, int]:
+        """Its size, and a number that changes whenever it may have. An object is held to its first stamp."""
+        if urls.is_url(path):
+            return self._client.stamp(path)
+        status = os.stat(path)
+        return status.st_size, status.st_ctime_ns
+
+    def sizes(self, paths: Iterable[Any]) -> Ids:
+        """0 for one that is missing: the error comes when it is read, where it costs one sample."""
+        missing = self._learn(paths)
+
+        def size(path: str) -> int:
+            try:
+                return 0 if path in missing else self.stamp(path)[0]
+            except OSError:
+                return 0
+
+        return np.fromiter(map(size, paths), np.int64)
+
+    def dates(self, paths: Sequence[Any]) -> list[str]:
+        """For a disk cache's name: when each file that exists was written, or an object's version."""
+        missing = self._learn(paths)
+        return [
+            self._client.version(path) if urls.is_url(path) else str(os.stat(path).st_mtime_ns)
+            for path in paths
+            if (path not in missing if urls.is_url(path) else os.path.exists(path))
+        ]
+
+    def identity(self, path: str) -> str:
+        """The same by whatever link or credentials the file is reached."""
+        return self._client.identity(path) if urls.is_url(path) else os.path.realpath(path)
+
+    def version(self, path: str) -> bytes:
+        """For a saved index. Dates can miss a quick rewrite, which first bytes do not."""
+        if urls.is_url(path):
+            return self._client.version(path).encode()
+        with open(path, "rb", buffering=0) as file:
+            status, head = os.fstat(file.fileno()), file.read(_STAMPED_BYTES)
+        return b"%d %d %d %d" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns, zlib.crc32(head))
+
+    def _learn(self, paths: Iterable[Any]) -> Mapping[str, OSError]:
+        found = [path for path in paths if urls.is_url(path)]
+        return self._client.learn(found) if found else {}
+
+    def fetch(self, extents: Iterable[Extent]) -> "Fetch":
+        """The requests for these extents, ready to be run on a loop."""
+        from headrace.formats.remote.fetch import Fetch
+
+        return Fetch(self._client, self._copies, extents)
+
+    def read(self, extents: Sequence[Extent], *, here: bool = False) -> list[bytes]:
+        if not any(urls.is_url(extent[0]) for extent in extents):
+            return [read_extent(*extent) for extent in extents]
+        from headrace.formats.remote.fetch import all_read
+
+        fetch = self.fetch(extents)
+        fetch.run_here() if here else fetch.wait()
+        return all_read(fetch.records())
+
+    def read_into(self, data: "Bytes", starts: Ids, extents: "Extents") -> None:
+        """Put each extent at its start in `data`."""
+        if self.remote:
+            for start, record in zip(starts.tolist(), self.read([*extents]), strict=True):
+                data.data[start : start + len(record)] = record
+        else:
+            from headrace.formats.storage.pread import read_into  # It loads Numba.
+
+            read_into(data, starts, extents)
+
+    def heads(self, paths: Sequence[str]) -> list[bytes]:
+        """Enough of the start of each file to tell its kind."""
+        if not self.remote:
+            return [Contents(path).read(0, HEAD_BYTES) for path in paths]
+        return self.read([Extent(path, 0, min(self.stamp(path)[0], HEAD_BYTES)) for path in paths])
+
+    def contents(self, path: str, *, here: bool = False) -> Contents:
+        if not urls.is_url(path):
+            return Contents(path)
+        from headrace.formats.remote.objects import ObjectContents
+
+        def fetch(offset: int, length: int) -> bytes:
+            return self.read([Extent(path, offset, length)], here=here)[0]
+
+        return ObjectContents(path, self.stamp(path)[0], fetch)
+
+    def reader(self, path: str) -> Callable[[int, int], bytes]:
+        """`contents(path).read`, with no file open between calls."""
+        return self.contents(path).read if urls.is_url(path) else partial(_read_briefly, path)
+
+    def open(self, path: str) -> BinaryIO:
+        if not urls.is_url(path):
+            return open(path, "rb")
+        from headrace.formats.remote.objects import Stream
+
+        # h5py reads under its lock, which any thread that we waited for might need, to collect garbage.
+        return io.BufferedReader(Stream(self.contents(path, here=True)))
+
+
+def _read_briefly(path: str, offset: int, length: int) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return os.pread(file.fileno(), length, offset)

@@ -1,0 +1,98 @@
+"""Parts of objects on the local disk. The folder fills up to its cap, and then keeps what it has.
+
+Every epoch reads everything once, so evicting the oldest part would always evict the one that is due next.
+A file is 16 bytes that stand for the object's version, and then the part. `used` counts them, under a lock.
+"""
+
+import fcntl
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, BinaryIO, NamedTuple
+
+from headrace.formats.paths import digest
+
+_VERSION_BYTES = 16
+_PAGE_BYTES = 4096
+_log = logging.getLogger("headrace")
+
+
+class Part(NamedTuple):
+    place: str
+    version: bytes
+    size: int
+
+
+class Copies:
+    def __init__(self, folder: str, cap: int) -> None:
+        self._folder, self._cap = folder, cap
+        self._used = 0  # When we last looked.
+
+    def part(self, identity: str, version: str, start: int, stop: int) -> Part:
+        name = digest(os.fsencode(identity))
+        place = f"{self._folder}/{name[:2]}/{name}.{start}"
+        return Part(place, digest(version.encode(), b"%d" % stop).encode(), stop - start)
+
+    def has_room(self, part: Part) -> bool:
+        return self._used + _weight(_VERSION_BYTES + part.size) <= self._cap
+
+    def read(self, part: Part, spans: list[tuple[int, int]]) -> list[bytes] | None:
+        """These spans of the part, if it is here. Another version of it is deleted."""
+        with suppress(OSError), open(part.place, "rb") as file:
+            status = os.fstat(file.fileno())
+            if (status.st_size, file.read(_VERSION_BYTES)) == (_VERSION_BYTES + part.size, part.version):
+                return [_read(file, _VERSION_BYTES + start, stop - start) for start, stop in spans]
+            with self._counting():
+                if os.path.samestat(status, os.stat(part.place)):
+                    os.unlink(part.place)
+                    self._used -= _weight(status.st_size)
+        return None
+
+    def keep(self, part: Part, data: Any) -> None:
+        draft = f"{part.place}.draft"
+        try:
+            os.makedirs(os.path.dirname(draft), exist_ok=True)
+            with self._counting():
+                if os.path.exists(draft) or os.path.exists(part.place) or not self.has_room(part):
+                    return
+                open(draft, "xb").close()  # The part is now ours to write.
+                self._used += _weight(_VERSION_BYTES + part.size)
+            self._publish(draft, part, data)
+        except OSError as error:
+            if self._cap:
+                _log.warning("No more is added to the local copy: %s", error)
+            self._cap = 0
+
+    def _publish(self, draft: str, part: Part, data: Any) -> None:
+        try:
+            with open(draft, "wb") as file:
+                file.writelines([part.version, data])
+                file.flush()
+                os.fsync(file.fileno())  # Or a power cut could leave the name on other bytes.
+            os.replace(draft, part.place)
+        except OSError:
+            os.unlink(draft)
+            with self._counting():
+                self._used -= _weight(_VERSION_BYTES + part.size)
+            raise
+
+    @contextmanager
+    def _counting(self) -> Iterator[None]:
+        descriptor = os.open(f"{self._folder}/used", os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            self._used = int.from_bytes(os.pread(descriptor, 8, 0), "little")
+            yield
+            os.pwrite(descriptor, max(self._used, 0).to_bytes(8, "little"), 0)
+        finally:
+            os.close(descriptor)
+
+
+def _read(file: BinaryIO, offset: int, length: int) -> bytes:
+    file.seek(offset)
+    return file.read(length)
+
+
+def _weight(size: int) -> int:
+    return size + -size % _PAGE_BYTES

@@ -1,0 +1,199 @@
+"""Many extents at once. Making a Fetch and taking its records block; between them, `run` is for a loop."""
+
+import asyncio
+import os
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from headrace.formats import urls
+from headrace.formats.errors import FormatError
+from headrace.formats.remote.client import MOST_REQUESTS, Client, Span
+from headrace.formats.remote.copies import Copies, Part
+from headrace.formats.remote.stamps import Stamp
+from headrace.formats.remote.waiting import check_wanted, for_each, on_disk
+from headrace.formats.source import Extent, check_length, read_extent
+
+_CELL_BYTES = 2 << 20  # No request crosses from one cell of an object to the next. Copies are of whole cells.
+_GAP_BYTES = 64 << 10  # Fetching this much for nothing costs less than one more request.
+
+_downloads: weakref.WeakValueDictionary[object, asyncio.Lock] = weakref.WeakValueDictionary()
+
+
+@dataclass(slots=True)
+class _Run:
+    """Extents that touch or overlap."""
+
+    start: int
+    stop: int
+    rows: list[int]
+    pieces: dict[int, Any] = field(default_factory=dict)
+    """By their offset in the object."""
+    error: OSError | None = None
+
+
+@dataclass(slots=True)
+class _Request:
+    url: str
+    stamp: Stamp | None
+    """With none, it is for a whole object of unknown size."""
+    cell: Span
+    wanted: list[tuple[_Run, int, int]]
+    copy: Part | None = None
+
+    @property
+    def span(self) -> Span | None:
+        return (self.wanted[0][1], self.wanted[-1][2]) if self.stamp else None
+
+    def deliver(self, data: Any, span: Span | None) -> None:
+        for run, start, stop in self.wanted:
+            whole = span is None or span == (start, stop)
+            run.pieces[start] = data if whole else bytes(memoryview(data)[start - span[0] : stop - span[0]])  # type: ignore[index]
+
+
+class Fetch:
+    def __init__(self, client: Client, copies: Copies | None, extents: Iterable[Extent]) -> None:
+        self._client, self._copies, self._extents = client, copies, list(extents)
+        self._records: list[Any] = [b""] * len(self._extents)
+        self._runs: list[_Run] = []
+        self._requests: list[_Request] = []
+        rows_of: dict[Any, list[int]] = defaultdict(list)
+        for row, (file, _, _) in enumerate(self._extents):
+            rows_of[file].append(row)
+        for file in [file for file in rows_of if not urls.is_url(file)]:
+            for row in rows_of.pop(file):
+                self._read_local(row)
+        # One answer is of one version, so a whole object that is not to be kept needs no stamp.
+        errors = client.learn(
+            url
+            for url, rows in rows_of.items()
+            if copies or any(self._extents[r][1:] != (0, None) for r in rows)
+        )
+        for url, rows in rows_of.items():
+            if url in errors:
+                self._runs.append(_Run(0, 0, rows, error=errors[url]))
+            elif stamp := client.stamps.get(url):
+                self._plan(url, stamp, rows)
+            else:
+                self._runs.append(run := _Run(0, 0, rows))
+                self._requests.append(_Request(url, None, (0, 0), [(run, 0, 0)]))
+
+    def _read_local(self, row: int) -> None:
+        try:
+            self._records[row] = read_extent(*self._extents[row])
+        except (OSError, FormatError) as error:
+            self._records[row] = error
+
+    def _plan(self, url: str, stamp: Stamp, rows: list[int]) -> None:
+        runs, size = self._runs_of(rows, stamp.size), stamp.size
+        # A web server may not be able to send parts.
+        whole = url.startswith(urls.WEB) and (runs[0].start, runs[0].stop) == (0, size)
+        step, cells = max(size, 1) if whole else _CELL_BYTES, defaultdict(list)
+        for run in runs:
+            for at in range(run.start - run.start % step, run.stop, step) if run.start < run.stop else ():
+                cells[at, min(at + step, size)].append((run, max(run.start, at), min(run.stop, at + step)))
+        self._runs += runs
+        for cell, wanted in cells.items():
+            request = _Request(url, stamp, cell, wanted)
+            if copies := self._copies:
+                request.copy = copies.part(self._client.identity(url), self._client.version(url), *cell)
+                if self._from_copy(request):
+                    continue
+                if copies.has_room(request.copy):
+                    self._requests.append(request)
+                    continue
+            stop = -_GAP_BYTES - 1
+            for piece in wanted:
+                if piece[1] - stop > _GAP_BYTES:
+                    self._requests.append(_Request(url, stamp, cell, []))
+                self._requests[-1].wanted.append(piece)
+                stop = piece[2]
+
+    def _runs_of(self, rows: list[int], size: int) -> list[_Run]:
+        runs: list[_Run] = []
+        for row in sorted(rows, key=lambda row: self._extents[row][1]):
+            _, start, length = self._extents[row]
+            stop = size if length is None else min(size, start + length)
+            if start < 0:
+                runs.append(_Run(start, start, [row], error=OSError(f"the offset {start} is negative")))
+            elif runs and start <= runs[-1].stop:
+                runs[-1].stop = max(runs[-1].stop, stop)
+                runs[-1].rows.append(row)
+            else:
+                runs.append(_Run(start, stop, [row]))
+        return runs
+
+    def _from_copy(self, request: _Request) -> bool:
+        assert self._copies and request.copy
+        spans = [(start - request.cell[0], stop - request.cell[0]) for _, start, stop in request.wanted]
+        found = self._copies.read(request.copy, spans)
+        for (run, start, _), data in zip(request.wanted, found or (), strict=False):
+            run.pieces[start] = data
+        return found is not None
+
+    async def run(self) -> None:
+        """An error that is not about one object alone is raised, and ends the other requests."""
+        await for_each(self._send, self._requests, MOST_REQUESTS)
+
+    def wait(self) -> None:
+        if self._requests:
+            self._client.wait(self.run)
+
+    def run_here(self) -> None:
+        """A request at a time, with no help from any other Python thread."""
+        for request in self._requests:
+            check_wanted()
+            with suppress(StopIteration):
+                self._download(request, blocking=True).send(None)
+
+    async def _send(self, request: _Request) -> None:
+        if request.copy is None:
+            return await self._download(request)
+        # Other chunks may want the same cell.
+        lock = _downloads.setdefault((asyncio.get_running_loop(), request.copy.place), asyncio.Lock())
+        async with lock:
+            if not (os.path.exists(request.copy.place) and await on_disk(self._from_copy, request)):
+                await self._download(request)
+
+    async def _download(self, request: _Request, *, blocking: bool = False) -> None:
+        copies, part = self._copies, request.copy
+        kept = copies and part and copies.has_room(part)
+        span = request.cell if kept else request.span
+        try:
+            data = await self._client.get(request.url, span, request.stamp, blocking=blocking)
+        except OSError as error:
+            for run, _, _ in request.wanted:
+                run.error = error
+            return
+        request.deliver(data, span)
+        if copies and part and kept:
+            copies.keep(part, data) if blocking else await on_disk(copies.keep, part, data)
+
+    def records(self) -> list[Any]:
+        """For each extent, its bytes or its error."""
+        while self._runs:
+            run = self._runs.pop()
+            data, run.pieces = b"".join([run.pieces[at] for at in sorted(run.pieces)]), {}
+            for row in run.rows:
+                _, offset, length = self._extents[row]
+                record = data[offset - run.start : None if length is None else offset - run.start + length]
+                self._records[row] = run.error or (
+                    record if len(record) == length else self._checked(row, record)
+                )
+        return self._records
+
+    def _checked(self, row: int, record: bytes) -> bytes | FormatError:
+        try:
+            return check_length(Extent(*self._extents[row]), record)
+        except FormatError as error:
+            return error
+
+
+def all_read(records: list[Any]) -> list[bytes]:
+    for record in records:
+        if isinstance(record, Exception):
+            raise record
+    return records

@@ -1,0 +1,55 @@
+"""Which version of each object a source has seen. It reads no other."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from headrace.formats.storage.locks import Lock
+
+
+class Stamp(NamedTuple):
+    size: int
+    mark: int
+    """A hash of its ETag, or else its date. 0 if the server gives neither."""
+
+    @staticmethod
+    def of(meta: Mapping[str, Any]) -> "Stamp":
+        # Azure quotes an ETag in a header, but not in a listing.
+        tag = (meta["e_tag"] or "").removeprefix("W/").strip('"')
+        return Stamp(meta["size"], number_of(tag) if tag else int(meta["last_modified"].timestamp()))
+
+
+class Stamps:
+    """Those of listings are in one array, which workers share. An object keeps its first stamp."""
+
+    def __init__(self) -> None:
+        self._listed = np.empty((3, 0), np.int64)  # The hash of the URL, in order; the size; the mark.
+        self._asked: dict[str, Stamp] = {}
+        self._lock = Lock()
+
+    def get(self, url: str) -> Stamp | None:
+        listed = self._listed
+        if (stamp := self._asked.get(url)) is None and listed.size:
+            at = listed[0].searchsorted(number := number_of(url))
+            if at < listed.shape[1] and (row := listed[:, at].tolist())[0] == number:
+                return Stamp(*row[1:])
+        return stamp
+
+    def add(self, url: str, stamp: Stamp) -> Stamp:
+        return self._asked.setdefault(url, stamp)
+
+    def add_listed(self, rows: Any) -> None:
+        """`rows` is a buffer of three 64-bit integers for each object."""
+        with self._lock.here():
+            listed = np.hstack([self._listed, np.frombuffer(rows, np.int64).reshape(-1, 3).T])
+            self._listed = np.ascontiguousarray(listed[:, listed[0].argsort(kind="stable")])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_asked": self._asked.copy()}  # Another thread may be adding to it.
+
+
+def number_of(text: str) -> int:
+    data = hashlib.blake2b(text.encode("utf-8", "surrogatepass"), digest_size=8).digest()
+    return int.from_bytes(data, "little", signed=True)

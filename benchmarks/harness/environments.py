@@ -12,6 +12,7 @@ PACKAGES = {
     "dali": ["nvidia-dali-cuda130", "numpy"],
     "grain": ["grain", "opencv-python-headless"],
     "h5py": ["h5py"],
+    "ray.data": ["ray[data]"],
     "spdl": ["spdl", "opencv-python-headless"],
     "tf.data": ["tensorflow-cpu"],
     "torch": ["torch", "torchvision", "opencv-python-headless", "h5py"],

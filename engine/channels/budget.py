@@ -24,6 +24,8 @@ class Pace:
     """How many chunks it works on at once."""
     scale: int = 1
     """Samples to an item."""
+    toll: int = 1
+    """How many times dearer than usual a trip to its executor is. Its chunks are larger to match."""
     batch: int = 1
     """Items to a batch that the consumer gets."""
     ahead: int = 2
@@ -35,10 +37,12 @@ class Pace:
 
     def observe(self, items: int, seconds: float, item_bytes: int) -> None:
         self.item_bytes = max(item_bytes, self.item_bytes * 15 // 16)
-        timely = items * max(_CHUNK_SECONDS, _SECONDS_PER_WORKER * self.width) / max(seconds, 1e-9)
+        timely = (
+            items * self.toll * max(_CHUNK_SECONDS, _SECONDS_PER_WORKER * self.width) / max(seconds, 1e-9)
+        )
         # Slow samples still travel several at a time, or a batch of them would cost the loop too much.
         timely = max(timely, min(self.batch / (4 * self.width), 10 * timely))
-        light = max(_ROUND_BYTES / self.width / self.item_bytes, self.batch)
+        light = max(self.toll * _ROUND_BYTES / self.width / self.item_bytes, self.batch)
         self.items = max(int(min(timely, light, max(self.items, _GROWTH * items), _MOST_ROWS)), 1)
 
 

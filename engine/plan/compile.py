@@ -42,6 +42,7 @@ from headrace.transforms.transform import Transform
 from headrace.workers.job import Step
 
 _BATCHES_AHEAD = 2
+_RAY_TOLL = 4
 
 
 @dataclass
@@ -326,10 +327,11 @@ class _Compiler:
             if fills and len(steps) > 1:
                 steps[-2].fills_batch = True
             reads = self._recipe.source if any(isinstance(step, Read | Parse) for step in steps) else None
-            self._add(Hop(steps, on, self._pace(width), batch if fills else 1, reads))
+            pace = self._pace(width, _RAY_TOLL if on == "ray" else 1)
+            self._add(Hop(steps, on, pace, batch if fills else 1, reads))
 
-    def _pace(self, width: int) -> Pace:
-        pace = Pace(width, scale=self._plan.item_rows)
+    def _pace(self, width: int, toll: int = 1) -> Pace:
+        pace = Pace(width, scale=self._plan.item_rows, toll=toll)
         self._plan.paces.append(pace)
         self._feeding.append(pace)
         return pace

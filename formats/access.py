@@ -155,6 +155,7 @@ class FileAccess:
         return Fetch(self._client, self._copies, extents)
 
     def read(self, extents: Sequence[Extent], *, here: bool = False) -> list[bytes]:
+        """With `here`, requests are made in turn by this thread, and need no other."""
         if not any(urls.is_url(extent[0]) for extent in extents):
             return [read_extent(*extent) for extent in extents]
         from headrace.formats.remote.fetch import all_read
@@ -187,7 +188,7 @@ class FileAccess:
         def fetch(offset: int, length: int) -> bytes:
             return self.read([Extent(path, offset, length)], here=here)[0]
 
-        return ObjectContents(path, self.stamp(path)[0], fetch)
+        return ObjectContents(path, self.stamp(path)[0], fetch, hops=here)
 
     def reader(self, path: str) -> Callable[[int, int], bytes]:
         """`contents(path).read`, with no file open between calls."""

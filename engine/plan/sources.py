@@ -25,7 +25,7 @@ from headrace.workers.job import Step
 
 Seeder = Callable[[str], Keys]
 
-_WAITING_CHUNKS = 2  # For each worker. So a store may take twice as long over a chunk as a worker does.
+_SPARE_CHUNKS = 6  # That wait for a store, beyond one for each worker. A chunk waits for its slowest request.
 
 
 class Start(NamedTuple):
@@ -93,10 +93,12 @@ def _steps(recipe: r.Recipe, source: Any, waits: Waits, workers: int, *, shares:
     on, kind = recipe.on, type(source)
     if isinstance(source, Source) and kind.__getitem__ in (Source.__getitem__, Stored.__getitem__):
         first_on = on or ("thread" if shares and workers else None)
-        remote, width = on is None and reads_urls(source), _WAITING_CHUNKS * max(workers, 2)
+        remote, width = on is None and reads_urls(source), max(workers, 2) + _SPARE_CHUNKS
         if kind.locate is Source.locate and kind.read is Source.read:
-            place = ("thread", width) if remote and workers else (first_on, None)
-            return [Parse(source, waits, *place, reads=False)]
+            parse = Parse(source, waits, first_on, reads=False)
+            if remote and workers:  # It reads as it parses.
+                parse.on, parse.concurrency, parse.remote = "thread", width, True
+            return [parse]
         if remote:
             read: Read = ReadUrls(source, waits, "loop", width)
         elif source.long_reads and on is None:

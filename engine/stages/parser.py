@@ -9,10 +9,8 @@ from headrace.stages.source_step import SourceStep
 class Parse(SourceStep):
     name = "parser"
 
-    def __init__(
-        self, source: Source, waits: Waits, on: str | None, concurrency: int | None = None, *, reads: bool
-    ) -> None:
-        super().__init__(source, waits, on, concurrency)
+    def __init__(self, source: Source, waits: Waits, on: str | None, *, reads: bool) -> None:
+        super().__init__(source, waits, on)
         self._reads = reads
 
     def _ask(self, columns: Columns, ids: Ids) -> Columns:

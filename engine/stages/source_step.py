@@ -23,6 +23,9 @@ class _Down(BaseException):
 
 
 class SourceStep(ColumnStep):
+    remote = False
+    """It waits for a store, which takes about as long for a chunk as for one sample."""
+
     def __init__(self, source: Source, waits: Waits, on: str | None, concurrency: int | None = None) -> None:
         self._source, self._waits, self.on, self.concurrency = source, waits, on, concurrency
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class ReadUrls(Read):
-    waits = True
+    remote = True
 
     async def on_loop(self, chunk: Chunk, job: Job, timeout: float | None) -> Chunk:
         try:

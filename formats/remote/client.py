@@ -1,13 +1,13 @@
 """One request at a time: made when there is room, tried again if it breaks, and checked against a stamp."""
 
 import asyncio
+import errno
 import logging
 import re
 import time
 import uuid
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from contextlib import suppress
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -91,6 +91,8 @@ class Client:
         return f"{size} {mark or self._nonce}"
 
     async def ask_stamp(self, url: str) -> Stamp:
+        if not url.startswith(urls.WEB) and not urls.split(url)[1]:
+            raise IsADirectoryError(errno.EISDIR, "It is a whole bucket", url)
         # A URL that is signed for GET refuses HEAD. The body is then left unread.
         options = {"head": not (url.startswith(urls.WEB) and "?" in self._address(url))}
         result = await self.ask(url, lambda store, key: store.get_async(key, options=options))
@@ -161,9 +163,10 @@ class Client:
         """With the secrets that were given for it, or for a folder above it."""
         folder = url
         while self._signed and "://" in folder:
-            with suppress(KeyError):
-                start, mark, query = self._signed[folder].partition("?")
-                return start + url[len(folder) :] + mark + query
+            for given in (f"{folder}/", folder) if folder != url else (url,):
+                if given in self._signed:
+                    start, mark, query = self._signed[given].partition("?")
+                    return start + url[len(given) :] + mark + query
             folder = folder.rpartition("/")[0]
         return url
 

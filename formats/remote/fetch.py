@@ -50,8 +50,10 @@ class _Request:
 
     def deliver(self, data: Any, span: Span | None) -> None:
         for run, start, stop in self.wanted:
-            whole = span is None or span == (start, stop)
-            run.pieces[start] = data if whole else bytes(memoryview(data)[start - span[0] : stop - span[0]])  # type: ignore[index]
+            if span is None or span == (start, stop):
+                run.pieces[start] = data
+            else:  # A copy, so that what lies between the runs can go.
+                run.pieces[start] = bytes(memoryview(data)[start - span[0] : stop - span[0]])
 
 
 class Fetch:

@@ -56,8 +56,8 @@ class _Listing:
         """A name that exists is never a pattern."""
         url, refusal = f"{root}/{key}".rstrip("/"), None
         try:
-            if key and await self._client.ask_stamp(url):
-                return {url}
+            await self._client.ask_stamp(url)
+            return {url}
         except OSError as error:  # Leave to list a prefix is no leave to ask for an object of its name.
             refusal = error if isinstance(error, PermissionError) else None
         found = {f"{folder}/{name}" for folder, names in await self.walk(url) for name in names}

@@ -15,8 +15,10 @@ _KEPT = _MOST_AHEAD + 32  # A scan steps back by a megabyte at most.
 class ObjectContents(Contents):
     """Reading from front to back fetches further and further ahead, and each byte once. For one thread."""
 
-    def __init__(self, url: str, size: int, fetch: Callable[[int, int], bytes]) -> None:
+    def __init__(self, url: str, size: int, fetch: Callable[[int, int], bytes], *, hops: bool) -> None:
+        """A scan reads on when it has skipped a record. A reader that `hops` about has moved elsewhere."""
         self.path, self._size, self._fetch = url, size, fetch
+        self._gap = _MOST_AHEAD // 8 if hops else _MOST_AHEAD
         self._blocks: OrderedDict[int, bytes] = OrderedDict()
         self._next, self._ahead = 0, 0
 
@@ -37,7 +39,7 @@ class ObjectContents(Contents):
         return data[offset % _BLOCK_BYTES : offset % _BLOCK_BYTES + end - offset]
 
     def _load(self, first: int, stop: int) -> None:
-        onward = 0 <= first - self._next <= max(self._ahead, _MOST_AHEAD // 8)  # A scan may skip a record.
+        onward = 0 <= first - self._next <= self._gap
         self._ahead = min(4 * self._ahead or 1, _MOST_AHEAD) if onward else 1
         self._next = max(stop, first + self._ahead)
         start = first * _BLOCK_BYTES

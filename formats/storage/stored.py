@@ -15,7 +15,7 @@ from headrace.formats.errors import FormatError
 from headrace.formats.source import Ids, Source, position_of
 from headrace.formats.storage.blocks import BlockCache, Blocks
 
-_CHUNK_SECONDS = 0.005
+_CHUNK_SECONDS, _REMOTE_CHUNK_SECONDS = 0.005, 0.5
 
 
 class Stored(Source):
@@ -78,6 +78,7 @@ class Stored(Source):
     def _by_chunks(self) -> Iterator[Any]:
         start, rows = 0, 1
         self.reach(0)  # Before the copy, so that what it finds is kept.
+        seconds = _REMOTE_CHUNK_SECONDS if self._file_access.remote else _CHUNK_SECONDS
         with closing(self.for_reading(in_order=True)) as reader:
             while start < (stop := reader.reach(start + rows)):
                 started = time.perf_counter()
@@ -85,6 +86,6 @@ class Stored(Source):
                     samples: Iterable[Any] = reader._samples(np.arange(start, stop))
                 except Exception:  # Give what comes before the bad one, and then name it.
                     samples = map(reader.__getitem__, range(start, stop))
-                quick = time.perf_counter() - started < _CHUNK_SECONDS
+                quick = time.perf_counter() - started < seconds
                 start, rows = stop, 2 * rows if quick else max(rows // 2, 1)
                 yield from samples

@@ -1,0 +1,447 @@
+"""Sources over URLs, against moto's S3 server and a faulty web server. test_cloud.py runs this file."""
+
+import base64
+import gzip
+import io
+import logging
+import os
+import pickle
+import struct
+import tarfile
+import threading
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import h5py
+import numpy as np
+import pytest
+from faulty_server import Server
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import headrace as hr
+from headrace import formats
+
+SECRET = "hunter2hunter2"
+QUICK = {"retry_config": {"max_retries": 2, "backoff": {"init_backoff": timedelta(milliseconds=1)}}}
+ODD_NAMES = ["a b", "é%20#?+", "x-1", "x.1", "x/1", "x[1]/2", ".hidden", ".git/3", "__MACOSX/4", "Thumbs.db"]
+
+
+def noise(size, seed=0):
+    return np.random.default_rng(seed).bytes(size)
+
+
+def write(path, data):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(data)
+
+
+def write_records(path, count, size, seed=0, compression=None):
+    with formats.TFRecordWriter(path, compression) as writer:
+        for index in range(count):
+            writer.write(noise(size + index, [seed, index]))
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    root = tmp_path_factory.mktemp("data")
+    images = [f"{kind}/{name}.jpg" for kind in ("cat", "cat-2", "cat/in") for name in ("1", "b #%2", "B")]
+    for seed, name in enumerate([*images, "cat/.x.jpg", ".junk/1.jpg", "cat/notes.txt"]):
+        write(root / "images" / name, noise(100 + seed, seed))
+    (root / "images" / "bat").mkdir()
+    (root / "list.txt").write_text("".join(f"images/{name}\t{at}\n" for at, name in enumerate(images)))
+    for seed, name in enumerate(ODD_NAMES):
+        write(root / "odd" / name, noise(seed * 7, seed))
+    for shard in range(2):
+        write_records(root / f"{shard}.tfrecord", 12, 100, shard)
+        write_records(root / f"{shard}.tfrecord.gz", 12, 100, shard, "gzip")
+        write(root / f"{shard}.txt", b"".join(b"line %d %d\r\n" % (shard, at) for at in range(20)))
+        with tarfile.open(root / f"{shard}.tar", "w") as archive:
+            for index in range(9):
+                (member := tarfile.TarInfo(f"{shard}{index}.bin")).size = 600
+                archive.addfile(member, io.BytesIO(noise(600, index)))
+        write(root / f"{shard}.tgz", gzip.compress((root / f"{shard}.tar").read_bytes()))
+        with h5py.File(root / f"{shard}.h5", "w") as file:
+            file["plain"] = np.arange(40).reshape(10, 4) + shard
+            file.create_dataset("packed", data=np.arange(10) * shard, chunks=(3,), compression="gzip")
+            file["text"] = [f"row {at}" for at in range(10)]
+            file["linked"] = h5py.ExternalLink("0.h5", "plain")
+    write(root / "cifar.bin", b"".join(b"\1\2" + noise(3072, at) for at in range(7)))
+    write(root / "cifar10.bin", b"".join(b"\3" + noise(3072, at) for at in range(7)))
+    write(root / "digits.gz", gzip.compress(struct.pack(">4I", 0x803, 9, 2, 2) + noise(36)))
+    write(root / "labels", struct.pack(">2I", 0x801, 9) + bytes(range(9)))
+    return root
+
+
+@pytest.fixture(scope="module")
+def s3(data):
+    """The options for a server whose bucket `data` is a copy of that folder, and whose `many` is large."""
+    import boto3
+    from moto.s3.models import s3_backends
+    from moto.server import ThreadedMotoServer
+
+    assert os.environ["AWS_EC2_METADATA_DISABLED"] == "true"
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    (server := ThreadedMotoServer("127.0.0.1", 0, verbose=False)).start()
+    url = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    keys = {"aws_access_key_id": "made-up", "aws_secret_access_key": SECRET}
+    client = boto3.client("s3", "us-east-1", endpoint_url=url, **keys)
+    for bucket in ("data", "many"):
+        client.create_bucket(Bucket=bucket)
+    for path in data.rglob("*"):
+        key = str(path.relative_to(data))
+        if path.is_file():
+            client.put_object(Bucket="data", Key=key, Body=path.read_bytes())
+        elif path.name in ("bat", "cat"):  # As a console makes folders.
+            client.put_object(Bucket="data", Key=f"{key}/")
+    for index in range(1100):  # Requests would take seconds.
+        s3_backends["123456789012"]["aws"].put_object("many", f"all/{index:04}", b"%d" % index)
+    yield {"endpoint": url, "access_key_id": "made-up", "secret_access_key": SECRET}
+    server.stop()
+
+
+@pytest.fixture
+def web(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    with Server(tmp_path) as server:
+        yield server
+        server.shutdown()
+
+
+def collect(pipe, workers=2, **options):
+    with pipe.open(workers=workers, **options) as run:
+        return list(run)
+
+
+def both(root, ending):
+    return [f"{root}/{shard}.{ending}" for shard in range(2)]
+
+
+SOURCES = {
+    "files": lambda at, **o: formats.Files([f"{at}/odd/{n}" for n in ("a b", "x.1", "x/1")], **o),
+    "list": lambda at, **o: formats.ImageList(f"{at}/list.txt", **o),
+    "tfrecord": lambda at, **o: formats.TFRecord(both(at, "tfrecord"), **o),
+    "mixed": lambda at, **o: formats.TFRecord([f"{at}/0.tfrecord.gz", f"{at}/1.tfrecord"], **o),
+    "lines": lambda at, **o: formats.TextLines(both(at, "txt"), **o),
+    "tar": lambda at, **o: formats.Tar(both(at, "tar"), **o),
+    "tgz": lambda at, **o: formats.Tar(both(at, "tgz"), **o),
+    "fixed": lambda at, **o: formats.FixedLength(f"{at}/labels", 1, 8, **o),
+    "cifar10": lambda at, **o: formats.Cifar10(f"{at}/cifar10.bin", **o),
+    "cifar100": lambda at, **o: formats.Cifar100(f"{at}/cifar.bin", **o),
+    "mnist": lambda at, **o: formats.Mnist(f"{at}/digits.gz", f"{at}/labels", **o),
+    "hdf5": lambda at, **o: formats.HDF5(both(at, "h5"), ["plain", "packed", "text", "linked"], **o),
+    "folder": lambda at, **o: formats.ImageFolder(f"{at}/images/", **o),
+}
+
+
+def pathless(sample):
+    return {k: v for k, v in sample.items() if k != "path"} if isinstance(sample, dict) else sample
+
+
+def same(ours, theirs):
+    np.testing.assert_equal([*map(pathless, ours)], [*map(pathless, theirs)])
+
+
+def check_like_local(make, data, url, options):
+    def pipe(source):
+        return hr.Pipeline(source, seed=3).shuffle().shard(1, 2).repeat(2)
+
+    local = make(data)
+    same(collect(hr.Pipeline(make(url, storage_options=options))), local)
+    remote = make(url, storage_options=options)
+    same(remote, local)
+    same([remote[-1]], [local[-1]])
+    with pipe(local).open(workers=0) as run:
+        next(run)
+        state, rest = run.state_dict(), list(run)
+    same(collect(pipe(remote), state=state), rest)
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_a_bucket_gives_what_its_local_copy_does_and_takes_its_state(name, data, s3):
+    check_like_local(SOURCES[name], data, "s3://data", s3)
+
+
+@pytest.mark.parametrize("name", [name for name in SOURCES if name != "folder"])
+@pytest.mark.parametrize(("ranges", "copy"), [(True, 1e9), (False, 0)])
+def test_so_does_a_web_server_even_if_it_ignores_range(name, ranges, copy, data, web):
+    web.folder, web.ranges = data, ranges
+    check_like_local(SOURCES[name], data, web.url, {"local_copy": copy})
+
+
+@pytest.mark.parametrize("scheme", ["gs", "az"])
+def test_other_stores_against_a_mock(scheme, data, web):
+    web.folder = data.parent
+    where = {"base_url": web.url} if scheme == "gs" else {"endpoint": web.url, "account_name": "mock"}
+    check_like_local(SOURCES["tar"], data, f"{scheme}://{data.name}", where | {"skip_signature": True})
+
+
+@pytest.mark.parametrize("name", ["folder", "tfrecord", "hdf5"])
+@pytest.mark.parametrize("on", [None, "process"])
+def test_in_worker_processes(name, on, data, s3, pool):
+    source = SOURCES[name]("s3://data", storage_options=s3)
+    same(collect(hr.Pipeline(source, on=on).map(lambda sample: sample), pool), SOURCES[name](data))
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    ["odd", "odd/*", "odd/**", "odd/**/?", "odd/x[1]/*", "odd/.*", "*/x?1", "images/c*/[1B].jpg", "images"],
+)
+def test_listing_is_that_of_a_local_copy(pattern, data, s3):
+    local, remote = formats.Files(data / pattern), formats.Files(f"s3://data/{pattern}", storage_options=s3)
+    assert collect(hr.Pipeline(remote)) == [
+        {"path": sample["path"].replace(str(data), "s3://data"), "data": sample["data"]} for sample in local
+    ]
+    assert remote.fingerprint() == local.fingerprint()
+
+
+@pytest.mark.parametrize("pattern", ["s3://many", "s3://many/all/*"])
+def test_listing_follows_pages(pattern, s3):
+    source = formats.Files(pattern, storage_options=s3)
+    assert (len(source), source[1099]["data"]) == (1100, b"1099")
+
+
+def test_a_missing_source_is_not_found(s3, web):
+    for url in ("s3://data/nothing", "s3://data/*.png", "s3://no-bucket/a", f"{web.url}/nothing"):
+        with pytest.raises(FileNotFoundError, match="404"):
+            len(formats.Tar(url, storage_options=s3))
+    with pytest.raises(FileNotFoundError):
+        len(formats.ImageFolder("s3://data/nothing", storage_options=s3))
+    with pytest.raises(ValueError, match="cannot be listed"):
+        len(formats.ImageFolder(web.url))
+
+
+class Pieces(formats.Source):
+    def __init__(self, extents, storage_options=None):
+        self.extents, self.storage_options = [formats.Extent(*extent) for extent in extents], storage_options
+
+    def __len__(self):
+        return len(self.extents)
+
+    def locate(self, ids):
+        return [self.extents[index] for index in ids]
+
+    def parse(self, records, ids):
+        return list(records)
+
+
+EDGES = st.builds(lambda cell, by: max((cell << 21) + by, 0), st.integers(0, 2), st.integers(-70000, 70000))
+
+
+@pytest.mark.parametrize("copy", [0, 3e6])
+def test_any_extents_of_a_source_of_your_own(copy, web):
+    write(path := web.folder / "blob", noise((4 << 20) + 1000))
+
+    @settings(max_examples=15)
+    @given(st.lists(st.tuples(st.booleans(), EDGES, st.none() | EDGES), max_size=6))
+    def check(spans):
+        spans = [(True, 0, 1), *spans]
+        remote = Pieces([(f"{web.url}/blob" if far else path, *s) for far, *s in spans], {"local_copy": copy})
+        local = Pieces([(path, *span) for _, *span in spans])
+        assert collect(hr.Pipeline(remote), on_error="skip") == collect(hr.Pipeline(local), on_error="skip")
+
+    check()
+
+
+def photos(web, count, size=100, **options):
+    for index in range(count):
+        write(web.folder / f"{index}.jpg", noise(size, index))
+    (web.folder / "list").write_text("".join(f"{index}.jpg {index}\n" for index in range(count)))
+    len(source := formats.ImageList(web.folder / "list", root=web.url, storage_options=options))
+    return source
+
+
+def local_photos(web):
+    return formats.ImageList(web.folder / "list")
+
+
+@pytest.mark.parametrize("options", [{"on_error": "skip"}, {"on_error": "replace", "memory_limit": 2000}])
+def test_a_missing_object_is_a_bad_sample(options, web):
+    remote = photos(web, 30)
+    (web.folder / "7.jpg").unlink()
+    ours, theirs = (hr.Pipeline(s).shuffle().cache().batch(4).repeat(2) for s in (remote, local_photos(web)))
+    same(collect(ours, **options), collect(theirs, **options))
+    with pytest.raises(hr.SampleError, match="404") as caught:
+        collect(hr.Pipeline(remote))
+    assert (caught.value.key, type(caught.value.__cause__)) == (f"{web.url}/7.jpg", FileNotFoundError)
+
+
+def test_requests_wait_together(web):
+    source, meeting = photos(web, 8), threading.Barrier(4, timeout=20)
+    web.faults += [meeting.wait] * 4
+    same(collect(hr.Pipeline(source)), local_photos(web))
+    assert not meeting.broken
+
+
+def test_a_shard_is_indexed_by_reading_it_once_and_neighbours_share_a_request(web):
+    write_records(path := web.folder / "shard", 3000, 500)
+    assert len(formats.TFRecord(f"{web.url}/shard")) == 3000
+    assert web.sent() <= path.stat().st_size + 512 and len(web.asked) < 15
+    web.asked.clear()
+    assert len(source := formats.TFRecord(f"{web.url}/shard")) == 3000 and web.sent() == 0
+    ids = np.arange(3000)[::-2]
+    assert source.parse(source.read(source.locate(ids)), ids) == list(formats.TFRecord(path))[::-2]
+    assert len(web.asked) < 8
+    write_records(path, 5, 10)
+    assert len(formats.TFRecord(f"{web.url}/shard")) == 5
+
+
+def test_large_members_and_plain_loops_take_few_requests_too(web):
+    with tarfile.open(web.folder / "shard", "w") as archive:
+        for index in range(24):
+            (member := tarfile.TarInfo(f"{index}.bin")).size = 700_000
+            archive.addfile(member, io.BytesIO(bytes(member.size)))
+    assert len(formats.Tar(f"{web.url}/shard")) == 24 and len(web.asked) < 20
+    write(web.folder / "lines", b"line\n" * 2000)
+    assert list(formats.TextLines(f"{web.url}/lines")) == ["line"] * 2000 and len(web.asked) < 60
+
+
+FAULTS = {503: "503 Service Unavailable", "reset": "broke off", "stall": "stalled", "short": "before its end"}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("etags", [True, False])
+def test_faults_are_retried_and_then_named(fault, etags, web):
+    stalls = {"client_options": {"read_timeout": "300ms"}} if fault == "stall" else {}
+    source, web.etags = photos(web, 1, 5000, **QUICK, **stalls), etags
+    web.faults += [fault] * 2
+    same(collect(hr.Pipeline(source)), local_photos(web))
+    web.always = fault
+    with pytest.raises(hr.Error, match=rf"0\.jpg: .*{FAULTS[fault]}"):
+        source[0]
+
+
+@pytest.mark.parametrize("on", [None, "thread"])
+def test_a_store_that_goes_down_ends_the_run_and_no_chunk_is_halved(on, web):
+    source, got = photos(web, 300, **QUICK), []
+    web.faults += [None] * 100
+    web.always = 503
+    with hr.Pipeline(source, on=on).open(workers=2, on_error="skip") as run:
+        with pytest.raises(hr.Error, match="503") as caught:
+            got += (sample["label"] for sample in run)
+        assert not run.errors and not isinstance(caught.value, hr.SampleError)
+    paths = [asked.path for asked in web.asked if asked.method == "GET"]
+    assert got == list(range(len(got))) and max(map(paths.count, paths)) == 3
+
+
+def test_403_is_a_bad_sample_until_all_are(web):
+    source, web.always = photos(web, 300), 403
+    with pytest.raises(PermissionError, match="403 Forbidden"):
+        source[0]
+    with pytest.raises(hr.Error, match=r"403 Forbidden.*in a row"):
+        collect(hr.Pipeline(source), on_error="skip")
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+def test_closing_a_run_ends_its_requests(compress, web):
+    write(web.folder / "lines", compress(b"a\nb\n"))
+    len(source := formats.TextLines(f"{web.url}/lines"))
+    source[0], source.close()
+    web.always = "stall"
+    with hr.Pipeline(source).take(1).open(workers=2):
+        assert web.stalled.acquire(timeout=10)
+    assert web.hung_up.acquire(timeout=10)
+
+
+@pytest.mark.parametrize("copy", [0, 1e9])
+def test_a_replaced_object_gives_no_wrong_bytes(copy, web):
+    write(path := web.folder / "rows", old := noise(3 << 20))
+    source = formats.FixedLength(f"{web.url}/rows", 1 << 20, storage_options={"local_copy": copy})
+    assert source[0].tobytes() == old[: 1 << 20]
+    write(path, new := noise(3 << 20, 1))
+    with pytest.raises(OSError, match="has changed"):
+        source[2]
+    again = formats.FixedLength(f"{web.url}/rows", 1 << 20, storage_options={"local_copy": copy})
+    assert b"".join(again) == new
+
+
+def test_a_large_file_on_a_server_that_ignores_range_is_refused(web):
+    write(web.folder / "large", bytes(17 << 20))
+    web.ranges = False
+    with pytest.raises(hr.Error, match="ignores Range"):
+        len(formats.FixedLength(f"{web.url}/large", 1 << 20))
+    assert formats.Files(f"{web.url}/large")[0]["data"] == bytes(17 << 20)
+
+
+@pytest.mark.parametrize(("cap", "kept"), [(1e9, 40), (25 * 8192, 25)])
+def test_ranks_share_a_local_copy_that_helps_even_when_it_is_too_small(cap, kept, web):
+    def epoch(source):
+        return collect(hr.Pipeline(source))
+
+    with ThreadPoolExecutor(3) as ranks:
+        epochs = [*ranks.map(epoch, [photos(web, 40, 8000, local_copy=cap) for _ in range(3)])]
+    for _ in range(2):
+        web.asked.clear()
+        epochs.append(epoch(photos(web, 40, 8000, local_copy=cap)))
+        assert web.sent() == (40 - kept) * 8000
+    assert epochs == [list(local_photos(web))] * 5
+    assert sum(file.stat().st_size for file in web.folder.glob("cache/*/copies/*/*/*")) <= cap
+
+
+def signed(web, name, secret=SECRET):
+    return f"{web.url.replace('//', f'//me:{secret}@')}/{name}?X-Amz-Signature={secret}"
+
+
+def signed_sources(web, secret=SECRET):
+    (web.folder / "list").write_text(f"{signed(web, 'lines', secret)} 1\n")
+    options = QUICK | {"secret_access_key": secret, "local_copy": 1e6}
+    return [
+        formats.Files(signed(web, "lines", secret), storage_options=options),
+        formats.TextLines(signed(web, "lines", secret), storage_options=options),
+        formats.ImageList(web.folder / "list", storage_options=options),
+        formats.ImageList(web.folder / "names", signed(web, "", secret), storage_options=options),
+    ]
+
+
+def test_secrets_are_sent_but_never_shown_or_kept_and_may_change(web):
+    write(web.folder / "lines", b"a\nb\n")
+    write(web.folder / "names", b"lines 1\n")
+    seen = []
+    for secret in (SECRET, "rotated"):
+        shown = []
+        for source in signed_sources(web, secret):
+            with hr.Pipeline(source).cache(web.folder / "cache" / "samples").open(workers=1) as run:
+                shown += [repr(source), source.key(0), list(run), run.state_dict()]
+        seen.append([shown, {file: file.read_bytes() for file in web.folder.glob("cache/**/*.*")}])
+    assert seen[0] == seen[1] and SECRET not in repr(seen)
+    login = f"Basic {base64.b64encode(f'me:{SECRET}'.encode()).decode()}"
+    assert web.asked[0][1:3] == (f"/lines?X-Amz-Signature={SECRET}", login)
+    assert all(asked.login and "Signature" in asked.path for asked in web.asked)
+
+
+@pytest.mark.parametrize("fault", [400, 401, 403, 404, 503, "reset"])
+def test_nor_are_they_in_errors(fault, web, caplog):
+    write(web.folder / "lines", b"a\nb\n")
+    write(web.folder / "names", b"lines 1\n")
+    web.always = fault
+    for source in [*signed_sources(web), Pieces([(signed(web, "lines"), 1, 1)], QUICK)]:
+        with pytest.raises((hr.Error, OSError)) as caught:
+            collect(hr.Pipeline(source), on_error="skip")
+        error = caught.value
+        assert (
+            "lines" in str(error) and SECRET not in "".join(traceback.format_exception(error)) + caplog.text
+        )
+        while error:
+            assert SECRET.encode() not in pickle.dumps(error)
+            error = error.__cause__ or error.__context__
+
+
+def test_addresses_that_differ_only_in_their_query_stay_apart(web):
+    write(web.folder / "get", b"")
+    source = formats.Files([f"{web.url}/get?id={at}" for at in range(2)])
+    assert len({sample["path"] for sample in source}) == 2
+    assert {asked.path for asked in web.asked} == {"/get?id=0", "/get?id=1"}
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_process_is_told_why_it_cannot_read(web):
+    (source := photos(web, 1))[0]
+    if not (child := os.fork()):
+        try:
+            source[0]
+        except hr.Error as error:
+            os._exit("spawn" not in str(error))
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0

@@ -1,0 +1,70 @@
+"""URLs. What makes requests is in cloud_cases.py, which runs where there is no network but loopback."""
+
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from headrace import formats
+
+
+def isolation():
+    """What to put before a command, where a network namespace can be made."""
+    for flags in ("-n", "-rn"):
+        prefix = ["unshare", flags, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+        if subprocess.run(["env", *prefix, "true"], capture_output=True).returncode == 0:
+            return prefix
+    return []
+
+
+@pytest.mark.skipif(
+    not all(map(find_spec, ["obstore", "moto", "flask", "flask_cors"])), reason="needs obstore and moto"
+)
+@pytest.mark.timeout(400)
+def test_against_servers_on_loopback():
+    command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("cloud_cases.py")]
+    variables = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("AWS_", "AZURE_", "GOOGLE_")) and not name.lower().endswith("_proxy")
+    }
+    variables["AWS_EC2_METADATA_DISABLED"] = "true"
+    assert subprocess.run([*isolation(), *command], env=variables).returncode == 0
+
+
+def test_without_obstore_the_error_names_the_extra():
+    code = (
+        "import sys; sys.modules['obstore'] = None; import headrace.formats as f; len(f.Files(sys.argv[1]))"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", code, "http://127.0.0.1:9/a"], capture_output=True, text=True
+    )
+    assert "pip install 'headrace[cloud]'" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "kind", [formats.Datums, formats.DatumWriter, formats.TFRecordWriter, formats.HDF5Writer]
+)
+def test_databases_and_writers_must_be_local(kind, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match=r"must be local, not the URL 'https://127.0.0.1/db'"):
+        kind("https://me:hunter2@127.0.0.1/db?sig=hunter2")
+    assert not os.listdir()
+
+
+@pytest.mark.parametrize(
+    ("url", "options", "message"),
+    [
+        ("ftp://me:hunter2@127.0.0.1/a", None, "start with one of s3://"),
+        ("s3://me:hunter2@bucket/a", None, "Put keys and endpoint in storage_options"),
+        ("s3://bucket/a", "hunter2", "must be a dict"),
+        ("s3://bucket/a", {"local_copy": "50GB"}, "number of bytes"),
+    ],
+)
+def test_bad_arguments_are_refused_with_no_request(url, options, message):
+    with pytest.raises(ValueError, match=message) as caught:
+        formats.Files(url, storage_options=options)
+    assert "hunter2" not in str(caught.value)

@@ -12,8 +12,11 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from itertools import islice
 from pathlib import Path
 
@@ -159,6 +162,21 @@ def test_actors_read_a_source_that_they_share(tmp_path):
         return source.map(parse, on="ray", concurrency=1).batch(16)
 
     assert [frozen(batch) for batch in pipe("ray")] == local(pipe(None))
+
+
+def test_actors_read_urls(tmp_path):
+    pytest.importorskip("obstore")
+    (tmp_path / "lines").write_text("".join(f"line {number}\n" for number in range(50)))
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        source = formats.TextLines(f"http://127.0.0.1:{server.server_port}/lines")
+        pipe = hr.Pipeline(source, on="ray").shuffle().map(str.upper, on="ray", concurrency=1)
+        assert "in Ray actors, 1 at once: reader" in " ".join(pipe.explain().split())
+        lines = list(pipe)
+        server.shutdown()
+    here = hr.Pipeline(formats.TextLines(tmp_path / "lines")).shuffle().map(str.upper)
+    assert lines == list(here.open(workers=0))
 
 
 @pytest.fixture

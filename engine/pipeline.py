@@ -187,7 +187,7 @@ class Pipeline:
         self._refuse_on_device("cache")
         if path is not None and not isinstance(path, str | os.PathLike):
             raise ValueError(f"path must name a folder, not {path!r:.200}")
-        return self._then(r.Cache(None if path is None else Path(path).expanduser().absolute()))
+        return self._then(r.Cache(None if path is None else Path(absolute(path or ".", "path"))))
 
     def prefetch(self, n: int) -> Self:
         """Keep `n` more of these items ready than the few that always are."""

@@ -26,6 +26,8 @@ class Pace:
     """Samples to an item."""
     toll: int = 1
     """How many times dearer than usual a trip to its executor is. Its chunks are larger to match."""
+    bulk: int = 1
+    """Likewise for what its steps cost a chunk of any size. That makes chunks heavier, but no longer."""
     batch: int = 1
     """Items to a batch that the consumer gets."""
     ahead: int = 2
@@ -37,12 +39,11 @@ class Pace:
 
     def observe(self, items: int, seconds: float, item_bytes: int) -> None:
         self.item_bytes = max(item_bytes, self.item_bytes * 15 // 16)
-        timely = (
-            items * self.toll * max(_CHUNK_SECONDS, _SECONDS_PER_WORKER * self.width) / max(seconds, 1e-9)
-        )
+        wanted_seconds = self.toll * max(_CHUNK_SECONDS, _SECONDS_PER_WORKER * self.width)
+        timely = items * wanted_seconds / max(seconds, 1e-9)
         # Slow samples still travel several at a time, or a batch of them would cost the loop too much.
         timely = max(timely, min(self.batch / (4 * self.width), 10 * timely))
-        light = max(self.toll * _ROUND_BYTES / self.width / self.item_bytes, self.batch)
+        light = max(max(self.toll, self.bulk) * _ROUND_BYTES / self.width / self.item_bytes, self.batch)
         self.items = max(int(min(timely, light, max(self.items, _GROWTH * items), _MOST_ROWS)), 1)
 
 

@@ -14,7 +14,7 @@ from headrace.memory.stores import Store
 from headrace.memory.table import Table
 from headrace.plan import recipe as r
 from headrace.plan.caching import by_sample, open_store
-from headrace.plan.joining import join_steps, place, split_for_ray, spread_decoders
+from headrace.plan.joining import join_steps, place, prices, split_for_ray, spread_decoders
 from headrace.plan.rewrite import hoisted, salted
 from headrace.plan.sources import start_of
 from headrace.stages import regroup
@@ -42,7 +42,6 @@ from headrace.transforms.transform import Transform
 from headrace.workers.job import Step
 
 _BATCHES_AHEAD = 2
-_RAY_TOLL = 4
 
 
 @dataclass
@@ -326,12 +325,14 @@ class _Compiler:
             fills = isinstance(steps[-1], Pack) and not any(isinstance(step, Filter) for step in steps)
             if fills and len(steps) > 1:
                 steps[-2].fills_batch = True
+                steps[-1] = Pack(adopts=isinstance(steps[-2], Parse) and steps[-2].makes_new_arrays)
             reads = self._recipe.source if any(isinstance(step, Read | Parse) for step in steps) else None
-            pace = self._pace(width, _RAY_TOLL if on == "ray" else 1)
+            pace = self._pace(width)
+            pace.toll, pace.bulk = prices(steps, on)
             self._add(Hop(steps, on, pace, batch if fills else 1, reads))
 
-    def _pace(self, width: int, toll: int = 1) -> Pace:
-        pace = Pace(width, scale=self._plan.item_rows, toll=toll)
+    def _pace(self, width: int) -> Pace:
+        pace = Pace(width, scale=self._plan.item_rows)
         self._plan.paces.append(pace)
         self._feeding.append(pace)
         return pace

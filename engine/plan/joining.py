@@ -4,6 +4,7 @@ from headrace.plan.recipe import Shard
 from headrace.stages.calls import Call
 from headrace.stages.parser import Parse
 from headrace.stages.reader import Gather, GetItem, Read
+from headrace.stages.source_step import SourceStep
 from headrace.stages.transformer import Fused
 from headrace.transforms import DecodeImage
 from headrace.workers.cluster import cluster_cpus
@@ -53,6 +54,14 @@ def split_for_ray(steps: list[Step], workers: int, source: object) -> None:
             elif step.on in (None, "ray") and (not isinstance(step, Call) or isinstance(step, GetItem)):
                 step.on, step.concurrency = "ray", step.concurrency or following.concurrency
         following = step if step.on else following
+
+
+def prices(steps: list[Step], on: str) -> tuple[int, int]:
+    """A hop's `Pace.toll` and `Pace.bulk`."""
+    remote = on == "ray" or any(isinstance(step, SourceStep) and step.remote for step in steps)
+    # These make dozens of NumPy calls for a chunk of any size, and each may hand the GIL over.
+    columnar = on != "device" and any(isinstance(step, Fused | Parse) for step in steps)
+    return 4 if remote else 1, 3 if columnar else 1
 
 
 def spread_decoders(steps: list[Step], workers: int, source: object) -> None:

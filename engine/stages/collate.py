@@ -45,6 +45,10 @@ class Pack(Step):
 
     name, light = "batcher(stack)", True
 
+    def __init__(self, *, adopts: bool = False) -> None:
+        """It `adopts` arrays that nothing else holds: whole batches then stay where they are."""
+        self._adopts = adopts
+
     def skips(self, chunk: Chunk) -> bool:
         return chunk.failed or chunk.members is not None
 
@@ -52,7 +56,10 @@ class Pack(Step):
         if self.skips(chunk):
             return chunk
         try:
-            return replace(chunk, data=_Collator(job.allocate, alike=True)(chunk.data, ()), packed=True)
+            collator = _Collator(
+                job.allocate, alike=True, adopts=self._adopts and job.slab_rows == len(chunk)
+            )
+            return replace(chunk, data=collator(chunk.data, ()), packed=True)
         except Exception:  # If it is more than unevenness, `Collate` raises it in its turn.
             return chunk
 
@@ -97,6 +104,7 @@ class _Collator:
     allocate: AllocateColumn
     pad_value: Any = None
     alike: bool = False
+    adopts: bool = False
 
     def __call__(self, columns: Columns, path: Path) -> Columns:
         if isinstance(columns, list):
@@ -109,6 +117,8 @@ class _Collator:
             return self._stack(columns, path)
         if columns.ndim == 1 and columns.dtype.kind in "OSU":
             return self._stack(list(columns), path)
+        if self.adopts and columns.flags.carray:
+            return columns
         column = self.allocate(path, columns.shape, columns.dtype)
         if column is not columns:  # Else the last step wrote it there.
             column[...] = columns

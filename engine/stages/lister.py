@@ -16,7 +16,7 @@ from headrace.workers.waiting import in_thread
 
 Positions = NDArray[np.int64]
 
-_BLOCK_ROWS = 1024  # Listed at once, however small the chunks are.
+_BLOCK_ROWS, _BLOCK_CHUNKS, _MOST_ROWS = 1024, 8, 16384  # Listed at once, since each time has a price.
 
 
 class Listing(Protocol):
@@ -69,7 +69,8 @@ class Lister(Stage):
             count = count if end is None else min(count, end - position)
             if block is None or position + count > block_start + len(block):
                 # A user's function may be slow, and should not be asked about epochs that are far off.
-                stop = position + (count if order.calls_user else max(count, _BLOCK_ROWS))
+                ahead = 0 if order.calls_user else max(_BLOCK_ROWS, min(_BLOCK_CHUNKS * count, _MOST_ROWS))
+                stop = position + max(ahead // count, 1) * count
                 work = functools.partial(self._list, order, this, position, min(stop, end or stop))
                 block, block_start = await in_thread(work) if order.slow else work(), position
                 last = int(block.rows[:, ID].max()) if frontier else 0

@@ -12,6 +12,7 @@ class Parse(SourceStep):
     def __init__(self, source: Source, waits: Waits, on: str | None, *, reads: bool) -> None:
         super().__init__(source, waits, on)
         self._reads = reads
+        self.makes_new_arrays = type(source).parse.__module__.startswith("headrace.formats.")
 
     def _ask(self, columns: Columns, ids: Ids) -> Columns:
         return self._source.parse(columns if self._reads else (), ids)

@@ -11,6 +11,7 @@ from headrace.formats.storage.locks import Lock
 
 HEAD_BYTES = 512
 """Enough to tell a file's kind."""
+CODECS = (None, "gzip", "zlib", "bzip2", "xz", "zstd")
 
 _INFLATED_BYTES, _INFLATED_RATIO = 2 << 30, 250  # A file may pass one of these limits, but not both.
 _STEP_BYTES = 128 << 10  # Damage costs what was inflated in its own step, so steps are short.

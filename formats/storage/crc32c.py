@@ -74,7 +74,25 @@ def masked(state: int) -> int:
 @kernel
 def checksum(data: Any, start: int, end: int) -> Any:
     """The masked CRC of `data[start:end]`."""
-    state, words = np.int64(START), (end - start) // 8
+    return _finish(np.int64(START), data, start, end)
+
+
+@helper
+def checksums(data: Any, start: int, end: int, other_start: int, other_end: int) -> Any:
+    """Two at once, in about the time of one: each word of one has to wait for the word before."""
+    state = other = np.int64(START)
+    shared = min(end - start, other_end - other_start) // 8
+    for index in range(shared):
+        state = _add_word(state, load(data, start + 8 * index, 8))
+        other = _add_word(other, load(data, other_start + 8 * index, 8))
+    return _finish(state, data, start + 8 * shared, end), _finish(
+        other, data, other_start + 8 * shared, other_end
+    )
+
+
+@helper
+def _finish(state: Any, data: Any, start: int, end: int) -> Any:
+    words = (end - start) // 8
     for index in range(words):
         state = _add_word(state, load(data, start + 8 * index, 8))
     for at in range(start + 8 * words, end):

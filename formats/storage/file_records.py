@@ -11,7 +11,7 @@ from headrace.formats.access import FileAccess, StorageOptions
 from headrace.formats.paths import FileSet, Path, digest
 from headrace.formats.source import Extent, Ids
 from headrace.formats.storage.blocks import Blocks
-from headrace.formats.storage.contents import Contents, Inflated, codec_of
+from headrace.formats.storage.contents import CODECS, Contents, Inflated, codec_of
 from headrace.formats.storage.extents import Extents, Records, groups_of, read_extents
 from headrace.formats.storage.indexed import Damage, Indexed
 from headrace.formats.storage.stored import Stored
@@ -20,24 +20,24 @@ CHANGED = "the file has changed since this source indexed it. Make a new source.
 
 _WINDOW_FILES = 32  # Twice as many are open at once.
 _FILES_IN_ORDER = 4
-_UNKNOWN = "?"
+_UNKNOWN, _PLAIN = -1, 0
 
 
 class _Codecs:
-    """How each file is compressed, or "". A file is looked at when it is first asked about."""
+    """Each file's place in CODECS. A file is looked at when it is first asked about."""
 
     def __init__(self, files: FileSet, tell: Callable[[bytes], str | None]) -> None:
         self._files, self._tell = files, tell
 
     @cached_property
-    def _names(self) -> NDArray[np.str_]:
-        return np.full(len(self._files.paths), _UNKNOWN, "U5")
+    def _numbers(self) -> NDArray[np.int8]:
+        return np.full(len(self._files.paths), _UNKNOWN, np.int8)
 
-    def __getitem__(self, files: Ids) -> NDArray[np.str_]:
-        if len(unknown := files[self._names[files] == _UNKNOWN]):
+    def __getitem__(self, files: Ids) -> NDArray[np.int8]:
+        if len(unknown := files[self._numbers[files] == _UNKNOWN]):
             heads = self._files.access.heads(self._files.paths.take(unknown := np.unique(unknown)))
-            self._names[unknown] = [self._tell(head) or "" for head in heads]
-        return self._names[files]
+            self._numbers[unknown] = [CODECS.index(self._tell(head)) for head in heads]
+        return self._numbers[files]
 
 
 class FileRecords(Stored):
@@ -66,11 +66,11 @@ class FileRecords(Stored):
         return Blocks(self._starts, _WINDOW_FILES) if self._compressed() else None
 
     def _compressed(self) -> bool:
-        return bool((self._codecs[np.arange(len(self._files.paths))] != "").any())
+        return bool(self._codecs[np.arange(len(self._files.paths))].any())
 
     def lie_plain(self, extents: Extents) -> bool:
         """Whether none of these is in a compressed file."""
-        return not (self._codecs[extents.files] != "").any()
+        return not self._codecs[extents.files].any()
 
     def read(self, extents: Sequence[Extent]) -> Sequence[bytes]:
         assert isinstance(extents, Extents)
@@ -79,7 +79,7 @@ class FileRecords(Stored):
         from headrace.formats.storage.pread import read_into  # It loads Numba.
 
         records = Records.empty(extents.lengths)
-        starts, plain = records.bounds[:-1], self._codecs[extents.files] == ""
+        starts, plain = records.bounds[:-1], self._codecs[extents.files] == _PLAIN
         if plain.any():
             self._file_access.read_into(records.data, starts[plain], extents[plain])
         for file, rows in groups_of(extents.files).items():
@@ -90,7 +90,7 @@ class FileRecords(Stored):
         return records
 
     def _contents(self, file: int) -> Contents:
-        path, (codec,) = self._files.paths[file], self._codecs[np.array([file])].tolist()
+        path, codec = self._files.paths[file], CODECS[self._codecs[np.array([file])].item()]
         access = self._file_access
         if not codec:
             return access.contents(path)

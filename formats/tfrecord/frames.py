@@ -9,7 +9,7 @@ from headrace.formats.errors import FormatError
 from headrace.formats.native import kernel
 from headrace.formats.source import Ids
 from headrace.formats.storage.contents import Contents
-from headrace.formats.storage.crc32c import START, add_byte, checksum, load, masked
+from headrace.formats.storage.crc32c import START, add_byte, checksum, checksums, load, masked
 from headrace.formats.storage.extents import MAX_RECORD_BYTES, Bytes, Records
 from headrace.formats.storage.indexed import Damage
 
@@ -22,8 +22,8 @@ _REMEDY = "Copy the file again."
 
 def frame(record: bytes) -> list[bytes]:
     length = len(record).to_bytes(8, "little")
-    checksums = (checksum(_array(part), 0, len(part)).to_bytes(4, "little") for part in (length, record))
-    return [length, next(checksums), record, next(checksums)]
+    sums = (checksum(_array(part), 0, len(part)).to_bytes(4, "little") for part in (length, record))
+    return [length, next(sums), record, next(sums)]
 
 
 def starts_with_header(head: bytes) -> bool:
@@ -122,6 +122,10 @@ def _verify(data: Any, bounds: Any) -> bool:
         start, end = bounds[row] + HEADER, bounds[row + 1] - FOOTER
         if end < start or not _is_header(data, bounds[row]) or load(data, bounds[row], 8) != end - start:
             return False
-        if checksum(data, start, end) != load(data, end, 4):
+    for row in range(0, len(bounds) - 1, 2):
+        other = min(row + 1, len(bounds) - 2)
+        end, other_end = bounds[row + 1] - FOOTER, bounds[other + 1] - FOOTER
+        found = checksums(data, bounds[row] + HEADER, end, bounds[other] + HEADER, other_end)
+        if found != (load(data, end, 4), load(data, other_end, 4)):
             return False
     return True

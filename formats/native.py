@@ -4,6 +4,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import njit, types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 kernel = njit(nogil=True, cache=True, error_model="numpy")
@@ -43,3 +44,27 @@ def call(_: Any, function: Any, arguments: Any) -> Any:
         return builder.call(callee, words)
 
     return types.int64(types.int64, arguments), generate
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    """Start to fetch the cache line at any address, valid or not."""
+
+    def generate(_: Any, builder: Any, __: Any, arguments: Any) -> None:
+        word, place = ir.IntType(32), builder.inttoptr(arguments[0], cgutils.voidptr_t)
+        signature = ir.FunctionType(ir.VoidType(), [place.type, word, word, word])
+        instruction = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+        builder.call(instruction, [place, word(0), word(3), word(1)])  # To read, into every cache, as data.
+
+    return types.void(types.int64), generate
+
+
+@intrinsic
+def copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
+    """`memcpy`, between addresses."""
+
+    def generate(_: Any, builder: Any, __: Any, arguments: Any) -> None:
+        to, origin = (builder.inttoptr(address, cgutils.voidptr_t) for address in arguments[:2])
+        cgutils.raw_memcpy(builder, to, origin, arguments[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), generate

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.formats.native import helper, kernel, pointer
+from headrace.formats.native import helper, kernel, pointer, prefetch
 from headrace.transforms import tiles
 from headrace.transforms.table import (
     FLIP,
@@ -86,6 +86,23 @@ def _inside(entry: Any, axis: int) -> tuple[int, int]:
     return min(max(-start, 0), length), min(max(entry[axis + SIZE] - start, 0), length)
 
 
+@helper
+def _ahead(table: Any, image: int) -> Any:
+    """From a line to the one worth fetching meanwhile: some way down, or else in the next image."""
+    if table[image, Y_AXIS + WINDOW_LENGTH] > 64:
+        return 8 * table[image, PITCH]
+    after = min(image + 1, len(table) - 1)
+    down = table[after, Y_AXIS + WINDOW_START] - table[image, Y_AXIS + WINDOW_START]
+    return table[after, SOURCE] - table[image, SOURCE] + down * table[image, PITCH]
+
+
+@helper
+def _fetch(line: int, size: int, deep: int, channels: int) -> None:
+    for channel in range(channels if abs(deep) >= 64 else 1):
+        for at in range(0, size, 64):
+            prefetch(line + channel * deep + at)
+
+
 @kernel
 def _copy(
     table: Any, steps: Any, means: Any, affine: Any, planar: bool, itemsize: int, zeros: Any, tiling: Any
@@ -100,6 +117,7 @@ def _copy(
         y0, x0 = entry[Y_AXIS + WINDOW_START], entry[X_AXIS + WINDOW_START]
         top, bottom = _inside(entry, Y_AXIS)
         left, right = _inside(entry, X_AXIS)
+        ahead = _ahead(table, image)
         step, plane = (itemsize, height * width * itemsize) if planar else (channels * itemsize, itemsize)
         for group in range(0, channels, together):
             # The last group of channels, and the last tile of a line, overlap the one before.
@@ -129,6 +147,7 @@ def _copy(
 
             for y in range(top, bottom):
                 line, under, out = source + y * pitch, mean + y * means[1], target + y * width * step
+                _fetch(line + ahead, (right - left) * across, deep, together)
                 if right - left < PIXELS:
                     for x in range(left, right):
                         here = (line + x * across, across, deep), (under + x * 4, 4, means[2])
@@ -192,12 +211,13 @@ def _sum_bytes(table: Any, steps: Any, sums: Any, like: Any, tiling: Any) -> Non
         if right - left < PIXELS:
             _sum_in_order(entry, across, deep, sums, image, like)
             continue
-        spare = (right - left) % PIXELS
+        spare, ahead = (right - left) % PIXELS, _ahead(table, image)
         corner = entry[SOURCE] + entry[Y_AXIS + WINDOW_START] * pitch + entry[X_AXIS + WINDOW_START] * across
         for group in range(0, channels, together):
             channel, room = min(group, channels - together), _TILES_TO_A_SUM
             for y in range(top, bottom):
                 line = corner + y * pitch + channel * deep
+                _fetch(line + ahead, (right - left) * across, deep, together)
                 if spare:
                     add_tile(tiling, lanes, (line + (right - PIXELS) * across, across, deep), PIXELS - spare)
                     room -= 1

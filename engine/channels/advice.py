@@ -16,6 +16,8 @@ class Slowest(NamedTuple):
     """The share of the run for which its workers had work."""
     cores: float
     """The CPUs that they used meanwhile, in all."""
+    users: bool
+    """The step is a function of the user's. Ours release the GIL."""
 
 
 def advise(slowest: Slowest | None, waited: float | None, cpus: int) -> str:
@@ -24,7 +26,7 @@ def advise(slowest: Slowest | None, waited: float | None, cpus: int) -> str:
         return "Too little has been delivered to tell what limits this run."
     if slowest is None:
         return f"Your loop sets the pace, and waits for data {waited:.0%} of the time, so speed up its work."
-    step, place, width, busy, cores = slowest
+    step, place, width, busy, cores, users = slowest
     if busy < _MOSTLY and place == "ray":
         return (
             f"{step} has work under way in its {width} Ray actors only {busy:.0%} of the time, so check that "
@@ -48,7 +50,7 @@ def advise(slowest: Slowest | None, waited: float | None, cpus: int) -> str:
         )
     if place == "ray" and cores >= _MOSTLY * width:
         return f"{step} keeps its {width} Ray actors busy, so raise its concurrency, or add nodes."
-    if place == "thread" and width > 1 and _MOSTLY < cores < 1.2 and cpus > 1:
+    if place == "thread" and users and width > 1 and _MOSTLY < cores < 1.2 and cpus > 1:
         return (
             f"{step} gets {cores:.1f} CPUs from {width} threads, as if held by the GIL, so try on='process'."
         )

@@ -34,6 +34,7 @@ class Stopwatch:
 @dataclass
 class Work:
     name: str
+    users: bool = False
     items: int = 0
     seconds: float = 0.0
 
@@ -111,7 +112,8 @@ def summarise(meters: Sequence[Meter], waiting: float, working: float, cpus: int
     elapsed, slowest = waiting + working, None
     meter = max((meter for meter in meters if meter.works), key=lambda meter: meter.load, default=None)
     if meter is not None and waiting >= _SATISFIED * elapsed and meter.load >= working:
-        step, load = max(meter.works, key=lambda work: work.seconds).name, meter.load or 1e-9
-        slowest = Slowest(step, meter.place, meter.width, load / (elapsed or load), meter.cpu_seconds / load)
+        work, load = max(meter.works, key=lambda work: work.seconds), meter.load or 1e-9
+        busy, cores = load / (elapsed or load), meter.cpu_seconds / load
+        slowest = Slowest(work.name, meter.place, meter.width, busy, cores, work.users)
     advice = advise(slowest, waiting / elapsed if elapsed else None, cpus)
     return Stats(stages, "consumer" if slowest is None else slowest.step, advice)

@@ -59,9 +59,9 @@ def split_for_ray(steps: list[Step], workers: int, source: object) -> None:
 def prices(steps: list[Step], on: str) -> tuple[int, int]:
     """A hop's `Pace.toll` and `Pace.bulk`."""
     remote = on == "ray" or any(isinstance(step, SourceStep) and step.remote for step in steps)
-    # These make dozens of NumPy calls for a chunk of any size, and each may hand the GIL over.
-    columnar = on != "device" and any(isinstance(step, Fused | Parse) for step in steps)
-    return 4 if remote else 1, 3 if columnar else 1
+    # Working out a form takes a hundred NumPy calls for a chunk of any size, and each may hand the GIL over.
+    fused = on != "device" and any(isinstance(step, Fused) for step in steps)
+    return 4 if remote else 1, 3 if fused else 1
 
 
 def spread_decoders(steps: list[Step], workers: int, source: object) -> None:

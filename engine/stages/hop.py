@@ -13,6 +13,7 @@ from headrace.channels.failure import raisable
 from headrace.channels.stats import Meter, Work
 from headrace.formats.source import Source
 from headrace.memory.arena import Slab, Slot
+from headrace.stages.calls import Call
 from headrace.stages.chain import Chunks, Pass, Shared, Stage, helpers
 from headrace.workers.job import NO_ROWS, Executor, Result, Step
 from headrace.workers.waiting import completion
@@ -39,7 +40,7 @@ class Hop(Stage):
     def __init__(self, steps: Sequence[Step], on: str, pace: Pace, fills: int, reads: Source | None) -> None:
         """Its chunks go straight into batches of `fills` rows. `reads` is any source that its steps use."""
         self.steps, self.on, self.pace, self._fills, self.reads = steps, on, pace, fills, reads
-        self.meter = Meter([Work(step.name) for step in steps], pace.width, place=on)
+        self.meter = Meter([Work(step.name, isinstance(step, Call)) for step in steps], pace.width, place=on)
 
     async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
         shared = this.shared

@@ -150,7 +150,7 @@ class Column:
     def _damage(self, file: int, offset: int, reason: object) -> FormatError:
         return FormatError(
             f"the chunk of {self._names[file]!r} at byte {offset} of {self._paths[file]} is damaged: "
-            f"{reason}. Copy the file again, or pass on_error='skip' to go on without its rows."
+            f"{reason}. Copy the file again."
         )
 
     def _plain(self, layout: Layout, files: Ids, rows: Ids, count: int) -> NDArray[Any]:

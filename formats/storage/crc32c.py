@@ -8,11 +8,12 @@ from numba import types
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from headrace.formats.native import helper, kernel
+from headrace.formats.native import helper, kernel, prefetch
 
 START = 0xFFFFFFFF
 """The state before any byte."""
 
+_AHEAD_BYTES = 2048
 _HAS_INSTRUCTION = "+sse4.2" in cpu_target.target_context.codegen().magic_tuple()[2]
 
 
@@ -83,6 +84,9 @@ def checksums(data: Any, start: int, end: int, other_start: int, other_end: int)
     state = other = np.int64(START)
     shared = min(end - start, other_end - other_start) // 8
     for index in range(shared):
+        if not index % 8:  # The processor takes two short runs for no stream at all.
+            prefetch(np.int64(data.ctypes.data) + other_end + _AHEAD_BYTES + 16 * index)
+            prefetch(np.int64(data.ctypes.data) + other_end + _AHEAD_BYTES + 16 * index + 64)
         state = _add_word(state, load(data, start + 8 * index, 8))
         other = _add_word(other, load(data, other_start + 8 * index, 8))
     return _finish(state, data, start + 8 * shared, end), _finish(

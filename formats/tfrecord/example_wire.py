@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.formats.native import helper, kernel
+from headrace.formats.native import copy_bytes, helper, kernel, prefetch
 from headrace.formats.storage.crc32c import load
 from headrace.formats.tfrecord.wire_fields import (
     BAD,
@@ -28,6 +28,7 @@ MISSING = -1
 
 _FIRST, _SECOND, _THIRD = (number << 3 | SIZED for number in (1, 2, 3))
 _ONE_INT, _ONE_FLOAT = 1 << 3 | VARINT, 1 << 3 | FIXED32
+_AHEAD = 8  # Records. Their keys lie too far apart for the processor to fetch them unasked.
 
 
 @helper
@@ -182,6 +183,8 @@ def _count(data: Any, starts: Any, ends: Any, keys: Any, places: Any, counts: An
     """Fill `counts`. A place becomes that of the entry's only run, with its start negated, if it has one."""
     (names, table, kinds), (words, floats) = keys, into
     for row in range(len(starts)):
+        prefetch(np.int64(data.ctypes.data) + starts[min(row + _AHEAD, len(starts) - 1)])
+        prefetch(np.int64(data.ctypes.data) + ends[min(row + _AHEAD, len(starts) - 1)] - 32)
         inside = 0 <= starts[row] <= ends[row] <= len(data)
         if not inside or not _find_entries(data, starts[row], ends[row], names, table, places, row):
             return False
@@ -204,6 +207,7 @@ def _fill(data: Any, kinds: Any, places: Any, counts: Any, cursors: Any, into: A
     for row in range(len(counts)):
         for key in range(len(kinds)):
             start, end, kind, first = places[row, key, 0], places[row, key, 1], kinds[key], cursors[key]
+            prefetch(np.int64(data.ctypes.data) + abs(places[min(row + _AHEAD, len(counts) - 1), key, 0]))
             limit = cursors[key] = first + (max(counts[row, key], 0) << (kind == BYTES))
             if start < 0:
                 if _read_run(data, -start, end, kind, words, floats, first, limit) == BAD:
@@ -249,7 +253,6 @@ def join(data: Any, spans: Any) -> Any:
     joined, to = np.empty(total, np.uint8), 0
     for index in range(0, len(spans), 2):
         start, size = spans[index], spans[index + 1] - spans[index]
-        for at in range(size):
-            joined[np.uint64(to + at)] = data[np.uint64(start + at)]
+        copy_bytes(np.int64(joined.ctypes.data) + to, np.int64(data.ctypes.data) + start, size)
         to += size
     return joined, least, most

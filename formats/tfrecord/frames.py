@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from headrace.formats.errors import FormatError
-from headrace.formats.native import kernel
+from headrace.formats.native import helper, kernel
 from headrace.formats.source import Ids
 from headrace.formats.storage.contents import Contents
 from headrace.formats.storage.crc32c import START, add_byte, checksum, checksums, load, masked
@@ -118,14 +118,18 @@ def _search(window: Any, state: int) -> tuple[int, int]:
 
 @kernel
 def _verify(data: Any, bounds: Any) -> bool:
-    for row in range(len(bounds) - 1):
-        start, end = bounds[row] + HEADER, bounds[row + 1] - FOOTER
-        if end < start or not _is_header(data, bounds[row]) or load(data, bounds[row], 8) != end - start:
-            return False
     for row in range(0, len(bounds) - 1, 2):
         other = min(row + 1, len(bounds) - 2)
-        end, other_end = bounds[row + 1] - FOOTER, bounds[other + 1] - FOOTER
-        found = checksums(data, bounds[row] + HEADER, end, bounds[other] + HEADER, other_end)
-        if found != (load(data, end, 4), load(data, other_end, 4)):
+        start, end, other_start, other_end = bounds[row], bounds[row + 1], bounds[other], bounds[other + 1]
+        if not (_is_frame(data, start, end) and _is_frame(data, other_start, other_end)):
+            return False
+        found = checksums(data, start + HEADER, end - FOOTER, other_start + HEADER, other_end - FOOTER)
+        if found != (load(data, end - FOOTER, 4), load(data, other_end - FOOTER, 4)):
             return False
     return True
+
+
+@helper
+def _is_frame(data: Any, start: int, end: int) -> Any:
+    length = end - start - HEADER - FOOTER
+    return length >= 0 and load(data, start, 8) == length and _is_header(data, start)

@@ -22,6 +22,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import headrace as hr
 from headrace import formats
@@ -33,6 +34,7 @@ if [name for _, name in socket.if_nameindex()] != ["lo"] or os.environ.get("RAY_
 import ray
 from ray.cluster_utils import Cluster
 
+MANUAL = Path(__file__).parent.parent / "docs/scaling.md"
 NODE = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "include_dashboard": False}
 # Ray's defaults take 20 s to notice that a node has gone.
 WATCHFUL = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 200}
@@ -177,6 +179,16 @@ def test_actors_read_urls(tmp_path):
         server.shutdown()
     here = hr.Pipeline(formats.TextLines(tmp_path / "lines")).shuffle().map(str.upper)
     assert lines == list(here.open(workers=0))
+
+
+def test_the_manuals_example(cluster, tmp_path):
+    (code,) = re.findall(r"```py\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+    (folder := tmp_path / "photos" / "cat").mkdir(parents=True)
+    for index in range(70):
+        Image.new("RGB", (64, 48), (index, 100, 200)).save(folder / f"{index}.jpg")
+    variables = os.environ | {"RAY_ADDRESS": cluster.address}
+    shown = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=variables, text=True)
+    assert code.rpartition("# ")[2].strip() in shown.splitlines()
 
 
 @pytest.fixture

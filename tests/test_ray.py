@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from isolation import isolation
 
 import headrace as hr
 from headrace import formats
@@ -18,18 +19,11 @@ from headrace import transforms as T
 needs_ray = pytest.mark.skipif(find_spec("ray") is None, reason="Ray is not installed")
 
 
-def isolation():
-    """What to put before a command. Left alone, Ray probes the network for its address and for a cloud."""
-    for flags in ("-n", "-rn"):
-        prefix = ["unshare", flags, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-        if subprocess.run(["env", *prefix, "true"], capture_output=True).returncode == 0:
-            return prefix
-    pytest.skip("no network namespace can be made here")
-
-
 @needs_ray
 @pytest.mark.timeout(400)
 def test_on_a_cluster_of_two_nodes():
+    if not (prefix := isolation()):
+        pytest.skip("no network namespace can be made here")
     command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("ray_cases.py")]
     with tempfile.TemporaryDirectory() as folder:  # Short, since Ray's sockets go there.
         variables = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")} | {
@@ -39,7 +33,7 @@ def test_on_a_cluster_of_two_nodes():
             "RAY_AUTH_TOKEN": secrets.token_hex(),  # Or Ray saves one in the home folder.
             "TMPDIR": folder,
         }
-        assert subprocess.run([*isolation(), *command], env=variables).returncode == 0
+        assert subprocess.run([*prefix, *command], env=variables).returncode == 0
 
 
 def test_with_no_ray_installed_the_error_says_what_to_install(monkeypatch):

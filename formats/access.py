@@ -38,6 +38,7 @@ class FileAccess:
         if not isinstance(self._cap, Real) or isinstance(self._cap, bool) or not float(self._cap) >= 0:
             raise ValueError(f"local_copy must be a number of bytes, such as 50e9, not {self._cap!r}")
         self._signed: dict[str, str] = {}
+        self._bare: set[int] = set()  # Of addresses that are their own names. A false match is harmless.
         self.remote = False
         """One of the names is a URL."""
 
@@ -64,11 +65,18 @@ class FileAccess:
                     f"{argument} must name just a bucket. Put keys and endpoint in storage_options."
                 )
             return urls.join(root, key).rstrip("/")
-        if (name := urls.public(url)) != (url := url.partition("#")[0]):
-            if self._signed.setdefault(name, url) != url:  # They differ only in what is left out.
-                self._signed[name := f"{name}#{len(self._signed)}"] = url
-            if "@" in root and "?" not in root:  # A password is for the whole server.
-                self._signed.setdefault(urls.public(root), root)
+        if not urls.has_server(url):  # It is not quoted, since we cannot tell which part is secret.
+            raise ValueError(
+                f"{argument} has a port that is not a number. In a password, write / ? # as %2F %3F %23."
+            )
+        name, url = urls.public(url), url.partition("#")[0]
+        checksum = zlib.crc32(name.encode(errors="surrogatepass"))
+        if name == url and name not in self._signed:
+            self._bare.add(checksum)
+        elif checksum in self._bare or self._signed.setdefault(name, url) != url:
+            self._signed[name := f"{name}#{len(self._signed)}"] = url  # It differs only in what is left out.
+        if "@" in root and "?" not in root:  # A password is for the whole server.
+            self._signed.setdefault(urls.public(root), root)
         return name
 
     @cached_property
@@ -124,16 +132,18 @@ class FileAccess:
         return np.fromiter(map(size, paths), np.int64)
 
     def dates(self, paths: Sequence[Any]) -> list[str]:
-        """For a disk cache's name: when each file that exists was written, or an object's version."""
+        """For a disk cache's name: when each file that exists was written, or an object and its version."""
         missing = self._learn(paths)
         return [
-            self._client.version(path) if urls.is_url(path) else str(os.stat(path).st_mtime_ns)
+            f"{self._client.identity(path)} {self._client.version(path)}"
+            if urls.is_url(path)
+            else str(os.stat(path).st_mtime_ns)
             for path in paths
             if (path not in missing if urls.is_url(path) else os.path.exists(path))
         ]
 
     def identity(self, path: str) -> str:
-        """The same by whatever link or credentials the file is reached."""
+        """The same by whatever link or signature the file is reached."""
         return self._client.identity(path) if urls.is_url(path) else os.path.realpath(path)
 
     def version(self, path: str) -> bytes:

@@ -10,11 +10,17 @@ ANY_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+]+://")
 
 _ABSOLUTE = ("/", *SCHEMES)
 _SECRETS = re.compile(r"(?<=://)[^/?#\s]*@|[?#].*", re.DOTALL)
+_SERVER = re.compile(r"\w+://([^/?#]*@)?(\[[^\]]*\]|[^/?#:@]*)(:\d*)?([/?#]|$)")
 _IN_TEXT = re.compile(r"\w+://\S+")
 
 
 def is_url(path: object) -> bool:
     return isinstance(path, str) and path.startswith(SCHEMES)
+
+
+def has_server(url: str) -> bool:
+    """False if its port is no number, as when a password has a character that ends the server's name."""
+    return _SERVER.match(url) is not None
 
 
 def public(path: str) -> str:

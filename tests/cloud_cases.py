@@ -13,6 +13,7 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
+import command
 import h5py
 import numpy as np
 import pytest
@@ -432,6 +433,39 @@ def test_addresses_that_differ_only_in_their_query_stay_apart(web):
     source = formats.Files([f"{web.url}/get?id={at}" for at in range(2)])
     assert len({sample["path"] for sample in source}) == 2
     assert {asked.path for asked in web.asked} == {"/get?id=0", "/get?id=1"}
+
+
+@pytest.mark.parametrize(
+    "queries", [("?id=0&sig=a", "?id=1&sig=a"), ("?token=0", "?token=1"), ("", "?id=1"), ("?id=1", "")]
+)
+def test_and_nothing_on_disk_mixes_them_up_though_they_have_one_size_and_date(queries, web):
+    web.etags, names = False, [f"get{query}" for query in queries]
+    for at, name in enumerate(names):
+        write(web.folder / name, b"%d\n" % at)
+
+    def lines(*names):
+        source = formats.TextLines([f"{web.url}/{n}" for n in names], storage_options={"local_copy": 1e6})
+        return collect(hr.Pipeline(source).cache(web.folder / "cache" / "samples"))
+
+    assert [lines(*names), lines(names[0]), lines(names[1])] == [["0", "1"], ["0"], ["1"]]
+
+
+def test_a_loader_over_a_mix_of_cached_sources(data, s3, web, pool):
+    web.folder = data
+
+    def batches(bucket, server, **options):
+        sources = [formats.TextLines(f"{at}/{n}.txt", **options) for n, at in enumerate([bucket, server])]
+        mixed = hr.mix([hr.Pipeline(source).shuffle().cache() for source in sources], [1, 1])
+        loader = hr.Loader(mixed.map(str.upper).batch(8), output="numpy", workers=pool)
+        return [[list(batch) for batch in loader] for _ in range(2)]
+
+    assert batches("s3://data", web.url, storage_options=s3) == batches(data, data) != [[], []]
+
+
+def test_the_command_reads_a_local_list_of_images_on_a_server(web):
+    command.image_folder(web.folder / "photos")
+    (listed := web.folder / "list.txt").write_text("cat/0.png 0\ndog/5.png 1\n")
+    assert command.result("check", listed, "--root", f"{web.url}/photos")["good"] == 2
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -52,6 +52,8 @@ class _Handler(BaseHTTPRequestHandler):
         if callable(fault):
             fault()
         file = server.folder / unquote(urlsplit(self.path).path[1:])
+        if (by_query := server.folder / self.path[1:]).is_file() and "?" in self.path:
+            file = by_query
         status = fault if isinstance(fault, int) else 200 if file.is_file() else 404
         # Like S3's, an error repeats the request.
         data = file.read_bytes() if status == 200 else f"{self.path} {self.headers}".encode()

@@ -15,7 +15,7 @@ from headrace.formats import urls
 from headrace.formats.errors import StoreError
 from headrace.formats.remote import waiting
 from headrace.formats.remote.failures import BrokenAnswerError, RangeIgnoredError, changed, translated
-from headrace.formats.remote.stamps import Stamp, Stamps
+from headrace.formats.remote.stamps import Stamp, Stamps, number_of
 from headrace.formats.remote.stores import Stores, check_usable
 
 T = TypeVar("T")
@@ -26,7 +26,13 @@ _SHARE_BYTES = 256 << 10  # A larger request counts as several, so at most 64 Mi
 _PAUSES = (0.1, 0.4, 1.6)
 _MOST_DENIED = 100
 _MOST_UNRANGED_BYTES = 16 << 20
-_SIGNED = re.compile(r"(^|&)[^=&]*(sig|token|key|auth|credential|expires)[^=&]*=", re.IGNORECASE)
+# The parameters of S3's, Google's, CloudFront's and Azure's signatures. Any other may choose the object.
+_SIGNING = re.compile(
+    r"(X-Amz-[\w-]+|X-Goog-[\w-]+|AWSAccessKeyId|GoogleAccessId|Key-Pair-Id|Policy|Expires|Signature"
+    r"|sig|s[eiprstv]|sip|spr|srt|sdd|sk[estv]|sk[ot]id)=",
+    re.IGNORECASE,
+)
+_SIGNATURE = re.compile(r"(^|&|-)sig(nature)?=", re.IGNORECASE)
 _log = logging.getLogger("headrace")
 
 
@@ -81,9 +87,11 @@ class Client:
         return waiting.wait(function, *arguments)
 
     def identity(self, url: str) -> str:
-        """Tells the object from others, whatever the credentials. It is for hashing, not for showing."""
+        """Tells the object from others, however it is signed."""
         query = urlsplit(self._address(url)).query if url.startswith(urls.WEB) else ""
-        return urls.public(url) + (f"?{query}" if query and not _SIGNED.search(query) else "")
+        if _SIGNATURE.search(query):
+            query = "&".join(part for part in query.split("&") if not _SIGNING.match(part))
+        return urls.public(url) + (f"?{number_of(query)}" if query else "")
 
     def version(self, url: str) -> str:
         """For what is kept on disk. If the server would not show a change, no other source will match it."""

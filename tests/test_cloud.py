@@ -7,17 +7,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from command import image_folder, refusal
+from isolation import isolation
 
 from headrace import formats
-
-
-def isolation():
-    """What to put before a command, where a network namespace can be made."""
-    for flags in ("-n", "-rn"):
-        prefix = ["unshare", flags, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-        if subprocess.run(["env", *prefix, "true"], capture_output=True).returncode == 0:
-            return prefix
-    return []
 
 
 @pytest.mark.skipif(
@@ -60,6 +53,8 @@ def test_databases_and_writers_must_be_local(kind, tmp_path, monkeypatch):
     [
         ("ftp://me:hunter2@127.0.0.1/a", None, "start with one of s3://"),
         ("s3://me:hunter2@bucket/a", None, "Put keys and endpoint in storage_options"),
+        ("http://me:hunter2/x@127.0.0.1/a", None, "In a password, write"),
+        ("http://me:hunter2#x@127.0.0.1/a", None, "In a password, write"),
         ("s3://bucket/a", "hunter2", "must be a dict"),
         ("s3://bucket/a", {"local_copy": "50GB"}, "number of bytes"),
     ],
@@ -68,3 +63,17 @@ def test_bad_arguments_are_refused_with_no_request(url, options, message):
     with pytest.raises(ValueError, match=message) as caught:
         formats.Files(url, storage_options=options)
     assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *(f"{name} URL" for name in ("inspect", "check", "bench", "demo")),
+        *("preview photos URL", "mean photos URL", "convert photos URL --to hdf5"),
+    ],
+)
+def test_the_command_says_that_it_needs_a_local_path(line, tmp_path, monkeypatch):
+    monkeypatch.chdir(image_folder(tmp_path / "photos").parent)
+    said = refusal(*line.replace("URL", "http://127.0.0.1:9/a?sig=hunter2").split())
+    assert "needs a local path" in said and "hunter2" not in said
+    assert os.listdir() == ["photos"]

@@ -18,7 +18,12 @@ from headrace.cli.text import conclude, counted, say
 
 def convert(
     paths: options.Paths,
-    out: Annotated[Path, typer.Argument(metavar="OUT", help="A file; or a folder, for an LMDB or shards.")],
+    out: Annotated[
+        Path,
+        typer.Argument(
+            parser=options.local, metavar="OUT", help="A file; or a folder, for an LMDB or shards."
+        ),
+    ],
     to: Annotated[
         Literal["tfrecord", "lmdb", "hdf5"], typer.Option(case_sensitive=False, help="The format.")
     ],

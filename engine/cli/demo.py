@@ -16,6 +16,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 import headrace as hr
 from headrace import formats
 from headrace import transforms as T
+from headrace.cli import options
 from headrace.cli.text import printable, show_stats, some
 from headrace.cli.toy import Classifier, draw_folder, draw_jpeg
 
@@ -33,7 +34,10 @@ _console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 def demo(
     folder: Annotated[
-        Path | None, typer.Argument(help="Images as FOLDER/<class>/<image>. By default, some are drawn.")
+        Path | None,
+        typer.Argument(
+            parser=options.local, help="Images as FOLDER/<class>/<image>. By default, some are drawn."
+        ),
     ] = None,
 ) -> None:
     """Stream images through the whole pipeline, and train a small classifier."""

@@ -18,7 +18,9 @@ from headrace.cli.text import conclude, counted, say, show_table
 
 def mean(
     paths: options.Paths,
-    out: Annotated[Path, typer.Argument(metavar="OUT.binaryproto", help="The BlobProto to write.")],
+    out: Annotated[
+        Path, typer.Argument(parser=options.local, metavar="OUT.binaryproto", help="The BlobProto to write.")
+    ],
     resize: options.Resize = None,
     skip_bad: options.SkipBad = False,
     force: options.Force = False,

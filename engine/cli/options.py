@@ -1,8 +1,12 @@
 """The arguments and options that commands share."""
 
+import re
+from pathlib import Path
 from typing import Annotated, Literal, get_args
 
 import typer
+
+import headrace as hr
 
 FormatName = Literal[
     "folder", "images", "list", "text", "tfrecord", "lmdb", "leveldb", "hdf5", "tar", "cifar10", "cifar100",
@@ -40,3 +44,10 @@ Force = Annotated[bool, typer.Option("--force", help="Replace OUT if it exists."
 SkipBad = Annotated[bool, typer.Option("--skip-bad", help="Leave out bad records, instead of stopping.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**32, help="Fixes the random choices.")]
 Resize = Annotated[int | None, typer.Option(min=1, max=10_000, metavar="N", help="Make each image N by N.")]
+
+
+def local(text: str) -> Path:
+    """Refuses a URL, which as a Path would be a local folder called "s3:". Its secrets are not repeated."""
+    if scheme := re.match(r"[A-Za-z][A-Za-z0-9+]+://", text):
+        raise hr.Error(f"the command needs a local path, not a URL ({scheme[0]}...). Use a local copy.")
+    return Path(text)

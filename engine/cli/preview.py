@@ -24,7 +24,9 @@ _FONTS = ("DejaVuSans.ttf", "NotoSansCJK-Regular.ttc", "Arial Unicode.ttf")  # L
 
 def preview(
     paths: options.Paths,
-    out: Annotated[Path, typer.Argument(metavar="OUT.png", help="The picture to write.")],
+    out: Annotated[
+        Path, typer.Argument(parser=options.local, metavar="OUT.png", help="The picture to write.")
+    ],
     count: Annotated[int, typer.Option(min=1, max=1000, help="How many images to show.")] = 24,
     augment: Annotated[
         bool, typer.Option("--augment", help="Crop and flip at random, as in training.")

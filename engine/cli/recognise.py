@@ -13,6 +13,7 @@ from headrace import formats
 from headrace.cli.dataset import Dataset, Fields, flatten
 from headrace.cli.guess import guess_fields
 from headrace.cli.layout import choose, has_classes
+from headrace.cli.options import local
 from headrace.cli.reading import each
 from headrace.cli.sniff import IMAGE_SUFFIXES, head_of
 from headrace.cli.text import counted, some
@@ -40,6 +41,8 @@ def recognise(
     """The data set at `paths`. The other arguments are the options that overrule a guess."""
     if "" in (*paths, root):
         raise hr.Error("a path is empty")
+    for path in paths:
+        local(path)
     paths, notes = list(map(os.path.expanduser, paths)), list[str]()
     if format == "folder" or (
         not format and len(paths) == 1 and os.path.isdir(paths[0]) and has_classes(paths[0])

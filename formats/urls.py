@@ -7,6 +7,7 @@ from urllib.parse import quote, unquote
 WEB = ("http://", "https://")
 SCHEMES = ("s3://", "gs://", "az://", *WEB)
 ANY_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+]+://")
+UNESCAPED = "/!$&'()*,;=:@[]|^"  # In a path, as obstore sends it.
 
 _ABSOLUTE = ("/", *SCHEMES)
 _SECRETS = re.compile(r"(?<=://)[^/?#\s]*@|[?#].*", re.DOTALL)
@@ -43,7 +44,7 @@ def split(url: str) -> tuple[str, str]:
 def join(folder: str, name: str) -> str:
     """The URL of a relative path. Only a file system knows `..` and `//`, so they are worked out here."""
     root, key = split(folder)
-    name = quote(name, errors="surrogateescape") if folder.startswith(WEB) else name
+    name = quote(name, UNESCAPED, errors="surrogateescape") if folder.startswith(WEB) else name
     return root + posixpath.normpath("/" + f"{key}/{name}".lstrip("/"))
 
 

@@ -450,6 +450,25 @@ def test_and_nothing_on_disk_mixes_them_up_though_they_have_one_size_and_date(qu
     assert [lines(*names), lines(names[0]), lines(names[1])] == [["0", "1"], ["0"], ["1"]]
 
 
+@pytest.mark.parametrize(
+    "path", ["a%2Fb?alt=media", "a%2Bb", "a+b", "a%3Db", "a//b", "a/b/?x=1", "caf%E9", "caf%C3%A9", "a%2520b"]
+)
+def test_an_address_is_sent_as_it_was_written(path, web):
+    web.always = 404
+    with pytest.raises(FileNotFoundError):
+        Pieces([(f"{web.url}/{path}",)])[0]
+    assert {asked.path for asked in web.asked} == {f"/{path}"}
+
+
+def test_a_list_may_have_any_names_under_a_web_root(web):
+    names = [f"a{mark}b.jpg" for mark in " !#$%&'()*+,:;<=>?@[]^`{|}~é"]
+    for name in names:
+        write(web.folder / name, name.encode())
+    (listed := web.folder / "list").write_text("".join(f"{name}\t1\n" for name in names))
+    remote = formats.ImageList(listed, signed(web, ""))
+    assert [sample["image"].decode() for sample in collect(hr.Pipeline(remote))] == names
+
+
 def test_a_loader_over_a_mix_of_cached_sources(data, s3, web, pool):
     web.folder = data
 

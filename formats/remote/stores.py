@@ -2,10 +2,11 @@
 
 import base64
 import os
+import re
 from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
-from urllib.parse import unquote, unquote_to_bytes, urlsplit
+from urllib.parse import quote, unquote, unquote_to_bytes, urlsplit
 
 from headrace.formats import urls
 from headrace.formats.errors import StoreError
@@ -15,6 +16,7 @@ _MOST_STORES = 256
 # obstore's own limit of 30 s is on a whole request, which a large object may need more than.
 _TIMEOUTS = {"read_timeout": "20s", "timeout": "1day"}
 _SHORTEST_SECRET = 6
+_NO_KEY = re.compile(r"/\.{0,2}/|[\x00-\x1f\x7f]")  # obstore refuses or drops these.
 
 
 class Stores:
@@ -25,17 +27,21 @@ class Stores:
         self._made: dict[tuple[str, str], Any] = {}
 
     def find(self, url: str) -> tuple[Any, str]:
-        root, key, query = *urls.split(url), ""
-        if url.startswith(urls.WEB) and ("?" in url or "#" in url or "%" in url):
+        root, key, fixed = *urls.split(url), ""
+        if url.startswith(urls.WEB):
             parts = urlsplit(url)
-            root, key, query = f"{parts.scheme}://{parts.netloc}", unquote(parts.path[1:]), parts.query
-        if (store := self._made.get((root, query))) is None:
+            root, key = f"{parts.scheme}://{parts.netloc}", unquote(path := parts.path[1:])
+            if not _is_sent_as(key, path):
+                key, fixed = "", path
+            fixed += f"?{parts.query}" if parts.query else ""
+        if (store := self._made.get((root, fixed))) is None:
             if len(self._made) >= _MOST_STORES:
                 self._made.clear()
-            store = self._made[root, query] = self._make(root, query)
+            store = self._made[root, fixed] = self._make(root, fixed)
         return store, key
 
-    def _make(self, root: str, query: str) -> Any:
+    def _make(self, root: str, fixed: str) -> Any:
+        """`fixed` is what all of a web store's addresses have after the server, to be sent as it is."""
         from obstore import store
 
         options = dict(self.options)
@@ -53,7 +59,7 @@ class Stores:
                     "Authorization": f"Basic {login}",
                     **client.get("default_headers", {}),
                 }
-            address = urls.public(root) + (f"/?{query}" if query else "")
+            address = f"{urls.public(root)}/{fixed}"
             return store.HTTPStore(address, client_options=client, retry_config=options.get("retry_config"))
         except Exception as error:
             reason = said(error, self.secrets())
@@ -64,6 +70,14 @@ class Stores:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Stores, (self.options,)
+
+
+def _is_sent_as(key: str, path: str) -> bool:
+    """obstore spells a key its own way, but to a server a%2Fb need not be a/b, nor a%2Bb a+b."""
+    safe = urls.UNESCAPED + "+"
+    return quote(key, safe, errors="replace") == quote(
+        path, safe + "%", errors="replace"
+    ) and not _NO_KEY.search(f"/{key}/")
 
 
 def check_usable() -> None:

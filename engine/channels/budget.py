@@ -10,6 +10,7 @@ from headrace.channels.stats import Stopwatch
 _CHUNK_SECONDS = 0.06  # A hop costs a millisecond or two, since its code has gone cold meanwhile.
 _SECONDS_PER_WORKER = 0.004  # More workers get longer chunks, so that the loop's load stays the same.
 _ROUND_BYTES = 16 << 20  # A chunk for each worker weighs this much at most, unless a batch is heavier.
+_PAIRS_BYTES = 160 << 20  # Up to this in all, bulky chunks may be two batches.
 _MOST_ROWS = 65536
 _LOOP_SECONDS = 0.004  # For a stage that computes on the loop to spend on a chunk.
 _FEW_ROWS = 256
@@ -43,7 +44,9 @@ class Pace:
         timely = items * wanted_seconds / max(seconds, 1e-9)
         # Slow samples still travel several at a time, or a batch of them would cost the loop too much.
         timely = max(timely, min(self.batch / (4 * self.width), 10 * timely))
-        light = max(max(self.toll, self.bulk) * _ROUND_BYTES / self.width / self.item_bytes, self.batch)
+        share = 1 / self.width / self.item_bytes
+        pair = min(2 * self.batch, _PAIRS_BYTES * share) if self.bulk > 1 else 0
+        light = max(max(self.toll, self.bulk) * _ROUND_BYTES * share, self.batch, pair)
         self.items = max(int(min(timely, light, max(self.items, _GROWTH * items), _MOST_ROWS)), 1)
 
 

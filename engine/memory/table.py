@@ -3,18 +3,16 @@
 import mmap
 import os
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from headrace.formats.columns import Columns, leaves, map_leaves
+from headrace.transforms.fields import AllocateColumn
 
 _PLAIN = frozenset({int, float, bool, type(None), str, bytes})
 _MOST_ROWS = 1 << 27
-
-Allocate = Callable[[tuple[Hashable, ...], tuple[int, ...], np.dtype[Any]], NDArray[Any]]
 
 
 class _Unlike(Exception):
@@ -59,7 +57,7 @@ class Table:
         )
         self._capacity = rows
 
-    def get(self, slots: list[int], allocate: Allocate) -> Columns:
+    def get(self, slots: list[int], allocate: AllocateColumn) -> Columns:
         """Copies of these rows, in arrays from `allocate`."""
         index = np.array(slots, np.int64)
 

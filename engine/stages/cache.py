@@ -17,8 +17,9 @@ from headrace.channels.failure import CACHED, DROPPED, Failure, describe
 from headrace.formats.columns import Columns, to_samples
 from headrace.formats.errors import Error
 from headrace.memory.stores import Store
-from headrace.memory.table import Allocate, Table
+from headrace.memory.table import Table
 from headrace.stages.chain import Chunks, Pass, Stage
+from headrace.transforms.fields import AllocateColumn
 from headrace.transforms.random import derive
 from headrace.workers.job import Job, Step
 
@@ -82,7 +83,7 @@ class Shelf:
             self._store.put(dict(zip(keys, map(pickled, chunk.items()), strict=True)))
         self._store.sync()
 
-    def columns(self, keys: list[int], allocate: Allocate) -> Columns | None:
+    def columns(self, keys: list[int], allocate: AllocateColumn) -> Columns | None:
         """The samples, if the table has them all."""
         with suppress(KeyError):
             return self._table and self._table.get(list(map(self._table.slots.__getitem__, keys)), allocate)

@@ -110,6 +110,8 @@ class Runtime:
             self._stream_readers: dict[int, Executor] = {}
             for stream in _seeded_streams(recipe):
                 self._start_reader(stream, resources, None if count else inline)
+            if not (remote or self._stream_readers or self.transfers):
+                self._arena.unshare()
             if self.epochs is not None:
                 # With no workers, the next epoch's work would only delay the consumer's last batches.
                 ahead = 0 if count == 0 or recipe.one_shot else 1

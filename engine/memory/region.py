@@ -20,6 +20,7 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _MAP_FAILED = ctypes.c_void_p(-1).value
+_MAP_FIXED = 0x10
 
 
 def anonymous_file(name: str) -> int:
@@ -34,18 +35,20 @@ def address_of(array: NDArray[Any]) -> int:
     return int(array.ctypes.data)
 
 
+def _map(address: int | None, size: int, flags: int, descriptor: int) -> int:
+    mapped: int = _libc.mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
+    if mapped == _MAP_FAILED:
+        code = ctypes.get_errno()
+        raise OSError(code, f"cannot map {size} bytes of memory: {os.strerror(code)}")
+    return mapped
+
+
 class Region:
     """A whole file, mapped for as long as this object or a view of it lives."""
 
     def __init__(self, descriptor: int, *, private: bool = False) -> None:
         self.size = os.fstat(descriptor).st_size
-        flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
-        self.address: int = _libc.mmap(
-            None, self.size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0
-        )
-        if self.address == _MAP_FAILED:
-            code = ctypes.get_errno()
-            raise OSError(code, f"cannot map {self.size} bytes of shared memory: {os.strerror(code)}")
+        self.address = _map(None, self.size, mmap.MAP_PRIVATE if private else mmap.MAP_SHARED, descriptor)
         self._unmap_later()
 
     def _unmap_later(self) -> None:
@@ -66,10 +69,16 @@ class Region:
     def view(self, offset: int, size: int) -> Bytes:
         return np.asarray(Span(self, self.address + offset, size))
 
-    def discard(self, offset: int, size: int) -> None:
+    def unshare(self, offset: int, size: int) -> None:
+        """Put memory of this process's own in place of these pages. Only that can have huge pages."""
+        _map(self.address + offset, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED, -1)
+        if sys.platform == "linux":
+            _libc.madvise(self.address + offset, size, mmap.MADV_HUGEPAGE)
+
+    def discard(self, offset: int, size: int, *, shared: bool) -> None:
         """Give these pages back to the system."""
         if sys.platform == "linux":
-            _libc.madvise(self.address + offset, size, mmap.MADV_REMOVE)
+            _libc.madvise(self.address + offset, size, mmap.MADV_REMOVE if shared else mmap.MADV_DONTNEED)
 
 
 class Span:

@@ -214,5 +214,8 @@ class FileAccess:
 
 
 def _read_briefly(path: str, offset: int, length: int) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        return os.pread(file.fileno(), length, offset)
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.pread(descriptor, length, offset)
+    finally:
+        os.close(descriptor)

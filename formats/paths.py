@@ -43,7 +43,8 @@ class PackedStrings:
         return self._nuls[ids] + 1
 
     def __getitem__(self, index: int) -> str:
-        return self.take(np.array([index]))[0]
+        start, end = self._nuls.item(index), self._nuls.item(index + 1)
+        return str(self.blob.data[start + 1 : end], "utf-8", "surrogatepass")
 
     def take(self, ids: Ids) -> list[str]:
         blob = self.blob.data
@@ -80,7 +81,7 @@ class FileSet:
         return digest(relative_names(as_paths(self.paths, self.access)), self.sizes)
 
     def __repr__(self) -> str:
-        (first,), others = self._patterns.take(np.array([0])), len(self._patterns) - 1
+        first, others = self._patterns[0], len(self._patterns) - 1
         return f"[{first!r}, and {others} more]" if others else repr(first)
 
 

@@ -1,7 +1,8 @@
 """One field of an HDF5 source, across all of its files."""
 
 import time
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
 from math import inf, prod
 from typing import Any
@@ -16,8 +17,9 @@ from headrace.formats.hdf5.layout import NUMBER, OFFSET, SIZE, Layout, Part, sur
 from headrace.formats.hdf5.types import Dtype, common, convert
 from headrace.formats.paths import PackedStrings
 from headrace.formats.source import Ids
-from headrace.formats.storage.contents import Contents
 from headrace.formats.storage.extents import Extents, groups_of, read_extents
+
+_Read = Callable[[int, int], bytes]
 
 _FALSE = "its size or its place is false"
 _TRUSTED_SECONDS = 1  # Among thousands of files, asking at every read would cost more than the reads.
@@ -61,7 +63,7 @@ class Column:
 
     def rows(self, files: Ids, rows: Ids) -> NDArray[Any]:
         """Any rows of any files."""
-        self._check(files)
+        self._check(set(files.tolist()))
         if len(self._layouts) == 1:
             return self._rows_alike(self._layouts[0], files, rows)
         values = self.empty(len(rows))
@@ -71,8 +73,8 @@ class Column:
 
     def run(self, file: int, start: int, stop: int) -> NDArray[Any]:
         """Neighbouring rows, which may be read-only."""
-        self._check(np.array([file]))
-        layout, span = self._layouts[self._kinds[file]], int(self._spans[file])
+        self._check([file])
+        layout, span = self._layouts[self._kinds.item(file)], self._spans.item(file)
         if not layout.direct:
             return convert(self._by_h5py(layout, file, np.arange(start, stop)), self.dtype)
         pieces = []
@@ -84,9 +86,9 @@ class Column:
                 pieces.append(self._plain(layout, np.array([file]), np.array([begin]), end - begin))
         return convert(np.concatenate(pieces) if len(pieces) > 1 else pieces[0], self.dtype)
 
-    def _check(self, files: Ids) -> None:
+    def _check(self, files: Iterable[int]) -> None:
         now = time.monotonic()
-        for file in set(files.tolist()):
+        for file in files:
             if abs(now - self.checked.get(file, -inf)) > _TRUSTED_SECONDS:
                 self._check_unchanged(file)
                 self.checked[file] = now
@@ -173,31 +175,30 @@ class Column:
 
     def _decoded(self, layout: Layout, file: int, number: int, rows: slice | Ids) -> NDArray[Any]:
         """Some of the rows of one row of chunks."""
-        first = int(self._firsts[file]) + number * prod(grid := layout.grid)
-        contents = self._access.contents(self._paths[file])
-        if layout.tile == layout.row and (tile := self._tile(layout, file, contents, first)) is not None:
+        first, read = self._firsts.item(file), self._access.reader(self._paths[file])
+        if layout.tile == layout.row and (tile := self._tile(layout, file, read, first + number)) is not None:
             found = tile[rows]
             return found if len(found) == len(tile) else found.copy()  # A view would keep all of it.
         count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
         values = layout.filled((count, *layout.row))  # Zeros take no memory until they are written over.
-        for index, place in enumerate(np.ndindex(grid)):
-            if (tile := self._tile(layout, file, contents, first + index)) is not None:
+        for index, place in enumerate(np.ndindex(layout.grid), first + number * prod(layout.grid)):
+            if (tile := self._tile(layout, file, read, index)) is not None:
                 corner = zip(place, layout.tile, strict=True)
                 target = values[(slice(None), *(slice(at * n, (at + 1) * n) for at, n in corner))]
                 target[...] = tile[rows][tuple(map(slice, target.shape))]
         return values
 
-    def _tile(self, layout: Layout, file: int, contents: Contents, number: int) -> NDArray[Any] | None:
+    def _tile(self, layout: Layout, file: int, read: _Read, number: int) -> NDArray[Any] | None:
         """One chunk, with its rows first, if it was written."""
         from headrace.formats.hdf5.filters import decode  # It loads Numba.
 
-        found, offset, size, skipped = self._chunks[:, self._chunks[NUMBER].searchsorted(number)].tolist()
-        axis, span, stored = layout.axis, int(self._spans[file]), layout.stored
+        found, offset, size, skipped = self._chunks[:, bisect_left(self._chunks[NUMBER], number)].tolist()
+        axis, span, stored = layout.axis, self._spans.item(file), layout.stored
         if found != number:
             return None
         if size < 0:
             raise self._damage(file, offset, _FALSE)
-        data = np.frombuffer(contents.read(offset, size), np.uint8)
+        data = np.frombuffer(read(offset, size), np.uint8)
         try:
             data = decode(data, layout.filters, skipped, span * prod(layout.tile), stored.itemsize)
         except FormatError as error:

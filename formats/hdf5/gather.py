@@ -1,16 +1,13 @@
 """Copying rows out of many blocks in one call, without the GIL."""
 
-import ctypes
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.formats.native import call, kernel
+from headrace.formats.native import copy_bytes, kernel
 from headrace.formats.source import Ids
 from headrace.formats.storage.extents import groups_of
-
-_MEMCPY = ctypes.cast(ctypes.CDLL(None).memcpy, ctypes.c_void_p).value
 
 
 class Run:
@@ -20,7 +17,7 @@ class Run:
 
     def __init__(self, values: NDArray[Any]) -> None:
         self.values = np.ascontiguousarray(values)
-        self.address = self.values.ctypes.data
+        self.address = self.values.__array_interface__["data"][0]
 
 
 def gather(target: NDArray[Any], places: Ids, runs: list[Run], which: Ids, rows: Ids) -> None:
@@ -29,11 +26,11 @@ def gather(target: NDArray[Any], places: Ids, runs: list[Run], which: Ids, rows:
         for run, some in groups_of(which).items():
             target[places[some]] = runs[run].values[rows[some]]
     else:
-        addresses = np.array([run.address for run in runs])
-        _copy(_MEMCPY, target.ctypes.data, places, addresses, which, rows, target.nbytes // len(target))
+        addresses = np.array([run.address for run in runs], np.int64)
+        _copy(target.ctypes.data, places, addresses, which, rows, target.nbytes // len(target))
 
 
 @kernel
-def _copy(memcpy: int, target: int, places: Any, addresses: Any, which: Any, rows: Any, size: int) -> None:
+def _copy(target: int, places: Any, addresses: Any, which: Any, rows: Any, size: int) -> None:
     for index in range(len(places)):
-        call(memcpy, (target + places[index] * size, addresses[which[index]] + rows[index] * size, size))
+        copy_bytes(target + places[index] * size, addresses[which[index]] + rows[index] * size, size)

@@ -1,0 +1,80 @@
+"""Reading rows through whole blocks, which are kept for the rows that are asked for next."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.formats.errors import FormatError
+from headrace.formats.hdf5.gather import Run, gather
+from headrace.formats.hdf5.index import RowIndex
+from headrace.formats.source import Ids
+from headrace.formats.storage.blocks import BlockCache, Blocks
+
+_BLOCKS_IN_ORDER = 8
+_LONG_RUN_BYTES = 1 << 20
+
+
+@dataclass
+class BlockReader:
+    """Reads the columns that `index` keeps together."""
+
+    index: RowIndex
+    blocks: Blocks
+    cache: BlockCache
+    long_runs: BlockCache
+    """Small chunks that span several blocks, as those of labels often do."""
+    in_order: bool
+
+    def rows(self, ids: Ids) -> dict[str, NDArray[Any]]:
+        """These rows of each column."""
+        columns, (starts, window) = self.index.columns, self.blocks
+        values = {name: columns[name].empty(len(ids)) for name in self.index.together}
+        numbers = starts.searchsorted(ids, "right") - 1
+        within = ids - starts[numbers]
+        distinct, which = np.unique(numbers, return_inverse=True)
+        capacity = min(window, _BLOCKS_IN_ORDER) if self.in_order else 2 * window
+        read = np.zeros(len(ids), bool)
+        for first in range(0, len(distinct), capacity):  # No more blocks are held than the cache would hold.
+            wanted = distinct[first : first + capacity].tolist()
+            found = dict(self.cache.each(wanted, self._block, capacity))
+            sound = np.zeros(len(distinct), bool)
+            sound[first : first + capacity] = [bool(found[number]) for number in wanted]
+            (places,) = sound[which].nonzero()
+            read[places], slots, rows = True, sound.cumsum()[which[places]] - 1, within[places]
+            for name, target in values.items():
+                gather(target, places, [found[n][name] for n in wanted if found[n]], slots, rows)
+            del found
+        if not read.all():  # Alone, the good rows of a damaged block get by.
+            for name, target in values.items():
+                target[~read] = columns[name].rows(*self.index.place(ids[~read]))
+        return values
+
+    def _block(self, number: int) -> dict[str, Run]:
+        """A run of each column, or nothing if a chunk is damaged."""
+        start, stop = self.blocks.starts[number : number + 2].tolist()
+        file = bisect_right(self.index.starts, start) - 1  # `searchsorted` would hand the GIL over.
+        first, end = self.index.starts[file : file + 2].tolist()
+        try:
+            return {
+                name: Run(self._run(name, file, start - first, stop - first, end - first))
+                for name in self.index.together
+            }
+        except FormatError:
+            return {}
+
+    def _run(self, name: str, file: int, start: int, stop: int, count: int) -> NDArray[Any]:
+        """Neighbouring rows of a file that has `count`."""
+        column = self.index.columns[name]
+        step = column.steps.item(file)
+        if step <= stop - start or step * column.row_bytes > _LONG_RUN_BYTES or stop - start == count:
+            return column.run(file, start, stop)
+
+        def read(key: tuple[str, int, int]) -> NDArray[Any]:
+            return column.run(file, key[2], min(key[2] + step, count))
+
+        firsts = range(start - start % step, stop, step)
+        runs = dict(self.long_runs.each([(name, file, at) for at in firsts], read, self.blocks.window))
+        return np.concatenate([runs[name, file, at][max(start - at, 0) : stop - at] for at in firsts])

@@ -1,0 +1,69 @@
+"""Surveying the files of an HDF5 source: how many rows each has, and how they are best read."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from headrace.formats.access import FileAccess
+from headrace.formats.errors import FormatError
+from headrace.formats.hdf5.blocks import blocks_of
+from headrace.formats.hdf5.column import Column
+from headrace.formats.hdf5.files import dataset_at, opened
+from headrace.formats.hdf5.layout import Part, survey
+from headrace.formats.paths import FileSet
+from headrace.formats.source import Ids
+from headrace.formats.storage.blocks import Blocks
+from headrace.formats.storage.progress import progress
+
+
+class RowIndex(NamedTuple):
+    """All that a source knows of its files."""
+
+    starts: Ids
+    """The id of each file's first row, and then the number of rows."""
+    columns: dict[str, Column]
+    together: list[str]
+    """The columns that are read by blocks."""
+    blocks: Blocks | None
+
+    def place(self, ids: Ids) -> tuple[Ids, Ids]:
+        """The file of each, and its row there."""
+        files = self.starts.searchsorted(ids, "right") - 1
+        return files, ids - self.starts[files]
+
+
+def index_of(files: FileSet, names: Sequence[str], axis: int) -> RowIndex:
+    """Open each file once, and survey the data sets `names`."""
+    # Sorted, since the blocks must not depend on the order in which the data sets were named.
+    parts: dict[str, list[Part]] = {name: [] for name in sorted(names)}
+    counts: list[int] = []
+    with progress(f"Opening {files!r}", len(files.paths)) as show:
+        for path in files.paths:
+            _add_parts(parts, path, axis, files.access)
+            counts.append(_count_rows(path, {name: parts[name][-1].shape for name in names}, axis))
+            show(len(counts), counts)
+    starts = np.array([0, *accumulate(counts)], np.int64)
+    columns = {name: Column(found, files.access) for name, found in parts.items()}
+    together = [name for name, column in columns.items() if column.steps.max() > 1 and not column.ragged]
+    blocks = blocks_of([columns[name] for name in together], starts, repr(files)) if together else None
+    return RowIndex(starts, columns, together, blocks)
+
+
+def _add_parts(parts: dict[str, list[Part]], path: str, axis: int, access: FileAccess) -> None:
+    with opened(path, access) as file:
+        for name, found in parts.items():
+            with dataset_at(file, path, name, access) as (holder, dataset):
+                found.append(survey(holder, dataset, axis, access))
+
+
+def _count_rows(path: str, shapes: dict[str, tuple[int, ...]], axis: int) -> int:
+    count, *others = {shape[axis] for shape in shapes.values()}
+    if others:
+        listed = ", ".join(f"{name!r} is {shape}" for name, shape in shapes.items())
+        raise FormatError(
+            f"{path}: the data sets differ in their number of rows, along axis {axis}: {listed}. "
+            "Leave out those that do not belong, or give the `axis` that their rows run along."
+        )
+    return count

@@ -4,7 +4,7 @@ import asyncio
 import gc
 import json
 import queue
-import subprocess
+import runpy
 import sys
 import threading
 import warnings
@@ -401,18 +401,19 @@ def test_on_a_device_batches_arrive_there_and_equal_the_hosts(monkeypatch):
         device.consumer.finish()
 
 
-def test_the_example_and_the_manual_run(tmp_path_factory):
-    blocks = (ROOT / "docs/caffe.md").read_text().split("```python\n")[1:]
-    manual = "".join(block.partition("```")[0] for block in blocks)
-    script = f"import runpy; runpy.run_path({str(ROOT / 'examples/caffe_net.py')!r}); print()\n{manual}"
-    empty = tmp_path_factory.mktemp("empty")
-    result = subprocess.run([sys.executable, "-c", script], cwd=empty, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    example, printed = (part.splitlines() for part in result.stdout.split("\n\n"))
-    assert example == [
+def test_the_example_runs(capsys):
+    runpy.run_path(str(ROOT / "examples/caffe_net.py"))
+    assert capsys.readouterr().out.splitlines() == [
         "blobs: {'data': (32, 3, 24, 24), 'label': (32,)}",
         "TRAIN: first labels [0, 2, 4]",
         "resumed with the same batch: True",
         "TEST: (50, 3, 24, 24)",
     ]
-    assert printed == [line.partition("  # ")[2] for line in manual.splitlines() if "print(" in line]
+
+
+def test_the_manual_prints_what_its_comments_say(capsys):
+    blocks = (ROOT / "docs/caffe.md").read_text().split("```python\n")[1:]
+    Path("manual.py").write_text(manual := "".join(block.partition("```")[0] for block in blocks))
+    runpy.run_path("manual.py")
+    said = [line.partition("  # ")[2] for line in manual.splitlines() if "print(" in line]
+    assert capsys.readouterr().out.splitlines() == said

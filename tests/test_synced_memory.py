@@ -134,6 +134,16 @@ def test_arithmetic_stays_on_the_device(device, dtype):
     assert np.from_dlpack(blob, device="cpu").tolist() == [[-6.5, -6.5]] * 2
 
 
+def test_the_diff_is_read_on_the_device_apart_from_the_data(device):
+    blob = Blob(2, 1, dtype="float64", device=device)
+    blob.data, blob.diff = 1, [[2], [3]]
+    np.testing.assert_array_equal(blob.gpu_diff().get(), np.float64([[2], [3]]), strict=True)
+    assert (blob.data_memory.head, blob.diff_memory.head) == (AT_CPU, SYNCED)
+    assert blob.cpu_diff().tolist() == [[2], [3]] and device.log == ["allocate", "up"]
+    blob.diff += 1
+    assert blob.gpu_diff().get().tolist() == [[3], [4]]
+
+
 def test_a_blob_that_is_kept_on_the_cpu_copies_from_one_on_the_device(device):
     source, target = Blob(2, device=device), Blob(2, device="cpu")
     source.mutable_gpu_data().fill(4)

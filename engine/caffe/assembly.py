@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from headrace import FormatError, Pipeline
 from headrace.caffe.errors import naming
-from headrace.caffe.layer import TYPES, Layer, Setting, check_positive
+from headrace.caffe.layer import TYPES, Layer, Setting
 from headrace.caffe.layers.base_data import BaseDataLayer
 from headrace.caffe.layers.pipeline import PipelineLayer
 from headrace.caffe.layers.prefetching import BasePrefetchingDataLayer
-from headrace.caffe.parameters import Unsigned, build
+from headrace.caffe.parameters import Positive, build
 from headrace.caffe.phase import NetState, Phase, Rules
 from headrace.caffe.prototxt import Node
 from headrace.caffe.upgrade import as_read, layers_of, text_of
@@ -42,10 +42,7 @@ class _Wiring:
 
 @dataclass(frozen=True)
 class _Depth:
-    prefetch: Unsigned = 4
-
-    def __post_init__(self) -> None:
-        check_positive(prefetch=self.prefetch)
+    prefetch: Positive = 4
 
 
 class Placed(NamedTuple):

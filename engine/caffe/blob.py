@@ -7,10 +7,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from headrace import Error
 from headrace.caffe import blob_proto
 from headrace.caffe.storage import Storage
 from headrace.caffe.synced_memory import SyncedHead, SyncedMemory
-from headrace.formats.errors import Error
 
 _DLPACK_CPU, _DLPACK_CUDA = 1, 2
 

@@ -6,8 +6,8 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
+from headrace import FormatError
 from headrace.caffe.shape import Dims, checked_count
-from headrace.formats.errors import FormatError
 from headrace.formats.messages import message_classes
 
 _LEGACY = ("num", "channels", "height", "width")

@@ -167,9 +167,3 @@ def swap_in(blob: Blob, array: Any) -> None:
         blob.set_cpu_data(array)
     else:
         blob.set_gpu_data(array)
-
-
-def check_positive(**fields: int) -> None:
-    for name, value in fields.items():
-        if value < 1:
-            raise ValueError(f"{name} must be at least 1, not {value}.")

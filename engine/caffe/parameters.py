@@ -1,8 +1,8 @@
 """Builds a frozen dataclass of parameters from a prototxt's node or from keywords, with the same checks.
 
-A field's annotation is `bool`, `int`, `Unsigned`, `float`, `str`, a `Literal` of strings, an Enum with
-Caffe's numbers, or another such dataclass. `tuple[T, ...]` is repeated, and `T | None` shows that it was left
-out. A field with no default is required. Further checks go in `__post_init__`, which raises ValueError.
+A field's annotation is `bool`, `int`, `Unsigned`, `Positive`, `float`, `str`, a `Literal` of strings, an Enum
+with Caffe's numbers, or another such dataclass. `tuple[T, ...]` is repeated, and `T | None` shows that it was
+left out. A field with no default is required. Further checks go in `__post_init__`, which raises ValueError.
 """
 
 import dataclasses
@@ -10,6 +10,7 @@ import difflib
 import enum
 import functools
 import logging
+import math
 import numbers
 import os
 from collections.abc import Iterable, Mapping
@@ -25,11 +26,14 @@ _log = logging.getLogger("headrace")
 
 T = TypeVar("T")
 Unsigned = Annotated[int, "0 or more"]
+Positive = Annotated[int, "at least 1"]
 
+_LEAST: dict[Any, float] = {int: -math.inf, Unsigned: 0, Positive: 1}
 _EXPECTED: dict[Any, str] = {
     bool: "true or false",
     int: "a whole number",
     Unsigned: "a whole number, 0 or more",
+    Positive: "a whole number, at least 1",
     float: "a number",
     str: "a string in quotes",
 }
@@ -114,7 +118,7 @@ def _value(hint: Any, item: Any, name: str, strict: bool) -> Any:
         raise _mismatch(item, name, f"one of {', '.join(choices)}")
     if hint is bool and (is_bool or (is_int and value in (0, 1))):
         return bool(value)
-    if is_int and (hint is int or (hint == Unsigned and value >= 0)):
+    if is_int and hint in _LEAST and value >= _LEAST[hint]:
         return int(value)
     if hint is float and isinstance(value, numbers.Real) and not is_bool:
         return float(value)

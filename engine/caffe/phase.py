@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 
 class Phase(enum.IntEnum):
+    """Whether a net trains or tests. It chooses the layers, and a random or a central crop."""
+
     TRAIN = 0
     TEST = 1
 

@@ -9,7 +9,7 @@ from typing import Self
 
 from google.protobuf import text_encoding, text_format
 
-from headrace.formats.errors import FormatError
+from headrace import FormatError
 
 MAX_CHARACTERS = 16 << 20
 MAX_DEPTH = 64
@@ -55,20 +55,17 @@ class Node:
 
 
 def read(path: str | os.PathLike[str]) -> Node:
+    """The whole file, as a message with no name."""
     # Bytes that are not UTF-8 do no harm in a comment.
-    with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
-        return parse(file.read(MAX_CHARACTERS + 1), os.fspath(path))
-
-
-def parse(text: str, file: str = "prototxt") -> Node:
-    """The whole text, as a message with no name. `file` is for messages."""
+    with open(path, encoding="utf-8-sig", errors="surrogateescape") as opened:
+        file, text = os.fspath(path), opened.read(MAX_CHARACTERS + 1)
     if "\0" in text:
         raise FormatError(
             f"{file} is not UTF-8 text. Give the prototxt, not a binary model; or save it as UTF-8."
         )
     if len(text) > MAX_CHARACTERS:
         raise FormatError(f"{file} is over the limit of {MAX_CHARACTERS:,} characters for a prototxt.")
-    return Node("", file, 1, fields=tuple(_Parser(text.removeprefix("\ufeff"), file).fields(None, "", 0)))
+    return Node("", file, 1, fields=tuple(_Parser(text, file).fields(None, "", 0)))
 
 
 class _Parser:
@@ -78,7 +75,7 @@ class _Parser:
 
     def _lines(self, text: str) -> Iterator[str]:
         # The tokenizer takes a line only when it needs one, so the latest is that of its current token.
-        for number, line in enumerate(io.StringIO(text, newline=None), 1):
+        for number, line in enumerate(io.StringIO(text), 1):
             self._line = number
             yield line.rstrip("\n")
 
@@ -132,7 +129,7 @@ class _Parser:
 
     def _string(self) -> str:
         """Adjacent strings are one."""
-        value, token = bytearray(), ""
+        value = bytearray()
         try:
             while self._tokens.token.startswith(_QUOTES):
                 token = self._tokens.token

@@ -36,6 +36,8 @@ def checked_count(shape: Dims) -> int:
 
 
 class Shaped:
+    """The part of a Blob that needs no memory."""
+
     _shape: Dims = ()
     _count = 0  # As in Caffe, a Blob that was never shaped is empty, and one shaped to () is a scalar.
 

@@ -10,6 +10,8 @@ from headrace.caffe.synced_memory import SyncedMemory, place
 
 
 class Storage(Shaped):
+    """The part of a Blob that holds its two arrays."""
+
     def __init__(self, *shape: Any, dtype: DTypeLike = "float32", device: Any = None) -> None:
         self._dtype, self._placement = _float_type(dtype), place(device)
         self._data, self._diff = self._allocate(), self._allocate()

@@ -6,7 +6,7 @@ from typing import Any, Literal, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.formats.errors import Error
+from headrace import Error
 from headrace.memory import devices
 from headrace.memory.device import Device, Event, Streams
 

@@ -1,6 +1,7 @@
 """Caffe's DataTransformer, as a recipe of built-in transforms."""
 
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace import formats
 from headrace import transforms as T
 from headrace.caffe import images
 from headrace.caffe.blob import Blob
@@ -141,12 +143,12 @@ class DataTransformer:
 
 def as_sample(datum: Any) -> Mapping[str, Any]:
     """A Datum, as `formats.Datums` would give it."""
-    from headrace.formats.datums.parser import parse_datum  # It loads Numba.
-
     if hasattr(datum, "SerializeToString"):
         datum = datum.SerializeToString()
     if isinstance(datum, bytes | bytearray | memoryview):
-        return parse_datum(bytes(datum))
+        # A source opens nothing in order to parse, so it needs no database.
+        columns: Any = formats.Datums(os.devnull).parse([bytes(datum)], np.zeros(1, np.int64))
+        return {name: column[0] for name, column in columns.items()}
     if not isinstance(datum, Mapping) or "image" not in datum:
         raise LayerError(f"expected a Datum's bytes or message, or a dict with an image, not {datum!r:.60}.")
     return datum

@@ -20,6 +20,7 @@ class BaseDataLayer(Layer):
     _tops: ClassVar[tuple[int, ...] | None] = None
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
+        """Check the blobs, make `data_transformer`, and call `data_layer_setup`."""
         self._check_blobs(bottom, top, self._tops)
         self.output_labels = len(top) > 1
         with naming(self._title):

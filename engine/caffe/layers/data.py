@@ -7,9 +7,9 @@ from typing import Any
 
 from headrace import Pipeline, formats
 from headrace.caffe.errors import naming
-from headrace.caffe.layer import Blobs, check_positive, register_layer
+from headrace.caffe.layer import Blobs, register_layer
 from headrace.caffe.layers.pictures import PictureLayer, Pictures
-from headrace.caffe.parameters import Unsigned
+from headrace.caffe.parameters import Positive
 
 
 class Backend(enum.Enum):
@@ -20,11 +20,8 @@ class Backend(enum.Enum):
 @dataclass(frozen=True)
 class DataParameter:
     source: str
-    batch_size: Unsigned
+    batch_size: Positive
     backend: Backend | None = None
-
-    def __post_init__(self) -> None:
-        check_positive(batch_size=self.batch_size)
 
 
 class _Datums(formats.Datums):
@@ -46,6 +43,7 @@ class DataLayer(PictureLayer):
     data_param: DataParameter
 
     def data_layer_setup(self, bottom: Blobs, top: Blobs) -> None:
+        """Open the database, and shape the tops by its first Datum."""
         param, datums = self.data_param, _Datums(self.data_param.source)
         if param.backend is not None and param.backend.name != (found := datums.backend.upper()):
             raise self._error(

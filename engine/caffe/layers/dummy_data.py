@@ -44,6 +44,7 @@ class DummyDataLayer(Layer):
     _forwards = 0
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
+        """Shape the tops, and fill those that are constant."""
         self._check_blobs(bottom, top, tops=None)
         param = self.dummy_data_param
         self._fillers = self._per_top("data_filler", param.data_filler or (FillerParameter(),), top)
@@ -59,6 +60,7 @@ class DummyDataLayer(Layer):
         self._fill(top, constants=True)
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
+        """Draw the tops that are not constant anew."""
         self._fill(top, constants=False)
         self._forwards += 1
 
@@ -70,7 +72,9 @@ class DummyDataLayer(Layer):
                 swap_in(blob, values)
 
     def state_dict(self) -> dict[str, Any]:
+        """The count of forwards, which fixes the next draws."""
         return {"forwards": self._forwards}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on with the draws that follow what `state_dict` gave."""
         self._forwards = self._count_in(state, "forwards")

@@ -9,20 +9,17 @@ from typing import Any
 import numpy as np
 
 from headrace import FormatError, Pipeline, formats
-from headrace.caffe.layer import Blobs, check_positive, register_layer
+from headrace.caffe.layer import Blobs, register_layer
 from headrace.caffe.layers.stored import StoredDataLayer
 from headrace.caffe.layers.text import lines_of
-from headrace.caffe.parameters import Unsigned
+from headrace.caffe.parameters import Positive
 
 
 @dataclass(frozen=True)
 class HDF5DataParameter:
     source: str
-    batch_size: Unsigned
+    batch_size: Positive
     shuffle: bool = False
-
-    def __post_init__(self) -> None:
-        check_positive(batch_size=self.batch_size)
 
 
 class _Rows(formats.HDF5):
@@ -45,6 +42,7 @@ class HDF5DataLayer(StoredDataLayer):
     _tops = None
 
     def data_layer_setup(self, bottom: Blobs, top: Blobs) -> None:
+        """Open the listed files, and shape each top by a row of its data set."""
         param, names = self.hdf5_data_param, self.tops or ("data", "label")[: len(top)]
         if len(names) != len(top):
             raise self._error(f"it has {len(top)} tops, but `tops` names the data sets {[*names]}.")

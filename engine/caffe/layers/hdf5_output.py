@@ -25,12 +25,14 @@ class HDF5OutputLayer(Layer):
     _writer: Any = None
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
+        """Start a new file."""
         self._check_blobs(bottom, top, tops=(0,), bottoms=2)
         self.close()  # Or an earlier writer would publish over this one, later.
         self._writer = formats.HDF5Writer(self.hdf5_output_param.file_name)
         self._if_dropped = weakref.finalize(self, self._writer.close)
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
+        """Append the rows of the two bottoms."""
         writer, blocks = self._from_setup(self._writer), {}
         for name, blob in zip(("data", "label"), bottom, strict=True):
             padding = (1,) * (4 - blob.num_axes())
@@ -43,6 +45,7 @@ class HDF5OutputLayer(Layer):
             raise self._error(str(error)) from error
 
     def close(self) -> None:
+        """Finish the file, and give it its name."""
         self.__exit__(None, None, None)
 
     def __exit__(self, *error: Any) -> None:

@@ -10,17 +10,17 @@ import numpy as np
 from headrace import FormatError, Pipeline, formats
 from headrace.caffe.errors import naming
 from headrace.caffe.images import Mode
-from headrace.caffe.layer import Blobs, check_positive, register_layer
+from headrace.caffe.layer import Blobs, register_layer
 from headrace.caffe.layers.pictures import PictureLayer, Pictures
 from headrace.caffe.layers.text import lines_of, prefix_of
-from headrace.caffe.parameters import Unsigned
+from headrace.caffe.parameters import Positive, Unsigned
 from headrace.caffe.shape import checked_count
 
 
 @dataclass(frozen=True)
 class ImageDataParameter:
     source: str
-    batch_size: Unsigned = 1
+    batch_size: Positive = 1
     rand_skip: Unsigned = 0
     shuffle: bool = False
     new_height: Unsigned = 0
@@ -29,7 +29,6 @@ class ImageDataParameter:
     root_folder: str = ""
 
     def __post_init__(self) -> None:
-        check_positive(batch_size=self.batch_size)
         checked_count((3, self.new_height, self.new_width))
         if bool(self.new_height) != bool(self.new_width):
             raise ValueError(
@@ -71,6 +70,7 @@ class ImageDataLayer(PictureLayer):
     _tops = (2,)
 
     def data_layer_setup(self, bottom: Blobs, top: Blobs) -> None:
+        """Read the list, and shape the tops by the first image that `rand_skip` leaves."""
         param = self.image_data_param
         listed = _Listed(param.source, param.root_folder)
         _check_labels(listed, param.source)

@@ -31,15 +31,17 @@ class InputLayer(Layer):
     _writes_in_place = False
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
+        """Give each top its `shape`, if there is one."""
         self._check_blobs(bottom, top, tops=None)
         for blob, shape in zip(top, self._per_top("shape", self.input_param.shape, top), strict=False):
             blob.reshape(shape.dim)
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
-        pass
+        """Leave the tops as the caller filled them."""
 
     def state_dict(self) -> dict[str, Any]:
+        """Empty, since the tops' values are the caller's."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        pass
+        """There is nothing to restore."""

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from headrace.caffe.errors import naming
-from headrace.caffe.layer import Blobs, check_positive, register_layer, swap_in
+from headrace.caffe.layer import Blobs, register_layer, swap_in
 from headrace.caffe.layers.base_data import BaseDataLayer
-from headrace.caffe.parameters import Unsigned
+from headrace.caffe.parameters import Positive
 from headrace.caffe.transformer import DataTransformer, TransformationParameter, as_sample
 
 _log = logging.getLogger("headrace")
@@ -19,13 +19,10 @@ _log = logging.getLogger("headrace")
 
 @dataclass(frozen=True)
 class MemoryDataParameter:
-    batch_size: Unsigned
-    channels: Unsigned
-    height: Unsigned
-    width: Unsigned
-
-    def __post_init__(self) -> None:
-        check_positive(**vars(self))
+    batch_size: Positive
+    channels: Positive
+    height: Positive
+    width: Positive
 
 
 @register_layer("MemoryData")
@@ -47,6 +44,7 @@ class MemoryDataLayer(BaseDataLayer):
         self._dtype, self._position, self._has_new_data = self._data.dtype, 0, False
 
     def data_layer_setup(self, bottom: Blobs, top: Blobs) -> None:
+        """Shape the tops. The data comes later."""
         self._dtype = top[0].dtype
         top[0].reshape(self.batch_size, *self._row_shape)
         top[1].reshape(self.batch_size)
@@ -84,6 +82,7 @@ class MemoryDataLayer(BaseDataLayer):
         self.batch_size = int(size)
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
+        """Swap the next `batch_size` rows into the tops, with no copy."""
         if not len(self._data):
             raise self._error("it has no data yet. Call set_input_arrays, reset or add_mat_vector first.")
         start, stop = self._position, self._position + self.batch_size
@@ -107,6 +106,7 @@ class MemoryDataLayer(BaseDataLayer):
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from the saved position, in the arrays that it now holds."""
         names = "rows", "position", "batch_size", "unread", "draws"
         rows, position, batch_size, unread, draws = (self._count_in(state, name) for name in names)
         if position and rows != len(self._data):

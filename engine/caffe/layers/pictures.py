@@ -18,6 +18,8 @@ from headrace.caffe.transformer import DataTransformer
 
 
 class PictureLayer(StoredDataLayer):
+    """A layer whose first top has images, and whose second has their labels."""
+
     def _serve(
         self, source: formats.Source, order: Pipeline, pictures: "Pictures", batch_size: int, top: Blobs
     ) -> None:

@@ -16,6 +16,8 @@ from headrace.caffe.layers.feed import Feed, Tops
 
 
 class BatchBlobs(NamedTuple):
+    """What `load_batch` fills."""
+
     data: Blob
     label: Blob
 
@@ -48,6 +50,7 @@ class BasePrefetchingDataLayer(BaseDataLayer):
         raise NotImplementedError(f"{type(self).__name__} needs a load_batch(batch)")
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
+        """Call `data_layer_setup`, and start to prefetch."""
         self._stop()
         self._room = threading.Semaphore(self.prefetch)
         super().setup(bottom, top)
@@ -79,12 +82,14 @@ class BasePrefetchingDataLayer(BaseDataLayer):
         return Pipeline(stream).shard(0, 1).prefetch(self.prefetch).to_device(self.device)
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
+        """Shape any top that is still empty, if the next batch has come."""
         if self._feed is not None and self._feed.next is not None:
             for blob, array in zip(top, self._feed.next, strict=False):
                 if not blob.count:
                     blob.reshape(array.shape)
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
+        """Wait for the next batch, and swap it into the tops."""
         self._finish_setup(bottom, top)
         self._wait()
         for blob, array in zip(top, self._opened().take(), strict=False):
@@ -108,9 +113,11 @@ class BasePrefetchingDataLayer(BaseDataLayer):
         return self._from_setup(self._feed)
 
     def state_dict(self) -> dict[str, Any] | None:
+        """The position after the last forward. None for `load_batch` or a one-shot stream."""
         return {"run": copy.deepcopy(self._opened().state)} if self._restorable else None
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Drop what was prefetched, and go on from what `state_dict` gave."""
         if not self._restorable:
             return super().load_state_dict(state)
         try:
@@ -119,6 +126,7 @@ class BasePrefetchingDataLayer(BaseDataLayer):
             raise self._error(str(error)) from None
 
     def close(self) -> None:
+        """Stop prefetching."""
         self._stop()
 
     def _stop(self) -> None:

@@ -28,6 +28,7 @@ class PythonLayer(Layer):
     instance: Any = None
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
+        """Import the class, make `instance`, and set it up."""
         param = self.python_param
         try:
             module = importlib.import_module(param.module)
@@ -43,17 +44,22 @@ class PythonLayer(Layer):
         self.instance.setup(bottom, top)
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
+        """Have `instance` shape the tops."""
         self._from_setup(self.instance).reshape(bottom, top)
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
+        """Have `instance` fill the tops."""
         self._from_setup(self.instance).forward(bottom, top)
 
     def state_dict(self) -> dict[str, Any] | None:
+        """The state of `instance`, or None if it has no `state_dict`."""
         return self.instance.state_dict() if hasattr(self.instance, "state_dict") else None
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Give `instance` its state back."""
         self._from_setup(self.instance).load_state_dict(state)
 
     def close(self) -> None:
+        """Close `instance`, if it has a `close`."""
         if hasattr(self.instance, "close"):
             self.instance.close()

@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 
 from headrace import FormatError, Pipeline, formats
 from headrace.caffe import images
-from headrace.caffe.layer import Blobs, check_positive, register_layer
+from headrace.caffe.layer import Blobs, register_layer
 from headrace.caffe.layers.stored import StoredDataLayer
 from headrace.caffe.layers.text import prefix_of
 from headrace.caffe.layers.window_file import read_windows
 from headrace.caffe.layers.window_warp import warp
-from headrace.caffe.parameters import Unsigned
+from headrace.caffe.parameters import Positive, Unsigned
 
 _log = logging.getLogger("headrace")
 
@@ -27,7 +27,7 @@ _log = logging.getLogger("headrace")
 @dataclass(frozen=True)
 class WindowDataParameter:
     source: str
-    batch_size: Unsigned
+    batch_size: Positive
     scale: float = 1.0
     fg_threshold: float = 0.5
     bg_threshold: float = 0.5
@@ -38,7 +38,6 @@ class WindowDataParameter:
     root_folder: str = ""
 
     def __post_init__(self) -> None:
-        check_positive(batch_size=self.batch_size)
         if not 0 <= self.fg_fraction <= 1:
             raise ValueError(f"fg_fraction must be from 0 to 1, not {self.fg_fraction}.")
 
@@ -104,6 +103,7 @@ class WindowDataLayer(StoredDataLayer):
     _tops = (2,)
 
     def data_layer_setup(self, bottom: Blobs, top: Blobs) -> None:
+        """Read the window file, sort its windows by their overlap, and shape the tops."""
         param, size = self.window_data_param, self.transform_param.crop_size
         if size <= 2 * param.context_pad:
             raise self._error(

@@ -1,4 +1,5 @@
 import json
+import logging
 import os
 import pty
 import signal
@@ -60,10 +61,30 @@ def test_preview_replaces_only_its_own_sheets(tmp_path):
     assert "--force" in refusal("preview", *sorted(folder.glob("cat/*")))
 
 
+def test_preview_replaces_its_own_sheet_in_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    folder = image_folder(tmp_path / "in")
+    assert [result("preview", folder, "~/out.png", "--count", count)["count"] for count in (1, 2)] == [1, 2]
+
+
 def test_check_lists_every_bad_record_when_all_are_bad(tmp_path):
     path = examples(tmp_path / "x", [{"image": b"no" * (n % 7)} for n in range(1200)])
     found = result("check", path, status=1)
     assert (found["good"], len({bad["key"] for bad in found["bad"]})) == (0, 1200)
+
+
+def test_checks_verdict_does_not_depend_on_logging(tmp_path):
+    put(image_folder(tmp_path) / "cat/bad.png", b"")
+    logging.disable()
+    try:
+        status, out, _ = run("check", tmp_path)
+    finally:
+        logging.disable(logging.NOTSET)
+    assert status == 1 and out.endswith("7 records: 6 good, 1 bad\n")
+
+
+def test_check_finds_a_label_that_is_named_from_the_root_of_an_hdf5_file(tmp_path):
+    assert result("check", hdf5(tmp_path / "x", data=PIXELS, n=np.arange(6)), "--label", "/n")["good"] == 6
 
 
 def test_check_decodes_every_image_of_a_record(tmp_path):

@@ -6,12 +6,10 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from command import run
 from PIL import Image
 
-
-def headrace(*arguments, **environment):
-    command = [Path(sys.executable).with_name("headrace"), *arguments]
-    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment, check=False)
+HEADRACE = Path(sys.executable).with_name("headrace")
 
 
 def accuracy(output):
@@ -19,7 +17,9 @@ def accuracy(output):
 
 
 def test_the_demo_learns_and_leaves_nothing_behind(tmp_path):
-    result = headrace("demo", TMPDIR=str(tmp_path))
+    result = subprocess.run(
+        [HEADRACE, "demo"], capture_output=True, text=True, env=os.environ | {"TMPDIR": str(tmp_path)}
+    )
     assert (result.returncode, result.stderr) == (0, "")
     assert accuracy(result.stdout) > 95
     for expected in ("Compiling", "images a second", "RandomResizedCrop", "starved", "Bottleneck:"):
@@ -33,13 +33,13 @@ def test_a_folder_with_bad_files_and_odd_names(tmp_path):
         for index in range(15):
             Image.new("RGB", (20 + index, 30), colour).save(tmp_path / name / f"{index}.jpg")
         (tmp_path / name / "[i]\x1b]0;empty\a.jpg").touch()
-    result = headrace("demo", tmp_path)
-    assert (result.returncode, result.stderr) == (0, "")
-    assert accuracy(result.stdout) == 100
-    assert r"[bold]red[blink] :fire:, blue\x1b[2J\n\udcff" in result.stdout
-    assert "Bad files skipped: 2\n" in result.stdout
-    assert r"[i]\x1b]0;empty\x07.jpg" in result.stdout
-    assert "\x1b" not in result.stdout
+    result = run("demo", tmp_path)
+    assert (result.status, result.err) == (0, "")
+    assert accuracy(result.out) == 100
+    assert r"[bold]red[blink] :fire:, blue\x1b[2J\n\udcff" in result.out
+    assert "Bad files skipped: 2\n" in result.out
+    assert r"[i]\x1b]0;empty\x07.jpg" in result.out
+    assert "\x1b" not in result.out
 
 
 @pytest.mark.parametrize(
@@ -57,16 +57,16 @@ def test_a_folder_that_will_not_do_is_one_line(tmp_path, files, message):
     for name in files:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).touch()
-    result = headrace("demo", root)
-    assert result.returncode == 1
-    (line,) = result.stderr.splitlines()
+    result = run("demo", root)
+    assert result.status == 1
+    (line,) = result.err.splitlines()
     assert message in line and r"two\nlines\x1b[2J" in line
 
 
 def test_version_help_and_usage():
-    assert headrace("--version").stdout == f"headrace {version('headrace')}\n"
-    assert "demo" in headrace().stdout
-    result = headrace("demo", "--fast")
-    assert result.returncode == 2
-    (line,) = result.stderr.splitlines()
+    assert run("--version").out == f"headrace {version('headrace')}\n"
+    assert "demo" in run().out
+    result = run("demo", "--fast")
+    assert result.status == 2
+    (line,) = result.err.splitlines()
     assert "--fast" in line

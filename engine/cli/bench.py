@@ -20,7 +20,8 @@ from headrace.cli import options
 from headrace.cli.dataset import Dataset
 from headrace.cli.descriptors import output_to_stderr, quiet_decoders
 from headrace.cli.pixels import augmentation
-from headrace.cli.reading import progress, reason
+from headrace.cli.progress import progress
+from headrace.cli.reading import reason
 from headrace.cli.recognise import recognise
 from headrace.cli.survey import form_of
 from headrace.cli.text import conclude, say, show_stats, show_table
@@ -143,8 +144,8 @@ def _usual_pipeline(data: Dataset, batch: int) -> hr.Pipeline:
     elif data.format == "hdf5":
         pipe = pipe.select(image=name)
     side = _LARGEST_CROP if isinstance(picture, bytes) else min(*picture.shape[:2], _LARGEST_CROP)
-    steps = [*augmentation(side), T.Normalize(115, 64), T.ChannelsFirst()]
-    return pipe.map(*[T.DecodeImage()] * encoded, *steps).batch(batch)
+    decoding = [T.DecodeImage()] if encoded else []
+    return pipe.map(*decoding, *augmentation(side), T.Normalize(115, 64), T.ChannelsFirst()).batch(batch)
 
 
 def _load(reference: str) -> Callable[[], hr.Pipeline]:

@@ -29,8 +29,8 @@ def check(
         fields = data.fields(record)
         if data.image is not None:
             decode(data.picture(fields), "UNCHANGED")
-        if label is not None and label not in fields:
-            raise hr.FormatError(f"it has no {label!r}")
+        if label is not None and data.label not in fields:
+            raise hr.FormatError(f"it has no {data.label!r}")
         for name, value in fields.items():
             if name != data.image and is_encoded(value):
                 decode(value, "UNCHANGED")
@@ -38,13 +38,12 @@ def check(
     def note(error: hr.SampleError) -> None:
         bad.append({"key": str(error.key), "reason": reason(error)})
 
-    good = sum(1 for _ in each(hr.Pipeline(data.source), verify, note, "Checking", len(data.source)))
+    count = len(data.source)
+    good = sum(1 for _ in each(hr.Pipeline(data.source), verify, note, "Checking", count))
     if data.format == "list" and not good:
         data.notes.append("no listed image could be read. --root says where the paths start.")
-    if conclude(
-        {"format": data.format, "count": good + len(bad), "good": good, "bad": bad}, data.notes, as_json
-    ):
+    if conclude({"format": data.format, "count": count, "good": good, "bad": bad}, data.notes, as_json):
         for record in bad:
             say(f"{record['key']}: {record['reason']}")
-        say(f"{counted(good + len(bad), 'record')}: {good:,} good, {len(bad):,} bad")
-    raise typer.Exit(1 if bad else 0)
+        say(f"{counted(count, 'record')}: {good:,} good, {count - good:,} bad")
+    raise typer.Exit(0 if good == count else 1)

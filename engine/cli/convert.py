@@ -12,8 +12,13 @@ from headrace.cli import options
 from headrace.cli.output import drafting, shard_name
 from headrace.cli.reading import Skipped, each
 from headrace.cli.recognise import recognise
-from headrace.cli.targets import TARGETS
+from headrace.cli.target import Target
 from headrace.cli.text import conclude, counted, say
+from headrace.cli.to_hdf5 import Hdf5
+from headrace.cli.to_lmdb import Lmdb
+from headrace.cli.to_tfrecord import Examples
+
+_TARGETS: dict[str, type[Target]] = {"tfrecord": Examples, "lmdb": Lmdb, "hdf5": Hdf5}
 
 
 def convert(
@@ -51,7 +56,7 @@ def convert(
     with drafting(out, data, force) as draft:
         if 0 < (total := len(data.source)) < parts:
             raise hr.Error(f"{data.name} has {counted(total, 'record')}, too few for {parts:,} shards")
-        target, pipe = TARGETS[to](data, resize, encoded, shuffle), hr.Pipeline(data.source, seed=seed)
+        target, pipe = _TARGETS[to](data, resize, encoded, shuffle), hr.Pipeline(data.source, seed=seed)
         names = [shard_name(index, shards, target.suffix) for index in range(shards)] if shards else [""]
         rows = each(
             pipe.shuffle() if shuffle else pipe,
@@ -76,7 +81,5 @@ def convert(
     files = {str(out / name): count for name, count in zip(names, counts, strict=True)}
     result = {"out": str(out), "format": to, "count": sum(counts), "skipped": skipped.count, "files": files}
     if conclude(result, data.notes + sorted(target.notes) + skipped.notes(), as_json):
-        say(
-            f"Wrote {counted(sum(counts), 'record')} to {out}"
-            + f", in {counted(parts, 'shard')}" * bool(shards)
-        )
+        in_shards = f", in {counted(shards, 'shard')}" if shards else ""
+        say(f"Wrote {counted(sum(counts), 'record')} to {out}{in_shards}")

@@ -1,7 +1,7 @@
 """A recognised source, with the same view of its samples whatever its format."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -10,44 +10,14 @@ import numpy as np
 
 import headrace as hr
 from headrace import formats
+from headrace.cli.fields import Fields, raw_image
 from headrace.cli.layout import files_of
 from headrace.cli.pixels import swap_red_and_blue
 from headrace.cli.sniff import is_encoded
 from headrace.cli.text import some
 
-Fields = dict[str, Any]
-"""A sample's values by name. A tuple is the steps of a SequenceExample's list."""
-
-SIZE_KEYS = (
-    ("height", "image/height", "rows"),
-    ("width", "image/width", "cols"),
-    ("channels", "image/channels", "depth"),
-)
-"""Where Examples say what shape their image has."""
-
 QUICK_BYTES = 256 << 20  # What a command that only takes a look may read.
-_RAW_TYPES = {1: "uint8", 4: "float32"}
 _RUNS = 100
-
-
-def flatten(sample: Mapping[str, Any], prefix: str = "") -> Fields:
-    fields: Fields = {}
-    for name, value in sample.items():
-        fields |= flatten(value, f"{prefix}{name}/") if isinstance(value, dict) else {prefix + name: value}
-    return fields
-
-
-def raw_image(value: bytes, fields: Fields) -> np.ndarray | None:
-    """The pixels, if other fields give a shape that fits them."""
-    found = [next((fields[key] for key in keys if key in fields), None) for keys in SIZE_KEYS]
-    height, width, channels = (int(size) if isinstance(size, np.integer) else 0 for size in found)
-    if min(height, width) < 1 or channels < 0 or len(value) % (height * width):
-        return None
-    depth = len(value) // (height * width)
-    channels = channels or (depth if depth <= 4 else depth // 4)
-    if not channels or depth % channels or depth // channels not in _RAW_TYPES:
-        return None
-    return np.frombuffer(value, _RAW_TYPES[depth // channels]).reshape(height, width, channels)
 
 
 @dataclass
@@ -58,7 +28,7 @@ class Dataset:
     files: list[str]
     notes: list[str]
     """What the user should know of how it is read."""
-    fields: Callable[[Any], Fields] = flatten
+    fields: Callable[[Any], Fields] = dict
     """From one of the source's samples."""
     peeked: list[Fields] = field(default_factory=list)
     """The good ones among the first few samples."""

@@ -17,7 +17,8 @@ import headrace as hr
 from headrace import formats
 from headrace import transforms as T
 from headrace.cli import options
-from headrace.cli.text import printable, show_stats, some
+from headrace.cli.reading import hearing_of_bad
+from headrace.cli.text import say, show_stats, some
 from headrace.cli.toy import Classifier, draw_folder, draw_jpeg
 
 _SIDE, _BATCH, _STEPS = 48, 32, 400
@@ -28,8 +29,6 @@ _SHOWN = 5  # Bad files.
 _NORMALISE = (T.Normalize(0.45, 0.25, scale=1 / 255), T.ChannelsFirst())
 _TRAINING = (T.DecodeImage(), T.RandomResizedCrop(_SIDE, scale=(0.25, 1)), T.RandomFlip(), *_NORMALISE)
 _TESTING = (T.DecodeImage(), T.Resize(_SIDE + 8), T.CenterCrop(_SIDE), *_NORMALISE)
-
-_console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def demo(
@@ -45,20 +44,20 @@ def demo(
         _demonstrate(folder)
         return
     with tempfile.TemporaryDirectory(prefix="headrace-demo-") as drawn:
-        _say("Drawing JPEGs in a temporary folder...")
+        say("Drawing JPEGs in a temporary folder...")
         draw_folder(Path(drawn))
         _demonstrate(Path(drawn))
 
 
 def _demonstrate(folder: Path) -> None:
     source = formats.ImageFolder(folder)
-    with _console.status("Listing the folder..."):
+    with Console().status("Listing the folder..."):
         count, classes = len(source), source.classes
     if count < 2:
         raise hr.Error(f"{folder}: the demo needs at least two images, to hold one out")
-    _say(f"{count:,} images in {len(classes):,} classes: {some(classes)}")
+    say(f"{count:,} images in {len(classes):,} classes: {some(classes)}")
 
-    _say("Compiling the image kernels (several seconds, the first time only)...")
+    say("Compiling the image kernels (several seconds, the first time only)...")
     _compile()
 
     order = np.random.default_rng(0).permutation(count)
@@ -66,7 +65,14 @@ def _demonstrate(folder: Path) -> None:
     images = hr.Pipeline(source, seed=0)
     training = images.sample(rest).shuffle().map(*_TRAINING).batch(_BATCH).repeat().to_device("cpu")
     testing = images.sample(held_out).map(*_TESTING).batch(_BATCH)
-    asyncio.run(_train_and_test(training.take(_STEPS), testing, Classifier(len(classes))))
+    bad: dict[str | int, hr.SampleError] = {}  # By file, since each epoch meets it again.
+    with hearing_of_bad(lambda error: bad.update({error.key: error})):
+        run = asyncio.run(_train_and_test(training.take(_STEPS), testing, Classifier(len(classes))))
+    if bad:
+        say(f"Bad files skipped: {len(bad):,}")
+        for error in list(bad.values())[:_SHOWN]:
+            say(f"  {error}")
+    show_stats(run.stats().as_dict())
 
 
 def _compile() -> None:
@@ -75,13 +81,13 @@ def _compile() -> None:
     list(hr.Pipeline([sample]).map(*_TRAINING))
 
 
-async def _train_and_test(training: hr.Pipeline, testing: hr.Pipeline, model: Classifier) -> None:
-    bad: dict[str | int, hr.SampleError] = {}
+async def _train_and_test(training: hr.Pipeline, testing: hr.Pipeline, model: Classifier) -> hr.Run:
+    """Gives the run that it trained on."""
     seen: list[int] = []
     hits: list[bool] = []
     columns = TextColumn("Training"), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
 
-    with Progress(*columns, console=_console) as progress:
+    with Progress(*columns, console=Console()) as progress:
         task = progress.add_task("", total=_STEPS)
 
         def learn(batch: hr.Batch) -> None:
@@ -90,43 +96,30 @@ async def _train_and_test(training: hr.Pipeline, testing: hr.Pipeline, model: Cl
             progress.update(task, advance=1, description=f"batches, loss {loss:.3f}")
 
         started = time.perf_counter()
-        run = await _consume(training, learn, _TRAINING_SECONDS, bad)
+        run = await _consume(training, learn, _TRAINING_SECONDS)
         seconds = time.perf_counter() - started
 
     def test(batch: hr.Batch) -> None:
         hits.extend(model.predict(batch["image"]) == batch["label"])
 
     with suppress(hr.SampleError):  # Every held-out file is bad, which takes only one in a small folder.
-        await _consume(testing, test, _TESTING_SECONDS, bad)
+        await _consume(testing, test, _TESTING_SECONDS)
 
     if hits:
-        _say(f"Accuracy: {np.mean(hits):.1%} on {len(hits):,} held-out images")
+        say(f"Accuracy: {np.mean(hits):.1%} on {len(hits):,} held-out images")
     else:
-        _say("Accuracy: unknown, as no held-out image could be read in time")
-    _say(f"Speed: {sum(seen) / seconds:,.0f} images a second, training included ({sum(seen):,} images)")
-    if bad:
-        _say(f"Bad files skipped: {len(bad):,}")
-        for error in list(bad.values())[:_SHOWN]:
-            _say(f"  {error}")
-    show_stats(run.stats().as_dict())
+        say("Accuracy: unknown, as no held-out image could be read in time")
+    say(f"Speed: {sum(seen) / seconds:,.0f} images a second, training included ({sum(seen):,} images)")
+    return run
 
 
-async def _consume(
-    pipe: hr.Pipeline, step: Callable[[hr.Batch], None], seconds: float, bad: dict[str | int, hr.SampleError]
-) -> hr.Run:
-    """Give `step` each batch that comes within `seconds`, and note the bad files in `bad`."""
+async def _consume(pipe: hr.Pipeline, step: Callable[[hr.Batch], None], seconds: float) -> hr.Run:
+    """Give `step` each batch that comes within `seconds`."""
     async with pipe.open(on_error="skip", max_errors=None) as run:
         try:
             async with asyncio.timeout(seconds):
                 async for batch in run:
                     step(batch)
-                    bad.update((error.key, error) for error in run.errors)  # A run keeps only its latest.
         except TimeoutError:
-            _say(f"Stopped after {seconds} s, to keep the demo short.")
-        finally:
-            bad.update((error.key, error) for error in run.errors)
+            say(f"Stopped after {seconds} s, to keep the demo short.")
     return run
-
-
-def _say(line: str) -> None:
-    _console.print(printable(line))

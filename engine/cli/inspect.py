@@ -8,8 +8,9 @@ import typer
 
 import headrace as hr
 from headrace.cli import options
-from headrace.cli.dataset import QUICK_BYTES, Dataset, Fields
-from headrace.cli.reading import each, reason
+from headrace.cli.dataset import QUICK_BYTES, Dataset
+from headrace.cli.fields import Fields, bytes_in
+from headrace.cli.reading import Skipped, each
 from headrace.cli.recognise import recognise
 from headrace.cli.sniff import head_of
 from headrace.cli.survey import Survey, encoded_form_of, quiet_headers
@@ -31,32 +32,28 @@ def inspect(
     """Show a source's format, count, fields, shapes, types and labels."""
     data = recognise(paths, format, image, label, root)
     count = len(data.source) if everything or data.scan_bytes <= QUICK_BYTES else None
-    survey, labels, bad = Survey(), Counter[Any](), list[str]()
+    survey, labels, bad = Survey(), Counter[Any](), Skipped()
 
     def look(record: Any) -> tuple[Fields, Any]:
         fields = data.fields(record)
         return {name: encoded_form_of(value) for name, value in fields.items()}, data.label_of(fields)
 
     pipe = hr.Pipeline(data.source) if everything else data.glance(_sample_size(data))
-    looks = each(
-        pipe, look, lambda e: bad.append(f"{e.key}: {reason(e)}"), "Reading", count if everything else None
-    )
     with quiet_headers():
-        for forms, found in looks:
+        for forms, found in each(pipe, look, bad, "Reading", count if everything else None):
             survey.add(forms)
             _tally(labels, found)
-    read = survey.samples + len(bad)
-    labelled = read
+    read = labelled = survey.samples + bad.count
     if data.format in ("folder", "list") and count and data.label != "image":  # The listing has them all.
         listing: Any = data.source.parse([b""] * count, np.arange(count))
         labels, labelled = Counter(), count
         for found in listing.get("label", ()):
             _tally(labels, data.label_of({"label": found}))
-    if bad:
+    if bad.count:
         remedy = (
             "--root says where the paths start" if data.format == "list" else "`headrace check` lists them"
         )
-        data.notes.append(f"{counted(len(bad), 'record')} could not be read, such as {bad[0]}. {remedy}.")
+        data.notes.append(f"{counted(bad.count, 'record')} could not be read, such as {bad.first}. {remedy}.")
 
     result = {
         "format": data.format,
@@ -65,7 +62,7 @@ def inspect(
         "count": count,
         "estimated_count": _estimate(data, read) if count is None else None,
         "read": read,
-        "unreadable": len(bad),
+        "unreadable": bad.count,
         "image": data.image,
         "label": data.label,
         "fields": {name: _describe(survey, name) for name in survey.forms},
@@ -77,12 +74,8 @@ def inspect(
 
 
 def _sample_size(data: Dataset) -> int:
-    sizes = [
-        len(v) if isinstance(v, bytes | str) else getattr(v, "nbytes", 8)
-        for f in data.peeked
-        for v in f.values()
-    ]
-    return int(np.clip(QUICK_BYTES // 4 * len(data.peeked) // max(sum(sizes), 1), _FEWEST, _MOST))
+    size = sum(map(bytes_in, data.peeked))
+    return int(np.clip(QUICK_BYTES // 4 * len(data.peeked) // max(size, 1), _FEWEST, _MOST))
 
 
 def _tally(labels: Counter[Any], label: Any) -> None:
@@ -149,10 +142,7 @@ def _show(result: dict[str, Any]) -> None:
                 name,
                 "image" if name == result["image"] else "label" if name == result["label"] else "",
                 ", ".join(field["types"]),
-                " x ".join(
-                    str(low) if low == high else f"{low}..{high}"
-                    for low, high in zip(field["min_shape"], field["max_shape"], strict=True)
-                ),
+                " x ".join(map(_span, field["min_shape"], field["max_shape"])),
                 f"{field['missing']:,}" if field["missing"] else "",
             ]
             for name, field in result["fields"].items()
@@ -165,3 +155,7 @@ def _show(result: dict[str, Any]) -> None:
         most = max(labels.values())
         rows = ([name[:_LABEL_WIDTH], "#" * -(-_BAR_WIDTH * n // most), f"{n:,}"] for name, n in bars)
         show_table(["label", ""], ["records"], rows)
+
+
+def _span(low: int, high: int) -> str:
+    return str(low) if low == high else f"{low}..{high}"

@@ -4,7 +4,7 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from itertools import islice
+from itertools import filterfalse, islice
 
 import numpy as np
 
@@ -45,7 +45,7 @@ def choose(paths: list[str], format: str | None, notes: list[str]) -> tuple[str,
     format = format or _format_of(some(paths), kinds)
     if format in _TEXT:
         texts = {file for kind in _TEXT for file in kinds.get(kind, ())} or set(files)
-        chosen = {file for file in texts if not _PAPERWORK.search(os.path.basename(file))} or texts
+        chosen = set(filterfalse(_is_paperwork, texts)) or texts
     else:
         chosen = set(kinds.get(format, files))
     # A shard whose start is damaged shows no format. It must fail when it is read, and not go missing.
@@ -77,9 +77,7 @@ def _format_of(where: str, kinds: dict[str, list[str]]) -> str:
         return "images"
     if not found and "unknown" not in kinds:
         texts = kinds.keys() & _TEXT
-        found = {
-            k for k in texts if any(not _PAPERWORK.search(os.path.basename(f)) for f in kinds[k])
-        } or texts
+        found = {kind for kind in texts if not all(map(_is_paperwork, kinds[kind]))} or texts
     if len(found) == 1:
         return found.pop()
     listed = "; ".join(f"{kind} ({_names(kinds[kind], 2)})" for kind in sorted(found or kinds))
@@ -100,6 +98,10 @@ def _family(file: str) -> str:
     return (
         suffix if suffix not in ("", ".gz", ".txt", ".json") else re.sub(r"\d+", "0", os.path.basename(file))
     )
+
+
+def _is_paperwork(file: str) -> bool:
+    return _PAPERWORK.search(os.path.basename(file)) is not None
 
 
 def _named_as_image(file: str) -> bool:

@@ -1,6 +1,7 @@
 """`headrace mean`: the mean image, as Caffe's `compute_image_mean` makes it."""
 
 import math
+from collections import OrderedDict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -82,13 +83,14 @@ def mean(
 
 def _blob_proto(planes: np.ndarray) -> bytes:
     """With `num`, `channels`, `height` and `width`, which old scripts read. `Blob` would write `shape`."""
-    values = planes.astype("<f4").tobytes()
-    tags, numbers = b"\x08\x10\x18\x20\x2a", (1, *planes.shape, len(values))  # Fields 1 to 4, and `data`.
-    return b"".join(bytes([tag]) + _varint(n) for tag, n in zip(tags, numbers, strict=True)) + values
+    from google.protobuf import descriptor_pb2, proto_builder
 
-
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number % 128 + 128]) + _varint(number // 128)
+    types = descriptor_pb2.FieldDescriptorProto
+    shape = dict(zip(("num", "channels", "height", "width"), (1, *planes.shape), strict=True))
+    # They are numbered from 1 in this order. A packed list of floats is its values' bytes.
+    fields = OrderedDict[str, int](dict.fromkeys(shape, types.TYPE_INT32), data=types.TYPE_BYTES)
+    message: Any = proto_builder.MakeSimpleProtoClass(fields)
+    return bytes(message(**shape, data=planes.astype("<f4").tobytes()).SerializeToString())
 
 
 def _for_json(values: np.ndarray) -> list[float | None]:

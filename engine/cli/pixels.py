@@ -24,10 +24,6 @@ def augmentation(size: int) -> list[Any]:
     return [T.RandomResizedCrop(size), T.RandomFlip()]
 
 
-def resize(pixels: np.ndarray, side: int) -> np.ndarray:
-    return np.asarray(T.Resize((side, side))(pixels))
-
-
 def as_caffe_reads(picture: bytes | np.ndarray, side: int | None, mode: str = "RGB") -> np.ndarray:
     """Turned upright, and resized with no antialiasing, as by `convert_imageset`. In uint8 or float32."""
     pixels = decode(picture, mode, apply_exif=mode == "RGB")
@@ -47,6 +43,5 @@ def encode(pixels: np.ndarray, like: bytes | np.ndarray) -> bytes:
     if pixels.dtype not in (np.uint8, np.uint16) or pixels.shape[2] not in (1, 3, 4):
         raise hr.FormatError(f"no PNG can hold {pixels.dtype} pixels of shape {pixels.shape}")
     jpeg = isinstance(like, bytes) and like.startswith(b"\xff\xd8")
-    return cv2.imencode(".jpg" if jpeg else ".png", np.ascontiguousarray(swap_red_and_blue(pixels)))[
-        1
-    ].tobytes()
+    _, file = cv2.imencode(".jpg" if jpeg else ".png", np.ascontiguousarray(swap_red_and_blue(pixels)))
+    return file.tobytes()

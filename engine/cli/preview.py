@@ -54,7 +54,7 @@ def preview(
         return pixels, fields.get("path", "") if found is None else data.caption(found)
 
     skipped = Skipped()
-    with drafting(out, data, force or _is_sheet(out)) as draft:
+    with drafting(out, data, force or _is_sheet(out.expanduser())) as draft:
         pipe = data.glance(count).map(
             lambda record, rng: (record, rng.integers(2**62)), rng=True, on="thread"
         )
@@ -80,15 +80,12 @@ def _levels(images: list[np.ndarray]) -> list[np.ndarray]:
     high = max((float(values.max(initial=0)) for values in finite), default=0)
     if low == 0:  # With a margin, since resampling may overshoot by a rounding.
         high = 1 if high < 1.001 else 255 if 32 < high < 255.1 else high
-    return [
-        pixels
-        if pixels.dtype == np.uint8
-        else np.nan_to_num((pixels.astype(float) - low) / (high - low) * 255)
-        .clip(0, 255)
-        .round()
-        .astype(np.uint8)
-        for pixels in images
-    ]
+
+    def scaled(pixels: np.ndarray) -> np.ndarray:
+        levels: np.ndarray = np.nan_to_num((pixels.astype(float) - low) / (high - low) * 255)
+        return levels.clip(0, 255).round().astype(np.uint8)
+
+    return [pixels if pixels.dtype == np.uint8 else scaled(pixels) for pixels in images]
 
 
 def _draw(images: list[np.ndarray], captions: list[str], path: Path) -> None:

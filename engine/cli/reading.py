@@ -1,18 +1,15 @@
 """Going through a data set in parallel, and hearing of every bad record."""
 
 import logging
-import sys
-import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
 import headrace as hr
+from headrace.cli.progress import progress
 from headrace.cli.text import counted
 
 Result = TypeVar("Result")
-
-_TICK_SECONDS = 0.1
 
 
 class _Listener(logging.Handler):
@@ -40,7 +37,18 @@ def sample_error(record: logging.LogRecord) -> hr.SampleError | None:
     return getattr(record, "sample_error", None)
 
 
+def hearing_of_bad(on_bad: Callable[[hr.SampleError], None]) -> AbstractContextManager[None]:
+    """Give `on_bad` each sample that a run skips. The log has all, and `run.errors` only the latest."""
+
+    def hear(record: logging.LogRecord) -> None:
+        if error := sample_error(record):
+            on_bad(error)
+
+    return listening(hear)
+
+
 def reason(error: hr.SampleError) -> str:
+    """What is wrong with the sample, without its name."""
     cause = error.__cause__
     if isinstance(cause, OSError) and cause.strerror:
         return cause.strerror
@@ -61,16 +69,16 @@ def each(
     """
     heard = 0
 
-    def hear(record: logging.LogRecord) -> None:  # Not `run.errors`, which keeps only the latest.
+    def hear(error: hr.SampleError) -> None:
         nonlocal heard
-        if on_bad and (error := sample_error(record)):
-            heard += 1
+        heard += 1
+        if on_bad:
             on_bad(error)
 
     # Threads, since decoding, resizing and encoding release the GIL, and processes are slow to start.
     run = pipe.map(work, on="thread").open(on_error="skip" if on_bad else "raise", max_errors=None)
     try:
-        with listening(hear), run, progress(title, total) as show:
+        with hearing_of_bad(hear), run, progress(title, total) as show:
             for done, result in enumerate(run, 1):
                 show(done + heard)
                 yield finish(result, int(run.ids[0])) if finish else result
@@ -78,29 +86,6 @@ def each(
         if not heard:  # Otherwise it says that all were bad, and each has been heard of.
             remedy = "`headrace check` lists every bad record, and --skip-bad leaves them out."
             raise hr.Error(f"{error.key}: {reason(error)}. {remedy}") from None
-
-
-@contextmanager
-def progress(title: str | None, total: float | None) -> Iterator[Callable[[float], None]]:
-    """A bar on a terminal, and the function that tells it how much is done."""
-    if title is None or not sys.stderr.isatty():
-        yield lambda done: None
-        return
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
-
-    amount = TaskProgressColumn(text_format_no_percentage="{task.completed:,} records")
-    columns = TextColumn(title), BarColumn(), amount, TimeElapsedColumn()
-    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task, due = bar.add_task("", total=total), 0.0
-
-        def show(done: float) -> None:
-            nonlocal due
-            if (now := time.monotonic()) > due:
-                bar.update(task, completed=done)
-                due = now + _TICK_SECONDS
-
-        yield show
 
 
 class Skipped:

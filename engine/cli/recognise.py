@@ -5,17 +5,17 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import headrace as hr
 from headrace import formats
-from headrace.cli.dataset import Dataset, Fields, flatten
+from headrace.cli.dataset import Dataset
+from headrace.cli.fields import are_examples, reader
 from headrace.cli.guess import guess_fields
 from headrace.cli.layout import choose, has_classes
 from headrace.cli.options import local
-from headrace.cli.reading import each
-from headrace.cli.sniff import IMAGE_SUFFIXES, head_of
+from headrace.cli.reading import Skipped, each
+from headrace.cli.sniff import head_of
 from headrace.cli.text import counted, some
 
 _PEEKED = 32
@@ -56,8 +56,9 @@ def recognise(
     data.bgr = channels == "bgr" if channels else data.is_caffe
     _warn_of_splits(data)
 
-    records = list(each(hr.Pipeline(data.source).take(_PEEKED), lambda record: record, lambda error: None))
-    data.fields = _reader(data, records)
+    records = list(each(hr.Pipeline(data.source).take(_PEEKED), lambda record: record, Skipped()))
+    data.fields = reader(format, files, records)
+    data.examples = format == "tfrecord" and are_examples(records)
     for record in records:
         with suppress(hr.FormatError):
             data.peeked.append(data.fields(record))
@@ -132,49 +133,3 @@ def _warn_of_splits(data: Dataset) -> None:
         and len(data.classes) < 4
     ):
         data.notes.append(f"reading {some(found.values())} together. Name one split to keep them apart.")
-
-
-def _reader(data: Dataset, records: list[Any]) -> Callable[[Any], Fields]:
-    """The function from one of the source's samples to its fields."""
-    if data.format == "tfrecord":
-        data.examples = any(records) and 2 * sum(map(_is_example, records)) >= sum(map(bool, records))
-        return _example_fields if data.examples else lambda record: {"record": record}
-    if data.format == "text":
-        return lambda line: {"text": line}
-    if data.format == "images":
-        folder = os.path.commonpath([os.path.dirname(file) for file in data.files])
-        return lambda file: {"image": file["data"], "path": file["path"][len(folder) :].lstrip("/")}
-    if data.format == "tar":
-        suffixes = Counter(key for record in records for key in record if _is_image_suffix(key))
-        return partial(_tar_fields, max(suffixes, key=suffixes.__getitem__, default=None))
-    return flatten
-
-
-def _is_example(record: bytes) -> bool:
-    """Other messages parse too, but with no keys, or with keys that are not words."""
-    try:
-        context, lists = formats.parse_sequence_example(record)
-    except hr.FormatError:
-        return False
-    return bool(context or lists) and all(key and key.isprintable() for key in [*context, *lists])
-
-
-def _example_fields(record: bytes) -> Fields:
-    context, lists = formats.parse_sequence_example(record)
-    fields = {key: values[0] if len(values) == 1 else values for key, values in context.items()}
-    return fields | {key: tuple(steps) for key, steps in lists.items()}
-
-
-def _is_image_suffix(key: str) -> bool:
-    return re.fullmatch(IMAGE_SUFFIXES, key) is not None
-
-
-def _tar_fields(usual: str | None, sample: Fields) -> Fields:
-    """A PNG among JPEGs goes in the field of the others, and a class is a number."""
-    fields = dict(sample)
-    if usual and usual not in fields and (other := next(filter(_is_image_suffix, fields), None)):
-        fields[usual] = fields.pop(other)
-    for key in fields.keys() & {"cls", "class", "label"}:
-        with suppress(ValueError):
-            fields[key] = int(fields[key])
-    return fields

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.cli.dataset import Fields
+from headrace.cli.fields import Fields
 from headrace.cli.sniff import is_encoded
 
 Shape = tuple[int, ...]

@@ -20,7 +20,7 @@ def printable(text: str) -> str:
 
 
 def say(line: str) -> None:
-    print(printable(line))
+    print(printable(line), flush=True)
 
 
 def warn(line: str) -> None:

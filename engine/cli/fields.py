@@ -1,0 +1,102 @@
+"""A sample of any format, as values by name."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import headrace as hr
+from headrace import formats
+from headrace.cli.sniff import IMAGE_SUFFIXES
+
+Fields = dict[str, Any]
+"""A sample's values by name. A tuple is the steps of a SequenceExample's list."""
+
+SIZE_KEYS = (
+    ("height", "image/height", "rows"),
+    ("width", "image/width", "cols"),
+    ("channels", "image/channels", "depth"),
+)
+"""Where Examples say what shape their image has."""
+
+_RAW_TYPES = {1: "uint8", 4: "float32"}
+
+
+def are_examples(records: list[bytes]) -> bool:
+    """Whether at least half of those that are not empty are Examples."""
+    return any(records) and 2 * sum(map(_is_example, records)) >= sum(map(bool, records))
+
+
+def reader(format: str, files: list[str], records: list[Any]) -> Callable[[Any], Fields]:
+    """The function from one of a source's samples to its fields. `records` are its first few."""
+    if format == "tfrecord":
+        return _example_fields if are_examples(records) else lambda record: {"record": record}
+    if format == "text":
+        return lambda line: {"text": line}
+    if format == "images":
+        folder = os.path.commonpath([os.path.dirname(file) for file in files])
+        return lambda file: {"image": file["data"], "path": file["path"][len(folder) :].lstrip("/")}
+    if format == "tar":
+        suffixes = Counter(key for record in records for key in record if _is_image_suffix(key))
+        return partial(_tar_fields, max(suffixes, key=suffixes.__getitem__, default=None))
+    return _flatten
+
+
+def bytes_in(fields: Fields) -> int:
+    """Roughly."""
+    return sum(len(v) if isinstance(v, bytes | str) else getattr(v, "nbytes", 8) for v in fields.values())
+
+
+def raw_image(value: bytes, fields: Fields) -> np.ndarray | None:
+    """The pixels, if other fields give a shape that fits them."""
+    found = [next((fields[key] for key in keys if key in fields), None) for keys in SIZE_KEYS]
+    height, width, channels = (int(size) if isinstance(size, np.integer) else 0 for size in found)
+    if min(height, width) < 1 or channels < 0 or len(value) % (height * width):
+        return None
+    depth = len(value) // (height * width)
+    channels = channels or (depth if depth <= 4 else depth // 4)
+    if not channels or depth % channels or depth // channels not in _RAW_TYPES:
+        return None
+    return np.frombuffer(value, _RAW_TYPES[depth // channels]).reshape(height, width, channels)
+
+
+def _flatten(sample: Mapping[str, Any], prefix: str = "") -> Fields:
+    fields: Fields = {}
+    for name, value in sample.items():
+        fields |= _flatten(value, f"{prefix}{name}/") if isinstance(value, dict) else {prefix + name: value}
+    return fields
+
+
+def _is_example(record: bytes) -> bool:
+    """Other messages parse too, but with no keys, or with keys that are not words."""
+    try:
+        context, lists = formats.parse_sequence_example(record)
+    except hr.FormatError:
+        return False
+    return bool(context or lists) and all(key and key.isprintable() for key in [*context, *lists])
+
+
+def _example_fields(record: bytes) -> Fields:
+    context, lists = formats.parse_sequence_example(record)
+    fields = {key: values[0] if len(values) == 1 else values for key, values in context.items()}
+    return fields | {key: tuple(steps) for key, steps in lists.items()}
+
+
+def _is_image_suffix(key: str) -> bool:
+    return re.fullmatch(IMAGE_SUFFIXES, key) is not None
+
+
+def _tar_fields(usual: str | None, sample: Fields) -> Fields:
+    """A PNG among JPEGs goes in the field of the others, and a class is a number."""
+    fields = dict(sample)
+    if usual and usual not in fields and (other := next(filter(_is_image_suffix, fields), None)):
+        fields[usual] = fields.pop(other)
+    for key in fields.keys() & {"cls", "class", "label"}:
+        with suppress(ValueError):
+            fields[key] = int(fields[key])
+    return fields

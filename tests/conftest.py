@@ -1,5 +1,9 @@
+import gc
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
+from watching import eventually, marker, marks
 
 import headrace as hr
 
@@ -8,12 +12,51 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# The tests run side by side, so the idle threads of the programs that they start must not spin.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+# Containers often set this, and then each of the hundreds of processes would compile headrace again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
-@pytest.fixture(scope="module")
-def pool():
-    """Warm workers, for tests that are not about starting them."""
+
+def pytest_collection_finish():
+    """With torch imported, each full collection would stop every thread for a large part of a second."""
+    gc.collect()
+    gc.freeze()
+
+
+def escaped(value):
+    if isinstance(value, dict):
+        return {name: escaped(field) for name, field in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(escaped, value))
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_report_to_serializable():
+    """xdist breaks down on a report that shows a file name which is not UTF-8."""
+    return escaped((yield))
+
+
+@pytest.fixture(scope="session")
+def pool(cache_home):
+    """Workers, for tests that are not about starting them."""
     with hr.Pool(2) as pool:
         yield pool
+
+
+@pytest.fixture
+def ready_pool(pool, tmp_path_factory):
+    """The same, once both are at work. One that is still starting would count as idle, or hold up a run."""
+    mark = marker(folder := tmp_path_factory.mktemp("workers"))
+
+    def meet(_):
+        mark(os.getpid())
+        eventually(lambda: len(marks(folder)) >= 2)
+
+    list(hr.Pipeline(range(8)).map(meet).open(workers=pool))
+    return pool
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -137,7 +137,7 @@ def test_a_line_that_is_not_utf8_or_not_whole_is_named(tmp_path):
 
 
 def test_inflation_has_a_limit(tmp_path):
-    bomb = saved(tmp_path / "bomb", gzip.compress(bytes(2**25)) * 1000)
+    bomb = saved(tmp_path / "bomb", gzip.compress(bytes(2**25)) * 200)  # 6 GiB, in under 8 MiB.
     with pytest.raises(hr.FormatError, match="bomb inflates past the limit of 2 GiB"):
         len(FixedLength(bomb, 1024))
 

@@ -15,11 +15,13 @@ import psutil
 DEADLINE = 30
 
 
-def eventually(condition, seconds=DEADLINE):
+def eventually(condition, seconds=DEADLINE, pause=0.005):
+    """What `condition` gives, once that is true."""
     deadline = time.monotonic() + seconds
-    while not condition():
+    while not (found := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.005)
+        time.sleep(pause)
+    return found
 
 
 async def soon(condition):

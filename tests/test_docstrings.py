@@ -1,0 +1,49 @@
+"""Every public name says what it is for."""
+
+import enum
+import importlib
+import inspect
+from functools import cached_property
+
+import pytest
+
+MODULES = ["headrace", "headrace.formats", "headrace.transforms", "headrace.caffe"]
+
+
+def is_ours(kind):
+    return kind.__module__.partition(".")[0] == "headrace"
+
+
+def has_docstring(value):
+    """Those that Python supplies do not count: a builtin base's, or a dataclass's signature."""
+    if isinstance(value, enum.Enum):
+        return has_docstring(type(value))
+    if not inspect.isclass(value):
+        return bool(value.__doc__)
+    return any(
+        kind.__doc__ and not kind.__doc__.startswith(f"{kind.__name__}(")
+        for kind in filter(is_ours, value.__mro__)
+    )
+
+
+def undocumented_members(kind):
+    """A method or property may inherit its docstring from the one that it overrides."""
+    for owner in filter(is_ours, kind.__mro__):
+        for name, member in vars(owner).items():
+            is_code = inspect.isfunction(member) or isinstance(
+                member, property | cached_property | classmethod | staticmethod
+            )
+            versions = [getattr(base, name) for base in kind.__mro__ if name in vars(base)] if is_code else []
+            if versions and not name.startswith("_") and not any(map(has_docstring, versions)):
+                yield f"{owner.__module__}.{owner.__name__}.{name}"
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_each_public_name_method_and_property_has_a_docstring(module):
+    module, missing = importlib.import_module(module), set()
+    for name in module.__all__:
+        if not has_docstring(value := getattr(module, name)):
+            missing.add(name)
+        if inspect.isclass(value):
+            missing.update(undocumented_members(value))
+    assert not missing, "\n".join(sorted(missing))

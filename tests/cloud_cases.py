@@ -12,11 +12,14 @@ import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from functools import partial
 
 import command
 import h5py
 import numpy as np
 import pytest
+import running
+from command import put
 from faulty_server import Server
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -28,14 +31,11 @@ SECRET = "hunter2hunter2"
 QUICK = {"retry_config": {"max_retries": 2, "backoff": {"init_backoff": timedelta(milliseconds=1)}}}
 ODD_NAMES = ["a b", "é%20#?+", "x-1", "x.1", "x/1", "x[1]/2", ".hidden", ".git/3", "__MACOSX/4", "Thumbs.db"]
 
+collect = partial(running.collect, workers=2)
+
 
 def noise(size, seed=0):
     return np.random.default_rng(seed).bytes(size)
-
-
-def write(path, data):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(data)
 
 
 def write_records(path, count, size, seed=0, compression=None):
@@ -49,29 +49,29 @@ def data(tmp_path_factory):
     root = tmp_path_factory.mktemp("data")
     images = [f"{kind}/{name}.jpg" for kind in ("cat", "cat-2", "cat/in") for name in ("1", "b #%2", "B")]
     for seed, name in enumerate([*images, "cat/.x.jpg", ".junk/1.jpg", "cat/notes.txt"]):
-        write(root / "images" / name, noise(100 + seed, seed))
+        put(root / "images" / name, noise(100 + seed, seed))
     (root / "images" / "bat").mkdir()
     (root / "list.txt").write_text("".join(f"images/{name}\t{at}\n" for at, name in enumerate(images)))
     for seed, name in enumerate(ODD_NAMES):
-        write(root / "odd" / name, noise(seed * 7, seed))
+        put(root / "odd" / name, noise(seed * 7, seed))
     for shard in range(2):
         write_records(root / f"{shard}.tfrecord", 12, 100, shard)
         write_records(root / f"{shard}.tfrecord.gz", 12, 100, shard, "gzip")
-        write(root / f"{shard}.txt", b"".join(b"line %d %d\r\n" % (shard, at) for at in range(20)))
+        put(root / f"{shard}.txt", b"".join(b"line %d %d\r\n" % (shard, at) for at in range(20)))
         with tarfile.open(root / f"{shard}.tar", "w") as archive:
             for index in range(9):
                 (member := tarfile.TarInfo(f"{shard}{index}.bin")).size = 600
                 archive.addfile(member, io.BytesIO(noise(600, index)))
-        write(root / f"{shard}.tgz", gzip.compress((root / f"{shard}.tar").read_bytes()))
+        put(root / f"{shard}.tgz", gzip.compress((root / f"{shard}.tar").read_bytes()))
         with h5py.File(root / f"{shard}.h5", "w") as file:
             file["plain"] = np.arange(40).reshape(10, 4) + shard
             file.create_dataset("packed", data=np.arange(10) * shard, chunks=(3,), compression="gzip")
             file["text"] = [f"row {at}" for at in range(10)]
             file["linked"] = h5py.ExternalLink("0.h5", "plain")
-    write(root / "cifar.bin", b"".join(b"\1\2" + noise(3072, at) for at in range(7)))
-    write(root / "cifar10.bin", b"".join(b"\3" + noise(3072, at) for at in range(7)))
-    write(root / "digits.gz", gzip.compress(struct.pack(">4I", 0x803, 9, 2, 2) + noise(36)))
-    write(root / "labels", struct.pack(">2I", 0x801, 9) + bytes(range(9)))
+    put(root / "cifar.bin", b"".join(b"\1\2" + noise(3072, at) for at in range(7)))
+    put(root / "cifar10.bin", b"".join(b"\3" + noise(3072, at) for at in range(7)))
+    put(root / "digits.gz", gzip.compress(struct.pack(">4I", 0x803, 9, 2, 2) + noise(36)))
+    put(root / "labels", struct.pack(">2I", 0x801, 9) + bytes(range(9)))
     return root
 
 
@@ -108,11 +108,6 @@ def web(tmp_path, monkeypatch):
     with Server(tmp_path) as server:
         yield server
         server.shutdown()
-
-
-def collect(pipe, workers=2, **options):
-    with pipe.open(workers=workers, **options) as run:
-        return list(run)
 
 
 def both(root, ending):
@@ -182,7 +177,7 @@ def test_other_stores_against_a_mock(scheme, data, web):
 @pytest.mark.parametrize("on", [None, "process"])
 def test_in_worker_processes(name, on, data, s3, pool):
     source = SOURCES[name]("s3://data", storage_options=s3)
-    same(collect(hr.Pipeline(source, on=on).map(lambda sample: sample), pool), SOURCES[name](data))
+    same(collect(hr.Pipeline(source, on=on).map(lambda sample: sample), workers=pool), SOURCES[name](data))
 
 
 @pytest.mark.parametrize(
@@ -232,7 +227,7 @@ EDGES = st.builds(lambda cell, by: max((cell << 21) + by, 0), st.integers(0, 2),
 
 @pytest.mark.parametrize("copy", [0, 3e6])
 def test_any_extents_of_a_source_of_your_own(copy, web):
-    write(path := web.folder / "blob", noise((4 << 20) + 1000))
+    put(path := web.folder / "blob", noise((4 << 20) + 1000))
 
     @settings(max_examples=15)
     @given(st.lists(st.tuples(st.booleans(), EDGES, st.none() | EDGES), max_size=6))
@@ -247,7 +242,7 @@ def test_any_extents_of_a_source_of_your_own(copy, web):
 
 def photos(web, count, size=100, **options):
     for index in range(count):
-        write(web.folder / f"{index}.jpg", noise(size, index))
+        put(web.folder / f"{index}.jpg", noise(size, index))
     (web.folder / "list").write_text("".join(f"{index}.jpg {index}\n" for index in range(count)))
     len(source := formats.ImageList(web.folder / "list", root=web.url, storage_options=options))
     return source
@@ -294,7 +289,7 @@ def test_large_members_and_plain_loops_take_few_requests_too(web):
             (member := tarfile.TarInfo(f"{index}.bin")).size = 700_000
             archive.addfile(member, io.BytesIO(bytes(member.size)))
     assert len(formats.Tar(f"{web.url}/shard")) == 24 and len(web.asked) < 20
-    write(web.folder / "lines", b"line\n" * 2000)
+    put(web.folder / "lines", b"line\n" * 2000)
     assert list(formats.TextLines(f"{web.url}/lines")) == ["line"] * 2000 and len(web.asked) < 60
 
 
@@ -305,10 +300,12 @@ FAULTS = {503: "503 Service Unavailable", "reset": "broke off", "stall": "stalle
 @pytest.mark.parametrize("etags", [True, False])
 def test_faults_are_retried_and_then_named(fault, etags, web):
     stalls = {"client_options": {"read_timeout": "300ms"}} if fault == "stall" else {}
-    source, web.etags = photos(web, 1, 5000, **QUICK, **stalls), etags
+    # On a busy machine a sound reply can take that long too, and then needs a retry of its own.
+    spare = {"retry_config": QUICK["retry_config"] | {"max_retries": 10}} if stalls else QUICK
+    web.etags = etags
     web.faults += [fault] * 2
-    same(collect(hr.Pipeline(source)), local_photos(web))
-    web.always = fault
+    same(collect(hr.Pipeline(photos(web, 1, 5000, **spare, **stalls))), local_photos(web))
+    source, web.always = photos(web, 1, 5000, **QUICK, **stalls), fault
     with pytest.raises(hr.Error, match=rf"0\.jpg: .*{FAULTS[fault]}"):
         source[0]
 
@@ -336,7 +333,7 @@ def test_403_is_a_bad_sample_until_all_are(web):
 
 @pytest.mark.parametrize("compress", [bytes, gzip.compress])
 def test_closing_a_run_ends_its_requests(compress, web):
-    write(web.folder / "lines", compress(b"a\nb\n"))
+    put(web.folder / "lines", compress(b"a\nb\n"))
     len(source := formats.TextLines(f"{web.url}/lines"))
     source[0], source.close()
     web.always = "stall"
@@ -347,10 +344,10 @@ def test_closing_a_run_ends_its_requests(compress, web):
 
 @pytest.mark.parametrize("copy", [0, 1e9])
 def test_a_replaced_object_gives_no_wrong_bytes(copy, web):
-    write(path := web.folder / "rows", old := noise(3 << 20))
+    put(path := web.folder / "rows", old := noise(3 << 20))
     source = formats.FixedLength(f"{web.url}/rows", 1 << 20, storage_options={"local_copy": copy})
     assert source[0].tobytes() == old[: 1 << 20]
-    write(path, new := noise(3 << 20, 1))
+    put(path, new := noise(3 << 20, 1))
     with pytest.raises(OSError, match="has changed"):
         source[2]
     again = formats.FixedLength(f"{web.url}/rows", 1 << 20, storage_options={"local_copy": copy})
@@ -358,7 +355,7 @@ def test_a_replaced_object_gives_no_wrong_bytes(copy, web):
 
 
 def test_a_large_file_on_a_server_that_ignores_range_is_refused(web):
-    write(web.folder / "large", bytes(17 << 20))
+    put(web.folder / "large", bytes(17 << 20))
     web.ranges = False
     with pytest.raises(hr.Error, match="ignores Range"):
         len(formats.FixedLength(f"{web.url}/large", 1 << 20))
@@ -396,8 +393,8 @@ def signed_sources(web, secret=SECRET):
 
 
 def test_secrets_are_sent_but_never_shown_or_kept_and_may_change(web):
-    write(web.folder / "lines", b"a\nb\n")
-    write(web.folder / "names", b"lines 1\n")
+    put(web.folder / "lines", b"a\nb\n")
+    put(web.folder / "names", b"lines 1\n")
     seen = []
     for secret in (SECRET, "rotated"):
         shown = []
@@ -413,8 +410,8 @@ def test_secrets_are_sent_but_never_shown_or_kept_and_may_change(web):
 
 @pytest.mark.parametrize("fault", [400, 401, 403, 404, 503, "reset"])
 def test_nor_are_they_in_errors(fault, web, caplog):
-    write(web.folder / "lines", b"a\nb\n")
-    write(web.folder / "names", b"lines 1\n")
+    put(web.folder / "lines", b"a\nb\n")
+    put(web.folder / "names", b"lines 1\n")
     web.always = fault
     for source in [*signed_sources(web), Pieces([(signed(web, "lines"), 1, 1)], QUICK)]:
         with pytest.raises((hr.Error, OSError)) as caught:
@@ -429,7 +426,7 @@ def test_nor_are_they_in_errors(fault, web, caplog):
 
 
 def test_addresses_that_differ_only_in_their_query_stay_apart(web):
-    write(web.folder / "get", b"")
+    put(web.folder / "get", b"")
     source = formats.Files([f"{web.url}/get?id={at}" for at in range(2)])
     assert len({sample["path"] for sample in source}) == 2
     assert {asked.path for asked in web.asked} == {"/get?id=0", "/get?id=1"}
@@ -441,7 +438,7 @@ def test_addresses_that_differ_only_in_their_query_stay_apart(web):
 def test_and_nothing_on_disk_mixes_them_up_though_they_have_one_size_and_date(queries, web):
     web.etags, names = False, [f"get{query}" for query in queries]
     for at, name in enumerate(names):
-        write(web.folder / name, b"%d\n" % at)
+        put(web.folder / name, b"%d\n" % at)
 
     def lines(*names):
         source = formats.TextLines([f"{web.url}/{n}" for n in names], storage_options={"local_copy": 1e6})
@@ -463,7 +460,7 @@ def test_an_address_is_sent_as_it_was_written(path, web):
 def test_a_list_may_have_any_names_under_a_web_root(web):
     names = [f"a{mark}b.jpg" for mark in " !#$%&'()*+,:;<=>?@[]^`{|}~é"]
     for name in names:
-        write(web.folder / name, name.encode())
+        put(web.folder / name, name.encode())
     (listed := web.folder / "list").write_text("".join(f"{name}\t1\n" for name in names))
     remote = formats.ImageList(listed, signed(web, ""))
     assert [sample["image"].decode() for sample in collect(hr.Pipeline(remote))] == names

@@ -23,6 +23,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from watching import eventually
 
 import headrace as hr
 from headrace import formats
@@ -39,6 +40,8 @@ NODE = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "include_dashboard": Fals
 # Ray's defaults take 20 s to notice that a node has gone.
 WATCHFUL = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 200}
 OWN_VIEW = Path("/proc/self/cwd")  # One path, at which the nodes and the driver see different folders.
+
+until = partial(eventually, seconds=60, pause=0.05)
 
 
 @pytest.fixture(scope="module")
@@ -67,13 +70,6 @@ def leaves_no_actor(cluster):
 
 def free_cpus():
     return ray.available_resources().get("CPU", 0)
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def frozen(batch):

@@ -10,6 +10,7 @@ from device_cases import BATCH_CASES, CASES, images, labelled
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from running import collect
 
 import headrace as hr
 from headrace import formats
@@ -25,11 +26,6 @@ def noise(*shape):
 
 def rng():
     return np.random.default_rng(1)
-
-
-def collect(pipe, workers=0, **options):
-    with pipe.open(workers=workers, **options) as run:
-        return list(run)
 
 
 def adjusted(image, change, amount):

@@ -6,15 +6,11 @@ import traceback
 import numpy as np
 import pytest
 from PIL import Image
+from running import collect
 
 import headrace as hr
 from headrace import formats
 from headrace import transforms as T
-
-
-def collect(pipe, workers=0, **options):
-    with pipe.open(workers=workers, **options) as run:
-        return list(run)
 
 
 def refusing(*bad):

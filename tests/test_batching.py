@@ -8,6 +8,7 @@ import pickle
 import anyio
 import numpy as np
 import pytest
+from running import collect
 
 import headrace as hr
 from headrace import formats
@@ -15,11 +16,6 @@ from headrace import transforms as T
 
 Pair = collections.namedtuple("Pair", "x y")
 IMAGES = np.random.default_rng(0).integers(256, size=(11, 40, 48, 3), dtype=np.uint8)
-
-
-def collect(pipe, workers=0, **options):
-    with pipe.open(workers=workers, **options) as run:
-        return list(run)
 
 
 def collated(samples, **options):

@@ -19,6 +19,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from running import collect_lists
 
 import headrace as hr
 from headrace import formats
@@ -48,11 +49,6 @@ def place(request, tmp_path):
     return tmp_path / "cache" if request.param == "disk" else None
 
 
-def collect(pipe, workers=0, **options):
-    with pipe.open(workers=workers, **options) as run:
-        return [item.tolist() if isinstance(item, np.ndarray) else item for item in run]
-
-
 @pytest.mark.parametrize("repeat_first", [True, False])
 @pytest.mark.parametrize("on", ["process", "thread"])
 def test_each_sample_is_made_once_and_every_epoch_reshuffles(place, tmp_path, pool, repeat_first, on):
@@ -63,7 +59,7 @@ def test_each_sample_is_made_once_and_every_epoch_reshuffles(place, tmp_path, po
 
     samples = hr.Pipeline(range(10)).shuffle()
     cached = recipe(samples.map(calls, on=on).cache(place))
-    assert collect(cached, pool) == collect(cached, pool) == collect(recipe(samples))
+    assert collect_lists(cached, pool) == collect_lists(cached, pool) == collect_lists(recipe(samples))
     assert calls.seen() == list(range(10))
 
 
@@ -72,8 +68,8 @@ def test_steps_before_it_draw_as_in_epoch_0_and_those_after_as_ever(place, pool)
         return (*item, random.random())
 
     samples = hr.Pipeline([(i,) for i in range(6)]).shuffle()
-    plain = collect(samples.map(draw, draw).repeat(3), pool)
-    cached = collect(samples.map(draw).cache(place).map(draw).repeat(3), pool)
+    plain = collect_lists(samples.map(draw, draw).repeat(3), pool)
+    cached = collect_lists(samples.map(draw).cache(place).map(draw).repeat(3), pool)
     first_draws = {i: before for i, before, _ in plain[:6]}
     assert cached == [(i, first_draws[i], after) for i, _, after in plain]
 
@@ -81,7 +77,7 @@ def test_steps_before_it_draw_as_in_epoch_0_and_those_after_as_ever(place, pool)
 def test_built_ins_before_it_draw_as_in_epoch_0(place):
     images = hr.Pipeline(formats.Arrays(image=np.arange(5 * 64, dtype=np.uint8).reshape(5, 8, 8)))
     crops = images.map(T.RandomCrop(3)).select("image").map(lambda sample: sample[0].tolist())
-    assert collect(crops.cache(place).repeat(2)) == 2 * collect(crops)
+    assert collect_lists(crops.cache(place).repeat(2)) == 2 * collect_lists(crops)
 
 
 def test_filter_and_flat_map_are_cached_and_still_reshuffle(place, tmp_path, pool):
@@ -89,14 +85,16 @@ def test_filter_and_flat_map_are_cached_and_still_reshuffle(place, tmp_path, poo
     samples = (
         hr.Pipeline(range(12)).shuffle().filter(lambda i: calls(i) % 3).flat_map(lambda i: [i] * (i % 4))
     )
-    cached = collect(samples.map(lambda i: -i).cache(place).repeat(3), pool)
+    cached = collect_lists(samples.map(lambda i: -i).cache(place).repeat(3), pool)
     assert calls.seen() == list(range(12))
-    assert cached == collect(samples.map(lambda i: -i).repeat(3))
+    assert cached == collect_lists(samples.map(lambda i: -i).repeat(3))
 
 
 def test_a_cache_after_the_batch_still_reshuffles(place, tmp_path):
     calls, samples = Calls(tmp_path), hr.Pipeline(range(9)).shuffle()
-    assert collect(samples.map(calls).batch(4).cache(place).repeat(3)) == collect(samples.batch(4).repeat(3))
+    assert collect_lists(samples.map(calls).batch(4).cache(place).repeat(3)) == collect_lists(
+        samples.batch(4).repeat(3)
+    )
     assert calls.seen() == list(range(9))
 
 
@@ -114,8 +112,8 @@ def test_a_stream_is_read_once(place, tmp_path):
 
 def test_a_stream_that_was_cut_short_is_not_taken_for_the_whole(place):
     pipe = hr.Pipeline(lambda: iter(range(5000))).cache(place)
-    assert collect(pipe.take(3).repeat(2)) == [0, 1, 2, 0, 1, 2]
-    assert collect(pipe) == list(range(5000))
+    assert collect_lists(pipe.take(3).repeat(2)) == [0, 1, 2, 0, 1, 2]
+    assert collect_lists(pipe) == list(range(5000))
 
 
 def test_recorded_batches_keep_their_rows(place):
@@ -132,7 +130,7 @@ def test_changing_a_sample_in_place_leaves_the_cache_alone(place):
         return array
 
     pipe = hr.Pipeline(np.zeros((3, 2), int)).cache(place).map(bump, on="thread").repeat(3)
-    assert collect(pipe) == [[1, 1]] * 9
+    assert collect_lists(pipe) == [[1, 1]] * 9
 
 
 def test_a_bad_sample_is_not_cached(place, tmp_path):
@@ -140,9 +138,9 @@ def test_a_bad_sample_is_not_cached(place, tmp_path):
         return index if index != 2 else int((tmp_path / "two").read_text())
 
     pipe = hr.Pipeline(range(4)).map(fragile).cache(place).repeat(2)
-    assert collect(pipe, on_error="skip") == [0, 1, 3] * 2
+    assert collect_lists(pipe, on_error="skip") == [0, 1, 3] * 2
     (tmp_path / "two").write_text("2")
-    assert collect(pipe) == [0, 1, 2, 3] * 2
+    assert collect_lists(pipe) == [0, 1, 2, 3] * 2
 
 
 @pytest.mark.parametrize("on_error", ["skip", "replace"])
@@ -156,10 +154,10 @@ def test_a_recording_with_a_bad_sample_serves_only_its_own_run(place, tmp_path, 
     samples = hr.Pipeline((lambda: iter(range(4))) if kind == "stream" else range(4)).map(fragile)
     recorded = {"stream": samples, "mix": hr.mix([samples], [1]), "batches": samples.batch(2).map(abs)}[kind]
     pipe = recorded.cache(place).repeat(2)
-    assert 2 not in np.hstack(collect(pipe, on_error=on_error))
+    assert 2 not in np.hstack(collect_lists(pipe, on_error=on_error))
     assert calls.seen() == [0, 1, 2, 3]
     (tmp_path / "two").write_text("2")
-    assert np.hstack(collect(pipe)).tolist() == [0, 1, 2, 3] * 2
+    assert np.hstack(collect_lists(pipe)).tolist() == [0, 1, 2, 3] * 2
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -168,7 +166,7 @@ def test_a_row_of_a_tensor_is_stored_without_the_rest_of_it(tmp_path, dtype):
     table = torch.arange(50.0)[:, None].repeat(1, 1000)
     pipe = hr.Pipeline(range(50)).map(lambda row: table.to(getattr(torch, dtype))[row]).cache(tmp_path)
     for _ in range(2):
-        assert torch.stack(collect(pipe)).float().equal(table)
+        assert torch.stack(collect_lists(pipe)).float().equal(table)
     assert sum(path.stat().st_size for path in tmp_path.glob("*/*")) < 2 * table.nbytes
 
 
@@ -177,12 +175,12 @@ def test_files_are_not_read_again(place, tmp_path):
     for name in "abc":
         (folder / name).write_text(name)
     pipe = hr.Pipeline(formats.Files(folder)).map(lambda sample: sample["data"], on="thread").cache(place)
-    assert collect(pipe.take(2), 2) == [b"a", b"b"]
+    assert collect_lists(pipe.take(2), 2) == [b"a", b"b"]
     for name in "ab":
         status = (folder / name).stat()
         (folder / name).write_text("?")
         os.utime(folder / name, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert collect(pipe, 2) == [b"a", b"b", b"c"]
+    assert collect_lists(pipe, 2) == [b"a", b"b", b"c"]
 
 
 @settings(max_examples=25)
@@ -202,7 +200,7 @@ def test_resume_equals_the_unbroken_run(stream, length, size, warm):
         states = [run.state_dict()]
         whole = [states.append(run.state_dict()) or batch.tolist() for batch in run]
     for done, state in enumerate(states):
-        assert collect(pipe if warm else recipe(), state=state) == whole[done:]
+        assert collect_lists(pipe if warm else recipe(), state=state) == whole[done:]
 
 
 def test_ranks_share_a_disk_cache_and_may_change_in_number(tmp_path):
@@ -224,7 +222,9 @@ def test_ranks_share_a_disk_cache_and_may_change_in_number(tmp_path):
     with rank(0, 2).open() as run:
         next(run)
         state = run.state_dict()
-    rest = [item for number in range(4) for batch in collect(rank(number, 4), state=state) for item in batch]
+    rest = [
+        item for number in range(4) for batch in collect_lists(rank(number, 4), state=state) for item in batch
+    ]
     assert sorted(first[:2] + second[:2] + rest) == calls.seen() == list(range(12))
 
 
@@ -251,7 +251,7 @@ def test_a_disk_cache_is_never_served_for_other_data_or_steps(tmp_path, monkeypa
         return lambda item: item + number
 
     def through(source, *functions, **options):
-        return collect(hr.Pipeline(source, **options).map(*functions).cache(tmp_path))
+        return collect_lists(hr.Pipeline(source, **options).map(*functions).cache(tmp_path))
 
     assert through([1, 2], adding(1)) == [2, 3]
     assert through([1, 5], adding(1)) == [2, 6]
@@ -266,7 +266,7 @@ def test_a_disk_cache_is_never_served_for_other_data_or_steps(tmp_path, monkeypa
     assert [through(source, lambda sample: int(sample["x"])) for source in arrays] == [[7, 7], [8, 8]]
     assert through([0], lambda _: random.random(), seed=1) != through([0], lambda _: random.random(), seed=2)
     ranks = [hr.Pipeline(lambda: iter(range(4))).shard(rank, 2).cache(tmp_path) for rank in (0, 1)]
-    assert list(map(collect, ranks)) == [[0, 2], [1, 3]]
+    assert list(map(collect_lists, ranks)) == [[0, 2], [1, 3]]
 
 
 class Times:
@@ -280,7 +280,7 @@ class Times:
 
 def test_a_disk_cache_tells_apart_wrappers_masks_and_namesakes(tmp_path):
     def through(fn):
-        return collect(hr.Pipeline([2.25]).map(fn).cache(tmp_path))[0]
+        return collect_lists(hr.Pipeline([2.25]).map(fn).cache(tmp_path))[0]
 
     def rounding(digits):
         return functools.update_wrapper(functools.partial(round, ndigits=digits), round)
@@ -303,7 +303,7 @@ def test_a_library_counts_by_its_full_names_wherever_it_is_installed(tmp_path, m
     monkeypatch.syspath_prepend(package.parent)
     for version in (1, 2):
         convert = importlib.import_module(f"a_library.v{version}").convert
-        assert collect(hr.Pipeline([0]).map(convert).cache(tmp_path / "cache")) == [version]
+        assert collect_lists(hr.Pipeline([0]).map(convert).cache(tmp_path / "cache")) == [version]
 
 
 def test_a_disk_cache_follows_dotted_names_into_the_users_modules(tmp_path, monkeypatch):
@@ -316,14 +316,14 @@ def test_a_disk_cache_follows_dotted_names_into_the_users_modules(tmp_path, monk
     pipe = hr.Pipeline([0]).map(lambda _: a_project.settings.SIZE).cache(tmp_path / "cache")
     for size in (1, 2):
         a_project.settings.SIZE = size
-        assert collect(pipe) == [size]
+        assert collect_lists(pipe) == [size]
 
 
 def test_a_disk_cache_is_found_again_through_patterns_and_global_generators(tmp_path):
     pattern, draws = re.compile("a+"), (random.random, np.random.rand)
     pipe = hr.Pipeline(["aab"]).map(lambda text: pattern.match(text).end() + draws[0]()).cache(tmp_path)
     for draw in (*draws, int):
-        collect(pipe)
+        collect_lists(pipe)
         draw()
     assert len(list(tmp_path.iterdir())) == 1
 
@@ -367,21 +367,21 @@ def test_a_kill_in_mid_write_spoils_nothing_and_the_next_process_finds_the_cache
 @pytest.mark.parametrize("damage", [lambda data: data[:-3], lambda data: b"x" + data[1:], lambda data: b""])
 def test_a_damaged_segment_is_named(damage, tmp_path):
     pipe = hr.Pipeline(range(5)).cache(tmp_path)
-    collect(pipe)
+    collect_lists(pipe)
     (segment,) = tmp_path.glob("*/*.segment")
     segment.write_bytes(damage(segment.read_bytes()))
     with pytest.raises(hr.FormatError, match=segment.name):
-        collect(pipe)
+        collect_lists(pipe)
     segment.unlink()
-    assert collect(pipe) == list(range(5))
+    assert collect_lists(pipe) == list(range(5))
 
 
 def test_what_cannot_be_cached_says_why(tmp_path):
     with pytest.raises(hr.Error, match="does not pickle"):
-        collect(hr.Pipeline(range(2)).map(lambda _: threading.Lock()).cache())
+        collect_lists(hr.Pipeline(range(2)).map(lambda _: threading.Lock()).cache())
     lock = threading.Lock()
     with pytest.raises(ValueError, match="cannot be examined"):
-        collect(hr.Pipeline(range(2)).map(lambda item: lock and item).cache(tmp_path))
+        collect_lists(hr.Pipeline(range(2)).map(lambda item: lock and item).cache(tmp_path))
 
 
 def stored_pipelines(path):
@@ -394,13 +394,13 @@ def stored_pipelines(path):
 def test_a_cache_of_format_version_1_is_still_served(tmp_path):
     path = shutil.copytree(FIXTURE, tmp_path / "cache")
     by_sample, recorded = stored_pipelines(path)
-    assert [(int(s["label"]), int(s["image"][0, 0, 0])) for s in collect(by_sample)] == [
+    assert [(int(s["label"]), int(s["image"][0, 0, 0])) for s in collect_lists(by_sample)] == [
         (0, 9),
         (1, 37),
         (2, 88),
         (3, 123),
     ]
-    assert collect(recorded) == [5]
+    assert collect_lists(recorded) == [5]
     assert sorted(p.name for p in path.rglob("*")) == sorted(p.name for p in FIXTURE.rglob("*"))
 
 

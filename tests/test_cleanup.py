@@ -179,8 +179,10 @@ def test_no_noise_and_no_trace_on_the_host(tmp_path):
 
 
 STUCK = """
-    import asyncio, time
+    import asyncio, signal
     import headrace as hr
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs start without it.
 
     def stuck(_):
         print("stuck")

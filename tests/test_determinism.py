@@ -5,15 +5,11 @@ import random
 
 import numpy as np
 import pytest
+from running import collect
 
 import headrace as hr
 from headrace import formats
 from headrace import transforms as T
-
-
-def collect(pipe, workers=0):
-    with pipe.open(workers=workers) as run:
-        return list(run)
 
 
 def epochs_of(length, count, seed=0):

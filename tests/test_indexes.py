@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import pty
+import select
 import subprocess
 import sys
 from itertools import islice
@@ -14,6 +15,8 @@ import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from running import collect
+from watching import DEADLINE
 
 import headrace as hr
 from headrace.formats import FixedLength, TextLines
@@ -37,8 +40,7 @@ def shards(folder, sizes, compress=bytes):
 
 
 def numbers(pipe, **options):
-    with pipe.open(**{"workers": 0, **options}) as run:
-        return list(map(int, run))
+    return list(map(int, collect(pipe, **options)))
 
 
 def python(code, *arguments, **options):
@@ -235,14 +237,20 @@ def test_long_indexing_shows_progress_on_a_terminal_only(tmp_path, terminal):
     code = (
         "import time\n"
         "class Slow(hr.formats.TextLines):\n"
-        "    def _find(self, contents): return time.sleep(1.5) or super()._find(contents)\n"
+        "    def _find(self, contents):\n"
+        "        return time.sleep(1.5) or sys.stdin.read() or super()._find(contents)\n"
         "len(Slow(sys.argv[1]))"
     )
     ours, theirs = pty.openpty() if terminal else os.pipe()
     wide = os.environ | {"TERM": "xterm", "COLUMNS": "200"}
-    assert python(code, shards(tmp_path / "[red]", [3]), stderr=theirs, env=wide).wait() == 0
+    folder, shown = shards(tmp_path / "[red]", [3]), b""
+    with python(code, folder, stdin=subprocess.PIPE, stderr=theirs, env=wide) as process:
+        # Indexing lasts until stdin closes, so a busy machine cannot finish it before the bar is drawn.
+        while terminal and b"Indexing" not in shown and select.select([ours], [], [], DEADLINE)[0]:
+            shown += os.read(ours, 1 << 16)
+    assert process.returncode == 0
     os.write(theirs, b".")
-    assert (b"Indexing Slow(" in os.read(ours, 1 << 16)) == terminal
+    assert (b"Indexing Slow(" in shown + os.read(ours, 1 << 16)) == terminal
     os.close(ours)
     os.close(theirs)
 

@@ -109,13 +109,13 @@ def advice_for(pipe, step=lambda item: None, **options):
     return stats.advice
 
 
-def test_advice_follows_from_where_the_time_goes(pool):
+def test_advice_follows_from_where_the_time_goes(ready_pool):
     items = hr.Pipeline(range(30))
     assert advice_for(items.take(0)).startswith("Too little")
     assert advice_for(items.map(abs, on="thread").batch(1).prefetch(30), wait).startswith(
         "Your loop sets the pace"
     )
-    assert advice_for(items.map(wait), workers=pool).startswith("transformer(wait) waits for")
+    assert advice_for(items.map(wait), workers=ready_pool).startswith("transformer(wait) waits for")
     assert "workers=0" in advice_for(items.map(spin), workers=0)
     assert "one item at a time" in advice_for(hr.Pipeline(map(wait, range(30))))
 

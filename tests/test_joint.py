@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from running import collect
 
 import headrace as hr
 from headrace import transforms as T
@@ -23,11 +24,6 @@ def scene(index, dtype="uint8"):
         mask[top:bottom, left:right] = 1
     seg = masks.any(axis=0).astype(dtype)
     return {"image": np.dstack([seg] * 3).astype("u1"), "seg": seg, "masks": masks, "boxes": boxes}
-
-
-def collect(pipe):
-    with pipe.open(workers=0) as run:
-        return list(run)
 
 
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int8", "int16", "uint32", "int64"])

@@ -221,6 +221,7 @@ def test_empty_epochs_end_and_only_one_is_read_ahead():
     opened = []
     with loader_of(hr.Pipeline(lambda: opened.append(1) or [])) as loader:
         assert [list(loader) for _ in range(3)] == [[], [], []]
+        eventually(lambda: len(opened) >= 4)
         assert at_rest(lambda: len(opened)) == 4
 
 

@@ -4,6 +4,7 @@ import itertools
 import os
 import threading
 import weakref
+from contextlib import suppress
 
 import numpy as np
 import psutil
@@ -25,10 +26,15 @@ def private_bytes(_=None):
 
 def shared_bytes(kind):
     """The pages that exist in this process's files of shared memory."""
-    paths = [entry.path for entry in os.scandir("/proc/self/fd") if os.path.exists(entry.path)]
-    ours = [path for path in paths if f"memfd:headrace-{kind}" in os.path.realpath(path)]
-    # A file that is being sent to a worker has two descriptors.
-    return sum({status.st_ino: status.st_blocks * 512 for status in map(os.stat, ours)}.values())
+    sizes = {}
+    for number in os.listdir("/proc/self/fd"):
+        # A file that is being sent to a worker has a second descriptor, which may close at any moment.
+        with suppress(FileNotFoundError):
+            if f"memfd:headrace-{kind}" in os.readlink(path := f"/proc/self/fd/{number}"):
+                status = os.stat(path)
+                if f"memfd:headrace-{kind}" in os.readlink(path):  # Its number has not been reused.
+                    sizes[status.st_ino] = status.st_blocks * 512
+    return sum(sizes.values())
 
 
 # A stream's first items are admitted before it is known what they turn into, and may fill the budget twice.
@@ -245,3 +251,12 @@ def test_the_few_samples_that_a_filter_keeps_do_not_hold_their_chunks():
     kept = list(hr.Pipeline(rows).filter(lambda sample: sample["n"] % 1000 == 999, on="thread"))
     assert len(kept) == 20
     assert all(sample["x"].base is None or sample["x"].base.nbytes < 1024 for sample in kept)
+
+
+def test_a_kept_batch_of_threads_holds_only_its_own_pages():
+    pipe = hr.Pipeline(range(200)).map(lambda number: np.full(MB // 8, number), on="thread").batch(2)
+    batches = list(pipe.open(workers=2))
+    kept, with_all = batches[17], private_bytes()
+    del batches
+    eventually(lambda: private_bytes() <= with_all - 190 * MB)
+    assert (kept.T == [34, 35]).all()

@@ -5,13 +5,9 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from running import collect_lists
 
 import headrace as hr
-
-
-def collect(pipe, workers=0, **options):
-    with pipe.open(workers=workers, **options) as run:
-        return [item.tolist() if isinstance(item, np.ndarray) else item for item in run]
 
 
 def endless(start):
@@ -20,11 +16,11 @@ def endless(start):
 
 def test_it_draws_by_weight_and_keeps_each_pipelines_order():
     parts = [endless(0), endless(100), endless(200), endless(300)]
-    items = collect(hr.mix(parts, [6, 3, 1, 0]).take(20_000))
+    items = collect_lists(hr.mix(parts, [6, 3, 1, 0]).take(20_000))
     shares = Counter(item // 100 for item in items)
     assert [shares[index] / 20_000 for index in range(4)] == pytest.approx([0.6, 0.3, 0.1, 0], abs=0.015)
     for index, part in enumerate(parts):
-        assert [item for item in items if item // 100 == index] == collect(part.take(shares[index]))
+        assert [item for item in items if item // 100 == index] == collect_lists(part.take(shares[index]))
 
 
 def test_the_seed_decides_and_the_workers_do_not(pool):
@@ -32,8 +28,10 @@ def test_the_seed_decides_and_the_workers_do_not(pool):
         parts = [endless(0).map(lambda item: item + 0.5), endless(100)]
         return hr.mix(parts, [1, 1], seed=seed).map(float).batch(8).take(20)
 
-    assert collect(mixed(0)) == collect(mixed(0), pool) == collect(mixed(0), pool, join=False)
-    assert collect(mixed(0)) != collect(mixed(1))
+    assert (
+        collect_lists(mixed(0)) == collect_lists(mixed(0), pool) == collect_lists(mixed(0), pool, join=False)
+    )
+    assert collect_lists(mixed(0)) != collect_lists(mixed(1))
 
 
 def test_it_ends_when_any_pipeline_does_and_repeats_with_new_draws():
@@ -47,8 +45,8 @@ def test_it_ends_when_any_pipeline_does_and_repeats_with_new_draws():
 
 def test_a_pipeline_that_is_seldom_drawn_does_not_starve_the_others():
     heavy = hr.Pipeline(range(9)).repeat().map(lambda _: np.zeros(1 << 20, np.uint8), on="thread")
-    items = collect(hr.mix([heavy, endless(0)], [1e-9, 1]).take(3000), 2, memory_limit=4 << 20)
-    assert items == collect(endless(0).take(3000))
+    items = collect_lists(hr.mix([heavy, endless(0)], [1e-9, 1]).take(3000), 2, memory_limit=4 << 20)
+    assert items == collect_lists(endless(0).take(3000))
 
 
 def test_batches_keep_their_rows():
@@ -62,7 +60,7 @@ def test_batches_keep_their_rows():
 
 def test_alike_pipelines_get_different_draws_afterwards():
     part = hr.Pipeline(range(50))
-    draws = collect(hr.mix([part, part], [1, 1]).map(lambda _, rng: rng.random(), rng=True))
+    draws = collect_lists(hr.mix([part, part], [1, 1]).map(lambda _, rng: rng.random(), rng=True))
     assert len(set(draws)) == len(draws) > 50
 
 
@@ -72,7 +70,7 @@ def test_errors_come_out_in_order_and_follow_the_policy():
     with pytest.raises(hr.SampleError) as caught, pipe.open(workers=0) as run:
         seen.extend(run)
     assert (caught.value.key, [item for item in seen if item < 100]) == (1, [2])
-    assert [item for item in collect(pipe, on_error="skip") if item < 100] == [2, 1]
+    assert [item for item in collect_lists(pipe, on_error="skip") if item < 100] == [2, 1]
 
 
 PARTS = {
@@ -91,7 +89,7 @@ def test_resume_equals_the_unbroken_run(names, size):
         states = [run.state_dict()]
         whole = [states.append(run.state_dict()) or batch.tolist() for batch in run]
     for done, state in enumerate(states):
-        assert collect(pipe, state=json.loads(json.dumps(state))) == whole[done:]
+        assert collect_lists(pipe, state=json.loads(json.dumps(state))) == whole[done:]
 
 
 def test_resume_seeks_in_each_pipeline():
@@ -101,10 +99,10 @@ def test_resume_seeks_in_each_pipeline():
         delivered = {next(run) for _ in range(500)}
         state = run.state_dict()
     read.clear()
-    assert collect(hr.mix(parts, [1, 1]), state=state)
+    assert collect_lists(hr.mix(parts, [1, 1]), state=state)
     assert not delivered & set(read)
     with pytest.raises(ValueError, match="does not fit"):
-        collect(hr.mix(parts, [1, 2]), state=state)
+        collect_lists(hr.mix(parts, [1, 2]), state=state)
 
 
 @pytest.mark.parametrize("weights", [[1], [1, -1], [0, 0], [1, float("nan")], [1, "2"]])
@@ -121,7 +119,7 @@ def test_what_a_mix_cannot_do_is_refused():
     with pytest.raises(TypeError):
         len(mixed)
     with pytest.raises(ValueError, match="batched"):
-        collect(hr.mix([endless(0), endless(0).batch(2)], [1, 1]))
+        collect_lists(hr.mix([endless(0), endless(0).batch(2)], [1, 1]))
 
 
 def test_a_bad_sample_after_the_mix_is_named_by_its_own_source(tmp_path):
@@ -129,7 +127,7 @@ def test_a_bad_sample_after_the_mix_is_named_by_its_own_source(tmp_path):
         (tmp_path / name).touch()
     a, b, c = (hr.Pipeline(hr.formats.Files(tmp_path / name)).repeat() for name in "abc")
     pipe = hr.mix([a, hr.mix([b, c], [1, 1])], [1, 2]).take(30).flat_map(lambda sample: [sample["path"]])
-    paths = collect(pipe)
+    paths = collect_lists(pipe)
     with pipe.map(lambda path: int(path) if path[-1] != "a" else 0).open(workers=0, on_error="skip") as run:
         list(run)
     assert [error.key for error in run.errors] == [path for path in paths if path[-1] != "a"]
@@ -138,6 +136,6 @@ def test_a_bad_sample_after_the_mix_is_named_by_its_own_source(tmp_path):
 
 def test_max_errors_counts_the_samples_of_each_source_apart():
     pipe = hr.mix([hr.Pipeline(range(8)).repeat()] * 2, [1, 1]).take(200).map(lambda item: 1 // (item // 3))
-    assert collect(pipe, on_error="skip", max_errors=6)
+    assert collect_lists(pipe, on_error="skip", max_errors=6)
     with pytest.raises(hr.SampleError, match="of the mix"):
-        collect(pipe, on_error="skip", max_errors=5)
+        collect_lists(pipe, on_error="skip", max_errors=5)

@@ -7,17 +7,14 @@ import threading
 import anyio
 import numpy as np
 import pytest
+from running import collect
+from watching import soon
 
 import headrace as hr
 from headrace import formats
 from headrace import transforms as T
 
 PLACES = ["process", "thread", "loop"]
-
-
-def collect(pipe, workers=0, **options):
-    with pipe.open(workers=workers, **options) as run:
-        return list(run)
 
 
 class Numbers(formats.Source):
@@ -192,6 +189,7 @@ def test_async_maps_overlap_up_to_their_concurrency_and_keep_the_order(concurren
         nonlocal running, most
         running += 1
         most = max(most, running)
+        await soon(lambda: number < 20 or most >= concurrency)  # The first few go alone, to be weighed.
         await asyncio.sleep(0.001 * (3 - number % 3))
         running -= 1
         return -number

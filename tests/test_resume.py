@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from running import collect
 
 import headrace as hr
 from headrace import formats
 
 
-def collect(pipe, state=None):
-    with pipe.open(workers=0, state=state) as run:
-        return [np.asarray(item).tolist() for item in run]
+def values(pipe, state=None):
+    return [np.asarray(item).tolist() for item in collect(pipe, state=state)]
 
 
 def stop_after(pipe, count, state=None):
@@ -48,11 +48,11 @@ class Logged:
 def test_an_indexed_source_seeks(recipe):
     source = Logged(12)
     pipe = recipe(hr.Pipeline(source))
-    whole = collect(pipe)
+    whole = values(pipe)
     for count in range(len(whole) + 1):
         first, state = stop_after(pipe, count)
         source.read.clear()
-        assert first + collect(pipe, state) == whole
+        assert first + values(pipe, state) == whole
         assert not set(source.read) & {n for item in first for n in np.ravel(item)}
 
 
@@ -62,7 +62,7 @@ def test_a_run_can_be_stopped_again_and_again():
     for count in (1, 0, 6, 1, 3, 100, 1):
         more, state = stop_after(pipe, count, state)
         items += more
-    assert items == collect(pipe)
+    assert items == values(pipe)
 
 
 def test_a_far_position_is_reached_with_no_reads_and_the_state_is_small():
@@ -70,7 +70,7 @@ def test_a_far_position_is_reached_with_no_reads_and_the_state_is_small():
     pipe = hr.Pipeline(source).shuffle().shard(0, 10**9).repeat()
     _, state = stop_after(pipe, 1)  # One round of all those ranks.
     assert len(json.dumps(state)) < 2000
-    expected = collect(hr.Pipeline(range(2 * 10**9)).shuffle().skip(10**9).take(3))
+    expected = values(hr.Pipeline(range(2 * 10**9)).shuffle().skip(10**9).take(3))
     source.read.clear()
     assert stop_after(hr.Pipeline(source).shuffle().shard(0, 1).repeat(), 3, state)[0] == expected
     assert source.read[:3] == expected
@@ -85,7 +85,7 @@ def test_a_stream_replays_only_the_current_epoch():
     pipe = hr.Pipeline(lambda: opened.append(1) or range(3)).repeat(4)
     _, state = stop_after(pipe, 10)
     opened.clear()
-    assert (collect(pipe, state), len(opened)) == ([1, 2], 1)
+    assert (values(pipe, state), len(opened)) == ([1, 2], 1)
 
 
 def test_a_one_shot_stream_resumes_its_counters():
@@ -113,7 +113,7 @@ def test_from_two_ranks_to_three_with_another_batch_size(batches, stream):
 
 def test_maps_and_the_number_of_epochs_may_change():
     _, state = stop_after(hr.Pipeline(range(3)).repeat(1), 2)
-    assert collect(hr.Pipeline(range(3)).map(lambda n: -n).repeat(2).prefetch(2), state) == [-2, 0, -1, -2]
+    assert values(hr.Pipeline(range(3)).map(lambda n: -n).repeat(2).prefetch(2), state) == [-2, 0, -1, -2]
 
 
 def test_data_is_recognised_by_names_and_sizes_wherever_it_lies(tmp_path):
@@ -126,10 +126,10 @@ def test_data_is_recognised_by_names_and_sizes_wherever_it_lies(tmp_path):
         return hr.Pipeline(formats.Files(tmp_path / folder)).map(lambda sample: sample["data"])
 
     _, state = stop_after(pipe("here"), 1)
-    assert collect(pipe("there"), state) == [b"b", b"c"]
+    assert values(pipe("there"), state) == [b"b", b"c"]
     (tmp_path / "there" / "a").write_text("longer")
     with pytest.raises(ValueError, match=r"does not fit.*data"):
-        collect(pipe("there"), state)
+        values(pipe("there"), state)
 
 
 TEN = hr.Pipeline(range(10))
@@ -153,7 +153,7 @@ TEN = hr.Pipeline(range(10))
 )
 def test_a_state_that_does_not_fit(saved, other):
     with pytest.raises(ValueError, match="does not fit"):
-        collect(other, stop_after(saved, 1)[1])
+        values(other, stop_after(saved, 1)[1])
 
 
 @pytest.mark.parametrize(
@@ -169,7 +169,7 @@ def test_a_state_that_does_not_fit(saved, other):
 )
 def test_a_damaged_state(damage):
     with pytest.raises(ValueError, match="state"):
-        collect(TEN, stop_after(TEN, 1)[1] | damage)
+        values(TEN, stop_after(TEN, 1)[1] | damage)
 
 
 @pytest.mark.parametrize("state", [{}, "state.json", [1]])
@@ -194,4 +194,4 @@ SAVED = {
 @pytest.mark.parametrize("name", SAVED)
 def test_states_of_format_version_1_still_resume(name):
     saved = json.loads((Path(__file__).parent / "data" / "states_v1.json").read_text())[name]
-    assert collect(SAVED[name], saved["state"]) == saved["rest"]
+    assert values(SAVED[name], saved["state"]) == saved["rest"]

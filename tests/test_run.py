@@ -177,8 +177,8 @@ async def slow_stage(items):
         (hr.Pipeline(range(20)).map(fast), slow, "consumer"),
     ],
 )
-def test_stats_name_the_bottleneck(pool, pipe, consume, name):
-    with pipe.open(workers=pool) as run:
+def test_stats_name_the_bottleneck(ready_pool, pipe, consume, name):
+    with pipe.open(workers=ready_pool) as run:
         for item in run:
             consume(item)
     assert run.stats().bottleneck == name

@@ -7,6 +7,7 @@ import threading
 
 import numpy as np
 import pytest
+from running import collect_lists
 from watching import leaving_nothing, marker
 
 import headrace as hr
@@ -23,16 +24,11 @@ def drawing(count=300, before=lambda n: None):
     return hr.Pipeline(stream, seed=4, on="process")
 
 
-def collect(pipe, **options):
-    with pipe.open(**options) as run:
-        return [item.tolist() for item in run]
-
-
 def test_draws_follow_the_seed_and_the_epoch_and_leave_ours_alone():
     pipe, ours = drawing().repeat(2), (random.getstate(), np.random.get_state()[1].tolist())
     with leaving_nothing():
-        items = collect(pipe, workers=2)
-    assert collect(pipe, workers=0) == items
+        items = collect_lists(pipe, workers=2)
+    assert collect_lists(pipe, workers=0) == items
     assert (random.getstate(), np.random.get_state()[1].tolist()) == ours
     assert [item[0] for item in items] == [*range(300)] * 2
     assert len({draw for item in items for draw in item[1:]}) == 1200
@@ -40,7 +36,7 @@ def test_draws_follow_the_seed_and_the_epoch_and_leave_ours_alone():
 
 def test_a_loader_breaks_jumps_and_resumes_exactly():
     pipe = drawing().batch(100)
-    expected = collect(pipe.repeat(3), workers=0)
+    expected = collect_lists(pipe.repeat(3), workers=0)
     with hr.Loader(pipe, output="numpy", workers=1) as loader:
         assert next(iter(loader)).tolist() == expected[0]
         assert next(iter(loader)).tolist() == expected[3]
@@ -53,14 +49,14 @@ def test_a_loader_breaks_jumps_and_resumes_exactly():
 def test_a_dead_worker_changes_nothing(tmp_path):
     first_time = marker(tmp_path)
     dying = drawing(before=lambda n: n == 150 and first_time(n) and os._exit(1))
-    assert collect(dying, workers=1) == collect(drawing(), workers=0)
+    assert collect_lists(dying, workers=1) == collect_lists(drawing(), workers=0)
 
 
 def test_a_mix_may_read_one_stream_twice():
     stream = drawing(20)
-    mixed = collect(hr.mix([stream, stream], [1, 1]), workers=0)
+    mixed = collect_lists(hr.mix([stream, stream], [1, 1]), workers=0)
     assert len(mixed) > 20
-    assert all(item in collect(stream, workers=0) for item in mixed[-3:])
+    assert all(item in collect_lists(stream, workers=0) for item in mixed[-3:])
 
 
 def test_an_error_comes_after_the_items_before_it():
@@ -72,6 +68,6 @@ def test_an_error_comes_after_the_items_before_it():
 
 def test_streams_that_cannot_leave_this_process_are_still_read(caplog):
     lock = threading.Lock()
-    assert len(collect(drawing(3, lambda _: lock.locked()), workers=1)) == 3
+    assert len(collect_lists(drawing(3, lambda _: lock.locked()), workers=1)) == 3
     assert "with no seeding" in caplog.text
     assert list(hr.Pipeline(iter(range(3)), on="process")) == [0, 1, 2]

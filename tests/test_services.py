@@ -147,7 +147,7 @@ def test_threads_can_close_a_run_that_another_is_reading(pool, delay):
         assert items == list(range(len(items)))
 
 
-def test_eight_runs_share_a_pool_fairly_and_one_fails_alone(pool):
+def test_eight_runs_share_a_pool_fairly_and_one_fails_alone(ready_pool):
     def fail(number):
         if number == 5:
             raise KeyError
@@ -158,7 +158,7 @@ def test_eight_runs_share_a_pool_fairly_and_one_fails_alone(pool):
 
     async def main():
         pipes = [hr.Pipeline(range(100)).map(fail), *[hr.Pipeline(range(100)).map(stamp)] * 7]
-        runs = [await pipe.open(workers=pool).__aenter__() for pipe in pipes]
+        runs = [await pipe.open(workers=ready_pool).__aenter__() for pipe in pipes]
         return await asyncio.gather(*map(collect, runs), return_exceptions=True)
 
     failure, *others = asyncio.run(main())

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from running import collect
 
 import headrace as hr
 from headrace import formats
@@ -21,11 +22,6 @@ class Records(formats.Source):
 
     def parse(self, records, ids):
         return {"n": np.frombuffer(b"".join(records), np.uint8)}
-
-
-def collect(pipe, **options):
-    with pipe.open(workers=0, **options) as run:
-        return list(run)
 
 
 @pytest.mark.parametrize("bad", [(), (0, 17, 18, 19, 99, 100)])

@@ -178,11 +178,18 @@ TRAINING = """
 """
 
 
+@pytest.fixture
+def port():
+    """Bound but not listening, so that no other test is given it and torch can still take it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="it names Linux's loopback interface")
-def test_two_ranks_are_killed_and_resume_to_the_same_weights(tmp_path):
+def test_two_ranks_are_killed_and_resume_to_the_same_weights(tmp_path, port):
     def torchrun():
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
         options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
         return subprocess.run(
             [sys.executable, "-m", "torch.distributed.run", *options, "train.py"],

@@ -5,18 +5,22 @@ import re
 import signal
 import subprocess
 import sys
-import time
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import httpx
 import numpy as np
 import psutil
 import pytest
+import watching
 from PIL import Image
 
 SERVICE = Path(__file__).parent.parent / "examples/training_service"
 WORKERS = 2
+
+# The server may have kernels to compile, and each look is a request to it.
+eventually = partial(watching.eventually, seconds=120, pause=0.05)
 
 
 def picture(label, seed=0):
@@ -25,14 +29,6 @@ def picture(label, seed=0):
     pixels[..., label] += 127
     Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG")
     return file.getvalue()
-
-
-def eventually(look):
-    deadline = time.monotonic() + 120
-    while not (found := look()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
-    return found
 
 
 class Server:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image, ImageOps
+from running import collect
 
 import headrace as hr
 from headrace import transforms as T
@@ -36,11 +37,6 @@ def pillow_resize(image, size, resample):
     planes = np.moveaxis(np.atleast_3d(image), -1, 0)
     resized = np.dstack([Image.fromarray(plane).resize(size[::-1], resample) for plane in planes])
     return resized.reshape(size + image.shape[2:])
-
-
-def collect(pipe, workers=0):
-    with pipe.open(workers=workers) as run:
-        return list(run)
 
 
 def many(image, count, *transforms):

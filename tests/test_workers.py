@@ -9,14 +9,10 @@ import time
 
 import numpy as np
 import pytest
+from running import collect
 from watching import DEADLINE, eventually, marker, marks, output_of, segments
 
 import headrace as hr
-
-
-def collect(pipe, **options):
-    with pipe.open(**options) as run:
-        return list(run)
 
 
 def test_lambdas_and_closures_run_in_other_processes(pool):

@@ -12,6 +12,7 @@ import numpy as np
 
 from headrace.formats import folders, urls
 from headrace.formats.folders import Path
+from headrace.formats.remote.addresses import Addresses
 from headrace.formats.source import Extent, Ids, read_extent
 from headrace.formats.storage.contents import HEAD_BYTES, Contents
 
@@ -37,53 +38,25 @@ class FileAccess:
         self._cap = self._options.pop("local_copy", None) or 0
         if not isinstance(self._cap, Real) or isinstance(self._cap, bool) or not float(self._cap) >= 0:
             raise ValueError(f"local_copy must be a number of bytes, such as 50e9, not {self._cap!r}")
-        self._signed: dict[str, str] = {}
-        self._bare: set[int] = set()  # Of addresses that are their own names. A false match is harmless.
+        self._addresses = Addresses()
         self.remote = False
         """One of the names is a URL."""
 
     def name(self, path: Path, argument: str) -> str:
         """What to call a path or a URL that the user gave: absolute, and with no secret in it."""
         if isinstance(path, str) and (scheme := urls.ANY_SCHEME.match(path)):
-            name = self._name_url(scheme[0].lower() + path[scheme.end() :], argument)
+            name = self._addresses.name(scheme[0].lower() + path[scheme.end() :], argument)
             self.remote = True
         else:
             name = folders.absolute(path, argument)
         self._title = self._title or name
         return name
 
-    def _name_url(self, url: str, argument: str) -> str:
-        root, key = urls.split(url)
-        if not urls.is_url(url) or root.endswith("://") or "\0" in url:
-            known = ", ".join(urls.SCHEMES)
-            raise ValueError(
-                f"{argument} must be a path or start with one of {known}: {urls.scrubbed(url)!r}"
-            )
-        if not url.startswith(urls.WEB):
-            if "@" in root or ":" in root.partition("://")[2]:
-                raise ValueError(
-                    f"{argument} must name just a bucket. Put keys and endpoint in storage_options."
-                )
-            return urls.join(root, key).rstrip("/")
-        if not urls.has_server(url):  # It is not quoted, since we cannot tell which part is secret.
-            raise ValueError(
-                f"{argument} has a port that is not a number. In a password, write / ? # as %2F %3F %23."
-            )
-        name, url = urls.public(url), url.partition("#")[0]
-        checksum = zlib.crc32(name.encode(errors="surrogatepass"))
-        if name == url and name not in self._signed:
-            self._bare.add(checksum)
-        elif checksum in self._bare or self._signed.setdefault(name, url) != url:
-            self._signed[name := f"{name}#{len(self._signed)}"] = url  # It differs only in what is left out.
-        if "@" in root and "?" not in root:  # A password is for the whole server.
-            self._signed.setdefault(urls.public(root), root)
-        return name
-
     @cached_property
     def _client(self) -> "Client":
         from headrace.formats.remote.client import Client
 
-        return Client(self._options, self._signed)
+        return Client(self._options, self._addresses)
 
     @cached_property
     def _copies(self) -> "Copies | None":
@@ -110,6 +83,7 @@ class FileAccess:
         return listing.walk(self._client, folder) if urls.is_url(folder) else folders.walk(folder)
 
     def is_file(self, path: str) -> bool:
+        """Whether there is a file or an object of this name."""
         return not self._learn([path]) if urls.is_url(path) else os.path.isfile(path)
 
     def stamp(self, path: str) -> tuple[int, int]:
@@ -135,7 +109,7 @@ class FileAccess:
         """For a disk cache's name: when each file that exists was written, or an object and its version."""
         missing = self._learn(paths)
         return [
-            f"{self._client.identity(path)} {self._client.version(path)}"
+            f"{self.identity(path)} {self._client.version(path)}"
             if urls.is_url(path)
             else str(os.stat(path).st_mtime_ns)
             for path in paths
@@ -144,7 +118,7 @@ class FileAccess:
 
     def identity(self, path: str) -> str:
         """The same by whatever link or signature the file is reached."""
-        return self._client.identity(path) if urls.is_url(path) else os.path.realpath(path)
+        return self._addresses.identity(path) if urls.is_url(path) else os.path.realpath(path)
 
     def version(self, path: str) -> bytes:
         """For a saved index. Dates can miss a quick rewrite, which first bytes do not."""
@@ -191,6 +165,7 @@ class FileAccess:
         return self.read([Extent(path, 0, min(self.stamp(path)[0], HEAD_BYTES)) for path in paths])
 
     def contents(self, path: str, *, here: bool = False) -> Contents:
+        """Its bytes by offset. `here` is as for `read`."""
         if not urls.is_url(path):
             return Contents(path)
         from headrace.formats.remote.objects import ObjectContents
@@ -205,6 +180,7 @@ class FileAccess:
         return self.contents(path).read if urls.is_url(path) else partial(_read_briefly, path)
 
     def open(self, path: str) -> BinaryIO:
+        """A file object, for libraries that want one."""
         if not urls.is_url(path):
             return open(path, "rb")
         from headrace.formats.remote.objects import Stream

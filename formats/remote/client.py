@@ -3,19 +3,18 @@
 import asyncio
 import errno
 import logging
-import re
 import time
 import uuid
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
 from headrace.formats import urls
 from headrace.formats.errors import StoreError
 from headrace.formats.remote import waiting
+from headrace.formats.remote.addresses import Addresses
 from headrace.formats.remote.failures import BrokenAnswerError, RangeIgnoredError, changed, translated
-from headrace.formats.remote.stamps import Stamp, Stamps, number_of
+from headrace.formats.remote.stamps import Stamp, Stamps
 from headrace.formats.remote.stores import Stores, check_usable
 
 T = TypeVar("T")
@@ -26,13 +25,6 @@ _SHARE_BYTES = 256 << 10  # A larger request counts as several, so at most 64 Mi
 _PAUSES = (0.1, 0.4, 1.6)
 _MOST_DENIED = 100
 _MOST_UNRANGED_BYTES = 16 << 20
-# The parameters of S3's, Google's, CloudFront's and Azure's signatures. Any other may choose the object.
-_SIGNING = re.compile(
-    r"(X-Amz-[\w-]+|X-Goog-[\w-]+|AWSAccessKeyId|GoogleAccessId|Key-Pair-Id|Policy|Expires|Signature"
-    r"|sig|s[eiprstv]|sip|spr|srt|sdd|sk[estv]|sk[ot]id)=",
-    re.IGNORECASE,
-)
-_SIGNATURE = re.compile(r"(^|&|-)sig(nature)?=", re.IGNORECASE)
 _log = logging.getLogger("headrace")
 
 
@@ -56,16 +48,17 @@ class _Room:
 
 
 class Client:
-    """What one source asks of stores. `signed` has the whole URL for each name that leaves a secret out."""
+    """What one source asks of stores."""
 
-    def __init__(self, options: Mapping[str, Any], signed: Mapping[str, str]) -> None:
-        self.stamps, self._stores, self._signed = Stamps(), Stores(options), signed
+    def __init__(self, options: Mapping[str, Any], addresses: Addresses) -> None:
+        self.stamps, self.addresses, self._stores = Stamps(), addresses, Stores(options)
         self._rooms: weakref.WeakValueDictionary[object, _Room] = weakref.WeakValueDictionary()
         self._unranged: set[str] = set()
         self._denied = 0  # In a row.
         self._nonce = uuid.uuid4().hex
 
     def stamp(self, url: str) -> Stamp:
+        """The one that is known, or else wait for the store to give it."""
         return self.stamps.get(url) or self.wait(self.ask_stamp, url)
 
     def learn(self, many: Iterable[str]) -> dict[str, OSError]:
@@ -83,15 +76,9 @@ class Client:
         return errors
 
     def wait(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Run a coroutine function that makes requests, from code that blocks."""
         check_usable()
         return waiting.wait(function, *arguments)
-
-    def identity(self, url: str) -> str:
-        """Tells the object from others, however it is signed."""
-        query = urlsplit(self._address(url)).query if url.startswith(urls.WEB) else ""
-        if _SIGNATURE.search(query):
-            query = "&".join(part for part in query.split("&") if not _SIGNING.match(part))
-        return urls.public(url) + (f"?{number_of(query)}" if query else "")
 
     def version(self, url: str) -> str:
         """For what is kept on disk. If the server would not show a change, no other source will match it."""
@@ -99,10 +86,11 @@ class Client:
         return f"{size} {mark or self._nonce}"
 
     async def ask_stamp(self, url: str) -> Stamp:
+        """Ask the store, but give the first stamp that it gave."""
         if not url.startswith(urls.WEB) and not urls.split(url)[1]:
             raise IsADirectoryError(errno.EISDIR, "It is a whole bucket", url)
         # A URL that is signed for GET refuses HEAD. The body is then left unread.
-        options = {"head": not (url.startswith(urls.WEB) and "?" in self._address(url))}
+        options = {"head": not (url.startswith(urls.WEB) and "?" in self.addresses.whole(url))}
         result = await self.ask(url, lambda store, key: store.get_async(key, options=options))
         return self.stamps.add(url, Stamp.of(result.meta))
 
@@ -143,7 +131,7 @@ class Client:
     ) -> T:
         """`request(store, key)`. Its errors leave here with nothing of obstore's chained to them."""
         check_usable()
-        store, key = self._stores.find(self._address(url))
+        store, key = self._stores.find(self.addresses.whole(url))
         most = (self._stores.options.get("retry_config") or {}).get("max_retries")
         for pause in (*_PAUSES[:most], None):
             try:
@@ -166,17 +154,6 @@ class Client:
     def _room(self) -> _Room:
         loop = asyncio.get_running_loop()
         return self._rooms.get(loop) or self._rooms.setdefault(loop, _Room())
-
-    def _address(self, url: str) -> str:
-        """With the secrets that were given for it, or for a folder above it."""
-        folder = url
-        while self._signed and "://" in folder:
-            for given in (f"{folder}/", folder) if folder != url else (url,):
-                if given in self._signed:
-                    start, mark, query = self._signed[given].partition("?")
-                    return start + url[len(given) :] + mark + query
-            folder = folder.rpartition("/")[0]
-        return url
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_rooms": None, "_unranged": set()}

@@ -22,6 +22,7 @@ class RangeIgnoredError(StoreError):
 
 
 def changed(url: str) -> OSError:
+    """The error for an object that has been replaced."""
     reason = "The object has changed since this source first saw it. Make a new source"
     return OSError(errno.ESTALE, reason, urls.public(url))
 

@@ -57,6 +57,8 @@ class _Request:
 
 
 class Fetch:
+    """Plans the requests for some extents: neighbours share one, and what is local needs none."""
+
     def __init__(self, client: Client, copies: Copies | None, extents: Iterable[Extent]) -> None:
         self._client, self._copies, self._extents = client, copies, list(extents)
         self._records: list[Any] = [b""] * len(self._extents)
@@ -101,7 +103,8 @@ class Fetch:
         for cell, wanted in cells.items():
             request = _Request(url, stamp, cell, wanted)
             if copies := self._copies:
-                request.copy = copies.part(self._client.identity(url), self._client.version(url), *cell)
+                identity = self._client.addresses.identity(url)
+                request.copy = copies.part(identity, self._client.version(url), *cell)
                 if self._from_copy(request):
                     continue
                 if copies.has_room(request.copy):
@@ -141,6 +144,7 @@ class Fetch:
         await for_each(self._send, self._requests, MOST_REQUESTS)
 
     def wait(self) -> None:
+        """`run`, for a caller that blocks."""
         if self._requests:
             self._client.wait(self.run)
 
@@ -195,6 +199,7 @@ class Fetch:
 
 
 def all_read(records: list[Any]) -> list[bytes]:
+    """The bytes that `Fetch.records` gave, or else raise the first of its errors."""
     for record in records:
         if isinstance(record, Exception):
             raise record

@@ -49,6 +49,8 @@ class ObjectContents(Contents):
 
 
 class Stream(io.RawIOBase):
+    """Contents as a file object."""
+
     def __init__(self, contents: Contents) -> None:
         self._contents, self._at = contents, 0
 

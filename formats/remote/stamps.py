@@ -10,6 +10,8 @@ from headrace.formats.storage.locks import Lock
 
 
 class Stamp(NamedTuple):
+    """Tells one version of an object from another."""
+
     size: int
     mark: int
     """A hash of its ETag, or else its date. 0 if the server gives neither."""
@@ -17,6 +19,7 @@ class Stamp(NamedTuple):
     @staticmethod
     def of(meta: Mapping[str, Any]) -> "Stamp":
         # Azure quotes an ETag in a header, but not in a listing.
+        """From what obstore says of an object."""
         tag = (meta["e_tag"] or "").removeprefix("W/").strip('"')
         return Stamp(meta["size"], number_of(tag) if tag else int(meta["last_modified"].timestamp()))
 
@@ -30,6 +33,7 @@ class Stamps:
         self._lock = Lock()
 
     def get(self, url: str) -> Stamp | None:
+        """None if the object was never listed or asked about."""
         listed = self._listed
         if (stamp := self._asked.get(url)) is None and listed.size:
             at = listed[0].searchsorted(number := number_of(url))
@@ -38,6 +42,7 @@ class Stamps:
         return stamp
 
     def add(self, url: str, stamp: Stamp) -> Stamp:
+        """Note the answer to a request. Gives the stamp that is kept."""
         return self._asked.setdefault(url, stamp)
 
     def add_listed(self, rows: Any) -> None:
@@ -51,5 +56,6 @@ class Stamps:
 
 
 def number_of(text: str) -> int:
+    """A 64-bit hash. The names of saved indexes and copies depend on it."""
     data = hashlib.blake2b(text.encode("utf-8", "surrogatepass"), digest_size=8).digest()
     return int.from_bytes(data, "little", signed=True)

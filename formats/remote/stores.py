@@ -27,6 +27,7 @@ class Stores:
         self._made: dict[tuple[str, str], Any] = {}
 
     def find(self, url: str) -> tuple[Any, str]:
+        """The store and the key for a URL that has its secrets in it."""
         root, key, fixed = *urls.split(url), ""
         if url.startswith(urls.WEB):
             parts = urlsplit(url)
@@ -66,6 +67,7 @@ class Stores:
         raise StoreError(f"{urls.public(root)}: obstore does not take these storage_options: {reason}")
 
     def secrets(self) -> list[str]:
+        """Whatever in the options might be one, so that errors can leave it out."""
         return [text for text in _texts(self.options) if len(text) >= _SHORTEST_SECRET]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -81,6 +83,7 @@ def _is_sent_as(key: str, path: str) -> bool:
 
 
 def check_usable() -> None:
+    """Raise if obstore is missing, or would hang in this process."""
     if _first_process() != os.getpid():
         raise StoreError(
             "URLs cannot be read in a process that was forked from one that had read some: obstore would "

@@ -33,6 +33,7 @@ class Waits:
             _current.reset(token)
 
     def cancel(self) -> None:
+        """End the requests under way, and refuse any more."""
         self.cancelled = True
         for future in self.futures.copy():
             future.cancel()
@@ -45,11 +46,13 @@ _current: ContextVar[Waits | None] = ContextVar("waits", default=None)
 
 
 def check_wanted() -> None:
+    """Raise if the run that this thread works for has been closed."""
     if (waits := _current.get()) and waits.cancelled:
         raise StoreError("the run was closed")
 
 
 def wait(function: Callable[..., Coroutine[Any, Any, T]], *arguments: Any) -> T:
+    """Run a coroutine function on that loop, until it ends or the run is closed."""
     check_wanted()
     with _starting:
         loop = _loop()

@@ -1,0 +1,70 @@
+"""URLs go by names that may be shown and saved. Their secrets stay here, until a request is made."""
+
+import re
+import zlib
+from urllib.parse import urlsplit
+
+from headrace.formats import urls
+from headrace.formats.remote.stamps import number_of
+
+# The parameters of S3's, Google's, CloudFront's and Azure's signatures. Any other may choose the object.
+_SIGNING = re.compile(
+    r"(X-Amz-[\w-]+|X-Goog-[\w-]+|AWSAccessKeyId|GoogleAccessId|Key-Pair-Id|Policy|Expires|Signature"
+    r"|sig|s[eiprstv]|sip|spr|srt|sdd|sk[estv]|sk[ot]id)=",
+    re.IGNORECASE,
+)
+_SIGNATURE = re.compile(r"(^|&|-)sig(nature)?=", re.IGNORECASE)
+
+
+class Addresses:
+    """The URLs that one source was given."""
+
+    def __init__(self) -> None:
+        self._signed: dict[str, str] = {}  # The whole URL for each name that leaves a secret out.
+        self._bare: set[int] = set()  # Of addresses that are their own names. A false match is harmless.
+
+    def name(self, url: str, argument: str) -> str:
+        """Check a URL that the user gave as `argument`, and note its secrets."""
+        root, key = urls.split(url)
+        if not urls.is_url(url) or root.endswith("://") or "\0" in url:
+            known = ", ".join(urls.SCHEMES)
+            raise ValueError(
+                f"{argument} must be a path or start with one of {known}: {urls.scrubbed(url)!r}"
+            )
+        if not url.startswith(urls.WEB):
+            if "@" in root or ":" in root.partition("://")[2]:
+                raise ValueError(
+                    f"{argument} must name just a bucket. Put keys and endpoint in storage_options."
+                )
+            return urls.join(root, key).rstrip("/")
+        if not urls.has_server(url):  # It is not quoted, since we cannot tell which part is secret.
+            raise ValueError(
+                f"{argument} has a port that is not a number. In a password, write / ? # as %2F %3F %23."
+            )
+        name, url = urls.public(url), url.partition("#")[0]
+        checksum = zlib.crc32(name.encode(errors="surrogatepass"))
+        if name == url and name not in self._signed:
+            self._bare.add(checksum)
+        elif checksum in self._bare or self._signed.setdefault(name, url) != url:
+            self._signed[name := f"{name}#{len(self._signed)}"] = url  # It differs only in what is left out.
+        if "@" in root and "?" not in root:  # A password is for the whole server.
+            self._signed.setdefault(urls.public(root), root)
+        return name
+
+    def whole(self, url: str) -> str:
+        """The name `url`, with the secrets that were given for it, or for a folder above it."""
+        folder = url
+        while self._signed and "://" in folder:
+            for given in (f"{folder}/", folder) if folder != url else (url,):
+                if given in self._signed:
+                    start, mark, query = self._signed[given].partition("?")
+                    return start + url[len(given) :] + mark + query
+            folder = folder.rpartition("/")[0]
+        return url
+
+    def identity(self, url: str) -> str:
+        """Tells the object from others, however it is signed."""
+        query = urlsplit(self.whole(url)).query if url.startswith(urls.WEB) else ""
+        if _SIGNATURE.search(query):
+            query = "&".join(part for part in query.split("&") if not _SIGNING.match(part))
+        return urls.public(url) + (f"?{number_of(query)}" if query else "")

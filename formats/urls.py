@@ -11,11 +11,12 @@ UNESCAPED = "/!$&'()*,;=:@[]|^"  # In a path, as obstore sends it.
 
 _ABSOLUTE = ("/", *SCHEMES)
 _SECRETS = re.compile(r"(?<=://)[^/?#\s]*@|[?#].*", re.DOTALL)
-_SERVER = re.compile(r"\w+://([^/?#]*@)?(\[[^\]]*\]|[^/?#:@]*)(:\d*)?([/?#]|$)")
-_IN_TEXT = re.compile(r"\w+://\S+")
+_SERVER = re.compile(r"\w+://([^/?#]*@)?(\[[^\]]*\]|[^/?#:@]*)(:\d{1,5}|:(?!.*@))?([/?#]|$)")
+_IN_TEXT = re.compile(r"(\w+://)\S+")
 
 
 def is_url(path: object) -> bool:
+    """Whether it is a URL that we can read."""
     return isinstance(path, str) and path.startswith(SCHEMES)
 
 
@@ -31,7 +32,12 @@ def public(path: str) -> str:
 
 def scrubbed(text: str) -> str:
     """`text`, with the same taken out of all that looks like a URL."""
-    return _IN_TEXT.sub(lambda found: _SECRETS.sub("", found[0]), text)
+
+    def shown(found: re.Match[str]) -> str:
+        unclear = "@" in found[0] and not has_server(found[0])
+        return f"{found[1]}..." if unclear else _SECRETS.sub("", found[0])
+
+    return _IN_TEXT.sub(shown, text)
 
 
 def split(url: str) -> tuple[str, str]:

@@ -2,13 +2,14 @@
 
 Every epoch reads everything once, so evicting the oldest part would always evict the one that is due next.
 A file is 16 bytes that stand for the object's version, and then the part. `used` counts them, under a lock.
+It is written in `drafts`, where it has its full size and is counted from the start.
 """
 
 import fcntl
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, BinaryIO, NamedTuple
 
 from headrace.formats.paths import digest
@@ -19,22 +20,29 @@ _log = logging.getLogger("headrace")
 
 
 class Part(NamedTuple):
+    """A run of one version of an object, and the path that it has in the copy."""
+
     place: str
     version: bytes
     size: int
 
 
 class Copies:
+    """One data set's folder, which threads and processes may share."""
+
     def __init__(self, folder: str, cap: int) -> None:
         self._folder, self._cap = folder, cap
+        self._drafts, self._swept = f"{folder}/drafts", False
         self._used = 0  # When we last looked.
 
     def part(self, identity: str, version: str, start: int, stop: int) -> Part:
+        """The part with these bytes of an object. Its place and version are a stored format."""
         name = digest(os.fsencode(identity))
         place = f"{self._folder}/{name[:2]}/{name}.{start}"
         return Part(place, digest(version.encode(), b"%d" % stop).encode(), stop - start)
 
     def has_room(self, part: Part) -> bool:
+        """Whether it would have fitted when we last looked."""
         return self._used + _weight(_VERSION_BYTES + part.size) <= self._cap
 
     def read(self, part: Part, spans: list[tuple[int, int]]) -> list[bytes] | None:
@@ -50,32 +58,43 @@ class Copies:
         return None
 
     def keep(self, part: Part, data: Any) -> None:
-        draft = f"{part.place}.draft"
+        """Store the part if there is room. A disk that fails costs a warning, and nothing more is stored."""
         try:
-            os.makedirs(os.path.dirname(draft), exist_ok=True)
-            with self._counting():
-                if os.path.exists(draft) or os.path.exists(part.place) or not self.has_room(part):
-                    return
-                open(draft, "xb").close()  # The part is now ours to write.
-                self._used += _weight(_VERSION_BYTES + part.size)
-            self._publish(draft, part, data)
+            self._store(part, data)
         except OSError as error:
             if self._cap:
                 _log.warning("No more is added to the local copy: %s", error)
             self._cap = 0
+            with suppress(OSError), self._counting():
+                self._sweep()
 
-    def _publish(self, draft: str, part: Part, data: Any) -> None:
-        try:
-            with open(draft, "wb") as file:
-                file.writelines([part.version, data])
-                file.flush()
-                os.fsync(file.fileno())  # Or a power cut could leave the name on other bytes.
-            os.replace(draft, part.place)
-        except OSError:
-            os.unlink(draft)
+    def _store(self, part: Part, data: Any) -> None:
+        draft = f"{self._drafts}/{os.path.basename(part.place)}"
+        for folder in (self._drafts, os.path.dirname(part.place)):
+            os.makedirs(folder, exist_ok=True)
+        with ExitStack() as stack:
             with self._counting():
-                self._used -= _weight(_VERSION_BYTES + part.size)
-            raise
+                if not self._swept:
+                    self._sweep()
+                if os.path.exists(draft) or os.path.exists(part.place) or not self.has_room(part):
+                    return
+                file = stack.enter_context(open(draft, "xb"))  # The part is now ours to write.
+                fcntl.flock(file, fcntl.LOCK_EX)
+                self._used += _weight(file.truncate(_VERSION_BYTES + part.size))
+            file.writelines([part.version, data])
+            file.flush()
+            os.fsync(file.fileno())  # Or a power cut could leave the name on other bytes.
+            os.replace(draft, part.place)
+
+    def _sweep(self) -> None:
+        """Give back the room of drafts that nobody has locked: their writers failed, or were killed."""
+        for name in os.listdir(self._drafts):
+            with suppress(OSError), open(draft := f"{self._drafts}/{name}", "r+b") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                size = os.fstat(file.fileno()).st_size
+                os.unlink(draft)
+                self._used -= _weight(size)
+        self._swept = True
 
     @contextmanager
     def _counting(self) -> Iterator[None]:

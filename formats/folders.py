@@ -16,10 +16,12 @@ LITTER = frozenset({"__MACOSX", "Thumbs.db", "desktop.ini", "lost+found", "@eaDi
 
 
 def is_hidden(name: str) -> bool:
+    """Whether listings pass over this name."""
     return name.startswith(".") or name in LITTER
 
 
 def cache_folder(*names: str) -> str:
+    """A path in our part of the user's cache folder. It may not exist yet."""
     return os.path.join(
         os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "headrace", *names
     )

@@ -47,6 +47,7 @@ class PackedStrings:
         return str(self.blob.data[start + 1 : end], "utf-8", "surrogatepass")
 
     def take(self, ids: Ids) -> list[str]:
+        """The strings with these indices."""
         blob = self.blob.data
         bounds = zip(self._nuls[ids].tolist(), self._nuls[ids + 1].tolist(), strict=True)
         return [str(blob[start + 1 : end], "utf-8", "surrogatepass") for start, end in bounds]
@@ -71,13 +72,16 @@ class FileSet:
 
     @cached_property
     def paths(self) -> PackedStrings:
+        """Every file, in the order of reading."""
         return PackedStrings(self.access.expand(self._patterns))
 
     @cached_property
     def sizes(self) -> NDArray[np.int64]:
+        """The size of each of `paths`."""
         return self.access.sizes(self.paths)
 
     def fingerprint(self) -> str:
+        """A hash of the relative names and the sizes."""
         return digest(relative_names(as_paths(self.paths, self.access)), self.sizes)
 
     def __repr__(self) -> str:

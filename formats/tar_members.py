@@ -16,6 +16,8 @@ _LONG_NAME, _PAX, _OTHER_EXTENDED = b"L", b"xX", b"gK"
 
 
 class Member(NamedTuple):
+    """A file or a link. `data` is the offset of its bytes."""
+
     name: str
     start: int
     """Where its first header is."""
@@ -26,6 +28,7 @@ class Member(NamedTuple):
 
     @property
     def end(self) -> int:
+        """Where the next member's first header is."""
         return self.data + self.size + -self.size % BLOCK
 
 

@@ -33,6 +33,8 @@ class _Layout(NamedTuple):
 
 @dataclass(frozen=True)
 class BlockShuffled(Derived):
+    """`inner`, shuffled so that only a window of blocks is in use at a time."""
+
     layout: Callable[[int], _Layout]
     heavy: bool
 
@@ -59,6 +61,7 @@ class BlockShuffled(Derived):
 
 
 def shuffled(inner: Order, blocks: Blocks | None, seed: Keys) -> Order:
+    """A shuffle of `inner`: by blocks, or by rows if there are none or they all fit in one window."""
     if blocks is None or len(blocks.starts) - 1 <= blocks.window or not inner.length:
         return Shuffled(inner.length, seed, inner)
     length = inner.length

@@ -39,6 +39,7 @@ class Record:
         self._at, self._broken = 0, self._kind == _BAD
 
     def has_more(self) -> bool:
+        """Whether any byte is left."""
         while not self._broken:
             if self._at < len(self._data) or self._kind in (_WHOLE, _LAST):
                 return self._at < len(self._data)
@@ -54,6 +55,7 @@ class Record:
         return size
 
     def take(self, size: int) -> bytes:
+        """The next `size` bytes."""
         pieces = []
         while size:
             size -= (step := self._step(size))
@@ -69,6 +71,7 @@ class Record:
         return offset, self.offset + HEADER + len(self._data) - offset, start
 
     def number(self) -> int:
+        """The next varint."""
         value = 0
         for shift in range(0, 70, 7):
             self._step(1)
@@ -79,6 +82,7 @@ class Record:
         raise FormatError(_BROKEN)
 
     def string(self) -> bytes:
+        """The next bytes that are led by their length."""
         return self.take(self.number())
 
 

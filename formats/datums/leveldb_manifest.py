@@ -16,12 +16,16 @@ _log = logging.getLogger("headrace")
 
 
 class Table(NamedTuple):
+    """A file of sorted writes, as the manifest lists it."""
+
     first_key: bytes
     path: str
     size: int
 
 
 class Manifest(NamedTuple):
+    """Its own path, and the database's live files."""
+
     path: str
     logs: list[str]
     tables: list[Table]
@@ -29,6 +33,7 @@ class Manifest(NamedTuple):
 
 
 def read_manifest(folder: str) -> Manifest:
+    """Find the live files. A database that is incomplete, or of another kind, is refused."""
     current = os.path.join(folder, "CURRENT")
     name = Contents(current).read(0, 100).strip()
     if not re.fullmatch(rb"MANIFEST-\d+", name):

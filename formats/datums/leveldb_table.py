@@ -23,6 +23,7 @@ _BLOCK, _SHARED, _KEY, _VALUE, _LENGTH = range(5)
 
 
 def writes_of_table(file: int, table: Table) -> Writes:
+    """In key order, with a row for each damaged block. Their entries have the number `file`."""
     if (blocks := _list_blocks(table)) is None:
         entry = [file, 0, 0, 0, BAD_TABLE]
         return Writes(np.array([table.first_key], object), np.array([LOST]), np.array([entry]))

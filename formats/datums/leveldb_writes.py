@@ -22,12 +22,15 @@ _Row = tuple[int, ...]
 
 
 class Writes(NamedTuple):
+    """Puts and deletions: for each, its key, its tag, and the entry that locates its value."""
+
     keys: NDArray[np.object_]
     tags: Ids
     """A write's sequence number times 256, plus its kind."""
     entries: Ids
 
     def at(self, rows: slice | Ids) -> "Writes":
+        """Those in these rows."""
         return Writes(self.keys[rows], self.tags[rows], self.entries[rows])
 
     def split(self, key: bytes | None) -> tuple["Writes", "Writes"]:
@@ -51,6 +54,7 @@ def in_force(writes: Writes) -> Ids:
 
 
 def writes_of_log(file: int, path: str) -> Writes:
+    """In key order, with a row for each damaged batch. Their entries have the number `file`."""
     keys, rows = [], []
     for batch in records_of(path):
         with suppress(FormatError):

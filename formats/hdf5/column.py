@@ -54,11 +54,13 @@ class Column:
         self.ragged = any(layout.stored.hasobject for layout in self._layouts)
 
     def files(self) -> Iterator[str]:
+        """All that hold its data, with repeats."""
         yield from self._paths
         for layout in self._layouts:
             yield from layout.virtual.files() if layout.virtual else ()
 
     def empty(self, count: int) -> NDArray[Any]:
+        """Room for `count` rows."""
         return np.empty((count, *self.shape), self.dtype)
 
     def rows(self, files: Ids, rows: Ids) -> NDArray[Any]:

@@ -46,6 +46,7 @@ class Layout(NamedTuple):
         return tuple(-(-size // max(tile, 1)) for size, tile in zip(self.row, self.tile, strict=True))
 
     def filled(self, shape: tuple[int, ...]) -> np.ndarray[Any, Any]:
+        """Values as they are stored, where nothing was written."""
         values = np.zeros(shape, self.stored)
         if self.stored.hasobject:
             make_blank(values, self.dtype.base)
@@ -70,6 +71,7 @@ class Part(NamedTuple):
 
 
 def survey(path: str, dataset: Any, axis: int, access: FileAccess) -> Part:
+    """All that is needed to read an open data set later. One past the limits is refused."""
     title, stored, stamp = f"{path}: {dataset.name!r}", dataset.dtype, access.stamp(path)
     virtual = Virtual(path, dataset, axis, access) if dataset.is_virtual else None
     shape = dataset.shape or ()

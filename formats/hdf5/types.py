@@ -19,14 +19,17 @@ BYTES_MARK = "headrace_bytes"
 
 
 def holding(kind: Any) -> Dtype:
+    """The plain dtype of objects of this kind."""
     return np.dtype(object, metadata={"holds": kind})
 
 
 def held(dtype: Dtype) -> Any:
+    """The kind that `holding` was given, or None."""
     return dtype.metadata.get("holds") if dtype.metadata else None
 
 
 def plain(dtype: Dtype) -> Dtype:
+    """The plain dtype for one of h5py's."""
     import h5py
 
     if dtype.subdtype:
@@ -46,6 +49,7 @@ def plain(dtype: Dtype) -> Dtype:
 
 
 def describe(dtype: Dtype) -> str:
+    """A plain dtype in words."""
     if dtype.subdtype:
         return f"{describe(dtype.base)}{list(dtype.shape)}"
     if dtype.names:

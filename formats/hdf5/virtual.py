@@ -87,6 +87,7 @@ class Virtual:
         return _Mapping(path, source.name, box, target, axis)
 
     def files(self) -> list[str]:
+        """Those that it draws on, with repeats."""
         return [mapping.path for mapping in self._mappings]
 
     def read_into(self, values: NDArray[Any], rows: Ids) -> None:
@@ -103,14 +104,8 @@ class Virtual:
                 whole = take(self._access, path, name, 0, np.array(source[0]), _slices(source))
                 found = np.moveaxis(whole.reshape([*map(len, target)]), self._axis, 0)[places]
             else:
-                found = take(
-                    self._access,
-                    path,
-                    name,
-                    axis,
-                    source[axis].start + source[axis].step * places,
-                    _slices(source),
-                )
+                wanted = source[axis].start + source[axis].step * places
+                found = take(self._access, path, name, axis, wanted, _slices(source))
             shape = len(hits), *map(len, others), *values.shape[len(target) :]
             values[(firsts[index] + hits, *_slices(others))] = found.reshape(shape)
 

@@ -61,6 +61,7 @@ class BlockCache:
             future.set_exception(error)
 
     def clear(self) -> None:
+        """Let go of them all."""
         with self._lock:
             self._blocks.clear()
 

@@ -1,6 +1,5 @@
 """What a run owns: its plan, its executors and its buffers."""
 
-import logging
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
@@ -13,6 +12,7 @@ import anyio
 from headrace.channels.budget import Budget
 from headrace.channels.stats import Meter
 from headrace.channels.timeline import Timeline
+from headrace.executors import Executors, seeded_streams
 from headrace.formats.errors import Error
 from headrace.memory import devices
 from headrace.memory.arena import Arena
@@ -20,21 +20,13 @@ from headrace.memory.device import Transfers
 from headrace.plan import recipe as r
 from headrace.plan import state as states
 from headrace.plan.compile import compile_recipe
-from headrace.plan.joining import share_of_cluster
-from headrace.stages.chain import Chunks, Pass, Shared, Stage, run_chain
+from headrace.stages.chain import Chunks, Pass, Shared, run_chain
 from headrace.stages.epochs import Epochs
-from headrace.stages.hop import Hop
 from headrace.stages.screen import Tolerance
-from headrace.stages.seeded_stream import Pull, is_asynchronous
-from headrace.workers.actors import Actors
 from headrace.workers.cpus import usable_cpus
-from headrace.workers.job import Executor
-from headrace.workers.local import Inline, OnLoop, Threads
-from headrace.workers.pool import Pool, Program
-from headrace.workers.supervision import Remote
+from headrace.workers.pool import Pool
 
 _CHUNKS_PER_WORKER = 16
-_log = logging.getLogger("headrace")
 
 
 @dataclass(frozen=True)
@@ -89,29 +81,9 @@ class Runtime:
             if options.state is not None:
                 self.cursor = states.cursor_of(options.state, self.identity, self.plan.cursor_width)
 
-            self._executors: dict[Stage, Executor] = {}
-            if remote := [hop for hop in self.plan.hops if hop.on == "process"]:
-                pool = (
-                    workers
-                    if isinstance(workers, Pool)
-                    else resources.enter_context(Pool(_needed(remote, count)))
-                )
-                program = Program(pool, [hop.steps for hop in remote], self._arena, options.timeout)
-                resources.callback(program.close)
-                self._executors = {
-                    hop: Remote(program, index, hop.pace.width) for index, hop in enumerate(remote)
-                }
-            if on_ray := [hop for hop in self.plan.hops if hop.on == "ray"]:
-                self._start_actors(on_ray, resources)
-            for hop in self.plan.hops:
-                if hop not in self._executors:
-                    self._executors[hop] = self._local(hop, inline)
-                resources.callback(self._executors[hop].close)
-            self._stream_readers: dict[int, Executor] = {}
-            for stream in _seeded_streams(recipe):
-                self._start_reader(stream, resources, None if count else inline)
-            if not (remote or self._stream_readers or self.transfers):
-                self._arena.unshare()
+            self._executors = Executors(self._arena, self.transfers, options.timeout, inline)
+            resources.callback(self._executors.close)
+            self._executors.start(self.plan.hops, seeded_streams(recipe), workers)
             if self.epochs is not None:
                 # With no workers, the next epoch's work would only delay the consumer's last batches.
                 ahead = 0 if count == 0 or recipe.one_shot else 1
@@ -122,43 +94,6 @@ class Runtime:
                     raise Error("the run was closed while it was starting")
                 self._resources, self.prepared = resources.pop_all(), True
 
-    def _start_actors(self, hops: list[Hop], resources: ExitStack) -> None:
-        """Hops share their actors, or the first could take every CPU of the cluster."""
-        count = max(_needed(hops, share_of_cluster()), *(hop.pace.width for hop in hops))
-        actors = Actors(
-            [hop.steps for hop in hops], [hop.reads for hop in hops], count, self._options.timeout
-        )
-        resources.callback(actors.close)
-        self._executors |= {hop: Remote(actors, index, hop.pace.width) for index, hop in enumerate(hops)}
-
-    def _start_reader(
-        self, stream: Any, resources: ExitStack, inline: Callable[[Callable[[], None]], None] | None
-    ) -> None:
-        """A stream keeps its place in one process, so it has a worker of its own."""
-        reader: Executor
-        if inline is not None:
-            reader = Inline([Pull(stream)], inline)
-        else:
-            pool = resources.enter_context(Pool(1))
-            try:
-                reader = Remote(Program(pool, [[Pull(stream)]], self._arena, None), 0, 1)
-            except Error as error:
-                pool.close()
-                _log.warning("Reading a stream on a thread, with no seeding, since %s", error)
-                return
-        resources.callback(reader.close)
-        self._stream_readers[id(stream)] = reader
-
-    def _local(self, hop: Hop, inline: Callable[[Callable[[], None]], None]) -> Executor:
-        width, timeout = hop.pace.width, self._options.timeout
-        if hop.on == "inline":
-            return Inline(hop.steps, inline)
-        if hop.on == "loop":
-            return OnLoop(hop.steps[0], width, timeout)
-        if hop.on == "device" and self.transfers is not None:
-            return Threads(hop.steps, width, timeout, self.transfers.working)
-        return Threads(hop.steps, width, timeout)
-
     def connect(self) -> Chunks:
         """The channel that the consumer reads."""
         plan, options = self.plan, self._options
@@ -167,12 +102,12 @@ class Runtime:
         self._shared = Shared(
             self.budget,
             self._arena,
-            self._executors,
+            self._executors.of_hops,
             capacity,
             not self.recipe.one_shot,
             options.on_error,
             self.tolerance,
-            self._stream_readers,
+            self._executors.of_streams,
         )
         output = self._shared.channel(plan.stages[-1].meter, Meter())
         self.budget.has_output = output.has_cargo
@@ -185,24 +120,9 @@ class Runtime:
         finally:
             output.finish(Error("the run was cancelled"))
             with anyio.CancelScope(shield=True):
-                for executor in self._executors.values():
-                    if isinstance(executor, OnLoop):
-                        await executor.drain()
+                await self._executors.drain()
 
     def release(self) -> None:
         with self._lock:
             self._released = True
             self._resources.close()
-
-
-def _seeded_streams(recipe: r.Recipe) -> list[Any]:
-    """The streams that were given `on="process"` or `"ray"`, and that can be started again there."""
-    if isinstance(recipe.source, r.Mixture):
-        found = {id(stream): stream for part in recipe.source.recipes for stream in _seeded_streams(part)}
-        return list(found.values())
-    stays = recipe.indexed or recipe.one_shot or is_asynchronous(recipe.source)
-    return [recipe.source] if recipe.on in ("process", "ray") and not stays else []
-
-
-def _needed(hops: list[Hop], workers: int) -> int:
-    return min(sum(hop.pace.width for hop in hops), workers)

@@ -9,6 +9,9 @@ from typing import Any, TypeAlias
 
 Columns: TypeAlias = Any
 
+SCALARS = frozenset({int, float, bool, type(None)})
+IMMUTABLE = SCALARS | {str, bytes}
+
 
 def like(branch: tuple[Any, ...], values: Iterable[Any]) -> tuple[Any, ...]:
     """`values` as a tuple, named if `branch` is."""

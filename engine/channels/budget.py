@@ -4,17 +4,34 @@ import asyncio
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from headrace.channels.stats import Stopwatch
 
 _CHUNK_SECONDS = 0.06  # A hop costs a millisecond or two, since its code has gone cold meanwhile.
 _SECONDS_PER_WORKER = 0.004  # More workers get longer chunks, so that the loop's load stays the same.
-_ROUND_BYTES = 16 << 20  # A chunk for each worker weighs this much at most, unless a batch is heavier.
-_PAIRS_BYTES = 160 << 20  # Up to this in all, bulky chunks may be two batches.
+_HEAVIEST_ROUND = 160 << 20
 _MOST_ROWS = 65536
 _LOOP_SECONDS = 0.004  # For a stage that computes on the loop to spend on a chunk.
 _FEW_ROWS = 256
 _GROWTH = 4
+
+
+class Sizing(NamedTuple):
+    """How large a stage's chunks may grow. The dearer a trip is, the more it should carry."""
+
+    stretch: int = 1
+    """Times the usual length."""
+    round_bytes: int = 16 << 20
+    """For a chunk on every worker, unless a batch each is heavier."""
+    batches: int = 1
+    """Where more than one is allowed, they too may pass `round_bytes`, up to a higher limit."""
+
+
+USUAL = Sizing()
+BULK = Sizing(round_bytes=48 << 20, batches=2)
+"""For steps that make a hundred NumPy calls on a chunk of any size, each of which may hand the GIL over."""
+REMOTE = Sizing(stretch=4, round_bytes=64 << 20)
 
 
 @dataclass
@@ -25,10 +42,7 @@ class Pace:
     """How many chunks it works on at once."""
     scale: int = 1
     """Samples to an item."""
-    toll: int = 1
-    """How many times dearer than usual a trip to its executor is. Its chunks are larger to match."""
-    bulk: int = 1
-    """Likewise for what its steps cost a chunk of any size. That makes chunks heavier, but no longer."""
+    sizing: Sizing = USUAL
     batch: int = 1
     """Items to a batch that the consumer gets."""
     ahead: int = 2
@@ -40,13 +54,13 @@ class Pace:
 
     def observe(self, items: int, seconds: float, item_bytes: int) -> None:
         self.item_bytes = max(item_bytes, self.item_bytes * 15 // 16)
-        wanted_seconds = self.toll * max(_CHUNK_SECONDS, _SECONDS_PER_WORKER * self.width)
+        wanted_seconds = self.sizing.stretch * max(_CHUNK_SECONDS, _SECONDS_PER_WORKER * self.width)
         timely = items * wanted_seconds / max(seconds, 1e-9)
         # Slow samples still travel several at a time, or a batch of them would cost the loop too much.
         timely = max(timely, min(self.batch / (4 * self.width), 10 * timely))
         share = 1 / self.width / self.item_bytes
-        pair = min(2 * self.batch, _PAIRS_BYTES * share) if self.bulk > 1 else 0
-        light = max(max(self.toll, self.bulk) * _ROUND_BYTES * share, self.batch, pair)
+        batches = min(self.sizing.batches * self.batch, _HEAVIEST_ROUND * share)
+        light = max(self.sizing.round_bytes * share, self.batch, batches)
         self.items = max(int(min(timely, light, max(self.items, _GROWTH * items), _MOST_ROWS)), 1)
 
 

@@ -1,9 +1,8 @@
 """A bounded channel between two stages. It keeps their accounts, and tells an end from a failure."""
 
 import asyncio
+from collections import deque
 from typing import Generic, Protocol, Self, TypeVar
-
-import anyio
 
 from headrace.channels.budget import Budget
 from headrace.channels.stats import Meter
@@ -24,17 +23,18 @@ class Channel(Generic[T]):
     """
 
     def __init__(self, budget: Budget, capacity: int, sender: Meter, receiver: Meter) -> None:
-        self._send, self._receive = anyio.create_memory_object_stream[tuple[T, int]](capacity)
+        # Not anyio's stream: that yields for every item, and a native cancellation can make it drop one.
+        self._buffer: deque[tuple[T, int]] = deque()
         self._budget, self._sender, self._receiver = budget, sender, receiver
-        self._buffered = self._last_weight = 0
-        self._taken: asyncio.Event | None = None
-        self._sent: asyncio.Event | None = None
+        self._last_weight = 0
+        self._taken: asyncio.Future[None] | None = None
+        self._sent: asyncio.Future[None] | None = None
         self._finished = False
         self._error: Exception | None = None
         self.capacity = capacity  # May be lowered for a while.
 
     def has_cargo(self) -> bool:
-        return self._buffered > 0
+        return bool(self._buffer)
 
     async def send(self, cargo: T) -> None:
         await self.room()
@@ -42,17 +42,16 @@ class Channel(Generic[T]):
 
     async def room(self) -> None:
         # Over budget, every channel holds just one chunk: that bounds stages that make more than they take.
-        while self._buffered >= (1 if self._budget.overdrawn else self.capacity):
-            self._taken = asyncio.Event()
+        while self._buffer and (len(self._buffer) >= self.capacity or self._budget.overdrawn):
+            self._taken = asyncio.Future()
             with self._sender.blocked:
-                await self._taken.wait()
+                await self._taken
 
     def put(self, cargo: T) -> None:
         """Send, after `room` has returned."""
         weight = cargo.weight
-        self._send.send_nowait((cargo, weight))
+        self._buffer.append((cargo, weight))
         self._budget.hold(weight)
-        self._buffered += 1
         _wake(self._sent)
 
     def finish(self, error: Exception | None = None) -> None:
@@ -60,7 +59,6 @@ class Channel(Generic[T]):
         if not self._finished:
             self._finished, self._error = True, error
             self._traceback = None if error is None else error.__traceback__
-            self._send.close()
             _wake(self._sent)
 
     def __aiter__(self) -> Self:
@@ -68,15 +66,13 @@ class Channel(Generic[T]):
 
     async def __anext__(self) -> T:
         self.release()
-        # Never `receive()`: a native cancellation can drop a chunk that it has already been handed.
-        while not self._buffered and not self._finished:
-            self._sent = asyncio.Event()
+        while not self._buffer and not self._finished:
+            self._sent = asyncio.Future()
             with self._receiver.starved:
-                await self._sent.wait()
-        if not self._buffered:
+                await self._sent
+        if not self._buffer:
             raise self._error or StopAsyncIteration
-        cargo, self._last_weight = self._receive.receive_nowait()
-        self._buffered -= 1
+        cargo, self._last_weight = self._buffer.popleft()
         self._budget.moved()
         _wake(self._taken)
         return cargo
@@ -93,14 +89,12 @@ class Channel(Generic[T]):
     def close(self) -> list[T]:
         """Give up what was not received. For whoever made the channel, once its sender has stopped."""
         self.release()
-        left = [self._receive.receive_nowait() for _ in range(self._buffered)]
-        self._buffered = 0
+        left, self._buffer = self._buffer, deque()
         self._budget.release(sum(weight for _, weight in left))
         self.finish()
-        self._receive.close()
         return [cargo for cargo, _ in left]
 
 
-def _wake(waiter: asyncio.Event | None) -> None:
-    if waiter is not None:
-        waiter.set()
+def _wake(waiter: asyncio.Future[None] | None) -> None:
+    if waiter is not None and not waiter.done():
+        waiter.set_result(None)

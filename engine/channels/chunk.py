@@ -11,11 +11,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from headrace.batch import EPOCH, ID, KEY, MASK, Batch, Rows, as_batch, rows_of
 from headrace.channels.failure import Failure
-from headrace.formats.columns import Columns, like, map_leaves, to_samples
+from headrace.formats.columns import IMMUTABLE, SCALARS, Columns, like, map_leaves, to_samples
 from headrace.transforms.random import Keys, derive
 
-_SCALARS = frozenset({int, float, bool, type(None)})
-_IMMUTABLE = _SCALARS | {str, bytes}
 ORIGINS = 4096
 """After a mix, a row's key modulo this is the number of its source."""
 
@@ -121,7 +119,7 @@ def bytes_per_item(data: Columns, count: int) -> int:
 
 def size_of(value: Any) -> int:
     if isinstance(value, list | tuple):
-        return 8 * len(value) if _SCALARS.issuperset(map(type, value)) else sum(map(size_of, value))
+        return 8 * len(value) if SCALARS.issuperset(map(type, value)) else sum(map(size_of, value))
     if isinstance(value, dict):
         return sum(map(size_of, value.values()))
     if isinstance(size := getattr(value, "nbytes", None), int):
@@ -141,13 +139,13 @@ def kinds_of(items: Sequence[Any]) -> set[type]:
 
 
 def all_immutable(items: Sequence[Any]) -> bool:
-    return kinds_of(items) <= _IMMUTABLE
+    return kinds_of(items) <= IMMUTABLE
 
 
 def detached(sample: Any) -> Any:
     """A copy that a function can change in place, leaving the source as it was. Opaque objects are shared."""
     kind = type(sample)
-    if kind in _IMMUTABLE:
+    if kind in IMMUTABLE:
         return sample
     if isinstance(sample, np.ndarray):
         return np.array(sample) if kind is np.memmap else sample.copy()

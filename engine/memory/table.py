@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from headrace.formats.columns import Columns, leaves, map_leaves
+from headrace.formats.columns import IMMUTABLE, Columns, leaves, map_leaves
 from headrace.transforms.fields import AllocateColumn
 
-_PLAIN = frozenset({int, float, bool, type(None), str, bytes})
 _MOST_ROWS = 1 << 27
 
 
@@ -91,7 +90,7 @@ def _tabulated(columns: Columns) -> Columns:
     if kind is not list:
         raise _Unlike
     kinds, first = set(map(type, columns)), columns[0]
-    if kinds <= _PLAIN:
+    if kinds <= IMMUTABLE:
         return columns
     if kinds == {dict} and all(list(sample) == list(first) for sample in columns):
         return _tabulated({name: [sample[name] for sample in columns] for name in first})

@@ -1,5 +1,6 @@
 """Which steps share a hop, and where and how wide it runs."""
 
+from headrace.channels.budget import BULK, REMOTE, USUAL, Sizing
 from headrace.plan.recipe import Shard
 from headrace.stages.calls import Call
 from headrace.stages.parser import Parse
@@ -56,12 +57,10 @@ def split_for_ray(steps: list[Step], workers: int, source: object) -> None:
         following = step if step.on else following
 
 
-def prices(steps: list[Step], on: str) -> tuple[int, int]:
-    """A hop's `Pace.toll` and `Pace.bulk`."""
-    remote = on == "ray" or any(isinstance(step, SourceStep) and step.remote for step in steps)
-    # Working out a form takes a hundred NumPy calls for a chunk of any size, and each may hand the GIL over.
-    fused = on != "device" and any(isinstance(step, Fused) for step in steps)
-    return 4 if remote else 1, 3 if fused else 1
+def sizing_of(steps: list[Step], on: str) -> Sizing:
+    if on == "ray" or any(isinstance(step, SourceStep) and step.remote for step in steps):
+        return REMOTE
+    return BULK if on != "device" and any(isinstance(step, Fused) for step in steps) else USUAL
 
 
 def spread_decoders(steps: list[Step], workers: int, source: object) -> None:

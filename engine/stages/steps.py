@@ -1,6 +1,7 @@
 """Steps that work on whole columns."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from headrace.batch import Rows
 from headrace.channels.chunk import Chunk, size_of
 from headrace.channels.failure import Failure
-from headrace.formats.columns import Columns, leaves, to_samples
+from headrace.formats.columns import Columns, leaves
 from headrace.transforms.fields import AllocateColumn
 from headrace.workers.job import ROW, Job, Step
 
@@ -36,27 +37,37 @@ class ColumnStep(Step):
             if (weights := self.weigh(chunk)) is None:
                 return self._read_within(job.allowance, chunk, job)
             chunk = job.only(chunk, min(int(weights.cumsum().searchsorted(job.allowance)) + 1, len(chunk)))
-        if not chunk.failed and not job.row_by_row:
+        if not chunk.failed:
+            return self._halving(chunk, range(len(chunk)), job, allocate)
+        items = list(chunk.data)
+        if good := [row for row, item in enumerate(items) if type(item) is not Failure]:
+            for row, item in zip(good, self._halving(chunk.pick(good), good, job).items(), strict=True):
+                items[row] = item
+        return chunk.holding(items)
+
+    def _read_within(self, room: int, chunk: Chunk, job: Job) -> Chunk:
+        """Ids say nothing of what their records weigh, so take one at a time."""
+        items: list[Any] = []
+        while (row := len(items)) < len(chunk) and room >= 0:
+            items += self._halving(chunk[row : row + 1], [row], job).items()
+            room -= size_of(items[-1])
+        return job.only(chunk, len(items)).holding(items)
+
+    def _halving(
+        self, chunk: Chunk, places: Sequence[int], job: Job, allocate: AllocateColumn | None = None
+    ) -> Chunk:
+        """`chunk` has no Failure yet, and `places` are its rows' numbers in the job."""
+        if len(chunk) == 1 or not job.row_by_row:
+            if job.row_by_row:
+                job.progress[ROW] = places[0]
             try:
                 return chunk.holding(self._apply(chunk, allocate), failed=False)
             except Exception as error:
                 if len(chunk) == 1:
                     return chunk.holding([Failure(error, self.name)])
-        elif not job.row_by_row:
-            items = list(chunk.data)
-            good = [row for row, item in enumerate(items) if type(item) is not Failure]
-            for row, item in zip(good, self._halve(chunk.pick(good), 0, job), strict=True):
-                items[row] = item
-            return chunk.holding(items)
-        return chunk.holding(self._halve(chunk, 0, job))
-
-    def _read_within(self, room: int, chunk: Chunk, job: Job) -> Chunk:
-        """Ids say nothing of what their records weigh, so take one at a time."""
-        items: list[Any] = []
-        while len(items) < len(chunk) and room >= 0:
-            items += self._halve(chunk[len(items) : len(items) + 1], len(items), job)
-            room -= size_of(items[-1])
-        return job.only(chunk, len(items)).holding(items)
+        middle = (len(chunk) + 1) // 2
+        first = self._halving(chunk[:middle], places[:middle], job)
+        return chunk.holding(first.items() + self._halving(chunk[middle:], places[middle:], job).items())
 
     def _apply(self, chunk: Chunk, allocate: AllocateColumn | None) -> Columns:
         columns = self.apply(chunk.data, chunk.rows, allocate)
@@ -71,20 +82,3 @@ class ColumnStep(Step):
             return batch if type(batch) is Failure else self.apply(batch, rows, allocate)
         except Exception as error:
             return Failure(error, self.name, fatal=True)
-
-    def _halve(self, chunk: Chunk, first_row: int, job: Job) -> list[Any]:
-        items, middle = [], (len(chunk) + 1) // 2
-        for start, half in ((first_row, chunk[:middle]), (first_row + middle, chunk[middle:])):
-            failed = half.failed and Failure in map(type, half.data)
-            if len(half) > 1 and (failed or job.row_by_row):
-                items += self._halve(half, start, job)
-            elif failed:
-                items += half.data
-            elif len(half):
-                if job.row_by_row:
-                    job.progress[ROW] = start
-                try:
-                    items += to_samples(self._apply(half, None))
-                except Exception as error:
-                    items += self._halve(half, start, job) if len(half) > 1 else [Failure(error, self.name)]
-        return items

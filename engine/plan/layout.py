@@ -1,0 +1,127 @@
+"""A plan, and how its stages are laid out one after another."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from headrace.channels.budget import USUAL, Pace, Sizing
+from headrace.channels.stats import Meter
+from headrace.memory.device import Transfers
+from headrace.memory.stores import Store
+from headrace.memory.table import Table
+from headrace.plan.joining import join_steps, place, sizing_of, split_for_ray, spread_decoders
+from headrace.stages.cache import Keep, Lookup, Shelf
+from headrace.stages.chain import Stage
+from headrace.stages.collate import Pack
+from headrace.stages.hop import Hop
+from headrace.stages.parser import Parse
+from headrace.stages.pusher import Lend
+from headrace.stages.reader import Read
+from headrace.stages.transformer import Filter
+from headrace.workers.job import Step
+
+
+@dataclass
+class Plan:
+    stages: list[Stage] = field(default_factory=list)
+    made: list[Stage] = field(default_factory=list)
+    """All the stages, with those inside others, in the order that data reaches them."""
+    paces: list[Pace] = field(default_factory=list)
+    branch_paces: list[Pace] = field(default_factory=list)
+    """Those of a mix's branches, which have budgets of their own."""
+    closers: list[Callable[[], None]] = field(default_factory=list)
+    """To call when the run has stopped."""
+    cursor_width: int = 0
+    item_rows: int = 1
+    """Samples to an item that the consumer gets."""
+    prefetch: int = 0
+    prefetch_rows: int = 0
+
+    @property
+    def hops(self) -> list[Hop]:
+        return [stage for stage in self.made if isinstance(stage, Hop)]
+
+    @property
+    def meters(self) -> list[Meter]:
+        return [stage.meter for stage in self.made]
+
+    def take_in(self, branch: "Plan") -> None:
+        """Account for a branch of a mix. Its stages run inside the mixer."""
+        self.made += branch.made
+        self.branch_paces += branch.paces + branch.branch_paces
+        self.closers += branch.closers
+        self.cursor_width += branch.cursor_width
+        self.prefetch += branch.prefetch
+        self.prefetch_rows += branch.prefetch_rows
+
+
+class Layout:
+    """Steps wait in `steps` for as long as the operations after them commute with them, and so meet."""
+
+    def __init__(self, source: Any, workers: int, join: bool, transfers: Transfers | None) -> None:
+        self._source, self._workers, self._join, self._transfers = source, workers, join, transfers
+        self.plan = Plan()
+        self.steps: list[Step] = []
+        self.stores: list[tuple[Store, Table | None]] = []
+        """Of the caches by sample still to come."""
+        self.functions = 0
+        """How many have been placed. It tells apart the shelves of one store."""
+        self.feeding: list[Pace] = []
+        """The paces of the stages whose items reach this point one for one."""
+
+    def add(self, stage: Stage) -> None:
+        self.plan.stages.append(stage)
+        self.plan.made.append(stage)
+        self.plan.cursor_width += stage.counts
+
+    def take_stages(self) -> list[Stage]:
+        """All so far, for a stage that runs them itself."""
+        stages, self.plan.stages = self.plan.stages, []
+        return stages
+
+    def pace(self, width: int = 1, sizing: Sizing = USUAL) -> Pace:
+        pace = Pace(width, scale=self.plan.item_rows, sizing=sizing)
+        self.plan.paces.append(pace)
+        self.feeding.append(pace)
+        return pace
+
+    def flush(self, batch: int = 1) -> None:
+        """Turn the waiting steps into hops. The last may write into batches of this size."""
+        if self.steps and self.stores:
+            self._cache_steps(*self.stores[0])
+        split_for_ray(self.steps, self._workers, self._source)
+        spread_decoders(self.steps, self._workers, self._source)
+        hops, self.steps = join_steps(self.steps, self._join), []
+        for steps in hops:
+            self.add(self._hop(steps, batch))
+
+    def flush_through_filters(self) -> None:
+        if any(isinstance(step, Filter) for step in self.steps):
+            self.flush()
+
+    def reach_cache(self) -> None:
+        """Place the next cache by sample. What follows the last one may join its hop."""
+        if len(self.stores) == 1 and self.steps:
+            self._cache_steps(*self.stores[0])
+        else:
+            self.flush()
+        self.stores.pop(0)
+
+    def _cache_steps(self, store: Store, table: Table | None) -> None:
+        """Put the waiting steps between a lookup and the store."""
+        shelf = Shelf(store, table, self.functions)
+        self.add(Lookup(shelf))
+        for step in self.steps:
+            step.cached = True
+        self.steps.append(Keep(shelf))
+
+    def _hop(self, steps: list[Step], batch: int) -> Hop:
+        on, width = place(steps, self._workers)
+        if on == "device" and self._transfers is not None:
+            steps.append(Lend(self._transfers, wait=True))
+        fills = isinstance(steps[-1], Pack) and not any(isinstance(step, Filter) for step in steps)
+        if fills and len(steps) > 1:
+            steps[-2].fills_batch = True
+            steps[-1] = Pack(adopts=isinstance(steps[-2], Parse) and steps[-2].makes_new_arrays)
+        reads = self._source if any(isinstance(step, Read | Parse) for step in steps) else None
+        return Hop(steps, on, self.pace(width, sizing_of(steps, on)), batch if fills else 1, reads)

@@ -10,8 +10,8 @@ from headrace.formats.columns import Columns, like, split_fields
 from headrace.transforms.form import Form
 from headrace.transforms.pixels import ArrayPixels, Images, each, on_device
 
-AllocateColumn = Callable[[tuple[Hashable, ...], tuple[int, ...], np.dtype[Any]], Any]
-"""Gives an array of a shape and dtype, for the column at a path of field names."""
+AllocateColumn = Callable[[tuple[Hashable, ...] | None, tuple[int, ...], np.dtype[Any]], Any]
+"""Gives an array of a shape and dtype, for the column at a path of field names, or for no column."""
 
 
 class Fields:

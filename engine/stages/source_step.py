@@ -1,6 +1,7 @@
 """What the reader and the parser share: they call a source, which may be waiting for a store."""
 
 from abc import abstractmethod
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,7 @@ from headrace.formats.columns import Columns
 from headrace.formats.errors import StoreError
 from headrace.formats.remote.waiting import Waits
 from headrace.formats.source import Ids, Source
+from headrace.formats.storage.buffers import supplied_by
 from headrace.formats.storage.stored import Stored
 from headrace.stages.steps import ColumnStep
 from headrace.transforms.fields import AllocateColumn
@@ -34,7 +36,8 @@ class SourceStep(ColumnStep):
 
     def apply(self, columns: Columns, rows: Rows, allocate: AllocateColumn | None) -> Columns:
         try:
-            return self._ask(columns, rows[:, ID].copy())
+            with supplied_by(allocate and partial(allocate, None)):
+                return self._ask(columns, rows[:, ID].copy())
         except StoreError as error:
             raise _Down(error) from None
 

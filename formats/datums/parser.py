@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.formats.columns import Columns, to_samples
+from headrace.formats.columns import Columns
 from headrace.formats.datums.byte_steps import copy
 from headrace.formats.errors import FormatError
 from headrace.formats.native import helper, kernel
@@ -19,12 +19,6 @@ _VARINT, _FIXED_64, _SIZED, _FIXED_32 = 0, 1, 2, 5
 
 _GATHERED_BYTES = 16 << 10  # Up to here, a copy of an image costs less than a view of it.
 _OTHER_FORMAT = "It is damaged, or the database holds another kind of record."
-
-
-def parse_datum(serialized: bytes) -> dict[str, Any]:
-    """The sample in one serialized Datum."""
-    sample: dict[str, Any] = to_samples(parse_datums(Records.of([serialized])))[0]
-    return sample
 
 
 def parse_datums(records: Records) -> Columns:
@@ -67,8 +61,9 @@ def _images(table: Ids, data: Bytes, floats: NDArray[np.float32]) -> Columns:
     def image(start: int, channels: int, height: int, width: int, size: int, encoded: int) -> Any:
         if encoded:
             return data[start : start + size].tobytes()
-        planes = (data if size else floats)[start : start + channels * height * width]
-        return planes.reshape(channels, height, width).transpose(1, 2, 0)
+        values, step = (data, 1) if size else (floats, 4)
+        strides = width * step, step, height * width * step
+        return np.ndarray((height, width, channels), values.dtype, values, start * step, strides)
 
     return list(map(image, starts.tolist(), *forms.T.tolist()))
 

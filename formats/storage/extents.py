@@ -3,16 +3,15 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from headrace.formats.access import FileAccess
 from headrace.formats.paths import PackedStrings
 from headrace.formats.source import Extent, Ids
-
-Bytes: TypeAlias = NDArray[np.uint8]
+from headrace.formats.storage.buffers import Bytes as Bytes
+from headrace.formats.storage.buffers import new_bytes
 
 MAX_RECORD_BYTES = 1 << 30
 
@@ -53,7 +52,7 @@ class Records(Sequence[bytes]):
     def empty(lengths: Ids) -> "Records":
         bounds = np.zeros(len(lengths) + 1, np.int64)
         np.cumsum(lengths, out=bounds[1:])
-        return Records(np.empty(bounds[-1], np.uint8), bounds)
+        return Records(new_bytes(bounds[-1]), bounds)
 
     @staticmethod
     def of(records: Sequence[bytes]) -> "Records":

@@ -11,8 +11,9 @@ import numpy as np
 from headrace.formats.columns import Columns
 from headrace.formats.errors import FormatError
 from headrace.formats.source import Ids
+from headrace.formats.storage.buffers import new_bytes
 from headrace.formats.storage.extents import MAX_RECORD_BYTES, Bytes, Records, bytes_between
-from headrace.formats.tfrecord.example_wire import MISSING, join, key_table, read_examples
+from headrace.formats.tfrecord.example_wire import MISSING, join, key_table, measure, read_examples
 from headrace.formats.tfrecord.examples import (
     NOT_AN_EXAMPLE,
     key_bytes,
@@ -152,7 +153,8 @@ def _var_len(found: _Found, key: str, feature: VarLen) -> Any:
 def _raw(found: _Found, key: str, feature: Raw) -> Any:
     rows, dtype = len(found.starts), np.dtype(feature.dtype)
     spans, _ = found.values(key, 1, optional=False)
-    joined, least, most = join(found.data, spans)
+    least, most, total = measure(spans)
+    join(found.data, spans, joined := new_bytes(total))
     sizes: Any = feature.shape
     if str not in map(type, sizes) and least == most == math.prod(sizes) * dtype.itemsize:
         return _numbers(joined, dtype).reshape(rows, *sizes)

@@ -244,15 +244,20 @@ def read_examples(data: Any, starts: Any, ends: Any, names: Any, table: Any, kin
 
 
 @kernel
-def join(data: Any, spans: Any) -> Any:
-    """The bytes values that `read_examples` found, back to back, and their least and greatest length."""
+def measure(spans: Any) -> tuple[int, int, int]:
+    """The least, the greatest and the total length of bytes values that `read_examples` found."""
     least, most, total = 1 << 62, 0, 0
     for index in range(0, len(spans), 2):
         size = spans[index + 1] - spans[index]
         least, most, total = min(least, size), max(most, size), total + size
-    joined, to = np.empty(total, np.uint8), 0
+    return least, most, total
+
+
+@kernel
+def join(data: Any, spans: Any, joined: Any) -> None:
+    """Put those values back to back in `joined`."""
+    to = np.int64(joined.ctypes.data)
     for index in range(0, len(spans), 2):
         start, size = spans[index], spans[index + 1] - spans[index]
-        copy_bytes(np.int64(joined.ctypes.data) + to, np.int64(data.ctypes.data) + start, size)
+        copy_bytes(to, np.int64(data.ctypes.data) + start, size)
         to += size
-    return joined, least, most

@@ -177,8 +177,9 @@ class Column:
 
     def _decoded(self, layout: Layout, file: int, number: int, rows: slice | Ids) -> NDArray[Any]:
         """Some of the rows of one row of chunks."""
-        first, read = self._firsts.item(file), self._access.reader(self._paths[file])
-        if layout.tile == layout.row and (tile := self._tile(layout, file, read, first + number)) is not None:
+        first, path, whole = self._firsts.item(file), self._paths[file], layout.tile == layout.row
+        read = self._access.reader(path) if whole else self._access.contents(path).read  # Once, or often.
+        if whole and (tile := self._tile(layout, file, read, first + number)) is not None:
             found = tile[rows]
             return found if len(found) == len(tile) else found.copy()  # A view would keep all of it.
         count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)

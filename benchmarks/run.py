@@ -11,17 +11,20 @@ from harness import report, schedule, workload
 
 def parse_arguments() -> argparse.Namespace:
     available = len(os.sched_getaffinity(0))
+    groups = workload.groups()
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add(
         "workloads",
         nargs="*",
         metavar="WORKLOAD",
-        help=f"of {', '.join(workload.names())} (default: all that need no GPU)",
+        help=f"of {', '.join(workload.names())}, or the group {', '.join(groups)} "
+        "(default: all that need no GPU)",
     )
     add("--only", type=lambda text: text.split(","), metavar="NAMES", help="contenders, as in headrace,torch")
     add("--rounds", type=int, default=3, help="measurements of each contender (default: 3)")
-    add("--seconds", type=float, default=6, help="length of the timed window (default: 6)")
+    add("--seconds", type=float, help="length of the timed window (default: 6, or 1.5 with --quick)")
+    add("--quick", action="store_true", help="check within the first round, and do not measure memory")
     add("--cores", type=core_counts, default=[available], help="counts to pin to, as in 1,2,4 (default: all)")
     add(
         "--scale", type=int, default=1, help="make the data sets of records so many times larger (default: 1)"
@@ -29,6 +32,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--out", type=Path, default=Path(__file__).parent / "results", metavar="DIR", help="where to write")
     add("--no-install", action="store_true", help="run peers in this interpreter and skip those it lacks")
     options = parser.parse_args()
+    if options.seconds is None:
+        options.seconds = 1.5 if options.quick else 6
+    options.workloads = [name for given in options.workloads for name in groups.get(given, [given])]
 
     fitting = [name for name in workload.names() if options.scale == 1 or workload.load(name).scalable]
     options.workloads = options.workloads or [name for name in fitting if not workload.load(name).gpu]
@@ -54,7 +60,7 @@ def main() -> int:
     options = parse_arguments()
     options.out.mkdir(parents=True, exist_ok=True)
     settings = schedule.Settings(
-        options.rounds, options.seconds, options.only, not options.no_install, options.scale
+        options.rounds, options.seconds, options.only, not options.no_install, options.scale, options.quick
     )
     suffix = "" if options.scale == 1 else f"-x{options.scale}"
     failed = False

@@ -84,6 +84,19 @@ def test_an_added_workload_is_checked_measured_and_reported(copy):
     assert "absent skipped: `ModuleNotFoundError: No module named 'no_such_loader'`" in markdown
 
 
+def test_a_quick_run_of_a_group_still_checks_every_contender(copy):
+    with open(copy / "workloads" / "pairs.py", "a") as file:
+        file.write('workload.group = "mine"')
+
+    done = run(copy, "mine", "--quick", "--no-install", "--only=headrace,wrong,limit")
+
+    assert done.returncode == 1, done.stderr
+    (table,) = json.loads((copy / "results" / "pairs.json").read_text())["tables"]
+    outcomes = {name: (result["status"], len(result["rounds"])) for name, result in table["results"].items()}
+    assert outcomes == {"headrace": ("ok", 1), "wrong": ("failed", 0), "limit": ("ok", 1)}
+    assert table["results"]["headrace"]["peak_pss_mb"] is None
+
+
 def test_scale_reaches_the_data_and_gets_results_of_its_own(copy):
     done = run(copy, "pairs", "--only=headrace,other", "--scale=10")
 

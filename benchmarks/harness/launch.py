@@ -15,7 +15,7 @@ import psutil
 
 from harness.workload import BENCHMARKS
 
-Task = Literal["check", "time", "memory"]
+Task = Literal["check", "time", "check-and-time", "memory"]
 
 GRACE_SECONDS = 180  # For imports, compilation and shutdown. A measurement that overruns it has hung.
 POLL_SECONDS = 0.1

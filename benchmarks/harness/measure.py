@@ -2,20 +2,19 @@
 
 import multiprocessing
 import pickle
+import re
 import sys
 import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from harness.workload import Entry, Workload, cores, load
-
-CHECKED_BATCHES = 2
+from harness.workload import Entry, Workload, cores, evict, load
 
 
 @contextmanager
@@ -43,34 +42,79 @@ def rate(batches: Iterator[Any], seconds: float) -> float:
     raise RuntimeError("the batches ran out; a contender must repeat for ever")
 
 
-def steady_rate(batches: Iterator[Any], seconds: float) -> float:
-    """The rate once every worker has started and whatever was prefetched meanwhile is used up."""
+def warm_up(batches: Iterator[Any], seconds: float) -> None:
+    """Take batches until every worker has started and whatever was prefetched meanwhile is used up."""
     for _ in islice(batches, 2 * cores()):
         pass
     rate(batches, seconds / 2)
+
+
+def steady_rate(batches: Iterator[Any], seconds: float) -> float:
+    warm_up(batches, seconds)
     return rate(batches, seconds)
 
 
-def time_contender(entry: Entry, path: Path, seconds: float) -> dict[str, float]:
+def cold_rate(batches: Iterator[Any], seconds: float, path: Path, evict_every: int) -> dict[str, float]:
+    """The steady rate while the files keep leaving the page cache, and the disk's reads to show it."""
+    items = 0
+
+    def evicting() -> Iterator[Any]:
+        nonlocal items
+        due = 0  # At once too, because making an index has warmed the files.
+        for batch in batches:
+            if items >= due:
+                evict(path)
+                due += evict_every
+            items += rows(batch)
+            yield batch
+
+    cold = evicting()
+    warm_up(cold, seconds)
+    items_before, kb_before = items, _disk_kb()
+    value = rate(cold, seconds)
+    return {"value": value, "disk_kb": (_disk_kb() - kb_before) / (items - items_before)}
+
+
+def _disk_kb() -> float:
+    """What the whole machine has read from its disks."""
+    return 1.024 * int(re.findall(r"pgpgin (\d+)", Path("/proc/vmstat").read_text())[0])
+
+
+def time_contender(
+    workload: Workload, entry: Entry, path: Path, seconds: float, check: bool
+) -> dict[str, Any]:
+    if workload.evict_every:
+        evict(path)
     with opened(entry.function(path)) as batches:
-        next(batches)
-        first_batch_at = time.time()
-        return {"value": steady_rate(batches, seconds), "first_batch_at": first_batch_at}
+        first = next(batches)
+        figures: dict[str, Any] = {"first_batch_at": time.time()}
+        if check:
+            figures["batches"] = first_batches(workload, chain([first], batches))
+        del first
+        if workload.evict_every:
+            return figures | cold_rate(batches, seconds, path, workload.evict_every)
+        return figures | {"value": steady_rate(batches, seconds)}
 
 
-def time_limit(entry: Entry, path: Path, seconds: float) -> dict[str, float]:
+def time_limit(name: str, entry: Entry, path: Path, seconds: float, check: bool) -> dict[str, Any]:
     # Forked after a first batch, the copies have nothing to import or compile, so they run in step.
     next(iter(entry.function(path)))
     with ProcessPoolExecutor(cores(), multiprocessing.get_context("fork")) as pool:
-        copies = [pool.submit(time_contender, entry, path, seconds) for _ in range(cores())]
-        return {"value": sum(copy.result()["value"] for copy in copies)}
+        copies = [pool.submit(_time_copy, name, path, seconds, check) for _ in range(cores())]
+        figures = [copy.result() for copy in copies]
+    del figures[0]["first_batch_at"]
+    return figures[0] | {"value": sum(each["value"] for each in figures)}
 
 
-def first_batches(entry: Entry, path: Path) -> Any:
+def _time_copy(name: str, path: Path, seconds: float, check: bool) -> dict[str, Any]:
+    workload = load(name)  # By name, because a workload need not pickle.
+    return time_contender(workload, workload.entries["limit"], path, seconds, check)
+
+
+def first_batches(workload: Workload, batches: Iterator[Any]) -> Any:
     """Output for the harness to check, since a peer's environment lacks what the reference needs."""
-    with opened(entry.function(path)) as batches:
-        # Copied at once, because some peers reuse a batch's memory for the next.
-        return _join([_copy(batch) for batch in islice(batches, CHECKED_BATCHES)])
+    # Copied at once, because some peers reuse a batch's memory for the next.
+    return _join([_copy(batch) for batch in islice(batches, workload.checked_batches)])
 
 
 def _copy(batch: Any) -> Any:
@@ -87,20 +131,26 @@ def _join(batches: list[Any]) -> Any:
     return np.concatenate(batches)
 
 
-def measure(workload: Workload, entry: Entry, task: str, path: Path, seconds: float) -> dict[str, Any]:
+def measure(name: str, contender: str, task: str, path: Path, seconds: float) -> dict[str, Any]:
+    workload = load(name)
+    entry, check = workload.entries[contender], task in ("check", "check-and-time")
     if entry.role == "probe":
         return {"value": float(entry.function(path, seconds))}
     if task == "check":
-        if entry.role == "headrace" and workload.check_headrace:
-            workload.check_headrace(path)
-        return {"batches": first_batches(entry, path)}
-    return (time_limit if entry.role == "limit" else time_contender)(entry, path, seconds)
+        with opened(entry.function(path)) as batches:
+            figures = {"batches": first_batches(workload, batches)}
+    elif entry.role == "limit":
+        figures = time_limit(name, entry, path, seconds, check)
+    else:
+        figures = time_contender(workload, entry, path, seconds, check)
+    if check and entry.role == "headrace" and workload.check_headrace:
+        workload.check_headrace(path)
+    return figures
 
 
 def main(name: str, contender: str, task: str, path: str, seconds: str, reply: str) -> None:
-    workload = load(name)
     try:
-        figures = measure(workload, workload.entries[contender], task, Path(path), float(seconds))
+        figures = measure(name, contender, task, Path(path), float(seconds))
     except Exception as error:
         Path(reply).write_bytes(pickle.dumps({"error": f"{type(error).__name__}: {error}"}))
         raise

@@ -28,6 +28,7 @@ def document(name: str, tables: list[Table], settings: Settings) -> Json:
         "description": load(name).description,
         "date": datetime.now(UTC).isoformat(timespec="seconds"),
         "settings": asdict(settings),
+        "window_seconds": settings.seconds * load(name).stretch,
         "machine": {
             "cpu": _cpu_model(),
             "cores": os.cpu_count(),
@@ -58,6 +59,7 @@ def _summary(table: Table) -> Json:
             "headrace_ratio": _ratio(ours, result) if result.role in ("peer", "variant") else None,
             "share_of_limit": _ratio(result, limit),
             "first_batch_seconds": median(result.first_batch_rounds) if result.first_batch_rounds else None,
+            "disk_kb": median(result.disk_kb_rounds) if result.disk_kb_rounds else None,
         }
 
     return {
@@ -85,7 +87,7 @@ def markdown(document: Json) -> str:
         "## Set-up",
         "",
         f"- {machine['cpu']}, {machine['cores']} cores, Python {machine['python']}, {document['date']}",
-        f"- Rounds: {settings['rounds']}, of {settings['seconds']:g} s each",
+        f"- Rounds: {settings['rounds']}, of {document['window_seconds']:g} s each",
     ]
     for environment, versions in document["versions"].items():
         named = [f"{name} {version}" for name, version in versions.items() if name in HEADLINE_PACKAGES]
@@ -124,6 +126,7 @@ def _cells(result: Json) -> dict[str, str]:
         "Rounds": " / ".join(map(_figure, result["rounds"])),
         "headrace / peer": optional("headrace_ratio", "{:.2f}x"),
         "Share of limit": optional("share_of_limit", "{:.1%}"),
+        "From disk": optional("disk_kb", "{:,.0f} kB/item"),
         "Peak PSS": optional("peak_pss_mb", "{:,.0f} MB"),
         "First batch": optional("first_batch_seconds", "{:.2f} s"),
     }

@@ -19,6 +19,7 @@ class Settings:
     only: list[str] | None
     install: bool
     scale: int
+    quick: bool
 
 
 @dataclass
@@ -32,6 +33,7 @@ class Result:
     output: str | None = None  # The end of what a failed process printed.
     rounds: list[float] = field(default_factory=list)
     first_batch_rounds: list[float] = field(default_factory=list)
+    disk_kb_rounds: list[float] = field(default_factory=list)  # For each item, with a cold page cache.
     peak_pss_mb: float | None = None
 
 
@@ -77,20 +79,25 @@ def run(name: str, cores: int, settings: Settings) -> Table:
         progress(result, f"{result.status}: {result.error}")
         return {}
 
-    # This pass also fills the bytecode and compilation caches, so the first round is as warm as the rest.
-    for result in results:
-        attempt(result, "check", settings.seconds / 10)
-    for _ in range(settings.rounds):
+    window = settings.seconds * workload.stretch
+    if not settings.quick:
+        # This pass also fills the bytecode and compilation caches, so the first round is as warm as the rest.
         for result in results:
-            if figures := attempt(result, "time", settings.seconds):
+            attempt(result, "check", window / 10)
+    for number in range(settings.rounds):
+        task: Task = "check-and-time" if settings.quick and number == 0 else "time"
+        for result in results:
+            if figures := attempt(result, task, window):
                 result.rounds.append(figures["value"])
                 if "first_batch_seconds" in figures:
                     result.first_batch_rounds.append(figures["first_batch_seconds"])
+                if "disk_kb" in figures:
+                    result.disk_kb_rounds.append(figures["disk_kb"])
                 progress(result, f"{figures['value']:,.2f} {result.unit}")
     # Apart from the rounds, because reading PSS walks the page tables and stalls the process it reads.
     for result in results:
-        if result.role in ("headrace", "peer", "variant"):
-            result.peak_pss_mb = attempt(result, "memory", settings.seconds / 2).get("peak_pss_mb")
+        if result.role in ("headrace", "peer", "variant") and not settings.quick:
+            result.peak_pss_mb = attempt(result, "memory", window / 2).get("peak_pss_mb")
     return Table(cores, data.note, results)
 
 

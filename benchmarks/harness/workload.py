@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 BENCHMARKS = Path(__file__).resolve().parent.parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "headrace-benchmarks"
+CHECKED_BATCHES = 2
 
 Role = Literal["headrace", "peer", "variant", "limit", "probe"]
 F = TypeVar("F", bound=Callable[..., Any])
@@ -49,6 +50,13 @@ def warm(folder: Path) -> int:
     return total
 
 
+def evict(folder: Path) -> None:
+    """Drop the folder's files, and no others, from the page cache."""
+    for path in folder.iterdir():
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 @dataclass(frozen=True)
 class Entry:
     """One row of a table."""
@@ -76,6 +84,10 @@ class Workload:
     data: Callable[..., Data] = Data
     scalable: bool = False  # `data` takes the value of --scale.
     gpu: bool = False  # It runs only when it is named.
+    group: str | None = None  # A name that runs it together with others.
+    checked_batches: int = CHECKED_BATCHES
+    stretch: float = 1  # Lengthens the timed window, where it would hold only a few batches.
+    evict_every: int | None = None  # Items after which the data's files leave the page cache again.
     entries: dict[str, Entry] = field(default_factory=dict, init=False)
 
     def headrace(self, function: F) -> F:
@@ -107,6 +119,14 @@ class Workload:
 
 def names() -> list[str]:
     return sorted(file.stem.replace("_", "-") for file in (BENCHMARKS / "workloads").glob("[!_.]*.py"))
+
+
+def groups() -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for name in names():
+        if group := load(name).group:
+            found.setdefault(group, []).append(name)
+    return found
 
 
 def load(name: str) -> Workload:

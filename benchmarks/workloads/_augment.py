@@ -1,7 +1,9 @@
 """The ImageNet recipe of the image workloads: its constants, its headrace pipeline and its checks."""
 
 import math
+import os
 import random
+from functools import cache
 
 import numpy as np
 
@@ -15,19 +17,19 @@ MEAN = (123.675, 116.28, 103.53)
 STD = (58.395, 57.12, 57.375)
 
 
-def pipeline(root, antialias):
+def pipeline(root, antialias, batch=BATCH):
     import headrace as hr
     from headrace import formats
+
+    return augmented(hr.Pipeline(formats.ImageFolder(root)).shuffle(), antialias, batch)
+
+
+def augmented(photos, antialias=False, batch=BATCH):
     from headrace import transforms as T
 
     crop = T.RandomResizedCrop(SIZE, antialias=antialias)
-    return (
-        hr.Pipeline(formats.ImageFolder(root))
-        .shuffle()
-        .map(T.DecodeImage(), crop, T.RandomFlip(), T.Normalize(MEAN, STD), T.ChannelsFirst())
-        .batch(BATCH)
-        .repeat()
-    )
+    steps = T.DecodeImage(), crop, T.RandomFlip(), T.Normalize(MEAN, STD), T.ChannelsFirst()
+    return photos.map(*steps).batch(batch).repeat()
 
 
 def gpu_pipeline(root, batch=BATCH):
@@ -70,14 +72,14 @@ def check(root, output):
     assert images.shape == (len(labels), 3, SIZE, SIZE), f"images have the shape {images.shape}"
     assert set(labels.tolist()) <= {label for _, label in photos}, "labels are out of range"
     assert (np.diff(labels[:BATCH]) < 0).any(), "samples are not shuffled"
-    levels = _levels(images)
+    levels = levels_of(images)
     assert levels.min() > -1 and levels.max() < 256, "pixels are out of range"
 
     shares = []
     for image, label in zip(levels[:24], labels, strict=False):
         known = np.zeros(16**3, bool)
         for path in (path for path, other in photos if other == label):
-            known[_colours(_decode(path))] = True
+            known |= _palette(os.path.realpath(path))
         shares.append(known[_colours(image)].mean())
     assert np.mean(shares) > 0.97, f"only {np.mean(shares):.0%} of pixels have a colour of their photograph"
 
@@ -94,7 +96,7 @@ def check_resize(root, antialias):
     resize = T.Resize((SIZE, SIZE), antialias=antialias)
     steps = T.DecodeImage(), resize, T.Normalize(MEAN, STD), T.ChannelsFirst()
     (batch,) = hr.Pipeline(formats.ImageFolder(root)).take(BATCH).map(*steps).batch(BATCH)
-    for image, (path, _) in zip(_levels(batch["image"]), _photos.listing(root), strict=False):
+    for image, (path, _) in zip(levels_of(batch["image"]), _photos.listing(root), strict=False):
         photo = _decode(path)
         if antialias:
             expected = np.asarray(Image.fromarray(photo).resize((SIZE, SIZE), Image.Resampling.BILINEAR))
@@ -110,7 +112,15 @@ def _decode(path):
     return np.asarray(Image.open(path).convert("RGB"))
 
 
-def _levels(images):
+@cache
+def _palette(path):
+    pixels, known = _decode(path), np.zeros(16**3, bool)
+    step = 1 + max(pixels.shape) // 2000
+    known[_colours(pixels[::step, ::step])] = True
+    return known
+
+
+def levels_of(images):
     return images.transpose(0, 2, 3, 1) * np.float32(STD) + np.float32(MEAN)
 
 

@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 from harness.environments import CAFFE
-from harness.measure import CHECKED_BATCHES
+from harness.workload import CHECKED_BATCHES
 
 
 def forwards(prototxt):

@@ -34,15 +34,13 @@ class _Calls:
         return self.function(item)
 
 
-def torch_loader(function, items, batch_size, *, shuffle=False, processes=True, pin_memory=False):
+def torch_loader(function, items, batch_size, *, shuffle=False, processes=True, **options):
     from torch.utils.data import DataLoader
 
     # torch itself gives each worker one native thread.
     workers = cores() if processes else 0
     sampler = endless(items, shuffle)
-    return DataLoader(
-        _Calls(function), batch_size, sampler=sampler, num_workers=workers, pin_memory=pin_memory
-    )
+    return DataLoader(_Calls(function), batch_size, sampler=sampler, num_workers=workers, **options)
 
 
 def torch_batch_loader(function, count, batch_size):
@@ -80,21 +78,33 @@ def _load_batch(function, items):
     return stack([function(item) for item in items])
 
 
-def spdl_loader(function, items, batch_size, *, shuffle=False, processes=True):
+def spdl_loader(function, items, batch_size, *, shuffle=False, processes=True, threads=None):
     from spdl.pipeline import PipelineBuilder
 
     # A task for each batch, not each item: SPDL's loop spends hundreds of microseconds on every task.
     stream, load = endless(items, shuffle), partial(_load_batch, function)
+    threads = threads or cores()
     with ProcessPoolExecutor(cores()) if processes else nullcontext() as executor:
         pipeline = (
             PipelineBuilder()
             .add_source(iter(lambda: list(islice(stream, batch_size)), None))
-            .pipe(load, concurrency=2 * cores() if processes else cores(), executor=executor)
+            .pipe(load, concurrency=2 * cores() if processes else threads, executor=executor)
             .add_sink(2)
-            .build(num_threads=cores())
+            .build(num_threads=threads)
         )
         with pipeline.auto_stop():
             yield from pipeline
+
+
+def dali_loader(graph, batch_size):
+    """`graph()` gives DALI's outputs by name."""
+    from nvidia.dali import Pipeline
+
+    with Pipeline(batch_size, num_threads=cores(), device_id=None) as pipeline:
+        outputs = graph()
+        pipeline.set_outputs(*outputs.values())
+    while True:
+        yield {name: np.asarray(each.as_tensor()) for name, each in zip(outputs, pipeline.run(), strict=True)}
 
 
 def tf_loader(function, count, batch_size, dtype):

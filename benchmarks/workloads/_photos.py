@@ -2,13 +2,15 @@
 
 import hashlib
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from harness import CACHE, Data, published
+from harness import CACHE, Data, cores, published
 
 MAX_CLASSES = 1000
 SYNTHETIC_COUNT = 1000
+CONVERTED_EPOCH = 1024
 
 
 def build():
@@ -29,6 +31,27 @@ def build():
     size = sum(len(file.read_bytes()) for file in files)  # Read, not stat: this warms the page cache.
     kind = "photographs" if given else "**synthetic** JPEGs (set HEADRACE_PHOTOS to use real ones)"
     return Data(root, f"Data: {len(files):,} {kind}, {size / len(files) / 1000:.0f} kB on average.")
+
+
+def converted(name, count, suffix, save):
+    """`count` of the photographs as `save(picture, path)` writes them, each under many names."""
+    from PIL import Image
+
+    source = build()
+    root = source.path.with_name(f"{name}-{source.path.name}")
+
+    def convert(photo, folder):
+        folder.mkdir()
+        save(Image.open(photo).convert("RGB"), folder / f"0{suffix}")
+        for number in range(1, CONVERTED_EPOCH // count):
+            (folder / f"{number}{suffix}").symlink_to(f"0{suffix}")
+
+    if not root.exists():
+        photos = [path for path, _ in listing(source.path)[:count]]
+        with published(root) as folder, ThreadPoolExecutor(cores()) as pool:
+            list(pool.map(convert, photos, [folder / f"{label:04}" for label in range(count)]))
+    sizes = [len(file.read_bytes()) for file in root.glob(f"*/0{suffix}")]
+    return Data(root, f"{source.note} Made from them: {len(sizes)} files of {np.mean(sizes) / 1000:,.0f} kB.")
 
 
 def listing(root):

@@ -20,7 +20,7 @@ workload = Workload(
 
 
 @workload.headrace
-def headrace(root):
+def headrace(root, batch=BATCH):
     import headrace as hr
     from headrace import formats
     from headrace import transforms as T
@@ -30,7 +30,7 @@ def headrace(root):
         hr.Pipeline(formats.Cifar10(root))
         .shuffle()
         .map(T.RandomCrop(CROP), T.RandomFlip(), *colour)
-        .batch(BATCH)
+        .batch(batch)
         .repeat()
     )
 
@@ -42,7 +42,7 @@ def tf_records(root):
 
 
 @workload.peer("tf.data-vectorised", environment="tf.data")
-def tf_data_vectorised(root):
+def tf_data_vectorised(root, batch=BATCH):
     import tensorflow as tf
 
     def lines(planes, numbers):
@@ -51,22 +51,22 @@ def tf_data_vectorised(root):
 
     def distort(records):
         rows, steps = tf.io.decode_raw(records, tf.uint8), tf.range(CROP)
-        top, left = tf.unstack(tf.random.uniform((2, BATCH, 1), 0, OFFSETS, tf.int32))
-        across = tf.where(tf.random.uniform((BATCH, 1)) < 0.5, steps, steps[::-1])
-        crops = lines(lines(tf.reshape(rows[:, 1:], (BATCH, 3, SIDE, SIDE)), top + steps), left + across)
-        image = tf.reshape(tf.cast(crops, tf.float32), (BATCH, 3, -1))
+        top, left = tf.unstack(tf.random.uniform((2, batch, 1), 0, OFFSETS, tf.int32))
+        across = tf.where(tf.random.uniform((batch, 1)) < 0.5, steps, steps[::-1])
+        crops = lines(lines(tf.reshape(rows[:, 1:], (batch, 3, SIDE, SIDE)), top + steps), left + across)
+        image = tf.reshape(tf.cast(crops, tf.float32), (batch, 3, -1))
         # Brightness, contrast and standardising fold into one gain and bias for each plane.
         means = tf.reduce_mean(image, 2, keepdims=True)
         variances = tf.reduce_mean(tf.square(image), 2, keepdims=True) - means**2
-        factor = tf.random.uniform((BATCH, 1, 1), *CONTRAST)
-        levels = means + tf.random.uniform((BATCH, 1, 1), -BRIGHTNESS, BRIGHTNESS)
+        factor = tf.random.uniform((batch, 1, 1), *CONTRAST)
+        levels = means + tf.random.uniform((batch, 1, 1), -BRIGHTNESS, BRIGHTNESS)
         levels -= tf.reduce_mean(levels, 1, keepdims=True)
         variance = tf.reduce_mean(variances * factor**2 + levels**2, 1, keepdims=True)
         gain = tf.math.rsqrt(tf.maximum(variance, LEAST_DEVIATION**2))
         image = image * (factor * gain) + (levels - means * factor) * gain
-        return {"image": tf.reshape(image, (BATCH, 3, CROP, CROP)), "label": rows[:, 0]}
+        return {"image": tf.reshape(image, (batch, 3, CROP, CROP)), "label": rows[:, 0]}
 
-    dataset = tf_records(root).batch(BATCH, drop_remainder=True)
+    dataset = tf_records(root).batch(batch, drop_remainder=True)
     return dataset.map(distort, tf.data.AUTOTUNE, deterministic=False).prefetch(tf.data.AUTOTUNE)
 
 
@@ -124,16 +124,18 @@ def distort_sample(parts, index):
 
 
 @workload.peer("torch-vectorised", environment="torch")
-def torch_vectorised(root):
+def torch_vectorised(root, batch=BATCH):
     parts = mapped(root)
-    return _loaders.torch_batch_loader(partial(distort_batch, parts), sum(map(len, parts)), BATCH)
+    return _loaders.torch_batch_loader(partial(distort_batch, parts), sum(map(len, parts)), batch)
 
 
 @workload.peer("torch")
-def torch(root):
+def torch(root, batch=BATCH, processes=True):
     parts = mapped(root)
     ids = range(sum(map(len, parts)))
-    return _loaders.torch_loader(partial(distort_sample, parts), ids, BATCH, shuffle=True)
+    return _loaders.torch_loader(
+        partial(distort_sample, parts), ids, batch, shuffle=True, processes=processes
+    )
 
 
 @workload.limit

@@ -4,7 +4,7 @@ import random
 from functools import partial
 
 import numpy as np
-from harness import Workload, cores
+from harness import Workload
 
 from workloads import _augment, _loaders, _photos
 from workloads._augment import BATCH, MEAN, RATIO, SCALE, SIZE, STD
@@ -24,67 +24,93 @@ def headrace(root):
 
 
 @workload.peer("dali")
-def dali(root):
-    from nvidia.dali import fn, pipeline_def, types
+def dali(root, batch=BATCH):
+    from nvidia.dali import fn
 
     paths, labels = map(list, zip(*_photos.listing(root), strict=True))
+    return dali_recipe(lambda: fn.readers.file(files=paths, labels=labels, shuffle_after_epoch=True), batch)
 
-    @pipeline_def(batch_size=BATCH, num_threads=cores(), device_id=None)
-    def recipe():
-        data, label = fn.readers.file(files=paths, labels=labels, shuffle_after_epoch=True)
+
+def dali_recipe(read, batch=BATCH):
+    from nvidia.dali import fn, types
+
+    def graph():
+        data, label = read()
         image = fn.decoders.image_random_crop(data, random_area=SCALE, random_aspect_ratio=RATIO)
         image = fn.resize(image, size=(SIZE, SIZE), interp_type=types.INTERP_LINEAR, antialias=False)
-        return fn.crop_mirror_normalize(image, mean=MEAN, std=STD, mirror=fn.random.coin_flip()), label
+        image = fn.crop_mirror_normalize(image, mean=MEAN, std=STD, mirror=fn.random.coin_flip())
+        return {"image": image, "label": label}
 
-    pipeline = recipe()
-    while True:
-        image, label = pipeline.run()
-        yield {"image": np.asarray(image.as_tensor()), "label": label.as_array()}
+    return _loaders.dali_loader(graph, batch)
 
 
-@workload.peer("tf.data")
-def tf_data(root):
+def tf_box(shape):
+    """(top, left, height, width) of a random resized crop."""
     import tensorflow as tf
 
-    def load(path, label):
-        data = tf.io.read_file(path)
-        corner, extent, _ = tf.image.sample_distorted_bounding_box(
-            tf.io.extract_jpeg_shape(data),
-            tf.zeros([1, 0, 4]),
-            min_object_covered=0,
-            aspect_ratio_range=RATIO,
-            area_range=SCALE,
-            max_attempts=10,
-            use_image_if_no_bounding_boxes=True,
-        )
-        image = tf.io.decode_and_crop_jpeg(data, tf.concat([corner[:2], extent[:2]], 0), channels=3)
-        image = tf.transpose(tf.image.random_flip_left_right(tf.image.resize(image, (SIZE, SIZE))), (2, 0, 1))
+    corner, extent, _ = tf.image.sample_distorted_bounding_box(
+        shape,
+        tf.zeros([1, 0, 4]),
+        min_object_covered=0,
+        aspect_ratio_range=RATIO,
+        area_range=SCALE,
+        max_attempts=10,
+        use_image_if_no_bounding_boxes=True,
+    )
+    return tf.concat([corner[:2], extent[:2]], 0)
+
+
+def tf_crop(data):
+    import tensorflow as tf
+
+    image = tf.io.decode_and_crop_jpeg(data, tf_box(tf.io.extract_jpeg_shape(data)), channels=3)
+    return tf.image.resize(image, (SIZE, SIZE))
+
+
+def tf_recipe(dataset, read, batch=BATCH, crop=tf_crop):
+    """`read` turns an element of `dataset` into a file's bytes and a label."""
+    import tensorflow as tf
+
+    def load(*element):
+        data, label = read(*element)
+        image = tf.transpose(tf.image.random_flip_left_right(crop(data)), (2, 0, 1))
         # Planes first: broadcasting over a last axis of three is much slower.
         return {"image": (image - mean) * gain, "label": label}
 
     mean, gain = tf.reshape(MEAN, (3, 1, 1)), 1 / tf.reshape(STD, (3, 1, 1))
+    dataset = dataset.map(load, num_parallel_calls=tf.data.AUTOTUNE, deterministic=False)
+    return dataset.batch(batch).prefetch(tf.data.AUTOTUNE)
+
+
+@workload.peer("tf.data")
+def tf_data(root, batch=BATCH, crop=tf_crop):
+    import tensorflow as tf
+
     paths, labels = map(list, zip(*_photos.listing(root), strict=True))
     dataset = tf.data.Dataset.from_tensor_slices((paths, labels)).shuffle(len(paths)).repeat()
-    dataset = dataset.map(load, num_parallel_calls=tf.data.AUTOTUNE, deterministic=False)
-    return dataset.batch(BATCH).prefetch(tf.data.AUTOTUNE)
+    return tf_recipe(dataset, lambda path, label: (tf.io.read_file(path), label), batch, crop)
 
 
-def crop_with_opencv(photo):
-    """The sample, with its image as uint8 in OpenCV's channel order."""
+def crop_with_opencv(photo, flags=0):
+    """The sample, with its image as uint8 in OpenCV's channel order.
+
+    `photo` is a path and a label, and then a length and an offset if the image is a part of that file.
+    """
     import cv2
 
     cv2.setNumThreads(1)  # Here, to reach every peer's workers however they are started.
-    path, label = photo
-    image = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION)
+    path, label, length, offset = (*photo, -1, 0)[:4]
+    data = np.fromfile(path, np.uint8, length, offset=offset)
+    image = cv2.imdecode(data, cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION | flags)
     left, top, width, height = _augment.random_box(image.shape[1], image.shape[0])
     image = cv2.resize(image[top : top + height, left : left + width], (SIZE, SIZE))
     return {"image": cv2.flip(image, 1) if random.random() < 0.5 else image, "label": label}
 
 
-def load_with_opencv(photo):
+def load_with_opencv(photo, crop=crop_with_opencv):
     import cv2
 
-    image, label = crop_with_opencv(photo).values()
+    image, label = crop(photo).values()
     # One pass over each plane converts and normalises it.
     planes = np.empty((3, SIZE, SIZE), np.float32)
     for plane, out, mean, std in zip(cv2.split(image)[::-1], planes, MEAN, STD, strict=True):
@@ -103,8 +129,9 @@ def grain(root):
 
 
 @workload.peer("spdl")
-def spdl(root):
-    return _loaders.spdl_loader(load_with_opencv, _photos.listing(root), BATCH, shuffle=True, processes=False)
+def spdl(root, batch=BATCH, crop=crop_with_opencv):
+    load = partial(load_with_opencv, crop=crop)
+    return _loaders.spdl_loader(load, _photos.listing(root), batch, shuffle=True, processes=False)
 
 
 @workload.limit

@@ -2,10 +2,10 @@
 
 from functools import partial
 
+import numpy as np
 from harness import Workload, cores
 
-from workloads import _fashion
-from workloads._wire import field
+from workloads import _fashion, _wire
 
 FILES = 4
 BATCH = 256
@@ -13,8 +13,7 @@ PIXELS = _fashion.SIDE**2
 
 
 def example(image, label):
-    features = {b"image": field(1, field(1, image)), b"label": field(3, field(1, bytes([label])))}
-    return field(1, b"".join(field(1, field(1, key) + field(2, value)) for key, value in features.items()))
+    return _wire.example({"image": image, "label": np.array(label)})
 
 
 def write(folder, scale):

@@ -267,3 +267,16 @@ def test_a_pipe_is_neither_waited_for_nor_replaced(tmp_path):
         len(TextLines(pipe))
     with pytest.raises(ValueError, match=r"pipe\.txt is a pipe"):
         hr.formats.TFRecordWriter(pipe)
+
+
+@pytest.mark.parametrize("on", ["thread", "process"])
+def test_kept_batches_of_a_cold_file_outlast_the_reuse_of_its_buffers(tmp_path, pool, on):
+    records = np.random.default_rng(0).integers(0, 256, (400, 30_000), np.uint8)
+    with open(tmp_path / "data", "wb") as file:
+        records.tofile(file)
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    pipe = hr.Pipeline(FixedLength(tmp_path / "data", 30_000), on=on).shuffle().batch(50).repeat(20)
+    with pipe.open(workers=pool) as run:
+        kept = [(batch[1:], run.ids[1:]) for number, batch in enumerate(run) if number % 7 == 0]
+    assert len(kept) == 23 and all((batch == records[ids]).all() for batch, ids in kept)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from headrace.formats.errors import FormatError
-from headrace.transforms import codecs, cpu, turbojpeg
+from headrace.transforms import codecs, cpu, png, turbojpeg
 from headrace.transforms.pixels import Regions
 from headrace.transforms.table import Ints
 
@@ -38,7 +38,8 @@ class EncodedPixels:
             if complete and not (apply_exif and codecs.is_turned(file)):
                 codecs.check_pixel_limit(height, width)
             else:
-                self._whole[row] = codecs.decode(file, mode, apply_exif)
+                plain = None if apply_exif else png.decode_plain(file, mode)
+                self._whole[row] = codecs.decode(file, mode, apply_exif) if plain is None else plain
                 headers[row] = *self._whole[row].shape[:2], 1
         self.sizes: Ints = headers[:, :2]
         self._mcu_widths = headers[:, 2]

@@ -35,7 +35,8 @@ class Transform(ABC):
         return name
 
     @abstractmethod
-    def edit(self, fields: Fields, draws: Draws) -> None: ...
+    def edit(self, fields: Fields, draws: Draws) -> None:
+        """For the engine: change the forms of a chunk's fields, with numbers from `draws` alone."""
 
     def __call__(self, sample: Any, rng: np.random.Generator | None = None) -> Any:
         """Transform a sample or a batch. With no `rng`, draws come from NumPy's global generator."""

@@ -30,7 +30,7 @@ class Sizing(NamedTuple):
 
 USUAL = Sizing()
 BULK = Sizing(round_bytes=48 << 20, batches=2)
-"""For steps that make a hundred NumPy calls on a chunk of any size, each of which may hand the GIL over."""
+"""For steps that make dozens of NumPy calls on a chunk of any size, each of which may hand the GIL over."""
 REMOTE = Sizing(stretch=4, round_bytes=64 << 20)
 
 
@@ -134,9 +134,9 @@ class Budget:
         while self._held and self._held + self.rows * self.row_bytes > self._wanted:
             await self._next_release(blocked)
 
-    async def afford(self, extra: int, blocked: Stopwatch) -> None:
-        """Wait for room for `extra` bytes that were never admitted, unless the consumer has nothing."""
-        while extra > 0 and self._held + extra > self._ceiling and self.has_output():
+    async def afford(self, extra: int, blocked: Stopwatch, has_work: Callable[[], bool] = bool) -> None:
+        """Wait for room for `extra` bytes that were never admitted, unless that would starve the consumer."""
+        while extra > 0 and self._held + extra > self._ceiling and (self.has_output() or has_work()):
             await self._next_release(blocked)
 
     async def _next_release(self, blocked: Stopwatch) -> None:

@@ -33,8 +33,8 @@ class Channel(Generic[T]):
         self._error: Exception | None = None
         self.capacity = capacity  # May be lowered for a while.
 
-    def has_cargo(self) -> bool:
-        return bool(self._buffer)
+    def has_cargo(self, least: int = 1) -> bool:
+        return len(self._buffer) >= least
 
     async def send(self, cargo: T) -> None:
         await self.room()

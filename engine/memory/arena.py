@@ -67,7 +67,8 @@ class Arena:
         rounded = max(-(-size // step), 1) * step
         with self._lock:
             self._collect()
-            block = self._free[rounded].pop() if self._free[rounded] else self._grow(rounded)
+            fits = [each for each, free in self._free.items() if free and rounded <= each <= 2 * rounded]
+            block = self._free[min(fits)].pop() if fits else self._grow(rounded)
             lease = _Lease(self, block)
             block.lease, block.idle_since = weakref.ref(lease), None
         return np.asarray(Span(lease, self.region.address + block.offset, size))

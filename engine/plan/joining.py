@@ -3,6 +3,7 @@
 from headrace.channels.budget import BULK, REMOTE, USUAL, Sizing
 from headrace.plan.recipe import Shard
 from headrace.stages.calls import Call
+from headrace.stages.collate import Collate
 from headrace.stages.parser import Parse
 from headrace.stages.reader import Gather, GetItem, Read
 from headrace.stages.source_step import SourceStep
@@ -60,7 +61,9 @@ def split_for_ray(steps: list[Step], workers: int, source: object) -> None:
 def sizing_of(steps: list[Step], on: str) -> Sizing:
     if on == "ray" or any(isinstance(step, SourceStep) and step.remote for step in steps):
         return REMOTE
-    return BULK if on != "device" and any(isinstance(step, Fused) for step in steps) else USUAL
+    fuses = on != "device" and any(isinstance(step, Fused) for step in steps)
+    ours = not any(step.users for step in steps)
+    return BULK if fuses or (ours and any(isinstance(step, Parse | Collate) for step in steps)) else USUAL
 
 
 def spread_decoders(steps: list[Step], workers: int, source: object) -> None:

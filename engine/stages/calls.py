@@ -22,6 +22,7 @@ _REPORTS = 256  # A chunk of more rows than this has a quick function, and repor
 class Call(Step):
     """Replaces each item with what the function returns for it."""
 
+    users = True
     keep: Callable[[Any], Any] | None = None
     """Turns a result into what is kept of it. This counts as part of the call."""
 

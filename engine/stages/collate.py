@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from headrace.batch import MASK, as_array, as_tensor, numpy_lacks
 from headrace.channels.chunk import Chunk, detached, is_tensor, kinds_of
 from headrace.channels.failure import Failure
-from headrace.formats.columns import Columns, like, split_fields, to_samples
+from headrace.formats.columns import Columns, like, map_leaves, split_fields, to_samples
 from headrace.stages.calls import Call
 from headrace.transforms.fields import AllocateColumn
 from headrace.workers.job import Job, Step
@@ -20,6 +20,7 @@ from headrace.workers.job import Job, Step
 Path = tuple[Hashable, ...]
 
 _PACKED_AT_ONCE = 4096
+_SHORT_SEQUENCE = 2048  # Up to here, copying twice costs less than Python does for each row.
 _NUMBERS = ((bool, np.bool_), (int, np.int64), (float, np.float32), (complex, np.complex64))
 
 
@@ -35,6 +36,10 @@ class Pieces:
 
     def samples(self) -> list[Any]:
         return [sample for piece in self.columns for sample in to_samples(piece)]
+
+    def lists(self) -> Columns:
+        """The same, but left field by field where they already are."""
+        return map_leaves(to_samples, self.columns[0]) if len(self.columns) == 1 else self.samples()
 
 
 class Pack(Step):
@@ -80,7 +85,7 @@ class Collate(Step):
 
         def finish(batch: Any) -> Any:
             try:
-                return collator(batch.samples(), ()) if type(batch) is Pieces else batch
+                return collator(batch.lists(), ()) if type(batch) is Pieces else batch
             except Exception as error:
                 return Failure(error, self.name, fatal=True)
 
@@ -148,16 +153,18 @@ class _Collator:
         if len(kinds) == 1 and (dtype := _number_dtype(type(values[0]))) is not None:
             return self(np.fromiter(values, dtype, len(values)), path)
 
-        if any(map(is_tensor, kinds)) and any(map(_is_narrow_float, values)):
+        tensors = set(filter(is_tensor, kinds))
+        if tensors and any(map(numpy_lacks, {value.dtype for value in values if type(value) in tensors})):
             return self._stack_widened(values, path)
-        arrays = [np.asarray(value, _number_dtype(type(value))) for value in values]
+        dtype_of = {kind: _number_dtype(kind) for kind in kinds}
+        arrays = values if kinds == {np.ndarray} else [np.asarray(it, dtype_of[type(it)]) for it in values]
         shapes, dtypes = {array.shape for array in arrays}, {array.dtype for array in arrays}
         if self.alike and len(shapes) + len(dtypes) > 2:
             raise _Uneven
         # As in torch, integers among floats take the floats' dtype.
         dtype = np.result_type(*([dtype for dtype in dtypes if dtype.kind in "fc"] or dtypes))
         if len(shapes) > 1:
-            return self._pad(arrays, dtype, path, field)
+            return self._pad(arrays, sorted(shapes), dtype, path, field)
         column = self.allocate(path, (len(arrays), *arrays[0].shape), dtype)
         for row, array in enumerate(arrays):
             column[row] = array
@@ -173,8 +180,10 @@ class _Collator:
         dtypes = {getattr(value, "dtype", None) for value in values}
         return as_tensor(column).to(dtypes.pop()) if len(dtypes) == 1 else column
 
-    def _pad(self, arrays: list[NDArray[Any]], dtype: np.dtype[Any], path: Path, field: str) -> NDArray[Any]:
-        shapes, value = sorted({array.shape for array in arrays}), self.pad_value
+    def _pad(
+        self, arrays: list[Any], shapes: list[tuple[int, ...]], dtype: np.dtype[Any], path: Path, field: str
+    ) -> NDArray[Any]:
+        value = self.pad_value
         for name in path:
             value = value.get(name) if isinstance(value, Mapping) else value
         if value is None or isinstance(value, Mapping) or len(set(map(len, shapes))) > 1:
@@ -182,10 +191,15 @@ class _Collator:
                 f"cannot batch {field}: the shapes differ, as in {shapes[0]} and {shapes[-1]}. "
                 "Resize or crop them first, or give batch() a pad_value or a collate function."
             )
-        column: NDArray[Any] = self.allocate(path, (len(arrays), *np.max(shapes, axis=0).tolist()), dtype)
+        column: NDArray[Any] = self.allocate(path, (len(arrays), *map(max, *shapes)), dtype)
         column[...] = value
+        if column.ndim == 2 and column.shape[1] <= _SHORT_SEQUENCE:
+            joined = np.concatenate(arrays, dtype=dtype, casting="unsafe")
+            lengths = np.fromiter(map(len, arrays), np.int16, len(arrays))
+            column[np.arange(column.shape[1], dtype=np.int16) < lengths[:, None]] = joined
+            return column
         for row, array in enumerate(arrays):
-            column[row][tuple(slice(size) for size in array.shape)] = array
+            column[row, *map(slice, array.shape)] = array
         return column
 
 

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from functools import partial
 
 from headrace.channels.budget import Budget, Pace, next_cut
 from headrace.channels.channel import Channel
@@ -13,7 +14,6 @@ from headrace.channels.failure import raisable
 from headrace.channels.stats import Meter, Work
 from headrace.formats.source import Source
 from headrace.memory.arena import Slab, Slot
-from headrace.stages.calls import Call
 from headrace.stages.chain import Chunks, Pass, Shared, Stage, helpers
 from headrace.workers.job import NO_ROWS, Executor, Result, Step
 from headrace.workers.waiting import completion
@@ -40,7 +40,7 @@ class Hop(Stage):
     def __init__(self, steps: Sequence[Step], on: str, pace: Pace, fills: int, reads: Source | None) -> None:
         """Its chunks go straight into batches of `fills` rows. `reads` is any source that its steps use."""
         self.steps, self.on, self.pace, self._fills, self.reads = steps, on, pace, fills, reads
-        self.meter = Meter([Work(step.name, isinstance(step, Call)) for step in steps], pace.width, place=on)
+        self.meter = Meter([Work(step.name, step.users) for step in steps], pace.width, place=on)
 
     async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
         shared = this.shared
@@ -72,6 +72,7 @@ class Hop(Stage):
     async def _submit_all(self, inbox: Chunks, futures: Channel[_Pending], this: Pass) -> None:
         shared, done = this.shared, 0
         slab: Slab | None = None
+        has_work = partial(futures.has_cargo, 2 * self.pace.width)
         try:
             async for chunk in inbox:
                 inbox.release()
@@ -84,7 +85,7 @@ class Hop(Stage):
                         await futures.room()
                         count = min(len(chunk), next_cut(done, self._most_items(shared.budget), self._fills))
                         extra = count * (self.pace.item_bytes - chunk.item_bytes)
-                        await shared.budget.afford(extra, self.meter.blocked)
+                        await shared.budget.afford(extra, self.meter.blocked, has_work)
                         start = done % self._fills
                         slab = slab or Slab(shared.arena, max(self._fills, count))
                         futures.put(self._submit(chunk[:count], slab, start, this))

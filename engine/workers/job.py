@@ -76,6 +76,8 @@ class Step(ABC):
     on: str | None = None
     """Where it must run. With None, it runs with its neighbours."""
     concurrency: int | None = None
+    users = False
+    """It calls a function of the user's."""
     cached = False
     """Its output is kept by sample, so it draws as in epoch 0, and marks the rows that it would drop."""
     light = False

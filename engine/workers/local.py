@@ -1,6 +1,7 @@
 """Executors in this process: inline, on the loop and on threads."""
 
 import asyncio
+import atexit
 import sys
 import threading
 import time
@@ -17,6 +18,7 @@ from headrace.workers.backlog import Backlog, Lane, give_way
 from headrace.workers.job import NO_ROW, STEP, STOP, Job, Result, Step, Watch, numbered, result_of, run_steps
 
 _JOIN_SECONDS = 0.5
+_EXIT_SECONDS = 5.0
 
 
 class Inline:
@@ -145,3 +147,6 @@ class Threads:
         for thread, _, _ in self._threads:
             if thread is not threading.current_thread():
                 thread.join(max(deadline - time.monotonic(), 0))
+            if thread.is_alive() and not any(step.users for step in self._steps):
+                # Ours soon end. One that came back from OpenCV as Python was shutting down would abort it.
+                atexit.register(thread.join, _EXIT_SECONDS)

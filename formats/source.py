@@ -65,6 +65,10 @@ class Source(ABC):
     def parse(self, records: Sequence[bytes], ids: Ids) -> Columns:
         """The samples, with no I/O: a list of them, or a dict with an array or a list for each field."""
 
+    def _parse_for_batch(self, records: Sequence[bytes], ids: Ids) -> Columns:
+        """As our own `parse`, where the columns go straight to a batcher. They may then be `Ragged`."""
+        return self.parse(records, ids)
+
     def key(self, index: int) -> str | int:
         """What an error calls this sample."""
         for file, offset, _ in self.locate(np.array([index])):

@@ -28,7 +28,7 @@ def decode_plain(file: bytes, mode: str) -> NDArray[np.uint8] | None:
     size, inflater = height * (1 + width * channels), isal_zlib.decompressobj()
     try:
         lines = inflater.decompress(_deflated(memoryview(file)), size + 1)
-    except (isal_zlib.error, struct.error):
+    except (isal_zlib.error, struct.error):  # type: ignore[misc]
         return None
     if len(lines) != size or not inflater.eof:
         return None
@@ -38,7 +38,8 @@ def decode_plain(file: bytes, mode: str) -> NDArray[np.uint8] | None:
 
 def _deflated(file: memoryview) -> bytes:
     """The image's data. None of it, unless every chunk is whole, in its place, and changes no pixel."""
-    at, parts, before = 8, [], b""
+    parts: list[memoryview] = []
+    at, before = 8, b""
     while before != b"IEND":
         length, kind = struct.unpack_from(">I4s", file, at)
         end = at + 8 + length

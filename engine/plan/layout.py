@@ -122,6 +122,6 @@ class Layout:
         fills = isinstance(steps[-1], Pack) and not any(isinstance(step, Filter) for step in steps)
         if fills and len(steps) > 1:
             steps[-2].fills_batch = True
-            steps[-1] = Pack(adopts=isinstance(steps[-2], Parse) and steps[-2].makes_new_arrays)
+            steps[-1] = Pack(adopts=isinstance(steps[-2], Parse) and steps[-2].is_ours)
         reads = self._source if any(isinstance(step, Read | Parse) for step in steps) else None
         return Hop(steps, on, self.pace(width, sizing_of(steps, on)), batch if fills else 1, reads)

@@ -1,5 +1,6 @@
 """Collation: from samples to the columns of a batch."""
 
+import math
 import struct
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
@@ -13,6 +14,7 @@ from headrace.batch import MASK, as_array, as_tensor, numpy_lacks
 from headrace.channels.chunk import Chunk, detached, is_tensor, kinds_of
 from headrace.channels.failure import Failure
 from headrace.formats.columns import Columns, like, map_leaves, split_fields, to_samples
+from headrace.formats.storage.ragged import Ragged
 from headrace.stages.calls import Call
 from headrace.transforms.fields import AllocateColumn
 from headrace.workers.job import Job, Step
@@ -20,7 +22,6 @@ from headrace.workers.job import Job, Step
 Path = tuple[Hashable, ...]
 
 _PACKED_AT_ONCE = 4096
-_SHORT_SEQUENCE = 2048  # Up to here, copying twice costs less than Python does for each row.
 _NUMBERS = ((bool, np.bool_), (int, np.int64), (float, np.float32), (complex, np.complex64))
 
 
@@ -39,7 +40,9 @@ class Pieces:
 
     def lists(self) -> Columns:
         """The same, but left field by field where they already are."""
-        return map_leaves(to_samples, self.columns[0]) if len(self.columns) == 1 else self.samples()
+        if len(self.columns) > 1:
+            return self.samples()
+        return map_leaves(lambda leaf: leaf if type(leaf) is Ragged else to_samples(leaf), self.columns[0])
 
 
 class Pack(Step):
@@ -120,6 +123,8 @@ class _Collator:
             return like(columns, [self(column, (*path, index)) for index, column in enumerate(columns)])
         if isinstance(columns, list):
             return self._stack(columns, path)
+        if isinstance(columns, Ragged):
+            return self._pad_ragged(columns, path)
         if columns.ndim == 1 and columns.dtype.kind in "OSU":
             return self._stack(list(columns), path)
         if self.adopts and columns.flags.carray:
@@ -180,26 +185,33 @@ class _Collator:
         dtypes = {getattr(value, "dtype", None) for value in values}
         return as_tensor(column).to(dtypes.pop()) if len(dtypes) == 1 else column
 
-    def _pad(
-        self, arrays: list[Any], shapes: list[tuple[int, ...]], dtype: np.dtype[Any], path: Path, field: str
-    ) -> NDArray[Any]:
+    def _padding(self, path: Path) -> Any:
         value = self.pad_value
         for name in path:
             value = value.get(name) if isinstance(value, Mapping) else value
-        if value is None or isinstance(value, Mapping) or len(set(map(len, shapes))) > 1:
+        return None if isinstance(value, Mapping) else value
+
+    def _pad_ragged(self, rows: Ragged, path: Path) -> Columns:
+        if self.alike:
+            raise _Uneven
+        shape = len(rows), rows.longest
+        if (value := self._padding(path)) is None or math.prod(shape) == len(rows.values):
+            return self._stack(list(rows), path)
+        rows.pad_into(column := self.allocate(path, shape, rows.values.dtype), value)
+        return column
+
+    def _pad(
+        self, arrays: list[Any], shapes: list[tuple[int, ...]], dtype: np.dtype[Any], path: Path, field: str
+    ) -> NDArray[Any]:
+        if (value := self._padding(path)) is None or len(set(map(len, shapes))) > 1:
             raise ValueError(
                 f"cannot batch {field}: the shapes differ, as in {shapes[0]} and {shapes[-1]}. "
                 "Resize or crop them first, or give batch() a pad_value or a collate function."
             )
         column: NDArray[Any] = self.allocate(path, (len(arrays), *map(max, *shapes)), dtype)
         column[...] = value
-        if column.ndim == 2 and column.shape[1] <= _SHORT_SEQUENCE:
-            joined = np.concatenate(arrays, dtype=dtype, casting="unsafe")
-            lengths = np.fromiter(map(len, arrays), np.int16, len(arrays))
-            column[np.arange(column.shape[1], dtype=np.int16) < lengths[:, None]] = joined
-            return column
         for row, array in enumerate(arrays):
-            column[row, *map(slice, array.shape)] = array
+            column[row][tuple(map(slice, array.shape))] = array
         return column
 
 

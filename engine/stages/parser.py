@@ -12,7 +12,10 @@ class Parse(SourceStep):
     def __init__(self, source: Source, waits: Waits, on: str | None, *, reads: bool) -> None:
         super().__init__(source, waits, on)
         self._reads = reads
-        self.makes_new_arrays = type(source).parse.__module__.startswith("headrace.formats.")
+        self.is_ours = type(source).parse.__module__.startswith("headrace.formats.")
+        """Then nothing else holds the arrays that it makes."""
 
     def _ask(self, columns: Columns, ids: Ids) -> Columns:
-        return self._source.parse(columns if self._reads else (), ids)
+        source = self._source
+        parse = source._parse_for_batch if self.fills_batch and self.is_ours else source.parse
+        return parse(columns if self._reads else (), ids)

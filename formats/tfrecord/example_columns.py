@@ -13,6 +13,7 @@ from headrace.formats.errors import FormatError
 from headrace.formats.source import Ids
 from headrace.formats.storage.buffers import new_bytes
 from headrace.formats.storage.extents import MAX_RECORD_BYTES, Bytes, Records, bytes_between
+from headrace.formats.storage.ragged import Ragged
 from headrace.formats.tfrecord.example_wire import MISSING, join, key_table, measure, read_examples
 from headrace.formats.tfrecord.examples import (
     NOT_AN_EXAMPLE,
@@ -142,12 +143,12 @@ def _fixed(found: _Found, key: str, feature: Fixed) -> Any:
 def _var_len(found: _Found, key: str, feature: VarLen) -> Any:
     rows = len(found.starts)
     values, counts = found.values(key, None, optional=True)
-    is_even = counts is None or counts.min() == counts.max()
     if feature.dtype == "bytes":
         values = found.bytes_at(values)
-    elif is_even:
+        return _split(values, np.full(rows, len(values) // rows) if counts is None else counts)
+    if counts is None or counts.min() == counts.max():
         return values.reshape(rows, len(values) // rows)
-    return _split(values, np.full(rows, len(values) // rows) if counts is None else counts)
+    return Ragged(values, np.concatenate([[0], counts.cumsum()]))
 
 
 def _raw(found: _Found, key: str, feature: Raw) -> Any:

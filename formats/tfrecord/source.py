@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 
 from headrace.formats.access import StorageOptions
-from headrace.formats.columns import Columns
+from headrace.formats.columns import Columns, map_leaves
 from headrace.formats.errors import Error
 from headrace.formats.paths import Path
 from headrace.formats.source import Ids
@@ -14,6 +14,7 @@ from headrace.formats.storage.contents import Contents, codec_of
 from headrace.formats.storage.extents import MAX_RECORD_BYTES, Records, bytes_between
 from headrace.formats.storage.file_records import ScannedFiles
 from headrace.formats.storage.indexed import Damage
+from headrace.formats.storage.ragged import Ragged
 from headrace.formats.tfrecord.features import Feature, FeatureParser
 from headrace.formats.writer import Writer
 
@@ -54,6 +55,10 @@ class TFRecord(ScannedFiles):
         return find_frames(contents)
 
     def parse(self, records: Sequence[bytes], ids: Ids) -> Columns:
+        columns = self._parse_for_batch(records, ids)
+        return map_leaves(lambda leaf: list(leaf) if type(leaf) is Ragged else leaf, columns)
+
+    def _parse_for_batch(self, records: Sequence[bytes], ids: Ids) -> Columns:
         from headrace.formats.tfrecord.frames import unframe
 
         records = Records.of(records)

@@ -2,5 +2,5 @@
 # The tests that need a GPU, and then its benchmarks. Arguments go to run.py.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-python -m pytest -m gpu
+python -m pytest -n0 -m gpu
 python benchmarks/run.py gpu jpeg-gpu --no-install "$@"

@@ -13,6 +13,7 @@ from watching import at_rest, eventually, marker, marks, output_of, segments
 
 import headrace as hr
 from headrace import formats
+from headrace import transforms as T
 
 MB = 1 << 20
 TINY = 20_000
@@ -260,3 +261,17 @@ def test_a_kept_batch_of_threads_holds_only_its_own_pages():
     del batches
     eventually(lambda: private_bytes() <= with_all - 190 * MB)
     assert (kept.T == [34, 35]).all()
+
+
+@pytest.mark.parametrize("built_ins", [(), (T.RandomFlip(p=0),)], ids=["records", "transformed"])
+def test_a_sample_that_a_workers_function_keeps_stays_intact(tmp_path, pool, built_ins):
+    (np.arange(300) % 10).astype(np.uint8).repeat(100 * 3073).tofile(tmp_path / "data")
+    kept = []
+
+    def all_intact(sample):
+        if not kept or kept[-1][1] != sample["label"]:
+            kept.append((sample["image"], sample["label"]))
+        return all(image[0, 0, 0] == label for image, label in kept[-30:])
+
+    pipe = hr.Pipeline(formats.Cifar10(tmp_path / "data")).map(*built_ins, all_intact).batch(700)
+    assert np.concatenate(list(pipe.open(workers=pool))).all()

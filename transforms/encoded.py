@@ -12,6 +12,7 @@ from headrace.transforms.pixels import Regions
 from headrace.transforms.table import Ints
 
 _RUN_BYTES = 4 << 20  # Decoded at once, then drawn while it is still in the cache.
+_KEPT_BYTES = 48 << 20  # All of a 16-megapixel image.
 _MARGIN = 2  # Columns at a region's edge, where chroma upsampling lacks its neighbours.
 _scratch = threading.local()  # Kept, because faulting in fresh pages costs a tenth of a decode.
 
@@ -90,8 +91,8 @@ class EncodedPixels:
 
 
 def _buffer(size: int) -> Any:
-    if size > _RUN_BYTES:
+    if size > _KEPT_BYTES:
         return np.empty(size, np.uint8)
     if not hasattr(_scratch, "buffer"):
-        _scratch.buffer = np.empty(_RUN_BYTES, np.uint8)
+        _scratch.buffer = np.empty(_KEPT_BYTES, np.uint8)  # Only the pages that are written count.
     return _scratch.buffer

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from headrace.formats.storage.buffers import Allocate
 from headrace.transforms.pixels import MAX_PIXELS, ArrayPixels, Images, Pixels, addresses, each
 from headrace.transforms.table import (
     BOX_LENGTH,
@@ -31,7 +32,6 @@ from headrace.transforms.table import (
     Ints,
 )
 
-Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Any]
 Touch = Callable[[Any, Any, slice], None]
 """Gets a backend's touches, new images indexed row, height, width, channel, and which rows those are."""
 

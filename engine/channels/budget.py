@@ -135,7 +135,10 @@ class Budget:
             await self._next_release(blocked)
 
     async def afford(self, extra: int, blocked: Stopwatch, has_work: Callable[[], bool] = bool) -> None:
-        """Wait for room for `extra` bytes that were never admitted, unless that would starve the consumer."""
+        """Wait for room for `extra` bytes that were never admitted, unless that would starve the consumer.
+
+        It would not while the consumer has something to take, or while the caller `has_work` under way.
+        """
         while extra > 0 and self._held + extra > self._ceiling and (self.has_output() or has_work()):
             await self._next_release(blocked)
 

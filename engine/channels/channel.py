@@ -48,7 +48,9 @@ class Channel(Generic[T]):
                 await self._taken
 
     def put(self, cargo: T) -> None:
-        """Send, after `room` has returned."""
+        """Send, after `room` has returned. Once the channel is closed, nobody wants it."""
+        if self._finished:
+            return
         weight = cargo.weight
         self._buffer.append((cargo, weight))
         self._budget.hold(weight)

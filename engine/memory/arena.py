@@ -43,7 +43,7 @@ class _Lease:
 
 
 class Arena:
-    """One sparse file, mapped whole. An offset means the same in every process, and growth is free."""
+    """One sparse file, mapped whole. Growth is free. While shared, an offset is the same in any process."""
 
     def __init__(self) -> None:
         self.descriptor = anonymous_file("arena")
@@ -58,7 +58,7 @@ class Arena:
         self._getpid, self._pid = os.getpid, os.getpid()  # Bound here, since leases die during shutdown too.
 
     def unshare(self) -> None:
-        """Before any block is lent, if only this process will use them. Huge pages fill a fifth faster."""
+        """Before any block is lent, if only this process will use them. They can then have huge pages."""
         self._shared = False
 
     def allocate(self, size: int) -> Bytes:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Bytes = NDArray[np.uint8]
+from headrace.formats.storage.buffers import Bytes as Bytes
 
 # Python's own mmap holds a descriptor for as long as it lives, and a kept batch must not cost one.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -71,7 +71,10 @@ class Region:
 
     def unshare(self, offset: int, size: int) -> None:
         """Put memory of this process's own in place of these pages. Only that can have huge pages."""
-        _map(self.address + offset, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED, -1)
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        # A refused MAP_FIXED can leave a hole for others to fill, so first see that so much is to be had.
+        _libc.munmap(_map(None, size, flags, -1), size)
+        _map(self.address + offset, size, flags | _MAP_FIXED, -1)
         if sys.platform == "linux":
             _libc.madvise(self.address + offset, size, mmap.MADV_HUGEPAGE)
 

@@ -152,7 +152,7 @@ def _stage_lines(stage: Stage) -> Iterator[str]:
             notes = [
                 *["fused"] * fused,
                 *[f"the last {moved} moved before the batch"] * bool(moved),
-                *["writes into the batch"] * getattr(step, "fills_batch", False),
+                *["writes into the batch"] * step.fills_batch,
             ]
             yield step.name + (f" [{'; '.join(notes)}]" if notes else "")
     elif isinstance(stage, Lister):

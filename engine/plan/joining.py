@@ -62,13 +62,14 @@ def sizing_of(steps: list[Step], on: str) -> Sizing:
     if on == "ray" or any(isinstance(step, SourceStep) and step.remote for step in steps):
         return REMOTE
     fuses = on != "device" and any(isinstance(step, Fused) for step in steps)
-    ours = not any(step.users for step in steps)
-    return BULK if fuses or (ours and any(isinstance(step, Parse | Collate) for step in steps)) else USUAL
+    # Large chunks would reach into more windows of blocks than stay inflated.
+    quick = not any(step.users or (isinstance(step, SourceStep) and step.by_blocks) for step in steps)
+    return BULK if fuses or (quick and any(isinstance(step, Parse | Collate) for step in steps)) else USUAL
 
 
-def spread_decoders(steps: list[Step], workers: int, source: object) -> None:
+def spread_decoders(steps: list[Step], workers: int) -> None:
     """Decoding is long enough to repay starting processes, and with our own sources it is sure to pickle."""
-    ours = steps and isinstance(steps[0], Read) and type(source).__module__.startswith("headrace.")
+    ours = steps and isinstance(steps[0], Read) and not steps[0].users
     if ours and workers > _MOST_THREADS and _executor_of(steps[1:]) in (None, "device"):
         for step in (step for step in steps if isinstance(step, Fused) and step.on is None):
             if any(isinstance(transform, DecodeImage) for transform, _ in step.transforms):

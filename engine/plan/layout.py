@@ -90,7 +90,7 @@ class Layout:
         if self.steps and self.stores:
             self._cache_steps(*self.stores[0])
         split_for_ray(self.steps, self._workers, self._source)
-        spread_decoders(self.steps, self._workers, self._source)
+        spread_decoders(self.steps, self._workers)
         hops, self.steps = join_steps(self.steps, self._join), []
         for steps in hops:
             self.add(self._hop(steps, batch))
@@ -119,6 +119,8 @@ class Layout:
         on, width = place(steps, self._workers)
         if on == "device" and self._transfers is not None:
             steps.append(Lend(self._transfers, wait=True))
+        for at, step in enumerate(steps):
+            step.outlives_job |= any(later.users for later in steps[at + 1 :])
         fills = isinstance(steps[-1], Pack) and not any(isinstance(step, Filter) for step in steps)
         if fills and len(steps) > 1:
             steps[-2].fills_batch = True

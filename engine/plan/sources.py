@@ -19,6 +19,7 @@ from headrace.stages.hugging_face import ReadTable, is_plain_table
 from headrace.stages.lister import Frontier
 from headrace.stages.parser import Parse
 from headrace.stages.reader import Gather, GetItem, Read
+from headrace.stages.source_step import SourceStep
 from headrace.stages.url_reader import ReadUrls, reads_urls
 from headrace.transforms.random import Keys
 from headrace.workers.job import Step
@@ -48,7 +49,7 @@ def start_of(recipe: r.Recipe, folded: Sequence[r.Operation], seed: Seeder, work
         return Start(order_of(len(source)), None, _steps(recipe, source, waits, workers), waits.cancel)
     in_order = not any(isinstance(op, r.Shuffle | r.Sample) for op in folded)
     if in_order and source.scans:
-        reader, shares = source.for_reading(in_order=True), True
+        reader, shares, blocks = source.for_reading(in_order=True), True, None
         # A shard that drops or pads its last round must know whether a round is the last.
         margin = math.prod(op.resolved()[1] for op in folded if isinstance(op, r.Shard))
         order, frontier = (
@@ -62,6 +63,8 @@ def start_of(recipe: r.Recipe, folded: Sequence[r.Operation], seed: Seeder, work
         order, frontier = order_of(len(source), blocks := source.blocks()), None
         reader, shares = source.for_reading(in_order=in_order), blocks is not None
     steps = _steps(recipe, reader, waits, workers, shares=shares)
+    if isinstance(steps[0], SourceStep):
+        steps[0].by_blocks = blocks is not None
     return Start(order, frontier, steps, partial(_close, reader, waits))
 
 

@@ -72,7 +72,7 @@ class Hop(Stage):
     async def _submit_all(self, inbox: Chunks, futures: Channel[_Pending], this: Pass) -> None:
         shared, done = this.shared, 0
         slab: Slab | None = None
-        has_work = partial(futures.has_cargo, 2 * self.pace.width)
+        has_work = partial(futures.has_cargo, 2 * self.pace.width)  # Each worker has one, and the next.
         try:
             async for chunk in inbox:
                 inbox.release()

@@ -25,11 +25,15 @@ class _Down(BaseException):
 
 
 class SourceStep(ColumnStep):
+    outlives_job = True
+    by_blocks = False
+    """Its source inflates blocks of records."""
     remote = False
     """It waits for a store, which takes about as long for a chunk as for one sample."""
 
     def __init__(self, source: Source, waits: Waits, on: str | None, concurrency: int | None = None) -> None:
         self._source, self._waits, self.on, self.concurrency = source, waits, on, concurrency
+        self.users = not type(source).__module__.startswith("headrace.")
 
     @abstractmethod
     def _ask(self, columns: Columns, ids: Ids) -> Columns: ...

@@ -77,15 +77,19 @@ class Step(ABC):
     """Where it must run. With None, it runs with its neighbours."""
     concurrency: int | None = None
     users = False
-    """It calls a function of the user's."""
+    """It runs code of the user's."""
     cached = False
     """Its output is kept by sample, so it draws as in epoch 0, and marks the rows that it would drop."""
     light = False
     """It is so cheap that it can join a hop of any concurrency."""
     fills_batch = False
     """Its output is the batch's, so it may write there."""
+    outlives_job = False
+    """A source or a later function may keep what it makes."""
 
     def allocator(self, job: Job) -> Callable[[Any, tuple[int, ...], np.dtype[Any]], NDArray[Any]]:
+        if self.outlives_job and job.owns_input:  # A worker process has a block only until it replies.
+            return lambda _, shape, dtype: np.empty(shape, dtype)
         return lambda path, shape, dtype: job.allocate(path if self.fills_batch else None, shape, dtype)
 
     @abstractmethod

@@ -140,13 +140,21 @@ class Threads:
 
     def close(self) -> None:
         self._backlog.close()
-        deadline = time.monotonic() + _JOIN_SECONDS
         for _, progress, _ in self._threads:
             progress[STOP] = 1
         # A thread that overstays is left to finish: its views keep the buffers that it writes alive.
-        for thread, _, _ in self._threads:
-            if thread is not threading.current_thread():
-                thread.join(max(deadline - time.monotonic(), 0))
-            if thread.is_alive() and not any(step.users for step in self._steps):
-                # Ours soon end. One that came back from OpenCV as Python was shutting down would abort it.
-                atexit.register(thread.join, _EXIT_SECONDS)
+        _join([thread for thread, _, _ in self._threads], _JOIN_SECONDS)
+        # Ours soon end. One that came back from OpenCV as Python was shutting down would abort it.
+        late = [thread for thread, _, _ in self._threads if thread.is_alive()]
+        if late and not any(step.users for step in self._steps):
+            if threading.main_thread().is_alive():
+                atexit.register(_join, late, _EXIT_SECONDS)
+            else:
+                _join(late, _EXIT_SECONDS)
+
+
+def _join(threads: list[threading.Thread], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for thread in threads:
+        if thread is not threading.current_thread():
+            thread.join(max(deadline - time.monotonic(), 0))

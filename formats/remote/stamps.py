@@ -18,8 +18,8 @@ class Stamp(NamedTuple):
 
     @staticmethod
     def of(meta: Mapping[str, Any]) -> "Stamp":
-        # Azure quotes an ETag in a header, but not in a listing.
         """From what obstore says of an object."""
+        # Azure quotes an ETag in a header, but not in a listing.
         tag = (meta["e_tag"] or "").removeprefix("W/").strip('"')
         return Stamp(meta["size"], number_of(tag) if tag else int(meta["last_modified"].timestamp()))
 

@@ -28,6 +28,7 @@ class Ragged:
         return len(self.bounds) - 1
 
     def __getitem__(self, rows: slice) -> "Ragged":
+        assert rows.step is None
         span = range(len(self))[rows]
         bounds = self.bounds[span.start : span.start + len(span) + 1]
         return Ragged(self.values[bounds[0] : bounds[-1]], bounds - bounds[0])

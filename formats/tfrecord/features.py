@@ -108,7 +108,7 @@ class FeatureParser:
         return ColumnReader(self._features, self._dimensions())
 
     def __call__(self, data: Bytes, starts: Ids, ends: Ids) -> Columns:
-        """The records `data[start:end]`. A column is an array if its rows have one shape, or else a list."""
+        """The records `data[start:end]`. A column whose rows differ in shape is a list, or `Ragged`."""
         return self._reader(data, starts, ends)
 
     def __getstate__(self) -> dict[str, Any]:

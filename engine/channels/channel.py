@@ -4,6 +4,8 @@ import asyncio
 from collections import deque
 from typing import Generic, Protocol, Self, TypeVar
 
+import anyio
+
 from headrace.channels.budget import Budget
 from headrace.channels.stats import Meter
 
@@ -48,9 +50,9 @@ class Channel(Generic[T]):
                 await self._taken
 
     def put(self, cargo: T) -> None:
-        """Send, after `room` has returned. Once the channel is closed, nobody wants it."""
-        if self._finished:
-            return
+        """Send, after `room` has returned."""
+        if self._finished:  # Or a sender that never has to wait would never meet its cancellation.
+            raise anyio.ClosedResourceError
         weight = cargo.weight
         self._buffer.append((cargo, weight))
         self._budget.hold(weight)

@@ -182,7 +182,6 @@ STUCK = """
     import asyncio, signal
     import headrace as hr
 
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs start without it.
 
     def stuck(_):
         print("stuck")

@@ -179,9 +179,8 @@ def test_no_noise_and_no_trace_on_the_host(tmp_path):
 
 
 STUCK = """
-    import asyncio, signal
+    import asyncio
     import headrace as hr
-
 
     def stuck(_):
         print("stuck")

@@ -176,3 +176,13 @@ def test_the_sums_of_a_large_bright_image_do_not_overflow(shape):
     image = np.full(shape, 255, np.uint8)
     image[:, ::50] = 0
     assert_allclose(T.Standardize()(image), (image - image.mean()) / image.std(), atol=1e-5)
+
+
+@pytest.mark.parametrize("first", [True, False])
+@pytest.mark.parametrize(("side", "padding"), [(5, 0), (24, 0), (227, 0), (227, 3)])
+def test_a_result_too_large_for_the_cache_is_stored_right(side, padding, first):
+    images = planes(noise((400_000 // side**2 + 1, side + 2, side + 2, 3), "uint8"))
+    geometry = T.RandomCrop(side, padding=padding), T.RandomFlip()
+    expected = move(images, geometry) - np.float32([1, 2, 3])
+    actual = run(images, *geometry, T.Normalize([1, 2, 3], 1), *[T.ChannelsFirst()] * first)
+    assert_same_bits(np.moveaxis(actual, 1, -1) if first else actual, expected)

@@ -14,6 +14,7 @@ from numba.extending import NativeValue, intrinsic, models, register_model, type
 from numba.np.numpy_support import from_dtype
 
 PIXELS, MOST_CHANNELS = 8, 8
+STREAM_BYTES = 4 * PIXELS
 
 # What is contiguous in a tile: all of it, each channel's pixels, each pixel's channels, or nothing.
 PACKED, PLANES, SPACED, SCATTERED = "packed", "planes", "spaced", "scattered"
@@ -28,13 +29,18 @@ Place = tuple[int, int]
 class Tiling(types.Opaque):  # type: ignore[misc]
     """A tile's channels, the dtype and layout of its source and target, and whether it has a mean.
 
+    One that `streams` stores float32 past the caches, which spares reading what it replaces. Its tiles'
+    targets must be contiguous, and start at a multiple of STREAM_BYTES.
+
     It is its own Numba type, so a kernel that takes one is compiled, and cached, for just that case.
     """
 
-    def __init__(self, channels: int, source: tuple[Any, str], target: tuple[Any, str], mean: bool) -> None:
-        self.channels, self.mean = channels, mean
+    def __init__(
+        self, channels: int, source: tuple[Any, str], target: tuple[Any, str], mean: bool, streams: bool
+    ) -> None:
+        self.channels, self.mean, self.streams = channels, mean, streams
         self.source, self.target = ((from_dtype(dtype), layout) for dtype, layout in (source, target))
-        super().__init__("Tiling({}, {} {}, {} {}, {})".format(channels, *self.source, *self.target, mean))
+        super().__init__(f"Tiling{channels, self.source, self.target, mean, streams}")
 
 
 typeof_impl.register(Tiling)(lambda tiling, _: tiling)
@@ -85,9 +91,29 @@ def copy_tile(
                     values = builder.fsub(values, means(places))
                 values = builder.fmul(values, _spread(builder, gains, run))
                 values = builder.fadd(values, _spread(builder, biases, run))
-            builder.store(values, _pointer(builder, target_at, run[0], values.type), align=1)
+            store = builder.store(values, _pointer(builder, target_at, run[0], values.type), align=1)
+            if tiling.streams:
+                store.align = STREAM_BYTES if pixels == PIXELS else 4
+                store.set_metadata("nontemporal", builder.module.add_metadata([_INT(1)]))
 
     return types.void(tiling, direction, source, mean, gain, bias, target), generate
+
+
+@intrinsic
+def streams(_: Any, tiling: Any) -> Any:
+    """`tiling.streams`, as a constant."""
+    return types.boolean(tiling), lambda *_: ir.IntType(1)(tiling.streams)
+
+
+@intrinsic
+def finish_stores(_: Any, tiling: Any) -> Any:
+    """Without this, another core could see later stores before the streamed ones."""
+
+    def generate(_: Any, builder: Any, __: Any, ___: Any) -> None:
+        if tiling.streams:
+            builder.fence("seq_cst")
+
+    return types.void(tiling), generate
 
 
 @intrinsic

@@ -27,14 +27,18 @@ from headrace.transforms.table import (
 from headrace.transforms.tiles import (
     MOST_CHANNELS,
     PIXELS,
+    STREAM_BYTES,
     add_tile,
     channels_at,
     copy_tile,
+    finish_stores,
     new_sums,
+    streams,
     take_sums,
 )
 
 _TILES_TO_A_SUM = 2**32 // (PIXELS * 255**2) - 2  # More could overflow 32 bits.
+_STREAMED_BYTES = 4 << 20  # A larger result would leave the cache before anyone read it.
 _tiling = functools.cache(tiles.Tiling)
 _ZEROS = np.zeros(PIXELS * MOST_CHANNELS, np.float32)
 
@@ -52,7 +56,10 @@ def copy(table: Ints, steps: Ints, mean: Any, affine: Any, planar: bool, source:
         means = mean.ctypes.data, mean.strides[1] if mean.shape[1] > 1 else 0, mean.strides[0]
     # From planes to planes, one at a time streams best.
     together = 1 if kinds[0][1] == kinds[1][1] == tiles.PLANES else min(channels, MOST_CHANNELS)
-    tiling = _tiling(together, *kinds, mean is not None)
+    # Streaming to several planes at once is slower than not streaming.
+    streamed = target == np.float32 and (together == 1 or kinds[1][1] == tiles.PACKED)
+    streamed = streamed and _pixels_to_stream(table) * channels * target.itemsize > _STREAMED_BYTES
+    tiling = _tiling(together, *kinds, mean is not None, streamed)
     _copy(table, steps, means, affine, planar, target.itemsize, _ZEROS, tiling)
 
 
@@ -60,9 +67,8 @@ def moments(table: Ints, steps: Ints, channels: int, dtype: Any) -> Floats:
     """The sum, and the sum of squares, of each channel of each window."""
     sums, kind = np.zeros((2, channels, len(table))), _kind(dtype, channels, steps.tolist())
     if dtype == np.uint8:
-        _sum_bytes(
-            table, steps, sums, _ZEROS.view(dtype), _tiling(min(channels, MOST_CHANNELS), kind, kind, False)
-        )
+        tiling = _tiling(min(channels, MOST_CHANNELS), kind, kind, False, False)
+        _sum_bytes(table, steps, sums, _ZEROS.view(dtype), tiling)
     else:
         _sum_floats(table, steps, sums, _ZEROS)
     return sums.transpose(0, 2, 1)
@@ -86,6 +92,18 @@ def _inside(entry: Any, axis: int) -> tuple[int, int]:
     return min(max(-start, 0), length), min(max(entry[axis + SIZE] - start, 0), length)
 
 
+@kernel
+def _pixels_to_stream(table: Any) -> int:
+    """All of them, or none if a window is padded, since the padding's tiles start anywhere."""
+    pixels = 0
+    for entry in table:
+        height, width = entry[Y_AXIS + WINDOW_LENGTH], entry[X_AXIS + WINDOW_LENGTH]
+        if _inside(entry, Y_AXIS) != (0, height) or _inside(entry, X_AXIS) != (0, width):
+            return 0
+        pixels += height * width
+    return pixels
+
+
 @helper
 def _ahead(table: Any, image: int) -> Any:
     """From a line to the one worth fetching meanwhile: some way down, or else in the next image."""
@@ -97,10 +115,40 @@ def _ahead(table: Any, image: int) -> Any:
 
 
 @helper
-def _fetch(line: int, size: int, deep: int, channels: int) -> None:
-    for channel in range(channels if abs(deep) >= 64 else 1):
-        for at in range(0, size, 64):
-            prefetch(line + channel * deep + at)
+def _at(place: Any, x: int) -> Any:
+    """A place is an address, and the bytes to the next pixel and the next channel."""
+    return place[0] + x * place[1], place[1], place[2]
+
+
+@helper
+def _fetch(place: Any, ahead: int, channels: int) -> None:
+    for channel in range(channels):
+        prefetch(place[0] + channel * place[2] + ahead)
+
+
+@helper
+def _copy_line(tiling: Any, source: Any, mean: Any, gain: Any, bias: Any, target: Any, span: Any) -> None:
+    """Store the pixels of a line from `x` to `end`, by tiles where they fit."""
+    x, end, width, flip, ahead = span
+    overlaps = end - x >= PIXELS and not streams(tiling)
+    while x < end:
+        if overlaps:
+            x = min(x, end - PIXELS)  # The last tile overlaps the one before.
+        if x + PIXELS > end or (streams(tiling) and _at(target, x)[0] % STREAM_BYTES):
+            read = width - 1 - x if flip else x
+            copy_tile(tiling, 0, _at(source, read), _at(mean, read), gain, bias, _at(target, x))
+            x += 1
+        elif flip:
+            while x + PIXELS <= end:
+                read = width - PIXELS - x
+                _fetch(_at(source, read), ahead, len(gain))
+                copy_tile(tiling, -1, _at(source, read), _at(mean, read), gain, bias, _at(target, x))
+                x += PIXELS
+        else:
+            while x + PIXELS <= end:
+                _fetch(_at(source, x), ahead, len(gain))
+                copy_tile(tiling, 1, _at(source, x), _at(mean, x), gain, bias, _at(target, x))
+                x += PIXELS
 
 
 @kernel
@@ -120,8 +168,7 @@ def _copy(
         ahead = _ahead(table, image)
         step, plane = (itemsize, height * width * itemsize) if planar else (channels * itemsize, itemsize)
         for group in range(0, channels, together):
-            # The last group of channels, and the last tile of a line, overlap the one before.
-            channel = min(group, channels - together)
+            channel = min(group, channels - together)  # The last group overlaps the one before.
             gain = channels_at(tiling, gains + 4 * (image * channels + channel))
             bias = channels_at(tiling, gains + 4 * ((images + image) * channels + channel))
             source = entry[SOURCE] + y0 * pitch + x0 * across + channel * deep
@@ -146,24 +193,10 @@ def _copy(
                         x += PIXELS
 
             for y in range(top, bottom):
-                line, under, out = source + y * pitch, mean + y * means[1], target + y * width * step
-                _fetch(line + ahead, (right - left) * across, deep, together)
-                if right - left < PIXELS:
-                    for x in range(left, right):
-                        here = (line + x * across, across, deep), (under + x * 4, 4, means[2])
-                        to = out + (width - 1 - x if flip else x) * step, step, plane
-                        copy_tile(tiling, 0, here[0], here[1], gain, bias, to)
-                elif flip:
-                    for end in range(right, left, -PIXELS):
-                        x = max(end - PIXELS, left)
-                        here = (line + x * across, across, deep), (under + x * 4, 4, means[2])
-                        to = out + (width - PIXELS - x) * step, step, plane
-                        copy_tile(tiling, -1, here[0], here[1], gain, bias, to)
-                else:
-                    for start in range(left, right, PIXELS):
-                        x = min(start, right - PIXELS)
-                        here = (line + x * across, across, deep), (under + x * 4, 4, means[2])
-                        copy_tile(tiling, 1, here[0], here[1], gain, bias, (out + x * step, step, plane))
+                line, under = (source + y * pitch, across, deep), (mean + y * means[1], 4, means[2])
+                out = target + y * width * step, step, plane
+                _copy_line(tiling, line, under, gain, bias, out, (before, after, width, flip, ahead))
+    finish_stores(tiling)
 
 
 @helper
@@ -216,13 +249,13 @@ def _sum_bytes(table: Any, steps: Any, sums: Any, like: Any, tiling: Any) -> Non
         for group in range(0, channels, together):
             channel, room = min(group, channels - together), _TILES_TO_A_SUM
             for y in range(top, bottom):
-                line = corner + y * pitch + channel * deep
-                _fetch(line + ahead, (right - left) * across, deep, together)
+                line = corner + y * pitch + channel * deep, across, deep
                 if spare:
-                    add_tile(tiling, lanes, (line + (right - PIXELS) * across, across, deep), PIXELS - spare)
+                    add_tile(tiling, lanes, _at(line, right - PIXELS), PIXELS - spare)
                     room -= 1
                 for x in range(left, right - spare, PIXELS):
-                    add_tile(tiling, lanes, (line + x * across, across, deep), 0)
+                    _fetch(_at(line, x), ahead, together)
+                    add_tile(tiling, lanes, _at(line, x), 0)
                     room -= 1
                     if room <= 0:
                         totals, squares = take_sums(tiling, lanes[0]), take_sums(tiling, lanes[1])

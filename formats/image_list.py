@@ -13,7 +13,7 @@ from headrace.formats.access import FileAccess, StorageOptions
 from headrace.formats.columns import Columns
 from headrace.formats.errors import FormatError
 from headrace.formats.image_list_labels import Labels, labels_of
-from headrace.formats.image_list_rows import LineError, lines_of, rows_of
+from headrace.formats.image_list_rows import LineError, Row, rows_of
 from headrace.formats.paths import PackedStrings, Path, as_paths, digest, relative_names, sampled_sizes
 from headrace.formats.source import Extent, Ids, Source
 
@@ -68,20 +68,23 @@ class ImageList(Source):
     def __repr__(self) -> str:
         return f"ImageList({self._file!r}, root={self._root!r})"
 
+    def _rows(self) -> Iterator[Row]:
+        for number, path, label in rows_of(self._file, self._file_access):
+            path = path[2:].lstrip("/") if path.startswith("./") else path
+            if "://" in path and urls.ANY_SCHEME.match(path):
+                path = self._file_access.name(path, f"{self._file}: line {number}: an image")
+            yield number, path.lstrip("/") if self._root else path, label
+
     @cached_property
     def _listing(self) -> _Listing:
         texts: dict[str, int] = {}
         label_ids, line_numbers = array("q"), array("q")
 
         def paths() -> Iterator[str]:
-            for number, path, label in rows_of(lines_of(self._file, self._file_access)):
+            for number, path, label in self._rows():
                 line_numbers.append(number)
                 label_ids.append(texts.setdefault(label, len(texts)))
-                path = path.replace("\\", "/").removeprefix("./")
-                if "://" in path and urls.ANY_SCHEME.match(path):
-                    yield self._file_access.name(path, f"{self._file}: line {number}: an image")
-                else:
-                    yield path.lstrip("/") if self._root else path
+                yield path
 
         try:
             names = PackedStrings(paths())

@@ -7,11 +7,14 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain, islice
+from typing import TextIO
 
 from headrace.formats.access import FileAccess
 from headrace.formats.paths import IMAGE_EXTENSIONS
 
 MAX_LINE_CHARACTERS = 1_000_000
+
+Row = tuple[int, str, str]
 
 _EXTENSION = f"(?i:{'|'.join(extension[1:] for extension in IMAGE_EXTENSIONS)})"
 _AFTER_IMAGE = re.compile(rf'\.{_EXTENSION}"?(?: *([,;])|(\s)|$)')
@@ -28,26 +31,30 @@ class LineError(Exception):
     """Its arguments are a line's number and what is wrong with it."""
 
 
-def lines_of(file: str, access: FileAccess) -> Iterator[tuple[int, str]]:
-    """Each line that is not blank or a comment, with its number."""
+def lines_of(text: TextIO) -> Iterator[tuple[int, str]]:
+    """Each line that is not blank, with its number."""
     number = 0
+    try:
+        for number, line in enumerate(iter(partial(text.readline, MAX_LINE_CHARACTERS + 1), ""), 1):
+            if "\0" in line:
+                raise LineError(number, "it has a NUL byte, so this is not a list in UTF-8 text.")
+            if len(line) > MAX_LINE_CHARACTERS:
+                raise LineError(number, f"it is over the limit of {MAX_LINE_CHARACTERS:,} characters.")
+            if line := line.strip():
+                yield number, line
+    except UnicodeDecodeError as error:
+        number += error.object.count(b"\n", 0, error.start) + 1  # Text is decoded a block ahead.
+        problem = f"byte {error.object[error.start]:#04x} is not UTF-8. Save the list as UTF-8 text."
+        raise LineError(number, problem) from None
+
+
+def rows_of(file: str, access: FileAccess) -> Iterator[Row]:
+    """The line number, path and label of each sample. A path has forward slashes."""
     with io.TextIOWrapper(access.open(file), encoding="utf-8-sig") as text:
-        try:
-            for number, line in enumerate(iter(partial(text.readline, MAX_LINE_CHARACTERS + 1), ""), 1):
-                if "\0" in line:
-                    raise LineError(number, "it has a NUL byte, so this is not a list in UTF-8 text.")
-                if len(line) > MAX_LINE_CHARACTERS:
-                    raise LineError(number, f"it is over the limit of {MAX_LINE_CHARACTERS:,} characters.")
-                if (line := line.strip()) and not line.startswith("# "):
-                    yield number, line
-        except UnicodeDecodeError as error:
-            number += error.object.count(b"\n", 0, error.start) + 1  # Text is decoded a block ahead.
-            problem = f"byte {error.object[error.start]:#04x} is not UTF-8. Save the list as UTF-8 text."
-            raise LineError(number, problem) from None
+        yield from _rows(line for line in lines_of(text) if not line[1].startswith("# "))
 
 
-def rows_of(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str, str]]:
-    """The line number, path and label of each sample."""
+def _rows(lines: Iterator[tuple[int, str]]) -> Iterator[Row]:
     head = list(islice(lines, 100))
     votes = Counter(filter(None, (_separator(line) for _, line in head)))
     separator = max(votes, key=votes.__getitem__, default=" ")
@@ -59,13 +66,13 @@ def rows_of(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str, str]]:
         except csv.Error as error:
             raise LineError(number, f"a quoted field cannot be read ({error}): {line!r:.200}") from None
         if _is_name(path):
-            yield number, path, label
+            yield number, path.replace("\\", "/"), label
         elif not path and not label:
             continue  # A spreadsheet's empty row.
         elif may_be_header and _is_header(path, label):
             pass
         elif path and not has_extensions:
-            yield number, path, label
+            yield number, path.replace("\\", "/"), label
         else:
             raise LineError(
                 number,

@@ -12,6 +12,8 @@ UNESCAPED = "/!$&'()*,;=:@[]|^"  # In a path, as obstore sends it.
 _ABSOLUTE = ("/", *SCHEMES)
 _SECRETS = re.compile(r"(?<=://)[^/?#\s]*@|[?#].*", re.DOTALL)
 _SERVER = re.compile(r"\w+://([^/?#]*@)?(\[[^\]]*\]|[^/?#:@]*)(:\d{1,5}|:(?!.*@))?([/?#]|$)")
+# Its "server" may be a user and the start of a password, as in "ftp://me:12/3@host".
+_UNCLEAR = re.compile(r"\w+://[^/?#:]*:[^/?#]*[/?#].*@")
 _IN_TEXT = re.compile(r"(\w+://)\S+")
 
 
@@ -27,17 +29,14 @@ def has_server(url: str) -> bool:
 
 def public(path: str) -> str:
     """What may be shown: a web address with no user, password or query."""
-    return _SECRETS.sub("", path) if path.startswith(WEB) else path
+    return _SECRETS.sub("", path) if path[:8].lower().startswith(WEB) else path
 
 
 def scrubbed(text: str) -> str:
     """`text`, with the same taken out of all that looks like a URL."""
-
-    def shown(found: re.Match[str]) -> str:
-        unclear = "@" in found[0] and not has_server(found[0])
-        return f"{found[1]}..." if unclear else _SECRETS.sub("", found[0])
-
-    return _IN_TEXT.sub(shown, text)
+    return _IN_TEXT.sub(
+        lambda url: f"{url[1]}..." if _UNCLEAR.match(url[0]) else _SECRETS.sub("", url[0]), text
+    )
 
 
 def split(url: str) -> tuple[str, str]:

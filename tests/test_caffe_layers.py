@@ -178,6 +178,7 @@ def test_a_list_may_mix_absolute_and_relative_paths():
         ("ImageData", "0.png 0 1 0", "line 1: .*one whole number"),
         ("ImageData", "\n0.png\n1.png", "line 2: .*a label"),
         ("ImageData", "0.png masks/0.png", "line 1"),
+        ("ImageData", "0.png 0\nftp://127.0.0.1/1.png 1", "line 2: .*must be a path"),
         ("ImageData", "\n", "no images"),
         ("HDF5Data", "\n", "no HDF5 files"),
         ("WindowData", "\n", "empty"),
@@ -206,10 +207,20 @@ def test_a_missing_source_is_named_with_its_layer(kind):
         net_of(source_layer(kind, "", "crop_size: 4" * (kind == "WindowData"), source="nowhere"))
 
 
-@pytest.mark.parametrize(("kind", "name"), [("ImageData", "list.txt"), ("HDF5Data", "h5.txt")])
-def test_a_list_may_be_named_from_the_home_folder(kind, name, monkeypatch):
+def test_any_path_may_start_at_the_home_folder(monkeypatch):
+    write_mean("mean", np.ones((3, 6, 7)))
+    Path("h5.txt").write_text("~/a.h5\n~/b.h5 ~/a.h5")
+    root, transform = 'root_folder: "~/"', 'crop_size: 4 mean_file: "~/mean"'
+    Path("net").write_text(
+        source_layer("ImageData", root, source="~/list.txt", tops="i il")
+        + source_layer("WindowData", root, transform, source="~/windows.txt", tops="w wl")
+        + source_layer("HDF5Data", source="~/h5.txt")
+    )
     monkeypatch.setenv("HOME", str(Path.cwd()))
-    assert_array_equal(forwards(source_layer(kind, source=f"~/{name}"), 1)["data"], PLANES[:3])
+    monkeypatch.chdir("db")
+    with caffe.Net("~/net") as net:
+        tops = net.forward()
+    assert_array_equal([tops["i"], tops["data"]], [PLANES[:3]] * 2)
 
 
 def test_an_hdf5_file_is_not_taken_for_its_list():
@@ -431,3 +442,8 @@ def test_the_transformer_draws_for_each_image_but_once_for_a_blob(seed, size):
     assert len({crops[row.tobytes()] for row in transformer.transform(blob)}) == 1
     if seed % 10 == 0:
         assert len({crops[row.tobytes()] for row in transformer.transform([IMAGES[0]] * 12)}) > 1
+
+
+def test_a_bad_device_is_refused_for_a_pipeline():
+    with pytest.raises(ValueError, match="device must be"):
+        caffe.PipelineLayer(hr.Pipeline([1]).batch(1), device="gpu").setup([], [Blob()])

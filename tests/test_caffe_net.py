@@ -417,3 +417,12 @@ def test_the_manual_prints_what_its_comments_say(capsys):
     runpy.run_path("manual.py")
     said = [line.partition("  # ")[2] for line in manual.splitlines() if "print(" in line]
     assert capsys.readouterr().out.splitlines() == said
+
+
+def test_a_users_messages_add_to_those_of_its_base():
+    with net_of(layer("Counting", "transform_param { scale: 2 }")) as net:
+        assert net.layers[0].data_transformer.transform(np.ones((1, 1, 1), np.uint8)).item() == 2
+    with pytest.raises(hr.FormatError, match="no field 'scael'"):
+        net_of(layer("Counting", "transform_param { scael: 2 }"))
+    with pytest.raises(ValueError, match="no parameter 'scale'"):
+        caffe.HDF5DataLayer(source="h5.txt", batch_size=1, scale=2)

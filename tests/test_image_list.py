@@ -234,3 +234,13 @@ def test_published_lists(name, convert):
     file = Path(os.environ["HEADRACE_WILD"], "lists", name)
     lines = map(str.split, file.read_text().splitlines())
     assert rows(file) == [(path.lstrip("./"), convert(*labels)) for path, *labels in lines]
+
+
+def test_a_doubled_slash_after_the_dot_is_still_relative(data):
+    assert ImageList(write(data, ".//b.png 1"))[0] == {"image": b"bb", "label": 1}
+
+
+@pytest.mark.parametrize("password", ["4321/hunter", "4321?hunter", "a@b/hunter"])
+def test_a_refused_url_shows_no_password_that_looks_like_a_server(data, password):
+    with pytest.raises(ValueError, match=r"line 1: .*'ftp://\.\.\.'"):
+        len(ImageList(write(data, f"ftp://me:{password}@127.0.0.1/a.jpg 1")))

@@ -61,8 +61,10 @@ def parse(proto: bytes) -> BlobProto:
     return BlobProto(shape, legacy, values("data"), values("diff"))
 
 
-def encode(data: NDArray[Any], diff: NDArray[Any] | None) -> bytes:
-    message = _MESSAGES["Packed"](shape={"dim": data.shape})
+def encode(data: NDArray[Any], diff: NDArray[Any] | None, *, legacy: bool = False) -> bytes:
+    """With `legacy`, the shape is in `num`, `channels`, `height` and `width`, which old scripts read."""
+    shape = dict(zip(_LEGACY, data.shape, strict=True)) if legacy else {"shape": {"dim": data.shape}}
+    message = _MESSAGES["Packed"](**shape)
     for name, array in (("data", data), ("diff", diff)):
         if array is not None and array.size:
             field = name if array.dtype == np.float32 else f"double_{name}"

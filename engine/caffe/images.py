@@ -15,12 +15,17 @@ _JPEG = b"\xff\xd8"
 _JPEG_FRAMES = (0xC0, 0xC1, 0xC2)
 
 
+def is_jpeg(file: object) -> bool:
+    """EXIF turns no other kind."""
+    return isinstance(file, bytes) and file.startswith(_JPEG)
+
+
 def decode(file: bytes, mode: Mode) -> NDArray[Any]:
     """Height, width, channel. `DecodeImage` has another grey for a colour PNG, and turns more than JPEGs."""
     import cv2
 
     flags = {"BGR": cv2.IMREAD_COLOR, "GRAY": cv2.IMREAD_GRAYSCALE, None: cv2.IMREAD_UNCHANGED}[mode]
-    if not file.startswith(_JPEG):
+    if not is_jpeg(file):
         flags |= cv2.IMREAD_IGNORE_ORIENTATION
     try:
         image = cv2.imdecode(np.frombuffer(file, np.uint8), flags)
@@ -50,7 +55,7 @@ def as_bitmap(image: NDArray[Any]) -> bytes:
 def jpeg_shape(file: Any, mode: Mode) -> tuple[int, int, int] | None:
     """Of an ordinary JPEG, before EXIF turns it. None for anything else."""
     at = len(_JPEG)
-    if isinstance(file, bytes) and file.startswith(_JPEG):
+    if is_jpeg(file):
         while at + 10 <= len(file) and file[at] == 0xFF:
             marker, length, _, height, width, components = struct.unpack_from(">xBHBHHB", file, at)
             if marker in _JPEG_FRAMES:

@@ -40,9 +40,15 @@ class Layer:
     """What a prototxt calls it."""
 
     messages: ClassVar[Mapping[str, builtins.type]] = {}
-    """A dataclass for each of its parameter messages, by name. Each is built into an attribute."""
+    """A dataclass for each of its parameter messages, by name, besides its bases'. Each is an attribute."""
 
     _writes_in_place: ClassVar[bool] = True
+
+    def __init_subclass__(cls, *, inherit_messages: bool = True, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for base in cls.__bases__ if inherit_messages else ():
+            if issubclass(base, Layer):
+                cls.messages = {**base.messages, **cls.messages}
 
     def __init__(
         self,

@@ -57,7 +57,7 @@ class Node:
 def read(path: str | os.PathLike[str]) -> Node:
     """The whole file, as a message with no name."""
     # Bytes that are not UTF-8 do no harm in a comment.
-    with open(path, encoding="utf-8-sig", errors="surrogateescape") as opened:
+    with open(os.path.expanduser(path), encoding="utf-8-sig", errors="surrogateescape") as opened:
         file, text = os.fspath(path), opened.read(MAX_CHARACTERS + 1)
     if "\0" in text:
         raise FormatError(

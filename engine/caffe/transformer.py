@@ -157,7 +157,7 @@ def as_sample(datum: Any) -> Mapping[str, Any]:
 def _read_mean(path: str) -> NDArray[np.float32]:
     """Height, width, channel."""
     with naming(f"mean_file {path!r}"):
-        mean = Blob.from_proto(Path(path).read_bytes())
+        mean = Blob.from_proto(Path(os.path.expanduser(path)).read_bytes())
         if mean.num_axes() > 4 or not mean.count or not np.isfinite(mean.data).all():
             raise LayerError(f"expected a finite image, but it holds {mean.count} values, of {mean.shape}.")
     first = mean.data.reshape(-1)[: mean.count // mean.num]

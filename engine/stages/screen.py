@@ -121,7 +121,9 @@ class Screen(Stage):
         error = SampleError(f"{where}: {failure.stage} failed: {describe(failure.error)}", key, failure.stage)
         error.__cause__ = failure.error
         if this.shared.on_error == "raise":
-            raise _amended(error, "Pass on_error='skip' to go on without it.")
+            # A note, so that a caller with no `on_error` to offer can give its own advice.
+            error.add_note("Pass on_error='skip' to go on without it.")
+            raise error
         epochs.bad(int(row.rows[0, EPOCH]), error)
         this.shared.tolerate(error, (self._namers[origin], key))
         return error

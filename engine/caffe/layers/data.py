@@ -39,7 +39,7 @@ class DataLayer(PictureLayer):
     It takes `source`, `batch_size`, `backend` (as a keyword, it can be left out) and `transform_param`.
     """
 
-    messages = {**PictureLayer.messages, "data_param": DataParameter}  # noqa: RUF012
+    messages = {"data_param": DataParameter}  # noqa: RUF012
     data_param: DataParameter
 
     def data_layer_setup(self, bottom: Blobs, top: Blobs) -> None:

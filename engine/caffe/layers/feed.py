@@ -31,7 +31,7 @@ class Feed:
             return self.next
         if self._on_callers_loop and not self.closed:
             raise Error("its pipeline runs on your event loop, so use `await net.aforward()`.")
-        with _retold():
+        with _unadvised():
             return self._keep(next(self.start(), None))
 
     async def apeek(self) -> None:
@@ -40,7 +40,7 @@ class Feed:
         if self._run is None:
             self._run, self._on_callers_loop = self._pipeline.open(state=self.state), True
         if self._on_callers_loop and self.next is None:
-            with _retold():
+            with _unadvised():
                 self._keep(await anext(self._run, None))
 
     def take(self) -> Tops:
@@ -80,13 +80,9 @@ class Feed:
 
 
 @contextmanager
-def _retold() -> Iterator[None]:
-    """A run's own message for a bad sample advises `on_error`, which a layer does not have."""
+def _unadvised() -> Iterator[None]:
     try:
         yield
     except SampleError as error:
-        if (cause := error.__cause__) is None:
-            raise
-        where = error.key if isinstance(error.key, str) else f"sample {error.key}"
-        kind = "" if isinstance(cause, Error) else f"{error.stage} raised {type(cause).__name__}: "
-        raise SampleError(f"{where}: {kind}{cause}", error.key, error.stage) from cause
+        error.__notes__ = []  # They advise `on_error`, which a layer does not have.
+        raise

@@ -31,7 +31,7 @@ class _Rows(formats.HDF5):
 
 
 @register_layer("HDF5Data")
-class HDF5DataLayer(StoredDataLayer):
+class HDF5DataLayer(StoredDataLayer, inherit_messages=False):
     """Each top has rows of the data set of its name. With keywords, `tops` gives those names.
 
     It also takes `source`, `batch_size` and `shuffle`.
@@ -74,7 +74,8 @@ def _listed(file: str) -> list[str]:
             )
         if line.startswith("# "):
             continue
-        for path in [whole] if os.path.isfile(whole := line.strip('",;')) else line.split():
+        whole = os.path.expanduser(line.strip('",;'))
+        for path in [whole] if os.path.isfile(whole) else map(os.path.expanduser, line.split()):
             if not os.path.isfile(path):
                 message = f"{file}, line {number}: there is no such file, from the working directory"
                 raise FileNotFoundError(errno.ENOENT, message, path)

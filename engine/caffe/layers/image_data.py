@@ -3,18 +3,21 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from headrace import FormatError, Pipeline, formats
+from headrace import Pipeline, formats
 from headrace.caffe.errors import naming
 from headrace.caffe.images import Mode
 from headrace.caffe.layer import Blobs, register_layer
 from headrace.caffe.layers.pictures import PictureLayer, Pictures
-from headrace.caffe.layers.text import lines_of, prefix_of
+from headrace.caffe.layers.text import path_of
 from headrace.caffe.parameters import Positive, Unsigned
 from headrace.caffe.shape import checked_count
+from headrace.formats import urls
+from headrace.formats.image_list_rows import NUMBERS, LineError, Row
 
 
 @dataclass(frozen=True)
@@ -40,16 +43,32 @@ class _Listed(formats.ImageList):
     pictures: Pictures | None = None
 
     def __init__(self, file: str, root_folder: str) -> None:
-        super().__init__(file, root="/")  # Each path then has one slash before it, written or not.
-        slashes = np.fromiter((line.lstrip('"')[0] in "/\\" for _, line in _rows_of(file)), bool)
-        self._has_slash = slashes[-len(self) :]
-        self._relative, self._absolute = prefix_of(root_folder), root_folder and prefix_of(root_folder)
+        super().__init__(file)
+        self._start, self._root_folder = os.getcwd(), root_folder
+
+    def _rows(self) -> Iterator[Row]:
+        """A saved state has the fingerprint of the names without a first slash, so that is kept apart."""
+        self._has_slash = bytearray()
+        for number, path, label in super()._rows():
+            if not _is_whole(label):
+                raise LineError(
+                    number,
+                    "expected a path and then a label that is one whole number of 32 bits, not "
+                    f"{f'{path} {label}'.strip()!r:.200}. "
+                    "For other labels, feed this layer from formats.ImageList, with sources=.",
+                )
+            self._has_slash.append(path.startswith("/"))
+            yield number, path.lstrip("/"), label
 
     def locate(self, ids: Any) -> Sequence[formats.Extent]:
-        paths = (os.fspath(extent.file) for extent in super().locate(ids))
+        """As in Caffe, `root_folder` is a prefix, and gets no slash."""
         return [
-            formats.Extent(self._absolute + path if has_slash else self._relative + path[1:])
-            for path, has_slash in zip(paths, self._has_slash[ids].tolist(), strict=True)
+            formats.Extent(
+                name
+                if urls.is_url(name)
+                else path_of(self._start, self._root_folder + "/" * self._has_slash[index] + name)
+            )
+            for index, name in zip(ids.tolist(), self._listing.names.take(ids), strict=True)
         ]
 
     def parse(self, records: Sequence[bytes], ids: Any) -> Any:
@@ -65,19 +84,21 @@ class ImageDataLayer(PictureLayer):
     and `transform_param`.
     """
 
-    messages = {**PictureLayer.messages, "image_data_param": ImageDataParameter}  # noqa: RUF012
+    messages = {"image_data_param": ImageDataParameter}  # noqa: RUF012
     image_data_param: ImageDataParameter
     _tops = (2,)
 
     def data_layer_setup(self, bottom: Blobs, top: Blobs) -> None:
         """Read the list, and shape the tops by the first image that `rand_skip` leaves."""
         param = self.image_data_param
-        listed = _Listed(param.source, param.root_folder)
-        _check_labels(listed, param.source)
+        try:
+            count = len(listed := _Listed(param.source, param.root_folder))
+        except ValueError as error:  # A URL that cannot be read.
+            raise self._error(str(error)) from None
         skip = int(np.random.default_rng(self.seed).integers(param.rand_skip or 1))
-        if skip >= len(listed):
+        if skip >= count:
             raise self._error(
-                f"rand_skip is {param.rand_skip}, and drew {skip}, but there are only {len(listed)} images."
+                f"rand_skip is {param.rand_skip}, and drew {skip}, but there are only {count} images."
             )
         size = (param.new_height, param.new_width) if param.new_height else None
         mode: Mode = "BGR" if param.is_color else "GRAY"
@@ -89,20 +110,8 @@ class ImageDataLayer(PictureLayer):
         self._serve(listed, endless, pictures, param.batch_size, top)
 
 
-def _rows_of(file: str) -> Iterator[tuple[int, str]]:
-    """The lines that `ImageList` makes samples of, after the header if there is one."""
-    return (row for row in lines_of(file) if row[1].strip('",; \t') and not row[1].startswith("# "))
-
-
-def _check_labels(listed: _Listed, file: str) -> None:
+@lru_cache(1 << 15)
+def _is_whole(label: str) -> bool:
     """Caffe would take the last word of each line for a whole number, whatever it is."""
-    count = len(listed)
-    labels = np.asarray(listed.parse([], np.arange(count)).get("label", [""]))
-    numbers = labels.ndim == 1 and labels.dtype.kind in "if"
-    odd = np.flatnonzero((labels % 1 != 0) | (abs(labels) >= 2**31)) if numbers else [0]
-    if len(odd):
-        number, line = list(_rows_of(file))[odd[0] - count]
-        raise FormatError(
-            f"{file}, line {number}: expected a path and then a label that is one whole number of 32 bits, "
-            f"not {line!r:.200}. For other labels, feed this layer from formats.ImageList, with sources=."
-        )
+    is_number = NUMBERS.fullmatch(label) is not None and len(label.split()) == 1
+    return is_number and float(label).is_integer() and abs(float(label)) < 2**31

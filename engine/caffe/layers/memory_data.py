@@ -29,7 +29,7 @@ class MemoryDataParameter:
 class MemoryDataLayer(BaseDataLayer):
     """Goes round the rows that it was last given. It takes `batch_size`, `channels`, `height` and `width`."""
 
-    messages = {**BaseDataLayer.messages, "memory_data_param": MemoryDataParameter}  # noqa: RUF012
+    messages = {"memory_data_param": MemoryDataParameter}  # noqa: RUF012
     memory_data_param: MemoryDataParameter
     _tops = (2,)
     _writes_in_place = False

@@ -12,9 +12,10 @@ from headrace.caffe.errors import LayerError
 from headrace.caffe.layer import Blobs
 from headrace.caffe.layers.feed import Feed, Tops
 from headrace.caffe.layers.prefetching import BasePrefetchingDataLayer
+from headrace.memory.devices import device_name
 
 
-class PipelineLayer(BasePrefetchingDataLayer):
+class PipelineLayer(BasePrefetchingDataLayer, inherit_messages=False):
     """The fields of each batch of `pipeline` become the tops, in order. It starts again when it ends.
 
     Set up inside a running event loop, it waits to see whether it is to run on that loop.
@@ -36,8 +37,9 @@ class PipelineLayer(BasePrefetchingDataLayer):
             pipeline = pipeline.map(convert, on="thread")
         except ValueError:  # It is on a GPU, where the engine places the maps.
             pipeline = pipeline.map(convert)
+        device = device_name(self.device)
         with suppress(ValueError):  # It names a device of its own.
-            pipeline = pipeline.to_device(self.device)
+            pipeline = pipeline.to_device(device)
         try:
             pipeline = pipeline.repeat()
         except ValueError:  # It is a one-shot stream.

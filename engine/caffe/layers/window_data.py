@@ -16,7 +16,7 @@ from headrace import FormatError, Pipeline, formats
 from headrace.caffe import images
 from headrace.caffe.layer import Blobs, register_layer
 from headrace.caffe.layers.stored import StoredDataLayer
-from headrace.caffe.layers.text import prefix_of
+from headrace.caffe.layers.text import path_of
 from headrace.caffe.layers.window_file import read_windows
 from headrace.caffe.layers.window_warp import warp
 from headrace.caffe.parameters import Positive, Unsigned
@@ -48,8 +48,8 @@ class _Windows(formats.Source):
     def __init__(self, param: WindowDataParameter, mean: NDArray[np.float32], world_size: int) -> None:
         self._param, self._mean = param, mean
         names, self.windows = read_windows(param.source)
-        start = prefix_of("")
-        self._paths = [os.path.join(start, param.root_folder + name) for name in names]
+        start = os.getcwd()
+        self._paths = [path_of(start, param.root_folder + name) for name in names]
         self._cache = {path: Path(path).read_bytes() for path in self._paths if param.cache_images}
         self.is_foreground = self.windows["overlap"] >= np.float32(param.fg_threshold)
         self.is_background = ~self.is_foreground & (self.windows["overlap"] < np.float32(param.bg_threshold))
@@ -98,7 +98,7 @@ class WindowDataLayer(StoredDataLayer):
     `crop_mode`, `scale`, `cache_images`, `root_folder`, and `transform_param`'s crop, mirror and mean.
     """
 
-    messages = {**StoredDataLayer.messages, "window_data_param": WindowDataParameter}  # noqa: RUF012
+    messages = {"window_data_param": WindowDataParameter}  # noqa: RUF012
     window_data_param: WindowDataParameter
     _tops = (2,)
 

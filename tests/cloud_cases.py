@@ -25,7 +25,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import headrace as hr
-from headrace import formats
+from headrace import caffe, formats
 
 SECRET = "hunter2hunter2"
 QUICK = {"retry_config": {"max_retries": 2, "backoff": {"init_backoff": timedelta(milliseconds=1)}}}
@@ -495,3 +495,17 @@ def test_a_forked_process_is_told_why_it_cannot_read(web):
         finally:
             os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_lists_urls_serve_a_caffe_layer_and_leave_no_secret_in_an_lmdb(web, tmp_path):
+    command.image_folder(web.folder)
+    lines = f"{web.folder}/cat/0.png 0\n{signed(web, 'cat/1.png').replace('http', 'HTTP')} 1"
+    listed, top = put(tmp_path / "list", lines.encode()), [caffe.Blob(), caffe.Blob()]
+    with caffe.ImageDataLayer(source=listed, batch_size=2) as layer:
+        layer.setup([], top)
+        layer.forward([], top)
+    np.testing.assert_array_equal(top[0].data.transpose(0, 2, 3, 1)[..., ::-1], command.PIXELS[:2])
+    command.result("convert", listed, tmp_path / "db", "--to", "lmdb")
+    stored = (tmp_path / "db/data.mdb").read_bytes()
+    assert f"00000001_{web.url.replace('http', 'HTTP')}/cat/1.png".encode() in stored
+    assert SECRET.encode() not in stored

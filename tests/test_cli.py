@@ -233,3 +233,29 @@ def test_a_caption_is_drawn_or_spelt_out_but_never_a_box(tmp_path):
     except OSError:
         pytest.skip("needs the DejaVu fonts")
     assert sheet("é") == sheet("e\u0301") != sheet(r"\xe9")
+
+
+@pytest.mark.parametrize("count", [101, 250])
+def test_preview_draws_as_many_as_asked(tmp_path, count, monkeypatch):
+    monkeypatch.setattr("PIL.Image.Image.save", lambda _, path, *__, **___: path.touch())  # It is slow.
+    source = hdf5(tmp_path / "x", image=np.zeros((251, 1, 8, 3), np.uint8), label=np.arange(251))
+    assert len(set(result("preview", source, tmp_path / "out.png", "--count", count)["captions"])) == count
+
+
+def test_bench_finds_a_file_outside_the_working_directory(tmp_path, monkeypatch):
+    for name, items in {"up": 2, "here/up": 3, "here/only": 3, "v1.0 b/far": 4}.items():
+        put(tmp_path / f"{name}.py", b"import headrace\npipe = headrace.Pipeline(range(%d))" % items)
+    monkeypatch.chdir(tmp_path / "here")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for path, items in {"../up.py": 2, tmp_path / "v1.0 b/far.py": 4}.items():
+        assert result("bench", f"{path}:pipe")["runs"][0]["items"] == items
+    assert "no such file" in refusal("bench", "../only.py:pipe")
+
+
+def test_bench_says_what_it_skipped(tmp_path):
+    put(image_folder(tmp_path) / "cat/bad.png", b"")
+    command = "bench", tmp_path, "--seconds", 0, "--workers", 0, "--batch", 16
+    line = refusal(*command)
+    assert "bad.png" in line and "--skip-bad" in line and "on_error" not in line
+    (note,) = result(*command, "--skip-bad")["notes"]
+    assert "left out 1 bad record" in note and "bad.png" in note

@@ -1,3 +1,5 @@
+import re
+
 import cv2
 import h5py
 import lmdb
@@ -17,6 +19,7 @@ from command import (
     refusal,
     result,
 )
+from PIL import Image
 
 from headrace import formats
 
@@ -138,8 +141,9 @@ def test_force_spares_the_input_and_other_folders(tmp_path, folder):
 
 def test_images_of_several_sizes(tmp_path):
     source = datums(tmp_path / "in", [*PIXELS[:5], PIXELS[5, :9]])
-    assert "--resize" in refusal("convert", source, tmp_path / "out", "--to", "hdf5")
-    assert "--resize" in refusal("mean", source, tmp_path / "out")
+    for command, *options in (["mean"], *(["convert", "--to", "hdf5", "--shards", n] for n in (1, 6))):
+        line = refusal(command, source, tmp_path / "out", *options)
+        assert re.search("record 5.* 9 x 16 x 3.*record 0.* 12 x 16 x 3.*--resize", line)
     assert result("mean", source, tmp_path / "out", "--resize", 4)["shape"] == [3, 4, 4]
 
 
@@ -188,3 +192,57 @@ def test_shuffled_keys_name_their_own_images(tmp_path, folder):
     assert images == [(folder / key[9:]).read_bytes() for key in keys]
     assert images != [sample["image"] for sample in formats.ImageFolder(folder)]
     assert list(as_lmdb(tmp_path / "db", tmp_path / "again")) == [key[:8] for key in keys]
+
+
+@pytest.mark.parametrize(
+    "text", ["./cat/0.png\t0", "path,label\n./cat/0.png,0", "# Cats\n./cat/0.png  0", r'".\cat\0.png" 0']
+)
+def test_keys_do_not_depend_on_how_the_list_was_saved(tmp_path, folder, text):
+    assert list(as_lmdb(put(folder / "list", text.encode()), tmp_path / "db")) == ["00000000_./cat/0.png"]
+
+
+def test_a_folder_is_not_lost_to_a_file(tmp_path, folder):
+    (empty := tmp_path / "empty").mkdir()
+    database = datums(tmp_path / "db")
+    before = contents(tmp_path)
+    assert "is a folder" in refusal("convert", folder, empty, "--to", "tfrecord")
+    for command in ("mean", "preview"):
+        assert "is a folder" in refusal(command, folder, database, "--force")
+    assert contents(tmp_path) == before and empty.is_dir()
+    assert result("convert", folder, empty, "--to", "lmdb")["count"] == 6
+
+
+def test_a_folder_that_cannot_be_renamed_is_refused(tmp_path, folder, monkeypatch):
+    (empty := tmp_path / "empty").mkdir()
+    monkeypatch.chdir(empty)
+    assert "working directory" in refusal("convert", folder, ".", "--to", "lmdb")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("os.path.ismount", lambda path: path == empty)
+    assert "mount point" in refusal("convert", folder, empty, "--to", "hdf5", "--shards", 2)
+
+
+def test_force_spares_a_file_that_the_input_links_to(tmp_path):
+    part, layout = hdf5(tmp_path / "part.h5", n=np.arange(6)), h5py.VirtualLayout((3,), "i8")
+    layout[:] = h5py.VirtualSource(part, "n", (6,))[:3]
+    with h5py.File(tmp_path / "virtual.h5", "w") as file:
+        file.create_virtual_dataset("n", layout)
+    assert "is being read" in refusal("convert", tmp_path / "virtual.h5", part, "--to", "hdf5", "--force")
+
+
+@pytest.mark.parametrize(("kind", "shape"), [("JPEG", (16, 12)), ("PNG", (12, 16)), ("WEBP", (12, 16))])
+def test_exif_turns_only_a_jpeg_as_in_caffe(tmp_path, kind, shape):
+    (exif := Image.Exif())[0x112] = 6
+    Image.fromarray(PIXELS[0]).save(tmp_path / "image", kind, exif=exif)
+    result("convert", tmp_path / "image", tmp_path / "db", "--to", "lmdb")
+    assert formats.Datums(tmp_path / "db")[0]["image"].shape[:2] == shape
+
+
+@pytest.mark.parametrize(
+    "target", [["tfrecord"], ["hdf5"], ["lmdb", "--encoded"], ["hdf5", "--resize", 4]], ids=str
+)
+def test_skip_bad_leaves_out_an_image_that_would_only_be_copied(tmp_path, target):
+    good = encoded(PIXELS[0], "JPEG")
+    pairs = [(good, good), (good[:-50], good), (good, good[:-50])]
+    source = examples(tmp_path / "in", [{"image": image, "mask": mask} for image, mask in pairs])
+    done = result("convert", source, tmp_path / "out", "--to", *target, "--skip-bad")
+    assert done["skipped"] == (1 if "lmdb" in target else 2)  # A Datum has no use for the mask.

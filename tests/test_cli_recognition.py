@@ -210,3 +210,14 @@ def test_files_from_the_wild(tmp_path, path, count, image):
     for target in ("tfrecord", "hdf5"):
         result("convert", path, tmp_path / target, "--to", target)
         assert result("check", tmp_path / target)["good"] == count
+
+
+def test_a_url_of_a_kind_that_cannot_be_read_is_refused(tmp_path):
+    assert "root must be a path or" in refusal("inspect", listed(tmp_path), "--root", "file:///data")
+    assert "line 2" in refusal("inspect", put(tmp_path / "y", b"a.png 0\nftp://127.0.0.1/b.png 1"))
+
+
+@pytest.mark.parametrize(("given", "notes"), [({}, 1), ({"channels": 1}, 0), ({"channels": 4}, 0)])
+def test_four_bytes_a_pixel_are_noted_unless_the_channels_are_given(tmp_path, given, notes):
+    source = examples(tmp_path / "x", [{"image": bytes(8 * 8 * 4), "height": 8, "width": 8} | given])
+    assert ["float32" in note for note in result("inspect", source)["notes"]] == [True] * notes

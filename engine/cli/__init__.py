@@ -1,4 +1,4 @@
-"""The `headrace` command. Each subcommand has a file, and uses only headrace's public names."""
+"""The `headrace` command. Each subcommand has a file."""
 
 import io
 import logging

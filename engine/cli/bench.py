@@ -21,13 +21,14 @@ from headrace.cli.dataset import Dataset
 from headrace.cli.descriptors import output_to_stderr, quiet_decoders
 from headrace.cli.pixels import augmentation
 from headrace.cli.progress import progress
-from headrace.cli.reading import reason
+from headrace.cli.reading import Skipped, hearing_of_bad
 from headrace.cli.recognise import recognise
 from headrace.cli.survey import form_of
 from headrace.cli.text import conclude, say, show_stats, show_table
 from headrace.cli.tree_memory import watching_memory
 
 _LARGEST_CROP = 224
+_REFERENCE = re.compile(r"([\w./-]+|[^:]+\.py):[\w.]+")
 
 
 def bench(
@@ -51,17 +52,19 @@ def bench(
         raise typer.BadParameter("give counts, such as 1,2,4", param_hint="--workers")
     counts: list[int | None] = [*map(int, words)] or [None]
     notes: list[str] = []
-    is_code = len(paths) == 1 and re.fullmatch(r"[\w./-]+:[\w.]+", paths[0]) and not os.path.exists(paths[0])
+    is_code = len(paths) == 1 and _REFERENCE.fullmatch(paths[0]) and not os.path.exists(paths[0])
+    bad: dict[str | int, hr.SampleError] = {}  # By key, since each epoch meets it again.
     with output_to_stderr() if is_code else quiet_decoders():
         if is_code:
             make = _load(paths[0])
         else:
             data = recognise(paths, format, image, label, root)
             notes, make = data.notes, lambda: _usual_pipeline(data, batch)
-        with _blamed_on(paths[0]):
+        with _blamed_on(paths[0]), hearing_of_bad(lambda error: bad.update({error.key: error})):
             if len(counts) > 1:  # Or the first count would pay for loading what they all use.
                 _measure(make(), counts[0], 0, skip_bad)
             runs = [_measure(pipe := make(), count, seconds, skip_bad) for count in counts]
+    notes += Skipped(bad.values()).notes()
     if any(run["ended"] for run in runs):
         notes.append(
             "the pipeline ended early, so its speed includes its start. Add .repeat() to leave that out."
@@ -149,12 +152,16 @@ def _usual_pipeline(data: Dataset, batch: int) -> hr.Pipeline:
 
 
 def _load(reference: str) -> Callable[[], hr.Pipeline]:
-    module, _, name = reference.partition(":")
+    path, _, name = reference.partition(":")
     sys.path.insert(0, os.getcwd())
     with _blamed_on(reference):
-        found = operator.attrgetter(name)(
-            importlib.import_module(module.removesuffix(".py").strip("./").replace("/", "."))
-        )
+        module = os.path.relpath(os.path.expanduser(path)).removesuffix(".py")
+        if "." in os.path.dirname(module):  # As in "..". No module's name leads there from here.
+            if not os.path.exists(f"{module}.py") and not os.path.isdir(module):
+                raise hr.Error(f"{path}: there is no such file")
+            folder, module = os.path.split(os.path.abspath(module))
+            sys.path.insert(0, folder)
+        found = operator.attrgetter(name)(importlib.import_module(module.replace("/", ".")))
 
     def make() -> hr.Pipeline:
         pipe = found() if callable(found) else found
@@ -171,8 +178,7 @@ def _blamed_on(name: str) -> Iterator[None]:
     try:
         yield
     except hr.SampleError as error:
-        where = error.key if isinstance(error.key, str) else f"sample {error.key}"
-        raise hr.Error(f"{where}: {error.stage} failed: {reason(error)}. See --skip-bad.") from None
+        raise hr.Error(f"{str(error).rstrip('.')}. See --skip-bad.") from None
     except hr.Error:
         raise
     except Exception as error:

@@ -6,10 +6,8 @@ import typer
 
 import headrace as hr
 from headrace.cli import options
-from headrace.cli.pixels import decode
 from headrace.cli.reading import each, reason
 from headrace.cli.recognise import recognise
-from headrace.cli.sniff import is_encoded
 from headrace.cli.text import conclude, counted, say
 
 
@@ -26,14 +24,9 @@ def check(
     bad: list[dict[str, str]] = []
 
     def verify(record: Any) -> None:
-        fields = data.fields(record)
-        if data.image is not None:
-            decode(data.picture(fields), "UNCHANGED")
+        data.verify(fields := data.fields(record))
         if label is not None and data.label not in fields:
             raise hr.FormatError(f"it has no {data.label!r}")
-        for name, value in fields.items():
-            if name != data.image and is_encoded(value):
-                decode(value, "UNCHANGED")
 
     def note(error: hr.SampleError) -> None:
         bad.append({"key": str(error.key), "reason": reason(error)})

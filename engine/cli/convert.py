@@ -12,7 +12,7 @@ from headrace.cli import options
 from headrace.cli.output import drafting, shard_name
 from headrace.cli.reading import Skipped, each
 from headrace.cli.recognise import recognise
-from headrace.cli.target import Target
+from headrace.cli.target import Target, Wishes
 from headrace.cli.text import conclude, counted, say
 from headrace.cli.to_hdf5 import Hdf5
 from headrace.cli.to_lmdb import Lmdb
@@ -53,10 +53,11 @@ def convert(
     if resize or encoded or to == "lmdb":
         data.need_image()
     skipped, counts, parts = Skipped(), list[int](), shards or 1
-    with drafting(out, data, force) as draft:
+    with drafting(out, data, force, over_folder=force or bool(shards) or to == "lmdb") as draft:
         if 0 < (total := len(data.source)) < parts:
             raise hr.Error(f"{data.name} has {counted(total, 'record')}, too few for {parts:,} shards")
-        target, pipe = _TARGETS[to](data, resize, encoded, shuffle), hr.Pipeline(data.source, seed=seed)
+        target = _TARGETS[to](data, Wishes(resize, encoded, shuffle, skip_bad))
+        pipe = hr.Pipeline(data.source, seed=seed)
         names = [shard_name(index, shards, target.suffix) for index in range(shards)] if shards else [""]
         rows = each(
             pipe.shuffle() if shuffle else pipe,
@@ -71,7 +72,9 @@ def convert(
                 for index, name in enumerate(names):
                     # The last reads on to the end, so that a bad record there is reached.
                     share = None if index == parts - 1 else (total + parts - 1 - index) // parts
-                    counts.append(target.write(draft / name, islice(rows, share)))
+                    before = target.count
+                    target.write(draft / name, islice(rows, share))
+                    counts.append(target.count - before)
             except ValueError as error:  # A writer has refused a row.
                 raise hr.Error(str(error).replace(str(draft), str(out))) from None
         if not sum(counts):

@@ -1,7 +1,6 @@
 """A recognised source, with the same view of its samples whatever its format."""
 
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -11,13 +10,9 @@ import numpy as np
 import headrace as hr
 from headrace import formats
 from headrace.cli.fields import Fields, raw_image
-from headrace.cli.layout import files_of
-from headrace.cli.pixels import swap_red_and_blue
+from headrace.cli.pixels import decode, swap_red_and_blue
 from headrace.cli.sniff import is_encoded
 from headrace.cli.text import some
-
-QUICK_BYTES = 256 << 20  # What a command that only takes a look may read.
-_RUNS = 100
 
 
 @dataclass
@@ -48,48 +43,6 @@ class Dataset:
     @property
     def names(self) -> list[str]:
         return list(dict.fromkeys(name for fields in self.peeked for name in fields))
-
-    def inputs(self) -> Iterator[str]:
-        """Every file that is read."""
-        if self.format == "leveldb":
-            yield from files_of(formats.Files(os.path.dirname(self.files[0])))
-        elif self.format != "folder":
-            yield from self.files
-        if self.format in ("folder", "list"):
-            yield from files_of(self.source)
-
-    def image_names(self) -> list[str]:
-        """If each sample is a file: its name in a list that Caffe reads, or else its path in the folder."""
-        if self.format not in ("folder", "list", "images"):
-            return []
-        files = list(files_of(self.source))
-        if self.format == "list":  # The source has tidied the names, as by dropping "./".
-            with open(self.files[0], encoding="utf-8-sig") as lines:
-                names = [line.strip().rsplit(" ", 1)[0] for line in lines if line.strip()]
-            if list(map(os.path.basename, names)) == list(map(os.path.basename, files)):
-                return names
-        folders = self.files if self.format == "folder" else set(map(os.path.dirname, files))
-        start = os.path.commonpath(list(map(os.path.abspath, folders)))
-        return [os.path.relpath(file, start) for file in files]
-
-    @cached_property
-    def scan_bytes(self) -> int:
-        """How much there is to go through to count the records."""
-        if self.format not in ("tfrecord", "tar", "text", "lmdb", "leveldb"):
-            return 0
-        found = map(os.stat, filter(os.path.exists, self.inputs()))
-        # An LMDB's file may be mostly a hole.
-        return sum(min(s.st_size, 512 * s.st_blocks) if self.format == "lmdb" else s.st_size for s in found)
-
-    def glance(self, count: int) -> hr.Pipeline:
-        """At most `count` samples from all over it, or from its start if it is long to scan."""
-        pipe = hr.Pipeline(self.source)
-        if self.scan_bytes > QUICK_BYTES or (total := len(self.source)) <= count:
-            return pipe.take(count)
-        # In runs, since a row of a compressed data set costs its whole chunk.
-        length, rng = -(-count // _RUNS), np.random.default_rng(0)
-        starts = np.sort(rng.choice(total // length, count // length, replace=False)) * length
-        return pipe.sample((starts[:, None] + np.arange(length)).ravel())
 
     def need_image(self) -> str:
         if self.image is None:
@@ -123,6 +76,14 @@ class Dataset:
             )
         pixels = value.transpose(1, 2, 0) if self.is_planar(value) else np.atleast_3d(value)
         return swap_red_and_blue(pixels) if self.bgr else pixels
+
+    def verify(self, fields: Fields, *, image: bool = True) -> None:
+        """Decode each image file, which raises for a damaged one. Without `image`, only the others."""
+        if image and self.image is not None:
+            decode(self.picture(fields), "UNCHANGED")
+        for name, value in fields.items():
+            if name != self.image and is_encoded(value):
+                decode(value, "UNCHANGED")
 
     def label_of(self, fields: Fields) -> Any:
         """In Python's own types, with a whole number as an int. None if there is none."""

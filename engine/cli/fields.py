@@ -12,7 +12,7 @@ import numpy as np
 
 import headrace as hr
 from headrace import formats
-from headrace.cli.sniff import IMAGE_SUFFIXES
+from headrace.cli.sniff import IMAGE_SUFFIXES, is_encoded
 
 Fields = dict[str, Any]
 """A sample's values by name. A tuple is the steps of a SequenceExample's list."""
@@ -63,6 +63,13 @@ def raw_image(value: bytes, fields: Fields) -> np.ndarray | None:
     if not channels or depth % channels or depth // channels not in _RAW_TYPES:
         return None
     return np.frombuffer(value, _RAW_TYPES[depth // channels]).reshape(height, width, channels)
+
+
+def is_rgba_or_float(value: Any, fields: Fields) -> bool:
+    """Whether it has four raw bytes a pixel, and no field says how many channels they make."""
+    if not isinstance(value, bytes) or is_encoded(value) or not fields.keys().isdisjoint(SIZE_KEYS[2]):
+        return False
+    return (pixels := raw_image(value, fields)) is not None and pixels.strides[1] == 4
 
 
 def _flatten(sample: Mapping[str, Any], prefix: str = "") -> Fields:

@@ -7,6 +7,7 @@ import numpy as np
 
 import headrace as hr
 from headrace.cli.dataset import Dataset
+from headrace.cli.fields import is_rgba_or_float
 from headrace.cli.sniff import IMAGE_SUFFIXES, is_encoded
 from headrace.cli.text import some
 
@@ -28,6 +29,10 @@ def guess_fields(data: Dataset, image: str | None, label: str | None) -> None:
         images = [name for name in data.names if _holds_images(data, name)]
         data.image = image or _pick(data, "--image", _likeliest(images, _IMAGES) or images)
         data.label = label or _pick(data, "--label", _likeliest(data.names, _LABELS))
+        if any(is_rgba_or_float(fields.get(data.image or ""), fields) for fields in data.peeked):
+            data.notes.append(
+                f"{data.image!r} is taken as RGBA. If it is grey float32, add a feature channels = 1."
+            )
     else:
         labelled = "label" in data.names or (not data.peeked and data.format != "images")
         data.image, data.label = image or "image", label or ("label" if labelled else None)

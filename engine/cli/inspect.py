@@ -8,8 +8,9 @@ import typer
 
 import headrace as hr
 from headrace.cli import options
-from headrace.cli.dataset import QUICK_BYTES, Dataset
+from headrace.cli.dataset import Dataset
 from headrace.cli.fields import Fields, bytes_in
+from headrace.cli.glance import QUICK_BYTES, glance, scan_bytes
 from headrace.cli.reading import Skipped, each
 from headrace.cli.recognise import recognise
 from headrace.cli.sniff import head_of
@@ -31,14 +32,14 @@ def inspect(
 ) -> None:
     """Show a source's format, count, fields, shapes, types and labels."""
     data = recognise(paths, format, image, label, root)
-    count = len(data.source) if everything or data.scan_bytes <= QUICK_BYTES else None
+    count = len(data.source) if everything or scan_bytes(data) <= QUICK_BYTES else None
     survey, labels, bad = Survey(), Counter[Any](), Skipped()
 
     def look(record: Any) -> tuple[Fields, Any]:
         fields = data.fields(record)
         return {name: encoded_form_of(value) for name, value in fields.items()}, data.label_of(fields)
 
-    pipe = hr.Pipeline(data.source) if everything else data.glance(_sample_size(data))
+    pipe = hr.Pipeline(data.source) if everything else glance(data, _sample_size(data))
     with quiet_headers():
         for forms, found in each(pipe, look, bad, "Reading", count if everything else None):
             survey.add(forms)
@@ -105,7 +106,7 @@ def _estimate(data: Dataset, read: int) -> int | None:
         size = sum(extent.length or 0 for extent in data.source.locate(np.arange(read)))
     except hr.FormatError:
         return None
-    return int(float(f"{data.scan_bytes * read / size:.2g}")) if size else None
+    return int(float(f"{scan_bytes(data) * read / size:.2g}")) if size else None
 
 
 def _describe(survey: Survey, name: str) -> dict[str, Any]:

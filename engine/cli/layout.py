@@ -12,6 +12,7 @@ import headrace as hr
 from headrace import formats
 from headrace.cli.sniff import IMAGE_SUFFIXES, kind_of
 from headrace.cli.text import counted, some
+from headrace.formats.folders import is_hidden
 
 _SNIFFED = 200  # Of the files with one suffix. The rest are taken to be like most of these.
 _FOLDERS_SEEN = 50
@@ -29,8 +30,8 @@ def has_classes(folder: str) -> bool:
     """Whether its first subfolders hold images, with no data of another kind about."""
     found = False
     for parent, folders, names in islice(os.walk(folder, followlinks=True), _FOLDERS_SEEN):
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX", "@eaDir")))
-        files = sorted(os.path.join(parent, name) for name in names if not name.startswith("."))
+        folders[:] = sorted(filterfalse(is_hidden, folders))
+        files = sorted(os.path.join(parent, name) for name in filterfalse(is_hidden, names))
         others = [file for file in files if not _named_as_image(file)]
         if _kinds(others[:_SNIFFED] + files[:1]).keys() - _VAGUE - {"images"}:
             return False

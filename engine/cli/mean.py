@@ -1,7 +1,6 @@
 """`headrace mean`: the mean image, as Caffe's `compute_image_mean` makes it."""
 
 import math
-from collections import OrderedDict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,6 +13,7 @@ from headrace.cli.output import drafting
 from headrace.cli.pixels import as_caffe_reads, swap_red_and_blue
 from headrace.cli.reading import Skipped, each
 from headrace.cli.recognise import recognise
+from headrace.cli.survey import Alike
 from headrace.cli.text import conclude, counted, say, show_table
 
 
@@ -33,6 +33,8 @@ def mean(
     channels: options.Channels = None,
 ) -> None:
     """Write the mean image for Caffe, and print each channel's mean and deviation."""
+    from headrace.caffe import blob_proto  # It loads protobuf.
+
     data = recognise(paths, format, image, label, root, channels)
     data.need_image()
     bgr = data.bgr or not data.is_caffe  # A database keeps its order. The rest get the one `convert` gives.
@@ -47,20 +49,21 @@ def mean(
         rows -= centres[:, None]
         return planes, np.array([centres, np.einsum("ij,ij->i", rows, rows) / rows.shape[1]])
 
-    skipped, count = Skipped(), 0
+    def fitting(measured: Any, index: int) -> Any:
+        channels, *size = measured[0].shape
+        resizable = not alike.first or alike.first[0][1][2] == channels
+        remedy = "Pass --resize N" if resizable else "Convert them with --to lmdb first"
+        alike.check((None, (*size, channels)), index, remedy)
+        return measured
+
+    skipped, alike, count = Skipped(), Alike(data.source), 0
     with drafting(out, data, force) as draft, np.errstate(all="ignore"):
         pipe = hr.Pipeline(data.source)
         for planes, (centres, within) in each(
-            pipe, measure, skipped if skip_bad else None, "Adding", len(data.source)
+            pipe, measure, skipped if skip_bad else None, "Adding", len(data.source), fitting
         ):
             if not count:
                 total, (means, squares) = np.zeros(planes.shape, np.float32), np.zeros((2, len(planes)))
-            if planes.shape != total.shape:
-                shapes = f"{total.shape} and {planes.shape}, as channels, height and width"
-                remedy = (
-                    "Pass --resize N" if len(planes) == len(total) else "Convert them with --to lmdb first"
-                )
-                raise hr.Error(f"{data.name}: the images differ in shape: {shapes}. {remedy}.")
             total += planes  # In float32 and in order, so that it rounds as Caffe's sum does.
             count += 1
             step = centres - means
@@ -68,7 +71,7 @@ def mean(
             squares += within + step * (centres - means)
         if not count:
             raise skipped.nothing_in(data.name)
-        draft.write_bytes(_blob_proto(total / np.float32(count)))
+        draft.write_bytes(blob_proto.encode(total[None] / np.float32(count), None, legacy=True))
 
     colours = ["blue", "green", "red", "alpha"] if bgr else ["red", "green", "blue", "alpha"]
     names = colours[: len(total)] if len(total) in (3, 4) else [str(index) for index in range(len(total))]
@@ -79,18 +82,6 @@ def mean(
         say(f"Wrote the mean of {counted(count, 'image')}, {' x '.join(map(str, total.shape))}, to {out}")
         rows = ([name, f"{m:.6g}", f"{d:.6g}"] for name, m, d in zip(names, means, deviations, strict=True))
         show_table(["channel"], ["mean", "deviation"], rows)
-
-
-def _blob_proto(planes: np.ndarray) -> bytes:
-    """With `num`, `channels`, `height` and `width`, which old scripts read. `Blob` would write `shape`."""
-    from google.protobuf import descriptor_pb2, proto_builder
-
-    types = descriptor_pb2.FieldDescriptorProto
-    shape = dict(zip(("num", "channels", "height", "width"), (1, *planes.shape), strict=True))
-    # They are numbered from 1 in this order. A packed list of floats is its values' bytes.
-    fields = OrderedDict[str, int](dict.fromkeys(shape, types.TYPE_INT32), data=types.TYPE_BYTES)
-    message: Any = proto_builder.MakeSimpleProtoClass(fields)
-    return bytes(message(**shape, data=planes.astype("<f4").tobytes()).SerializeToString())
 
 
 def _for_json(values: np.ndarray) -> list[float | None]:

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import headrace as hr
 from headrace.cli.dataset import Dataset
+from headrace.cli.layout import files_of
+from headrace.formats.storage.stored import Stored
 
 _WRITTEN_HERE = re.compile(r"(data|lock)\.mdb|part-\d+-of-\d+\.(tfrecord|lmdb|h5)")
 
@@ -18,15 +20,18 @@ def shard_name(index: int, shards: int, suffix: str) -> str:
 
 
 @contextmanager
-def drafting(out: Path, data: Dataset, force: bool) -> Iterator[Path]:
-    """A path to write a file or a folder at. It takes the place of `out` if the block ends well."""
+def drafting(out: Path, data: Dataset, force: bool, *, over_folder: bool = False) -> Iterator[Path]:
+    """A path to write a file or a folder at. It takes the place of `out` if the block ends well.
+
+    Only with `over_folder` may `out` be a folder.
+    """
     place = Path(os.path.realpath(out.expanduser()))
-    _check(place, data, force)
+    _check(place, data, force, over_folder)
     place.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(".draft", ".headrace-", place.parent) as folder:
         new, old = Path(folder, "new"), Path(folder, "old")
         yield new
-        _check(place, data, force)  # It may have appeared meanwhile.
+        _check(place, data, force, over_folder)  # It may have appeared meanwhile.
         try:
             if place.exists() and (place.is_dir() or new.is_dir()):  # Only files replace each other at once.
                 place.rename(old)
@@ -36,11 +41,15 @@ def drafting(out: Path, data: Dataset, force: bool) -> Iterator[Path]:
                 old.rename(place)
 
 
-def _check(place: Path, data: Dataset, force: bool) -> None:
+def _check(place: Path, data: Dataset, force: bool, over_folder: bool) -> None:
     if not place.exists():
         return
     if not (place.is_dir() or place.is_file()):
         raise hr.Error(f"{place} is not a file or a folder")
+    if place.is_dir() and not over_folder:
+        raise hr.Error(f"{place} is a folder, but a file is to be written. Name the file.")
+    if os.path.ismount(place):
+        raise hr.Error(f"{place} is a mount point, so it cannot be replaced. Choose a new name.")
     doomed = set()
     for path in place.rglob("*") if place.is_dir() else [place]:
         if path != place and not _WRITTEN_HERE.fullmatch(path.name):
@@ -48,10 +57,18 @@ def _check(place: Path, data: Dataset, force: bool) -> None:
                 f"{place} is a folder with other things in it, such as {path.name}. Choose a new name."
             )
         doomed.add(_identity(path))
+    if _identity(os.curdir) in {_identity(place), *doomed}:
+        raise hr.Error(f"replacing {place} would delete the working directory. Choose a new name.")
     if doomed and not force:
         raise hr.Error(f"{place} exists. Pass --force to replace it.")
-    if doomed and not doomed.isdisjoint(filter(None, map(_identity, data.inputs()))):
+    if doomed and not doomed.isdisjoint(filter(None, map(_identity, _inputs(data)))):
         raise hr.Error(f"{place} is being read, so it cannot be replaced. Choose a new name.")
+
+
+def _inputs(data: Dataset) -> Iterator[str]:
+    """Every file that is read."""
+    yield from data.files
+    yield from data.source.files() if isinstance(data.source, Stored) else files_of(data.source)
 
 
 def _identity(path: str | Path) -> tuple[int, int] | None:

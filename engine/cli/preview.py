@@ -11,6 +11,7 @@ import typer
 
 from headrace import transforms as T
 from headrace.cli import options
+from headrace.cli.glance import glance
 from headrace.cli.output import drafting
 from headrace.cli.pixels import augmentation, decode
 from headrace.cli.reading import Skipped, each
@@ -55,7 +56,7 @@ def preview(
 
     skipped = Skipped()
     with drafting(out, data, force or _is_sheet(out.expanduser())) as draft:
-        pipe = data.glance(count).map(
+        pipe = glance(data, count).map(
             lambda record, rng: (record, rng.integers(2**62)), rng=True, on="thread"
         )
         if not (tiles := list(each(pipe, tile, skipped, "Drawing"))):

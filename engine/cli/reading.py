@@ -1,7 +1,7 @@
 """Going through a data set in parallel, and hearing of every bad record."""
 
 import logging
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
@@ -91,8 +91,10 @@ def each(
 class Skipped:
     """An `on_bad` that counts."""
 
-    def __init__(self) -> None:
+    def __init__(self, errors: Iterable[hr.SampleError] = ()) -> None:
         self.count, self.first = 0, ""
+        for error in errors:
+            self(error)
 
     def __call__(self, error: hr.SampleError) -> None:
         self.count, self.first = self.count + 1, self.first or f"{error.key}: {reason(error)}"

@@ -88,7 +88,11 @@ def _source(
     if len(files) > 1:
         raise hr.Error(f"only one {format} can be read at a time, but found {some(files)}. Name one.")
     if format == "list":
-        return formats.ImageList(files[0], root)
+        try:
+            len(listed := formats.ImageList(files[0], root))
+        except ValueError as error:  # A URL that cannot be read.
+            raise hr.Error(str(error)) from None
+        return listed
     return formats.ImageFolder(files[0]) if format == "folder" else formats.Datums(files[0])
 
 

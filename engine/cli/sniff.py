@@ -9,7 +9,9 @@ import zlib
 from contextlib import suppress
 from typing import Any
 
-IMAGE_SUFFIXES = "jpg|jpeg|jpe|jfif|mpo|png|webp|gif|bmp|tif|tiff|ppm|pgm|pbm|pnm"
+from headrace.formats.paths import IMAGE_EXTENSIONS
+
+IMAGE_SUFFIXES = "|".join(extension[1:] for extension in IMAGE_EXTENSIONS)
 
 _HEAD_BYTES = 1 << 16
 _OPENERS: dict[bytes, Any] = {b"\x1f\x8b\x08": gzip.open, b"BZh": bz2.open, b"\xfd7z": lzma.open}

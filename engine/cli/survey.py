@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+import headrace as hr
+from headrace import formats
 from headrace.cli.fields import Fields
 from headrace.cli.sniff import is_encoded
 
@@ -42,6 +44,24 @@ def encoded_form_of(value: Any) -> Form:
 def quiet_headers() -> "warnings.catch_warnings[None]":
     """Pillow warns of large and odd images, though only their headers are read."""
     return warnings.catch_warnings(action="ignore")
+
+
+@dataclass
+class Alike:
+    """Refuses an image whose form is not the first one's."""
+
+    source: formats.Source
+    first: tuple[Form, int] | None = None
+
+    def check(self, form: Form, index: int, remedy: str) -> None:
+        self.first = self.first or (form, index)
+        if form != self.first[0]:
+            found, first = self._describe(form, index), self._describe(*self.first)
+            raise hr.Error(f"the images differ: {found}, but {first}. {remedy}.")
+
+    def _describe(self, form: Form, index: int) -> str:
+        words = filter(None, [" x ".join(map(str, form[1])), form[0]])
+        return f"{self.source.key(index)} has {' '.join(words)}"
 
 
 @dataclass

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,11 +14,21 @@ from headrace.cli.pixels import decode, encode
 from headrace.cli.sniff import is_encoded
 
 
+class Wishes(NamedTuple):
+    side: int | None
+    encoded: bool
+    shuffled: bool
+    verified: bool
+    """An image file is decoded even if it is only copied."""
+
+
 class Target(ABC):
     suffix: str
 
-    def __init__(self, data: Dataset, side: int | None, encoded: bool, shuffled: bool) -> None:
-        self._data, self._side, self._encoded, self._shuffled = data, side, encoded, shuffled
+    def __init__(self, data: Dataset, wishes: Wishes) -> None:
+        self._data = data
+        self._side, self._encoded, self._shuffled, self._verified = wishes
+        self.count = 0
         self.notes: set[str] = set()
 
     @abstractmethod
@@ -27,11 +37,12 @@ class Target(ABC):
 
     def finish(self, row: Any, index: int) -> Any:
         """The row to write. It is called in order, with the sample's index in the source."""
+        self.count += 1
         return row
 
     @abstractmethod
-    def write(self, path: Path, rows: Iterable[Any]) -> int:
-        """Write one file or database, and count its rows."""
+    def write(self, path: Path, rows: Iterable[Any]) -> None:
+        """Write one file or database."""
 
     def _drop(self, name: str, why: str) -> None:
         self.notes.add(f"{name!r} is left out: {why}")
@@ -45,6 +56,8 @@ class Target(ABC):
     def _with_image(self, fields: Fields, as_file: bool) -> Fields:
         """With the image as asked. An image file stays one if `as_file`, or if there is no resize."""
         data, side = self._data, self._side
+        if self._verified:
+            data.verify(fields, image=not side)
         if data.classes:
             fields = fields | {"class": data.classes[fields["label"]]}
         if data.image is None:

@@ -11,8 +11,8 @@ from headrace import formats
 from headrace.cli.dataset import Dataset
 from headrace.cli.fields import Fields, bytes_in
 from headrace.cli.reading import Skipped, each
-from headrace.cli.survey import Survey, form_of
-from headrace.cli.target import Target, as_bytes
+from headrace.cli.survey import Alike, Survey, form_of
+from headrace.cli.target import Target, Wishes, as_bytes
 
 _BLOCK_ROWS, _BLOCK_BYTES = 1024, 16 << 20
 
@@ -20,8 +20,9 @@ _BLOCK_ROWS, _BLOCK_BYTES = 1024, 16 << 20
 class Hdf5(Target):
     suffix = ".h5"
 
-    def __init__(self, data: Dataset, side: int | None, encoded: bool, shuffled: bool) -> None:
-        super().__init__(data, side, encoded, shuffled)
+    def __init__(self, data: Dataset, wishes: Wishes) -> None:
+        super().__init__(data, wishes)
+        self._alike = Alike(data.source)
         self._dropped: set[str] = set()
         self._blanks: Fields = {}  # For fields that some records lack. An array makes the data set ragged.
         if data.examples or data.format in ("tar", "hdf5"):
@@ -67,22 +68,21 @@ class Hdf5(Target):
                 fields[name] = blank
         return {name: _as_utf8(value) for name, value in fields.items() if name not in self._dropped}
 
-    def write(self, path: Path, rows: Iterable[Any]) -> int:
-        block, count, size, first = list[Fields](), 0, 0, None
+    def finish(self, row: Any, index: int) -> Any:
+        self._alike.check(form_of(row.get(self._data.image)), index, "Pass --resize N, or --encoded")
+        return super().finish(row, index)
+
+    def write(self, path: Path, rows: Iterable[Any]) -> None:
+        block, size = list[Fields](), 0
         with formats.HDF5Writer(path) as writer:
             for row in rows:
-                form = form_of(row.get(self._data.image))
-                if form != (first := first or form):
-                    raise hr.Error(f"the images differ: {first} and {form}. Pass --resize N, or --encoded.")
                 block.append(row)
-                count += 1
                 size += bytes_in(row)
                 if len(block) == _BLOCK_ROWS or size > _BLOCK_BYTES:
                     writer.write(self._columns(block))
                     block, size = [], 0
             if block:
                 writer.write(self._columns(block))
-        return count
 
     def _columns(self, rows: list[Fields]) -> Fields:
         columns: Fields = {name: [row[name] for row in rows] for name in rows[0]}

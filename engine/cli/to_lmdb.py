@@ -9,19 +9,30 @@ from typing import Any
 import numpy as np
 
 from headrace import formats
+from headrace.cli.layout import files_of
 from headrace.cli.pixels import as_caffe_reads, decode, encode, swap_red_and_blue
 from headrace.cli.target import Target
+from headrace.formats import urls
+from headrace.formats.access import FileAccess
+from headrace.formats.image_list_rows import rows_of
 
 _KEY_BYTES = 511  # The most that LMDB takes.
 
 
 class Lmdb(Target):
     suffix = ".lmdb"
-    _finished = 0
 
     @cached_property
     def _names(self) -> list[str]:
-        return self._data.image_names()
+        """If each sample is a file: its name in the list, or else its path in the folder."""
+        data = self._data
+        if data.format == "list":
+            return [urls.public(path) for _, path, _ in rows_of(data.files[0], FileAccess())]
+        if data.format not in ("folder", "images"):
+            return []
+        folders = data.files if data.format == "folder" else set(map(os.path.dirname, data.files))
+        start = os.path.commonpath(list(map(os.path.abspath, folders)))
+        return [os.path.relpath(file, start) for file in files_of(data.source)]
 
     def prepare(self, record: Any) -> tuple[bytes | np.ndarray, int]:
         data, fields = self._data, self._data.fields(record)
@@ -36,7 +47,8 @@ class Lmdb(Target):
             label = 0
         picture = self._picture(fields)
         if self._encoded and isinstance(picture, bytes):
-            if not self._side or decode(picture).shape[:2] == (self._side, self._side):
+            shape = decode(picture).shape[:2] if self._side or self._verified else None
+            if not self._side or shape == (self._side, self._side):
                 return picture, label
         elif isinstance(picture, np.ndarray) and picture.dtype not in (np.uint8, np.float32):
             self.notes.add(f"{picture.dtype} pixels are stored as float32")
@@ -44,16 +56,12 @@ class Lmdb(Target):
         return encode(pixels, picture) if self._encoded else swap_red_and_blue(pixels), label
 
     def finish(self, row: Any, index: int) -> Any:
-        if not self._names:
-            return *row, None
         # Caffe numbers the lines of its list, so a bad image leaves a gap.
-        number, self._finished = self._finished if self._shuffled else index, self._finished + 1
-        return *row, os.fsencode(f"{number:08d}_{self._names[index]}")[:_KEY_BYTES]
+        number = self.count if self._shuffled else index
+        key = os.fsencode(f"{number:08d}_{self._names[index]}")[:_KEY_BYTES] if self._names else None
+        return super().finish((*row, key), index)
 
-    def write(self, path: Path, rows: Iterable[Any]) -> int:
-        count = 0
+    def write(self, path: Path, rows: Iterable[Any]) -> None:
         with formats.DatumWriter(path) as writer:
             for image, label, key in rows:
                 writer.write(image, label, key=key)
-                count += 1
-        return count

@@ -18,6 +18,8 @@ class Examples(Target):
     def prepare(self, record: Any) -> Any:
         data = self._data
         if data.format == "tfrecord" and not (self._side or self._encoded or data.bgr):
+            if self._verified:
+                data.verify(data.fields(record))
             return record
         fields = self._with_image(data.fields(record), as_file=True)
         if data.image and isinstance(pixels := fields[data.image], np.ndarray):
@@ -41,10 +43,7 @@ class Examples(Target):
             self.notes.add(f"{name!r} is rounded to float32")
         return True
 
-    def write(self, path: Path, rows: Iterable[Any]) -> int:
-        count = 0
+    def write(self, path: Path, rows: Iterable[Any]) -> None:
         with formats.TFRecordWriter(path) as writer:
             for row in rows:
                 writer.write(row)
-                count += 1
-        return count

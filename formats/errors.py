@@ -2,6 +2,8 @@
 
 from typing import Any
 
+SKIP_ADVICE = "Pass on_error='skip' to go on without it."
+
 
 class Error(Exception):
     """The base of every error that headrace defines."""
@@ -28,3 +30,8 @@ class SampleError(Error):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.args[0], self.key, self.stage)
+
+
+def unadvised(error: SampleError) -> str:
+    """Its message, for a caller that has no `on_error` to offer."""
+    return str(error).removesuffix(f" {SKIP_ADVICE}")

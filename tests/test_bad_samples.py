@@ -30,7 +30,7 @@ def report(error):
 def test_the_error_comes_in_order_and_names_the_sample_the_stage_and_the_function(pool, on):
     with hr.Pipeline(range(100)).map(refusing(41, 42), on=on).batch(10).open(workers=pool) as run:
         assert [next(run)[0] for _ in range(4)] == [0, 10, 20, 30]
-        with pytest.raises(hr.SampleError, match=r"sample 41: .*no 41") as caught:
+        with pytest.raises(hr.SampleError, match=r"sample 41: .*no 41.*on_error='skip'") as caught:
             next(run)
     assert (caught.value.key, caught.value.stage) == (41, "transformer(check)")
     assert type(caught.value.__cause__) is KeyError

@@ -26,6 +26,7 @@ from headrace.cli.recognise import recognise
 from headrace.cli.survey import form_of
 from headrace.cli.text import conclude, say, show_stats, show_table
 from headrace.cli.tree_memory import watching_memory
+from headrace.formats.errors import unadvised
 
 _LARGEST_CROP = 224
 _REFERENCE = re.compile(r"([\w./-]+|[^:]+\.py):[\w.]+")
@@ -178,7 +179,7 @@ def _blamed_on(name: str) -> Iterator[None]:
     try:
         yield
     except hr.SampleError as error:
-        raise hr.Error(f"{str(error).rstrip('.')}. See --skip-bad.") from None
+        raise hr.Error(f"{unadvised(error)} See --skip-bad.") from None
     except hr.Error:
         raise
     except Exception as error:

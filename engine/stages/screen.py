@@ -11,7 +11,7 @@ from headrace.channels.budget import Budget
 from headrace.channels.chunk import ORIGINS, Chunk, detached
 from headrace.channels.failure import Failure, describe, flatten_traceback, raisable
 from headrace.channels.stats import Meter
-from headrace.formats.errors import SampleError
+from headrace.formats.errors import SKIP_ADVICE, SampleError
 from headrace.stages.chain import Chunks, Pass, Stage, helpers, run_chain
 
 _KEPT_ERRORS = 1000
@@ -121,9 +121,7 @@ class Screen(Stage):
         error = SampleError(f"{where}: {failure.stage} failed: {describe(failure.error)}", key, failure.stage)
         error.__cause__ = failure.error
         if this.shared.on_error == "raise":
-            # A note, so that a caller with no `on_error` to offer can give its own advice.
-            error.add_note("Pass on_error='skip' to go on without it.")
-            raise error
+            raise _amended(error, SKIP_ADVICE)
         epochs.bad(int(row.rows[0, EPOCH]), error)
         this.shared.tolerate(error, (self._namers[origin], key))
         return error

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from headrace import Error, Pipeline, Run, SampleError
+from headrace.formats.errors import unadvised
 
 Tops = tuple[Any, ...]
 
@@ -84,5 +85,5 @@ def _unadvised() -> Iterator[None]:
     try:
         yield
     except SampleError as error:
-        error.__notes__ = []  # They advise `on_error`, which a layer does not have.
+        error.args = (unadvised(error),)
         raise

@@ -39,14 +39,15 @@ class Executors:
         self.of_streams: dict[int, Executor] = {}
         """By each stream's `id`."""
 
-    def start(self, hops: list[Hop], streams: list[Any], workers: int | Pool) -> None:
+    def start(self, hops: list[Hop], streams: list[Any], workers: int | Pool, *, elastic: bool) -> None:
+        """If `elastic`, hops on threads that were given no concurrency find their own."""
         if in_processes := [hop for hop in hops if hop.on == "process"]:
             self._start_processes(in_processes, workers)
         if on_ray := [hop for hop in hops if hop.on == "ray"]:
             self._start_actors(on_ray)
         for hop in hops:
             if hop not in self.of_hops:
-                self.of_hops[hop] = self._local(hop)
+                self.of_hops[hop] = self._local(hop, elastic)
             self._resources.callback(self.of_hops[hop].close)
         for stream in streams:
             if reader := self._own_worker(stream) if workers else Inline([Pull(stream)], self._inline):
@@ -70,14 +71,15 @@ class Executors:
         self._resources.callback(program.close)
         self.of_hops |= {hop: Remote(program, index, hop.pace.width) for index, hop in enumerate(hops)}
 
-    def _local(self, hop: Hop) -> Executor:
+    def _local(self, hop: Hop, elastic: bool) -> Executor:
         if hop.on == "inline":
             return Inline(hop.steps, self._inline)
         if hop.on == "loop":
             return OnLoop(hop.steps[0], hop.pace.width, self._timeout)
         if hop.on == "device" and self._transfers is not None:
-            return Threads(hop.steps, hop.pace.width, self._timeout, self._transfers.working)
-        return Threads(hop.steps, hop.pace.width, self._timeout)
+            return Threads(hop.steps, hop.pace, self._timeout, self._transfers.working)
+        elastic = elastic and not any(step.concurrency for step in hop.steps)
+        return Threads(hop.steps, hop.pace, self._timeout, elastic=elastic)
 
     def _own_worker(self, stream: Any) -> Executor | None:
         """A stream keeps its place in one process."""

@@ -83,7 +83,9 @@ class Runtime:
 
             self._executors = Executors(self._arena, self.transfers, options.timeout, inline)
             resources.callback(self._executors.close)
-            self._executors.start(self.plan.hops, seeded_streams(recipe), workers)
+            self._executors.start(
+                self.plan.hops, seeded_streams(recipe), workers, elastic=options.workers is None
+            )
             if self.epochs is not None:
                 # With no workers, the next epoch's work would only delay the consumer's last batches.
                 ahead = 0 if count == 0 or recipe.one_shot else 1

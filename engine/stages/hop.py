@@ -127,6 +127,7 @@ class Hop(Stage):
         due.popleft()
         self.meter.add(*result.work, end=result.finished_at)
         self.meter.cpu_seconds += result.cpu_seconds
+        self.meter.width = self.pace.width
         self.pace.observe(result.taken, sum(seconds for _, seconds in result.work), result.item_bytes)
         if result.taken < len(pending.chunk):
             self.pace.items = min(self.pace.items, result.taken)

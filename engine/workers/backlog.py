@@ -37,8 +37,12 @@ class Lane(Generic[H]):
     """One hop's tickets. At most `width` of them are served at once."""
 
     def __init__(self, hop: H, width: int) -> None:
-        self.hop, self.vacancies = hop, width
+        self.hop, self.width, self.serving = hop, width, 0
         self.tickets: deque[Ticket] = deque()
+
+    @property
+    def has_room(self) -> bool:
+        return self.serving < self.width
 
 
 class Backlog(Generic[H]):
@@ -61,18 +65,18 @@ class Backlog(Generic[H]):
     def serve(self, work: Callable[[H, Chunk, Slot], Result], called_away: Callable[[], bool] = bool) -> None:
         """Wait for one ticket and fulfil it, unless the backlog closes or we are `called_away` first."""
         with self._changed:
-            while (lane := next((lane for lane in self._lanes if lane.vacancies), None)) is None:
+            while (lane := next((lane for lane in self._lanes if lane.has_room), None)) is None:
                 if self.closed or called_away():
                     return
                 self._changed.wait()
             ticket = lane.tickets.popleft()
-            lane.vacancies -= 1
+            lane.serving += 1
             self._lanes.remove(lane)
             if lane.tickets:
                 self._lanes.append(lane)
         ticket.fulfil(lambda chunk, slot: work(lane.hop, chunk, slot))
         with self._changed:
-            lane.vacancies += 1
+            lane.serving -= 1
             if lane.tickets and len(self._lanes) > 1:  # This thread may now turn to another lane.
                 self._changed.notify()
 

@@ -10,12 +10,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 
+from headrace.channels.budget import Pace
 from headrace.channels.chunk import Chunk
 from headrace.channels.failure import raisable
 from headrace.formats.errors import Error
 from headrace.memory.arena import Slot
 from headrace.workers.backlog import Backlog, Lane, give_way
 from headrace.workers.job import NO_ROW, STEP, STOP, Job, Result, Step, Watch, numbered, result_of, run_steps
+from headrace.workers.staffing import Staffing
 
 _JOIN_SECONDS = 0.5
 _EXIT_SECONDS = 5.0
@@ -91,23 +93,30 @@ class OnLoop:
 
 
 class Threads:
-    """Runs steps on up to `width` threads of their own. Each chunk is worked on inside a `setting`."""
+    """Runs steps on `pace.width` threads of their own. Each chunk is worked on inside a `setting`."""
 
     def __init__(
         self,
         steps: Sequence[Step],
-        width: int,
+        pace: Pace,
         timeout: float | None,
         setting: Callable[[], AbstractContextManager[object]] = nullcontext,
+        *,
+        elastic: bool = False,
     ) -> None:
-        self._steps, self._width, self._timeout, self._setting = steps, width, timeout, setting
+        """If `elastic`, it changes that width."""
+        self._steps, self._pace, self._timeout, self._setting = steps, pace, timeout, setting
+        self._staffing = Staffing(pace) if elastic else None
         self._backlog: Backlog[None] = Backlog()
-        self._lane = Lane(None, width)
+        self._lane = Lane(None, pace.width)
         self._threads: list[tuple[threading.Thread, list[int], Watch]] = []
 
     def submit(self, chunk: Chunk, slot: Slot) -> Future[Result]:
+        if self._staffing:
+            self._staffing.revise(thread for thread, _, _ in self._threads)
+            self._lane.width = self._pace.width
         future = self._backlog.add(self._lane, chunk, slot)
-        if len(self._threads) < self._width:
+        if len(self._threads) < self._pace.width:
             progress = [0, NO_ROW, 0, 0]
             # A daemon, because a function that never returns must not keep the program from ending.
             thread = threading.Thread(target=self._serve, args=[progress], name="headrace step", daemon=True)
@@ -117,12 +126,12 @@ class Threads:
 
     def _serve(self, progress: list[int]) -> None:
         def work(_: None, chunk: Chunk, slot: Slot) -> Result:
+            job = Job(slot.place, slot.slab.rows, slot.allowance, progress, timed=bool(self._timeout))
             with self._setting():
-                return run_steps(
-                    self._steps,
-                    chunk,
-                    Job(slot.place, slot.slab.rows, slot.allowance, progress, timed=bool(self._timeout)),
-                )
+                result = run_steps(self._steps, chunk, job)
+            if self._staffing:
+                self._staffing.observe(result)
+            return result
 
         give_way()
         while not self._backlog.closed:

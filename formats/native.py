@@ -11,6 +11,10 @@ kernel = njit(nogil=True, cache=True, error_model="numpy")
 helper = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
 """For a function that only kernels call."""
 
+STREAMED_BYTES = 4 << 20
+"""A larger result would leave the cache before anyone read it. It is better streamed: stored past the
+caches, which spares reading what it replaces."""
+
 
 @intrinsic
 def pointer(_: Any, address: Any, like: Any) -> Any:
@@ -68,3 +72,40 @@ def copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
         cgutils.raw_memcpy(builder, to, origin, arguments[2], 1)
 
     return types.void(types.int64, types.int64, types.int64), generate
+
+
+def stream_store(builder: Any, value: Any, place: Any, align: int) -> None:
+    """For an intrinsic. The kernel must end with `end_streams`."""
+    store = builder.store(value, place, align=align)
+    store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+
+
+@intrinsic
+def end_streams(_: Any) -> Any:
+    """Without this, another core could see later stores before the streamed ones."""
+
+    def generate(_: Any, builder: Any, __: Any, ___: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), generate
+
+
+@intrinsic
+def _stream_16(_: Any, target: Any, source: Any) -> Any:
+    def generate(_: Any, builder: Any, __: Any, arguments: Any) -> None:
+        kind = ir.VectorType(ir.IntType(32), 4).as_pointer()
+        to, origin = (builder.inttoptr(address, kind) for address in arguments)
+        stream_store(builder, builder.load(origin, align=1), to, 16)
+
+    return types.void(types.int64, types.int64), generate
+
+
+@helper
+def copy_row(target: int, source: int, size: int, total: int, following: int) -> None:
+    """Copy a part of a result of `total` bytes, and fetch the `following` source. Then call `end_streams`."""
+    if total <= STREAMED_BYTES or (target | size) & 15:
+        copy_bytes(target, source, size)
+        return
+    for at in range(0, size, 16):
+        prefetch(following + at)
+        _stream_16(target + at, source + at)

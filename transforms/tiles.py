@@ -13,8 +13,10 @@ from numba.core import cgutils
 from numba.extending import NativeValue, intrinsic, models, register_model, typeof_impl, unbox
 from numba.np.numpy_support import from_dtype
 
+from headrace.formats.native import stream_store
+
 PIXELS, MOST_CHANNELS = 8, 8
-STREAM_BYTES = 4 * PIXELS
+ALIGNMENT = 4 * PIXELS
 
 # What is contiguous in a tile: all of it, each channel's pixels, each pixel's channels, or nothing.
 PACKED, PLANES, SPACED, SCATTERED = "packed", "planes", "spaced", "scattered"
@@ -29,8 +31,7 @@ Place = tuple[int, int]
 class Tiling(types.Opaque):  # type: ignore[misc]
     """A tile's channels, the dtype and layout of its source and target, and whether it has a mean.
 
-    One that `streams` stores float32 past the caches, which spares reading what it replaces. Its tiles'
-    targets must be contiguous, and start at a multiple of STREAM_BYTES.
+    If it `streams`, each tile's target must be contiguous float32, at a multiple of ALIGNMENT.
 
     It is its own Numba type, so a kernel that takes one is compiled, and cached, for just that case.
     """
@@ -91,10 +92,11 @@ def copy_tile(
                     values = builder.fsub(values, means(places))
                 values = builder.fmul(values, _spread(builder, gains, run))
                 values = builder.fadd(values, _spread(builder, biases, run))
-            store = builder.store(values, _pointer(builder, target_at, run[0], values.type), align=1)
+            place = _pointer(builder, target_at, run[0], values.type)
             if tiling.streams:
-                store.align = STREAM_BYTES if pixels == PIXELS else 4
-                store.set_metadata("nontemporal", builder.module.add_metadata([_INT(1)]))
+                stream_store(builder, values, place, ALIGNMENT if pixels == PIXELS else 4)
+            else:
+                builder.store(values, place, align=1)
 
     return types.void(tiling, direction, source, mean, gain, bias, target), generate
 
@@ -103,17 +105,6 @@ def copy_tile(
 def streams(_: Any, tiling: Any) -> Any:
     """`tiling.streams`, as a constant."""
     return types.boolean(tiling), lambda *_: ir.IntType(1)(tiling.streams)
-
-
-@intrinsic
-def finish_stores(_: Any, tiling: Any) -> Any:
-    """Without this, another core could see later stores before the streamed ones."""
-
-    def generate(_: Any, builder: Any, __: Any, ___: Any) -> None:
-        if tiling.streams:
-            builder.fence("seq_cst")
-
-    return types.void(tiling), generate
 
 
 @intrinsic

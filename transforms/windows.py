@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.formats.native import helper, kernel, pointer, prefetch
+from headrace.formats.native import STREAMED_BYTES, end_streams, helper, kernel, pointer, prefetch
 from headrace.transforms import tiles
 from headrace.transforms.table import (
     FLIP,
@@ -25,20 +25,18 @@ from headrace.transforms.table import (
     Ints,
 )
 from headrace.transforms.tiles import (
+    ALIGNMENT,
     MOST_CHANNELS,
     PIXELS,
-    STREAM_BYTES,
     add_tile,
     channels_at,
     copy_tile,
-    finish_stores,
     new_sums,
     streams,
     take_sums,
 )
 
 _TILES_TO_A_SUM = 2**32 // (PIXELS * 255**2) - 2  # More could overflow 32 bits.
-_STREAMED_BYTES = 4 << 20  # A larger result would leave the cache before anyone read it.
 _tiling = functools.cache(tiles.Tiling)
 _ZEROS = np.zeros(PIXELS * MOST_CHANNELS, np.float32)
 
@@ -58,7 +56,7 @@ def copy(table: Ints, steps: Ints, mean: Any, affine: Any, planar: bool, source:
     together = 1 if kinds[0][1] == kinds[1][1] == tiles.PLANES else min(channels, MOST_CHANNELS)
     # Streaming to several planes at once is slower than not streaming.
     streamed = target == np.float32 and (together == 1 or kinds[1][1] == tiles.PACKED)
-    streamed = streamed and _pixels_to_stream(table) * channels * target.itemsize > _STREAMED_BYTES
+    streamed = streamed and _pixels_to_stream(table) * channels * target.itemsize > STREAMED_BYTES
     tiling = _tiling(together, *kinds, mean is not None, streamed)
     _copy(table, steps, means, affine, planar, target.itemsize, _ZEROS, tiling)
 
@@ -134,7 +132,7 @@ def _copy_line(tiling: Any, source: Any, mean: Any, gain: Any, bias: Any, target
     while x < end:
         if overlaps:
             x = min(x, end - PIXELS)  # The last tile overlaps the one before.
-        if x + PIXELS > end or (streams(tiling) and _at(target, x)[0] % STREAM_BYTES):
+        if x + PIXELS > end or (streams(tiling) and _at(target, x)[0] % ALIGNMENT):
             read = width - 1 - x if flip else x
             copy_tile(tiling, 0, _at(source, read), _at(mean, read), gain, bias, _at(target, x))
             x += 1
@@ -196,7 +194,7 @@ def _copy(
                 line, under = (source + y * pitch, across, deep), (mean + y * means[1], 4, means[2])
                 out = target + y * width * step, step, plane
                 _copy_line(tiling, line, under, gain, bias, out, (before, after, width, flip, ahead))
-    finish_stores(tiling)
+    end_streams()
 
 
 @helper

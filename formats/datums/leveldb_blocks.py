@@ -48,47 +48,49 @@ def windows_of(sizes: Ids) -> Iterator[slice]:
 def unpack(blocks: Extents, logs: int = 0) -> tuple[Records, Ids]:
     """What each block holds, and its fault or 0. The first `logs` of the files are logs."""
     stored, logged = read_extents(blocks), np.where(blocks.files < logs, blocks.offsets, -1)
-    data, bounds, faults = _unpack(stored.data, stored.bounds, logged)
-    return Records(data, bounds), faults
+    data, bounds, faults = _unpack(stored.data, stored.starts, stored.ends, logged)
+    return Records(data, bounds[:-1], bounds[1:]), faults
 
 
 def read_values(paths: PackedStrings, logs: int, entries: Ids) -> Records:
     """Values that share a block share the work on it."""
-    values = Records.empty(entries[:, LENGTH])
+    values = Records.empty(entries[:, LENGTH], evenly=True)
     order = np.lexsort((entries[:, SIZE], entries[:, OFFSET], entries[:, FILE]))
-    entries, targets = entries[order], values.bounds[order]
+    entries, targets = entries[order], values.starts[order]
     firsts = np.flatnonzero(np.diff(entries[:, :START], axis=0, prepend=-1).any(axis=1))
     blocks, rows = Extents(paths, *entries[firsts, :START].T), np.append(firsts, len(entries))
     for window in windows_of(blocks.lengths):
         found, faults = unpack(blocks[window], logs)
         spans = rows[window.start : window.stop + 1]
-        if faults.any() or not _gather(found.data, found.bounds, spans, entries, targets, values.data):
+        if faults.any() or not _gather(
+            found.data, found.starts, found.ends, spans, entries, targets, values.data
+        ):
             raise FormatError(REASONS[int(faults.min()) or MALFORMED])
     return values
 
 
 @kernel
-def _gather(data: Any, bounds: Any, spans: Any, entries: Any, targets: Any, out: Any) -> bool:
+def _gather(data: Any, starts: Any, ends: Any, spans: Any, entries: Any, targets: Any, out: Any) -> bool:
     for block in range(len(spans) - 1):
         for row in range(spans[block], spans[block + 1]):
-            start, length = bounds[block] + entries[row, START], entries[row, LENGTH]
-            if start + length > bounds[block + 1]:
+            start, length = starts[block] + entries[row, START], entries[row, LENGTH]
+            if start + length > ends[block]:
                 return False
             copy(data, start, out, targets[row], length)
     return True
 
 
 @kernel
-def _unpack(data: Any, bounds: Any, logged: Any) -> Any:
+def _unpack(data: Any, starts: Any, ends: Any, logged: Any) -> Any:
     """`logged` has the offset of each block that is in a log, and -1 for the others."""
-    faults, ends = np.zeros(len(logged), np.int64), np.zeros(len(bounds), np.int64)
+    faults, bounds = np.zeros(len(logged), np.int64), np.zeros(len(logged) + 1, np.int64)
     for row in range(len(logged)):
-        start, end = bounds[row], bounds[row + 1]
+        start, end = starts[row], ends[row]
         size = end - start if logged[row] >= 0 else _size_in_table(data, start, end - TRAILER)
-        faults[row], ends[row + 1] = min(size, 0), ends[row] + max(size, 0)
-    out = np.empty(ends[-1], np.uint8)
+        faults[row], bounds[row + 1] = min(size, 0), bounds[row] + max(size, 0)
+    out = np.empty(bounds[-1], np.uint8)
     for row in range(len(logged)):
-        start, end, target = bounds[row], bounds[row + 1], out[ends[row] : ends[row + 1]]
+        start, end, target = starts[row], ends[row], out[bounds[row] : bounds[row + 1]]
         if faults[row]:
             continue
         if logged[row] >= 0:
@@ -97,7 +99,7 @@ def _unpack(data: Any, bounds: Any, logged: Any) -> Any:
             copy(data, start, target, 0, len(target))
         elif not inflate(data, start, end - TRAILER, target):
             faults[row] = MALFORMED
-    return out, ends, faults
+    return out, bounds, faults
 
 
 @helper

@@ -30,11 +30,11 @@ def writes_of_table(file: int, table: Table) -> Writes:
     parts, last_key = [], table.first_key
     for window in windows_of(blocks.lengths):
         found, faults = unpack(part := blocks[window])
-        rows = _walk(found.data, found.bounds, faults)
+        rows = _walk(found.data, found.starts, found.ends, faults)
         keys, tags = _keys(found, rows, last_key)
         block, length = rows[:, _BLOCK], rows[:, _LENGTH]
         place = [np.full(len(rows), file), part.offsets[block], part.lengths[block]]
-        entries = np.column_stack([*place, rows[:, _VALUE] - found.bounds[block], length])
+        entries = np.column_stack([*place, rows[:, _VALUE] - found.starts[block], length])
         parts.append(Writes(np.array(keys, object), np.where(length < 0, LOST, tags), entries))
         last_key = keys[-1]
     return joined(parts)
@@ -57,7 +57,7 @@ def _list_blocks(table: Table) -> Extents | None:
     if not footer.endswith(_MAGIC) or (listing := blocks_at(numbers[:, 2:])) is None:
         return None
     found, faults = unpack(listing)
-    rows = _walk(found.data, found.bounds, faults)
+    rows = _walk(found.data, found.starts, found.ends, faults)
     return blocks_at(_numbers(found.data, rows[:, _VALUE].copy(), rows[:, _VALUE] + rows[:, _LENGTH], 2))
 
 
@@ -83,18 +83,18 @@ def _numbers(data: Any, starts: Any, ends: Any, count: int) -> Any:
 
 
 @kernel
-def _walk(data: Any, bounds: Any, faults: Any) -> Any:
+def _walk(data: Any, starts: Any, ends: Any, faults: Any) -> Any:
     """A row for each key of the blocks. A bad block has one, with its fault for the value's length."""
     counts, nowhere = np.empty(len(faults), np.int64), np.empty((0, 5), np.int64)
     for block in range(len(faults)):
-        counts[block] = faults[block] or _walk_block(data, bounds[block], bounds[block + 1], nowhere)
+        counts[block] = faults[block] or _walk_block(data, starts[block], ends[block], nowhere)
     rows, first = np.empty((np.maximum(counts, 1).sum(), 5), np.int64), 0
     for block, count in enumerate(counts):
         own = rows[first : first + (count if count > 0 else 1)]
         if count > 0:
-            _walk_block(data, bounds[block], bounds[block + 1], own)
+            _walk_block(data, starts[block], ends[block], own)
         else:
-            own[0, _SHARED], own[0, _KEY], own[0, _VALUE], own[0, _LENGTH] = -1, 0, bounds[block], count
+            own[0, _SHARED], own[0, _KEY], own[0, _VALUE], own[0, _LENGTH] = -1, 0, starts[block], count
         own[:, _BLOCK], first = block, first + len(own)
     return rows
 

@@ -135,7 +135,7 @@ class LmdbFile:
         return Extents(self._paths, np.zeros(len(entries), np.int64), entries[:, 0], entries[:, 1])
 
     def read(self, extents: Extents) -> Records:
-        records = read_extents(extents)
+        records = read_extents(extents, evenly=True)
         self._check_unchanged()
         return records
 

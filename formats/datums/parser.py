@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from headrace.formats.columns import Columns
@@ -17,19 +18,18 @@ from headrace.formats.tfrecord.wire_fields import varint
 _START, _CHANNELS, _HEIGHT, _WIDTH, _DATA, _LABEL, _FLOATS, _ENCODED = range(8)
 _VARINT, _FIXED_64, _SIZED, _FIXED_32 = 0, 1, 2, 5
 
-_GATHERED_BYTES = 16 << 10  # Up to here, a copy of an image costs less than a view of it.
 _OTHER_FORMAT = "It is damaged, or the database holds another kind of record."
 
 
 def parse_datums(records: Records) -> Columns:
     """Images and labels. The images may be views of `records`."""
     data, table = np.require(records.data, requirements="W"), np.empty((len(records), 8), np.int64)
-    if not _walk(data, records.bounds, table, np.empty(0, np.uint8)):
+    if not _walk(data, records.starts, records.ends, table, np.empty(0, np.uint8)):
         raise FormatError(f"the value is not a Datum. {_OTHER_FORMAT}")
     _check_sizes(table)
     floats = np.empty(table[:, _FLOATS].sum(), "<f4")
     if len(floats):  # They may lie apart, and are seldom aligned.
-        _walk(data, records.bounds, table, floats.view(np.uint8))
+        _walk(data, records.starts, records.ends, table, floats.view(np.uint8))
     return {"image": _images(table, data, floats), "label": table[:, _LABEL].tolist()}
 
 
@@ -51,12 +51,6 @@ def _check_sizes(table: Ids) -> None:
 def _images(table: Ids, data: Bytes, floats: NDArray[np.float32]) -> Columns:
     starts = np.where(table[:, _DATA] > 0, table[:, _START], table[:, _FLOATS].cumsum() - table[:, _FLOATS])
     forms = table[:, [_CHANNELS, _HEIGHT, _WIDTH, _DATA, _ENCODED]]
-    if len(forms) > 1 and (forms == forms[0]).all():
-        channels, height, width, size, encoded = forms[0].tolist()
-        values, count = data if size else floats, channels * height * width
-        if not encoded and count * values.itemsize <= _GATHERED_BYTES:
-            runs = np.ndarray((len(values) - count + 1, count), values.dtype, values, 0, values.strides * 2)
-            return runs[starts].reshape(-1, channels, height, width).transpose(0, 2, 3, 1)
 
     def image(start: int, channels: int, height: int, width: int, size: int, encoded: int) -> Any:
         if encoded:
@@ -65,16 +59,20 @@ def _images(table: Ids, data: Bytes, floats: NDArray[np.float32]) -> Columns:
         strides = width * step, step, height * width * step
         return np.ndarray((height, width, channels), values.dtype, values, start * step, strides)
 
+    steps = np.diff(starts)
+    if len(steps) and not table[0, _ENCODED] and (forms == forms[0]).all() and (steps == steps[0]).all():
+        first = image(starts[0], *forms[0].tolist())
+        return as_strided(first, (len(starts), *first.shape), (steps[0] * first.itemsize, *first.strides))
     return list(map(image, starts.tolist(), *forms.T.tolist()))
 
 
 @kernel
-def _walk(data: Any, bounds: Any, table: Any, floats: Any) -> bool:
+def _walk(data: Any, starts: Any, ends: Any, table: Any, floats: Any) -> bool:
     """Whether all are messages. It fills `table`, and the bytes of `floats` unless that is empty."""
     table[:] = 0
     filled = 0
     for row in range(len(table)):
-        at, end = bounds[row], bounds[row + 1]
+        at, end = starts[row], ends[row]
         while at < end:
             field, wire, value, start, at = _field(data, at, end)
             if at > end:

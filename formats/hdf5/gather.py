@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.formats.native import copy_bytes, kernel
+from headrace.formats.native import copy_row, end_streams, kernel
 from headrace.formats.source import Ids
 from headrace.formats.storage.extents import groups_of
 
@@ -32,5 +32,8 @@ def gather(target: NDArray[Any], places: Ids, runs: list[Run], which: Ids, rows:
 
 @kernel
 def _copy(target: int, places: Any, addresses: Any, which: Any, rows: Any, size: int) -> None:
-    for index in range(len(places)):
-        copy_bytes(target + places[index] * size, addresses[which[index]] + rows[index] * size, size)
+    sources = addresses[which] + rows * size
+    for index, place in enumerate(places):
+        following = sources[min(index + 1, len(places) - 1)]
+        copy_row(target + place * size, sources[index], size, len(places) * size, following)
+    end_streams()

@@ -15,6 +15,7 @@ from headrace.formats.storage.buffers import new_bytes
 
 MAX_RECORD_BYTES = 1 << 30
 
+_SLACK = 1.125
 _LOCAL = FileAccess()
 
 
@@ -43,16 +44,20 @@ class Extents(Sequence[Extent]):
 
 @dataclass(frozen=True, eq=False)
 class Records(Sequence[bytes]):
-    """Records back to back in `data`. Record i is from `bounds[i]` to `bounds[i + 1]`."""
+    """Record i is `data[starts[i] : ends[i]]`. They lie back to back, unless they were asked for `evenly`."""
 
     data: Bytes
-    bounds: Ids
+    starts: Ids
+    ends: Ids
 
     @staticmethod
-    def empty(lengths: Ids) -> "Records":
-        bounds = np.zeros(len(lengths) + 1, np.int64)
-        np.cumsum(lengths, out=bounds[1:])
-        return Records(new_bytes(bounds[-1]), bounds)
+    def empty(lengths: Ids, *, evenly: bool = False) -> "Records":
+        """`evenly` spaces records of nearly one length, so that a part of each can be viewed as one array."""
+        if evenly and 0 < (room := int(lengths.max(initial=0))) * len(lengths) <= _SLACK * lengths.sum():
+            starts = np.arange(0, room * len(lengths), room)
+            return Records(new_bytes(room * len(lengths)), starts, starts + lengths)
+        ends = lengths.cumsum()
+        return Records(new_bytes(ends[-1] if len(ends) else 0), ends - lengths, ends)
 
     @staticmethod
     def of(records: Sequence[bytes]) -> "Records":
@@ -60,26 +65,25 @@ class Records(Sequence[bytes]):
         if isinstance(records, Records):
             return records
         bounds = np.cumsum([0, *map(len, records)], dtype=np.int64)
-        return Records(np.frombuffer(bytearray().join(records), np.uint8), bounds)
+        return Records(np.frombuffer(bytearray().join(records), np.uint8), bounds[:-1], bounds[1:])
 
     @property
     def nbytes(self) -> int:
         return self.data.nbytes
 
     def __len__(self) -> int:
-        return len(self.bounds) - 1
+        return len(self.starts)
 
     def __getitem__(self, rows: Any) -> Any:
-        span = range(len(self))[rows]
-        if isinstance(span, int):
-            return self.data[self.bounds[span] : self.bounds[span + 1]].tobytes()
-        if span.step != 1 or not span:
-            return [self[row] for row in span]
-        bounds = self.bounds[span.start : span.stop + 1]
-        return Records(self.data[bounds[0] : bounds[-1]], bounds - bounds[0])
+        starts, ends = self.starts[rows], self.ends[rows]
+        if not isinstance(rows, slice):
+            return self.data[starts:ends].tobytes()
+        if rows.step not in (None, 1) or not len(starts):
+            return bytes_between(self.data, starts, ends)
+        return Records(self.data[starts[0] : ends[-1]], starts - starts[0], ends - starts[0])
 
     def __iter__(self) -> Iterator[bytes]:
-        return iter(bytes_between(self.data, self.bounds[:-1], self.bounds[1:]))
+        return iter(bytes_between(self.data, self.starts, self.ends))
 
 
 def bytes_between(data: Bytes, starts: Ids, ends: Ids) -> list[bytes]:
@@ -90,13 +94,13 @@ def bytes_between(data: Bytes, starts: Ids, ends: Ids) -> list[bytes]:
 def groups_of(numbers: Ids) -> dict[int, Ids]:
     """The rows that have each number."""
     order = numbers.argsort(kind="stable")
-    distinct, starts = np.unique(numbers[order], return_index=True)
-    spans = pairwise([*starts.tolist(), len(order)])
-    return {number: order[slice(*span)] for number, span in zip(distinct.tolist(), spans, strict=True)}
+    ranked = numbers[order]
+    cuts = [0, *(np.flatnonzero(ranked[1:] != ranked[:-1]) + 1).tolist(), len(order)]
+    return {ranked.item(start): order[start:end] for start, end in pairwise(cuts) if start < end}
 
 
-def read_extents(extents: Extents, access: FileAccess = _LOCAL) -> Records:
+def read_extents(extents: Extents, access: FileAccess = _LOCAL, *, evenly: bool = False) -> Records:
     """The bytes of extents in files that are not compressed."""
-    records = Records.empty(extents.lengths)
-    access.read_into(records.data, records.bounds[:-1], extents)
+    records = Records.empty(extents.lengths, evenly=evenly)
+    access.read_into(records.data, records.starts, extents)
     return records

@@ -79,7 +79,7 @@ class FileRecords(Stored):
         from headrace.formats.storage.pread import read_into  # It loads Numba.
 
         records = Records.empty(extents.lengths)
-        starts, plain = records.bounds[:-1], self._codecs[extents.files] == _PLAIN
+        starts, plain = records.starts, self._codecs[extents.files] == _PLAIN
         if plain.any():
             self._file_access.read_into(records.data, starts[plain], extents[plain])
         for file, rows in groups_of(extents.files).items():

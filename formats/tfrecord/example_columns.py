@@ -36,7 +36,7 @@ class ColumnReader:
         self._keys = {key: (number, kind) for number, (key, kind) in enumerate(kinds.items())}
         names = Records.of(list(map(key_bytes, kinds)))
         numbers = np.array([KINDS.index(kind) + 1 for kind in kinds.values()])
-        self._wanted = names.data, key_table(names.data, names.bounds), numbers
+        self._wanted = names.data, key_table(names.data, names.starts, names.ends), numbers
 
     def __call__(self, data: Bytes, starts: Ids, ends: Ids) -> Columns:
         if not len(starts):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.formats.native import copy_bytes, helper, kernel, prefetch
+from headrace.formats.native import copy_row, end_streams, helper, kernel, prefetch
 from headrace.formats.storage.crc32c import load
 from headrace.formats.tfrecord.wire_fields import (
     BAD,
@@ -61,15 +61,15 @@ def _slot(data: Any, start: int, end: int, names: Any, table: Any) -> Any:
 
 
 @kernel
-def key_table(names: Any, bounds: Any) -> Any:
-    """A hash table of the keys that lie back to back in `names`: each one's number, start and end."""
+def key_table(names: Any, starts: Any, ends: Any) -> Any:
+    """A hash table of the keys in `names`: each one's number, start and end."""
     size = 4
-    while size < 4 * len(bounds):
+    while size < 4 * (len(starts) + 1):
         size *= 2
     table = np.full((size, 3), -1, np.int64)
-    for key in range(len(bounds) - 1):
-        slot = _slot(names, bounds[key], bounds[key + 1], names, table)
-        table[slot, 0], table[slot, 1], table[slot, 2] = key, bounds[key], bounds[key + 1]
+    for key in range(len(starts)):
+        slot = _slot(names, starts[key], ends[key], names, table)
+        table[slot, 0], table[slot, 1], table[slot, 2] = key, starts[key], ends[key]
     return table
 
 
@@ -256,8 +256,9 @@ def measure(spans: Any) -> tuple[int, int, int]:
 @kernel
 def join(data: Any, spans: Any, joined: Any) -> None:
     """Put those values back to back in `joined`."""
-    to = np.int64(joined.ctypes.data)
+    to, origin = np.int64(joined.ctypes.data), np.int64(data.ctypes.data)
     for index in range(0, len(spans), 2):
         start, size = spans[index], spans[index + 1] - spans[index]
-        copy_bytes(to, np.int64(data.ctypes.data) + start, size)
+        copy_row(to, origin + start, size, len(joined), origin + spans[min(index + 4, len(spans) - 2)])
         to += size
+    end_streams()

@@ -32,9 +32,9 @@ def starts_with_header(head: bytes) -> bool:
 
 def unframe(records: Records) -> tuple[Ids, Ids]:
     """Where each record's own bytes start and end, if all the checksums hold."""
-    if not _verify(records.data, records.bounds):
+    if not _verify(records.data, records.starts, records.ends):
         raise FormatError(f"the record is damaged: its checksum does not match. {_REMEDY}")
-    return records.bounds[:-1] + HEADER, records.bounds[1:] - FOOTER
+    return records.starts + HEADER, records.ends - FOOTER
 
 
 def find_frames(contents: Contents) -> Iterator[Ids | Damage]:
@@ -117,10 +117,10 @@ def _search(window: Any, state: int) -> tuple[int, int]:
 
 
 @kernel
-def _verify(data: Any, bounds: Any) -> bool:
-    for row in range(0, len(bounds) - 1, 2):
-        other = min(row + 1, len(bounds) - 2)
-        start, end, other_start, other_end = bounds[row], bounds[row + 1], bounds[other], bounds[other + 1]
+def _verify(data: Any, starts: Any, ends: Any) -> bool:
+    for row in range(0, len(starts), 2):
+        other = min(row + 1, len(starts) - 1)
+        start, end, other_start, other_end = starts[row], ends[row], starts[other], ends[other]
         if not (_is_frame(data, start, end) and _is_frame(data, other_start, other_end)):
             return False
         found = checksums(data, start + HEADER, end - FOOTER, other_start + HEADER, other_end - FOOTER)

@@ -1,4 +1,4 @@
-"""How many threads a hop gets, when nobody has said. Those that mostly wait, as for a network, get company."""
+"""How many threads a hop gets, if nobody has said. Those that mostly wait, as for a server, get company."""
 
 import time
 from collections.abc import Iterable

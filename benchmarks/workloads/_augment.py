@@ -17,19 +17,19 @@ MEAN = (123.675, 116.28, 103.53)
 STD = (58.395, 57.12, 57.375)
 
 
-def pipeline(root, antialias, batch=BATCH):
+def pipeline(root, antialias, batch=BATCH, on=None):
     import headrace as hr
     from headrace import formats
 
-    return augmented(hr.Pipeline(formats.ImageFolder(root)).shuffle(), antialias, batch)
+    return augmented(hr.Pipeline(formats.ImageFolder(root)).shuffle(), antialias, batch, on)
 
 
-def augmented(photos, antialias=False, batch=BATCH):
+def augmented(photos, antialias=False, batch=BATCH, on=None):
     from headrace import transforms as T
 
     crop = T.RandomResizedCrop(SIZE, antialias=antialias)
     steps = T.DecodeImage(), crop, T.RandomFlip(), T.Normalize(MEAN, STD), T.ChannelsFirst()
-    return photos.map(*steps).batch(batch).repeat()
+    return photos.map(*steps, on=on).batch(batch).repeat()
 
 
 def gpu_pipeline(root, batch=BATCH):
@@ -95,7 +95,7 @@ def check_resize(root, antialias):
 
     resize = T.Resize((SIZE, SIZE), antialias=antialias)
     steps = T.DecodeImage(), resize, T.Normalize(MEAN, STD), T.ChannelsFirst()
-    (batch,) = hr.Pipeline(formats.ImageFolder(root)).take(BATCH).map(*steps).batch(BATCH)
+    (batch,) = hr.Pipeline(formats.ImageFolder(root)).take(BATCH).map(*steps, on=on).batch(BATCH)
     for image, (path, _) in zip(levels_of(batch["image"]), _photos.listing(root), strict=False):
         photo = _decode(path)
         if antialias:

@@ -81,7 +81,9 @@ class Chunk:
 
     def counted(self, counts: ArrayLike) -> Self:
         """With one more number on each cursor."""
-        return replace(self, cursors=np.column_stack([self.cursors, np.full(len(self), counts)]))
+        cursors = np.empty((len(self), self.cursors.shape[1] + 1), np.int64)
+        cursors[:, :-1], cursors[:, -1] = self.cursors, counts
+        return replace(self, cursors=cursors)
 
 
 def concatenate(first: Chunk, second: Chunk) -> Chunk:

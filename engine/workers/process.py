@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import pickle
+import select
 import signal
 import socket
 import struct
@@ -41,6 +43,9 @@ class Process:
             for end in (ours, theirs):
                 end.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
             self._connection = resources.enter_context(Connection(ours.detach()))
+            # The connection's own `poll` and `send` make a new selector and a new pickler's table each time.
+            self._replies = select.poll()
+            self._replies.register(self._connection, select.POLLIN)
             with theirs, open(os.dup(2), "wb", buffering=0) as stderr:
                 descriptors = theirs.fileno(), self._status, stderr.fileno()
                 # Not multiprocessing, which would import the script again. In a group of its own, the worker
@@ -73,10 +78,10 @@ class Process:
         refusal: Exception | None = None
         while True:
             try:
-                self._connection.send(message)
+                self._connection.send_bytes(pickle.dumps(message))
                 for descriptor in descriptors:
                     send_handle(self._connection, descriptor, self._process.pid)
-                while not self._connection.poll(_POLL_SECONDS):
+                while not self._replies.poll(1000 * _POLL_SECONDS):
                     if watch.overrun(frozen=self._is_frozen()):
                         os.kill(self._process.pid, signal.SIGUSR1)
                         time.sleep(_POLL_SECONDS)  # For it to dump its stack.

@@ -445,3 +445,16 @@ def test_changing_a_cached_array_in_place_leaves_the_cache_as_it_was():
     for batch in pipe.batch(64).repeat(2):
         assert not batch["x"].any()
         batch["x"][:] = 7
+
+
+def test_each_of_many_samples_is_made_once_and_found_again():
+    made = []
+
+    def make(number):
+        made.append(number)
+        return 3 * number
+
+    pipe = hr.Pipeline(range(30_000), seed=2).map(make, on="thread").cache().shuffle().batch(1000).repeat(3)
+    plain = hr.Pipeline(range(30_000), seed=2).shuffle().batch(1000).repeat(3)
+    assert np.array_equal(list(pipe.open(workers=2)), 3 * np.array(list(plain)))
+    assert sorted(made) == list(range(30_000))

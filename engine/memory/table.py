@@ -3,12 +3,13 @@
 import mmap
 import os
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from headrace.formats.columns import IMMUTABLE, Columns, leaves, map_leaves
+from headrace.memory.slots import Ints, Slots
 from headrace.transforms.fields import AllocateColumn
 
 _MOST_ROWS = 1 << 27
@@ -22,26 +23,24 @@ class Table:
     """The first samples set its layout. It takes only those that would come back exactly as they are."""
 
     def __init__(self) -> None:
-        self.slots: dict[int, int] = {}
-        """The row of each key."""
+        self.slots = Slots()
         self._columns: Columns = None
-        self._rows = self._capacity = 0
+        self._capacity = 0
         self._lock = threading.Lock()
 
-    def put(self, keys: Sequence[int], samples: Columns) -> bool:
+    def put(self, keys: Ints, samples: Columns) -> bool:
         """Whether they were taken: all of them, or none."""
         try:
             columns = _tabulated(samples)
             with self._lock:
                 if self._columns is None:
                     self._reserve(columns)
-                start, end = self._rows, self._rows + len(keys)
+                start, end = self.slots.count, self.slots.count + len(keys)
                 if _layout(columns) != _layout(self._columns) or end > self._capacity:
                     return False
                 for ours, theirs in zip(leaves(self._columns), leaves(columns), strict=True):
                     ours[start:end] = theirs
-                self._rows = end
-                self.slots.update(zip(keys, range(start, end), strict=True))
+                self.slots.add(keys)
         except (_Unlike, MemoryError):
             return False
         return True
@@ -56,9 +55,8 @@ class Table:
         )
         self._capacity = rows
 
-    def get(self, slots: list[int], allocate: AllocateColumn) -> Columns:
+    def get(self, slots: Ints, allocate: AllocateColumn) -> Columns:
         """Copies of these rows, in arrays from `allocate`."""
-        index = np.array(slots, np.int64)
 
         def gather(column: Columns, path: tuple[Hashable, ...]) -> Columns:
             if isinstance(column, dict):
@@ -66,10 +64,10 @@ class Table:
             if isinstance(column, tuple):
                 return tuple(gather(branch, (*path, at)) for at, branch in enumerate(column))
             if isinstance(column, list):
-                return list(map(column.__getitem__, slots))
+                return list(map(column.__getitem__, slots.tolist()))
             # Any other mode makes a copy on the way.
             return column.take(
-                index, 0, allocate(path, (len(slots), *column.shape[1:]), column.dtype), "clip"
+                slots, 0, allocate(path, (len(slots), *column.shape[1:]), column.dtype), "clip"
             )
 
         return gather(self._columns, ())

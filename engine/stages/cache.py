@@ -5,17 +5,20 @@ import operator
 import pickle
 import sys
 from contextlib import suppress
+from itertools import repeat
 from typing import Any
 
 import anyio
 import cloudpickle
 import numpy as np
+from numpy.typing import NDArray
 
 from headrace.batch import KEY
 from headrace.channels.chunk import Chunk, detached, is_tensor
 from headrace.channels.failure import CACHED, DROPPED, Failure, describe
 from headrace.formats.columns import Columns, to_samples
 from headrace.formats.errors import Error
+from headrace.memory.slots import ABSENT, Ints
 from headrace.memory.stores import Store
 from headrace.memory.table import Table
 from headrace.stages.chain import Chunks, Pass, Stage
@@ -63,38 +66,40 @@ class Shelf:
         self._store, self._table, self._salt = store, table, salt
         self.under_way: set[int] = set()
 
-    def keys(self, chunk: Chunk) -> list[int]:
-        keys: list[int] = derive(chunk.rows[:, KEY], self._salt).view(np.int64).tolist()
-        return keys
+    def keys(self, chunk: Chunk) -> Ints:
+        return derive(chunk.rows[:, KEY], self._salt).view(np.int64)
 
-    def has(self, keys: list[int]) -> list[bool]:
-        tabled = list(map((self._table.slots if self._table else {}).__contains__, keys))
-        return tabled if all(tabled) else list(map(operator.or_, tabled, self._store.has(keys)))
+    def _slots(self, keys: Ints) -> Ints:
+        return self._table.slots.find(keys) if self._table else np.full(len(keys), ABSENT)
 
-    def put(self, keys: list[int], chunk: Chunk) -> None:
+    def has(self, keys: Ints) -> NDArray[np.bool_]:
+        tabled: NDArray[np.bool_] = self._slots(keys) != ABSENT
+        return tabled if tabled.all() else tabled | self._store.has(keys.tolist())
+
+    def put(self, keys: Ints, chunk: Chunk) -> None:
         """A bad sample is left out, to be tried again next time."""
         if chunk.failed:
-            self._store.put(
-                {key: _NOTHING for key, item in zip(keys, chunk.data, strict=True) if item is DROPPED}
-            )
+            self._store.put(dict.fromkeys(keys[[item is DROPPED for item in chunk.data]].tolist(), _NOTHING))
             good = [row for row, item in enumerate(chunk.data) if type(item) is not Failure]
-            keys, chunk = [keys[row] for row in good], chunk.pick(good)
-        if keys and not (self._table and self._table.put(keys, chunk.data)):
-            self._store.put(dict(zip(keys, map(pickled, chunk.items()), strict=True)))
+            keys, chunk = keys[good], chunk.pick(good)
+        if len(keys) and not (self._table and self._table.put(keys, chunk.data)):
+            self._store.put(dict(zip(keys.tolist(), map(pickled, chunk.items()), strict=True)))
         self._store.sync()
 
-    def columns(self, keys: list[int], allocate: AllocateColumn) -> Columns | None:
+    def columns(self, keys: Ints, allocate: AllocateColumn) -> Columns | None:
         """The samples, if the table has them all."""
-        with suppress(KeyError):
-            return self._table and self._table.get(list(map(self._table.slots.__getitem__, keys)), allocate)
-        return None
+        slots = self._slots(keys)
+        return self._table.get(slots, allocate) if self._table and slots.min() != ABSENT else None
 
-    def samples(self, keys: list[int]) -> list[Any]:
-        tabled = [key for key in keys if self._table and key in self._table.slots]
-        columns = self.columns(tabled, lambda _, shape, dtype: np.empty(shape, dtype)) if tabled else []
-        found = dict(zip(tabled, to_samples(columns), strict=True))
-        records = iter(self._store.get([key for key in keys if key not in found]))
-        return [detached(found[key]) if key in found else _unpickled(next(records)) for key in keys]
+    def samples(self, keys: Ints) -> list[Any]:
+        tabled = self._slots(keys) != ABSENT
+        columns = self.columns(keys[tabled], _new_column) if tabled.any() else []
+        rows, records = iter(to_samples(columns)), iter(self._store.get(keys[~tabled].tolist()))
+        return [detached(next(rows)) if is_row else _unpickled(next(records)) for is_row in tabled]
+
+
+def _new_column(_: object, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    return np.empty(shape, dtype)
 
 
 class Lookup(Stage):
@@ -107,19 +112,18 @@ class Lookup(Stage):
     async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
         shelf, under_way, our_turn = self._shelf, self._shelf.under_way, False
         async for chunk in inbox:
-            if all(shelf.has(keys := shelf.keys(chunk))):
+            if shelf.has(keys := shelf.keys(chunk)).all():
                 await outbox.send(chunk.holding([CACHED] * len(chunk), failed=True))
                 continue
             if not our_turn:
                 await this.turn()  # The pass before may be making these very samples.
                 under_way.clear()
                 our_turn = True
-            while keys:
-                count = 0
-                found = shelf.has(keys)
-                while count < len(keys) and (found[count] or keys[count] not in under_way):
+            while len(keys):
+                count, found, listed = 0, shelf.has(keys).tolist(), keys.tolist()
+                while count < len(keys) and (found[count] or listed[count] not in under_way):
                     if not found[count]:
-                        under_way.add(keys[count])
+                        under_way.add(listed[count])
                     count += 1
                 if count:
                     await outbox.send(_marked(chunk[:count], found[:count]))
@@ -144,16 +148,16 @@ class Keep(Step):
 
     def __call__(self, chunk: Chunk, job: Job) -> Chunk:
         shelf, keys = self._shelf, self._shelf.keys(chunk)
-        if chunk.failed and operator.countOf(map(id, chunk.data), id(CACHED)) == len(chunk):  # noqa: SIM102
+        if chunk.failed and all(map(operator.is_, chunk.data, repeat(CACHED))):  # noqa: SIM102
             if (columns := shelf.columns(keys, self.allocator(job))) is not None:
                 return chunk.holding(columns, failed=False)
         shelf.put(keys, chunk)
-        shelf.under_way.difference_update(keys)
+        shelf.under_way.difference_update(keys.tolist())
         if not chunk.failed:
             return chunk
         items = list(chunk.data)
         cached = [row for row, item in enumerate(items) if item is CACHED]
-        for row, sample in zip(cached, shelf.samples([keys[row] for row in cached]), strict=True):
+        for row, sample in zip(cached, shelf.samples(keys[cached]), strict=True):
             items[row] = sample
         kept = [row for row, item in enumerate(items) if item is not DROPPED]
         return chunk.holding(items) if len(kept) == len(items) else chunk.holding(items).pick(kept)

@@ -29,6 +29,8 @@ class ColumnStep(Step):
         return chunk.all_failed
 
     def __call__(self, chunk: Chunk, job: Job) -> Chunk:
+        if self.skips(chunk):
+            return chunk
         allocate = self.allocator(job)
         if chunk.members is not None:
             batches = zip(chunk.data, chunk.members, strict=True)
@@ -40,9 +42,9 @@ class ColumnStep(Step):
         if not chunk.failed:
             return self._halving(chunk, range(len(chunk)), job, allocate)
         items = list(chunk.data)
-        if good := [row for row, item in enumerate(items) if type(item) is not Failure]:
-            for row, item in zip(good, self._halving(chunk.pick(good), good, job).items(), strict=True):
-                items[row] = item
+        good = [row for row, item in enumerate(items) if type(item) is not Failure]
+        for row, item in zip(good, self._halving(chunk.pick(good), good, job).items(), strict=True):
+            items[row] = item
         return chunk.holding(items)
 
     def _read_within(self, room: int, chunk: Chunk, job: Job) -> Chunk:

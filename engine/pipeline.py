@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from headrace.formats.paths import absolute
+from headrace.formats.source import is_ours
 from headrace.memory.devices import device_name
 from headrace.plan import recipe as r
 from headrace.plan.describe import plan_text, recipe_text
@@ -296,6 +297,6 @@ def _choice(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
 def _callable(fn: Any) -> Any:
     if not callable(fn):
         raise ValueError(f"expected a function, not {fn!r:.200}")
-    if isinstance(fn, type) and fn.__module__.startswith("headrace."):
+    if isinstance(fn, type) and is_ours(fn):
         raise ValueError(f"{fn.__name__} is a class. Pass {fn.__name__}(...)")
     return fn

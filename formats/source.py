@@ -88,6 +88,11 @@ class Source(ABC):
         return (self[index] for index in range(len(self)))
 
 
+def is_ours(code: Any) -> bool:
+    """Whether a class or a method is headrace's own. A user's subclass may still inherit such methods."""
+    return bool(code.__module__.startswith("headrace."))
+
+
 def position_of(index: int, count: int) -> int:
     if not -count <= operator.index(index) < count:
         raise IndexError(f"index {index} is out of range for {count} samples")

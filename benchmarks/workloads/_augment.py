@@ -95,7 +95,7 @@ def check_resize(root, antialias):
 
     resize = T.Resize((SIZE, SIZE), antialias=antialias)
     steps = T.DecodeImage(), resize, T.Normalize(MEAN, STD), T.ChannelsFirst()
-    (batch,) = hr.Pipeline(formats.ImageFolder(root)).take(BATCH).map(*steps, on=on).batch(BATCH)
+    (batch,) = hr.Pipeline(formats.ImageFolder(root)).take(BATCH).map(*steps).batch(BATCH)
     for image, (path, _) in zip(levels_of(batch["image"]), _photos.listing(root), strict=False):
         photo = _decode(path)
         if antialias:

@@ -2,7 +2,7 @@
 
 from headrace.formats.columns import Columns
 from headrace.formats.remote.waiting import Waits
-from headrace.formats.source import Ids, Source
+from headrace.formats.source import Ids, Source, is_ours
 from headrace.stages.source_step import SourceStep
 
 
@@ -12,7 +12,7 @@ class Parse(SourceStep):
     def __init__(self, source: Source, waits: Waits, on: str | None, *, reads: bool) -> None:
         super().__init__(source, waits, on)
         self._reads = reads
-        self.is_ours = type(source).parse.__module__.startswith("headrace.formats.")
+        self.is_ours = is_ours(type(source).parse)
         """Then nothing else holds the arrays that it makes."""
 
     def _ask(self, columns: Columns, ids: Ids) -> Columns:

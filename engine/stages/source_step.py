@@ -12,7 +12,7 @@ from headrace.channels.failure import Failure
 from headrace.formats.columns import Columns
 from headrace.formats.errors import StoreError
 from headrace.formats.remote.waiting import Waits
-from headrace.formats.source import Ids, Source
+from headrace.formats.source import Ids, Source, is_ours
 from headrace.formats.storage.buffers import supplied_by
 from headrace.formats.storage.stored import Stored
 from headrace.stages.steps import ColumnStep
@@ -33,7 +33,7 @@ class SourceStep(ColumnStep):
 
     def __init__(self, source: Source, waits: Waits, on: str | None, concurrency: int | None = None) -> None:
         self._source, self._waits, self.on, self.concurrency = source, waits, on, concurrency
-        self.users = not type(source).__module__.startswith("headrace.")
+        self.users = not is_ours(type(source))
 
     @abstractmethod
     def _ask(self, columns: Columns, ids: Ids) -> Columns: ...

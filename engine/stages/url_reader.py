@@ -8,7 +8,7 @@ import numpy as np
 from headrace.channels.chunk import Chunk
 from headrace.channels.failure import Failure
 from headrace.formats.errors import StoreError
-from headrace.formats.source import Extent, Source
+from headrace.formats.source import Extent, Source, is_ours
 from headrace.formats.storage.extents import Extents, Records
 from headrace.formats.storage.file_records import FileRecords
 from headrace.formats.urls import is_url
@@ -70,7 +70,7 @@ class ReadUrls(Read):
 
 def reads_urls(source: Source) -> bool:
     """Our own sources know. Of the user's, we go by its options or its first extent."""
-    if type(source).read is not Source.read or type(source).locate.__module__.startswith("headrace."):
+    if type(source).read is not Source.read or is_ours(type(source).locate):
         return "_file_access" in vars(source) and source._file_access.remote
     try:
         return source.storage_options is not None or is_url(source.locate(np.array([0]))[0][0])

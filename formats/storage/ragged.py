@@ -34,7 +34,7 @@ class Ragged:
         return Ragged(self.values[bounds[0] : bounds[-1]], bounds - bounds[0])
 
     def __iter__(self) -> Iterator[NDArray[Any]]:
-        return iter([self.values[start:end] for start, end in pairwise(self.bounds.tolist())])
+        return iter(split(self.values, self.bounds))
 
     def pad_into(self, column: NDArray[Any], value: Any) -> None:
         """`column` is contiguous, of the values' dtype, and as wide as the longest row."""
@@ -43,3 +43,7 @@ class Ragged:
         padding = np.empty(column.shape[1], column.dtype)
         padding[...] = value
         pad(self.values.ctypes.data, self.bounds, padding, column)
+
+
+def split(values: Any, bounds: NDArray[np.int64]) -> list[Any]:
+    return [values[start:end] for start, end in pairwise(bounds.tolist())]

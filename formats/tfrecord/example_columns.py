@@ -3,7 +3,6 @@
 import difflib
 import math
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from headrace.formats.errors import FormatError
 from headrace.formats.source import Ids
 from headrace.formats.storage.buffers import new_bytes
 from headrace.formats.storage.extents import MAX_RECORD_BYTES, Bytes, Records, bytes_between
-from headrace.formats.storage.ragged import Ragged
+from headrace.formats.storage.ragged import Ragged, split
 from headrace.formats.tfrecord.example_wire import MISSING, join, key_table, measure, read_examples
 from headrace.formats.tfrecord.examples import (
     NOT_AN_EXAMPLE,
@@ -145,10 +144,10 @@ def _var_len(found: _Found, key: str, feature: VarLen) -> Any:
     values, counts = found.values(key, None, optional=True)
     if feature.dtype == "bytes":
         values = found.bytes_at(values)
-        return _split(values, np.full(rows, len(values) // rows) if counts is None else counts)
+        return split(values, _bounds(np.full(rows, len(values) // rows) if counts is None else counts))
     if counts is None or counts.min() == counts.max():
         return values.reshape(rows, len(values) // rows)
-    return Ragged(values, np.concatenate([[0], counts.cumsum()]))
+    return Ragged(values, _bounds(counts))
 
 
 def _raw(found: _Found, key: str, feature: Raw) -> Any:
@@ -163,7 +162,7 @@ def _raw(found: _Found, key: str, feature: Raw) -> Any:
     shapes = _shapes(found, key, feature, lengths)
     if (shapes == shapes[0]).all():
         return _numbers(joined, dtype).reshape(rows, *shapes[0])
-    parts = _split(_numbers(joined, dtype), lengths // dtype.itemsize)
+    parts = split(_numbers(joined, dtype), _bounds(lengths // dtype.itemsize))
     return list(map(np.ndarray.reshape, parts, shapes.tolist()))
 
 
@@ -207,8 +206,8 @@ def _numbers(joined: Bytes, dtype: np.dtype[Any]) -> Any:
     return joined.view(dtype) if dtype.isnative else joined.view(dtype).astype(dtype.newbyteorder())
 
 
-def _split(values: Any, counts: Ids) -> list[Any]:
-    return [values[start:end] for start, end in pairwise([0, *counts.cumsum().tolist()])]
+def _bounds(counts: Ids) -> Ids:
+    return np.concatenate([[0], counts.cumsum()])
 
 
 _COLUMNS: dict[type, Any] = {Fixed: _fixed, VarLen: _var_len, Raw: _raw}

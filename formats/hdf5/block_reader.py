@@ -33,23 +33,19 @@ class BlockReader:
         columns, (starts, window) = self.index.columns, self.blocks
         values = {name: columns[name].empty(len(ids)) for name in self.index.together}
         numbers = starts.searchsorted(ids, "right") - 1
-        within = ids - starts[numbers]
-        distinct, which = np.unique(numbers, return_inverse=True)
+        distinct, damaged = np.unique(numbers).tolist(), []
         capacity = min(window, _BLOCKS_IN_ORDER) if self.in_order else 2 * window
-        read = np.zeros(len(ids), bool)
         for first in range(0, len(distinct), capacity):  # No more blocks are held than the cache would hold.
-            wanted = distinct[first : first + capacity].tolist()
+            wanted = distinct[first : first + capacity]
             found = dict(self.cache.each(wanted, self._block, capacity))
-            sound = np.zeros(len(distinct), bool)
-            sound[first : first + capacity] = [bool(found[number]) for number in wanted]
-            (places,) = sound[which].nonzero()
-            read[places], slots, rows = True, sound.cumsum()[which[places]] - 1, within[places]
+            damaged += [number for number in wanted if not found[number]]
             for name, target in values.items():
-                gather(target, places, [found[n][name] for n in wanted if found[n]], slots, rows)
+                gather(target, ids, [found[number][name] for number in wanted if found[number]])
             del found
-        if not read.all():  # Alone, the good rows of a damaged block get by.
+        if damaged:  # Alone, the good rows of a damaged block get by.
+            unread = np.isin(numbers, damaged)
             for name, target in values.items():
-                target[~read] = columns[name].rows(*self.index.place(ids[~read]))
+                target[unread] = columns[name].rows(*self.index.place(ids[unread]))
         return values
 
     def _block(self, number: int) -> dict[str, Run]:
@@ -59,7 +55,7 @@ class BlockReader:
         first, end = self.index.starts[file : file + 2].tolist()
         try:
             return {
-                name: Run(self._run(name, file, start - first, stop - first, end - first))
+                name: Run(start, self._run(name, file, start - first, stop - first, end - first))
                 for name in self.index.together
             }
         except FormatError:

@@ -9,7 +9,7 @@ from headrace.formats.errors import Error
 from headrace.memory.arena import Arena
 from headrace.memory.device import Transfers
 from headrace.plan import recipe as r
-from headrace.plan.joining import share_of_cluster
+from headrace.plan.joining import is_elastic, share_of_cluster
 from headrace.stages.chain import Stage
 from headrace.stages.hop import Hop
 from headrace.stages.seeded_stream import Pull, is_asynchronous
@@ -40,7 +40,7 @@ class Executors:
         """By each stream's `id`."""
 
     def start(self, hops: list[Hop], streams: list[Any], workers: int | Pool, *, elastic: bool) -> None:
-        """If `elastic`, hops on threads that were given no concurrency find their own."""
+        """`elastic` says that the user left the number of workers to us."""
         if in_processes := [hop for hop in hops if hop.on == "process"]:
             self._start_processes(in_processes, workers)
         if on_ray := [hop for hop in hops if hop.on == "ray"]:
@@ -78,7 +78,7 @@ class Executors:
             return OnLoop(hop.steps[0], hop.pace.width, self._timeout)
         if hop.on == "device" and self._transfers is not None:
             return Threads(hop.steps, hop.pace, self._timeout, self._transfers.working)
-        elastic = elastic and not any(step.concurrency for step in hop.steps)
+        elastic = is_elastic(hop.steps, by_default=elastic)
         return Threads(hop.steps, hop.pace, self._timeout, elastic=elastic)
 
     def _own_worker(self, stream: Any) -> Executor | None:

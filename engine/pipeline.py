@@ -22,9 +22,11 @@ from headrace.plan.state import check_format
 from headrace.run import Run
 from headrace.runtime import Options, Runtime
 from headrace.workers.cpus import usable_cpus
+from headrace.workers.job import AUTO
 from headrace.workers.pool import Pool
 
 On = Literal["process", "thread", "loop", "ray"]
+Concurrency = int | Literal["auto"] | None
 Last = Literal["keep", "drop", "pad"]
 
 _PLACES = (None, "process", "thread", "loop", "ray")
@@ -104,13 +106,14 @@ class Pipeline:
         self,
         *fns: Callable[..., Any],
         on: On | None = None,
-        concurrency: int | None = None,
+        concurrency: Concurrency = None,
         rng: bool = False,
     ) -> Self:
         """Apply each function in turn. With `rng`, it is called as `fn(item, generator)`.
 
         Your functions run in worker processes, and an `async def` on the loop, unless `on` says otherwise.
         With `on="ray"` they run in `concurrency` actors of the Ray that you are connected to.
+        With `concurrency="auto"`, threads that mostly wait grow in number while that speeds them up.
         """
         if not fns:
             raise ValueError("map needs at least one function")
@@ -121,7 +124,7 @@ class Pipeline:
         fn: Callable[..., Any],
         *,
         on: On | None = None,
-        concurrency: int | None = None,
+        concurrency: Concurrency = None,
         rng: bool = False,
     ) -> Self:
         """Only the items for which `fn` is true."""
@@ -132,19 +135,23 @@ class Pipeline:
         fn: Callable[..., Any],
         *,
         on: On | None = None,
-        concurrency: int | None = None,
+        concurrency: Concurrency = None,
         rng: bool = False,
     ) -> Self:
         """In place of each item, all that `fn` returns or yields for it."""
         return self._then(self._function(r.FlatMap, fn, on, concurrency, rng))
 
-    def _function(self, kind: Any, fn: Any, on: On | None, concurrency: int | None, rng: bool) -> Any:
+    def _function(self, kind: Any, fn: Any, on: On | None, concurrency: Concurrency, rng: bool) -> Any:
         _callable(fn)
         _choice("on", on, _PLACES)
         if r.is_async(fn) and on not in (None, "loop"):
             raise ValueError(f"{r.name_of(fn)} is an `async def`, so it runs on the loop, not on={on!r}")
         if on is not None or r.is_async(fn):
             self._refuse_on_device("a function with `on`, or an `async def`,")
+        if isinstance(concurrency, str) and concurrency == "auto":
+            if on != "thread":
+                raise ValueError(f"concurrency='auto' needs on='thread', not on={on!r}")
+            return kind(fn, on, AUTO, bool(rng))
         return kind(fn, on, None if concurrency is None else _count("concurrency", concurrency, 1), bool(rng))
 
     def select(self, *fields: Hashable, **renames: Hashable) -> Self:

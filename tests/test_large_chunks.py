@@ -3,7 +3,7 @@
 import h5py
 import numpy as np
 import pytest
-from datum_cases import WRITERS, Datum
+from datum_cases import WRITERS, Datum, numbered, write_lmdb
 from numpy.testing import assert_array_equal
 
 from headrace import formats
@@ -54,3 +54,15 @@ def test_datums_whose_labels_differ_in_length(tmp_path, write, field):
     assert_array_equal(columns["image"], images[ids].reshape(-1, 3, 5, 8).transpose(0, 2, 3, 1))
     assert columns["label"] == [labels[id] for id in ids]
     assert list(source.read(source.locate(ids))) == [values[b"%08d" % id] for id in ids]
+
+
+def test_a_subclass_of_datums_gets_a_list_that_it_can_change(tmp_path):
+    class Halved(formats.Datums):
+        def parse(self, records, ids):
+            columns = super().parse(records, ids)
+            for row, image in enumerate(columns["image"]):
+                columns["image"][row] = image[:, ::2] / 2
+            return columns
+
+    _, columns = one_chunk(Halved(write_lmdb(tmp_path, numbered(ROWS))))
+    assert {(image.shape, image.dtype.name) for image in columns["image"]} == {((1, 6, 1), "float64")}

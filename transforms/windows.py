@@ -5,6 +5,7 @@ one for all. As in `cpu`, nothing checks a bound and there is no fast-math.
 """
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -56,7 +57,7 @@ def copy(table: Ints, steps: Ints, mean: Any, affine: Any, planar: bool, source:
     together = 1 if kinds[0][1] == kinds[1][1] == tiles.PLANES else min(channels, MOST_CHANNELS)
     # Streaming to several planes at once is slower than not streaming.
     streamed = target == np.float32 and (together == 1 or kinds[1][1] == tiles.PACKED)
-    streamed = streamed and _pixels_to_stream(table) * channels * target.itemsize > STREAMED_BYTES
+    streamed = streamed and _pixels_to_stream(table, pair[0]) * channels * target.itemsize > STREAMED_BYTES
     tiling = _tiling(together, *kinds, mean is not None, streamed)
     _copy(table, steps, means, affine, planar, target.itemsize, _ZEROS, tiling)
 
@@ -91,12 +92,13 @@ def _inside(entry: Any, axis: int) -> tuple[int, int]:
 
 
 @kernel
-def _pixels_to_stream(table: Any) -> int:
-    """All of them, or none if a window is padded, since the padding's tiles start anywhere."""
+def _pixels_to_stream(table: Any, step: int) -> int:
+    """All of them, or none if some tiles could not be aligned, as those of padding never are."""
     pixels = 0
     for entry in table:
         height, width = entry[Y_AXIS + WINDOW_LENGTH], entry[X_AXIS + WINDOW_LENGTH]
-        if _inside(entry, Y_AXIS) != (0, height) or _inside(entry, X_AXIS) != (0, width):
+        padded = _inside(entry, Y_AXIS) != (0, height) or _inside(entry, X_AXIS) != (0, width)
+        if padded or entry[TARGET] % math.gcd(step, ALIGNMENT):
             return 0
         pixels += height * width
     return pixels

@@ -44,9 +44,9 @@ class Layer:
 
     _writes_in_place: ClassVar[bool] = True
 
-    def __init_subclass__(cls, *, inherit_messages: bool = True, **options: Any) -> None:
+    def __init_subclass__(cls, *, _inherits: bool = True, **options: Any) -> None:
         super().__init_subclass__(**options)
-        for base in cls.__bases__ if inherit_messages else ():
+        for base in cls.__bases__ if _inherits else ():
             if issubclass(base, Layer):
                 cls.messages = {**base.messages, **cls.messages}
 

@@ -49,6 +49,8 @@ class Meter:
     blocked: Stopwatch = field(default_factory=Stopwatch)
     place: str = ""
     cpu_seconds: float = 0.0
+    load: float = 0.0
+    """Busy seconds for each of its workers."""
     trace: Callable[[list[Span], float], None] | None = None
 
     def add(self, *done: tuple[int, float], end: float | None = None) -> None:
@@ -56,14 +58,10 @@ class Meter:
         for work, (items, seconds) in zip(self.works, done, strict=True):
             work.items += items
             work.seconds += seconds
+            self.load += seconds / self.width
         if self.trace is not None:
             spans = [(work.name, *each) for work, each in zip(self.works, done, strict=True)]
             self.trace(spans, end or time.perf_counter())
-
-    @property
-    def load(self) -> float:
-        """Busy seconds for each of its workers."""
-        return sum(work.seconds for work in self.works) / self.width
 
 
 @dataclass(frozen=True)

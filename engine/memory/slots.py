@@ -39,6 +39,8 @@ class Slots:
         while len(rows):
             places = known[rows] + probe & len(cells) - 1
             free = cells[places] == ABSENT
-            cells[places[free]] = rows[free]  # Of several that want one cell, one gets it.
+            # A cell is written once, or a key could be found and then be lost for a moment.
+            taken, takers = np.unique(places[free], return_index=True)
+            cells[taken] = rows[free][takers]
             rows, probe = rows[known[cells[places]] != known[rows]], probe + 1
         self._table, self.count = (known, cells), end

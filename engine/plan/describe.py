@@ -23,6 +23,7 @@ from headrace.stages.lister import Lister
 from headrace.stages.transformer import Fused
 from headrace.transforms.transform import Transform
 from headrace.workers.cluster import attached
+from headrace.workers.job import AUTO
 
 _LINE = 100
 
@@ -74,7 +75,8 @@ def _operation_text(operation: r.Operation, *more: Any) -> str:
         case r.Function(_, on, concurrency, rng):
             name = "flat_map" if isinstance(operation, r.FlatMap) else type(operation).__name__.lower()
             fns = (_text(each.fn) for each in [operation, *more])
-            return _call(name, *fns, on=on, concurrency=concurrency, rng=rng or None)
+            count = "auto" if concurrency == AUTO else concurrency
+            return _call(name, *fns, on=on, concurrency=count, rng=rng or None)
         case r.Batch(size, last, max_wait, pad_value, collate):
             last_given = None if last == "keep" else last
             return _call(

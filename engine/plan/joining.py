@@ -1,5 +1,7 @@
 """Which steps share a hop, and where and how wide it runs."""
 
+from collections.abc import Sequence
+
 from headrace.channels.budget import BULK, REMOTE, USUAL, Sizing
 from headrace.plan.recipe import Shard
 from headrace.stages.calls import Call
@@ -10,11 +12,11 @@ from headrace.stages.source_step import SourceStep
 from headrace.stages.transformer import Fused
 from headrace.transforms import DecodeImage
 from headrace.workers.cluster import cluster_cpus
-from headrace.workers.job import Step
+from headrace.workers.job import AUTO, Step
 
 _LOOP_WIDTH = 16
 _DEVICE_WIDTH = 2  # Streams: one copies while the other's thread is in Python. More only queue for the GIL.
-_MOST_THREADS = 8  # Any more decoders than this queue for the GIL, and are better off as processes.
+_MOST_DECODERS = 8  # On threads. Any more queue for the GIL, and are better off as processes.
 
 
 def join_steps(steps: list[Step], join: bool) -> list[list[Step]]:
@@ -37,6 +39,12 @@ def place(steps: list[Step], workers: int) -> tuple[str, int]:
     default = {"loop": _LOOP_WIDTH, "device": _DEVICE_WIDTH}.get(on, max(workers, 1))
     width = _concurrency_of(steps) or default
     return on, min(width, default) if on in ("process", "inline") else width
+
+
+def is_elastic(steps: Sequence[Step], *, by_default: bool) -> bool:
+    """Whether threads find their own number. A user's code may rely on the usual one, so it has to ask."""
+    asked = _concurrency_of(steps)
+    return asked == AUTO or (by_default and asked is None and not any(step.users for step in steps))
 
 
 def share_of_cluster() -> int:
@@ -70,7 +78,7 @@ def sizing_of(steps: list[Step], on: str) -> Sizing:
 def spread_decoders(steps: list[Step], workers: int) -> None:
     """Decoding is long enough to repay starting processes, and with our own sources it is sure to pickle."""
     ours = steps and isinstance(steps[0], Read) and not steps[0].users
-    if ours and workers > _MOST_THREADS and _executor_of(steps[1:]) in (None, "device"):
+    if ours and workers > _MOST_DECODERS and _executor_of(steps[1:]) in (None, "device"):
         for step in (step for step in steps if isinstance(step, Fused) and step.on is None):
             if any(isinstance(transform, DecodeImage) for transform, _ in step.transforms):
                 step.on = "process"
@@ -80,7 +88,7 @@ def _executor_of(steps: list[Step]) -> str | None:
     return next((step.on for step in steps if step.on), None)
 
 
-def _concurrency_of(steps: list[Step]) -> int | None:
+def _concurrency_of(steps: Sequence[Step]) -> int | None:
     return next((step.concurrency for step in steps if not step.light), None)
 
 

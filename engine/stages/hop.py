@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from functools import partial
 
 from headrace.channels.budget import Budget, Pace, next_cut
 from headrace.channels.channel import Channel
@@ -72,7 +71,10 @@ class Hop(Stage):
     async def _submit_all(self, inbox: Chunks, futures: Channel[_Pending], this: Pass) -> None:
         shared, done = this.shared, 0
         slab: Slab | None = None
-        has_work = partial(futures.has_cargo, 2 * self.pace.width)  # Each worker has one, and the next.
+
+        def has_work() -> bool:
+            return futures.has_cargo(2 * self.pace.width)  # Each worker has one, and the next.
+
         try:
             async for chunk in inbox:
                 inbox.release()
@@ -125,9 +127,9 @@ class Hop(Stage):
             return due.popleft().chunk
         result = await _result(pending.future, this.shared.executors[self])
         due.popleft()
+        self.meter.width = self.pace.width
         self.meter.add(*result.work, end=result.finished_at)
         self.meter.cpu_seconds += result.cpu_seconds
-        self.meter.width = self.pace.width
         self.pace.observe(result.taken, sum(seconds for _, seconds in result.work), result.item_bytes)
         if result.taken < len(pending.chunk):
             self.pace.items = min(self.pace.items, result.taken)

@@ -80,6 +80,11 @@ class Backlog(Generic[H]):
             if lane.tickets and len(self._lanes) > 1:  # This thread may now turn to another lane.
                 self._changed.notify()
 
+    def resize(self, lane: Lane[H], width: int) -> None:
+        with self._changed:
+            lane.width = width
+            self._changed.notify_all()
+
     def withdraw(self, lane: Lane[H]) -> None:
         with self._changed:
             if lane.tickets:

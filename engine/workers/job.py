@@ -20,6 +20,8 @@ from headrace.memory.arena import SMALL_BYTES, Slot
 # it gives up at the next row.
 STEP, ROW, LAP, STOP = range(4)
 NO_ROW = -1
+AUTO = 0
+"""As a concurrency: the threads are to find their own number."""
 NO_ROWS = np.empty((0, 0), np.int64)
 
 

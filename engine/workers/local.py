@@ -114,7 +114,8 @@ class Threads:
     def submit(self, chunk: Chunk, slot: Slot) -> Future[Result]:
         if self._staffing:
             self._staffing.revise(thread for thread, _, _ in self._threads)
-            self._lane.width = self._pace.width
+            if self._lane.width != self._pace.width:
+                self._backlog.resize(self._lane, self._pace.width)
         future = self._backlog.add(self._lane, chunk, slot)
         if len(self._threads) < self._pace.width:
             progress = [0, NO_ROW, 0, 0]

@@ -1,4 +1,4 @@
-"""How many threads a hop gets, if nobody has said. Those that mostly wait, as for a server, get company."""
+"""How many threads an elastic hop gets. Those that mostly wait, as for a server, get company."""
 
 import time
 from collections.abc import Iterable
@@ -24,7 +24,7 @@ class Staffing:
         self._most = min(_MOST_THREADS, _MOST_GROWTH * pace.width)
         self._results: list[tuple[int, float, float]] = []
         self._since, self._queued = time.perf_counter(), 0.0
-        self._rate_to_beat = 0.0
+        self._rate_to_beat, self._warm = 0.0, False
 
     def observe(self, result: Result) -> None:
         """From any thread."""
@@ -37,13 +37,15 @@ class Staffing:
         results, self._results, queued = self._results, [], sum(map(_queued_seconds, threads))
         items, busy, computing = map(sum, zip(*results, strict=True))
         asleep = busy - computing - (queued - self._queued)
-        rate_to_beat, self._rate_to_beat, self._since, self._queued = self._rate_to_beat, 0, now, queued
-        if items / elapsed < rate_to_beat:  # They wait for each other: for the GIL, a lock or a disk.
-            pace.width = self._most = pace.width // 2
-        elif asleep < _AWAKE * busy:
-            pace.width = max(pace.width // 2, self._least)
-        elif asleep > _SLEEPY * busy and busy > _BUSY * elapsed * pace.width and 2 * pace.width <= self._most:
-            pace.width, self._rate_to_beat = 2 * pace.width, _WORTHWHILE * items / elapsed
+        self._since, self._queued, warm, self._warm = now, queued, self._warm, True
+        if asleep < _AWAKE * busy:
+            pace.width, self._rate_to_beat = max(pace.width // 2, self._least), 0
+        elif warm and busy > _BUSY * elapsed * pace.width:  # Or start-up, or another stage, set this rate.
+            rate, rate_to_beat, self._rate_to_beat = items / elapsed, self._rate_to_beat, 0
+            if rate < rate_to_beat:  # They wait for each other: for the GIL, a lock or a disk.
+                pace.width = self._most = pace.width // 2
+            elif asleep > _SLEEPY * busy and 2 * pace.width <= self._most:
+                pace.width, self._rate_to_beat = 2 * pace.width, _WORTHWHILE * rate
 
 
 def _queued_seconds(thread: Thread) -> float:

@@ -21,8 +21,8 @@ _VARINT, _FIXED_64, _SIZED, _FIXED_32 = 0, 1, 2, 5
 _OTHER_FORMAT = "It is damaged, or the database holds another kind of record."
 
 
-def parse_datums(records: Records) -> Columns:
-    """Images and labels. The images may be views of `records`."""
+def parse_datums(records: Records, *, stacks: bool) -> Columns:
+    """Images and labels. The images may be views of `records`: one for all, if it `stacks` and they allow."""
     data, table = np.require(records.data, requirements="W"), np.empty((len(records), 8), np.int64)
     if not _walk(data, records.starts, records.ends, table, np.empty(0, np.uint8)):
         raise FormatError(f"the value is not a Datum. {_OTHER_FORMAT}")
@@ -30,7 +30,7 @@ def parse_datums(records: Records) -> Columns:
     floats = np.empty(table[:, _FLOATS].sum(), "<f4")
     if len(floats):  # They may lie apart, and are seldom aligned.
         _walk(data, records.starts, records.ends, table, floats.view(np.uint8))
-    return {"image": _images(table, data, floats), "label": table[:, _LABEL].tolist()}
+    return {"image": _images(table, data, floats, stacks), "label": table[:, _LABEL].tolist()}
 
 
 def _check_sizes(table: Ids) -> None:
@@ -48,7 +48,7 @@ def _check_sizes(table: Ids) -> None:
         )
 
 
-def _images(table: Ids, data: Bytes, floats: NDArray[np.float32]) -> Columns:
+def _images(table: Ids, data: Bytes, floats: NDArray[np.float32], stacks: bool) -> Columns:
     starts = np.where(table[:, _DATA] > 0, table[:, _START], table[:, _FLOATS].cumsum() - table[:, _FLOATS])
     forms = table[:, [_CHANNELS, _HEIGHT, _WIDTH, _DATA, _ENCODED]]
 
@@ -60,7 +60,8 @@ def _images(table: Ids, data: Bytes, floats: NDArray[np.float32]) -> Columns:
         return np.ndarray((height, width, channels), values.dtype, values, start * step, strides)
 
     steps = np.diff(starts)
-    if len(steps) and not table[0, _ENCODED] and (forms == forms[0]).all() and (steps == steps[0]).all():
+    raw = stacks and len(steps) and not table[0, _ENCODED]
+    if raw and (forms == forms[0]).all() and (steps == steps[0]).all():
         first = image(starts[0], *forms[0].tolist())
         return as_strided(first, (len(starts), *first.shape), (steps[0] * first.itemsize, *first.strides))
     return list(map(image, starts.tolist(), *forms.T.tolist()))

@@ -84,7 +84,8 @@ class Datums(Indexed):
     def parse(self, records: Sequence[bytes], ids: Ids) -> Columns:
         from headrace.formats.datums.parser import parse_datums  # It loads Numba.
 
-        return parse_datums(Records.of(records))
+        # A subclass may go on to put other images in their places, which takes a list.
+        return parse_datums(Records.of(records), stacks=type(self).parse is Datums.parse)
 
     def key(self, index: int) -> str | int:
         _, (entry,) = self._entries(np.array([index]), damaged=True)

@@ -15,7 +15,7 @@ from headrace.formats.storage.buffers import new_bytes
 
 MAX_RECORD_BYTES = 1 << 30
 
-_SLACK = 1.125
+_SLACK_BYTES = 16  # More than a label's length can vary.
 _LOCAL = FileAccess()
 
 
@@ -53,7 +53,7 @@ class Records(Sequence[bytes]):
     @staticmethod
     def empty(lengths: Ids, *, evenly: bool = False) -> "Records":
         """`evenly` spaces records of nearly one length, so that a part of each can be viewed as one array."""
-        if evenly and 0 < (room := int(lengths.max(initial=0))) * len(lengths) <= _SLACK * lengths.sum():
+        if evenly and len(lengths) and 0 < (room := int(lengths.max())) <= lengths.min() + _SLACK_BYTES:
             starts = np.arange(0, room * len(lengths), room)
             return Records(new_bytes(room * len(lengths)), starts, starts + lengths)
         ends = lengths.cumsum()

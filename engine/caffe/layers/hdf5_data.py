@@ -31,7 +31,7 @@ class _Rows(formats.HDF5):
 
 
 @register_layer("HDF5Data")
-class HDF5DataLayer(StoredDataLayer, inherit_messages=False):
+class HDF5DataLayer(StoredDataLayer, _inherits=False):
     """Each top has rows of the data set of its name. With keywords, `tops` gives those names.
 
     It also takes `source`, `batch_size` and `shuffle`.

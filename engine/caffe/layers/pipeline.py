@@ -15,7 +15,7 @@ from headrace.caffe.layers.prefetching import BasePrefetchingDataLayer
 from headrace.memory.devices import device_name
 
 
-class PipelineLayer(BasePrefetchingDataLayer, inherit_messages=False):
+class PipelineLayer(BasePrefetchingDataLayer, _inherits=False):
     """The fields of each batch of `pipeline` become the tops, in order. It starts again when it ends.
 
     Set up inside a running event loop, it waits to see whether it is to run on that loop.

@@ -53,7 +53,7 @@ def copy(table: Ints, steps: Ints, mean: Any, affine: Any, planar: bool, source:
     means = (0, 0, 0)
     if mean is not None:
         means = mean.ctypes.data, mean.strides[1] if mean.shape[1] > 1 else 0, mean.strides[0]
-    # From planes to planes, one at a time streams best.
+    # From planes to planes, one at a time is quickest.
     together = 1 if kinds[0][1] == kinds[1][1] == tiles.PLANES else min(channels, MOST_CHANNELS)
     # Streaming to several planes at once is slower than not streaming.
     streamed = target == np.float32 and (together == 1 or kinds[1][1] == tiles.PACKED)

@@ -57,7 +57,8 @@ class Pace:
         wanted_seconds = self.sizing.stretch * max(_CHUNK_SECONDS, _SECONDS_PER_WORKER * self.width)
         timely = items * wanted_seconds / max(seconds, 1e-9)
         # Slow samples still travel several at a time, or a batch of them would cost the loop too much.
-        timely = math.ceil(max(timely, min(self.batch / (4 * self.width), 10 * timely)))
+        several = max(math.ceil(timely), min(self.batch / (4 * self.width), 10 * timely))
+        timely = max(timely, min(several, self.batch))
         share = 1 / self.width / self.item_bytes
         batches = min(self.sizing.batches * self.batch, _HEAVIEST_ROUND * share)
         light = max(self.sizing.round_bytes * share, self.batch, batches)

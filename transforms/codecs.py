@@ -9,14 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.formats.errors import FormatError
+from headrace.formats.image_kinds import JPEG_START, PNG_START
 from headrace.transforms.pixels import MAX_PIXELS
 
 END_OF_JPEG = b"\xff\xd9"
 
 # By the name of Pillow's plugin.
 _SIGNATURES = {
-    "Jpeg": (b"\xff\xd8",),
-    "Png": (b"\x89PNG",),
+    "Jpeg": (JPEG_START,),
+    "Png": (PNG_START,),
     "WebP": (b"RIFF",),
     "Gif": (b"GIF8",),
     "Bmp": (b"BM",),

@@ -7,10 +7,11 @@ import numpy as np
 from isal import isal_zlib
 from numpy.typing import NDArray
 
+from headrace.formats.image_kinds import PNG_START
 from headrace.formats.native import helper, kernel, pointer
 from headrace.transforms.pixels import MAX_PIXELS
 
-_START = b"\x89PNG\r\n\x1a\n\0\0\0\x0dIHDR"
+_START = PNG_START + b"\r\n\x1a\n\0\0\0\x0dIHDR"
 # By the rest of the header: 8 bits, RGB or RGBA, and not interlaced.
 _CHANNELS = {b"\x08\x02\0\0\0": 3, b"\x08\x06\0\0\0": 4}
 _NOTES = {b"tEXt", b"zTXt", b"iTXt", b"tIME", b"pHYs", b"gAMA", b"cHRM", b"sRGB", b"iCCP", b"eXIf", b"bKGD"}

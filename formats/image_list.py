@@ -18,6 +18,10 @@ from headrace.formats.paths import PackedStrings, Path, as_paths, digest, relati
 from headrace.formats.source import Extent, Ids, Source
 
 
+class _ListedURLError(FormatError, ValueError):
+    """A list has a URL that cannot be read. It is a ValueError too, as for such a URL in an argument."""
+
+
 class _Listing(NamedTuple):
     names: PackedStrings
     labels: Labels  # Each distinct label, once.
@@ -72,7 +76,10 @@ class ImageList(Source):
         for number, path, label in rows_of(self._file, self._file_access):
             path = path[2:].lstrip("/") if path.startswith("./") else path
             if "://" in path and urls.ANY_SCHEME.match(path):
-                path = self._file_access.name(path, f"{self._file}: line {number}: an image")
+                try:
+                    path = self._file_access.name(path, "an image")
+                except ValueError as error:
+                    raise _ListedURLError(f"{self._file}: line {number}: {error}") from None
             yield number, path.lstrip("/") if self._root else path, label
 
     @cached_property

@@ -244,3 +244,15 @@ def test_a_doubled_slash_after_the_dot_is_still_relative(data):
 def test_a_refused_url_shows_no_password_that_looks_like_a_server(data, password):
     with pytest.raises(ValueError, match=r"line 1: .*'ftp://\.\.\.'"):
         len(ImageList(write(data, f"ftp://me:{password}@127.0.0.1/a.jpg 1")))
+
+
+@pytest.mark.parametrize(
+    "url", ["ftp://127.0.0.1/a.jpg", "s3://127.0.0.1:9/a.jpg", "http://127.0.0.1:x/a.jpg"]
+)
+def test_a_url_that_cannot_be_read_is_the_fault_of_the_list(data, url):
+    file = write(data, f"b.png 0\n{url} 1")
+    with pytest.raises(hr.FormatError) as caught:
+        len(ImageList(file))
+    for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):
+        assert isinstance(error, ValueError)
+        assert str(error).startswith(f"{file}: line 2: an image ")

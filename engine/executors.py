@@ -16,9 +16,11 @@ from headrace.stages.seeded_stream import Pull, is_asynchronous
 from headrace.workers.actors import Actors
 from headrace.workers.job import Executor
 from headrace.workers.local import Inline, OnLoop, Threads
-from headrace.workers.pool import Pool, Program
+from headrace.workers.pool import Hiring, Pool, Program
+from headrace.workers.staffing import Resizable, Staffed
 from headrace.workers.supervision import Remote
 
+_MOST_WORKERS, _MOST_TASKS = 32, 128  # For an elastic hop.
 _log = logging.getLogger("headrace")
 
 
@@ -35,6 +37,7 @@ class Executors:
         """`inline` hands work to the consumer."""
         self._arena, self._transfers, self._timeout, self._inline = arena, transfers, timeout, inline
         self._resources = ExitStack()
+        self._on_loop: list[OnLoop] = []
         self.of_hops: dict[Stage, Executor] = {}
         self.of_streams: dict[int, Executor] = {}
         """By each stream's `id`."""
@@ -42,7 +45,7 @@ class Executors:
     def start(self, hops: list[Hop], streams: list[Any], workers: int | Pool, *, elastic: bool) -> None:
         """`elastic` says that the user left the number of workers to us."""
         if in_processes := [hop for hop in hops if hop.on == "process"]:
-            self._start_processes(in_processes, workers)
+            self._start_processes(in_processes, workers, elastic)
         if on_ray := [hop for hop in hops if hop.on == "ray"]:
             self._start_actors(on_ray)
         for hop in hops:
@@ -56,10 +59,14 @@ class Executors:
         if not (in_processes or self.of_streams or self._transfers):
             self._arena.unshare()
 
-    def _start_processes(self, hops: list[Hop], workers: int | Pool) -> None:
-        if not isinstance(workers, Pool):
-            workers = self._resources.enter_context(Pool(_needed(hops, workers)))
-        self._serve(hops, Program(workers, [hop.steps for hop in hops], self._arena, self._timeout))
+    def _start_processes(self, hops: list[Hop], workers: int | Pool, elastic: bool) -> None:
+        if not isinstance(pool := workers, Pool):
+            pool = self._resources.enter_context(Pool(_needed(hops, pool)))
+        program = Program(pool, [hop.steps for hop in hops], self._arena, self._timeout)
+        self._serve(hops, program)
+        for index, hop in enumerate(hops):
+            if elastic:  # Each process costs memory, so even our own steps have to ask for more.
+                self.of_hops[hop] = _staffed(hop, Hiring(pool, program, index, hop.pace.width))
 
     def _start_actors(self, hops: list[Hop]) -> None:
         """Hops share their actors, or the first could take every CPU of the cluster."""
@@ -74,12 +81,12 @@ class Executors:
     def _local(self, hop: Hop, elastic: bool) -> Executor:
         if hop.on == "inline":
             return Inline(hop.steps, self._inline)
-        if hop.on == "loop":
-            return OnLoop(hop.steps[0], hop.pace.width, self._timeout)
         if hop.on == "device" and self._transfers is not None:
-            return Threads(hop.steps, hop.pace, self._timeout, self._transfers.working)
-        elastic = is_elastic(hop.steps, by_default=elastic)
-        return Threads(hop.steps, hop.pace, self._timeout, elastic=elastic)
+            return Threads(hop.steps, hop.pace.width, self._timeout, self._transfers.working)
+        if hop.on == "loop":
+            self._on_loop.append(tasks := OnLoop(hop.steps[0], hop.pace.width, self._timeout))
+            return _staffed(hop, tasks)
+        return _staffed(hop, Threads(hop.steps, hop.pace.width, self._timeout), by_default=elastic)
 
     def _own_worker(self, stream: Any) -> Executor | None:
         """A stream keeps its place in one process."""
@@ -93,9 +100,8 @@ class Executors:
 
     async def drain(self) -> None:
         """Let the tasks of hops on the loop run their clean-ups."""
-        for executor in self.of_hops.values():
-            if isinstance(executor, OnLoop):
-                await executor.drain()
+        for executor in self._on_loop:
+            await executor.drain()
 
     def close(self) -> None:
         self._resources.close()
@@ -108,6 +114,12 @@ def seeded_streams(recipe: r.Recipe) -> list[Any]:
         return list(found.values())
     stays = recipe.indexed or recipe.one_shot or is_asynchronous(recipe.source)
     return [recipe.source] if recipe.on in ("process", "ray") and not stays else []
+
+
+def _staffed(hop: Hop, executor: Resizable, *, by_default: bool = False) -> Executor:
+    if not is_elastic(hop.steps, by_default=by_default):
+        return executor
+    return Staffed(executor, hop.pace, _MOST_TASKS if hop.on == "loop" else _MOST_WORKERS)
 
 
 def _needed(hops: list[Hop], workers: int) -> int:

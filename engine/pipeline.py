@@ -113,7 +113,7 @@ class Pipeline:
 
         Your functions run in worker processes, and an `async def` on the loop, unless `on` says otherwise.
         With `on="ray"` they run in `concurrency` actors of the Ray that you are connected to.
-        With `concurrency="auto"`, threads that mostly wait grow in number while that speeds them up.
+        With `concurrency="auto"`, calls that mostly wait grow in number while that speeds them up.
         """
         if not fns:
             raise ValueError("map needs at least one function")
@@ -149,8 +149,8 @@ class Pipeline:
         if on is not None or r.is_async(fn):
             self._refuse_on_device("a function with `on`, or an `async def`,")
         if isinstance(concurrency, str) and concurrency == "auto":
-            if on != "thread":
-                raise ValueError(f"concurrency='auto' needs on='thread', not on={on!r}")
+            if on == "ray":
+                raise ValueError("concurrency='auto' is not for on='ray': give a number of actors, or none")
             return kind(fn, on, AUTO, bool(rng))
         return kind(fn, on, None if concurrency is None else _count("concurrency", concurrency, 1), bool(rng))
 

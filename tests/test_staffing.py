@@ -1,10 +1,13 @@
-"""Threads that mostly wait get company, if they are ours or were told to."""
+"""Workers that mostly wait get company, if they are our own threads or were told to."""
 
+import asyncio
 import os
 import threading
 import time
+from contextlib import nullcontext
 
 import numpy as np
+import psutil
 import pytest
 from watching import DEADLINE
 
@@ -64,10 +67,50 @@ def test_files_on_a_slow_disk_get_more_readers_unless_workers_was_given(tmp_path
     assert (wait.most > 1) == (workers is None)
 
 
-@pytest.mark.parametrize("on", [None, "process", "loop", "ray"])
-def test_auto_is_for_threads(on):
-    with pytest.raises(ValueError, match="needs on='thread'"):
-        hr.Pipeline([1]).map(abs, on=on, concurrency="auto")
+def test_waiting_coroutines_multiply_and_the_items_stay_the_same():
+    calls, counts, items, deadline = set(), [0], [], time.monotonic() + DEADLINE
+
+    async def fetch(number):
+        calls.add(number)
+        counts.append(len(calls))
+        await asyncio.sleep(0.1)
+        calls.remove(number)
+        return number
+
+    with hr.Pipeline(range(10**6)).map(fetch, concurrency="auto").open() as run:
+        while max(counts) <= 16 and time.monotonic() < deadline:
+            items.append(next(run))
+    assert 16 < max(counts) <= 128
+    assert items == list(range(len(items)))
+
+
+def wait_in_a_process(number):
+    time.sleep(0.02)
+    return number, os.getpid()
+
+
+def test_waiting_processes_multiply_and_end_with_the_run():
+    items, pids, deadline = [], set(), time.monotonic() + DEADLINE
+    with hr.Pipeline(range(10**6)).map(wait_in_a_process, concurrency="auto").open() as run:
+        while len(pids) < 2 and time.monotonic() < deadline:
+            number, pid = next(run)
+            items.append(number)
+            pids.add(pid)
+    assert len(pids) == 2
+    assert items == list(range(len(items)))
+    assert not any(map(psutil.pid_exists, pids))
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_processes_never_outnumber_the_workers_that_were_given(shared):
+    pipe = hr.Pipeline(range(60)).map(wait_in_a_process, concurrency="auto")
+    with hr.Pool(1) if shared else nullcontext(1) as workers, pipe.open(workers=workers) as run:
+        assert len({pid for _, pid in run}) == 1
+
+
+def test_auto_is_not_for_ray():
+    with pytest.raises(ValueError, match="not for on='ray'"):
+        hr.Pipeline([1]).map(abs, on="ray", concurrency="auto")
     assert "concurrency='auto'" in repr(hr.Pipeline([1]).map(abs, on="thread", concurrency="auto"))
 
 

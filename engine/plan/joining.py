@@ -42,7 +42,7 @@ def place(steps: list[Step], workers: int) -> tuple[str, int]:
 
 
 def is_elastic(steps: Sequence[Step], *, by_default: bool) -> bool:
-    """Whether threads find their own number. A user's code may rely on the usual one, so it has to ask."""
+    """Whether a hop finds its own width. A user's code may rely on the usual one, so it has to ask."""
     asked = _concurrency_of(steps)
     return asked == AUTO or (by_default and asked is None and not any(step.users for step in steps))
 

@@ -130,7 +130,7 @@ class Hop(Stage):
         self.meter.width = self.pace.width
         self.meter.add(*result.work, end=result.finished_at)
         self.meter.cpu_seconds += result.cpu_seconds
-        self.pace.observe(result.taken, sum(seconds for _, seconds in result.work), result.item_bytes)
+        self.pace.observe(result.taken, result.seconds, result.item_bytes)
         if result.taken < len(pending.chunk):
             self.pace.items = min(self.pace.items, result.taken)
             due.appendleft(_Pending(pending.chunk[result.taken :], pending.item_bytes))

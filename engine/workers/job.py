@@ -21,7 +21,7 @@ from headrace.memory.arena import SMALL_BYTES, Slot
 STEP, ROW, LAP, STOP = range(4)
 NO_ROW = -1
 AUTO = 0
-"""As a concurrency: the threads are to find their own number."""
+"""As a concurrency: the hop is to find its own width."""
 NO_ROWS = np.empty((0, 0), np.int64)
 
 
@@ -123,6 +123,10 @@ class Result(NamedTuple):
     finished_at: float
     """By `perf_counter`, which all the processes of a machine share."""
     cpu_seconds: float
+
+    @property
+    def seconds(self) -> float:
+        return sum(seconds for _, seconds in self.work)
 
 
 class Executor(Protocol):

@@ -6,18 +6,17 @@ import sys
 import threading
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 
-from headrace.channels.budget import Pace
 from headrace.channels.chunk import Chunk
 from headrace.channels.failure import raisable
 from headrace.formats.errors import Error
 from headrace.memory.arena import Slot
-from headrace.workers.backlog import Backlog, Lane, give_way
+from headrace.workers.backlog import Backlog, Lane, Ticket, give_way
 from headrace.workers.job import NO_ROW, STEP, STOP, Job, Result, Step, Watch, numbered, result_of, run_steps
-from headrace.workers.staffing import Staffing
 
 _JOIN_SECONDS = 0.5
 _EXIT_SECONDS = 5.0
@@ -56,23 +55,40 @@ class OnLoop:
     """Runs one step as tasks on the pipeline's loop: `width` chunks at once, each a call at a time."""
 
     def __init__(self, step: Step, width: int, timeout: float | None) -> None:
-        self._step, self._timeout = step, timeout
-        self._vacancies = asyncio.Semaphore(width)
+        self._step, self._width, self._timeout = step, width, timeout
+        self._tickets: deque[Ticket] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
 
     def submit(self, chunk: Chunk, slot: Slot) -> Future[Result]:
-        future: Future[Result] = Future()
-        task = asyncio.create_task(self._work(chunk, slot, future), name=f"headrace {self._step.name}")
+        self._tickets.append(ticket := Ticket(chunk, slot, Future()))
+        self._fill_vacancies()
+        return ticket.future
+
+    def resize(self, width: int) -> None:
+        self._width = width
+
+    def native_ids(self) -> list[int]:
+        return []
+
+    def _fill_vacancies(self) -> None:
+        while self._tickets and len(self._tasks) < self._width:
+            if not (ticket := self._tickets.popleft()).future.cancelled():
+                self._start(ticket)
+
+    def _start(self, ticket: Ticket) -> None:
+        task = asyncio.create_task(self._work(*ticket), name=f"headrace {self._step.name}")
         self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        future.add_done_callback(lambda future: future.cancelled() and task.cancel())
-        return future
+        task.add_done_callback(self._vacate)
+        ticket.future.add_done_callback(lambda future: future.cancelled() and task.cancel())
+
+    def _vacate(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        self._fill_vacancies()
 
     async def _work(self, chunk: Chunk, slot: Slot, future: Future[Result]) -> None:
         try:
-            async with self._vacancies:
-                job, started = Job(slot.place, slot.slab.rows, slot.allowance), time.perf_counter()
-                done = await self._step.on_loop(numbered(chunk), job, self._timeout)
+            job, started = Job(slot.place, slot.slab.rows, slot.allowance), time.perf_counter()
+            done = await self._step.on_loop(numbered(chunk), job, self._timeout)
             taken = job.cut or len(chunk)
             work = [(taken, time.perf_counter() - started)]
             future.set_result(result_of(done, work, taken))
@@ -93,31 +109,23 @@ class OnLoop:
 
 
 class Threads:
-    """Runs steps on `pace.width` threads of their own. Each chunk is worked on inside a `setting`."""
+    """Runs steps on `width` threads of their own. Each chunk is worked on inside a `setting`."""
 
     def __init__(
         self,
         steps: Sequence[Step],
-        pace: Pace,
+        width: int,
         timeout: float | None,
         setting: Callable[[], AbstractContextManager[object]] = nullcontext,
-        *,
-        elastic: bool = False,
     ) -> None:
-        """If `elastic`, it changes that width."""
-        self._steps, self._pace, self._timeout, self._setting = steps, pace, timeout, setting
-        self._staffing = Staffing(pace) if elastic else None
+        self._steps, self._timeout, self._setting = steps, timeout, setting
         self._backlog: Backlog[None] = Backlog()
-        self._lane = Lane(None, pace.width)
+        self._lane = Lane(None, width)
         self._threads: list[tuple[threading.Thread, list[int], Watch]] = []
 
     def submit(self, chunk: Chunk, slot: Slot) -> Future[Result]:
-        if self._staffing:
-            self._staffing.revise(thread for thread, _, _ in self._threads)
-            if self._lane.width != self._pace.width:
-                self._backlog.resize(self._lane, self._pace.width)
         future = self._backlog.add(self._lane, chunk, slot)
-        if len(self._threads) < self._pace.width:
+        if len(self._threads) < self._lane.width:
             progress = [0, NO_ROW, 0, 0]
             # A daemon, because a function that never returns must not keep the program from ending.
             thread = threading.Thread(target=self._serve, args=[progress], name="headrace step", daemon=True)
@@ -125,14 +133,17 @@ class Threads:
             self._threads.append((thread, progress, Watch(progress, self._timeout)))
         return future
 
+    def resize(self, width: int) -> None:
+        self._backlog.resize(self._lane, width)
+
+    def native_ids(self) -> list[int]:
+        return [thread.native_id for thread, _, _ in self._threads if thread.native_id]
+
     def _serve(self, progress: list[int]) -> None:
         def work(_: None, chunk: Chunk, slot: Slot) -> Result:
             job = Job(slot.place, slot.slab.rows, slot.allowance, progress, timed=bool(self._timeout))
             with self._setting():
-                result = run_steps(self._steps, chunk, job)
-            if self._staffing:
-                self._staffing.observe(result)
-            return result
+                return run_steps(self._steps, chunk, job)
 
         give_way()
         while not self._backlog.closed:

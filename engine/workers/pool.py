@@ -110,6 +110,21 @@ class Program:
                 os.close(self._descriptor)
 
 
+class Hiring(Remote[Program]):
+    """The executor of a hop that may enlarge its pool, which is the run's own."""
+
+    def __init__(self, pool: Pool, program: Program, index: int, width: int) -> None:
+        super().__init__(program, index, width)
+        self._pool = pool
+
+    def resize(self, width: int) -> None:
+        self._pool.workers = max(self._pool.workers, width)
+        self._pool._start().resize(self._lane, width)
+
+    def native_ids(self) -> list[int]:
+        return [process.pid for supervisor in self._pool._supervisors if (process := supervisor.process)]
+
+
 class _Supervisor(threading.Thread):
     def __init__(self, backlog: Backlog[Remote[Program]]) -> None:
         super().__init__(name="headrace supervisor", daemon=True)

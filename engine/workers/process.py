@@ -59,6 +59,7 @@ class Process:
                     env=_environment(),
                 )
             self._resources = resources.pop_all()
+        self.pid = self._process.pid
         self._reaping = threading.Lock()
         self._killed = False
 
@@ -80,10 +81,10 @@ class Process:
             try:
                 self._connection.send_bytes(pickle.dumps(message))
                 for descriptor in descriptors:
-                    send_handle(self._connection, descriptor, self._process.pid)
+                    send_handle(self._connection, descriptor, self.pid)
                 while not self._replies.poll(1000 * _POLL_SECONDS):
                     if watch.overrun(frozen=self._is_frozen()):
-                        os.kill(self._process.pid, signal.SIGUSR1)
+                        os.kill(self.pid, signal.SIGUSR1)
                         time.sleep(_POLL_SECONDS)  # For it to dump its stack.
                         raise self._lost(f"ran past the timeout of {timeout} s")
                     if abandoned() or self._has_exited():  # A child of its own may hold its socket open.
@@ -104,9 +105,7 @@ class Process:
         """True from SIGSTOP until SIGCONT."""
         if sys.platform == "linux":
             with contextlib.suppress(ChildProcessError):
-                return (
-                    os.waitid(os.P_PID, self._process.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
-                )
+                return os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
         return False
 
     def _has_exited(self) -> bool:
@@ -130,7 +129,7 @@ class Process:
             if not self._killed:  # Even if it has exited, its children may not have.
                 self._killed = True
                 with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(self._process.pid, signal.SIGKILL)
+                    os.killpg(self.pid, signal.SIGKILL)
                 self._process.kill()
                 self._process.wait()
 

@@ -1,55 +1,85 @@
-"""How many threads an elastic hop gets. Those that mostly wait, as for a server, get company."""
+"""How many chunks an elastic hop works on at once. Workers that mostly wait, as for a server, get company."""
 
 import time
-from collections.abc import Iterable
+from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
-from threading import Thread
+from typing import Protocol
 
 from headrace.channels.budget import Pace
-from headrace.workers.job import Result
+from headrace.channels.chunk import Chunk
+from headrace.memory.arena import Slot
+from headrace.workers.job import Executor, Result
 
-_MOST_THREADS, _MOST_GROWTH = 32, 8
+_MOST_GROWTH = 8
 _WINDOW_SECONDS = 0.25
-_BUSY = 0.7  # The share of the time for which the threads have work, if they set the pace.
+_BUSY = 0.7  # The share of the time for which the workers have work, if they set the pace.
 _SLEEPY, _AWAKE = 0.6, 0.3  # Shares of that work's time. Two threads that share the GIL sleep for half.
 _WORTHWHILE = 1.3
 
 
-class Staffing:
-    """Doubles `pace.width` for as long as that makes the hop faster, and halves it once the waits end."""
+class Resizable(Executor, Protocol):
+    def resize(self, width: int) -> None: ...
 
-    def __init__(self, pace: Pace) -> None:
-        self._pace, self._least = pace, pace.width
-        self._most = min(_MOST_THREADS, _MOST_GROWTH * pace.width)
+    def native_ids(self) -> list[int]:
+        """Of its own threads or processes."""
+
+
+class Staffed:
+    """Doubles an executor's width for as long as that makes it faster, and halves it once the waits end."""
+
+    def __init__(self, executor: Resizable, pace: Pace, ceiling: int) -> None:
+        self._executor, self._pace = executor, pace
+        self._least, self._most = pace.width, min(ceiling, _MOST_GROWTH * pace.width)
         self._results: list[tuple[int, float, float]] = []
         self._since, self._queued = time.perf_counter(), 0.0
         self._rate_to_beat, self._warm = 0.0, False
 
-    def observe(self, result: Result) -> None:
-        """From any thread."""
-        self._results.append((result.taken, sum(seconds for _, seconds in result.work), result.cpu_seconds))
+    def submit(self, chunk: Chunk, slot: Slot) -> Future[Result]:
+        if (width := self._best_width()) != self._pace.width:
+            self._pace.width = width
+            self._executor.resize(width)
+        future = self._executor.submit(chunk, slot)
+        future.add_done_callback(self._observe)
+        return future
 
-    def revise(self, threads: Iterable[Thread]) -> None:
-        pace, now = self._pace, time.perf_counter()
-        if (elapsed := now - self._since) < _WINDOW_SECONDS or len(self._results) < 2 * pace.width:
-            return
-        results, self._results, queued = self._results, [], sum(map(_queued_seconds, threads))
+    def check(self) -> None:
+        self._executor.check()
+
+    def close(self) -> None:
+        self._executor.close()
+
+    def _observe(self, future: Future[Result]) -> None:
+        """From any thread."""
+        if not future.cancelled() and future.exception() is None:
+            result = future.result()
+            self._results.append((result.taken, result.seconds, result.cpu_seconds))
+
+    def _best_width(self) -> int:
+        width, now = self._pace.width, time.perf_counter()
+        if (elapsed := now - self._since) < _WINDOW_SECONDS or len(self._results) < 2 * width:
+            return width
+        results, self._results = self._results, []
         items, busy, computing = map(sum, zip(*results, strict=True))
-        asleep = busy - computing - (queued - self._queued)
+        queued = sum(map(_queued_seconds, self._executor.native_ids()))
+        asleep = busy - computing - max(queued - self._queued, 0)  # A lost worker takes its count with it.
         self._since, self._queued, warm, self._warm = now, queued, self._warm, True
         if asleep < _AWAKE * busy:
-            pace.width, self._rate_to_beat = max(pace.width // 2, self._least), 0
-        elif warm and busy > _BUSY * elapsed * pace.width:  # Or start-up, or another stage, set this rate.
+            self._rate_to_beat = 0
+            return max(width // 2, self._least)
+        if warm and busy > _BUSY * elapsed * width:  # Or start-up, or another stage, set this rate.
             rate, rate_to_beat, self._rate_to_beat = items / elapsed, self._rate_to_beat, 0
             if rate < rate_to_beat:  # They wait for each other: for the GIL, a lock or a disk.
-                pace.width = self._most = pace.width // 2
-            elif asleep > _SLEEPY * busy and 2 * pace.width <= self._most:
-                pace.width, self._rate_to_beat = 2 * pace.width, _WORTHWHILE * rate
+                self._most = width // 2
+                return self._most
+            if asleep > _SLEEPY * busy and 2 * width <= self._most:
+                self._rate_to_beat = _WORTHWHILE * rate
+                return 2 * width
+        return width
 
 
-def _queued_seconds(thread: Thread) -> float:
-    """How long it has waited for a CPU, which more threads would not help. Only Linux tells."""
+def _queued_seconds(native_id: int) -> float:
+    """How long it has waited for a CPU, which more workers would not help. Only Linux tells."""
     with suppress(OSError):
-        return int(Path(f"/proc/self/task/{thread.native_id}/schedstat").read_bytes().split()[1]) / 1e9
+        return int(Path(f"/proc/{native_id}/schedstat").read_bytes().split()[1]) / 1e9
     return 0.0

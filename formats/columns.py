@@ -7,7 +7,11 @@ for each sample. So a plain list of samples is the simplest case: a tree of one 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
+
 Columns: TypeAlias = Any
+Ints: TypeAlias = NDArray[np.int64]
 
 SCALARS = frozenset({int, float, bool, type(None)})
 IMMUTABLE = SCALARS | {str, bytes}

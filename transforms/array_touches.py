@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from headrace.formats.columns import Ints
 from headrace.transforms import formulas
 from headrace.transforms.formulas import (
     BRIGHTNESS,
@@ -15,7 +16,6 @@ from headrace.transforms.formulas import (
     MOST,
     TO_LEVELS,
 )
-from headrace.transforms.table import Ints
 
 
 class ArrayTouches:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from headrace.formats.columns import Ints
 from headrace.formats.native import helper, keep_alive, kernel, pointer
 from headrace.transforms import cpu_touches, windows
 from headrace.transforms.native import add_to_pixel, blend_pixel
@@ -25,7 +26,6 @@ from headrace.transforms.table import (
     WINDOW_START,
     X_AXIS,
     Y_AXIS,
-    Ints,
 )
 
 xp = np

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from headrace.formats.columns import Ints
 from headrace.formats.native import helper, kernel, pointer
 from headrace.transforms import formulas
 from headrace.transforms.formulas import (
@@ -19,7 +20,6 @@ from headrace.transforms.formulas import (
     MOST,
     TO_LEVELS,
 )
-from headrace.transforms.table import Ints
 
 _grey, _blend, _turn, _noise = map(helper, (formulas.grey, formulas.blend, formulas.turn, formulas.noise))
 _0, _1 = np.array([0, 1], np.float32)

@@ -7,8 +7,9 @@ from typing import Any
 import cupy as xp
 import numpy as np
 
+from headrace.formats.columns import Ints
 from headrace.transforms.array_touches import ArrayTouches
-from headrace.transforms.table import BOX_LENGTH, SIZE, SOURCE, WINDOW_LENGTH, X_AXIS, Y_AXIS, Floats, Ints
+from headrace.transforms.table import BOX_LENGTH, SIZE, SOURCE, WINDOW_LENGTH, X_AXIS, Y_AXIS, Floats
 
 TARGET_DTYPES = (np.uint8, np.float16, np.float32)
 READS_IN_PLACE = False  # There is no `copy`, and `moments` needs whole, packed images.

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from headrace.formats.columns import Ints
 from headrace.formats.errors import FormatError
 from headrace.transforms import codecs, cpu, png, turbojpeg
 from headrace.transforms.pixels import Regions
-from headrace.transforms.table import Ints
 
 _RUN_BYTES = 4 << 20  # Decoded at once, then drawn while it is still in the cache.
 _KEPT_BYTES = 48 << 20  # All of a 16-megapixel image.

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.formats.columns import Ints
 from headrace.transforms.fields import Fields
 from headrace.transforms.formulas import NOISE_BITS
 from headrace.transforms.random import Draws
-from headrace.transforms.table import Floats, Ints
+from headrace.transforms.table import Floats
 from headrace.transforms.transform import (
     Transform,
     check_probability,

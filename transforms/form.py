@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from headrace.formats.columns import Ints
 from headrace.formats.storage.buffers import Allocate
 from headrace.transforms.pixels import MAX_PIXELS, ArrayPixels, Images, Pixels, addresses, each
 from headrace.transforms.table import (
@@ -29,7 +30,6 @@ from headrace.transforms.table import (
     WINDOW_START,
     Y_AXIS,
     Floats,
-    Ints,
 )
 
 Touch = Callable[[Any, Any, slice], None]

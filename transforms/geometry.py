@@ -9,11 +9,12 @@ from numbers import Integral
 
 import numpy as np
 
+from headrace.formats.columns import Ints
 from headrace.transforms.fields import Fields
 from headrace.transforms.joint import KINDS, Joint
 from headrace.transforms.pixels import MAX_PIXELS
 from headrace.transforms.random import Draws
-from headrace.transforms.table import FILTERS, Ints
+from headrace.transforms.table import FILTERS
 from headrace.transforms.transform import Transform, check_probability, is_range, items_of
 
 Size = int | Sequence[int]

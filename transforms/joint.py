@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.formats.columns import Ints
 from headrace.transforms.fields import Fields
 from headrace.transforms.form import Form
 from headrace.transforms.pixels import ArrayPixels, module_of
-from headrace.transforms.table import NEAREST, Ints
+from headrace.transforms.table import NEAREST
 
 KINDS = ("image", "mask", "masks", "xyxy")
 

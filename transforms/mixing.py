@@ -9,12 +9,13 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.formats.columns import Ints
 from headrace.transforms import formulas
 from headrace.transforms.fields import Fields
 from headrace.transforms.form import Form
 from headrace.transforms.pixels import module_of
 from headrace.transforms.random import Draws
-from headrace.transforms.table import Floats, Ints
+from headrace.transforms.table import Floats
 from headrace.transforms.transform import Transform, check_probability, form_for, is_number
 
 

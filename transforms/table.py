@@ -3,7 +3,6 @@
 import numpy as np
 from numpy.typing import NDArray
 
-Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
 # The columns of a kernel's table, which has a row for each image. An axis is five numbers: where the box

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numba import njit
 
+from headrace.formats.columns import Ints
 from headrace.formats.native import call
-from headrace.transforms.table import Ints
 
 PIXEL_FORMATS = {"RGB": 0, "BGR": 1, "GRAY": 6}
 

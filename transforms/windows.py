@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from headrace.formats.columns import Ints
 from headrace.formats.native import STREAMED_BYTES, end_streams, helper, kernel, pointer, prefetch
 from headrace.transforms import tiles
 from headrace.transforms.table import (
@@ -23,7 +24,6 @@ from headrace.transforms.table import (
     X_AXIS,
     Y_AXIS,
     Floats,
-    Ints,
 )
 from headrace.transforms.tiles import (
     ALIGNMENT,

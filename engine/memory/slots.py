@@ -1,9 +1,8 @@
 """A map from well-mixed 64-bit keys to rows, asked a chunk at a time. A dict would need the GIL for each."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-Ints = NDArray[np.int64]
+from headrace.formats.columns import Ints
 
 ABSENT = -1
 _CELLS_TO_A_KEY = 4  # At least. Each further probe is a round of NumPy calls.

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from headrace.formats.columns import IMMUTABLE, Columns, leaves, map_leaves
-from headrace.memory.slots import Ints, Slots
+from headrace.formats.columns import IMMUTABLE, Columns, Ints, leaves, map_leaves
+from headrace.memory.slots import Slots
 from headrace.transforms.fields import AllocateColumn
 
 _MOST_ROWS = 1 << 27

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.batch import ID, Rows
+from headrace.formats.columns import Ints
 from headrace.formats.storage.blocks import Blocks
 from headrace.formats.storage.extents import groups_of
-from headrace.plan.order import Derived, Ints, Order, Shuffled
+from headrace.plan.order import Derived, Order, Shuffled
 from headrace.plan.permutation import permute
 from headrace.transforms.random import Keys, derive
 

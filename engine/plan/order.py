@@ -7,15 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from headrace.batch import MASK, Rows
 from headrace.channels.chunk import new_rows, rekey
+from headrace.formats.columns import Ints
 from headrace.plan.permutation import permute
 from headrace.stages.repeat import inner_epoch
 from headrace.transforms.random import Keys, derive
-
-Ints = NDArray[np.int64]
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,10 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import NDArray
 
+from headrace.formats.columns import Ints
 from headrace.transforms.random import Keys, derive
 
-Ints = NDArray[np.int64]
 Shifts = Callable[[int, Ints | slice, Ints], Ints]
 """What a round of the network adds, for these rows and their coordinates."""
 

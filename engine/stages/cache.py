@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from headrace.batch import KEY
 from headrace.channels.chunk import Chunk, detached, is_tensor
 from headrace.channels.failure import CACHED, DROPPED, Failure, describe
-from headrace.formats.columns import Columns, to_samples
+from headrace.formats.columns import Columns, Ints, to_samples
 from headrace.formats.errors import Error
-from headrace.memory.slots import ABSENT, Ints
+from headrace.memory.slots import ABSENT
 from headrace.memory.stores import Store
 from headrace.memory.table import Table
 from headrace.stages.chain import Chunks, Pass, Stage

@@ -6,15 +6,13 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from headrace.batch import ID, Rows
 from headrace.channels.budget import next_cut
 from headrace.channels.chunk import Chunk
+from headrace.formats.columns import Ints
 from headrace.stages.chain import Chunks, Pass, Stage
 from headrace.workers.waiting import in_thread
-
-Positions = NDArray[np.int64]
 
 _BLOCK_ROWS, _BLOCK_CHUNKS, _MOST_ROWS = 1024, 8, 16384  # Listed at once, since each time has a price.
 
@@ -34,9 +32,9 @@ class Listing(Protocol):
     @property
     def steps(self) -> list[str]: ...
 
-    def rows(self, epochs: Positions, positions: Positions) -> Rows: ...
+    def rows(self, epochs: Ints, positions: Ints) -> Rows: ...
 
-    def cursors(self, epochs: Positions, positions: Positions) -> list[Positions]: ...
+    def cursors(self, epochs: Ints, positions: Ints) -> list[Ints]: ...
 
     def resume(self, epoch: int, cursor: tuple[int, ...]) -> tuple["Listing", int]: ...
 

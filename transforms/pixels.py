@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from headrace.transforms.table import Ints
+from headrace.formats.columns import Ints
 
 Images = Any
 """Several images: one array with a row for each, or a list of arrays where their sizes differ."""

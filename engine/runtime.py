@@ -107,6 +107,7 @@ class Runtime:
             self._executors.of_hops,
             capacity,
             not self.recipe.one_shot,
+            options.timeout is not None,
             options.on_error,
             self.tolerance,
             self._executors.of_streams,

@@ -56,14 +56,14 @@ class Channel(Generic[T]):
         weight = cargo.weight
         self._buffer.append((cargo, weight))
         self._budget.hold(weight)
-        _wake(self._sent)
+        wake(self._sent)
 
     def finish(self, error: Exception | None = None) -> None:
         """The receiver gets what was sent, and then the end, or `error`. Only the first call counts."""
         if not self._finished:
             self._finished, self._error = True, error
             self._traceback = None if error is None else error.__traceback__
-            _wake(self._sent)
+            wake(self._sent)
 
     def __aiter__(self) -> Self:
         return self
@@ -78,7 +78,7 @@ class Channel(Generic[T]):
             raise self._error or StopAsyncIteration
         cargo, self._last_weight = self._buffer.popleft()
         self._budget.moved()
-        _wake(self._taken)
+        wake(self._taken)
         return cargo
 
     def as_sent(self, error: Exception) -> Exception:
@@ -99,6 +99,6 @@ class Channel(Generic[T]):
         return [cargo for cargo, _ in left]
 
 
-def _wake(waiter: asyncio.Future[None] | None) -> None:
+def wake(waiter: asyncio.Future[None] | None) -> None:
     if waiter is not None and not waiter.done():
         waiter.set_result(None)

@@ -3,15 +3,15 @@
 import operator
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from headrace.batch import EPOCH, ID, KEY, MASK, Batch, Rows, as_batch, rows_of
 from headrace.channels.failure import Failure
-from headrace.formats.columns import IMMUTABLE, SCALARS, Columns, like, map_leaves, to_samples
+from headrace.formats.columns import IMMUTABLE, SCALARS, Columns, Ints, like, map_leaves, to_samples
 from headrace.transforms.random import Keys, derive
 
 ORIGINS = 4096
@@ -25,7 +25,7 @@ class Chunk:
     """A run of items, in order. They are samples or, once there are `members`, batches."""
 
     rows: Rows
-    cursors: NDArray[np.int64]
+    cursors: Ints
     """For each item, where each stage so far would resume to give the next one."""
     data: Columns = None
     members: list[Rows] | None = None
@@ -48,7 +48,7 @@ class Chunk:
         )
 
     @property
-    def ids(self) -> NDArray[np.int64]:
+    def ids(self) -> Ints:
         return self.rows[:, ID].copy()
 
     @property
@@ -79,11 +79,15 @@ class Chunk:
             kept = detached(kept)  # Or a few views would keep the whole chunk in memory.
         return picked if self.data is None else picked.holding(kept)
 
-    def counted(self, counts: ArrayLike) -> Self:
+    def at(self, rows: Rows, cursors: Ints) -> "Chunk":
+        """The same items, at other places. Every trip takes several, and `dataclasses.replace` is slow."""
+        return Chunk(rows, cursors, self.data, self.members, self.failed, self.packed, self.item_bytes)
+
+    def counted(self, counts: ArrayLike) -> "Chunk":
         """With one more number on each cursor."""
         cursors = np.empty((len(self), self.cursors.shape[1] + 1), np.int64)
         cursors[:, :-1], cursors[:, -1] = self.cursors, counts
-        return replace(self, cursors=cursors)
+        return self.at(self.rows, cursors)
 
 
 def concatenate(first: Chunk, second: Chunk) -> Chunk:
@@ -97,7 +101,7 @@ def concatenate(first: Chunk, second: Chunk) -> Chunk:
     return joined if first.data is None else joined.holding(first.items() + second.items())
 
 
-def new_rows(seed: Keys, epochs: ArrayLike, ids: NDArray[np.int64]) -> Rows:
+def new_rows(seed: Keys, epochs: ArrayLike, ids: Ints) -> Rows:
     rows = np.empty((len(ids), 4), np.int64)
     rows[:, ID], rows[:, EPOCH], rows[:, MASK] = ids, epochs, 1
     rows[:, KEY] = derive(seed, ids).view(np.int64)

@@ -32,6 +32,8 @@ class Shared:
     """Chunks to a channel. The budget's limit in bytes is nearly always met first."""
     replays: bool
     """False for a one-shot stream, where what was delivered does not come again on resume."""
+    timed: bool
+    """The run has a timeout."""
     on_error: str
     tolerate: Callable[[SampleError, Hashable], None]
     """Records a sample's error, or raises it if it is one too many."""

@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from headrace.channels.budget import Budget, Pace, next_cut
 from headrace.channels.channel import Channel
@@ -14,7 +14,7 @@ from headrace.channels.stats import Meter, Work
 from headrace.formats.source import Source
 from headrace.memory.arena import Slab, Slot
 from headrace.stages.chain import Chunks, Pass, Shared, Stage, helpers
-from headrace.workers.job import NO_ROWS, Executor, Result, Step
+from headrace.workers.job import NO_ROWS, Result, Step
 from headrace.workers.waiting import completion
 
 _CHECK_SECONDS = 0.1
@@ -115,7 +115,7 @@ class Hop(Stage):
 
     def _submit(self, chunk: Chunk, slab: Slab, start: int, this: Pass) -> _Pending:
         slot = Slot(slab, start, len(chunk), this.shared.budget.allowance(self.pace.width))
-        future = this.shared.executors[self].submit(replace(chunk, cursors=NO_ROWS), slot)
+        future = this.shared.executors[self].submit(chunk.at(chunk.rows, NO_ROWS), slot)
         if slot.allowance is None:  # It will not be cut, so its data can go as soon as the job is done.
             chunk = Chunk(chunk.rows, chunk.cursors, item_bytes=chunk.item_bytes)
         return _Pending(chunk, max(chunk.item_bytes, self.pace.item_bytes), future)
@@ -125,7 +125,9 @@ class Hop(Stage):
         pending, budget = due[0], this.shared.budget
         if pending.future is None:
             return due.popleft().chunk
-        result = await _result(pending.future, this.shared.executors[self])
+        if not pending.future.done():
+            await self._wait_for(pending.future, this.shared)
+        result = pending.future.result()
         due.popleft()
         self.meter.width = self.pace.width
         self.meter.add(*result.work, end=result.finished_at)
@@ -135,9 +137,16 @@ class Hop(Stage):
             self.pace.items = min(self.pace.items, result.taken)
             due.appendleft(_Pending(pending.chunk[result.taken :], pending.item_bytes))
         budget.revise()
-        rows, cursors = pending.chunk.rows[result.kept], pending.chunk.cursors[result.kept]
-        item_bytes = max(result.item_bytes, pending.item_bytes)
-        return replace(result.chunk, rows=rows, cursors=cursors, item_bytes=item_bytes)
+        chunk = result.chunk.at(pending.chunk.rows[result.kept], pending.chunk.cursors[result.kept])
+        chunk.item_bytes = max(result.item_bytes, pending.item_bytes)
+        return chunk
+
+    async def _wait_for(self, future: Future[Result], shared: Shared) -> None:
+        done = completion(future)
+        while shared.timed and not future.done():
+            await asyncio.wait([done], timeout=_CHECK_SECONDS)
+            shared.executors[self].check()
+        await done
 
     def _resubmit(self, due: deque[_Pending], this: Pass) -> None:
         """Give each worker a piece of the rows that were left undone."""
@@ -148,17 +157,3 @@ class Hop(Stage):
                 due[index] = self._submit(piece, Slab(this.shared.arena, len(piece)), 0, this)
                 if len(rest):
                     due.insert(index + 1, _Pending(rest, rest.item_bytes))
-
-
-async def _result(future: Future[Result], executor: Executor) -> Result:
-    if not future.done():
-        woken, loop = completion(future), asyncio.get_running_loop()
-        while not future.done():
-            timer = loop.call_later(_CHECK_SECONDS, woken.set)  # Cheaper than a cancel scope.
-            try:
-                await woken.wait()
-            finally:
-                timer.cancel()
-            woken.clear()
-            executor.check()
-    return future.result()

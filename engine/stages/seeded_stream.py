@@ -96,7 +96,7 @@ async def pulled(reader: Executor, request: Request, shared: Shared) -> AsyncIte
     future, ended = submit(), False
     try:
         while not ended:
-            await completion(future).wait()
+            await completion(future)
             items, ended, failure = future.result().chunk.data[0]
             if not ended:  # The worker reads on while these are handed over.
                 request = request._replace(position=request.position + len(items))

@@ -5,7 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, MutableSequence, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -135,7 +135,7 @@ class Executor(Protocol):
     def submit(self, chunk: Chunk, slot: Slot) -> Future[Result]: ...
 
     def check(self) -> None:
-        """Raise if a call has overrun its time, and cannot be stopped."""
+        """Raise if a call has overrun the run's timeout, and cannot be stopped."""
 
     def close(self) -> None: ...
 
@@ -164,14 +164,13 @@ def run_steps(steps: Sequence[Step], chunk: Chunk, job: Job) -> Result:
 
 def numbered(chunk: Chunk) -> Chunk:
     """With row numbers for cursors, so that each row can be traced back through a filter."""
-    return replace(chunk, cursors=np.arange(len(chunk))[:, None])
+    return chunk.at(chunk.rows, np.arange(len(chunk))[:, None])
 
 
 def result_of(chunk: Chunk, work: list[tuple[int, float]], taken: int, cpu_seconds: float = 0) -> Result:
     kept = slice(taken) if len(chunk) == taken else chunk.cursors[:, 0]
     finished_at, item_bytes = time.perf_counter(), bytes_per_item(chunk.data, len(chunk))
-    bare = replace(chunk, rows=NO_ROWS, cursors=NO_ROWS)
-    return Result(bare, kept, work, item_bytes, taken, finished_at, cpu_seconds)
+    return Result(chunk.at(NO_ROWS, NO_ROWS), kept, work, item_bytes, taken, finished_at, cpu_seconds)
 
 
 class Watch:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import anyio
 from anyio.abc import TaskGroup
 
+from headrace.channels.channel import wake
 from headrace.channels.failure import raisable
 
 T = TypeVar("T")
@@ -21,10 +22,11 @@ def call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], 
         loop.call_soon_threadsafe(callback, *arguments)
 
 
-def completion(future: Future[Any]) -> asyncio.Event:
-    """An event that is set when `future` is done. Unlike `wrap_future`, it can be waited for again."""
-    loop, done = asyncio.get_running_loop(), asyncio.Event()
-    future.add_done_callback(lambda _: call_soon(loop, done.set))
+def completion(future: Future[Any]) -> asyncio.Future[None]:
+    """Done when `future` is. Unlike `wrap_future`, it passes on no error and no cancellation."""
+    loop = asyncio.get_running_loop()
+    done = loop.create_future()
+    future.add_done_callback(lambda _: call_soon(loop, wake, done))
     return done
 
 
@@ -40,7 +42,7 @@ async def in_thread(function: Callable[[], T]) -> T:
 
     thread = threading.Thread(target=call, name="headrace call", daemon=True)
     thread.start()
-    await completion(future).wait()
+    await completion(future)
     thread.join()
     return future.result()
 

@@ -14,14 +14,18 @@ import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.channels.chunk import is_tensor
+from headrace.channels.chunk import Chunk, is_tensor
 from headrace.memory.arena import SMALL_BYTES
 from headrace.memory.region import Bytes, Region, address_of, anonymous_file
+from headrace.workers.job import Result
 
 Spans = list[tuple[int, int]]
 """The offset and size of each array's bytes."""
 Parcel = tuple[bytes, list[Bytes]]
 """A pickle and its arrays' bytes, for a machine that shares no memory with this one."""
+
+# These go by name. To find that out, cloudpickle would look each one up in its module, on every trip.
+_IN_EVERY_MESSAGE = frozenset(map(id, [Chunk, Result, slice, np.dtype, np.empty(0).__reduce_ex__(5)[0]]))
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -29,7 +33,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if kind is np.ndarray and value.flags.c_contiguous:
+        if (kind is np.ndarray and value.flags.c_contiguous) or id(value) in _IN_EVERY_MESSAGE:
             return NotImplemented
         if kind is np.ndarray or kind is np.memmap:
             return np.asarray(value, order="C").__reduce_ex__(5)

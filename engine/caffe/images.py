@@ -7,17 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace import FormatError
+from headrace.formats.image_kinds import JPEG_START, is_jpeg
 
 Mode = Literal["BGR", "GRAY"] | None
 """None keeps the stored channels, and ignores EXIF."""
 
-_JPEG = b"\xff\xd8"
 _JPEG_FRAMES = (0xC0, 0xC1, 0xC2)
-
-
-def is_jpeg(file: object) -> bool:
-    """EXIF turns no other kind."""
-    return isinstance(file, bytes) and file.startswith(_JPEG)
 
 
 def decode(file: bytes, mode: Mode) -> NDArray[Any]:
@@ -54,7 +49,7 @@ def as_bitmap(image: NDArray[Any]) -> bytes:
 
 def jpeg_shape(file: Any, mode: Mode) -> tuple[int, int, int] | None:
     """Of an ordinary JPEG, before EXIF turns it. None for anything else."""
-    at = len(_JPEG)
+    at = len(JPEG_START)
     if is_jpeg(file):
         while at + 10 <= len(file) and file[at] == 0xFF:
             marker, length, _, height, width, components = struct.unpack_from(">xBHBHHB", file, at)

@@ -447,3 +447,8 @@ def test_the_transformer_draws_for_each_image_but_once_for_a_blob(seed, size):
 def test_a_bad_device_is_refused_for_a_pipeline():
     with pytest.raises(ValueError, match="device must be"):
         caffe.PipelineLayer(hr.Pipeline([1]).batch(1), device="gpu").setup([], [Blob()])
+
+
+def test_a_source_that_is_an_unreadable_url_is_named_with_its_layer():
+    with pytest.raises(hr.Error, match=r"^layer 'ImageData': .*must be a path"):
+        forwards(source_layer("ImageData", source="ftp://127.0.0.1/list.txt"), 1)

@@ -1,42 +1,20 @@
-"""Caffe's DataTransformer, as a recipe of built-in transforms."""
+"""Caffe's DataTransformer, which transforms Datums and images outside any pipeline."""
 
-import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headrace import formats
-from headrace import transforms as T
 from headrace.caffe import images
 from headrace.caffe.blob import Blob
-from headrace.caffe.errors import LayerError, naming
-from headrace.caffe.parameters import Unsigned, build
-from headrace.caffe.phase import NetState, Phase
+from headrace.caffe.errors import LayerError
+from headrace.caffe.parameters import build
+from headrace.caffe.phase import NetState
 from headrace.caffe.shape import Dims
-
-
-@dataclass(frozen=True)
-class TransformationParameter:
-    scale: float = 1.0
-    mirror: bool = False
-    crop_size: Unsigned = 0
-    mean_file: str | None = None
-    mean_value: tuple[float, ...] = ()
-    force_color: bool = False
-    force_gray: bool = False
-
-    def __post_init__(self) -> None:
-        if self.mean_file is not None and self.mean_value:
-            raise ValueError(
-                f"it has both mean_file {self.mean_file!r} and mean_value {[*self.mean_value]}. Keep one."
-            )
-        if not all(map(math.isfinite, (self.scale, *self.mean_value))):
-            raise ValueError(f"scale {self.scale} and mean_value {[*self.mean_value]} must be finite.")
+from headrace.caffe.transformation import Transformation, TransformationParameter, mean_of, steps_of
 
 
 class DataTransformer:
@@ -55,14 +33,8 @@ class DataTransformer:
             raise LayerError(str(error)) from None
         self.phase = build(NetState, {"phase": phase}, name="DataTransformer").phase
         self._seed, self._calls = seed % 2**64, 0
-        self._mean = np.array(self.param.mean_value or 0, np.float32)
-        if self.param.mean_file is not None:
-            self._mean = _read_mean(self.param.mean_file)
-        self._steps: list[Any] = [T.SubtractMean(self._mean, self.param.scale)]
-        if size := self.param.crop_size:
-            train = self.phase is Phase.TRAIN
-            self._steps.append(T.RandomCrop(size) if train else T.CenterCrop(size, round_down=True))
-        self._steps += [T.RandomFlip(), T.ChannelsFirst()] if self.param.mirror else [T.ChannelsFirst()]
+        self._mean = mean_of(self.param)
+        self._steps = steps_of(self.param, self.phase, self._mean)
 
     def infer_blob_shape(self, source: Any) -> Dims:
         """The shape of `transform(source)`."""
@@ -100,7 +72,7 @@ class DataTransformer:
     def _image(self, item: Any) -> NDArray[Any]:
         image = item if isinstance(item, np.ndarray) else as_sample(item)["image"]
         if isinstance(image, bytes):
-            return images.decode(image, self._mode())
+            return images.decode(image, transformation_of(self).mode())
         if np.ndim(image) not in (2, 3) or not np.size(image):
             raise LayerError(
                 f"an image is height, width and perhaps channel, not of shape {np.shape(image)}."
@@ -108,37 +80,28 @@ class DataTransformer:
         return np.atleast_3d(image)
 
     def _shape_of(self, pixels: list[NDArray[Any]]) -> Dims:
-        shapes = sorted({self._row_shape(image.shape) for image in pixels})
+        shapes = sorted({transformation_of(self).row_shape(image.shape) for image in pixels})
         if len(shapes) != 1:
             raise LayerError(f"expected images that come out in one shape, but their shapes are {shapes}.")
         return len(pixels), *shapes[0]
 
-    # For the layers.
 
-    def _mode(self) -> images.Mode:
-        if self.param.force_color and self.param.force_gray:
-            raise LayerError("transform_param has both force_color and force_gray. Keep one.")
-        return "BGR" if self.param.force_color else "GRAY" if self.param.force_gray else None
+# For the layers. As methods, these would be public names.
 
-    def _row_shape(self, shape: Dims) -> Dims:
-        """What becomes of an image of this height, width and channels, if Caffe would take it."""
-        (height, width, channels), size = shape, self.param.crop_size
-        if size > min(height, width):
-            raise LayerError(f"crop_size is {size}, but the image is only {height} high and {width} wide.")
-        if self._mean.ndim == 3 and self._mean.shape != shape:
-            raise LayerError(
-                f"mean_file {self.param.mean_file!r} has the shape {np.moveaxis(self._mean, 2, 0).shape}, "
-                f"but must have that of the image before it is cropped, {(channels, height, width)}."
-            )
-        self._check_mean_values(channels)
-        return channels, size or height, size or width
 
-    def _check_mean_values(self, channels: int) -> None:
-        if len(values := self.param.mean_value) not in (0, 1, channels):
-            raise LayerError(
-                f"mean_value has {len(values)} numbers, {[*values]}, but the image has {channels} channels. "
-                "Give one number, or one for each channel."
-            )
+def transformation_of(transformer: DataTransformer) -> Transformation:
+    """All of it but its draws."""
+    return Transformation(transformer.param, transformer._mean, transformer._steps)
+
+
+def calls_of(transformer: DataTransformer) -> int:
+    """How often it has transformed. With its seed, that fixes its next draws."""
+    return transformer._calls
+
+
+def set_calls(transformer: DataTransformer, calls: int) -> None:
+    """Go on from what `calls_of` gave."""
+    transformer._calls = calls
 
 
 def as_sample(datum: Any) -> Mapping[str, Any]:
@@ -152,13 +115,3 @@ def as_sample(datum: Any) -> Mapping[str, Any]:
     if not isinstance(datum, Mapping) or "image" not in datum:
         raise LayerError(f"expected a Datum's bytes or message, or a dict with an image, not {datum!r:.60}.")
     return datum
-
-
-def _read_mean(path: str) -> NDArray[np.float32]:
-    """Height, width, channel."""
-    with naming(f"mean_file {path!r}"):
-        mean = Blob.from_proto(Path(os.path.expanduser(path)).read_bytes())
-        if mean.num_axes() > 4 or not mean.count or not np.isfinite(mean.data).all():
-            raise LayerError(f"expected a finite image, but it holds {mean.count} values, of {mean.shape}.")
-    first = mean.data.reshape(-1)[: mean.count // mean.num]
-    return first.reshape(mean.channels, mean.height, mean.width).transpose(1, 2, 0)

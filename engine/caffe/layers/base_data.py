@@ -5,7 +5,8 @@ from typing import ClassVar
 
 from headrace.caffe.errors import naming
 from headrace.caffe.layer import Blobs, Layer
-from headrace.caffe.transformer import DataTransformer, TransformationParameter
+from headrace.caffe.transformation import TransformationParameter
+from headrace.caffe.transformer import DataTransformer
 
 
 class BaseDataLayer(Layer):

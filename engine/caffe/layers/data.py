@@ -10,6 +10,7 @@ from headrace.caffe.errors import naming
 from headrace.caffe.layer import Blobs, register_layer
 from headrace.caffe.layers.pictures import PictureLayer, Pictures
 from headrace.caffe.parameters import Positive
+from headrace.caffe.transformer import transformation_of
 
 
 class Backend(enum.Enum):
@@ -54,9 +55,10 @@ class DataLayer(PictureLayer):
             first = datums[0]["image"]
         except IndexError:
             raise self._error(f"data_param.source, {param.source!r}, has no records.") from None
+        transformation = transformation_of(self.data_transformer)
         with naming(str(datums.key(0))):
             forced = self.transform_param.force_color != self.transform_param.force_gray
-            mode = self.data_transformer._mode() if forced or isinstance(first, bytes) else None
+            mode = transformation.mode() if forced or isinstance(first, bytes) else None
             may_vary = mode is None and param.batch_size == 1
-            datums.pictures = pictures = Pictures(self.data_transformer, first, mode, may_vary=may_vary)
+            datums.pictures = pictures = Pictures(transformation, first, mode, may_vary=may_vary)
         self._serve(datums, Pipeline(datums, seed=self.seed).repeat(), pictures, param.batch_size, top)

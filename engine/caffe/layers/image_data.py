@@ -16,6 +16,7 @@ from headrace.caffe.layers.pictures import PictureLayer, Pictures
 from headrace.caffe.layers.text import path_of
 from headrace.caffe.parameters import Positive, Unsigned
 from headrace.caffe.shape import checked_count
+from headrace.caffe.transformer import transformation_of
 from headrace.formats import urls
 from headrace.formats.image_list_rows import NUMBERS, LineError, Row
 
@@ -93,7 +94,7 @@ class ImageDataLayer(PictureLayer):
         param = self.image_data_param
         try:
             count = len(listed := _Listed(param.source, param.root_folder))
-        except ValueError as error:  # A URL that cannot be read.
+        except ValueError as error:  # `source` itself may be a URL that cannot be read.
             raise self._error(str(error)) from None
         skip = int(np.random.default_rng(self.seed).integers(param.rand_skip or 1))
         if skip >= count:
@@ -103,8 +104,9 @@ class ImageDataLayer(PictureLayer):
         size = (param.new_height, param.new_width) if param.new_height else None
         mode: Mode = "BGR" if param.is_color else "GRAY"
         first = listed[skip]["image"]
+        transformation = transformation_of(self.data_transformer)
         with naming(str(listed.key(skip))):
-            listed.pictures = pictures = Pictures(self.data_transformer, first, mode, size=size)
+            listed.pictures = pictures = Pictures(transformation, first, mode, size=size)
         epoch = Pipeline(listed, seed=self.seed)
         endless = (epoch.shuffle() if param.shuffle else epoch).repeat().skip(skip)
         self._serve(listed, endless, pictures, param.batch_size, top)

@@ -12,7 +12,8 @@ from headrace.caffe.errors import naming
 from headrace.caffe.layer import Blobs, register_layer, swap_in
 from headrace.caffe.layers.base_data import BaseDataLayer
 from headrace.caffe.parameters import Positive
-from headrace.caffe.transformer import DataTransformer, TransformationParameter, as_sample
+from headrace.caffe.transformation import TransformationParameter
+from headrace.caffe.transformer import DataTransformer, as_sample, calls_of, set_calls
 
 _log = logging.getLogger("headrace")
 
@@ -102,7 +103,7 @@ class MemoryDataLayer(BaseDataLayer):
             "position": self._position,
             "batch_size": self.batch_size,
             "unread": int(self._has_new_data),
-            "draws": self._transformer()._calls,
+            "draws": calls_of(self._transformer()),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -114,7 +115,8 @@ class MemoryDataLayer(BaseDataLayer):
                 f"the state is at row {position} of {rows}, but the layer has {len(self._data)} rows. "
                 "Give it the same data before the state."
             )
-        self._transformer()._calls, self._position, self.batch_size = draws, position, batch_size
+        set_calls(self._transformer(), draws)
+        self._position, self.batch_size = position, batch_size
         self._has_new_data = bool(unread and len(self._data))
 
     def _transformer(self) -> DataTransformer:

@@ -14,7 +14,7 @@ from headrace.caffe.errors import LayerError
 from headrace.caffe.layer import Blobs
 from headrace.caffe.layers.feed import Feed
 from headrace.caffe.layers.stored import StoredDataLayer
-from headrace.caffe.transformer import DataTransformer
+from headrace.caffe.transformation import Transformation
 
 
 class PictureLayer(StoredDataLayer):
@@ -53,7 +53,7 @@ class Pictures:
 
     def __init__(
         self,
-        transformer: DataTransformer,
+        transformation: Transformation,
         first: Any,
         mode: images.Mode,
         *,
@@ -61,10 +61,10 @@ class Pictures:
         may_vary: bool = False,
     ) -> None:
         """`size` is the height and width to resize to. With `may_vary`, images may differ in channels."""
-        self._transformer, self._mode, self._size = transformer, mode, size
-        self.row_shape = transformer._row_shape(self._pixels(first).shape)
+        self._transformation, self._mode, self._size = transformation, mode, size
+        self.row_shape = transformation.row_shape(self._pixels(first).shape)
         self._fused = images.jpeg_shape(first, mode) is not None and not size and not may_vary
-        self.steps = transformer._steps
+        self.steps = transformation.steps
         if self._fused:
             channels = "GRAY" if self.row_shape[0] == 1 else "BGR"
             self.steps = [T.DecodeImage(channels, apply_exif=mode is not None), *self.steps]
@@ -73,12 +73,12 @@ class Pictures:
         if self._fused:
             column = [self._file(image) for image in column]
         elif isinstance(column, np.ndarray):
-            self._transformer._row_shape(column.shape[1:])
+            self._transformation.row_shape(column.shape[1:])
         else:
             if bytes in map(type, column):
                 column = [self._pixels(image) for image in column]
             for shape in {image.shape for image in column}:
-                self._transformer._row_shape(shape)
+                self._transformation.row_shape(shape)
         return {"image": column, "label": np.array(labels, np.float32)}
 
     def _pixels(self, image: Any) -> NDArray[Any]:
@@ -88,10 +88,10 @@ class Pictures:
     def _file(self, image: Any) -> Any:
         if shape := images.jpeg_shape(image, self._mode):
             with suppress(LayerError):  # It may fit once EXIF has turned it.
-                if self._transformer._row_shape(shape)[0] == self.row_shape[0]:
+                if self._transformation.row_shape(shape)[0] == self.row_shape[0]:
                     return image
         pixels = self._pixels(image)
-        if self._transformer._row_shape(pixels.shape)[0] != self.row_shape[0] or pixels.dtype != np.uint8:
+        if self._transformation.row_shape(pixels.shape)[0] != self.row_shape[0] or pixels.dtype != np.uint8:
             raise LayerError(
                 f"the image has {pixels.shape[2]} channels of {pixels.dtype}, but the first has "
                 f"{self.row_shape[0]} of uint8. For encoded images, set force_color or force_gray."

@@ -20,6 +20,7 @@ from headrace.caffe.layers.text import path_of
 from headrace.caffe.layers.window_file import read_windows
 from headrace.caffe.layers.window_warp import warp
 from headrace.caffe.parameters import Positive, Unsigned
+from headrace.caffe.transformer import transformation_of
 
 _log = logging.getLogger("headrace")
 
@@ -143,8 +144,9 @@ class WindowDataLayer(StoredDataLayer):
 
     def _mean(self, size: int) -> NDArray[np.float32]:
         """Planes of the crop's size."""
-        self.data_transformer._check_mean_values(3)
-        if (mean := self.data_transformer._mean).ndim == 3:
+        transformation = transformation_of(self.data_transformer)
+        transformation.check_mean_values(3)
+        if (mean := transformation.mean).ndim == 3:
             (height, width, channels), start = mean.shape, (mean.shape[1] - size) // 2  # On both axes.
             if channels != 3 or start < 0 or start + size > height:
                 raise self._error(

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 from headrace import Error
 from headrace.caffe import blob_proto
 from headrace.caffe.storage import Storage
-from headrace.caffe.synced_memory import SyncedHead, SyncedMemory
+from headrace.caffe.synced_memory import SyncedHead, SyncedMemory, gpu_of, join
 
 _DLPACK_CPU, _DLPACK_CUDA = 1, 2
 
@@ -83,7 +83,7 @@ class Blob(Storage):
     def add_diff_from(self, source: "Blob") -> None:
         """Add the diff of `source`, which must have this count, to this one."""
         self._check_fit(source.count, self._dtype)
-        with self._operands(self._diff, source._diff, source.dtype) as (diff, addend):
+        with self._operands(self._diff, source.diff_memory, source.dtype) as (diff, addend):
             diff += addend
 
     def copy_from(self, source: "Blob", copy_diff: bool = False, reshape: bool = False) -> None:
@@ -92,7 +92,7 @@ class Blob(Storage):
             self.reshape_like(source)
         elif self._array_shape() != source._array_shape():
             raise ValueError(f"cannot copy the shape {source.shape} to {self._shape} without reshape=True")
-        memories = (self._diff, source._diff) if copy_diff else (self._data, source._data)
+        memories = (self._diff, source.diff_memory) if copy_diff else (self._data, source.data_memory)
         with self._operands(*memories, source.dtype) as (target, values):
             target[...] = values
 
@@ -124,12 +124,12 @@ class Blob(Storage):
         return np.array(self.cpu_data() if copy else self.data, dtype, copy=copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return (_DLPACK_CUDA, self._data._device().index) if self._data._on_gpu() else (_DLPACK_CPU, 0)
+        return (_DLPACK_CUDA, gpu.index) if (gpu := gpu_of(self._data)) else (_DLPACK_CPU, 0)
 
     def __dlpack__(self, **options: Any) -> Any:
         # Nothing stops the consumer from writing, so the other side becomes stale.
-        if self._data._on_gpu() and options.get("dl_device") != (_DLPACK_CPU, 0):
-            with self._data._device().selected():
+        if (gpu := gpu_of(self._data)) and options.get("dl_device") != (_DLPACK_CPU, 0):
+            with gpu.selected():
                 return self.mutable_gpu_data().__dlpack__(**options)
         return self.data.__dlpack__(**options)
 
@@ -142,8 +142,8 @@ class Blob(Storage):
     ) -> Iterator[tuple[Any, Any]]:
         """An array to write and one to read, where the target's head is, or the source's if it has none."""
         leader = source if target.head is SyncedHead.UNINITIALIZED else target
-        if leader._on_gpu() and target._join(leader) and source._join(leader):
-            with leader._device().selected():
+        if (gpu := gpu_of(leader)) and join(target, gpu) and join(source, gpu):
+            with gpu.selected():
                 yield self._view(target.mutable_gpu_data()), self._view(source.gpu_data(), source_dtype)
         else:
             yield self._view(target.mutable_cpu_data()), self._view(source.cpu_data(), source_dtype)
@@ -156,6 +156,7 @@ class Blob(Storage):
     def _sum(self, memory: SyncedMemory, term: Callable[[Any], Any]) -> float:
         if memory.head is SyncedHead.UNINITIALIZED:
             return 0.0
-        with memory._device().selected() if memory._on_gpu() else nullcontext():
-            values = self._view(memory.gpu_data() if memory._on_gpu() else memory.cpu_data())
+        gpu = gpu_of(memory)
+        with gpu.selected() if gpu else nullcontext():
+            values = self._view(memory.gpu_data() if gpu else memory.cpu_data())
             return float(term(values).sum(dtype=np.float64))

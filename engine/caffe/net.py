@@ -24,8 +24,7 @@ from headrace.caffe.layers.memory_data import MemoryDataLayer
 from headrace.caffe.layers.prefetching import BasePrefetchingDataLayer
 from headrace.caffe.parameters import build
 from headrace.caffe.phase import NetState
-from headrace.caffe.storage import preserve
-from headrace.caffe.synced_memory import place
+from headrace.caffe.synced_memory import place, preserve
 
 
 class _Unclaimed(NamedTuple):
@@ -155,7 +154,7 @@ class Net:
         self._fill(inputs)
         for layer, bottom, top in self._wired:
             for blob in top if layer._writes_in_place else ():
-                preserve(blob)
+                preserve(blob.data_memory)
             layer.reshape(bottom, top)
             layer.forward(bottom, top)
 

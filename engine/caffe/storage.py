@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from headrace.caffe.shape import Shaped, checked_count, whole_numbers
-from headrace.caffe.synced_memory import SyncedMemory, place
+from headrace.caffe.synced_memory import SyncedMemory, is_adopted, place, preserve
 
 
 class Storage(Shaped):
@@ -29,8 +29,8 @@ class Storage(Shaped):
             nbytes = self._count * self._dtype.itemsize
             self._data = self._data if nbytes <= self._data.size() else self._allocate()
             self._diff = self._diff if nbytes <= self._diff.size() else self._allocate()
-        if self._data._adopted:
-            self._data._preserve()
+        if is_adopted(self._data):
+            preserve(self._data)
 
     def reshape_like(self, other: "Storage") -> None:
         """Take the shape of `other`."""
@@ -146,11 +146,6 @@ class Storage(Shaped):
         self._check_fit(array.size, array.dtype)
         # Where the size allows, the Blobs that share this memory see the new array too.
         return self._data if array.nbytes == self._data.size() else self._allocate()
-
-
-def preserve(blob: Storage) -> None:
-    """The arrays of data that `blob` has handed out keep their values: its next write goes to a copy."""
-    blob.data_memory._preserve()
 
 
 def _float_type(dtype: DTypeLike) -> np.dtype[Any]:

@@ -207,21 +207,29 @@ class SyncedMemory:
             raise Error("gpu_data needs a GPU, but this memory's device is the CPU. Pass device='cuda'.")
         return self._placement
 
-    # For Blob.
 
-    def _on_gpu(self) -> bool:
-        """Whether arithmetic belongs on the device. As in Caffe, it does when both sides are current."""
-        return self._head >= _AT_GPU
+# For Blob. As methods, these would be public names.
 
-    def _join(self, other: "SyncedMemory") -> bool:
-        """Whether this can be on the device of `other`. If it has no device yet, it takes that one."""
-        self._placement = self._placement or other._device()
-        return self._placement != "cpu" and self._device().index == other._device().index
 
-    def _preserve(self) -> None:
-        """No array that was adopted or handed out so far is written again."""
-        if (head := self._head) is not _UNINITIALIZED:
-            self._replace(
-                None if head is _AT_GPU else self._host, None if head is _AT_CPU else self._gpu, head
-            )
-            self._copy_on_write = True
+def gpu_of(memory: SyncedMemory) -> Device | None:
+    """The device, if arithmetic belongs there. As in Caffe, it does when both sides are current."""
+    return memory._device() if memory._head >= _AT_GPU else None
+
+
+def join(memory: SyncedMemory, device: Device) -> bool:
+    """Whether `memory` can be on `device`. If it has no device yet, it takes that one."""
+    memory._placement = memory._placement or device
+    return memory._placement != "cpu" and memory._device().index == device.index
+
+
+def is_adopted(memory: SyncedMemory) -> bool:
+    """Whether one side is someone else's array."""
+    return memory._adopted is not None
+
+
+def preserve(memory: SyncedMemory) -> None:
+    """No array that was adopted or handed out so far is written again: the next write goes to a copy."""
+    if (head := memory._head) is not _UNINITIALIZED:
+        host, gpu = None if head is _AT_GPU else memory._host, None if head is _AT_CPU else memory._gpu
+        memory._replace(host, gpu, head)
+        memory._copy_on_write = True

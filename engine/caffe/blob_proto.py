@@ -7,11 +7,10 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from headrace import FormatError
-from headrace.caffe.shape import Dims, checked_count
+from headrace.caffe.shape import LEGACY, Dims, checked_count
 from headrace.formats.messages import message_classes
 
-_LEGACY = ("num", "channels", "height", "width")
-_SHAPE = [*(f"optional int32 {name} {n}" for n, name in enumerate(_LEGACY, 1)), "optional BlobShape shape 7"]
+_SHAPE = [*(f"optional int32 {name} {n}" for n, name in enumerate(LEGACY, 1)), "optional BlobShape shape 7"]
 _VALUES = {"data 5": "float", "diff 6": "float", "double_data 8": "double", "double_diff 9": "double"}
 _MESSAGES = message_classes(
     "caffe",
@@ -48,8 +47,8 @@ def parse(proto: bytes) -> BlobProto:
         message = _MESSAGES["BlobProto"].FromString(bytes(proto))
         message.DiscardUnknownFields()
         message = _MESSAGES["Packed"].FromString(message.SerializeToString())
-        legacy = any(map(message.HasField, _LEGACY))
-        shape = tuple(getattr(message, name) for name in _LEGACY) if legacy else tuple(message.shape.dim)
+        legacy = any(map(message.HasField, LEGACY))
+        shape = tuple(getattr(message, name) for name in LEGACY) if legacy else tuple(message.shape.dim)
         checked_count(shape)
     except (DecodeError, ValueError) as error:
         raise FormatError(f"this is not a BlobProto, or it is damaged or cut short: {error}") from error
@@ -63,7 +62,7 @@ def parse(proto: bytes) -> BlobProto:
 
 def encode(data: NDArray[Any], diff: NDArray[Any] | None, *, legacy: bool = False) -> bytes:
     """With `legacy`, the shape is in `num`, `channels`, `height` and `width`, which old scripts read."""
-    shape = dict(zip(_LEGACY, data.shape, strict=True)) if legacy else {"shape": {"dim": data.shape}}
+    shape = dict(zip(LEGACY, data.shape, strict=True)) if legacy else {"shape": {"dim": data.shape}}
     message = _MESSAGES["Packed"](**shape)
     for name, array in (("data", data), ("diff", diff)):
         if array is not None and array.size:

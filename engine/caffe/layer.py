@@ -42,8 +42,6 @@ class Layer:
     messages: ClassVar[Mapping[str, builtins.type]] = {}
     """A dataclass for each of its parameter messages, by name, besides its bases'. Each is an attribute."""
 
-    _writes_in_place: ClassVar[bool] = True
-
     def __init_subclass__(cls, *, _inherits: bool = True, **options: Any) -> None:
         super().__init_subclass__(**options)
         for base in cls.__bases__ if _inherits else ():
@@ -141,6 +139,11 @@ class Layer:
         return count
 
 
+def title_of(layer: Layer) -> str:
+    """What messages call it."""
+    return layer._title
+
+
 LayerClass = TypeVar("LayerClass", bound=type[Layer])
 
 TYPES: dict[str, type[Layer]] = {}
@@ -163,13 +166,3 @@ def register_layer(name: str, kind: Any = None) -> Any:
         raise ValueError(f"register_layer needs a subclass of Layer, not {kind!r}")
     TYPES[name], kind.type = kind, vars(kind).get("type", name)
     return kind
-
-
-def swap_in(blob: Blob, array: Any) -> None:
-    """Make `array`, on the host or on a device, the data of `blob`."""
-    blob.reshape(array.shape)
-    array = array if array.dtype == blob.dtype else array.astype(blob.dtype)
-    if hasattr(array, "__array_interface__"):
-        blob.set_cpu_data(array)
-    else:
-        blob.set_gpu_data(array)

@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any, NamedTuple, Self
 
 import anyio
@@ -19,12 +19,17 @@ from headrace.caffe.assembly import Assembly
 from headrace.caffe.blob import Blob
 from headrace.caffe.errors import LayerError
 from headrace.caffe.layer import Setting
+from headrace.caffe.layers.dummy_data import DummyDataLayer
+from headrace.caffe.layers.feed import Feed
 from headrace.caffe.layers.input import InputLayer
 from headrace.caffe.layers.memory_data import MemoryDataLayer
-from headrace.caffe.layers.prefetching import BasePrefetchingDataLayer
+from headrace.caffe.layers.prefetching import BasePrefetchingDataLayer, feed_of, finish_setup
 from headrace.caffe.parameters import build
 from headrace.caffe.phase import NetState
 from headrace.caffe.synced_memory import place, preserve
+
+# A forward of any other layer may write to the arrays that the last one gave out.
+_NEVER_IN_PLACE = BasePrefetchingDataLayer, DummyDataLayer, InputLayer, MemoryDataLayer
 
 
 class _Unclaimed(NamedTuple):
@@ -80,7 +85,6 @@ class Net:
             (layer, [self.blobs.get(name) or Blob() for name in bottoms], [self.blobs[n] for n in layer.tops])
             for layer, bottoms in placed
         ]
-        self._fed = [layer for layer in self.layers if isinstance(layer, BasePrefetchingDataLayer)]
         self._seed, self._closed = setting.seed, False
         self._turn, self._async_turn = threading.RLock(), asyncio.Lock()
         self._unclaimed: _Unclaimed | None = None
@@ -88,8 +92,7 @@ class Net:
         try:
             for layer, bottom, top in self._wired:
                 layer.setup(bottom, top)
-                if isinstance(layer, BasePrefetchingDataLayer):
-                    layer._finish_setup(bottom, top)
+                finish_setup(layer, bottom, top)
                 layer.reshape(bottom, top)
         except BaseException:
             self.__exit__(*sys.exc_info())
@@ -114,17 +117,24 @@ class Net:
         async with self._async_turn:
             self._check(inputs)
             if self._unclaimed is not None:
-                await _completion(self._unclaimed.done)
+                await self._helper_idle()
                 self._undo_if_outdated(inputs)
             if self._unclaimed is None:
-                for layer in self._fed:
-                    await layer._await()
+                for feed in self._feeds():
+                    await feed.apeek()
                 self._unclaimed = _Unclaimed(self.state_dict(), self._helper.submit(self._step, inputs))
                 inputs = {}
-            await _completion(self._unclaimed.done)
+            await self._helper_idle()
             self._check({})
             self._claim(inputs)
             return self._outputs()
+
+    async def _helper_idle(self) -> None:
+        """Its jobs run in turn. Cancelling the wait for an empty one leaves those before it alone."""
+        await asyncio.wrap_future(self._helper.submit(lambda: None))
+
+    def _feeds(self) -> list[Feed]:
+        return [feed for layer, _, _ in self._wired if (feed := feed_of(layer))]
 
     def _check(self, inputs: Mapping[str, Any]) -> None:
         if self._closed:
@@ -149,11 +159,11 @@ class Net:
             self.load_state_dict(self._unclaimed.state_before)
 
     def _step(self, inputs: Mapping[str, Any]) -> None:
-        for fed in self._fed:
-            fed._wait()  # For all before any moves on, so that an interruption leaves them in step.
+        for feed in self._feeds():
+            feed.peek()  # For all before any moves on, so that an interruption leaves them in step.
         self._fill(inputs)
         for layer, bottom, top in self._wired:
-            for blob in top if layer._writes_in_place else ():
+            for blob in () if isinstance(layer, _NEVER_IN_PLACE) else top:
                 preserve(blob.data_memory)
             layer.reshape(bottom, top)
             layer.forward(bottom, top)
@@ -209,8 +219,8 @@ class Net:
     def __enter__(self) -> Self:
         try:
             for layer, bottom, top in self._wired:
-                if isinstance(layer, BasePrefetchingDataLayer) and layer._shapes_are_due:
-                    layer._wait()
+                if (feed := feed_of(layer)) and feed.shapes_are_due:
+                    feed.peek()
                     layer.reshape(bottom, top)
         except BaseException:
             self.__exit__(*sys.exc_info())
@@ -219,9 +229,9 @@ class Net:
 
     async def __aenter__(self) -> Self:
         try:
-            for layer in self._fed:
-                if layer._shapes_are_due:
-                    await layer._await()
+            for feed in self._feeds():
+                if feed.shapes_are_due:
+                    await feed.apeek()
         except BaseException:
             await self.__aexit__(*sys.exc_info())
             raise
@@ -230,8 +240,8 @@ class Net:
     def __exit__(self, *error: Any) -> None:
         if not self._closed:
             self._closed = True
-            for layer in self._fed:
-                layer._stop()  # A forward that is waiting for it then ends.
+            for feed in self._feeds():
+                feed.close()  # A forward that is waiting for it then ends.
             self._helper.shutdown()
             self._close_layers(error)
 
@@ -239,9 +249,10 @@ class Net:
         if not self._closed:
             self._closed = True
             with anyio.CancelScope(shield=True):
-                for layer in self._fed:
-                    await layer._astop()
-                await _completion(closed := self._helper.submit(self._close_layers, error))
+                for feed in self._feeds():
+                    await feed.aclose()
+                closed = self._helper.submit(self._close_layers, error)
+                await self._helper_idle()
             self._helper.shutdown()
             closed.result()
 
@@ -249,15 +260,3 @@ class Net:
         with ExitStack() as stack:  # Each is closed, even if another raises.
             for layer in self.layers:
                 stack.callback(layer.__exit__, *error)
-
-
-async def _completion(future: Future[None]) -> None:
-    """Unlike awaiting it, this never cancels it, and leaves its error where it is."""
-    loop, done = asyncio.get_running_loop(), asyncio.Event()
-
-    def wake(_: object) -> None:
-        with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
-            loop.call_soon_threadsafe(done.set)
-
-    future.add_done_callback(wake)
-    await done.wait()

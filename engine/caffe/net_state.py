@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from headrace.caffe.layer import Layer
+from headrace.caffe.layer import Layer, title_of
 
 _log = logging.getLogger("headrace")
 
@@ -24,7 +24,7 @@ def load(layers: Sequence[Layer], seed: int, state: Any) -> None:
     try:
         for layer, ours, theirs in zip(layers, before["layers"], state["layers"], strict=True):
             if theirs.get("state") is None:
-                _log.warning("%s saves no state, so it goes on from where it is now.", layer._title)
+                _log.warning("%s saves no state, so it goes on from where it is now.", title_of(layer))
             else:
                 layer.load_state_dict(theirs["state"])
                 done.append((layer, ours["state"]))

@@ -12,6 +12,7 @@ from headrace.caffe.errors import LayerError
 
 Dims = tuple[int, ...]
 
+LEGACY = ("num", "channels", "height", "width")  # The four axes that old Caffe named.
 MAX_AXES, MAX_COUNT = 32, 2**31 - 1  # Caffe's own limits.
 
 

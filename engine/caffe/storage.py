@@ -148,6 +148,16 @@ class Storage(Shaped):
         return self._data if array.nbytes == self._data.size() else self._allocate()
 
 
+def swap_in(blob: Storage, array: Any) -> None:
+    """Make `array`, on the host or on a device, the data of `blob`."""
+    blob.reshape(array.shape)
+    array = array if array.dtype == blob.dtype else array.astype(blob.dtype)
+    if hasattr(array, "__array_interface__"):
+        blob.set_cpu_data(array)
+    else:
+        blob.set_gpu_data(array)
+
+
 def _float_type(dtype: DTypeLike) -> np.dtype[Any]:
     try:
         if dtype is not None and (found := np.dtype(dtype)) in (np.float32, np.float64):

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from headrace.caffe.fillers import FillerParameter, check_shape, fill
-from headrace.caffe.layer import Blobs, Layer, register_layer, swap_in
+from headrace.caffe.layer import Blobs, Layer, register_layer
 from headrace.caffe.layers.input import BlobShape
 from headrace.caffe.parameters import Unsigned
-
-_LEGACY = ("num", "channels", "height", "width")
+from headrace.caffe.shape import LEGACY
+from headrace.caffe.storage import swap_in
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class DummyDataParameter:
     width: tuple[Unsigned, ...] = ()
 
     def __post_init__(self) -> None:
-        legacy = [name for name in _LEGACY if getattr(self, name)]
+        legacy = [name for name in LEGACY if getattr(self, name)]
         if len(legacy) != (0 if self.shape else 4):
             given = ["shape", *legacy] if self.shape else legacy
             raise ValueError(f"it needs either shape or all of num, channels, height and width, not {given}.")
@@ -39,7 +39,6 @@ class DummyDataLayer(Layer):
 
     messages = {"dummy_data_param": DummyDataParameter}  # noqa: RUF012
     dummy_data_param: DummyDataParameter
-    _writes_in_place = False
     _fillers: tuple[FillerParameter, ...] | None = None
     _forwards = 0
 
@@ -49,7 +48,7 @@ class DummyDataLayer(Layer):
         param = self.dummy_data_param
         self._fillers = self._per_top("data_filler", param.data_filler or (FillerParameter(),), top)
         shapes = [shape.dim for shape in self._per_top("shape", param.shape, top)] or zip(
-            *(self._per_top(name, getattr(param, name), top) for name in _LEGACY), strict=True
+            *(self._per_top(name, getattr(param, name), top) for name in LEGACY), strict=True
         )
         for blob, shape, filler in zip(top, shapes, self._fillers, strict=True):
             try:

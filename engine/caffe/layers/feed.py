@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from headrace import Error, Pipeline, Run, SampleError
+from headrace.caffe.errors import naming
 from headrace.formats.errors import unadvised
 
 Tops = tuple[Any, ...]
@@ -13,40 +14,42 @@ Tops = tuple[Any, ...]
 class Feed:
     """The run has a private loop, unless `apeek` starts it. `state` counts only what was taken."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
+    deferred = False
+    """It starts only when a batch is asked for, since that decides which loop it runs on."""
+    shapes_are_due = False
+    """Entering the Net should wait for the first batch, to shape the tops."""
+
+    def __init__(self, title: str, pipeline: Pipeline, *, restorable: bool = True) -> None:
+        """`pipeline` has an array for each top in each batch. Errors start with `title`."""
+        self._title, self._pipeline, self.restorable = title, pipeline, restorable
         self._run: Run | None = None
-        self._on_callers_loop = self.closed = False
+        self._on_callers_loop = self._closed = False
         self.state: Mapping[str, Any] | None = None
         self.next: Tops | None = None
 
-    def start(self) -> Run:
-        self._check_open()
-        if self._run is None:
-            self._run = self._pipeline.open(state=self.state).__enter__()
-            self.state = self._run.state_dict()
-        return self._run
+    def start(self) -> None:
+        self._running()
 
     def peek(self) -> Tops:
         if self.next is not None:
             return self.next
-        if self._on_callers_loop and not self.closed:
-            raise Error("its pipeline runs on your event loop, so use `await net.aforward()`.")
-        with _unadvised():
-            return self._keep(next(self.start(), None))
+        with naming(self._title):
+            if self._on_callers_loop and not self._closed:
+                raise Error("its pipeline runs on your event loop, so use `await net.aforward()`.")
+            return self._keep(self._fetch())
 
     async def apeek(self) -> None:
         """`peek` for a run on the caller's loop. It leaves any other alone."""
-        self._check_open()
-        if self._run is None:
-            self._run, self._on_callers_loop = self._pipeline.open(state=self.state), True
-        if self._on_callers_loop and self.next is None:
-            with _unadvised():
+        with naming(self._title), _unadvised():
+            self._check_open()
+            if self._run is None:
+                self._run, self._on_callers_loop = self._pipeline.open(state=self.state), True
+            if self._on_callers_loop and self.next is None:
                 self._keep(await anext(self._run, None))
 
     def take(self) -> Tops:
         tops, self.next = self.peek(), None
-        self.state = self.start().state_dict()
+        self.state = self._running().state_dict()
         return tops
 
     def seek(self, state: Mapping[str, Any] | None) -> None:
@@ -59,14 +62,28 @@ class Feed:
             old.close()
 
     def close(self) -> None:
-        self.closed, self.next = True, None
+        self._stop()
         if self._run is not None:
             self._run.close()
 
     async def aclose(self) -> None:
-        self.closed, self.next = True, None
+        self._stop()
         if self._run is not None:
             await self._run.aclose()
+
+    def _stop(self) -> None:
+        self._closed, self.next = True, None
+
+    def _running(self) -> Run:
+        self._check_open()
+        if self._run is None:
+            self._run = self._pipeline.open(state=self.state).__enter__()
+            self.state = self._run.state_dict()
+        return self._run
+
+    def _fetch(self) -> Any:
+        with _unadvised():
+            return next(self._running(), None)
 
     def _keep(self, batch: Any) -> Tops:
         self._check_open()
@@ -76,7 +93,7 @@ class Feed:
         return tops
 
     def _check_open(self) -> None:
-        if self.closed:
+        if self._closed:
             raise Error("it is closed.")
 
 

@@ -28,7 +28,6 @@ class InputLayer(Layer):
 
     messages = {"input_param": InputParameter}  # noqa: RUF012
     input_param: InputParameter
-    _writes_in_place = False
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
         """Give each top its `shape`, if there is one."""

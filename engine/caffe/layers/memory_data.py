@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from headrace.caffe.errors import naming
-from headrace.caffe.layer import Blobs, register_layer, swap_in
+from headrace.caffe.layer import Blobs, register_layer
 from headrace.caffe.layers.base_data import BaseDataLayer
 from headrace.caffe.parameters import Positive
+from headrace.caffe.storage import swap_in
 from headrace.caffe.transformation import TransformationParameter
 from headrace.caffe.transformer import DataTransformer, as_sample, calls_of, set_calls
 
@@ -33,7 +34,6 @@ class MemoryDataLayer(BaseDataLayer):
     messages = {"memory_data_param": MemoryDataParameter}  # noqa: RUF012
     memory_data_param: MemoryDataParameter
     _tops = (2,)
-    _writes_in_place = False
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)

@@ -24,16 +24,28 @@ class PictureLayer(StoredDataLayer):
         self, source: formats.Source, order: Pipeline, pictures: "Pictures", batch_size: int, top: Blobs
     ) -> None:
         """`order` is an endless pipeline over `source`."""
-        self._source, self._batch_size = source, batch_size
-        self._samples = self._in_turn(order).map(*pictures.steps)
+        self._source, self._samples = source, self._in_turn(order).map(*pictures.steps)
         for blob, shape in zip(top, [pictures.row_shape, ()], strict=False):
             blob.reshape(batch_size, *shape)
 
-    def _peek(self, feed: Feed) -> None:
+    def _new_feed(self, top: Blobs) -> Feed:
+        return _PictureFeed(self._title, self._pipeline(top), self._source, self._samples, top[0].shape[0])
+
+
+class _PictureFeed(Feed):
+    """Names the records whose shapes keep them from being batched."""
+
+    def __init__(
+        self, title: str, batches: Pipeline, source: formats.Source, samples: Pipeline, batch_size: int
+    ) -> None:
+        super().__init__(title, batches)
+        self._source, self._samples, self._batch_size = source, samples, batch_size
+
+    def _fetch(self) -> Any:
         try:
-            feed.peek()
+            return super()._fetch()
         except ValueError:  # The batcher's, which names no record. So read the batch's samples again.
-            with self._samples.open(state=feed.state) as run:
+            with self._samples.open(state=self.state) as run:
                 shapes = [(sample["image"].shape, run.ids[0]) for sample in islice(run, self._batch_size)]
             if not (odd := [found for found in shapes if found[0] != shapes[0][0]]):
                 raise

@@ -31,7 +31,7 @@ class PipelineLayer(BasePrefetchingDataLayer, _inherits=False):
             raise self._error(f"its source must be a batched Pipeline, not {type(pipeline).__name__}.")
         self.pipeline = pipeline
 
-    def _pipeline(self, top: Blobs) -> Pipeline:
+    def _new_feed(self, top: Blobs) -> Feed:
         convert, pipeline = partial(_as_tops, [blob.dtype for blob in top]), self.pipeline
         try:
             pipeline = pipeline.map(convert, on="thread")
@@ -41,16 +41,13 @@ class PipelineLayer(BasePrefetchingDataLayer, _inherits=False):
         with suppress(ValueError):  # It names a device of its own.
             pipeline = pipeline.to_device(device)
         try:
-            pipeline = pipeline.repeat()
+            pipeline, restorable = pipeline.repeat(), True
         except ValueError:  # It is a one-shot stream.
-            self._restorable = False
-        return pipeline.prefetch(self.prefetch)
-
-    def _start(self, feed: Feed, top: Blobs) -> None:
+            restorable = False
+        feed = Feed(self._title, pipeline.prefetch(self.prefetch), restorable=restorable)
         if _in_event_loop():
-            self._shapes_are_due = _is_at_hand(self.pipeline)
-        else:
-            super()._start(feed, top)
+            feed.deferred, feed.shapes_are_due = True, _is_at_hand(self.pipeline)
+        return feed
 
 
 def _in_event_loop() -> bool:

@@ -2,6 +2,7 @@
 
 from headrace import Pipeline
 from headrace.caffe.layer import Blobs
+from headrace.caffe.layers.feed import Feed
 from headrace.caffe.layers.prefetching import BasePrefetchingDataLayer
 
 
@@ -9,6 +10,9 @@ class StoredDataLayer(BasePrefetchingDataLayer):
     """`data_layer_setup` shapes the tops, and makes `_samples`: this rank's, without end."""
 
     _samples: Pipeline
+
+    def _new_feed(self, top: Blobs) -> Feed:
+        return Feed(self._title, self._pipeline(top))
 
     def _pipeline(self, top: Blobs) -> Pipeline:
         if type(self).load_batch is not BasePrefetchingDataLayer.load_batch:

@@ -1,12 +1,12 @@
 """The arguments and options that commands share."""
 
-import re
 from pathlib import Path
 from typing import Annotated, Literal, get_args
 
 import typer
 
 import headrace as hr
+from headrace.formats import urls
 
 FormatName = Literal[
     "folder", "images", "list", "text", "tfrecord", "lmdb", "leveldb", "hdf5", "tar", "cifar10", "cifar100",
@@ -48,6 +48,6 @@ Resize = Annotated[int | None, typer.Option(min=1, max=10_000, metavar="N", help
 
 def local(text: str) -> Path:
     """Refuses a URL, which as a Path would be a local folder called "s3:". Its secrets are not repeated."""
-    if scheme := re.match(r"[A-Za-z][A-Za-z0-9+]+://", text):
+    if scheme := urls.ANY_SCHEME.match(text):
         raise hr.Error(f"the command needs a local path, not a URL ({scheme[0]}...). Use a local copy.")
     return Path(text)

@@ -6,15 +6,18 @@ import numpy as np
 
 import headrace as hr
 from headrace import transforms as T
+from headrace.formats.image_kinds import is_jpeg
 
 
 def decode(picture: bytes | np.ndarray, mode: Any = "RGB", apply_exif: bool = False) -> np.ndarray:
+    """An image file's pixels. Pixels stay as they are."""
     if isinstance(picture, np.ndarray):
         return picture
     return np.asarray(T.DecodeImage(mode, apply_exif=apply_exif)({"image": picture})["image"])
 
 
 def swap_red_and_blue(pixels: np.ndarray) -> np.ndarray:
+    """Pixels that are not in colour stay as they are."""
     channels = pixels.shape[2]
     return pixels[..., ::-1] if channels == 3 else pixels[..., [2, 1, 0, 3]] if channels == 4 else pixels
 
@@ -28,7 +31,7 @@ def as_caffe_reads(picture: bytes | np.ndarray, side: int | None, mode: str = "R
     """Turned and resized as by `convert_imageset`, and by the layers. In uint8 or float32."""
     from headrace.caffe import images  # It loads protobuf.
 
-    pixels = decode(picture, mode, apply_exif=mode == "RGB" and images.is_jpeg(picture))
+    pixels = decode(picture, mode, apply_exif=mode == "RGB" and is_jpeg(picture))
     if pixels.dtype != np.uint8:
         pixels = pixels.astype(np.float32)
     if side is None or pixels.shape[:2] == (side, side):
@@ -42,6 +45,6 @@ def encode(pixels: np.ndarray, like: bytes | np.ndarray) -> bytes:
 
     if pixels.dtype not in (np.uint8, np.uint16) or pixels.shape[2] not in (1, 3, 4):
         raise hr.FormatError(f"no PNG can hold {pixels.dtype} pixels of shape {pixels.shape}")
-    jpeg = isinstance(like, bytes) and like.startswith(b"\xff\xd8")
-    _, file = cv2.imencode(".jpg" if jpeg else ".png", np.ascontiguousarray(swap_red_and_blue(pixels)))
+    suffix = ".jpg" if is_jpeg(like) else ".png"
+    _, file = cv2.imencode(suffix, np.ascontiguousarray(swap_red_and_blue(pixels)))
     return file.tobytes()

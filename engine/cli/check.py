@@ -33,7 +33,7 @@ def check(
 
     count = len(data.source)
     good = sum(1 for _ in each(hr.Pipeline(data.source), verify, note, "Checking", count))
-    if data.format == "list" and not good:
+    if data.takes_root and not good:
         data.notes.append("no listed image could be read. --root says where the paths start.")
     if conclude({"format": data.format, "count": count, "good": good, "bad": bad}, data.notes, as_json):
         for record in bad:

@@ -1,50 +1,96 @@
 """A recognised source, with the same view of its samples whatever its format."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 
 import headrace as hr
 from headrace import formats
-from headrace.cli.fields import Fields, raw_image
+from headrace.cli.fields import Fields, flatten, raw_image
 from headrace.cli.pixels import decode, swap_red_and_blue
 from headrace.cli.sniff import is_encoded
 from headrace.cli.text import some
 
 
 @dataclass
-class Dataset:
+class Dataset(ABC):
+    """`by_format` has a subclass for each format, which changes the settings and methods that it must."""
+
     name: str
     format: str
-    source: formats.Source
     files: list[str]
-    notes: list[str]
-    """What the user should know of how it is read."""
-    fields: Callable[[Any], Fields] = dict
-    """From one of the source's samples."""
-    peeked: list[Fields] = field(default_factory=list)
-    """The good ones among the first few samples."""
-    image: str | None = None
-    label: str | None = None
-    examples: bool = False
-    bgr: bool = False
+    notes: list[str]  # What the user should know of how it is read.
+    image: str | None
+    label: str | None
+    root: str | None
+    bgr: bool
 
-    @property
-    def is_caffe(self) -> bool:
-        return self.format in ("lmdb", "leveldb")
+    usual_label: ClassVar[str | None] = "label"
+    name_field: ClassVar[str | None] = None  # The field that repeats `sample_names`.
+    free_form = False  # Its writer named the fields, so the image and the label must be guessed.
+    uneven = False  # A field may be absent, or change its type or shape.
+    packed = False  # Only `fields` can find a sample's image.
+    examples = False  # Its records are TensorFlow's Examples.
+    lists_labels = False  # Every label is known without reading a sample.
+    takes_root = False  # It names its images, by paths that start at --root.
+    is_caffe = False  # A database of Datums, with files of its own beside the data.
+    sparse = False  # Its file may be mostly a hole.
+    estimable = True  # The sizes of its first records tell how many it has.
 
-    @cached_property
-    def classes(self) -> list[str]:
-        return self.source.classes if isinstance(self.source, formats.ImageFolder) else []
+    def __post_init__(self) -> None:
+        self.classes: list[str] = []
+        self.peeked: list[Fields] = []
+        self.source = self._open()
+
+    @abstractmethod
+    def _open(self) -> formats.Source:
+        """The source that reads `files`."""
+
+    def _only(self, paths: list[str]) -> str:
+        if len(paths) > 1:
+            raise hr.Error(
+                f"only one {self.format} can be read at a time, but found {some(paths)}. Name one."
+            )
+        return paths[0]
+
+    def peek(self, records: list[Any]) -> None:
+        """Learn from the first few samples, and keep the good ones as `peeked`."""
+        for record in records:
+            with suppress(hr.FormatError):
+                self.peeked.append(self.fields(record))
+
+    def fields(self, record: Any) -> Fields:
+        """From one of the source's samples."""
+        return flatten(record)
+
+    def is_planar(self, value: Any) -> bool:
+        """Whether these stored pixels have their channels first."""
+        return False
+
+    def image_column(self) -> str | None:
+        """What to select from the source's samples, to have the image as "image". None if nothing need be."""
+        return None
+
+    def part_names(self) -> Iterable[str]:
+        """The names that would tell if several splits were being read together."""
+        return map(os.path.basename, self.files)
+
+    def sample_names(self) -> list[str]:
+        """If each sample is a file, what Caffe would call it."""
+        return []
 
     @property
     def names(self) -> list[str]:
+        """Those of the fields in `peeked`."""
         return list(dict.fromkeys(name for fields in self.peeked for name in fields))
 
     def need_image(self) -> str:
+        """The image's field. It is an error if there is none."""
         if self.image is None:
             found = (
                 f"Its fields are {some(self.names, 20)}"
@@ -55,10 +101,6 @@ class Dataset:
                 f"{self.name}: no image was recognised in this {self.format}. {found}. See --image."
             )
         return self.image
-
-    def is_planar(self, value: Any) -> bool:
-        shape: tuple[int, ...] = getattr(value, "shape", ())
-        return self.format == "hdf5" and len(shape) == 3 and shape[2] > max(shape[0], 4)
 
     def picture(self, fields: Fields) -> bytes | np.ndarray:
         """An image file's bytes, or height by width by channel with red first."""
@@ -95,6 +137,7 @@ class Dataset:
         return int(value) if isinstance(value, float) and value.is_integer() else value
 
     def caption(self, label: Any) -> str:
+        """A label as it is shown."""
         if self.classes and self.label == "label":
             return self.classes[int(label)]
         return f"{label:.6g}" if isinstance(label, float) else str(label)

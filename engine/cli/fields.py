@@ -1,11 +1,8 @@
 """A sample of any format, as values by name."""
 
-import os
-import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,21 +27,6 @@ _RAW_TYPES = {1: "uint8", 4: "float32"}
 def are_examples(records: list[bytes]) -> bool:
     """Whether at least half of those that are not empty are Examples."""
     return any(records) and 2 * sum(map(_is_example, records)) >= sum(map(bool, records))
-
-
-def reader(format: str, files: list[str], records: list[Any]) -> Callable[[Any], Fields]:
-    """The function from one of a source's samples to its fields. `records` are its first few."""
-    if format == "tfrecord":
-        return _example_fields if are_examples(records) else lambda record: {"record": record}
-    if format == "text":
-        return lambda line: {"text": line}
-    if format == "images":
-        folder = os.path.commonpath([os.path.dirname(file) for file in files])
-        return lambda file: {"image": file["data"], "path": file["path"][len(folder) :].lstrip("/")}
-    if format == "tar":
-        suffixes = Counter(key for record in records for key in record if _is_image_suffix(key))
-        return partial(_tar_fields, max(suffixes, key=suffixes.__getitem__, default=None))
-    return _flatten
 
 
 def bytes_in(fields: Fields) -> int:
@@ -72,10 +54,11 @@ def is_rgba_or_float(value: Any, fields: Fields) -> bool:
     return (pixels := raw_image(value, fields)) is not None and pixels.strides[1] == 4
 
 
-def _flatten(sample: Mapping[str, Any], prefix: str = "") -> Fields:
+def flatten(sample: Mapping[str, Any], prefix: str = "") -> Fields:
+    """What is nested is named by its path."""
     fields: Fields = {}
     for name, value in sample.items():
-        fields |= _flatten(value, f"{prefix}{name}/") if isinstance(value, dict) else {prefix + name: value}
+        fields |= flatten(value, f"{prefix}{name}/") if isinstance(value, dict) else {prefix + name: value}
     return fields
 
 
@@ -88,20 +71,23 @@ def _is_example(record: bytes) -> bool:
     return bool(context or lists) and all(key and key.isprintable() for key in [*context, *lists])
 
 
-def _example_fields(record: bytes) -> Fields:
+def example_fields(record: bytes) -> Fields:
+    """A list of one value is that value."""
     context, lists = formats.parse_sequence_example(record)
     fields = {key: values[0] if len(values) == 1 else values for key, values in context.items()}
     return fields | {key: tuple(steps) for key, steps in lists.items()}
 
 
-def _is_image_suffix(key: str) -> bool:
-    return re.fullmatch(IMAGE_SUFFIXES, key) is not None
+def usual_image_suffix(samples: list[Fields]) -> str | None:
+    """The commonest among these samples of a tar."""
+    suffixes = Counter(key for sample in samples for key in sample if key in IMAGE_SUFFIXES)
+    return max(suffixes, key=suffixes.__getitem__, default=None)
 
 
-def _tar_fields(usual: str | None, sample: Fields) -> Fields:
+def tar_fields(sample: Fields, usual: str | None) -> Fields:
     """A PNG among JPEGs goes in the field of the others, and a class is a number."""
     fields = dict(sample)
-    if usual and usual not in fields and (other := next(filter(_is_image_suffix, fields), None)):
+    if usual and usual not in fields and (other := next((k for k in fields if k in IMAGE_SUFFIXES), None)):
         fields[usual] = fields.pop(other)
     for key in fields.keys() & {"cls", "class", "label"}:
         with suppress(ValueError):

@@ -17,8 +17,7 @@ def scan_bytes(data: Dataset) -> int:
     if not (isinstance(data.source, Stored) and data.source.scans):
         return 0
     found = map(os.stat, filter(os.path.exists, data.source.files()))
-    # An LMDB's file may be mostly a hole.
-    return sum(min(s.st_size, 512 * s.st_blocks) if data.format == "lmdb" else s.st_size for s in found)
+    return sum(min(s.st_size, 512 * s.st_blocks) if data.sparse else s.st_size for s in found)
 
 
 def glance(data: Dataset, count: int) -> hr.Pipeline:

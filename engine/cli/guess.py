@@ -1,7 +1,7 @@
 """Which fields are the image and the label."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from copy import copy
 
 import numpy as np
 
@@ -12,20 +12,19 @@ from headrace.cli.sniff import IMAGE_SUFFIXES, is_encoded
 from headrace.cli.text import some
 
 # The likeliest first.
-_ENCODED = ("image", "image/encoded", *IMAGE_SUFFIXES.split("|"))
+_ENCODED = ("image", "image/encoded", *IMAGE_SUFFIXES)
 _IMAGES = (*_ENCODED, "images", "img", "imgs", "image_raw", "encoded", "pixels", "data", "x")
 _LABELS = ("label", "labels", "image/class/label", "cls", "class", "class_id", "target", "targets", "y")
 _SMALLEST_SIDE = 8  # Below it, a table of numbers is likelier than a grey image.
 
 
-def guess_fields(data: Dataset, image: str | None, label: str | None) -> None:
-    """Set `data.image` and `data.label`, to those given if any are."""
-    if data.format == "hdf5":
-        image, label = image and image.strip("/"), label and label.strip("/")
+def guess_fields(data: Dataset) -> None:
+    """Set `data.image` and `data.label` where the user gave none, and check those that were given."""
+    image, label = data.image, data.label
     for option, name in (("--image", image), ("--label", label)):
         if name is not None and data.peeked and name not in data.names:
             raise hr.Error(f"{option}: {data.name} has no field {name!r}, only {some(data.names, 20)}")
-    if data.format in ("tfrecord", "tar", "hdf5", "text"):
+    if data.free_form:
         images = [name for name in data.names if _holds_images(data, name)]
         data.image = image or _pick(data, "--image", _likeliest(images, _IMAGES) or images)
         data.label = label or _pick(data, "--label", _likeliest(data.names, _LABELS))
@@ -34,8 +33,8 @@ def guess_fields(data: Dataset, image: str | None, label: str | None) -> None:
                 f"{data.image!r} is taken as RGBA. If it is grey float32, add a feature channels = 1."
             )
     else:
-        labelled = "label" in data.names or (not data.peeked and data.format != "images")
-        data.image, data.label = image or "image", label or ("label" if labelled else None)
+        data.image = image or "image"
+        data.label = label or (data.usual_label if "label" in data.names or not data.peeked else None)
 
 
 def _likeliest(names: list[str], usual: Sequence[str]) -> list[str]:
@@ -55,7 +54,8 @@ def _pick(data: Dataset, option: str, names: list[str]) -> str | None:
 
 
 def _holds_images(data: Dataset, name: str) -> bool:
-    trial, lengths = replace(data, image=name), set()
+    trial, lengths = copy(data), set()
+    trial.image = name
     for fields in data.peeked:
         try:
             picture = trial.picture(fields)

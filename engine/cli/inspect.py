@@ -45,15 +45,13 @@ def inspect(
             survey.add(forms)
             _tally(labels, found)
     read = labelled = survey.samples + bad.count
-    if data.format in ("folder", "list") and count and data.label != "image":  # The listing has them all.
+    if data.lists_labels and count and data.label != "image":
         listing: Any = data.source.parse([b""] * count, np.arange(count))
         labels, labelled = Counter(), count
         for found in listing.get("label", ()):
             _tally(labels, data.label_of({"label": found}))
     if bad.count:
-        remedy = (
-            "--root says where the paths start" if data.format == "list" else "`headrace check` lists them"
-        )
+        remedy = "--root says where the paths start" if data.takes_root else "`headrace check` lists them"
         data.notes.append(f"{counted(bad.count, 'record')} could not be read, such as {bad.first}. {remedy}.")
 
     result = {
@@ -100,7 +98,7 @@ def _order(label: Any) -> tuple[bool, Any]:
 
 def _estimate(data: Dataset, read: int) -> int | None:
     """From the sizes of the first records, if those tell."""
-    if data.format == "leveldb" or head_of(data.files[0])[1]:
+    if not data.estimable or head_of(data.files[0])[1]:
         return None
     try:
         size = sum(extent.length or 0 for extent in data.source.locate(np.arange(read)))

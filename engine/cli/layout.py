@@ -10,9 +10,10 @@ import numpy as np
 
 import headrace as hr
 from headrace import formats
-from headrace.cli.sniff import IMAGE_SUFFIXES, kind_of
-from headrace.cli.text import counted, some
+from headrace.cli.sniff import kind_of
+from headrace.cli.text import some
 from headrace.formats.folders import is_hidden
+from headrace.formats.paths import IMAGE_EXTENSIONS
 
 _SNIFFED = 200  # Of the files with one suffix. The rest are taken to be like most of these.
 _FOLDERS_SEEN = 50
@@ -26,21 +27,10 @@ def files_of(source: formats.Source) -> Iterator[str]:
     return (os.fspath(extent.file) for extent in source.locate(np.arange(len(source))))
 
 
-def has_classes(folder: str) -> bool:
-    """Whether its first subfolders hold images, with no data of another kind about."""
-    found = False
-    for parent, folders, names in islice(os.walk(folder, followlinks=True), _FOLDERS_SEEN):
-        folders[:] = sorted(filterfalse(is_hidden, folders))
-        files = sorted(os.path.join(parent, name) for name in filterfalse(is_hidden, names))
-        others = [file for file in files if not _named_as_image(file)]
-        if _kinds(others[:_SNIFFED] + files[:1]).keys() - _VAGUE - {"images"}:
-            return False
-        found |= parent != folder and len(others) < len(files)
-    return found
-
-
-def choose(paths: list[str], format: str | None, notes: list[str]) -> tuple[str, list[str]]:
-    """The format, unless it is given, and its files."""
+def choose(paths: list[str], format: str | None) -> tuple[str, list[str], list[str]]:
+    """The format, unless it is given; its files; and the other files."""
+    if format == "folder" or (not format and len(paths) == 1 and _has_classes(paths[0])):
+        return "folder", paths, []
     files = list(files_of(formats.Files(paths)))
     kinds = _kinds(files)
     format = format or _format_of(some(paths), kinds)
@@ -54,9 +44,20 @@ def choose(paths: list[str], format: str | None, notes: list[str]) -> tuple[str,
     for file in (file for kind in _VAGUE for file in kinds.get(kind, ())):
         if _family(file) in families or (format == "images" and _named_as_image(file)):
             chosen.add(file)
-    if format not in ("lmdb", "leveldb") and (others := [file for file in files if file not in chosen]):
-        notes.append(f"passing over {counted(len(others), 'other file')}: {_names(others)}")
-    return format, [file for file in files if file in chosen]
+    return format, [file for file in files if file in chosen], [file for file in files if file not in chosen]
+
+
+def _has_classes(folder: str) -> bool:
+    """Whether its first subfolders hold images, with no data of another kind about."""
+    found = False
+    for parent, folders, names in islice(os.walk(folder, followlinks=True), _FOLDERS_SEEN):
+        folders[:] = sorted(filterfalse(is_hidden, folders))
+        files = sorted(os.path.join(parent, name) for name in filterfalse(is_hidden, names))
+        others = [file for file in files if not _named_as_image(file)]
+        if _kinds(others[:_SNIFFED] + files[:1]).keys() - _VAGUE - {"images"}:
+            return False
+        found |= parent != folder and len(others) < len(files)
+    return found
 
 
 def _kinds(files: list[str]) -> dict[str, list[str]]:
@@ -81,7 +82,9 @@ def _format_of(where: str, kinds: dict[str, list[str]]) -> str:
         found = {kind for kind in texts if not all(map(_is_paperwork, kinds[kind]))} or texts
     if len(found) == 1:
         return found.pop()
-    listed = "; ".join(f"{kind} ({_names(kinds[kind], 2)})" for kind in sorted(found or kinds))
+    listed = "; ".join(
+        f"{kind} ({some(map(os.path.basename, kinds[kind]), 2)})" for kind in sorted(found or kinds)
+    )
     if found:
         raise hr.Error(f"{where} has several formats: {listed}. Choose one with --format, or name its files.")
     raise hr.Error(
@@ -106,8 +109,4 @@ def _is_paperwork(file: str) -> bool:
 
 
 def _named_as_image(file: str) -> bool:
-    return re.search(rf"\.({IMAGE_SUFFIXES})$", file, re.IGNORECASE) is not None
-
-
-def _names(files: list[str], most: int = 5) -> str:
-    return some(map(os.path.basename, files), most)
+    return file.lower().endswith(IMAGE_EXTENSIONS)

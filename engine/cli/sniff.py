@@ -11,7 +11,7 @@ from typing import Any
 
 from headrace.formats.paths import IMAGE_EXTENSIONS
 
-IMAGE_SUFFIXES = "|".join(extension[1:] for extension in IMAGE_EXTENSIONS)
+IMAGE_SUFFIXES = tuple(extension[1:] for extension in IMAGE_EXTENSIONS)
 
 _HEAD_BYTES = 1 << 16
 _OPENERS: dict[bytes, Any] = {b"\x1f\x8b\x08": gzip.open, b"BZh": bz2.open, b"\xfd7z": lzma.open}
@@ -27,7 +27,7 @@ _SIGNATURES = {
     "mnist": rb"\0\0\x08[\x01\x03]",
 }
 _CIFAR_CLASSES = {"cifar10": (10,), "cifar100": (20, 100)}
-_LISTED_IMAGE = re.compile(rf'\S\.({IMAGE_SUFFIXES})"?([\s,;]|$)', re.IGNORECASE)
+_LISTED_IMAGE = re.compile(r"\S\.(" + "|".join(IMAGE_SUFFIXES) + r')"?([\s,;]|$)', re.IGNORECASE)
 
 
 def is_encoded(value: object) -> bool:
@@ -83,7 +83,7 @@ def _kind_of_text(text: str) -> str:
 
 
 def _is_tfrecord(head: bytes) -> bool:
-    """A length, and then its CRC-32C, masked."""
+    """A length, and then its CRC-32C, masked. The formats' own checksum would load Numba."""
     crc = 0xFFFFFFFF
     for byte in head[:8]:
         crc ^= byte

@@ -17,7 +17,7 @@ import headrace as hr
 from headrace import formats
 from headrace import transforms as T
 from headrace.cli import options
-from headrace.cli.reading import hearing_of_bad
+from headrace.cli.reading import distinct_bad
 from headrace.cli.text import say, show_stats, some
 from headrace.cli.toy import Classifier, draw_folder, draw_jpeg
 
@@ -65,12 +65,11 @@ def _demonstrate(folder: Path) -> None:
     images = hr.Pipeline(source, seed=0)
     training = images.sample(rest).shuffle().map(*_TRAINING).batch(_BATCH).repeat().to_device("cpu")
     testing = images.sample(held_out).map(*_TESTING).batch(_BATCH)
-    bad: dict[str | int, hr.SampleError] = {}  # By file, since each epoch meets it again.
-    with hearing_of_bad(lambda error: bad.update({error.key: error})):
+    with distinct_bad() as bad:
         run = asyncio.run(_train_and_test(training.take(_STEPS), testing, Classifier(len(classes))))
     if bad:
         say(f"Bad files skipped: {len(bad):,}")
-        for error in list(bad.values())[:_SHOWN]:
+        for error in list(bad)[:_SHOWN]:
             say(f"  {error}")
     show_stats(run.stats().as_dict())
 

@@ -1,7 +1,7 @@
 """Going through a data set in parallel, and hearing of every bad record."""
 
 import logging
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
@@ -37,14 +37,25 @@ def sample_error(record: logging.LogRecord) -> hr.SampleError | None:
     return getattr(record, "sample_error", None)
 
 
-def hearing_of_bad(on_bad: Callable[[hr.SampleError], None]) -> AbstractContextManager[None]:
-    """Give `on_bad` each sample that a run skips. The log has all, and `run.errors` only the latest."""
+def _hearing_of_bad(on_bad: Callable[[hr.SampleError], None]) -> AbstractContextManager[None]:
+    """Give `on_bad` each sample that a run skips.
+
+    The log has them all. `run.errors` keeps the latest 1,000, and more may come between two good samples.
+    """
 
     def hear(record: logging.LogRecord) -> None:
         if error := sample_error(record):
             on_bad(error)
 
     return listening(hear)
+
+
+@contextmanager
+def distinct_bad() -> Iterator[Collection[hr.SampleError]]:
+    """Collects the samples that runs skip. Each counts once, though every epoch meets it."""
+    by_key: dict[str | int, hr.SampleError] = {}
+    with _hearing_of_bad(lambda error: by_key.update({error.key: error})):
+        yield by_key.values()
 
 
 def reason(error: hr.SampleError) -> str:
@@ -78,7 +89,7 @@ def each(
     # Threads, since decoding, resizing and encoding release the GIL, and processes are slow to start.
     run = pipe.map(work, on="thread").open(on_error="skip" if on_bad else "raise", max_errors=None)
     try:
-        with hearing_of_bad(hear), run, progress(title, total) as show:
+        with _hearing_of_bad(hear), run, progress(title, total) as show:
             for done, result in enumerate(run, 1):
                 show(done + heard)
                 yield finish(result, int(run.ids[0])) if finish else result
@@ -100,9 +111,11 @@ class Skipped:
         self.count, self.first = self.count + 1, self.first or f"{error.key}: {reason(error)}"
 
     def notes(self) -> list[str]:
+        """One, if any record was bad."""
         return [f"left out {counted(self.count, 'bad record')}, such as {self.first}"] if self.count else []
 
     def nothing_in(self, name: str) -> hr.Error:
+        """The error for a data set that gave no good record."""
         return hr.Error(
             f"{name}: no record is good. {self.first}" if self.count else f"{name} has no records"
         )

@@ -12,13 +12,13 @@ from headrace.cli import options
 from headrace.cli.output import drafting, shard_name
 from headrace.cli.reading import Skipped, each
 from headrace.cli.recognise import recognise
-from headrace.cli.target import Target, Wishes
+from headrace.cli.target import Target
 from headrace.cli.text import conclude, counted, say
 from headrace.cli.to_hdf5 import Hdf5
 from headrace.cli.to_lmdb import Lmdb
 from headrace.cli.to_tfrecord import Examples
 
-_TARGETS: dict[str, type[Target]] = {"tfrecord": Examples, "lmdb": Lmdb, "hdf5": Hdf5}
+_TARGETS: dict[str, type[Target]] = {kind.format: kind for kind in (Examples, Lmdb, Hdf5)}
 
 
 def convert(
@@ -50,18 +50,19 @@ def convert(
 ) -> None:
     """Write a source as TFRecords, a Caffe LMDB or HDF5."""
     data = recognise(paths, format, image, label, root, channels)
-    if resize or encoded or to == "lmdb":
+    kind = _TARGETS[to]
+    if resize or encoded or kind.needs_image:
         data.need_image()
     skipped, counts, parts = Skipped(), list[int](), shards or 1
-    with drafting(out, data, force, over_folder=force or bool(shards) or to == "lmdb") as draft:
+    with drafting(out, data, force, over_folder=force or bool(shards) or kind.is_folder) as draft:
         if 0 < (total := len(data.source)) < parts:
             raise hr.Error(f"{data.name} has {counted(total, 'record')}, too few for {parts:,} shards")
-        target = _TARGETS[to](data, Wishes(resize, encoded, shuffle, skip_bad))
+        target = kind(data, resize, encoded, shuffle)
         pipe = hr.Pipeline(data.source, seed=seed)
         names = [shard_name(index, shards, target.suffix) for index in range(shards)] if shards else [""]
         rows = each(
             pipe.shuffle() if shuffle else pipe,
-            target.prepare,
+            target.prepare_verified if skip_bad else target.prepare,
             skipped if skip_bad else None,
             "Converting",
             total,

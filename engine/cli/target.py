@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,28 +12,31 @@ from headrace.cli.dataset import Dataset
 from headrace.cli.fields import SIZE_KEYS, Fields
 from headrace.cli.pixels import decode, encode
 from headrace.cli.sniff import is_encoded
-
-
-class Wishes(NamedTuple):
-    side: int | None
-    encoded: bool
-    shuffled: bool
-    verified: bool
-    """An image file is decoded even if it is only copied."""
+from headrace.formats.image_kinds import is_jpeg
 
 
 class Target(ABC):
-    suffix: str
+    """The arguments are `convert`'s options. `side` is that of --resize."""
 
-    def __init__(self, data: Dataset, wishes: Wishes) -> None:
-        self._data = data
-        self._side, self._encoded, self._shuffled, self._verified = wishes
+    format: str
+    suffix: str
+    is_folder = False
+    needs_image = False
+
+    def __init__(self, data: Dataset, side: int | None, encoded: bool, shuffled: bool) -> None:
+        self._data, self._side, self._encoded, self._shuffled = data, side, encoded, shuffled
+        self._same_format = data.format == self.format
         self.count = 0
         self.notes: set[str] = set()
 
     @abstractmethod
     def prepare(self, record: Any) -> Any:
         """A row, from one of the source's samples. Several threads call it."""
+
+    def prepare_verified(self, record: Any) -> Any:
+        """For --skip-bad: as `prepare`, but an image file is decoded even if it is only copied."""
+        self._data.verify(self._data.fields(record), image=not self._side)
+        return self.prepare(record)
 
     def finish(self, row: Any, index: int) -> Any:
         """The row to write. It is called in order, with the sample's index in the source."""
@@ -43,6 +46,12 @@ class Target(ABC):
     @abstractmethod
     def write(self, path: Path, rows: Iterable[Any]) -> None:
         """Write one file or database."""
+
+    def _as_uint8_or_float32(self, pixels: np.ndarray) -> np.ndarray:
+        if pixels.dtype in (np.uint8, np.float32):
+            return pixels
+        self.notes.add(f"{pixels.dtype} pixels are stored as float32")
+        return pixels.astype(np.float32)
 
     def _drop(self, name: str, why: str) -> None:
         self.notes.add(f"{name!r} is left out: {why}")
@@ -56,8 +65,6 @@ class Target(ABC):
     def _with_image(self, fields: Fields, as_file: bool) -> Fields:
         """With the image as asked. An image file stays one if `as_file`, or if there is no resize."""
         data, side = self._data, self._side
-        if self._verified:
-            data.verify(fields, image=not side)
         if data.classes:
             fields = fields | {"class": data.classes[fields["label"]]}
         if data.image is None:
@@ -76,7 +83,7 @@ class Target(ABC):
         if as_file and isinstance(image, np.ndarray):
             image = encode(image, picture)
             if "image/format" in fields:
-                fields = fields | {"image/format": b"JPEG" if image.startswith(b"\xff\xd8") else b"PNG"}
+                fields = fields | {"image/format": b"JPEG" if is_jpeg(image) else b"PNG"}
         return fields | {data.image: image}
 
 

@@ -12,20 +12,22 @@ from headrace.cli.dataset import Dataset
 from headrace.cli.fields import Fields, bytes_in
 from headrace.cli.reading import Skipped, each
 from headrace.cli.survey import Alike, Survey, form_of
-from headrace.cli.target import Target, Wishes, as_bytes
+from headrace.cli.target import Target, as_bytes
 
 _BLOCK_ROWS, _BLOCK_BYTES = 1024, 16 << 20
 
 
 class Hdf5(Target):
-    suffix = ".h5"
+    """A row is a sample's fields. Every image must have the same form."""
 
-    def __init__(self, data: Dataset, wishes: Wishes) -> None:
-        super().__init__(data, wishes)
+    format, suffix = "hdf5", ".h5"
+
+    def __init__(self, data: Dataset, side: int | None, encoded: bool, shuffled: bool) -> None:
+        super().__init__(data, side, encoded, shuffled)
         self._alike = Alike(data.source)
         self._dropped: set[str] = set()
         self._blanks: Fields = {}  # For fields that some records lack. An array makes the data set ragged.
-        if data.examples or data.format in ("tar", "hdf5"):
+        if data.uneven:
             self._plan()
 
     def _plan(self) -> None:
@@ -54,7 +56,7 @@ class Hdf5(Target):
     def prepare(self, record: Any) -> Fields:
         data, given = self._data, self._data.fields(record)
         fields = self._with_image(given, as_file=False)
-        if data.image and data.format == "hdf5" and isinstance(pixels := fields[data.image], np.ndarray):
+        if data.image and self._same_format and isinstance(pixels := fields[data.image], np.ndarray):
             stored = given[data.image]  # It keeps its layout.
             if data.is_planar(stored):
                 fields[data.image] = pixels.transpose(2, 0, 1)

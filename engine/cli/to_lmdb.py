@@ -9,34 +9,25 @@ from typing import Any
 import numpy as np
 
 from headrace import formats
-from headrace.cli.layout import files_of
 from headrace.cli.pixels import as_caffe_reads, decode, encode, swap_red_and_blue
 from headrace.cli.target import Target
-from headrace.formats import urls
-from headrace.formats.access import FileAccess
-from headrace.formats.image_list_rows import rows_of
 
 _KEY_BYTES = 511  # The most that LMDB takes.
 
 
 class Lmdb(Target):
-    suffix = ".lmdb"
+    """A row is an image, its label and its key."""
+
+    format, suffix = "lmdb", ".lmdb"
+    is_folder = needs_image = True
 
     @cached_property
     def _names(self) -> list[str]:
-        """If each sample is a file: its name in the list, or else its path in the folder."""
-        data = self._data
-        if data.format == "list":
-            return [urls.public(path) for _, path, _ in rows_of(data.files[0], FileAccess())]
-        if data.format not in ("folder", "images"):
-            return []
-        folders = data.files if data.format == "folder" else set(map(os.path.dirname, data.files))
-        start = os.path.commonpath(list(map(os.path.abspath, folders)))
-        return [os.path.relpath(file, start) for file in files_of(data.source)]
+        return self._data.sample_names()
 
     def prepare(self, record: Any) -> tuple[bytes | np.ndarray, int]:
         data, fields = self._data, self._data.fields(record)
-        for name in fields.keys() - {data.image, data.label, "path" if data.format == "images" else None}:
+        for name in fields.keys() - {data.image, data.label, data.name_field}:
             self._drop(name, "a Datum holds only an image and a label")
         if data.classes:
             self.notes.add("the classes' names are left out. A label is a name's place in sorted order")
@@ -46,14 +37,18 @@ class Lmdb(Target):
             self.notes.add(f"where {what}, the Datum's label is 0. See --label")
             label = 0
         picture = self._picture(fields)
-        if self._encoded and isinstance(picture, bytes):
-            shape = decode(picture).shape[:2] if self._side or self._verified else None
-            if not self._side or shape == (self._side, self._side):
-                return picture, label
-        elif isinstance(picture, np.ndarray) and picture.dtype not in (np.uint8, np.float32):
-            self.notes.add(f"{picture.dtype} pixels are stored as float32")
+        if isinstance(picture, np.ndarray):
+            picture = self._as_uint8_or_float32(picture)
+        elif self._encoded and (not self._side or decode(picture).shape[:2] == (self._side, self._side)):
+            return picture, label
         pixels = as_caffe_reads(picture, self._side)
         return encode(pixels, picture) if self._encoded else swap_red_and_blue(pixels), label
+
+    def prepare_verified(self, record: Any) -> tuple[bytes | np.ndarray, int]:
+        row = self.prepare(record)
+        if self._encoded and not self._side:  # The one case in which a Datum gets a file that is only copied.
+            decode(self._data.picture(self._data.fields(record)))
+        return row
 
     def finish(self, row: Any, index: int) -> Any:
         # Caffe numbers the lines of its list, so a bad image leaves a gap.

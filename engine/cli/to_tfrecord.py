@@ -13,22 +13,19 @@ from headrace.cli.target import Target, as_bytes
 
 
 class Examples(Target):
-    suffix = ".tfrecord"
+    """A row is a record's bytes. A TFRecord's are copied, unless its images must change."""
+
+    format, suffix = "tfrecord", ".tfrecord"
 
     def prepare(self, record: Any) -> Any:
         data = self._data
-        if data.format == "tfrecord" and not (self._side or self._encoded or data.bgr):
-            if self._verified:
-                data.verify(data.fields(record))
+        if self._same_format and not (self._side or self._encoded or data.bgr):
             return record
         fields = self._with_image(data.fields(record), as_file=True)
         if data.image and isinstance(pixels := fields[data.image], np.ndarray):
-            if pixels.dtype not in (np.uint8, np.float32):
-                self.notes.add(f"{pixels.dtype} pixels are stored as float32")
-                pixels = pixels.astype(np.float32)
             for keys, size in zip(SIZE_KEYS, pixels.shape, strict=True):
                 fields[next((key for key in keys if key in fields), keys[0])] = size
-            fields[data.image] = pixels.tobytes()
+            fields[data.image] = self._as_uint8_or_float32(pixels).tobytes()
         kept = {name: as_bytes(value) for name, value in fields.items() if self._holds(name, value)}
         return formats.encode_example(kept)
 

@@ -16,6 +16,7 @@ _WRITTEN_HERE = re.compile(r"(data|lock)\.mdb|part-\d+-of-\d+\.(tfrecord|lmdb|h5
 
 
 def shard_name(index: int, shards: int, suffix: str) -> str:
+    """Such as "part-00002-of-00008.h5"."""
     return f"part-{index:05d}-of-{shards:05d}{suffix}"
 
 

@@ -54,6 +54,7 @@ class Alike:
     first: tuple[Form, int] | None = None
 
     def check(self, form: Form, index: int, remedy: str) -> None:
+        """Raise, with `remedy`, unless the image at `index` is like the first."""
         self.first = self.first or (form, index)
         if form != self.first[0]:
             found, first = self._describe(form, index), self._describe(*self.first)
@@ -66,10 +67,13 @@ class Alike:
 
 @dataclass
 class Survey:
+    """How often each field has each form."""
+
     samples: int = 0
     forms: dict[str, Counter[Form]] = field(default_factory=dict)
 
     def add(self, forms: Fields) -> None:
+        """Count one sample, given as the form of each field."""
         self.samples += 1
         for name, form in forms.items():
             if name not in self.forms:
@@ -77,9 +81,11 @@ class Survey:
             self.forms[name][form] += 1
 
     def types(self, name: str) -> list[str]:
+        """Those that the field has had, sorted."""
         return sorted({kind for kind, _ in self.forms[name] if kind})
 
     def shapes(self, name: str) -> set[Shape]:
+        """Those that the field has had."""
         return {shape for _, shape in self.forms[name]}
 
     def missing(self, name: str) -> int:

@@ -20,19 +20,23 @@ def printable(text: str) -> str:
 
 
 def say(line: str) -> None:
+    """Print a line of the result."""
     print(printable(line), flush=True)
 
 
 def warn(line: str) -> None:
+    """Print a note or an error, on stderr."""
     print(f"headrace: {printable(line)}", file=sys.stderr)
 
 
 def some(names: Iterable[str], most: int = 5) -> str:
+    """The first few, with "..." if there are more."""
     shown = list(islice(names, most + 1))
     return ", ".join(shown[:most] + ["..."] * (len(shown) > most))
 
 
 def counted(count: int, noun: str) -> str:
+    """Such as "1 record" or "1,200 records"."""
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 

@@ -35,6 +35,7 @@ def draw_jpeg(pattern: str, rng: np.random.Generator) -> bytes:
 
 
 def draw_folder(root: Path) -> None:
+    """Fill `root` with a folder of JPEGs for each pattern."""
     rng = np.random.default_rng(0)
     for pattern in _PATTERNS:
         (root / pattern).mkdir()
@@ -49,6 +50,7 @@ class Classifier:
         self._weights = np.zeros((_features(np.zeros((1, 3, 8, 8))).shape[1], classes))
 
     def predict(self, images: Array) -> Array:
+        """The likeliest class of each image."""
         return np.asarray((_features(images) @ self._weights).argmax(axis=1))
 
     def learn(self, images: Array, labels: Array) -> float:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -11,9 +11,9 @@ kernel = njit(nogil=True, cache=True, error_model="numpy")
 helper = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
 """For a function that only kernels call."""
 
-STREAMED_BYTES = 4 << 20
-"""A larger result would leave the cache before anyone read it. It is better streamed: stored past the
-caches, which spares reading what it replaces."""
+STREAMED_BYTES = 4 << 20 if binding.get_host_cpu_features().get("sse4a") else 1 << 62
+"""A larger result would leave the cache before anyone read it. On AMD's processors it is better streamed:
+stored past the caches, which spares reading what it replaces. On a Xeon that takes twice as long."""
 
 
 @intrinsic
@@ -50,17 +50,18 @@ def call(_: Any, function: Any, arguments: Any) -> Any:
     return types.int64(types.int64, arguments), generate
 
 
+def fetch_line(builder: Any, address: Any, *, to_write: bool = False) -> None:
+    """For an intrinsic. Start to fetch the cache line at any address, valid or not."""
+    word, place = ir.IntType(32), builder.inttoptr(address, cgutils.voidptr_t)
+    signature = ir.FunctionType(ir.VoidType(), [place.type, word, word, word])
+    instruction = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    builder.call(instruction, [place, word(int(to_write)), word(3), word(1)])  # Into every cache, as data.
+
+
 @intrinsic
 def prefetch(_: Any, address: Any) -> Any:
-    """Start to fetch the cache line at any address, valid or not."""
-
-    def generate(_: Any, builder: Any, __: Any, arguments: Any) -> None:
-        word, place = ir.IntType(32), builder.inttoptr(arguments[0], cgutils.voidptr_t)
-        signature = ir.FunctionType(ir.VoidType(), [place.type, word, word, word])
-        instruction = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-        builder.call(instruction, [place, word(0), word(3), word(1)])  # To read, into every cache, as data.
-
-    return types.void(types.int64), generate
+    """`fetch_line`, for a kernel that is about to read."""
+    return types.void(types.int64), lambda _, builder, __, arguments: fetch_line(builder, arguments[0])
 
 
 @intrinsic

@@ -13,10 +13,11 @@ from numba.core import cgutils
 from numba.extending import NativeValue, intrinsic, models, register_model, typeof_impl, unbox
 from numba.np.numpy_support import from_dtype
 
-from headrace.formats.native import stream_store
+from headrace.formats.native import fetch_line, stream_store
 
 PIXELS, MOST_CHANNELS = 8, 8
 ALIGNMENT = 4 * PIXELS
+_AHEAD_BYTES = 2048  # A store waits for its line to be read, so that is asked for this long before.
 
 # What is contiguous in a tile: all of it, each channel's pixels, each pixel's channels, or nothing.
 PACKED, PLANES, SPACED, SCATTERED = "packed", "planes", "spaced", "scattered"
@@ -97,6 +98,9 @@ def copy_tile(
                 stream_store(builder, values, place, ALIGNMENT if pixels == PIXELS else 4)
             else:
                 builder.store(values, place, align=1)
+                if pixels == PIXELS:
+                    ahead = builder.add(builder.ptrtoint(place, _LONG), _LONG(_AHEAD_BYTES))
+                    fetch_line(builder, ahead, to_write=True)
 
     return types.void(tiling, direction, source, mean, gain, bias, target), generate
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -11,9 +11,9 @@ kernel = njit(nogil=True, cache=True, error_model="numpy")
 helper = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
 """For a function that only kernels call."""
 
-STREAMED_BYTES = 4 << 20 if binding.get_host_cpu_features().get("sse4a") else 1 << 62
-"""A larger result would leave the cache before anyone read it. On AMD's processors it is better streamed:
-stored past the caches, which spares reading what it replaces. On a Xeon that takes twice as long."""
+STREAMED_BYTES = 4 << 20
+"""A larger result would leave the cache before anyone read it. It is better streamed: stored past the
+caches, which spares reading what it replaces."""
 
 
 @intrinsic

@@ -17,7 +17,7 @@ from headrace.formats.native import fetch_line, stream_store
 
 PIXELS, MOST_CHANNELS = 8, 8
 ALIGNMENT = 4 * PIXELS
-_AHEAD_BYTES = 2048  # A store waits for its line to be read, so that is asked for this long before.
+_AHEAD_BYTES = 4096  # A store waits for its line to be read, so that is asked for this long before.
 
 # What is contiguous in a tile: all of it, each channel's pixels, each pixel's channels, or nothing.
 PACKED, PLANES, SPACED, SCATTERED = "packed", "planes", "spaced", "scattered"

@@ -9,6 +9,7 @@ import math
 from typing import Any
 
 import numpy as np
+from llvmlite.binding import get_host_cpu_features
 
 from headrace.formats.columns import Ints
 from headrace.formats.native import STREAMED_BYTES, end_streams, helper, kernel, pointer, prefetch
@@ -37,6 +38,9 @@ from headrace.transforms.tiles import (
     take_sums,
 )
 
+STREAMS_FLOATS = bool(get_host_cpu_features().get("sse4a"))
+"""Only AMD's processors can stream a lone float, as the ends of a line need. A Xeon takes twice as long."""
+
 _TILES_TO_A_SUM = 2**32 // (PIXELS * 255**2) - 2  # More could overflow 32 bits.
 _tiling = functools.cache(tiles.Tiling)
 _ZEROS = np.zeros(PIXELS * MOST_CHANNELS, np.float32)
@@ -56,7 +60,7 @@ def copy(table: Ints, steps: Ints, mean: Any, affine: Any, planar: bool, source:
     # From planes to planes, one at a time is quickest.
     together = 1 if kinds[0][1] == kinds[1][1] == tiles.PLANES else min(channels, MOST_CHANNELS)
     # Streaming to several planes at once is slower than not streaming.
-    streamed = target == np.float32 and (together == 1 or kinds[1][1] == tiles.PACKED)
+    streamed = STREAMS_FLOATS and target == np.float32 and (together == 1 or kinds[1][1] == tiles.PACKED)
     streamed = streamed and _pixels_to_stream(table, pair[0]) * channels * target.itemsize > STREAMED_BYTES
     tiling = _tiling(together, *kinds, mean is not None, streamed)
     _copy(table, steps, means, affine, planar, target.itemsize, _ZEROS, tiling)

@@ -17,6 +17,7 @@ from headrace.formats.hdf5.layout import NUMBER, OFFSET, SIZE, Layout, Part, sur
 from headrace.formats.hdf5.types import Dtype, common, convert
 from headrace.formats.paths import PackedStrings
 from headrace.formats.source import Ids
+from headrace.formats.storage.buffers import new_bytes
 from headrace.formats.storage.extents import Extents, groups_of, read_extents
 
 _Read = Callable[[int, int], bytes]
@@ -61,7 +62,10 @@ class Column:
 
     def empty(self, count: int) -> NDArray[Any]:
         """Room for `count` rows."""
-        return np.empty((count, *self.shape), self.dtype)
+        shape = count, *self.shape
+        if self.dtype.hasobject:
+            return np.empty(shape, self.dtype)
+        return np.ndarray(shape, self.dtype, new_bytes(prod(shape) * self.dtype.itemsize))
 
     def rows(self, files: Ids, rows: Ids) -> NDArray[Any]:
         """Any rows of any files."""

@@ -196,6 +196,21 @@ def test_a_cancelled_aforward_frees_the_loop_and_loses_nothing():
     assert not new_threads(before)
 
 
+def test_an_aforward_that_follows_a_cancelled_one_says_when_the_net_is_closed():
+    async def main():
+        net = net_of(layer("Gated", "", "x"))
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(net.aforward(), 0.01)
+        second = asyncio.create_task(net.aforward())
+        await asyncio.sleep(0)
+        net.layers[0].gate.put(1)
+        net.close()
+        with pytest.raises(hr.Error, match="this Net is closed"):
+            await second
+
+    asyncio.run(main())
+
+
 @caffe.register_layer("Doubling")
 class Doubling(caffe.Layer):
     def reshape(self, bottom, top):

@@ -118,6 +118,7 @@ class Net:
             self._check(inputs)
             if self._unclaimed is not None:
                 await self._helper_idle()
+                self._check({})
                 self._undo_if_outdated(inputs)
             if self._unclaimed is None:
                 for feed in self._feeds():

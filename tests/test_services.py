@@ -193,3 +193,21 @@ def test_closing_a_pool_fails_the_run_that_needs_it():
             list(run)
     with pytest.raises(hr.Error, match="Pool is closed"), pipe.open(workers=pool):
         pass
+
+
+@pytest.mark.parametrize("attempt", range(8))  # `asyncio.run` cancels its tasks in no set order.
+def test_no_call_begins_once_the_loop_is_shutting_down(attempt):
+    calls = []
+
+    async def fetch(number):
+        calls.append(number)
+        await asyncio.sleep(0 if number < 40 else DEADLINE)
+
+    async def main(run):
+        await anext(run)
+        while len(calls) < 41:
+            await asyncio.sleep(0.01)
+        return len(calls)
+
+    run = hr.Pipeline(range(1000)).map(fetch, concurrency=1).prefetch(100).open()
+    assert asyncio.run(main(run)) == len(calls)

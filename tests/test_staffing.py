@@ -1,6 +1,7 @@
 """Workers that mostly wait get company, if they are our own threads or were told to."""
 
 import asyncio
+import itertools
 import os
 import threading
 import time
@@ -122,3 +123,28 @@ def test_a_thread_that_computes_stays_alone():
         return threading.get_ident()
 
     assert len(set(recipe(compute, 80, concurrency="auto"))) == 1
+
+
+class LoadsOnce:
+    """Only the first worker ever gets it unpickled."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __setstate__(self, state):
+        (state["folder"] / str(os.getpid())).touch()
+        while len(os.listdir(state["folder"])) > 1:
+            time.sleep(0.1)
+
+    def __call__(self, number):
+        return wait_in_a_process(number)
+
+
+def test_a_process_that_is_still_starting_holds_up_nothing(tmp_path):
+    with hr.Pipeline(range(10**6)).map(LoadsOnce(tmp_path), concurrency="auto").open() as run:
+        items = []
+        while len(os.listdir(tmp_path)) < 2:
+            items.append(next(run))
+        items += itertools.islice(run, 50)
+    assert [number for number, _ in items] == list(range(len(items)))
+    assert not any(psutil.pid_exists(int(name)) for name in os.listdir(tmp_path))

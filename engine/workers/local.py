@@ -6,7 +6,6 @@ import sys
 import threading
 import time
 import traceback
-from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
@@ -15,7 +14,7 @@ from headrace.channels.chunk import Chunk
 from headrace.channels.failure import raisable
 from headrace.formats.errors import Error
 from headrace.memory.arena import Slot
-from headrace.workers.backlog import Backlog, Lane, Ticket, give_way
+from headrace.workers.backlog import Backlog, Lane, give_way
 from headrace.workers.job import NO_ROW, STEP, STOP, Job, Result, Step, Watch, numbered, result_of, run_steps
 
 _JOIN_SECONDS = 0.5
@@ -55,40 +54,41 @@ class OnLoop:
     """Runs one step as tasks on the pipeline's loop: `width` chunks at once, each a call at a time."""
 
     def __init__(self, step: Step, width: int, timeout: float | None) -> None:
-        self._step, self._width, self._timeout = step, width, timeout
-        self._tickets: deque[Ticket] = deque()
+        self._step, self._timeout = step, timeout
+        self._width = self._places = width  # After a narrowing, places are given up as they fall vacant.
+        self._vacancies = asyncio.Semaphore(width)
         self._tasks: set[asyncio.Task[None]] = set()
 
     def submit(self, chunk: Chunk, slot: Slot) -> Future[Result]:
-        self._tickets.append(ticket := Ticket(chunk, slot, Future()))
-        self._fill_vacancies()
-        return ticket.future
+        future: Future[Result] = Future()
+        task = asyncio.create_task(self._work(chunk, slot, future), name=f"headrace {self._step.name}")
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        future.add_done_callback(lambda future: future.cancelled() and task.cancel())
+        return future
 
     def resize(self, width: int) -> None:
-        self._width = width
+        for _ in range(self._places, width):
+            self._vacancies.release()
+        self._width, self._places = width, max(self._places, width)
 
     def native_ids(self) -> list[int]:
         return []
 
-    def _fill_vacancies(self) -> None:
-        while self._tickets and len(self._tasks) < self._width:
-            if not (ticket := self._tickets.popleft()).future.cancelled():
-                self._start(ticket)
-
-    def _start(self, ticket: Ticket) -> None:
-        task = asyncio.create_task(self._work(*ticket), name=f"headrace {self._step.name}")
-        self._tasks.add(task)
-        task.add_done_callback(self._vacate)
-        ticket.future.add_done_callback(lambda future: future.cancelled() and task.cancel())
-
-    def _vacate(self, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
-        self._fill_vacancies()
+    def _vacate(self) -> None:
+        if self._places > self._width:
+            self._places -= 1
+        else:
+            self._vacancies.release()
 
     async def _work(self, chunk: Chunk, slot: Slot, future: Future[Result]) -> None:
         try:
-            job, started = Job(slot.place, slot.slab.rows, slot.allowance), time.perf_counter()
-            done = await self._step.on_loop(numbered(chunk), job, self._timeout)
+            await self._vacancies.acquire()
+            try:
+                job, started = Job(slot.place, slot.slab.rows, slot.allowance), time.perf_counter()
+                done = await self._step.on_loop(numbered(chunk), job, self._timeout)
+            finally:
+                self._vacate()
             taken = job.cut or len(chunk)
             work = [(taken, time.perf_counter() - started)]
             future.set_result(result_of(done, work, taken))

@@ -1,6 +1,5 @@
 """The process pool. A thread supervises each worker, feeding and replacing it, so the loop need not."""
 
-import contextlib
 import itertools
 import os
 import sys
@@ -54,12 +53,12 @@ class Pool:
         """End the workers. A run that still needs them fails."""
         self._close()
 
-    def _start(self) -> "Backlog[Remote[Program]]":
+    def _start(self, first: "Program | None" = None) -> "Backlog[Remote[Program]]":
         with self._starting:
             if self._backlog.closed:
                 raise Error("the Pool is closed")
             self._supervisors += [
-                _Supervisor(self._backlog) for _ in range(len(self._supervisors), self.workers)
+                _Supervisor(self._backlog, first) for _ in range(len(self._supervisors), self.workers)
             ]
         return self._backlog
 
@@ -119,40 +118,49 @@ class Hiring(Remote[Program]):
 
     def resize(self, width: int) -> None:
         self._pool.workers = max(self._pool.workers, width)
-        self._pool._start().resize(self._lane, width)
+        self._pool._start(self.program).resize(self._lane, width)
 
     def native_ids(self) -> list[int]:
-        return [process.pid for supervisor in self._pool._supervisors if (process := supervisor.process)]
+        ready = [each.process for each in self._pool._supervisors if self.program in each.loaded]
+        return [process.pid for process in ready if process]
 
 
 class _Supervisor(threading.Thread):
-    def __init__(self, backlog: Backlog[Remote[Program]]) -> None:
+    def __init__(self, backlog: Backlog[Remote[Program]], first: Program | None) -> None:
+        """It takes no chunk until it has loaded `first`, whose run would have to wait for that chunk."""
         super().__init__(name="headrace supervisor", daemon=True)
-        self._backlog = backlog
+        self._backlog, self._first = backlog, first
         self.process: Process | None = None
-        self._loaded: set[Program] = set()
+        self.loaded: set[Program] = set()
         self.start()
 
     def run(self) -> None:
         give_way()
-        with contextlib.suppress(OSError):  # The first chunk tries again, and has someone to tell.
-            self.process = Process()
         try:
+            self._prepare()
             while not self._backlog.closed:
-                self._backlog.serve(self._work, lambda: any(program.closed for program in self._loaded))
+                self._backlog.serve(self._work, lambda: any(program.closed for program in self.loaded))
                 self._forget_closed()
         finally:
             self._dismiss()
 
+    def _prepare(self) -> None:
+        try:
+            self.process = Process()
+            if self._first is not None:
+                self._ready_for(self._first)
+        except Exception:  # The first chunk tries again, and has someone to tell.
+            self._dismiss()
+
     def _dismiss(self) -> None:
         process, self.process = self.process, None
-        self._loaded.clear()
+        self.loaded.clear()
         if process is not None:
             process.close()
 
     def _forget_closed(self) -> None:
-        for program in [program for program in self._loaded if program.closed]:
-            self._loaded.discard(program)
+        for program in [program for program in self.loaded if program.closed]:
+            self.loaded.discard(program)
             try:
                 if self.process is not None:
                     self.process.call(("forget", program.number), abandoned=program.abandoned)
@@ -207,7 +215,7 @@ class _Supervisor(threading.Thread):
                 self.process = Process()
             except OSError as error:
                 raise Error(f"a worker process could not be started: {error}") from error
-        if program not in self._loaded:
+        if program not in self.loaded:
             descriptors = program.descriptors()
             try:
                 self.process.call(
@@ -224,5 +232,5 @@ class _Supervisor(threading.Thread):
             finally:
                 for descriptor in descriptors:
                     os.close(descriptor)
-            self._loaded.add(program)
+            self.loaded.add(program)
         return self.process

@@ -22,7 +22,7 @@ class Resizable(Executor, Protocol):
     def resize(self, width: int) -> None: ...
 
     def native_ids(self) -> list[int]:
-        """Of its own threads or processes."""
+        """Of its threads or processes that are ready for work."""
 
 
 class Staffed:
@@ -32,7 +32,8 @@ class Staffed:
         self._executor, self._pace = executor, pace
         self._least, self._most = pace.width, min(ceiling, _MOST_GROWTH * pace.width)
         self._results: list[tuple[int, float, float]] = []
-        self._since, self._queued = time.perf_counter(), 0.0
+        self._since = time.perf_counter()
+        self._queued: dict[int, float] = {}
         self._rate_to_beat, self._warm = 0.0, False
 
     def submit(self, chunk: Chunk, slot: Slot) -> Future[Result]:
@@ -61,9 +62,8 @@ class Staffed:
             return width
         results, self._results = self._results, []
         items, busy, computing = map(sum, zip(*results, strict=True))
-        queued = sum(map(_queued_seconds, self._executor.native_ids()))
-        asleep = busy - computing - max(queued - self._queued, 0)  # A lost worker takes its count with it.
-        self._since, self._queued, warm, self._warm = now, queued, self._warm, True
+        asleep = busy - computing - self._newly_queued()
+        self._since, warm, self._warm = now, self._warm, True
         if asleep < _AWAKE * busy:
             self._rate_to_beat = 0
             return max(width // 2, self._least)
@@ -76,6 +76,11 @@ class Staffed:
                 self._rate_to_beat = _WORTHWHILE * rate
                 return 2 * width
         return width
+
+    def _newly_queued(self) -> float:
+        """A worker counts from when it is first seen, since starting up is no part of its work."""
+        before, self._queued = self._queued, {id: _queued_seconds(id) for id in self._executor.native_ids()}
+        return sum(max(self._queued.get(id, 0) - seconds, 0) for id, seconds in before.items())
 
 
 def _queued_seconds(native_id: int) -> float:

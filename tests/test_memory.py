@@ -9,7 +9,7 @@ from contextlib import suppress
 import numpy as np
 import psutil
 import pytest
-from watching import at_rest, eventually, marker, marks, output_of, segments
+from watching import at_rest, eventually, marker, marks, output_of, segments, soon
 
 import headrace as hr
 from headrace import formats
@@ -49,6 +49,24 @@ def test_work_stops_while_the_consumer_pauses(pool, tmp_path, kind, most_batches
             next(run)
         assert at_rest(lambda: len(marks(tmp_path))) <= 8 * (10 + most_batches)
         assert shared_bytes("arena") <= 8 * MB * (most_batches + 2)
+
+
+def test_a_burst_after_a_lull_is_not_all_worked_on_at_once(pool, tmp_path):
+    mark, more = marker(tmp_path), threading.Event()
+
+    async def bursting():
+        for number in range(10**6):
+            if number == 85:  # The chunks have grown by now, while nothing was known to be heavy.
+                await soon(more.is_set)
+            yield number
+
+    pipe = hr.Pipeline(bursting).map(lambda number: np.full(MB, mark(number), np.uint8)).batch(8)
+    with pipe.open(workers=pool) as run:
+        for _ in range(10):
+            next(run)
+        more.set()
+        eventually(lambda: len(marks(tmp_path)) > 85)
+        assert at_rest(lambda: len(marks(tmp_path))) <= 8 * (10 + 16)
 
 
 def test_buffers_are_reused(pool):

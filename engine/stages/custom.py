@@ -53,7 +53,7 @@ class Custom(Stage):
             async with helpers() as tasks:
                 tasks.start_soon(lambda: feed.fill(call, asynchronous=True))
                 while output := await feed.take(
-                    min(pace.items, this.shared.budget.most_items(pace.item_bytes, 2))
+                    lambda: min(pace.items, this.shared.budget.most_items(pace.item_bytes, 2))
                 ):
                     chunk = numbered(output, self._seed, this.epoch, position)
                     pace.observe(len(output), 0, chunk.item_bytes)

@@ -43,9 +43,9 @@ class Feed:
         self._hungry = self._ended = self._stopped = False
         self._error: Exception | None = None
 
-    async def take(self, wanted: int) -> list[Any]:
-        """Up to `wanted` items. None only at the end."""
-        self._wanted = wanted
+    async def take(self, wanted: Callable[[], int]) -> list[Any]:
+        """Up to `wanted()` items. None only at the end."""
+        self._wanted = wanted()
         while True:
             self._arrived.clear()
             self._hungry = True  # Before looking, so that a thread that adds one now will wake us.
@@ -54,7 +54,8 @@ class Feed:
                 break
             await self._arrived.wait()
         self._hungry = False
-        items = [self._items.popleft() for _ in range(min(wanted, len(self._items)))]
+        self._wanted = wanted()  # During the wait, a later stage may have found that they grow heavy.
+        items = [self._items.popleft() for _ in range(min(self._wanted, len(self._items)))]
         if not self._items:
             self._weight = 0
         self._room.set()
@@ -189,7 +190,7 @@ class StreamLister(Stage):
         await budget.admit(self.meter.blocked)
         async with helpers() as tasks:
             tasks.start_soon(lambda: feed.fill(opener, asynchronous=asynchronous))
-            while items := await feed.take(budget.rows):
+            while items := await feed.take(lambda: budget.rows):
                 chunk = numbered(items, self._seed, this.epoch, position)
                 self._pace.observe(len(items), 0, chunk.item_bytes)
                 budget.revise()

@@ -5,10 +5,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.formats.columns import map_leaves
+from headrace.formats.columns import Ints, map_leaves
 from headrace.transforms.pixels import on_device
 
-Rows = NDArray[np.int64]
+Rows = Ints
 """For each row: its index in the source, its epoch, a key of its own, and 1 unless it is only padding."""
 
 ID, EPOCH, KEY, MASK = range(4)

@@ -17,7 +17,8 @@ from headrace.channels.failure import raisable
 from headrace.formats.errors import Error
 from headrace.runtime import Runtime
 from headrace.stages.chain import Chunks
-from headrace.workers.waiting import call_soon, in_thread
+from headrace.waking import call_soon
+from headrace.workers.waiting import in_thread
 
 _MOST_TURNS = 64
 _QUIET_TURNS = 3

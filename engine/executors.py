@@ -16,7 +16,7 @@ from headrace.stages.seeded_stream import Pull, is_asynchronous
 from headrace.workers.actors import Actors
 from headrace.workers.job import Executor
 from headrace.workers.local import Inline, OnLoop, Threads
-from headrace.workers.pool import Hiring, Pool, Program
+from headrace.workers.pool import InPool, Pool, Program
 from headrace.workers.staffing import Resizable, Staffed
 from headrace.workers.supervision import Remote
 
@@ -63,20 +63,19 @@ class Executors:
         if not isinstance(pool := workers, Pool):
             pool = self._resources.enter_context(Pool(_needed(hops, pool)))
         program = Program(pool, [hop.steps for hop in hops], self._arena, self._timeout)
-        self._serve(hops, program)
+        self._resources.callback(program.close)
         for index, hop in enumerate(hops):
-            if elastic:  # Each process costs memory, so even our own steps have to ask for more.
-                self.of_hops[hop] = _staffed(hop, Hiring(pool, program, index, hop.pace.width))
+            processes = InPool(pool, program, index, hop.pace.width)
+            # Each process costs memory, so even our own steps have to ask for more.
+            self.of_hops[hop] = _staffed(hop, processes) if elastic else processes
 
     def _start_actors(self, hops: list[Hop]) -> None:
         """Hops share their actors, or the first could take every CPU of the cluster."""
         count = max(_needed(hops, share_of_cluster()), *(hop.pace.width for hop in hops))
         steps, sources = [hop.steps for hop in hops], [hop.reads for hop in hops]
-        self._serve(hops, Actors(steps, sources, count, self._timeout))
-
-    def _serve(self, hops: list[Hop], program: Program | Actors) -> None:
-        self._resources.callback(program.close)
-        self.of_hops |= {hop: Remote(program, index, hop.pace.width) for index, hop in enumerate(hops)}
+        actors = Actors(steps, sources, count, self._timeout)
+        self._resources.callback(actors.close)
+        self.of_hops |= {hop: Remote(actors, index, hop.pace.width) for index, hop in enumerate(hops)}
 
     def _local(self, hop: Hop, elastic: bool) -> Executor:
         if hop.on == "inline":

@@ -8,16 +8,15 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from headrace.formats.columns import Columns, to_samples
+from headrace.formats.columns import Columns, Ints, to_samples
 from headrace.formats.errors import FormatError
 from headrace.formats.urls import public
 
 if TYPE_CHECKING:
     from headrace.formats.access import FileAccess
 
-Ids = NDArray[np.int64]
+Ids = Ints
 
 _BLOCK_BYTES = 1 << 30  # One read returns at most 2 GiB.
 

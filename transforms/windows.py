@@ -39,7 +39,7 @@ from headrace.transforms.tiles import (
 )
 
 STREAMS_FLOATS = bool(get_host_cpu_features().get("sse4a"))
-"""Only AMD's processors can stream a lone float, as the ends of a line need. A Xeon takes twice as long."""
+"""Whether this is one of AMD's processors. There streaming is faster; on a Skylake Xeon, twice as slow."""
 
 _TILES_TO_A_SUM = 2**32 // (PIXELS * 255**2) - 2  # More could overflow 32 bits.
 _tiling = functools.cache(tiles.Tiling)

@@ -27,6 +27,7 @@ from headrace.caffe.layers.prefetching import BasePrefetchingDataLayer, feed_of,
 from headrace.caffe.parameters import build
 from headrace.caffe.phase import NetState
 from headrace.caffe.synced_memory import place, preserve
+from headrace.waking import completion
 
 # A forward of any other layer may write to the arrays that the last one gave out.
 _NEVER_IN_PLACE = BasePrefetchingDataLayer, DummyDataLayer, InputLayer, MemoryDataLayer
@@ -116,23 +117,21 @@ class Net:
         """`forward`, without blocking the loop. If it is cancelled, the next call gets its batch."""
         async with self._async_turn:
             self._check(inputs)
-            if self._unclaimed is not None:
-                await self._helper_idle()
-                self._check({})
-                self._undo_if_outdated(inputs)
+            await self._await_unclaimed()
+            self._undo_if_outdated(inputs)
             if self._unclaimed is None:
                 for feed in self._feeds():
                     await feed.apeek()
                 self._unclaimed = _Unclaimed(self.state_dict(), self._helper.submit(self._step, inputs))
                 inputs = {}
-            await self._helper_idle()
-            self._check({})
+            await self._await_unclaimed()
             self._claim(inputs)
             return self._outputs()
 
-    async def _helper_idle(self) -> None:
-        """Its jobs run in turn. Cancelling the wait for an empty one leaves those before it alone."""
-        await asyncio.wrap_future(self._helper.submit(lambda: None))
+    async def _await_unclaimed(self) -> None:
+        if self._unclaimed is not None:
+            await completion(self._unclaimed.done)
+            self._check({})  # The Net may have been closed meanwhile.
 
     def _feeds(self) -> list[Feed]:
         return [feed for layer, _, _ in self._wired if (feed := feed_of(layer))]
@@ -253,7 +252,7 @@ class Net:
                 for feed in self._feeds():
                     await feed.aclose()
                 closed = self._helper.submit(self._close_layers, error)
-                await self._helper_idle()
+                await completion(closed)
             self._helper.shutdown()
             closed.result()
 

@@ -1,13 +1,11 @@
 """Caffe's DataTransformer, which transforms Datums and images outside any pipeline."""
 
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace import formats
 from headrace.caffe import images
 from headrace.caffe.blob import Blob
 from headrace.caffe.errors import LayerError
@@ -15,8 +13,7 @@ from headrace.caffe.parameters import build
 from headrace.caffe.phase import NetState
 from headrace.caffe.shape import Dims
 from headrace.caffe.transformation import Transformation, TransformationParameter, mean_of, steps_of
-
-_NO_DATABASE = formats.Datums(os.devnull)  # A source opens nothing in order to parse.
+from headrace.formats.datums.source import columns_of
 
 
 class DataTransformer:
@@ -106,18 +103,12 @@ def set_calls(transformer: DataTransformer, calls: int) -> None:
     transformer._calls = calls
 
 
-def parse_datums(records: Sequence[bytes], ids: Any) -> Any:
-    """Raw images of one shape come as one array. From a subclass of Datums they would be a slower list."""
-    return _NO_DATABASE.parse(records, ids)
-
-
 def as_sample(datum: Any) -> Mapping[str, Any]:
     """A Datum, as `formats.Datums` would give it."""
     if hasattr(datum, "SerializeToString"):
         datum = datum.SerializeToString()
     if isinstance(datum, bytes | bytearray | memoryview):
-        columns = parse_datums([bytes(datum)], np.zeros(1, np.int64))
-        return {name: column[0] for name, column in columns.items()}
+        return {name: column[0] for name, column in columns_of([bytes(datum)]).items()}
     if not isinstance(datum, Mapping) or "image" not in datum:
         raise LayerError(f"expected a Datum's bytes or message, or a dict with an image, not {datum!r:.60}.")
     return datum

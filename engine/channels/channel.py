@@ -8,6 +8,7 @@ import anyio
 
 from headrace.channels.budget import Budget
 from headrace.channels.stats import Meter
+from headrace.waking import wake
 
 
 class Cargo(Protocol):
@@ -97,8 +98,3 @@ class Channel(Generic[T]):
         self._budget.release(sum(weight for _, weight in left))
         self.finish()
         return [cargo for cargo, _ in left]
-
-
-def wake(waiter: asyncio.Future[None] | None) -> None:
-    if waiter is not None and not waiter.done():
-        waiter.set_result(None)

@@ -14,8 +14,8 @@ from headrace.channels.stats import Meter, Work
 from headrace.formats.source import Source
 from headrace.memory.arena import Slab, Slot
 from headrace.stages.chain import Chunks, Pass, Shared, Stage, helpers
+from headrace.waking import completion
 from headrace.workers.job import NO_ROWS, Result, Step
-from headrace.workers.waiting import completion
 
 _CHECK_SECONDS = 0.1
 

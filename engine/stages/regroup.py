@@ -2,7 +2,6 @@
 
 import itertools
 import time
-from dataclasses import replace
 from functools import partial
 
 import anyio.lowlevel
@@ -67,9 +66,10 @@ class Shard(Stage):
             rest = chunk[whole:]
             if whole:
                 ours = chunk.pick(range(rank, whole, size))
-                await outbox.send(replace(ours, cursors=chunk.cursors[size - 1 : whole : size]))
+                await outbox.send(ours.at(ours.rows, chunk.cursors[size - 1 : whole : size]))
         if rest and self._last != "drop" and (rank < len(rest) or self._last == "pad"):
-            ours = replace(rest.pick([rank % len(rest)]), cursors=rest.cursors[-1:])
+            ours = rest.pick([rank % len(rest)])
+            ours.cursors = rest.cursors[-1:]
             if rank >= len(rest):
                 ours.members = ours.members and [rows.copy() for rows in ours.members]
                 for rows in (ours.rows, *(ours.members or ())):

@@ -14,9 +14,9 @@ from headrace.channels.chunk import Chunk, detached
 from headrace.channels.failure import Failure, raisable
 from headrace.memory.arena import Slab, Slot
 from headrace.stages.chain import Shared
+from headrace.waking import completion
 from headrace.workers.job import NO_ROWS, Executor, Job, Result, Step
 from headrace.workers.seeding import SavedGlobals, seed_globals
-from headrace.workers.waiting import completion
 
 _REPLY_SECONDS = 0.02  # A slow stream's items are sent on after this long, however few they are.
 

@@ -19,7 +19,7 @@ from headrace.channels.stats import Stopwatch
 from headrace.stages.chain import Chunks, Pass, Stage, helpers
 from headrace.stages.seeded_stream import Request, is_asynchronous, pulled, stream_of
 from headrace.transforms.random import Keys, derive
-from headrace.workers.waiting import call_soon
+from headrace.waking import call_soon
 
 _CLEANUP_SECONDS = 0.5
 _TURN_ITEMS = 1024  # An iterator that never waits still gives the loop a turn this often.

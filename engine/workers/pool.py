@@ -109,8 +109,8 @@ class Program:
                 os.close(self._descriptor)
 
 
-class Hiring(Remote[Program]):
-    """The executor of a hop that may enlarge its pool, which is the run's own."""
+class InPool(Remote[Program]):
+    """The executor of a hop in processes. Resizing may enlarge the pool, so that must be the run's own."""
 
     def __init__(self, pool: Pool, program: Program, index: int, width: int) -> None:
         super().__init__(program, index, width)

@@ -82,10 +82,8 @@ class Datums(Indexed):
         return self._location.database.read(extents)
 
     def parse(self, records: Sequence[bytes], ids: Ids) -> Columns:
-        from headrace.formats.datums.parser import parse_datums  # It loads Numba.
-
         # A subclass may go on to put other images in their places, which takes a list.
-        return parse_datums(Records.of(records), stacks=type(self).parse is Datums.parse)
+        return columns_of(records, stacks=type(self).parse is Datums.parse)
 
     def key(self, index: int) -> str | int:
         _, (entry,) = self._entries(np.array([index]), damaged=True)
@@ -93,3 +91,10 @@ class Datums(Indexed):
 
     def __repr__(self) -> str:
         return f"Datums({self._location.path!r})"
+
+
+def columns_of(datums: Sequence[bytes], *, stacks: bool = True) -> Columns:
+    """Their images and labels. If it `stacks`, raw images of one shape come as one array, which is faster."""
+    from headrace.formats.datums.parser import parse_datums  # It loads Numba.
+
+    return parse_datums(Records.of(datums), stacks=stacks)

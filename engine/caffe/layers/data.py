@@ -10,7 +10,8 @@ from headrace.caffe.errors import naming
 from headrace.caffe.layer import Blobs, register_layer
 from headrace.caffe.layers.pictures import PictureLayer, Pictures
 from headrace.caffe.parameters import Positive
-from headrace.caffe.transformer import parse_datums, transformation_of
+from headrace.caffe.transformer import transformation_of
+from headrace.formats.datums.source import columns_of
 
 
 class Backend(enum.Enum):
@@ -29,7 +30,7 @@ class _Datums(formats.Datums):
     pictures: Pictures | None = None
 
     def parse(self, records: Sequence[bytes], ids: Any) -> Any:
-        columns = parse_datums(records, ids)
+        columns = columns_of(records)
         return columns if self.pictures is None else self.pictures(columns["image"], columns["label"])
 
 

@@ -22,8 +22,9 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def pytest_collection_finish():
-    """With torch imported, each full collection would stop every thread for a large part of a second."""
+@pytest.fixture(scope="module", autouse=True)
+def _frozen_heap():
+    """With torch imported or kernels compiled, each full collection would stop every thread for long."""
     gc.collect()
     gc.freeze()
 

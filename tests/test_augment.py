@@ -43,6 +43,7 @@ def adjusted(image, change, amount):
     return whole(x.clip(0, top)).astype(image.dtype)
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(
     st.sampled_from(list(CHANGES)),
@@ -101,6 +102,7 @@ def test_erasing_fills_one_box_of_the_asked_share_and_shape():
     assert changed.any(axis=0)[[0, -1]].any(axis=1).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int64", "float16", ">f4"])
 def test_erasing_keeps_the_dtype_and_gives_up_where_no_box_fits(dtype):
     erased = T.RandomErasing(1, value=1)(np.zeros((20, 20), dtype), rng())
@@ -184,6 +186,7 @@ def test_mixing_before_the_batch_is_an_error_under_every_policy(kind, on_error, 
             collect(pipe, workers, on_error=on_error, max_errors=None)
 
 
+@pytest.mark.slow
 def test_a_recipe_gives_the_same_however_it_runs_and_leaves_its_source_alone(pool):
     columns = labelled(50)
     samples = hr.Pipeline(formats.Arrays(**columns), seed=2).shuffle().select("image", "label")

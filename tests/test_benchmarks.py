@@ -55,6 +55,7 @@ def run(copy, *arguments, **variables):
     )
 
 
+@pytest.mark.slow
 def test_an_added_workload_is_checked_measured_and_reported(copy):
     done = run(copy, "pairs", "--no-install")
 
@@ -97,6 +98,7 @@ def test_a_quick_run_of_a_group_still_checks_every_contender(copy):
     assert table["results"]["headrace"]["peak_pss_mb"] is None
 
 
+@pytest.mark.slow
 def test_scale_reaches_the_data_and_gets_results_of_its_own(copy):
     done = run(copy, "pairs", "--only=headrace,other", "--scale=10")
 

@@ -183,6 +183,7 @@ def test_files_are_not_read_again(place, tmp_path):
     assert collect_lists(pipe, 2) == [b"a", b"b", b"c"]
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(stream=st.booleans(), length=st.integers(0, 9), size=st.integers(1, 4), warm=st.booleans())
 def test_resume_equals_the_unbroken_run(stream, length, size, warm):

@@ -107,6 +107,7 @@ def test_names_print_as_text(tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_bench_reports_a_sweep(tmp_path):
     status, out, _ = run("bench", image_folder(tmp_path), "--workers", "1,2", "--seconds", 0)
     assert status == 0

@@ -60,6 +60,7 @@ def tar(folder):
     return folder / "x"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("format", "make"),
     [

@@ -188,6 +188,7 @@ def test_two_pipelines_and_the_users_handles_share_an_lmdb(tmp_path, workers):
             assert reads.get(b"00000007") == datum(7)
 
 
+@pytest.mark.slow
 def test_four_processes_share_a_leveldb_that_its_library_holds(tmp_path):
     folder = write_leveldb(tmp_path / "db", numbered(100))
     source = f"""

@@ -20,6 +20,7 @@ def flipped(data, offset):
     return data[:offset] + bytes([data[offset] ^ 0x10]) + data[offset + 1 :]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_any_history_reads_as_in_the_library(tmp_path, seed):
     rng, folder = np.random.default_rng(seed), tmp_path / "db"

@@ -9,6 +9,8 @@ import pytest
 from command import run
 from PIL import Image
 
+pytestmark = pytest.mark.slow
+
 HEADRACE = Path(sys.executable).with_name("headrace")
 
 

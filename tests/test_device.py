@@ -33,6 +33,7 @@ def right_sums(batches):
     return [index % 251 * ROW_BYTES for index in range(batches)]
 
 
+@pytest.mark.slow
 def test_ten_thousand_batches_keep_their_checksums_in_a_few_buffers(monkeypatch):
     device = ThreadDevice()
     assert sums_read_on(device, 10_000, monkeypatch) == right_sums(10_000)

@@ -67,12 +67,14 @@ def assert_identical(samples, chain):
         np.testing.assert_array_equal(fused, apart, strict=True)
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(arrays(), st.lists(geometry | layout, min_size=2, max_size=5))
 def test_fusing_geometry_changes_nothing(images, chain):
     assert_identical(images, chain)
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(
     st.lists(jpegs(), min_size=1, max_size=3),
@@ -83,12 +85,14 @@ def test_fusing_the_decoder_changes_nothing(files, mode, chain):
     assert_identical(files, [T.DecodeImage(mode), *chain])
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(arrays(), st.lists(geometry, max_size=3), intensity, st.lists(geometry | layout, max_size=2))
 def test_fusing_one_change_of_intensity_changes_nothing(images, before, change, after):
     assert_identical(images, [*before, change, *after])
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(
     arrays(),
@@ -100,6 +104,7 @@ def test_fusing_erasing_changes_nothing(images, before, change, after):
     assert_identical(images, [*before, change, *after])
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     st.lists(jpegs(), min_size=1, max_size=3), st.lists(geometry | layout, max_size=2), geometry | intensity
@@ -108,6 +113,7 @@ def test_fusing_colour_changes_nothing(files, before, after):
     assert_identical(files, [T.DecodeImage(), *before, T.ColorJitter(0.4, 0.4, 0.4, 0.1), after])
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(arrays(), st.lists(geometry | intensity | intensity | layout, min_size=2, max_size=5))
 def test_any_chain_agrees_to_within_rounding(images, chain):

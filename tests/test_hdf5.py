@@ -70,6 +70,7 @@ def python(code, *arguments):
     return done.stdout
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(st.data())
 def test_rows_are_what_h5py_reads(tmp_path_factory, data):
@@ -431,6 +432,7 @@ def test_other_handles_and_pipelines_share_the_file(tmp_path, mode, locking):
     assert path not in [link.resolve() for link in Path("/proc/self/fd").iterdir()]
 
 
+@pytest.mark.slow
 def test_many_files_and_huge_ones_take_few_descriptors_and_little_memory(tmp_path):
     (many := tmp_path / "many").mkdir()
     data = save(tmp_path / "one.h5", {"y": gzip(2)}, x=[1, 2], y=[3, 4], word=["a", "b"]).read_bytes()

@@ -33,6 +33,7 @@ def test_blocks_come_back(tmp_path_factory, data, dtype, row, compression):
     assert path.read_bytes()[8] == 0  # The oldest superblock, which every HDF5 reads.
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.lists(st.lists(st.tuples(st.text().filter(lambda t: "\0" not in t), st.binary())), min_size=1))
 def test_strings_and_bytes_come_back(tmp_path_factory, blocks):

@@ -198,6 +198,7 @@ LABELS = [
 ]
 
 
+@pytest.mark.slow
 @settings(derandomize=True, database=None, deadline=None, max_examples=150)
 @given(
     table=st.sampled_from(LABELS).flatmap(lambda label: st.lists(st.tuples(NAMES, label), min_size=1)),

@@ -92,6 +92,7 @@ def test_no_cache_folder_is_needed_and_nothing_is_written_beside_the_data(tmp_pa
     assert sorted(os.listdir(folder)) == ["0000", "0001"]
 
 
+@pytest.mark.slow
 def test_ranks_may_start_together(tmp_path, indexes):
     folder = shards(tmp_path / "data", [500] * 40)
     code = (
@@ -193,6 +194,7 @@ def test_the_block_shuffle_and_its_saved_states_never_change(tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compress", [bytes, gzip.compress])
 def test_5000_shards_under_256_descriptors(tmp_path, compress):
     code = (

@@ -73,6 +73,7 @@ PIPES = {
 EPOCHS = 12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("name", PIPES)
 def test_any_use_gives_the_batches_of_repeat(name, workers):

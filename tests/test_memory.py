@@ -250,6 +250,7 @@ def test_a_data_sets_array_is_shared_by_the_workers(pool):
     assert max(private) < before + 40 * MB
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["list", "ImageList"])
 def test_a_long_list_costs_a_worker_no_private_memory(tmp_path, kind):
     (tmp_path / "photograph-with-a-long-name.jpg").write_bytes(b"x")

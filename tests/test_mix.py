@@ -81,6 +81,7 @@ PARTS = {
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(names=st.lists(st.sampled_from(sorted(PARTS)), min_size=1, max_size=3), size=st.integers(1, 4))
 def test_resume_equals_the_unbroken_run(names, size):

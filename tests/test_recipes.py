@@ -260,12 +260,14 @@ def check_resumes(pipe, pool, **options):
         assert later_states == states[done:]
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(recipe=recipes(random=True))
 def test_a_run_resumes_after_every_item(pool, recipe):
     check_resumes(build(*recipe), pool)
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(recipe=recipes(random=True), on_error=st.sampled_from(["skip", "replace"]))
 @example(recipe=("range", 5, [("batch", 3, "keep"), ("repeat", 3)]), on_error="replace")

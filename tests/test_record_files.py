@@ -136,6 +136,7 @@ def test_a_line_that_is_not_utf8_or_not_whole_is_named(tmp_path):
     assert lines and lines == written[: len(lines)] and "cut short" in error
 
 
+@pytest.mark.slow
 def test_inflation_has_a_limit(tmp_path):
     bomb = saved(tmp_path / "bomb", gzip.compress(bytes(2**25)) * 200)  # 6 GiB, in under 8 MiB.
     with pytest.raises(hr.FormatError, match="bomb inflates past the limit of 2 GiB"):

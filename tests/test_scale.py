@@ -26,6 +26,7 @@ def first_batch(pipe, state=None):
         return next(run), run.mask, run.state_dict()
 
 
+@pytest.mark.slow
 def test_all_the_ranks_deal_out_one_order_and_have_one_small_state():
     batches, _, states = zip(*(first_batch(rank_pipe(rank, RANKS, 2)) for rank in range(RANKS)), strict=True)
     dealt = np.stack(batches, axis=1).ravel()

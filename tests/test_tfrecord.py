@@ -187,6 +187,7 @@ def test_offsets_past_4_gib(tmp_path):
     assert source.key(5).endswith(f"at byte {5 * (10**9 + 16)}")
 
 
+@pytest.mark.slow
 def test_checksums_hold_on_a_processor_with_no_instruction_for_them(tmp_path):
     (tmp_path / "data").write_bytes(framed(*RECORDS))
     code = "import sys, headrace as hr; print(list(hr.formats.TFRecord(sys.argv[1])))"

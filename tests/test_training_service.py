@@ -16,6 +16,8 @@ import pytest
 import watching
 from PIL import Image
 
+pytestmark = pytest.mark.slow
+
 SERVICE = Path(__file__).parent.parent / "examples/training_service"
 WORKERS = 2
 

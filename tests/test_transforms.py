@@ -13,7 +13,7 @@ import headrace as hr
 from headrace import transforms as T
 
 DTYPES = ["uint8", "uint16", "int64", "bool", "float16", "float32", "float64", ">u2", ">f4"]
-CHANNELS = [(), (1,), (3,), (4,), (7,)]
+CHANNELS = [(), (1,), (3,), *(pytest.param((count,), marks=pytest.mark.slow) for count in (4, 7))]
 SIZES = [(1, 1), (1, 300), (300, 1), (2, 3), (37, 53), (38, 52), (224, 224), (5, 1500)]
 JOINT = {"image": "image", "seg": "mask", "boxes": "xyxy"}
 
@@ -121,6 +121,7 @@ def test_nearest_matches_pillow_unless_a_centre_falls_on_a_border(source):
         assert_array_equal(T.Resize(size, interpolation="nearest")(image)[clear], expected[clear])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["uint8", "int64", "float32"])
 def test_any_memory_layout_is_read_and_left_alone(dtype):
     image = noise(12, 12, 6, dtype=dtype)

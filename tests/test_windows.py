@@ -43,9 +43,9 @@ CASES = [
     ("packed", "uint8", 3, False),
     ("planes", "float32", 3, True),
     ("packed", "float32", 1, False),
-    ("spaced", "uint8", 4, True),
-    ("scattered", "float32", 3, False),
-    ("packed", "uint8", 11, False),
+    pytest.param("spaced", "uint8", 4, True, marks=pytest.mark.slow),
+    pytest.param("scattered", "float32", 3, False, marks=pytest.mark.slow),
+    pytest.param("packed", "uint8", 11, False, marks=pytest.mark.slow),
 ]
 cases = pytest.mark.parametrize(("layout", "dtype", "channels", "first"), CASES)
 sides = st.tuples(st.integers(2, 6), st.integers(2, 35))
@@ -162,6 +162,7 @@ def test_a_mean_is_subtracted_from_a_jpeg(steps, axes):
     assert_same_bits(actual, expected)
 
 
+@pytest.mark.slow
 def test_images_of_a_list_may_differ_in_size_and_layout():
     images = [noise((1, 4 + index, 20 - 3 * index, 3), "uint8") for index in range(4)]
     for stores in ([planes] * 4, [planes, np.copy, records, np.asfortranarray]):

@@ -18,7 +18,8 @@ from headrace import formats
 )
 @pytest.mark.timeout(400)
 def test_against_servers_on_loopback():
-    command = [sys.executable, "-m", "pytest", "-q", "-n0", Path(__file__).with_name("cloud_cases.py")]
+    cases = Path(__file__).with_name("cloud_cases.py")
+    command = [sys.executable, "-m", "pytest", "-q", "-n0", "-m", "", cases]
     variables = {
         name: value
         for name, value in os.environ.items()

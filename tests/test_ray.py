@@ -24,7 +24,8 @@ needs_ray = pytest.mark.skipif(find_spec("ray") is None, reason="Ray is not inst
 def test_on_a_cluster_of_two_nodes():
     if not (prefix := isolation()):
         pytest.skip("no network namespace can be made here")
-    command = [sys.executable, "-m", "pytest", "-q", "-n0", Path(__file__).with_name("ray_cases.py")]
+    cases = Path(__file__).with_name("ray_cases.py")
+    command = [sys.executable, "-m", "pytest", "-q", "-n0", "-m", "", cases]
     with tempfile.TemporaryDirectory() as folder:  # Short, since Ray's sockets go there.
         variables = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")} | {
             "RAY_USAGE_STATS_ENABLED": "0",

@@ -144,6 +144,7 @@ TRAINING = """
     torch.manual_seed(0)
     dataset = torch.utils.data.TensorDataset(torch.randn(37, 3), torch.randn(37, 1))
     pipe = hr.Pipeline(dataset).shuffle().shard().map(lambda s: (s[0] + torch.randn(3), s[1])).batch(4)
+    reduced = []  # torch 2.4 deadlocks if gloo's thread frees a tensor while the group is being destroyed.
 
     def train(name, checkpoint=None, dies_at=None):
         torch.manual_seed(1)
@@ -159,6 +160,7 @@ TRAINING = """
                     model.zero_grad()
                     (model(x) - y)[loader.mask].square().sum().backward()
                     for weight in model.parameters():
+                        reduced.append(weight.grad)
                         dist.all_reduce(weight.grad)
                         weight.data -= 0.01 * weight.grad
                     seen.append(loader.ids[loader.mask].tolist())

@@ -13,6 +13,7 @@ from isolation import isolation
 from headrace import formats
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     not all(map(find_spec, ["obstore", "moto", "flask", "flask_cors"])), reason="needs obstore and moto"
 )

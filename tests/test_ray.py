@@ -19,6 +19,7 @@ from headrace import transforms as T
 needs_ray = pytest.mark.skipif(find_spec("ray") is None, reason="Ray is not installed")
 
 
+@pytest.mark.slow
 @needs_ray
 @pytest.mark.timeout(400)
 def test_on_a_cluster_of_two_nodes():

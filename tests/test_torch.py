@@ -189,6 +189,7 @@ def port():
         yield holder.getsockname()[1]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it names Linux's loopback interface")
 def test_two_ranks_are_killed_and_resume_to_the_same_weights(tmp_path, port):
     def torchrun():

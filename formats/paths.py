@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from headrace.formats import urls
 from headrace.formats.access import FileAccess
+from headrace.formats.columns import Ints
 from headrace.formats.folders import Path as Path
 from headrace.formats.folders import absolute as absolute
 from headrace.formats.source import Ids, Source
@@ -76,7 +77,7 @@ class FileSet:
         return PackedStrings(self.access.expand(self._patterns))
 
     @cached_property
-    def sizes(self) -> NDArray[np.int64]:
+    def sizes(self) -> Ints:
         """The size of each of `paths`."""
         return self.access.sizes(self.paths)
 
@@ -115,7 +116,7 @@ def relative_names(paths: PackedStrings) -> bytes:
     return blob
 
 
-def sampled_sizes(source: Source) -> NDArray[np.int64]:
+def sampled_sizes(source: Source) -> Ints:
     """The sizes of evenly spaced files of `source`. Asking for millions would take minutes on a network."""
     count = min(len(source), _SIZES_SAMPLED)
     extents = source.locate(np.arange(count) * len(source) // count)

@@ -20,8 +20,8 @@ from pathlib import Path
 from typing import BinaryIO, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
+from headrace.formats.columns import Ints
 from headrace.formats.errors import FormatError
 
 VERSION = 1
@@ -166,7 +166,7 @@ def _remove_if_abandoned(draft: Path) -> None:
             draft.unlink()
 
 
-def _read_index(path: Path) -> NDArray[np.int64]:
+def _read_index(path: Path) -> Ints:
     with path.open("rb") as file:
         end = file.seek(max(file.seek(0, os.SEEK_END) - _FOOTER.size, 0))
         count, version, magic = _FOOTER.unpack(file.read().ljust(_FOOTER.size))

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from headrace.formats.columns import Ints
 from headrace.memory.table import Table
 from headrace.transforms import Apply
 from headrace.transforms.transform import Transform
@@ -24,7 +24,7 @@ class Shuffle:
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    indices: NDArray[np.int64] | Callable[[int, np.random.Generator], Any]
+    indices: Ints | Callable[[int, np.random.Generator], Any]
 
 
 @dataclass(frozen=True)

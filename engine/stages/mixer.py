@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from headrace.batch import KEY
 from headrace.channels.budget import Pace
 from headrace.channels.chunk import ORIGINS, Chunk, rekey
+from headrace.formats.columns import Ints
 from headrace.stages.chain import Chunks, Pass, Stage, helpers, run_chain
 from headrace.transforms.random import Draws, Keys, derive
 
@@ -29,7 +30,7 @@ class Branch:
 @dataclass
 class _Tap:
     output: Chunks
-    cursor: NDArray[np.int64]
+    cursor: Ints
     """After the last item that was drawn from it."""
     chunk: Chunk | None = None
 

@@ -66,7 +66,8 @@ class Shard(Stage):
             rest = chunk[whole:]
             if whole:
                 ours = chunk.pick(range(rank, whole, size))
-                await outbox.send(ours.at(ours.rows, chunk.cursors[size - 1 : whole : size]))
+                ours.cursors = chunk.cursors[size - 1 : whole : size]
+                await outbox.send(ours)
         if rest and self._last != "drop" and (rank < len(rest) or self._last == "pad"):
             ours = rest.pick([rank % len(rest)])
             ours.cursors = rest.cursors[-1:]

@@ -3,13 +3,10 @@
 from abc import abstractmethod
 from functools import partial
 
-import numpy as np
-from numpy.typing import NDArray
-
 from headrace.batch import ID, Rows
 from headrace.channels.chunk import Chunk
 from headrace.channels.failure import Failure
-from headrace.formats.columns import Columns
+from headrace.formats.columns import Columns, Ints
 from headrace.formats.errors import StoreError
 from headrace.formats.remote.waiting import Waits
 from headrace.formats.source import Ids, Source, is_ours
@@ -45,7 +42,7 @@ class SourceStep(ColumnStep):
         except StoreError as error:
             raise _Down(error) from None
 
-    def weigh(self, chunk: Chunk) -> NDArray[np.int64] | None:
+    def weigh(self, chunk: Chunk) -> Ints | None:
         return self._source.weigh(chunk.ids) if isinstance(self._source, Stored) else None
 
     def __call__(self, chunk: Chunk, job: Job) -> Chunk:

@@ -4,13 +4,10 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from headrace.batch import Rows
 from headrace.channels.chunk import Chunk, size_of
 from headrace.channels.failure import Failure
-from headrace.formats.columns import Columns, leaves
+from headrace.formats.columns import Columns, Ints, leaves
 from headrace.transforms.fields import AllocateColumn
 from headrace.workers.job import ROW, Job, Step
 
@@ -21,7 +18,7 @@ class ColumnStep(Step):
     @abstractmethod
     def apply(self, columns: Columns, rows: Rows, allocate: AllocateColumn | None) -> Columns: ...
 
-    def weigh(self, chunk: Chunk) -> NDArray[np.int64] | None:
+    def weigh(self, chunk: Chunk) -> Ints | None:
         """The bytes that a first step will make of each row, if it can tell beforehand."""
         return None
 

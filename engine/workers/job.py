@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from headrace.channels.chunk import Chunk, all_immutable, bytes_per_item
 from headrace.channels.failure import Failure
+from headrace.formats.columns import Ints
 from headrace.formats.errors import Error
 from headrace.memory.arena import SMALL_BYTES, Slot
 
@@ -113,7 +114,7 @@ def name_of(steps: Sequence[Step]) -> str:
 class Result(NamedTuple):
     chunk: Chunk
     """Without rows or cursors. The hop has kept those, and for quick steps they outweigh the data."""
-    kept: slice | NDArray[np.int64]
+    kept: slice | Ints
     """Which of the submitted rows it has."""
     work: list[tuple[int, float]]
     """The items that each step took, and its seconds."""

@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.formats.columns import Ints
+
 
 @dataclass(frozen=True, eq=False)
 class Ragged:
     """Row i is `values[bounds[i] : bounds[i + 1]]`. Only a batcher is ever given one."""
 
     values: NDArray[Any]
-    bounds: NDArray[np.int64]
+    bounds: Ints
 
     @property
     def nbytes(self) -> int:
@@ -45,5 +47,5 @@ class Ragged:
         pad(self.values.ctypes.data, self.bounds, padding, column)
 
 
-def split(values: Any, bounds: NDArray[np.int64]) -> list[Any]:
+def split(values: Any, bounds: Ints) -> list[Any]:
     return [values[start:end] for start, end in pairwise(bounds.tolist())]

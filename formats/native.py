@@ -1,5 +1,6 @@
 """What Numba kernels need and Numba lacks: raw pointers and C calls."""
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -7,7 +8,16 @@ from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-kernel = njit(nogil=True, cache=True, error_model="numpy")
+from headrace.formats.kernel_cache import KernelCache
+
+
+def kernel(fn: Callable[..., Any]) -> Any:
+    """For a function that Python calls. It runs without the GIL, and its machine code is kept on disk."""
+    compiled = njit(fn, nogil=True, error_model="numpy")
+    compiled._cache = KernelCache(fn)  # Numba's public settings would move the user's own kernels too.
+    return compiled
+
+
 helper = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
 """For a function that only kernels call."""
 

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numba import njit
 
 from headrace.formats.columns import Ints
-from headrace.formats.native import call
+from headrace.formats.native import call, kernel
 
 PIXEL_FORMATS = {"RGB": 0, "BGR": 1, "GRAY": 6}
 
@@ -43,7 +42,7 @@ def locate(files: list[bytes]) -> Ints:
     return np.stack([starts, np.array([len(file) for file in files])], axis=1)
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def read_headers(api: Any, files: Any, headers: Any) -> None:
     """Fill in the height, width and MCU width of each file whose regions can be decoded."""
     for row in range(len(files)):
@@ -63,7 +62,7 @@ def read_headers(api: Any, files: Any, headers: Any) -> None:
         call(api[_DESTROY], (handle,))
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def decode_regions(
     api: Any, files: Any, starts: Any, sizes: Any, targets: Any, pixel_format: int, failed: Any
 ) -> None:

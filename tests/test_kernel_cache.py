@@ -29,7 +29,8 @@ class Install:
         self.site, self.home, self.data = folder / "site", folder / "home", folder / "records"
         self.kernels = self.home / ".cache/headrace/kernels"
         for package in (hr, hr.formats, hr.transforms):
-            shutil.copytree(package.__path__[0], self.site / package.__name__.replace(".", "/"))
+            place = self.site / package.__name__.replace(".", "/")
+            shutil.copytree(package.__path__[0], place, dirs_exist_ok=True)
         self.home.mkdir()
         self.data.write_bytes(b"abcd")
 

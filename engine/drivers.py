@@ -29,11 +29,11 @@ _HEAD_START_SECONDS = 0.002
 
 class Driver(ABC):
     def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self._pid = runtime, os.getpid()
+        self._runtime, self.pid = runtime, os.getpid()
 
     def close(self) -> None:
         """From any thread. In a forked child it does nothing, since the run is the parent's."""
-        if os.getpid() != self._pid:
+        if os.getpid() != self.pid:
             return
         if threading.current_thread().name.startswith("headrace "):
             # The garbage collector can call this on a thread of ours, which may hold a lock that we need.
@@ -42,8 +42,9 @@ class Driver(ABC):
             self._close()
 
     async def aclose(self) -> None:
-        with anyio.CancelScope(shield=True):
-            await in_thread(self._close)
+        if os.getpid() == self.pid:
+            with anyio.CancelScope(shield=True):
+                await in_thread(self._close)
 
     @abstractmethod
     def _close(self) -> None: ...

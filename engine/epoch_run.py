@@ -31,6 +31,22 @@ class EpochRun(Run):
         """Whether it can still be read, from this process and that loop."""
         return not self._closed and self._home == (os.getpid(), loop)
 
+    def is_stale(self, place: Place) -> bool:
+        """Whether it would give other batches from `place` than a new run would. It blocks."""
+        if not self._runtime.prepared:
+            return False
+        changes, follows = self._runtime.changes, place == Place(self._epochs.wanted.place.epoch + 1)
+        if changes.any() or (changes.samples and not follows):
+            return True
+        self._epochs.runs_ahead = True
+        self._runtime.prepare_steps()
+        return False
+
+    def follow(self, stale: "EpochRun") -> None:
+        """Take the place of a run that is about to be closed. What changed once may change every epoch."""
+        self._runtime.follow(stale._runtime)
+        self._waiting, self._working, self._epochs.runs_ahead = stale._waiting, stale._working, False
+
     def go_to(self, place: Place) -> None:
         self._epochs.go_to(place)
         self._items = deque()

@@ -1,9 +1,8 @@
 """Starting and stopping the threads, processes and actors of a run."""
 
-import logging
-from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple
 
 from headrace.formats.errors import Error
 from headrace.memory.arena import Arena
@@ -12,16 +11,16 @@ from headrace.plan import recipe as r
 from headrace.plan.joining import is_elastic, share_of_cluster
 from headrace.stages.chain import Stage
 from headrace.stages.hop import Hop
-from headrace.stages.seeded_stream import Pull, is_asynchronous
+from headrace.stages.seeded_stream import Pull, is_asynchronous, is_pipeline
 from headrace.workers.actors import Actors
-from headrace.workers.job import Executor
+from headrace.workers.job import Executor, Step
 from headrace.workers.local import Inline, OnLoop, Threads
 from headrace.workers.pool import InPool, Pool, Program
+from headrace.workers.snapshot import Snapshot
 from headrace.workers.staffing import Resizable, Staffed
 from headrace.workers.supervision import Remote
 
 _MOST_WORKERS, _MOST_TASKS = 32, 128  # For an elastic hop.
-_log = logging.getLogger("headrace")
 
 
 class Executors:
@@ -33,16 +32,24 @@ class Executors:
         transfers: Transfers | None,
         timeout: float | None,
         inline: Callable[[Callable[[], None]], None],
+        pools: dict[int, Pool],
     ) -> None:
-        """`inline` hands work to the consumer."""
+        """`inline` hands work to the consumer. The caller closes `pools`, to which any new ones are added."""
+        self._pools = pools
         self._arena, self._transfers, self._timeout, self._inline = arena, transfers, timeout, inline
         self._resources = ExitStack()
         self._on_loop: list[OnLoop] = []
         self.of_hops: dict[Stage, Executor] = {}
         self.of_streams: dict[int, Executor] = {}
         """By each stream's `id`."""
+        self.snapshots: list[Snapshot] = []
+        self.copied: list[Step] = []
+        """The steps that run on copies, in other processes."""
+        self.local: list[Step] = []
 
-    def start(self, hops: list[Hop], streams: list[Any], workers: int | Pool, *, elastic: bool) -> None:
+    def start(
+        self, hops: list[Hop], streams: list["SeededStream"], workers: int | Pool, *, elastic: bool
+    ) -> None:
         """`elastic` says that the user left the number of workers to us."""
         if in_processes := [hop for hop in hops if hop.on == "process"]:
             self._start_processes(in_processes, workers, elastic)
@@ -51,19 +58,21 @@ class Executors:
         for hop in hops:
             if hop not in self.of_hops:
                 self.of_hops[hop] = self._local(hop, elastic)
+                self.local += hop.steps
             self._resources.callback(self.of_hops[hop].close)
         for stream in streams:
-            if reader := self._own_worker(stream) if workers else Inline([Pull(stream)], self._inline):
+            if reader := self._reader(stream, workers):
                 self._resources.callback(reader.close)
-                self.of_streams[id(stream)] = reader
+                self.of_streams[id(stream.source)] = reader
         if not (in_processes or self.of_streams or self._transfers):
             self._arena.unshare()
 
     def _start_processes(self, hops: list[Hop], workers: int | Pool, elastic: bool) -> None:
         if not isinstance(pool := workers, Pool):
-            pool = self._resources.enter_context(Pool(_needed(hops, pool)))
+            pool = self._pool(0, _needed(hops, pool))
         program = Program(pool, [hop.steps for hop in hops], self._arena, self._timeout)
         self._resources.callback(program.close)
+        self._sent(program.snapshot, program.hops)
         for index, hop in enumerate(hops):
             processes = InPool(pool, program, index, hop.pace.width)
             # Each process costs memory, so even our own steps have to ask for more.
@@ -75,6 +84,7 @@ class Executors:
         steps, sources = [hop.steps for hop in hops], [hop.reads for hop in hops]
         actors = Actors(steps, sources, count, self._timeout)
         self._resources.callback(actors.close)
+        self._sent(actors.snapshot, steps)
         self.of_hops |= {hop: Remote(actors, index, hop.pace.width) for index, hop in enumerate(hops)}
 
     def _local(self, hop: Hop, elastic: bool) -> Executor:
@@ -87,15 +97,30 @@ class Executors:
             return _staffed(hop, tasks)
         return _staffed(hop, Threads(hop.steps, hop.pace.width, self._timeout), by_default=elastic)
 
-    def _own_worker(self, stream: Any) -> Executor | None:
-        """A stream keeps its place in one process."""
-        pool = self._resources.enter_context(Pool(1))
-        try:
-            return Remote(Program(pool, [[Pull(stream)]], self._arena, None), 0, 1)
-        except Error as error:
-            pool.close()
-            _log.warning("Reading a stream on a thread, with no seeding, since %s", error)
-            return None
+    def _pool(self, key: int, workers: int) -> Pool:
+        if key not in self._pools:
+            self._pools[key] = Pool(workers)
+        return self._pools[key]
+
+    def _sent(self, snapshot: Snapshot, hops: Sequence[Sequence[Step]]) -> None:
+        self.snapshots.append(snapshot)
+        self.copied += [step for steps in hops for step in steps]
+
+    def _reader(self, stream: "SeededStream", workers: int | Pool) -> Executor | None:
+        """A worker of its own, where it keeps its place. Else the consumer's thread, which is seeded too."""
+        steps, asynchronous = [Pull(stream.source)], is_asynchronous(stream.source)
+        if workers or asynchronous:
+            with suppress(Error):
+                program = Program(self._pool(id(stream.source), 1), [steps], self._arena, None)
+                if not program.snapshot.lacks:
+                    self._sent(program.snapshot, program.hops)
+                    return Remote(program, 0, 1)
+                program.close()
+            self._pools.pop(id(stream.source)).close()
+            if asynchronous or not stream.must:
+                return None
+        self.local += steps
+        return Inline(steps, self._inline)
 
     async def drain(self) -> None:
         """Let the tasks of hops on the loop run their clean-ups."""
@@ -106,13 +131,28 @@ class Executors:
         self._resources.close()
 
 
-def seeded_streams(recipe: r.Recipe) -> list[Any]:
-    """The streams that were given `on="process"` or `"ray"`, and that can be started again there."""
-    if isinstance(recipe.source, r.Mixture):
-        found = {id(stream): stream for part in recipe.source.recipes for stream in seeded_streams(part)}
-        return list(found.values())
-    stays = recipe.indexed or recipe.one_shot or is_asynchronous(recipe.source)
-    return [recipe.source] if recipe.on in ("process", "ray") and not stays else []
+class SeededStream(NamedTuple):
+    source: Any
+    must: bool
+    """If it cannot leave this process, it is worth the consumer's time to have it seeded."""
+
+
+def seeded_streams(recipe: r.Recipe, ranks: int = 0) -> list[SeededStream]:
+    """The streams that can be started again, and are sharded or were given `on="process"` or `"ray"`.
+
+    `ranks` is the world size of any shard that follows the recipe.
+    """
+    source = recipe.source
+    ranks = max([ranks, *(op.resolved()[1] for op in recipe.operations if isinstance(op, r.Shard))])
+    if isinstance(source, r.Mixture):
+        streams = (stream for part in source.recipes for stream in seeded_streams(part, ranks))
+        return list({id(stream.source): stream for stream in streams}.values())
+    if ranks > 1 and isinstance(source, set | frozenset) and not all(type(item) is int for item in source):
+        raise ValueError("a set has another order on each rank, so it cannot be sharded. Pass sorted(...)")
+    if recipe.indexed or recipe.one_shot or is_pipeline(source) or (is_asynchronous(source) and ranks < 2):
+        return []
+    asked = recipe.on in ("process", "ray")
+    return [SeededStream(source, asked or ranks > 1)] if asked or ranks else []
 
 
 def _staffed(hop: Hop, executor: Resizable, *, by_default: bool = False) -> Executor:

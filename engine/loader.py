@@ -1,27 +1,32 @@
 """The Loader, which stands in for a torch DataLoader."""
 
 import asyncio
+import copy
 import math
-from collections.abc import AsyncIterator, Iterator, Mapping, Sized
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sized
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any, Literal, Self
 
 import numpy as np
 
-from headrace.batch import as_array, as_tensor
+from headrace.batch import Batch, as_array, as_tensor
 from headrace.channels.chunk import is_tensor
 from headrace.channels.stats import Stats
 from headrace.epoch_run import EpochRun, Sign
-from headrace.formats.columns import map_leaves
+from headrace.formats.columns import like
 from headrace.formats.errors import Error, SampleError
-from headrace.loader_state import checked_epoch, place_in, state_at
+from headrace.formats.storage.locks import Lock
+from headrace.loader_state import place_in, state_at
 from headrace.pipeline import Pipeline
 from headrace.plan import recipe as r
-from headrace.plan.length import length_of
-from headrace.plan.state import identity
+from headrace.plan.length import has_length, length_of
+from headrace.plan.state import checked_epoch, identity
+from headrace.source_epochs import SourceEpochs
 from headrace.stages.epochs import Place
+from headrace.workers.waiting import in_thread
 
 _READ_ONCE = "this stream can be read only once. For more epochs, give the Pipeline a function that makes it"
 _INSTEAD = {
@@ -40,15 +45,23 @@ _INSTEAD = {
 class Loader:
     """Each `for` or `async for` over it is one epoch of `pipe`, as in `pipe.repeat()`.
 
-    It yields plain dicts and tuples of tensors, or of arrays with `output="numpy"`. `open_options` are those
-    of `Pipeline.open`. The workers start with the first batch, and prefetch across epochs until `close`.
+    It yields plain dicts and tuples of tensors, or of arrays with `output="numpy"`. What a `collate` returns
+    stays as it is. `with_mask` yields `(batch, mask)`. `open_options` are those of `Pipeline.open`.
+
+    The workers start with the first batch, and stay until `close`. Each epoch sees the source and the
+    functions as they are when it starts.
     """
 
     batch_sampler = None
     """There is none. Frameworks ask for it wherever they find a `sampler`."""
 
     def __init__(
-        self, pipe: Pipeline, *, output: Literal["torch", "numpy"] = "torch", **open_options: Any
+        self,
+        pipe: Pipeline,
+        *,
+        output: Literal["torch", "numpy"] = "torch",
+        with_mask: bool = False,
+        **open_options: Any,
     ) -> None:
         if not isinstance(pipe, Pipeline):
             raise ValueError(
@@ -61,12 +74,15 @@ class Loader:
             raise ImportError("a Loader needs torch to yield tensors. Install it, or pass output='numpy'")
         if hints := [f"For {name}, {_INSTEAD[name]}." for name in open_options if name in _INSTEAD]:
             raise TypeError(" ".join(["a Loader does not take a DataLoader's options.", *hints]))
-        state = open_options.pop("state", None)
+        state, epoch = open_options.pop("state", None), checked_epoch(open_options.pop("epoch", 0))
         pipe.open(**open_options)  # It starts nothing, and refuses a bad option now.
         self._pipe, self._recipe, self._options = pipe, pipe._recipe, open_options
         self._convert = as_tensor if output == "torch" else _as_array
+        self._with_mask, self._as_collated = with_mask, output == "torch" and _ends_in_collate(self._recipe)
+        self._source_epochs, self._named = SourceEpochs(self._recipe), epoch > 0
         self._run: EpochRun | None = None
-        self._upcoming = Place(0)  # Where the next `for` starts.
+        self._renewing = Lock()
+        self._upcoming = Place(epoch)  # Where the next `for` starts.
         self._place: Place | None = self._upcoming  # What a state names. None is after the run's last item.
         self._turn = 0  # How many iterators have started. Only the latest may go on.
         self._restored = self._closed = False
@@ -94,13 +110,13 @@ class Loader:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts workers of its own. Models that hold a Loader get copied and pickled."""
-        return vars(self) | {"_run": None, "_place": self._here()}
+        return vars(self) | {"_run": None, "_turn": 0, "_place": self._here()}
 
     def set_epoch(self, epoch: int) -> None:
         """Name the epoch of the next `for`. If a restored position lies in it, that is kept."""
         if (epoch := checked_epoch(epoch)) != self._upcoming.epoch:
             self._upcoming = Place(epoch)
-        self._place = self._upcoming
+        self._place, self._named = self._upcoming, True
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch and the position after the last batch delivered, as a small dict for JSON."""
@@ -126,12 +142,21 @@ class Loader:
     @property
     def ids(self) -> Any:
         """The source index of each row of the last batch, on the CPU."""
+        self._check_sized("ids")
         return self._convert(np.empty(0, np.int64) if self._run is None else self._run.ids)
 
     @property
     def mask(self) -> Any:
         """False for each row of the last batch that is padding or stands in for a bad sample, on the CPU."""
+        self._check_sized("mask")
         return self._convert(np.empty(0, bool) if self._run is None else self._run.mask)
+
+    def _check_sized(self, name: str) -> None:
+        if not has_length(self._recipe):
+            raise Error(
+                f"frameworks read a Loader that has no len a batch ahead, so its {name} may be the next "
+                "batch's. Pass with_mask=True to get (batch, mask), and put any ids in the samples."
+            )
 
     @property
     def errors(self) -> list[SampleError]:
@@ -187,23 +212,34 @@ class Loader:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    def _begin(self, loop: asyncio.AbstractEventLoop | None) -> EpochRun:
-        """Send the run to the upcoming place. After an error, or on another loop, that takes a new run."""
-        if self._closed:
-            raise Error("this Loader is closed. Make another")
-        run = self._run
-        if run is not None and self._recipe.one_shot:
-            if not run.serves(loop):
-                raise Error(_READ_ONCE)
-            self._turn += 1
-            return run  # It cannot start again, so it goes on from where the last loop broke off.
-        if run is None or not run.serves(loop):
-            if run is not None:
-                run.close()
-            run = self._run = EpochRun(self._pipe.open(**self._options), loop)
-        self._place, self._upcoming = self._upcoming, Place(self._upcoming.epoch + 1)
-        self._turn, self._restored = self._turn + 1, False
-        run.go_to(self._place)
+    def _renew(self, loop: asyncio.AbstractEventLoop | None) -> None:
+        """Have a run that fits the upcoming epoch: a new one after an error or a change, or on a new loop."""
+        with self._renewing.here():  # A cancelled `anext` leaves its call running.
+            if self._closed:
+                raise Error("this Loader is closed. Make another")
+            old = self._run
+            if old is not None and self._recipe.one_shot:
+                if not old.serves(loop):
+                    raise Error(_READ_ONCE)
+                return
+            self._source_epochs.pass_on(self._upcoming.epoch, named=self._named)
+            if old is not None and old.serves(loop) and not old.is_stale(self._upcoming):
+                return
+            run = EpochRun(self._pipe.open(**self._options), loop)
+            if old is not None and old.serves(loop):
+                run.follow(old)
+            self._place, self._run = self._here(), run
+            if old is not None:
+                old.close()
+
+    def _begin(self) -> EpochRun:
+        """Send the run to the upcoming place."""
+        run, self._turn = self._started(), self._turn + 1
+        # A one-shot stream cannot start again, so it goes on from where the last loop broke off.
+        if self._turn == 1 or not self._recipe.one_shot:
+            self._place, self._upcoming = self._upcoming, Place(self._upcoming.epoch + 1)
+            self._restored = self._named = False
+            run.go_to(self._place)
         return run
 
 
@@ -226,7 +262,9 @@ class _Epoch:
 
     def __next__(self) -> Any:
         while not self._ended:
-            run = self._current_run(None)
+            if self._starts():
+                self._loader._renew(None)
+            run = self._current_run()
             if type(item := next(run)) is not Sign:
                 return self._deliver(item)
             if self._ends_at(item):
@@ -238,29 +276,39 @@ class _Epoch:
 
     async def __anext__(self) -> Any:
         while not self._ended:
-            run = self._current_run(asyncio.get_running_loop())
+            loop = asyncio.get_running_loop()
+            if self._starts():
+                await in_thread(partial(self._loader._renew, loop))
+            run = self._current_run()
             if type(item := await anext(run)) is not Sign:
                 return self._deliver(item)
             if self._ends_at(item):
                 await run.aclose()
         raise StopAsyncIteration
 
-    def _current_run(self, loop: asyncio.AbstractEventLoop | None) -> EpochRun:
-        loader = self._loader
-        if self._run is not None and self._turn != loader._turn:
+    def _starts(self) -> bool:
+        if self._run is not None and self._turn != self._loader._turn:
             raise Error(
                 "a newer loop over this Loader has ended this one's epoch. "
                 "To read in two places at once, make two Loaders"
             )
-        if self._run is None or loader._restored:
-            self._run = loader._begin(loop)
-            self._turn, self._number = loader._turn, loader.epoch
+        return self._run is None or self._loader._restored
+
+    def _current_run(self) -> EpochRun:
+        if self._run is None or self._loader._restored:
+            self._run = self._loader._begin()
+            self._turn, self._number = self._loader._turn, self._loader.epoch
         return self._run
 
     def _deliver(self, item: Any) -> Any:
         if self._loader._place is not None:
             self._go_on()
-        return map_leaves(self._loader._convert, item)
+        loader = self._loader
+        if loader._as_collated:
+            item = dict(item) if type(item) is Batch else item
+        else:
+            item = _converted(loader._convert, item)
+        return (item, loader._convert(loader._started().mask)) if loader._with_mask else item
 
     def _go_on(self) -> None:
         # Lightning takes a first batch and only then names its epoch. That was not a wish to read it again.
@@ -275,6 +323,32 @@ class _Epoch:
             self._go_on()
             self._ended, self._loader._place = True, self._loader._upcoming
         return self._ended and self._loader._recipe.one_shot
+
+
+def _ends_in_collate(recipe: r.Recipe) -> bool:
+    """Whether each item is what a collate function returned."""
+    for operation in reversed(recipe.operations):
+        if isinstance(operation, r.Batch):
+            return operation.collate is not None
+        if isinstance(operation, r.Map | r.FlatMap | r.Select | r.Stage | r.ToDevice):
+            return False
+    return isinstance(recipe.source, r.Mixture) and all(map(_ends_in_collate, recipe.source.recipes))
+
+
+def _converted(convert: Callable[[Any], Any], item: Any) -> Any:
+    """A Batch becomes a plain dict. Any other container keeps its type."""
+    if isinstance(item, dict):
+        fields = {name: _converted(convert, value) for name, value in item.items()}
+        if type(item) in (dict, Batch):
+            return fields
+        if changed := {name: value for name, value in fields.items() if value is not item[name]}:
+            item = copy.copy(item)
+            for name, value in changed.items():
+                item[name] = value
+        return item
+    if type(item) is tuple or (isinstance(item, tuple) and hasattr(item, "_make")):
+        return like(item, [_converted(convert, value) for value in item])
+    return convert(item)
 
 
 def _as_array(leaf: Any) -> Any:

@@ -1,20 +1,12 @@
 """A Loader's saved state: an epoch, and the state of a run within it."""
 
 from collections.abc import Mapping
-from numbers import Integral
 from typing import Any
 
 from headrace.plan import state as states
 from headrace.stages.epochs import Place
 
 VERSION = 1
-_EPOCHS = 2**40  # An endless repeat numbers a million epochs for each, and those must fit in an int64.
-
-
-def checked_epoch(epoch: Any) -> int:
-    if not isinstance(epoch, Integral) or isinstance(epoch, bool) or not 0 <= int(epoch) < _EPOCHS:
-        raise ValueError(f"an epoch must be a whole number from 0 to {_EPOCHS - 1}, not {epoch!r:.200}")
-    return int(epoch)
 
 
 def state_at(place: Place, identity: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,4 +22,4 @@ def place_in(state: Any, identity: Mapping[str, Any]) -> Place:
         raise ValueError(f"state must be what Loader.state_dict() gave, not {state!r:.200}")
     states.check_format(run := state["run"])
     # How long a cursor should be is known only once the plan is compiled, and is checked then.
-    return Place(checked_epoch(state["epoch"]), states.cursor_of(run, identity, len(run["cursor"])))
+    return Place(states.checked_epoch(state["epoch"]), states.cursor_of(run, identity, len(run["cursor"])))

@@ -18,9 +18,10 @@ from headrace.plan import recipe as r
 from headrace.plan.describe import plan_text, recipe_text
 from headrace.plan.length import length_of
 from headrace.plan.order import as_indices
-from headrace.plan.state import check_format
+from headrace.plan.state import check_format, epoch_of
 from headrace.run import Run
 from headrace.runtime import Options, Runtime
+from headrace.source_epochs import SourceEpochs
 from headrace.workers.cpus import usable_cpus
 from headrace.workers.job import AUTO
 from headrace.workers.pool import Pool
@@ -51,13 +52,14 @@ class Pipeline:
         if not isinstance(seed, Integral):
             raise ValueError(f"seed must be an integer, not {seed!r}")
         self._recipe: r.Recipe = r.Recipe(source, int(seed) % 2**64, _choice("on", on, _PLACES))
+        self._loops = 0
         iterable = hasattr(source, "__iter__") or hasattr(source, "__aiter__") or callable(source)
         if not self._recipe.indexed and not iterable and not isinstance(source, r.Mixture):
             raise ValueError(f"a source must be indexed, iterable or a function, not {type(source).__name__}")
 
     def _then(self, *operations: r.Operation) -> Self:
         pipeline = copy.copy(self)
-        pipeline._recipe = self._recipe.then(*operations)
+        pipeline._recipe, pipeline._loops = self._recipe.then(*operations), 0
         return pipeline
 
     def shuffle(self, buffer: int | None = None) -> Self:
@@ -222,13 +224,15 @@ class Pipeline:
         memory_limit: int | None = None,
         join: bool = True,
         trace: str | os.PathLike[str] | None = None,
+        epoch: int = 0,
     ) -> Run:
         """A run of this pipeline, which starts when it is entered.
 
         `workers` defaults to the CPUs that this process may use; 0 runs your functions in the consumer's
         thread. `timeout` is seconds for each call of a function, and `memory_limit` bytes of data not yet
         delivered. With `join=False`, every step is a stage apart: slower, with the same output. `trace`
-        names a file for a timeline of the run, which Perfetto opens.
+        names a file for a timeline of the run, which Perfetto opens. The run gives what a Loader would in
+        `epoch`, or goes on from `state`, in that state's epoch.
         """
         if state is not None:
             check_format(state)
@@ -241,6 +245,7 @@ class Pipeline:
             None if memory_limit is None else _count("memory_limit", memory_limit, 1),
             join,
             None if trace is None else absolute(trace, "trace"),
+            epoch_of(state, epoch),
         )
         return Run(Runtime(self._recipe, options))
 
@@ -256,7 +261,15 @@ class Pipeline:
         return recipe_text(self._recipe)
 
     def __iter__(self) -> Iterator[Any]:
-        with self.open() as run:
+        """Each loop that starts is this object's next epoch, as with a Loader."""
+        epoch, self._loops = self._loops, self._loops + 1
+        if not epoch:
+            self._source_epochs = SourceEpochs(self._recipe)
+        self._source_epochs.pass_on(epoch)
+        yield from self._epoch(epoch)
+
+    def _epoch(self, epoch: int) -> Iterator[Any]:
+        with self.open(epoch=epoch) as run:
             yield from run
 
     def __len__(self) -> int:

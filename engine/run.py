@@ -1,6 +1,7 @@
 """A run: one trip through a pipeline."""
 
 import asyncio
+import os
 import threading
 import time
 import weakref
@@ -74,6 +75,7 @@ class Run:
         return self
 
     def __next__(self) -> Any:
+        self._check_process()
         with self._reading:
             if not self._items and not self._closed:
                 asked_at = time.perf_counter()
@@ -91,6 +93,7 @@ class Run:
         return self
 
     async def __anext__(self) -> Any:
+        self._check_process()
         async with self._reading_async:
             asked_at = time.perf_counter()
             if fetches := not self._items and not self._closed:
@@ -107,6 +110,10 @@ class Run:
                     return self._deliver()
             await self.aclose()
             raise self._error or StopAsyncIteration
+
+    def _check_process(self) -> None:
+        if self._driver is not None and self._driver.pid != os.getpid():
+            raise Error("this run belongs to the process that started it. Open another in the forked one")
 
     def _fail(self, error: Exception) -> None:
         if not self._closed:  # Else closing it is the likely cause, and no failure.
@@ -164,7 +171,11 @@ class Run:
         """Where the run stands, counting what was delivered. Pass it to `open` as `state=` to go on."""
         runtime = self._started()
         cursor = runtime.cursor if self._last is None else self._last[0].cursors[self._last[1]].tolist()
-        return {**runtime.identity, "cursor": list(cursor)}
+        return {
+            **runtime.identity,
+            "cursor": list(cursor),
+            **({"epoch": runtime.epoch} if runtime.epoch else {}),
+        }
 
     def stats(self) -> Stats:
         """Each stage's items and times so far, the bottleneck, and advice."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import anyio
 
+from headrace.changes import Changes
 from headrace.channels.budget import Budget
 from headrace.channels.stats import Meter
 from headrace.channels.timeline import Timeline
@@ -39,6 +40,7 @@ class Options:
     memory_limit: int | None
     join: bool
     trace: str | None
+    epoch: int
 
 
 class Runtime:
@@ -53,6 +55,10 @@ class Runtime:
         self._released = False
         self.prepared = False
         self.cursor: tuple[int, ...] = ()
+        self.epoch = options.epoch
+        self.pools: dict[int, Pool] = {}
+        """Its own worker processes. A run that follows it may take them over."""
+        self.earlier: list[Meter] = []
         self.tolerance = Tolerance(options.max_errors)
         self.transfers: Transfers | None = None
         self.timeline: Timeline | None = None
@@ -66,6 +72,7 @@ class Runtime:
         count = workers.workers if isinstance(workers, Pool) else workers
         self.identity = states.identity(recipe)
         with ExitStack() as resources:
+            resources.callback(self._close_pools)
             self._arena = Arena()
             resources.callback(self._arena.close)
             if device := devices.open_device(self._device, self._current_device):
@@ -81,20 +88,37 @@ class Runtime:
             if options.state is not None:
                 self.cursor = states.cursor_of(options.state, self.identity, self.plan.cursor_width)
 
-            self._executors = Executors(self._arena, self.transfers, options.timeout, inline)
+            self._executors = Executors(self._arena, self.transfers, options.timeout, inline, self.pools)
             resources.callback(self._executors.close)
             self._executors.start(
                 self.plan.hops, seeded_streams(recipe), workers, elastic=options.workers is None
             )
+            self.prepare_steps()
             if self.epochs is not None:
+                self.changes = Changes(recipe, self.plan, self._executors)
                 # With no workers, the next epoch's work would only delay the consumer's last batches.
-                ahead = 0 if count == 0 or recipe.one_shot else 1
-                self.epochs.repeat(self.plan.stages, self.plan.cursor_width, ahead=ahead)
+                can_run_ahead = count > 0 and self.changes.allow_reading_ahead
+                self.epochs.repeat(self.plan.stages, self.plan.cursor_width, can_run_ahead=can_run_ahead)
+            for meter, earlier in zip(self.plan.meters, self.earlier, strict=False):
+                meter.resume(earlier)
 
             with self._lock:
                 if self._released:
                     raise Error("the run was closed while it was starting")
                 self._resources, self.prepared = resources.pop_all(), True
+
+    def prepare_steps(self) -> None:
+        for step in self._executors.local:
+            step.prepare()
+
+    def follow(self, other: "Runtime") -> None:
+        """Before this starts and `other` is released, take over its workers and its accounts."""
+        self.pools, other.pools = other.pools, {}
+        self.tolerance, self.earlier = other.tolerance, other.plan.meters
+
+    def _close_pools(self) -> None:
+        while self.pools:
+            self.pools.popitem()[1].close()
 
     def connect(self) -> Chunks:
         """The channel that the consumer reads."""
@@ -119,7 +143,7 @@ class Runtime:
     async def run(self, output: Chunks) -> None:
         try:
             stages = self.plan.stages if self.epochs is None else [self.epochs]
-            await run_chain(stages, output, Pass(self._shared, cursor=self.cursor))
+            await run_chain(stages, output, Pass(self._shared, self.epoch, self.cursor))
         finally:
             output.finish(Error("the run was cancelled"))
             with anyio.CancelScope(shield=True):
@@ -129,3 +153,4 @@ class Runtime:
         with self._lock:
             self._released = True
             self._resources.close()
+            self._close_pools()

@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import pickle
+import tempfile
 import threading
 import warnings
 from collections import Counter
@@ -16,7 +17,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from watching import DEADLINE, at_rest, eventually, leaving_nothing
+from watching import DEADLINE, at_rest, eventually, leaving_nothing, marks
 
 import headrace as hr
 
@@ -149,17 +150,20 @@ def test_batches_are_plain():
 
 
 @pytest.mark.parametrize("ending", ["runs out", "breaks at the last batch"])
-def test_the_next_epoch_is_prefetched_and_kept(ending):
-    calls = []
-    pipe = hr.Pipeline(range(6)).map(
-        lambda n, rng: calls.append(noisy(n, rng)) or calls[-1], on="thread", rng=True
-    )
-    with loader_of(pipe.batch(2), workers=1) as loader:
+def test_the_next_epoch_is_prefetched_and_kept(ending, tmp_path):
+    (log := tmp_path / "calls").touch()
+
+    def logged(n, rng):
+        with log.open("a") as file:
+            print(noisy(n, rng), file=file)
+        return n
+
+    with loader_of(hr.Pipeline(range(6)).map(logged, rng=True).batch(2), workers=1) as loader:
         for epoch in range(3):
             loader.set_epoch(epoch)
             assert len(list(loader if ending == "runs out" else itertools.islice(loader, 3))) == 3
-            eventually(lambda epoch=epoch: len(calls) >= 6 * (epoch + 1) + 2)
-    assert set(Counter(calls[:20]).values()) == {1}
+            eventually(lambda epoch=epoch: len(log.read_text().split()) >= 6 * (epoch + 1) + 2)
+    assert set(Counter(log.read_text().split()[:20]).values()) == {1}
 
 
 def test_workers_stay_warm_through_breaks_and_jumps():
@@ -218,12 +222,15 @@ def test_after_an_error_the_next_loop_starts_the_next_epoch():
         assert (list(lenient), list(lenient), lenient.errors[0].key) == ([], [1, 2, 5], 4)
 
 
-def test_empty_epochs_end_and_only_one_is_read_ahead():
-    opened = []
-    with loader_of(hr.Pipeline(lambda: opened.append(1) or [])) as loader:
+def test_empty_epochs_end_and_only_one_is_read_ahead(tmp_path):
+    def stream():
+        tempfile.mkdtemp(dir=tmp_path)
+        return []
+
+    with loader_of(hr.Pipeline(stream, on="process")) as loader:
         assert [list(loader) for _ in range(3)] == [[], [], []]
-        eventually(lambda: len(opened) >= 4)
-        assert at_rest(lambda: len(opened)) == 4
+        eventually(lambda: len(marks(tmp_path)) >= 4)
+        assert at_rest(lambda: len(marks(tmp_path))) == 4
 
 
 @pytest.mark.parametrize("name", ["batches", "a stream", "a mix"])

@@ -66,8 +66,7 @@ def test_an_error_comes_after_the_items_before_it():
             next(run)
 
 
-def test_streams_that_cannot_leave_this_process_are_still_read(caplog):
-    lock = threading.Lock()
-    assert len(collect_lists(drawing(3, lambda _: lock.locked()), workers=1)) == 3
-    assert "with no seeding" in caplog.text
+def test_streams_that_cannot_leave_this_process_are_still_seeded():
+    event = threading.Event()
+    assert collect_lists(drawing(3, lambda _: event.is_set()), workers=1) == collect_lists(drawing(3))
     assert list(hr.Pipeline(iter(range(3)), on="process")) == [0, 1, 2]

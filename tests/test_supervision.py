@@ -167,6 +167,7 @@ def test_a_worker_that_cannot_start_says_why_once(tmp_path, monkeypatch, capfd, 
 
 def test_a_worker_that_cannot_import_says_why_once(pool, monkeypatch, capfd, caplog):
     module = types.ModuleType("only_in_the_parent")
+    module.__file__ = "/nowhere/site-packages/only_in_the_parent.py"  # A library, which is not sent.
     exec("def double(number): return 2 * number", module.__dict__)
     monkeypatch.setitem(sys.modules, module.__name__, module)
     with pytest.raises(hr.Error, match="No module named 'only_in_the_parent'"):

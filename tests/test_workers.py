@@ -85,19 +85,18 @@ def test_arrays_come_back_through_shared_memory(pool, batched):
 
 
 def test_a_function_that_does_not_pickle_is_named(pool):
-    lock = threading.Lock()
+    numbers = (number for number in range(3))
 
     def guarded(number):
-        with lock:
-            return number
+        return numbers and number
 
-    with pytest.raises(hr.Error, match=r"guarded.* cannot be sent to a worker.*lock.*on='thread'"):
+    with pytest.raises(hr.Error, match=r"guarded.* cannot be sent to a worker.*generator.*workers=0"):
         collect(hr.Pipeline(range(3)).map(guarded), workers=pool)
-    assert collect(hr.Pipeline(range(3)).map(guarded, on="thread"), workers=pool) == [0, 1, 2]
+    assert collect(hr.Pipeline(range(3)).map(guarded), workers=0) == [0, 1, 2]
 
 
 def test_a_sample_that_does_not_pickle_is_explained(pool):
-    with pytest.raises(hr.Error, match=r"a sample for .*repr.* cannot be sent.*lock.*on='thread'"):
+    with pytest.raises(hr.Error, match=r"a sample for .*repr.* cannot be sent.*lock.*workers=0"):
         collect(hr.Pipeline([threading.Lock()]).map(repr), workers=pool)
 
 
@@ -107,7 +106,7 @@ def test_a_result_that_does_not_pickle_is_explained(pool):
 
     pipe = hr.Pipeline(range(3)).map(make_lock)
     for each in (pipe, pipe.batch(2)):
-        with pytest.raises(hr.Error, match=r"make_lock.* cannot leave a worker.*lock.*on='thread'"):
+        with pytest.raises(hr.Error, match=r"make_lock.* cannot leave a worker.*lock.*workers=0"):
             collect(each, workers=pool)
 
 

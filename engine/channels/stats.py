@@ -53,6 +53,12 @@ class Meter:
     """Busy seconds for each of its workers."""
     trace: Callable[[list[Span], float], None] | None = None
 
+    def resume(self, earlier: "Meter") -> None:
+        """Go on from the accounts of the same stage in an earlier run."""
+        if [work.name for work in self.works] == [work.name for work in earlier.works]:
+            self.works, self.starved, self.blocked = earlier.works, earlier.starved, earlier.blocked
+            self.cpu_seconds, self.load = earlier.cpu_seconds, earlier.load
+
     def add(self, *done: tuple[int, float], end: float | None = None) -> None:
         """The items and seconds of each of its works, which ran in turn until `end`, or until now."""
         for work, (items, seconds) in zip(self.works, done, strict=True):

@@ -1,5 +1,9 @@
 """How many items a recipe yields."""
 
+from collections.abc import Sized
+from contextlib import suppress
+from dataclasses import replace
+
 from headrace.plan import recipe as r
 from headrace.plan.order import Order, sampled, share
 from headrace.transforms.random import derive, salt_of
@@ -23,6 +27,15 @@ def length_of(recipe: r.Recipe) -> int:
     if length is None:
         raise TypeError("a pipeline that repeats for ever has no length")
     return length
+
+
+def has_length(recipe: r.Recipe) -> bool:
+    """Without asking the source for its own, or calling a function of the user's."""
+    operations = tuple(r.Take(1) if isinstance(op, r.Sample) else op for op in recipe.operations)
+    with suppress(TypeError):
+        length_of(replace(recipe, source=range(1 << 40), operations=operations))
+        return isinstance(recipe.source, Sized)
+    return False
 
 
 def length_after(operation: r.Operation, length: int | None) -> int | None:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from headrace.plan.caching import by_sample
 from headrace.plan.rewrite import hoisted
 
 VERSION = 1
+_EPOCHS = 2**40  # An endless repeat numbers a million epochs for each, and those must fit in an int64.
 _FIELDS = {"seed": int, "data": str, "recipe": str, "cursor": list}
 
 
@@ -60,6 +62,21 @@ def _outline(recipe: r.Recipe) -> str:
             case _:
                 words.append(type(operation).__name__.lower())
     return " ".join(words)
+
+
+def checked_epoch(epoch: Any) -> int:
+    if not isinstance(epoch, Integral) or isinstance(epoch, bool) or not 0 <= int(epoch) < _EPOCHS:
+        raise ValueError(f"an epoch must be a whole number from 0 to {_EPOCHS - 1}, not {epoch!r:.200}")
+    return int(epoch)
+
+
+def epoch_of(state: Mapping[str, Any] | None, wanted: Any) -> int:
+    """The epoch that a run starts at. A state names its own, unless that is 0."""
+    wanted = checked_epoch(wanted)
+    saved = wanted if state is None else checked_epoch(state.get("epoch", 0))
+    if wanted not in (0, saved):
+        raise ValueError(f"the state does not fit: it was saved with epoch {saved}, not {wanted}")
+    return saved
 
 
 def check_format(state: Any) -> None:

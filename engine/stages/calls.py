@@ -2,19 +2,24 @@
 
 import inspect
 import time
-from collections.abc import Callable
+import types
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import anyio
 import anyio.lowlevel
 
-from headrace.channels.chunk import Chunk, all_immutable, keys_of, size_of
+from headrace.channels.chunk import Chunk, all_immutable, detached, keys_of, kinds_of, size_of
 from headrace.channels.failure import Failure
+from headrace.formats.errors import Error
 from headrace.transforms.random import derive
 from headrace.workers.job import LAP, ROW, STOP, Job, Step, Stopped
-from headrace.workers.seeding import SavedGlobals, reseeder, seed_globals
+from headrace.workers.seeding import Seeder, reseeder
+
+Seed = Callable[[int], None]
 
 _TURN_SECONDS = 0.001
+_UNAWAITED = frozenset({types.CoroutineType, types.AsyncGeneratorType})
 _QUICK_ROWS = 1024
 _REPORTS = 256  # A chunk of more rows than this has a quick function, and reports its progress less often.
 
@@ -34,7 +39,10 @@ class Call(Step):
     ) -> None:
         self.name, self.on, self.concurrency = name, on, concurrency
         self._fn, self._salt, self._rng = fn, salt, rng
-        self._draws = False  # It has been seen to use a global generator.
+        self._seeder = Seeder(fn)
+
+    def prepare(self) -> None:
+        self._seeder.look()
 
     def inputs(self, chunk: Chunk) -> list[Any]:
         return chunk.items()
@@ -46,47 +54,63 @@ class Call(Step):
         return chunk.all_failed
 
     def __call__(self, chunk: Chunk, job: Job) -> Chunk:
-        inputs = self.inputs(chunk)
-        if not job.owns_globals:
-            return self._finish(chunk, inputs, *self._call_each(chunk, inputs, job, seeded=False), job)
-        with SavedGlobals() as saved:
-            # Only a quick function gets so long a chunk, and seeding would cost more than it does. So go
-            # without, and go back if it turns out to draw; but only where it cannot have changed its input.
-            repeatable = self.gets_indices or all_immutable(inputs)
-            seeded = self._draws or not repeatable or len(inputs) < _QUICK_ROWS
-            outcome = self._call_each(chunk, inputs, job, seeded)
-            if repeatable and (saved.torch_came_later() or (not seeded and saved.have_moved())):
-                self._draws = True
-                outcome = self._call_each(chunk, inputs, job, seeded=True)
-        return self._finish(chunk, inputs, *outcome, job)
+        seeder, inputs = self._seeder, self.inputs(chunk)
+        unchanging = self.gets_indices or all_immutable(inputs)
+        # A function may change its input, so the first chunk, which may be run again, needs a spare.
+        tries = [detached(inputs), inputs] if job.owns_globals and seeder.is_new and not unchanging else []
+
+        def work(seed: Seed | None) -> Chunk:
+            items, job.cut = tries.pop() if tries else inputs, None
+            return self._finish(chunk, items, *self._call_each(chunk, items, job, seed), job)
+
+        if job.owns_globals:
+            quick, repeatable = unchanging and len(inputs) >= _QUICK_ROWS, unchanging or bool(tries)
+            return seeder.run(
+                lambda seeded: work(seeder.seed if seeded else None), quick=quick, repeatable=repeatable
+            )
+        with seeder.turn():
+            return work(seeder.seed_held if seeder.held else None)
 
     def _finish(self, chunk: Chunk, inputs: list[Any], results: list[Any], failed: bool, job: Job) -> Chunk:
+        if not _UNAWAITED.isdisjoint(kinds_of(results)):
+            for result in filter(inspect.iscoroutine, results):
+                result.close()
+            raise Error(
+                f"{self.name} returned a coroutine or an async generator, which nothing would await. "
+                "Make the function an `async def` that awaits it, or pass on='loop'."
+            )
         return self.assemble(job.only(chunk, len(results)).holding(results, failed), inputs)
 
-    def _caller(self, chunk: Chunk, results: list[Any], seeded: bool) -> Callable[[Any], Any]:
+    def _keys(self, chunk: Chunk) -> list[int]:
+        keys: list[int] = derive(keys_of(chunk.rows, by_epoch=not self.cached), self._salt).tolist()
+        return keys
+
+    def _caller(self, chunk: Chunk, results: list[Any], seed: Seed | None) -> Callable[[Any], Any]:
         """What to call with the item whose result is next: if nothing else is needed, the bare function."""
         fn = self._fn
-        if not (seeded or self._rng or chunk.failed):
+        if not (seed or self._rng or chunk.failed):
             return fn
-        keys = derive(keys_of(chunk.rows, by_epoch=not self.cached), self._salt).tolist()
-        reseed = reseeder() if self._rng else None
+        keys, reseed = self._keys(chunk), reseeder() if self._rng else None
 
         def call(item: Any) -> Any:
             if type(item) is Failure:
                 return item
-            if seeded:
-                seed_globals(keys[len(results)])
+            if seed:
+                seed(keys[len(results)])
             return fn(item, reseed(keys[len(results)])) if reseed else fn(item)
 
         return call
 
     def _kept(self, result: Any) -> Any:
-        return result if self.keep is None or type(result) is Failure else self.keep(result)
+        as_it_is = self.keep is None or type(result) is Failure or type(result) in _UNAWAITED
+        return result if as_it_is else self.keep(result)  # type: ignore[misc]
 
-    def _call_each(self, chunk: Chunk, inputs: list[Any], job: Job, seeded: bool) -> tuple[list[Any], bool]:
+    def _call_each(
+        self, chunk: Chunk, inputs: list[Any], job: Job, seed: Seed | None
+    ) -> tuple[list[Any], bool]:
         results: list[Any] = []
         failed, progress, room = chunk.failed, job.progress, job.allowance
-        caller = self._caller(chunk, results, seeded)
+        caller = self._caller(chunk, results, seed)
         call = caller if self.keep is None else lambda item: self._kept(caller(item))
         stride = 1 if job.timed or job.row_by_row or room is not None else len(inputs) // _REPORTS or 1
         progress[LAP] += 1
@@ -106,11 +130,15 @@ class Call(Step):
 
     async def on_loop(self, chunk: Chunk, job: Job, timeout: float | None) -> Chunk:
         results: list[Any] = []
-        inputs, call = self.inputs(chunk), self._caller(chunk, results, seeded=False)
+        inputs, call = self.inputs(chunk), self._caller(chunk, results, None)
+        keys = self._keys(chunk) if self._seeder.held else None
         failed, room, last_turn = chunk.failed, job.allowance, time.perf_counter()
         for item in inputs:
             try:
-                results.append(self._kept(await _settled(call(item), timeout)))
+                outcome: Awaitable[Any] = _settled(call, item, timeout)
+                if keys:
+                    outcome = self._seeder.seeding(outcome, keys[len(results)])
+                results.append(self._kept(await outcome))
             except Exception as error:
                 results.append(Failure(error, self.name, fatal=chunk.members is not None))
                 failed = True
@@ -122,8 +150,9 @@ class Call(Step):
         return self._finish(chunk, inputs, results, failed, job)
 
 
-async def _settled(result: Any, timeout: float | None) -> Any:
+async def _settled(call: Callable[[Any], Any], item: Any, timeout: float | None) -> Any:
     """What an `async def` returns, or the list of what it yields."""
+    result = call(item)
     if not inspect.isawaitable(result) and not inspect.isasyncgen(result):
         return result
     with anyio.move_on_after(timeout):

@@ -45,14 +45,15 @@ class Epochs(Stage):
         super().__init__()
         self.wanted = Leg(0, Place(0))
         self._stages: Sequence[Stage] = ()
-        self._cursor_width = self._ahead = 0
+        self._cursor_width, self._can_run_ahead = 0, False
+        self.runs_ahead = True
+        """Whether to start on the next epoch early, if it can. It is read again at each `go_to`."""
         self._sending: Started | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._redirected, self._more_due = asyncio.Event(), asyncio.Event()
 
-    def repeat(self, stages: Sequence[Stage], cursor_width: int, *, ahead: int) -> None:
-        """It works on up to `ahead` epochs past the one that is wanted."""
-        self._stages, self._cursor_width, self._ahead = stages, cursor_width, ahead
+    def repeat(self, stages: Sequence[Stage], cursor_width: int, *, can_run_ahead: bool) -> None:
+        self._stages, self._cursor_width, self._can_run_ahead = stages, cursor_width, can_run_ahead
 
     def go_to(self, place: Place) -> None:
         """From any thread. If `place` was coming next anyway, what has been made of it is kept."""
@@ -82,7 +83,7 @@ class Epochs(Stage):
             self._sending.scope.cancel()
 
     async def _until_due(self, epoch: int) -> None:
-        while epoch > self.wanted.place.epoch + self._ahead:
+        while epoch > self.wanted.place.epoch + (self._can_run_ahead and self.runs_ahead):
             self._more_due.clear()
             await self._more_due.wait()
 

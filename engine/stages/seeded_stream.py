@@ -1,9 +1,10 @@
 """Reading a stream in a worker, where the global random generators can be seeded for it."""
 
+import asyncio
 import inspect
 import itertools
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,14 +16,21 @@ from headrace.channels.failure import Failure, raisable
 from headrace.memory.arena import Slab, Slot
 from headrace.stages.chain import Shared
 from headrace.waking import completion
+from headrace.workers.inherited import worker_number
 from headrace.workers.job import NO_ROWS, Executor, Job, Result, Step
-from headrace.workers.seeding import SavedGlobals, seed_globals
+from headrace.workers.seeding import Saved, Seeder
 
 _REPLY_SECONDS = 0.02  # A slow stream's items are sent on after this long, however few they are.
 
 
 def stream_of(source: Any) -> Any:
+    if is_pipeline(source):  # A plain loop over it would be its next epoch, which no state could name.
+        return source._epoch(0)
     return source if hasattr(source, "__iter__") or hasattr(source, "__aiter__") else source()
+
+
+def is_pipeline(source: Any) -> bool:
+    return any(kind.__module__ == "headrace.pipeline" for kind in type(source).__mro__)
 
 
 def is_asynchronous(source: Any) -> bool:
@@ -43,7 +51,7 @@ class _Bookmark:
     seed: int
     position: int
     items: Iterator[Any]
-    generators: SavedGlobals
+    generators: Saved
 
 
 class Pull(Step):
@@ -53,14 +61,21 @@ class Pull(Step):
     resumed run, and a worker that replaces a dead one, give the same items.
     """
 
+    users = True
+
     def __init__(self, source: Any) -> None:
         self.name = f"the stream {getattr(source, '__name__', type(source).__name__)}"
         self._source = source
+        # Replicas that shuffle alike and then split the result must not have their generators set apart.
+        self._seeder = Seeder(None if getattr(source, "keeps_generators", False) else source)
         self._bookmarks: dict[int, _Bookmark] = {}
+
+    def prepare(self) -> None:
+        self._seeder.look()
 
     def __call__(self, chunk: Chunk, job: Job) -> Chunk:
         items: list[Any] = []
-        with SavedGlobals():
+        with self._seeder.saved():
             try:
                 ended, failure = self._read(chunk.data[0], items), None
             except Exception as error:
@@ -74,16 +89,40 @@ class Pull(Step):
             iterator = mark.items
         else:
             del mark  # Its clean-up may draw, so that comes before the seeding.
-            seed_globals(request.seed)
-            iterator = itertools.islice(stream_of(self._source), request.position, None)
+            self._seeder.seed(request.seed)
+            if hasattr(stream := stream_of(self._source), "__aiter__") and not hasattr(stream, "__iter__"):
+                if worker_number() is None:  # It may belong to the caller's loop.
+                    items.append(_OnLoop(stream))
+                    return True
+                stream = _blocking(stream)
+            iterator = itertools.islice(stream, request.position, None)
         deadline = time.monotonic() + _REPLY_SECONDS
         for item in iterator:
             items.append(detached(item))  # The stream may fill one array again and again.
             if len(items) == request.wanted or time.monotonic() > deadline:
                 position = request.position + len(items)
-                self._bookmarks[request.lister] = _Bookmark(request.seed, position, iterator, SavedGlobals())
+                generators = self._seeder.saved()
+                self._bookmarks[request.lister] = _Bookmark(request.seed, position, iterator, generators)
                 return False
         return True
+
+
+def _blocking(stream: AsyncIterable[Any]) -> Iterator[Any]:
+    loop, items = asyncio.new_event_loop(), aiter(stream)
+    try:
+        while True:
+            yield loop.run_until_complete(anext(items))
+    except StopAsyncIteration:
+        return
+    finally:
+        loop.run_until_complete(loop.shutdown_asyncgens())
+        loop.close()
+
+
+class _OnLoop(NamedTuple):
+    """In place of the items, a stream that turned out to be asynchronous."""
+
+    stream: AsyncIterable[Any]
 
 
 async def pulled(reader: Executor, request: Request, shared: Shared) -> AsyncIterator[Any]:
@@ -101,6 +140,11 @@ async def pulled(reader: Executor, request: Request, shared: Shared) -> AsyncIte
             if not ended:  # The worker reads on while these are handed over.
                 request = request._replace(position=request.position + len(items))
                 future = submit()
+            if items and type(items[0]) is _OnLoop:
+                numbers = itertools.count()
+                async for item in items.pop().stream:
+                    if next(numbers) >= request.position:
+                        yield detached(item)
             for item in items:
                 yield item
         if failure is not None:

@@ -2,9 +2,13 @@
 
 import ctypes
 import faulthandler
+import fcntl
 import os
 import signal
 import sys
+import threading
+from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from typing import Any
@@ -15,7 +19,9 @@ from headrace.channels.failure import Failure
 from headrace.memory.region import Bytes, Region
 from headrace.workers import wire
 from headrace.workers.backlog import give_way
+from headrace.workers.inherited import LOW_DESCRIPTORS, become_worker, mirror_descriptors
 from headrace.workers.job import Job, Stopped, run_steps
+from headrace.workers.overlay import Overlay, Setup
 from headrace.workers.supervision import loading_program, sending_result
 
 _PR_SET_PDEATHSIG = 1
@@ -24,25 +30,30 @@ _PR_SET_PDEATHSIG = 1
 class Worker:
     def __init__(self, supervisor: Connection, progress: Any) -> None:
         self._supervisor, self._progress = supervisor, progress
-        self._programs: dict[int, tuple[Any, Region]] = {}
+        self._programs: dict[int, tuple[Any, Region, Overlay]] = {}
+        self._talking = threading.Lock()  # A thread of the user's may ask too, but only during a request.
 
     def serve(self) -> None:
+        self._talking.acquire()
         while True:
             request, *arguments = self._supervisor.recv()
+            self._talking.release()
             try:
                 reply = "done", getattr(self, request)(*arguments)
             except (Exception, Stopped) as error:
                 reply = "failed", Failure(error, request)
             sys.stdout.flush()
+            self._talking.acquire()
             self._supervisor.send(reply)
 
-    def load(self, number: int, spans: wire.Spans, path: list[str], folder: str) -> None:
-        program, arena = recv_handle(self._supervisor), recv_handle(self._supervisor)
+    def load(self, number: int, spans: wire.Spans, setup: Setup) -> None:
+        program, arena = (_out_of_the_way(recv_handle(self._supervisor)) for _ in range(2))
+        overlay = Overlay(setup, lambda request: partial(wire.unwrap, self._ask("fetch", request)))
         try:
-            with loading_program("a worker"):
-                sys.path[:] = path
-                os.chdir(folder)
-                self._programs[number] = wire.read_program(program, spans), Region(arena)
+            mirror_descriptors()
+            with loading_program("a worker"), overlay.in_place():
+                hops = overlay.load(partial(wire.read_program, program, spans))
+                self._programs[number] = hops, Region(arena), overlay
         finally:
             os.close(program)
             os.close(arena)
@@ -53,7 +64,7 @@ class Worker:
     def run(
         self, number: int, hop: int, packed: tuple[bytes, wire.Spans], terms: dict[str, Any]
     ) -> tuple[bytes, wire.Spans]:
-        hops, region = self._programs[number]
+        hops, region, overlay = self._programs[number]
 
         def place(path: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
             return region.view(*self._ask("place", path, shape, dtype)).view(dtype).reshape(shape)
@@ -61,29 +72,41 @@ class Worker:
         def allocate(sizes: list[int]) -> list[Bytes]:
             return [region.view(*span) for span in self._ask("allocate", sizes)]
 
-        # Copied, so that a function which changes its input and then dies leaves it whole for the next try.
-        chunk = wire.unpack(*packed, lambda offset, size: region.view(offset, size).copy())
-        job = Job(place, progress=self._progress, owns_globals=True, owns_input=True, **terms)
-        result = run_steps(hops[hop], chunk, job)
-        with sending_result(hops[hop], "a worker process"):
-            return wire.pack(result, region, allocate, reply=True)
+        with overlay.in_place():
+            # Copied, so that a function which changes its input and dies leaves it whole for the next try.
+            chunk = wire.unpack(*packed, lambda offset, size: region.view(offset, size).copy())
+            job = Job(place, progress=self._progress, owns_globals=True, owns_input=True, **terms)
+            result = run_steps(hops[hop], chunk, job)
+            with sending_result(hops[hop], "a worker process"):
+                return wire.pack(result, region, allocate)
 
     def _ask(self, *request: Any) -> Any:
-        self._supervisor.send(request)
-        if (answer := self._supervisor.recv()) is None:  # Refused. The supervisor knows why.
-            raise Stopped
-        return answer
+        with self._talking:
+            self._supervisor.send(request)
+            if (answer := self._supervisor.recv()) is None:  # Refused. The supervisor knows why.
+                raise Stopped
+            return answer
 
 
-def main(socket: int, status: int, stderr: int) -> None:
+def _out_of_the_way(descriptor: int) -> int:
+    """The low numbers are for the parent's files."""
+    with suppress(OSError):  # The limit on open files may be lower.
+        moved = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, LOW_DESCRIPTORS)
+        os.close(descriptor)
+        return moved
+    os.set_inheritable(descriptor, False)
+    return descriptor
+
+
+def main(socket: int, status: int, stderr: int, number: int) -> None:
     os.dup2(stderr, 2)
     os.close(stderr)
     if sys.platform == "linux":
         # Even if stuck in a call. It fires when the thread that started us ends, which is our supervisor.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     give_way()
-    for descriptor in (socket, status):
-        os.set_inheritable(descriptor, False)
+    become_worker(number)
+    socket, status = _out_of_the_way(socket), _out_of_the_way(status)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     # The status file holds our progress, and after that any stack that we dump.
     faulthandler.enable(status)

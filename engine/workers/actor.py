@@ -10,8 +10,8 @@ from typing import Any
 from headrace.channels.failure import Failure, describe, raisable
 from headrace.workers.actor_side import Host, Status, look
 from headrace.workers.cluster import attached, connection
+from headrace.workers.inherited import worker_variables
 from headrace.workers.job import NO_ROW, ROW, STEP, Watch
-from headrace.workers.process import settings
 from headrace.workers.supervision import Lost
 
 POLL_SECONDS = 0.2
@@ -36,7 +36,7 @@ class Actor:
         connection()
         self.born, self.loaded = time.monotonic(), False
         self._name = f"headrace-actor-{uuid.uuid4().hex}"
-        options = _remote(Host).options(num_cpus=1, runtime_env={"env_vars": settings()})
+        options = _remote(Host).options(num_cpus=1, runtime_env={"env_vars": worker_variables()})
         self._handle = options.remote(self._name)
         self.started: Future[tuple[str, str]] = self._handle.whereabouts.remote().future()
         """Its node's id and name, once Ray has found room for it."""

@@ -6,10 +6,10 @@ import os
 import signal
 import socket
 import struct
-import sys
 import tempfile
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,8 @@ import numpy as np
 from headrace.channels.failure import Failure
 from headrace.memory.region import Bytes, Region, address_of
 from headrace.workers import stamps, wire
-from headrace.workers.job import NO_ROW, Job, run_steps
+from headrace.workers.job import NO_ROW, Job, Stopped, run_steps
+from headrace.workers.overlay import Overlay, Request, Setup
 from headrace.workers.supervision import loading_program, sending_result
 
 ACTOR = "a Ray actor"
@@ -35,6 +36,12 @@ class Reply(NamedTuple):
     """For each buffer that is a chunk's rows of its batch, what to ask the slot for."""
 
 
+class Missing(NamedTuple):
+    """An actor cannot ask in the middle of a call. It is told the answer, and called again."""
+
+    request: Request
+
+
 class Status(NamedTuple):
     progress: list[int]
     stack: str
@@ -45,26 +52,47 @@ class Host:
 
     def __init__(self, name: str) -> None:
         self._name = name
+        self._answers: dict[Request, wire.Parcel] = {}
+        self._missing: Request | None = None
 
     def whereabouts(self) -> tuple[str, str]:
         import ray
 
         return ray.get_runtime_context().get_node_id(), socket.gethostname()
 
-    def load(self, program: tuple[wire.Parcel, stamps.Stamps, list[str]]) -> Failure | None:
-        parcel, self._stamps, path = program
-        sys.path += [folder for folder in path if folder not in sys.path]
+    def learn(self, request: Request, answer: wire.Parcel) -> None:
+        self._answers[request] = answer
+
+    def _fetch(self, request: Request) -> Callable[[], Any]:
+        if request not in self._answers:
+            self._missing = request
+            raise Stopped
+        return partial(wire.unwrap, self._answers[request])
+
+    def _attempt(self, work: Callable[[], Any]) -> Any:
+        self._missing = None
         try:
+            with self._overlay.in_place():
+                outcome = work()
+        except (Exception, Stopped) as error:
+            outcome = Failure(error, "actor")
+        return Missing(self._missing) if self._missing else outcome
+
+    def load(self, program: tuple[wire.Parcel, stamps.Stamps, Setup]) -> Failure | Missing | None:
+        parcel, self._stamps, setup = program
+        self._overlay = Overlay(setup, self._fetch)
+
+        def work() -> None:
             stamps.check(self._stamps)
             with loading_program(ACTOR):
-                self._hops = wire.unwrap(parcel)
-        except Exception as error:
-            return Failure(error, "load")
-        return None
+                self._hops = self._overlay.load(partial(wire.unwrap, parcel))
+
+        failure: Failure | Missing | None = self._attempt(work)
+        return failure
 
     def run(
         self, hop: int, parcel: wire.Parcel, files: stamps.Stamps, terms: dict[str, Any]
-    ) -> Reply | Failure:
+    ) -> Reply | Failure | Missing:
         placed: dict[
             tuple[int, int], tuple[Column, Any]
         ] = {}  # With the array, so no other gets its address.
@@ -75,18 +103,19 @@ class Host:
                 placed[address_of(array), array.nbytes] = (path, shape, dtype), array
             return array
 
+        def work() -> Reply:
+            job = Job(place, progress=progress, owns_globals=True, owns_input=True, **terms)
+            result = run_steps(self._hops[hop], wire.unwrap(parcel), job)
+            # Afterwards, so that a mount which went away meanwhile is noticed too.
+            stamps.check(files | self._stamps if result.chunk.failed else files)
+            with sending_result(self._hops[hop], ACTOR):
+                payload, buffers = wire.wrap(result)
+            columns = [placed.get((address_of(buffer), len(buffer)), [None])[0] for buffer in buffers]
+            return Reply(payload, buffers, columns)
+
         with _reporting(self._name) as progress:
-            try:
-                job = Job(place, progress=progress, owns_globals=True, owns_input=True, **terms)
-                result = run_steps(self._hops[hop], wire.unwrap(parcel), job)
-                # Afterwards, so that a mount which went away meanwhile is noticed too.
-                stamps.check(files | self._stamps if result.chunk.failed else files)
-                with sending_result(self._hops[hop], ACTOR):
-                    payload, buffers = wire.wrap(result, reply=True)
-            except Exception as error:
-                return Failure(error, "run")
-        columns = [placed.get((address_of(buffer), len(buffer)), [None])[0] for buffer in buffers]
-        return Reply(payload, buffers, columns)
+            reply: Reply | Failure | Missing = self._attempt(work)
+        return reply
 
 
 def _status_file(name: str) -> str:

@@ -4,10 +4,10 @@ import contextlib
 import logging
 import os
 import queue
-import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,10 +18,11 @@ from headrace.formats.source import Source
 from headrace.memory.arena import Slot
 from headrace.workers import stamps, wire
 from headrace.workers.actor import POLL_SECONDS, Actor, Vanished
-from headrace.workers.actor_side import ACTOR, Reply
+from headrace.workers.actor_side import ACTOR, Missing, Reply
 from headrace.workers.backlog import WORKERS_CLOSED, Backlog, give_way
 from headrace.workers.cluster import connection
 from headrace.workers.job import Result, Step
+from headrace.workers.snapshot import Snapshot
 from headrace.workers.supervision import (
     GRACE_SECONDS,
     Lost,
@@ -50,11 +51,12 @@ class Actors:
         self._hops, self._sources, self._timeout = hops, sources, timeout
         self._patience = float(os.environ.get("HEADRACE_RAY_WAIT") or _WAIT_SECONDS)
         with sending_program(hops, ACTOR):
-            parcel, mapped = wire.wrap_program(hops)
+            self.snapshot = Snapshot(local=False)
+            parcel = self.snapshot.dump(hops)
         files = stamps.stamps_of(
-            [*mapped, *(file for each in sources for file in stamps.lasting_files(each))]
+            [*self.snapshot.paths, *(file for each in sources for file in stamps.lasting_files(each))]
         )
-        self._program = connection().put((parcel, files, [os.path.abspath(folder) for folder in sys.path]))
+        self._program = connection().put((parcel, files, self.snapshot.setup))
         self.backlog: Backlog[Remote[Actors]] = Backlog()
         self._actors: set[Actor] = set()
         self._idle: queue.SimpleQueue[Actor | None] = queue.SimpleQueue()  # None wakes a waiter, to close.
@@ -144,7 +146,10 @@ class Actors:
                 self._idle.put(actor)
 
     def _call(self, actor: Actor, *request: Any) -> Any:
-        return actor.call(*request, abandoned=self._abandoned, timeout=self._timeout)
+        call = partial(actor.call, abandoned=self._abandoned, timeout=self._timeout)
+        while isinstance(reply := call(*request), Missing):
+            call("learn", reply.request, self.snapshot.answer(reply.request))
+        return reply
 
     def _abandoned(self) -> bool:
         return self._closed_at is not None and time.monotonic() - self._closed_at > GRACE_SECONDS

@@ -95,6 +95,9 @@ class Step(ABC):
             return lambda _, shape, dtype: np.empty(shape, dtype)
         return lambda path, shape, dtype: job.allocate(path if self.fills_batch else None, shape, dtype)
 
+    def prepare(self) -> None:  # noqa: B027
+        """Before it runs in this process, off the loop: in a run, and in each of a Loader's epochs."""
+
     @abstractmethod
     def __call__(self, chunk: Chunk, job: Job) -> Chunk: ...
 

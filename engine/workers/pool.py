@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import sys
 import threading
 import time
 import weakref
@@ -17,6 +16,7 @@ from headrace.workers.backlog import Backlog, give_way
 from headrace.workers.cpus import usable_cpus
 from headrace.workers.job import Result, Step
 from headrace.workers.process import Process
+from headrace.workers.snapshot import Snapshot
 from headrace.workers.supervision import (
     GRACE_SECONDS,
     Lost,
@@ -40,7 +40,8 @@ class Pool:
         self._backlog: Backlog[Remote[Program]] = Backlog()
         self._supervisors: list[_Supervisor] = []
         self._starting = threading.Lock()
-        self._close = weakref.finalize(self, _close, self._backlog, self._supervisors, os.getpid())
+        self._pid = os.getpid()
+        self._close = weakref.finalize(self, _close, self._backlog, self._supervisors, self._pid)
 
     def __enter__(self) -> Self:
         self._start()
@@ -54,12 +55,13 @@ class Pool:
         self._close()
 
     def _start(self, first: "Program | None" = None) -> "Backlog[Remote[Program]]":
+        if os.getpid() != self._pid:
+            raise Error("this Pool belongs to the process that made it. Make another in the forked one")
         with self._starting:
             if self._backlog.closed:
                 raise Error("the Pool is closed")
-            self._supervisors += [
-                _Supervisor(self._backlog, first) for _ in range(len(self._supervisors), self.workers)
-            ]
+            numbers = range(len(self._supervisors), self.workers)
+            self._supervisors += [_Supervisor(self._backlog, number, first) for number in numbers]
         return self._backlog
 
 
@@ -83,8 +85,9 @@ class Program:
         self.backlog = pool._start()  # First, so that the workers start up while we pickle.
         self.number, self.hops, self.arena, self.timeout = next(_numbers), hops, arena, timeout
         with sending_program(hops, _WORKER):
-            self._descriptor, spans = wire.write_program(hops)
-        self.request = "load", self.number, spans, list(sys.path), os.getcwd()
+            self.snapshot = Snapshot(local=True)
+            self._descriptor, spans = wire.write_program(self.snapshot.dump(hops))
+        self.request = "load", self.number, spans, self.snapshot.setup
         self._closed_at: float | None = None
         self._lock = threading.Lock()
 
@@ -126,10 +129,10 @@ class InPool(Remote[Program]):
 
 
 class _Supervisor(threading.Thread):
-    def __init__(self, backlog: Backlog[Remote[Program]], first: Program | None) -> None:
+    def __init__(self, backlog: Backlog[Remote[Program]], number: int, first: Program | None) -> None:
         """It takes no chunk until it has loaded `first`, whose run would have to wait for that chunk."""
         super().__init__(name="headrace supervisor", daemon=True)
-        self._backlog, self._first = backlog, first
+        self._backlog, self._number, self._first = backlog, number, first
         self.process: Process | None = None
         self.loaded: set[Program] = set()
         self.start()
@@ -146,7 +149,7 @@ class _Supervisor(threading.Thread):
 
     def _prepare(self) -> None:
         try:
-            self.process = Process()
+            self.process = Process(self._number)
             if self._first is not None:
                 self._ready_for(self._first)
         except Exception:  # The first chunk tries again, and has someone to tell.
@@ -194,6 +197,8 @@ class _Supervisor(threading.Thread):
             return [lend(arena.allocate(size)) for size in sizes]
 
         def answer(kind: str, *request: Any) -> Any:
+            if kind == "fetch":
+                return program.snapshot.answer(*request)
             if kind == "place":
                 return arena.region.offset_of(array := lend(slot.place(*request))), array.nbytes
             return [(arena.region.offset_of(block), len(block)) for block in allocate(*request)]
@@ -210,9 +215,11 @@ class _Supervisor(threading.Thread):
         return result
 
     def _ready_for(self, program: Program) -> Process:
+        if program not in self.loaded:
+            self._forget_closed()  # Its data set may hold what a process can open only once.
         if self.process is None:
             try:
-                self.process = Process()
+                self.process = Process(self._number)
             except OSError as error:
                 raise Error(f"a worker process could not be started: {error}") from error
         if program not in self.loaded:
@@ -221,6 +228,7 @@ class _Supervisor(threading.Thread):
                 self.process.call(
                     program.request,
                     descriptors=descriptors,
+                    answer=lambda _, request: program.snapshot.answer(request),
                     timeout=program.timeout,
                     abandoned=lambda: self._backlog.closed or program.abandoned(),
                 )

@@ -18,20 +18,17 @@ from typing import Any
 
 from headrace.channels.failure import raisable
 from headrace.memory.region import Region, anonymous_file
+from headrace.workers.inherited import worker_variables
 from headrace.workers.job import NO_ROW, ROW, STEP, Watch
 from headrace.workers.supervision import Lost
 
 _PROGRESS_BYTES = 32
 _POLL_SECONDS = 0.05
 _STALL = struct.pack("ll", 10, 0)  # A worker that is still for 10 s in the middle of a message is lost.
-# There is already a worker for each core, so a library's own threads would only get in the way.
-_ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
-# Each chunk needs the memory that the last one freed. Left alone, glibc returns it, to be faulted in again.
-_KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(64 << 20), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 
 
 class Process:
-    def __init__(self) -> None:
+    def __init__(self, number: int) -> None:
         with contextlib.ExitStack() as resources:
             self._status = anonymous_file("status")
             resources.callback(os.close, self._status)
@@ -51,7 +48,7 @@ class Process:
                 # Not multiprocessing, which would import the script again. In a group of its own, the worker
                 # gets no Ctrl-C, and its children can be ended with it.
                 self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "headrace.workers", *map(str, descriptors)],
+                    [sys.executable, "-P", "-m", "headrace.workers", *map(str, [*descriptors, number])],
                     stdin=subprocess.DEVNULL,
                     stderr=self._status,  # Until it has started, so that we can say why it could not.
                     pass_fds=descriptors,
@@ -119,7 +116,7 @@ class Process:
                 self._process.wait(2 * _POLL_SECONDS)  # Its socket closes a moment before it has a status.
         self.kill()
         code = self._process.returncode
-        how = how or (f"exited with status {code}" if code >= 0 else f"died of {signal.Signals(-code).name}")
+        how = how or (f"exited with status {code}" if code >= 0 else f"died of {_signal_name(-code)}")
         stack = os.pread(self._status, 1 << 16, _PROGRESS_BYTES).decode(errors="replace")
         return Lost(f"{how}\n{stack}".rstrip(), at, by_signal=code < 0)
 
@@ -138,12 +135,10 @@ class Process:
         self._resources.close()
 
 
-def settings() -> dict[str, str]:
-    """The variables that a worker starts with, unless the user has set them otherwise."""
-    ours = dict.fromkeys(_ONE_THREAD, "1") | _KEEP_MEMORY
-    return {name: os.environ.get(name, value) for name, value in ours.items()}
+def _signal_name(number: int) -> str:
+    return next((each.name for each in signal.Signals if each == number), f"signal {number}")
 
 
 def _environment() -> dict[str, str]:
     path = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
-    return {**os.environ, **settings(), "PYTHONPATH": path}
+    return {**os.environ, **worker_variables(), "PYTHONPATH": path}

@@ -1,56 +1,181 @@
-"""The random generators that a user's function can draw from."""
+"""The random generators that a user's function can draw from: the global ones, and those that it holds."""
 
 import pickle
 import random
 import sys
-from collections.abc import Callable
-from typing import Any
+import threading
+import types
+import weakref
+from collections.abc import Awaitable, Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from headrace.dependencies import Dependencies, global_generators
+from headrace.workers.inherited import worker_number
 
-def _torch() -> Any:
-    return getattr(sys.modules.get("torch"), "default_generator", None)
+T = TypeVar("T")
+
+_STEP, _MASK = 0x9E3779B97F4A7C15, 2**64 - 1
+_locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_finding_locks = threading.Lock()
 
 
-def seed_globals(key: int) -> None:
+def _seed_globals(key: int) -> None:
     # `random` and NumPy are the same Mersenne Twister, but they expand these two seeds differently.
     random.seed(key)
     np.random.seed(key >> 32)
-    if (torch := _torch()) is not None:
-        torch.manual_seed(key)
+    if hasattr(torch := sys.modules.get("torch"), "default_generator"):
+        torch.default_generator.manual_seed(key)  # type: ignore[union-attr]
+        # In the training process, the GPU's generators are the model's.
+        if worker_number() is not None and torch.cuda.is_initialized():  # type: ignore[union-attr]
+            torch.cuda.manual_seed_all(key)  # type: ignore[union-attr]
 
 
-class SavedGlobals:
-    """The global generators of `random`, NumPy and torch, as they were. Leaving it puts them back."""
+def _seed(generator: Any, key: int) -> None:
+    if isinstance(generator, random.Random):
+        generator.seed(key)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(key).state
+    elif isinstance(generator, np.random.RandomState):
+        if type(bits := generator._bit_generator) is np.random.MT19937:  # type: ignore[attr-defined]
+            generator.seed(key >> 32)
+        else:
+            generator.set_state(type(bits)(key).state)
+    else:
+        generator.manual_seed(key)
 
-    def __init__(self) -> None:
-        torch = _torch()
-        self._random, self._numpy = random.getstate(), np.random.get_state(legacy=False)
-        self._torch = None if torch is None else torch.get_state()
 
-    def torch_came_later(self) -> bool:
-        return self._torch is None and _torch() is not None
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.get_state().numpy()
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    else:
+        generator.set_state(sys.modules["torch"].from_numpy(state))
+
+
+class Saved:
+    """Some generators as they were. Leaving it puts them back."""
+
+    def __init__(self, generators: Sequence[Any]) -> None:
+        self._states = [(generator, state_of(generator)) for generator in generators if generator is not None]
 
     def have_moved(self) -> bool:
-        now = SavedGlobals()
-        return (
-            now._random != self._random
-            or pickle.dumps(now._numpy) != pickle.dumps(self._numpy)
-            or (self._torch is not None and not self._torch.equal(now._torch))
-        )
+        return not all(_equal(state_of(generator), state) for generator, state in self._states)
 
-    def __enter__(self) -> "SavedGlobals":
+    def restore(self) -> None:
+        for generator, state in self._states:
+            set_state(generator, state)
+
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.restore()
 
-    def restore(self) -> None:
-        random.setstate(self._random)
-        np.random.set_state(self._numpy)
-        if self._torch is not None:
-            _torch().set_state(self._torch)
+
+def _equal(state: Any, other: Any) -> bool:
+    return bool(state == other) if isinstance(state, tuple) else pickle.dumps(state) == pickle.dumps(other)
+
+
+class Seeder:
+    """Seeds all that `code` can draw from. A copy of it looks for the held generators afresh."""
+
+    def __init__(self, code: Any) -> None:
+        self._code = code
+        self._held: list[Any] | None = None
+        self._draws = False  # A run without seeding has been seen to move a generator.
+        self.is_new = True
+        """The code has yet to run here, and may import torch or make a generator when it does."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Seeder, (None,), {"_code": self._code}
+
+    @property
+    def held(self) -> list[Any]:
+        return self.look() if self._held is None else self._held
+
+    def look(self) -> list[Any]:
+        self._held = Dependencies(self._code).generators
+        return self._held
+
+    def seed(self, key: int) -> None:
+        _seed_globals(key)
+        self.seed_held(key)
+
+    def seed_held(self, key: int) -> None:
+        for generator in self.held:
+            _seed(generator, key := (key * _STEP + 1) & _MASK)
+
+    def saved(self) -> Saved:
+        return Saved([*global_generators(), *self.held])
+
+    def run(self, work: Callable[[bool], T], *, quick: bool, repeatable: bool) -> T:
+        """Call `work(seeded)`, again if it is `repeatable` and drew from a generator that was not seeded.
+
+        Seeding would cost more than `quick` work does, so that first goes without.
+        """
+        had_torch, seeded = "torch" in sys.modules, self._draws or not (quick and repeatable)
+        with self.saved() as saved:
+            result = work(seeded)
+            missed = self._found_more() or had_torch != ("torch" in sys.modules)
+            if not repeatable or not (missed or (not seeded and saved.have_moved())):
+                return result
+        self._draws = True
+        with self.saved():
+            return work(True)
+
+    def _found_more(self) -> bool:
+        """Look again, once, for generators that the code made on first use."""
+        if not self.is_new:
+            return False
+        self.is_new = False
+        return len(self.held) < len(self.look())
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """For threads, which share the held generators: have them alone, and leave them as they were."""
+        with _finding_locks:
+            locks = [_locks.setdefault(each, threading.RLock()) for each in sorted(map(id, self.held))]
+        with ExitStack() as stack:
+            for lock in locks:
+                stack.enter_context(lock)
+            yield stack.enter_context(Saved(self.held))  # type: ignore[misc]
+
+    @types.coroutine
+    def seeding(self, call: Awaitable[T], key: int) -> Generator[Any, Any, T]:
+        """For tasks: the held generators are this call's own between any two of its waits."""
+        steps = call.__await__()
+        resume: Callable[[Any], Any] = steps.send
+        value: Any = None
+        ours: Saved | None = None
+        while True:
+            with self.turn():
+                ours.restore() if ours else self.seed_held(key)
+                try:
+                    waiting_for = resume(value)
+                except StopIteration as stop:
+                    result: T = stop.value
+                    return result
+                ours = Saved(self.held)
+            try:
+                resume, value = steps.send, (yield waiting_for)
+            except BaseException as error:
+                resume, value = steps.throw, error
 
 
 def reseeder() -> Callable[[int], np.random.Generator]:

@@ -17,6 +17,8 @@ from headrace.workers.job import NO_ROW, Result, Step, name_of
 GRACE_SECONDS = 1.0
 """For a worker to finish a closed run's chunk."""
 
+REMEDY = "Have each process make its own on first use, or pass workers=0."
+
 _LIVES = 3
 _log = logging.getLogger("headrace")
 
@@ -99,8 +101,7 @@ def _explained(what: str, remedy: str = "") -> Iterator[None]:
 
 
 def sending_program(hops: Sequence[Sequence[Step]], worker: str) -> contextlib.AbstractContextManager[None]:
-    remedy = "Open such handles when they are first used, or pass on='thread'."
-    return _explained(f"{', '.join(map(name_of, hops))} cannot be sent to {worker}", remedy)
+    return _explained(f"{', '.join(map(name_of, hops))} cannot be sent to {worker}", REMEDY)
 
 
 def loading_program(worker: str) -> contextlib.AbstractContextManager[None]:
@@ -108,9 +109,9 @@ def loading_program(worker: str) -> contextlib.AbstractContextManager[None]:
 
 
 def sending_chunk(steps: Sequence[Step], worker: str) -> contextlib.AbstractContextManager[None]:
-    return _explained(f"a sample for {name_of(steps)} cannot be sent to {worker}", "Pass on='thread'.")
+    return _explained(f"a sample for {name_of(steps)} cannot be sent to {worker}", "Pass workers=0.")
 
 
 def sending_result(steps: Sequence[Step], worker: str) -> contextlib.AbstractContextManager[None]:
-    remedy = "Return something that pickles, or pass on='thread'."
+    remedy = "Return something that pickles, or pass workers=0."
     return _explained(f"what {name_of(steps)} returned cannot leave {worker}", remedy)

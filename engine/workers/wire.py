@@ -2,12 +2,9 @@
 
 import io
 import operator
-import os
 import pickle
-import sys
 import types
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import cloudpickle
@@ -15,9 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.channels.chunk import Chunk, is_tensor
+from headrace.dependencies import is_users_class, namespace_of
 from headrace.memory.arena import SMALL_BYTES
 from headrace.memory.region import Bytes, Region, address_of, anonymous_file
 from headrace.workers.job import Result
+from headrace.workers.overlay import class_of, token_of
 
 Spans = list[tuple[int, int]]
 """The offset and size of each array's bytes."""
@@ -28,8 +27,26 @@ Parcel = tuple[bytes, list[Bytes]]
 _IN_EVERY_MESSAGE = frozenset(map(id, [Chunk, Result, slice, np.dtype, np.empty(0).__reduce_ex__(5)[0]]))
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Makes every array and CPU tensor into a contiguous array, whose bytes pickle can hand over whole."""
+
+    def __init__(self, inline: Callable[[Bytes], bool]) -> None:
+        """The arrays that are `inline` stay in the pickle."""
+        self._file = io.BytesIO()
+        self._buffers = buffers = list[Bytes]()
+
+        def sort(buffer: pickle.PickleBuffer) -> bool:
+            array = np.frombuffer(buffer.raw(), np.uint8)
+            if inline(array):
+                return True
+            buffers.append(array)
+            return False
+
+        super().__init__(self._file, protocol=5, buffer_callback=sort)
+
+    def parcel(self, value: Any) -> Parcel:
+        self.dump(value)
+        return self._file.getvalue(), self._buffers
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -37,7 +54,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented
         if kind is np.ndarray or kind is np.memmap:
             return np.asarray(value, order="C").__reduce_ex__(5)
-        if is_tensor(kind) and kind.__name__ == "Tensor":
+        if is_tensor(kind) and kind.__name__ == "Tensor" and not vars(value):
             try:
                 return _tensor, (value.numpy(),)
             except (TypeError, RuntimeError):  # NumPy has no such array, so torch pickles it.
@@ -45,33 +62,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is types.CodeType and value.co_filename:  # cloudpickle drops it, and tracebacks need it.
             restore = operator.methodcaller("replace", co_filename=value.co_filename)
             return restore, (value.replace(co_filename=""),)
-        return super().reducer_override(value)
-
-
-class _ReplyPickler(_Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        # Sent back by value, a class of the script's would have its methods replaced by copies.
-        if isinstance(value, type) and value.__module__ == "__main__":
-            return _from_main, (value.__qualname__, cloudpickle.dumps(value))
-        return super().reducer_override(value)
-
-
-class _ProgramPickler(_Pickler):
-    def __init__(self, mapped: set[str], *arguments: Any, **options: Any) -> None:
-        """It adds to `mapped` the files that travel by their paths."""
-        super().__init__(*arguments, **options)
-        self._mapped = mapped
-
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) in (np.ndarray, np.memmap):
-            root = value
-            while isinstance(root.base, np.ndarray):
-                root = root.base
-            if isinstance(root, np.memmap) and root.mode != "c" and os.path.exists(root.filename or ""):
-                offset = root.offset + address_of(value) - address_of(root)
-                mode = "r" if root.mode == "r" else "r+"
-                self._mapped.add(str(root.filename))
-                return _mapped, (root.filename, mode, offset, value.shape, value.dtype, value.strides)
+        if issubclass(kind, type) and is_users_class(value) and (token := token_of(value)):
+            return class_of, (token,)
+        if hasattr(kind, "__getattr__") and not hasattr(kind, "__setstate__") and is_users_class(kind):
+            # Pickle would ask the empty object for `__setstate__`, which few such classes can answer.
+            reduced = value.__reduce_ex__(5)
+            return (*reduced, _set_attributes) if len(reduced) == 5 else reduced
         return super().reducer_override(value)
 
 
@@ -81,37 +77,20 @@ def _tensor(array: NDArray[Any]) -> Any:
     return torch.from_numpy(array)
 
 
-def _from_main(name: str, by_value: bytes) -> Any:
-    return getattr(sys.modules["__main__"], name, None) or pickle.loads(by_value)
+def _set_attributes(value: Any, state: Any) -> None:
+    attributes, slots = state if isinstance(state, tuple) else (state, {})
+    if attributes is value:  # A dict that is its own `__dict__`.
+        slots = {"__dict__": value, **slots}
+    elif attributes:
+        namespace_of(value).update(attributes)
+    for name, each in slots.items():
+        object.__setattr__(value, name, each)
 
 
-def _mapped(path: str, mode: Any, offset: int, shape: Any, dtype: Any, strides: Any) -> NDArray[Any]:
-    return np.ndarray(shape, dtype, np.memmap(path, np.uint8, mode), offset, strides)
-
-
-def _dump(pickler: Callable[..., _Pickler], value: Any, inline: Callable[[Bytes], bool]) -> Parcel:
-    file, buffers = io.BytesIO(), []
-
-    def sort(buffer: pickle.PickleBuffer) -> bool:
-        array = np.frombuffer(buffer.raw(), np.uint8)
-        if inline(array):
-            return True
-        buffers.append(array)
-        return False
-
-    pickler(file, protocol=5, buffer_callback=sort).dump(value)
-    return file.getvalue(), buffers
-
-
-def pack(
-    value: Any, region: Region, allocate: Callable[[list[int]], Sequence[Bytes]], *, reply: bool = False
-) -> tuple[bytes, Spans]:
+def pack(value: Any, region: Region, allocate: Callable[[list[int]], Sequence[Bytes]]) -> tuple[bytes, Spans]:
     """Pickle `value`. Its arrays stay where they are in `region`, or are copied to blocks from `allocate`."""
-    payload, buffers = _dump(
-        _ReplyPickler if reply else _Pickler,
-        value,
-        inline=lambda array: len(array) < SMALL_BYTES and region.offset_of(array) is None,
-    )
+    pickler = Pickler(lambda array: len(array) < SMALL_BYTES and region.offset_of(array) is None)
+    payload, buffers = pickler.parcel(value)
     outside = [index for index, array in enumerate(buffers) if region.offset_of(array) is None]
     if outside:
         for index, block in zip(outside, allocate([len(buffers[index]) for index in outside]), strict=True):
@@ -124,8 +103,8 @@ def unpack(payload: bytes, spans: Spans, view: Callable[[int, int], Bytes]) -> A
     return pickle.loads(payload, buffers=[view(*span) for span in spans])
 
 
-def wrap(value: Any, *, reply: bool = False) -> Parcel:
-    return _dump(_ReplyPickler if reply else _Pickler, value, inline=lambda array: len(array) < SMALL_BYTES)
+def wrap(value: Any) -> Parcel:
+    return Pickler(lambda array: len(array) < SMALL_BYTES).parcel(value)
 
 
 def unwrap(parcel: Parcel, *, copy: bool = True) -> Any:
@@ -134,15 +113,9 @@ def unwrap(parcel: Parcel, *, copy: bool = True) -> Any:
     return pickle.loads(payload, buffers=[buffer.copy() for buffer in buffers] if copy else buffers)
 
 
-def wrap_program(program: Any) -> tuple[Parcel, set[str]]:
-    """Functions and data sets, and the paths of the memmaps among them."""
-    mapped: set[str] = set()
-    return _dump(partial(_ProgramPickler, mapped), program, inline=lambda array: not len(array)), mapped
-
-
-def write_program(program: Any) -> tuple[int, Spans]:
-    """Pickle functions and data sets into a file that all the workers map, and so share."""
-    payload, buffers = wrap_program(program)[0]
+def write_program(parcel: Parcel) -> tuple[int, Spans]:
+    """Put pickled functions and data sets into a file that all the workers map, and so share."""
+    payload, buffers = parcel
     descriptor, spans = anonymous_file("program"), []
     with open(descriptor, "wb", closefd=False) as file:
         for buffer in [payload, *buffers]:

@@ -1,0 +1,48 @@
+"""Whether a run that is kept from one epoch to the next still fits the user's code and data."""
+
+from headrace.dependencies import Dependencies, reads_files
+from headrace.executors import Executors
+from headrace.plan import recipe as r
+from headrace.plan.layout import Plan
+from headrace.stages.custom import Custom
+from headrace.stages.lister import Lister
+from headrace.stages.parser import Parse
+from headrace.stages.reader import Gather
+from headrace.stages.streams import StreamLister
+
+
+class Changes:
+    """Workers have copies, which go stale. Code in this process sees every change, but only as it runs."""
+
+    def __init__(self, recipe: r.Recipe, plan: Plan, executors: Executors) -> None:
+        self._recipe, self._executors, self._lengths = recipe, executors, _lengths(recipe)
+        self.samples = any(isinstance(stage, Lister) and stage.order.calls_user for stage in plan.made)
+        """The order has a function of the user's, whose answers the run remembers."""
+        streams = sum(isinstance(stage, StreamLister) for stage in plan.made)
+        # Such code may change itself, or be changed and changed back, so no work of its can be checked.
+        live = (
+            self.samples
+            or any(isinstance(stage, Custom) for stage in plan.made)
+            or any(step.users for step in executors.local)
+            or streams > len(executors.of_streams)
+        )
+        # Where only built-ins run, reading ahead gains less than a look at the user's arrays would cost.
+        data = [step for step in executors.local if isinstance(step, Gather | Parse) and not live]
+        self._found = Dependencies(*executors.copied, *(data if executors.copied else ()), watch=True)
+        unseen = bool(self._lengths) and not executors.copied
+        self.allow_reading_ahead = not (live or unseen or self._found.shared)
+
+    def any(self) -> bool:
+        """Since this was made. It blocks."""
+        if _lengths(self._recipe) != self._lengths:
+            return True
+        return self._found.changed() or any(snapshot.is_stale() for snapshot in self._executors.snapshots)
+
+
+def _lengths(recipe: r.Recipe) -> list[int]:
+    """Of the indexed sources that the user can change."""
+    source = recipe.source
+    if isinstance(source, r.Mixture):
+        return [length for part in source.recipes for length in _lengths(part)]
+    fixed = isinstance(source, range) or reads_files(type(source))
+    return [len(source)] if recipe.indexed and not fixed else []

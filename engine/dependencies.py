@@ -1,0 +1,382 @@
+"""What the user's code depends on: the globals that it reads, and the objects that it holds."""
+
+import asyncio
+import datetime
+import dis
+import functools
+import gc
+import importlib.util
+import io
+import json
+import logging
+import operator
+import os
+import random
+import sys
+import sysconfig
+import threading
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, compress, repeat
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from headrace.channels.chunk import is_tensor
+from headrace.formats.arrays import Arrays
+from headrace.formats.remote.waiting import Waits
+from headrace.formats.source import Source, is_ours
+from headrace.memory.maps import FileMaps, span_of
+from headrace.memory.region import Bytes, Span
+
+Global = tuple[str, str]
+"""The name of a module, and a name in it."""
+
+VALUES = (type(None), int, float, complex, str, bytes, range, np.generic, PurePath, datetime.date)
+"""They never change, and hold nothing that does."""
+
+_CONTAINERS = (list, tuple, set, frozenset, deque, dict)
+# Each of these leads to much of the process, and to nothing that decides a sample.
+_NOT_FOLLOWED = (logging.Filterer, threading.Thread, asyncio.AbstractEventLoop, types.FrameType, Waits)
+_OWN_RUNS = frozenset({"headrace.pipeline", "headrace.loader", "headrace.run"})
+_REFLECTION = frozenset({"globals", "eval", "exec", "vars", "dir"})
+_LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
+_PACKAGE_FOLDERS = frozenset({"site-packages", "dist-packages"})
+
+
+def namespace_of(owner: Any) -> dict[str, Any]:
+    """`vars`, without waking a lazy module or a proxy."""
+    namespace: dict[str, Any] = object.__getattribute__(owner, "__dict__")
+    return namespace
+
+
+def is_users(module: Any) -> bool:
+    """Whether a module is the script, or part of the user's project, and not a library."""
+    if not issubclass(type(module), types.ModuleType):
+        return False
+    namespace = namespace_of(module)
+    name = str(namespace.get("__name__"))
+    if name == "__main__":
+        return True
+    if isinstance(file := namespace.get("__file__"), str):
+        return file.endswith(".py") and is_users_file(name, file)
+    if (spec := namespace.get("__spec__")) is None:  # It was made by `ModuleType(name)`.
+        return type(module) is types.ModuleType and "." not in name and not name.startswith("_")
+    return any(is_users_file(name, folder) for folder in spec.submodule_search_locations or ())
+
+
+@functools.cache
+def is_users_file(module: str, path: str) -> bool:
+    package, parts = module.partition(".")[0], path.split(os.sep)
+    if package == "headrace":
+        return False
+    if folders := [at for at, part in enumerate(parts) if part in _PACKAGE_FOLDERS]:
+        return package in _installed_from_folders(os.sep.join(parts[: folders[-1] + 1]))
+    return not path.startswith(_LIBRARY_FOLDERS)
+
+
+@functools.cache
+def _installed_from_folders(site: str) -> set[str]:
+    """The packages that came by `pip install .`, and so are the user's own."""
+    packages: set[str] = set()
+    for origin in Path(site).glob("*.dist-info/direct_url.json"):
+        with suppress(OSError, ValueError):
+            by_conda = origin.with_name("INSTALLER").read_text().strip() == "conda"
+            if "dir_info" in json.loads(origin.read_bytes()) and not by_conda:
+                files = origin.with_name("RECORD").read_text().splitlines()
+                packages |= {file.partition("/")[0].partition(".")[0] for file in files}
+    return packages
+
+
+def home_of(function: types.FunctionType) -> types.ModuleType | None:
+    """The module whose globals a function reads."""
+    module = sys.modules.get(function.__globals__.get("__name__"))  # type: ignore[arg-type]
+    is_home = isinstance(module, types.ModuleType) and namespace_of(module) is function.__globals__
+    return module if is_home else None
+
+
+def is_users_class(kind: type) -> bool:
+    module = sys.modules.get(name) if isinstance(name := kind.__module__, str) else None
+    return bool(kind.__flags__ & 1 << 9) and (module is None or is_users(module))  # Never a static C type.
+
+
+class Names(NamedTuple):
+    """What some code, and the code inside it, mentions."""
+
+    globals: tuple[str, ...]
+    stored: frozenset[str]
+    every: tuple[str, ...]
+    imports: tuple[str, ...]
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def names_in(code: types.CodeType) -> Names:
+    inner = [names_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    used = [step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL")]
+    stored = frozenset(step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_ATTR"))
+    imports = [
+        "." * steps[at - 2].argval + step.argval
+        for at, step in enumerate(steps)
+        if step.opname == "IMPORT_NAME"
+    ]
+    return Names(
+        tuple(dict.fromkeys(chain(used, *(names.globals for names in inner)))),
+        stored.union(*(names.stored for names in inner)),
+        tuple(dict.fromkeys(chain(code.co_names, *(names.every for names in inner)))),
+        tuple(chain(imports, *(names.imports for names in inner))),
+    )
+
+
+def globals_read(function: types.FunctionType) -> dict[str, Any]:
+    names, namespace = names_in(function.__code__).globals, function.__globals__
+    if {"globals", "eval", "exec"}.intersection(names).difference(namespace):
+        names = (*names, *(name for name in list(namespace) if not name.startswith("_")))
+    return {name: namespace[name] for name in names if name in namespace}
+
+
+def global_generators() -> list[Any]:
+    torch = getattr(sys.modules.get("torch"), "default_generator", None)
+    return [random.random.__self__, np.random.rand.__self__, torch]  # type: ignore[attr-defined]
+
+
+class Dependencies:
+    """Everything that some objects lead to, short of libraries' code. It calls no code of the user's.
+
+    It goes a level at a time and takes each type in bulk, so a million paths cost a fraction of a second.
+    """
+
+    def __init__(self, *roots: Any, names: Iterable[Global] = (), watch: bool = False) -> None:
+        """It starts from `roots`, and from the globals in `names`. With `watch`, `changed` can be asked."""
+        self.globals: dict[Global, Any] = {}
+        self.libraries: dict[str, None] = {}
+        """Submodules that the code reaches as attributes, and so needs someone to have imported."""
+        self.stored: set[str] = set()
+        """The globals and attributes that the code assigns."""
+        self.generators: list[Any] = []
+        """The random generators that are held, other than the global ones."""
+        self.shared = False
+        """Some of the state is shared with other processes, so no comparison can vouch for it."""
+        self._roots, self._names, self._watch = roots, list(names), watch
+        self._levels: list[list[Any]] = []
+        self._marks: list[Any] = []
+        self._maps = FileMaps()
+        self._modules: list[types.ModuleType] = []
+        self._attributes: dict[str, None] = {}
+        modules = [module for module in list(sys.modules.values()) if isinstance(module, types.ModuleType)]
+        self._seen = {id(sys.modules), *map(id, map(namespace_of, modules)), *map(id, global_generators())}
+        level = [*roots, *(self._global(sys.modules[module], name) for module, name in self._names)]
+        while level:
+            self._levels.append(level)
+            level = self._children(level) or list(self._module_members())
+        del self._seen
+        if not watch:
+            self._levels.clear()
+
+    def changed(self) -> bool:
+        now = Dependencies(*self._roots, names=self._names, watch=True)
+        same_shape = now._marks == self._marks and [*map(len, now._levels)] == [*map(len, self._levels)]
+        return not same_shape or not all(map(_alike, now._levels, self._levels))
+
+    def _children(self, level: list[Any]) -> list[Any]:
+        kinds, children = list(map(type, level)), []
+        groups: dict[int, list[Any]] = {}
+        distinct = dict(zip(map(id, kinds), kinds, strict=True)) if _is_mixed(kinds) else {0: kinds[0]}
+        followed = {key: kind for key, kind in distinct.items() if not issubclass(kind, VALUES)}
+        if len(distinct) == 1:
+            groups = dict.fromkeys(followed, level)
+        elif len(followed) <= 4:
+            for key, kind in followed.items():
+                groups[key] = list(compress(level, map(operator.is_, kinds, repeat(kind))))
+        else:
+            groups = {key: [] for key in distinct}
+            for kind, value in zip(kinds, level, strict=True):
+                groups[id(kind)].append(value)
+        for key, kind in followed.items():
+            fresh = dict(zip(map(id, groups[key]), groups[key], strict=True))
+            for known in self._seen.intersection(fresh):
+                del fresh[known]
+            self._seen.update(fresh)
+            if fresh:
+                children += self._parts(kind, list(fresh.values()))
+        return children
+
+    def _parts(self, kind: type, values: list[Any]) -> Iterable[Any]:
+        if issubclass(kind, _NOT_FOLLOWED) or kind.__module__ in _OWN_RUNS or reads_files(kind):
+            return ()
+        if issubclass(kind, types.ModuleType):
+            self._modules += values
+            return ()
+        if kind is types.FunctionType:
+            return list(chain.from_iterable(map(self._function_parts, values)))
+        if issubclass(kind, type):
+            return list(chain.from_iterable(map(_class_parts, filter(is_users_class, values))))
+        if _is_generator(kind):
+            self.generators += values
+            return ()
+        if kind in (list, tuple, dict):
+            self._marks.append(list(map(len, values)) if self._watch else None)
+            parts = [*chain.from_iterable(values)]
+            return [*parts, *chain.from_iterable(map(dict.values, values))] if kind is dict else parts
+        return self._object_parts(kind, values)
+
+    def _object_parts(self, kind: type, values: list[Any]) -> Iterable[Any]:
+        namespaces: list[dict[str, Any]] = []
+        with suppress(AttributeError, TypeError):
+            namespaces = list(map(object.__getattribute__, values, repeat("__dict__")))
+        wraps = namespaces and all(map(operator.contains, namespaces, repeat("__wrapped__")))
+        if wraps and kind is not functools.partial and not is_users_class(kind):
+            return [namespace["__wrapped__"] for namespace in namespaces]  # And not a cache, or a compiler.
+        parts = [kind, *namespaces, *(part for part in gc.get_referents(*values) if part is not kind)]
+        if issubclass(kind, dict):
+            parts += chain.from_iterable(map(dict.keys, values))
+        if issubclass(kind, np.ndarray):
+            parts += chain.from_iterable(array.flat for array in values if array.dtype == object)
+        if self._watch and (mark := self._marker(kind, values[0])):
+            self._marks.append(list(map(mark, values)))
+        return parts
+
+    def _function_parts(self, function: types.FunctionType) -> Iterator[Any]:
+        yield from (*(function.__closure__ or ()), vars(function))
+        if (home := home_of(function)) is not None and not is_users(home):
+            return
+        names, read = names_in(function.__code__), globals_read(function)
+        self._attributes |= dict.fromkeys(names.every)
+        self.stored |= names.stored
+        yield from (function.__code__, function.__defaults__, function.__kwdefaults__, *read.values())
+        if home is not None:
+            self.globals |= {(home.__name__, name): value for name, value in read.items()}
+        modules = [*read.values(), *(imported := list(self._imported(function, names.imports)))]
+        yield from imported
+        for module in filter(is_users, modules if _REFLECTION.intersection(names.globals) else ()):
+            yield from (self._global(module, name) for name in list(vars(module)) if not name.startswith("_"))
+
+    def _imported(self, function: types.FunctionType, imports: Iterable[str]) -> Iterator[types.ModuleType]:
+        """The user's modules that a function imports in its body, as far as they are loaded."""
+        for name in imports:
+            with suppress(ImportError):
+                name = importlib.util.resolve_name(name, function.__globals__.get("__package__"))
+            if name.partition(".")[0] == "torch" and "torch" in sys.modules:
+                self.libraries["torch"] = None  # It must be there before the call, to be seeded.
+            while name:
+                if is_users(module := sys.modules.get(name)):
+                    yield module  # type: ignore[misc]
+                name = name.rpartition(".")[0]
+
+    def _module_members(self) -> Iterator[Any]:
+        """For `settings.SIZE`: what the attribute names of all the code find in all the modules."""
+        for module in self._modules:
+            namespace, users = namespace_of(module), is_users(module)
+            owner = namespace.get("__name__")
+            for name in filter(namespace.__contains__, self._attributes):
+                value, dotted = namespace[name], f"{owner}.{name}"
+                if users and (owner, name) not in self.globals and not name.startswith("__"):
+                    yield self._global(module, name)
+                elif not users and sys.modules.get(dotted, ()) is value and dotted not in self.libraries:
+                    self.libraries[dotted] = None
+                    yield value
+
+    def _global(self, module: types.ModuleType, name: str) -> Any:
+        namespace = namespace_of(module)
+        return self.globals.setdefault((namespace["__name__"], name), namespace.get(name))
+
+    def _marker(self, kind: type, example: Any) -> Any:
+        """For a type that has state beyond the objects that it refers to, a function that sums that up."""
+        library = str(kind.__module__).partition(".")[0]
+        if any(base.__name__ == "BaseProxy" for base in kind.__mro__):  # From a multiprocessing.Manager.
+            self.shared = True
+        elif base := next((base for base in _CONTAINERS if issubclass(kind, base)), None):
+            return base.__len__
+        elif issubclass(kind, np.ndarray):
+            return self._array_mark
+        elif is_tensor(kind):
+            return self._tensor_mark
+        elif issubclass(kind, io.FileIO):
+            return lambda file: file.closed or not file.readable() or _file_mark(file.fileno())
+        elif library == "h5py" and hasattr(kind, "file"):
+            return lambda node: bool(node) and self._hdf5_mark(node.file)
+        elif kind is getattr(sys.modules.get("lmdb"), "Environment", None):
+            return _lmdb_mark
+        elif library == "tokenizers" and hasattr(kind, "to_str"):
+            return lambda tokenizer: (tokenizer.truncation, tokenizer.padding, tokenizer.get_vocab_size())
+        elif library != "pyarrow" and self._buffer_mark(example) is not None:
+            return self._buffer_mark
+        return None
+
+    def _array_mark(self, array: Any) -> Any:
+        array = np.asarray(array)
+        return array.shape, array.strides, array.dtype, self._bytes_mark(span_of(array))
+
+    def _tensor_mark(self, tensor: Any) -> Any:
+        if (
+            not tensor.is_cpu
+            or tensor.is_nested
+            or str(tensor.layout) != "torch.strided"
+            or not tensor.numel()
+        ):
+            return tensor.is_inference() or tensor._version
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        data = np.asarray(Span(tensor, tensor.data_ptr(), (last + 1) * tensor.element_size()))
+        return tensor.shape, tensor.stride(), self._bytes_mark(data)
+
+    def _buffer_mark(self, value: Any) -> Any:
+        with suppress(TypeError, ValueError, BufferError):
+            return self._bytes_mark(np.frombuffer(value, np.uint8))
+        return None
+
+    def _bytes_mark(self, data: Bytes) -> Any:
+        from isal.isal_zlib import crc32
+
+        if (mapped := self._maps.behind(data)) is None:
+            return crc32(data)  # type: ignore[arg-type]
+        self.shared |= mapped.mode == "r+"
+        return mapped.mode == "r+" or _file_mark(mapped.path)
+
+    def _hdf5_mark(self, file: Any) -> Any:
+        self.shared |= file.mode != "r"
+        return (
+            object() if file.mode != "r" else file.driver == "sec2" and _file_mark(file.id.get_vfd_handle())
+        )
+
+
+def _is_mixed(kinds: list[type]) -> bool:
+    return not all(map(operator.is_, kinds, repeat(kinds[0])))
+
+
+def reads_files(kind: type) -> bool:
+    """Our sources of files do not change, though what they remember of their files grows."""
+    return Source in kind.__mro__ and is_ours(kind) and kind is not Arrays
+
+
+def _is_generator(kind: type) -> bool:
+    torch = getattr(sys.modules.get("torch"), "Generator", random.Random)
+    kinds = random.Random, np.random.Generator, np.random.RandomState, torch
+    return issubclass(kind, kinds) and not issubclass(kind, random.SystemRandom)
+
+
+def _class_parts(kind: type) -> Iterator[Any]:
+    yield from kind.__bases__
+    for name, member in list(vars(kind).items()):
+        # Python adds data under such names when it likes, as on the first pickling.
+        if not name.startswith(("__", "_abc_")) or callable(member) or isinstance(member, classmethod):
+            yield from (name, member)
+
+
+def _file_mark(file: int | str) -> Any:
+    with suppress(OSError):
+        status = os.stat(file)
+        return status.st_size, status.st_mtime_ns
+    return False
+
+
+def _lmdb_mark(environment: Any) -> Any:
+    with suppress(sys.modules["lmdb"].Error):
+        return environment.info()["last_txnid"]
+
+
+def _alike(ours: list[Any], theirs: list[Any]) -> bool:
+    pairs = compress(zip(ours, theirs, strict=True), map(operator.is_not, ours, theirs))
+    return all(type(a) is type(b) and issubclass(type(a), VALUES) and bool(a == b) for a, b in pairs)

@@ -1,0 +1,355 @@
+"""Pickling what is open: files, maps, databases and locks. Each worker opens its own, on the same file."""
+
+import ctypes
+import fcntl
+import gc
+import io
+import mmap
+import operator
+import os
+import stat
+import sys
+import tempfile
+import threading
+import weakref
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.formats.errors import Error
+from headrace.memory.maps import FileMap, FileMaps, span_of
+from headrace.memory.region import Bytes, address_of
+
+Reduced = tuple[Any, ...]
+
+_DELETED = " (deleted)"
+_FRESH = {type(make()): make for make in (threading.Lock, threading.RLock, threading.local)}
+_lock_files: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+class Replaced(Error):
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} has been replaced since this program opened it. Open it again"
+
+
+class _File(NamedTuple):
+    path: str
+    inode: int | None
+    """None for another machine, which checks the file's dates instead."""
+
+    def checked(self) -> str:
+        if self.inode not in (None, os.stat(self.path).st_ino):
+            raise Replaced(self.path)
+        return self.path
+
+
+class Call(NamedTuple):
+    """Pickles as the result of a call."""
+
+    function: Any
+    arguments: tuple[Any, ...]
+
+    def __reduce__(self) -> Reduced:
+        return self.function, self.arguments
+
+
+class Handles:
+    def __init__(self, *, local: bool) -> None:
+        """Only a `local` worker can reach a file that has no name, or share memory."""
+        self.paths: set[str] = set()
+        """Of the files that workers are to open."""
+        self._local, self._maps = local, FileMaps()
+        self._mapped: dict[tuple[str, int, str], Call | None] = {}
+
+    def reduce(self, value: Any) -> Reduced | None:
+        kind = type(value)
+        library, name = str(kind.__module__), kind.__name__
+        if kind is np.ndarray or kind is np.memmap:
+            return self._array(value)
+        if kind in _FRESH:
+            return _FRESH[kind], ()
+        if kind is threading.Condition or library in ("asyncio.locks", "asyncio.queues"):
+            raise TypeError(f"a copy of a {name}, or of a queue or an event, would wait for ever")
+        if kind in (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper):
+            return self._stream(value)
+        if kind is memoryview:
+            return memoryview, (np.asarray(value),)
+        if kind is mmap.mmap:
+            return self._map(value)
+        if kind is getattr(sys.modules.get("numpy.lib.npyio"), "NpzFile", None):
+            return kind, (value.zip.fp, True, value.allow_pickle, value.pickle_kwargs)
+        if library.startswith("h5py") and name in ("File", "Group", "Dataset"):
+            return self._hdf5(value)
+        if name in ("Environment", "Transaction", "_Database"):
+            return self._lmdb(value) if kind is getattr(sys.modules.get("lmdb"), name, None) else None
+        return self._shared(value) if self._local else None
+
+    def _file(self, descriptor: int) -> _File:
+        link, status = f"/proc/{os.getpid()}/fd/{descriptor}", os.fstat(descriptor)
+        if not stat.S_ISREG(status.st_mode) and (path := os.readlink(link)) != os.devnull:
+            raise TypeError(f"{path} is not a regular file")
+        file = self._named(os.readlink(link))
+        if file is None and not self._local:
+            raise TypeError("an open file has no name")
+        return file or _File(link, status.st_ino)
+
+    def _named(self, path: str) -> _File | None:
+        """`path` is the kernel's name for something open."""
+        if os.path.exists(path):
+            self.paths.add(path)
+            return _File(path, os.stat(path).st_ino if self._local else None)
+        if os.path.exists(path := path.removesuffix(_DELETED)):
+            raise Replaced(path)
+        return None
+
+    def _mapped_file(self, mapped: FileMap) -> _File | None:
+        if (file := self._named(mapped.path)) or not self._local:
+            return file
+        for number in map(int, os.listdir("/proc/self/fd")):  # Whoever mapped it has usually kept it open.
+            with suppress(OSError):
+                if (os.readlink(f"/proc/self/fd/{number}"), os.fstat(number).st_ino) == (
+                    mapped.path,
+                    mapped.inode,
+                ):
+                    return self._file(number)
+        return None
+
+    def _in_file(self, data: Bytes) -> tuple[Call, int] | None:
+        """The worker's map of the whole file that `data` lies in, and where in it."""
+        if not len(data) or (mapped := self._maps.behind(data)) is None:
+            return None
+        if (key := (mapped.path, mapped.inode, mapped.mode)) not in self._mapped:
+            file = self._mapped_file(mapped)
+            self._mapped[key] = file and Call(_open_map, (file, mapped.mode))
+        whole = self._mapped[key]
+        return whole and (whole, mapped.offset + address_of(data) - mapped.start)
+
+    def _array(self, array: NDArray[Any]) -> Reduced | None:
+        if array.base is None or array.dtype.hasobject or not array.size:
+            return None
+        data = span_of(array)
+        # Windows that overlap would be many times their memory if each were copied.
+        buffer, start = self._in_file(data) or (data if len(data) < array.nbytes else None, 0)
+        if buffer is None:
+            return None
+        start += address_of(array) - address_of(data)
+        return _view, (type(array), array.shape, array.dtype, buffer, start, array.strides)
+
+    def _map(self, value: mmap.mmap) -> Reduced:
+        if value.closed:
+            return _closed, ()
+        data = np.frombuffer(value, np.uint8)
+        if (found := self._in_file(data)) is None:
+            raise TypeError("an mmap has no file that holds its contents")
+        return _open_map, (*found[0].arguments, len(data), found[1], value.tell())
+
+    def _stream(self, stream: Any) -> Reduced:
+        for name in ("stdout", "stderr"):
+            if stream is getattr(sys, name) or stream is getattr(sys, f"__{name}__"):
+                return getattr, (sys, name)
+        if stream.closed:
+            return _closed, ()
+        if stream.writable():
+            stream.flush()
+        if type(stream) is io.FileIO:
+            mode = "a" if not stream.readable() else "r+" if stream.writable() else "r"
+            return _open_raw, (self._file(stream.fileno()), mode, stream.tell(), stream.name)
+        if type(stream) is io.TextIOWrapper:
+            return _open_text, (
+                stream.buffer,
+                stream.encoding,
+                stream.errors,
+                _newline(stream),
+                stream.tell(),
+            )
+        # A worker is killed when it is done, so it buffers no write.
+        return _open_buffered, (stream.raw, None if stream.writable() else type(stream), stream.tell())
+
+    def _hdf5(self, node: Any) -> Reduced:
+        if not node:
+            return _closed, ()
+        file = node.file
+        if type(node) is not type(file):
+            return operator.getitem, (file, node.name)
+        if file.driver != "sec2":
+            raise TypeError(f"an HDF5 file with the {file.driver} driver cannot be opened again")
+        _, slots, size, weight = file.id.get_access_plist().get_cache()
+        options = {"rdcc_nslots": slots, "rdcc_nbytes": size, "rdcc_w0": weight, "swmr": file.swmr_mode}
+        if file.mode != "r":
+            file.flush()
+            options["locking"] = False
+        return _open_hdf5, (self._file(file.id.get_vfd_handle()), options)
+
+    def _lmdb(self, handle: Any) -> Reduced:
+        lmdb = sys.modules["lmdb"]
+        if type(handle) is lmdb.Environment:
+            flags, path = handle.flags(), os.path.realpath(handle.path())
+            data = os.path.join(path, "data.mdb") if flags["subdir"] else path
+            if data not in {each.path for each in self._maps.all} or not (file := self._named(data)):
+                raise Replaced(data)
+            options = {name: flags[name] for name in ("subdir", "lock", "readahead")}
+            return _open_lmdb, (file, path, options | {"max_readers": handle.max_readers()})
+        environment = _pointed_to(handle, lmdb.Environment)
+        with environment.begin() as now:
+            if type(handle) is not lmdb.Transaction:
+                return lmdb.Environment.open_db, (environment, _database_name(environment, now, now, handle))
+            if handle.id() != now.id():
+                raise TypeError("an LMDB transaction writes, or its database has changed since it began")
+            name = _database_name(environment, now, handle, None)
+            return _begin, (environment, name, type(handle.cursor().key()) is memoryview)
+
+    def _shared(self, value: Any) -> Reduced | None:
+        """What `multiprocessing` shares only with the processes that it starts itself."""
+        library, name = type(value).__module__, type(value).__name__
+        if library == "multiprocessing.sharedctypes" and name.startswith("Synchronized"):
+            return sys.modules[library].synchronized, (value.get_obj(), value.get_lock())
+        if library == "multiprocessing.synchronize" and name in ("Lock", "RLock"):
+            if value not in _lock_files:
+                _lock_files[value] = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+                weakref.finalize(value, _lock_files[value].close)
+            return _FileLock, (_lock_files[value],)
+        if isinstance(value, ctypes.Array | ctypes.Structure | ctypes._SimpleCData):
+            kind, count = (
+                (value._type_, len(value)) if isinstance(value, ctypes.Array) else (type(value), None)
+            )
+            return _ctypes_object, (kind, count, np.frombuffer(value, np.uint8))
+        return None
+
+
+def _view(kind: Any, *layout: Any) -> Any:
+    return np.ndarray(*layout).view(kind)
+
+
+def _closed() -> io.BytesIO:
+    with io.BytesIO() as file:
+        return file
+
+
+def _open_map(file: _File, mode: str, size: int = 0, offset: int = 0, position: int = 0) -> mmap.mmap:
+    access = {"r": mmap.ACCESS_READ, "r+": mmap.ACCESS_WRITE, "c": mmap.ACCESS_COPY}[mode]
+    with open(file.checked(), "r+b" if mode == "r+" else "rb") as opened:
+        mapped = mmap.mmap(opened.fileno(), size, access=access, offset=offset)
+    mapped.seek(position)
+    return mapped
+
+
+def _open_raw(file: _File, mode: str, position: int, name: Any) -> io.FileIO:
+    raw = io.FileIO(file.checked(), mode)
+    raw.name = name
+    raw.seek(position)
+    return raw
+
+
+def _open_buffered(raw: Any, kind: Any, position: int) -> Any:
+    stream = raw if kind is None else kind(raw)
+    stream.seek(position)
+    return stream
+
+
+def _open_text(buffer: Any, encoding: str, errors: str, newline: str | None, position: int) -> Any:
+    text = io.TextIOWrapper(buffer, encoding, errors, newline, write_through=True)
+    text.seek(position)
+    return text
+
+
+def _newline(text: io.TextIOWrapper) -> str | None:
+    """What `open` was given. It has no attribute, but a file refers to it right after its codecs."""
+    parts = gc.get_referents(text)
+    codecs = [at for at, part in enumerate(parts) if hasattr(part, "setstate")]
+    decoder, following = parts[codecs[-1]], parts[codecs[-1] + 1]
+    if type(decoder) is not io.IncrementalNewlineDecoder:
+        return following if following in ("", "\n", "\r", "\r\n") else None
+    state = decoder.getstate()
+    decoder.reset()
+    translates = "\r" not in decoder.decode("\r\n".encode(text.encoding), True)
+    decoder.setstate(state)
+    return None if translates else ""
+
+
+def _open_hdf5(file: _File, options: dict[str, Any]) -> Any:
+    import h5py
+
+    try:
+        return h5py.File(file.checked(), "r", **options)
+    except OSError:  # This process has it open with other options, as the user's module may on its import.
+        return h5py.File(file.checked(), "r", **options | {"locking": "locking" in options})
+
+
+def _open_lmdb(file: _File, path: str, options: dict[str, Any]) -> Any:
+    import lmdb
+
+    file.checked()
+    try:
+        return lmdb.open(path, readonly=True, max_dbs=128, **options)
+    except lmdb.Error:  # A process can open a database only once, and the user's module may have.
+        holders = gc.get_referents(*gc.get_objects())
+        for each in (*holders, *gc.get_referents(*(holder for holder in holders if type(holder) is dict))):
+            with suppress(lmdb.Error, TypeError):
+                opened = _pointed_to(each, lmdb.Environment) if type(each) is lmdb.Transaction else each
+                if type(opened) is lmdb.Environment and os.path.realpath(opened.path()) == path:
+                    return opened
+        raise
+
+
+def _pointed_to(handle: Any, kind: type) -> Any:
+    """py-lmdb does not say which environment a handle is of. Reading memory as a file cannot crash."""
+    words = (ctypes.c_size_t * (type(handle).__basicsize__ // 8)).from_address(id(handle))
+    with open("/proc/self/mem", "rb", buffering=0) as memory:
+        for address in words:
+            with suppress(OSError, OverflowError):
+                if int.from_bytes(os.pread(memory.fileno(), 8, address + 8), sys.byteorder) == id(kind):
+                    return ctypes.cast(address, ctypes.py_object).value
+    raise TypeError("an LMDB handle is closed")
+
+
+def _database_name(environment: Any, now: Any, transaction: Any, database: Any) -> bytes | None:
+    """Nor does it give a database's name, so this finds the only one that has the same size and ends."""
+
+    def marks(reader: Any, each: Any) -> Any:
+        cursor = reader.cursor(each) if each is not None else reader.cursor()
+        ends = [move() and [*map(bytes, cursor.item())] for move in (cursor.first, cursor.last)]
+        return reader.stat(each) if each is not None else reader.stat(), ends
+
+    if (wanted := marks(transaction, database)) == marks(now, None):
+        return None
+    names = [name for name in environment.dbs() if marks(now, environment.open_db(name, now)) == wanted]
+    if len(names) != 1:
+        raise TypeError("an LMDB database cannot be told from another in its file")
+    return bytes(names[0])
+
+
+def _begin(environment: Any, name: bytes | None, buffers: bool) -> Any:
+    return environment.begin(environment.open_db(name), buffers=buffers)
+
+
+def _ctypes_object(kind: Any, count: int | None, data: Bytes) -> Any:
+    return (kind if count is None else kind * count).from_buffer(data)
+
+
+class _FileLock:
+    """Stands in for a lock of multiprocessing's, among the workers. A worker that dies lets go of it."""
+
+    def __init__(self, file: io.FileIO) -> None:
+        self._file, self._threads, self._depth = file, threading.RLock(), 0
+
+    def acquire(self, block: bool = True, timeout: float | None = None) -> bool:
+        self._threads.acquire()
+        fcntl.flock(self._file, fcntl.LOCK_EX)
+        self._depth += 1
+        return True
+
+    def release(self) -> None:
+        self._depth -= 1
+        if not self._depth:
+            fcntl.flock(self._file, fcntl.LOCK_UN)
+        self._threads.release()
+
+    __enter__ = acquire
+
+    def __exit__(self, *_: object) -> None:
+        self.release()

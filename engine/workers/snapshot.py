@@ -1,0 +1,262 @@
+"""A run's functions and data sets, pickled with the code and the globals that this process has now."""
+
+import abc
+import functools
+import sys
+import threading
+import types
+from collections.abc import Iterable
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from cloudpickle.cloudpickle import _dynamic_class_reduce
+
+from headrace import dependencies as d
+from headrace.channels.failure import describe
+from headrace.workers import overlay, wire
+from headrace.workers.handles import Call, Handles, Replaced
+from headrace.workers.inherited import Settings
+from headrace.workers.overlay import ModuleFacts, Request, Route, Setup
+from headrace.workers.supervision import REMEDY
+
+_CODE = (types.FunctionType, types.ModuleType, type, *d.VALUES)
+_FUNCTION_ATTRIBUTES = (*functools.WRAPPER_ASSIGNMENTS, "__defaults__", "__kwdefaults__", "__dict__")
+_SINGLETONS = (
+    ("random", "_inst"),
+    ("numpy.random.mtrand", "_rand"),
+    ("torch", "default_generator"),
+    ("os", "environ"),
+    ("sys", "modules"),
+)
+
+
+class Snapshot:
+    def __init__(self, *, local: bool) -> None:
+        """`local` is for workers on this machine."""
+        self._local, self._handles = local, Handles(local=local)
+        self.setup = Setup(Settings.of_this_process(local=local), _users_modules())
+        self._answers: dict[Request, wire.Parcel] = {}
+        self._fetched: list[d.Dependencies] = []
+        self._lock = threading.Lock()
+        self._sent: set[Any] = set()
+        self.lacks: list[str] = []
+        """Why the workers cannot have each of some globals. That matters only if they use one."""
+
+    def dump(self, program: Any) -> wire.Parcel:
+        return self._dump(program, d.Dependencies(program), self._sent)
+
+    @property
+    def paths(self) -> set[str]:
+        """Of the files that workers are to open."""
+        return self._handles.paths
+
+    def answer(self, request: Request) -> wire.Parcel:
+        """What a worker found missing. Every worker gets it as it was when the first one asked."""
+        kind, *names = request
+        with self._lock:
+            if request not in self._answers:
+                value = {"source": _source, "class": overlay.class_of}.get(kind, lambda *_: None)(*names)
+                wanted = [(names[0], names[1])] if kind == "global" else []
+                found = d.Dependencies(value, names=wanted, watch=True)
+                self._fetched.append(found)
+                self._answers[request] = self._dump(value, found, self._sent - {tuple(names)})
+            return self._answers[request]
+
+    def is_stale(self) -> bool:
+        """Whether the settings have changed, or anything that workers have fetched."""
+        settings = Settings.of_this_process(local=self._local)
+        return settings != self.setup.settings or any(found.changed() for found in self._fetched[:])
+
+    def _dump(self, value: Any, found: d.Dependencies, sent: set[Any]) -> wire.Parcel:
+        """`sent` holds the globals and the classes that the worker has, and gains these."""
+        # Code first and then the deepest values, so that a `__setstate__` finds the globals that it reads.
+        wanted = [item for item in reversed(found.globals.items()) if item[0] not in sent]
+        wanted.sort(key=lambda item: not issubclass(type(item[1]), _CODE))
+        sent.update(found.globals)
+        pickler = _Pickler(self._handles, sent, found.stored)
+        libraries = Call(overlay.import_libraries, (list(found.libraries),))
+        settings = [pickler.setting(*name, each) for name, each in wanted]
+        parcel = pickler.parcel(Call(_last, (libraries, settings, value)))
+        sent.update(pickler.classes)
+        self.lacks += pickler.refusals.get("__main__", ())
+        return parcel
+
+
+def _last(*values: Any) -> Any:
+    return values[-1]
+
+
+@functools.cache
+def _source(path: str) -> bytes | None:
+    with suppress(OSError):
+        return Path(path).read_bytes()
+    return None
+
+
+def _users_modules() -> dict[str, ModuleFacts]:
+    facts = {}
+    for name, module in list(sys.modules.items()):
+        if d.is_users(module) and (own := d.namespace_of(module)).get("__name__") == name:
+            runs = name != "__main__" and not getattr(own.get("__spec__"), "_initializing", False)
+            folders = list(own["__path__"]) if "__path__" in own else None
+            names = frozenset(name for name in list(own) if not name.startswith("__"))
+            facts[name] = ModuleFacts(own.get("__file__"), folders, own.get("__package__"), names, runs)
+    return facts
+
+
+class _Pickler(wire.Pickler):
+    def __init__(self, handles: Handles, sent: set[Any] | None, stored: set[str]) -> None:
+        """With no `sent`, it only tries whether something pickles, and follows no global and no class."""
+        super().__init__(inline=lambda array: not len(array))
+        self._handles, self._sent, self._stored = handles, sent, stored
+        self._scopes: dict[int, dict[str, Any]] = {}
+        self.classes: set[str] = set()
+        self.refusals: dict[str, list[str]] = {}
+        self._cells: dict[int, Any] = {}
+        self._instead: dict[int, tuple[Any, ...]] = {}
+        for module, name in _SINGLETONS:
+            if (value := getattr(sys.modules.get(module), name, None)) is not None:
+                self._instead[id(value)] = getattr, (sys.modules[module], name)
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if issubclass(kind, d.VALUES):
+            return NotImplemented
+        if id(value) in self._instead:
+            return self._instead[id(value)]
+        if kind is types.FunctionType and _is_users_function(value):
+            return self._function(value)
+        if issubclass(kind, type) and d.is_users_class(value):
+            return self._class(value)
+        if d.is_users(value):
+            return overlay.namespace, (value.__name__, True)
+        return self._handles.reduce(value) or _sentinel(value) or super().reducer_override(value)
+
+    def setting(self, module: str, name: str, value: Any) -> Call:
+        self._sort_out(value, module, ((False, name),), set())
+        return Call(overlay.set_global, (module, name, value))
+
+    def _function(self, function: types.FunctionType) -> tuple[Any, ...]:
+        home, read = d.home_of(function), {} if self._sent is None else d.globals_read(function)
+        settings: list[Call] = []
+        if home is None:
+            scope: Any = self._scopes.setdefault(id(function.__globals__), {"__name__": function.__module__})
+        elif d.is_users(home):
+            # Only what has a name in a module makes a worker import it. A lambda's may be a whole service.
+            scope = Call(overlay.namespace, (home.__name__, "<" not in function.__code__.co_qualname))
+            for name, value in read.items():
+                if self._sent is not None and (home.__name__, name) not in self._sent:
+                    self._sent.add((home.__name__, name))
+                    settings.append(self.setting(home.__name__, name, value))
+        else:  # A library's decorator made it.
+            scope = Call(import_module, (home.__name__,))
+        closure = function.__closure__ and tuple(map(self._cell, function.__closure__))
+        attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
+        state = attributes, read if home is None else {}, settings
+        return (
+            overlay.make_function,
+            (function.__code__, scope, closure),
+            state,
+            None,
+            None,
+            overlay.fill_function,
+        )
+
+    def _cell(self, cell: types.CellType) -> Any:
+        """Functions that share a variable here share it there."""
+        return self._cells.setdefault(id(cell), _Cell(cell))
+
+    def _class(self, kind: type) -> tuple[Any, ...]:
+        token = overlay.token_of(kind) or kind.__qualname__
+        if self._sent is None or token in self._sent:
+            return overlay.class_of, (token,)
+        self.classes.add(token)
+        make, arguments, (members, _), *_ = _dynamic_class_reduce(kind)
+        module, name = kind.__module__, kind.__qualname__
+        importable = module != "__main__" and module in sys.modules and "<" not in name
+        if importable and type(kind) not in (type, abc.ABCMeta):  # The rest is its metaclass's work.
+            members = {key: member for key, member in members.items() if key[0] != "_" or _is_method(member)}
+        route = tuple((False, part) for part in name.split("."))
+        for key, member in members.items():
+            self._sort_out(member, module, (*route, (False, key)), set())
+        where = (module, name) if importable else None
+        return (
+            overlay.make_class,
+            (token, where, where and overlay.shape_of(kind), make, arguments),
+            (members, set(vars(kind)), token, name),
+            None,
+            None,
+            overlay.fill_class,
+        )
+
+    def _sort_out(self, value: Any, module: str, route: Route, seen: set[int]) -> bool:
+        """Leave the parts of a global that do not pickle to the worker's own import. True if it has any."""
+        if id(value) in seen or id(value) in self._instead or (error := self._failure(value)) is None:
+            return id(value) in self._instead
+        seen.add(id(value))
+        parts = [self._sort_out(part, module, (*route, step), seen) for step, part in _parts_of(value)]
+        if not any(parts):
+            name = ".".join([module, *(str(key) for _, key in route)])
+            refusal = f"{name} cannot be sent to a worker: {describe(error)}. {REMEDY}"
+            self.refusals.setdefault(module, []).append(refusal)
+            arguments = module, route, type(value).__name__, route[-1][1] in self._stored, refusal
+            self._instead[id(value)] = overlay.from_import, arguments
+        return True
+
+    def _failure(self, value: Any) -> Exception | None:
+        if issubclass(type(value), (type, types.ModuleType, *d.VALUES)):
+            return None
+        try:
+            _Pickler(self._handles, None, set()).parcel(value)
+        except Replaced:
+            raise
+        except Exception as error:
+            return error
+        return None
+
+
+class _Cell:
+    def __init__(self, cell: types.CellType) -> None:
+        self._cell = cell
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        with suppress(ValueError):  # It is empty.
+            return _new_cell, (), [self._cell.cell_contents], None, None, overlay.fill_cell
+        return _new_cell, ()
+
+
+def _new_cell() -> types.CellType:
+    return types.CellType()
+
+
+def _is_users_function(function: types.FunctionType) -> bool:
+    """A library's decorator gives its wrapper the name of the module of what it wraps."""
+    return d.is_users(d.home_of(function)) or d.is_users(sys.modules.get(function.__module__))
+
+
+def _is_method(member: Any) -> bool:
+    return isinstance(member, types.FunctionType | classmethod | staticmethod | property)
+
+
+def _parts_of(value: Any) -> Iterable[tuple[tuple[bool, Any], Any]]:
+    """Not those of a library's object, which would be half ours and half the import's."""
+    parts: list[tuple[tuple[bool, Any], Any]] = []
+    if isinstance(value, dict | list | tuple):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        parts += [((True, key), part) for key, part in items]
+    if d.is_users_class(type(value)) or isinstance(value, types.SimpleNamespace):
+        with suppress(AttributeError):
+            parts += [((False, name), part) for name, part in d.namespace_of(value).items()]
+    return parts
+
+
+def _sentinel(value: Any) -> tuple[Any, ...] | None:
+    """A library's object that has no state, such as `dataclasses.MISSING`, is only good for its identity."""
+    kind = type(value)
+    if kind.__bases__ != (object,) or d.is_users_class(kind) or getattr(value, "__dict__", None) != {}:
+        return None
+    module = sys.modules.get(kind.__module__)
+    names = (name for name, each in list(getattr(module, "__dict__", {}).items()) if each is value)
+    return next(((getattr, (module, name)) for name in names), None)

@@ -1,5 +1,7 @@
 """headrace: an asyncio streaming data engine for ML training."""
 
+from typing import TYPE_CHECKING, Any
+
 from headrace import formats, transforms
 from headrace.batch import Batch
 from headrace.formats.errors import Error, FormatError, SampleError
@@ -8,6 +10,10 @@ from headrace.pipeline import Pipeline, mix
 from headrace.run import Run
 from headrace.workers.pool import Pool
 
+if TYPE_CHECKING:
+    from headrace.dataloader import DataLoader as DataLoader
+
+# DataLoader is left out, since `import *` would then need torch.
 __all__ = [
     "Batch",
     "Error",
@@ -21,3 +27,13 @@ __all__ = [
     "mix",
     "transforms",
 ]
+
+
+if not TYPE_CHECKING:  # Or a type checker would accept any name.
+
+    def __getattr__(name: str) -> Any:
+        if name != "DataLoader":
+            raise AttributeError(f"module 'headrace' has no attribute {name!r}")
+        from headrace.dataloader import DataLoader
+
+        return DataLoader

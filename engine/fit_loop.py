@@ -1,0 +1,64 @@
+"""What Lightning's fit loop knows about a loader's position, and does not tell it.
+
+It reads a batch ahead when there is no length, leaves an epoch without asking for its end, and does not load
+the state in a checkpoint from an epoch's end. Nothing here imports Lightning or changes it.
+"""
+
+import sys
+from typing import Any, NamedTuple
+
+_MODULES = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
+
+
+class Progress(NamedTuple):
+    next_epoch: int | None
+    """Set once the last batch of an epoch has been trained on."""
+    unused: int
+    """Batches that it has taken and not yet trained on."""
+    trained: int
+    """In this epoch."""
+
+
+def _caller() -> tuple[Any, str]:
+    """The fit loop that is calling, if any, and its method."""
+    frame: Any = sys._getframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__") in _MODULES and "self" in frame.f_locals:
+            return frame.f_locals["self"], frame.f_code.co_name
+        frame = frame.f_back
+    return None, ""
+
+
+def progress() -> Progress | None:
+    """How far training has got, if Lightning is asking for a state."""
+    loop, method = _caller()
+    if method != "on_save_checkpoint":
+        return None
+    batches = loop.epoch_loop.batch_progress
+    next_epoch = loop.epoch_progress.current.ready if batches.is_last_batch else None
+    return Progress(next_epoch, len(getattr(loop._data_fetcher, "batches", ())), batches.current.ready)
+
+
+def steps() -> int | None:
+    """The batches trained on in all, if Lightning is the caller."""
+    loop, _ = _caller()
+    return None if loop is None else int(loop.epoch_loop.batch_progress.total.ready)
+
+
+def reenters() -> bool:
+    """Whether it is about to go back into an epoch that it had finished, as it does under `max_steps`."""
+    loop, method = _caller()
+    if method != "setup_data" or not (loop.restarting and loop.epoch_loop.batch_progress.is_last_batch):
+        return False
+    return bool(loop.epoch_progress.current.processed == loop.epoch_progress.current.ready)
+
+
+def withheld(loader: Any) -> Any:
+    """The loader's state in the checkpoint that Lightning is resuming from, if it has not loaded that."""
+    loop, method = _caller()
+    if method != "setup_data" or not getattr(loop, "_loaded_from_state_dict", False):
+        return None
+    stateful = [each for each in loop._combined_loader.flattened if hasattr(each, "load_state_dict")]
+    states = loop._combined_loader_states_to_load
+    pairs = zip(stateful, states, strict=True) if len(stateful) == len(states) else ()
+    return next((state for each, state in pairs if each is loader), None)

@@ -34,8 +34,12 @@ class _Calls:
         return self.function(item)
 
 
-def torch_loader(function, items, batch_size, *, shuffle=False, processes=True, **options):
-    from torch.utils.data import DataLoader
+def torch_loader(function, items, batch_size, *, shuffle=False, processes=True, ours=False, **options):
+    """With `ours`, the import is the only change."""
+    if ours:
+        from headrace import DataLoader
+    else:
+        from torch.utils.data import DataLoader
 
     # torch itself gives each worker one native thread.
     workers = cores() if processes else 0

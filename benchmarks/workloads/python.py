@@ -39,6 +39,16 @@ def headrace(_):
     return hr.Pipeline(ITEMS).map(work).batch(BATCH).repeat()
 
 
+@workload.variant("hr.DataLoader")
+def dataloader(_):
+    return _loaders.torch_loader(work, ITEMS, BATCH, ours=True)
+
+
+@workload.variant("hr.DataLoader-inline")
+def dataloader_inline(_):
+    return _loaders.torch_loader(work, ITEMS, BATCH, processes=False, ours=True)
+
+
 @workload.peer("grain")
 def grain(_):
     return _loaders.grain_loader(work, ITEMS, BATCH)
@@ -47,6 +57,11 @@ def grain(_):
 @workload.peer("torch")
 def torch(_):
     return _loaders.torch_loader(work, ITEMS, BATCH)
+
+
+@workload.peer("torch-inline", environment="torch")
+def torch_inline(_):
+    return _loaders.torch_loader(work, ITEMS, BATCH, processes=False)
 
 
 @workload.peer("tf.data")

@@ -1,4 +1,4 @@
-"""A torch `Dataset` as people write it, with `hr.Loader` in place of `DataLoader`."""
+"""A torch `Dataset` as people write it, with `hr.Loader` or `hr.DataLoader` in place of torch's."""
 
 import numpy as np
 from harness import Workload
@@ -53,12 +53,22 @@ def headrace(_):
 
 
 @workload.peer("torch")
-def torch_workers(_, processes=True):
+def torch_workers(_, **options):
     pictures = dataset()
     ids = range(len(pictures))
-    return _loaders.torch_loader(pictures.__getitem__, ids, BATCH, shuffle=True, processes=processes)
+    return _loaders.torch_loader(pictures.__getitem__, ids, BATCH, shuffle=True, **options)
 
 
 @workload.peer("torch-inline", environment="torch")
 def torch_inline(path):
     return torch_workers(path, processes=False)
+
+
+@workload.variant("hr.DataLoader")
+def dataloader(path):
+    return torch_workers(path, ours=True)
+
+
+@workload.variant("hr.DataLoader-inline")
+def dataloader_inline(path):
+    return torch_workers(path, processes=False, ours=True)

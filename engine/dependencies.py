@@ -16,7 +16,7 @@ import sys
 import sysconfig
 import threading
 import types
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, compress, repeat
@@ -38,6 +38,7 @@ Global = tuple[str, str]
 VALUES = (type(None), int, float, complex, str, bytes, range, np.generic, PurePath, datetime.date)
 """They never change, and hold nothing that does."""
 
+_MANY, _SAMPLE = 10_000, 64
 _CONTAINERS = (list, tuple, set, frozenset, deque, dict)
 # Each of these leads to much of the process, and to nothing that decides a sample.
 _NOT_FOLLOWED = (logging.Filterer, threading.Thread, asyncio.AbstractEventLoop, types.FrameType, Waits)
@@ -156,6 +157,8 @@ class Dependencies:
         """Submodules that the code reaches as attributes, and so needs someone to have imported."""
         self.stored: set[str] = set()
         """The globals and attributes that the code assigns."""
+        self.mentions: dict[str, None] = {}
+        """Every global and attribute that the code names."""
         self.generators: list[Any] = []
         """The random generators that are held, other than the global ones."""
         self.shared = False
@@ -165,7 +168,6 @@ class Dependencies:
         self._marks: list[Any] = []
         self._maps = FileMaps()
         self._modules: list[types.ModuleType] = []
-        self._attributes: dict[str, None] = {}
         modules = [module for module in list(sys.modules.values()) if isinstance(module, types.ModuleType)]
         self._seen = {id(sys.modules), *map(id, map(namespace_of, modules)), *map(id, global_generators())}
         level = [*roots, *(self._global(sys.modules[module], name) for module, name in self._names)]
@@ -182,26 +184,18 @@ class Dependencies:
         return not same_shape or not all(map(_alike, now._levels, self._levels))
 
     def _children(self, level: list[Any]) -> list[Any]:
-        kinds, children = list(map(type, level)), []
-        groups: dict[int, list[Any]] = {}
-        distinct = dict(zip(map(id, kinds), kinds, strict=True)) if _is_mixed(kinds) else {0: kinds[0]}
-        followed = {key: kind for key, kind in distinct.items() if not issubclass(kind, VALUES)}
-        if len(distinct) == 1:
-            groups = dict.fromkeys(followed, level)
-        elif len(followed) <= 4:
-            for key, kind in followed.items():
-                groups[key] = list(compress(level, map(operator.is_, kinds, repeat(kind))))
-        else:
-            groups = {key: [] for key in distinct}
-            for kind, value in zip(kinds, level, strict=True):
-                groups[id(kind)].append(value)
-        for key, kind in followed.items():
-            fresh = dict(zip(map(id, groups[key]), groups[key], strict=True))
-            for known in self._seen.intersection(fresh):
-                del fresh[known]
-            self._seen.update(fresh)
-            if fresh:
-                children += self._parts(kind, list(fresh.values()))
+        children: list[Any] = []
+        for kind, group in _by_type(level).items():
+            if not _are_records(
+                group
+            ):  # Those lead nowhere, and noting them all would take most of the time.
+                fresh = dict(zip(map(id, group), group, strict=True))
+                for known in self._seen.intersection(fresh):
+                    del fresh[known]
+                self._seen.update(fresh)
+                group = list(fresh.values())
+            if group:
+                children += self._parts(kind, group)
         return children
 
     def _parts(self, kind: type, values: list[Any]) -> Iterable[Any]:
@@ -219,18 +213,17 @@ class Dependencies:
             return ()
         if kind in (list, tuple, dict):
             self._marks.append(list(map(len, values)) if self._watch else None)
-            parts = [*chain.from_iterable(values)]
-            return [*parts, *chain.from_iterable(map(dict.values, values))] if kind is dict else parts
+            return chain.from_iterable(chain(values, map(dict.values, values)) if kind is dict else values)
         return self._object_parts(kind, values)
 
     def _object_parts(self, kind: type, values: list[Any]) -> Iterable[Any]:
         namespaces: list[dict[str, Any]] = []
-        with suppress(AttributeError, TypeError):
+        with suppress(AttributeError, TypeError):  # This also fixes how Python stores the attributes.
             namespaces = list(map(object.__getattribute__, values, repeat("__dict__")))
         wraps = namespaces and all(map(operator.contains, namespaces, repeat("__wrapped__")))
         if wraps and kind is not functools.partial and not is_users_class(kind):
             return [namespace["__wrapped__"] for namespace in namespaces]  # And not a cache, or a compiler.
-        parts = [kind, *namespaces, *(part for part in gc.get_referents(*values) if part is not kind)]
+        parts = [kind, *gc.get_referents(*values)]
         if issubclass(kind, dict):
             parts += chain.from_iterable(map(dict.keys, values))
         if issubclass(kind, np.ndarray):
@@ -244,7 +237,7 @@ class Dependencies:
         if (home := home_of(function)) is not None and not is_users(home):
             return
         names, read = names_in(function.__code__), globals_read(function)
-        self._attributes |= dict.fromkeys(names.every)
+        self.mentions |= dict.fromkeys(names.every)
         self.stored |= names.stored
         yield from (function.__code__, function.__defaults__, function.__kwdefaults__, *read.values())
         if home is not None:
@@ -271,7 +264,7 @@ class Dependencies:
         for module in self._modules:
             namespace, users = namespace_of(module), is_users(module)
             owner = namespace.get("__name__")
-            for name in filter(namespace.__contains__, self._attributes):
+            for name in filter(namespace.__contains__, self.mentions):
                 value, dotted = namespace[name], f"{owner}.{name}"
                 if users and (owner, name) not in self.globals and not name.startswith("__"):
                     yield self._global(module, name)
@@ -307,8 +300,9 @@ class Dependencies:
         return None
 
     def _array_mark(self, array: Any) -> Any:
-        array = np.asarray(array)
-        return array.shape, array.strides, array.dtype, self._bytes_mark(span_of(array))
+        own = array.base is None and array.flags.c_contiguous and array.dtype.kind in "buif"
+        contents = _checksum(array) if own else self._bytes_mark(span_of(np.asarray(array)))
+        return array.shape, array.strides, array.dtype, contents
 
     def _tensor_mark(self, tensor: Any) -> Any:
         if (
@@ -328,10 +322,8 @@ class Dependencies:
         return None
 
     def _bytes_mark(self, data: Bytes) -> Any:
-        from isal.isal_zlib import crc32
-
         if (mapped := self._maps.behind(data)) is None:
-            return crc32(data)  # type: ignore[arg-type]
+            return _checksum(data)
         self.shared |= mapped.mode == "r+"
         return mapped.mode == "r+" or _file_mark(mapped.path)
 
@@ -342,8 +334,28 @@ class Dependencies:
         )
 
 
-def _is_mixed(kinds: list[type]) -> bool:
-    return not all(map(operator.is_, kinds, repeat(kinds[0])))
+def _by_type(values: list[Any]) -> dict[type, list[Any]]:
+    """All but the plain values."""
+    every = set(map(type, values))
+    wanted = {kind for kind in every if not issubclass(kind, VALUES)}
+    if len(every) == 1:
+        return dict.fromkeys(wanted, values)
+    groups: dict[type, list[Any]] = defaultdict(list)
+    for value in compress(values, map(wanted.__contains__, map(type, values))) if wanted else ():
+        groups[type(value)].append(value)
+    return groups
+
+
+def _are_records(group: list[Any]) -> bool:
+    """Whether a sample shows many distinct objects that each hold only a few plain values."""
+    if len(group) < _MANY:
+        return False
+    sample = group[:: len(group) // _SAMPLE]
+    parts = gc.get_referents(*sample)
+    if type(group[0]) is not dict:  # An object may keep its attributes in one.
+        parts = [each for part in parts for each in (part.values() if type(part) is dict else [part])]
+    plain = all(issubclass(kind, (type, *VALUES)) for kind in set(map(type, parts)))
+    return plain and len(parts) < _SAMPLE * len(sample) and len(set(map(id, sample))) == len(sample)
 
 
 def reads_files(kind: type) -> bool:
@@ -363,6 +375,12 @@ def _class_parts(kind: type) -> Iterator[Any]:
         # Python adds data under such names when it likes, as on the first pickling.
         if not name.startswith(("__", "_abc_")) or callable(member) or isinstance(member, classmethod):
             yield from (name, member)
+
+
+def _checksum(data: Any) -> int:
+    from isal.isal_zlib import crc32
+
+    return crc32(data)
 
 
 def _file_mark(file: int | str) -> Any:

@@ -273,3 +273,17 @@ def test_disconnecting_under_a_run_is_an_error_and_starts_no_cluster():
         with pytest.raises(hr.Error, match="needs a connection"):
             list(run)
     assert not ray.is_initialized()
+
+
+def test_actors_have_the_users_modules_as_the_driver_does(tmp_path, monkeypatch):
+    source = "SIZE = 1\nclass Item:\n    def size(self): return SIZE\n"
+    (file := tmp_path / "only_here.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("A_SETTING", "set")
+    import only_here
+
+    file.unlink()
+    only_here.SIZE = 5
+    pipe = hr.Pipeline(lambda: [only_here.Item()] * 3)
+    pipe = pipe.map(lambda item: (item, item.size(), os.environ["A_SETTING"]), on="ray")
+    assert [(type(item), *rest) for item, *rest in pipe] == [(only_here.Item, 5, "set")] * 3

@@ -1,5 +1,6 @@
 """Same seed, same batches."""
 
+import asyncio
 import math
 import random
 
@@ -155,9 +156,9 @@ def test_a_function_that_draws_and_puts_the_generator_back_is_seeded(pool):
         random.setstate(state)
         return value
 
-    with hr.Pipeline(range(20)).map(peek).open(workers=pool) as run:
+    with hr.Pipeline(range(20_000)).map(peek).open(workers=pool) as run:
         values = list(run)
-    with hr.Pipeline(range(20)).map(lambda _: random.random()).open(workers=0) as run:
+    with hr.Pipeline(range(20_000)).map(lambda _: random.random()).open(workers=0) as run:
         assert values == list(run)
 
 
@@ -169,3 +170,73 @@ def test_a_quick_function_that_seldom_draws_gives_the_same_at_any_worker_count(p
         values = np.concatenate(list(run))
         assert values[49_999] == next(part)[-1]
     assert len(set(values.tolist())) == 5
+
+
+GENERATORS = {
+    "Generator": (lambda: np.random.default_rng(), lambda rng: rng.random()),
+    "Philox": (lambda: np.random.Generator(np.random.Philox()), lambda rng: rng.random()),
+    "RandomState": (lambda: np.random.RandomState(), lambda rng: rng.randn()),
+    "Random": (lambda: random.Random(), lambda rng: rng.gauss()),
+    "a bound method": (lambda: random.Random().random, lambda draw: draw()),
+    "the global one's method": (lambda: random.uniform, lambda draw: draw(0, 1)),
+    "torch": (
+        lambda: pytest.importorskip("torch").Generator(),
+        lambda rng: __import__("torch").rand(1, generator=rng, dtype=float).item(),
+    ),
+}
+
+
+class Augment:
+    def __init__(self, make, draw):
+        self.parts, self.draw = [{"rng": make()}, {"rng": make()}], draw
+
+    def __call__(self, _):
+        return tuple(self.draw(part["rng"]) for part in self.parts)
+
+
+@pytest.mark.parametrize("name", GENERATORS)
+def test_held_generators_are_seeded_for_each_sample(pool, name):
+    def pipe(**options):
+        return hr.Pipeline(range(60)).map(Augment(*GENERATORS[name]), **options).repeat(2)
+
+    draws = collect(pipe(), 0)
+    assert len({draw for pair in draws for draw in pair}) == 240
+    assert collect(pipe(), pool) == draws
+    assert collect(pipe().skip(70), pool) == draws[70:]
+    if "global" not in name:
+        assert collect(pipe(on="thread", concurrency=3)) == collect(pipe(on="loop")) == draws
+
+
+def test_a_held_generator_is_a_tasks_own_across_its_waits_and_is_left_as_it_was():
+    rng = np.random.default_rng(1)
+
+    async def waiting(number):
+        first = rng.random()
+        await asyncio.sleep(0.001 * (number % 3))
+        return first, rng.random()
+
+    pipe = hr.Pipeline(range(40))
+    assert collect(pipe.map(waiting)) == collect(pipe.map(lambda _: (rng.random(), rng.random())))
+    assert rng.random() == np.random.default_rng(1).random()
+
+
+def test_a_generator_that_is_made_on_first_use_is_seeded(pool):
+    class Lazy:
+        rng = None
+
+        def __call__(self, sample):
+            self.rng = self.rng or np.random.default_rng()
+            sample["x"] += self.rng.random()
+            return sample["x"].item()
+
+    def pipe():
+        return hr.Pipeline([{"x": np.zeros(1)}] * 50).map(Lazy())
+
+    assert collect(pipe(), pool) == collect(pipe(), 0)
+    assert max(collect(pipe(), pool)) < 1
+
+
+def test_a_quick_function_that_seldom_draws_from_its_own_generator(pool):
+    rng = random.Random()
+    pipe = hr.Pipeline(range(100_000)).map(lambda n: rng.random() if n % 50_000 == 49_999 else 0.0).batch(500)
+    assert np.array_equal(collect(pipe, pool), collect(pipe, 0))

@@ -70,3 +70,44 @@ def test_streams_that_cannot_leave_this_process_are_still_seeded():
     event = threading.Event()
     assert collect_lists(drawing(3, lambda _: event.is_set()), workers=1) == collect_lists(drawing(3))
     assert list(hr.Pipeline(iter(range(3)), on="process")) == [0, 1, 2]
+
+
+class SelfShuffling:
+    def __init__(self):
+        self.rng = np.random.default_rng()
+
+    def __iter__(self):
+        return iter(self.rng.permutation(random.sample(range(60), 60)).tolist())
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: hr.Pipeline(SelfShuffling()),
+        lambda: hr.mix([hr.Pipeline(SelfShuffling())], [1]),
+        lambda: hr.Pipeline(lambda: (number for number in random.sample(range(60), 60))),
+    ],
+)
+def test_ranks_share_out_a_stream_that_shuffles_itself(make, workers):
+    ranks = [collect_lists(make().shard(rank, 2).repeat(2), workers) for rank in range(2)]
+    assert sorted(ranks[0][:30] + ranks[1][:30]) == sorted(ranks[0][30:] + ranks[1][30:]) == [*range(60)]
+    assert ranks[0][:30] != ranks[0][30:]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_so_they_do_if_it_is_asynchronous_or_cannot_be_sent(workers):
+    event = threading.Event()
+
+    async def later():
+        for number in random.sample(range(60), 60):
+            yield number
+
+    for stream in (later, lambda: event.is_set() or random.sample(range(60), 60)):
+        ranks = [collect_lists(hr.Pipeline(stream).shard(rank, 2), workers) for rank in range(2)]
+        assert sorted(ranks[0] + ranks[1]) == [*range(60)]
+
+
+def test_a_set_of_strings_cannot_be_sharded():
+    with pytest.raises(ValueError, match="sorted"):
+        collect_lists(hr.Pipeline({"a", "b"}).shard(0, 2))

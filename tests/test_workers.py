@@ -1,6 +1,7 @@
 """What can be sent to workers, what comes back, and where functions run."""
 
 import asyncio
+import multiprocessing
 import os
 import socket
 import sys
@@ -172,3 +173,35 @@ def test_concurrency_is_reached_and_never_passed(pool, tmp_path, on, concurrency
 
     spans = collect(hr.Pipeline(range(40)).map(span, on=on, concurrency=concurrency), workers=pool)
     assert max(sum(start <= at < end for start, end in spans) for at, _ in spans) == concurrency
+
+
+@pytest.mark.parametrize("on", ["process", "thread"])
+@pytest.mark.parametrize("method", ["map", "filter", "flat_map"])
+def test_a_coroutine_that_nothing_would_await_is_refused(pool, method, on):
+    async def check(number):
+        return [number] * (number % 2)
+
+    step = getattr(hr.Pipeline(range(4)), method)
+    with pytest.raises(hr.Error, match=r"returned a coroutine.*async def.*on='loop'"):
+        collect(step(lambda number: check(number), on=on), pool, on_error="skip")
+    assert collect(step(lambda number: check(number), on="loop")) == collect(step(check))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_cannot_use_a_run_or_a_pool_and_does_them_no_harm(pool):
+    pipe = hr.Pipeline(range(50)).map(abs)
+
+    def child():
+        for use in (lambda: next(run), lambda: collect(pipe, pool), lambda: next(epoch)):
+            with pytest.raises(hr.Error, match="belongs to the process"):
+                use()
+        run.close()
+        pool.close()
+        assert list(loader) == collect(pipe, 1) == [*range(50)]
+
+    with pipe.open(workers=pool) as run, hr.Loader(pipe, output="numpy", workers=1) as loader:
+        next(run), next(epoch := iter(loader))
+        (process := multiprocessing.get_context("fork").Process(target=child)).start()
+        process.join(DEADLINE)
+        assert process.exitcode == 0
+        assert list(run) == list(epoch) == [*range(1, 50)]

@@ -197,7 +197,9 @@ class Handles:
         environment = _pointed_to(handle, lmdb.Environment)
         with environment.begin() as now:
             if type(handle) is not lmdb.Transaction:
-                return lmdb.Environment.open_db, (environment, _database_name(environment, now, now, handle))
+                return operator.methodcaller("open_db", _database_name(environment, now, now, handle)), (
+                    environment,
+                )
             if handle.id() != now.id():
                 raise TypeError("an LMDB transaction writes, or its database has changed since it began")
             name = _database_name(environment, now, handle, None)

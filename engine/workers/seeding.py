@@ -18,6 +18,8 @@ from headrace.workers.inherited import worker_number
 T = TypeVar("T")
 
 _STEP, _MASK = 0x9E3779B97F4A7C15, 2**64 - 1
+# Code that calls these can depend on a generator without moving it.
+_PEEKS = frozenset({"getstate", "get_state", "get_rng_state", "initial_seed", "fork_rng"})
 _locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _finding_locks = threading.Lock()
 
@@ -98,7 +100,7 @@ class Seeder:
     def __init__(self, code: Any) -> None:
         self._code = code
         self._held: list[Any] | None = None
-        self._draws = False  # A run without seeding has been seen to move a generator.
+        self._draws = False  # It is known to need seeding.
         self.is_new = True
         """The code has yet to run here, and may import torch or make a generator when it does."""
 
@@ -110,7 +112,8 @@ class Seeder:
         return self.look() if self._held is None else self._held
 
     def look(self) -> list[Any]:
-        self._held = Dependencies(self._code).generators
+        found = Dependencies(self._code)
+        self._held, self._draws = found.generators, self._draws or not _PEEKS.isdisjoint(found.mentions)
         return self._held
 
     def seed(self, key: int) -> None:
@@ -129,8 +132,8 @@ class Seeder:
 
         Seeding would cost more than `quick` work does, so that first goes without.
         """
-        had_torch, seeded = "torch" in sys.modules, self._draws or not (quick and repeatable)
         with self.saved() as saved:
+            had_torch, seeded = "torch" in sys.modules, self._draws or not (quick and repeatable)
             result = work(seeded)
             missed = self._found_more() or had_torch != ("torch" in sys.modules)
             if not repeatable or not (missed or (not seeded and saved.have_moved())):

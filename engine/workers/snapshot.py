@@ -5,6 +5,7 @@ import functools
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Iterable
 from contextlib import suppress
 from importlib import import_module
@@ -23,6 +24,7 @@ from headrace.workers.supervision import REMEDY
 
 _CODE = (types.FunctionType, types.ModuleType, type, *d.VALUES)
 _FUNCTION_ATTRIBUTES = (*functools.WRAPPER_ASSIGNMENTS, "__defaults__", "__kwdefaults__", "__dict__")
+_CACHED = type(functools.cache(abs))
 _SINGLETONS = (
     ("random", "_inst"),
     ("numpy.random.mtrand", "_rand"),
@@ -114,6 +116,7 @@ class _Pickler(wire.Pickler):
         self._scopes: dict[int, dict[str, Any]] = {}
         self.classes: set[str] = set()
         self.refusals: dict[str, list[str]] = {}
+        self._plain: set[type] = set()
         self._cells: dict[int, Any] = {}
         self._instead: dict[int, tuple[Any, ...]] = {}
         for module, name in _SINGLETONS:
@@ -122,21 +125,36 @@ class _Pickler(wire.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if issubclass(kind, d.VALUES):
-            return NotImplemented
         if id(value) in self._instead:
             return self._instead[id(value)]
+        if kind in self._plain:  # A data set may have millions.
+            return value.__reduce_ex__(5)
         if kind is types.FunctionType and _is_users_function(value):
-            return self._function(value)
+            return self._by_name(value) or self._function(value)
+        if kind is _CACHED and d.is_users(sys.modules.get(value.__module__)):
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        if kind in (weakref.WeakKeyDictionary, weakref.WeakValueDictionary):
+            return kind, (), None, None, iter(list(value.items()))
         if issubclass(kind, type) and d.is_users_class(value):
             return self._class(value)
         if d.is_users(value):
             return overlay.namespace, (value.__name__, True)
-        return self._handles.reduce(value) or _sentinel(value) or super().reducer_override(value)
+        reduced = self._handles.reduce(value) or _sentinel(value) or super().reducer_override(value)
+        alike = issubclass(kind, d.VALUES) or (d.is_users_class(kind) and not issubclass(kind, type))
+        if alike and reduced is NotImplemented and kind not in self.dispatch_table:
+            self._plain.add(kind)
+        return reduced
 
     def setting(self, module: str, name: str, value: Any) -> Call:
         self._sort_out(value, module, ((False, name),), set())
         return Call(overlay.set_global, (module, name, value))
+
+    def _by_name(self, function: types.FunctionType) -> tuple[Any, ...] | None:
+        """A module's function is a global too, even if no other function mentions it."""
+        module, name = sys.modules.get(function.__module__), function.__qualname__
+        if self._sent is not None and module is not None and d.namespace_of(module).get(name) is function:
+            self._sort_out(function, function.__module__, ((False, name),), set())
+        return self._instead.get(id(function))
 
     def _function(self, function: types.FunctionType) -> tuple[Any, ...]:
         home, read = d.home_of(function), {} if self._sent is None else d.globals_read(function)
@@ -225,6 +243,10 @@ class _Cell:
         with suppress(ValueError):  # It is empty.
             return _new_cell, (), [self._cell.cell_contents], None, None, overlay.fill_cell
         return _new_cell, ()
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
 
 
 def _new_cell() -> types.CellType:

@@ -267,6 +267,7 @@ def test_a_users_layer_may_shape_its_tops_in_a_setup_of_its_own():
 
 
 def test_among_ranks_only_a_source_with_no_shard_is_warned_of(monkeypatch):
+    monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "2")
     text = EVERY_KIND + layer("Counting", "", "c")
     for source, expected in [(hr.Pipeline([1, 2]).shard(), 0), (hr.Pipeline([1, 2]), 1)]:

@@ -375,6 +375,7 @@ def test_ranks_without_a_shard_are_warned_once(monkeypatch):
         return [str(warning.message) for warning in caught if "shard" in str(warning.message)]
 
     assert warnings_of(ROWS.batch(2)) == []
+    monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "2")
     for pipe in (ROWS.batch(2), hr.mix([ROWS.shard(), STREAM], [1, 1])):
         [message] = warnings_of(pipe)

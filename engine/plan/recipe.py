@@ -2,8 +2,6 @@
 
 import functools
 import inspect
-import os
-import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,6 +13,7 @@ from headrace.formats.columns import Ints
 from headrace.memory.table import Table
 from headrace.transforms import Apply
 from headrace.transforms.transform import Transform
+from headrace.workers.launchers import world
 
 
 @dataclass(frozen=True)
@@ -35,12 +34,16 @@ class Shard:
 
     def resolved(self) -> tuple[int, int]:
         """The rank and the world size, which are looked up as late as can be."""
-        distributed = sys.modules.get("torch.distributed")
-        if distributed is not None and distributed.is_available() and distributed.is_initialized():
-            rank, size = distributed.get_rank(), distributed.get_world_size()
-        else:
-            rank, size = int(os.environ.get("RANK") or 0), int(os.environ.get("WORLD_SIZE") or 1)
-        rank, size = rank if self.rank is None else self.rank, self.world_size or size
+        rank, size = self.rank, self.world_size
+        if rank is None or size is None:
+            found = world()
+            rank, size = found.rank if rank is None else rank, size or found.size
+        if rank is None:
+            raise ValueError(
+                f"the environment has {size} ranks, but does not say which this process is. Initialise "
+                "torch.distributed first, set RANK, or pass rank to shard(). "
+                "If the process runs alone, set WORLD_SIZE=1."
+            )
         if not 0 <= rank < size:
             raise ValueError(f"rank must be from 0 to world_size - 1, but it is {rank} of {size}")
         return rank, size

@@ -5,6 +5,8 @@ import os
 import sys
 from pathlib import Path
 
+from headrace.workers.launchers import world
+
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
@@ -12,7 +14,7 @@ def usable_cpus() -> int:
     """The affinity, cut to any cgroup quota, and to this rank's share of the machine."""
     machine = os.cpu_count() or 1
     affinity = len(os.sched_getaffinity(0)) if sys.platform == "linux" else machine
-    ranks = max(int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1)
+    ranks = max(world().here, 1)
     # A launcher may have given each rank CPUs of its own already. If so, they are not divided again.
     share = affinity if affinity * ranks <= machine else affinity / ranks
     return max(int(min(share, _quota() / ranks + 0.5)), 1)

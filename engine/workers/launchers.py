@@ -1,0 +1,82 @@
+"""Which rank this process is, as told by whatever launched it."""
+
+import os
+import re
+import sys
+from typing import NamedTuple
+
+# Each one's variables for the rank, the ranks in all, and the ranks on this machine.
+_MPI = (
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_SIZE"),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),  # MPICH and Intel MPI.
+)
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's numbers for a batch script and for salloc's shell are above it.
+
+
+class World(NamedTuple):
+    rank: int | None
+    """None if the environment does not tell."""
+    size: int
+    here: int
+    """The ranks that share this machine."""
+
+
+def world() -> World:
+    """By torch.distributed, then RANK and WORLD_SIZE, then mpirun or srun, then Lightning's launcher."""
+    outer = _mpirun() or _srun() or World(0, 1, 1)
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        rank, size = distributed.get_rank(), distributed.get_world_size()
+    else:
+        rank, size = _number("RANK"), _number("WORLD_SIZE") or outer.size
+    # If the sizes differ, each task of mpirun or srun has started ranks of its own, or works alone.
+    inner = outer if size == outer.size else World(0, 1, outer.here) if size == 1 else _lightning(size)
+    return World(inner.rank if rank is None else rank, size, _number("LOCAL_WORLD_SIZE") or inner.here)
+
+
+def _mpirun() -> World | None:
+    """Before srun, since mpirun starts a daemon on each node with srun, and the ranks inherit its step."""
+    for rank, size_name, here_name in _MPI:
+        size, here = _number(size_name), _number(here_name)
+        if size and (here or size != _number("SLURM_STEP_NUM_TASKS")):  # Else srun set it, and knows more.
+            return World(_number(rank), size, here or 1)
+    return None
+
+
+def _srun() -> World | None:
+    """Only a step has several tasks. A batch script and salloc's shell have SLURM_NTASKS, but run alone."""
+    rank, step = _number("SLURM_PROCID"), _number("SLURM_STEP_ID")
+    size = _number("SLURM_STEP_NUM_TASKS")
+    if size is None and (rank or step is not None):
+        size = _number("SLURM_NTASKS")
+    if not size or size == 1 or not 0 <= (step or 0) < _FIRST_SPECIAL_STEP:
+        return None
+    if rank == 0 and "SLURM_PTY_PORT" in os.environ and os.environ.get("SLURM_JOB_NAME") != "interactive":
+        # Of `srun --pty bash`, only the task with the terminal lives on. With no terminal, this may be a
+        # program that its shell detached, or the first task of a step that its shell started.
+        return None if any(map(os.isatty, range(3))) else World(None, size, 1)
+    listed = os.environ.get("SLURM_STEP_TASKS_PER_NODE") or os.environ.get("SLURM_TASKS_PER_NODE", "")
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", listed)  # Such as "4(x2),3".
+    counts = [int(count) for count, nodes in runs for _ in range(int(nodes or 1))]
+    node = _number("SLURM_NODEID") or 0
+    return World(rank, size, counts[node] if node < len(counts) else 1)
+
+
+def _lightning(size: int) -> World:
+    """It sets LOCAL_RANK, NODE_RANK and WORLD_SIZE, but not RANK, nor how many ranks a node has."""
+    local, node, here = _number("LOCAL_RANK"), _number("NODE_RANK"), _number("LOCAL_WORLD_SIZE")
+    if local is None or "RANK" in os.environ:
+        return World(None, size, 1)
+    rank = None if node is None or (node and not here) else node * (here or 0) + local
+    # A guess will do for a worker count: one rank for each GPU, or else as few nodes as there can be.
+    cuda, most = sys.modules.get("torch.cuda"), max(size // ((node or 0) + 1), 1)
+    gpus = cuda.device_count() if cuda is not None and cuda.is_initialized() else most
+    return World(rank, size, min(max(gpus, local + 1), most))
+
+
+def _number(name: str) -> int | None:
+    text = os.environ.get(name, "").strip()
+    if text and not re.fullmatch(r"-?\d+", text):
+        raise ValueError(f"the environment variable {name} must be a whole number, not {text!r}")
+    return int(text) if text else None

@@ -5,6 +5,7 @@ import math
 import mmap
 import os
 import resource
+import sys
 import threading
 import time
 import weakref
@@ -17,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.formats.errors import Error
-from headrace.memory.region import Bytes, Region, Span, address_of, anonymous_file
+from headrace.memory.region import Bytes, Region, Snapshot, Span, address_of, anonymous_file
 
 SMALL_BYTES = 32 << 10
 """Below this, copying an array costs less than sharing it."""
@@ -32,11 +33,12 @@ class Block:
     lease: Callable[[], "_Lease | None"] = lambda: None
     idle_since: float | None = None  # None while it is lent, and once its pages are discarded.
     unpin: Callable[[], None] | None = None
+    snapshot: Snapshot | None = None  # It holds a copy of the block, for forked children.
 
 
 class _Lease:
-    def __init__(self, arena: "Arena", block: Block) -> None:
-        self._arena, self._block = arena, block
+    def __init__(self, arena: "Arena", block: Block, size: int) -> None:
+        self._arena, self._block, self.size = arena, block, size
 
     def __del__(self) -> None:
         self._arena.give_back(self._block)
@@ -56,6 +58,8 @@ class Arena:
         self._trimmed_at = time.monotonic()
         self._closed, self._shared = False, True
         self._getpid, self._pid = os.getpid, os.getpid()  # Bound here, since leases die during shutdown too.
+        self._snapshot: Snapshot | None = None
+        _arenas[id(self)] = self
 
     def unshare(self) -> None:
         """Before any block is lent, if only this process will use them. They can then have huge pages."""
@@ -69,7 +73,7 @@ class Arena:
             self._collect()
             fits = [each for each, free in self._free.items() if free and rounded <= each <= 2 * rounded]
             block = self._free[min(fits)].pop() if fits else self._grow(rounded)
-            lease = _Lease(self, block)
+            lease = _Lease(self, block, size)
             block.lease, block.idle_since = weakref.ref(lease), None
         return np.asarray(Span(lease, self.region.address + block.offset, size))
 
@@ -100,7 +104,7 @@ class Arena:
     def give_back(self, block: Block) -> None:
         # The garbage collector can call this at any moment, in any thread, so it takes no lock.
         self._returned.append(block)
-        if self._closed and self._getpid() == self._pid:  # A forked child shares the parent's pages.
+        if self._closed and self._getpid() == self._pid:  # The file's pages are not a forked child's.
             self._discard_returned()
 
     def close(self) -> None:
@@ -116,6 +120,28 @@ class Arena:
             # Or a batch kept from each of many runs would use up the process's addresses.
             self.region.shrink(self._end)
 
+    def before_fork(self) -> None:
+        """Copy the lent blocks for the child. Once it runs, this process may already be writing to them."""
+        if not self._shared:
+            return
+        lent = [(block, lease) for block in self._blocks.copy() if (lease := block.lease()) is not None]
+        if not lent:
+            return
+        snapshot = self._snapshot
+        if snapshot is None or snapshot.size < self._end:
+            snapshot = Snapshot(self.region, self._end)
+        for block, lease in lent:
+            snapshot.take(block.offset, lease.size)
+            block.snapshot = snapshot
+        self._snapshot = snapshot
+
+    def after_fork_in_child(self) -> None:
+        snapshot, self._snapshot, self._shared = self._snapshot, None, False
+        for block in self._blocks:
+            block.snapshot = None
+        if snapshot is not None:
+            snapshot.replace_region()
+
     @property
     def _end(self) -> int:
         return self._blocks[-1].offset + self._blocks[-1].size if self._blocks else 0
@@ -126,6 +152,7 @@ class Arena:
                 block = self._returned.pop()
             except IndexError:
                 return
+            _drop_copy(block)
             self.region.discard(block.offset, block.size, shared=self._shared)
 
     def _block_at(self, offset: int) -> Block:
@@ -137,6 +164,7 @@ class Arena:
         now = time.monotonic()
         while self._returned:
             block = self._returned.popleft()
+            _drop_copy(block)
             block.idle_since = now
             self._free[block.size].append(block)
         if now - self._trimmed_at > _IDLE_SECONDS:
@@ -155,6 +183,40 @@ class Arena:
             self.region.unshare(offset, size)
         self._blocks.append(Block(offset, size))
         return self._blocks[-1]
+
+
+_arenas: weakref.WeakValueDictionary[int, Arena] = weakref.WeakValueDictionary()
+
+
+def _living() -> list[Arena]:
+    return [arena for ref in _arenas.valuerefs() if (arena := ref()) is not None]
+
+
+def _before_fork() -> None:
+    if not _is_launch():
+        for arena in _living():
+            arena.before_fork()
+
+
+def _after_fork_in_child() -> None:
+    if not _is_launch():
+        for arena in _living():
+            arena.after_fork_in_child()
+
+
+def _is_launch() -> bool:
+    """`subprocess` runs the hooks if it has a `preexec_fn`, but its child only starts another program."""
+    forker = sys._getframe(1).f_back
+    return forker is not None and forker.f_globals.get("__name__") == "subprocess"
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
+
+
+def _drop_copy(block: Block) -> None:
+    snapshot, block.snapshot = block.snapshot, None
+    if snapshot is not None:
+        snapshot.discard(block.offset, block.size, shared=False)
 
 
 def _unpin(block: Block) -> None:

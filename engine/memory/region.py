@@ -19,8 +19,10 @@ _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_libc.memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
 _MAP_FAILED = ctypes.c_void_p(-1).value
 _MAP_FIXED = 0x10
+_MREMAP_MAYMOVE_FIXED = 3
 
 
 def anonymous_file(name: str) -> int:
@@ -82,6 +84,32 @@ class Region:
         """Give these pages back to the system."""
         if sys.platform == "linux":
             _libc.madvise(self.address + offset, size, mmap.MADV_REMOVE if shared else mmap.MADV_DONTNEED)
+
+
+class Snapshot(Region):
+    """Private memory that holds parts of a region, at the same offsets. A fork copies it on write."""
+
+    def __init__(self, of: Region, size: int) -> None:
+        self._of, self.size = of, size
+        self.address = _map(None, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+        self._unmap_later()
+
+    def take(self, offset: int, size: int) -> None:
+        ours, theirs = self.address + offset, self._of.address + offset
+        if _libc.memcmp(ours, theirs, size):  # Pages that are not written stay shared among all the children.
+            ctypes.memmove(ours, theirs, size)
+
+    def replace_region(self) -> None:
+        """Put these pages in the place of the region's, in this process alone."""
+        if sys.platform == "linux":
+            size, target = ctypes.c_size_t(self.size), ctypes.c_void_p(self._of.address)
+            _libc.mremap.restype = ctypes.c_void_p
+            moved = _libc.mremap(ctypes.c_void_p(self.address), size, size, _MREMAP_MAYMOVE_FIXED, target)
+            if moved != _MAP_FAILED:
+                self._unmap.detach()
+                return
+        self._of.unshare(0, self.size)
+        ctypes.memmove(self._of.address, self.address, self.size)
 
 
 class Span:

@@ -114,6 +114,7 @@ def _steps(recipe: r.Recipe, source: Any, waits: Waits, workers: int, *, shares:
     collates = any(isinstance(op, r.Batch) and op.collate for op in recipe.operations)
     seen_apart = collates or recipe.has(r.Function, r.Stage)
     if is_plain_table(source):
-        return [ReadTable(source, on, only_stacked=recipe.has(r.Batch) and not seen_apart)]
+        only_stacked = recipe.has(r.Batch) and not seen_apart and not recipe.has(r.Cache)
+        return [ReadTable(source, on, only_stacked=only_stacked)]
     on = on or ("loop" if r.is_async(source.__getitem__) else "process")
     return [GetItem(source, on, protect=seen_apart)]

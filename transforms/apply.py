@@ -8,6 +8,12 @@ from typing import Any
 import numpy as np
 
 from headrace.transforms.fields import Fields
+from headrace.transforms.tensors import (
+    as_tensors_like,
+    check_channels_first,
+    check_channels_last,
+    is_tensor,
+)
 from headrace.transforms.transform import as_columns, check_field, with_fields
 
 
@@ -27,32 +33,44 @@ class Apply:
         if not callable(self.fn):
             raise ValueError(f"fn must be callable, not {self.fn!r}")
 
-    def __call__(self, sample: Any, rng: np.random.Generator | None = None) -> Any:
+    def __call__(self, sample: Any, rng: np.random.Generator | None = None, *, planar: bool = False) -> Any:
+        """With `planar`, an array is indexed channel first, as a tensor always is."""
         if isinstance(sample, list):  # One value, which Fields would take for several samples.
             return self._apply(sample)
         fields = Fields(as_columns(sample))
         value = fields[self.field]
         if hasattr(sample, "ids") or getattr(value, "ndim", 0) == 4:
-            return apply_to_batch(self, sample)
-        fields[self.field] = self._apply(value)
-        return with_fields(sample, fields.finish())
+            return apply_to_batch(self, sample, planar=planar)
+        fields[self.field] = self._apply(value, planar)
+        return with_fields(sample, fields.columns())
 
-    def _apply(self, value: Any) -> Any:
+    def _apply(self, value: Any, planar: bool = False) -> Any:
         if not self.pil:
             return self.fn(value)
         from PIL import Image
 
-        image = np.asarray(value)
+        image, tensor = np.asarray(value), is_tensor(type(value))
+        if image.ndim == 3 and not planar:
+            (check_channels_first if tensor else check_channels_last)(image.shape, self.field)
+        if planar := (planar or tensor) and image.ndim == 3:
+            image = image.transpose(1, 2, 0)
         result = self.fn(Image.fromarray(image[..., 0] if image.shape[2:] == (1,) else image))
         if not isinstance(result, Image.Image):
             return result
-        return np.atleast_3d(np.array(result)) if image.ndim == 3 else np.array(result)
+        image = np.atleast_3d(np.array(result)) if image.ndim == 3 else np.array(result)
+        image = image.transpose(2, 0, 1).copy() if planar else image
+        return as_tensors_like(value, image)
 
 
-def apply_to_batch(apply: Apply, batch: Any, rng: np.random.Generator | None = None) -> Any:
+def apply_to_batch(
+    apply: Apply, batch: Any, rng: np.random.Generator | None = None, *, planar: bool = False
+) -> Any:
     """For a caller who knows that it is a batch. A batch of flat images does not look like one."""
     fields = Fields(as_columns(batch))
     column = fields[apply.field]
-    results = [apply._apply(value) for value in column]
-    fields[apply.field] = results if isinstance(column, list) else np.stack(results)
-    return with_fields(batch, fields.finish())
+    results: Any = [apply._apply(value, planar) for value in column]
+    if not isinstance(column, list):
+        stacked = np.stack(results)
+        results = as_tensors_like(column, stacked) if is_tensor(type(results[0])) else stacked
+    fields[apply.field] = results
+    return with_fields(batch, fields.columns())

@@ -27,6 +27,8 @@ class Joint:
             name: not isinstance(fields[name], list) for name, kind in kinds.items() if kind == "masks"
         }
         self._boxes = [name for name, kind in kinds.items() if kind == "xyxy"]
+        for name in self._boxes:
+            _check_corners(name, fields[name])
         if any((form.sizes != self.sizes).any() for form, _ in self._forms[1:]):
             sizes = [tuple(form.sizes[0].tolist()) for form, _ in self._forms]
             raise ValueError(f"fields that share a draw must have one size, but {list(kinds)} have {sizes}")
@@ -91,6 +93,14 @@ class Joint:
                 self._fields[name] = [_moved(name, _as_boxes(boxes)[None], own)[0] for boxes, own in rows]
             else:
                 self._fields[name] = _moved(name, column, maps)
+            self._fields.canvases[name] = self.sizes
+
+
+def _check_corners(name: Hashable, column: Any) -> None:
+    """torchvision's boxes say what their numbers mean."""
+    for boxes in column if isinstance(column, list) else [column]:
+        if (layout := getattr(getattr(boxes, "format", None), "name", "XYXY")) != "XYXY":
+            raise ValueError(f"the boxes in {name!r} are {layout}. Convert them to XYXY first")
 
 
 def _as_boxes(boxes: Any) -> Any:

@@ -48,7 +48,8 @@ class Transform(ABC):
         rows = len(image) if batched else 1
         keys = np.frombuffer((rng or np.random).bytes(8 * rows), np.uint64)
         mask = sample.mask if hasattr(sample, "ids") and len(sample.ids) == rows else None
-        result = fuse([(self, 0)], columns if batched else [sample], keys, mask=mask)
+        doubted = [self._image_field] if batched and isinstance(image, np.ndarray) else []
+        result = fuse([(self, 0)], columns if batched else [sample], keys, mask=mask, doubted=doubted)
         if not batched:
             return to_samples(result)[0]
         return with_fields(sample, result)
@@ -61,12 +62,14 @@ def fuse(
     planar: Collection[Hashable] = (),
     allocate: AllocateColumn | None = None,
     mask: NDArray[Any] | None = None,
+    doubted: Collection[Hashable] = (),
 ) -> Columns:
     """Apply each transform, with its salt, drawing as few times as the forms allow.
 
-    `planar` names the fields that are already indexed channel first. `mask` is zero for rows of padding.
+    `planar` names the fields that are already indexed channel first, and `doubted` those whose arrays may
+    have been collated from tensors. `mask` is zero for rows of padding.
     """
-    fields = Fields(columns, planar, mask)
+    fields = Fields(columns, planar, mask, doubted)
     for transform, salt in transforms:
         transform.edit(fields, Draws(keys, salt))
     return fields.finish(allocate)

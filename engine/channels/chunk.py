@@ -13,6 +13,7 @@ from headrace.batch import EPOCH, ID, KEY, MASK, Batch, Rows, as_batch, rows_of
 from headrace.channels.failure import Failure
 from headrace.formats.columns import IMMUTABLE, SCALARS, Columns, Ints, like, map_leaves, to_samples
 from headrace.transforms.random import Keys, derive
+from headrace.transforms.tensors import is_tensor as is_tensor
 
 ORIGINS = 4096
 """After a mix, a row's key modulo this is the number of its source."""
@@ -164,7 +165,3 @@ def detached(sample: Any) -> Any:
     if kind is tuple or (isinstance(sample, tuple) and hasattr(sample, "_make")):
         return like(sample, map(detached, sample))
     return sample.clone() if is_tensor(kind) else sample
-
-
-def is_tensor(kind: type) -> bool:
-    return issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ()))

@@ -1,7 +1,7 @@
 """Compiling a recipe: fold the order, fuse the built-ins, and give each other operation its step or stage."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from functools import partial
 
 from headrace.channels.chunk import ORIGINS
@@ -9,6 +9,7 @@ from headrace.formats.source import Source
 from headrace.memory.device import Transfers
 from headrace.plan import recipe as r
 from headrace.plan.caching import by_sample, open_store
+from headrace.plan.image_fields import image_fields, taken_by
 from headrace.plan.layout import Layout, Plan
 from headrace.plan.rewrite import hoisted, salted
 from headrace.plan.sources import start_of
@@ -50,6 +51,10 @@ class _Compiler:
         self._on_device = self._batched = False
         self._seeds: Counter[str] = Counter()
         self._planar: frozenset[Hashable] = frozenset()
+        self._later: list[r.Operation] = []  # Those after the operation that is being compiled.
+        self._mix_images: Collection[Hashable] = ()  # What the mix that this feeds takes for images.
+        self._tensors: set[Hashable] = set()  # The fields that the last batch leaves as tensors, if they are.
+        self._collated = False  # Arrays may have been tensors, with their channels first.
         self._namers = [_namer(recipe.source)]  # For each source, what an error calls a sample.
         self._borrowed = False  # Something else may hold the items, or parts of them.
         self._collate_on = recipe.on or ("process" if recipe.indexed else "thread")
@@ -68,14 +73,15 @@ class _Compiler:
     def _compile_chain(self) -> None:
         recipe = self._recipe
         wanted = (op for op in salted(recipe.operations) if self._transfers or not isinstance(op, r.ToDevice))
-        operations = self._operations = hoisted(list(wanted))
+        operations = self._operations = self._later = hoisted(list(wanted))
         if isinstance(recipe.source, r.Mixture):
             self._mix(recipe.source)
         elif recipe.indexed:
             operations = self._list(operations)
         else:
             self._layout.add(StreamLister(recipe.source, self._seed("source"), self._layout.pace()))
-        for operation in operations:
+        for at, operation in enumerate(operations):
+            self._later = operations[at + 1 :]
             self._compile(operation)
         self._screen()
 
@@ -100,6 +106,7 @@ class _Compiler:
         parts = [_Compiler(recipe, self._workers, self._join, None) for recipe in mixture.recipes]
         branches, self._namers = [], []
         for part, weight in zip(parts, mixture.weights, strict=True):
+            part._mix_images = self._images()
             part._compile_chain()
             plan = part._plan
             replays, sources = not part._recipe.one_shot, len(part._namers)
@@ -108,6 +115,7 @@ class _Compiler:
             self._namers += part._namers
             self._layout.feeding += part._layout.feeding
             self._borrowed |= part._borrowed
+            self._collated |= part._collated
         if len(self._namers) > ORIGINS:
             raise ValueError(f"mix takes at most {ORIGINS} sources, not {len(self._namers)}")
         if len({(part._batched, part._planar) for part in parts}) > 1:
@@ -167,7 +175,7 @@ class _Compiler:
                 self._layout.flush_through_filters()
                 self._layout.add(Repeat(self._layout.take_stages(), count))
             case r.ToDevice() if self._transfers is not None:
-                self._layout.steps.append(Upload(self._transfers))
+                self._layout.steps.append(Upload(self._transfers, self._images()))
                 self._on_device = True
 
     def _begin_afresh(self) -> None:
@@ -177,16 +185,26 @@ class _Compiler:
     def _on(self, wanted: str | None) -> str | None:
         return "device" if self._on_device else wanted
 
+    def _images(self) -> dict[Hashable, bool]:
+        """The fields that later steps take for images, of those whose layout the plan does not know."""
+        found = image_fields(self._later, self._mix_images)
+        return {name: stays for name, stays in found.items() if name not in self._planar}
+
     def _fuse(self, transform: Transform, operation: r.Map) -> None:
         transforms, planar, on = [(transform, operation.salt)], self._planar, self._on(operation.on)
         last, moved = self._layout.steps[-1] if self._layout.steps else None, int(operation.moved)
+        as_arrays: set[Hashable] = set()
         if isinstance(last, Fused) and (last.on, last.concurrency) == (on, operation.concurrency):
             transforms, planar = [*last.transforms, *transforms], frozenset(last.planar)
-            moved += last.moved
+            moved, as_arrays = moved + last.moved, set(last.as_arrays)
             self._layout.steps.pop()
-        self._layout.steps.append(Fused(transforms, planar, on, operation.concurrency, moved))
+        self._layout.steps.append(step := Fused(transforms, planar, on, operation.concurrency, moved))
         if isinstance(transform, ChannelsFirst):
             self._planar |= {transform.field}
+        step.as_arrays = as_arrays | (self._tensors - self._images().keys())
+        if self._collated:
+            step.doubted = {name for it, _ in transforms for name in taken_by(it)} - self._tensors - as_arrays
+        self._tensors -= step.as_arrays
 
     def _detach(self) -> None:
         """Before the user's code, which may change its items in place."""
@@ -201,16 +219,19 @@ class _Compiler:
             self._layout.steps.append(Lend(self._transfers))  # The function may use other streams than ours.
         name, on = f"{role}({r.name_of(operation.fn)})", self._on(self._collate_on)
         fn = operation.fn
-        if isinstance(fn, Apply) and self._batched:
-            fn = partial(apply_to_batch, fn)
+        if isinstance(fn, Apply):
+            applier = partial(apply_to_batch, fn) if self._batched else fn
+            fn = partial(applier, planar=True) if fn.pil and fn.field in self._planar else applier
         step = kind(name, fn, operation.salt, on, operation.concurrency, operation.rng)
         only_gathered = [*map(type, self._layout.steps)] == [Gather]
         step.gets_indices = only_gathered and isinstance(self._recipe.source, range)
         self._layout.steps.append(step)
 
     def _batch(self, batch: r.Batch) -> None:
+        images, self._collated = self._images(), True
         if batch.collate is None:
-            self._layout.steps.append(Pack())
+            self._layout.steps.append(Pack(batch.pad_value, images))
+            self._tensors = {name for name, stays in images.items() if stays}
             self._borrowed = False
         else:
             self._detach()
@@ -221,7 +242,7 @@ class _Compiler:
         for pace in self._layout.feeding:
             pace.batch *= batch.size
         if batch.collate is None:
-            self._layout.steps.append(Collate(batch.pad_value))
+            self._layout.steps.append(Collate(batch.pad_value, images))
         else:
             # Where the samples last were: any others might not pickle.
             on = "process" if self._collate_on in ("process", "ray") else "thread"

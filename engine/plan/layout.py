@@ -122,8 +122,8 @@ class Layout:
         for at, step in enumerate(steps):
             step.outlives_job |= any(later.users for later in steps[at + 1 :])
         fills = isinstance(steps[-1], Pack) and not any(isinstance(step, Filter) for step in steps)
-        if fills and len(steps) > 1:
+        if fills and len(steps) > 1 and isinstance(pack := steps[-1], Pack):
             steps[-2].fills_batch = True
-            steps[-1] = Pack(adopts=isinstance(steps[-2], Parse) and steps[-2].is_ours)
+            pack.adopts = isinstance(steps[-2], Parse) and steps[-2].is_ours
         reads = self._source if any(isinstance(step, Read | Parse) for step in steps) else None
         return Hop(steps, on, self.pace(width, sizing_of(steps, on)), batch if fills else 1, reads)

@@ -8,8 +8,8 @@ from typing import Any
 import anyio
 import numpy as np
 
-from headrace.batch import MASK, Rows
-from headrace.channels.chunk import Chunk
+from headrace.batch import MASK, Rows, as_tensor
+from headrace.channels.chunk import Chunk, is_tensor
 from headrace.channels.failure import Failure
 from headrace.formats.columns import Columns, like, map_leaves, to_samples
 from headrace.memory.arena import SMALL_BYTES, Arena
@@ -132,6 +132,8 @@ def _join(parts: list[Columns], arena: Arena) -> Columns:
         return {name: _join([part[name] for part in parts], arena) for name in first}
     if isinstance(first, tuple) and all(len(part) == len(first) for part in parts):
         return like(first, [_join(list(column), arena) for column in zip(*parts, strict=True)])
+    if is_tensor(type(first)):
+        return as_tensor(_join([part.numpy() for part in parts], arena))
     if isinstance(first, np.ndarray) and len({(part.shape[1:], part.dtype) for part in parts}) == 1:
         if sum(part.nbytes for part in parts) < SMALL_BYTES:
             return np.concatenate(parts)

@@ -16,13 +16,17 @@ from headrace.channels.failure import Failure
 from headrace.formats.columns import Columns, like, map_leaves, split_fields, to_samples
 from headrace.formats.storage.ragged import Ragged
 from headrace.stages.calls import Call
+from headrace.stages.exact import check_integers, narrowed, padding_in
 from headrace.transforms.fields import AllocateColumn
+from headrace.transforms.tensors import channels_unknown, holds_tensors, shows_layout
 from headrace.workers.job import Job, Step
 
 Path = tuple[Hashable, ...]
+ImageFields = Mapping[Hashable, bool]
+"""The fields that later steps take for images, and whether each can stay a tensor until then."""
 
 _PACKED_AT_ONCE = 4096
-_NUMBERS = ((bool, np.bool_), (int, np.int64), (float, np.float32), (complex, np.complex64))
+_NUMBERS = ((bool, np.bool_), (int, np.int64), (float, np.float64), (complex, np.complex128))
 
 
 class _Uneven(Exception):
@@ -53,9 +57,11 @@ class Pack(Step):
 
     name, light = "batcher(stack)", True
 
-    def __init__(self, *, adopts: bool = False) -> None:
-        """It `adopts` arrays that nothing else holds: whole batches then stay where they are."""
-        self._adopts = adopts
+    adopts = False
+    """Nothing else holds the arrays that it gets, so whole batches stay where they are."""
+
+    def __init__(self, pad_value: Any, images: ImageFields) -> None:
+        self._pad_value, self._images = pad_value, images
 
     def skips(self, chunk: Chunk) -> bool:
         return chunk.failed or chunk.members is not None
@@ -64,9 +70,8 @@ class Pack(Step):
         if self.skips(chunk):
             return chunk
         try:
-            collator = _Collator(
-                job.allocate, alike=True, adopts=self._adopts and job.slab_rows == len(chunk)
-            )
+            adopts = self.adopts and job.slab_rows == len(chunk)
+            collator = _Collator(job.allocate, self._pad_value, self._images, alike=True, adopts=adopts)
             return replace(chunk, data=collator(chunk.data, ()), packed=True)
         except Exception:  # If it is more than unevenness, `Collate` raises it in its turn.
             return chunk
@@ -77,14 +82,16 @@ class Collate(Step):
 
     name, light = "batcher(collate)", True
 
-    def __init__(self, pad_value: Any) -> None:
-        self._pad_value = pad_value
+    def __init__(self, pad_value: Any, images: ImageFields) -> None:
+        self._pad_value, self._images = pad_value, images
 
     def skips(self, chunk: Chunk) -> bool:
         return Pieces not in map(type, chunk.data)
 
     def __call__(self, chunk: Chunk, job: Job) -> Chunk:
-        collator = _Collator(lambda _, shape, dtype: job.allocate(None, shape, dtype), self._pad_value)
+        collator = _Collator(
+            lambda _, shape, dtype: job.allocate(None, shape, dtype), self._pad_value, self._images
+        )
 
         def finish(batch: Any) -> Any:
             try:
@@ -110,7 +117,8 @@ class CustomCollate(Call):
 @dataclass
 class _Collator:
     allocate: AllocateColumn
-    pad_value: Any = None
+    pad_value: Any
+    images: ImageFields
     alike: bool = False
     adopts: bool = False
 
@@ -121,6 +129,24 @@ class _Collator:
             return {name: self(column, (*path, name)) for name, column in columns.items()}
         if isinstance(columns, tuple):
             return like(columns, [self(column, (*path, index)) for index, column in enumerate(columns)])
+        column = self._column(columns, path)
+        if self.pad_value is not None:
+            self._check_padding(column, path)
+        if self.images and isinstance(column, np.ndarray) and column.ndim == 4 and len(path) < 2:
+            return self._images(columns, column, path)
+        return column
+
+    def _images(self, given: Any, column: NDArray[Any], path: Path) -> Columns:
+        name = path[0] if path else None  # A bare image answers to any name.
+        if (path and name not in self.images) or not holds_tensors(given, name):
+            return column
+        if self.images[name] if path else all(self.images.values()):
+            return as_tensor(column)
+        if not shows_layout(column.shape[1:]):
+            raise channels_unknown(name, "batch()")
+        return column
+
+    def _column(self, columns: Columns, path: Path) -> Columns:
         if isinstance(columns, list):
             return self._stack(columns, path)
         if isinstance(columns, Ragged):
@@ -135,8 +161,7 @@ class _Collator:
         return column
 
     def _stack(self, values: list[Any], path: Path) -> Columns:
-        kinds = kinds_of(values)
-        field = f"the field {'.'.join(map(str, path))!r}" if path else "the samples"
+        kinds, field = kinds_of(values), _named(path)
         if any(issubclass(kind, Mapping | tuple) for kind in kinds) and any(map(_has_fields, values)):
             layouts = {repr(_layout(value)) for value in values}
             raise ValueError(
@@ -155,19 +180,23 @@ class _Collator:
                     part = values[start : start + _PACKED_AT_ONCE]
                     struct.pack_into(f"{len(part)}q", column.data, 8 * start, *part)
                 return column
-        if len(kinds) == 1 and (dtype := _number_dtype(type(values[0]))) is not None:
-            return self(np.fromiter(values, dtype, len(values)), path)
+        if len(kinds) == 1 and _number_dtype(type(values[0])) is not None:
+            return self._column(_numbers(values, field), path)
 
         tensors = set(filter(is_tensor, kinds))
         if tensors and any(map(numpy_lacks, {value.dtype for value in values if type(value) in tensors})):
             return self._stack_widened(values, path)
-        dtype_of = {kind: _number_dtype(kind) for kind in kinds}
-        arrays = values if kinds == {np.ndarray} else [np.asarray(it, dtype_of[type(it)]) for it in values]
+        arrays = values if kinds == {np.ndarray} else _as_arrays(values, kinds, field)
         shapes, dtypes = {array.shape for array in arrays}, {array.dtype for array in arrays}
         if self.alike and len(shapes) + len(dtypes) > 2:
             raise _Uneven
         # As in torch, integers among floats take the floats' dtype.
         dtype = np.result_type(*([dtype for dtype in dtypes if dtype.kind in "fc"] or dtypes))
+        if len(dtypes) > 1 and dtype.kind in "fc":
+            for whole in sorted((each for each in dtypes if each.kind in "iu"), key=str):
+                check_integers(
+                    np.concatenate([it.ravel() for it in arrays if it.dtype == whole]), dtype, field
+                )
         if len(shapes) > 1:
             return self._pad(arrays, sorted(shapes), dtype, path, field)
         column = self.allocate(path, (len(arrays), *arrays[0].shape), dtype)
@@ -183,7 +212,26 @@ class _Collator:
             [as_array(value) if _is_narrow_float(value) else value for value in values], path
         )
         dtypes = {getattr(value, "dtype", None) for value in values}
-        return as_tensor(column).to(dtypes.pop()) if len(dtypes) == 1 else column
+        if len(dtypes) > 1:
+            return column
+        if len({value.shape for value in values}) > 1:
+            padding_in(values[0].dtype, self._padding(path), _named(path))
+        return as_tensor(column).to(values[0].dtype)
+
+    def _check_padding(self, column: Columns, path: Path) -> None:
+        """Refuse what can be told to be wrong whether or not this batch needs padding."""
+        if (value := self._padding(path)) is None:
+            return
+        # One value for several fields may be meant for some of them only.
+        own = bool(path) and self._padding(path[:-1]) is None
+        if not isinstance(column, list):
+            if own and column.ndim > 1:
+                padding_in(column.dtype, value, _named(path))
+        elif list in kinds_of(column) and (own or _lists_numbers(column)):
+            raise ValueError(
+                f"cannot pad {_named(path)}: a Python list is left as it is, and only arrays are padded. "
+                "Convert it with np.asarray, or give pad_value as a dict that leaves this field out."
+            )
 
     def _padding(self, path: Path) -> Any:
         value = self.pad_value
@@ -197,6 +245,7 @@ class _Collator:
         shape = len(rows), rows.longest
         if (value := self._padding(path)) is None or math.prod(shape) == len(rows.values):
             return self._stack(list(rows), path)
+        value = padding_in(rows.values.dtype, value, _named(path))
         rows.pad_into(column := self.allocate(path, shape, rows.values.dtype), value)
         return column
 
@@ -209,10 +258,44 @@ class _Collator:
                 "Resize or crop them first, or give batch() a pad_value or a collate function."
             )
         column: NDArray[Any] = self.allocate(path, (len(arrays), *map(max, *shapes)), dtype)
-        column[...] = value
+        column[...] = padding_in(dtype, value, field)
         for row, array in enumerate(arrays):
             column[row][tuple(map(slice, array.shape))] = array
         return column
+
+
+def _named(path: Path) -> str:
+    return f"the field {'.'.join(map(str, path))!r}" if path else "the samples"
+
+
+def _numbers(values: list[Any], field: str) -> NDArray[Any]:
+    """`values` are scalars of one type."""
+    try:
+        array = np.fromiter(values, _number_dtype(type(values[0])), len(values))
+    except OverflowError:
+        raise OverflowError(
+            f"cannot batch {field}: int64 cannot hold {max(values, key=abs)}. "
+            "Give the values as np.uint64, or as strings."
+        ) from None
+    is_pythons = array.dtype.kind in "fc" and not isinstance(values[0], np.generic)
+    return narrowed(array, field) if is_pythons else array
+
+
+def _as_arrays(values: list[Any], kinds: set[type], field: str) -> list[Any]:
+    """Each number is converted as it would be alone, since a chunk of such numbers may already have been."""
+    numbers = {
+        kind: iter(_numbers([value for value in values if type(value) is kind], field))
+        for kind in kinds
+        if _number_dtype(kind) is not None
+    }
+    return [np.asarray(next(numbers[type(it)]) if type(it) in numbers else it) for it in values]
+
+
+def _lists_numbers(values: list[Any]) -> bool:
+    kinds = kinds_of(values)
+    if any(map(_is_numeric, kinds)):
+        return True
+    return list in kinds and any(_lists_numbers(value) for value in values if type(value) is list)
 
 
 def _is_narrow_float(value: Any) -> bool:

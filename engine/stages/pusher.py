@@ -1,19 +1,32 @@
 """The pusher: it copies items to the device, if there is one, and hands them to the consumer."""
 
-from headrace.channels.chunk import Chunk
+from collections.abc import Collection, Hashable
+from itertools import product
+from typing import Any
+
+from headrace.channels.chunk import Chunk, is_tensor
 from headrace.memory.device import Transfers
 from headrace.stages.chain import Chunks, Pass, Stage
+from headrace.transforms.tensors import channels_unknown
 from headrace.workers.job import Job, Step
 
 
 class Upload(Step):
     name, on, light = "pusher(copy)", "device", True
 
-    def __init__(self, transfers: Transfers) -> None:
-        self._transfers = transfers
+    def __init__(self, transfers: Transfers, images: Collection[Hashable]) -> None:
+        """Later steps take the fields in `images` for channels last."""
+        self._transfers, self._images = transfers, images
 
     def __call__(self, chunk: Chunk, job: Job) -> Chunk:
-        return chunk.holding(self._transfers.upload(chunk.items()))
+        items = chunk.items()
+        for item, name in product(items, self._images):
+            fields = dict(enumerate(item)) if isinstance(item, tuple) else item
+            value: Any = fields.get(name) if isinstance(fields, dict) else item
+            images, axes = (value, 3) if type(value) is list else ([value], 3 if chunk.members is None else 4)
+            if any(is_tensor(type(it)) and it.ndim == axes for it in images):
+                raise channels_unknown(name, "to_device()")
+        return chunk.holding(self._transfers.upload(items))
 
 
 class Lend(Step):

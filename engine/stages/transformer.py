@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from headrace.batch import MASK, Rows
-from headrace.channels.chunk import Chunk, all_immutable, detached, keys_of
+from headrace.channels.chunk import Chunk, all_immutable, detached, is_tensor, keys_of
 from headrace.channels.failure import DROPPED, Failure
 from headrace.formats.columns import Columns
 from headrace.stages.calls import Call
@@ -28,6 +28,10 @@ class Fused(ColumnStep):
         self.name = f"transformer({', '.join(type(transform).__name__ for transform, _ in transforms)})"
         self.transforms, self.planar, self.on, self.concurrency = transforms, planar, on, concurrency
         self.moved = moved
+        self.doubted: Collection[Hashable] = ()
+        """The fields whose arrays may have been collated from tensors."""
+        self.as_arrays: Collection[Hashable] = ()
+        """The fields that their batch left as tensors for these transforms, and no later one."""
 
     def __call__(self, chunk: Chunk, job: Job) -> Chunk:
         if chunk.members is None:  # Raised here, it is no sample's failure, so no policy lets it through.
@@ -37,6 +41,7 @@ class Fused(ColumnStep):
         if self.moved and done.failed:
             # A sample that gets through the others fails in a batch's map, which no policy lets through.
             others = Fused(self.transforms[: -self.moved], self.planar, self.on, self.concurrency)
+            others.doubted = self.doubted
             for row, item in enumerate(done.data):
                 if type(item) is Failure and not others(chunk.pick([row]), job).failed:
                     done.data[row] = replace(item, fatal=True)
@@ -45,7 +50,16 @@ class Fused(ColumnStep):
     def apply(self, columns: Columns, rows: Rows, allocate: AllocateColumn | None) -> Columns:
         allocate = None if self.on == "device" else allocate
         keys = keys_of(rows, by_epoch=not self.cached)
-        return fuse(self.transforms, as_columns(columns), keys, self.planar, allocate, rows[..., MASK])
+        done = fuse(
+            self.transforms, as_columns(columns), keys, self.planar, allocate, rows[..., MASK], self.doubted
+        )
+        if not self.as_arrays:
+            return done
+        fields = Fields(done)
+        for name in self.as_arrays:
+            if is_tensor(type(fields[name])):
+                fields[name] = fields[name].numpy()
+        return fields.columns()
 
 
 class Select(ColumnStep):

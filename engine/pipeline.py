@@ -52,7 +52,7 @@ class Pipeline:
         if not isinstance(seed, Integral):
             raise ValueError(f"seed must be an integer, not {seed!r}")
         self._recipe: r.Recipe = r.Recipe(source, int(seed) % 2**64, _choice("on", on, _PLACES))
-        self._loops = 0
+        self._loops: int = 0
         iterable = hasattr(source, "__iter__") or hasattr(source, "__aiter__") or callable(source)
         if not self._recipe.indexed and not iterable and not isinstance(source, r.Mixture):
             raise ValueError(f"a source must be indexed, iterable or a function, not {type(source).__name__}")

@@ -57,7 +57,7 @@ def _epoch_marks(source: Any, depth: int = 4) -> list[Any]:
     """No protocol asks a source for its epoch, so this notes the attributes that its `set_epoch` mentions."""
     marks: list[Any] = []
     for name in getattr(getattr(source.set_epoch, "__code__", None), "co_names", ()):
-        value = getattr(source, "__dict__", {}).get(name)
+        value: Any = getattr(source, "__dict__", {}).get(name)
         if _has_epochs(value) and depth:
             marks.append(_epoch_marks(value, depth - 1))
             continue

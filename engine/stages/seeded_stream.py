@@ -66,8 +66,7 @@ class Pull(Step):
     def __init__(self, source: Any) -> None:
         self.name = f"the stream {getattr(source, '__name__', type(source).__name__)}"
         self._source = source
-        # Replicas that shuffle alike and then split the result must not have their generators set apart.
-        self._seeder = Seeder(None if getattr(source, "keeps_generators", False) else source)
+        self._seeder = Seeder(source)
         self._bookmarks: dict[int, _Bookmark] = {}
 
     def prepare(self) -> None:

@@ -219,7 +219,7 @@ class Handles:
             kind, count = (
                 (value._type_, len(value)) if isinstance(value, ctypes.Array) else (type(value), None)
             )
-            return _ctypes_object, (kind, count, np.frombuffer(value, np.uint8))
+            return _ctypes_object, (kind, count, np.frombuffer(memoryview(value), np.uint8))
         return None
 
 

@@ -70,7 +70,7 @@ class Overlay:
     def in_place(self) -> Iterator[None]:
         global _active
         if _active is None:
-            sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder)  # type: ignore[arg-type]
+            sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder)
         if _active is not self:
             if _active is not None:
                 _active._withdraw()

@@ -41,10 +41,10 @@ def _seed(generator: Any, key: int) -> None:
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(key).state
     elif isinstance(generator, np.random.RandomState):
-        if type(bits := generator._bit_generator) is np.random.MT19937:  # type: ignore[attr-defined]
+        if type(bits := generator._bit_generator) is np.random.MT19937:
             generator.seed(key >> 32)
         else:
-            generator.set_state(type(bits)(key).state)
+            generator.set_state(dict(type(bits)(key).state))
     else:
         generator.manual_seed(key)
 

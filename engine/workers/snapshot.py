@@ -59,7 +59,8 @@ class Snapshot:
         kind, *names = request
         with self._lock:
             if request not in self._answers:
-                value = {"source": _source, "class": overlay.class_of}.get(kind, lambda *_: None)(*names)
+                value: Any = _source(*names) if kind == "source" else None
+                value = overlay.class_of(*names) if kind == "class" else value
                 wanted = [(names[0], names[1])] if kind == "global" else []
                 found = d.Dependencies(value, names=wanted, watch=True)
                 self._fetched.append(found)

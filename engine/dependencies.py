@@ -159,6 +159,7 @@ class Dependencies:
         """The globals and attributes that the code assigns."""
         self.mentions: dict[str, None] = {}
         """Every global and attribute that the code names."""
+        self.kinds: set[type] = set()
         self.generators: list[Any] = []
         """The random generators that are held, other than the global ones."""
         self.shared = False
@@ -195,6 +196,7 @@ class Dependencies:
                 self._seen.update(fresh)
                 group = list(fresh.values())
             if group:
+                self.kinds.add(kind)
                 children += self._parts(kind, group)
         return children
 

@@ -240,3 +240,9 @@ def test_a_quick_function_that_seldom_draws_from_its_own_generator(pool):
     rng = random.Random()
     pipe = hr.Pipeline(range(100_000)).map(lambda n: rng.random() if n % 50_000 == 49_999 else 0.0).batch(500)
     assert np.array_equal(collect(pipe, pool), collect(pipe, 0))
+
+
+def test_a_collate_function_that_draws_is_seeded_after_a_stream(pool):
+    pipe = hr.Pipeline(lambda: range(20)).batch(2, collate=lambda _: random.random())
+    assert collect(pipe, pool) == collect(pipe, 0)
+    assert len(set(collect(pipe, pool))) == 10

@@ -226,3 +226,30 @@ def test_floats_that_numpy_lacks(pool, dtype):
             assert [(batch["x"].dtype, batch["x"].tolist()) for batch in loader] == [
                 (kind, x) for x in expected
             ]
+
+
+class Inputs(dict):
+    __getattr__ = dict.__getitem__
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_what_collate_returns_arrives_as_it_is(pool, workers):
+    def collate(numbers):
+        eye = torch.eye(len(numbers))
+        sparse = {"coo": eye.to_sparse(), "csr": eye.to_sparse_csr()}
+        return Inputs(ids=np.array(numbers), size=eye.shape, parts=[eye.requires_grad_()], **sparse)
+
+    with hr.Loader(hr.Pipeline(range(2)).batch(2, collate=collate), workers=workers and pool) as loader:
+        [batch] = loader
+    assert [type(each) for each in (batch, batch.ids, batch.size)] == [Inputs, np.ndarray, torch.Size]
+    assert batch.parts[0].requires_grad
+    assert [str(batch[name].layout) for name in ("coo", "csr")] == ["torch.sparse_coo", "torch.sparse_csr"]
+    assert batch.coo.to_dense().tolist() == batch.csr.to_dense().tolist() == [[1, 0], [0, 1]]
+
+
+def test_a_map_over_batches_keeps_its_containers_and_gets_tensors():
+    pipe = hr.Pipeline(range(2)).batch(2).map(lambda batch: Inputs(x=batch))
+    with hr.Loader(pipe, workers=0) as loader:
+        [batch] = loader
+    assert (type(batch), type(batch.x)) == (Inputs, torch.Tensor)

@@ -129,14 +129,25 @@ def size_of(value: Any) -> int:
         return 8 * len(value) if SCALARS.issuperset(map(type, value)) else sum(map(size_of, value))
     if isinstance(value, dict):
         return sum(map(size_of, value.values()))
-    if isinstance(size := getattr(value, "nbytes", None), int):
+    if (size := _nbytes(value)) is not None:
         return size
     if hasattr(value, "getbands"):  # A Pillow image, whose pixels Python does not count.
         return int(value.width * value.height * len(value.getbands()))
     # One level into other objects, such as dataclasses. Any deeper could meet a cycle.
     attributes = getattr(value, "__dict__", {}).values()
-    sizes = (getattr(attribute, "nbytes", None) or sys.getsizeof(attribute) for attribute in attributes)
-    return sys.getsizeof(value) + sum(size for size in sizes if isinstance(size, int))
+    return sys.getsizeof(value) + sum(_nbytes(each) or sys.getsizeof(each) for each in attributes)
+
+
+def _nbytes(value: Any) -> int | None:
+    try:
+        size = getattr(value, "nbytes", None)
+    except Exception:  # A sparse tensor raises, and so may any `__getattr__`.
+        return size_of(value._values()) + size_of(value._indices()) if _is_sparse(value) else None
+    return size if isinstance(size, int) else None
+
+
+def _is_sparse(value: Any) -> bool:
+    return is_tensor(type(value)) and bool(value.is_sparse)
 
 
 def kinds_of(items: Sequence[Any]) -> set[type]:

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.formats.errors import Error
-from headrace.memory.region import Bytes, Region, Snapshot, Span, address_of, anonymous_file
+from headrace.memory.region import Bytes, ForkCopy, Region, Span, address_of, anonymous_file
 
 SMALL_BYTES = 32 << 10
 """Below this, copying an array costs less than sharing it."""
@@ -33,7 +33,7 @@ class Block:
     lease: Callable[[], "_Lease | None"] = lambda: None
     idle_since: float | None = None  # None while it is lent, and once its pages are discarded.
     unpin: Callable[[], None] | None = None
-    snapshot: Snapshot | None = None  # It holds a copy of the block, for forked children.
+    fork_copy: ForkCopy | None = None  # It holds a copy of the block, for forked children.
 
 
 class _Lease:
@@ -58,7 +58,7 @@ class Arena:
         self._trimmed_at = time.monotonic()
         self._closed, self._shared = False, True
         self._getpid, self._pid = os.getpid, os.getpid()  # Bound here, since leases die during shutdown too.
-        self._snapshot: Snapshot | None = None
+        self._fork_copy: ForkCopy | None = None
         _arenas[id(self)] = self
 
     def unshare(self) -> None:
@@ -127,20 +127,20 @@ class Arena:
         lent = [(block, lease) for block in self._blocks.copy() if (lease := block.lease()) is not None]
         if not lent:
             return
-        snapshot = self._snapshot
-        if snapshot is None or snapshot.size < self._end:
-            snapshot = Snapshot(self.region, self._end)
+        fork_copy = self._fork_copy
+        if fork_copy is None or fork_copy.size < self._end:
+            fork_copy = ForkCopy(self.region, self._end)
         for block, lease in lent:
-            snapshot.take(block.offset, lease.size)
-            block.snapshot = snapshot
-        self._snapshot = snapshot
+            fork_copy.take(block.offset, lease.size)
+            block.fork_copy = fork_copy
+        self._fork_copy = fork_copy
 
     def after_fork_in_child(self) -> None:
-        snapshot, self._snapshot, self._shared = self._snapshot, None, False
+        fork_copy, self._fork_copy, self._shared = self._fork_copy, None, False
         for block in self._blocks:
-            block.snapshot = None
-        if snapshot is not None:
-            snapshot.replace_region()
+            block.fork_copy = None
+        if fork_copy is not None:
+            fork_copy.replace_region()
 
     @property
     def _end(self) -> int:
@@ -214,9 +214,9 @@ os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
 
 
 def _drop_copy(block: Block) -> None:
-    snapshot, block.snapshot = block.snapshot, None
-    if snapshot is not None:
-        snapshot.discard(block.offset, block.size, shared=False)
+    fork_copy, block.fork_copy = block.fork_copy, None
+    if fork_copy is not None:
+        fork_copy.discard(block.offset, block.size, shared=False)
 
 
 def _unpin(block: Block) -> None:

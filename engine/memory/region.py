@@ -22,13 +22,17 @@ _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _libc.memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
 _MAP_FAILED = ctypes.c_void_p(-1).value
 _MAP_FIXED = 0x10
+_MFD_CLOEXEC = 1
 _MREMAP_MAYMOVE_FIXED = 3
 
 
 def anonymous_file(name: str) -> int:
     """The descriptor of a file that has no path, and goes when its last user does."""
-    if sys.platform == "linux":
-        return os.memfd_create(f"headrace-{name}")
+    # From libc, since conda's Python is built without `os.memfd_create`.
+    if hasattr(_libc, "memfd_create"):
+        if (descriptor := int(_libc.memfd_create(f"headrace-{name}".encode(), _MFD_CLOEXEC))) < 0:
+            raise OSError(code := ctypes.get_errno(), os.strerror(code))
+        return descriptor
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 
@@ -86,7 +90,7 @@ class Region:
             _libc.madvise(self.address + offset, size, mmap.MADV_REMOVE if shared else mmap.MADV_DONTNEED)
 
 
-class Snapshot(Region):
+class ForkCopy(Region):
     """Private memory that holds parts of a region, at the same offsets. A fork copies it on write."""
 
     def __init__(self, of: Region, size: int) -> None:

@@ -32,6 +32,7 @@ from headrace.transforms import Apply, ChannelsFirst
 from headrace.transforms.apply import apply_to_batch
 from headrace.transforms.random import Keys, derive, salt_of
 from headrace.transforms.transform import Transform
+from headrace.workers.seeding import may_draw
 
 _BATCHES_AHEAD = 2
 
@@ -57,7 +58,7 @@ class _Compiler:
         self._collated = False  # Arrays may have been tensors, with their channels first.
         self._namers = [_namer(recipe.source)]  # For each source, what an error calls a sample.
         self._borrowed = False  # Something else may hold the items, or parts of them.
-        self._collate_on = recipe.on or ("process" if recipe.indexed else "thread")
+        self._collate_on = recipe.on or ("process" if recipe.indexed else None)
 
     def _seed(self, kind: str) -> Keys:
         self._seeds[kind] += 1
@@ -151,7 +152,7 @@ class _Compiler:
                 self._plan.cursor_width = 0
                 self._layout.add(Custom(f"stage({r.name_of(fn)})", fn, self._seed("Stage")))
                 self._begin_afresh()
-                self._namers, self._collate_on = [_namer(None)], "thread"
+                self._namers, self._collate_on = [_namer(None)], None
             case r.Shuffle(int(buffer)):
                 self._layout.flush()
                 self._plan.cursor_width = 0
@@ -245,7 +246,9 @@ class _Compiler:
             self._layout.steps.append(Collate(batch.pad_value, images))
         else:
             # Where the samples last were: any others might not pickle.
-            on = "process" if self._collate_on in ("process", "ray") else "thread"
+            # A stream's are here by default, but only in a process can the function's draws be seeded.
+            draws = self._collate_on is None and may_draw(batch.collate)
+            on = "process" if draws or self._collate_on in ("process", "ray") else "thread"
             on = "loop" if r.is_async(batch.collate) else on
             name = f"batcher({r.name_of(batch.collate)})"
             self._layout.steps.append(

@@ -20,6 +20,10 @@ T = TypeVar("T")
 _STEP, _MASK = 0x9E3779B97F4A7C15, 2**64 - 1
 # Code that calls these can depend on a generator without moving it.
 _PEEKS = frozenset({"getstate", "get_state", "get_rng_state", "initial_seed", "fork_rng"})
+_DRAWS = frozenset(
+    {"bernoulli", "choice", "multinomial", "normal", "normal_", "shuffle", "uniform", "uniform_"}
+)
+_MODEL_LIBRARIES = ("kornia", "timm", "torchaudio", "torchvision", "transformers", "trl")
 _locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _finding_locks = threading.Lock()
 
@@ -179,6 +183,14 @@ class Seeder:
                 resume, value = steps.send, (yield waiting_for)
             except BaseException as error:
                 resume, value = steps.throw, error
+
+
+def may_draw(function: Any) -> bool:
+    """Whether its code mentions random numbers, or it holds an object of a library that is likely to."""
+    found = Dependencies(function)
+    return any("rand" in name.lower() or name in _DRAWS for name in found.mentions) or any(
+        str(kind.__module__).startswith(_MODEL_LIBRARIES) for kind in found.kinds
+    )
 
 
 def reseeder() -> Callable[[int], np.random.Generator]:

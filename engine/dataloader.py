@@ -36,7 +36,7 @@ class DataLoader(torch.utils.data.DataLoader[T]):  # type: ignore[misc]
         return _History(self)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(()) if fit_loop.reenters() else _Iterator(self)
+        return iter(()) if fit_loop.reenters(self) else _Iterator(self)
 
     def __aiter__(self) -> AsyncIterator[Any]:
         return _Iterator(self)

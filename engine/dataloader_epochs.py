@@ -78,14 +78,11 @@ class _Dataset:
     """The engine's function, which outlasts the readers."""
 
     reader: Any = None
+    seeds_itself = True
 
     def __call__(self, task: Task) -> Answer:
         answer: Answer = self.reader(task)
         return answer
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # The reader seeds what it should. A worker looks for generators to seed only in `__wrapped__`.
-        vars(self).update(state, __wrapped__=None)
 
 
 async def _greeting(answers: AsyncIterator[Answer]) -> AsyncIterator[Answer | None]:

@@ -25,6 +25,8 @@ class EpochRun(Run):
         super().__init__(unstarted._runtime)
         self._epochs = self._runtime.epochs = Epochs()
         self._reached: Leg | None = None
+        self._before: tuple[Chunk, int] | None = None
+        self._fresh = True  # No item has been delivered since the last `go_to`.
         self._home = os.getpid(), loop
 
     def serves(self, loop: asyncio.AbstractEventLoop | None) -> bool:
@@ -49,7 +51,13 @@ class EpochRun(Run):
 
     def go_to(self, place: Place) -> None:
         self._epochs.go_to(place)
-        self._items = deque()
+        self._items, self._before, self._fresh = deque(), None, True
+
+    @property
+    def place_before(self) -> Place:
+        """Where it stood before its last item."""
+        start, last = self._epochs.wanted.place, self._before
+        return start if last is None else Place(start.epoch, tuple(last[0].cursors[last[1]].tolist()))
 
     @property
     def place(self) -> Place:
@@ -70,4 +78,7 @@ class EpochRun(Run):
             self._waiting, self._fetched_at = self._waiting + waited, self._fetched_at + waited
 
     def _deliver(self) -> Any:
-        return self._items.popleft() if type(self._items[0]) is Sign else super()._deliver()
+        if type(self._items[0]) is Sign:
+            return self._items.popleft()
+        self._before, self._fresh = None if self._fresh else self._last, False
+        return super()._deliver()

@@ -45,18 +45,29 @@ def steps() -> int | None:
     return None if loop is None else int(loop.epoch_loop.batch_progress.total.ready)
 
 
-def reenters() -> bool:
-    """Whether it is about to go back into an epoch that it had finished, as it does under `max_steps`."""
+def names_epoch() -> bool:
+    """Whether it is calling `set_epoch`. After a resume under `max_steps`, its number may be one too high."""
+    return _caller()[1] == "on_advance_start"
+
+
+def _setting_up(loader: Any) -> Any:
+    """The fit loop, if it is making its first iterator over `loader`."""
     loop, method = _caller()
-    if method != "setup_data" or not (loop.restarting and loop.epoch_loop.batch_progress.is_last_batch):
+    loaders = getattr(loop._combined_loader, "flattened", ()) if method == "setup_data" else ()
+    return loop if any(each is loader for each in loaders) else None
+
+
+def reenters(loader: Any) -> bool:
+    """Whether it is about to go back into an epoch that it had finished, as it does under `max_steps`."""
+    loop = _setting_up(loader)
+    if loop is None or not (loop.restarting and loop.epoch_loop.batch_progress.is_last_batch):
         return False
     return bool(loop.epoch_progress.current.processed == loop.epoch_progress.current.ready)
 
 
 def withheld(loader: Any) -> Any:
     """The loader's state in the checkpoint that Lightning is resuming from, if it has not loaded that."""
-    loop, method = _caller()
-    if method != "setup_data" or not getattr(loop, "_loaded_from_state_dict", False):
+    if not getattr(loop := _setting_up(loader), "_loaded_from_state_dict", False):
         return None
     stateful = [each for each in loop._combined_loader.flattened if hasattr(each, "load_state_dict")]
     states = loop._combined_loader_states_to_load

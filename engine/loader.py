@@ -12,6 +12,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from headrace import fit_loop
 from headrace.batch import Batch, as_array, as_tensor
 from headrace.channels.chunk import is_tensor
 from headrace.channels.stats import Stats
@@ -86,10 +87,20 @@ class Loader:
         self._place: Place | None = self._upcoming  # What a state names. None is after the run's last item.
         self._turn = 0  # How many iterators have started. Only the latest may go on.
         self._restored = self._closed = False
+        self._from_lightning: tuple[int, Place] | None = (
+            None  # The step at which it loaded a state, and that.
+        )
         if state is not None:
             self.load_state_dict(state)
 
     def __iter__(self) -> Iterator[Any]:
+        if fit_loop.reenters(self):
+            return iter(())
+        if (state := fit_loop.withheld(self)) is not None:
+            self.load_state_dict(state)
+        elif self._from_lightning is not None and self._from_lightning[0] == fit_loop.steps():
+            # It may have read ahead from an iterator that it never used.
+            self._restore(self._from_lightning[1])
         return _Epoch(self)
 
     def __aiter__(self) -> AsyncIterator[Any]:
@@ -114,6 +125,8 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Name the epoch of the next `for`. If a restored position lies in it, that is kept."""
+        if self._from_lightning is not None and fit_loop.names_epoch():
+            return
         if (epoch := checked_epoch(epoch)) != self._upcoming.epoch:
             self._upcoming = Place(epoch)
         self._place, self._named = self._upcoming, True
@@ -122,13 +135,22 @@ class Loader:
         """The epoch and the position after the last batch delivered, as a small dict for JSON."""
         run = self._run
         known = run.state_dict() if run is not None and self._place is None else identity(self._recipe)
-        return state_at(self._here(), known)
+        place, progress = self._here(), fit_loop.progress()
+        if progress is not None and progress.next_epoch is not None:
+            place = self._upcoming
+        elif progress is not None and progress.unused and run is not None:
+            place = run.place_before
+        return state_at(place, known)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next batch the one that followed when `state` was saved."""
         place = place_in(state, identity(self._recipe))
         if self._recipe.one_shot and self._run is not None:
             raise Error(_READ_ONCE)
+        self._from_lightning = None if (steps := fit_loop.steps()) is None else (steps, place)
+        self._restore(place)
+
+    def _restore(self, place: Place) -> None:
         self._place, self._upcoming, self._restored = place, place, True
 
     def _here(self) -> Place:
@@ -319,10 +341,14 @@ class _Epoch:
 
     def _ends_at(self, sign: Sign) -> bool:
         """Take note of `sign`. True if the run has nothing more to give, in any epoch."""
+        loader = self._loader
         if sign is Sign.END:
+            restored = loader._from_lightning and loader._from_lightning[1]
+            at_once = bool(restored and restored.cursor) and loader._place is restored
             self._go_on()
-            self._ended, self._loader._place = True, self._loader._upcoming
-        return self._ended and self._loader._recipe.one_shot
+            # Lightning counts an epoch as done at its last batch, so what it resumes from there is the next.
+            self._ended, loader._restored, loader._place = not at_once, at_once, loader._upcoming
+        return self._ended and loader._recipe.one_shot
 
 
 def _ends_in_collate(recipe: r.Recipe) -> bool:

@@ -1,4 +1,4 @@
-"""hr.DataLoader under the real Lightning, accelerate, transformers and Keras."""
+"""hr.DataLoader, and hr.Loader, under the real Lightning, accelerate, transformers and Keras."""
 
 import json
 import os
@@ -49,6 +49,8 @@ LOADERS = {
     ),
     "unsized": lambda **more: hr.DataLoader(Noisy(), 2, sampler=Unsized(), **more),
     "stream": lambda **more: hr.DataLoader(Stream(), 2, **more),
+    "Loader": lambda: hr.Loader(hr.Pipeline(Noisy()).shuffle().batch(2), workers=0),
+    "unsized Loader": lambda: hr.Loader(hr.Pipeline(Noisy()).shuffle().filter(len).batch(2), workers=0),
 }
 
 
@@ -109,7 +111,7 @@ def test_lightning_resumes_exactly_from_every_checkpoint(kind, options, tmp_path
 
 
 @pytest.mark.parametrize("validate", [False, True])
-@pytest.mark.parametrize("kind", ["shuffle", "stream"])
+@pytest.mark.parametrize("kind", ["shuffle", "stream", "Loader", "unsized Loader"])
 def test_lightning_resumes_exactly_under_max_steps(kind, validate, tmp_path):
     """It then miscounts its epochs after a resume, whatever the loader, so only the batches are compared."""
     options = {"max_steps": 12, "max_epochs": -1, "validate": validate}

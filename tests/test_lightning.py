@@ -81,7 +81,16 @@ def test_a_checkpoint_resumes_to_the_same_batches(tmp_path, saving, step):
     assert resumed.weight.equal(unbroken.weight)
 
 
-def test_with_no_length_an_epochs_end_resumes_if_the_epoch_is_named_in_time(tmp_path):
+def test_a_checkpoint_that_holds_the_place_of_an_epochs_last_batch_goes_on_with_the_next(tmp_path):
+    unbroken = fit(SIZED, saving={"dirpath": tmp_path})
+    checkpoint = torch.load(path := tmp_path / "step=4.ckpt", weights_only=False)
+    [state] = checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"]
+    state["epoch"], state["run"]["cursor"] = 0, [10]
+    torch.save(checkpoint, path)
+    assert fit(SIZED, resume=path).seen == unbroken.seen[4:]
+
+
+def test_the_epoch_may_be_named_in_the_hook(tmp_path):
     pipe = SIZED.filter(lambda _: True)
     unbroken = fit(pipe, saving={"dirpath": tmp_path})
     assert unbroken.seen == fit(SIZED).seen

@@ -39,7 +39,7 @@ class Call(Step):
     ) -> None:
         self.name, self.on, self.concurrency = name, on, concurrency
         self._fn, self._salt, self._rng = fn, salt, rng
-        self._seeder = Seeder(fn)
+        self._seeder = Seeder(None if hasattr(type(fn), "seeds_itself") else fn)
 
     def prepare(self) -> None:
         self._seeder.look()

@@ -1,5 +1,6 @@
 """The random generators that a user's function can draw from: the global ones, and those that it holds."""
 
+import ctypes
 import pickle
 import random
 import sys
@@ -26,6 +27,8 @@ _DRAWS = frozenset(
 _MODEL_LIBRARIES = ("kornia", "timm", "torchaudio", "torchvision", "transformers", "trl")
 _locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _finding_locks = threading.Lock()
+_TWISTER_BYTES = 625 * 4  # Its words, and its position among them.
+_copies: dict[type, tuple[Any, Any, Any]] = {}
 
 
 def _seed_globals(key: int) -> None:
@@ -78,14 +81,15 @@ class Saved:
     """Some generators as they were. Leaving it puts them back."""
 
     def __init__(self, generators: Sequence[Any]) -> None:
-        self._states = [(generator, state_of(generator)) for generator in generators if generator is not None]
+        self._states = [(each, *_marked_state(each)) for each in generators if each is not None]
 
     def have_moved(self) -> bool:
-        return not all(_equal(state_of(generator), state) for generator, state in self._states)
+        return any(_mark(generator) != mark for generator, mark, _ in self._states)
 
     def restore(self) -> None:
-        for generator, state in self._states:
-            set_state(generator, state)
+        for generator, mark, state in self._states:
+            if not isinstance(generator, np.random.RandomState) or _mark(generator) != mark:
+                set_state(generator, state)
 
     def __enter__(self) -> Self:
         return self
@@ -94,8 +98,30 @@ class Saved:
         self.restore()
 
 
-def _equal(state: Any, other: Any) -> bool:
-    return bool(state == other) if isinstance(state, tuple) else pickle.dumps(state) == pickle.dumps(other)
+def _mark(generator: Any) -> Any:
+    """What is equal for equal states, and quick to compare."""
+    return _marked_state(generator)[0]
+
+
+def _marked_state(generator: Any) -> tuple[Any, Any]:
+    """Copying a Mersenne Twister's state is slow, so the last copy serves while its words are the same."""
+    if type(generator) is random.Random:
+        words = ctypes.string_at(id(generator) + object.__basicsize__, _TWISTER_BYTES), generator.gauss_next
+    elif (
+        type(generator) is np.random.RandomState
+        and type(bits := generator._bit_generator) is np.random.MT19937
+    ):
+        words = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES), None
+    else:
+        state = state_of(generator)
+        return state.tobytes() if isinstance(state, np.ndarray) else pickle.dumps(state), state
+    last = _copies.get(type(generator))
+    if last is None or last[0] is not generator or last[1] != words:
+        last = _copies[type(generator)] = generator, words, state_of(generator)
+    if isinstance(last[2], dict) and last[2]["has_gauss"]:  # It can be used up while the words stay.
+        state = state_of(generator)
+        return (words, state["has_gauss"]), state
+    return (words, 0), last[2]
 
 
 class Seeder:
@@ -136,12 +162,17 @@ class Seeder:
 
         Seeding would cost more than `quick` work does, so that first goes without.
         """
-        with self.saved() as saved:
-            had_torch, seeded = "torch" in sys.modules, self._draws or not (quick and repeatable)
+        saved, moved = self.saved(), True
+        had_torch, seeded = "torch" in sys.modules, self._draws or not (quick and repeatable)
+        try:
             result = work(seeded)
-            missed = self._found_more() or had_torch != ("torch" in sys.modules)
-            if not repeatable or not (missed or (not seeded and saved.have_moved())):
-                return result
+            moved = seeded or saved.have_moved()
+        finally:
+            if moved:
+                saved.restore()
+        missed = self._found_more() or had_torch != ("torch" in sys.modules)
+        if not repeatable or not (missed or (moved and not seeded)):
+            return result
         self._draws = True
         with self.saved():
             return work(True)

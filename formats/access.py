@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
 import numpy as np
 
 from headrace.formats import folders, urls
+from headrace.formats.detect import HEAD_BYTES
 from headrace.formats.folders import Path
 from headrace.formats.remote.addresses import Addresses
 from headrace.formats.source import Extent, Ids, read_extent
-from headrace.formats.storage.contents import HEAD_BYTES, Contents
+from headrace.formats.storage.contents import Contents
 
 if TYPE_CHECKING:
     from headrace.formats.remote.client import Client

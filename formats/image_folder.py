@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from headrace.formats.access import FileAccess, StorageOptions
 from headrace.formats.columns import Columns
+from headrace.formats.detect import IMAGE_EXTENSIONS
 from headrace.formats.errors import FormatError
-from headrace.formats.paths import IMAGE_EXTENSIONS, PackedStrings, Path, digest, sampled_sizes
+from headrace.formats.paths import PackedStrings, Path, digest, sampled_sizes
 from headrace.formats.source import Extent, Ids, Source
 
 _log = logging.getLogger("headrace")

@@ -10,7 +10,7 @@ from itertools import chain, islice
 from typing import TextIO
 
 from headrace.formats.access import FileAccess
-from headrace.formats.paths import IMAGE_EXTENSIONS
+from headrace.formats.detect import IMAGE_EXTENSIONS
 
 MAX_LINE_CHARACTERS = 1_000_000
 

@@ -17,11 +17,6 @@ from headrace.formats.folders import Path as Path
 from headrace.formats.folders import absolute as absolute
 from headrace.formats.source import Ids, Source
 
-IMAGE_EXTENSIONS = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".gif"),
-    *(".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
-)
-
 _SIZES_SAMPLED = 1000
 
 

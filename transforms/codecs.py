@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.formats.detect import JPEG_START, PNG_START
 from headrace.formats.errors import FormatError
-from headrace.formats.image_kinds import JPEG_START, PNG_START
 from headrace.transforms.pixels import MAX_PIXELS
 
 END_OF_JPEG = b"\xff\xd9"

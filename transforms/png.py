@@ -7,7 +7,7 @@ import numpy as np
 from isal import isal_zlib
 from numpy.typing import NDArray
 
-from headrace.formats.image_kinds import PNG_START
+from headrace.formats.detect import PNG_START
 from headrace.formats.native import helper, kernel, pointer
 from headrace.transforms.pixels import MAX_PIXELS
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace import FormatError
-from headrace.formats.image_kinds import JPEG_START, is_jpeg
+from headrace.formats.detect import JPEG_START, is_jpeg
 
 Mode = Literal["BGR", "GRAY"] | None
 """None keeps the stored channels, and ignores EXIF."""

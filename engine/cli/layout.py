@@ -12,8 +12,8 @@ import headrace as hr
 from headrace import formats
 from headrace.cli.sniff import kind_of
 from headrace.cli.text import some
+from headrace.formats.detect import IMAGE_EXTENSIONS
 from headrace.formats.folders import is_hidden
-from headrace.formats.paths import IMAGE_EXTENSIONS
 
 _SNIFFED = 200  # Of the files with one suffix. The rest are taken to be like most of these.
 _FOLDERS_SEEN = 50

@@ -6,7 +6,7 @@ import numpy as np
 
 import headrace as hr
 from headrace import transforms as T
-from headrace.formats.image_kinds import is_jpeg
+from headrace.formats.detect import is_jpeg
 
 
 def decode(picture: bytes | np.ndarray, mode: Any = "RGB", apply_exif: bool = False) -> np.ndarray:

@@ -9,7 +9,7 @@ import zlib
 from contextlib import suppress
 from typing import Any
 
-from headrace.formats.paths import IMAGE_EXTENSIONS
+from headrace.formats.detect import IMAGE_EXTENSIONS
 
 IMAGE_SUFFIXES = tuple(extension[1:] for extension in IMAGE_EXTENSIONS)
 

@@ -12,7 +12,7 @@ from headrace.cli.dataset import Dataset
 from headrace.cli.fields import SIZE_KEYS, Fields
 from headrace.cli.pixels import decode, encode
 from headrace.cli.sniff import is_encoded
-from headrace.formats.image_kinds import is_jpeg
+from headrace.formats.detect import is_jpeg
 
 
 class Target(ABC):

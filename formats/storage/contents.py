@@ -9,23 +9,10 @@ from typing import Any
 from headrace.formats.errors import FormatError
 from headrace.formats.storage.locks import Lock
 
-HEAD_BYTES = 512
-"""Enough to tell a file's kind."""
 CODECS = (None, "gzip", "zlib", "bzip2", "xz", "zstd")
 
 _INFLATED_BYTES, _INFLATED_RATIO = 2 << 30, 250  # A file may pass one of these limits, but not both.
 _STEP_BYTES = 128 << 10  # Damage costs what was inflated in its own step, so steps are short.
-
-
-def codec_of(head: bytes) -> str | None:
-    """How a file that starts so is compressed. Not zlib: its two bytes start too many plain files."""
-    if head.startswith(b"\x1f\x8b\x08") and head[3:4] < b"\x20":
-        return "gzip"
-    if head.startswith(b"BZh") and head[4:10] in (b"1AY&SY", b"\x17rE8P\x90"):
-        return "bzip2"
-    if head.startswith(b"\x28\xb5\x2f\xfd"):
-        return "zstd"
-    return "xz" if head.startswith(b"\xfd7zXZ\0") else None
 
 
 class Contents:

@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.formats.access import FileAccess, StorageOptions
+from headrace.formats.detect import codec_of
 from headrace.formats.paths import FileSet, Path, digest
 from headrace.formats.source import Extent, Ids
 from headrace.formats.storage.blocks import Blocks
-from headrace.formats.storage.contents import CODECS, Contents, Inflated, codec_of
+from headrace.formats.storage.contents import CODECS, Contents, Inflated
 from headrace.formats.storage.extents import Extents, Records, groups_of, read_extents
 from headrace.formats.storage.indexed import Damage, Indexed
 from headrace.formats.storage.stored import Stored

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from headrace.formats.access import StorageOptions
 from headrace.formats.columns import Columns, map_leaves
+from headrace.formats.detect import codec_of
 from headrace.formats.errors import Error
 from headrace.formats.paths import Path
 from headrace.formats.source import Ids
-from headrace.formats.storage.contents import Contents, codec_of
+from headrace.formats.storage.contents import Contents
 from headrace.formats.storage.extents import MAX_RECORD_BYTES, Records, bytes_between
 from headrace.formats.storage.file_records import ScannedFiles
 from headrace.formats.storage.indexed import Damage

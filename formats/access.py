@@ -69,13 +69,19 @@ class FileAccess:
 
     def expand(self, patterns: Iterable[str]) -> Iterable[str]:
         """The files of each path, glob or folder in turn, sorted."""
-        from headrace.formats.remote import listing
-
         self._learn(patterns)
         for pattern in patterns:
             yield from (
-                listing.expand(self._client, pattern) if urls.is_url(pattern) else folders.expand(pattern)
+                folders.with_braces(pattern, self._objects)
+                if urls.is_url(pattern)
+                else folders.expand(pattern)
             )
+
+    def _objects(self, patterns: list[str]) -> list[str]:
+        from headrace.formats.remote import listing
+
+        self._learn(patterns)
+        return [url for pattern in patterns for url in listing.expand(self._client, pattern)]
 
     def walk(self, folder: str) -> Iterable[tuple[str, list[str]]]:
         """Each folder from `folder` down and the names of its files, in no order, less hidden ones."""

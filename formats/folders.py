@@ -2,8 +2,11 @@
 
 import errno
 import glob
+import math
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
+from itertools import product
 from typing import TypeAlias
 
 from headrace.formats import urls
@@ -13,6 +16,9 @@ Path: TypeAlias = str | os.PathLike[str]
 
 # What operating systems and file servers leave among people's data, besides names that start with a dot.
 LITTER = frozenset({"__MACOSX", "Thumbs.db", "desktop.ini", "lost+found", "@eaDir"})
+
+_BRACES = re.compile(r"\{(\d{1,18}\.\.\d{1,18}(?:\.\.[1-9]\d{0,17})?|[^{},]*(?:,[^{},]*)+)\}")
+_MAX_NAMES = 1_000_000
 
 
 def is_hidden(name: str) -> bool:
@@ -67,8 +73,42 @@ def walk(folder: str, above: tuple[tuple[int, int], ...] = ()) -> Iterator[tuple
         yield from walk(subfolder, (*above, identity))
 
 
+def braces(pattern: str) -> list[str]:
+    """The names that `{000..127}`, `{0..8..2}` and `{train,val}` stand for, in a shell's order."""
+    parts = _BRACES.split(pattern)
+    choices = [_choices(part) if at % 2 else ([part], 0) for at, part in enumerate(parts)]
+    if math.prod(len(values) for values, _ in choices) > _MAX_NAMES:
+        raise ValueError(f"{urls.scrubbed(pattern)} stands for more than the limit of {_MAX_NAMES:,} names.")
+    texts = ([str(value).zfill(width) for value in values] for values, width in choices)
+    return list(map("".join, product(*texts)))
+
+
+def _choices(text: str) -> tuple[list[str] | range, int]:
+    """What one pair of braces holds, and the width that zeros pad it to."""
+    if "," in text:
+        return text.split(","), 0
+    first, last, step = [*text.split(".."), "1"][:3]
+    padded = any(len(end) > 1 and end.startswith("0") for end in (first, last))
+    sign = 1 if int(first) <= int(last) else -1
+    return range(int(first), int(last) + sign, sign * int(step)), padded * max(len(first), len(last))
+
+
+def with_braces(pattern: str, find: Callable[[list[str]], list[str]]) -> list[str]:
+    """The files that `find` gives for a pattern. Braces are expanded unless a name really has them."""
+    try:
+        return find([pattern])
+    except (FileNotFoundError, PermissionError):  # A store that may not be listed refuses unknown keys.
+        if (names := braces(pattern)) == [pattern]:
+            raise
+    return find(names)
+
+
 def expand(pattern: str) -> list[str]:
-    """The files of an absolute path, glob or folder, sorted."""
+    """The files of an absolute path, glob or folder, sorted. With braces, those of each name in turn."""
+    return with_braces(pattern, lambda names: [path for name in names for path in _find(name)])
+
+
+def _find(pattern: str) -> list[str]:
     if os.path.isfile(pattern):
         paths = [pattern]
     elif os.path.isdir(pattern):

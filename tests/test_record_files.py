@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import importlib
 import io
 import json
 import lzma
@@ -23,7 +24,8 @@ from headrace.formats import Cifar10, Cifar100, FixedLength, Mnist, Tar, TextLin
 
 FIXED = Path(__file__).parent / "data/conformance/fixed"
 WILD = Path(os.environ.get("HEADRACE_WILD", "/nowhere")) / "tar"
-COMPRESSORS = [bytes, gzip.compress, bz2.compress, lzma.compress]
+zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
+COMPRESSORS = [bytes, gzip.compress, bz2.compress, lzma.compress, zstd.compress]
 
 
 def saved(path, data):
@@ -281,3 +283,20 @@ def test_kept_batches_of_a_cold_file_outlast_the_reuse_of_its_buffers(tmp_path, 
     with pipe.open(workers=pool) as run:
         kept = [(batch[1:], run.ids[1:]) for number, batch in enumerate(run) if number % 7 == 0]
     assert len(kept) == 23 and all((batch == records[ids]).all() for batch, ids in kept)
+
+
+@pytest.mark.parametrize("before_step", [0, 1, 5, 11, 14, 20, 27])
+def test_a_gzip_header_may_lie_anywhere(tmp_path, before_step):
+    plain = gzip.compress(b"b\nc\n")
+    named_and_commented = plain[:3] + b"\x18" + plain[4:10] + b"name.txt\0comment\0" + plain[10:]
+    first = gzip.compress(b"a\n").ljust((128 << 10) - before_step, b"\0")
+    assert list(TextLines(saved(tmp_path / "a.gz", first + named_and_commented))) == ["a", "b", "c"]
+
+
+def test_zstd_frames_may_be_joined_and_have_long_windows(tmp_path):
+    packer = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 28})
+    skippable = struct.pack("<II", 0x184D2A50, 3) + b"abc"
+    data = packer.compress(b"a\n") + packer.flush() + skippable + zstd.compress(b"b\n")
+    assert list(TextLines(saved(tmp_path / "a.zst", data))) == ["a", "b"]
+    lines, (error,) = skipping(TextLines(saved(tmp_path / "cut.zst", data[:-2])))
+    assert lines == ["a"] and "cut short" in error

@@ -233,3 +233,26 @@ def test_the_fingerprint_of_arrays_is_their_names_shapes_and_types():
     )
     others = [Arrays(x=x), Arrays(y=x), Arrays(x=x[:, 0]), Arrays(x=x.astype(int))]
     assert len({source.fingerprint() for source in others}) == 4
+
+
+@pytest.mark.parametrize(
+    ("pattern", "names"),
+    [
+        ("s-{008..010}.tar", ["s-008.tar", "s-009.tar", "s-010.tar"]),
+        ("{9..11}", ["9", "10", "11"]),
+        ("{4..0..2}", ["4", "2", "0"]),
+        ("{val,train}/{0..1}", ["val/0", "val/1", "train/0", "train/1"]),
+        ("{b,a}/*.x", ["b/1.x", "b/2.x", "a/1.x"]),
+        ("{0..1}", ["{0..1}"]),
+        ("lr={1,2}/*", ["lr={1,2}/a"]),
+    ],
+)
+def test_braces_expand_as_in_a_shell_unless_a_name_has_them(tmp_path, pattern, names):
+    assert contents(f"{make(tmp_path, *names, 's-011.tar', '1')}/{pattern}") == names
+
+
+def test_a_gap_in_a_brace_range_is_named_and_a_vast_one_is_refused(tmp_path):
+    with pytest.raises(FileNotFoundError, match="s-01"):
+        contents(f"{make(tmp_path, 's-00', 's-02')}/s-{{00..02}}")
+    with pytest.raises(ValueError, match="limit of 1,000,000"):
+        contents(f"{tmp_path}/{{0..99999999999}}")

@@ -1,6 +1,8 @@
 """A file's bytes by offset. Those of a compressed file come from an inflated copy, which grows on demand."""
 
+import importlib
 import os
+import sys
 import tempfile
 import weakref
 from collections.abc import Callable, Generator
@@ -13,6 +15,7 @@ CODECS = (None, "gzip", "zlib", "bzip2", "xz", "zstd")
 
 _INFLATED_BYTES, _INFLATED_RATIO = 2 << 30, 250  # A file may pass one of these limits, but not both.
 _STEP_BYTES = 128 << 10  # Damage costs what was inflated in its own step, so steps are short.
+_HEADER_BYTES = 72 << 10  # A gzip header has up to 64 KiB of extra data, a name and a comment.
 
 
 class Contents:
@@ -48,8 +51,6 @@ class Inflated(Contents):
 
     def __init__(self, path: str, codec: str, size: int, read: Callable[[int, int], bytes]) -> None:
         """`size` and `read` are those of the compressed file."""
-        if codec == "zstd":
-            raise FormatError(f"{path} is compressed with zstd, which is not supported. Run `unzstd` on it.")
         super().__init__(path)
         self._codec, self._limit = codec, max(_INFLATED_BYTES, _INFLATED_RATIO * size)
         self._read = read
@@ -87,28 +88,31 @@ class Inflated(Contents):
                 written = os.pwrite(self.descriptor, piece, self._at)
                 piece, self._at = piece[written:], self._at + written
         except OSError as error:
-            error.add_note(f"While inflating {self.path} into {tempfile.gettempdir()}. TMPDIR moves that.")
-            raise
+            reason = f"{error.strerror}, while inflating {self.path} into the folder that TMPDIR names"
+            raise OSError(error.errno, reason, tempfile.gettempdir()) from None
         self._size, self._pieces = max(self._size, self._at), pieces
 
 
 def _inflate(read: Callable[[int, int], bytes], codec: str) -> Generator[bytes, None, str | None]:
     """All the members, one after another. It returns what is wrong, if anything, in place of raising it."""
-    offset, pending, inflater = 0, b"", None
+    offset, pending, inflater, ended = 0, b"", None, False
     while True:
-        if not pending and (inflater is None or inflater.needs_input):
-            pending = read(offset, _STEP_BYTES)
-            offset, ended = offset + len(pending), not pending
-            if inflater is None and ended:
-                return None
-        else:
-            ended = False
         if inflater is None:
-            if not (pending := pending.lstrip(b"\0")):  # Tape drives and some tools pad with zeros.
+            pending = pending.lstrip(b"\0")  # Tape drives and some tools pad with zeros.
+        # ISA-L misreads a member's header that comes in two pieces.
+        if not ended and (len(pending) < _HEADER_BYTES if inflater is None else inflater.needs_input):
+            more = read(offset, _STEP_BYTES)
+            offset, pending, ended = offset + len(more), pending + more, not more
+            if inflater is None:
                 continue
+        if inflater is None:
+            if not pending:
+                return None
             inflater = _inflater(codec)
         try:
             piece, pending = inflater.decompress(pending, _STEP_BYTES), b""
+        except MemoryError:
+            raise
         except Exception as error:  # Each codec has a type of its own.
             return f"its {codec} data is damaged before byte {offset} ({error})"
         yield piece
@@ -124,6 +128,12 @@ def _inflater(codec: str) -> Any:
 
     from isal import igzip_lib
 
+    if codec == "zstd":
+        zstd = importlib.import_module(
+            "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+        )
+        # Large corpora are often made with `--long=31`, which the default limit refuses.
+        return zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31})
     if codec in ("gzip", "zlib"):
         return igzip_lib.IgzipDecompressor(getattr(igzip_lib, f"DECOMP_{codec.upper()}"))
     return bz2.BZ2Decompressor() if codec == "bzip2" else lzma.LZMADecompressor()

@@ -6,11 +6,12 @@ import time
 import weakref
 from collections.abc import AsyncIterator, Iterator, Mapping
 from functools import cached_property
-from typing import Any, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 import torch
 
 from headrace import fit_loop
+from headrace.channels.advice import DATALOADER, DATALOADER_INLINE
 from headrace.channels.failure import Failure, raisable
 from headrace.channels.stats import Meter, Stats, Work, summarise
 from headrace.dataloader_epochs import Crew, Epoch, Lane, MapEpoch, StreamEpoch, fits
@@ -37,6 +38,10 @@ class DataLoader(torch.utils.data.DataLoader[T]):  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[Any]:
         return iter(()) if fit_loop.reenters(self) else _Iterator(self)
+
+    def _get_iterator(self) -> Iterator[Any]:
+        """Subclasses that keep one iterator call this of torch's to start again."""
+        return _Iterator(self)
 
     def __aiter__(self) -> AsyncIterator[Any]:
         return _Iterator(self)
@@ -174,13 +179,14 @@ class _History:
         kind = StreamEpoch if order.streams else MapEpoch
         epoch = kind(loader, order, state["epoch"] if state and place else self.next_epoch, self.editions)
         if state and place:
+            order.keep_unsaved(state["now"])
             epoch.resume(place, own=state["rank"] == order.rank)
         else:
             epoch.begin(loader, self.seed if loader.persistent_workers else None)
             self.next_epoch, self.seed = self.next_epoch + 1, epoch.seed
         self.latest, self.restored = epoch, None
         self.meter.width = loader.num_workers or 1
-        self.meter.place = "process" if loader.num_workers else "inline"
+        self.meter.place = DATALOADER if loader.num_workers else DATALOADER_INLINE
         return epoch
 
     def close(self) -> list[Crew]:
@@ -191,6 +197,8 @@ class _History:
 class _Iterator:
     """One `for` over a DataLoader."""
 
+    _epoch: Epoch | None = None
+
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._loader, self._history = loader, loader._history
         self._device = (
@@ -199,7 +207,22 @@ class _Iterator:
         self._crews: dict[Lane, Crew] = {}
         self._delivered_at: float | None = None
         self._check_open()
+        # Once this loop has begun, only its own iterator keeps the earlier epoch alive.
+        self._outer = self._history.latest and weakref.ref(self._history.latest)
         self._epoch = self._history.open(loader)
+
+    def __del__(self) -> None:
+        """After a loop inside another, the state is the outer one's again."""
+        if (epoch := self._epoch) is None or self._history.latest is not epoch:
+            return
+        outer = self._outer and self._outer()
+        # An iterator that gave one batch may just be left over from a look at the data.
+        if outer and outer.paused and outer.delivered >= min(epoch.delivered, 2):
+            self._history.latest = outer
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A `collate_fn` that is a method may lead to the trainer, and so take this to the workers."""
+        return _CopiedIterator, ()
 
     def __iter__(self) -> Self:
         return self
@@ -252,7 +275,7 @@ class _Iterator:
         if epoch is None or history.restored is not None:
             epoch = self._epoch = history.begin(self._loader)
             self._crews.clear()
-        history.latest = epoch
+        history.latest, epoch.paused = epoch, False
         if (lane := epoch.turn()) is None:
             epoch.ended = True
             self._crews.clear()
@@ -301,6 +324,8 @@ class _Iterator:
         history, now = self._history, time.perf_counter()
         history.meter.add((answer.samples, answer.read_seconds), (answer.samples, answer.collate_seconds))
         history.meter.cpu_seconds += answer.cpu_seconds
+        if answer.stale:
+            self._crews[lane].lane = None
         if self._epoch is None or not self._epoch.take(lane, answer):
             return False
         if self._delivered_at is not None:
@@ -308,9 +333,15 @@ class _Iterator:
             history.waiting += now - asked_at
         self._delivered_at = now
         if answer.failure is None:
+            self._epoch.paused = True
             return True
         if answer.culprit is None:
             raise raisable(answer.failure.error)
         reader = lane.reader
         whose = f" of worker {reader.number}" if isinstance(reader, StreamReader) and reader.workers else ""
         raise sample_error(answer.failure, answer.culprit, whose)
+
+
+class _CopiedIterator(Iterator[Any]):
+    def __next__(self) -> NoReturn:
+        raise Error("a copy of a DataLoader's iterator cannot be read. Copy the DataLoader, or its state")

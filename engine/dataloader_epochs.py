@@ -2,8 +2,10 @@
 
 import asyncio
 import itertools
+import operator
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -36,7 +38,7 @@ class Lane:
         self.reader, self._singly = reader, singly
         self.tasks: dict[int, Task] = {}
         self.first = 0
-        self.mark: int | None = None
+        self.marks: tuple[int, ...] = ()
         self._waiters: deque[asyncio.Future[None]] = deque()
 
     @property
@@ -124,6 +126,8 @@ class Epoch:
         self._near = (loader.prefetch_factor or 2) * loader.num_workers
         self.seed = self.reuses = self.delivered = self._drawn = 0
         self.ended = False
+        self.paused = False
+        """The last that its consumer got was a batch, and no error."""
         self._opened = self._started = order.snapshot()
 
     def begin(self, loader: Any, kept_seed: int | None) -> None:
@@ -150,7 +154,7 @@ class Epoch:
             "started": self._started,
         }
 
-    def _checksums(self) -> list[int | None]:
+    def _checksums(self) -> list[Any]:
         raise NotImplementedError
 
     def turn(self) -> Lane | None:
@@ -176,6 +180,8 @@ class MapEpoch(Epoch):
         # Its last batch waits for its turn, since a sampler that runs out may draw once more.
         self._most = len(self._sampler) - 1 if self._far else 0
         init = loader.worker_init_fn
+        # `worker_init_fn` needs a fresh copy every time. Otherwise the workers say when they need one.
+        self._edition = 0 if init or loader.persistent_workers else edition
         reader = MapReader(
             loader.dataset, loader.collate_fn, self._batched, loader.num_workers, init, edition if init else 0
         )
@@ -213,7 +219,7 @@ class MapEpoch(Epoch):
                 "load_state_dict"
             )
 
-    def _checksums(self) -> list[int | None]:
+    def _checksums(self) -> list[Any]:
         return [self._checksum]
 
     def _draw(self, count: int) -> None:
@@ -235,11 +241,16 @@ class MapEpoch(Epoch):
             mark = checksum(indices)
             self._checksum = checksum([mark], self._checksum)
             if position >= self.delivered:
-                self.lanes[0].add(Task(self.seed, self.reuses, position, indices, mark))
+                self.lanes[0].add(Task(self.seed, self.reuses, position, indices, mark, self._edition))
 
     def turn(self) -> Lane | None:
         self._draw(max(self.delivered + 1 + self._near, min(self.delivered + self._far, self._most)))
         return self.lanes[0] if self.lanes[0].tasks else None
+
+    def take(self, lane: Lane, answer: Answer) -> bool:
+        if answer.stale:
+            lane.reader = replace(lane.reader, edition=lane.reader.edition + 1)
+        return not answer.stale and super().take(lane, answer)
 
 
 class StreamEpoch(Epoch):
@@ -262,15 +273,15 @@ class StreamEpoch(Epoch):
     def resume(self, place: Mapping[str, Any], *, own: bool) -> None:
         super().resume(place, own=own)
         self._to_skip, self._own = self.delivered, own
-        for lane, mark in zip(self.lanes, place["checksums"] if own else (), strict=False):
-            lane.mark = mark
+        for lane, marks in zip(self.lanes, place["checksums"] if own else (), strict=False):
+            lane.marks = tuple(marks)
         generators = {
             path: state for path, state in self._started["generators"].items() if path.startswith("dataset")
         }
         self._order.restore(self._started | {"generators": generators})
 
-    def _checksums(self) -> list[int | None]:
-        return [lane.mark for lane in self.lanes]
+    def _checksums(self) -> list[Any]:
+        return [list(lane.marks) for lane in self.lanes]
 
     def turn(self) -> Lane | None:
         if not self._drawn:  # The data set may have been changed since `iter`.
@@ -289,15 +300,15 @@ class StreamEpoch(Epoch):
             lane.add(Task(self.seed, self.reuses, lane.end))
 
     def take(self, lane: Lane, answer: Answer) -> bool:
-        if answer.failure is None and lane.mark not in (None, answer.mark):
+        if any(map(operator.ne, lane.marks, answer.marks)):
             kind = ValueError if self._to_skip else Error
             raise kind(
                 "the IterableDataset was read again to find its place, after a resume or a lost worker, and "
-                "began with another batch. If it is the same data set, make its order depend only on its "
+                "gave another batch. If it is the same data set, make its order depend only on its "
                 "attributes, its epoch and the global generators"
             )
         lane.pop()
-        lane.mark = answer.mark if lane.mark is None else lane.mark
+        lane.marks = max(lane.marks, answer.marks, key=len)
         if answer.ended:
             self._turns.popleft()
             return answer.failure is not None

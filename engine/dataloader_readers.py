@@ -1,6 +1,7 @@
 """What a DataLoader calls for each batch, in a worker or in the consumer's thread."""
 
 import contextlib
+import operator
 import random
 import struct
 import time
@@ -18,6 +19,7 @@ from torch.utils.data._utils import pin_memory, worker
 
 from headrace.channels.chunk import size_of
 from headrace.channels.failure import Failure, describe
+from headrace.dependencies import Dependencies
 from headrace.formats.errors import SampleError
 from headrace.transforms.random import derive
 from headrace.workers.inherited import worker_number
@@ -38,6 +40,8 @@ class Task:
     position: int
     indices: Any = None
     checksum: int = 0
+    edition: int = 0
+    """A new number asks for a copy of the data set that is as it was sent. With 0, any will do."""
 
 
 @dataclass(slots=True)
@@ -50,8 +54,10 @@ class Answer:
     """The index that failed, or words for one that is no integer. None if no sample is to blame."""
     ended: bool = False
     """The stream has no more."""
-    mark: int | None = None
-    """A checksum of the stream's first batch, which tells whether it came out alike when read again."""
+    marks: tuple[int, ...] = ()
+    """Checksums of the stream's batches 1, 2, 4, 8 and so on, which tell whether it repeats itself."""
+    stale: bool = False
+    """The worker's copy of the data set changed itself in an earlier epoch, and so was not read."""
     samples: int = 0
     read_seconds: float = 0.0
     collate_seconds: float = 0.0
@@ -139,9 +145,23 @@ class MapReader(Reader):
         super().__post_init__()
         self._seeder = Seeder((self.dataset, self.collate))
         self._first, self._quick, self._draws = True, False, False
+        self._as_sent: Dependencies | None = None
+        self._checked, self._stale = 0, False
+
+    def _is_stale(self, edition: int) -> bool:
+        """torch forks new workers for each epoch, so a data set may change its samples in place."""
+        if edition != self._checked:
+            self._checked = edition
+            if self._as_sent is None:
+                self._as_sent = Dependencies(self.dataset, self.collate, watch=True)
+            else:
+                self._stale = self._stale or self._as_sent.changed()
+        return self._stale
 
     def _answer(self, task: Task) -> Answer:
         if self.workers:
+            if self._is_stale(task.edition):
+                return Answer(stale=True)
             if self._info is None:
                 _seed_as_worker(task.seed, worker_number() or 0)
             if self._become_worker(worker_number() or 0, task.seed):
@@ -157,12 +177,16 @@ class MapReader(Reader):
         dataset, started = self.dataset, time.perf_counter()
         together = self.batched and _reads_together(dataset)
         indices = task.indices if self.batched and not together else [task.indices]
-        read = dataset.__getitems__ if together else dataset.__getitem__
+        read = dataset.__getitems__ if together else partial(operator.getitem, dataset)
         samples: list[Any] = []
         keys = _keys(task, len(indices) + 1) if seeded else []
         try:
-            for index in indices:
-                samples.append(self._seeded(keys[len(samples)], read, index) if seeded else read(index))
+            if seeded or together:
+                for index in indices:
+                    samples.append(self._seeded(keys[len(samples)], read, index) if seeded else read(index))
+            else:
+                for index in indices:
+                    samples.append(dataset[index])
         except Exception as error:
             culprit = named(index, self.batched and together)
             return Answer(failure=Failure(error, self.stage), culprit=culprit)
@@ -219,8 +243,8 @@ class StreamReader(Reader):
 
     def _start(self, task: Task) -> None:
         self._samples: Iterator[Any] | None = None  # Its clean-up may draw, so that comes before the seeding.
-        self._count, self._ended = 0, False
-        self._mark: int | None = None
+        self._count, self._batches, self._ended = 0, 0, False
+        self._marks: tuple[int, ...] = ()
         _seed_as_worker(task.seed, self.number)
         if self.workers:
             self._become_worker(self.number, task.seed)
@@ -244,15 +268,16 @@ class StreamReader(Reader):
         except Exception as error:
             return Answer(failure=Failure(error, self.stage), culprit=max(self._count - 1, 0))
         if not samples or (self.drop_last and len(samples) < self.batch_size):
-            return Answer(ended=True, mark=self._mark)
+            return Answer(ended=True)
         answer = self._collated(
             samples if self.batched else samples[0],
             len(samples),
             lambda: named(list(range(first, first + len(samples))), True),
         )
-        if self._mark is None:
-            self._mark = checksum(answer.batch)
-        answer.mark = self._mark
+        self._batches += 1
+        if self._batches.bit_count() == 1:  # A checksum of every batch would slow a quick stream.
+            self._marks += (checksum(answer.batch),)
+        answer.marks = self._marks
         return answer
 
 
@@ -263,7 +288,7 @@ def pinned(device: int, answer: Answer) -> Answer:
 
 
 def checksum(value: Any, start: int = 0) -> int:
-    """Alike in every process. Objects that have no plain contents count only by their type."""
+    """Alike in every process. An object of another class counts only by its type and its arrays."""
     if type(value) in (list, tuple):
         try:
             return zlib.crc32(struct.pack(f"<{len(value)}q", *value), start)
@@ -276,8 +301,11 @@ def checksum(value: Any, start: int = 0) -> int:
             value = value.numpy(force=True)
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         return zlib.crc32(value.tobytes(), start)
-    plain = isinstance(value, str | bytes | Number | range | slice)
-    return zlib.crc32(ascii(value if plain else type(value).__name__).encode(), start)
+    if isinstance(value, str | bytes | Number | range | slice):
+        return zlib.crc32(ascii(value).encode(), start)
+    held = () if isinstance(value, torch.Tensor) else getattr(value, "__dict__", {}).values()
+    arrays = [each for each in held if isinstance(each, torch.Tensor | np.ndarray)]
+    return checksum([type(value).__name__, *arrays], start)
 
 
 def named(index: Any, several: bool) -> int | str:

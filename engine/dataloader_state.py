@@ -144,6 +144,10 @@ class Order:
             },
         }
 
+    def keep_unsaved(self, snapshot: Snapshot) -> None:
+        """A number that was set before the first loop is in no snapshot, so the caller's value stands."""
+        self._initial |= {path: n for path, n in self._counters().items() if path not in snapshot["counters"]}
+
     def restore(self, snapshot: Snapshot) -> None:
         parts, current = self._parts(), self._counters() | self.epochs()
         for path, number in (self._initial | snapshot["counters"]).items():

@@ -12,6 +12,7 @@ import pickle
 import random
 import signal
 import time
+import types
 from contextlib import nullcontext
 
 import numpy as np
@@ -322,6 +323,11 @@ class Table:
         return repr(index)
 
 
+class Patched(Table):
+    def __init__(self):
+        self.__getitem__ = abs  # Indexing does not look here.
+
+
 class Bulk(Noisy):
     def __getitems__(self, indices):
         return [10 * index for index in indices]
@@ -336,9 +342,10 @@ class Bulk(Noisy):
         (Table(), {"batch_sampler": [np.arange(3), torch.arange(2), range(2), (7,)]}),
         (data.Subset(Bulk(), [4, 2, 7]), {"batch_size": 2}),
         (data.Subset(range(9), [4, 2, 7]), {"batch_size": 2}),
+        (Patched(), {"sampler": range(5), "batch_size": 2}),
         ([], {}),
     ],
-    ids=["odd indices", "lists as indices", "odd batches", "__getitems__", "subset", "empty"],
+    ids=["odd indices", "lists as indices", "odd batches", "__getitems__", "subset", "patched", "empty"],
 )
 def test_other_kinds_of_index_and_data_set(dataset, options, workers):
     with hr.DataLoader(dataset, num_workers=workers, **options) as loader:
@@ -443,13 +450,58 @@ def test_replicas_start_side_by_side_and_may_make_generators_as_they_go(tmp_path
 
 @pytest.mark.slow
 def test_workers_keep_their_copies_while_nothing_changes():
-    class Caching(Noisy):
-        def __getitem__(self, index):
-            self.size += 1
-            return self.size
+    class Stamped(Noisy):
+        def __setstate__(self, state):
+            vars(self).update(state, copied_at=time.monotonic_ns())
 
-    with hr.DataLoader(Caching(0), None, sampler=[0], num_workers=1) as loader:
-        assert [*loader, *loader, *loader] == [1, 2, 3]
+        def __getitem__(self, index):
+            self.rng.random()
+            return self.copied_at
+
+    with hr.DataLoader(Stamped(1), None, num_workers=1) as loader:
+        assert len({*loader, *loader, *loader}) == 1
+
+
+TALLY = collections.Counter()
+
+
+class InPlace(data.Dataset):
+    """It changes what it holds, which does no harm in workers that last for one epoch."""
+
+    def __init__(self, part):
+        self.part, self.rows = part, [{"label": index} for index in range(6)]
+        self.array, self.tensor = np.ones((6, 10_000)), torch.ones(6, 10_000)
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        if self.part == "global":
+            TALLY[index] += 1
+        elif self.part == "rows":
+            self.rows[index]["label"] -= 1
+        else:
+            getattr(self, self.part)[index] /= 2
+        return self.rows[index], self.array[index, 0], self.tensor[index, 0], TALLY[index]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_workers": 1},
+        pytest.param({"num_workers": 2}, marks=pytest.mark.slow),
+        pytest.param({"num_workers": 1, "persistent_workers": True}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_what_a_data_set_changes_in_place_lasts_as_long_as_in_torchs_workers(options):
+    def run(kind):
+        loader, seen = kind(dataset := InPlace(None), 2, **options), []
+        for dataset.part in ["rows"] if loader.persistent_workers else ["rows", "array", "tensor", "global"]:
+            seen.append(epochs(loader, 4))
+        return seen
+
+    assert run(hr.DataLoader) == run(data.DataLoader)
 
 
 @pytest.mark.slow
@@ -757,6 +809,65 @@ def test_a_damaged_state_is_refused(damage):
         loader.load_state_dict(damage and state_after(loader, 1) | damage)
 
 
+@pytest.mark.parametrize("inner", [0, 1, 3, None])
+def test_a_loop_inside_another_leaves_it_the_state(inner):
+    loader, seen = hr.DataLoader(range(9), None, shuffle=True), []
+    for index in loader:
+        seen.append(index)
+        if len(seen) == (1 if inner == 1 else 4):
+            list(itertools.islice(loader, inner))
+            state, taken = stored(loader.state_dict()), len(seen)
+    assert resumed(hr.DataLoader(range(9), None, shuffle=True), state, 1) == [
+        *((plain(index), False) for index in seen[taken:]),
+        "end",
+    ]
+
+
+def test_an_iterator_left_over_from_a_look_or_an_error_does_not_hold_the_state():
+    loader = hr.DataLoader(dataset := Faulty(KeyError()), sampler=(indices := [0, 1, 2, 3]))
+    next(look := iter(loader))
+    assert state_after(loader, 2)["epoch"] == 1
+    with pytest.raises(KeyError) as caught:
+        list(loader)
+    indices.pop()
+    assert state_after(loader, None)["place"] is None and look and caught.value.__cause__ is dataset.error
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_samplers_epoch_may_have_any_name_and_start_anywhere(first):
+    class Named(Counting):
+        turn = 0
+
+        def __iter__(self):
+            self.loops += 1
+            return iter(np.random.default_rng([self.loops, self.turn]).permutation(self.size))
+
+    def rest(loader, start):
+        for loader.sampler.turn in range(start, 3):
+            yield from ((loader.sampler.turn, index, stored(loader.state_dict())) for index in loader)
+
+    whole = list(rest(hr.DataLoader(range(4), None, sampler=Named(4)), first))
+    for done, (turn, _, state) in enumerate(whole, 1):
+        (loader := hr.DataLoader(range(4), None, sampler=Named(4))).load_state_dict(state)
+        assert [step[:2] for step in rest(loader, turn)] == [step[:2] for step in whole[done:]]
+
+
+@pytest.mark.parametrize("collate", [None, lambda samples: types.SimpleNamespace(rows=np.array(samples))])
+def test_a_stream_that_starts_alike_and_then_differs_is_refused(collate):
+    class Files(data.IterableDataset):
+        def __init__(self, order):
+            self.order = order
+
+        def __iter__(self):
+            return ((file, line) for file in self.order for line in range(6))
+
+    (loader := hr.DataLoader(Files("acb"), 2, collate_fn=collate)).load_state_dict(
+        state_after(hr.DataLoader(Files("abc"), 2, collate_fn=collate), 5)
+    )
+    with pytest.raises(ValueError, match="another batch"):
+        list(loader)
+
+
 def test_an_order_that_cannot_be_repeated_is_refused():
     class Unseeded(data.IterableDataset):
         def __iter__(self):
@@ -791,6 +902,25 @@ def test_a_copy_goes_on_as_the_original_does(clone, workers):
         next(iter(loader))
         with clone(loader) as other:
             assert epochs(other) == epochs(loader)
+
+
+@pytest.mark.slow
+def test_collate_fn_may_be_a_method_of_what_holds_the_loop():
+    class Trainer:
+        def collate(self, samples):
+            return sum(samples)
+
+    trainer = Trainer()
+    with hr.DataLoader(range(4), 2, collate_fn=trainer.collate, num_workers=1) as trainer.loader:
+        trainer.batches = iter(trainer.loader)
+        assert list(trainer.batches) == [1, 5]
+    with pytest.raises(hr.Error, match="copy of a DataLoader's iterator"):
+        next(copy.deepcopy(trainer).batches)
+
+
+def test_a_subclass_that_asks_for_torchs_iterator_gets_ours():
+    loader = hr.DataLoader(range(4), 2)
+    assert len(list(loader._get_iterator())) == 2 and loader.stats().stages[0].items == 4
 
 
 def test_a_subclass_can_wrap_the_batches():
@@ -853,6 +983,13 @@ def test_stats_count_the_samples(workers):
         stats = loader.stats()
     assert [(stage.name, stage.items) for stage in stats.stages] == [("__getitem__", 22), ("collate_fn", 22)]
     assert stats.advice and all(stage.busy_seconds > 0 for stage in stats.stages)
+
+
+@pytest.mark.parametrize("workers", WORKERS)
+def test_advice_names_a_dataloaders_options(workers):
+    with hr.DataLoader([0.02] * 12, None, collate_fn=time.sleep, num_workers=workers) as loader:
+        epochs(loader)
+    assert "num_workers" in loader.stats().advice
 
 
 @pytest.mark.parametrize("workers", WORKERS)

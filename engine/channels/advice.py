@@ -3,6 +3,8 @@
 from typing import NamedTuple
 
 _MOSTLY = 0.5
+DATALOADER, DATALOADER_INLINE = "dataloader", "dataloader inline"
+"""The places of a DataLoader's work, with workers and without. Its options have torch's names."""
 
 
 class Slowest(NamedTuple):
@@ -27,6 +29,8 @@ def advise(slowest: Slowest | None, waited: float | None, cpus: int) -> str:
     if slowest is None:
         return f"Your loop sets the pace, and waits for data {waited:.0%} of the time, so speed up its work."
     step, place, width, busy, cores, users = slowest
+    if place in (DATALOADER, DATALOADER_INLINE):
+        return _for_dataloader(slowest, cpus)
     if busy < _MOSTLY and place == "ray":
         return (
             f"{step} has work under way in its {width} Ray actors only {busy:.0%} of the time, so check that "
@@ -62,3 +66,22 @@ def advise(slowest: Slowest | None, waited: float | None, cpus: int) -> str:
     if width < cpus:
         return f"{step} computes on {width} of {cpus} CPUs, so raise workers, or its concurrency."
     return f"{step} keeps all {cpus} CPUs busy, so make it cheaper, cache its output, or add cores."
+
+
+def _for_dataloader(slowest: Slowest, cpus: int) -> str:
+    step, place, width, busy, cores, _ = slowest
+    if place == DATALOADER_INLINE:
+        return f"{step} runs in your own thread, because num_workers=0, so raise num_workers."
+    if busy < _MOSTLY:
+        return (
+            f"The workers are busy only {busy:.0%} of the time, and the rest goes on handing batches on, "
+            "so raise batch_size or prefetch_factor, or try num_workers=0."
+        )
+    if cores < _MOSTLY * min(width, cpus):
+        return (
+            f"{step} waits for {1 - cores / width:.0%} of its time, on storage, a network or a busy machine, "
+            "so raise num_workers."
+        )
+    if width < cpus:
+        return f"{step} computes on {width} of {cpus} CPUs, so raise num_workers."
+    return f"{step} keeps all {cpus} CPUs busy, so make it cheaper, or add cores."

@@ -1,31 +1,45 @@
 """What the writers share: nothing has its final name until it is whole."""
 
+import errno
 import logging
 import os
 import shutil
+import stat
+import sys
 import uuid
 import weakref
 from abc import ABC, abstractmethod
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Self
 
 from headrace.formats.paths import Path, absolute
 
+_ACL = "system.posix_acl_access"
 _log = logging.getLogger("headrace")
 
 
 class Writer(ABC):
     """Writes a draft, a file or a folder, under a hidden name. Closing renames it; an error deletes it."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, is_folder: bool = False) -> None:
+        """It makes the empty draft."""
         self._path = absolute(path, "path")
         if os.path.exists(self._path) and not (os.path.isfile(self._path) or os.path.isdir(self._path)):
             raise ValueError(
                 f"{self._path} is a pipe or a device, which a writer would replace. Name a file."
             )
+        if os.path.isdir(self._path) and not is_folder:
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), self._path)
         folder, name = os.path.split(self._path)
-        os.makedirs(folder, exist_ok=True)
         self._draft = os.path.join(folder, f".{name[:50]}.{uuid.uuid4().hex[:12]}.draft")
+        mode = 0o700 if os.path.exists(self._path) else 0o777  # What it replaces may be private.
+        with naming(self._path):
+            os.makedirs(folder, exist_ok=True)
+            if is_folder:
+                os.mkdir(self._draft, mode)
+            else:
+                os.close(os.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode & 0o666))
         self._if_dropped = weakref.finalize(self, _abandon, self._draft, self._path, os.getpid())
 
     @abstractmethod
@@ -36,13 +50,25 @@ class Writer(ABC):
         if not self._if_dropped.alive:
             raise ValueError(f"the writer of {self._path} is closed")
 
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        """An error in the block, such as a full disk, closes the writer and deletes the draft."""
+        try:
+            with naming(self._path):
+                yield
+        except BaseException as error:
+            self.__exit__(error)
+            raise
+
     def close(self) -> None:
         """Publish what was written."""
         if self._if_dropped.detach():
             try:
-                self._finish()
-                _sync(self._draft)  # Or a power cut could leave the name on half a file.
-                os.replace(self._draft, self._path)
+                with naming(self._path):
+                    self._finish()
+                    _sync(self._draft)  # Or a power cut could leave the name on half a file.
+                    copy_permissions(self._path, self._draft)
+                    os.replace(self._draft, self._path)
             finally:
                 _remove(self._draft)
 
@@ -56,6 +82,40 @@ class Writer(ABC):
             with suppress(Exception):  # The block's own error says more.
                 self._finish()
             _remove(self._draft)
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """An OSError in the block gets `path` as its filename. A failed write has none, or a draft's."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from error
+
+
+def copy_permissions(old: Path, new: Path) -> None:
+    """Give `new` the mode, the ACL, the group and the owner of `old`, if that exists."""
+    try:
+        status = os.stat(old)
+    except OSError:
+        return
+    mode = stat.S_IMODE(status.st_mode)
+    if stat.S_ISDIR(status.st_mode) != os.path.isdir(new):  # Only a folder needs the bits to search it.
+        mode = mode & 0o666 | ((mode & 0o444) >> 2 if os.path.isdir(new) else 0)
+    for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+        with suppress(OSError):  # Only root may give a file away, or to a group that it is not in.
+            os.chown(new, owner, group)
+    if os.stat(new).st_gid != status.st_gid:  # The members of another group get no more than anyone.
+        mode &= ~0o070 | (mode & 0o007) << 3
+    if sys.platform == "linux":
+        with suppress(OSError):  # The folder's default ACL may let in users that `old` did not.
+            os.removexattr(new, _ACL)
+        with suppress(OSError):
+            os.setxattr(new, _ACL, os.getxattr(old, _ACL))
+    with suppress(OSError):  # Some file systems have no modes.
+        os.chmod(new, mode)
 
 
 def _sync(path: str) -> None:

@@ -15,6 +15,7 @@ from headrace.cli.reading import Skipped, each
 from headrace.cli.recognise import recognise
 from headrace.cli.survey import Alike
 from headrace.cli.text import conclude, counted, say, show_table
+from headrace.formats.writer import naming
 
 
 def mean(
@@ -71,7 +72,8 @@ def mean(
             squares += within + step * (centres - means)
         if not count:
             raise skipped.nothing_in(data.name)
-        draft.write_bytes(blob_proto.encode(total[None] / np.float32(count), None, legacy=True))
+        with naming(draft):
+            draft.write_bytes(blob_proto.encode(total[None] / np.float32(count), None, legacy=True))
 
     colours = ["blue", "green", "red", "alpha"] if bgr else ["red", "green", "blue", "alpha"]
     names = colours[: len(total)] if len(total) in (3, 4) else [str(index) for index in range(len(total))]

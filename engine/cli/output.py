@@ -11,6 +11,7 @@ import headrace as hr
 from headrace.cli.dataset import Dataset
 from headrace.cli.layout import files_of
 from headrace.formats.storage.stored import Stored
+from headrace.formats.writer import copy_permissions
 
 _WRITTEN_HERE = re.compile(r"(data|lock)\.mdb|part-\d+-of-\d+\.(tfrecord|lmdb|h5)")
 
@@ -31,8 +32,16 @@ def drafting(out: Path, data: Dataset, force: bool, *, over_folder: bool = False
     place.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(".draft", ".headrace-", place.parent) as folder:
         new, old = Path(folder, "new"), Path(folder, "old")
-        yield new
+        try:
+            yield new
+        except OSError as error:
+            if error.filename is not None:  # The draft's name would mean nothing to the user.
+                error.filename = str(error.filename).replace(str(new), str(place))
+            raise
         _check(place, data, force, over_folder)  # It may have appeared meanwhile.
+        for part in new.iterdir() if new.is_dir() else ():
+            copy_permissions(place / part.name, part)
+        copy_permissions(place, new)
         try:
             if place.exists() and (place.is_dir() or new.is_dir()):  # Only files replace each other at once.
                 place.rename(old)

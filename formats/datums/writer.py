@@ -3,6 +3,8 @@
 import errno
 import numbers
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -33,9 +35,10 @@ class DatumWriter(Writer):
         # A rename can replace an empty folder, unless something is mounted there.
         if os.path.lexists(path) and (not os.path.isdir(path) or os.listdir(path) or os.path.ismount(path)):
             raise FileExistsError(errno.EEXIST, "DatumWriter needs a path that is not in use", path)
-        super().__init__(path)
-        # Nobody else knows of the draft, and closing syncs it. Caffe cannot read the format of LMDB 1.0.
-        self._database = lmdb.open(self._draft, _FIRST_MAP_BYTES, lock=False, sync=False, lib_version=0)
+        super().__init__(path, is_folder=True)
+        with self._all_or_nothing(), self._system_errors():
+            # Nobody else knows of the draft, and closing syncs it. Caffe cannot read the format of LMDB 1.0.
+            self._database = lmdb.open(self._draft, _FIRST_MAP_BYTES, lock=False, sync=False, lib_version=0)
         self._pending: list[tuple[bytes, bytes]] = []
         self._pending_bytes = self._count = 0
         self._last_key = b""
@@ -54,7 +57,8 @@ class DatumWriter(Writer):
         self._pending_bytes += len(key) + len(value) + _RECORD_OVERHEAD
         self._count, self._last_key = self._count + 1, key
         if self._pending_bytes >= _COMMIT_BYTES:
-            self._commit()
+            with self._all_or_nothing(), self._system_errors():
+                self._commit()
 
     def _checked(self, key: str | bytes) -> bytes:
         stored = key.encode(errors="surrogateescape") if isinstance(key, str) else key
@@ -79,8 +83,24 @@ class DatumWriter(Writer):
                 self._database.set_mapsize(2 * max(self._database.info()["map_size"], self._pending_bytes))
 
     def _finish(self) -> None:
-        with self._database:
+        with self._system_errors(), self._database:
             self._commit()
+
+    @contextmanager
+    def _system_errors(self) -> Iterator[None]:
+        """LMDB's errors are no OSErrors, and have the system's reason only as text."""
+        import lmdb
+
+        try:
+            yield
+        except lmdb.Error as error:
+            code = next((code for code in errno.errorcode if str(error).endswith(os.strerror(code))), None)
+            if code is None:
+                raise
+            if code == errno.EIO:  # LMDB says so of any short write. One more write gets the true reason.
+                with open(os.path.join(self._draft, "data.mdb"), "ab") as file:
+                    file.write(bytes(_COMMIT_BYTES))
+            raise OSError(code, os.strerror(code)) from error
 
 
 def _key_of(number: int) -> bytes:

@@ -1,7 +1,8 @@
 """Writing rows to an HDF5 file."""
 
-import errno
+import io
 import os
+import weakref
 from collections.abc import Iterator, Mapping
 from math import prod
 from typing import Any
@@ -29,11 +30,12 @@ class HDF5Writer(Writer):
         if compression and str(compression).lower() != "gzip":
             raise ValueError(f"compression must be None or 'gzip', not {compression!r}")
         super().__init__(path)
-        if os.path.isdir(self._path):
-            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), self._path)
         self._compression = "gzip" if compression else None
-        # No lock: a process forked meanwhile would keep it. And nothing that HDF5 1.8 cannot read.
-        self._file = h5py.File(self._draft, "x", libver=("earliest", "v108"), locking=False)
+        with self._all_or_nothing():
+            self._output = _Output(self._draft)
+            self._file = h5py.File(self._output, "w", libver=("earliest", "v108"))  # For HDF5 1.8 to read.
+        # Left open, HDF5 would close it after Python has shut down, and call `_output` then.
+        self._close_file = weakref.finalize(self, _close, self._file, self._output)
         self._datasets: dict[str, Any] = {}
         self._models: dict[str, NDArray[Any]] = {}
         self._rows = 0
@@ -52,15 +54,13 @@ class HDF5Writer(Writer):
             a.dtype == object for a in arrays.values()
         ):
             return  # An empty list does not say what it would hold.
-        try:
+        with self._all_or_nothing():  # Half a block must not be published.
             for name, array in arrays.items():
                 if name not in self._datasets:
                     self._datasets[name], self._models[name] = self._create(name, array), array[:0].copy()
                 self._append(self._datasets[name], array)
+                self._output.check()
             self._rows += count
-        except BaseException as error:  # As when the disk is full. Half a block must not be published.
-            self.__exit__(error)
-            raise
 
     def _check(self, block: Any) -> dict[str, NDArray[Any]]:
         if not isinstance(block, Mapping) or not (fields := list(_flatten(block, ""))):
@@ -111,7 +111,69 @@ class HDF5Writer(Writer):
             dataset.write_direct(np.ascontiguousarray(array).view(dataset.dtype), None, np.s_[self._rows :])
 
     def _finish(self) -> None:
-        self._file.close()
+        self._close_file()
+        self._output.check()
+
+
+class _Output(io.RawIOBase):
+    """The file that HDF5 writes to. No write fails, since HDF5 crashes when it cannot close a file.
+
+    From the first error on, writes go to memory, where HDF5 can read them back, and `check` raises it.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._descriptor, self._pid = os.open(path, os.O_RDWR), os.getpid()
+        self._error: BaseException | None = None
+        self._unwritten: list[tuple[int, bytes]] = []
+        # h5py seeks before each call. A forked child would share the descriptor's own position.
+        position = io.BytesIO()
+        self.seek, self.tell = position.seek, position.tell  # type: ignore[method-assign]
+
+    def check(self) -> None:
+        if self._error is not None:
+            raise self._error
+
+    def _is_writing(self) -> bool:
+        return self._error is None and self._pid == os.getpid()  # A forked child closes its copy too.
+
+    def write(self, data: Any) -> int:
+        view, start, done = memoryview(data), self.tell(), 0
+        try:
+            while self._is_writing() and done < len(view):
+                done += os.pwrite(self._descriptor, view[done:], start + done)
+        except BaseException as error:  # Ctrl-C too.
+            self._error = error.with_traceback(None)  # The frame holds a view of HDF5's memory.
+        if done < len(view):
+            self._unwritten.append((start, bytes(view)))
+        return len(view)
+
+    def readinto(self, buffer: Any) -> int:
+        view, start = memoryview(buffer).cast("B"), self.tell()
+        view[:] = os.pread(self._descriptor, len(view), start).ljust(len(view), b"\0")
+        for offset, data in self._unwritten:
+            first, last = max(offset, start), min(offset + len(data), start + len(view))
+            if first < last:
+                view[first - start : last - start] = data[first - offset : last - offset]
+        return len(view)
+
+    def truncate(self, size: Any = None) -> int:
+        try:
+            if self._is_writing():
+                os.ftruncate(self._descriptor, size)
+        except OSError as error:
+            self._error = error
+        return int(size)
+
+    def release(self) -> None:
+        self._unwritten.clear()
+        os.close(self._descriptor)
+
+
+def _close(file: Any, output: _Output) -> None:
+    try:
+        file.close()
+    finally:
+        output.release()
 
 
 def _flatten(block: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:

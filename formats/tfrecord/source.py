@@ -1,7 +1,5 @@
 """TensorFlow's record files."""
 
-import errno
-import os
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -17,7 +15,7 @@ from headrace.formats.storage.file_records import ScannedFiles
 from headrace.formats.storage.indexed import Damage
 from headrace.formats.storage.ragged import Ragged
 from headrace.formats.tfrecord.features import Feature, FeatureParser
-from headrace.formats.writer import Writer
+from headrace.formats.writer import Writer, naming
 
 _WINDOW_BITS = {"gzip": 31, "zlib": 15}
 
@@ -81,12 +79,11 @@ class TFRecordWriter(Writer):
         if compression and str(compression).lower() not in _WINDOW_BITS:
             raise ValueError(f"compression must be None, 'gzip' or 'zlib', not {compression!r}")
         super().__init__(path)
-        if os.path.isdir(self._path):
-            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), self._path)
         self._deflater = (
             isal_zlib.compressobj(wbits=_WINDOW_BITS[compression.lower()]) if compression else None
         )
-        self._file = open(self._draft, "xb")  # noqa: SIM115
+        with self._all_or_nothing():
+            self._file = open(self._draft, "r+b")  # noqa: SIM115
         self._lock, self._torn = threading.Lock(), False
 
     def write(self, record: bytes) -> None:
@@ -99,7 +96,7 @@ class TFRecordWriter(Writer):
         if len(record := bytes(record)) > MAX_RECORD_BYTES:
             raise ValueError(f"the record is over the limit of {MAX_RECORD_BYTES >> 30} GiB")
         data = b"".join(frame(record))
-        with self._lock:
+        with self._lock, naming(self._path):
             self._check_whole()
             self._torn = True  # It stays so if this raises, which may leave half a record.
             self._file.write(self._deflater.compress(data) if self._deflater else data)

@@ -34,6 +34,7 @@ if [name for _, name in socket.if_nameindex()] != ["lo"] or os.environ.get("RAY_
 
 import ray
 from ray.cluster_utils import Cluster
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 MANUAL = Path(__file__).parent.parent / "docs/scaling.md"
 NODE = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "include_dashboard": False}
@@ -221,6 +222,37 @@ def test_by_default_files_are_read_here_and_one_that_a_function_misses_is_no_bad
             next(run)
 
 
+def test_actors_have_the_users_modules_as_the_driver_does(tmp_path, monkeypatch):
+    source = "SIZE = 1\nclass Item:\n    def size(self): return SIZE\n"
+    (file := tmp_path / "only_here.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("A_SETTING", "set")
+    import only_here
+
+    file.unlink()
+    only_here.SIZE = 5
+    pipe = hr.Pipeline(lambda: [only_here.Item()] * 3)
+    pipe = pipe.map(lambda item: (item, item.size(), os.environ["A_SETTING"]), on="ray")
+    assert [(type(item), *rest) for item, *rest in pipe] == [(only_here.Item, 5, "set")] * 3
+
+
+@pytest.mark.parametrize("bundles", [1, 2], ids=["none to spare", "the whole cluster"])
+def test_a_caller_in_a_placement_group_finds_a_cpu_outside_it_or_in_it(bundles):
+    @ray.remote(num_cpus=1)
+    class Trial:
+        def train(self):
+            os.environ["HEADRACE_RAY_WAIT"] = "20"
+            return list(hr.Pipeline(range(-3, 0)).map(abs, on="ray", concurrency=1))
+
+    group = ray.util.placement_group([{"CPU": 1}] * bundles)
+    inside = PlacementGroupSchedulingStrategy(group, 0, placement_group_capture_child_tasks=True)
+    try:
+        trial = Trial.options(scheduling_strategy=inside).remote()
+        assert ray.get(trial.train.remote()) == [3, 2, 1]
+    finally:
+        ray.util.remove_placement_group(group)
+
+
 def test_a_full_cluster_is_an_error_and_a_killed_driver_frees_its_actors(cluster, monkeypatch):
     script = f"""if True:
         import ray, headrace as hr
@@ -273,17 +305,3 @@ def test_disconnecting_under_a_run_is_an_error_and_starts_no_cluster():
         with pytest.raises(hr.Error, match="needs a connection"):
             list(run)
     assert not ray.is_initialized()
-
-
-def test_actors_have_the_users_modules_as_the_driver_does(tmp_path, monkeypatch):
-    source = "SIZE = 1\nclass Item:\n    def size(self): return SIZE\n"
-    (file := tmp_path / "only_here.py").write_text(source)
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setenv("A_SETTING", "set")
-    import only_here
-
-    file.unlink()
-    only_here.SIZE = 5
-    pipe = hr.Pipeline(lambda: [only_here.Item()] * 3)
-    pipe = pipe.map(lambda item: (item, item.size(), os.environ["A_SETTING"]), on="ray")
-    assert [(type(item), *rest) for item, *rest in pipe] == [(only_here.Item, 5, "set")] * 3

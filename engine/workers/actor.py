@@ -32,11 +32,17 @@ def _remote(definition: Any) -> Any:
 class Actor:
     """It belongs to this process, so Ray ends it if we are killed."""
 
-    def __init__(self) -> None:
-        connection()
-        self.born, self.loaded = time.monotonic(), False
+    def __init__(self, group: Any = None) -> None:
+        """It takes its CPU from the placement group `group`, or else from outside any."""
+        strategies = connection().util.scheduling_strategies
+        self.group, self.born, self.loaded = group, time.monotonic(), False
         self._name = f"headrace-actor-{uuid.uuid4().hex}"
-        options = _remote(Host).options(num_cpus=1, runtime_env={"env_vars": worker_variables()})
+        options = _remote(Host).options(
+            num_cpus=1,
+            runtime_env={"env_vars": worker_variables()},
+            # With no strategy it would join the caller's group, whose CPUs the caller may hold.
+            scheduling_strategy=strategies.PlacementGroupSchedulingStrategy(group) if group else "DEFAULT",
+        )
         self._handle = options.remote(self._name)
         self.started: Future[tuple[str, str]] = self._handle.whereabouts.remote().future()
         """Its node's id and name, once Ray has found room for it."""

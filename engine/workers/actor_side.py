@@ -113,8 +113,12 @@ class Host:
             columns = [placed.get((address_of(buffer), len(buffer)), [None])[0] for buffer in buffers]
             return Reply(payload, buffers, columns)
 
-        with _reporting(self._name) as progress:
-            reply: Reply | Failure | Missing = self._attempt(work)
+        try:
+            with _reporting(self._name) as progress:
+                reply: Reply | Failure | Missing = self._attempt(work)
+        except OSError as error:  # Such as a full temporary folder, which another actor would meet too.
+            error.filename = error.filename or tempfile.gettempdir()
+            return Failure(error, "actor")
         return reply
 
 
@@ -126,7 +130,11 @@ def _status_file(name: str) -> str:
 def _reporting(name: str) -> Iterator[Any]:
     """A job's progress, and any stack that we dump, in a file that outlasts us if we die in the job."""
     with open(_status_file(name), "x+b", buffering=0) as file:
-        file.write(_HEAD.pack(0, NO_ROW, 0, 0, os.getpid()))
+        try:
+            file.write(_HEAD.pack(0, NO_ROW, 0, 0, os.getpid()))
+        except OSError:
+            os.unlink(file.name)
+            raise
         faulthandler.enable(file)
         faulthandler.register(signal.SIGUSR1, file)
         yield Region(file.fileno()).view(0, 32).data.cast("q")

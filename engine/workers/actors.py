@@ -20,7 +20,7 @@ from headrace.workers import stamps, wire
 from headrace.workers.actor import POLL_SECONDS, Actor, Vanished
 from headrace.workers.actor_side import ACTOR, Missing, Reply
 from headrace.workers.backlog import WORKERS_CLOSED, Backlog, give_way
-from headrace.workers.cluster import connection
+from headrace.workers.cluster import callers_group, connection
 from headrace.workers.job import Result, Step
 from headrace.workers.snapshot import Snapshot
 from headrace.workers.supervision import (
@@ -33,6 +33,7 @@ from headrace.workers.supervision import (
 )
 
 _WAIT_SECONDS = 60.0
+_GROUP_SECONDS = 5.0
 _log = logging.getLogger("headrace")
 
 
@@ -47,7 +48,7 @@ class Actors:
         timeout: float | None,
     ) -> None:
         """`sources` has what each hop reads, if anything."""
-        connection()
+        self._spare_group = callers_group()
         self._hops, self._sources, self._timeout = hops, sources, timeout
         self._patience = float(os.environ.get("HEADRACE_RAY_WAIT") or _WAIT_SECONDS)
         with sending_program(hops, ACTOR):
@@ -74,10 +75,10 @@ class Actors:
             self.close()
             raise
 
-    def _hire(self) -> None:
+    def _hire(self, group: Any = None) -> None:
         with self._lock:
             if self._closed_at is None:
-                self._actors.add(actor := Actor())
+                self._actors.add(actor := Actor(group))
                 actor.started.add_done_callback(lambda _: self._idle.put(actor))
 
     def _serve(self) -> None:
@@ -120,6 +121,13 @@ class Actors:
                 with self._lock:
                     if any(each.started.done() for each in self._actors):
                         deadline = time.monotonic() + self._patience
+                waited = time.monotonic() + self._patience - deadline
+                if self._spare_group and waited > min(_GROUP_SECONDS, self._patience / 2):
+                    # The cluster's only free CPUs may be those that the caller's group has reserved.
+                    group, self._spare_group = self._spare_group, None
+                    for _ in self._threads:
+                        self._hire(group)
+                    deadline = time.monotonic() + self._patience
                 if time.monotonic() > deadline:
                     raise Error(
                         f"Ray has had no room for an actor for {self._patience:g} s, and each needs one free "
@@ -139,7 +147,7 @@ class Actors:
             with self._lock:
                 self._actors.discard(actor)
             actor.kill()
-            self._hire()
+            self._hire(actor.group)
             raise
         finally:
             if actor in self._actors:

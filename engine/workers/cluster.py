@@ -27,3 +27,9 @@ def connection() -> Any:
 def cluster_cpus() -> int:
     """0 with no connection."""
     return int(connection().cluster_resources().get("CPU", 0)) if attached() else 0
+
+
+def callers_group() -> Any:
+    """The placement group that this process runs in, as a Tune trial does, if an actor could fit there."""
+    group = connection().util.get_current_placement_group()
+    return group if group and any(bundle.get("CPU", 0) >= 1 for bundle in group.bundle_specs) else None

@@ -21,16 +21,32 @@ def usable_cpus() -> int:
 
 
 def _quota() -> float:
-    own = _read(Path("/proc/self/cgroup"))
-    group = Path(next((line.removeprefix("0::/") for line in own if line.startswith("0::/")), ""))
-    limits = [_read(_CGROUPS / folder / "cpu.max") for folder in (group, *group.parents)]
-    limits.append(_read(_CGROUPS / "cpu/cpu.cfs_quota_us") + _read(_CGROUPS / "cpu/cpu.cfs_period_us"))
-    quotas = (int(limit[0]) / int(limit[1]) for limit in limits if len(limit) == 2 and limit[0].isdigit())
-    return min(quotas, default=math.inf)
+    """The lowest of this process's cgroup and those above it, in either version of cgroups."""
+    limits = []
+    for line in _read(Path("/proc/self/cgroup")).splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers:
+            limits += [_read(folder / "cpu.max") for folder in _folders(_CGROUPS, group)]
+        elif "cpu" in controllers.split(","):
+            limits += [
+                _read(folder / "cpu.cfs_quota_us") + _read(folder / "cpu.cfs_period_us")
+                for name in {"cpu", controllers}
+                for folder in _folders(_CGROUPS / name, group)
+            ]
+    pairs = (pair for pair in map(str.split, limits) if len(pair) == 2 and pair[0].isdigit())
+    return min((int(quota) / int(period) for quota, period in pairs), default=math.inf)
 
 
-def _read(path: Path) -> list[str]:
+def _folders(mount: Path, group: str) -> list[Path]:
+    """A group's, and those above it. A container's mount starts at its own group, part of the way down."""
+    names = Path(group).parts[1:]
+    while names and not os.path.isdir(mount.joinpath(*names)):
+        names = names[1:]
+    return [mount.joinpath(*names[:depth]) for depth in range(len(names) + 1)]
+
+
+def _read(path: Path) -> str:
     try:
-        return path.read_text().split()
+        return os.fsdecode(path.read_bytes())
     except OSError:
-        return []
+        return ""

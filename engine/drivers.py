@@ -14,7 +14,9 @@ import anyio
 
 from headrace.channels.chunk import Chunk
 from headrace.channels.failure import raisable
+from headrace.channels.machine import is_machines
 from headrace.formats.errors import Error
+from headrace.memory.region import anonymous_file
 from headrace.runtime import Runtime
 from headrace.stages.chain import Chunks
 from headrace.waking import call_soon
@@ -22,6 +24,7 @@ from headrace.workers.waiting import in_thread
 
 _MOST_TURNS = 64
 _QUIET_TURNS = 3
+_LOOP_DESCRIPTORS = 12
 _STOP_SECONDS = 1.0
 _LONG_STEP_SECONDS = 0.01
 _HEAD_START_SECONDS = 0.002
@@ -44,7 +47,12 @@ class Driver(ABC):
     async def aclose(self) -> None:
         if os.getpid() == self.pid:
             with anyio.CancelScope(shield=True):
-                await in_thread(self._close)
+                try:
+                    await in_thread(self._close)
+                except RuntimeError as error:
+                    if not is_machines(error):
+                        raise
+                    self._close()  # With no thread to spare, it is better to block than to leave workers.
 
     @abstractmethod
     def _close(self) -> None: ...
@@ -148,19 +156,32 @@ class OnCallersLoop(Driver):
         self._runtime.release()
 
 
+def _new_loop() -> asyncio.AbstractEventLoop:
+    import uvloop
+
+    with contextlib.ExitStack() as spare:  # libuv aborts the process if it runs out of descriptors.
+        for _ in range(_LOOP_DESCRIPTORS):
+            spare.callback(os.close, anonymous_file("spare"))
+    loop: asyncio.AbstractEventLoop = uvloop.new_event_loop()
+    return loop
+
+
 class OnPrivateLoop(Driver):
     """The loop's thread keeps one chunk waiting in the mail, so taking it needs nothing of that thread."""
 
     def __init__(self, runtime: Runtime) -> None:
-        import uvloop
-
         super().__init__(runtime)
         self._mail: queue.SimpleQueue[Chunk | Exception | Callable[[], None] | None] = queue.SimpleQueue()
-        runtime.prepare(inline=self._mail.put)
-        self._loop, self._fetched_at = uvloop.new_event_loop(), time.monotonic()
-        self._taken, self._stopping = asyncio.Event(), asyncio.Event()
-        self._thread = threading.Thread(target=self._serve, name="headrace loop", daemon=True)
-        self._thread.start()
+        self._loop = _new_loop()
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._loop.close)
+            runtime.prepare(inline=self._mail.put)
+            undo.callback(runtime.release)  # The process may have no thread to spare.
+            self._fetched_at = time.monotonic()
+            self._taken, self._stopping = asyncio.Event(), asyncio.Event()
+            self._thread = threading.Thread(target=self._serve, name="headrace loop", daemon=True)
+            self._thread.start()
+            undo.pop_all()
 
     def _serve(self) -> None:
         try:

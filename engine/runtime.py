@@ -81,6 +81,8 @@ class Runtime:
             self.plan = compile_recipe(recipe, count, options.join, self.transfers)
             for closer in self.plan.closers:
                 resources.callback(closer)
+            for store in self.plan.stores:
+                store.open()
             if options.trace is not None:
                 self.timeline = resources.enter_context(closing(Timeline(options.trace)))
                 for number, meter in enumerate(self.plan.meters, 1):  # As `explain` numbers them.

@@ -459,3 +459,23 @@ def test_each_of_many_samples_is_made_once_and_found_again():
     plain = hr.Pipeline(range(30_000), seed=2).shuffle().batch(1000).repeat(3)
     assert np.array_equal(list(pipe.open(workers=2)), 3 * np.array(list(plain)))
     assert sorted(made) == list(range(30_000))
+
+
+@pytest.mark.parametrize("source", [range(4), lambda: range(4)], ids=["by sample", "recorded"])
+def test_only_a_run_touches_a_disk_cache(tmp_path, source):
+    pipe = hr.Pipeline(source).map(abs).cache(tmp_path / "cache")
+
+    def look():
+        assert "cache" in hr.mix([pipe], [1]).explain() + pipe.explain()
+        assert not isinstance(source, range) or len(pipe) == len(hr.Loader(pipe)) == 4
+
+    look()
+    assert not os.listdir(tmp_path)
+    collect_lists(pipe)
+    (folder,) = (tmp_path / "cache").iterdir()
+    (abandoned := folder / "old.draft").touch()
+    os.utime(abandoned, (0, 0))
+    look()
+    assert abandoned.exists()
+    assert collect_lists(pipe) == [0, 1, 2, 3]
+    assert not abandoned.exists()

@@ -226,7 +226,7 @@ def test_dev_shm_is_not_used(pool):
 
     before = set(files_used(None))
     with hr.Pipeline(range(8)).map(lambda _: (np.ones(MB), files_used(_))).batch(4).open(workers=pool) as run:
-        _, (paths, *_) = next(run)
+        paths = [path for _, samples in itertools.islice(run, 2) for paths in samples for path in paths]
         assert any("memfd:headrace-arena" in path for path in paths)
         assert not [path for path in {*paths, *files_used(None)} - before if path.startswith("/dev/shm")]
 

@@ -56,6 +56,18 @@ def test_a_death_after_a_change_in_place_changes_nothing(pool, tmp_path):
         assert [np.unique(array).tolist() for array in run] == [[n + 1] for n in range(9)]
 
 
+def test_a_signal_that_has_no_name_is_a_death_like_any_other(pool, tmp_path, caplog):
+    first_time, nameless = marker(tmp_path), signal.SIGRTMIN + 3
+
+    def struck(number):
+        if number == 2 and first_time("death"):
+            os.kill(os.getpid(), nameless)
+        return number
+
+    assert list(hr.Pipeline(range(5)).map(struck).open(workers=pool)) == list(range(5))
+    assert f"died of signal {nameless}" in caplog.text
+
+
 def test_a_hung_worker_is_replaced_and_its_stack_logged(pool, tmp_path, caplog):
     first_time = marker(tmp_path)
 

@@ -7,14 +7,18 @@ from typing import Any
 
 import cloudpickle
 
-from headrace.formats.errors import Error
+from headrace.channels.machine import is_machines
+from headrace.formats.errors import Error, StoreError
 
 
 @dataclass(slots=True)
 class Failure:
     error: BaseException
     stage: str
-    fatal: bool = False  # It is a whole batch's, so no policy lets it through.
+    fatal: bool = False  # It is a whole batch's, a store's or the machine's, so no policy lets it through.
+
+    def __post_init__(self) -> None:
+        self.fatal = self.fatal or isinstance(self.error, StoreError) or is_machines(self.error)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         if self is CACHED or self is DROPPED:

@@ -1,10 +1,10 @@
 """The arena: buffers that every worker can write, recycled when their last view dies."""
 
 import bisect
+import errno
 import math
 import mmap
 import os
-import resource
 import sys
 import threading
 import time
@@ -18,22 +18,38 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.formats.errors import Error
-from headrace.memory.region import Bytes, ForkCopy, Region, Span, address_of, anonymous_file
+from headrace.memory.region import (
+    Bytes,
+    ForkCopy,
+    Region,
+    Regions,
+    Span,
+    address_of,
+    anonymous_file,
+    growing_file,
+)
 
 SMALL_BYTES = 32 << 10
 """Below this, copying an array costs less than sharing it."""
 
 _IDLE_SECONDS = 10.0
+_FIRST_REGION_BYTES = 64 << 20
+_MACHINE_BYTES = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 
 
 @dataclass(slots=True)
 class Block:
-    offset: int
+    region: Region
+    offset: int  # In its region.
     size: int
     lease: Callable[[], "_Lease | None"] = lambda: None
     idle_since: float | None = None  # None while it is lent, and once its pages are discarded.
     unpin: Callable[[], None] | None = None
     fork_copy: ForkCopy | None = None  # It holds a copy of the block, for forked children.
+
+    @property
+    def address(self) -> int:
+        return self.region.address + self.offset
 
 
 class _Lease:
@@ -45,12 +61,14 @@ class _Lease:
 
 
 class Arena:
-    """One sparse file, mapped whole. Growth is free. While shared, an offset is the same in any process."""
+    """One sparse file. While shared, an offset is the same in any process.
+
+    It is mapped a region at a time as it grows, since `ulimit -v` counts even the pages that are never used.
+    """
 
     def __init__(self) -> None:
         self.descriptor = anonymous_file("arena")
-        os.ftruncate(self.descriptor, _address_space())
-        self.region = Region(self.descriptor)
+        self.regions = Regions()
         self._lock = threading.Lock()
         self._blocks: list[Block] = []
         self._free: defaultdict[int, list[Block]] = defaultdict(list)
@@ -58,7 +76,7 @@ class Arena:
         self._trimmed_at = time.monotonic()
         self._closed, self._shared = False, True
         self._getpid, self._pid = os.getpid, os.getpid()  # Bound here, since leases die during shutdown too.
-        self._fork_copy: ForkCopy | None = None
+        self._fork_copies: dict[Region, ForkCopy] = {}
         _arenas[id(self)] = self
 
     def unshare(self) -> None:
@@ -75,17 +93,23 @@ class Arena:
             block = self._free[min(fits)].pop() if fits else self._grow(rounded)
             lease = _Lease(self, block, size)
             block.lease, block.idle_since = weakref.ref(lease), None
-        return np.asarray(Span(lease, self.region.address + block.offset, size))
+        return np.asarray(Span(lease, block.address, size))
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         return self.allocate(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
 
     def view(self, offset: int, size: int) -> Bytes:
         """More of a block that is still lent."""
-        return np.asarray(Span(self._block_at(offset).lease(), self.region.address + offset, size))
+        block = self._block_at(offset)
+        return np.asarray(Span(block.lease(), block.region.address + offset - block.region.start, size))
+
+    def region_at(self, offset: int) -> tuple[int, int]:
+        """The start and the size of the region that holds a block, for a worker to map."""
+        region = self._block_at(offset).region
+        return region.start, region.size
 
     def block_of(self, array: NDArray[Any]) -> Block | None:
-        offset = self.region.offset_of(array)
+        offset = self.regions.offset_of(array)
         return None if offset is None else self._block_at(offset)
 
     def join(self, parts: list[NDArray[Any]]) -> NDArray[Any] | None:
@@ -98,7 +122,7 @@ class Arena:
             if address_of(part) != end:
                 return None
             end += part.nbytes
-        joined = self.view(start - self.region.address, end - start)
+        joined = np.asarray(Span(block.lease(), start, end - start))
         return joined.view(first.dtype).reshape(-1, *first.shape[1:])
 
     def give_back(self, block: Block) -> None:
@@ -118,33 +142,30 @@ class Arena:
             self._discard_returned()
             os.close(self.descriptor)
             # Or a batch kept from each of many runs would use up the process's addresses.
-            self.region.shrink(self._end)
+            if self._blocks:
+                last = self._blocks[-1]
+                last.region.shrink(last.offset + last.size)
 
     def before_fork(self) -> None:
         """Copy the lent blocks for the child. Once it runs, this process may already be writing to them."""
         if not self._shared:
             return
-        lent = [(block, lease) for block in self._blocks.copy() if (lease := block.lease()) is not None]
-        if not lent:
-            return
-        fork_copy = self._fork_copy
-        if fork_copy is None or fork_copy.size < self._end:
-            fork_copy = ForkCopy(self.region, self._end)
-        for block, lease in lent:
-            fork_copy.take(block.offset, lease.size)
-            block.fork_copy = fork_copy
-        self._fork_copy = fork_copy
+        blocks = self._blocks.copy()
+        ends = {block.region: block.offset + block.size for block in blocks}
+        for block in blocks:
+            if (lease := block.lease()) is not None:
+                fork_copy = self._fork_copies.get(block.region)
+                if fork_copy is None or fork_copy.size < ends[block.region]:
+                    fork_copy = self._fork_copies[block.region] = ForkCopy(block.region, ends[block.region])
+                fork_copy.take(block.offset, lease.size)
+                block.fork_copy = fork_copy
 
     def after_fork_in_child(self) -> None:
-        fork_copy, self._fork_copy, self._shared = self._fork_copy, None, False
+        fork_copies, self._fork_copies, self._shared = self._fork_copies, {}, False
         for block in self._blocks:
             block.fork_copy = None
-        if fork_copy is not None:
+        for fork_copy in fork_copies.values():
             fork_copy.replace_region()
-
-    @property
-    def _end(self) -> int:
-        return self._blocks[-1].offset + self._blocks[-1].size if self._blocks else 0
 
     def _discard_returned(self) -> None:
         while True:
@@ -153,10 +174,11 @@ class Arena:
             except IndexError:
                 return
             _drop_copy(block)
-            self.region.discard(block.offset, block.size, shared=self._shared)
+            block.region.discard(block.offset, block.size, shared=self._shared)
 
     def _block_at(self, offset: int) -> Block:
-        return self._blocks[bisect.bisect(self._blocks, offset, key=lambda block: block.offset) - 1]
+        after = bisect.bisect(self._blocks, offset, key=lambda block: block.region.start + block.offset)
+        return self._blocks[after - 1]
 
     def _collect(self) -> None:
         if self._closed:
@@ -172,17 +194,29 @@ class Arena:
             for block in self._blocks:
                 if block.idle_since is not None and now - block.idle_since > _IDLE_SECONDS:
                     _unpin(block)
-                    self.region.discard(block.offset, block.size, shared=self._shared)
+                    block.region.discard(block.offset, block.size, shared=self._shared)
                     block.idle_since = None
 
     def _grow(self, size: int) -> Block:
-        offset = self._end
-        if offset + size > self.region.size:
-            raise Error(f"cannot allocate {size:,} bytes: the run's buffers already span {offset:,}")
-        if not self._shared:
-            self.region.unshare(offset, size)
-        self._blocks.append(Block(offset, size))
-        return self._blocks[-1]
+        last = self._blocks[-1] if self._blocks else None
+        if last is not None and last.offset + last.size + size <= last.region.size:
+            block = Block(last.region, last.offset + last.size, size)
+        else:
+            start = 0 if last is None else last.region.start + last.region.size
+            if start + size > 4 * _MACHINE_BYTES:  # The system never refuses a map of a sparse file.
+                message = f"cannot allocate {size:,} bytes: the run's buffers already span {start:,}"
+                raise OSError(errno.ENOMEM, message)
+            half = start // 2 // mmap.PAGESIZE * mmap.PAGESIZE
+            block = Block(Region(self.descriptor, start, max(size, half, _FIRST_REGION_BYTES)), 0, size)
+        if self._shared:
+            with growing_file():
+                os.ftruncate(self.descriptor, block.region.start + block.offset + size)
+        else:
+            block.region.unshare(block.offset, size)
+        if not block.offset:
+            self.regions.mapped.append(block.region)
+        self._blocks.append(block)
+        return block
 
 
 _arenas: weakref.WeakValueDictionary[int, Arena] = weakref.WeakValueDictionary()
@@ -223,15 +257,6 @@ def _unpin(block: Block) -> None:
     if block.unpin is not None:
         block.unpin()
         block.unpin = None
-
-
-def _address_space() -> int:
-    """Several times the machine's memory, or less under a ulimit. Only the pages that are written count."""
-    size = 4 * os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
-    for kind, share in ((resource.RLIMIT_AS, 4), (resource.RLIMIT_FSIZE, 1)):
-        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            size = min(size, limit // share)
-    return size
 
 
 class Slab:

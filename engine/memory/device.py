@@ -145,7 +145,7 @@ class Transfers:
             return False
         with self._pinning:
             if block.unpin is None and self._can_pin:
-                address = self._arena.region.address + block.offset
+                address = block.address
                 self._can_pin = self._device.pin(address, block.size)
                 block.unpin = functools.partial(self._device.unpin, address) if self._can_pin else None
         return block.unpin is not None

@@ -1,11 +1,15 @@
 """Files that exist only in memory, and maps of them."""
 
 import ctypes
+import errno
 import mmap
 import os
+import resource
 import sys
 import tempfile
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -37,24 +41,37 @@ def anonymous_file(name: str) -> int:
         return os.dup(file.fileno())
 
 
+@contextmanager
+def growing_file() -> Iterator[None]:
+    """`ulimit -f` limits a file in memory too, and its error would name nothing."""
+    try:
+        yield
+    except OSError as error:
+        remedy = ". Raise `ulimit -f`" if error.errno == errno.EFBIG else ""
+        raise OSError(error.errno, f"cannot grow shared memory: {error.strerror}{remedy}") from None
+
+
 def address_of(array: NDArray[Any]) -> int:
     return int(array.ctypes.data)
 
 
-def _map(address: int | None, size: int, flags: int, descriptor: int) -> int:
-    mapped: int = _libc.mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
+def _map(address: int | None, size: int, flags: int, descriptor: int, offset: int = 0) -> int:
+    mapped: int = _libc.mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, offset)
     if mapped == _MAP_FAILED:
         code = ctypes.get_errno()
-        raise OSError(code, f"cannot map {size} bytes of memory: {os.strerror(code)}")
+        limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+        under = "" if limit == resource.RLIM_INFINITY else f" under `ulimit -v {limit >> 10}`"
+        raise OSError(code, f"cannot map {size:,} bytes of memory{under}: {os.strerror(code)}")
     return mapped
 
 
 class Region:
-    """A whole file, mapped for as long as this object or a view of it lives."""
+    """A file, or `size` bytes of it from `start`, mapped for as long as this object or a view of it lives."""
 
-    def __init__(self, descriptor: int, *, private: bool = False) -> None:
-        self.size = os.fstat(descriptor).st_size
-        self.address = _map(None, self.size, mmap.MAP_PRIVATE if private else mmap.MAP_SHARED, descriptor)
+    def __init__(self, descriptor: int, start: int = 0, size: int = 0, *, private: bool = False) -> None:
+        self.start, self.size = start, size or os.fstat(descriptor).st_size
+        flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
+        self.address = _map(None, self.size, flags, descriptor, start)
         self._unmap_later()
 
     def _unmap_later(self) -> None:
@@ -67,10 +84,6 @@ class Region:
         spare, self.size = self.size - size, size
         _libc.munmap(self.address + size, spare)
         self._unmap_later()
-
-    def offset_of(self, array: NDArray[Any]) -> int | None:
-        offset = address_of(array) - self.address
-        return offset if 0 <= offset < self.size else None
 
     def view(self, offset: int, size: int) -> Bytes:
         return np.asarray(Span(self, self.address + offset, size))
@@ -88,6 +101,26 @@ class Region:
         """Give these pages back to the system."""
         if sys.platform == "linux":
             _libc.madvise(self.address + offset, size, mmap.MADV_REMOVE if shared else mmap.MADV_DONTNEED)
+
+
+class Regions:
+    """The parts of a growing file that this process has mapped. Offsets are the file's."""
+
+    def __init__(self) -> None:
+        self.mapped: list[Region] = []
+
+    def holding(self, offset: int) -> Region | None:
+        for region in self.mapped:
+            if 0 <= offset - region.start < region.size:
+                return region
+        return None
+
+    def offset_of(self, array: NDArray[Any]) -> int | None:
+        address = address_of(array)
+        for region in self.mapped:
+            if 0 <= address - region.address < region.size:
+                return region.start + address - region.address
+        return None
 
 
 class ForkCopy(Region):

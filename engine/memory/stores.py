@@ -14,8 +14,8 @@ import threading
 import time
 import uuid
 import zlib
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
@@ -23,6 +23,7 @@ import numpy as np
 
 from headrace.formats.columns import Ints
 from headrace.formats.errors import FormatError
+from headrace.formats.writer import naming
 
 VERSION = 1
 
@@ -36,6 +37,9 @@ _STALE_SECONDS = 60.0
 
 class Store(Protocol):
     """Records by 64-bit key. What was put is seen at once by this object, and by others once published."""
+
+    def open(self) -> None:
+        """Before any other call. Until then it has touched no file."""
 
     def has(self, keys: Sequence[int]) -> list[bool]:
         """Does no I/O, and never waits for any."""
@@ -57,6 +61,9 @@ class MemoryStore:
     def __init__(self, published: dict[int, bytes]) -> None:
         self._published = published
         self._draft: dict[int, bytes] = {}
+
+    def open(self) -> None:
+        pass
 
     def has(self, keys: Sequence[int]) -> list[bool]:
         return [key in self._draft or key in self._published for key in keys]
@@ -86,8 +93,12 @@ class DiskStore:
         self._index = np.empty((5, 0), np.int64)  # Sorted by key, and among equals, by when it was found.
         self._file: BinaryIO | None = None
         self._draft: dict[int, tuple[int, int, int, int]] = {}
-        folder.mkdir(parents=True, exist_ok=True)
-        for path in folder.glob("*.draft"):
+        self._synced_at = time.monotonic()
+        self._torn = False  # A write to the draft failed, so it is never published.
+
+    def open(self) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        for path in self._folder.glob("*.draft"):
             _remove_if_abandoned(path)
         self._scan()
 
@@ -109,7 +120,7 @@ class DiskStore:
 
     def get(self, keys: Sequence[int]) -> list[bytes]:
         records = {}
-        with self._lock:
+        with self._lock, naming(self._folder):
             if self._file is not None:
                 self._file.flush()
                 drafted = (key for key in keys if key in self._draft)
@@ -123,7 +134,7 @@ class DiskStore:
         return [records[key] for key in keys]
 
     def put(self, records: dict[int, bytes]) -> None:
-        with self._lock:
+        with self._lock, self._writing():
             for key, record in records.items():
                 if self._file is None:
                     self._file = (self._folder / f"{uuid.uuid4().hex}.draft").open("x+b")
@@ -132,26 +143,36 @@ class DiskStore:
                 offset = self._file.tell()
                 self._draft[key] = key, offset, self._file.write(record), zlib.crc32(record)
 
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            with naming(self._folder):
+                yield
+        except OSError:
+            self._torn = True
+            raise
+
     def sync(self) -> None:
         with self._lock:
             full = self._file is not None and self._file.tell() > _SEGMENT_BYTES
-            if full or time.monotonic() - self._synced_at > _SEGMENT_SECONDS:
+            if not self._torn and (full or time.monotonic() - self._synced_at > _SEGMENT_SECONDS):
                 self.publish()
 
     def publish(self) -> None:
         with self._lock:
-            if (file := self._file) is not None:
-                file.write(np.array(list(self._draft.values()), "<i8").tobytes())
-                file.write(_FOOTER.pack(len(self._draft), VERSION, _MAGIC))
-                file.flush()
-                os.fsync(file.fileno())  # Or a power cut could leave the name on half a file.
-                os.rename(file.name, Path(file.name).with_suffix(".segment"))
+            if (file := self._file) is not None and not self._torn:
+                with self._writing():
+                    file.write(np.array(list(self._draft.values()), "<i8").tobytes())
+                    file.write(_FOOTER.pack(len(self._draft), VERSION, _MAGIC))
+                    file.flush()
+                    os.fsync(file.fileno())  # Or a power cut could leave the name on half a file.
+                    os.rename(file.name, Path(file.name).with_suffix(".segment"))
             self._scan()
             self.discard()
 
     def discard(self) -> None:
         with self._lock:
-            file, self._file, self._draft = self._file, None, {}
+            file, self._file, self._draft, self._torn = self._file, None, {}, False
             if file is not None:
                 Path(file.name).unlink(missing_ok=True)
                 with suppress(OSError):  # The disk is full, and what is buffered is not wanted.

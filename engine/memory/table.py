@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import resource
 import threading
 from collections.abc import Hashable
 from typing import Any
@@ -13,6 +14,7 @@ from headrace.memory.slots import Slots
 from headrace.transforms.fields import AllocateColumn
 
 _MOST_ROWS = 1 << 27
+_TABLES_IN_A_ULIMIT = 32  # `ulimit -v` counts all that is reserved. Samples past that are pickled.
 
 
 class _Unlike(Exception):
@@ -48,7 +50,10 @@ class Table:
     def _reserve(self, columns: Columns) -> None:
         """Only the pages that are written take memory, so it never has to move to grow."""
         row_bytes = sum(leaf[:1].nbytes for leaf in leaves(columns) if isinstance(leaf, np.ndarray))
-        rows = min(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2 // max(row_bytes, 1), _MOST_ROWS)
+        room = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2
+        if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+            room = min(room, limit // _TABLES_IN_A_ULIMIT)
+        rows = min(room // max(row_bytes, 1), _MOST_ROWS)
         self._columns = map_leaves(
             lambda leaf: [] if isinstance(leaf, list) else np.empty((rows, *leaf.shape[1:]), leaf.dtype),
             columns,

@@ -21,7 +21,7 @@ def by_sample(recipe: r.Recipe, before: Sequence[r.Operation]) -> bool:
     return recipe.indexed and not any(isinstance(op, r.Batch | r.Stage) for op in before)
 
 
-def open_store(cache: r.Cache, recipe: r.Recipe, before: Sequence[r.Operation]) -> Store:
+def store_of(cache: r.Cache, recipe: r.Recipe, before: Sequence[r.Operation]) -> Store:
     if cache.path is None:
         return MemoryStore(cache.memory)
     if by_sample(recipe, before):  # Then the order is no part of it, and every rank can use every sample.

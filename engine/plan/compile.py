@@ -8,7 +8,7 @@ from headrace.channels.chunk import ORIGINS
 from headrace.formats.source import Source
 from headrace.memory.device import Transfers
 from headrace.plan import recipe as r
-from headrace.plan.caching import by_sample, open_store
+from headrace.plan.caching import by_sample, store_of
 from headrace.plan.image_fields import image_fields, taken_by
 from headrace.plan.layout import Layout, Plan
 from headrace.plan.rewrite import hoisted, salted
@@ -38,7 +38,7 @@ _BATCHES_AHEAD = 2
 
 
 def compile_recipe(recipe: r.Recipe, workers: int, join: bool, transfers: Transfers | None) -> Plan:
-    """This reads no sample. With no `transfers`, the device is the CPU."""
+    """This reads no sample and opens no cache. With no `transfers`, the device is the CPU."""
     return _Compiler(recipe, workers, join, transfers).compile_whole()
 
 
@@ -97,9 +97,10 @@ class _Compiler:
         self._layout.steps = start.steps
         for at, operation in enumerate(operations):
             if isinstance(operation, r.Cache) and by_sample(self._recipe, operations[:at]):
-                store = open_store(operation, self._recipe, operations[:at])
+                store = store_of(operation, self._recipe, operations[:at])
                 self._layout.stores.append((store, None if operation.path else operation.table))
-                self._plan.closers.append(store.publish)
+                self._plan.stores.append(store)
+                self._plan.closers += [store.discard, store.publish]  # A run calls the last first.
         unfolded = r.Map | r.Select | r.Cache | r.Prefetch
         return [op for op in operations[:folded] if isinstance(op, unfolded)] + operations[folded:]
 
@@ -257,7 +258,8 @@ class _Compiler:
 
     def _record(self, cache: r.Cache) -> None:
         self._layout.flush()
-        store = open_store(cache, self._recipe, self._operations[: self._operations.index(cache)])
+        store = store_of(cache, self._recipe, self._operations[: self._operations.index(cache)])
+        self._plan.stores.append(store)
         self._plan.closers.append(store.discard)
         self._plan.cursor_width = 0
         self._layout.add(Recording(self._layout.take_stages(), store, self._layout.pace()))

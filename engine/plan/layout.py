@@ -29,6 +29,8 @@ class Plan:
     paces: list[Pace] = field(default_factory=list)
     branch_paces: list[Pace] = field(default_factory=list)
     """Those of a mix's branches, which have budgets of their own."""
+    stores: list[Store] = field(default_factory=list)
+    """Those of its caches, for a run to open. Compiling writes nothing."""
     closers: list[Callable[[], None]] = field(default_factory=list)
     """To call when the run has stopped."""
     cursor_width: int = 0
@@ -49,6 +51,7 @@ class Plan:
         """Account for a branch of a mix. Its stages run inside the mixer."""
         self.made += branch.made
         self.branch_paces += branch.paces + branch.branch_paces
+        self.stores += branch.stores
         self.closers += branch.closers
         self.cursor_width += branch.cursor_width
         self.prefetch += branch.prefetch

@@ -5,9 +5,7 @@ from functools import partial
 
 from headrace.batch import ID, Rows
 from headrace.channels.chunk import Chunk
-from headrace.channels.failure import Failure
 from headrace.formats.columns import Columns, Ints
-from headrace.formats.errors import StoreError
 from headrace.formats.remote.waiting import Waits
 from headrace.formats.source import Ids, Source, is_ours
 from headrace.formats.storage.buffers import supplied_by
@@ -15,10 +13,6 @@ from headrace.formats.storage.stored import Stored
 from headrace.stages.steps import ColumnStep
 from headrace.transforms.fields import AllocateColumn
 from headrace.workers.job import Job
-
-
-class _Down(BaseException):
-    """Carries a StoreError past the halving of a chunk, which would ask the store again for each half."""
 
 
 class SourceStep(ColumnStep):
@@ -36,18 +30,11 @@ class SourceStep(ColumnStep):
     def _ask(self, columns: Columns, ids: Ids) -> Columns: ...
 
     def apply(self, columns: Columns, rows: Rows, allocate: AllocateColumn | None) -> Columns:
-        try:
-            with supplied_by(allocate and partial(allocate, None)):
-                return self._ask(columns, rows[:, ID].copy())
-        except StoreError as error:
-            raise _Down(error) from None
+        with supplied_by(allocate and partial(allocate, None)):
+            return self._ask(columns, rows[:, ID].copy())
 
     def weigh(self, chunk: Chunk) -> Ints | None:
         return self._source.weigh(chunk.ids) if isinstance(self._source, Stored) else None
 
     def __call__(self, chunk: Chunk, job: Job) -> Chunk:
-        try:
-            return self._waits.call(super().__call__, chunk, job)
-        except _Down as down:
-            error = down.args[0]
-        return chunk.holding([Failure(error, self.name, fatal=True)] * len(chunk))
+        return self._waits.call(super().__call__, chunk, job)

@@ -62,8 +62,8 @@ class ColumnStep(Step):
             try:
                 return chunk.holding(self._apply(chunk, allocate), failed=False)
             except Exception as error:
-                if len(chunk) == 1:
-                    return chunk.holding([Failure(error, self.name)])
+                if len(chunk) == 1 or Failure(error, self.name).fatal:  # Each half would meet it again.
+                    return chunk.holding([Failure(error, self.name)] * len(chunk))
         middle = (len(chunk) + 1) // 2
         first = self._halving(chunk[:middle], places[:middle], job)
         return chunk.holding(first.items() + self._halving(chunk[middle:], places[middle:], job).items())

@@ -7,6 +7,8 @@ import os
 import signal
 import sys
 import threading
+import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
@@ -16,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from headrace.channels.failure import Failure
-from headrace.memory.region import Bytes, Region
+from headrace.memory.region import Bytes, Region, Regions
 from headrace.workers import wire
 from headrace.workers.backlog import give_way
 from headrace.workers.inherited import LOW_DESCRIPTORS, become_worker, mirror_descriptors
@@ -27,10 +29,24 @@ from headrace.workers.supervision import loading_program, sending_result
 _PR_SET_PDEATHSIG = 1
 
 
+class SharedArena(Regions):
+    """A run's arena, as a worker sees it. It owns the descriptor, and maps each region at its first use."""
+
+    def __init__(self, descriptor: int, region_at: Callable[[int], tuple[int, int]]) -> None:
+        super().__init__()
+        self._descriptor, self._region_at = descriptor, region_at
+        weakref.finalize(self, os.close, descriptor)
+
+    def view(self, offset: int, size: int) -> Bytes:
+        if (region := self.holding(offset)) is None:
+            self.mapped.append(region := Region(self._descriptor, *self._region_at(offset)))
+        return region.view(offset - region.start, size)
+
+
 class Worker:
     def __init__(self, supervisor: Connection, progress: Any) -> None:
         self._supervisor, self._progress = supervisor, progress
-        self._programs: dict[int, tuple[Any, Region, Overlay]] = {}
+        self._programs: dict[int, tuple[Any, SharedArena, Overlay]] = {}
         self._talking = threading.Lock()  # A thread of the user's may ask too, but only during a request.
 
     def serve(self) -> None:
@@ -47,16 +63,16 @@ class Worker:
             self._supervisor.send(reply)
 
     def load(self, number: int, spans: wire.Spans, setup: Setup) -> None:
-        program, arena = (_out_of_the_way(recv_handle(self._supervisor)) for _ in range(2))
+        program, descriptor = (_out_of_the_way(recv_handle(self._supervisor)) for _ in range(2))
+        arena = SharedArena(descriptor, partial(self._ask, "region"))
         overlay = Overlay(setup, lambda request: partial(wire.unwrap, self._ask("fetch", request)))
         try:
             mirror_descriptors()
             with loading_program("a worker"), overlay.in_place():
                 hops = overlay.load(partial(wire.read_program, program, spans))
-                self._programs[number] = hops, Region(arena), overlay
+                self._programs[number] = hops, arena, overlay
         finally:
             os.close(program)
-            os.close(arena)
 
     def forget(self, number: int) -> None:
         del self._programs[number]
@@ -64,21 +80,21 @@ class Worker:
     def run(
         self, number: int, hop: int, packed: tuple[bytes, wire.Spans], terms: dict[str, Any]
     ) -> tuple[bytes, wire.Spans]:
-        hops, region, overlay = self._programs[number]
+        hops, arena, overlay = self._programs[number]
 
         def place(path: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-            return region.view(*self._ask("place", path, shape, dtype)).view(dtype).reshape(shape)
+            return arena.view(*self._ask("place", path, shape, dtype)).view(dtype).reshape(shape)
 
         def allocate(sizes: list[int]) -> list[Bytes]:
-            return [region.view(*span) for span in self._ask("allocate", sizes)]
+            return [arena.view(*span) for span in self._ask("allocate", sizes)]
 
         with overlay.in_place():
             # Copied, so that a function which changes its input and dies leaves it whole for the next try.
-            chunk = wire.unpack(*packed, lambda offset, size: region.view(offset, size).copy())
+            chunk = wire.unpack(*packed, lambda offset, size: arena.view(offset, size).copy())
             job = Job(place, progress=self._progress, owns_globals=True, owns_input=True, **terms)
             result = run_steps(hops[hop], chunk, job)
             with sending_result(hops[hop], "a worker process"):
-                return wire.pack(result, region, allocate)
+                return wire.pack(result, arena, allocate)
 
     def _ask(self, *request: Any) -> Any:
         with self._talking:

@@ -6,6 +6,7 @@ import threading
 import time
 import weakref
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any, Self
 
 from headrace.channels.chunk import Chunk
@@ -60,8 +61,8 @@ class Pool:
         with self._starting:
             if self._backlog.closed:
                 raise Error("the Pool is closed")
-            numbers = range(len(self._supervisors), self.workers)
-            self._supervisors += [_Supervisor(self._backlog, number, first) for number in numbers]
+            for number in range(len(self._supervisors), self.workers):  # If one fails, `close` ends the rest.
+                self._supervisors.append(_Supervisor(self._backlog, number, first))
         return self._backlog
 
 
@@ -96,7 +97,11 @@ class Program:
         with self._lock:
             if self.closed:
                 raise Error("the run is closed")
-            return os.dup(self._descriptor), os.dup(self.arena.descriptor)
+            with ExitStack() as undo:
+                undo.callback(os.close, program := os.dup(self._descriptor))
+                arena = os.dup(self.arena.descriptor)
+                undo.pop_all()
+            return program, arena
 
     @property
     def closed(self) -> bool:
@@ -199,12 +204,14 @@ class _Supervisor(threading.Thread):
         def answer(kind: str, *request: Any) -> Any:
             if kind == "fetch":
                 return program.snapshot.answer(*request)
+            if kind == "region":
+                return arena.region_at(*request)
             if kind == "place":
-                return arena.region.offset_of(array := lend(slot.place(*request))), array.nbytes
-            return [(arena.region.offset_of(block), len(block)) for block in allocate(*request)]
+                return arena.regions.offset_of(array := lend(slot.place(*request))), array.nbytes
+            return [(arena.regions.offset_of(block), len(block)) for block in allocate(*request)]
 
         with sending_chunk(program.hops[hop.index], _WORKER):
-            packed = wire.pack(chunk, arena.region, allocate)
+            packed = wire.pack(chunk, arena.regions, allocate)
         payload, spans = process.call(
             ("run", program.number, hop.index, packed, terms),
             abandoned=lambda: self._backlog.closed or program.abandoned(),

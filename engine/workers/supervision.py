@@ -9,6 +9,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from headrace.channels.chunk import Chunk
 from headrace.channels.failure import describe
+from headrace.channels.machine import is_machines
 from headrace.formats.errors import Error
 from headrace.memory.arena import Slot
 from headrace.workers.backlog import WORKERS_CLOSED, Backlog, Lane
@@ -97,6 +98,8 @@ def _explained(what: str, remedy: str = "") -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        if is_machines(error):  # The remedy would be the wrong one.
+            raise
         raise Error(f"{what}: {describe(error)}{remedy and '. '}{remedy}") from error
 
 

@@ -2,6 +2,7 @@
 
 import io
 import operator
+import os
 import pickle
 import types
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 from headrace.channels.chunk import Chunk, is_tensor
 from headrace.dependencies import is_users_class, namespace_of
 from headrace.memory.arena import SMALL_BYTES
-from headrace.memory.region import Bytes, Region, address_of, anonymous_file
+from headrace.memory.region import Bytes, Region, Regions, anonymous_file, growing_file
 from headrace.workers.job import Result
 from headrace.workers.overlay import class_of, token_of
 
@@ -87,16 +88,16 @@ def _set_attributes(value: Any, state: Any) -> None:
         object.__setattr__(value, name, each)
 
 
-def pack(value: Any, region: Region, allocate: Callable[[list[int]], Sequence[Bytes]]) -> tuple[bytes, Spans]:
-    """Pickle `value`. Its arrays stay where they are in `region`, or are copied to blocks from `allocate`."""
-    pickler = Pickler(lambda array: len(array) < SMALL_BYTES and region.offset_of(array) is None)
+def pack(value: Any, arena: Regions, allocate: Callable[[list[int]], Sequence[Bytes]]) -> tuple[bytes, Spans]:
+    """Pickle `value`. Its arrays stay where they are in `arena`, or are copied to blocks from `allocate`."""
+    pickler = Pickler(lambda array: len(array) < SMALL_BYTES and arena.offset_of(array) is None)
     payload, buffers = pickler.parcel(value)
-    outside = [index for index, array in enumerate(buffers) if region.offset_of(array) is None]
-    if outside:
+    offsets: list[Any] = list(map(arena.offset_of, buffers))
+    if outside := [index for index, offset in enumerate(offsets) if offset is None]:
         for index, block in zip(outside, allocate([len(buffers[index]) for index in outside]), strict=True):
             block[:] = buffers[index]
-            buffers[index] = block
-    return payload, [(address_of(array) - region.address, len(array)) for array in buffers]
+            offsets[index] = arena.offset_of(block)
+    return payload, list(zip(offsets, map(len, buffers), strict=True))
 
 
 def unpack(payload: bytes, spans: Spans, view: Callable[[int, int], Bytes]) -> Any:
@@ -117,10 +118,14 @@ def write_program(parcel: Parcel) -> tuple[int, Spans]:
     """Put pickled functions and data sets into a file that all the workers map, and so share."""
     payload, buffers = parcel
     descriptor, spans = anonymous_file("program"), []
-    with open(descriptor, "wb", closefd=False) as file:
-        for buffer in [payload, *buffers]:
-            file.write(bytes(-file.tell() % 64))
-            spans.append((file.tell(), file.write(buffer)))  # type: ignore[arg-type]
+    try:
+        with growing_file(), open(descriptor, "wb", closefd=False) as file:
+            for buffer in [payload, *buffers]:
+                file.write(bytes(-file.tell() % 64))
+                spans.append((file.tell(), file.write(buffer)))  # type: ignore[arg-type]
+    except BaseException:
+        os.close(descriptor)
+        raise
     return descriptor, spans
 
 

@@ -4,7 +4,7 @@ import io
 import os
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from numbers import Real
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
 
@@ -14,8 +14,9 @@ from headrace.formats import folders, urls
 from headrace.formats.detect import HEAD_BYTES
 from headrace.formats.folders import Path
 from headrace.formats.remote.addresses import Addresses
-from headrace.formats.source import Extent, Ids, read_extent
+from headrace.formats.source import Extent, Ids, check_length
 from headrace.formats.storage.contents import Contents
+from headrace.formats.storage.versions import Versions
 
 if TYPE_CHECKING:
     from headrace.formats.remote.client import Client
@@ -29,7 +30,10 @@ _STAMPED_BYTES = 16 << 10
 
 
 class FileAccess:
-    """One source's way to its files. It alone holds their secrets, and a disk cache's name leaves it out."""
+    """One source's way to its files, each as it was first found.
+
+    It alone holds their secrets, and a disk cache's name leaves it out.
+    """
 
     def __init__(self, options: StorageOptions = None, title: str = "") -> None:
         """The local copy is named after `title`, or else after the first name that is given."""
@@ -40,6 +44,7 @@ class FileAccess:
         if not isinstance(self._cap, Real) or isinstance(self._cap, bool) or not float(self._cap) >= 0:
             raise ValueError(f"local_copy must be a number of bytes, such as 50e9, not {self._cap!r}")
         self._addresses = Addresses()
+        self.versions = Versions()
         self.remote = False
         """One of the names is a URL."""
 
@@ -93,12 +98,12 @@ class FileAccess:
         """Whether there is a file or an object of this name."""
         return not self._learn([path]) if urls.is_url(path) else os.path.isfile(path)
 
-    def stamp(self, path: str) -> tuple[int, int]:
-        """Its size, and a number that changes whenever it may have. An object is held to its first stamp."""
+    def size(self, path: str) -> int:
+        """From now on, the file or object is held to the version that has this size."""
         if urls.is_url(path):
-            return self._client.stamp(path)
-        status = os.stat(path)
-        return status.st_size, status.st_ctime_ns
+            return self._client.stamp(path).size
+        self.versions.first(os.fsdecode(path), status := os.stat(path))
+        return status.st_size
 
     def sizes(self, paths: Iterable[Any]) -> Ids:
         """0 for one that is missing: the error comes when it is read, where it costs one sample."""
@@ -106,7 +111,7 @@ class FileAccess:
 
         def size(path: str) -> int:
             try:
-                return 0 if path in missing else self.stamp(path)[0]
+                return 0 if path in missing else self.size(path)
             except OSError:
                 return 0
 
@@ -131,8 +136,8 @@ class FileAccess:
         """For a saved index. Dates can miss a quick rewrite, which first bytes do not."""
         if urls.is_url(path):
             return self._client.version(path).encode()
-        with open(path, "rb", buffering=0) as file:
-            status, head = os.fstat(file.fileno()), file.read(_STAMPED_BYTES)
+        contents = self.contents(path)
+        status, head = contents.status, contents.read(0, _STAMPED_BYTES)
         return b"%d %d %d %d" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns, zlib.crc32(head))
 
     def _learn(self, paths: Iterable[Any]) -> Mapping[str, OSError]:
@@ -143,17 +148,21 @@ class FileAccess:
         """The requests for these extents, ready to be run on a loop."""
         from headrace.formats.remote.fetch import Fetch
 
-        return Fetch(self._client, self._copies, extents)
+        return Fetch(self._client, self._copies, extents, self._read_local)
 
     def read(self, extents: Sequence[Extent], *, here: bool = False) -> list[bytes]:
         """With `here`, requests are made in turn by this thread, and need no other."""
         if not any(urls.is_url(extent[0]) for extent in extents):
-            return [read_extent(*extent) for extent in extents]
+            return [self._read_local(*extent) for extent in extents]
         from headrace.formats.remote.fetch import all_read
 
         fetch = self.fetch(extents)
         fetch.run_here() if here else fetch.wait()
         return all_read(fetch.records())
+
+    def _read_local(self, file: Path, offset: int, length: int | None) -> bytes:
+        data = Contents(os.fsdecode(file), self.versions).read(offset, length)
+        return check_length(Extent(file, offset, length), data)
 
     def read_into(self, data: "Bytes", starts: Ids, extents: "Extents") -> None:
         """Put each extent at its start in `data`."""
@@ -163,42 +172,34 @@ class FileAccess:
         else:
             from headrace.formats.storage.pread import read_into  # It loads Numba.
 
-            read_into(data, starts, extents)
+            read_into(data, starts, extents, self.versions)
 
     def heads(self, paths: Sequence[str]) -> list[bytes]:
         """Enough of the start of each file to tell its kind."""
         if not self.remote:
-            return [Contents(path).read(0, HEAD_BYTES) for path in paths]
-        return self.read([Extent(path, 0, min(self.stamp(path)[0], HEAD_BYTES)) for path in paths])
+            return [self.contents(path).read(0, HEAD_BYTES) for path in paths]
+        return self.read([Extent(path, 0, min(self.size(path), HEAD_BYTES)) for path in paths])
 
     def contents(self, path: str, *, here: bool = False) -> Contents:
         """Its bytes by offset. `here` is as for `read`."""
         if not urls.is_url(path):
-            return Contents(path)
+            return Contents(path, self.versions)
         from headrace.formats.remote.objects import ObjectContents
 
         def fetch(offset: int, length: int) -> bytes:
             return self.read([Extent(path, offset, length)], here=here)[0]
 
-        return ObjectContents(path, self.stamp(path)[0], fetch, hops=here)
+        return ObjectContents(path, self.size(path), fetch, hops=here)
 
     def reader(self, path: str) -> Callable[[int, int], bytes]:
         """`contents(path).read`, with no file open between calls."""
-        return self.contents(path).read if urls.is_url(path) else partial(_read_briefly, path)
+        if urls.is_url(path):
+            return self.contents(path).read
+        return lambda offset, length: self.contents(path).read(offset, length)
 
     def open(self, path: str) -> BinaryIO:
         """A file object, for libraries that want one."""
-        if not urls.is_url(path):
-            return open(path, "rb")
         from headrace.formats.remote.objects import Stream
 
         # h5py reads under its lock, which any thread that we waited for might need, to collect garbage.
         return io.BufferedReader(Stream(self.contents(path, here=True)))
-
-
-def _read_briefly(path: str, offset: int, length: int) -> bytes:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        return os.pread(descriptor, length, offset)
-    finally:
-        os.close(descriptor)

@@ -18,8 +18,6 @@ if TYPE_CHECKING:
 
 Ids = Ints
 
-_BLOCK_BYTES = 1 << 30  # One read returns at most 2 GiB.
-
 
 class Extent(NamedTuple):
     """A run of bytes in a file, which may be a URL. With no `length`, it runs to the file's end."""
@@ -107,17 +105,3 @@ def check_length(extent: Extent, data: bytes) -> bytes:
             f"but the file ends after {len(data)} of them."
         )
     return data
-
-
-def read_extent(file: str | os.PathLike[str], offset: int, length: int | None, opened: int = -1) -> bytes:
-    """From the descriptor `opened`, if that is given."""
-    descriptor = os.open(file, os.O_RDONLY) if opened < 0 else os.dup(opened)
-    try:
-        # The file's size caps the request, so that a false length allocates nothing large.
-        size = os.fstat(descriptor).st_size
-        end = size if length is None else min(size, offset + length)
-        starts = range(offset, end, _BLOCK_BYTES)
-        data = b"".join([os.pread(descriptor, min(_BLOCK_BYTES, end - at), at) for at in starts])
-    finally:
-        os.close(descriptor)
-    return check_length(Extent(file, offset, length), data)

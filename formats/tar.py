@@ -12,8 +12,9 @@ from headrace.formats.errors import FormatError
 from headrace.formats.source import Ids
 from headrace.formats.storage.contents import Contents
 from headrace.formats.storage.extents import MAX_RECORD_BYTES
-from headrace.formats.storage.file_records import CHANGED, ScannedFiles
+from headrace.formats.storage.file_records import ScannedFiles
 from headrace.formats.storage.indexed import Damage
+from headrace.formats.storage.versions import CHANGED
 from headrace.formats.tar_members import Member, members
 
 _SAMPLES_AT_ONCE = 256
@@ -98,5 +99,5 @@ def _sample(record: bytes) -> dict[str, Any]:
                     break
                 sample[name[1]], end = record[member.data : member.data + member.size], member.end
     if end != len(record):
-        raise FormatError(CHANGED)
+        raise FormatError(f"the file {CHANGED}")
     return sample

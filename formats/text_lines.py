@@ -10,7 +10,7 @@ from headrace.formats.errors import FormatError
 from headrace.formats.source import Ids
 from headrace.formats.storage.contents import Contents
 from headrace.formats.storage.extents import MAX_RECORD_BYTES
-from headrace.formats.storage.file_records import CHANGED, ScannedFiles
+from headrace.formats.storage.file_records import ScannedFiles
 from headrace.formats.storage.indexed import Damage
 
 _WINDOW_BYTES = 1 << 20
@@ -44,12 +44,9 @@ class TextLines(ScannedFiles):
 
     def parse(self, records: Sequence[bytes], ids: Ids) -> Columns:
         try:
-            lines = [record.rstrip(b"\r\n").decode() for record in records]
+            return [record.rstrip(b"\r\n").decode() for record in records]
         except UnicodeDecodeError as error:
             raise FormatError(f"the line is not UTF-8 ({error.reason}). Save the file as UTF-8.") from error
-        if "\n" in "".join(lines):
-            raise FormatError(CHANGED)
-        return lines
 
     def _record_name(self, record: int) -> str:
         return f"line {record + 1}"

@@ -1,3 +1,4 @@
+import mmap
 import re
 import shutil
 
@@ -112,8 +113,10 @@ def test_skipping_gives_the_records_around_damage(tmp_path, pattern, damage):
 @pytest.mark.parametrize("pattern", ["*.log", "*.ldb"])
 def test_checksums_are_verified_after_indexing_too(tmp_path, pattern):
     source = Datums(write_leveldb(tmp_path, numbered(100, 1000), tables=pattern == "*.ldb"))
-    assert len(source) == 100
-    (file := only(tmp_path, pattern)).write_bytes(flipped(file.read_bytes(), 100))
+    with open(only(tmp_path, pattern), "r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+        mapped[100] ^= 0  # Only the first write to a mapped page changes the file's dates.
+        assert len(source) == 100
+        mapped[100] ^= 1
     with pytest.raises(hr.FormatError, match=r"record 0 .*checksum"):
         source[0]
     assert source[99]["label"] == 99

@@ -147,6 +147,6 @@ def test_a_commit_while_reading_is_noticed(tmp_path, file):
     source = Datums(file)
     assert source[0]["label"] == 0
     write_lmdb(tmp_path, {b"00000000": datum(7)})
-    with pytest.raises(hr.FormatError, match="written to since"):
+    with pytest.raises(hr.FormatError, match="has changed since"):
         source[0]
     assert Datums(file)[0]["label"] == 7

@@ -164,15 +164,17 @@ OPERATIONS = {
 }
 
 
-def state_text(pipe, items):
+def check_state(group, case, pipe, items):
     with pipe.open(workers=0) as run:
         assert len(list(zip(range(items), run, strict=False))) == items
-        return json.dumps(run.state_dict())
+        state = run.state_dict()
+    check("contents", case, state.pop("contents", None))  # The first release's states lack it.
+    check(group, case, json.dumps(state))
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_the_state_of_an_operation(name):
-    check("states", name, state_text(OPERATIONS[name], 3))
+    check_state("states", name, OPERATIONS[name], 3)
 
 
 # A cache's name holds absolute paths. This one is the same in every process, and leads to its own folder.
@@ -227,7 +229,7 @@ def cache_name(pipe, folder):
 @pytest.mark.parametrize("name", SOURCES)
 def test_the_cache_name_and_the_state_of_a_source(name, tmp_path):
     check("caches of sources", name, cache_name(hr.Pipeline(SOURCES[name]()), tmp_path / "cache"))
-    check("states of sources", name, state_text(hr.Pipeline(SOURCES[name]()), 1))
+    check_state("states of sources", name, hr.Pipeline(SOURCES[name]()), 1)
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)

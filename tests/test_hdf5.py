@@ -247,25 +247,50 @@ def test_edge_chunks_that_were_left_unfiltered(tmp_path, filters, chunks):
 
 @pytest.mark.parametrize("options", [{}, {"chunks": (4,)}, gzip(4)])
 def test_a_file_that_is_written_again_is_not_misread(tmp_path, options):
-    source = HDF5(path := save(tmp_path / "a.h5", {"x": options}, x=np.arange(16)), "x")
-    assert len(source) == 16
-    with h5py.File(path, "a") as file:
-        file["other"] = np.ones(5)
-    assert_same(column(source, "x"), np.arange(16))
-    for arrays in {"a": np.ones(999), "x": np.arange(16)}, {"x": np.arange(16.0)}, {"x": np.arange(15)}:
+    for arrays in {"a": np.ones(999), "x": np.arange(16)}, {"x": np.arange(16) + 1}, {"x": np.arange(15)}:
+        source = HDF5(path := save(tmp_path / "a.h5", {"x": options}, x=np.arange(16)), "x")
+        assert len(source) == 16
         save(path, {"x": options}, **arrays)
         with pytest.raises(hr.SampleError, match=r"a\.h5.*changed"):
             column(source, "x")
 
 
-def test_rows_may_be_appended_to_a_file_in_use(tmp_path):
+def test_a_new_source_reads_what_was_appended_to_a_file_that_is_still_open(tmp_path):
     source = HDF5(path := save(tmp_path / "a.h5", {"x": gzip(4, maxshape=(None,))}, x=np.arange(8)), "x")
     assert len(source) == 8
     with h5py.File(path, "a") as file:
         file["x"].resize((20,))
-        file["x"][8:] = 1
+        file["x"][8:] = np.arange(8, 20)
         file.flush()
-        assert_same(column(source, "x"), np.arange(8))
+        with pytest.raises(hr.SampleError, match=r"a\.h5.*changed"):
+            column(source, "x")
+        assert_same(column(HDF5(path, "x"), "x"), np.arange(20))
+
+
+@pytest.mark.parametrize("options", [{"chunks": (4, 64)}, gzip(4, 64)])
+@pytest.mark.parametrize("values", [np.arange(1024), np.arange(1024) // 400], ids=["distinct", "alike"])
+def test_chunk_addresses_that_leave_out_the_user_block(tmp_path, monkeypatch, options, values):
+    with h5py.File(path := tmp_path / "a.mat", "w", userblock_size=512) as file:
+        file.create_dataset("x", data=(values := values.reshape(16, 64)), **options)
+
+    class OldId:
+        """Lists chunks as HDF5 1.14.2 does."""
+
+        def __init__(self, real):
+            self.real = real
+
+        def __getattr__(self, name):
+            return getattr(self.real, name)
+
+        def chunk_iter(self, visit):
+            self.real.chunk_iter(lambda chunk: visit(chunk._replace(byte_offset=chunk.byte_offset - 512)))
+
+    def id_for_headrace(dataset, real=h5py.Dataset.id.fget):
+        caller = sys._getframe(1).f_globals["__name__"]
+        return OldId(real(dataset)) if caller.startswith("headrace") else real(dataset)
+
+    monkeypatch.setattr(h5py.Dataset, "id", property(id_for_headrace))
+    assert_same(column(HDF5(path, "x"), "x"), values)
 
 
 def test_files_that_disagree(tmp_path):
@@ -422,11 +447,11 @@ def test_other_handles_and_pipelines_share_the_file(tmp_path, mode, locking):
         file["word"] = [str(n) for n in range(40)]
         file.create_dataset("x", data=np.arange(40), compression="lzf", chunks=(4,))
     before, pipe = path.read_bytes(), hr.Pipeline(HDF5(path, ["x", "word"])).batch(4)
-    with pipe.open(workers=0) as first:
+    with h5py.File(path, mode, locking=locking) as held, pipe.open(workers=0) as first:
         found = [next(first)]
-        with h5py.File(path, mode, locking=locking) as held:
-            found += [*first, *batches(hr.Pipeline(HDF5(path, ["x", "word"])).batch(4))]
-            assert held["x"][39] == 39
+        second = batches(hr.Pipeline(HDF5(path, ["x", "word"])).batch(4))
+        found += [*first, *second]
+        assert held["x"][39] == 39
     assert [word for batch in found for word in batch["word"]] == [str(n) for n in range(40)] * 2
     assert path.read_bytes() == before and os.listdir(tmp_path) == ["a.h5"]
     assert path not in [link.resolve() for link in Path("/proc/self/fd").iterdir()]

@@ -293,13 +293,14 @@ def test_indexing_holds_up_neither_a_forked_process_nor_the_exit(tmp_path):
 
 
 def test_inflating_goes_on_after_a_failure_that_has_passed(tmp_path):
-    (path := tmp_path / "data").write_bytes(gzip.compress(data := os.urandom(1 << 20), 0))
+    (folder := tmp_path / "mount").mkdir()
+    (path := folder / "data").write_bytes(gzip.compress(data := os.urandom(1 << 20), 0))
     source = FixedLength(path, 1024)
     assert source[0].tobytes() == data[:1024]
-    path.rename(tmp_path / "away")
+    folder.rename(tmp_path / "away")
     with pytest.raises(FileNotFoundError):
         source[-1]
-    (tmp_path / "away").rename(path)
+    (tmp_path / "away").rename(folder)
     assert source[-1].tobytes() == data[-1024:]
 
 
@@ -317,3 +318,12 @@ def test_a_subclass_has_its_own_items_and_length_however_it_is_read(tmp_path):
     assert list(map(int, Half(folder))) == numbers(hr.Pipeline(Half(folder))) == list(range(2000))
     many = Half(shards(tmp_path / "many", [2] * 100, gzip.compress))
     assert sorted(numbers(hr.Pipeline(many).shuffle())) == list(range(100))
+
+
+@pytest.mark.parametrize(("files", "compress"), [(1, bytes), (1, gzip.compress), (3, gzip.compress)])
+def test_an_index_far_larger_than_its_files_is_refused(tmp_path, files, compress):
+    (folder := tmp_path / "data").mkdir()
+    for number in range(files):
+        (folder / str(number)).write_bytes(compress(b"\n" * (20_000_000 // files)))
+    with pytest.raises(hr.FormatError, match=r"data.* past the limit for an index"):
+        len(TextLines(folder))

@@ -286,6 +286,7 @@ def test_states_of_version_1():
         states = [loader.state_dict()]
         for _ in range(2):
             states += [loader.state_dict() for _ in loader] + [loader.state_dict()]
+        assert {state["run"].pop("contents") for state in states} == {"7768740f500bc08b"}
         assert states == [case["state"] for case in saved]
         for case in saved:
             loader.load_state_dict(case["state"])

@@ -83,14 +83,6 @@ def test_a_label_that_cifar_does_not_have_is_a_bad_sample(tmp_path):
     assert len(samples) == 1 and f"{path}: record 1 at byte 3073" in error and "label is 10" in error
 
 
-def test_a_file_that_shrinks_under_a_source_costs_only_what_is_gone(tmp_path):
-    source = FixedLength(saved(tmp_path / "data", bytes(range(40))), 4)
-    assert len(source) == 10
-    os.truncate(tmp_path / "data", 34)
-    samples, errors = skipping(source)
-    assert np.concatenate(samples).tolist() == list(range(32)) and len(errors) == 2
-
-
 def idx(array):
     return struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape) + array.astype("u1").tobytes()
 

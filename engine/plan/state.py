@@ -11,6 +11,7 @@ from headrace.formats.source import Source
 from headrace.formats.storage.stored import Stored
 from headrace.plan import recipe as r
 from headrace.plan.caching import by_sample
+from headrace.plan.contents import sample_contents
 from headrace.plan.rewrite import hoisted
 
 VERSION = 1
@@ -20,9 +21,14 @@ _FIELDS = {"seed": int, "data": str, "recipe": str, "cursor": list}
 
 def identity(recipe: r.Recipe) -> dict[str, Any]:
     """A state, less its cursor."""
+    contents = sample_contents(recipe)
+    return _description(recipe) | ({"contents": contents} if contents else {})
+
+
+def _description(recipe: r.Recipe) -> dict[str, Any]:
     source, data = recipe.source, "stream"
     if isinstance(source, r.Mixture):
-        parts = repr([source.weights, *([*identity(part).values()][1:] for part in source.recipes)])
+        parts = repr([source.weights, *([*_description(part).values()][1:] for part in source.recipes)])
         data = f"a mix of {len(source.recipes)} ({hashlib.sha256(parts.encode()).hexdigest()[:16]})"
     elif isinstance(source, Stored) and source.scans:  # Its length may not be known yet.
         data = f"records ({source.fingerprint()})"
@@ -94,11 +100,16 @@ def check_format(state: Any) -> None:
 
 
 def cursor_of(state: Mapping[str, Any], ours: Mapping[str, Any], width: int) -> tuple[int, ...]:
-    for name, value in ours.items():
-        if state[name] != value:
+    for name in ("seed", "data", "recipe"):
+        if state[name] != ours[name]:
             raise ValueError(
-                f"the state does not fit: it was saved with {name} {state[name]!r}, not {value!r}"
+                f"the state does not fit: it was saved with {name} {state[name]!r}, not {ours[name]!r}"
             )
+    if "contents" in state and "contents" in ours and state["contents"] != ours["contents"]:
+        raise ValueError(
+            "the state does not fit: it was saved with other data of the same size, or in another order. "
+            "If every sample still has its place, delete the state's key 'contents'."
+        )
     if len(state["cursor"]) not in (0, width):
         raise ValueError(
             f"the state does not fit: its cursor has {len(state['cursor'])} numbers, not {width}"

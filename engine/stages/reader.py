@@ -2,6 +2,7 @@
 
 import asyncio
 import operator
+import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -45,12 +46,17 @@ class Read(SourceStep):
             long = await loop.run_in_executor(threads, self._long_extents, chunk)
             records: list[Any] = [None] * len(chunk)
 
+            def check_version(extent: Extent, descriptor: int) -> None:
+                self._source._file_access.versions.check(os.fsdecode(extent.file), os.fstat(descriptor))
+
             async def read_long(row: int, extent: Extent) -> None:
                 try:
                     async with aiofiles.open(extent.file, "rb", executor=threads) as file:
                         size = await file.seek(0, 2)  # So that a false length allocates nothing large.
                         await file.seek(extent.offset)
-                        records[row] = check_length(extent, await file.read(min(extent.length or 0, size)))
+                        data = await file.read(min(extent.length or 0, size))
+                        await loop.run_in_executor(threads, check_version, extent, file.fileno())
+                        records[row] = check_length(extent, data)
                 except Exception as error:
                     records[row] = Failure(error, self.name)
 

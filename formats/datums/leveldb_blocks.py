@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from headrace.formats.access import FileAccess
 from headrace.formats.datums.byte_steps import copy
 from headrace.formats.datums.database import REMEDY
 from headrace.formats.datums.leveldb_log import HEADER, PAGE
@@ -45,14 +46,14 @@ def windows_of(sizes: Ids) -> Iterator[slice]:
     return (slice(*span) for span in pairwise([*cuts.tolist(), len(sizes)]))
 
 
-def unpack(blocks: Extents, logs: int = 0) -> tuple[Records, Ids]:
+def unpack(blocks: Extents, access: FileAccess, logs: int = 0) -> tuple[Records, Ids]:
     """What each block holds, and its fault or 0. The first `logs` of the files are logs."""
-    stored, logged = read_extents(blocks), np.where(blocks.files < logs, blocks.offsets, -1)
+    stored, logged = read_extents(blocks, access), np.where(blocks.files < logs, blocks.offsets, -1)
     data, bounds, faults = _unpack(stored.data, stored.starts, stored.ends, logged)
     return Records(data, bounds[:-1], bounds[1:]), faults
 
 
-def read_values(paths: PackedStrings, logs: int, entries: Ids) -> Records:
+def read_values(paths: PackedStrings, logs: int, entries: Ids, access: FileAccess) -> Records:
     """Values that share a block share the work on it."""
     values = Records.empty(entries[:, LENGTH], evenly=True)
     order = np.lexsort((entries[:, SIZE], entries[:, OFFSET], entries[:, FILE]))
@@ -60,7 +61,7 @@ def read_values(paths: PackedStrings, logs: int, entries: Ids) -> Records:
     firsts = np.flatnonzero(np.diff(entries[:, :START], axis=0, prepend=-1).any(axis=1))
     blocks, rows = Extents(paths, *entries[firsts, :START].T), np.append(firsts, len(entries))
     for window in windows_of(blocks.lengths):
-        found, faults = unpack(blocks[window], logs)
+        found, faults = unpack(blocks[window], access, logs)
         spans = rows[window.start : window.stop + 1]
         if faults.any() or not _gather(
             found.data, found.starts, found.ends, spans, entries, targets, values.data

@@ -86,7 +86,7 @@ class Record:
         return self.take(self.number())
 
 
-def records_of(path: str) -> Iterator[Record]:
+def records_of(contents: Contents) -> Iterator[Record]:
     """Each record, which is good until the next is asked for. What damage has orphaned counts as one."""
     count, ended = 0, True
 
@@ -96,7 +96,7 @@ def records_of(path: str) -> Iterator[Record]:
         ended = fragment.kind in (_WHOLE, _LAST)
         return count
 
-    return (Record(fragments) for _, fragments in groupby(_fragments(Contents(path)), record_of))
+    return (Record(fragments) for _, fragments in groupby(_fragments(contents), record_of))
 
 
 def _fragments(contents: Contents) -> Iterator[_Fragment]:

@@ -5,6 +5,7 @@ import os
 import re
 from typing import NamedTuple
 
+from headrace.formats.access import FileAccess
 from headrace.formats.datums.database import REMEDY
 from headrace.formats.datums.leveldb_log import records_of
 from headrace.formats.errors import FormatError
@@ -32,16 +33,16 @@ class Manifest(NamedTuple):
     """In the order of their first keys."""
 
 
-def read_manifest(folder: str) -> Manifest:
+def read_manifest(folder: str, access: FileAccess) -> Manifest:
     """Find the live files. A database that is incomplete, or of another kind, is refused."""
     current = os.path.join(folder, "CURRENT")
-    name = Contents(current).read(0, 100).strip()
+    name = access.contents(current).read(0, 100).strip()
     if not re.fullmatch(rb"MANIFEST-\d+", name):
         raise FormatError(f"{current} should name a LevelDB's manifest, but does not. {REMEDY}")
     if not os.path.isfile(path := os.path.join(folder, name.decode())):
         raise FormatError(f"{path} is missing from its LevelDB. {REMEDY}")
     try:
-        numbers, live, comparator = _replay(path)
+        numbers, live, comparator = _replay(access.contents(path))
     except FormatError as error:
         raise FormatError(f"{path}: {error}. {REMEDY}") from error
     if comparator != _BYTEWISE:
@@ -69,10 +70,10 @@ def read_manifest(folder: str) -> Manifest:
     return Manifest(path, logs, sorted(tables))
 
 
-def _replay(path: str) -> tuple[dict[int, int], dict[tuple[int, int], tuple[int, bytes]], bytes]:
+def _replay(manifest: Contents) -> tuple[dict[int, int], dict[tuple[int, int], tuple[int, bytes]], bytes]:
     """The last value of each number; each table's size and first key, by level and number; the comparator."""
     numbers, tables, comparator = {}, {}, _BYTEWISE
-    for record in records_of(path):
+    for record in records_of(manifest):
         while record.has_more():
             tag = record.number()
             if tag == _COMPARATOR:

@@ -1,16 +1,16 @@
 """LevelDB's tables: blocks of sorted writes, a block that lists those, and a footer that points to it."""
 
-import os
 from typing import Any
 
 import numpy as np
 
+from headrace.formats.access import FileAccess
 from headrace.formats.datums.leveldb_blocks import BAD_TABLE, MALFORMED, TRAILER, unpack, windows_of
 from headrace.formats.datums.leveldb_manifest import Table
 from headrace.formats.datums.leveldb_writes import LOST, Writes, joined
 from headrace.formats.native import helper, kernel
 from headrace.formats.paths import PackedStrings
-from headrace.formats.source import Ids, read_extent
+from headrace.formats.source import Ids
 from headrace.formats.storage.crc32c import load
 from headrace.formats.storage.extents import MAX_RECORD_BYTES, Extents, Records
 from headrace.formats.tfrecord.wire_fields import varint
@@ -22,14 +22,14 @@ _MOST_SHARING = 256  # Keys are stored whole every 16 or so, and so cannot far o
 _BLOCK, _SHARED, _KEY, _VALUE, _LENGTH = range(5)
 
 
-def writes_of_table(file: int, table: Table) -> Writes:
+def writes_of_table(file: int, table: Table, access: FileAccess) -> Writes:
     """In key order, with a row for each damaged block. Their entries have the number `file`."""
-    if (blocks := _list_blocks(table)) is None:
+    if (blocks := _list_blocks(table, access)) is None:
         entry = [file, 0, 0, 0, BAD_TABLE]
         return Writes(np.array([table.first_key], object), np.array([LOST]), np.array([entry]))
     parts, last_key = [], table.first_key
     for window in windows_of(blocks.lengths):
-        found, faults = unpack(part := blocks[window])
+        found, faults = unpack(part := blocks[window], access)
         rows = _walk(found.data, found.starts, found.ends, faults)
         keys, tags = _keys(found, rows, last_key)
         block, length = rows[:, _BLOCK], rows[:, _LENGTH]
@@ -40,10 +40,11 @@ def writes_of_table(file: int, table: Table) -> Writes:
     return joined(parts)
 
 
-def _list_blocks(table: Table) -> Extents | None:
-    if not _FOOTER <= table.size <= os.path.getsize(table.path):
+def _list_blocks(table: Table, access: FileAccess) -> Extents | None:
+    if not _FOOTER <= table.size <= access.size(table.path):
         return None
-    footer, paths = read_extent(table.path, table.size - _FOOTER, _FOOTER), PackedStrings([table.path])
+    footer = access.contents(table.path).read(table.size - _FOOTER, _FOOTER)
+    paths = PackedStrings([table.path])
 
     def blocks_at(places: Ids) -> Extents | None:
         """If they lie in the file, one after another, so that no byte is read twice."""
@@ -56,7 +57,7 @@ def _list_blocks(table: Table) -> Extents | None:
     numbers = _numbers(np.frombuffer(bytearray(footer), np.uint8), np.array([0]), np.array([_FOOTER]), 4)
     if not footer.endswith(_MAGIC) or (listing := blocks_at(numbers[:, 2:])) is None:
         return None
-    found, faults = unpack(listing)
+    found, faults = unpack(listing, access)
     rows = _walk(found.data, found.starts, found.ends, faults)
     return blocks_at(_numbers(found.data, rows[:, _VALUE].copy(), rows[:, _VALUE] + rows[:, _LENGTH], 2))
 

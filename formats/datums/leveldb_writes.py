@@ -11,6 +11,7 @@ from headrace.formats.datums.leveldb_blocks import BAD_LOG, LENGTH, TOO_LONG
 from headrace.formats.datums.leveldb_log import Record, records_of
 from headrace.formats.errors import FormatError
 from headrace.formats.source import Ids
+from headrace.formats.storage.contents import Contents
 from headrace.formats.storage.extents import MAX_RECORD_BYTES
 
 PUT = 1
@@ -53,10 +54,10 @@ def in_force(writes: Writes) -> Ids:
     return entries.compress((starts_key & (tags & 0xFF == PUT)) | (tags == LOST), axis=0)
 
 
-def writes_of_log(file: int, path: str) -> Writes:
+def writes_of_log(file: int, log: Contents) -> Writes:
     """In key order, with a row for each damaged batch. Their entries have the number `file`."""
     keys, rows = [], []
-    for batch in records_of(path):
+    for batch in records_of(log):
         with suppress(FormatError):
             for key, row in _read_batch(file, batch):
                 keys.append(key)

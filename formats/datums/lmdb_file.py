@@ -7,14 +7,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.formats.access import FileAccess
 from headrace.formats.datums import lmdb_pages as pages
 from headrace.formats.datums.database import REMEDY, with_damage
 from headrace.formats.errors import FormatError
 from headrace.formats.paths import PackedStrings, digest
 from headrace.formats.source import Ids
-from headrace.formats.storage.contents import Contents
 from headrace.formats.storage.extents import MAX_RECORD_BYTES, Extents, Records, read_extents
 from headrace.formats.storage.indexed import Damage
+from headrace.formats.storage.versions import CHANGED
 
 _MAGIC = (0xBEEFC0DE).to_bytes(4, "little")
 _VERSIONS = {pages.OLD_HEADER: 1, pages.NEW_HEADER: 3}
@@ -52,9 +53,9 @@ class LmdbFile:
 
     backend = "lmdb"
 
-    def __init__(self, path: str) -> None:
-        self.files, self._path, self._paths = [path], path, PackedStrings([path])
-        self._header = _header_bytes(path, Contents(path).read(0, 32))
+    def __init__(self, path: str, access: FileAccess) -> None:
+        self.files, self._path, self._paths, self._access = [path], path, PackedStrings([path]), access
+        self._header = _header_bytes(path, access.contents(path).read(0, 32))
         self._meta = meta = self._read_meta()
         if meta.file_flags & _ENCRYPTED:
             raise FormatError(f"{path} is an encrypted LMDB, which is not supported. {_CONVERT}")
@@ -62,7 +63,7 @@ class LmdbFile:
             raise FormatError(f"{path} allows several values for a key (dupsort), unlike Caffe's. {_CONVERT}")
 
     def _read_meta(self) -> _Meta:
-        contents = Contents(self._path)
+        contents = self._access.contents(self._path)
 
         def meta_at(offset: int) -> _Meta:
             data = contents.read(offset + self._header, _META.size)
@@ -80,18 +81,18 @@ class LmdbFile:
         return max(meta_at(first.page_bytes), first, key=lambda meta: meta.commit)  # The second, on a tie.
 
     def _check_unchanged(self) -> None:
-        """With no lock of ours, a writer is free to reuse the pages that the index points at."""
+        """A writer with `writemap` can reuse pages before the file's dates show any change."""
         if self._read_meta() != self._meta:
-            raise FormatError("the LMDB has been written to since it was opened. Make a new Datums.")
+            raise FormatError(f"{self._path} {CHANGED}")
 
     def fingerprint(self) -> str:
         """Leaves out the file's size, which on Windows is that of the map, however little is used."""
         meta = self._meta
         used = min(max(meta.last_page - 1, 0) * meta.page_bytes, _MARKED_BYTES)
-        return digest(_META.pack(*meta), Contents(self._path).read(2 * meta.page_bytes, used))
+        return digest(_META.pack(*meta), self._access.contents(self._path).read(2 * meta.page_bytes, used))
 
     def scan(self) -> Iterator[Ids | Damage]:
-        meta, size = self._meta, Contents(self._path).size()
+        meta, size = self._meta, self._access.contents(self._path).size()
         count, named, damaged = 0, 0, False
         for entries in self._values(size):
             is_named = entries[:, 1] == pages.NAMED
@@ -135,7 +136,7 @@ class LmdbFile:
         return Extents(self._paths, np.zeros(len(entries), np.int64), entries[:, 0], entries[:, 1])
 
     def read(self, extents: Extents) -> Records:
-        records = read_extents(extents, evenly=True)
+        records = read_extents(extents, self._access, evenly=True)
         self._check_unchanged()
         return records
 

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from headrace.formats.access import FileAccess
 from headrace.formats.columns import Columns
 from headrace.formats.datums.database import Database
 from headrace.formats.errors import FormatError
@@ -20,7 +21,7 @@ class _Location:
     """Copies of a source share its index, so through this they share the database that it describes."""
 
     def __init__(self, path: str) -> None:
-        self.path = path
+        self.path, self.access = path, FileAccess()
 
     @cached_property
     def database(self) -> Database:
@@ -28,7 +29,7 @@ class _Location:
         from headrace.formats.datums.lmdb_file import LmdbFile
 
         if os.path.isfile(self.path):
-            return LmdbFile(self.path)
+            return LmdbFile(self.path, self.access)
         if not os.path.exists(self.path):
             raise FileNotFoundError(errno.ENOENT, "No database was found", self.path)
         names = {"data.mdb", "CURRENT"}.intersection(os.listdir(self.path))
@@ -39,7 +40,9 @@ class _Location:
             )
         if len(names) > 1:
             raise FormatError(f"{self.path} holds both an LMDB and a LevelDB. Move data.mdb elsewhere.")
-        return LevelDbFolder(self.path) if "CURRENT" in names else LmdbFile(f"{self.path}/data.mdb")
+        if "CURRENT" in names:
+            return LevelDbFolder(self.path, self.access)
+        return LmdbFile(f"{self.path}/data.mdb", self.access)
 
 
 class Datums(Indexed):
@@ -54,6 +57,7 @@ class Datums(Indexed):
     def __init__(self, path: Path) -> None:
         super().__init__()
         self._location = _Location(absolute(path, "path"))
+        self._file_access = self._location.access
 
     @property
     def backend(self) -> str:

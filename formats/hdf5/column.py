@@ -1,10 +1,9 @@
 """One field of an HDF5 source, across all of its files."""
 
-import time
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
-from math import inf, prod
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -12,8 +11,8 @@ from numpy.typing import NDArray
 
 from headrace.formats.access import FileAccess
 from headrace.formats.errors import FormatError
-from headrace.formats.hdf5.files import dataset_at, opened, take
-from headrace.formats.hdf5.layout import NUMBER, OFFSET, SIZE, Layout, Part, survey
+from headrace.formats.hdf5.files import take
+from headrace.formats.hdf5.layout import NUMBER, OFFSET, SIZE, Layout, Part
 from headrace.formats.hdf5.types import Dtype, common, convert
 from headrace.formats.paths import PackedStrings
 from headrace.formats.source import Ids
@@ -23,7 +22,6 @@ from headrace.formats.storage.extents import Extents, groups_of, read_extents
 _Read = Callable[[int, int], bytes]
 
 _FALSE = "its size or its place is false"
-_TRUSTED_SECONDS = 1  # Among thousands of files, asking at every read would cost more than the reads.
 
 
 class Column:
@@ -38,9 +36,6 @@ class Column:
         self._names = PackedStrings(part.name for part in parts)
         self._spans = np.array([part.span for part in parts])
         self._counts = np.array([part.shape[part.layout.axis] for part in parts])
-        self._stamps = [part.stamp for part in parts]
-        self.checked: dict[int, float] = {}
-        """When each file was last seen to be unchanged."""
         self.steps = np.array([part.step for part in parts])
         """For each file, how many rows are best read together."""
         counts = [-(-p.shape[p.layout.axis] // p.span) * prod(p.layout.grid) for p in parts]
@@ -69,7 +64,6 @@ class Column:
 
     def rows(self, files: Ids, rows: Ids) -> NDArray[Any]:
         """Any rows of any files."""
-        self._check(set(files.tolist()))
         if len(self._layouts) == 1:
             return self._rows_alike(self._layouts[0], files, rows)
         values = self.empty(len(rows))
@@ -79,7 +73,6 @@ class Column:
 
     def run(self, file: int, start: int, stop: int) -> NDArray[Any]:
         """Neighbouring rows, which may be read-only."""
-        self._check([file])
         layout, span = self._layouts[self._kinds.item(file)], self._spans.item(file)
         if not layout.direct:
             return convert(self._by_h5py(layout, file, np.arange(start, stop)), self.dtype)
@@ -91,32 +84,6 @@ class Column:
             else:
                 pieces.append(self._plain(layout, np.array([file]), np.array([begin]), end - begin))
         return convert(np.concatenate(pieces) if len(pieces) > 1 else pieces[0], self.dtype)
-
-    def _check(self, files: Iterable[int]) -> None:
-        now = time.monotonic()
-        for file in files:
-            if abs(now - self.checked.get(file, -inf)) > _TRUSTED_SECONDS:
-                self._check_unchanged(file)
-                self.checked[file] = now
-
-    def _check_unchanged(self, file: int) -> None:
-        """The file may be touched, and may grow, but our chunks must be where they were."""
-        path, name, layout = self._paths[file], self._names[file], self._layouts[self._kinds[file]]
-        if not layout.direct or (stamp := self._access.stamp(path)) == self._stamps[file]:
-            return
-        access = self._access
-        with opened(path, access) as handle, dataset_at(handle, path, name, access) as (holder, dataset):
-            now = survey(holder, dataset, layout.axis, access)
-        first, end = self._firsts[file : file + 2]
-        known = self._chunks[:, slice(*self._chunks[NUMBER].searchsorted([first, end]))]
-        now.chunks[NUMBER] += first
-        if (
-            (now.layout, now.span) != (layout, self._spans[file])
-            or now.shape[layout.axis] < self._counts[file]
-            or not np.array_equal(now.chunks[:, now.chunks[NUMBER] < end], known)
-        ):
-            raise FormatError(f"{name!r} of {path} has changed since it was opened. Make the source again.")
-        self._stamps[file] = stamp
 
     def _rows_alike(self, layout: Layout, files: Ids, rows: Ids) -> NDArray[Any]:
         if layout.direct and not layout.filters:

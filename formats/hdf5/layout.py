@@ -12,6 +12,7 @@ from headrace.formats.hdf5.files import filters_of, load_filters
 from headrace.formats.hdf5.types import BYTES_MARK, Dtype, describe, holding, make_blank, plain
 from headrace.formats.hdf5.virtual import Virtual
 from headrace.formats.source import Ids
+from headrace.formats.storage.contents import Contents
 from headrace.formats.storage.extents import MAX_RECORD_BYTES
 
 DEFLATE, SHUFFLE, FLETCHER32 = 1, 2, 3
@@ -67,12 +68,11 @@ class Part(NamedTuple):
     step: int
     """The rows that are best read together."""
     chunks: Ids
-    stamp: tuple[int, ...]
 
 
 def survey(path: str, dataset: Any, axis: int, access: FileAccess) -> Part:
     """All that is needed to read an open data set later. One past the limits is refused."""
-    title, stored, stamp = f"{path}: {dataset.name!r}", dataset.dtype, access.stamp(path)
+    title, stored = f"{path}: {dataset.name!r}", dataset.dtype
     virtual = Virtual(path, dataset, axis, access) if dataset.is_virtual else None
     shape = dataset.shape or ()
     if "MATLAB_empty" in dataset.attrs:
@@ -101,9 +101,13 @@ def survey(path: str, dataset: Any, axis: int, access: FileAccess) -> Part:
             "that a row crosses, or 1 PiB in all. "
             "Check `axis`, or make chunks of fewer rows with `h5repack -l CHUNK=...`."
         )
-    table = _chunks(stamp[0], dataset, layout, chunk) if _decodable(dataset, layout, filters) else None
+    table = (
+        _chunks(access.contents(path, here=True), dataset, layout, chunk)
+        if _decodable(dataset, layout, filters)
+        else None
+    )
     layout = layout._replace(direct=table is not None)
-    return Part(path, dataset.name, shape, layout, span, step, _table([]) if table is None else table, stamp)
+    return Part(path, dataset.name, shape, layout, span, step, _table([]) if table is None else table)
 
 
 def _step(layout: Layout, span: int) -> int:
@@ -144,7 +148,7 @@ def _table(entries: Any, width: int = 4) -> Ids:
     return np.asarray(entries, np.uint64).view(np.int64).reshape(-1, width).T
 
 
-def _chunks(file_size: int, dataset: Any, layout: Layout, chunk: tuple[int, ...]) -> Ids | None:
+def _chunks(contents: Contents, dataset: Any, layout: Layout, chunk: tuple[int, ...]) -> Ids | None:
     """The chunks that were written, numbered with those of one row together. None if HDF5 cannot tell."""
     shape, size, entries = dataset.shape, prod(chunk) * layout.stored.itemsize, array("Q")
     if not dataset.chunks:
@@ -157,6 +161,9 @@ def _chunks(file_size: int, dataset: Any, layout: Layout, chunk: tuple[int, ...]
         )
         found = _table(entries, 3 + len(shape))
         found = found[:, (found[3:].view(np.uint64) < np.array(shape, np.uint64)[:, None]).all(0)]
+        if (base := _base_address(contents, dataset, found)) is None:
+            return None
+        found[0] += base
         # Chunks that overhang the edge may be left unfiltered. h5py cannot ask, and only their size shows it.
         overhang = (found[3:] + np.array(chunk)[:, None] > np.array(shape)[:, None]).any(0)
         if layout.filters and (overhang & (found[1] == size) & (found[2] == 0)).any():
@@ -169,6 +176,21 @@ def _chunks(file_size: int, dataset: Any, layout: Layout, chunk: tuple[int, ...]
     else:
         return None
     least, most = (1, 2 * size + 1024) if layout.filters else (size, size)
-    room = file_size - table[OFFSET]
+    room = contents.size() - table[OFFSET]
     table[SIZE, (table[OFFSET] < 0) | (table[SIZE] < least) | (table[SIZE] > room.clip(max=most))] = -1
     return table
+
+
+def _base_address(contents: Contents, dataset: Any, found: Ids) -> int | None:
+    """What to add to the chunks' addresses. None if the first chunk's bytes do not show it.
+
+    HDF5 1.10.10 to 1.14.3 leave out the user block, which every MATLAB file has.
+    """
+    if not (block := dataset.file.userblock_size) or not found.size:
+        return 0
+    offset, size, _, *corner = found[:, 0].tolist()
+    if not (offset >= 0 and 0 < size <= contents.size() - offset):
+        return None
+    _, stored = dataset.id.read_direct_chunk(tuple(corner))
+    bases = [base for base in (0, block) if contents.read(offset + base, size) == stored]
+    return bases[0] if len(bases) == 1 else None

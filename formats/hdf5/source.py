@@ -65,10 +65,9 @@ class HDF5(Stored):
         return np.full(len(ids), sum(column.row_bytes for column in columns))
 
     def for_reading(self, *, in_order: bool) -> Self:
+        len(self)  # Before the copy, so that both have one index.
         reader = super().for_reading(in_order=in_order)
         reader._long_runs = BlockCache()
-        for column in self._index.columns.values():
-            column.checked = {}
         return reader
 
     def close(self) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import os
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +15,7 @@ from headrace.formats.remote.client import MOST_REQUESTS, Client, Span
 from headrace.formats.remote.copies import Copies, Part
 from headrace.formats.remote.stamps import Stamp
 from headrace.formats.remote.waiting import check_wanted, for_each, on_disk
-from headrace.formats.source import Extent, check_length, read_extent
+from headrace.formats.source import Extent, check_length
 
 _CELL_BYTES = 2 << 20  # No request crosses from one cell of an object to the next. Copies are of whole cells.
 _GAP_BYTES = 64 << 10  # Fetching this much for nothing costs less than one more request.
@@ -59,7 +59,13 @@ class _Request:
 class Fetch:
     """Plans the requests for some extents: neighbours share one, and what is local needs none."""
 
-    def __init__(self, client: Client, copies: Copies | None, extents: Iterable[Extent]) -> None:
+    def __init__(
+        self,
+        client: Client,
+        copies: Copies | None,
+        extents: Iterable[Extent],
+        read_local: Callable[..., bytes],
+    ) -> None:
         self._client, self._copies, self._extents = client, copies, list(extents)
         self._records: list[Any] = [b""] * len(self._extents)
         self._runs: list[_Run] = []
@@ -69,7 +75,7 @@ class Fetch:
             rows_of[file].append(row)
         for file in [file for file in rows_of if not urls.is_url(file)]:
             for row in rows_of.pop(file):
-                self._read_local(row)
+                self._read_local(row, read_local)
         # One answer is of one version, so a whole object that is not to be kept needs no stamp.
         errors = client.learn(
             url
@@ -85,9 +91,9 @@ class Fetch:
                 self._runs.append(run := _Run(0, 0, rows))
                 self._requests.append(_Request(url, None, (0, 0), [(run, 0, 0)]))
 
-    def _read_local(self, row: int) -> None:
+    def _read_local(self, row: int, read: Callable[..., bytes]) -> None:
         try:
-            self._records[row] = read_extent(*self._extents[row])
+            self._records[row] = read(*self._extents[row])
         except (OSError, FormatError) as error:
             self._records[row] = error
 

@@ -25,8 +25,8 @@ class ObjectContents(Contents):
     def reach(self, end: int) -> int:
         return min(end, self._size)
 
-    def read(self, offset: int, length: int) -> bytes:
-        if (end := self.reach(offset + length)) <= offset:
+    def read(self, offset: int, length: int | None = None) -> bytes:
+        if (end := self.size() if length is None else self.reach(offset + length)) <= offset:
             return b""
         numbers = range(offset // _BLOCK_BYTES, (end - 1) // _BLOCK_BYTES + 1)
         if missing := [number for number in numbers if number not in self._blocks]:

@@ -1,7 +1,9 @@
 """A file's bytes by offset. Those of a compressed file come from an inflated copy, which grows on demand."""
 
+import errno
 import importlib
 import os
+import stat
 import sys
 import tempfile
 import weakref
@@ -10,37 +12,51 @@ from typing import Any
 
 from headrace.formats.errors import FormatError
 from headrace.formats.storage.locks import Lock
+from headrace.formats.storage.versions import Versions, row_of
 
 CODECS = (None, "gzip", "zlib", "bzip2", "xz", "zstd")
 
+_READ_BYTES = 1 << 30  # One read returns at most 2 GiB.
 _INFLATED_BYTES, _INFLATED_RATIO = 2 << 30, 250  # A file may pass one of these limits, but not both.
 _STEP_BYTES = 128 << 10  # Damage costs what was inflated in its own step, so steps are short.
 _HEADER_BYTES = 72 << 10  # A gzip header has up to 64 KiB of extra data, a name and a comment.
 
 
 class Contents:
-    """A plain file. It is closed with its last reference."""
+    """A plain file, as its source first found it. It is closed with its last reference."""
 
     damage: str | None = None
     """Why the contents end early, once that has been found."""
 
-    def __init__(self, path: str) -> None:
-        self.path, self.descriptor = path, self._open(path)
+    def __init__(self, path: str, versions: Versions) -> None:
+        self.path, self._versions, self.descriptor = path, versions, os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self.descriptor)
+        self.status = os.fstat(self.descriptor)
+        if stat.S_ISDIR(self.status.st_mode):
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+        versions.check(path, self.status)
+        self._size = self.status.st_size
 
-    def _open(self, path: str) -> int:
-        return os.open(path, os.O_RDONLY)
+    def check(self) -> None:
+        """Raise if the file has changed."""
+        status = os.fstat(self.descriptor)
+        if row_of(status) != row_of(self.status):
+            self._versions.check(self.path, status)
 
     def reach(self, end: int) -> int:
         """`end`, or the size of the contents if that is less."""
-        return min(end, os.fstat(self.descriptor).st_size)
+        return min(end, self._size)
 
     def size(self) -> int:
         return self.reach(1 << 62)
 
-    def read(self, offset: int, length: int) -> bytes:
-        """Fewer than `length` only at the end."""
-        return os.pread(self.descriptor, max(self.reach(offset + length) - offset, 0), offset)
+    def read(self, offset: int, length: int | None = None) -> bytes:
+        """Fewer than `length` only at the end. With no `length`, all that is left."""
+        end = self.size() if length is None else self.reach(offset + length)
+        starts = range(offset, end, _READ_BYTES)
+        data = b"".join([os.pread(self.descriptor, min(_READ_BYTES, end - at), at) for at in starts])
+        self.check()
+        return data
 
 
 class Inflated(Contents):
@@ -51,16 +67,17 @@ class Inflated(Contents):
 
     def __init__(self, path: str, codec: str, size: int, read: Callable[[int, int], bytes]) -> None:
         """`size` and `read` are those of the compressed file."""
-        super().__init__(path)
+        with tempfile.TemporaryFile(prefix="headrace-") as file:
+            self.path, self.descriptor = path, os.dup(file.fileno())
+        weakref.finalize(self, os.close, self.descriptor)
         self._codec, self._limit = codec, max(_INFLATED_BYTES, _INFLATED_RATIO * size)
         self._read = read
         self._pieces: Generator[bytes, None, str | None] | None = None
         self._size = self._at = 0  # The next piece goes short of the size when inflating has begun again.
         self._whole, self._lock = False, Lock()
 
-    def _open(self, path: str) -> int:
-        with tempfile.TemporaryFile(prefix="headrace-") as file:
-            return os.dup(file.fileno())
+    def check(self) -> None:
+        """The copy is ours alone. Its source was checked as it was inflated."""
 
     def reach(self, end: int) -> int:
         while self._size < end and not self._whole:

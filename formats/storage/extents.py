@@ -16,7 +16,6 @@ from headrace.formats.storage.buffers import new_bytes
 MAX_RECORD_BYTES = 1 << 30
 
 _SLACK_BYTES = 16  # More than a label's length can vary.
-_LOCAL = FileAccess()
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +98,7 @@ def groups_of(numbers: Ids) -> dict[int, Ids]:
     return {ranked.item(start): order[start:end] for start, end in pairwise(cuts) if start < end}
 
 
-def read_extents(extents: Extents, access: FileAccess = _LOCAL, *, evenly: bool = False) -> Records:
+def read_extents(extents: Extents, access: FileAccess, *, evenly: bool = False) -> Records:
     """The bytes of extents in files that are not compressed."""
     records = Records.empty(extents.lengths, evenly=evenly)
     access.read_into(records.data, records.starts, extents)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from headrace.formats.access import FileAccess, StorageOptions
 from headrace.formats.detect import codec_of
+from headrace.formats.errors import FormatError
 from headrace.formats.paths import FileSet, Path, digest
 from headrace.formats.source import Extent, Ids
 from headrace.formats.storage.blocks import Blocks
@@ -17,11 +18,10 @@ from headrace.formats.storage.extents import Extents, Records, groups_of, read_e
 from headrace.formats.storage.indexed import Damage, Indexed
 from headrace.formats.storage.stored import Stored
 
-CHANGED = "the file has changed since this source indexed it. Make a new source."
-
 _WINDOW_FILES = 32  # Twice as many are open at once.
 _FILES_IN_ORDER = 4
 _UNKNOWN, _PLAIN = -1, 0
+_FREE_RECORDS, _BYTES_PER_RECORD = 1 << 24, 2  # An index may pass one of these limits, but not both.
 
 
 class _Codecs:
@@ -77,7 +77,7 @@ class FileRecords(Stored):
         assert isinstance(extents, Extents)
         if self.lie_plain(extents):
             return read_extents(extents, self._file_access)
-        from headrace.formats.storage.pread import read_into  # It loads Numba.
+        from headrace.formats.storage.pread import read_contents  # It loads Numba.
 
         records = Records.empty(extents.lengths)
         starts, plain = records.starts, self._codecs[extents.files] == _PLAIN
@@ -87,7 +87,7 @@ class FileRecords(Stored):
             if not plain[rows[0]]:
                 contents, part = self._contents(file), extents[rows]
                 contents.reach(int((part.offsets + part.lengths).max()))
-                read_into(records.data, starts[rows], part, contents.descriptor)
+                read_contents(records.data, starts[rows], part, contents)
         return records
 
     def _contents(self, file: int) -> Contents:
@@ -97,7 +97,7 @@ class FileRecords(Stored):
             return access.contents(path)
         kept = _FILES_IN_ORDER if self._in_order else 2 * _WINDOW_FILES
         ((_, contents),) = self._cache.each(
-            [file], lambda _: Inflated(path, codec, access.stamp(path)[0], access.reader(path)), kept
+            [file], lambda _: Inflated(path, codec, access.size(path), access.reader(path)), kept
         )
         return contents
 
@@ -131,7 +131,10 @@ class ScannedFiles(Indexed, FileRecords):
     def _scan(self, part: int) -> Iterator[Ids | Damage]:
         contents = self._contents(part)
         last: Damage | None = None  # Held back, since it may come of damage to the compression.
+        count, size = 0, self._file_access.size(contents.path)
         for found in self._find(contents):
+            if not isinstance(found, Damage) and len(found):
+                _check_index(contents.path, count := count + len(found), min(found[-1].sum(), size))
             yield from [last] if last else []
             last = found if isinstance(found, Damage) else None
             yield from [] if last else [found]
@@ -141,6 +144,10 @@ class ScannedFiles(Indexed, FileRecords):
             yield Damage(entry, f"the rest of the file cannot be read: {contents.damage}. Copy it again.")
         elif last:
             yield last
+
+    def _check_count(self, count: int) -> None:
+        if count > _FREE_RECORDS:  # Many files may pass the limit together.
+            _check_index(repr(self), count, self._files.sizes.sum())
 
     @property
     def _starts(self) -> Ids:
@@ -158,3 +165,11 @@ class ScannedFiles(Indexed, FileRecords):
     def fingerprint(self) -> str:
         # With no count to tell them apart, the same files read as another format must differ here.
         return digest(self._kind.encode(), super().fingerprint().encode())
+
+
+def _check_index(title: str, records: int, stored_bytes: int) -> None:
+    if records > max(_FREE_RECORDS, stored_bytes // _BYTES_PER_RECORD):
+        raise FormatError(
+            f"{title} is past the limit for an index: it has over {_FREE_RECORDS:,} records, and they take "
+            f"under {_BYTES_PER_RECORD} bytes each on disk. Decompress it, or take out its blank lines."
+        )

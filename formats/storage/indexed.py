@@ -34,6 +34,8 @@ class Damage(NamedTuple):
 
 Pieces = Callable[[int], Iterator[Table]]
 """Gives a part's table, a piece at a time."""
+Check = Callable[[int], None]
+"""Raises if an index may not have so many records."""
 
 
 class _Scanners:
@@ -98,8 +100,9 @@ class Index:
         """The id of the first record of each part that was reached. When all are done, the count follows."""
         return self._starts[: self._part + 1]
 
-    def reach(self, count: int, parts: int, pieces: Pieces) -> None:
+    def reach(self, count: int, parts: int, pieces: Pieces, check: Check) -> None:
         while self.count < count and self._part < parts:
+            check(self.count)
             with self._lock.here():
                 if self.count < count and self._part < parts:
                     self._step(parts, pieces)
@@ -114,7 +117,7 @@ class Index:
             self._add(piece)
             self._scan = scan
 
-    def finish(self, parts: int, pieces: Pieces, title: str) -> None:
+    def finish(self, parts: int, pieces: Pieces, check: Check, title: str) -> None:
         """Scan all that is left, several parts at once."""
         with self._lock.here(), progress(title, parts) as show, closing(_Scanners(pieces, parts)) as scanners:
             futures = scanners.start(self._part)
@@ -122,7 +125,9 @@ class Index:
                 show(self._part, scanners.found)
                 if wait([futures[0]], _TICK_SECONDS).done:
                     self._scan, self._scanned = None, 0
-                    for table in futures.popleft().result():
+                    tables = futures.popleft().result()
+                    check(int(self._starts[self._part]) + sum(len(table.entries) for table in tables))
+                    for table in tables:
                         self._add(table)
                     self._end_part(parts)
 
@@ -176,6 +181,9 @@ class Indexed(Stored):
     def _scan(self, part: int) -> Iterable[Ids | Damage]:
         """The part's entries, a few thousand rows or megabytes at a time."""
 
+    def _check_count(self, count: int) -> None:
+        """Raise if that is too many records for the size of the data."""
+
     @property
     def scans(self) -> bool:
         return type(self).__len__ is Indexed.__len__  # A subclass may have a length of its own.
@@ -184,13 +192,15 @@ class Indexed(Stored):
         return self._scan_to(count) if self.scans else super().reach(count)
 
     def _scan_to(self, count: int) -> int:
-        self._index.reach(count, self._count_parts(), self._pieces)
+        self._index.reach(count, self._count_parts(), self._pieces, self._check_count)
         return min(count, self._index.count)
 
     def __len__(self) -> int:
         if len(self._index.starts) <= self._count_parts():
             with closing(self.for_reading(in_order=True)) as reader:
-                self._index.finish(self._count_parts(), reader._pieces, f"Indexing {self!r}")
+                self._index.finish(
+                    self._count_parts(), reader._pieces, self._check_count, f"Indexing {self!r}"
+                )
         return self._index.count
 
     def _entries(self, ids: Ids, *, damaged: bool = False) -> tuple[Ids, Ids]:

@@ -5,37 +5,62 @@ import os
 import resource
 import sys
 import threading
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from headrace.formats.native import call, kernel
-from headrace.formats.source import Ids, read_extent
+from headrace.formats.native import call, helper, kernel
+from headrace.formats.source import Ids, check_length
+from headrace.formats.storage.contents import Contents
 from headrace.formats.storage.extents import Bytes, Extents
+from headrace.formats.storage.versions import Versions, row_of
 
 
 def _address(name: str) -> int:
     return ctypes.cast(getattr(ctypes.CDLL(None), name, 0), ctypes.c_void_p).value or 0
 
 
-_CALLS = tuple(map(_address, ("open", "pread", "posix_fadvise", "close")))
+_CALLS = tuple(map(_address, ("open", "pread", "posix_fadvise", "close", "statx")))
 _FLAGS = os.O_RDONLY | os.O_CLOEXEC
-_WILL_NEED = 3
+_WILL_NEED, _AT_EMPTY_PATH, _BASIC_STATS = 3, 0x1000, 0x7FF
+_INODE, _SIZE, _CTIME, _MTIME, _STATX_WORDS = 4, 5, 12, 14, 32  # In `struct statx`, on every architecture.
+_NOTHING_PASSED = np.empty((0, 4), np.int64)
 _thread = threading.local()
 
 
-def read_into(data: Bytes, starts: Ids, extents: Extents, descriptor: int = -1) -> None:
-    """Put each extent at its start in `data`. One file is open at a time: `descriptor`, if that is given."""
-    names = extents.paths.blob
-    columns = np.array([extents.paths.starts(extents.files), extents.offsets, extents.lengths, starts])
+def read_into(data: Bytes, starts: Ids, extents: Extents, versions: Versions) -> None:
+    """Put each extent at its start in `data`. One file is open at a time."""
+    columns, passed = _columns(starts, extents), versions.passed(extents.paths)
     order = extents.files.astype(np.uint16).argsort(kind="stable")  # Keys so short get a radix sort.
+    read = partial(_read, _CALLS, extents.paths.blob, -1, passed, columns)
     if _reaches_disk():  # Ask for them all at once, or the disk would be given one at a time.
-        _read(_CALLS, names, descriptor, columns, order, data, True)
-    while len(order := order[_read(_CALLS, names, descriptor, columns, order, data, False) :]):
-        # Python says what is wrong with this one. Or it gets past it, as when a signal interrupted the call.
-        (file, offset, length), start, order = extents[order[0]], starts[order[0]], order[1:]
-        record = read_extent(file, offset, length, descriptor)
-        data[start : start + length] = np.frombuffer(record, np.uint8)
+        read(order, data, True)
+    while len(order := order[read(order, data, False) :]):
+        # The kernel stops at a file whose status is new to it, or that fails. Python says what is wrong.
+        ours = extents.files[order] == (file := extents.files[order[0]])
+        contents, rows, order = Contents(extents.paths[file], versions), order[ours], order[~ours]
+        read_contents(data, starts[rows], extents[rows], contents)
+        contents.check()
+        passed[file] = row_of(contents.status)
+
+
+def read_contents(data: Bytes, starts: Ids, extents: Extents, contents: Contents) -> None:
+    """As `read_into`, from one file that is open. The caller checks its version afterwards."""
+    columns, order = _columns(starts, extents), np.arange(len(extents))
+    read = partial(_read, _CALLS, extents.paths.blob, contents.descriptor, _NOTHING_PASSED, columns)
+    if _reaches_disk():
+        read(order, data, True)
+    while len(order := order[read(order, data, False) :]):
+        # Python raises the error, or gets past it, as when a signal interrupted the call.
+        extent, start, order = extents[order[0]], starts[order[0]], order[1:]
+        record = check_length(extent, contents.read(extent.offset, extent.length))
+        data[start : start + len(record)] = np.frombuffer(record, np.uint8)
+
+
+def _columns(starts: Ids, extents: Extents) -> Ids:
+    names = extents.paths.starts(extents.files)
+    return np.array([extents.files, names, extents.offsets, extents.lengths, starts])
 
 
 def _reaches_disk() -> bool:
@@ -46,22 +71,27 @@ def _reaches_disk() -> bool:
 
 
 @kernel
-def _read(calls: Any, names: Any, given: Any, columns: Any, order: Any, data: Any, only_ask: bool) -> int:
-    """How many of the rows in `order` it read. Those that are neighbours at both ends take one call."""
-    open_file, pread, advise, close = calls
-    paths, offsets, lengths, starts = columns[0], columns[1], columns[2], columns[3]
-    done, failed = 0, False
+def _read(
+    calls: Any, names: Any, given: Any, passed: Any, columns: Any, order: Any, data: Any, only_ask: bool
+) -> int:
+    """How many of the rows in `order` it read. Those that are neighbours at both ends take one call.
+
+    Unless a descriptor is `given`, a file's rows count only if its status is then still as in `passed`.
+    """
+    open_file, pread, advise, close, statx = calls
+    files, paths, offsets, lengths, starts = columns[0], columns[1], columns[2], columns[3], columns[4]
+    done, failed, status = 0, False, np.empty(_STATX_WORDS, np.int64)
     while done < len(order) and not failed:
-        path, descriptor = paths[order[done]], given
-        if given < 0:
-            descriptor = np.int32(call(open_file, (np.int64(names.ctypes.data) + path, _FLAGS)))
+        first, file, descriptor = done, files[order[done]], given
+        if given < 0 and (only_ask or passed[file, 1] >= 0):
+            descriptor = np.int32(call(open_file, (np.int64(names.ctypes.data) + paths[order[done]], _FLAGS)))
         failed = descriptor < 0
-        while done < len(order) and paths[order[done]] == path and not failed:
+        while done < len(order) and files[order[done]] == file and not failed:
             offset, start, size = offsets[order[done]], starts[order[done]], lengths[order[done]]
             end = done + 1
             while end < len(order):
                 row = order[end]
-                if paths[row] != path or offsets[row] != offset + size or starts[row] != start + size:
+                if files[row] != file or offsets[row] != offset + size or starts[row] != start + size:
                     break
                 size, end = size + lengths[row], end + 1
             if not only_ask:
@@ -70,5 +100,19 @@ def _read(calls: Any, names: Any, given: Any, columns: Any, order: Any, data: An
                 call(advise, (descriptor, offset, size, _WILL_NEED))
             done = done if failed else end
         if given < 0 <= descriptor:
+            # `names` starts with a NUL, which is the empty path that `statx` wants with a descriptor.
+            if not only_ask and (failed or not _is_as(passed[file], statx, descriptor, names, status)):
+                done, failed = first, True
             call(close, (descriptor,))
     return done
+
+
+@helper
+def _is_as(row: Any, statx: int, descriptor: int, empty: Any, status: Any) -> bool:
+    path, place = np.int64(empty.ctypes.data), np.int64(status.ctypes.data)
+    if not statx or np.int32(call(statx, (descriptor, path, _AT_EMPTY_PATH, _BASIC_STATS, place))):
+        return False
+    mtime = status[_MTIME] * 1_000_000_000 + (status[_MTIME + 1] & 0xFFFFFFFF)
+    ctime = status[_CTIME] * 1_000_000_000 + (status[_CTIME + 1] & 0xFFFFFFFF)
+    differences = (status[_INODE] ^ row[0]) | (status[_SIZE] ^ row[1]) | (mtime ^ row[2]) | (ctime ^ row[3])
+    return bool(differences << 1 == 0)  # `row_of` drops the top bit.

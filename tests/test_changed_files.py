@@ -1,0 +1,234 @@
+"""A source reads each file as it first found it, and a state knows its data."""
+
+import gzip
+import io
+import json
+import os
+import pickle
+import shutil
+import tarfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+
+import headrace as hr
+from headrace import formats
+
+COUNT = 40
+
+
+def text(version):
+    return "".join(f"line {n:03} of version {version}\n" for n in range(COUNT)).encode()
+
+
+def write_text(path, version):
+    path.write_bytes(text(version))
+
+
+def write_tar(path, version):
+    with tarfile.open(path, "w") as archive:
+        for n, line in enumerate(text(version).splitlines()):
+            (member := tarfile.TarInfo(f"{n}.txt")).size = len(line)
+            archive.addfile(member, io.BytesIO(line))
+
+
+def write_records(path, version):
+    with formats.TFRecordWriter(path) as writer:
+        for line in text(version).splitlines():
+            writer.write(line)
+
+
+def write_lmdb(path, version):
+    with formats.DatumWriter(folder := path.with_name("lmdb")) as writer:
+        for n in range(COUNT):
+            writer.write(np.full((2, 2, 1), version, np.uint8), n)
+    shutil.move(folder / "data.mdb", path)
+    shutil.rmtree(folder)
+
+
+def hdf5(**options):
+    def write(path, version):
+        with h5py.File(path, "w") as file:
+            file.create_dataset("x", data=np.arange(COUNT) + version, **options)
+
+    return write, lambda path: formats.HDF5(path, "x")
+
+
+class Own(formats.Source):
+    def __init__(self, path):
+        self.path = path
+
+    def __len__(self):
+        return COUNT
+
+    def locate(self, ids):
+        return [formats.Extent(self.path, 22 * n, 22) for n in ids.tolist()]
+
+    def parse(self, records, ids):
+        return list(records)
+
+
+KINDS = {
+    "lines": (write_text, formats.TextLines),
+    "gzip": (lambda path, version: path.write_bytes(gzip.compress(text(version), 0)), formats.TextLines),
+    "fixed": (write_text, lambda path: formats.FixedLength(path, 22)),
+    "tar": (write_tar, formats.Tar),
+    "tfrecord": (write_records, formats.TFRecord),
+    "lmdb": (write_lmdb, formats.Datums),
+    "hdf5": hdf5(),
+    "hdf5 gzip": hdf5(chunks=(8,), compression="gzip", compression_opts=0),
+    "hdf5 lzf": hdf5(chunks=(8,), compression="lzf"),
+    "files": (write_text, formats.Files),
+    "long files": (lambda path, version: path.write_bytes(text(version) * 5000), formats.Files),
+    "images": (write_text, lambda path: formats.ImageFolder(path.parent.parent)),
+    "own": (write_text, Own),
+}
+
+
+def made(folder, kind, version):
+    (path := folder / "cat/data.png").parent.mkdir(parents=True, exist_ok=True)
+    KINDS[kind][0](path, version)
+    return path
+
+
+def rewrite_with_the_old_date(path, new):
+    before = path.stat()
+    path.write_bytes(new.read_bytes())
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def swap_folders(path, new):
+    shutil.rmtree(path.parent)
+    new.parent.rename(path.parent)
+
+
+CHANGES = {
+    "renamed over": lambda path, new: new.replace(path),
+    "rewritten": lambda path, new: path.write_bytes(new.read_bytes()),
+    "rewritten with the old date": rewrite_with_the_old_date,
+    "grown": lambda path, new: path.write_bytes(b"\n" + new.read_bytes()),
+    "cut": lambda path, new: os.truncate(path, path.stat().st_size - 3),
+    "folders swapped": swap_folders,
+}
+
+
+def read(source, **options):
+    with hr.Pipeline(source).open(**{"workers": 0, **options}) as run:
+        return [pickle.dumps(sample) for sample in run]
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_changed_file_is_an_error(tmp_path, kind, change):
+    path, new = made(tmp_path / "old", kind, 1), made(tmp_path / "new", kind, 2)
+    source = KINDS[kind][1](path)
+    assert read(source)
+    CHANGES[change](path, new)
+    with pytest.raises(hr.Error, match=r"data\.png has changed"):
+        read(source)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_worker_knows_the_version_that_its_parent_found(tmp_path, kind, pool):
+    path, new = made(tmp_path / "old", kind, 1), made(tmp_path / "new", kind, 2)
+    source = KINDS[kind][1](path)
+    assert read(source)
+    new.replace(path)
+    with (
+        pytest.raises(hr.Error, match=r"data\.png has changed"),
+        hr.Pipeline(source, on="process").open(workers=pool) as run,
+    ):
+        next(run)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_new_permissions_and_links_are_no_change(tmp_path, kind):
+    before = read(source := KINDS[kind][1](path := made(tmp_path / "data", kind, 1)))
+    path.chmod(0o400)
+    assert read(source) == before
+    os.link(path, tmp_path / "backup")
+    assert read(source) == before
+
+
+def test_only_the_changed_files_are_lost_among_thousands(tmp_path):
+    for n in range(5000):
+        (tmp_path / f"{n:04}").write_bytes(b"a\nb\n")
+    files, lines = formats.Files(tmp_path), formats.TextLines(f"{tmp_path}/00*")
+    assert (len(files), len(lines)) == (5000, 200)
+    for name in ("0007", "4999"):
+        (tmp_path / name).write_bytes(b"c\nd\n")
+    for source in files, lines:
+        with hr.Pipeline(source).shuffle().open(on_error="skip") as run:
+            found = list(run)
+            assert len(found) == len(source) - 2 and all("has changed" in str(e) for e in run.errors)
+        assert {item["data"] if source is files else item for item in found} <= {b"a\nb\n", "a", "b"}
+
+
+def state_of(source):
+    with hr.Pipeline(source).open(workers=0) as run:
+        next(run)
+        return json.loads(json.dumps(run.state_dict()))
+
+
+@dataclass
+class Row:
+    path: Path
+    label: int
+
+
+def check_refused(first, other):
+    state = state_of(first())
+    assert read(first(), state=state) == read(first())[1:]
+    with pytest.raises(ValueError, match="does not fit"):
+        read(other(), state=state)
+    with pytest.raises(ValueError, match="does not fit"):
+        hr.Loader(hr.Pipeline(other()), output="numpy").load_state_dict(
+            {"version": 1, "epoch": 0, "run": state}
+        )
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "own"])
+def test_a_state_is_refused_on_files_of_the_same_size(tmp_path, kind):
+    first, other = (made(tmp_path / str(version), kind, version) for version in (1, 2))
+    check_refused(lambda: KINDS[kind][1](first), lambda: KINDS[kind][1](other))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda order: [f"{n}.jpg" for n in order],
+        lambda order: tuple({"path": f"/data/{n}/frames.npy", "label": 0} for n in order),
+        lambda order: [Row(Path("/data/a.jpg"), n) for n in order],
+        lambda order: [(np.full((3, 3), n / 7), b"") for n in order],
+        lambda order: order,
+        lambda order: np.array(order).astype("U4"),
+        lambda order: formats.Arrays(x=np.zeros((len(order), 5, 5)), y=np.array(order)),
+        lambda order: formats.Arrays(x=np.array(order)[:, None, None] * np.ones((5, 5), "f2")),
+    ],
+)
+def test_a_state_is_refused_on_other_items_and_a_released_one_is_not(make):
+    check_refused(lambda: make(range(1000)), lambda: make(range(999, -1, -1)))
+    del (released := state_of(make(range(1000))))["contents"]
+    assert read(make(range(1000)), state=released) == read(make(range(1000)))[1:]
+
+
+def test_a_state_is_refused_on_a_mix_of_other_lists():
+    def mixed(names):
+        return hr.mix([hr.Pipeline(range(9)), hr.Pipeline(names)], [1, 1])
+
+    with mixed(["a", "b"]).open(workers=0) as run:
+        state = run.state_dict()
+    with pytest.raises(ValueError, match="other data"), mixed(["b", "a"]).open(state=state) as run:
+        next(run)
+
+
+@pytest.mark.parametrize("root", ["/scratch/job2/photos", "s3://bucket/photos", "https://example.com"])
+def test_a_list_of_paths_may_move_to_another_folder(root):
+    def listing(folder):
+        return [(f"{folder}/class{n % 3}/{n}.jpg", n % 3, object()) for n in range(100)]
+
+    with hr.Pipeline(listing(root)).open(workers=0, state=state_of(listing("/data"))) as run:
+        assert next(run)[0] == f"{root}/class1/1.jpg"

@@ -313,6 +313,8 @@ def test_faults_are_retried_and_then_named(fault, etags, web):
 @pytest.mark.parametrize("on", [None, "thread"])
 def test_a_store_that_goes_down_ends_the_run_and_no_chunk_is_halved(on, web):
     source, got = photos(web, 300, **QUICK), []
+    collect(hr.Pipeline(source).take(0))  # The first run samples the contents, for its state.
+    web.asked.clear()
     web.faults += [None] * 100
     web.always = 503
     with hr.Pipeline(source, on=on).open(workers=2, on_error="skip") as run:
@@ -335,7 +337,7 @@ def test_403_is_a_bad_sample_until_all_are(web):
 def test_closing_a_run_ends_its_requests(compress, web):
     put(web.folder / "lines", compress(b"a\nb\n"))
     len(source := formats.TextLines(f"{web.url}/lines"))
-    source[0], source.close()
+    collect(hr.Pipeline(source).take(1)), source.close()
     web.always = "stall"
     with hr.Pipeline(source).take(1).open(workers=2):
         assert web.stalled.acquire(timeout=10)

@@ -6,6 +6,7 @@ and when the data moves to another folder or to a bucket.
 
 import dataclasses
 import os
+import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import PurePath
@@ -15,6 +16,7 @@ import numpy as np
 
 from headrace.channels.chunk import is_tensor
 from headrace.formats import urls
+from headrace.formats.access import FileAccess
 from headrace.formats.arrays import Arrays
 from headrace.formats.errors import Error
 from headrace.formats.image_folder import ImageFolder
@@ -25,6 +27,7 @@ from headrace.plan import recipe as r
 
 _ITEMS, _PARTS, _DEPTH, _CHARACTERS = 32, 8, 4, 1024
 _FILES, _PIECES, _PIECE_BYTES = 8, 24, 1024
+_sampled: weakref.WeakKeyDictionary[FileAccess, str] = weakref.WeakKeyDictionary()
 
 
 def sample_contents(recipe: r.Recipe) -> str:
@@ -58,11 +61,14 @@ def _spread(length: int, count: int) -> list[int]:
 
 
 def _of_files(source: Source, paths: list[str]) -> str:
+    """Read once for each source, since it is held to its files as it first found them."""
     access, extents = source._file_access, []
+    if access in _sampled:
+        return _sampled[access]
     for path, size in zip(paths, access.sizes(paths).tolist(), strict=True):
         for piece in _spread(-(-size // _PIECE_BYTES), _PIECES // len(paths)):
             extents.append(Extent(path, start := piece * _PIECE_BYTES, min(_PIECE_BYTES, size - start)))
-    return digest(*access.read(extents))
+    return _sampled.setdefault(access, digest(*access.read(extents)))
 
 
 def _of_values(values: list[Any]) -> str:

@@ -311,6 +311,9 @@ class _Iterator:
         if lane in self._crews:
             self._crews[lane].lane = None
         self._check_open()
+        if type(error) is Error:  # The engine's message names a step and an option that the user never sees.
+            message = str(error).replace("transformer(_Dataset)", "the data set or collate_fn")
+            error.args = (message.replace(" workers=0", " num_workers=0"),)
         if not isinstance(error, SampleError) or error.__cause__ is None:
             raise error
         task, reader = lane.tasks[lane.first], lane.reader

@@ -591,6 +591,11 @@ def test_a_batch_that_cannot_be_collated_is_named():
         list(hr.DataLoader([torch.zeros(max(n, 2)) for n in range(4)], 2))
 
 
+def test_what_cannot_be_sent_is_explained_in_a_dataloaders_terms():
+    with pytest.raises(hr.Error, match=r"^the data set or collate_fn cannot be sent.* num_workers=0"):
+        list(hr.DataLoader([(item for item in ())], num_workers=1))
+
+
 def test_a_bad_item_of_a_stream_is_named():
     class Failing(data.IterableDataset):
         def __iter__(self):

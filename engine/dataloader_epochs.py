@@ -208,10 +208,7 @@ class MapEpoch(Epoch):
         finally:
             order.set_generators(current)
         if borrows:
-            raise ValueError(
-                "the state does not fit: it is from another rank, whose generators were seeded differently, "
-                "and the sampler draws from them. Load each rank's own state, or seed all ranks alike"
-            )
+            raise _from_another_rank("sampler")
         if own and [self._checksum] != place["checksums"]:
             raise ValueError(
                 "the state does not fit: the sampler does not repeat the indices that it gave. If it is the "
@@ -269,6 +266,8 @@ class StreamEpoch(Epoch):
         ]
         self._turns, self._ahead = deque(self.lanes), self._near // len(self.lanes)
         self._to_skip, self._own = 0, True
+        self._unrestored: dict[str, Any] | None = None
+        """The states of this rank's generators, if it resumes from a rank that was seeded apart."""
 
     def resume(self, place: Mapping[str, Any], *, own: bool) -> None:
         super().resume(place, own=own)
@@ -279,6 +278,7 @@ class StreamEpoch(Epoch):
             path: state for path, state in self._started["generators"].items() if path.startswith("dataset")
         }
         self._order.restore(self._started | {"generators": generators})
+        self._unrestored = None if self._started["generators"] else self._order.generator_states()
 
     def _checksums(self) -> list[Any]:
         return [list(lane.marks) for lane in self.lanes]
@@ -307,6 +307,9 @@ class StreamEpoch(Epoch):
                 "gave another batch. If it is the same data set, make its order depend only on its "
                 "attributes, its epoch and the global generators"
             )
+        borrows = self._to_skip and self._unrestored is not None
+        if borrows and (answer.drew or self._order.generator_states() != self._unrestored):
+            raise _from_another_rank("IterableDataset")
         lane.pop()
         lane.marks = max(lane.marks, answer.marks, key=len)
         if answer.ended:
@@ -318,6 +321,13 @@ class StreamEpoch(Epoch):
             return False
         self.delivered += 1
         return True
+
+
+def _from_another_rank(drawer: str) -> ValueError:
+    return ValueError(
+        "the state does not fit: it is from another rank, whose generators were seeded differently, "
+        f"and the {drawer} draws from them. Load each rank's own state, or seed all ranks alike"
+    )
 
 
 def fits(loader: Any, order: Order) -> dict[str, Any]:

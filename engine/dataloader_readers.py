@@ -56,6 +56,8 @@ class Answer:
     """The stream has no more."""
     marks: tuple[int, ...] = ()
     """Checksums of the stream's batches 1, 2, 4, 8 and so on, which tell whether it repeats itself."""
+    drew: bool = False
+    """The stream has drawn from the global generators in this epoch."""
     stale: bool = False
     """The worker's copy of the data set changed itself in an earlier epoch, and so was not read."""
     samples: int = 0
@@ -227,6 +229,7 @@ class StreamReader(Reader):
         # Replicas often shuffle alike and then each take a share, so their own generators are left alone.
         self._globals = Seeder(None)
         self._next: Task | None = None
+        self._drew = False
 
     def _answer(self, task: Task) -> Answer:
         with self._globals.saved():
@@ -238,6 +241,7 @@ class StreamReader(Reader):
                 for _ in range(task.position + 1):
                     answer = self._read()
             self._generators: Any = self._globals.saved()
+            answer.drew = self._drew = self._drew or self._as_seeded.have_moved()
         self._next = Task(task.seed, task.reuses, task.position + 1)
         return answer
 
@@ -250,6 +254,7 @@ class StreamReader(Reader):
             self._become_worker(self.number, task.seed)
         if task.reuses:  # Last, so that it does not matter whether this copy has just met `worker_init_fn`.
             _seed_as_worker(derive(task.seed, task.reuses).item() >> 1, self.number)
+        self._as_seeded, self._drew = self._globals.saved(), False
 
     def _read(self) -> Answer:
         if self._broken is not None:

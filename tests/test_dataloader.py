@@ -771,6 +771,31 @@ def test_another_ranks_state_is_refused_if_this_ones_order_came_of_its_own_seed(
         list(loader)
 
 
+@pytest.mark.parametrize("apart", [False, True])
+@pytest.mark.parametrize("shuffler", [None, "global", "held"])
+def test_another_ranks_state_resumes_a_stream_unless_it_drew_from_its_own_seed(shuffler, apart):
+    class Share(data.IterableDataset):
+        def __init__(self, rank):
+            seed_all(rank * apart)
+            self.rank, self.rng = rank, random.Random(rank * apart)
+
+        def __iter__(self):
+            items = list(range(self.rank, 20, 2))
+            if shuffler:
+                (self.rng if shuffler == "held" else random).shuffle(items)
+            return iter(items)
+
+    def in_second_epoch(rank):
+        list(loader := hr.DataLoader(Share(rank), None))
+        collections.deque(itertools.islice(batches := iter(loader), 3))
+        return loader.state_dict(), list(batches)
+
+    (state, _), (_, rest) = map(in_second_epoch, range(2))
+    (loader := hr.DataLoader(Share(1), None)).load_state_dict(state)
+    with pytest.raises(ValueError, match="another rank") if shuffler and apart else nullcontext():
+        assert list(loader) == rest
+
+
 @pytest.mark.parametrize(("epoch", "batches"), [(4, 2), (5, 3)])
 def test_naming_a_later_epoch_leaves_the_restored_one(epoch, batches):
     (first := on_rank(0)).sampler.set_epoch(4)

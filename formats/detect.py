@@ -1,28 +1,113 @@
-"""Telling a file's type from its first bytes."""
+"""Telling a file's type from its first bytes. The library, the command and the Caffe façade all ask here."""
+
+import functools
+import re
+from typing import NamedTuple
 
 HEAD_BYTES = 512
-"""Enough to tell a file's kind."""
+"""Enough to tell a file's kind, but for an HDF5 file with a user block."""
 
-IMAGE_EXTENSIONS = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".gif"),
-    *(".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
+
+class ImageType(NamedTuple):
+    name: str
+    signature: bytes | None  # A pattern for the start of the file.
+    extensions: str  # Only those that no other kind of file uses.
+    decodable: bool = False  # By `DecodeImage`.
+
+
+_JPEG = rb"\xff\xd8\xff(?!\xf7)"
+
+# The first match counts: AVIF and CR3 are kinds of HEIF, and CR2 is a kind of TIFF.
+IMAGE_TYPES = (
+    ImageType("JPEG", _JPEG, ".jpg .jpeg .jpe .jfif .mpo", True),
+    ImageType("PNG", rb"\x89PNG", ".png .apng", True),
+    ImageType("WebP", rb"RIFF....WEBP", ".webp", True),
+    ImageType("GIF", rb"GIF8[79]a", ".gif", True),
+    ImageType("BMP", rb"BM.{13}\0\0\0", ".bmp", True),
+    ImageType(
+        "camera raw",
+        rb"II\*\0....CR\x02|IIR[OS]\x08\0|MMOR\0\0|IIU\0.\0|FUJIFILMCCD-RAW|FOVb|....ftypcrx |II....HEAPCCDR",
+        ".dng .cr2 .cr3 .crw .nef .nrw .arw .sr2 .raf .orf .rw2 .pef .srw .x3f .3fr .iiq",
+    ),
+    ImageType("TIFF", rb"II[*+]\0|MM\0[*+]", ".tif .tiff", True),
+    ImageType("PNM", rb"P[1-6](\s*#|\s+\d+(\s*#|\s+\d+\s))", ".ppm .pgm .pbm .pnm", True),
+    ImageType("AVIF", rb"\0\0..ftyp(....){0,9}avi[fs]", ".avif", True),
+    ImageType("JPEG 2000", rb"\0\0\0\x0cjP  \r\n\x87\n|\xff\x4f\xff\x51", ".jp2 .j2k .j2c .jpx .jpf", True),
+    ImageType("HEIF", rb"\0\0..ftyp(hei[cmsx]|hev[cmsx]|m[is]f1)", ".heic .heif .hif"),
+    ImageType("JPEG XL", rb"\0\0\0\x0cJXL \r\n\x87\n|\xff\x0a", ".jxl"),
+    ImageType("JPEG XR", rb"II\xbc[\0\x01]", ".jxr .wdp"),
+    ImageType("JPEG-LS", rb"\xff\xd8\xff\xf7", ".jls"),
+    ImageType("DICOM", rb".{128}DICM", ".dcm .dicom"),
+    ImageType("NIfTI", rb".{344}n\+1\0|....n\+2\0\r\n", ".nii .nii.gz"),
+    ImageType("FITS", rb"SIMPLE  = {20,}T", ".fits"),
+    ImageType("OpenEXR", rb"v/1\x01", ".exr"),
+    ImageType("Radiance HDR", rb"#\?(RADIANCE|RGBE)\s", ""),
+    ImageType("PFM", rb"P[Ff]\s+\d+\s+\d+\s", ".pfm"),
+    ImageType("PAM", rb"P7\n(#|WIDTH|HEIGHT)", ".pam"),
+    ImageType("Photoshop", rb"8BPS\0[\x01\x02]", ".psd .psb"),
+    ImageType("QOI", rb"qoif.{8}[\x03\x04]", ".qoi"),
+    ImageType("DDS", rb"DDS \x7c\0\0\0", ".dds"),
+    ImageType("SGI", rb"\x01\xda[\0\x01][\x01\x02]\0[\x01-\x03]", ".sgi"),
+    ImageType("Sun raster", rb"\x59\xa6\x6a\x95", ""),
+    ImageType("SVG", rb"(<\?xml[^>]*>\s*)?(<![^>]*>\s*)*<svg\s", ".svg"),
+    # These start like too many other files.
+    ImageType("TGA", None, ".tga"),
+    ImageType("PCX", None, ".pcx"),
+    ImageType("icon", None, ".ico"),
 )
+IMAGE_EXTENSIONS = tuple(extension for kind in IMAGE_TYPES for extension in kind.extensions.split())
 
-JPEG_START = b"\xff\xd8"
-PNG_START = b"\x89PNG"
+# Not zlib: its two bytes start too many plain files.
+_CODECS = {
+    "gzip": rb"\x1f\x8b\x08([\0-\x1f]|\Z)",
+    "bzip2": rb"BZh.(1AY&SY|\x17rE8P\x90)",
+    "zstd": rb"\x28\xb5\x2f\xfd",
+    "xz": rb"\xfd7zXZ\0",
+}
+_SKIPPABLE_FRAME = rb"[\x50-\x5f]\x2a\x4d\x18...."
+_CONTAINERS = {
+    "lmdb": rb"(.{16}|.{24})\xde\xc0\xef\xbe",
+    "leveldb": rb"MANIFEST-\d+\r?\n\Z",
+    "hdf5": rb"(|.{512}|.{1024}|.{2048}|.{4096}|.{8192})\x89HDF\r\n\x1a\n",
+    "tar": rb".{257}ustar[\0 ]",
+    "mnist": rb"\0\0\x08[\x01\x03]",
+}
 
 
-def codec_of(head: bytes) -> str | None:
-    """How a file that starts so is compressed. Not zlib: its two bytes start too many plain files."""
-    if head.startswith(b"\x1f\x8b\x08") and head[3:4] < b"\x20":
-        return "gzip"
-    if head.startswith(b"BZh") and head[4:10] in (b"1AY&SY", b"\x17rE8P\x90"):
-        return "bzip2"
-    if head.startswith(b"\x28\xb5\x2f\xfd"):
-        return "zstd"
-    return "xz" if head.startswith(b"\xfd7zXZ\0") else None
+def image_type(head: bytes) -> ImageType | None:
+    """The type of the image file that starts so."""
+    return next((kind for kind in IMAGE_TYPES if kind.signature and _starts(head, kind.signature)), None)
 
 
 def is_jpeg(data: object) -> bool:
     """Whether `data` is bytes that start as a JPEG does."""
-    return isinstance(data, bytes) and data.startswith(JPEG_START)
+    return isinstance(data, bytes) and _starts(data, _JPEG)
+
+
+def codec_of(head: bytes) -> str | None:
+    """How a file that starts so is compressed."""
+    at = 0
+    while _starts(head[at:], _SKIPPABLE_FRAME):  # pzstd writes one first. LZ4 has them too, so look past it.
+        at += 8 + int.from_bytes(head[at + 4 : at + 8], "little")
+    if at:
+        return "zstd" if at + 8 > len(head) or _starts(head[at:], _CODECS["zstd"]) else None
+    return next((codec for codec, signature in _CODECS.items() if _starts(head, signature)), None)
+
+
+def container_of(head: bytes) -> str | None:
+    """The format of a file of many records. Ask before `codec_of`: a TFRecord may start like anything."""
+    if head[4:8] == bytes(4):  # The high half of a record's length. Most other files are spared Numba.
+        from headrace.formats.tfrecord.frames import starts_with_header
+
+        if starts_with_header(head):
+            return "tfrecord"
+    return next((name for name, signature in _CONTAINERS.items() if _starts(head, signature)), None)
+
+
+def _starts(head: bytes, signature: bytes) -> bool:
+    return _compiled(signature).match(head) is not None
+
+
+@functools.cache
+def _compiled(signature: bytes) -> re.Pattern[bytes]:
+    return re.compile(signature, re.DOTALL)

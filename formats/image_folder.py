@@ -2,21 +2,25 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headrace.formats.access import FileAccess, StorageOptions
 from headrace.formats.columns import Columns
-from headrace.formats.detect import IMAGE_EXTENSIONS
+from headrace.formats.detect import IMAGE_EXTENSIONS, image_type
 from headrace.formats.errors import FormatError
 from headrace.formats.paths import PackedStrings, Path, digest, sampled_sizes
 from headrace.formats.source import Extent, Ids, Source
 
 _log = logging.getLogger("headrace")
+
+# Data sets keep one of these beside each image. Opening them all would take minutes on a network.
+_ANNOTATIONS = (".txt", ".json", ".xml", ".csv", ".yaml", ".xmp", ".cls", ".npy", ".npz", ".mat", ".pt")
+_HEADS_AT_ONCE = 4096
 
 
 class _Listing(NamedTuple):
@@ -26,11 +30,21 @@ class _Listing(NamedTuple):
 
 
 class ImageFolder(Source):
-    """`{"image": bytes, "label": int}` for each image under `root/<class>/`, in torchvision's order."""
+    """`{"image": bytes, "label": int}` for each image under `root/<class>/`, in torchvision's order.
 
-    def __init__(self, root: Path, *, storage_options: StorageOptions = None) -> None:
+    An image is a file whose name or first bytes are those of any image type. With `extensions`, it is a file
+    whose name ends in one of those.
+    """
+
+    _extensions: tuple[str, ...] | None = None  # Not on the object unless given: it would rename disk caches.
+
+    def __init__(
+        self, root: Path, *, extensions: Iterable[str] | None = None, storage_options: StorageOptions = None
+    ) -> None:
         self._file_access = FileAccess(storage_options)
         self._root = self._file_access.name(root, "root")
+        if extensions is not None:
+            self._extensions = _checked(extensions)
 
     @property
     def classes(self) -> list[str]:
@@ -54,10 +68,7 @@ class ImageFolder(Source):
 
     @cached_property
     def _listing(self) -> _Listing:
-        images = {
-            os.path.relpath(folder, self._root): sorted(filter(_is_image, names))
-            for folder, names in self._file_access.walk(self._root)
-        }
+        images = self._images()
         self._check(loose=images.pop("."), classified=any(images.values()))
         # An empty class keeps its label, so that a split which lacks one agrees with the other splits.
         classes = sorted(folder for folder in images if "/" not in folder)
@@ -67,6 +78,26 @@ class ImageFolder(Source):
         labels = np.array([label for label, _ in folders], np.int32)
         counts = [len(images[folder]) for _, folder in folders]
         return _Listing(names, labels.repeat(counts), PackedStrings(classes))
+
+    def _images(self) -> dict[str, list[str]]:
+        """The sorted names of the images in each folder, by its path from the root."""
+        images: dict[str, list[str]] = {}
+        doubtful: list[tuple[str, list[str]]] = []  # A path, and the list that it joins if it is an image.
+        for folder, names in self._file_access.walk(self._root):
+            found = images[os.path.relpath(folder, self._root)] = []
+            for name in names:
+                if name.lower().endswith(self._extensions or IMAGE_EXTENSIONS):
+                    found.append(name)
+                elif not self._extensions and not name.lower().endswith(_ANNOTATIONS):
+                    doubtful.append((f"{folder}/{name}", found))
+        doubtful = [(path, found) for path, found in doubtful if self._file_access.is_file(path)]
+        for start in range(0, len(doubtful), _HEADS_AT_ONCE):
+            block = doubtful[start : start + _HEADS_AT_ONCE]
+            heads = self._file_access.heads([path for path, _ in block])
+            for (path, found), head in zip(block, heads, strict=True):
+                if image_type(head):
+                    found.append(os.path.basename(path))
+        return {folder: sorted(names) for folder, names in images.items()}
 
     def _check(self, loose: list[str], classified: bool) -> None:
         if loose and classified:
@@ -79,11 +110,16 @@ class ImageFolder(Source):
                 "or ImageList if a file lists the labels."
             )
         elif not classified:
+            wanted = f" with a name that ends in {' or '.join(self._extensions)}" if self._extensions else ""
             raise FormatError(
-                f"{self._root}: no images were found. ImageFolder reads root/<class>/<image>, "
-                f"where an image's name ends in one of {' '.join(IMAGE_EXTENSIONS)}"
+                f"{self._root}: no images{wanted} were found. ImageFolder reads root/<class>/<image>. "
+                "For files of another kind, give their `extensions`."
             )
 
 
-def _is_image(name: str) -> bool:
-    return name.lower().endswith(IMAGE_EXTENSIONS)
+def _checked(extensions: Iterable[str]) -> tuple[str, ...]:
+    single = isinstance(extensions, str) or not isinstance(extensions, Iterable)
+    names: list[Any] = [extensions] if single else list(extensions)
+    if not names or not all(isinstance(name, str) and name.strip("*.") for name in names):
+        raise ValueError(f"extensions must be endings of names, such as ['.jpg', '.png'], not {extensions!r}")
+    return tuple(sorted({"." + name.lower().lstrip("*.") for name in names}))

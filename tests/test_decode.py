@@ -1,12 +1,16 @@
+import contextlib
 import io
 import os
+import re
 import struct
 import tracemalloc
 import warnings
+import wave
 import zlib
 from pathlib import Path
 
 import cv2
+import imagecodecs
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
@@ -18,10 +22,10 @@ from headrace import transforms as T
 SUBSAMPLINGS = ["444", "422", "420", "440", "411"]
 
 
-@pytest.fixture(params=["turbojpeg", "opencv"])
+@pytest.fixture(params=["libjpeg", "opencv"])
 def decoder(request, monkeypatch):
     if request.param == "opencv":
-        monkeypatch.setattr("headrace.transforms.turbojpeg.functions", lambda: None)
+        monkeypatch.setattr("headrace.transforms.libjpeg.functions", lambda: None)
 
 
 def files_in(variable, pattern):
@@ -87,12 +91,14 @@ def assert_regions_match(files, draws, mode="RGB"):
         np.testing.assert_array_equal(regions, run(wholes * draws, crop))
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000"])
 def test_every_type_in_every_mode(kind, decoder):
     file = encode(cv2.resize(noise(3, 4, 3) // 2 + 64, (37, 21)), kind)
     np.testing.assert_array_equal(T.DecodeImage()(file), pillow(file))
     np.testing.assert_array_equal(T.DecodeImage("BGR")(file), pillow(file)[..., ::-1])
-    np.testing.assert_array_equal(T.DecodeImage("UNCHANGED")(file)[..., :3], pillow(file))
+    np.testing.assert_array_equal(
+        T.DecodeImage("UNCHANGED")(file), np.atleast_3d(Image.open(io.BytesIO(file)))
+    )
     assert gap(T.DecodeImage("GRAY")(file), pillow(file, "L")).max() <= 1
 
 
@@ -100,7 +106,9 @@ def test_every_type_in_every_mode(kind, decoder):
     ("kind", "mode"),
     [("JPEG", mode) for mode in ("L", "CMYK")]
     + [(kind, mode) for kind in ("PNG", "TIFF") for mode in ("1", "L", "LA", "P", "RGBA")]
-    + [("TIFF", "CMYK"), ("WEBP", "RGBA"), ("BMP", "P"), ("GIF", "L"), ("PPM", "L"), ("PPM", "1")],
+    + [("TIFF", "CMYK"), ("WEBP", "RGBA"), ("BMP", "P"), ("GIF", "L"), ("PPM", "L"), ("PPM", "1")]
+    + [(kind, mode) for kind in ("AVIF", "JPEG2000") for mode in ("L", "RGBA")]
+    + [("JPEG2000", "LA"), ("JPEG2000", "CMYK")],
 )
 def test_every_colour_model(kind, mode, decoder):
     file = encode(Image.fromarray(noise(21, 37, 4)).convert(mode), kind)
@@ -135,7 +143,7 @@ def test_gray_is_a_jpegs_own_luma(decoder):
     np.testing.assert_array_equal(T.DecodeImage("GRAY")(file)[..., 0], luma)
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "AVIF"])
 @pytest.mark.parametrize("orientation", range(10))
 def test_exif_is_applied_only_on_request(kind, orientation, decoder):
     exif = Image.Exif()
@@ -194,16 +202,181 @@ def test_a_download_that_stopped_in_a_preallocated_file_is_an_error(decoder):
         T.DecodeImage()(file[:-300] + bytes(5000))
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")  # Pillow's, about the tags of a cut TIFF.
-@pytest.mark.parametrize("kind", ["PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM"])
-def test_other_types_cut_short_are_errors_or_whole(kind):
+@pytest.mark.parametrize("kind", ["PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000"])
+def test_other_types_cut_short_are_errors_or_whole(kind, monkeypatch):
+    monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True)  # As many training scripts do.
     file = encode(noise(6, 6, 3), kind)
+    assert_cuts_are_errors_or_whole(file, "RGB", pillow(file))
+
+
+def assert_cuts_are_errors_or_whole(file, mode, expected):
     for length in range(len(file)):
         try:
-            image = T.DecodeImage()(file[:length])
+            image = T.DecodeImage(mode)(file[:length])
         except hr.FormatError:
             continue
-        np.testing.assert_array_equal(image, pillow(file))
+        np.testing.assert_array_equal(image, expected, f"cut at {length} of {len(file)}")
+
+
+@pytest.mark.parametrize(
+    "trailer",
+    [bytes(8) + b"panorama notes" + bytes(300), b"\0\0\x01\x0aImage_UTC_Data1600000000SEFT", bytes(99)],
+    ids=len,
+)
+def test_a_trailer_may_stand_in_place_of_the_end_marker(trailer):
+    for options in ({}, {"subsampling": 0, "optimize": True}, {"restart_marker_rows": 1}):
+        file = with_thumbnail(encode(noise(40, 56, 3), **options))
+        for mode in ("RGB", "GRAY", "UNCHANGED"):
+            np.testing.assert_array_equal(T.DecodeImage(mode)(file[:-2] + trailer), T.DecodeImage(mode)(file))
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+@pytest.mark.parametrize("filler", [b"\0", b"\xff", b" "])
+def test_a_cut_jpeg_that_was_padded_never_gives_other_pixels(filler, progressive):
+    file = encode(noise(24, 16, 3), quality=30, optimize=True, progressive=progressive)
+    for length in range(len(file)):
+        with contextlib.suppress(hr.FormatError):
+            np.testing.assert_array_equal(T.DecodeImage()(file[:length] + filler * 2000), pillow(file))
+
+
+def test_regions_are_decoded_by_the_library_in_pillows_wheel(monkeypatch):
+    file = encode(noise(40, 56, 3))
+    monkeypatch.delattr(cv2, "imdecode")
+    np.testing.assert_array_equal(
+        run([file], T.DecodeImage(), T.CenterCrop(8))[0], pillow(file)[16:24, 24:32]
+    )
+
+
+def test_damage_inside_jpegs_leaves_their_neighbours_whole():
+    rng = np.random.default_rng(0)
+    good = [subsampled(noise(40, 56, 3), kind, scans) for kind in SUBSAMPLINGS for scans in (False, True)]
+    files = []
+    for file in good * 30:
+        damaged = np.frombuffer(file, np.uint8).copy()
+        damaged[rng.integers(2, rng.choice([150, 700, len(file)]), 2)] = rng.integers(0, 256, 2)
+        size = slice(at := re.search(rb"\xff[\xc0\xc2]", file).start() + 5, at + 4)
+        damaged[size] = list(file[size])  # A huge image would only be slow.
+        files += [damaged.tobytes(), file]
+    with hr.Pipeline(files).map(T.DecodeImage(), T.CenterCrop(8)).open(workers=0, on_error="skip") as items:
+        crops = {items.ids.item(): crop for crop in items}
+    assert len(files) // 2 < len(crops) < len(files)
+    for index in range(1, len(files), 2):
+        np.testing.assert_array_equal(crops[index], pillow(files[index])[16:24, 24:32])
+
+
+def palette_image(indices, kind, **options):
+    image = Image.fromarray(indices)
+    image.putpalette(noise(indices.max().item() + 1, 3).tobytes())
+    return encode(image, kind, **options)
+
+
+@pytest.mark.parametrize("colours", [2, 3, 16, 21, 256])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("PNG", {}), ("PNG", {"transparency": 1}), ("GIF", {"optimize": False}), ("BMP", {}), ("TIFF", {})],
+)
+def test_unchanged_gives_a_palettes_indices(kind, options, colours):
+    indices = (np.arange(17 * 19).reshape(17, 19) % colours).astype(np.uint8)
+    file = palette_image(indices, kind, **options)
+    np.testing.assert_array_equal(T.DecodeImage("UNCHANGED")(file), indices[..., None], strict=True)
+    np.testing.assert_array_equal(T.DecodeImage()(file), pillow(file))
+
+
+@pytest.mark.parametrize("kind", ["PNG", "GIF", "BMP", "TIFF"])
+def test_a_cut_mask_is_an_error_or_whole(kind, monkeypatch):
+    monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True)
+    indices = noise(8, 8) % 5
+    assert_cuts_are_errors_or_whole(palette_image(indices, kind), "UNCHANGED", indices[..., None])
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_a_palette_mask_moves_with_its_image_and_keeps_its_classes(batch_first):
+    classes = np.array([0, 7, 15, 255], np.uint8)[noise(5, 6) % 4].repeat(9, 0).repeat(9, 1)
+    joint = {"image": "image", "seg": "mask"}
+    moves = T.RandomResizedCrop(32, field=joint), T.RandomFlip(field=joint), T.RandomCrop(30, 4, field=joint)
+
+    def moved(seg, *decoders):
+        pipe = hr.Pipeline([{"image": encode(noise(45, 54, 3)), "seg": seg}] * 8)
+        steps = T.DecodeImage(), *decoders, *moves
+        with (pipe.batch(8).map(*steps) if batch_first else pipe.map(*steps).batch(8)).open(
+            workers=0
+        ) as items:
+            return next(items)["seg"]
+
+    masks = moved(palette_image(classes, "PNG"), T.DecodeImage("UNCHANGED", field="seg"))
+    np.testing.assert_array_equal(masks, moved(classes)[..., None], strict=True)
+    assert np.unique(masks).tolist() == [0, 7, 15, 255]
+
+
+@pytest.mark.parametrize("bits", [10, 12])
+def test_a_deep_avif_keeps_its_values_or_gives_their_top_bits(bits):
+    image = noise(16, 18, 3, dtype=np.uint16) >> 16 - bits
+    file = imagecodecs.avif_encode(image, 100, bitspersample=bits, speed=10)
+    np.testing.assert_array_equal(T.DecodeImage("UNCHANGED")(file), image, strict=True)
+    assert gap(T.DecodeImage()(file), image >> bits - 8).max() <= 1  # libavif rounds.
+
+
+@pytest.mark.parametrize("kind", ["AVIF", "GIF", "PNG", "TIFF", "WEBP"])
+def test_several_frames_give_the_first(kind):
+    frames = [Image.fromarray(noise(3, 16, 18, 3)[index]) for index in range(3)]
+    file = encode(frames[0], kind, save_all=True, append_images=frames[1:])
+    np.testing.assert_array_equal(T.DecodeImage()(file), pillow(file))
+
+
+@pytest.mark.parametrize("container", ["JP2", "J2K"])
+@pytest.mark.parametrize(("bits", "bands"), [(8, 3), (12, 1), (12, 3), (16, 3), (16, 4), (15, 6)])
+def test_jpeg_2000_of_any_depth(container, bits, bands):
+    image = (noise(33, 35, bands, dtype=np.uint16) >> 16 - bits).astype("u1" if bits == 8 else "u2")
+    file = imagecodecs.jpeg2k_encode(image, codecformat=container, bitspersample=bits, planar=False)
+    np.testing.assert_array_equal(T.DecodeImage("UNCHANGED")(file), image, strict=True)
+    if bands <= 4:
+        np.testing.assert_array_equal(T.DecodeImage()(file), image[..., np.arange(3) % bands] >> bits - 8)
+
+
+@pytest.mark.parametrize("bands", [1, 3])
+@pytest.mark.parametrize(("bits", "lossless"), [(12, False), (8, True), (12, True), (16, True)])
+def test_deep_and_lossless_jpegs(bits, lossless, bands, decoder):
+    image = (noise(17, 19, bands, dtype=np.uint16) >> 16 - bits).astype("u1" if bits == 8 else "u2")
+    options = {"lossless": True} if lossless else {"level": 100, "subsampling": "444"}
+    file = imagecodecs.jpeg8_encode(image, bitspersample=bits, **options)
+    assert gap(T.DecodeImage("UNCHANGED")(file), image).max() <= (0 if lossless else 8)
+    assert gap(T.DecodeImage()(file), image[..., np.arange(3) % bands] >> bits - 8).max() <= (not lossless)
+
+
+@pytest.mark.parametrize("white", [15, 255, 1023, 4095])
+def test_a_pgm_is_scaled_by_its_own_maximum(white):
+    values, header = np.array([0, white // 3, white]), b" 3 1 %d\n" % white
+    for file in (
+        b"P5" + header + values.astype(">u2" if white > 255 else "u1").tobytes(),
+        b"P2" + header + b"%d %d %d\n" % tuple(values),
+    ):
+        assert T.DecodeImage("GRAY")(file).ravel().tolist() == [0, 85, 255]
+
+
+def test_a_gif_needs_no_trailer():
+    file = encode(noise(9, 7, 3), "GIF")
+    np.testing.assert_array_equal(T.DecodeImage()(file[:-1]), pillow(file))
+
+
+def test_a_file_that_is_sound_is_not_called_damaged():
+    bitmap = bytearray(encode(noise(8, 8, 3), "BMP"))
+    bitmap[30] = 4  # Its pixels are a JPEG.
+    with wave.open(sound := io.BytesIO(), "wb") as writer:
+        writer.setparams((1, 2, 8000, 0, "NONE", ""))
+        writer.writeframes(bytes(100))
+    for file, reason in [
+        (sound.getvalue(), "WAVE.*is no image"),
+        (b"BMW and MINI sales, by quarter", "is no image"),
+        (b"II. The second chapter", "is no image"),
+        (imagecodecs.jpegxl_encode(noise(8, 8, 3)), "JPEG XL, which headrace does not decode"),
+        (encode(noise(8, 8, 3), "DDS"), "DDS, which headrace does not decode"),
+        (bytes(128) + b"DICM" + bytes(50), "DICOM, which headrace does not decode"),
+        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "HEIF, which headrace does not decode"),
+        (bytes(bitmap), "this kind of BMP image cannot be decoded"),
+    ]:
+        with pytest.raises(hr.FormatError, match=reason) as caught:
+            T.DecodeImage()(file)
+        assert "damaged" not in str(caught.value)
 
 
 @pytest.mark.parametrize(
@@ -227,6 +400,11 @@ def claiming(kind, side):
     file = bytearray(encode(noise(8, 8, 3), kind))
     if kind == "JPEG":
         struct.pack_into(">HH", file, file.index(b"\xff\xc0") + 5, side, side)
+    elif kind == "JPEG2000":
+        struct.pack_into(">II", file, file.index(b"\xff\x4f\xff\x51") + 8, side, side)
+    elif kind == "TIFF":
+        for tag in (256, 257):
+            struct.pack_into("<I", file, file.index(struct.pack("<HHI", tag, 4, 1)) + 8, side)
     else:
         struct.pack_into(">II", file, 16, side, side)
         struct.pack_into(">I", file, 29, zlib.crc32(file[12:29]))
@@ -235,7 +413,7 @@ def claiming(kind, side):
 
 @pytest.mark.parametrize("mode", ["RGB", "UNCHANGED"])
 @pytest.mark.parametrize("side", [12_248, 60_000])
-@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "JPEG2000", "TIFF"])
 def test_too_many_pixels_are_refused_before_allocation(kind, side, mode, decoder):
     T.DecodeImage(mode)(claiming(kind, 8))  # Imports and compiles.
     tracemalloc.start()
@@ -272,7 +450,9 @@ def test_wild_images_match_pillow(decoder):
             assert gap(T.DecodeImage(apply_exif=exif)(file), pillow(file, apply_exif=exif)).max() <= 3, path
         assert T.DecodeImage("GRAY")(file).shape == pillow(file, "L").shape, path
         original, unchanged = Image.open(io.BytesIO(file)), T.DecodeImage("UNCHANGED")(file)
-        if original.mode.startswith("I;16") or (original.mode == "RGBA" and unchanged.dtype == np.uint8):
+        if original.mode.startswith(("I;16", "P")) or (
+            original.mode == "RGBA" and unchanged.dtype == np.uint8
+        ):
             np.testing.assert_array_equal(unchanged, np.atleast_3d(original), str(path))
 
 

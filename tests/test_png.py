@@ -62,3 +62,24 @@ def test_a_cut_or_a_changed_byte_never_gives_other_pixels():
 def test_wrong_lines_under_right_checksums_are_refused(file):
     with pytest.raises(hr.FormatError, match="damaged"):
         T.DecodeImage()(file)
+
+
+@pytest.mark.parametrize(
+    ("kind", "start", "compress"),
+    [
+        (b"iCCP", b"printer\0\0", zlib.compress),
+        (b"zTXt", b"Raw profile type icc\0\0", zlib.compress),
+        (b"iTXt", b"XML:com.adobe.xmp\0\0\0\0\0", bytes),
+        (b"mkBT", b"", bytes),
+    ],
+)
+def test_a_large_profile_or_note_changes_nothing(kind, start, compress):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    turn = chunk(b"eXIf", exif.tobytes()[6:])
+    plain = png([0, 1, 2], 5, 3, before=turn)
+    large = png([0, 1, 2], 5, 3, before=chunk(kind, start + compress(b"notes " * 1_500_000)) + turn)
+    for mode in ("RGB", "GRAY", "UNCHANGED"):
+        expected = T.DecodeImage(mode)(plain)
+        np.testing.assert_array_equal(T.DecodeImage(mode)(large), expected)
+        np.testing.assert_array_equal(T.DecodeImage(mode, apply_exif=True)(large), np.rot90(expected, -1))

@@ -1,115 +1,250 @@
-"""Whole images of any type: Pillow reads the header, and OpenCV the pixels."""
+"""Whole images of any type. A header is checked against the pixel limit before any pixel is decoded."""
 
 import importlib
 import io
+import re
 import struct
-from typing import Any
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.formats.detect import JPEG_START, PNG_START
+from headrace.formats.detect import IMAGE_TYPES, image_type
 from headrace.formats.errors import FormatError
-from headrace.transforms.pixels import MAX_PIXELS
+from headrace.transforms.raster import TURNS, Raster, by_opencv, check_pixel_limit, from_cmyk, reading, turned
 
 END_OF_JPEG = b"\xff\xd9"
+LONGEST_PNG_SIDE = 1_000_000  # As in libpng.
 
-# By the name of Pillow's plugin.
-_SIGNATURES = {
-    "Jpeg": (JPEG_START,),
-    "Png": (PNG_START,),
-    "WebP": (b"RIFF",),
-    "Gif": (b"GIF8",),
-    "Bmp": (b"BM",),
-    "Tiff": (b"II", b"MM"),
-    "Ppm": (b"P1", b"P2", b"P3", b"P4", b"P5", b"P6"),
-}
-_DAMAGE = (OSError, SyntaxError, ValueError, struct.error)  # What Pillow raises for it.
-_UPRIGHT = (False, 1, 1)
 _ORIENTATION_TAG = 0x0112
-# For each EXIF orientation: whether to swap the axes, and then the steps down and across.
-_ORIENTATIONS = {
-    2: (False, 1, -1),
-    3: (False, -1, -1),
-    4: (False, -1, 1),
-    5: (True, 1, 1),
-    6: (True, 1, -1),
-    7: (True, -1, -1),
-    8: (True, -1, 1),
-}
+_JPEG_MARKER = re.compile(rb"\xff([^\0\x01\xd0-\xd8\xff])(..)", re.DOTALL)  # One that has a length.
+_JPEG_FRAMES = {*range(0xC0, 0xD0)} - {0xC4, 0xC8, 0xCC}
+_SEQUENTIAL_JPEG, _LOSSLESS_JPEG, _START_OF_SCAN = (0xC0, 0xC1), 0xC3, 0xDA
+_CODESTREAM = re.compile(rb"(?:\A|jp2c(?:.{8})??)(?=\xff\x4f\xff\x51)", re.DOTALL)
+_CMYK_JP2 = b"colr\x01\0\0\0\0\0\x0c"
+_PALETTE_PNG = 3
 
 
-def check_pixel_limit(height: int, width: int) -> None:
-    if height * width > MAX_PIXELS:
-        raise FormatError(f"the image is {width} by {height}, over the limit of {MAX_PIXELS:,} pixels")
+def decode(file: bytes, mode: str, apply_exif: bool, *, colours: bool = False) -> NDArray[Any]:
+    """The image, indexed height, width, channel. With `colours`, no mode gives a palette's indices."""
+    kind = type_of(file)
+    with reading(kind):
+        raster = _DECODERS[kind](file, mode, mode == "UNCHANGED" and not colours)
+    image = raster.in_mode(mode)
+    return np.require(turned(image, _orientation(file, kind)) if apply_exif else image, requirements="CW")
+
+
+def type_of(file: bytes) -> str:
+    """The name of the file's type. One that we do not decode is an error."""
+    if not file:
+        raise FormatError("the file is empty")
+    kind = image_type(file)
+    if kind and kind.decodable:
+        return kind.name
+    known = ", ".join(kind.name for kind in IMAGE_TYPES if kind.decodable)
+    if kind is None:
+        raise FormatError(f"the data starts with {file[:16]!r}, and is no image of these types: {known}")
+    raise FormatError(
+        f"the image's type is {kind.name}, which headrace does not decode. "
+        f"Decode it with a function of your own, or convert it to one of these: {known}"
+    )
 
 
 def is_turned(file: bytes) -> bool:
-    return _orientation(_header(file)) != _UPRIGHT
+    return _orientation(file, type_of(file)) in TURNS
 
 
-def decode(file: bytes, mode: str, apply_exif: bool) -> NDArray[Any]:
-    """The image, indexed height, width, channel."""
-    import cv2
-
-    header = _header(file)
-    check_pixel_limit(header.height, header.width)
-    # Pillow has read up to the first scan, so this passes over a thumbnail's marker.
-    if header.format == "JPEG" and file.find(END_OF_JPEG, header.fp.tell()) < 0:
-        raise FormatError("the JPEG is cut short: it has no end marker")
-    if mode != "UNCHANGED" and (header.mode == "F" or (header.format, header.mode) == ("TIFF", "I")):
-        raise FormatError("the image holds floats or signed values; decode it with mode='UNCHANGED'")
-    flags = cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION
-    if mode == "UNCHANGED" and header.mode != "CMYK":
-        flags = cv2.IMREAD_UNCHANGED
-    elif mode == "GRAY" and header.format == "JPEG":
-        flags = cv2.IMREAD_GRAYSCALE | cv2.IMREAD_IGNORE_ORIENTATION  # Its luma, as TurboJPEG gives.
-    try:
-        image: Any = cv2.imdecode(np.frombuffer(file, np.uint8), flags)
-    except cv2.error as error:
-        raise FormatError(f"the {header.format} data cannot be decoded: {error.err}") from error
-    if image is None:
-        raise FormatError(f"the {header.format} data is damaged or cut short")
-    if (header.format, header.mode) == ("TIFF", "RGBA") and image.dtype == np.uint8:
-        # OpenCV has multiplied the colours by the alpha, which cannot be undone.
-        image = cv2.cvtColor(np.asarray(header), cv2.COLOR_RGBA2BGRA)[..., : image.shape[2]]
-
-    if mode != "UNCHANGED" and image.dtype != np.uint8:
-        if image.dtype != np.uint16:
-            raise FormatError(f"the image holds {image.dtype} values; decode it with mode='UNCHANGED'")
-        image = (image >> 8).astype(np.uint8)
-    if image.ndim == 3 and mode != "BGR":
-        to_rgb = cv2.COLOR_BGRA2RGBA if image.shape[2] == 4 else cv2.COLOR_BGR2RGB
-        image = cv2.cvtColor(image, cv2.COLOR_BGR2GRAY if mode == "GRAY" else to_rgb)
-    image = image.reshape(*image.shape[:2], -1)
-    # OpenCV has already turned a TIFF, whatever it was asked: the orientation is part of that format.
-    if apply_exif and header.format != "TIFF":
-        swap, down, across = _orientation(header)
-        image = (image.swapaxes(0, 1) if swap else image)[::down, ::across]
-    return np.ascontiguousarray(image)
-
-
-def _header(file: bytes) -> Any:
-    if not file:
-        raise FormatError("the file is empty")
-    plugin = next((plugin for plugin, starts in _SIGNATURES.items() if file.startswith(starts)), None)
-    if plugin is None:
-        kinds = ", ".join(_SIGNATURES).upper()
-        raise FormatError(f"the data starts with {file[:16]!r}, and is not an image in {kinds} format")
+def _orientation(file: bytes, kind: str) -> Any:
     from PIL import Image
 
-    # Not `Image.open`: it has a pixel limit of its own, and warns of images that are within ours.
+    # A damaged note leaves the image upright, as viewers do: the pixels are still good.
+    with suppress(FormatError), reading(kind):
+        if kind == "PNG":
+            chunks = [chunk for chunk in _png_chunks(file) if chunk[4:8] != b"iCCP"]
+            if notes := [chunk[8:-4] for chunk in chunks if chunk[4:8] == b"eXIf"]:
+                (exif := Image.Exif()).load(bytes(notes[0]))
+                return exif.get(_ORIENTATION_TAG)
+            file = b"".join([file[:8], *chunks])
+        if kind in ("JPEG", "PNG", "WebP", "AVIF"):
+            return _open(file, kind).getexif().get(_ORIENTATION_TAG)
+    return None
+
+
+def _open(file: bytes, kind: str) -> Any:
+    """Not `Image.open`: it has a pixel limit of its own, and warns of images that are within ours."""
+    from PIL import Image
+
+    plugin = {"WebP": "WebP", "PNM": "Ppm"}.get(kind, kind.title())
     reader = getattr(importlib.import_module(f"PIL.{plugin}ImagePlugin"), f"{plugin}ImageFile")
     try:
-        return reader(io.BytesIO(file))
+        image = reader(io.BytesIO(file))
     except Image.DecompressionBombError as error:
-        raise FormatError(f"the image is over the limit of {MAX_PIXELS:,} pixels") from error
-    except _DAMAGE as error:
-        raise FormatError(f"the {plugin.upper()} header is damaged or cut short: {error}") from error
+        raise FormatError(f"the image is over Pillow's limit for {kind}: {error}") from error
+    check_pixel_limit(image.height, image.width)
+    return image
 
 
-def _orientation(header: Any) -> tuple[bool, int, int]:
+def _by_pillow(image: Any, indices: bool) -> Raster:
+    def read(size: int) -> bytes:
+        # Pillow would fill in the rest if the program had set its LOAD_TRUNCATED_IMAGES.
+        if not (data := image.fp.read(size)):
+            raise EOFError("the file ends before its last pixel")
+        return bytes(data)
+
+    image.load_read = read
     try:
-        return _ORIENTATIONS.get(header.getexif().get(_ORIENTATION_TAG), _UPRIGHT)
-    except _DAMAGE:
-        return _UPRIGHT  # As viewers do: the pixels are still good.
+        image.load()
+    finally:
+        del image.load_read  # It refers to the image, which would then wait for the garbage collector.
+    if indices and image.mode in ("P", "L"):
+        return Raster(np.asarray(image))
+    return Raster(np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB")))
+
+
+def _flags(mode: str) -> int:
+    import cv2
+
+    return cv2.IMREAD_UNCHANGED if mode == "UNCHANGED" else cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH
+
+
+class JpegFrame(NamedTuple):
+    marker: int
+    bits: int
+    height: int
+    width: int
+    components: int
+    scan: int  # Where the first scan starts.
+
+
+def jpeg_frame(file: bytes) -> JpegFrame | None:
+    """None if the header is not whole. Like libjpeg, it passes over stray bytes between the segments."""
+    at, frame = 2, None
+    while found := _JPEG_MARKER.search(file, at):
+        marker, at = found[1][0], found.start(2) + max(int.from_bytes(found[2]), 2)
+        if marker in _JPEG_FRAMES and not frame and found.end() + 6 <= len(file):
+            frame = (marker, *struct.unpack_from(">BHHB", file, found.end()))
+        elif marker == _START_OF_SCAN:
+            return JpegFrame._make((*frame, at)) if frame else None
+    return None
+
+
+def _jpeg(file: bytes, mode: str, indices: bool) -> Raster:
+    import cv2
+
+    if (frame := jpeg_frame(file)) is None:
+        raise ValueError("its header is not whole")
+    check_pixel_limit(frame.height, frame.width, frame.components)
+    if frame.marker & 4 or frame.components not in (1, 3, 4):
+        raise NotImplementedError("it is hierarchical, or has neither 1, 3 nor 4 components")
+    # An end marker before the scan is a thumbnail's.
+    if file.find(END_OF_JPEG, frame.scan) < 0 and not _ends_in_trailer(file, frame):
+        raise FormatError("the JPEG is cut short: it has no end marker")
+    if frame.bits != 8 or frame.marker == _LOSSLESS_JPEG:
+        import imagecodecs
+
+        return Raster(imagecodecs.jpeg8_decode(file), 2**frame.bits - 1)
+    grey = mode == "GRAY" or frame.components == 1  # Its luma, as a region decode gives.
+    return Raster(by_opencv(file, cv2.IMREAD_GRAYSCALE if grey else cv2.IMREAD_COLOR))
+
+
+def _ends_in_trailer(file: bytes, frame: JpegFrame) -> bool:
+    """Whether all the pixels are there, and other bytes stand where the end marker belongs."""
+    from headrace.transforms import libjpeg  # It loads Numba.
+
+    # A download that stopped may end in a run of zeros, which would decode as pixels.
+    body = file[:-2].rstrip(file[-1:])
+    return frame.marker in _SEQUENTIAL_JPEG and libjpeg.reaches_last_line(body + END_OF_JPEG)
+
+
+def _png_chunks(file: bytes) -> Iterator[memoryview]:
+    """Each with its length, its type and its checksum. The last may be cut short."""
+    at, view = 8, memoryview(file)
+    while at < len(file):
+        chunk = view[at : at + 12 + int.from_bytes(view[at : at + 4])]
+        yield chunk
+        at = len(file) if chunk[4:8] == b"IEND" else at + len(chunk)
+
+
+def _png(file: bytes, mode: str, indices: bool) -> Raster:
+    start, header = file[:12], file[12:29]
+    if not header.startswith(b"IHDR"):
+        if header.startswith(b"CgBI"):
+            raise NotImplementedError("it is in the private format of iOS apps")
+        raise ValueError("it has no header")
+    if zlib.crc32(header).to_bytes(4) != file[29:33]:
+        raise ValueError("its header's checksum does not match")
+    width, height, bits, colour_type = struct.unpack_from(">IIBB", header, 4)
+    check_pixel_limit(height, width)
+    if max(height, width) > LONGEST_PNG_SIDE:
+        raise NotImplementedError(f"a side is longer than {LONGEST_PNG_SIDE:,} pixels")
+    needed = [b"PLTE", b"tRNS", b"IDAT", b"IEND"]
+    if indices := indices and colour_type == _PALETTE_PNG:  # Indices are stored as grey levels are.
+        header, needed = header[:13] + b"\0" + header[14:], needed[2:]
+    # No other chunk changes a pixel, and the libraries refuse a file whose profile or notes are large.
+    chunks = [chunk for chunk in _png_chunks(file) if chunk[4:8] in needed]
+    pixels = by_opencv(b"".join([start, header, zlib.crc32(header).to_bytes(4), *chunks]), _flags(mode))
+    return Raster(pixels // (255 // (2**bits - 1)) if indices and bits < 8 else pixels)
+
+
+def _gif(file: bytes, mode: str, indices: bool) -> Raster:
+    return _by_pillow(_open(file, "GIF"), indices)
+
+
+def _by_either(kind: str, file: bytes, mode: str, indices: bool) -> Raster:
+    """OpenCV is quicker, and keeps 10 or 12 bits. Pillow gives indices, and reads more variants."""
+    import cv2
+
+    image = _open(file, kind)
+    if not (indices and image.mode == "P"):
+        with suppress(ValueError):
+            return Raster(by_opencv(file, cv2.IMREAD_UNCHANGED if mode == "UNCHANGED" else cv2.IMREAD_COLOR))
+    return _by_pillow(image, indices)
+
+
+def _pnm(file: bytes, mode: str, indices: bool) -> Raster:
+    codec, _, _, arguments = _open(file, "PNM").tile[0]
+    pixels = by_opencv(file, _flags(mode))
+    # Pillow names these codecs where it has a maximum to scale by. OpenCV scales only text, and only to 255.
+    scaled = codec == "ppm" or (codec == "ppm_plain" and pixels.dtype == np.uint16)
+    return Raster(pixels, arguments[-1] if scaled else None)
+
+
+def _jpeg_2000(file: bytes, mode: str, indices: bool) -> Raster:
+    import imagecodecs
+
+    if not (found := _CODESTREAM.search(file)):
+        raise ValueError("it has no codestream")
+    boxes = file[: found.end()]
+    right, bottom, left, top, components, depth = struct.unpack_from(">8x4I16xHB", file, found.end())
+    check_pixel_limit(bottom - top, right - left, components)
+    palette = components == 1 and b"pclr" in boxes
+    # The palette is in the boxes, so the bare codestream gives the indices.
+    data = file[found.end() :] if palette and indices else file
+    pixels = imagecodecs.jpeg2k_decode(data, planar=False, numthreads=1)
+    white = 2 ** ((depth & 0x7F) + 1) - 1
+    if components == 4 and _CMYK_JP2 in boxes:
+        pixels = from_cmyk(pixels, white)
+    return Raster(pixels, None if palette else white)
+
+
+def _tiff(file: bytes, mode: str, indices: bool) -> Raster:
+    from headrace.transforms import tiff  # It loads tifffile.
+
+    return tiff.decode(file, mode, indices)
+
+
+_DECODERS: dict[str, Callable[[bytes, str, bool], Raster]] = {
+    "JPEG": _jpeg,
+    "PNG": _png,
+    "WebP": partial(_by_either, "WebP"),
+    "GIF": _gif,
+    "BMP": partial(_by_either, "BMP"),
+    "PNM": _pnm,
+    "AVIF": partial(_by_either, "AVIF"),
+    "JPEG 2000": _jpeg_2000,
+    "TIFF": _tiff,
+}

@@ -15,10 +15,11 @@ _MODES = ("RGB", "BGR", "GRAY", "UNCHANGED")
 
 @dataclass(frozen=True)
 class DecodeImage(Transform):
-    """Decode a JPEG, PNG, WebP, GIF, BMP, TIFF or PPM, told from its bytes, to height, width, channel.
+    """Decode a JPEG, PNG, WebP, AVIF, JPEG 2000, GIF, BMP, TIFF or PNM to height, width, channel.
 
-    `"RGB"`, `"BGR"` and `"GRAY"` give uint8, dropping alpha and the low byte of 16-bit values. `"UNCHANGED"`
-    keeps the depth and the alpha. Of a JPEG, only the region that later crops need is decoded.
+    `"RGB"`, `"BGR"` and `"GRAY"` give uint8, dropping alpha and all but the top 8 bits. `"UNCHANGED"` keeps
+    the depth, the alpha, every band and a palette's indices. Of a JPEG, only the region that later crops need
+    is decoded.
     """
 
     mode: str = "RGB"

@@ -8,8 +8,9 @@ import numpy as np
 
 from headrace.formats.columns import Ints
 from headrace.formats.errors import FormatError
-from headrace.transforms import codecs, cpu, png, turbojpeg
+from headrace.transforms import codecs, cpu, libjpeg, png
 from headrace.transforms.pixels import Regions
+from headrace.transforms.raster import check_pixel_limit
 
 _RUN_BYTES = 4 << 20  # Decoded at once, then drawn while it is still in the cache.
 _KEPT_BYTES = 48 << 20  # All of a 16-megapixel image.
@@ -27,17 +28,17 @@ class EncodedPixels:
         self.channels = 1 if mode == "GRAY" else 3
         self.steps = np.array([[self.channels, 1]])
         self._files, self._mode = files, mode
-        self._located = turbojpeg.locate(files)
-        self._api = turbojpeg.functions()
+        self._located = libjpeg.locate(files)
+        self._api = libjpeg.functions()
         headers = np.zeros((len(files), 3), np.int64)
         if self._api is not None:
-            turbojpeg.read_headers(self._api, self._located, headers)
+            libjpeg.read_headers(self._api, self._located, headers)
         self._whole = {}
         for row, (file, (height, width, _)) in enumerate(zip(files, headers.tolist(), strict=True)):
             # A region's decoder stops at its last line, and would never notice a cut below it.
             complete = height > 0 and file.endswith(codecs.END_OF_JPEG)
             if complete and not (apply_exif and codecs.is_turned(file)):
-                codecs.check_pixel_limit(height, width)
+                check_pixel_limit(height, width)
             else:
                 plain = None if apply_exif else png.decode_plain(file, mode)
                 self._whole[row] = codecs.decode(file, mode, apply_exif) if plain is None else plain
@@ -65,14 +66,14 @@ class EncodedPixels:
             buffer = _buffer(offsets[last] - offsets[first])
             targets = offsets[rows] + (buffer.ctypes.data - offsets[first])
             if self._api is not None:
-                pixel_format = turbojpeg.PIXEL_FORMATS[self._mode]
-                turbojpeg.decode_regions(
+                libjpeg.decode_regions(
                     self._api,
                     self._located[rows],
                     starts[rows],
                     sizes[rows],
                     targets,
-                    pixel_format,
+                    libjpeg.COLOUR_SPACES[self._mode],
+                    self.channels,
                     whole[rows],
                 )
             sources = targets - corners[rows]

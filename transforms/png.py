@@ -7,15 +7,14 @@ import numpy as np
 from isal import isal_zlib
 from numpy.typing import NDArray
 
-from headrace.formats.detect import PNG_START
 from headrace.formats.native import helper, kernel, pointer
+from headrace.transforms.codecs import LONGEST_PNG_SIDE
 from headrace.transforms.pixels import MAX_PIXELS
 
-_START = PNG_START + b"\r\n\x1a\n\0\0\0\x0dIHDR"
+_START = b"\x89PNG\r\n\x1a\n\0\0\0\x0dIHDR"
 # By the rest of the header: 8 bits, RGB or RGBA, and not interlaced.
 _CHANNELS = {b"\x08\x02\0\0\0": 3, b"\x08\x06\0\0\0": 4}
 _NOTES = {b"tEXt", b"zTXt", b"iTXt", b"tIME", b"pHYs", b"gAMA", b"cHRM", b"sRGB", b"iCCP", b"eXIf", b"bKGD"}
-_LONGEST_SIDE = 1_000_000  # As in libpng.
 _NONE, _SUB, _UP, _AVERAGE, _PAETH = range(5)
 
 
@@ -24,7 +23,7 @@ def decode_plain(file: bytes, mode: str) -> NDArray[np.uint8] | None:
     if not file.startswith(_START) or file[24:29] not in _CHANNELS or mode not in ("RGB", "BGR"):
         return None
     (width, height), channels = struct.unpack_from(">II", file, 16), _CHANNELS[file[24:29]]
-    if not 0 < width * height <= MAX_PIXELS or max(width, height) > _LONGEST_SIDE:
+    if not 0 < width * height <= MAX_PIXELS or max(width, height) > LONGEST_PNG_SIDE:
         return None
     size, inflater = height * (1 + width * channels), isal_zlib.decompressobj()
     try:

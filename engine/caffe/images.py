@@ -1,13 +1,13 @@
 """Image files to pixels, exactly as Caffe's calls to OpenCV give them."""
 
-import struct
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headrace import FormatError
-from headrace.formats.detect import JPEG_START, is_jpeg
+from headrace.formats.detect import is_jpeg
+from headrace.transforms import codecs
 
 Mode = Literal["BGR", "GRAY"] | None
 """None keeps the stored channels, and ignores EXIF."""
@@ -27,7 +27,11 @@ def decode(file: bytes, mode: Mode) -> NDArray[Any]:
     except cv2.error as error:
         raise FormatError(f"the image is empty, damaged or too large ({error.err}).") from error
     if image is None:
-        raise FormatError(f"the data starts with {file[:16]!r}, and is no image, or is damaged or cut short.")
+        codecs.decode(file, "UNCHANGED", apply_exif=False)  # It raises with the reason, if the file is bad.
+        raise FormatError(
+            f"OpenCV, with which Caffe decodes, cannot read this kind of {codecs.type_of(file)} image. "
+            "Convert it, or read it with a Pipeline and DecodeImage."
+        )
     if image.dtype != np.uint8:
         raise FormatError(f"the image holds {image.dtype} values, not bytes. Set force_color or force_gray.")
     return np.atleast_3d(image)
@@ -49,11 +53,7 @@ def as_bitmap(image: NDArray[Any]) -> bytes:
 
 def jpeg_shape(file: Any, mode: Mode) -> tuple[int, int, int] | None:
     """Of an ordinary JPEG, before EXIF turns it. None for anything else."""
-    at = len(JPEG_START)
-    if is_jpeg(file):
-        while at + 10 <= len(file) and file[at] == 0xFF:
-            marker, length, _, height, width, components = struct.unpack_from(">xBHBHHB", file, at)
-            if marker in _JPEG_FRAMES:
-                return height, width, 1 if mode == "GRAY" or (mode is None and components == 1) else 3
-            at += 2 + length
-    return None
+    frame = codecs.jpeg_frame(file) if is_jpeg(file) else None
+    if frame is None or frame.marker not in _JPEG_FRAMES:
+        return None
+    return frame.height, frame.width, 1 if mode == "GRAY" or (mode is None and frame.components == 1) else 3

@@ -54,9 +54,10 @@ def _has_classes(folder: str) -> bool:
         folders[:] = sorted(filterfalse(is_hidden, folders))
         files = sorted(os.path.join(parent, name) for name in filterfalse(is_hidden, names))
         others = [file for file in files if not _named_as_image(file)]
-        if _kinds(others[:_SNIFFED] + files[:1]).keys() - _VAGUE - {"images"}:
+        kinds = _kinds(others[:_SNIFFED] + files[:1]).keys() - _VAGUE
+        if kinds - {"images"}:
             return False
-        found |= parent != folder and len(others) < len(files)
+        found |= parent != folder and (len(others) < len(files) or "images" in kinds)
     return found
 
 

@@ -7,13 +7,25 @@ import numpy as np
 import headrace as hr
 from headrace import transforms as T
 from headrace.formats.detect import is_jpeg
+from headrace.transforms import codecs
 
 
 def decode(picture: bytes | np.ndarray, mode: Any = "RGB", apply_exif: bool = False) -> np.ndarray:
     """An image file's pixels. Pixels stay as they are."""
     if isinstance(picture, np.ndarray):
         return picture
+    if mode == "UNCHANGED":  # The commands resize and average, which makes nonsense of a palette's indices.
+        return codecs.decode(picture, mode, apply_exif, colours=True)
     return np.asarray(T.DecodeImage(mode, apply_exif=apply_exif)({"image": picture})["image"])
+
+
+def visible(picture: bytes | np.ndarray) -> np.ndarray:
+    """Three channels or one, to be drawn. Of many bands, that is the first."""
+    try:
+        pixels = decode(picture)
+    except hr.FormatError:  # Floats and bands have no RGB. A damaged file raises again.
+        pixels = decode(picture, "UNCHANGED")
+    return pixels[..., :3] if pixels.shape[2] in (3, 4) else pixels[..., :1]
 
 
 def swap_red_and_blue(pixels: np.ndarray) -> np.ndarray:

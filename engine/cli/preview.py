@@ -10,7 +10,7 @@ from headrace import transforms as T
 from headrace.cli import options, sheet
 from headrace.cli.glance import glance
 from headrace.cli.output import drafting
-from headrace.cli.pixels import augmentation, decode
+from headrace.cli.pixels import augmentation, visible
 from headrace.cli.reading import Skipped, each
 from headrace.cli.recognise import recognise
 from headrace.cli.text import conclude, counted, say
@@ -40,8 +40,7 @@ def preview(
 
     def tile(drawn: tuple[Any, int]) -> tuple[np.ndarray, str]:
         fields, rng = data.fields(drawn[0]), np.random.default_rng([seed, drawn[1]])
-        pixels = decode(data.picture(fields))
-        pixels = pixels[..., :3] if pixels.shape[2] in (3, 4) else pixels[..., :1]
+        pixels = visible(data.picture(fields))
         for step in augmentation(sheet.SIDE) if augment else [_fit(*pixels.shape[:2])]:
             pixels = step(pixels, rng)
         found = data.label_of(fields)

@@ -1,51 +1,60 @@
-"""What one file is, told from its first bytes."""
+"""What one file is: by its signature, or else by the look of its contents."""
 
 import bz2
 import gzip
 import lzma
 import os
 import re
+import sys
 import zlib
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from headrace.formats.detect import IMAGE_EXTENSIONS
+from headrace.formats.detect import IMAGE_EXTENSIONS, IMAGE_TYPES, codec_of, container_of, image_type
 
-IMAGE_SUFFIXES = tuple(extension[1:] for extension in IMAGE_EXTENSIONS)
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+IMAGE_SUFFIXES = tuple(name[1:] for kind in IMAGE_TYPES if kind.decodable for name in kind.extensions.split())
 
 _HEAD_BYTES = 1 << 16
-_OPENERS: dict[bytes, Any] = {b"\x1f\x8b\x08": gzip.open, b"BZh": bz2.open, b"\xfd7z": lzma.open}
-_IMAGE = re.compile(
-    rb"\xff\xd8\xff|\x89PNG\r\n|RIFF....WEBP|GIF8[79]a|BM.{13}\0\0\0|II[*+]\0|MM\0[*+]|P[1-6]\s+(#|\d+\s+\d+\s)",
-    re.DOTALL,
-)
-_SIGNATURES = {
-    "lmdb": rb"(.{16}|.{24})\xde\xc0\xef\xbe",
-    "leveldb": rb"MANIFEST-\d+\r?\n\Z",
-    "hdf5": rb"(|.{512}|.{1024}|.{2048}|.{4096}|.{8192})\x89HDF\r\n\x1a\n",
-    "tar": rb".{257}ustar[\0 ]",
-    "mnist": rb"\0\0\x08[\x01\x03]",
+_OPENERS: dict[str, Any] = {
+    "gzip": gzip.open,
+    "bzip2": bz2.open,
+    "xz": lzma.open,
+    "zstd": partial(
+        zstd.open, options={zstd.DecompressionParameter.window_log_max: 31}
+    ),  # For `zstd --long`.
 }
+_DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError)
 _CIFAR_CLASSES = {"cifar10": (10,), "cifar100": (20, 100)}
-_LISTED_IMAGE = re.compile(r"\S\.(" + "|".join(IMAGE_SUFFIXES) + r')"?([\s,;]|$)', re.IGNORECASE)
+_LISTED_IMAGE = re.compile(rf'\S({"|".join(map(re.escape, IMAGE_EXTENSIONS))})"?([\s,;]|$)', re.IGNORECASE)
 
 
 def is_encoded(value: object) -> bool:
-    """Whether it is the bytes of an image file."""
-    return isinstance(value, bytes) and _IMAGE.match(value) is not None
+    """Whether it is the bytes of an image file, of a type that we decode."""
+    return isinstance(value, bytes) and (kind := image_type(value)) is not None and kind.decodable
 
 
 def head_of(path: str) -> tuple[bytes, bool]:
     """The start of a file's contents, and whether they had to be inflated."""
     with open(path, "rb") as file:
         head = file.read(_HEAD_BYTES)
-    if not _is_tfrecord(head):  # A record's length can look like any magic number.
-        with suppress(OSError, EOFError, zlib.error, lzma.LZMAError):
-            if opener := _OPENERS.get(head[:3]):
-                with opener(path) as file:
-                    return file.read1(_HEAD_BYTES), True
-            if _is_tfrecord(inflated := zlib.decompressobj().decompress(head, 12)):
-                return inflated, True
+    if container_of(head) == "tfrecord":
+        return head, False
+    if codec := codec_of(head):
+        inflated = b""  # What comes before any damage still shows the format.
+        with suppress(*_DAMAGE), _OPENERS[codec](path) as file:
+            while piece := file.read1(_HEAD_BYTES - len(inflated)):
+                inflated += piece
+            return inflated, True
+        return inflated or head, bool(inflated)
+    with suppress(zlib.error):
+        if container_of(inflated := zlib.decompressobj().decompress(head, 12)) == "tfrecord":
+            return inflated, True
     return head, False
 
 
@@ -56,12 +65,9 @@ def kind_of(path: str) -> str:
     head, inflated = head_of(path)
     if not head:
         return "empty"
-    if _is_tfrecord(head):
-        return "tfrecord"
-    for kind, signature in _SIGNATURES.items():
-        if re.match(signature, head, re.DOTALL):
-            return kind
-    if is_encoded(head) and not inflated:
+    if container := container_of(head):
+        return container
+    if image_type(head) and not inflated:
         return "images"
     for kind, classes in _CIFAR_CLASSES.items():
         size = len(classes) + 3 * 32 * 32
@@ -80,14 +86,3 @@ def _kind_of_text(text: str) -> str:
         if lines and 2 * sum(bool(_LISTED_IMAGE.search(line)) for line in lines) >= len(lines)
         else "text"
     )
-
-
-def _is_tfrecord(head: bytes) -> bool:
-    """A length, and then its CRC-32C, masked. The formats' own checksum would load Numba."""
-    crc = 0xFFFFFFFF
-    for byte in head[:8]:
-        crc ^= byte
-        for _ in range(8):
-            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
-    crc ^= 0xFFFFFFFF
-    return head[8:12] == ((crc >> 15 | crc << 17) + 0xA282EAD8 & 0xFFFFFFFF).to_bytes(4, "little")

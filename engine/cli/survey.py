@@ -3,6 +3,7 @@
 import io
 import warnings
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +12,9 @@ import numpy as np
 import headrace as hr
 from headrace import formats
 from headrace.cli.fields import Fields
+from headrace.cli.pixels import decode
 from headrace.cli.sniff import is_encoded
+from headrace.transforms.codecs import type_of
 
 Shape = tuple[int, ...]
 Form = tuple[str | None, Shape]
@@ -29,15 +32,15 @@ def form_of(value: Any) -> Form:
 
 
 def encoded_form_of(value: Any) -> Form:
-    """As `form_of`, but an image file has its own type and shape, from its header."""
+    """As `form_of`, but an image file has its own type and shape."""
     if is_encoded(value):
         from PIL import Image
 
-        try:
+        with suppress(Exception):  # Pillow's readers raise all kinds.
+            if type_of(value) == "TIFF":  # Pillow knows no more than four bands.
+                return "TIFF", decode(value, "UNCHANGED").shape
             with Image.open(io.BytesIO(value)) as image:
                 return image.format, (image.height, image.width, len(image.getbands()))
-        except Exception:  # Pillow's readers raise all kinds.
-            pass
     return form_of(value)
 
 

@@ -16,9 +16,7 @@ from harness.workload import cores, load
 Json = dict[str, Any]
 
 # The Markdown names these; the JSON lists every package.
-HEADLINE_PACKAGES = {"caffe", "headrace", "numba", "numpy", "turbojpeg"}.union(
-    *environments.PACKAGES.values()
-)
+HEADLINE_PACKAGES = {"caffe", "headrace", "numba", "numpy", "pillow"}.union(*environments.PACKAGES.values())
 
 
 def document(name: str, tables: list[Table], settings: Settings) -> Json:

@@ -35,14 +35,9 @@ class Apply:
 
     def __call__(self, sample: Any, rng: np.random.Generator | None = None, *, planar: bool = False) -> Any:
         """With `planar`, an array is indexed channel first, as a tensor always is."""
-        if isinstance(sample, list):  # One value, which Fields would take for several samples.
-            return self._apply(sample)
-        fields = Fields(as_columns(sample))
-        value = fields[self.field]
-        if hasattr(sample, "ids") or getattr(value, "ndim", 0) == 4:
-            return apply_to_batch(self, sample, planar=planar)
-        fields[self.field] = self._apply(value, planar)
-        return with_fields(sample, fields.columns())
+        value = None if isinstance(sample, list) else Fields(as_columns(sample))[self.field]
+        applier = apply_to_batch if getattr(value, "ndim", 0) == 4 else apply_to_sample
+        return applier(self, sample, planar=planar)
 
     def _apply(self, value: Any, planar: bool = False) -> Any:
         if not self.pil:
@@ -50,6 +45,11 @@ class Apply:
         from PIL import Image
 
         image, tensor = np.asarray(value), is_tensor(type(value))
+        if image.ndim > 3:
+            raise ValueError(
+                f"with pil=True the field {self.field!r} must hold one image, not shape {image.shape}. "
+                "For a clip or a volume, leave out pil and convert each frame in your function"
+            )
         if image.ndim == 3 and not planar:
             (check_channels_first if tensor else check_channels_last)(image.shape, self.field)
         if planar := (planar or tensor) and image.ndim == 3:
@@ -60,6 +60,19 @@ class Apply:
         image = np.atleast_3d(np.array(result)) if image.ndim == 3 else np.array(result)
         image = image.transpose(2, 0, 1).copy() if planar else image
         return as_tensors_like(value, image)
+
+
+def apply_to_sample(
+    apply: Apply, sample: Any, rng: np.random.Generator | None = None, *, planar: bool = False
+) -> Any:
+    """For a caller who has made no batches. A clip or a volume looks like one."""
+    if isinstance(sample, list):  # One value, which Fields would take for several samples.
+        return apply._apply(sample)
+    if isinstance(sample, dict) and hasattr(sample, "ids"):  # A Batch, as another run delivers them.
+        return apply_to_batch(apply, sample, planar=planar)
+    fields = Fields(as_columns(sample))
+    fields[apply.field] = apply._apply(fields[apply.field], planar)
+    return with_fields(sample, fields.columns())
 
 
 def apply_to_batch(

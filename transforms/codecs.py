@@ -5,7 +5,7 @@ import io
 import re
 import struct
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -35,7 +35,9 @@ def decode(file: bytes, mode: str, apply_exif: bool, *, colours: bool = False) -
     with reading(kind):
         raster = _DECODERS[kind](file, mode, mode == "UNCHANGED" and not colours)
     image = raster.in_mode(mode)
-    return np.require(turned(image, _orientation(file, kind)) if apply_exif else image, requirements="CW")
+    return np.require(
+        turned(image, _orientation(file, kind)) if apply_exif else image, requirements=["C", "W"]
+    )
 
 
 def type_of(file: bytes) -> str:
@@ -64,11 +66,11 @@ def _orientation(file: bytes, kind: str) -> Any:
     # A damaged note leaves the image upright, as viewers do: the pixels are still good.
     with suppress(FormatError), reading(kind):
         if kind == "PNG":
-            chunks = [chunk for chunk in _png_chunks(file) if chunk[4:8] != b"iCCP"]
-            if notes := [chunk[8:-4] for chunk in chunks if chunk[4:8] == b"eXIf"]:
-                (exif := Image.Exif()).load(bytes(notes[0]))
+            if notes := _png_chunks(file, lambda name: name == b"eXIf"):
+                (exif := Image.Exif()).load(bytes(notes[0][8:-4]))
                 return exif.get(_ORIENTATION_TAG)
-            file = b"".join([file[:8], *chunks])
+            # Pillow also looks in the text chunks, but it refuses a large profile.
+            file = b"".join([file[:8], *_png_chunks(file, lambda name: name != b"iCCP")])
         if kind in ("JPEG", "PNG", "WebP", "AVIF"):
             return _open(file, kind).getexif().get(_ORIENTATION_TAG)
     return None
@@ -160,13 +162,15 @@ def _ends_in_trailer(file: bytes, frame: JpegFrame) -> bool:
     return frame.marker in _SEQUENTIAL_JPEG and libjpeg.reaches_last_line(body + END_OF_JPEG)
 
 
-def _png_chunks(file: bytes) -> Iterator[memoryview]:
-    """Each with its length, its type and its checksum. The last may be cut short."""
-    at, view = 8, memoryview(file)
-    while at < len(file):
-        chunk = view[at : at + 12 + int.from_bytes(view[at : at + 4])]
-        yield chunk
-        at = len(file) if chunk[4:8] == b"IEND" else at + len(chunk)
+def _png_chunks(file: bytes, wanted: Callable[[bytes], bool]) -> list[memoryview]:
+    """Those of the wanted types, each from its length to its checksum. The last may be cut short."""
+    chunks, at, name = [], 8, b""
+    while at < len(file) and name != b"IEND":
+        name, end = file[at + 4 : at + 8], at + 12 + int.from_bytes(file[at : at + 4])
+        if wanted(name):
+            chunks.append(memoryview(file)[at:end])
+        at = end
+    return chunks
 
 
 def _png(file: bytes, mode: str, indices: bool) -> Raster:
@@ -185,7 +189,7 @@ def _png(file: bytes, mode: str, indices: bool) -> Raster:
     if indices := indices and colour_type == _PALETTE_PNG:  # Indices are stored as grey levels are.
         header, needed = header[:13] + b"\0" + header[14:], needed[2:]
     # No other chunk changes a pixel, and the libraries refuse a file whose profile or notes are large.
-    chunks = [chunk for chunk in _png_chunks(file) if chunk[4:8] in needed]
+    chunks = _png_chunks(file, lambda name: name in needed)
     pixels = by_opencv(b"".join([start, header, zlib.crc32(header).to_bytes(4), *chunks]), _flags(mode))
     return Raster(pixels // (255 // (2**bits - 1)) if indices and bits < 8 else pixels)
 

@@ -32,7 +32,7 @@ class EncodedPixels:
         self._api = libjpeg.functions()
         headers = np.zeros((len(files), 3), np.int64)
         if self._api is not None:
-            libjpeg.read_headers(self._api, self._located, headers)
+            headers = libjpeg.read_headers(self._api, self._located)
         self._whole = {}
         for row, (file, (height, width, _)) in enumerate(zip(files, headers.tolist(), strict=True)):
             # A region's decoder stops at its last line, and would never notice a cut below it.
@@ -72,8 +72,7 @@ class EncodedPixels:
                     starts[rows],
                     sizes[rows],
                     targets,
-                    libjpeg.COLOUR_SPACES[self._mode],
-                    self.channels,
+                    self._mode,
                     whole[rows],
                 )
             sources = targets - corners[rows]

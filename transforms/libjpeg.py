@@ -14,11 +14,12 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+from numpy.typing import NDArray
 
 from headrace.formats.columns import Ints
-from headrace.formats.native import call, helper, keep_alive, kernel
+from headrace.formats.native import call, helper, kernel
 
-COLOUR_SPACES = {"RGB": 6, "BGR": 8, "GRAY": 1}
+_OUTPUTS = {"RGB": (6, 3), "BGR": (8, 3), "GRAY": (1, 1)}  # libjpeg's colour space, and its channels.
 
 _FUNCTIONS = (
     *("std_error", "CreateDecompress", "destroy_decompress", "mem_src", "read_header"),
@@ -50,9 +51,15 @@ def functions() -> Ints | None:
             if hasattr(library, "jpeg12_crop_scanline") and ctypes.sizeof(ctypes.c_void_p) == 8:  # From 3.0.
                 found = [ctypes.cast(library[f"jpeg_{name}"], ctypes.c_void_p).value for name in _FUNCTIONS]
                 for abi in _ABIS:
-                    if _fits(api := np.array([*found, *abi])):
+                    if _fits(api := np.array([*found, *abi]), _new_state()[0]):
                         return api
     return None
+
+
+def _new_state() -> tuple[Any, Any]:
+    """As words and as ints. Kernels take these ready made, which saves a second of compiling."""
+    state = np.zeros(_STATE_WORDS, np.int64)
+    return state, state.view(np.int32)
 
 
 def locate(files: list[bytes]) -> Ints:
@@ -61,17 +68,30 @@ def locate(files: list[bytes]) -> Ints:
     return np.stack([starts, np.array([len(file) for file in files])], axis=1)
 
 
+def read_headers(api: Ints, files: Ints) -> Ints:
+    """The height, width and MCU width of each file whose regions can be decoded, and zeros for the others."""
+    _read_headers(api, *_new_state(), files, headers := np.zeros((len(files), 3), np.int64))
+    return headers
+
+
+def decode_regions(
+    api: Ints, files: Ints, starts: Ints, sizes: Ints, targets: Ints, mode: str, failed: NDArray[np.bool_]
+) -> None:
+    """Decode a region of each file that has not yet `failed` to an address. A warning counts as a failure."""
+    lines = np.empty(sizes[:, 0].max(), np.int64)
+    _decode_regions(api, *_new_state(), lines, files, (starts, sizes, targets), _OUTPUTS[mode], failed)
+
+
 def reaches_last_line(file: bytes) -> bool:
     """Whether the file decodes to its last line with no warning. False also if there is no library."""
     if (api := functions()) is None:
         return False
-    located, header, failed = locate([file]), np.zeros((1, 3), np.int64), np.zeros(1, bool)
-    read_headers(api, located, header)
-    height, width, _ = header[0]
+    located, failed = locate([file]), np.zeros(1, bool)
+    height, width, _ = read_headers(api, located)[0]
     if not height:
         return False
     line, start, size = np.empty(width, np.uint8), np.array([[height - 1, 0]]), np.array([[1, width]])
-    decode_regions(api, located, start, size, np.array([line.ctypes.data]), COLOUR_SPACES["GRAY"], 1, failed)
+    decode_regions(api, located, start, size, np.array([line.ctypes.data]), "GRAY", failed)
     return not failed[0]
 
 
@@ -158,22 +178,17 @@ def _open(api: Any, state: Any, file: Any) -> bool:
 @helper
 def _close(api: Any, state: Any) -> None:
     _guarded(api[_DESTROY], np.int64(state.ctypes.data), 0, 0)
-    keep_alive(state)
 
 
 @kernel
-def _fits(api: Any) -> bool:
-    state = np.zeros(_STATE_WORDS, np.int64)
+def _fits(api: Any, state: Any) -> bool:
     created = _create(api, state)
     _close(api, state)
     return bool(created)
 
 
 @kernel
-def read_headers(api: Any, files: Any, headers: Any) -> None:
-    """Fill in the height, width and MCU width of each file whose regions can be decoded."""
-    state = np.zeros(_STATE_WORDS, np.int64)
-    ints = state.view(np.int32)
+def _read_headers(api: Any, state: Any, ints: Any, files: Any, headers: Any) -> None:
     for row in range(len(files)):
         if _open(api, state, files[row]) and ints[_PRECISION] == 8 and ints[_COMPONENTS] in (1, 3):
             headers[row, 0], headers[row, 1] = ints[_HEIGHT], ints[_WIDTH]
@@ -182,12 +197,10 @@ def read_headers(api: Any, files: Any, headers: Any) -> None:
 
 
 @kernel
-def decode_regions(
-    api: Any, files: Any, starts: Any, sizes: Any, targets: Any, colour_space: int, channels: int, failed: Any
+def _decode_regions(
+    api: Any, state: Any, ints: Any, lines: Any, files: Any, regions: Any, output: Any, failed: Any
 ) -> None:
-    """Decode a region of each file to an address. A warning counts as a failure."""
-    state, lines = np.zeros(_STATE_WORDS, np.int64), np.empty(sizes[:, 0].max(), np.int64)
-    decoder, ints = np.int64(state.ctypes.data), state.view(np.int32)
+    decoder, (starts, sizes, targets), (colour_space, channels) = np.int64(state.ctypes.data), regions, output
     for row in range(len(files)):
         if failed[row]:
             continue
@@ -209,4 +222,3 @@ def decode_regions(
             good, done = count > 0, done + count
         failed[row] = not good
         _close(api, state)
-    keep_alive(lines)

@@ -145,4 +145,4 @@ def _interpreted(samples: NDArray[Any], page: Any, mode: str, indices: bool) -> 
 def _looked_up(indices: NDArray[Any], colour_map: NDArray[Any]) -> NDArray[Any]:
     # The map should have 16 bits, but some writers store 8.
     colours: NDArray[Any] = (colour_map >> 8 if colour_map.max() > 255 else colour_map).astype(np.uint8).T
-    return colours[indices]
+    return colours.take(indices, axis=0)

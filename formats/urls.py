@@ -1,5 +1,6 @@
 """URLs as text. In a bucket's URL every character is part of the key; a web address may carry secrets."""
 
+import os
 import posixpath
 import re
 from urllib.parse import quote, unquote
@@ -10,11 +11,14 @@ ANY_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+]+://")
 UNESCAPED = "/!$&'()*,;=:@[]|^"  # In a path, as obstore sends it.
 
 _ABSOLUTE = ("/", *SCHEMES)
-_SECRETS = re.compile(r"(?<=://)[^/?#\s]*@|[?#].*", re.DOTALL)
+_SECRETS = re.compile(r"(?<=://)[^/?#]*@|[?#].*", re.DOTALL)
 _SERVER = re.compile(r"\w+://([^/?#]*@)?(\[[^\]]*\]|[^/?#:@]*)(:\d{1,5}|:(?!.*@))?([/?#]|$)")
 # Its "server" may be a user and the start of a password, as in "ftp://me:12/3@host".
 _UNCLEAR = re.compile(r"\w+://[^/?#:]*:[^/?#]*[/?#].*@")
-_IN_TEXT = re.compile(r"(\w+://)\S+")
+# A `Path` leaves one slash after the scheme. A URL may go on after a space, in a password or to a query.
+_IN_TEXT = re.compile(r"\b(\w\w+:/)/?((?:[^\s/@]*:[^/@\n]*@)?(?:[^?\n]*\?(?=\S*=))?\S*)")
+_AROUND = "\ufeff\"'<> \t\r\n\xa0"
+_AS_PATH = re.compile(r"(https?|s3|gs|az):/", re.IGNORECASE)
 
 
 def is_url(path: object) -> bool:
@@ -27,16 +31,45 @@ def has_server(url: str) -> bool:
     return _SERVER.match(url) is not None
 
 
+def typed(path: object) -> str | None:
+    """The URL, if it is one, without the space or quotes that were pasted with it."""
+    if not isinstance(path, str) or not (scheme := ANY_SCHEME.match(url := path.lstrip(_AROUND))):
+        return None
+    url = scheme[0].lower() + url[scheme.end() :]
+    return url.rstrip(_AROUND) if len(url) < len(path) else url.rstrip() if url.startswith(WEB) else url
+
+
+def check_local(path: str, argument: str) -> None:
+    """Refuse a URL in any form, before the system's error for a missing file can quote its secrets."""
+    if ":/" not in path:
+        return
+    if typed(path):
+        raise ValueError(f"{argument} must be local, not the URL {scrubbed(path)!r}. Copy the data yourself.")
+    start = _AS_PATH.match(path.lstrip(_AROUND))
+    if (start or (_AS_PATH.search(path) and scrubbed(path) != path)) and not os.path.lexists(path):
+        raise ValueError(
+            f"{argument} must be a path, but {scrubbed(path)!r} is a URL that was made into one. "
+            "Where URLs are taken, give it as a str, with both slashes and no folder before it."
+        )
+
+
 def public(path: str) -> str:
     """What may be shown: a web address with no user, password or query."""
-    return _SECRETS.sub("", path) if path[:8].lower().startswith(WEB) else path
+    if path[:8].lower().startswith(WEB):
+        return _SECRETS.sub("", path)
+    return scrubbed(path) if _AS_PATH.search(path) and not is_url(path) else path
 
 
 def scrubbed(text: str) -> str:
-    """`text`, with the same taken out of all that looks like a URL."""
-    return _IN_TEXT.sub(
-        lambda url: f"{url[1]}..." if _UNCLEAR.match(url[0]) else _SECRETS.sub("", url[0]), text
-    )
+    """`text`, with the same taken out of all that looks like a URL. It may have been cut short."""
+
+    def shown(found: re.Match[str]) -> str:
+        start, url = text[found.start() : found.start(2)], f"{found[1]}/{found[2]}"
+        if _UNCLEAR.match(url) or not has_server(url.rstrip("\"'.,)]")):
+            return f"{start}..."
+        return start + _SECRETS.sub("", url).partition("://")[2]
+
+    return _IN_TEXT.sub(shown, text)
 
 
 def split(url: str) -> tuple[str, str]:

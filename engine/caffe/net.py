@@ -71,7 +71,9 @@ class Net:
         stage = stages if isinstance(stages, str) else list(stages or ())
         state = build(NetState, {"phase": setting.phase, "level": level, "stage": stage}, name="Net")
         if not isinstance(sources, Mapping | None):
-            raise ValueError(f"sources must map a layer's name to a Pipeline, not be {sources!r:.200}")
+            raise ValueError(
+                f"sources must map a layer's name to a Pipeline, not be a {type(sources).__name__}"
+            )
         found = place(device or "cpu")
         self._gpu = None if isinstance(found, str) else found
         where = "cpu" if self._gpu is None else f"cuda:{self._gpu.index}"

@@ -1,8 +1,9 @@
 """Builds a frozen dataclass of parameters from a prototxt's node or from keywords, with the same checks.
 
-A field's annotation is `bool`, `int`, `Unsigned`, `Positive`, `float`, `str`, a `Literal` of strings, an Enum
-with Caffe's numbers, or another such dataclass. `tuple[T, ...]` is repeated, and `T | None` shows that it was
-left out. A field with no default is required. Further checks go in `__post_init__`, which raises ValueError.
+A field's annotation is `bool`, `int`, `Unsigned`, `Positive`, `float`, `str`, `LocalPath`, a `Literal` of
+strings, an Enum with Caffe's numbers, or another such dataclass. `tuple[T, ...]` is repeated, and `T | None`
+shows that it was left out. A field with no default is required. Further checks go in `__post_init__`, which
+raises ValueError.
 """
 
 import dataclasses
@@ -21,12 +22,14 @@ import numpy as np
 from google.protobuf import text_format
 
 from headrace.caffe.prototxt import Node
+from headrace.formats import urls
 
 _log = logging.getLogger("headrace")
 
 T = TypeVar("T")
 Unsigned = Annotated[int, "0 or more"]
 Positive = Annotated[int, "at least 1"]
+LocalPath = Annotated[str, "not a URL"]
 
 _LEAST: dict[Any, float] = {int: -math.inf, Unsigned: 0, Positive: 1}
 _EXPECTED: dict[Any, str] = {
@@ -36,6 +39,7 @@ _EXPECTED: dict[Any, str] = {
     Positive: "a whole number, at least 1",
     float: "a number",
     str: "a string in quotes",
+    LocalPath: "a string in quotes",
 }
 
 
@@ -122,7 +126,12 @@ def _value(hint: Any, item: Any, name: str, strict: bool) -> Any:
         return int(value)
     if hint is float and isinstance(value, numbers.Real) and not is_bool:
         return float(value)
-    if hint is str and isinstance(value, str):
+    if hint in (str, LocalPath) and isinstance(value, str):
+        try:
+            if hint == LocalPath:
+                urls.check_local(value, name)
+        except ValueError as error:
+            raise _fault(item, str(error)) from None
         return value
     raise _mismatch(item, name, _EXPECTED[hint])
 
@@ -149,14 +158,14 @@ def _literal(node: Node, hint: Any) -> Any:
 
 def _mismatch(item: Any, name: str, expected: str) -> Exception:
     if not isinstance(item, Node):
-        return ValueError(f"{name} must be {expected.removesuffix(' in quotes')}, not {item!r:.60}.")
+        return _fault(item, f"{name} must be {expected.removesuffix(' in quotes')}, not {item!r:.60}.")
     found = "a message" if item.text is None else f'"{item.text:.60}"' if item.quoted else item.text[:60]
     remedy = " This file is a template: fill that in." if "${" in found else ""
     return item.error(f"{name} must be {expected}, not {found}.{remedy}")
 
 
 def _fault(source: Any, message: str) -> Exception:
-    return source.error(message) if isinstance(source, Node) else ValueError(message)
+    return source.error(message) if isinstance(source, Node) else ValueError(urls.scrubbed(message))
 
 
 def _hint(word: str, known: Iterable[str]) -> str:

@@ -10,6 +10,7 @@ from typing import Self
 from google.protobuf import text_encoding, text_format
 
 from headrace import FormatError
+from headrace.formats import urls
 
 MAX_CHARACTERS = 16 << 20
 MAX_DEPTH = 64
@@ -35,7 +36,7 @@ class Node:
         return f"{self.file}, line {self.line}"
 
     def error(self, message: str) -> FormatError:
-        return FormatError(f"{self.where}: {message}")
+        return FormatError(f"{self.where}: {urls.scrubbed(message)}")
 
     def all(self, name: str) -> list["Node"]:
         return [field for field in self.fields if field.name == name]
@@ -56,6 +57,7 @@ class Node:
 
 def read(path: str | os.PathLike[str]) -> Node:
     """The whole file, as a message with no name."""
+    urls.check_local(os.fsdecode(path), "the prototxt")
     # Bytes that are not UTF-8 do no harm in a comment.
     with open(os.path.expanduser(path), encoding="utf-8-sig", errors="surrogateescape") as opened:
         file, text = os.fspath(path), opened.read(MAX_CHARACTERS + 1)

@@ -13,7 +13,7 @@ from headrace import transforms as T
 from headrace.caffe import images
 from headrace.caffe.blob import Blob
 from headrace.caffe.errors import LayerError, naming
-from headrace.caffe.parameters import Unsigned
+from headrace.caffe.parameters import LocalPath, Unsigned
 from headrace.caffe.phase import Phase
 from headrace.caffe.shape import Dims
 
@@ -23,7 +23,7 @@ class TransformationParameter:
     scale: float = 1.0
     mirror: bool = False
     crop_size: Unsigned = 0
-    mean_file: str | None = None
+    mean_file: LocalPath | None = None
     mean_value: tuple[float, ...] = ()
     force_color: bool = False
     force_gray: bool = False

@@ -9,7 +9,7 @@ from headrace import Pipeline, formats
 from headrace.caffe.errors import naming
 from headrace.caffe.layer import Blobs, register_layer
 from headrace.caffe.layers.pictures import PictureLayer, Pictures
-from headrace.caffe.parameters import Positive
+from headrace.caffe.parameters import LocalPath, Positive
 from headrace.caffe.transformer import transformation_of
 from headrace.formats.datums.source import columns_of
 
@@ -21,7 +21,7 @@ class Backend(enum.Enum):
 
 @dataclass(frozen=True)
 class DataParameter:
-    source: str
+    source: LocalPath
     batch_size: Positive
     backend: Backend | None = None
 

@@ -12,12 +12,13 @@ from headrace import FormatError, Pipeline, formats
 from headrace.caffe.layer import Blobs, register_layer
 from headrace.caffe.layers.stored import StoredDataLayer
 from headrace.caffe.layers.text import lines_of
-from headrace.caffe.parameters import Positive
+from headrace.caffe.parameters import LocalPath, Positive
+from headrace.formats import urls
 
 
 @dataclass(frozen=True)
 class HDF5DataParameter:
-    source: str
+    source: LocalPath
     batch_size: Positive
     shuffle: bool = False
 
@@ -74,6 +75,10 @@ def _listed(file: str) -> list[str]:
             )
         if line.startswith("# "):
             continue
+        try:
+            urls.check_local(line, "a listed file")
+        except ValueError as error:
+            raise FormatError(f"{file}, line {number}: {error}") from None
         whole = os.path.expanduser(line.strip('",;'))
         for path in [whole] if os.path.isfile(whole) else map(os.path.expanduser, line.split()):
             if not os.path.isfile(path):

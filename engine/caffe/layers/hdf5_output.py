@@ -6,11 +6,12 @@ from typing import Any
 
 from headrace import formats
 from headrace.caffe.layer import Blobs, Layer, register_layer
+from headrace.caffe.parameters import LocalPath
 
 
 @dataclass(frozen=True)
 class HDF5OutputParameter:
-    file_name: str
+    file_name: LocalPath
 
 
 @register_layer("HDF5Output")

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -14,7 +14,7 @@ from headrace.caffe.images import Mode
 from headrace.caffe.layer import Blobs, register_layer
 from headrace.caffe.layers.pictures import PictureLayer, Pictures
 from headrace.caffe.layers.text import path_of
-from headrace.caffe.parameters import Positive, Unsigned
+from headrace.caffe.parameters import LocalPath, Positive, Unsigned
 from headrace.caffe.shape import checked_count
 from headrace.caffe.transformer import transformation_of
 from headrace.formats import urls
@@ -23,14 +23,14 @@ from headrace.formats.image_list_rows import NUMBERS, LineError, Row
 
 @dataclass(frozen=True)
 class ImageDataParameter:
-    source: str
+    source: str = field(repr=False)  # It may be a URL with a secret.
     batch_size: Positive = 1
     rand_skip: Unsigned = 0
     shuffle: bool = False
     new_height: Unsigned = 0
     new_width: Unsigned = 0
     is_color: bool = True
-    root_folder: str = ""
+    root_folder: LocalPath = ""
 
     def __post_init__(self) -> None:
         checked_count((3, self.new_height, self.new_width))

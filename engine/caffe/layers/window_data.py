@@ -19,7 +19,7 @@ from headrace.caffe.layers.stored import StoredDataLayer
 from headrace.caffe.layers.text import path_of
 from headrace.caffe.layers.window_file import read_windows
 from headrace.caffe.layers.window_warp import warp
-from headrace.caffe.parameters import Positive, Unsigned
+from headrace.caffe.parameters import LocalPath, Positive, Unsigned
 from headrace.caffe.transformer import transformation_of
 
 _log = logging.getLogger("headrace")
@@ -27,7 +27,7 @@ _log = logging.getLogger("headrace")
 
 @dataclass(frozen=True)
 class WindowDataParameter:
-    source: str
+    source: LocalPath
     batch_size: Positive
     scale: float = 1.0
     fg_threshold: float = 0.5
@@ -36,7 +36,7 @@ class WindowDataParameter:
     context_pad: Unsigned = 0
     crop_mode: Literal["warp", "square"] = "warp"
     cache_images: bool = False
-    root_folder: str = ""
+    root_folder: LocalPath = ""
 
     def __post_init__(self) -> None:
         if not 0 <= self.fg_fraction <= 1:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from headrace import FormatError
 from headrace.caffe.layers.text import lines_of
+from headrace.formats import urls
 
 _LINE = np.dtype([("label", "<i4"), ("overlap", "<f4"), ("box", "<i4", 4)])
 _WINDOW = np.dtype([*_LINE.descr, ("image", "<i4"), ("line", "<i8")])
@@ -51,7 +52,7 @@ class _Reader:
         self._number, self._rest = 0, ""
 
     def error(self, message: str) -> FormatError:
-        return FormatError(f"{self._file}, line {self._number}: {message}")
+        return FormatError(f"{self._file}, line {self._number}: {urls.scrubbed(message)}")
 
     def has_more(self) -> bool:
         if not self._rest:
@@ -72,6 +73,10 @@ class _Reader:
     def path(self) -> str:
         """A word; or the rest of the line, if that has spaces but does not go on with the channels."""
         line = self._rest if self.has_more() else ""
+        try:
+            urls.check_local(line, "the image")
+        except ValueError as error:
+            raise self.error(str(error)) from None
         word = self.word("the image's path")
         if all(part.replace(".", "").isdecimal() for part in self._rest.split()):
             return word

@@ -4,6 +4,7 @@ import copy
 import math
 import os
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Hashable, Iterable, Iterator, Mapping
+from functools import partial
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -13,6 +14,7 @@ from numpy.typing import ArrayLike
 
 from headrace.formats.paths import absolute
 from headrace.formats.source import is_ours
+from headrace.formats.urls import scrubbed
 from headrace.memory.devices import device_name
 from headrace.plan import recipe as r
 from headrace.plan.describe import plan_text, recipe_text
@@ -22,6 +24,7 @@ from headrace.plan.state import check_format, epoch_of
 from headrace.run import Run
 from headrace.runtime import Options, Runtime
 from headrace.source_epochs import SourceEpochs
+from headrace.transforms import Apply, DecodeImage
 from headrace.workers.cpus import usable_cpus
 from headrace.workers.job import AUTO
 from headrace.workers.pool import Pool
@@ -46,11 +49,11 @@ class Pipeline:
 
     def __init__(self, source: Any, *, seed: int = 0, on: On | None = None) -> None:
         if isinstance(source, str | bytes | os.PathLike):
-            raise ValueError(f"{source!r:.200} is not a source. For files, use one from headrace.formats")
+            raise ValueError(f"{_shown(source)} is not a source. For files, use one from headrace.formats")
         if isinstance(source, dict):
             raise ValueError("a dict is not a source. For a dict of arrays, use formats.Arrays(**arrays)")
         if not isinstance(seed, Integral):
-            raise ValueError(f"seed must be an integer, not {seed!r}")
+            raise ValueError(f"seed must be an integer, not {_shown(seed)}")
         self._recipe: r.Recipe = r.Recipe(source, int(seed) % 2**64, _choice("on", on, _PLACES))
         self._loops: int = 0
         iterable = hasattr(source, "__iter__") or hasattr(source, "__aiter__") or callable(source)
@@ -144,6 +147,8 @@ class Pipeline:
         return self._then(self._function(r.FlatMap, fn, on, concurrency, rng))
 
     def _function(self, kind: Any, fn: Any, on: On | None, concurrency: Concurrency, rng: bool) -> Any:
+        if _decodes(fn):
+            self._refuse_on_device("DecodeImage")
         _callable(fn)
         _choice("on", on, _PLACES)
         if r.is_async(fn) and on not in (None, "loop"):
@@ -162,7 +167,7 @@ class Pipeline:
             raise ValueError("select takes either field names, for a tuple, or keywords, for a dict")
         for name in fields or renames.values():
             if not isinstance(name, Hashable):
-                raise ValueError(f"select takes each field name as an argument, not {name!r:.200}")
+                raise ValueError(f"select takes each field name as an argument, not {_shown(name)}")
         return self._then(r.Select(fields or renames))
 
     def stage(self, fn: Callable[[AsyncIterator[Any]], AsyncIterable[Any]]) -> Self:
@@ -196,7 +201,7 @@ class Pipeline:
         """Keep each sample as it is here, in memory or in the folder `path`. Its draws are epoch 0's."""
         self._refuse_on_device("cache")
         if path is not None and not isinstance(path, str | os.PathLike):
-            raise ValueError(f"path must name a folder, not {path!r:.200}")
+            raise ValueError(f"path must name a folder, not {_shown(path)}")
         return self._then(r.Cache(None if path is None else Path(absolute(path or ".", "path"))))
 
     def prefetch(self, n: int) -> Self:
@@ -287,36 +292,51 @@ def mix(pipes: Iterable[Pipeline], weights: Iterable[float], *, seed: int = 0) -
         raise ValueError("mix needs a list of one or more pipelines")
     numbers = all(isinstance(weight, Real) and 0 <= float(weight) < math.inf for weight in weights)
     if len(weights) != len(pipes) or not numbers or not any(weights):
-        raise ValueError(f"mix needs {len(pipes)} weights, none negative and not all 0, not {weights!r:.200}")
+        raise ValueError(
+            f"mix needs {len(pipes)} weights, none negative and not all 0, not {_shown(weights)}"
+        )
     for pipe in pipes:
         pipe._refuse_on_device("mix")
     return Pipeline(r.Mixture(tuple(pipe._recipe for pipe in pipes), tuple(map(float, weights))), seed=seed)
 
 
+def _shown(value: Any) -> str:
+    return scrubbed(repr(value)[:2000])[:200]
+
+
+def _decodes(fn: Any) -> bool:
+    """Whether it is `DecodeImage`, or holds one as a list, a partial or torchvision's `Compose` does."""
+    if isinstance(fn, list | tuple):
+        return any(map(_decodes, fn))
+    inner = fn.func if isinstance(fn, partial) else fn.fn if isinstance(fn, Apply) else None
+    inner = inner or getattr(fn, "__dict__", {}).get("transforms")
+    return isinstance(fn, DecodeImage) or (inner is not None and _decodes(inner))
+
+
 def _count(name: str, value: Any, least: int) -> int:
     whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
     if not whole or isinstance(value, bool) or not least <= int(value) < _LARGEST:
-        raise ValueError(f"{name} must be a whole number, at least {least}, not {value!r}")
+        raise ValueError(f"{name} must be a whole number, at least {least}, not {_shown(value)}")
     return int(value)
 
 
 def _seconds(name: str, value: Any, *, allow_zero: bool = False) -> float:
     if not isinstance(value, Real) or not 0 <= float(value) <= math.inf or (value == 0 and not allow_zero):
-        raise ValueError(f"{name} must be a positive number of seconds, not {value!r}")
+        raise ValueError(f"{name} must be a positive number of seconds, not {_shown(value)}")
     return float(value)
 
 
 def _choice(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
     if value not in choices:
         raise ValueError(
-            f"{name} must be one of {', '.join(map(repr, filter(None, choices)))}, not {value!r}"
+            f"{name} must be one of {', '.join(map(repr, filter(None, choices)))}, not {_shown(value)}"
         )
     return value
 
 
 def _callable(fn: Any) -> Any:
     if not callable(fn):
-        raise ValueError(f"expected a function, not {fn!r:.200}")
+        raise ValueError(f"expected a function, not {_shown(fn)}")
     if isinstance(fn, type) and is_ours(fn):
         raise ValueError(f"{fn.__name__} is a class. Pass {fn.__name__}(...)")
     return fn

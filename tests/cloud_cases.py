@@ -321,7 +321,7 @@ def test_a_store_that_goes_down_ends_the_run_and_no_chunk_is_halved(on, web):
         with pytest.raises(hr.Error, match="503") as caught:
             got += (sample["label"] for sample in run)
         assert not run.errors and not isinstance(caught.value, hr.SampleError)
-    paths = [asked.path for asked in web.asked if asked.method == "GET"]
+    paths = [asked.path for asked in web.asked if asked.downloads]
     assert got == list(range(len(got))) and max(map(paths.count, paths)) == 3
 
 
@@ -350,7 +350,7 @@ def test_a_replaced_object_gives_no_wrong_bytes(copy, web):
     source = formats.FixedLength(f"{web.url}/rows", 1 << 20, storage_options={"local_copy": copy})
     assert source[0].tobytes() == old[: 1 << 20]
     put(path, new := noise(3 << 20, 1))
-    with pytest.raises(OSError, match="has changed"):
+    with pytest.raises(hr.Error, match="has changed"):
         source[2]
     again = formats.FixedLength(f"{web.url}/rows", 1 << 20, storage_options={"local_copy": copy})
     assert b"".join(again) == new

@@ -14,6 +14,7 @@ class Asked(NamedTuple):
     path: str
     login: str | None
     size: int
+    downloads: bool
 
 
 class Server(ThreadingHTTPServer):
@@ -24,9 +25,14 @@ class Server(ThreadingHTTPServer):
         self.folder, self.url = folder, f"http://127.0.0.1:{self.server_port}"
         self.asked = []
         self.faults = deque()
-        """One for each GET to come: a status, "reset", "stall", "short", or a function to call first."""
+        """One for each GET to come: a status, "reset", "stall", "short", or a function to call first.
+
+        A GET of the first byte alone, which is for an object's size, gets none and counts as no download.
+        """
         self.always = None
         self.ranges = self.etags = True
+        self.rewrite = None
+        """`rewrite(request, status, headers, body)` may give other such three, or a whole answer's bytes."""
         self.stalled, self.hung_up = threading.Semaphore(0), threading.Semaphore(0)
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
@@ -45,7 +51,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         server, fault = self.server, None
-        if self.command == "GET":
+        if downloads := self.command == "GET" and self.headers["Range"] != "bytes=0-0":
             fault = server.always
             with suppress(IndexError):
                 fault = server.faults.popleft()
@@ -64,8 +70,18 @@ class _Handler(BaseHTTPRequestHandler):
             headers["Content-Range"] = f"bytes {first}-{min(last, len(data) - 1)}/{len(data)}"
             status, data = 206 if first < len(data) else 416, data[first : last + 1]
         body = b"" if self.command == "HEAD" else data[: len(data) // 2] if fault == "short" else data
-        server.asked.append(Asked(self.command, self.path, self.headers["Authorization"], len(body)))
+        asked = Asked(
+            self.command, self.path, self.headers["Authorization"], len(body) * downloads, downloads
+        )
+        server.asked.append(asked)
         self.close_connection = fault in ("reset", "stall", "short")
+        headers["Content-Length"] = len(data)
+        if server.rewrite and (answer := server.rewrite(self, status, headers, body)):
+            if isinstance(answer, bytes):
+                self.close_connection = True
+                self.wfile.write(answer)
+                return
+            status, headers, body = answer
         if fault == "stall":
             server.stalled.release()
             with suppress(OSError):
@@ -73,7 +89,7 @@ class _Handler(BaseHTTPRequestHandler):
             server.hung_up.release()
         elif fault != "reset":
             self.send_response(status)
-            for name, value in (headers | {"Content-Length": len(data)}).items():
+            for name, value in headers.items():
                 self.send_header(name, value)
             self.end_headers()
             self.wfile.write(body)

@@ -1,4 +1,4 @@
-"""URLs. What makes requests is in cloud_cases.py, which runs where there is no network but loopback."""
+"""URLs. What makes requests is in files of cases, which run where there is no network but loopback."""
 
 import os
 import subprocess
@@ -15,11 +15,13 @@ from headrace import formats
 
 @pytest.mark.slow
 @pytest.mark.skipif(
-    not all(map(find_spec, ["obstore", "moto", "flask", "flask_cors"])), reason="needs obstore and moto"
+    not all(map(find_spec, ["obstore", "aiohttp", "moto", "flask", "flask_cors"])),
+    reason="needs the cloud extra and moto",
 )
 @pytest.mark.timeout(400)
-def test_against_servers_on_loopback():
-    cases = Path(__file__).with_name("cloud_cases.py")
+@pytest.mark.parametrize("kind", ["cloud", "web", "bucket"])
+def test_against_servers_on_loopback(kind):
+    cases = Path(__file__).with_name(f"{kind}_cases.py")
     command = [sys.executable, "-m", "pytest", "-q", "-n0", "-m", "", cases]
     variables = {
         name: value
@@ -30,10 +32,9 @@ def test_against_servers_on_loopback():
     assert subprocess.run([*isolation(), *command], env=variables).returncode == 0
 
 
-def test_without_obstore_the_error_names_the_extra():
-    code = (
-        "import sys; sys.modules['obstore'] = None; import headrace.formats as f; len(f.Files(sys.argv[1]))"
-    )
+@pytest.mark.parametrize("library", ["obstore", "aiohttp"])
+def test_without_a_library_the_error_names_the_extra(library):
+    code = f"import sys, headrace.formats as f; sys.modules[{library!r}] = None; len(f.Files(sys.argv[1]))"
     done = subprocess.run(
         [sys.executable, "-c", code, "http://127.0.0.1:9/a"], capture_output=True, text=True
     )

@@ -1,1 +1,1 @@
-"""Objects in buckets and on web servers, through obstore. Formats reach them by way of `FileAccess`."""
+"""Objects in buckets and on web servers, through obstore and aiohttp. Formats use `FileAccess`."""

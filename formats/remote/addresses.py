@@ -5,6 +5,7 @@ import zlib
 from urllib.parse import urlsplit
 
 from headrace.formats import urls
+from headrace.formats.folders import braces
 from headrace.formats.remote.stamps import number_of
 
 # The parameters of S3's, Google's, CloudFront's and Azure's signatures. Any other may choose the object.
@@ -22,6 +23,7 @@ class Addresses:
     def __init__(self) -> None:
         self._signed: dict[str, str] = {}  # The whole URL for each name that leaves a secret out.
         self._bare: set[int] = set()  # Of addresses that are their own names. A false match is harmless.
+        self._doubled: dict[str, str] = {}  # For a folder whose key had `//`, that key.
 
     def name(self, url: str, argument: str) -> str:
         """Check a URL that the user gave as `argument`, and note its secrets."""
@@ -36,6 +38,9 @@ class Addresses:
                 raise ValueError(
                     f"{argument} must name just a bucket. Put keys and endpoint in storage_options."
                 )
+            if "//" in f"/{key}".rstrip("/"):
+                folder = key[: f"/{key}".rstrip("/").rindex("//")]
+                self._doubled[urls.join(root, folder).rstrip("/")] = f"{folder}/"
             return urls.join(root, key).rstrip("/")
         if not urls.has_server(url):  # It is not quoted, since we cannot tell which part is secret.
             raise ValueError(
@@ -47,6 +52,10 @@ class Addresses:
             self._bare.add(checksum)
         elif checksum in self._bare or self._signed.setdefault(name, url) != url:
             self._signed[name := f"{name}#{len(self._signed)}"] = url  # It differs only in what is left out.
+        if "{" in name and name in self._signed:  # Each name that the braces stand for needs the secrets too.
+            query = "".join(url.partition("?")[1:])
+            for each in braces(name):
+                self._signed.setdefault(each, f"{root}/{urls.split(each.partition('#')[0])[1]}{query}")
         if "@" in root and "?" not in root:  # A password is for the whole server.
             self._signed.setdefault(urls.public(root), root)
         return name
@@ -61,6 +70,15 @@ class Addresses:
                     return start + url[len(given) :] + mark + query
             folder = folder.rpartition("/")[0]
         return url
+
+    def written_key(self, url: str) -> str | None:
+        """The key with the `//` that it was given with. Most are slips, so it is tried only second."""
+        folder = url
+        while self._doubled and "://" in folder:
+            if folder in self._doubled:
+                return self._doubled[folder] + url[len(folder) + 1 :]
+            folder = folder.rpartition("/")[0]
+        return None
 
     def identity(self, url: str) -> str:
         """Tells the object from others, however it is signed."""

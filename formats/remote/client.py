@@ -3,26 +3,29 @@
 import asyncio
 import errno
 import logging
+import random
 import time
 import uuid
 import weakref
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from headrace.formats import urls
 from headrace.formats.errors import StoreError
-from headrace.formats.remote import waiting
+from headrace.formats.folders import braces
+from headrace.formats.remote import failures, waiting
 from headrace.formats.remote.addresses import Addresses
-from headrace.formats.remote.failures import BrokenAnswerError, RangeIgnoredError, changed, translated
-from headrace.formats.remote.stamps import Stamp, Stamps
-from headrace.formats.remote.stores import Stores, check_usable
+from headrace.formats.remote.stamps import Answer, Span, Stamp, Stamps
+from headrace.formats.remote.stores import Stores, check_usable, seconds
+
+if TYPE_CHECKING:
+    from headrace.formats.remote.web import Web
 
 T = TypeVar("T")
-Span = tuple[int, int]
 
 MOST_REQUESTS = 256
 _SHARE_BYTES = 256 << 10  # A larger request counts as several, so at most 64 MiB are on their way.
-_PAUSES = (0.1, 0.4, 1.6)
 _MOST_DENIED = 100
 _MOST_UNRANGED_BYTES = 16 << 20
 _log = logging.getLogger("headrace")
@@ -51,7 +54,11 @@ class Client:
     """What one source asks of stores."""
 
     def __init__(self, options: Mapping[str, Any], addresses: Addresses) -> None:
-        self.stamps, self.addresses, self._stores = Stamps(), addresses, Stores(options)
+        self.stamps, self.addresses, self.stores = Stamps(), addresses, Stores(options)
+        self.odd_keys: dict[str, str | None] = {}
+        """The key of each object that obstore cannot read. None if two keys go by one name."""
+        self._checksums = Stamps()  # Of what web servers have sent whole.
+        self._served = self._all_denied = False
         self._rooms: weakref.WeakValueDictionary[object, _Room] = weakref.WeakValueDictionary()
         self._unranged: set[str] = set()
         self._denied = 0  # In a row.
@@ -71,9 +78,19 @@ class Client:
             except OSError as error:
                 errors[url] = error
 
+        self.stamps.pack()
+        self._checksums.pack()
         if unknown := {url for url in many if self.stamps.get(url) is None}:
             self.wait(waiting.for_each, ask, unknown, MOST_REQUESTS)
+        denied = sum(isinstance(error, PermissionError) for error in errors.values())
+        self._all_denied |= denied == len(unknown) > 1
         return errors
+
+    def blame(self, error: OSError) -> OSError:
+        """The error for an object's samples. If no object may be read, the fault is not theirs."""
+        if isinstance(error, PermissionError) and self._all_denied and not self._served:
+            raise failures.CredentialsError(f"{error}. It answered so for every object.")
+        return error
 
     def wait(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Run a coroutine function that makes requests, from code that blocks."""
@@ -89,74 +106,149 @@ class Client:
         """Ask the store, but give the first stamp that it gave."""
         if not url.startswith(urls.WEB) and not urls.split(url)[1]:
             raise IsADirectoryError(errno.EISDIR, "It is a whole bucket", url)
-        # A URL that is signed for GET refuses HEAD. The body is then left unread.
-        options = {"head": not (url.startswith(urls.WEB) and "?" in self.addresses.whole(url))}
-        result = await self.ask(url, lambda store, key: store.get_async(key, options=options))
-        return self.stamps.add(url, Stamp.of(result.meta))
+
+        async def request() -> Answer:
+            try:
+                return await self._request(url, None, measure=True)
+            except failures.CredentialsError as error:
+                if braces(url) == [url]:
+                    raise
+                # A signature may be for the names that the braces stand for, which are tried next.
+                raise PermissionError(errno.EACCES, str(error), url) from None
+            except (PermissionError, failures.RefusedError):
+                if url.startswith(urls.WEB):
+                    raise
+            # Only the body of an answer tells a wrong key or region from a forbidden object. HEAD has none.
+            return await self._request(url, (0, 1))
+
+        return self._check(url, await self.retried(request), None)
 
     async def get(self, url: str, span: Span | None, stamp: Stamp | None, *, blocking: bool = False) -> Any:
         """A buffer with a part of the object, or all of it. With `blocking`, this never suspends."""
         size = stamp.size if stamp else 0
         if span and span != (0, size) and not (url in self._unranged and size <= _MOST_UNRANGED_BYTES):
             try:
-                return await self._get(url, {"range": span}, span[1] - span[0], stamp, blocking)
-            except RangeIgnoredError:
+                data = await self._get(url, span, span[1] - span[0], stamp, blocking)
+                while (start := span[0] + len(data)) < span[1]:  # A server may send less than is asked for.
+                    data = b"".join([data, await self._get(url, (start, span[1]), 0, stamp, blocking)])
+                return data
+            except failures.RangeIgnoredError:
                 if size > _MOST_UNRANGED_BYTES:
                     raise
             if not self._unranged:
                 _log.warning("%s will be slow: its server ignores Range.", urls.public(url))
             self._unranged.add(url)
-        data = await self._get(url, {}, size, stamp, blocking)
+        data = await self._get(url, None, size, stamp, blocking)
         return data if span in (None, (0, size)) else bytes(memoryview(data)[slice(*span or ())])
 
-    async def _get(self, url: str, options: Any, size: int, stamp: Stamp | None, blocking: bool) -> Any:
-        async def request(store: Any, key: str) -> Any:
-            result = (
-                store.get(key, options=options) if blocking else await store.get_async(key, options=options)
-            )
-            # The answer's own stamp, since not every server heeds If-Match.
-            if stamp and Stamp.of(result.meta) != stamp:
-                return None
-            data = result.bytes() if blocking else await result.bytes_async()
-            if stamp and len(data) != size:
-                raise ValueError("the body has another length than was asked for")
-            return data
+    async def _get(self, url: str, span: Span | None, size: int, stamp: Stamp | None, blocking: bool) -> Any:
+        request = partial(self._request, url, span, blocking=blocking)
+        answer = await self.retried(request, size, blocking=blocking)
+        self._check(url, answer, stamp)
+        return answer.data
 
-        if (data := await self.ask(url, request, size, blocking=blocking)) is None:
-            raise changed(url)
-        return data
+    def _check(self, url: str, answer: Answer, known: Stamp | None) -> Stamp:
+        """Hold the object to its first answer. Not every server heeds If-Match, so we compare ourselves."""
+        first = known or self.stamps.add(url, answer.stamp)
+        same = answer.stamp.mark == first.mark and answer.stamp.size in (first.size, -1)
+        if answer.checksum is not None:
+            # Contents are the better test: a server may have no ETag, or another for each request.
+            contents = Stamp(answer.stamp.size, answer.checksum)
+            if earlier := self._checksums.get(url):
+                same = contents == earlier
+            elif same:
+                self._checksums.add(url, contents)
+        if not same:
+            raise failures.changed(url)
+        return first
 
-    async def ask(
-        self, url: str, request: Callable[[Any, str], Awaitable[T]], size: int = 0, *, blocking: bool = False
-    ) -> T:
-        """`request(store, key)`. Its errors leave here with nothing of obstore's chained to them."""
-        check_usable()
-        store, key = self._stores.find(self.addresses.whole(url))
-        most = (self._stores.options.get("retry_config") or {}).get("max_retries")
-        for pause in (*_PAUSES[:most], None):
+    async def _request(
+        self, url: str, span: Span | None, *, measure: bool = False, blocking: bool = False
+    ) -> Answer:
+        if url.startswith(urls.WEB):
+            return await self.from_web(url, self.addresses.whole(url), span, measure, blocking)
+        if url not in self.odd_keys:
             try:
-                if blocking:
-                    answer = await request(store, key)
-                else:
-                    answer = await self._room().within(size, lambda: request(store, key))
-                self._denied = 0
+                return await self.stores.get(url, span, measure=measure, blocking=blocking)
+            except (failures.UnsupportedError, FileNotFoundError) as error:
+                key = self.addresses.written_key(url)
+                if not self.stores.can_sign(url) or not (key or isinstance(error, StoreError)):
+                    raise
+                key = key or urls.split(url)[1]
+        elif (key := self.odd_keys[url]) is None:
+            raise StoreError(f"{url}: two keys differ only in a doubled slash. Rename or delete one of them.")
+        address = await self.stores.signed(url, key, blocking=blocking)
+        answer = await self.from_web(url, address, span, measure, blocking)
+        self.odd_keys[url] = key
+        return answer
+
+    async def from_web(
+        self, url: str, address: str, span: Span | None = None, measure: bool = False, blocking: bool = False
+    ) -> Answer:
+        """One request for `address`, which errors call `url`."""
+        request = partial(self._web.get, url, address, span, measure=measure)
+        return waiting.run_here(request) if blocking else await waiting.on_our_loop(request)
+
+    @cached_property
+    def _web(self) -> "Web":
+        from headrace.formats.remote.web import Web  # aiohttp is slow to import, and buckets seldom need it.
+
+        if options := self.stores.options.get("client_options") or {}:
+            self.stores.find("https://server")  # obstore checks their names and types, with no request.
+        return Web(options)
+
+    async def retried(
+        self, request: Callable[[], Awaitable[T]], size: int = 0, *, blocking: bool = False
+    ) -> T:
+        """The answer to `request`, of `size` bytes. It is made again while its failure may pass."""
+        check_usable()
+        pauses, tries = _pauses(self.stores.options.get("retry_config") or {}), 1
+        while True:
+            try:
+                answer = await (request() if blocking else self._room().within(size, request))
+                self._denied, self._served = 0, True
                 return answer
-            except Exception as error:
-                failure = translated(error, url, self._stores.secrets())
-            if pause is None or not isinstance(failure, BrokenAnswerError):
-                break
+            except PermissionError as error:
+                self._denied += 1
+                if self._denied > _MOST_DENIED:
+                    raise failures.CredentialsError(
+                        f"{error}. That is over {_MOST_DENIED} in a row: have they expired?"
+                    ) from None
+                raise
+            except (failures.TransientError, failures.UnreachableCredentialsError) as error:
+                if isinstance(error, failures.CredentialsError) and not self._served:
+                    raise
+                if (pause := next(pauses, None)) is None:
+                    raise StoreError(f"{error} It was tried {tries} times.") from None
+                pause = max(pause, getattr(error, "pause", 0))
             time.sleep(pause) if blocking else await asyncio.sleep(pause)
-        self._denied += isinstance(failure, PermissionError)
-        if self._denied > _MOST_DENIED and isinstance(failure, PermissionError):
-            raise StoreError(f"{failure}. That is over {_MOST_DENIED} in a row: have they expired?")
-        raise failure
+            tries += 1
 
     def _room(self) -> _Room:
         loop = asyncio.get_running_loop()
         return self._rooms.get(loop) or self._rooms.setdefault(loop, _Room())
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_rooms": None, "_unranged": set()}
+        state: dict[str, Any] = vars(self) | {
+            "_rooms": None,
+            "_unranged": set(),
+            "odd_keys": self.odd_keys.copy(),
+        }
+        state.pop("_web", None)
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _rooms=weakref.WeakValueDictionary())
+
+
+def _pauses(config: Mapping[str, Any]) -> Iterator[float]:
+    """Exponential back-off with jitter, from obstore's `retry_config` and with its defaults."""
+    backoff, jitter = config.get("backoff") or {}, random.SystemRandom()
+    end = time.monotonic() + seconds(config.get("retry_timeout", "3min"))
+    pause = least = seconds(backoff.get("init_backoff", "100ms"))
+    for _ in range(config.get("max_retries", 10)):
+        if time.monotonic() > end:
+            return
+        yield pause
+        longest = seconds(backoff.get("max_backoff", "15s"))
+        pause = min(jitter.uniform(least, pause * backoff.get("base", 2)), longest)

@@ -11,9 +11,9 @@ from typing import Any
 
 from headrace.formats import urls
 from headrace.formats.errors import FormatError
-from headrace.formats.remote.client import MOST_REQUESTS, Client, Span
+from headrace.formats.remote.client import MOST_REQUESTS, Client
 from headrace.formats.remote.copies import Copies, Part
-from headrace.formats.remote.stamps import Stamp
+from headrace.formats.remote.stamps import Span, Stamp
 from headrace.formats.remote.waiting import check_wanted, for_each, on_disk
 from headrace.formats.source import Extent, check_length
 
@@ -84,7 +84,7 @@ class Fetch:
         )
         for url, rows in rows_of.items():
             if url in errors:
-                self._runs.append(_Run(0, 0, rows, error=errors[url]))
+                self._runs.append(_Run(0, 0, rows, error=client.blame(errors[url])))
             elif stamp := client.stamps.get(url):
                 self._plan(url, stamp, rows)
             else:
@@ -178,7 +178,7 @@ class Fetch:
             data = await self._client.get(request.url, span, request.stamp, blocking=blocking)
         except OSError as error:
             for run, _, _ in request.wanted:
-                run.error = error
+                run.error = self._client.blame(error)
             return
         request.deliver(data, span)
         if copies and part and kept:

@@ -4,15 +4,24 @@ import errno
 import fnmatch
 import glob
 from array import array
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
+from urllib.parse import quote, unquote_plus, urlencode
+from xml.etree import ElementTree
 
 from headrace.formats import urls
+from headrace.formats.errors import StoreError
 from headrace.formats.folders import LITTER, is_hidden
 from headrace.formats.remote.client import MOST_REQUESTS, Client
-from headrace.formats.remote.stamps import Stamp, number_of
+from headrace.formats.remote.failures import CredentialsError, UnsupportedError
+from headrace.formats.remote.stamps import Stamp, mark_of, number_of
+from headrace.formats.remote.stores import ODD_KEY
 from headrace.formats.remote.waiting import for_each
 
 _PAGE_KEYS = 1000
+_HADOOP_MARKER = "_$folder$"
 
 
 class _Folder(NamedTuple):
@@ -36,7 +45,8 @@ def expand(client: Client, pattern: str) -> list[str]:
         raise _unlistable(pattern)
     if pattern.startswith(urls.WEB):
         client.stamp(pattern)
-    if client.stamps.get(pattern):
+        return [pattern]
+    if (stamp := client.stamps.get(pattern)) and stamp.size:
         return [pattern]
     listing, (root, key) = _Listing(client), urls.split(pattern)
     paths = client.wait(listing.expand, root, key)
@@ -56,16 +66,25 @@ class _Listing:
         """A name that exists is never a pattern."""
         url, refusal = f"{root}/{key}".rstrip("/"), None
         try:
-            await self._client.ask_stamp(url)
-            return {url}
-        except OSError as error:  # Leave to list a prefix is no leave to ask for an object of its name.
+            stamp = self._client.stamps.get(url) or await self._client.ask_stamp(url)
+        # Leave to list a prefix is no leave to ask for an object of its name.
+        except OSError as error:
             refusal = error if isinstance(error, PermissionError) else None
-        found = {f"{folder}/{name}" for folder, names in await self.walk(url) for name in names}
+        else:
+            if not stamp.size:  # It may be the marker of a folder.
+                with suppress(PermissionError, CredentialsError):
+                    if found := await self._under(url):
+                        return found
+            return {url}
+        found = await self._under(url)
         if not found and glob.has_magic(key):
             await self._match(found, root, *key.split("/"))
         if not found and refusal:
             raise refusal
         return found
+
+    async def _under(self, top: str) -> set[str]:
+        return {f"{folder}/{name}" for folder, names in await self.walk(top) for name in names}
 
     async def _match(self, found: set[str], folder: str, part: str, *rest: str) -> None:
         if part == "**":
@@ -96,35 +115,114 @@ class _Listing:
 
     async def _all_levels(self, top: str) -> None:
         tree, doubtful = {top: _Folder(set(), set())}, set[str]()
-
-        async def request(store: Any, key: str) -> None:
-            async for page in store.list(key or None, chunk_size=_PAGE_KEYS):
+        try:
+            async for page in self._pages(top):
                 for meta in page:
-                    if (url := self._note(top, meta)) != top:
+                    if (url := self._note(top, meta["path"], Stamp.of(meta))) != top:
                         folder, _, name = url.rpartition("/")
                         _reached(tree, folder).files.add(name)
                         doubtful.update(() if meta["size"] else [folder])
-
-        await self._client.ask(top, request)
+        except UnsupportedError:
+            if not self._client.stores.can_sign(top):
+                raise
+            return await self._odd_levels(top)
         self.folders |= tree
-        # The key "a/", by which a console keeps an empty folder, is listed like an empty file "a".
+        # The key "a/", by which a console keeps a folder, is listed like a file "a", which is mostly empty.
+        doubtful.update(folder for folder, (files, folders) in tree.items() if files & folders)
         await for_each(self._one_level, doubtful, MOST_REQUESTS)
+        await self._as_written(top)
+
+    async def _pages(self, top: str) -> AsyncIterator[Any]:
+        """After a failure, the listing goes on from the last key."""
+        pages, last = None, None
+
+        async def request(store: Any, key: str) -> Any:
+            nonlocal pages
+            stream, pages = pages or store.list(key or None, offset=last, chunk_size=_PAGE_KEYS), None
+            page, pages = await anext(stream, None), stream
+            return page
+
+        while page := await self._client.retried(partial(self._client.stores.ask, top, request)):
+            last = page[-1]["path"]
+            yield page
 
     async def _one_level(self, folder: str) -> _Folder:
-        found = await self._client.ask(
-            folder, lambda store, key: store.list_with_delimiter_async(key or None)
+        request = partial(
+            self._client.stores.ask, folder, lambda store, key: store.list_with_delimiter_async(key or None)
         )
-        inside = [url for meta in found["objects"] if (url := self._note(folder, meta)) != folder]
-        files, folders = (
-            {p.rpartition("/")[2] for p in paths} for paths in (inside, found["common_prefixes"])
-        )
+        try:
+            found = await self._client.retried(request)
+        except UnsupportedError:
+            if not self._client.stores.can_sign(folder):
+                raise
+            await self._odd_levels(folder)
+            return self.folders[folder]
+        files, folders = set(), {path.rpartition("/")[2] for path in found["common_prefixes"]}
+        for meta in found["objects"]:
+            url = self._note(folder, meta["path"], Stamp.of(meta))
+            name = url.rpartition("/")[2]
+            if url != folder and (meta["size"] or not _is_marker(name, folders)):
+                files.add(name)
         self.folders[folder] = _Folder(files, folders)
+        await self._as_written(folder)
         return self.folders[folder]
 
-    def _note(self, folder: str, meta: Any) -> str:
-        url = f"{urls.split(folder)[0]}/{meta['path']}"
-        self.stamps.extend((number_of(url), *Stamp.of(meta)))
+    async def _as_written(self, folder: str) -> None:
+        key = self._client.addresses.written_key(folder)
+        if key and not any(self.folders[folder]) and self._client.stores.can_sign(folder):
+            await self._odd_levels(folder, key if key.endswith("/") else f"{key}/")
+
+    async def _odd_levels(self, top: str, prefix: str = "") -> None:
+        """One key with `//` fails obstore's whole listing. In a local copy, it would have a single slash."""
+        (root, key), tree = urls.split(top), {top: _Folder(set(), set())}
+        empty = []
+        async for path, stamp in _any_keys(self._client, top, prefix or (key and f"{key}/")):
+            url = "/".join([root, *filter(None, path.split("/"))])
+            if path.endswith("/"):
+                _reached(tree, url)
+                continue
+            folder, _, name = self._note(top, url[len(root) + 1 :], stamp).rpartition("/")
+            if name in (files := _reached(tree, folder).files):
+                self._client.odd_keys[url] = None
+            elif ODD_KEY.search(path):
+                self._client.odd_keys[url] = path
+            files.add(name)
+            empty += [] if stamp.size else [(tree[folder], name)]
+        for (files, folders), name in empty:
+            files -= {name} if _is_marker(name, folders) else set()
+        self.folders |= tree
+
+    def _note(self, folder: str, key: str, stamp: Stamp) -> str:
+        url = f"{urls.split(folder)[0]}/{key}"
+        self.stamps.extend((number_of(url), *stamp))
         return url
+
+
+async def _any_keys(client: Client, url: str, prefix: str) -> AsyncIterator[tuple[str, Stamp]]:
+    """S3's own listing of all that starts with `prefix`."""
+    query = {"list-type": "2", "encoding-type": "url", "prefix": prefix}
+
+    async def request() -> Any:
+        address = await client.stores.signed(url, "", urlencode(query, quote_via=quote))
+        return (await client.from_web(url, address)).data
+
+    while True:
+        try:
+            page = ElementTree.fromstring(await client.retried(request))
+        except ElementTree.ParseError as error:
+            raise StoreError(f"{url}: the store's listing is not XML: {error}") from None
+        decode = unquote_plus if page.findtext("{*}EncodingType") else str
+        for item in page.iterfind("{*}Contents"):
+            key, size, tag = (item.findtext(f"{{*}}{name}", "") for name in ("Key", "Size", "ETag"))
+            yield decode(key), Stamp(int(size), mark_of(tag, 0))
+        if not (token := page.findtext("{*}NextContinuationToken")):
+            return
+        query["continuation-token"] = token
+
+
+def _is_marker(name: str, folders: set[str]) -> bool:
+    """Whether an empty object only stands for a folder, as those of Hadoop and blobfuse do."""
+    return name in folders or name.endswith(_HADOOP_MARKER)
 
 
 def _reached(tree: dict[str, _Folder], folder: str) -> _Folder:

@@ -1,22 +1,41 @@
-"""From a URL and `storage_options` to an obstore store and a key in it."""
+"""Buckets, through obstore: from a URL and `storage_options` to a store, and one request to it."""
 
-import base64
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from datetime import timedelta
 from functools import cache
-from typing import Any
-from urllib.parse import quote, unquote, unquote_to_bytes, urlsplit
+from importlib.util import find_spec
+from typing import Any, TypeVar
+from urllib.parse import quote
 
 from headrace.formats import urls
 from headrace.formats.errors import StoreError
-from headrace.formats.remote.failures import said
+from headrace.formats.remote.failures import said, translated
+from headrace.formats.remote.stamps import Answer, Span, Stamp
+from headrace.formats.remote.waiting import prepare_exit
+
+T = TypeVar("T")
+
+# obstore's own limit of 30 s is on a whole request, which a large object may need more than.
+TIMEOUTS: dict[str, Any] = {"connect_timeout": "5s", "read_timeout": "20s", "timeout": "1day"}
+ODD_KEY = re.compile(r"(^|/)\.{0,2}/|[\x00-\x1f\x7f]")  # obstore refuses these.
 
 _MOST_STORES = 256
-# obstore's own limit of 30 s is on a whole request, which a large object may need more than.
-_TIMEOUTS = {"read_timeout": "20s", "timeout": "1day"}
 _SHORTEST_SECRET = 6
-_NO_KEY = re.compile(r"/\.{0,2}/|[\x00-\x1f\x7f]")  # obstore refuses or drops these.
+_SIGNED_FOR = timedelta(hours=1)
+_UNITS = {
+    "n": 1e-9,
+    "u": 1e-6,
+    "ms": 1e-3,
+    "milli": 1e-3,
+    "s": 1,
+    "mo": 2.63e6,
+    "M": 2.63e6,
+    "m": 60,
+    "h": 3600,
+}
+_UNITS |= {"d": 86_400, "w": 604_800, "y": 3.156e7}
 
 
 class Stores:
@@ -26,47 +45,101 @@ class Stores:
         self.options = options
         self._made: dict[tuple[str, str], Any] = {}
 
-    def find(self, url: str) -> tuple[Any, str]:
-        """The store and the key for a URL that has its secrets in it."""
-        root, key, fixed = *urls.split(url), ""
-        if url.startswith(urls.WEB):
-            parts = urlsplit(url)
-            root, key = f"{parts.scheme}://{parts.netloc}", unquote(path := parts.path[1:])
-            if not _is_sent_as(key, path):
-                key, fixed = "", path
-            fixed += f"?{parts.query}" if parts.query else ""
-        if (store := self._made.get((root, fixed))) is None:
+    async def ask(self, url: str, request: Callable[[Any, str], Awaitable[T]]) -> T:
+        """`request(store, key)`. Its errors leave here with nothing of obstore's chained to them."""
+        root, key = urls.split(url)
+        store = self.find(root)
+        try:
+            return await request(store, key)
+        except Exception as error:
+            failure = translated(error, url, self._secrets())
+        raise failure
+
+    async def get(self, url: str, span: Span | None, *, measure: bool, blocking: bool) -> Answer:
+        """A part of the object, or all, or with `measure` only its stamp."""
+        options: Any = {"head": True} if measure else {"range": span} if span else {}
+
+        async def request(store: Any, key: str) -> Answer:
+            result = (
+                store.get(key, options=options) if blocking else await store.get_async(key, options=options)
+            )
+            stamp, (start, stop) = Stamp.of(result.meta), result.range
+            if measure:
+                return Answer(stamp, b"")
+            data = result.bytes() if blocking else await result.bytes_async()
+            if len(data) != stop - start:
+                raise ValueError("the body has another length than was asked for")
+            return Answer(stamp, data)
+
+        return await self.ask(url, request)
+
+    def can_sign(self, url: str) -> bool:
+        """Whether `signed` works for this URL's bucket."""
+        return url.startswith("s3://") and not self._is_set(url, "virtual_hosted_style_request")
+
+    async def signed(self, url: str, key: str, query: str = "", *, blocking: bool = False) -> str:
+        """A web address for any key in the S3 bucket of `url`, or with a `query` for the bucket itself.
+
+        obstore signs only the keys that it takes. But it puts the bucket's name in the address as it is,
+        so the rest is made a part of that name. A `#` cuts off the slash that obstore adds.
+        """
+        import obstore
+
+        folder, slash, name = key.rpartition("/")
+        if query or ODD_KEY.search(name):
+            rest, name = f"?{query}#" if query else f"/{quote(key)}#", ""
+        elif ODD_KEY.search(key):
+            rest = f"{slash}{quote(folder)}"
+        else:
+            rest, name = "", key
+        public = self._is_set(url, "skip_signature")
+        store = self.find(urls.split(url)[0], rest, public=public)
+
+        async def request(*_: Any) -> str:
+            arguments: Any = store, "GET", name, _SIGNED_FOR
+            return str(obstore.sign(*arguments) if blocking else await obstore.sign_async(*arguments))
+
+        address = (await self.ask(url, request)).partition("#")[0]
+        return re.split("[?&]X-Amz-", address)[0] if public else address
+
+    def _is_set(self, url: str, name: str) -> bool:
+        return is_true(self.find(urls.split(url)[0]).config.get(name, os.getenv(f"AWS_{name.upper()}")))
+
+    def find(self, root: str, rest: str = "", *, public: bool = False) -> Any:
+        """The store for a bucket. The other arguments are for `signed`."""
+        place = root, f"{public} {rest}"
+        if (store := self._made.get(place)) is None:
             if len(self._made) >= _MOST_STORES:
                 self._made.clear()
-            store = self._made[root, fixed] = self._make(root, fixed)
-        return store, key
+            store = self._made[place] = self._make(root, rest, public)
+        return store
 
-    def _make(self, root: str, fixed: str) -> Any:
-        """`fixed` is what all of a web store's addresses have after the server, to be sent as it is."""
+    def _make(self, root: str, rest: str, public: bool) -> Any:
         from obstore import store
 
-        options = dict(self.options)
-        plain = [root, *(str(options[name]) for name in options if "endpoint" in name or name == "base_url")]
-        client: Any = dict(_TIMEOUTS)
-        if any(url.startswith("http://") for url in plain):
+        # `Client` tries again, for buckets and web servers alike.
+        options: Any = {**self.options, "retry_config": {"max_retries": 0}}
+        endpoints = [str(options[name]) for name in options if "endpoint" in name or name == "base_url"]
+        client: Any = dict(TIMEOUTS)
+        if any(url.startswith("http://") for url in endpoints):
             client["allow_http"] = True
         client |= options.pop("client_options", None) or {}
         try:
-            if not root.startswith(urls.WEB):
+            if root.startswith(urls.WEB):
+                return store.HTTPStore(root, client_options=client)
+            if not rest and not public:
                 return store.from_url(root, client_options=client, **options)
-            if user := urlsplit(root).netloc.rpartition("@")[0]:  # obstore would not send it.
-                login = base64.b64encode(unquote_to_bytes(user if ":" in user else f"{user}:")).decode()
-                client["default_headers"] = {
-                    "Authorization": f"Basic {login}",
-                    **client.get("default_headers", {}),
-                }
-            address = f"{urls.public(root)}/{fixed}"
-            return store.HTTPStore(address, client_options=client, retry_config=options.get("retry_config"))
+            config = dict(self.find(root).config)
+            config["bucket"] += rest
+            if public:  # With no keys, obstore would look for some. The signature is then cut off.
+                config |= {"access_key_id": "none", "secret_access_key": "none"}
+            provider = None if public else options.get("credential_provider")
+            return store.S3Store(config=config, client_options=client, credential_provider=provider)  # type: ignore[arg-type]
         except Exception as error:
-            reason = said(error, self.secrets())
-        raise StoreError(f"{urls.public(root)}: obstore does not take these storage_options: {reason}")
+            reason = said(error, self._secrets())
+        raise StoreError(f"{root}: obstore does not take these storage_options: {reason}")
 
-    def secrets(self) -> list[str]:
+    def _secrets(self) -> list[str]:
         """Whatever in the options might be one, so that errors can leave it out."""
         return [text for text in _texts(self.options) if len(text) >= _SHORTEST_SECRET]
 
@@ -74,29 +147,34 @@ class Stores:
         return Stores, (self.options,)
 
 
-def _is_sent_as(key: str, path: str) -> bool:
-    """obstore spells a key its own way, but to a server a%2Fb need not be a/b, nor a%2Bb a+b."""
-    safe = urls.UNESCAPED + "+"
-    return quote(key, safe, errors="replace") == quote(
-        path, safe + "%", errors="replace"
-    ) and not _NO_KEY.search(f"/{key}/")
+def is_true(value: Any) -> bool:
+    """As obstore reads an option."""
+    return str(value).lower() in ("true", "1", "on", "yes", "y")
+
+
+def seconds(duration: Any) -> float:
+    """As obstore reads an option: a timedelta, or such as "1min 30s"."""
+    if isinstance(duration, timedelta):
+        return duration.total_seconds()
+    if not (parts := re.findall(rf"([\d.]+)\s*({'|'.join(_UNITS)})", str(duration))):
+        raise StoreError(f"A time in storage_options must be a timedelta or such as '20s', not {duration!r}.")
+    return sum(float(number) * _UNITS[unit] for number, unit in parts)
 
 
 def check_usable() -> None:
-    """Raise if obstore is missing, or would hang in this process."""
+    """Raise if the `cloud` extra is missing, or requests would hang in this process."""
     if _first_process() != os.getpid():
         raise StoreError(
-            "URLs cannot be read in a process that was forked from one that had read some: obstore would "
+            "URLs cannot be read in a process that was forked from one that had read some: it would "
             "hang. Use headrace.Loader, or give DataLoader multiprocessing_context='spawn'."
         )
 
 
 @cache
 def _first_process() -> int:
-    try:
-        import obstore  # noqa: F401
-    except ImportError:
-        raise StoreError("Reading URLs needs obstore: pip install 'headrace[cloud]'") from None
+    if not all(map(find_spec, ["obstore", "aiohttp"])):
+        raise StoreError("Reading URLs needs obstore and aiohttp: pip install 'headrace[cloud]'")
+    prepare_exit()
     return os.getpid()
 
 

@@ -1,9 +1,15 @@
-"""Requests for callers that block. They run on one loop of their own, so that they can be cancelled."""
+"""Where requests run. Those of callers that block are on one loop of ours, so that they can be cancelled."""
 
 import asyncio
+import atexit
+import os
+import socket
+import sys
 import threading
+import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache
 from typing import Any, ParamSpec, TypeVar
@@ -14,7 +20,10 @@ T = TypeVar("T")
 P = ParamSpec("P")
 
 _DISK_THREADS = 8
+_EXIT_SECONDS = 2
 _starting = threading.Lock()
+_idle_loops: list[asyncio.AbstractEventLoop] = []
+_closers: dict[asyncio.AbstractEventLoop, Callable[[], Awaitable[None]]] = {}
 
 
 class Waits:
@@ -54,18 +63,60 @@ def check_wanted() -> None:
 def wait(function: Callable[..., Coroutine[Any, Any, T]], *arguments: Any) -> T:
     """Run a coroutine function on that loop, until it ends or the run is closed."""
     check_wanted()
-    with _starting:
-        loop = _loop()
-    waits, future = _current.get() or Waits(), asyncio.run_coroutine_threadsafe(function(*arguments), loop)
+    waits, future = _current.get() or Waits(), asyncio.run_coroutine_threadsafe(function(*arguments), _loop())
     waits.futures.add(future)
     try:
         check_wanted()
         return future.result()
     except CancelledError:
+        while (
+            not waits.cancelled
+        ):  # Python is exiting. A daemon thread should end with it, and print nothing.
+            time.sleep(0.05)
         raise StoreError("the run was closed") from None
     finally:
         future.cancel()  # After Ctrl-C.
         waits.futures.discard(future)
+
+
+async def on_our_loop(function: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    """Await it there, where connections can outlast a run and its loop."""
+    if (loop := _loop()) is asyncio.get_running_loop():
+        return await function()
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(function(), loop))
+
+
+class _LoneLoop(asyncio.SelectorEventLoop):
+    """It needs no second thread, even to look up a server's name."""
+
+    async def getaddrinfo(self, *arguments: Any, **keywords: Any) -> Any:
+        return socket.getaddrinfo(*arguments, **keywords)
+
+
+def run_here(function: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    """Run it to its end in this thread. A loop that is running here, as in a notebook, is put aside."""
+    try:
+        loop = _idle_loops.pop()
+    except IndexError:
+        loop = _LoneLoop()
+    outer = asyncio._get_running_loop()
+    if task := outer and asyncio.current_task():
+        asyncio._leave_task(outer, task)
+    asyncio._set_running_loop(None)
+    request = loop.create_task(function())
+    try:
+        return loop.run_until_complete(request)
+    finally:
+        request.cancel()  # After Ctrl-C.
+        asyncio._set_running_loop(outer)
+        if outer and task:
+            asyncio._enter_task(outer, task)
+        _idle_loops.append(loop)
+
+
+def close_at_exit(close: Callable[[], Awaitable[None]]) -> None:
+    """Have `close` awaited on the running loop, which is one of ours."""
+    _closers[asyncio.get_running_loop()] = close
 
 
 async def for_each(function: Callable[[T], Awaitable[object]], items: Iterable[T], width: int) -> None:
@@ -93,9 +144,49 @@ def _disk_threads() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_DISK_THREADS, "headrace copy")
 
 
-@cache
 def _loop() -> asyncio.AbstractEventLoop:
+    with _starting:
+        return _started_loop()
+
+
+@cache
+def _started_loop() -> asyncio.AbstractEventLoop:
     """It lasts as long as the process, as obstore's own threads do."""
     loop = asyncio.SelectorEventLoop()
     threading.Thread(target=loop.run_forever, name="headrace requests", daemon=True).start()
     return loop
+
+
+async def _end_requests() -> None:
+    for task in (tasks := asyncio.all_tasks() - {asyncio.current_task()}):
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+    if close := _closers.get(asyncio.get_running_loop()):
+        await close()
+
+
+def prepare_exit() -> None:
+    """Call this once, before the first request."""
+    atexit.register(_exit, os.getpid())
+
+
+def _exit(process: int) -> None:
+    if process != os.getpid():
+        return
+    for loop in _idle_loops:
+        loop.run_until_complete(_end_requests())
+        loop.close()
+    if _started_loop.cache_info().currsize:
+        with suppress(TimeoutError):
+            asyncio.run_coroutine_threadsafe(_end_requests(), _loop()).result(_EXIT_SECONDS)
+    # obstore's threads hand an answer to the loop, and then need the GIL once more to return. If Python is
+    # exiting by then, it ends such a thread in a way that Rust answers by aborting the process.
+    end = time.monotonic() + _EXIT_SECONDS
+    while any(map(_is_handing_over, sys._current_frames().values())) and time.monotonic() < end:
+        time.sleep(0.001)
+
+
+def _is_handing_over(frame: Any) -> bool:
+    while frame.f_back:
+        frame = frame.f_back
+    return bool(frame.f_code.co_name == "call_soon_threadsafe")

@@ -45,8 +45,13 @@ def check_local(path: str, argument: str) -> None:
         return
     if typed(path):
         raise ValueError(f"{argument} must be local, not the URL {scrubbed(path)!r}. Copy the data yourself.")
-    start = _AS_PATH.match(path.lstrip(_AROUND))
-    if (start or (_AS_PATH.search(path) and scrubbed(path) != path)) and not os.path.lexists(path):
+    # A mirror may really have a folder "https:".
+    if _AS_PATH.search(path) and scrubbed(path) != path:
+        mistaken = not os.path.lexists(path)
+    else:
+        start = _AS_PATH.match(path.lstrip(_AROUND))
+        mistaken = start is not None and not os.path.isdir(start[0])
+    if mistaken:
         raise ValueError(
             f"{argument} must be a path, but {scrubbed(path)!r} is a URL that was made into one. "
             "Where URLs are taken, give it as a str, with both slashes and no folder before it."

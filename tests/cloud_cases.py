@@ -402,7 +402,13 @@ def test_secrets_are_sent_but_never_shown_or_kept_and_may_change(web):
         shown = []
         for source in signed_sources(web, secret):
             with hr.Pipeline(source).cache(web.folder / "cache" / "samples").open(workers=1) as run:
-                shown += [repr(source), source.key(0), list(run), run.state_dict()]
+                shown += [
+                    repr(source),
+                    hr.Pipeline(source).explain(),
+                    source.key(0),
+                    list(run),
+                    run.state_dict(),
+                ]
         seen.append([shown, {file: file.read_bytes() for file in web.folder.glob("cache/**/*.*")}])
     assert seen[0] == seen[1] and SECRET not in repr(seen)
     login = f"Basic {base64.b64encode(f'me:{SECRET}'.encode()).decode()}"

@@ -50,8 +50,8 @@ class FileAccess:
 
     def name(self, path: Path, argument: str) -> str:
         """What to call a path or a URL that the user gave: absolute, and with no secret in it."""
-        if isinstance(path, str) and (scheme := urls.ANY_SCHEME.match(path)):
-            name = self._addresses.name(scheme[0].lower() + path[scheme.end() :], argument)
+        if url := urls.typed(path):
+            name = self._addresses.name(url, argument)
             self.remote = True
         else:
             name = folders.absolute(path, argument)
@@ -161,7 +161,8 @@ class FileAccess:
         return all_read(fetch.records())
 
     def _read_local(self, file: Path, offset: int, length: int | None) -> bytes:
-        data = Contents(os.fsdecode(file), self.versions).read(offset, length)
+        urls.check_local(path := os.fsdecode(file), "an extent's file")
+        data = Contents(path, self.versions).read(offset, length)
         return check_length(Extent(file, offset, length), data)
 
     def read_into(self, data: "Bytes", starts: Ids, extents: "Extents") -> None:

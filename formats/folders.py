@@ -38,11 +38,7 @@ def absolute(path: Path, argument: str) -> str:
     name = os.fsdecode(path) if isinstance(path, str | bytes | os.PathLike) else ""
     if not name or "\0" in name:
         raise ValueError(f"{argument} must be a path, not {urls.scrubbed(repr(path))}.")
-    if urls.ANY_SCHEME.match(name):
-        raise ValueError(
-            f"{argument} must be local, not the URL {urls.scrubbed(name)!r}. "
-            "Databases and writers need a file system: copy the data to or from the store yourself."
-        )
+    urls.check_local(name, argument)
     name = os.path.expanduser(name)
     # Not `abspath`: it folds "link/..", which is not where the system goes when `link` is a symlink.
     parts = (name if name.startswith("/") else f"{os.getcwd()}/{name}").split("/")

@@ -48,6 +48,10 @@ Resize = Annotated[int | None, typer.Option(min=1, max=10_000, metavar="N", help
 
 def local(text: str) -> Path:
     """Refuses a URL, which as a Path would be a local folder called "s3:". Its secrets are not repeated."""
-    if scheme := urls.ANY_SCHEME.match(text):
-        raise hr.Error(f"the command needs a local path, not a URL ({scheme[0]}...). Use a local copy.")
+    try:
+        urls.check_local(text, "it")
+    except ValueError:
+        raise hr.Error(
+            f"the command needs a local path, not {urls.scrubbed(text)}. Use a local copy."
+        ) from None
     return Path(text)

@@ -260,9 +260,9 @@ def test_and_a_provider_that_fails(web):
     check_says("no credentials were found.*no such profile", "s3://data", options, web)
 
 
-def test_a_replaced_object_ends_the_run(s3):
+def test_a_replaced_object_is_a_bad_sample(s3):
     fill(s3, "live", {"a": b"1", "b": b"2"})
     len(source := formats.Files("s3://live", storage_options=s3))
     fill(s3, "live", {"b": b"3"})
-    with pytest.raises(hr.Error, match="live/b: the object has changed"):
-        collect(hr.Pipeline(source), on_error="skip")
+    with pytest.raises(hr.SampleError, match=r"live/b: .*object has changed"):
+        collect(hr.Pipeline(source))

@@ -350,7 +350,7 @@ def test_a_replaced_object_gives_no_wrong_bytes(copy, web):
     source = formats.FixedLength(f"{web.url}/rows", 1 << 20, storage_options={"local_copy": copy})
     assert source[0].tobytes() == old[: 1 << 20]
     put(path, new := noise(3 << 20, 1))
-    with pytest.raises(hr.Error, match="has changed"):
+    with pytest.raises(OSError, match="has changed"):
         source[2]
     again = formats.FixedLength(f"{web.url}/rows", 1 << 20, storage_options={"local_copy": copy})
     assert b"".join(again) == new

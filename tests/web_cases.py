@@ -185,15 +185,14 @@ def test_a_redirect_that_leads_nowhere_is_named_without_its_address(place, messa
 
 
 @pytest.mark.parametrize("style", [None, "no validators", "chunked"])
-@pytest.mark.parametrize("on_error", ["raise", "skip", "replace"])
-def test_an_image_that_is_replaced_between_epochs_ends_the_run(style, on_error, web):
+def test_an_image_that_is_replaced_between_epochs_is_a_bad_sample(style, web):
     web.rewrite = STYLES.get(style)
     pipe = hr.Pipeline(photos(web, 3))
     assert len(collect(pipe)) == 3
     put(web.folder / "1.jpg", noise(100, 9))
-    with pytest.raises(hr.Error, match=r"1\.jpg: the object has changed") as caught:
-        collect(pipe, on_error=on_error)
-    assert not isinstance(caught.value, hr.SampleError)
+    with pytest.raises(hr.SampleError, match=r"1\.jpg: .*object has changed"):
+        collect(pipe)
+    assert [sample["label"] for sample in collect(pipe, on_error="skip")] == [0, 2]
 
 
 def test_an_image_that_was_only_ever_read_whole_is_held_to_its_contents_and_not_its_tag(web):
@@ -201,7 +200,7 @@ def test_an_image_that_was_only_ever_read_whole_is_held_to_its_contents_and_not_
     web.rewrite = lambda _, s, h, b: (s, h | {"ETag": f'"{next(tags)}"'}, b)
     assert source[0] == source[0] == local_photos(web)[0]
     put(web.folder / "0.jpg", noise(100, 9))
-    with pytest.raises(hr.Error, match="has changed"):
+    with pytest.raises(OSError, match="has changed"):
         source[0]
 
 
@@ -210,7 +209,7 @@ def test_so_are_objects_whose_stamps_have_been_packed(web, monkeypatch):
     source = photos(web, 20)
     assert list(source) == list(source) == list(local_photos(web))
     put(web.folder / "0.jpg", noise(100, 9))
-    with pytest.raises(hr.Error, match="has changed"):
+    with pytest.raises(OSError, match="has changed"):
         source[0]
 
 

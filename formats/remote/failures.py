@@ -60,11 +60,10 @@ class UnsupportedError(StoreError):
     """A key or an answer is legal, but obstore does not take it."""
 
 
-def changed(url: str) -> StoreError:
-    """The error for an object that has been replaced."""
-    return StoreError(
-        f"{urls.public(url)}: the object has changed since this source first saw it. Make a new source."
-    )
+def changed(url: str) -> OSError:
+    """The error for an object that has been replaced. Its samples are bad, as a changed file's are."""
+    reason = "The object has changed since this source first saw it. Make a new source"
+    return OSError(errno.ESTALE, reason, urls.public(url))
 
 
 def range_ignored(url: str) -> RangeIgnoredError:

@@ -31,10 +31,11 @@ class Changes:
         self._found = Dependencies(*executors.copied, *(data if executors.copied else ()), watch=True)
         unseen = bool(self._lengths) and not executors.copied
         self.allow_reading_ahead = not (live or unseen or self._found.shared)
+        self.opened = executors.watch_files()
 
     def any(self) -> bool:
         """Since this was made. It blocks."""
-        if _lengths(self._recipe) != self._lengths:
+        if _lengths(self._recipe) != self._lengths or self.opened.have_changed():
             return True
         return self._found.changed() or any(snapshot.is_stale() for snapshot in self._executors.snapshots)
 

@@ -17,7 +17,7 @@ import sysconfig
 import threading
 import types
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain, compress, repeat
 from pathlib import Path, PurePath
@@ -38,7 +38,10 @@ Global = tuple[str, str]
 VALUES = (type(None), int, float, complex, str, bytes, range, np.generic, PurePath, datetime.date)
 """They never change, and hold nothing that does."""
 
+CACHED = type(functools.cache(abs))
+
 _MANY, _SAMPLE = 10_000, 64
+_MOST_CALLS = 128  # A cache with more results than this holds samples, which can be made again.
 _CONTAINERS = (list, tuple, set, frozenset, deque, dict)
 # Each of these leads to much of the process, and to nothing that decides a sample.
 _NOT_FOLLOWED = (logging.Filterer, threading.Thread, asyncio.AbstractEventLoop, types.FrameType, Waits)
@@ -104,6 +107,10 @@ def is_users_class(kind: type) -> bool:
     return bool(kind.__flags__ & 1 << 9) and (module is None or is_users(module))  # Never a static C type.
 
 
+def is_users_cache(value: Any) -> bool:
+    return type(value) is CACHED and is_users(sys.modules.get(value.__module__))
+
+
 class Names(NamedTuple):
     """What some code, and the code inside it, mentions."""
 
@@ -139,6 +146,27 @@ def globals_read(function: types.FunctionType) -> dict[str, Any]:
     return {name: namespace[name] for name in names if name in namespace}
 
 
+def cached_calls(cache: Any) -> list[tuple[tuple[Any, ...], dict[str, Any], Any]]:
+    """The arguments, keywords and result of each call that a `functools.lru_cache` remembers."""
+    size, parameters = cache.cache_info().currsize, cache.cache_parameters()
+    if not 0 < size <= _MOST_CALLS:
+        return []
+    # It refers to its type, and then to a dict or, if it is bounded, to each entry's key, result and type.
+    _, *parts = gc.get_referents(cache)
+    unbounded = parameters["maxsize"] is None
+    entries = list(parts[0].items()) if unbounded else [parts[at : at + 2] for at in range(0, 3 * size, 3)]
+    separator = next(part for part in reversed(parts) if type(part) is object)
+    calls = []
+    for key, result in entries:
+        # A key is the arguments, a separator, each keyword and its value, and then any types.
+        key = key if type(key) is tuple else (key,)
+        typed = parameters["typed"]
+        count = next((at for at, part in enumerate(key) if part is separator), len(key) // (1 + typed))
+        named = key[count + 1 : len(key) - typed * (count + (len(key) - 2 * count) // 3)]
+        calls.append((key[:count], dict(zip(named[::2], named[1::2], strict=True)), result))
+    return calls
+
+
 def global_generators() -> list[Any]:
     torch = getattr(sys.modules.get("torch"), "default_generator", None)
     return [random.random.__self__, np.random.rand.__self__, torch]  # type: ignore[attr-defined]
@@ -162,6 +190,9 @@ class Dependencies:
         self.kinds: set[type] = set()
         self.generators: list[Any] = []
         """The random generators that are held, other than the global ones."""
+        self.namespaces: list[Mapping[str, Any]] = []
+        """The attributes of the user's classes and objects, unless those are as many as samples."""
+        self.caches: list[Any] = []
         self.shared = False
         """Some of the state is shared with other processes, so no comparison can vouch for it."""
         self._roots, self._names, self._watch = roots, list(names), watch
@@ -187,9 +218,8 @@ class Dependencies:
     def _children(self, level: list[Any]) -> list[Any]:
         children: list[Any] = []
         for kind, group in _by_type(level).items():
-            if not _are_records(
-                group
-            ):  # Those lead nowhere, and noting them all would take most of the time.
+            # Records lead nowhere, and noting them all would take most of the time.
+            if not _are_records(group):
                 fresh = dict(zip(map(id, group), group, strict=True))
                 for known in self._seen.intersection(fresh):
                     del fresh[known]
@@ -209,10 +239,12 @@ class Dependencies:
         if kind is types.FunctionType:
             return list(chain.from_iterable(map(self._function_parts, values)))
         if issubclass(kind, type):
-            return list(chain.from_iterable(map(_class_parts, filter(is_users_class, values))))
+            return list(chain.from_iterable(map(self._class_parts, values)))
         if _is_generator(kind):
             self.generators += values
             return ()
+        if kind is CACHED:
+            return list(chain.from_iterable(map(self._cache_parts, values)))
         if kind in (list, tuple, dict):
             self._marks.append(list(map(len, values)) if self._watch else None)
             return chain.from_iterable(chain(values, map(dict.values, values)) if kind is dict else values)
@@ -223,8 +255,10 @@ class Dependencies:
         with suppress(AttributeError, TypeError):  # This also fixes how Python stores the attributes.
             namespaces = list(map(object.__getattribute__, values, repeat("__dict__")))
         wraps = namespaces and all(map(operator.contains, namespaces, repeat("__wrapped__")))
-        if wraps and kind is not functools.partial and not is_users_class(kind):
-            return [namespace["__wrapped__"] for namespace in namespaces]  # And not a cache, or a compiler.
+        if is_users_class(kind):
+            self.namespaces += namespaces if len(values) <= _SAMPLE else ()
+        elif wraps and kind is not functools.partial:
+            return [namespace["__wrapped__"] for namespace in namespaces]  # And not a compiler's workings.
         parts = [kind, *gc.get_referents(*values)]
         if issubclass(kind, dict):
             parts += chain.from_iterable(map(dict.keys, values))
@@ -233,6 +267,23 @@ class Dependencies:
         if self._watch and (mark := self._marker(kind, values[0])):
             self._marks.append(list(map(mark, values)))
         return parts
+
+    def _class_parts(self, kind: type) -> Iterator[Any]:
+        yield from kind.__bases__
+        if not is_users_class(kind):  # All its objects may draw from one generator, as MONAI's transforms do.
+            yield from (member for member in list(vars(kind).values()) if _is_generator(type(member)))
+            return
+        self.namespaces.append(vars(kind))
+        for name, member in list(vars(kind).items()):
+            # Python adds data under such names when it likes, as on the first pickling.
+            if not name.startswith(("__", "_abc_")) or callable(member) or isinstance(member, classmethod):
+                yield from (name, member)
+
+    def _cache_parts(self, cache: Any) -> Iterator[Any]:
+        yield cache.__wrapped__
+        if is_users_cache(cache):
+            self.caches.append(cache)
+            yield from (result for _, _, result in cached_calls(cache))
 
     def _function_parts(self, function: types.FunctionType) -> Iterator[Any]:
         yield from (*(function.__closure__ or ()), vars(function))
@@ -290,13 +341,13 @@ class Dependencies:
         elif is_tensor(kind):
             return self._tensor_mark
         elif issubclass(kind, io.FileIO):
-            return lambda file: file.closed or not file.readable() or _file_mark(file.fileno())
+            return lambda file: file.closed or not file.readable() or file_mark(file.fileno())
         elif library == "h5py" and hasattr(kind, "file"):
             return lambda node: bool(node) and self._hdf5_mark(node.file)
         elif kind is getattr(sys.modules.get("lmdb"), "Environment", None):
             return _lmdb_mark
         elif library == "tokenizers" and hasattr(kind, "to_str"):
-            return lambda tokenizer: (tokenizer.truncation, tokenizer.padding, tokenizer.get_vocab_size())
+            return _tokenizer_mark
         elif library != "pyarrow" and self._buffer_mark(example) is not None:
             return self._buffer_mark
         return None
@@ -327,13 +378,11 @@ class Dependencies:
         if (mapped := self._maps.behind(data)) is None:
             return _checksum(data)
         self.shared |= mapped.mode == "r+"
-        return mapped.mode == "r+" or _file_mark(mapped.path)
+        return mapped.mode == "r+" or file_mark(mapped.path)
 
     def _hdf5_mark(self, file: Any) -> Any:
         self.shared |= file.mode != "r"
-        return (
-            object() if file.mode != "r" else file.driver == "sec2" and _file_mark(file.id.get_vfd_handle())
-        )
+        return object() if file.mode != "r" else file.driver == "sec2" and file_mark(file.id.get_vfd_handle())
 
 
 def _by_type(values: list[Any]) -> dict[type, list[Any]]:
@@ -371,25 +420,24 @@ def _is_generator(kind: type) -> bool:
     return issubclass(kind, kinds) and not issubclass(kind, random.SystemRandom)
 
 
-def _class_parts(kind: type) -> Iterator[Any]:
-    yield from kind.__bases__
-    for name, member in list(vars(kind).items()):
-        # Python adds data under such names when it likes, as on the first pickling.
-        if not name.startswith(("__", "_abc_")) or callable(member) or isinstance(member, classmethod):
-            yield from (name, member)
-
-
 def _checksum(data: Any) -> int:
     from isal.isal_zlib import crc32
 
     return crc32(data)
 
 
-def _file_mark(file: int | str) -> Any:
-    with suppress(OSError):
+def file_mark(file: int | str) -> Any:
+    """What changes when a file is written or replaced."""
+    with suppress(OSError, ValueError):
         status = os.stat(file)
-        return status.st_size, status.st_mtime_ns
+        return status.st_ino, status.st_size, status.st_mtime_ns
     return False
+
+
+def _tokenizer_mark(tokenizer: Any) -> int | None:
+    with suppress(Exception):  # It has a part that is written in Python.
+        return _checksum(tokenizer.to_str().encode())
+    return None
 
 
 def _lmdb_mark(environment: Any) -> Any:

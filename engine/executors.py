@@ -1,7 +1,7 @@
 """Starting and stopping the threads, processes and actors of a run."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from typing import Any, NamedTuple
 
 from headrace.formats.errors import Error
@@ -15,6 +15,7 @@ from headrace.stages.seeded_stream import Pull, is_asynchronous, is_pipeline
 from headrace.workers.actors import Actors
 from headrace.workers.job import Executor, Step
 from headrace.workers.local import Inline, OnLoop, Threads
+from headrace.workers.opened_files import OpenedFiles
 from headrace.workers.pool import InPool, Pool, Program
 from headrace.workers.snapshot import Snapshot
 from headrace.workers.staffing import Resizable, Staffed
@@ -105,6 +106,13 @@ class Executors:
     def _sent(self, snapshot: Snapshot, hops: Sequence[Sequence[Step]]) -> None:
         self.snapshots.append(snapshot)
         self.copied += [step for steps in hops for step in steps]
+
+    def watch_files(self) -> OpenedFiles:
+        """Before any worker has loaded its steps."""
+        opened = self._resources.enter_context(closing(OpenedFiles()))
+        for snapshot in self.snapshots:
+            snapshot.setup.opened_files = opened.address if snapshot.local else None
+        return opened
 
     def _reader(self, stream: "SeededStream", workers: int | Pool) -> Executor | None:
         """A worker of its own, where it keeps its place. Else the consumer's thread, which is seeded too."""

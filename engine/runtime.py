@@ -98,6 +98,7 @@ class Runtime:
             self.prepare_steps()
             if self.epochs is not None:
                 self.changes = Changes(recipe, self.plan, self._executors)
+                self.epochs.on_running_ahead = self.changes.opened.start
                 # With no workers, the next epoch's work would only delay the consumer's last batches.
                 can_run_ahead = count > 0 and self.changes.allow_reading_ahead
                 self.epochs.repeat(self.plan.stages, self.plan.cursor_width, can_run_ahead=can_run_ahead)

@@ -102,6 +102,39 @@ def test_reading_ahead_comes_back_when_the_changes_stop(tmp_path):
         assert at_rest(lambda: len(marks(tmp_path))) == 36
 
 
+@pytest.mark.parametrize("how", ["rewritten", "replaced", "listed"])
+def test_a_file_that_was_read_ahead_may_be_written_before_its_epoch(tmp_path, how):
+    (folder := tmp_path / "labels").mkdir()
+    (notes := tmp_path / "notes").mkdir()
+    mark, path = marker(notes), folder / "labels.npy"
+
+    def read(index):
+        label = len(os.listdir(folder)) - 1 if how == "listed" else np.load(path)[index]
+        mark(str(time.monotonic()))
+        return label
+
+    def write(value):
+        np.save(new := path if how == "rewritten" else folder / f"{value}.npy", np.full(3, value))
+        if how == "replaced":
+            new.replace(path)
+
+    write(0)
+    with leaving_nothing(), loader_of(hr.Pipeline(range(3)).map(read), workers=1) as loader:
+        assert [list(loader), list(loader)] == [[0] * 3] * 2
+        assert at_rest(lambda: len(marks(notes))) == 9
+        write(1)
+        assert list(loader) == [1] * 3
+
+
+def test_a_tokenizer_may_change_between_epochs():
+    tokenizers = pytest.importorskip("tokenizers")
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "A": 1}, "a"))
+    with loader_of(hr.Pipeline(["A"]).map(lambda text: tokenizer.encode(text).ids), workers=1) as loader:
+        assert list(loader) == [[1]]
+        tokenizer.normalizer = tokenizers.normalizers.Lowercase()
+        assert list(loader) == [[0]]
+
+
 def test_a_change_reaches_an_async_loop(tmp_path):
     data = Data(tmp_path)
     del data.counter

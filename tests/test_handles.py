@@ -1,5 +1,8 @@
 """A data set may hold open files, maps and databases, as under a DataLoader that forks."""
 
+import bz2
+import gzip
+import lzma
 import mmap
 import multiprocessing
 import os
@@ -66,9 +69,17 @@ def zipped(path, stack):
     return stack.enter_context(zipfile.ZipFile(path))
 
 
-def tarred(path, stack):
+def compressed(library):
+    def make(path, stack):
+        path.write_bytes(library.compress(b"".join(LINES)))
+        return stack.enter_context(library.open(path))
+
+    return make
+
+
+def tarred(path, stack, mode="w"):
     opened()(member := path.with_name("member"), stack)
-    with tarfile.open(path, "w") as archive:
+    with tarfile.open(path, mode) as archive:
         archive.add(member, "lines")
     return stack.enter_context(tarfile.open(path))
 
@@ -76,7 +87,7 @@ def tarred(path, stack):
 def hdf5(mode, pick=lambda file: file):
     def make(path, stack):
         with h5py.File(path, "w") as file:
-            file["group/x"] = np.arange(COUNT) * 3
+            file["group/x"] = file.require_group("group").attrs["x"] = np.arange(COUNT) * 3
         return pick(stack.enter_context(h5py.File(path, mode)))
 
     return make
@@ -108,6 +119,9 @@ def row(rows, index):
 
 HANDLES = {
     "bytes": (opened("rb"), line),
+    **{library.__name__: (compressed(library), line) for library in (gzip, bz2, lzma)},
+    "tar.gz": (lambda *given: tarred(*given, "w:gz"), lambda tar, n: line(tar.extractfile("lines"), n)),
+    "h5py attributes": (hdf5("r", lambda file: file["group"].attrs), lambda attrs, n: attrs["x"][n]),
     "unbuffered": (opened("rb", 0), line),
     "for update": (opened("r+b"), line),
     "text": (opened(encoding="utf-8"), line),

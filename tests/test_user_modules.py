@@ -1,9 +1,18 @@
 """Workers have the user's modules, and the process's settings, as this process has them."""
 
+import contextlib
+import csv
+import dataclasses
+import enum
+import functools
 import importlib
 import os
+import sqlite3
 import sys
 import textwrap
+import time
+import typing
+import warnings
 
 import numpy as np
 import pytest
@@ -61,11 +70,17 @@ READERS = {
         "def read(_):\n    with size() as n: return n"
     ),
     "singledispatch": "import functools, conf\n@functools.singledispatch\ndef read(_): return conf.SIZE",
+    "a cached object": "import conf\ndef read(_): return conf.options().size",
+    "a metaclass's object": "import conf\ndef read(_): return conf.Single().size",
+    "an enum's member": "import conf\ndef read(_): return conf.Unit.ONE.size",
+    "a frozen dict": "import conf\ndef read(_): return conf.FROZEN['size']",
+    "a bounded dict": "import conf\ndef read(_): return conf.RECENT['size']",
+    "a __new__ with arguments": "import conf\ndef read(_): return conf.MADE.size",
     "a registry": "from conf import Plugin\ndef read(_): return Plugin.registry['sized']().size()",
     "a pickle": "import pickle\ndef read(_): return pickle.loads(b'cconf\\nSized\\n)R.').size()",
 }
 CONF = """
-    import dataclasses, functools, sqlite3
+    import collections, dataclasses, enum, functools, sqlite3
 
     SIZE, OPTIONS = 1, {"size": 1}
 
@@ -104,7 +119,38 @@ CONF = """
         def size(self):
             return SIZE
 
+    @functools.lru_cache
+    def options():
+        return Record()
+
+    class Singleton(type):
+        def __call__(cls):
+            cls._only = vars(cls).get("_only") or super().__call__()
+            return cls._only
+
+    class Single(metaclass=Singleton):
+        size = 1
+
+    class Unit(enum.Enum):
+        ONE = 1
+
+        def __init__(self, size):
+            self.size = size
+
+    class Frozen(dict):
+        def __setitem__(self, key, value):
+            raise TypeError
+
+    class Recent(collections.OrderedDict):
+        def __init__(self, most):
+            self.most = most
+
+    class Made:
+        def __new__(cls, name):
+            return super().__new__(cls)
+
     DOTTED, RECORD, STORE = Dotted(size=1), Record(), Store()
+    FROZEN, RECENT, MADE = Frozen(), Recent(3), Made("a")
 """
 INNER = """
     import conf
@@ -126,7 +172,127 @@ def test_settings_reach_warm_workers_however_they_are_read(project, pool, source
     for size in (5, 6):
         conf.SIZE = conf.OPTIONS["size"] = conf.DOTTED["size"] = size
         conf.Options.size = conf.RECORD.size = conf.STORE.size = size
+        conf.options().size = conf.Single().size = conf.Unit.ONE.size = size
+        conf.RECENT["size"] = conf.MADE.size = size
+        conf.FROZEN.update(size=size)
         assert collect(pipe, pool) == [size] * 3
+
+
+@pytest.mark.parametrize("typed", [False, True])
+@pytest.mark.parametrize("maxsize", [None, 20])
+def test_a_cache_brings_the_results_that_can_be_sent(pool, maxsize, typed):
+    @functools.lru_cache(maxsize, typed)
+    def made(*arguments, **keywords):
+        return sqlite3.connect(":memory:") if "client" in keywords else [os.getpid()]
+
+    calls = [((), {}), ((1,), {}), (("a",), {}), (((1, 2),), {}), ((1, "b"), {}), ((), {"b": 1})]
+    calls += [((1, 2, 3), {"b": 1}), ((1,), {"b": 1, "c": (), "d": 2})]
+    for number, (arguments, keywords) in enumerate(calls):
+        made(*arguments, **keywords)[0] = number
+
+    def read(call):
+        return made(client=1).execute("select ?", made(*call[0], **call[1])).fetchone()[0]
+
+    with contextlib.closing(made(client=1)):
+        assert everywhere(hr.Pipeline(calls).map(read), pool) == list(range(len(calls)))
+
+
+def test_classes_that_no_import_makes_keep_their_slots_and_members(pool):
+    @dataclasses.dataclass(slots=True)
+    class Box:
+        width: int
+
+    class Pair(typing.NamedTuple):
+        box: Box
+        name: str
+
+    class Unit(enum.Enum):
+        INCH = 25, "in"
+
+        def __init__(self, width, short):
+            self.width, self.short = width, short
+
+    pipe = hr.Pipeline(range(2)).map(lambda n: Pair(Box(n * Unit.INCH.width), Unit.INCH.short))
+    assert everywhere(pipe, pool) == [(Box(0), "in"), (Box(25), "in")]
+
+
+def test_limits_the_time_zone_and_warnings_as_errors_reach_warm_workers(pool, monkeypatch):
+    from PIL import PngImagePlugin
+
+    def read(_):
+        with contextlib.suppress(UserWarning):
+            return warnings.warn("a bad sample", stacklevel=1)
+        return csv.field_size_limit(), PngImagePlugin.MAX_TEXT_CHUNK, time.localtime(0).tm_hour
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(time.tzset)
+        stack.callback(csv.field_size_limit, csv.field_size_limit(7))
+        patch = stack.enter_context(monkeypatch.context())
+        patch.setattr(PngImagePlugin, "MAX_TEXT_CHUNK", 8)
+        patch.setenv("TZ", "JST-9")
+        time.tzset()
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("error", "a bad")
+        assert everywhere(hr.Pipeline(range(2)).map(read), pool) == [(7, 8, 9)] * 2
+
+
+LATE = """
+    import functools
+    import numpy as np
+
+    RNG = None
+
+    @functools.cache
+    def cached():
+        return np.random.default_rng(0)
+
+    def in_a_global():
+        global RNG
+        RNG = RNG or np.random.default_rng(0)
+        return RNG
+
+    class Data:
+        def __init__(self, how):
+            self.rng, self.table, self.how, self.other = None, {}, how, np.random.default_rng(0)
+
+        def __len__(self):
+            return 300
+
+        def __getitem__(self, index):
+            return self.other.random(), (eval(self.how).random() if index % 100 > 90 else index)
+
+        def attribute(self):
+            self.rng = self.rng or np.random.default_rng(0)
+            return self.rng
+
+        def item(self):
+            return self.table.setdefault("a", np.random.default_rng(0))
+"""
+
+
+@pytest.mark.parametrize("how", ["cached()", "in_a_global()", "self.attribute()", "self.item()"])
+def test_a_generator_that_a_late_sample_makes_is_seeded(project, pool, how):
+    pipe = hr.Pipeline(project(late=LATE).Data(how))
+    draws = everywhere(pipe, pool)
+    assert len({draw for pair in draws for draw in pair}) == 600
+    assert collect(pipe, pool) == draws
+
+
+def test_a_late_generator_is_refused_if_its_sample_cannot_be_made_again(project, pool):
+    data = project(late=LATE).Data("self.attribute()")
+    pipe = hr.Pipeline([[0]] * 5000 + [[99]]).map(lambda row: data[row.pop()])
+    with pytest.raises(hr.Error, match="made a random generator in mid-run"):
+        collect(pipe, 0)
+
+
+def test_generators_of_a_librarys_class_and_of_opencv_are_seeded(project, pool, tmp_path, monkeypatch):
+    cv2 = pytest.importorskip("cv2")
+    monkeypatch.syspath_prepend(site := tmp_path / "site-packages")
+    site.mkdir()
+    (site / "noisy.py").write_text("import numpy\nclass Noise: R = numpy.random.RandomState(0)")
+    noise = project(reader="import noisy\nNOISE = noisy.Noise()").NOISE
+    pipe = hr.Pipeline(range(40)).map(lambda _: (noise.R.rand(), cv2.randu(np.zeros(1), 0, 1).item()))
+    assert len({draw for pair in everywhere(pipe, pool) for draw in pair}) == 80
 
 
 DATA = """

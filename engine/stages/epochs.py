@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -46,6 +46,7 @@ class Epochs(Stage):
         self.wanted = Leg(0, Place(0))
         self._stages: Sequence[Stage] = ()
         self._cursor_width, self._can_run_ahead = 0, False
+        self.on_running_ahead: Callable[[], None] = lambda: None
         self.runs_ahead = True
         """Whether to start on the next epoch early, if it can. It is read again at each `go_to`."""
         self._sending: Started | None = None
@@ -86,6 +87,8 @@ class Epochs(Stage):
         while epoch > self.wanted.place.epoch + (self._can_run_ahead and self.runs_ahead):
             self._more_due.clear()
             await self._more_due.wait()
+        if epoch > self.wanted.place.epoch:
+            self.on_running_ahead()
 
     async def _send_from(self, first: Leg, outbox: Chunks, this: Pass) -> None:
         epochs, start = itertools.count(first.place.epoch), replace(this, cursor=first.place.cursor)

@@ -26,6 +26,7 @@ Reduced = tuple[Any, ...]
 
 _DELETED = " (deleted)"
 _FRESH = {type(make()): make for make in (threading.Lock, threading.RLock, threading.local)}
+_COMPRESSED = frozenset({("gzip", "GzipFile"), ("bz2", "BZ2File"), ("lzma", "LZMAFile")})
 _lock_files: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
@@ -85,6 +86,10 @@ class Handles:
             return kind, (value.zip.fp, True, value.allow_pickle, value.pickle_kwargs)
         if library.startswith("h5py") and name in ("File", "Group", "Dataset"):
             return self._hdf5(value)
+        if library.startswith("h5py") and name == "AttributeManager":
+            return getattr, (_hdf5_node(value._id), "attrs")
+        if (library, name) in _COMPRESSED and not value.closed and value.readable():
+            return self._compressed(value)
         if name in ("Environment", "Transaction", "_Database"):
             return self._lmdb(value) if kind is getattr(sys.modules.get("lmdb"), name, None) else None
         return self._shared(value) if self._local else None
@@ -170,6 +175,11 @@ class Handles:
         # A worker is killed when it is done, so it buffers no write.
         return _open_buffered, (stream.raw, None if stream.writable() else type(stream), stream.tell())
 
+    def _compressed(self, stream: Any) -> Reduced:
+        """It is inflated again from the start of its file, as it would be for a seek."""
+        inner = stream.fileobj if hasattr(stream, "fileobj") else stream._fp
+        return _open_compressed, (sys.modules[type(stream).__module__].open, inner, stream.tell())
+
     def _hdf5(self, node: Any) -> Reduced:
         if not node:
             return _closed, ()
@@ -253,6 +263,13 @@ def _open_buffered(raw: Any, kind: Any, position: int) -> Any:
     return stream
 
 
+def _open_compressed(opener: Any, inner: Any, position: int) -> Any:
+    inner.seek(0)
+    stream = opener(inner)
+    stream.seek(position)
+    return stream
+
+
 def _open_text(buffer: Any, encoding: str, errors: str, newline: str | None, position: int) -> Any:
     text = io.TextIOWrapper(buffer, encoding, errors, newline, write_through=True)
     text.seek(position)
@@ -271,6 +288,11 @@ def _newline(text: io.TextIOWrapper) -> str | None:
     translates = "\r" not in decoder.decode("\r\n".encode(text.encoding), True)
     decoder.setstate(state)
     return None if translates else ""
+
+
+def _hdf5_node(identifier: Any) -> Any:
+    h5py = sys.modules["h5py"]
+    return h5py.File(h5py.h5i.get_file_id(identifier))[h5py.h5i.get_name(identifier)]
 
 
 def _open_hdf5(file: _File, options: dict[str, Any]) -> Any:

@@ -1,12 +1,15 @@
 """The state of the process that a forked worker would inherit, and that can change a sample."""
 
+import csv
 import fcntl
 import multiprocessing
 import os
 import stat
 import sys
+import time
+import warnings
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -23,6 +26,8 @@ _ONE_HASH = {"PYTHONHASHSEED": "0"}
 _SWITCHES = {
     ("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES"): False,
     ("PIL.Image", "MAX_IMAGE_PIXELS"): 1024**3 // 4 // 3,
+    ("PIL.PngImagePlugin", "MAX_TEXT_CHUNK"): 1 << 20,
+    ("PIL.PngImagePlugin", "MAX_TEXT_MEMORY"): 64 << 20,
 }
 
 _number: int | None = None
@@ -54,6 +59,9 @@ class Settings:
     arguments: list[str]
     manager_key: bytes
     switches: dict[tuple[str, str], Any]
+    limits: tuple[int, int]
+    """On recursion, and on a CSV field."""
+    warning_filters: list[Any] = field(compare=False)  # Libraries add some whenever they are imported.
     dtype: str
     ranks: tuple[int, int] | None
 
@@ -68,6 +76,8 @@ class Settings:
             list(sys.argv),
             bytes(multiprocessing.current_process().authkey),
             {key: getattr(sys.modules.get(key[0]), key[1], usual) for key, usual in _SWITCHES.items()},
+            (sys.getrecursionlimit(), csv.field_size_limit()),
+            list(filter(_travels, warnings.filters)),
             str(getattr(torch, "get_default_dtype", lambda: "torch.float32")()).removeprefix("torch."),
             (distributed.get_rank(), distributed.get_world_size()) if distributed and joined else None,
         )
@@ -82,6 +92,9 @@ class Settings:
             for name in os.environ.keys() - self.variables.keys():
                 del os.environ[name]
         os.environ.update(self.variables.items() - os.environ.items())
+        time.tzset()
+        sys.setrecursionlimit(self.limits[0])
+        csv.field_size_limit(self.limits[1])
         sys.argv[:] = self.arguments
         multiprocessing.current_process().authkey = self.manager_key
         for (module, name), value in self.switches.items():
@@ -96,6 +109,16 @@ class Settings:
                     torch.distributed.HashStore(), *self.ranks
                 )
                 torch.distributed.GroupMember.WORLD = group
+
+    def filter_warnings(self) -> None:
+        own = [each for each in warnings.filters if not _travels(each)]
+        warnings.resetwarnings()
+        warnings.filters += own + self.warning_filters  # type: ignore[operator]
+
+
+def _travels(warning_filter: Any) -> bool:
+    """A warning can be made an error, and so a bad sample. Other categories would cost a heavy import."""
+    return warning_filter[2].__module__.partition(".")[0] in ("builtins", "PIL")
 
 
 def _set_since_start() -> dict[str, str]:

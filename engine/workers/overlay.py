@@ -6,12 +6,15 @@ find other code than the parent has. The functions here are what a snapshot's pi
 
 import builtins
 import enum
+import functools
 import sys
 import types
 import uuid
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from typing import Any, NamedTuple, NoReturn
@@ -20,6 +23,7 @@ from headrace.channels.failure import describe
 from headrace.dependencies import is_users_file, namespace_of
 from headrace.formats.errors import Error
 from headrace.workers.inherited import Settings
+from headrace.workers.opened_files import Address, Recorder
 
 Request = tuple[str, ...]
 """For what the snapshot lacks: ("global", module, name), ("class", token) or ("source", path)."""
@@ -36,9 +40,11 @@ class ModuleFacts(NamedTuple):
     """False for the script, and for a module that the parent is still importing: those start the run."""
 
 
-class Setup(NamedTuple):
+@dataclass
+class Setup:
     settings: Settings
     modules: dict[str, ModuleFacts]
+    opened_files: Address | None = None
 
 
 class Unsent(BaseException):
@@ -57,10 +63,11 @@ class Overlay:
 
     def __init__(self, setup: Setup, fetch: Callable[[Request], Callable[[], Any]]) -> None:
         """`fetch` asks the parent for more, and gives a function that unpickles it."""
-        self.settings, self.modules, self.fetch = *setup, fetch
+        self.settings, self.modules, self.fetch = setup.settings, setup.modules, fetch
+        self._recorder = Recorder(setup.opened_files)
         self.unsent = {name: set(facts.names) for name, facts in self.modules.items()}
         self.tokens: set[str] = set()
-        self.importing = 0
+        self.importing, self._loaded = 0, False
         self.refusal: str | None = None
         self.absent: list[tuple[str, Route]] = []
         self._values: dict[Any, dict[str, Any]] = {}  # By module or class.
@@ -76,22 +83,28 @@ class Overlay:
                 _active._withdraw()
             _active = self
             self.settings.apply()
+            self.settings.filter_warnings()
             sys.modules.update(self._entries or {"__main__": namespace("__main__", False)})
             for owner in self._values:
                 self.restore(owner, self._values[owner])
         try:
-            yield
+            with self._recorder.recording() if self._loaded else nullcontext():
+                yield
         finally:
             if self.refusal is not None:  # Even if the user's code caught it.
                 raise Error(self.refusal)
 
     def load(self, unpickle: Callable[[], Any]) -> Any:
-        loaded = unpickle()
+        warnings.simplefilter(
+            "ignore"
+        )  # The parent has had those of the imports, perhaps before its filters.
+        loaded, self._loaded = unpickle(), True
         while self.absent:  # Handles that the parent opened on first use, as this process now will.
             module, (*route, (_, key)) = self.absent.pop()
             with suppress(LookupError):
                 del _follow(namespace_of(namespace(module, False)), route)[key]
         self.settings.apply()
+        self.settings.filter_warnings()
         return loaded
 
     def set(self, owner: Any, name: str, value: Any) -> None:
@@ -215,6 +228,25 @@ def fill_function(function: types.FunctionType, state: tuple[dict[str, Any], dic
         setattr(function, name, value)
 
 
+def make_cache(function: Any, parameters: dict[str, Any], results: list[Any]) -> Any:
+    """A cache takes a result only from a call, so `fill_cache` has this answer with one from `results`."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        return results.pop() if results else function(*arguments, **keywords)
+
+    return functools.update_wrapper(functools.lru_cache(**parameters)(call), function)
+
+
+def fill_cache(cache: Any, state: tuple[list[Any], list[Any]]) -> None:
+    results, calls = state
+    for arguments, keywords, result in calls:
+        results.append(result)
+        with suppress(AttributeError):  # An argument that leads back to this cache has no attributes yet.
+            cache(*arguments, **keywords)
+        results.clear()
+
+
 def fill_cell(cell: types.CellType, contents: list[Any]) -> None:
     (cell.cell_contents,) = contents
 
@@ -239,9 +271,11 @@ def make_class(token: str, where: tuple[str, str] | None, shape: Any, make: Any,
     return kind  # type: ignore[no-any-return]
 
 
-def fill_class(kind: Any, state: tuple[dict[str, Any], set[str], str, str]) -> None:
-    members, names, token, kind.__qualname__ = state
+def fill_class(kind: Any, state: tuple[dict[str, Any], set[str], str, str, dict[str, Any]]) -> None:
+    members, names, token, kind.__qualname__, enum_attributes = state
     _tokens[kind] = token
+    for name, attributes in enum_attributes.items():
+        vars(kind[name]).update(attributes)
     for subclass in members.pop("_abc_impl", ()):
         kind.register(subclass)
     for name in vars(kind).keys() - names:

@@ -7,20 +7,27 @@ import sys
 import threading
 import types
 import weakref
+import zlib
+from collections import Counter
 from collections.abc import Awaitable, Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import chain
+from operator import countOf, methodcaller
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from headrace.dependencies import Dependencies, global_generators
+from headrace.formats.errors import Error
 from headrace.workers.inherited import worker_number
 
 T = TypeVar("T")
 
 _STEP, _MASK = 0x9E3779B97F4A7C15, 2**64 - 1
-# Code that calls these can depend on a generator without moving it.
-_PEEKS = frozenset({"getstate", "get_state", "get_rng_state", "initial_seed", "fork_rng"})
+# Code that calls these can depend on a generator without moving it, or draws from OpenCV's, which hides that.
+_PEEKS = frozenset(
+    {"getstate", "get_state", "get_rng_state", "initial_seed", "fork_rng", "randu", "randn", "randShuffle"}
+)
 _DRAWS = frozenset(
     {"bernoulli", "choice", "multinomial", "normal", "normal_", "shuffle", "uniform", "uniform_"}
 )
@@ -40,6 +47,8 @@ def _seed_globals(key: int) -> None:
         # In the training process, the GPU's generators are the model's.
         if worker_number() is not None and torch.cuda.is_initialized():  # type: ignore[union-attr]
             torch.cuda.manual_seed_all(key)  # type: ignore[union-attr]
+    if hasattr(opencv := sys.modules.get("cv2"), "setRNGSeed"):
+        opencv.setRNGSeed(key >> 33)  # type: ignore[union-attr]
 
 
 def _seed(generator: Any, key: int) -> None:
@@ -124,12 +133,54 @@ def _marked_state(generator: Any) -> tuple[Any, Any]:
     return (words, 0), last[2]
 
 
+class _Vacancies:
+    """Where code may keep what it makes on first use. This is quick to check, and a whole look is not."""
+
+    def __init__(self, found: Dependencies) -> None:
+        self._namespaces = found.namespaces
+        values = chain(found.globals.values(), *(list(each.values()) for each in found.namespaces))
+        self._empty = [value for value in values if type(value) in (dict, list) and not value]
+        self._caches = [cache for cache in found.caches if not cache.cache_info().currsize]
+        self._unset = [
+            (vars(sys.modules[module]), name)
+            for (module, name), value in found.globals.items()
+            if value is None and name in found.stored and module in sys.modules
+        ]
+        self._attributes = self._count()
+
+    def _count(self) -> int:
+        kinds = list(map(type, chain.from_iterable(map(methodcaller("values"), self._namespaces))))
+        return len(kinds) - countOf(kinds, type(None))
+
+    def any_filled(self) -> bool:
+        return (
+            any(self._empty)
+            or self._count() > self._attributes
+            or any(cache.cache_info().currsize for cache in self._caches)
+            or any(namespace.get(name) is not None for namespace, name in self._unset)
+        )
+
+
+def _salts(found: Dependencies) -> list[int]:
+    """A generator goes by its name if it has one, so that it draws alike before and after another is made."""
+    if not found.generators:
+        return []
+    names = {id(value): name for each in found.namespaces for name, value in list(each.items())}
+    names |= {id(value): name for (_, name), value in found.globals.items()}
+    salts, seen = [], Counter[str]()
+    for name in (names.get(id(generator), "") for generator in found.generators):
+        seen[name] += 1
+        salts.append(zlib.crc32(f"{name} {seen[name]}".encode()))
+    return salts
+
+
 class Seeder:
     """Seeds all that `code` can draw from. A copy of it looks for the held generators afresh."""
 
     def __init__(self, code: Any) -> None:
         self._code = code
         self._held: list[Any] | None = None
+        self._salts: list[int] = []
         self._draws = False  # It is known to need seeding.
         self.is_new = True
         """The code has yet to run here, and may import torch or make a generator when it does."""
@@ -144,6 +195,7 @@ class Seeder:
     def look(self) -> list[Any]:
         found = Dependencies(self._code)
         self._held, self._draws = found.generators, self._draws or not _PEEKS.isdisjoint(found.mentions)
+        self._salts, self._vacancies = _salts(found), _Vacancies(found)
         return self._held
 
     def seed(self, key: int) -> None:
@@ -151,8 +203,8 @@ class Seeder:
         self.seed_held(key)
 
     def seed_held(self, key: int) -> None:
-        for generator in self.held:
-            _seed(generator, key := (key * _STEP + 1) & _MASK)
+        for generator, salt in zip(self.held, self._salts, strict=False):
+            _seed(generator, (key + salt + 1) * _STEP & _MASK)
 
     def saved(self) -> Saved:
         return Saved([*global_generators(), *self.held])
@@ -170,7 +222,12 @@ class Seeder:
         finally:
             if moved:
                 saved.restore()
-        missed = self._found_more() or had_torch != ("torch" in sys.modules)
+        if (found_more := self._found_more()) and not repeatable:
+            raise Error(
+                "a function made a random generator in mid-run, too late to be seeded for that sample. "
+                "Make it beforehand, as in __init__, or pass rng=True to map"
+            )
+        missed = found_more or had_torch != ("torch" in sys.modules)
         if not repeatable or not (missed or (moved and not seeded)):
             return result
         self._draws = True
@@ -178,8 +235,8 @@ class Seeder:
             return work(True)
 
     def _found_more(self) -> bool:
-        """Look again, once, for generators that the code made on first use."""
-        if not self.is_new:
+        """Look again for generators that the code made on first use."""
+        if not (self.is_new or self._vacancies.any_filled()):
             return False
         self.is_new = False
         return len(self.held) < len(self.look())

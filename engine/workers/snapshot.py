@@ -1,11 +1,13 @@
 """A run's functions and data sets, pickled with the code and the globals that this process has now."""
 
 import abc
+import enum
 import functools
 import sys
 import threading
 import types
 import weakref
+from collections import OrderedDict
 from collections.abc import Iterable
 from contextlib import suppress
 from importlib import import_module
@@ -24,7 +26,8 @@ from headrace.workers.supervision import REMEDY
 
 _CODE = (types.FunctionType, types.ModuleType, type, *d.VALUES)
 _FUNCTION_ATTRIBUTES = (*functools.WRAPPER_ASSIGNMENTS, "__defaults__", "__kwdefaults__", "__dict__")
-_CACHED = type(functools.cache(abs))
+_PICKLING = frozenset({"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs__"})
+_BUILDING = frozenset({"__new__", "__setitem__", "append", "extend"})
 _SINGLETONS = (
     ("random", "_inst"),
     ("numpy.random.mtrand", "_rand"),
@@ -37,7 +40,7 @@ _SINGLETONS = (
 class Snapshot:
     def __init__(self, *, local: bool) -> None:
         """`local` is for workers on this machine."""
-        self._local, self._handles = local, Handles(local=local)
+        self.local, self._handles = local, Handles(local=local)
         self.setup = Setup(Settings.of_this_process(local=local), _users_modules())
         self._answers: dict[Request, wire.Parcel] = {}
         self._fetched: list[d.Dependencies] = []
@@ -69,7 +72,7 @@ class Snapshot:
 
     def is_stale(self) -> bool:
         """Whether the settings have changed, or anything that workers have fetched."""
-        settings = Settings.of_this_process(local=self._local)
+        settings = Settings.of_this_process(local=self.local)
         return settings != self.setup.settings or any(found.changed() for found in self._fetched[:])
 
     def _dump(self, value: Any, found: d.Dependencies, sent: set[Any]) -> wire.Parcel:
@@ -132,15 +135,16 @@ class _Pickler(wire.Pickler):
             return value.__reduce_ex__(5)
         if kind is types.FunctionType and _is_users_function(value):
             return self._by_name(value) or self._function(value)
-        if kind is _CACHED and d.is_users(sys.modules.get(value.__module__)):
-            return _cached, (value.__wrapped__, value.cache_parameters())
+        if d.is_users_cache(value):
+            return self._cache(value)
         if kind in (weakref.WeakKeyDictionary, weakref.WeakValueDictionary):
             return kind, (), None, None, iter(list(value.items()))
         if issubclass(kind, type) and d.is_users_class(value):
             return self._class(value)
         if d.is_users(value):
             return overlay.namespace, (value.__name__, True)
-        reduced = self._handles.reduce(value) or _sentinel(value) or super().reducer_override(value)
+        reduced = self._handles.reduce(value) or _sentinel(value) or _without_its_code(value)
+        reduced = reduced or super().reducer_override(value)
         alike = issubclass(kind, d.VALUES) or (d.is_users_class(kind) and not issubclass(kind, type))
         if alike and reduced is NotImplemented and kind not in self.dispatch_table:
             self._plain.add(kind)
@@ -183,6 +187,14 @@ class _Pickler(wire.Pickler):
             overlay.fill_function,
         )
 
+    def _cache(self, cache: Any) -> tuple[Any, ...]:
+        """With its results, since the program may have changed one, such as its settings."""
+        calls = [] if self._sent is None else d.cached_calls(cache)
+        results: list[Any] = []
+        state = results, [call for call in calls if self._failure(call) is None]
+        arguments = cache.__wrapped__, cache.cache_parameters(), results
+        return overlay.make_cache, arguments, state, None, None, overlay.fill_cache
+
     def _cell(self, cell: types.CellType) -> Any:
         """Functions that share a variable here share it there."""
         return self._cells.setdefault(id(cell), _Cell(cell))
@@ -195,7 +207,12 @@ class _Pickler(wire.Pickler):
         make, arguments, (members, _), *_ = _dynamic_class_reduce(kind)
         module, name = kind.__module__, kind.__qualname__
         importable = module != "__main__" and module in sys.modules and "<" not in name
-        if importable and type(kind) not in (type, abc.ABCMeta):  # The rest is its metaclass's work.
+        if (slots := vars(kind).get("__slots__")) and not issubclass(kind, enum.Enum):
+            arguments[3]["__slots__"] = slots  # cloudpickle would give its objects a dict instead.
+        if importable and _library_base(type(kind)) not in (
+            type,
+            abc.ABCMeta,
+        ):  # The rest is that one's work.
             members = {key: member for key, member in members.items() if key[0] != "_" or _is_method(member)}
         route = tuple((False, part) for part in name.split("."))
         for key, member in members.items():
@@ -204,7 +221,7 @@ class _Pickler(wire.Pickler):
         return (
             overlay.make_class,
             (token, where, where and overlay.shape_of(kind), make, arguments),
-            (members, set(vars(kind)), token, name),
+            (members, set(vars(kind)), token, name, _enum_attributes(kind)),
             None,
             None,
             overlay.fill_class,
@@ -246,10 +263,6 @@ class _Cell:
         return _new_cell, ()
 
 
-def _cached(function: Any, parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
-
-
 def _new_cell() -> types.CellType:
     return types.CellType()
 
@@ -261,6 +274,42 @@ def _is_users_function(function: types.FunctionType) -> bool:
 
 def _is_method(member: Any) -> bool:
     return isinstance(member, types.FunctionType | classmethod | staticmethod | property)
+
+
+def _library_base(kind: type) -> type:
+    return next(base for base in kind.__mro__ if not d.is_users_class(base))
+
+
+def _enum_attributes(kind: type) -> dict[str, dict[str, Any]]:
+    """What an Enum's `__init__`, or the program, has set on each member."""
+    members = kind.__members__.items() if issubclass(kind, enum.Enum) else ()
+    return {
+        name: {key: value for key, value in vars(member).items() if not key[0] == key[-1] == "_"}
+        for name, member in members
+    }
+
+
+def _without_its_code(value: Any) -> tuple[Any, ...] | None:
+    """Pickle would call the user's `__new__` and `__setitem__`, which may refuse, or change what they get."""
+    kind = type(value)
+    if not d.is_users_class(kind) or (base := _library_base(kind)) not in (object, list, dict, OrderedDict):
+        return None
+    own = {name for each in kind.__mro__[: kind.__mro__.index(base)] for name in vars(each)}
+    if own & _PICKLING or not (base is OrderedDict or own & ({"__new__"} if base is object else _BUILDING)):
+        return None
+    items = () if base is object else list.copy(value) if base is list else list(base.items(value))  # type: ignore[attr-defined]
+    return _blank, (kind, base), (base, items, object.__getstate__(value)), None, None, _fill
+
+
+def _blank(kind: type, base: Any) -> Any:
+    return base.__new__(kind)
+
+
+def _fill(value: Any, state: tuple[Any, Any, Any]) -> None:
+    base, items, attributes = state
+    for item in items:
+        base.append(value, item) if base is list else base.__setitem__(value, *item)
+    wire.set_attributes(value, attributes)
 
 
 def _parts_of(value: Any) -> Iterable[tuple[tuple[bool, Any], Any]]:

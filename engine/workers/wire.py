@@ -68,7 +68,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if hasattr(kind, "__getattr__") and not hasattr(kind, "__setstate__") and is_users_class(kind):
             # Pickle would ask the empty object for `__setstate__`, which few such classes can answer.
             reduced = value.__reduce_ex__(5)
-            return (*reduced, _set_attributes) if len(reduced) == 5 else reduced
+            return (*reduced, set_attributes) if len(reduced) == 5 else reduced
         return super().reducer_override(value)
 
 
@@ -78,7 +78,7 @@ def _tensor(array: NDArray[Any]) -> Any:
     return torch.from_numpy(array)
 
 
-def _set_attributes(value: Any, state: Any) -> None:
+def set_attributes(value: Any, state: Any) -> None:
     attributes, slots = state if isinstance(state, tuple) else (state, {})
     if attributes is value:  # A dict that is its own `__dict__`.
         slots = {"__dict__": value, **slots}

@@ -19,7 +19,7 @@ import types
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from itertools import chain, compress, repeat
+from itertools import chain, compress, filterfalse, repeat
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
@@ -46,7 +46,7 @@ _CONTAINERS = (list, tuple, set, frozenset, deque, dict)
 # Each of these leads to much of the process, and to nothing that decides a sample.
 _NOT_FOLLOWED = (logging.Filterer, threading.Thread, asyncio.AbstractEventLoop, types.FrameType, Waits)
 _OWN_RUNS = frozenset({"headrace.pipeline", "headrace.loader", "headrace.run"})
-_REFLECTION = frozenset({"globals", "eval", "exec", "vars", "dir"})
+_REFLECTION = frozenset({"globals", "eval", "exec", "vars", "dir", "getattr"})
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
 _PACKAGE_FOLDERS = frozenset({"site-packages", "dist-packages"})
 
@@ -181,6 +181,8 @@ class Dependencies:
     def __init__(self, *roots: Any, names: Iterable[Global] = (), watch: bool = False) -> None:
         """It starts from `roots`, and from the globals in `names`. With `watch`, `changed` can be asked."""
         self.globals: dict[Global, Any] = {}
+        self.patches: dict[tuple[Any, str], types.FunctionType] = {}
+        """The user's functions that have been put in a library's module or class."""
         self.libraries: dict[str, None] = {}
         """Submodules that the code reaches as attributes, and so needs someone to have imported."""
         self.stored: set[str] = set()
@@ -199,7 +201,7 @@ class Dependencies:
         self._levels: list[list[Any]] = []
         self._marks: list[Any] = []
         self._maps = FileMaps()
-        self._modules: list[types.ModuleType] = []
+        self._modules: list[tuple[types.ModuleType, set[str]]] = []  # With the names that were followed.
         modules = [module for module in list(sys.modules.values()) if isinstance(module, types.ModuleType)]
         self._seen = {id(sys.modules), *map(id, map(namespace_of, modules)), *map(id, global_generators())}
         level = [*roots, *(self._global(sys.modules[module], name) for module, name in self._names)]
@@ -234,7 +236,7 @@ class Dependencies:
         if issubclass(kind, _NOT_FOLLOWED) or kind.__module__ in _OWN_RUNS or reads_files(kind):
             return ()
         if issubclass(kind, types.ModuleType):
-            self._modules += values
+            self._modules += [(module, set()) for module in values]
             return ()
         if kind is types.FunctionType:
             return list(chain.from_iterable(map(self._function_parts, values)))
@@ -242,6 +244,9 @@ class Dependencies:
             return list(chain.from_iterable(map(self._class_parts, values)))
         if _is_generator(kind):
             self.generators += values
+            return ()
+        if issubclass(kind, np.random.BitGenerator):
+            self.generators += map(np.random.Generator, values)
             return ()
         if kind is CACHED:
             return list(chain.from_iterable(map(self._cache_parts, values)))
@@ -270,8 +275,12 @@ class Dependencies:
 
     def _class_parts(self, kind: type) -> Iterator[Any]:
         yield from kind.__bases__
-        if not is_users_class(kind):  # All its objects may draw from one generator, as MONAI's transforms do.
-            yield from (member for member in list(vars(kind).values()) if _is_generator(type(member)))
+        if not is_users_class(kind):
+            ours = str(kind.__module__).startswith("headrace.")
+            for name, member in () if ours else list(vars(kind).items()):
+                # All its objects may draw from one generator, as MONAI's transforms do.
+                if _is_generator(type(member)) or self._note_patch(kind, name, member):
+                    yield member
             return
         self.namespaces.append(vars(kind))
         for name, member in list(vars(kind).items()):
@@ -314,16 +323,24 @@ class Dependencies:
 
     def _module_members(self) -> Iterator[Any]:
         """For `settings.SIZE`: what the attribute names of all the code find in all the modules."""
-        for module in self._modules:
+        for module, taken in self._modules:
             namespace, users = namespace_of(module), is_users(module)
             owner = namespace.get("__name__")
-            for name in filter(namespace.__contains__, self.mentions):
+            for name in filterfalse(taken.__contains__, filter(namespace.__contains__, self.mentions)):
+                taken.add(name)
                 value, dotted = namespace[name], f"{owner}.{name}"
-                if users and (owner, name) not in self.globals and not name.startswith("__"):
-                    yield self._global(module, name)
-                elif not users and sys.modules.get(dotted, ()) is value and dotted not in self.libraries:
+                if users:
+                    yield from () if name.startswith("__") else [self._global(module, name)]
+                elif sys.modules.get(dotted, ()) is value:
                     self.libraries[dotted] = None
                     yield value
+                elif issubclass(type(value), type) or self._note_patch(module, name, value):
+                    yield value
+
+    def _note_patch(self, owner: Any, name: str, value: Any) -> bool:
+        if is_patch := type(value) is types.FunctionType and is_users(home_of(value)):
+            self.patches[owner, name] = value
+        return is_patch
 
     def _global(self, module: types.ModuleType, name: str) -> Any:
         namespace = namespace_of(module)

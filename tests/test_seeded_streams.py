@@ -86,6 +86,7 @@ class SelfShuffling:
     [
         lambda: hr.Pipeline(SelfShuffling()),
         lambda: hr.mix([hr.Pipeline(SelfShuffling())], [1]),
+        lambda: hr.Pipeline(lambda: np.random.default_rng().permutation(60).tolist()),
         lambda: hr.Pipeline(lambda: (number for number in random.sample(range(60), 60))),
     ],
 )

@@ -7,6 +7,7 @@ import enum
 import functools
 import importlib
 import os
+import random
 import sqlite3
 import sys
 import textwrap
@@ -234,6 +235,63 @@ def test_limits_the_time_zone_and_warnings_as_errors_reach_warm_workers(pool, mo
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("error", "a bad")
         assert everywhere(hr.Pipeline(range(2)).map(read), pool) == [(7, 8, 9)] * 2
+
+
+def test_a_class_and_its_reloaded_self_stay_apart(project, pool):
+    old = project(shapes="class Shape:\n    def size(self): return 1").Shape()
+    new = importlib.reload(project(shapes="class Shape:\n    def size(self): return 22")).Shape()
+    assert everywhere(hr.Pipeline(range(2)).map(lambda _: (old.size(), new.size())), pool) == [(1, 22)] * 2
+
+
+def test_a_workers_import_does_not_write_over_what_ours_wrote(project, pool, tmp_path):
+    job = project(
+        job="""
+        import pathlib
+        LOG, NOTE = open(__file__ + ".log", "w"), pathlib.Path(__file__ + ".note")
+        NOTE.write_text("begun")
+        def read(_): return NOTE.read_text()
+        """
+    )
+    with job.LOG:
+        job.LOG.write("a loss")
+    job.NOTE.write_text("half done")
+    assert collect(hr.Pipeline(range(2)).map(job.read), pool) == ["half done"] * 2
+    assert (tmp_path / "job.py.log").read_text() == "a loss"
+
+
+def test_a_patch_of_a_library_reaches_warm_workers_and_is_undone(pool, monkeypatch):
+    dedent = textwrap.dedent
+    pipe = hr.Pipeline([" a"] * 4).map(lambda text: textwrap.TextWrapper().fill(textwrap.dedent(text)))
+    with monkeypatch.context() as patch:
+        patch.setattr(textwrap, "dedent", lambda text: dedent(text) * 2)
+        patch.setattr(textwrap.TextWrapper, "wrap", lambda _, text: [text.upper()])
+        assert everywhere(pipe, pool) == ["AA"] * 4
+    assert everywhere(pipe, pool) == ["a"] * 4
+
+
+NOISE = """
+    import numpy as np
+
+    RNG, BITS = np.random.default_rng(0), np.random.PCG64(0)
+
+    def held(): return RNG.random()
+    def of_bits(): return np.random.Generator(BITS).random()
+    def unseeded(): return np.random.default_rng().random()
+"""
+
+
+@pytest.mark.parametrize("name", ["held", "of_bits", "unseeded"])
+def test_draws_of_a_function_that_is_picked_by_name_are_seeded(project, pool, name):
+    reader = project(reader=f"import noise\ndef read(_): return getattr(noise, {name!r})()", noise=NOISE)
+    assert len(set(everywhere(hr.Pipeline(range(40)).map(reader.read), pool))) == 40
+    assert random_after_seeding() != random_after_seeding()
+
+
+def random_after_seeding():
+    with contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        random.seed(0)
+        return np.random.default_rng().random()
 
 
 LATE = """

@@ -18,7 +18,7 @@ from headrace.stages.chain import Shared
 from headrace.waking import completion
 from headrace.workers.inherited import worker_number
 from headrace.workers.job import NO_ROWS, Executor, Job, Result, Step
-from headrace.workers.seeding import Saved, Seeder
+from headrace.workers.seeding import Saved, Seeder, no_entropy
 
 _REPLY_SECONDS = 0.02  # A slow stream's items are sent on after this long, however few they are.
 
@@ -74,7 +74,7 @@ class Pull(Step):
 
     def __call__(self, chunk: Chunk, job: Job) -> Chunk:
         items: list[Any] = []
-        with self._seeder.saved():
+        with self._seeder.saved(), no_entropy():
             try:
                 ended, failure = self._read(chunk.data[0], items), None
             except Exception as error:

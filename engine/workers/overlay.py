@@ -7,6 +7,9 @@ find other code than the parent has. The functions here are what a snapshot's pi
 import builtins
 import enum
 import functools
+import inspect
+import io
+import os
 import sys
 import types
 import uuid
@@ -51,6 +54,8 @@ class Unsent(BaseException):
     """Not an Exception, so that it never passes for a bad sample."""
 
 
+_OPEN = open
+
 _active: "Overlay | None" = None
 _modules: dict[tuple[str, str | None], "_Module"] = {}
 _imports: dict["_Module", dict[str, Any]] = {}  # What this process's own import made of each.
@@ -70,6 +75,7 @@ class Overlay:
         self.importing, self._loaded = 0, False
         self.refusal: str | None = None
         self.absent: list[tuple[str, Route]] = []
+        self.unpatched: dict[tuple[Any, str], Any] = {}
         self._values: dict[Any, dict[str, Any]] = {}  # By module or class.
         self._entries: dict[str, types.ModuleType] = {}  # Of `sys.modules`, while another run has its turn.
 
@@ -125,6 +131,8 @@ class Overlay:
 
     def _withdraw(self) -> None:
         self._values = {owner: self.values_in(owner) for owner in self._values}
+        for (owner, name), value in self.unpatched.items():
+            self.restore(owner, {name: value})
         ours = [name for name, module in list(sys.modules.items()) if type(module) is _Module]
         self._entries = {name: sys.modules.pop(name) for name in ours}
 
@@ -179,6 +187,7 @@ class _Loader(SourceFileLoader):
         overlay.importing += 1
         try:
             if facts.runs and facts.file:
+                builtins.open = io.open = _open
                 super().exec_module(module)
         except (Exception, SystemExit) as error:
             vars(module)["__import_error__"] = describe(error)
@@ -187,7 +196,16 @@ class _Loader(SourceFileLoader):
             _imports[module] = dict(vars(module))
             overlay.restore(module, sent)
         if not overlay.importing:
+            builtins.open = io.open = _OPEN
             overlay.settings.apply()
+
+
+def _open(file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
+    """`open`, for an import that the parent has run already. What that wrote, such as a log, must stay."""
+    with suppress(OSError, TypeError):
+        if "w" in mode and _overlay().importing and os.path.getsize(os.fspath(file)) and os.path.isfile(file):
+            file = os.devnull
+    return _OPEN(file, mode, *arguments, **options)
 
 
 def namespace(name: str, imported: bool) -> _Module:
@@ -213,6 +231,12 @@ def set_global(module: str, name: str, value: Any) -> None:
     overlay.unsent.get(module, set()).discard(name)
     if name not in overlay._values.get(owner, ()):  # A later fetch does not undo what the code has set.
         overlay.set(owner, name, value)
+
+
+def patch(owner: Any, name: str, function: types.FunctionType) -> None:
+    """Put a function of the user's in a library's module or class, for this run alone."""
+    _overlay().unpatched.setdefault((owner, name), inspect.getattr_static(owner, name, None))
+    _overlay().set(owner, name, function)
 
 
 def make_function(code: types.CodeType, scope: Any, closure: Any) -> types.FunctionType:

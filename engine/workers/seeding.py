@@ -11,8 +11,8 @@ import zlib
 from collections import Counter
 from collections.abc import Awaitable, Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import chain
-from operator import countOf, methodcaller
+from itertools import chain, compress, repeat, starmap
+from operator import is_not, methodcaller
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -34,6 +34,7 @@ _DRAWS = frozenset(
 _MODEL_LIBRARIES = ("kornia", "timm", "torchaudio", "torchvision", "transformers", "trl")
 _locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _finding_locks = threading.Lock()
+_ENTROPY = random.SystemRandom().getrandbits
 _TWISTER_BYTES = 625 * 4  # Its words, and its position among them.
 _copies: dict[type, tuple[Any, Any, Any]] = {}
 
@@ -133,32 +134,48 @@ def _marked_state(generator: Any) -> tuple[Any, Any]:
     return (words, 0), last[2]
 
 
+@contextmanager
+def no_entropy() -> Iterator[None]:
+    """A NumPy generator that is made with no seed takes one from `random`, and so is seeded with it."""
+    module: Any = np.random.bit_generator
+    module.randbits = random.getrandbits
+    try:
+        yield
+    finally:
+        module.randbits = _ENTROPY
+
+
 class _Vacancies:
     """Where code may keep what it makes on first use. This is quick to check, and a whole look is not."""
 
     def __init__(self, found: Dependencies) -> None:
-        self._namespaces = found.namespaces
-        values = chain(found.globals.values(), *(list(each.values()) for each in found.namespaces))
-        self._empty = [value for value in values if type(value) in (dict, list) and not value]
-        self._caches = [cache for cache in found.caches if not cache.cache_info().currsize]
-        self._unset = [
+        self._namespaces, self._caches = found.namespaces, found.caches
+        self._globals = [
             (vars(sys.modules[module]), name)
             for (module, name), value in found.globals.items()
-            if value is None and name in found.stored and module in sys.modules
+            if (name in found.stored or type(value) in (dict, list)) and module in sys.modules
         ]
-        self._attributes = self._count()
+        self._note(self._values())
 
-    def _count(self) -> int:
-        kinds = list(map(type, chain.from_iterable(map(methodcaller("values"), self._namespaces))))
-        return len(kinds) - countOf(kinds, type(None))
+    def _values(self) -> list[Any]:
+        attributes = chain.from_iterable(map(methodcaller("values"), self._namespaces))
+        values = [*attributes, *starmap(dict.get, self._globals)]
+        return list(compress(values, map(is_not, values, repeat(None))))
 
-    def any_filled(self) -> bool:
-        return (
-            any(self._empty)
-            or self._count() > self._attributes
-            or any(cache.cache_info().currsize for cache in self._caches)
-            or any(namespace.get(name) is not None for namespace, name in self._unset)
-        )
+    def _note(self, values: list[Any]) -> None:
+        self._known = values
+        self._empty = [value for value in values if type(value) in (dict, list) and not value]
+        self._caches = [cache for cache in self._caches if not cache.cache_info().currsize]
+
+    def filled(self) -> list[Any]:
+        """What has been put in them since the last call."""
+        new = [*filter(None, self._empty), *(cache for cache in self._caches if cache.cache_info().currsize)]
+        if len(values := self._values()) > len(self._known):
+            known = set(map(id, self._known))
+            new += [value for value in values if id(value) not in known]
+        if new or len(values) > len(self._known):
+            self._note(values)
+        return new
 
 
 def _salts(found: Dependencies) -> list[int]:
@@ -217,7 +234,8 @@ class Seeder:
         saved, moved = self.saved(), True
         had_torch, seeded = "torch" in sys.modules, self._draws or not (quick and repeatable)
         try:
-            result = work(seeded)
+            with no_entropy():
+                result = work(seeded)
             moved = seeded or saved.have_moved()
         finally:
             if moved:
@@ -231,12 +249,12 @@ class Seeder:
         if not repeatable or not (missed or (moved and not seeded)):
             return result
         self._draws = True
-        with self.saved():
+        with self.saved(), no_entropy():
             return work(True)
 
     def _found_more(self) -> bool:
         """Look again for generators that the code made on first use."""
-        if not (self.is_new or self._vacancies.any_filled()):
+        if not (self.is_new or ((new := self._vacancies.filled()) and Dependencies(new).generators)):
             return False
         self.is_new = False
         return len(self.held) < len(self.look())

@@ -84,6 +84,8 @@ class Snapshot:
         pickler = _Pickler(self._handles, sent, found.stored)
         libraries = Call(overlay.import_libraries, (list(found.libraries),))
         settings = [pickler.setting(*name, each) for name, each in wanted]
+        patches = [(*place, each) for place, each in found.patches.items()]
+        settings += [Call(overlay.patch, patch) for patch in patches if pickler.failure(patch) is None]
         parcel = pickler.parcel(Call(_last, (libraries, settings, value)))
         sent.update(pickler.classes)
         self.lacks += pickler.refusals.get("__main__", ())
@@ -191,7 +193,7 @@ class _Pickler(wire.Pickler):
         """With its results, since the program may have changed one, such as its settings."""
         calls = [] if self._sent is None else d.cached_calls(cache)
         results: list[Any] = []
-        state = results, [call for call in calls if self._failure(call) is None]
+        state = results, [call for call in calls if self.failure(call) is None]
         arguments = cache.__wrapped__, cache.cache_parameters(), results
         return overlay.make_cache, arguments, state, None, None, overlay.fill_cache
 
@@ -206,7 +208,8 @@ class _Pickler(wire.Pickler):
         self.classes.add(token)
         make, arguments, (members, _), *_ = _dynamic_class_reduce(kind)
         module, name = kind.__module__, kind.__qualname__
-        importable = module != "__main__" and module in sys.modules and "<" not in name
+        # After a reload, objects of the old class and of the new one may both be about.
+        importable = module != "__main__" and _named(module, name) is kind
         if (slots := vars(kind).get("__slots__")) and not issubclass(kind, enum.Enum):
             arguments[3]["__slots__"] = slots  # cloudpickle would give its objects a dict instead.
         if importable and _library_base(type(kind)) not in (
@@ -229,7 +232,7 @@ class _Pickler(wire.Pickler):
 
     def _sort_out(self, value: Any, module: str, route: Route, seen: set[int]) -> bool:
         """Leave the parts of a global that do not pickle to the worker's own import. True if it has any."""
-        if id(value) in seen or id(value) in self._instead or (error := self._failure(value)) is None:
+        if id(value) in seen or id(value) in self._instead or (error := self.failure(value)) is None:
             return id(value) in self._instead
         seen.add(id(value))
         parts = [self._sort_out(part, module, (*route, step), seen) for step, part in _parts_of(value)]
@@ -241,7 +244,7 @@ class _Pickler(wire.Pickler):
             self._instead[id(value)] = overlay.from_import, arguments
         return True
 
-    def _failure(self, value: Any) -> Exception | None:
+    def failure(self, value: Any) -> Exception | None:
         if issubclass(type(value), (type, types.ModuleType, *d.VALUES)):
             return None
         try:
@@ -274,6 +277,13 @@ def _is_users_function(function: types.FunctionType) -> bool:
 
 def _is_method(member: Any) -> bool:
     return isinstance(member, types.FunctionType | classmethod | staticmethod | property)
+
+
+def _named(module: str, name: str) -> Any:
+    owner: Any = sys.modules.get(module)
+    for part in name.split("."):
+        owner = vars(owner).get(part) if isinstance(owner, type | types.ModuleType) else None
+    return owner
 
 
 def _library_base(kind: type) -> type:

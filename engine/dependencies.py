@@ -384,7 +384,8 @@ class Dependencies:
             return tensor.is_inference() or tensor._version
         last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
         data = np.asarray(Span(tensor, tensor.data_ptr(), (last + 1) * tensor.element_size()))
-        return tensor.shape, tensor.stride(), self._bytes_mark(data)
+        # A copy may not share it: Hugging Face's streams move their epoch to shared memory of their own.
+        return tensor.shape, tensor.stride(), self._bytes_mark(data), data[:8].tobytes()
 
     def _buffer_mark(self, value: Any) -> Any:
         with suppress(TypeError, ValueError, BufferError):

@@ -1,6 +1,11 @@
 """Passing an epoch on to the sources that have a `set_epoch` of their own."""
 
+import dis
+import functools
+import inspect
+import itertools
 import operator
+import types
 from contextlib import suppress
 from typing import Any
 
@@ -39,11 +44,22 @@ def _with_epochs(recipe: r.Recipe) -> list[Any]:
         return list(
             {id(each): each for part in recipe.source.recipes for each in _with_epochs(part)}.values()
         )
-    return [recipe.source] if _has_epochs(recipe.source) else []
+    return [recipe.source] if _has_epochs(recipe.source) and _takes_an_epoch(recipe.source) else []
 
 
 def _has_epochs(source: Any) -> bool:
     return not isinstance(source, type) and callable(getattr(type(source), "set_epoch", None))
+
+
+def _takes_an_epoch(source: Any) -> bool:
+    """One that needs more arguments is the user's to call."""
+    try:
+        inspect.signature(source.set_epoch).bind(0)
+    except TypeError:
+        return False
+    except ValueError:  # It is native code.
+        pass
+    return True
 
 
 def _is_set(source: Any) -> bool:
@@ -54,15 +70,38 @@ def _is_set(source: Any) -> bool:
 
 
 def _epoch_marks(source: Any, depth: int = 4) -> list[Any]:
-    """No protocol asks a source for its epoch, so this notes the attributes that its `set_epoch` mentions."""
-    marks: list[Any] = []
-    for name in getattr(getattr(source.set_epoch, "__code__", None), "co_names", ()):
-        value: Any = getattr(source, "__dict__", {}).get(name)
-        if _has_epochs(value) and depth:
-            marks.append(_epoch_marks(value, depth - 1))
-            continue
-        try:
-            marks.append(operator.index(getattr(value, "value", value)))
-        except TypeError:
-            marks.append(id(value))
-    return marks
+    """No protocol asks a source for its epoch, so this notes what its `set_epoch` may keep it in."""
+    methods = (inspect.unwrap(vars(kind).get("set_epoch", len)) for kind in type(source).__mro__)
+    names = [name for method in methods if inspect.isfunction(method) for name in _keeps_in(method.__code__)]
+    return _marks(source, list(dict.fromkeys(names)), depth)
+
+
+def _marks(owner: Any, names: list[str], depth: int) -> list[Any]:
+    parts = owner if isinstance(owner, dict) else getattr(owner, "__dict__", {})
+    return [_mark(parts.get(name, parts.get(f"_{name}")), names, depth - 1) for name in names if depth > 0]
+
+
+def _mark(value: Any, names: list[str], depth: int) -> Any:
+    if _has_epochs(value):
+        return _epoch_marks(value, depth)
+    if isinstance(value, list | tuple) and value and _has_epochs(value[0]):
+        return _epoch_marks(value[0], depth)
+    try:
+        return operator.index(getattr(value, "value", value))
+    except (TypeError, KeyError):  # A dict may give its items as attributes.
+        return None if value is None else (id(value), _marks(value, names, depth))
+
+
+@functools.cache
+def _keeps_in(code: types.CodeType) -> list[str]:
+    """The attributes and keys on lines that have a variable besides `self`.
+
+    A line like `self.position = 0` only resets what reading changes, which must not pass for a new epoch.
+    """
+    names: list[str] = []
+    for _, group in itertools.groupby(dis.get_instructions(code), lambda step: step.positions.lineno):  # type: ignore[union-attr]
+        steps = list(group)
+        variables = (step.argval for step in steps if step.opcode in (*dis.haslocal, *dis.hasfree))
+        if any(variable != code.co_varnames[0] for variable in variables):
+            names += [step.argval for step in steps if isinstance(step.argval, str)]
+    return names

@@ -119,7 +119,7 @@ def test_a_file_that_was_read_ahead_may_be_written_before_its_epoch(tmp_path, ho
             new.replace(path)
 
     write(0)
-    with leaving_nothing(), loader_of(hr.Pipeline(range(3)).map(read), workers=1) as loader:
+    with loader_of(hr.Pipeline(range(3)).map(read), workers=1) as loader:
         assert [list(loader), list(loader)] == [[0] * 3] * 2
         assert at_rest(lambda: len(marks(notes))) == 9
         write(1)
@@ -183,8 +183,71 @@ class Wrapped:
         return self.inner.epoch
 
 
+class Rewound(Numbered):
+    def set_epoch(self, epoch):
+        super().set_epoch(epoch)
+        self.position = 0
+
+    def __iter__(self):
+        self.position += 1
+        return super().__iter__()
+
+
+class Configured:
+    def __init__(self):
+        self.options = {"epoch": 0}
+
+    def set_epoch(self, epoch):
+        self.options["epoch"] = epoch
+
+    def __iter__(self):
+        return iter([self.options["epoch"]])
+
+
+class Chained:
+    def __init__(self):
+        self.parts = [Numbered()]
+
+    def set_epoch(self, epoch):
+        for part in self.parts:
+            part.set_epoch(epoch)
+
+    def __iter__(self):
+        return iter(self.parts[0])
+
+
+def test_a_set_epoch_that_needs_more_arguments_is_left_alone():
+    class Scheduled(Numbered):
+        def set_epoch(self, epoch, total):
+            self.epoch = epoch / total
+
+    with loader_of(hr.Pipeline(Scheduled()), workers=0) as loader:
+        assert [*loader, *loader] == [0, 0]
+
+
+def test_a_hugging_face_stream_in_a_worker_gets_each_epoch():
+    pytest.importorskip("torch")
+    table = pytest.importorskip("datasets").Dataset.from_dict({"x": range(12)})
+    stream, expected = table.to_iterable_dataset(4).shuffle(seed=1, buffer_size=3), []
+    for workers in (0, 1):
+        stream.set_epoch(0)
+        with loader_of(hr.Pipeline(stream).shard(0, 1), workers=workers) as loader:
+            expected.append([[row["x"] for row in loader] for _ in range(3)])
+    assert expected[0] == expected[1]
+    assert len(set(map(tuple, expected[0]))) == 3
+
+
+@pytest.mark.parametrize("held", [False, True])
+def test_sample_is_seeded_whatever_it_draws_from(held):
+    generator = np.random.default_rng() if held else np.random
+    pipe = hr.Pipeline(range(30)).sample(lambda *_: generator.permutation(30))
+    ranks = [collect(pipe.shard(rank, 2).repeat(2), 0) for rank in range(2)]
+    assert sorted(ranks[0][:15] + ranks[1][:15]) == sorted(ranks[0][15:] + ranks[1][15:]) == [*range(30)]
+    assert ranks[0][:15] != ranks[0][15:]
+
+
 @pytest.mark.parametrize("on", [None, "process"])
-@pytest.mark.parametrize("kind", [Numbered, Wrapped])
+@pytest.mark.parametrize("kind", [Numbered, Wrapped, Rewound, Configured, Chained])
 def test_a_source_gets_the_loaders_epoch_unless_it_was_given_its_own(kind, on):
     source = kind()
     with loader_of(hr.Pipeline(source, on=on), workers=1) as loader:

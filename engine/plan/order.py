@@ -14,6 +14,7 @@ from headrace.formats.columns import Ints
 from headrace.plan.permutation import permute
 from headrace.stages.repeat import inner_epoch
 from headrace.transforms.random import Keys, derive
+from headrace.workers.seeding import Seeder
 
 
 @dataclass(frozen=True)
@@ -113,10 +114,11 @@ class Sampled(Derived):
 
 
 def sampled(inner: Order, indices: Ints | Callable[[int, np.random.Generator], Any], seed: Keys) -> Sampled:
+    pick = _picker(indices, seed) if callable(indices) else lambda _: indices
+
     @functools.lru_cache(maxsize=2)
     def choose(epoch: int) -> tuple[Ints, Ints]:
-        rng = np.random.default_rng(derive(seed, epoch))
-        chosen = as_indices(indices(epoch, rng)) if callable(indices) else indices
+        chosen = pick(epoch)
         if len(chosen) and inner.length is not None and chosen.max() >= inner.length:
             raise ValueError(
                 f"sample() was given the index {chosen.max()}, but there are {inner.length} samples"
@@ -127,6 +129,23 @@ def sampled(inner: Order, indices: Ints | Callable[[int, np.random.Generator], A
         return chosen, occurrences
 
     return Sampled(len(choose(0)[0]), seed, inner, choose, varies=callable(indices))
+
+
+def _picker(function: Callable[[int, np.random.Generator], Any], seed: Keys) -> Callable[[int], Ints]:
+    """The model may be using the global generators, so they are seeded only if it is seen to draw."""
+    seeder = Seeder(function)
+
+    def pick(epoch: int) -> Ints:
+        return as_indices(function(epoch, np.random.default_rng(derive(seed, epoch))))
+
+    def pick_seeded(epoch: int) -> Ints:
+        with seeder.saved():
+            seeder.seed(derive(seed, epoch).item())
+            return pick(epoch)
+
+    with seeder.saved() as before:
+        first = pick(0)
+        return pick_seeded if before.have_moved() else lambda epoch: pick(epoch) if epoch else first
 
 
 def as_indices(values: Any) -> Ints:

@@ -116,7 +116,8 @@ def _mark(generator: Any) -> Any:
 def _marked_state(generator: Any) -> tuple[Any, Any]:
     """Copying a Mersenne Twister's state is slow, so the last copy serves while its words are the same."""
     if type(generator) is random.Random:
-        words = ctypes.string_at(id(generator) + object.__basicsize__, _TWISTER_BYTES), generator.gauss_next
+        spare = vars(generator)["gauss_next"]
+        words = ctypes.string_at(id(generator) + object.__basicsize__, _TWISTER_BYTES), spare
     elif (
         type(generator) is np.random.RandomState
         and type(bits := generator._bit_generator) is np.random.MT19937

@@ -21,7 +21,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain, compress, filterfalse, repeat
 from pathlib import Path, PurePath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -57,9 +57,14 @@ def namespace_of(owner: Any) -> dict[str, Any]:
     return namespace
 
 
+def is_module(value: Any) -> TypeGuard[types.ModuleType]:
+    """`sys.modules` can hold anything, and cffi's libraries and proxies pass `isinstance`."""
+    return issubclass(type(value), types.ModuleType)
+
+
 def is_users(module: Any) -> bool:
     """Whether a module is the script, or part of the user's project, and not a library."""
-    if not issubclass(type(module), types.ModuleType):
+    if not is_module(module):
         return False
     namespace = namespace_of(module)
     name = str(namespace.get("__name__"))
@@ -98,7 +103,7 @@ def _installed_from_folders(site: str) -> set[str]:
 def home_of(function: types.FunctionType) -> types.ModuleType | None:
     """The module whose globals a function reads."""
     module = sys.modules.get(function.__globals__.get("__name__"))  # type: ignore[arg-type]
-    is_home = isinstance(module, types.ModuleType) and namespace_of(module) is function.__globals__
+    is_home = is_module(module) and namespace_of(module) is function.__globals__
     return module if is_home else None
 
 
@@ -202,7 +207,7 @@ class Dependencies:
         self._marks: list[Any] = []
         self._maps = FileMaps()
         self._modules: list[tuple[types.ModuleType, set[str]]] = []  # With the names that were followed.
-        modules = [module for module in list(sys.modules.values()) if isinstance(module, types.ModuleType)]
+        modules = filter(is_module, list(sys.modules.values()))
         self._seen = {id(sys.modules), *map(id, map(namespace_of, modules)), *map(id, global_generators())}
         level = [*roots, *(self._global(sys.modules[module], name) for module, name in self._names)]
         while level:

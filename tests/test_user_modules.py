@@ -237,6 +237,18 @@ def test_limits_the_time_zone_and_warnings_as_errors_reach_warm_workers(pool, mo
         assert everywhere(hr.Pipeline(range(2)).map(read), pool) == [(7, 8, 9)] * 2
 
 
+def test_sys_modules_may_hold_what_is_no_module(project, pool, monkeypatch):
+    class Impostor:
+        __slots__ = ()
+        __class__ = type(sys)  # As cffi's libraries have.
+
+    read = project(replaced="SIZE = 3\ndef read(_): return SIZE").read
+    with monkeypatch.context() as patch:
+        for name, entry in {"impostor": Impostor(), "replaced": Impostor(), "blocked": None}.items():
+            patch.setitem(sys.modules, name, entry)
+        assert everywhere(hr.Pipeline(range(2)).map(read), pool) == [3, 3]
+
+
 def test_a_class_and_its_reloaded_self_stay_apart(project, pool):
     old = project(shapes="class Shape:\n    def size(self): return 1").Shape()
     new = importlib.reload(project(shapes="class Shape:\n    def size(self): return 22")).Shape()

@@ -17,7 +17,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from headrace.dependencies import Dependencies, global_generators
+from headrace.dependencies import Dependencies, global_generators, is_module
 from headrace.formats.errors import Error
 from headrace.workers.inherited import worker_number
 
@@ -154,7 +154,7 @@ class _Vacancies:
         self._globals = [
             (vars(sys.modules[module]), name)
             for (module, name), value in found.globals.items()
-            if (name in found.stored or type(value) in (dict, list)) and module in sys.modules
+            if (name in found.stored or type(value) in (dict, list)) and is_module(sys.modules.get(module))
         ]
         self._note(self._values())
 

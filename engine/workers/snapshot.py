@@ -158,8 +158,8 @@ class _Pickler(wire.Pickler):
 
     def _by_name(self, function: types.FunctionType) -> tuple[Any, ...] | None:
         """A module's function is a global too, even if no other function mentions it."""
-        module, name = sys.modules.get(function.__module__), function.__qualname__
-        if self._sent is not None and module is not None and d.namespace_of(module).get(name) is function:
+        name = function.__qualname__
+        if self._sent is not None and "." not in name and _named(function.__module__, name) is function:
             self._sort_out(function, function.__module__, ((False, name),), set())
         return self._instead.get(id(function))
 
@@ -282,7 +282,10 @@ def _is_method(member: Any) -> bool:
 def _named(module: str, name: str) -> Any:
     owner: Any = sys.modules.get(module)
     for part in name.split("."):
-        owner = vars(owner).get(part) if isinstance(owner, type | types.ModuleType) else None
+        if d.is_module(owner):
+            owner = d.namespace_of(owner).get(part)
+        else:
+            owner = vars(owner).get(part) if issubclass(type(owner), type) else None
     return owner
 
 

@@ -1,21 +1,38 @@
-"""A text file with a line for each image: its path, then its label."""
+"""Images that a text file or a table lists, with their labels."""
 
+import logging
 import os
+import re
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from headrace.formats import urls
 from headrace.formats.access import FileAccess, StorageOptions
 from headrace.formats.columns import Columns
+from headrace.formats.detect import IMAGE_EXTENSIONS
 from headrace.formats.errors import FormatError
-from headrace.formats.image_list_labels import Labels, labels_of
-from headrace.formats.image_list_rows import LineError, Row, rows_of
+from headrace.formats.label_table import FLAG, NUMBERS, Column, LineError, Row, open_table, quoted
 from headrace.formats.paths import PackedStrings, Path, as_paths, digest, relative_names, sampled_sizes
 from headrace.formats.source import Extent, Ids, Source
+
+Labels: TypeAlias = NDArray[Any] | PackedStrings | None
+
+TABLE_SUFFIXES = (".csv", ".tsv")
+
+_FRACTION = re.compile(r"[.eE]")
+_COMMA_NUMBER = re.compile(r"[-+]?[0-9.]+,[0-9.]+")
+_TEXT = -1  # A label's width is the count of its numbers, or this.
+_STRAY_FLOATS = 0.02  # The share of lines up to which a fraction among integers is taken for a mistake.
+
+_EXTENSIONS = (*IMAGE_EXTENSIONS, *map(str.upper, IMAGE_EXTENSIONS))
+_URL_EXTENSIONS = (".jpg", ".png", ".jpeg", ".JPEG", ".tif")  # Each costs a request.
+
+_log = logging.getLogger("headrace")
 
 
 class _ListedURLError(FormatError, ValueError):
@@ -29,19 +46,36 @@ class _Listing(NamedTuple):
 
 
 class ImageList(Source):
-    """`{"image": bytes, "label": ...}` for each line of `file`, which holds a path and then a label.
+    """`{"image": bytes, "label": ...}` for each row of `file`, a list or a table of paths and labels.
 
-    Paths are appended to `root`. Without it, relative ones start at the folder of `file`. The label is an
-    int, a float, an array if lines have several numbers, a string, or absent.
+    Paths are appended to `root`. Without it, relative ones start at the folder of `file`. `path` and `label`
+    name the columns, by heading or position; `label` may be a list of them. The label is an int, a float,
+    an array if rows have several numbers, a string, or absent.
     """
 
     def __init__(
-        self, file: Path, root: Path | None = None, *, storage_options: StorageOptions = None
+        self,
+        file: Path,
+        root: Path | None = None,
+        *,
+        path: Column | None = None,
+        label: Column | Iterable[Column] | None = None,
+        storage_options: StorageOptions = None,
     ) -> None:
         self._file_access = FileAccess(storage_options)
         self._file = self._file_access.name(file, "file")
         self._root = None if root is None else self._file_access.name(root, "root")
         self._prefix = os.path.join(self._root or os.path.dirname(self._file), "")
+        labels = list(label) if isinstance(label, Iterable) and not isinstance(label, str) else [label]
+        for column in [path] * (path is not None) + labels * (label is not None):
+            if not (isinstance(column, str) or (type(column) is int and column >= 0)):
+                raise ValueError(f"a column is a heading, or a position from 0, not {column!r}")
+        self._columns = path, None if label is None else labels
+
+    @cached_property
+    def _columns(self) -> tuple[Any, Any]:
+        """A cached property is no part of a disk cache's name. The fingerprint covers what these choose."""
+        return None, None
 
     def __len__(self) -> int:
         return len(self._listing.names)
@@ -70,17 +104,20 @@ class ImageList(Source):
         )
 
     def __repr__(self) -> str:
-        return f"ImageList({self._file!r}, root={self._root!r})"
+        given = zip(("path", "label"), self._columns, strict=True)
+        columns = "".join(f", {name}={value!r}" for name, value in given if value is not None)
+        return f"ImageList({self._file!r}, root={self._root!r}{columns})"
 
     def _rows(self) -> Iterator[Row]:
-        for number, path, label in rows_of(self._file, self._file_access):
-            path = path[2:].lstrip("/") if path.startswith("./") else path
-            if "://" in path and urls.ANY_SCHEME.match(path):
-                try:
-                    path = self._file_access.name(path, "an image")
-                except ValueError as error:
-                    raise _ListedURLError(f"{self._file}: line {number}: {error}") from None
-            yield number, path.lstrip("/") if self._root else path, label
+        with open_table(self._file, self._file_access, *self._columns) as table:
+            for number, path, label in table.rows():
+                path = path[2:].lstrip("/") if path.startswith("./") else path
+                if "://" in path and urls.ANY_SCHEME.match(path):
+                    try:
+                        path = self._file_access.name(path, "an image")
+                    except ValueError as error:
+                        raise _ListedURLError(f"{self._file}: line {number}: {error}") from None
+                yield number, path.lstrip("/") if self._root else path, label
 
     @cached_property
     def _listing(self) -> _Listing:
@@ -100,9 +137,125 @@ class ImageList(Source):
                     f"{self._file}: it lists no images. Each line should be a path and a label."
                 )
             ids = np.frombuffer(label_ids, np.int64)
-            labels = labels_of(list(texts), ids, lambda label_id: line_numbers[label_ids.index(label_id)])
+            labels = _labels(self._file, list(texts), ids, lambda at: line_numbers[label_ids.index(at)])
         except LineError as error:
             problem = f"line {error.args[0]}: {urls.scrubbed(error.args[1])}"
         else:
-            return _Listing(names, labels, ids)
+            return _Listing(self._image_files(names), labels, ids)
         raise FormatError(f"{self._file}: {problem}")  # Out here, with no context that quotes a signed URL.
+
+    def _image_files(self, names: PackedStrings) -> PackedStrings:
+        """`names`, with the folder and the extension that a table leaves out, unless they are files."""
+        access, prefix = self._file_access, self._prefix
+        folders = ["", *([] if self._root else _folders_beside(self._file))]
+        some = (names[at] for at in (0, len(names) // 2, len(names) - 1))
+        tried = {name: name.lower().endswith(IMAGE_EXTENSIONS) for name in some}
+        if any(
+            name.startswith(("/", *urls.SCHEMES))
+            or (is_whole and folders == [""])
+            or access.is_file(urls.resolve(prefix, name))
+            for name, is_whole in tried.items()
+        ):
+            return names
+        for name, is_whole in tried.items():
+            endings = ("", *(() if is_whole else _URL_EXTENSIONS if urls.is_url(prefix) else _EXTENSIONS))
+            found = {
+                folder: ending
+                for folder in folders
+                for ending in endings
+                if access.is_file(urls.resolve(prefix, folder + name + ending))
+            }
+            if len(found) > 1:
+                places = " and ".join(prefix + folder for folder in found)
+                raise FormatError(f"{self._file}: {name!r} is in {places}. Choose one with root=.")
+            for folder, ending in found.items():
+                files = self._with_extensions(names, prefix + folder, ending) if ending else names
+                return PackedStrings(folder + file for file in files)
+        return names
+
+    def _with_extensions(self, names: Iterable[str], folder: str, usual: str) -> Iterator[str]:
+        """A web server cannot be listed, so there every image has the `usual` one, as a missing image has."""
+        endings: dict[str, str] = {}
+        for place, files in () if folder.startswith(urls.WEB) else self._file_access.walk(folder[:-1] or "/"):
+            inner = f"{place}/"[len(folder) :]
+            for stem, dot, ending in (file.rpartition(".") for file in files):
+                if (ending := dot + ending).lower() in IMAGE_EXTENSIONS:
+                    endings[inner + stem] = endings.get(inner + stem, "") + ending
+        for name in names:
+            ending = endings.get(name, "" if name.lower().endswith(IMAGE_EXTENSIONS) else usual)
+            if ending.count(".") > 1:
+                both = " or ".join(f"{name}.{each}" for each in sorted(ending.split(".")[1:]))
+                raise FormatError(
+                    f"{self._file}: {name!r} could be {both}. Write the extension in the table."
+                )
+            yield name + ending
+
+
+def _folders_beside(table: str) -> list[str]:
+    """Only those of the table's own split, since the ids of two splits often overlap."""
+    name = os.path.basename(urls.public(table)).lower().replace("submission", "test")
+    if not name.endswith(TABLE_SUFFIXES):
+        return []
+    splits = re.findall(r"train|test|validation|valid|val", name) or ["train"] * ("label" in name)
+    forms = ("{}/", "{}_images/", "images/{}/", "{0}/{0}/")
+    return ["images/", *(form.format(split) for split in splits[:1] for form in forms)]
+
+
+def _labels(file: str, texts: list[str], ids: Ids, line_of: Callable[[int], int]) -> Labels:
+    """The value of each of the distinct `texts`. `ids` says which of them each line has.
+
+    Their kind is decided from all of them, so that one bad line cannot change the rest unnoticed.
+    """
+    # One-hot columns, as pandas and spreadsheets write them.
+    texts = [FLAG.sub(lambda flag: "1" if flag[1] else "0", t) if "\t" in t else t for t in texts]
+    widths = np.array([len(text.split()) if not text or NUMBERS.fullmatch(text) else _TEXT for text in texts])
+    uses = np.bincount(ids)
+    if uses[widths == _TEXT].sum() > uses[widths > 0].sum():
+        widths[widths > 0] = _TEXT  # Among names, "747" is one more name.
+    # The commonest width is taken to be the right one, so the error names the odd line, even the first.
+    usual = int(np.bincount(widths - _TEXT, uses)[widths - _TEXT].argmax())
+    width = widths[usual]
+
+    def describe(index: int) -> str:
+        kind = {_TEXT: "text", 1: "one number"}.get(widths[index], f"{widths[index]} numbers")
+        return f"{kind} ({quoted(texts[index]):.60})" if widths[index] else "no label"
+
+    if (widths != width).any():
+        odd = int((widths != width).argmax())
+        problem = f"it has {describe(odd)}, but line {line_of(usual)} has {describe(usual)}."
+        raise LineError(line_of(odd), f"{problem} Every line needs the same kind of label.")
+    if width == _TEXT:
+        return _strings(texts, line_of)
+    fractions = np.array([len(_FRACTION.findall(text)) for text in texts])
+    if fractions.any() and 2 * uses[fractions < width].sum() >= len(ids):
+        odd = int(fractions.argmax())
+        problem = f"{quoted(texts[odd]):.60} turns labels that are written as integers into floats."
+        if width == 1 and uses[fractions > 0].sum() <= _STRAY_FLOATS * len(ids):
+            raise LineError(line_of(odd), f"{problem} Correct it, or write them all with a point.")
+        _log.warning("%s: line %d: %s", file, line_of(odd), problem)
+    return _numbers(texts, width, bool(fractions.any()), line_of) if width else None
+
+
+def _strings(texts: list[str], line_of: Callable[[int], int]) -> PackedStrings:
+    for index, text in enumerate(texts):
+        if "\t" in text:
+            columns = quoted(text.replace("\t", ", "))
+            problem = f"several labels must all be numbers, not {columns}. Choose one column with label=."
+            raise LineError(line_of(index), problem)
+        if _COMMA_NUMBER.fullmatch(text):
+            problem = f"{text!r} could be one number or two. Write 1234.5 for one, and a space between two."
+            raise LineError(line_of(index), problem)
+    return PackedStrings(texts)
+
+
+def _numbers(texts: list[str], width: int, floats: bool, line_of: Callable[[int], int]) -> NDArray[Any]:
+    # A lone label comes out as a Python float, which should be 5.58 and not float32's 5.579999923706055.
+    dtype = np.dtype(np.int64 if not floats else np.float64 if width == 1 else np.float32)
+    values: array[Any] = array(dtype.char)
+    for index, text in enumerate(texts):
+        try:
+            values.extend(map(float if floats else int, text.split()))
+        except (OverflowError, ValueError):
+            raise LineError(line_of(index), f"{text!r:.60} does not fit a 64-bit integer.") from None
+    table = np.frombuffer(values, dtype)
+    return table if width == 1 else table.reshape(-1, width)

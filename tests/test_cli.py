@@ -1,3 +1,4 @@
+import io
 import json
 import logging
 import os
@@ -5,6 +6,7 @@ import pty
 import signal
 import subprocess
 import sys
+import tarfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +14,8 @@ import numpy as np
 import pytest
 from command import PIXELS, datums, encoded, examples, hdf5, image_folder, put, refusal, result, run
 from PIL import Image, ImageFont
+
+from headrace import formats
 
 HEADRACE = Path(sys.executable).with_name("headrace")
 ORANGE = np.broadcast_to(np.uint8([255, 128, 0]), PIXELS.shape)
@@ -92,6 +96,120 @@ def test_check_decodes_every_image_of_a_record(tmp_path):
     path = examples(tmp_path / "x", [{"image": good, "mask": good}, {"image": good, "mask": good[:100]}])
     status, out, _ = run("check", path)
     assert status == 1 and "record 1" in out and out.endswith("2 records: 1 good, 1 bad\n")
+
+
+def shard(path, samples):
+    with tarfile.open(path, "w") as archive:
+        for index, sample in enumerate(samples):
+            for suffix, data in sample.items():
+                (member := tarfile.TarInfo(f"{index}.{suffix}")).size = len(data)
+                archive.addfile(member, io.BytesIO(data))
+    return path
+
+
+def database(path, samples):
+    with formats.DatumWriter(path) as writer:
+        for sample in samples:
+            writer.write(sample["image"], 0)
+    return path
+
+
+def rows(path, samples):
+    return hdf5(path, **{name: [sample[name] for sample in samples] for name in samples[0]})
+
+
+PNG = encoded(PIXELS[0])
+MEMBERS = {"png": PNG, "cls": b"3", "json": b"{}", "seg.png": PNG}
+FEATURES = {"image": PNG, "label": 3, "weight": 0.5}
+
+
+@pytest.mark.parametrize("at", [0, 35])
+@pytest.mark.parametrize(
+    ("make", "usual", "change", "cause"),
+    [
+        (shard, MEMBERS, {"cls": None}, "it has no 'cls'"),
+        (shard, MEMBERS, {"cls": b" \n"}, "'cls' is empty"),
+        (shard, MEMBERS, {"cls": b"three"}, "'cls' is bytes, but"),
+        (shard, MEMBERS, {"json": None}, "no 'json', which 39 of 40"),
+        (shard, MEMBERS, {"txt": b"hi"}, "has 'txt', which 39 of 40"),
+        (shard, MEMBERS, {"json": b"{"}, "not JSON"),
+        (shard, MEMBERS, {"seg.png": b""}, "empty"),
+        (examples, FEATURES, {"label": None}, "it has no 'label'"),
+        (examples, FEATURES, {"label": np.int64([])}, "'label' is empty"),
+        (examples, FEATURES, {"label": [1, 2]}, "int64 of shape 2, but"),
+        (examples, FEATURES, {"label": 3.0}, "float32, but"),
+        (examples, FEATURES, {"weight": None}, "no 'weight'"),
+        (examples, FEATURES, {"weight": "heavy"}, "'weight' is bytes, but"),
+        (rows, {"image": PIXELS[0], "label": 1.0}, {"label": np.nan}, "NaN"),
+        (rows, {"image": PIXELS[0], "label": "cat"}, {"label": ""}, "'label' is empty"),
+        (database, {"image": PIXELS[0]}, {"image": PIXELS[0, ..., :1]}, "1 channel, but"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_check_lists_the_record_that_could_not_join_a_batch(tmp_path, make, usual, change, cause, at):
+    samples = [usual] * 40
+    samples[at] = {name: value for name, value in (usual | change).items() if value is not None}
+    found = result("check", path := make(tmp_path / "x", samples), status=1)
+    (bad,) = found["bad"]
+    assert found["good"] == 39 and cause in bad["reason"]
+    assert str(path) in bad["key"] and (not at or str(at) in bad["key"].removeprefix(str(path)))
+
+
+def test_check_finds_that_the_first_records_lack_the_label_of_the_rest(tmp_path):
+    path = shard(tmp_path / "x", [{"png": PNG}] * 33 + [{"png": PNG, "cls": b"1"}] * 34)
+    assert result("check", path, status=1)["good"] == 34
+
+
+@pytest.mark.parametrize(
+    ("make", "samples"),
+    [
+        (shard, [{"png": PNG, "cls": name} for name in (b"pug", b"747", b"owl")]),
+        (examples, [{"image": PNG, "label": np.arange(n % 4), "boxes": np.ones(n % 3)} for n in range(12)]),
+        (examples, [FEATURES | {"boxes": [1, 2]}] * 2 + [FEATURES]),
+        (database, [{"image": PIXELS[0]}, {"image": PIXELS[0, :9]}, {"image": PNG}]),
+    ],
+)
+def test_check_passes_what_a_pipeline_evens_out(tmp_path, make, samples):
+    assert result("check", make(tmp_path / "x", samples))["good"] == len(samples)
+
+
+def test_check_fails_a_table_whose_images_or_masks_are_absent(tmp_path):
+    table = put(tmp_path / "labels.csv", b"id,label\n1,owl\n2,bus\n")
+    found = result("check", table, status=1)
+    assert found["good"] == 0 and "--root" in found["notes"][0]
+    put(tmp_path / "2.png", PNG)
+    for path in (table, tmp_path):
+        assert [bad["key"] for bad in result("check", path, status=1)["bad"]] == [str(tmp_path / "1.png")]
+    (bad,) = result("check", put(table, b"image,mask\n2.png,2.png\n2.png,3.png\n"), status=1)["bad"]
+    assert "missing" in bad["reason"]
+
+
+def test_check_fails_a_source_with_no_records(tmp_path):
+    assert "no records" in refusal("check", examples(tmp_path / "x", []), "--format", "tfrecord")
+
+
+@pytest.mark.parametrize("as_json", [[], ["--json"]])
+def test_nothing_that_is_printed_has_the_secrets_of_a_url(tmp_path, as_json):
+    url = f"ftp://me:{'hunter' * 20}@127.0.0.1/a.png?token=hunter"
+    folder = image_folder(tmp_path / "in")
+    table = put(folder / "x.csv", f"path,label\ncat/0.png,{url}\n".encode())
+    for command in (
+        ["inspect", table],
+        ["inspect", examples(tmp_path / "x", [{"label": [url, url]}])],
+        ["preview", table, tmp_path / "out.png"],
+        ["preview", folder, url],
+        ["preview", folder, tmp_path / "out.png", "--count", url],
+        ["check", url],
+        ["check", url, "--format", "list"],
+        ["check", folder, "--image", url],
+        ["check", table, "--root", url],
+        ["check", table, "--label", url],
+        ["check", table, "--format", url],
+        ["bench", f"{url}.py:pipe"],
+        [url],
+    ):
+        _, out, err = run(*command, *as_json)
+        assert out + err and "hunter" not in out + err, command
 
 
 def test_names_print_as_text(tmp_path):

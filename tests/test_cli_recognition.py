@@ -222,3 +222,70 @@ def test_a_url_of_a_kind_that_cannot_be_read_is_refused(tmp_path):
 def test_four_bytes_a_pixel_are_noted_unless_the_channels_are_given(tmp_path, given, notes):
     source = examples(tmp_path / "x", [{"image": bytes(8 * 8 * 4), "height": 8, "width": 8} | given])
     assert ["float32" in note for note in result("inspect", source)["notes"]] == [True] * notes
+
+
+def competition(folder, header="id,breed", row="{id},{label}"):
+    for index, pixels in enumerate(PIXELS):
+        put(folder / f"train/{index:03}.png", encoded(pixels))
+    put(folder / "test/000.png", encoded(PIXELS[5]))
+    put(folder / "sample_submission.csv", b"id,label\n000,0\n")
+    rows = [row.format(id=f"{index:03}", label=label) for index, label in enumerate(LABELS)]
+    return put(folder / "train.csv", "\n".join([header, *rows]).encode())
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "options"),
+    [
+        ("id,breed", "{id},{label}", []),
+        ("Nummer;Klasse", "{id};{label}", []),
+        ("Survey\n,label,image_id,split", "0,{label},{id}.png,train", []),
+        ("image,age,kind", "{id},young,{label}", ["--label", "kind"]),
+        ("kind,shot,age", "{label},{id},young", ["--image", "shot", "--label", "0"]),
+        ("path,kind", "{id},{label}", ["--image", "image", "--label", "label"]),
+    ],
+)
+def test_every_command_reads_a_label_table(tmp_path, header, row, options):
+    table = competition(tmp_path / "in", header, row)
+    found = result("inspect", table, *options)
+    assert (found["format"], found["labels"], found["unreadable"]) == ("list", {"0": 4, "1": 2}, 0)
+    assert result("check", table.parent, *options)["good"] == 6
+    assert result("preview", table, tmp_path / "out.png", *options)["captions"] == list("000011")
+    result("convert", table, tmp_path / "db", "--to", "lmdb", *options)
+    written = list(formats.Datums(tmp_path / "db"))
+    np.testing.assert_array_equal([sample["image"] for sample in written], PIXELS[..., ::-1])
+    assert [sample["label"] for sample in written] == LABELS
+
+
+def test_an_ambiguous_table_names_its_columns_and_the_options(tmp_path):
+    table = competition(tmp_path, "image,age,x,y", "{id},young,{label},7")
+    assert "'image', 'age', 'x', 'y'. Choose with --image and --label." in refusal("check", table)
+    assert result("inspect", table, "--label", "x,y")["fields"]["label"]["max_shape"] == [2]
+    assert result("inspect", table, "--label", "")["label"] is None
+
+
+def test_class_folders_stay_classes_beside_a_table(tmp_path):
+    put(image_folder(tmp_path) / "labels.csv", b"path,label\ncat/0.png,5\n")
+    found = result("inspect", tmp_path)
+    assert found["format"] == "folder" and "labels.csv is a label table" in found["notes"][0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,text,label\n1,a film that I would gladly see again,1\n",
+        "Image quality matters\nto some of us\n",
+        '{"id": 1, "label": 2}\n{"id": 2, "label": 3}\n',
+        "height,weight\n170,60\n",
+    ],
+)
+@pytest.mark.parametrize("name", ["x.csv", "x.txt"])
+def test_other_text_is_no_label_table(tmp_path, text, name):
+    assert result("inspect", put(tmp_path / name, text.encode()))["format"] == "text"
+
+
+def test_braces_stand_for_shards_and_none_may_be_missing(tmp_path):
+    for index in range(3):
+        examples(tmp_path / f"s-{index:02}", ROWS[: index + 1])
+    assert result("check", tmp_path / "s-{01..02}")["count"] == 5
+    assert "s-03" in refusal("check", tmp_path / "s-{00..03}")
+    assert "limit" in refusal("check", tmp_path / "s-{0..99999999999}")

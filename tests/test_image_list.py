@@ -3,6 +3,7 @@ import gzip
 import io
 import os
 import pickle
+import random
 import shutil
 from pathlib import Path
 
@@ -15,17 +16,17 @@ import headrace as hr
 from headrace.formats import ImageList
 
 
-def write(folder, content):
-    file = folder / "list.txt"
+def write(folder, content, name="list.txt"):
+    file = folder / name
     file.write_bytes(content if isinstance(content, bytes) else content.encode())
     return file
 
 
-def rows(file):
+def rows(file, **columns):
     """Each (path, label) of a list, with no image read."""
-    source = ImageList(file, "/root")
+    source = ImageList(file, "/absent", **columns)
     ids = np.arange(len(source))
-    paths = [extent.file.removeprefix("/root/") for extent in source.locate(ids)]
+    paths = [extent.file.removeprefix("/absent/") for extent in source.locate(ids)]
     labels = source.parse([b""] * len(ids), ids).get("label", [None] * len(ids))
     return list(zip(paths, labels.tolist() if isinstance(labels, np.ndarray) else labels, strict=True))
 
@@ -70,6 +71,18 @@ def test_without_root_an_absolute_path_is_itself(data, tmp_path):
         "a.jpg, 0,\nmy cat 2.JPG , 3,\ncafé.png, 12,\n",
         '"path","label"\n"a.jpg","0"\n"my cat 2.JPG","3"\n"café.png","12"\n',
         "Bild;Klasse\na.jpg;0\nmy cat 2.JPG;3\ncafé.png;12\n",
+        ",filename,label\n0,a.jpg,0\n1,my cat 2.JPG,3\n2,café.png,12\n",
+        ",Unnamed: 0,Bild,Klasse\n0,0,a.jpg,0\n1,1,my cat 2.JPG,3\n2,2,café.png,12\n",
+        "\tfile\tnote\tlabel\n0\ta.jpg\t\t0\n1\tmy cat 2.JPG\tx\t3\n2\tcafé.png\t\t12\n",
+        '"label" "file"\n"1" 0 "a.jpg"\n"2" 3 "my cat 2.JPG"\n"3" 12 "café.png"\n',
+        "file\tlabel\n1\ta.jpg\t0\n2\tmy cat 2.JPG\t3\n3\tcafé.png\t12\n",
+        "Survey 2024\nby me\n\nClass ID,File Name\n0,a.jpg\n3,my cat 2.JPG\n12,café.png\n",
+        "Survey,,\nBy,Ana,\n,,\n,Label,Photo\n,0,a.jpg\n,,\n,3,my cat 2.JPG\n,12,café.png\n",
+        "sep=:\r\nlabel:path\r\n0:a.jpg\r\n3:my cat 2.JPG\r\n12:café.png\r\n",
+        "sep=\t\nlabel\tpath\n0\ta.jpg\n3\tmy cat 2.JPG\n12\tcafé.png\n",
+        'note,image,target\n"a ""b""\n\nc",a.jpg,0\n,my cat 2.JPG,3\n,café.png,12\n',
+        "file|width|height|class|fold\na.jpg|8|8|0|1\nmy cat 2.JPG|8|8|3|1\ncafé.png|8|8|12|1\n",
+        "image_id,mask,file,label\n7,m.png,a.jpg,0\n8,m.png,my cat 2.JPG,3\n9,m.png,café.png,12\n",
     ],
 )
 def test_a_list_reads_the_same_however_it_was_saved(tmp_path, text):
@@ -89,6 +102,16 @@ def test_a_list_reads_the_same_however_it_was_saved(tmp_path, text):
         ("a,b;c.jpg 1\nv1.jpgs/d.jpg 2", [("a,b;c.jpg", 1), ("v1.jpgs/d.jpg", 2)]),
         ("a.jpg (1).jpg\t1", [("a.jpg (1).jpg", 1)]),
         ("id,breed\n00be,pug\n17,pug", [("00be", "pug"), ("17", "pug")]),
+        ("0001,sketch\n0002,photo", [("0001", "sketch"), ("0002", "photo")]),
+        ("cat 0\nimage 1", [("cat", 0), ("image", 1)]),
+        ("Dogs\nbreed,id\npug,007", [("007", "pug")]),
+        ("patient_id,image_id,cancer,label\n5,007,no,1", [("007", 1)]),
+        (",path\n0,a.jpg", [("a.jpg", None)]),
+        ("Remarks,id,breed,seen\nold,007,pug,", [("007", "pug")]),
+        ("path,id\na.jpg,4", [("a.jpg", 4)]),
+        ("mask,image\nm.png,a.jpg", [("a.jpg", "m.png")]),
+        ("image,x,y,width,height\na.jpg,1,2,3,4", [("a.jpg", [1, 2, 3, 4])]),
+        ("id,cat,dog,file,fold\n7,True,False,a.jpg,2", [("a.jpg", [1, 0])]),
         ("cat 0\ndog 1", [("cat", 0), ("dog", 1)]),
         ("a.jpg 0\nimg_2 1\n./cat 2", [("a.jpg", 0), ("img_2", 1), ("cat", 2)]),
     ],
@@ -122,7 +145,22 @@ def test_several_labels_are_a_fresh_array(data, labels, dtype):
         ("a.jpg 0\nb.jpg 99999999999999999999", 2, "64-bit"),
         ('a.jpg,0\n"b.jpg,1\nc.jpg,2', 2, "quoted"),
         ("a.jpg,0\n,1", 2, "first column"),
-        (",path,label\n0,a.jpg,3", 2, "first column"),
+        ("0,a.jpg,3", 1, "first column"),
+        ("label,path\n3,a.jpg\n4,", 3, "column 1"),
+        ("id,label\n1,owl\nid,label\n2,bus", 3, "one header"),
+        ("label,path\n3,a.jpg\n,b.jpg", 3, "no label"),
+        ("path,label\na.jpg,\nb.jpg,", 1, "every label is empty"),
+        (",path,label\n0,a.jpg,3.0\n1,b.jpg,\n2,c.jpg,4.0", 3, "no label"),
+        ('"","path","label"\n"1","a.jpg",3\n"2","b.jpg",NA', 3, "'NA'"),
+        ("path,label,split\na.jpg,cat, tabby,train", 2, "more cells"),
+        ('path,label\na.jpg,"cat\nb.jpg,dog"', 2, "next line"),
+        ('path,label,note\na.jpg,1,"two\nlines"\nb.jpg,x,\nc.jpg,2,', 4, "'x'"),
+        pytest.param("a.jpg 1\n" * 60 + "b.jpg 1.5", 61, "into floats", id="a stray fraction"),
+        ("path,genus,breed\na.jpg,canis,pug", 1, "columns are 'path', 'genus', 'breed'"),
+        ("path,label,class,place\na.jpg,1,2,x", 1, "could be the label"),
+        ("path,label,class\na.jpg,1,2", 1, "could be the label"),
+        ("path,class,x1,y1\na.jpg,1,2,3", 1, "could be the label"),
+        ("Pairs\nleft,right,label\na.jpg,b.jpg,1", 2, "could be the image's path"),
         ("0.5\ta.jpg", 1, "first column"),
         ("cat 3\na.jpg 0", 1, "no extension"),
         ("path\na.jpg\npath\nb.jpg", 3, "header"),
@@ -257,3 +295,124 @@ def test_a_url_that_cannot_be_read_is_the_fault_of_the_list(data, url):
     for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):
         assert isinstance(error, ValueError)
         assert str(error).startswith(f"{file}: line 2: an image ")
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_columns_are_found_in_any_order_among_others(tmp_path, seed):
+    rng = random.Random(seed)
+    paths = [
+        rng.choice([f"{n:04}" for n in range(9)] if seed % 2 else ["a b.jpg", "c,d;e.png"]) for _ in "abc"
+    ]
+    labels = rng.choice([[3, 0, 12], [0.5, 2.25, -1.5], ["pug", 'a "big", cat', "747"]])
+    table = {rng.choice(["Image ID", "file_name", "PATH"]): paths, rng.choice(["label", "Label"]): labels}
+    extras = {"index": [0, 1, 2], "split": ["train"] * 3, "note": ["", "two\nlines", "x"], "age": [4, 5.5, 6]}
+    table |= dict(rng.sample(sorted(extras.items()), rng.randint(0, 4)))
+    columns = rng.sample([[name, *cells] for name, cells in table.items()], len(table))
+    writer = csv.writer(text := io.StringIO(), delimiter=rng.choice(",;\t|"), quoting=rng.choice([0, 1, 2]))
+    writer.writerows([["Survey of 2024"], []][: rng.randint(0, 2)] + list(zip(*columns, strict=True)))
+    assert repr(rows(write(tmp_path, text.getvalue()))) == repr(list(zip(paths, labels, strict=True)))
+
+
+PAIRS = "Pairs\nleft,right,Genus,x,y\na.jpg,b.jpg,canis,1,2\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "columns", "expected"),
+    [
+        (PAIRS, {"path": "right", "label": "genus"}, ("b.jpg", "canis")),
+        (PAIRS, {"path": "left", "label": ["y", "x"]}, ("a.jpg", [2, 1])),
+        (PAIRS, {"path": 1, "label": "left"}, ("b.jpg", "a.jpg")),
+        (PAIRS, {"label": "left"}, ("b.jpg", "a.jpg")),
+        (PAIRS, {"path": "left", "label": []}, ("a.jpg", None)),
+        ("3,a.jpg", {"path": 1}, ("a.jpg", 3)),
+        ("0 3 a.jpg", {"path": 2, "label": 1}, ("a.jpg", 3)),
+        ("No. 1,No. 2\n5,007", {"path": "No. 2"}, ("007", 5)),
+    ],
+)
+def test_columns_can_be_named(tmp_path, text, columns, expected):
+    assert rows(write(tmp_path, text), **columns) == [expected]
+
+
+@pytest.mark.parametrize("column", ["kind", 5])
+def test_a_column_that_is_not_there_gets_those_that_are(tmp_path, column):
+    with pytest.raises(
+        hr.FormatError, match=f"no column {column!r}. Its columns are 'left', 'right', 'Genus'"
+    ):
+        rows(write(tmp_path, PAIRS), path="left", label=column)
+
+
+@pytest.mark.parametrize("columns", [{"path": -1}, {"path": ["a"]}, {"label": 1.5}, {"label": [True]}])
+def test_a_column_is_a_heading_or_a_position(columns):
+    with pytest.raises(ValueError, match="a heading, or a position"):
+        ImageList("list.txt", **columns)
+
+
+@pytest.mark.parametrize(
+    ("text", "columns", "said"),
+    [
+        ("path,label,age\na.jpg,1,30", {}, "without 'age'"),
+        ("path,label,age\na.jpg,1,30", {"label": "label"}, None),
+        ("a.jpg 1\nb.jpg 2\nc.jpg 2.5", {}, "line 3: '2.5' turns"),
+        ("a.jpg 1 0.5", {}, "line 1: '1 0.5' turns"),
+        ("a.jpg 1\nb.jpg 1.5\nc.jpg 2.5", {}, None),
+    ],
+)
+def test_numbers_that_are_left_out_or_made_floats_are_logged(tmp_path, caplog, text, columns, said):
+    rows(write(tmp_path, text), **columns)
+    assert [said in message for message in caplog.messages] == [True] * bool(said)
+
+
+def test_a_cache_is_named_after_the_samples_and_not_how_their_columns_were_chosen(data, tmp_path):
+    file = write(data, "path,x,y\nb.png,1,2\n")
+    for label, caches, expected in [(None, 1, [1, 2]), (["x", "y"], 1, [1, 2]), ("y", 2, 2)]:
+        (sample,) = hr.Pipeline(ImageList(file, label=label)).cache(tmp_path / "cache").open(workers=0)
+        assert (np.array(sample["label"]).tolist(), len(os.listdir(tmp_path / "cache"))) == (expected, caches)
+
+
+def lay_out(folder, names):
+    for name in names.split():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(name)
+
+
+@pytest.mark.parametrize(
+    ("table", "ids", "found", "others"),
+    [
+        ("labels.csv", "001 1 1.5 a/b", "001.jpg 1.PNG 1.5.tif a/b.Jpeg", "1.xml"),
+        ("trainLabels.csv", "1 2", "train/1.png train/2.png", "test/1.png test/2.png"),
+        ("sample_submission.csv", "1", "test/1.png", "train/1.png"),
+        ("labels.csv", "1", "train/train/1.png", "train/1/2.png"),
+        ("train.csv", "1.jpg 2.jpg", "train_images/1.jpg train_images/2.jpg", "test_images/1.jpg"),
+        ("val.tsv", "a1 2.png", "images/a1.jpg images/2.png", ""),
+        ("train.csv", "1 2", "1 2", "1.png train/1.png"),
+    ],
+)
+def test_ids_find_their_images(tmp_path, table, ids, found, others):
+    lay_out(tmp_path, f"{found} {others}")
+    file = write(tmp_path, "id,label\n" + "".join(f"{name},7\n" for name in ids.split()), table)
+    assert list(ImageList(file)) == [{"image": name.encode(), "label": 7} for name in found.split()]
+
+
+def test_an_id_never_gets_another_splits_image_and_a_missing_one_fails_alone(tmp_path):
+    lay_out(tmp_path, "train/2.png")
+    file = write(tmp_path, "id,label\n1,0\n2,1\n", "test.csv")
+    with pytest.raises(FileNotFoundError):
+        ImageList(file)[1]
+    assert ImageList(file, tmp_path / "train")[1] == {"image": b"train/2.png", "label": 1}
+    with pytest.raises(FileNotFoundError, match=r"train/1\.png"):
+        ImageList(file, tmp_path / "train")[0]
+
+
+@pytest.mark.parametrize(
+    ("files", "message"), [("1.jpg 1.png", "1.jpg or 1.png"), ("train/1.jpg images/1.jpg", "with root=")]
+)
+def test_an_id_with_two_images_is_refused(tmp_path, files, message):
+    lay_out(tmp_path, files)
+    with pytest.raises(hr.FormatError, match=message):
+        len(ImageList(write(tmp_path, "id,label\n1,0\n", "train.csv")))
+
+
+def test_a_long_url_in_a_message_loses_its_password_before_it_is_cut_short(tmp_path):
+    with pytest.raises(hr.FormatError) as caught:
+        rows(write(tmp_path, f"a.jpg,1\nb.jpg,http://me:{'hunter' * 50}@127.0.0.1/m.png\nc.jpg,1"))
+    assert "hunter" not in str(caught.value)

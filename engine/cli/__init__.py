@@ -20,6 +20,7 @@ from headrace.cli.inspect import inspect
 from headrace.cli.mean import mean
 from headrace.cli.preview import preview
 from headrace.cli.reading import listening, sample_error
+from headrace.cli.tables import with_options
 from headrace.cli.text import warn
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -61,10 +62,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if not hasattr(error, "format_message"):
             raise
         message, status = error.format_message().replace("\n\t", " "), 2
-    warn(message)
+    warn(with_options(message))
     return status
 
 
 def _show_warning(record: logging.LogRecord) -> None:
     if sample_error(record) is None:  # Each command reports bad samples in its own way.
-        warn(record.getMessage())
+        warn(with_options(record.getMessage()))

@@ -1,5 +1,6 @@
 """All that differs between the formats that the commands read. `Dataset` says what each setting means."""
 
+import json
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -10,11 +11,14 @@ from headrace.cli.dataset import Dataset
 from headrace.cli.fields import Fields, are_examples, example_fields, tar_fields, usual_image_suffix
 from headrace.cli.hdf5_rows import datasets_to_read
 from headrace.cli.layout import files_of
-from headrace.cli.sniff import head_of
+from headrace.cli.pixels import decode
+from headrace.cli.sniff import IMAGE_SUFFIXES, head_of, is_encoded
+from headrace.cli.tables import columns
 from headrace.cli.text import some
 from headrace.formats import urls
 from headrace.formats.access import FileAccess
-from headrace.formats.image_list_rows import rows_of
+from headrace.formats.detect import IMAGE_EXTENSIONS
+from headrace.formats.label_table import open_table
 
 
 class _Folder(Dataset):
@@ -56,14 +60,35 @@ class _List(Dataset):
     lists_labels = takes_root = True
 
     def _open(self) -> formats.Source:
+        file = self._only(self.files)
         try:
-            return formats.ImageList(self._only(self.files), self.root)
-        except ValueError as error:  # --root is a URL of a kind that cannot be read.
+            self._columns = columns(file, self.image, self.label)
+            source = formats.ImageList(file, self.root, **self._columns)
+        except ValueError as error:  # A URL of a kind that cannot be read.
             raise hr.Error(str(error)) from None
+        if self._columns.get("label") is not None:
+            self.label = None  # The options have named columns, and the fields keep their own names.
+        self.image = None
+        len(source)  # A fault of the table is not one of its first records.
+        return source
+
+    def finds_mask(self, label: Any) -> bool | None:
+        start = self.root or os.path.dirname(self.files[0])
+        if (
+            not (isinstance(label, str) and label.lower().endswith(IMAGE_EXTENSIONS))
+            or "://" in start + label
+        ):
+            return None
+        name = label.replace("\\", "/")
+        return os.path.isfile(
+            os.path.join(os.path.expanduser(start), name.lstrip("/") if self.root else name)
+        )
 
     def sample_names(self) -> list[str]:
         # Caffe's keys keep a leading "./" or "/", which the source has dropped.
-        return [urls.public(path) for _, path, _ in rows_of(self.files[0], FileAccess())]
+        access = FileAccess()
+        with open_table(access.name(self.files[0], "PATH"), access, **self._columns) as table:
+            return [urls.public(path) for _, path, _ in table.rows()]
 
 
 class _Text(Dataset):
@@ -91,17 +116,32 @@ class _TFRecord(Dataset):
 
 
 class _Tar(Dataset):
-    free_form = packed = uneven = True
+    free_form = packed = uneven = untyped = True
 
     def _open(self) -> formats.Source:
         return formats.Tar(self.files)
 
     def peek(self, records: list[Any]) -> None:
-        self._usual_suffix = usual_image_suffix(records)
+        self._usual_suffix = usual = usual_image_suffix(records)
+        if any(usual not in record and usual in self.fields(record) for record in records):
+            self.notes.append(f"not every image is a {usual!r}, so a pipeline must give them one field.")
         super().peek(records)
 
     def fields(self, record: Any) -> Fields:
         return tar_fields(record, self._usual_suffix)
+
+    def verify(self, fields: Fields, *, image: bool = True) -> None:
+        """A member must also be what its extension says."""
+        super().verify(fields, image=image)
+        for name, value in fields.items():
+            suffix = name.rpartition(".")[2]
+            if suffix in IMAGE_SUFFIXES and name != self.image and not is_encoded(value):
+                decode(value)  # It raises, with the reason.
+            elif suffix == "json":
+                try:
+                    json.loads(value)
+                except (ValueError, RecursionError) as error:
+                    raise hr.FormatError(f"its {name!r} is not JSON: {error}") from None
 
 
 class _Hdf5(Dataset):

@@ -1,14 +1,36 @@
-"""`headrace check`: read and decode everything."""
+"""`headrace check`: read and decode everything, and find the records that could not join a batch."""
 
-from typing import Any
+from array import array
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
+import numpy as np
 import typer
 
 import headrace as hr
 from headrace.cli import options
+from headrace.cli.dataset import Dataset
+from headrace.cli.fields import Fields
 from headrace.cli.reading import each, reason
 from headrace.cli.recognise import recognise
-from headrace.cli.text import conclude, counted, say
+from headrace.cli.survey import form_of
+from headrace.cli.text import conclude, counted, say, some
+
+_RARE = 0.1  # A label is a list of any length if more than this share of the records have another length.
+
+
+class _Form(NamedTuple):
+    """What must agree between one field's values. Few records differ in it, so few forms are kept."""
+
+    kind: str | None  # An empty list has none.
+    shape: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return " of shape ".join(filter(None, [self.kind or "empty", " x ".join(map(str, self.shape))]))
+
+
+Layout = tuple[tuple[str, _Form], ...]
 
 
 def check(
@@ -19,24 +41,132 @@ def check(
     label: options.Label = None,
     root: options.Root = None,
 ) -> None:
-    """Read and decode every record, and list the bad ones. Exits 1 if there are any."""
+    """Read and decode every record, and list those that training would fail on. Exits 1 if there are any."""
     data = recognise(paths, format, image, label, root)
+    if not (count := len(data.source)):
+        raise hr.Error(f"{data.name} has no records")
     bad: list[dict[str, str]] = []
+    layouts: dict[Layout, int] = {}
+    indices, layout_ids = array("q"), array("q")
 
-    def verify(record: Any) -> None:
+    def examine(record: Any) -> Layout:
         data.verify(fields := data.fields(record))
-        if label is not None and data.label not in fields:
-            raise hr.FormatError(f"it has no {data.label!r}")
+        _verify_label(data.label, fields.get(data.label or ""))
+        return tuple((name, _form(data, fields, name)) for name in sorted(fields))
 
     def note(error: hr.SampleError) -> None:
         bad.append({"key": str(error.key), "reason": reason(error)})
 
-    count = len(data.source)
-    good = sum(1 for _ in each(hr.Pipeline(data.source), verify, note, "Checking", count))
+    def keep(layout: Layout, index: int) -> Layout:
+        indices.append(index)
+        layout_ids.append(layouts.setdefault(layout, len(layouts)))
+        return layout
+
+    good = sum(1 for _ in each(hr.Pipeline(data.source), examine, note, "Checking", count, keep))
     if data.takes_root and not good:
-        data.notes.append("no listed image could be read. --root says where the paths start.")
-    if conclude({"format": data.format, "count": count, "good": good, "bad": bad}, data.notes, as_json):
+        data.notes.append(
+            "no listed image could be read. --root says where the paths start. "
+            "If the file lists no images, pass --format text."
+        )
+    comparison = _Comparison(data, dict(zip(layouts, np.bincount(layout_ids).tolist(), strict=True)), label)
+    faults = ["; ".join(comparison.faults(dict(layout))) for layout in layouts]
+    for index, layout_id in zip(indices, layout_ids, strict=True):
+        if fault := faults[layout_id]:
+            bad.append({"key": str(data.source.key(index)), "reason": fault})
+            good -= 1
+    notes = data.notes + comparison.notes()
+    if conclude({"format": data.format, "count": count, "good": good, "bad": bad}, notes, as_json):
         for record in bad:
             say(f"{record['key']}: {record['reason']}")
         say(f"{counted(count, 'record')}: {good:,} good, {count - good:,} bad")
     raise typer.Exit(0 if good == count else 1)
+
+
+def _verify_label(name: str | None, label: Any) -> None:
+    """Raise for what is wrong whatever the other records hold."""
+    if isinstance(label, bytes | str) and not label.strip():
+        raise hr.FormatError(f"its {name!r} is empty")
+    is_float = isinstance(label, float | np.generic | np.ndarray) and np.asarray(label).dtype.kind == "f"
+    if is_float and not np.isfinite(label).all():
+        raise hr.FormatError(f"its {name!r} is NaN or infinite")
+
+
+def _form(data: Dataset, fields: Fields, name: str) -> _Form:
+    if name == data.image:  # Resizing evens out the sizes, and decoding the channels.
+        picture = data.picture(fields)
+        return _Form(
+            f"an image of {counted(3 if isinstance(picture, bytes) else picture.shape[2], 'channel')}", ()
+        )
+    if name == data.label and (found := data.finds_mask(fields[name])) is not None:
+        return _Form("a file" if found else "a file that is missing", ())
+    kind, shape = form_of(fields[name])
+    if kind and not data.examples and kind.startswith(("int", "uint", "float", "bool")):
+        kind = "a number"  # A batch promotes them to one type. An Example's feature is parsed as one.
+    # Other fields can be padded, so it only matters whether they are lists.
+    return _Form(kind, shape if name == data.label else (0,) * len(shape))
+
+
+class _Comparison:
+    """What most records have is taken to be right. `layouts` has the count of records with each."""
+
+    def __init__(self, data: Dataset, layouts: dict[Layout, int], asked: str | None) -> None:
+        self._data, self._total = data, sum(layouts.values())
+        self._kinds: dict[str, Counter[str]] = {}
+        self._shapes: dict[str, Counter[tuple[int, ...]]] = {}
+        for layout, count in layouts.items():
+            for name, (kind, shape) in layout:
+                self._shapes.setdefault(name, Counter())[shape] += count
+                self._kinds.setdefault(name, Counter()).update({kind: count} if kind else {})
+        # Such as the classes of an image's objects, of which there may be none.
+        shapes = self._shapes.get(data.label or "", Counter())
+        lengths = sorted(count for shape, count in shapes.items() if shape != (0,))
+        self._label_varies = sum(lengths[:-1]) > max(1, _RARE * self._total) or "object" in (data.label or "")
+        self._needs_label = data.label is not None and bool(asked or not self._label_varies)
+
+    def faults(self, forms: dict[str, _Form]) -> Iterator[str]:
+        """Why a record with these fields could not be batched with the others."""
+        label = self._data.label
+        if self._needs_label and label not in forms:
+            yield f"it has no {label!r}"
+        for name, shapes in self._shapes.items():
+            form, have = forms.get(name), shapes.total()
+            if form is None:
+                # To an Example, a list that is absent is an empty one.
+                optional = self._data.examples and set(shapes) != {()}
+                if name != label and 2 * have >= self._total and not optional:
+                    yield f"it has no {name!r}, which {have:,} of {self._total:,} records have"
+            elif name != label and 2 * have < self._total and not self._data.examples:
+                yield f"it has {name!r}, which {self._total - have:,} of {self._total:,} records lack"
+            elif fault := self._unlike(name, form):
+                yield f"its {name!r} is {fault}"
+
+    def _unlike(self, name: str, form: _Form) -> str | None:
+        is_fixed = name == self._data.label and not self._label_varies
+        if is_fixed and 0 in form.shape:
+            return "empty"
+        if form.kind is None:
+            return None
+        kinds, shapes = self._kinds[name], self._shapes[name]
+        kind = "a file" if "a file" in kinds else kinds.most_common(1)[0][0]
+        shape = max(shapes, key=lambda it: (0 not in it, shapes[it])) if is_fixed else form.shape
+        # Among the names of classes, "747" is one more name.
+        is_name = self._data.untyped and kind == "bytes"
+        if form == (kind, shape) or is_name:
+            return None
+        if not is_fixed:
+            form, shape = _Form(form.kind, ()), ()
+        return f"{form}, but in other records it is {_Form(kind, shape)}"
+
+    def notes(self) -> list[str]:
+        """What is no fault, but needs a step in the pipeline."""
+        data, notes = self._data, []
+        if data.label is None and data.image is not None and data.usual_label:
+            notes.append("no label was recognised, so none was checked. See --label.")
+        if self._label_varies and self._total:
+            notes.append(f"{data.label!r} varies in length, so batch() needs a pad_value.")
+        if set(self._kinds.get(data.label or "", ())) == {"a file that is missing"}:
+            notes.append("the labels name image files, but none of them is beside the images.")
+        partial = [name for name, shapes in self._shapes.items() if shapes.total() < self._total]
+        if data.examples and partial:
+            notes.append(f"some records lack {some(partial)}. Read those as VarLen, or with a default.")
+        return notes

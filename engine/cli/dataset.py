@@ -15,6 +15,7 @@ from headrace.cli.fields import Fields, flatten, raw_image
 from headrace.cli.pixels import decode, swap_red_and_blue
 from headrace.cli.sniff import is_encoded
 from headrace.cli.text import some
+from headrace.formats import urls
 
 
 @dataclass
@@ -35,6 +36,7 @@ class Dataset(ABC):
     free_form = False  # Its writer named the fields, so the image and the label must be guessed.
     uneven = False  # A field may be absent, or change its type or shape.
     packed = False  # Only `fields` can find a sample's image.
+    untyped = False  # Its numbers are stored as text.
     examples = False  # Its records are TensorFlow's Examples.
     lists_labels = False  # Every label is known without reading a sample.
     takes_root = False  # It names its images, by paths that start at --root.
@@ -79,6 +81,10 @@ class Dataset(ABC):
     def part_names(self) -> Iterable[str]:
         """The names that would tell if several splits were being read together."""
         return map(os.path.basename, self.files)
+
+    def finds_mask(self, label: Any) -> bool | None:
+        """If the label names a local image file, whether that is there."""
+        return None
 
     def sample_names(self) -> list[str]:
         """If each sample is a file, what Caffe would call it."""
@@ -140,4 +146,4 @@ class Dataset(ABC):
         """A label as it is shown."""
         if self.classes and self.label == "label":
             return self.classes[int(label)]
-        return f"{label:.6g}" if isinstance(label, float) else str(label)
+        return f"{label:.6g}" if isinstance(label, float) else urls.scrubbed(str(label))

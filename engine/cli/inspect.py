@@ -16,6 +16,7 @@ from headrace.cli.recognise import recognise
 from headrace.cli.sniff import head_of
 from headrace.cli.survey import Survey, encoded_form_of, quiet_headers
 from headrace.cli.text import conclude, counted, say, show_table
+from headrace.formats import urls
 
 _FEWEST, _MOST = 32, 10_000  # Records in a sample.
 _BARS, _BAR_WIDTH, _LABEL_WIDTH = 20, 30, 60
@@ -81,6 +82,7 @@ def _tally(labels: Counter[Any], label: Any) -> None:
     if isinstance(label, float) and np.isfinite(label):
         labels[float(f"{label:.6g}")] += 1  # As it is shown.
     elif label is not None and label != []:
+        label = urls.scrubbed(label) if isinstance(label, str) else label
         labels[label if isinstance(label, int | str) else _brief(label)] += 1
 
 
@@ -89,7 +91,7 @@ def _brief(label: Any) -> str:
     row = np.asarray(label, object)
     if row.ndim == 1 and all(isinstance(value, int | float) and value in (0, 1) for value in row):
         return f"ones at {np.flatnonzero(row).tolist()}"
-    return str(label)[:_LABEL_WIDTH]
+    return urls.scrubbed(str(label))[:_LABEL_WIDTH]
 
 
 def _order(label: Any) -> tuple[bool, Any]:

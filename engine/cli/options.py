@@ -15,16 +15,22 @@ FormatName = Literal[
 
 _PANEL = "If PATH is not recognised as you meant"
 
-Paths = Annotated[list[str], typer.Argument(metavar="PATH", help="Files, folders or globs.")]
+Paths = Annotated[list[str], typer.Argument(metavar="PATH", help="Files, folders, globs or brace ranges.")]
 Format = Annotated[
     FormatName | None,
     typer.Option(metavar="NAME", help=f"One of {', '.join(get_args(FormatName))}.", rich_help_panel=_PANEL),
 ]
 Image = Annotated[
-    str | None, typer.Option(metavar="FIELD", help="The image's field.", rich_help_panel=_PANEL)
+    str | None,
+    typer.Option(
+        metavar="FIELD", help="The image's field, or a table's column of paths.", rich_help_panel=_PANEL
+    ),
 ]
 Label = Annotated[
-    str | None, typer.Option(metavar="FIELD", help="The label's field.", rich_help_panel=_PANEL)
+    str | None,
+    typer.Option(
+        metavar="FIELD", help="The label's field, or a table's columns: a,b.", rich_help_panel=_PANEL
+    ),
 ]
 Root = Annotated[
     str | None,

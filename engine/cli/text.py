@@ -11,9 +11,15 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from headrace.formats import urls
+
 
 def printable(text: str) -> str:
-    """`text` on one line, with what a terminal would act on, or could not encode, spelt out."""
+    """`text` on one line, with what a terminal would act on, or could not encode, spelt out.
+
+    All that is printed comes through here, so this is also where URLs lose their secrets.
+    """
+    text = urls.scrubbed(text)
     if text.isprintable():
         return text
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
@@ -46,8 +52,16 @@ def conclude(result: Mapping[str, Any], notes: Iterable[str], as_json: bool) -> 
     for note in notes:
         warn(note)
     if as_json:
-        print(json.dumps({**result, "notes": notes}, indent=2))
+        print(json.dumps(_scrubbed({**result, "notes": notes}), indent=2))
     return not as_json
+
+
+def _scrubbed(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {_scrubbed(key): _scrubbed(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_scrubbed, value))
+    return urls.scrubbed(value) if isinstance(value, str) else value
 
 
 def show_table(words: Sequence[str], numbers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

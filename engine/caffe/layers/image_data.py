@@ -18,7 +18,8 @@ from headrace.caffe.parameters import LocalPath, Positive, Unsigned
 from headrace.caffe.shape import checked_count
 from headrace.caffe.transformer import transformation_of
 from headrace.formats import urls
-from headrace.formats.image_list_rows import NUMBERS, LineError, Row
+from headrace.formats.label_table import NUMBERS, LineError, Row, quoted
+from headrace.formats.paths import PackedStrings
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,15 @@ class _Listed(formats.ImageList):
                 raise LineError(
                     number,
                     "expected a path and then a label that is one whole number of 32 bits, not "
-                    f"{f'{path} {label}'.strip()!r:.200}. "
+                    f"{quoted(f'{path} {label}'.strip())}. "
                     "For other labels, feed this layer from formats.ImageList, with sources=.",
                 )
             self._has_slash.append(path.startswith("/"))
             yield number, path.lstrip("/"), label
+
+    def _image_files(self, names: PackedStrings) -> PackedStrings:
+        """Caffe's paths are whole, and do not start at the list's folder."""
+        return names
 
     def locate(self, ids: Any) -> Sequence[formats.Extent]:
         """As in Caffe, `root_folder` is a prefix, and gets no slash."""

@@ -145,8 +145,10 @@ class Table:
         for number in wide + top:
             first, *others = row = rows[number]
             is_sample = number != top[0] and len(others) == 1 and NUMBERS.fullmatch(others[0])
-            is_known = _KNOWN.fullmatch(_spelt(first)) or self._given.intersection(map(_spelt, row))
-            if is_known and any(map(self._is_heading, row)) and not is_sample:
+            names = set(map(_spelt, row))
+            # One usual word may be a label, as in "0002,photo".
+            is_known = _KNOWN.fullmatch(_spelt(first)) or len([*filter(_KNOWN.fullmatch, names - {""})]) > 1
+            if (is_known or names & self._given) and any(map(self._is_heading, row)) and not is_sample:
                 return number
         for number in wide[:1] + top[:1]:
             first, *others = rows[number]
@@ -156,16 +158,19 @@ class Table:
 
     def _find_path(self, labels: list[int]) -> int:
         def signs(column: int) -> tuple[bool, ...]:
+            """The strongest first."""
             name, file = self.names[column], _IMAGE if column else _FILE
             holds_files = any(map(file.search, self._cells(column)))
             return holds_files, *map(bool, (PATHS.fullmatch(name), IDS.fullmatch(name), name))
 
         columns = range(len(self.names))
-        free = {at: signs(at) for at in columns if at not in labels + self._called(_NOT_PATHS, columns)}
+        taken = {*labels, *self._called(_NOT_PATHS, columns)}
+        free = {column: signs(column) for column in columns if column not in taken}
         if len(columns) == 2 and 0 in free and free[0][0]:  # The other may be a file too, such as a mask.
             return 0
-        best = [column for column, found in free.items() if found == max(free.values())] or [0]
-        if len(best) > 1 and len(columns) > 2 and any(free[best[0]][:2]):
+        most = max(free.values(), default=())
+        best = [column for column, found in free.items() if found == most] or [0]
+        if len(best) > 1 and len(columns) > 2 and any(most[:2]):
             raise self._refusal("more than one column could be the image's path")
         return best[0]
 
@@ -174,7 +179,7 @@ class Table:
         columns = [column for column in range(width) if column != path]
         if not self.header:
             return columns
-        aside = self._called(_ASIDES, columns) + self._called(_ROW_NUMBERS, range(path))
+        aside = {*self._called(_ASIDES, columns), *self._called(_ROW_NUMBERS, range(path))}
         others = [column for column in columns if column not in aside] or columns[path:]
         named = self._called(_LABELS, others) or self._called(_CLASS_NAMES, others)
         cells = [cell for column in others for cell in self._cells(column)[:1]]
@@ -182,10 +187,9 @@ class Table:
         if not named and (numbers or len(cells) < 2):
             return others
         # Numbers beside a class may be its box, and so a part of the label.
-        rest = {self.names[column] for column in others if column not in named} - {"width", "height"}
-        if len({self.names[column] for column in named}) != 1 or (
-            numbers and rest and self.names[named[0]] != "label"
-        ):
+        chosen = {self.names[column] for column in named}
+        rest = {self.names[column] for column in others} - chosen - {"width", "height"}
+        if len(chosen) != 1 or (numbers and rest and chosen != {"label"}):
             raise self._refusal("more than one column could be the label")
         if numbers and rest:
             message = "%s: the label is the column 'label' alone, without %s. Choose its columns with label=."
@@ -224,7 +228,7 @@ class Table:
         spaced, start = self.separator.isspace(), self._start
         heading = next(filter(self._is_heading, self.header[at : at + 1]), "")
         has_files = any(map(_IMAGE.search, self._cells(at) if self.header else chain(*self.sample)))
-        lacks_label = any(_LABELS.fullmatch(name) for at, name in enumerate(self.names) if at in labels)
+        lacks_label = bool(set(labels).intersection(self._called(_LABELS, range(len(self.names)))))
         for number, cells in _split(self._lines, "\t" if plain and spaced else self.separator):
             if number <= start:
                 continue
@@ -236,15 +240,10 @@ class Table:
             else:
                 if len(cells) != width:
                     cells = self._fitted(number, cells, width)
-                path, label = (
-                    cells[at].strip(),
-                    "\t".join([cells[column].strip() for column in labels]).rstrip(),
-                )
-            if (
-                not path
-                or path == heading
-                or (has_files and "/" not in path and _WORD_OR_NUMBER.fullmatch(path))
-            ):
+                path = cells[at].strip()
+                label = "\t".join([cells[column].strip() for column in labels]).rstrip()
+            is_stray = has_files and "/" not in path and _WORD_OR_NUMBER.fullmatch(path)
+            if is_stray or not path or path == heading:
                 if not _trimmed(cells):
                     continue  # A spreadsheet's empty row.
                 raise LineError(
@@ -261,8 +260,10 @@ class Table:
             raise LineError(start, "every label is empty. To read the images alone, pass label=[].")
 
     def _fitted(self, number: int, cells: list[str], width: int) -> list[str]:
-        if self.header and len(_trimmed(cells)) > width:
-            raise LineError(number, f"it has more cells than the header. Quote any with {self.separator!r}.")
+        if (self.header or self._label is None) and len(_trimmed(cells)) > width:
+            raise LineError(
+                number, f"it has more cells than there are columns. Quote any with {self.separator!r}."
+            )
         return cells + [""] * (width - len(cells))
 
 

@@ -10,6 +10,7 @@ import tarfile
 from contextlib import suppress
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 from command import PIXELS, datums, encoded, examples, hdf5, image_folder, put, refusal, result, run
@@ -182,6 +183,14 @@ def test_check_fails_a_table_whose_images_or_masks_are_absent(tmp_path):
         assert [bad["key"] for bad in result("check", path, status=1)["bad"]] == [str(tmp_path / "1.png")]
     (bad,) = result("check", put(table, b"image,mask\n2.png,2.png\n2.png,3.png\n"), status=1)["bad"]
     assert "missing" in bad["reason"]
+
+
+def test_check_fails_hdf5_files_with_fewer_labels_than_images(tmp_path):
+    with h5py.File(tmp_path / "short", "w") as file:
+        file.update(data=PIXELS, label=[0, 1])
+    assert "2 rows of 'label', for 6 images" in refusal("check", tmp_path / "short")
+    files = hdf5(tmp_path / "a", data=PIXELS), hdf5(tmp_path / "b", data=PIXELS, label=np.arange(6))
+    assert "6 rows of 'label', for 12 images" in refusal("check", *files)
 
 
 def test_check_fails_a_source_with_no_records(tmp_path):

@@ -9,12 +9,12 @@ import headrace as hr
 from headrace import formats
 from headrace.cli.dataset import Dataset
 from headrace.cli.fields import Fields, are_examples, example_fields, tar_fields, usual_image_suffix
-from headrace.cli.hdf5_rows import datasets_to_read
+from headrace.cli.hdf5_rows import datasets_to_read, shapes_in
 from headrace.cli.layout import files_of
 from headrace.cli.pixels import decode
 from headrace.cli.sniff import IMAGE_SUFFIXES, head_of, is_encoded
 from headrace.cli.tables import columns
-from headrace.cli.text import some
+from headrace.cli.text import counted, some
 from headrace.formats import urls
 from headrace.formats.access import FileAccess
 from headrace.formats.detect import IMAGE_EXTENSIONS
@@ -154,6 +154,20 @@ class _Hdf5(Dataset):
 
     def image_column(self) -> str | None:
         return self.image
+
+    def verify_files(self) -> None:
+        """The samples have only the data sets of the first file that share a row count."""
+        for file in self.files if self.label is None and self.image is not None else ():
+            for name, shape in shapes_in(file).items():
+                if (
+                    shape
+                    and name.lower().rpartition("/")[2] in ("label", "labels")
+                    and name not in self.names
+                ):
+                    raise hr.Error(
+                        f"not every image has a label: {file} has {counted(shape[0], 'row')} of {name!r}, "
+                        f"for {counted(len(self.source), 'image')} in all. If that is not the label, see --label."
+                    )
 
     def is_planar(self, value: Any) -> bool:
         shape: tuple[int, ...] = getattr(value, "shape", ())

@@ -45,6 +45,7 @@ def check(
     data = recognise(paths, format, image, label, root)
     if not (count := len(data.source)):
         raise hr.Error(f"{data.name} has no records")
+    data.verify_files()
     bad: list[dict[str, str]] = []
     layouts: dict[Layout, int] = {}
     indices, layout_ids = array("q"), array("q")

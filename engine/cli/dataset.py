@@ -133,6 +133,9 @@ class Dataset(ABC):
             if name != self.image and is_encoded(value):
                 decode(value, "UNCHANGED")
 
+    def verify_files(self) -> None:  # noqa: B027
+        """Raise for a fault that no one sample shows."""
+
     def label_of(self, fields: Fields) -> Any:
         """In Python's own types, with a whole number as an int. None if there is none."""
         value = fields.get(self.label or "")

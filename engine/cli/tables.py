@@ -30,7 +30,7 @@ class _Head(formats.ImageList):
 def is_table(file: str) -> bool:
     """Whether this text, which names few image files or none, lists images: by its header, or its ids."""
     with suppress(LineError), open_table(file, FileAccess()) as table:
-        has_columns = not table.separator.isspace() or file.lower().endswith(".tsv")
+        has_columns = not table.separator.isspace() or file.lower().endswith(".tsv") or "label" in table.names
         # JSON's keys are no header, and a table of sentences may have ids too.
         if has_columns and table.sample and not "".join(table.header).startswith(("{", "[")):
             is_prose = any(len(cell.split()) > _PROSE_WORDS for row in table.sample for cell in row)

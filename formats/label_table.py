@@ -33,7 +33,7 @@ _IMAGE = re.compile(rf'\.{_EXTENSION}"?(?: *([,;|])|(\s)|$)')
 _FILE = re.compile(r"\.[A-Za-z]\w{1,3}$")
 _WORD = re.compile(r'(?:"[^"]*")+|\S+')
 # In a list with spaces, a path is quoted, or runs to an image's extension, or else is one word.
-_SPACED_LINE = re.compile(rf'\s*("[^"]+"|(?:[^.]*+\.)+?{_EXTENSION}|\S+)(?:\s+|$)(.*)')
+_SPACED_LINE = re.compile(rf'^\s*("[^"]+"|(?:[^.]*+\.)+?{_EXTENSION}|\S+)(?:\s+|$)(.*)')
 
 # Headings, as `_spelt` gives them.
 PATHS = re.compile(r"(image|img|photo|picture|file)_?(file)?_?(path|name|url|id)?|path")
@@ -223,9 +223,10 @@ class Table:
         at = self._find_path(labels) if self._path is None else self._position(self._path)
         labels = self._find_labels(at) if self._label is None else labels
         width = max(len(self.header), 1 + max([at, *labels]))
-        # In a plain list the label is the rest of the line, however many words its heading has.
-        plain = self._label is None and [at, *labels] == list(range(width))
         spaced, start = self.separator.isspace(), self._start
+        # In a plain list the label is the rest of the line, however it is headed or lined up.
+        gaps = {column for column, cell in enumerate(self.header) if column and spaced and not cell}
+        plain = self._label is None and [at, *labels] == [n for n in range(width) if n not in gaps]
         heading = next(filter(self._is_heading, self.header[at : at + 1]), "")
         has_files = any(map(_IMAGE.search, self._cells(at) if self.header else chain(*self.sample)))
         lacks_label = bool(set(labels).intersection(self._called(_LABELS, range(len(self.names)))))
@@ -272,8 +273,11 @@ def _split(lines: Iterator[Line], separator: str) -> Iterator[tuple[int, list[st
     dialect = csv.reader((), delimiter=separator, skipinitialspace=True, strict=True).dialect
     later = (f"{line}\n" for _, line in lines)  # A quoted cell may span lines.
     for number, line in lines:
-        if separator == "\t" and "\t" not in line and (found := _SPACED_LINE.match(line)):
-            yield number, [*map(_unquoted, found.groups())] if '"' in line else [*found.groups()]
+        if separator == "\t" and "\t" not in line:
+            cells = line.split(None, 1)
+            if '"' in line or "." in cells[-1]:  # Only then can the path be more than the first word.
+                cells = [*map(_unquoted, _SPACED_LINE.findall(line)[0])]
+            yield number, cells
         elif '"' in line or separator == " ":
             try:
                 yield number, next(csv.reader(chain([f"{line}\n"], later), dialect))

@@ -109,6 +109,7 @@ def test_a_list_reads_the_same_however_it_was_saved(tmp_path, text):
         (",path\n0,a.jpg", [("a.jpg", None)]),
         ("Remarks,id,breed,seen\nold,007,pug,", [("007", "pug")]),
         ("S.No,Image,Label\n1,a.jpg,4", [("a.jpg", 4)]),
+        ("path\t\tx\ty\nlong.jpg\t1\t2\na.jpg\t\t3\t4", [("long.jpg", [1, 2]), ("a.jpg", [3, 4])]),
         ("path,id\na.jpg,4", [("a.jpg", 4)]),
         ("mask,image\nm.png,a.jpg", [("a.jpg", "m.png")]),
         ("image,x,y,width,height\na.jpg,1,2,3,4", [("a.jpg", [1, 2, 3, 4])]),
@@ -421,4 +422,4 @@ def test_a_long_url_in_a_message_loses_its_password_before_it_is_cut_short(tmp_p
 
 def test_a_one_hot_table_of_many_classes(tmp_path):
     header, row = ",".join(f"n{index}" for index in range(30_000)), ",".join("0" * 29_999 + "1")
-    assert rows(write(tmp_path, f"{header},file\n{row},a.jpg")) == [("a.jpg", [0] * 29_999 + [1])]
+    assert rows(write(tmp_path, f"file,{header}\na.jpg,{row}")) == [("a.jpg", [0] * 29_999 + [1])]

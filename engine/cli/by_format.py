@@ -166,7 +166,7 @@ class _Hdf5(Dataset):
                 ):
                     raise hr.Error(
                         f"not every image has a label: {file} has {counted(shape[0], 'row')} of {name!r}, "
-                        f"for {counted(len(self.source), 'image')} in all. If that is not the label, see --label."
+                        f"for {counted(len(self.source), 'image')} in all. See --label."
                     )
 
     def is_planar(self, value: Any) -> bool:

@@ -233,8 +233,8 @@ class Table:
         for number, cells in _split(self._lines, "\t" if plain and spaced else self.separator):
             if number <= start:
                 continue
-            if plain and len(cells) == 2 and cells[0]:  # The commonest case of the next, and quicker.
-                path, label = cells[0].strip(), cells[1].strip()
+            if plain and len(cells) < 3 and cells[0]:  # The commonest case of the next, and quicker.
+                path, label = cells[0].strip(), cells[1].strip() if len(cells) > 1 else ""
             elif plain:
                 path, _, label = "\t".join(map(str.strip, cells)).strip("\t" * spaced).partition("\t")
                 label = label.strip() if spaced else label.rstrip()
@@ -275,7 +275,8 @@ def _split(lines: Iterator[Line], separator: str) -> Iterator[tuple[int, list[st
     for number, line in lines:
         if separator == "\t" and "\t" not in line:
             cells = line.split(None, 1)
-            if '"' in line or "." in cells[-1]:  # Only then can the path be more than the first word.
+            may_go_on = len(cells) > 1 and "." in cells[1] and not cells[0].lower().endswith(IMAGE_EXTENSIONS)
+            if may_go_on or '"' in line:  # Otherwise the path is the first word.
                 cells = [*map(_unquoted, _SPACED_LINE.findall(line)[0])]
             yield number, cells
         elif '"' in line or separator == " ":

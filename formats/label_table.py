@@ -265,6 +265,8 @@ class Table:
             raise LineError(
                 number, f"it has more cells than there are columns. Quote any with {self.separator!r}."
             )
+        if self.separator == " " and len(cells) < width:  # Nothing shows which cell is the empty one.
+            raise LineError(number, "it has fewer cells than there are columns. Separate them with commas.")
         return cells + [""] * (width - len(cells))
 
 

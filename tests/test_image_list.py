@@ -147,6 +147,7 @@ def test_several_labels_are_a_fresh_array(data, labels, dtype):
         ("a.jpg 0\nb.jpg 99999999999999999999", 2, "64-bit"),
         ('a.jpg,0\n"b.jpg,1\nc.jpg,2', 2, "quoted"),
         ("a.jpg,0\n,1", 2, "first column"),
+        ("file note label split\na.jpg old cat train\nb.jpg  dog train", 3, "fewer cells"),
         ("0,a.jpg,3", 1, "first column"),
         ("label,path\n3,a.jpg\n4,", 3, "column 1"),
         ("id,label\n1,owl\nid,label\n2,bus", 3, "one header"),

@@ -341,6 +341,18 @@ def test_apply():
     assert_array_equal(batch["image"], [image[..., 0].T] * 2)
 
 
+def test_apply_takes_a_clip_whole_in_a_pipeline():
+    clips = [{"image": clip} for clip in noise(2, 5, 4, 6, 3)]
+    backwards = T.Apply(lambda clip: clip[::-1])
+    expected = [clip["image"][::-1] for clip in clips]
+    assert_array_equal([item["image"] for item in collect(hr.Pipeline(clips).map(backwards))], expected)
+    assert_array_equal(collect(hr.Pipeline([clips[0]["image"]]).map(backwards)), expected[:1])
+    (batch,) = collect(hr.Pipeline(clips).batch(2).map(backwards))
+    assert_array_equal(batch["image"], expected)
+    with pytest.raises(hr.SampleError, match="must hold one image"):
+        collect(hr.Pipeline(clips).map(T.Apply(ImageOps.invert, pil=True)))
+
+
 def test_apply_draws_alike_wherever_it_runs(pool):
     pipe = hr.Pipeline([noise(2, 2)] * 6).map(T.Apply(lambda image: image + np.random.rand()))
     assert_array_equal(collect(pipe, pool), collect(pipe))

@@ -29,7 +29,7 @@ from headrace.stages.screen import Screen
 from headrace.stages.streams import StreamLister
 from headrace.stages.transformer import Detach, Expand, Filter, Fused, Select
 from headrace.transforms import Apply, ChannelsFirst
-from headrace.transforms.apply import apply_to_batch
+from headrace.transforms.apply import apply_to_batch, apply_to_sample
 from headrace.transforms.random import Keys, derive, salt_of
 from headrace.transforms.transform import Transform
 from headrace.workers.seeding import may_draw
@@ -222,7 +222,7 @@ class _Compiler:
         name, on = f"{role}({r.name_of(operation.fn)})", self._on(self._collate_on)
         fn = operation.fn
         if isinstance(fn, Apply):
-            applier = partial(apply_to_batch, fn) if self._batched else fn
+            applier = partial(apply_to_batch if self._batched else apply_to_sample, fn)
             fn = partial(applier, planar=True) if fn.pil and fn.field in self._planar else applier
         step = kind(name, fn, operation.salt, on, operation.concurrency, operation.rng)
         only_gathered = [*map(type, self._layout.steps)] == [Gather]

@@ -163,3 +163,21 @@ def test_a_cache_that_a_batch_filled_still_gives_tensors(datasets):
     with cached.batch(8).open(workers=0) as batches, cached.open(workers=0) as samples:
         list(batches)
         assert {type(sample["tokens"]) for sample in samples} == {torch.Tensor}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*fork\\(\\)")
+@pytest.mark.parametrize("dataloader", [True, False])
+def test_set_epoch_reaches_a_stream_in_a_worker_that_stays(datasets, dataloader):
+    """The stream keeps its epoch in a shared tensor, and shares that again when it is unpickled."""
+    torch = pytest.importorskip("torch")
+    stream = datasets.Dataset.from_dict({"id": range(12)}).to_iterable_dataset(4).shuffle(1, buffer_size=3)
+    if dataloader:
+        ours = hr.DataLoader(stream, None, num_workers=1, persistent_workers=True)
+        expected = torch.utils.data.DataLoader(stream, None, num_workers=1)
+    else:
+        ours, expected = (hr.Loader(hr.Pipeline(stream).shard(0, 1), workers=count) for count in (1, 0))
+    with ours:
+        for epoch in range(3):
+            stream.set_epoch(epoch)
+            assert list(ours) == list(expected)

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from headrace.formats.errors import Error
 from headrace.memory.maps import FileMap, FileMaps, span_of
-from headrace.memory.region import Bytes, address_of
+from headrace.memory.region import Bytes, Span, address_of
 
 Reduced = tuple[Any, ...]
 
@@ -225,12 +225,32 @@ class Handles:
                 _lock_files[value] = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
                 weakref.finalize(value, _lock_files[value].close)
             return _FileLock, (_lock_files[value],)
+        if (library, name) == ("torch", "Tensor") and not vars(value):
+            return self._shared_tensor(value)
         if isinstance(value, ctypes.Array | ctypes.Structure | ctypes._SimpleCData):
             kind, count = (
                 (value._type_, len(value)) if isinstance(value, ctypes.Array) else (type(value), None)
             )
             return _ctypes_object, (kind, count, np.frombuffer(memoryview(value), np.uint8))
         return None
+
+    def _shared_tensor(self, tensor: Any) -> Reduced | None:
+        """torch must know that it is shared, or a worker's `share_memory_` would swap it for a copy."""
+        dense = tensor.is_cpu and str(tensor.layout) == "torch.strided" and not tensor.is_nested
+        if not dense or tensor.requires_grad or not tensor.numel() or not tensor.is_shared():
+            return None
+        found = self._in_file(np.asarray(Span(tensor, tensor.data_ptr(), tensor.element_size())))
+        if found is None or found[0].arguments[1] != "r+":
+            return None
+        layout = found[1] // tensor.element_size(), tuple(tensor.shape), tensor.stride()
+        return _open_tensor, (found[0].arguments[0], tensor.dtype, *layout)
+
+
+def _open_tensor(file: _File, dtype: Any, *layout: Any) -> Any:
+    import torch
+
+    storage = torch.UntypedStorage.from_file(file.checked(), True, os.path.getsize(file.path))
+    return torch.empty(0, dtype=dtype).set_(storage, *layout)
 
 
 def _view(kind: Any, *layout: Any) -> Any:

@@ -161,6 +161,7 @@ LEAVES = {
     "array": lambda i: np.full((2, 3), i, np.uint8),
     "large": lambda i: torch.full((40, 50), i).T,
     "bfloat16": lambda i: torch.full((2,), i, dtype=torch.bfloat16),
+    "float8": lambda i: torch.full((2, 3), i).to(torch.float8_e4m3fn).T,
     "empty": lambda i: torch.empty(0, 2),
 }
 NESTS = {

@@ -6,6 +6,7 @@ import os
 import pickle
 import types
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import cloudpickle
@@ -58,8 +59,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if is_tensor(kind) and kind.__name__ == "Tensor" and not vars(value):
             try:
                 return _tensor, (value.numpy(),)
-            except (TypeError, RuntimeError):  # NumPy has no such array, so torch pickles it.
-                return NotImplemented
+            except (TypeError, RuntimeError):  # NumPy has no such array.
+                return _as_bytes(value) or NotImplemented
         if kind is types.CodeType and value.co_filename:  # cloudpickle drops it, and tracebacks need it.
             restore = operator.methodcaller("replace", co_filename=value.co_filename)
             return restore, (value.replace(co_filename=""),)
@@ -70,6 +71,24 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             reduced = value.__reduce_ex__(5)
             return (*reduced, set_attributes) if len(reduced) == 5 else reduced
         return super().reducer_override(value)
+
+
+def _as_bytes(tensor: Any) -> Any:
+    """For bfloat16 and float8. torch would pickle all that a view is cut from, and cannot unpickle float8."""
+    import torch
+
+    if tensor.is_floating_point() and tensor.numel() and not (tensor.requires_grad or tensor.is_nested):
+        with suppress(TypeError, RuntimeError):  # It is sparse, or on a GPU.
+            return _from_bytes, (
+                tensor.flatten().contiguous().view(torch.uint8).numpy(),
+                tensor.dtype,
+                tensor.shape,
+            )
+    return None
+
+
+def _from_bytes(data: Bytes, dtype: Any, shape: Any) -> Any:
+    return _tensor(data).view(dtype).reshape(shape)
 
 
 def _tensor(array: NDArray[Any]) -> Any:

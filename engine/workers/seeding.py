@@ -36,7 +36,8 @@ _locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _finding_locks = threading.Lock()
 _ENTROPY = random.SystemRandom().getrandbits
 _TWISTER_BYTES = 625 * 4  # Its words, and its position among them.
-_copies: dict[type, tuple[Any, Any, Any]] = {}
+_copies: dict[Any, Any] = {}
+_MOST_COPIES = 8  # A stream and its consumer take turns with the global generators.
 
 
 def _seed_globals(key: int) -> None:
@@ -114,7 +115,7 @@ def _mark(generator: Any) -> Any:
 
 
 def _marked_state(generator: Any) -> tuple[Any, Any]:
-    """Copying a Mersenne Twister's state is slow, so the last copy serves while its words are the same."""
+    """Copying a Mersenne Twister's state is slow, so a recent copy serves if its words are the same."""
     if type(generator) is random.Random:
         spare = vars(generator)["gauss_next"]
         words = ctypes.string_at(id(generator) + object.__basicsize__, _TWISTER_BYTES), spare
@@ -126,13 +127,16 @@ def _marked_state(generator: Any) -> tuple[Any, Any]:
     else:
         state = state_of(generator)
         return state.tobytes() if isinstance(state, np.ndarray) else pickle.dumps(state), state
-    last = _copies.get(type(generator))
-    if last is None or last[0] is not generator or last[1] != words:
-        last = _copies[type(generator)] = generator, words, state_of(generator)
-    if isinstance(last[2], dict) and last[2]["has_gauss"]:  # It can be used up while the words stay.
+    if (state := _copies.get((generator, words))) is None:
+        if len(_copies) >= _MOST_COPIES:
+            _copies.clear()
+        if isinstance(state := state_of(generator), dict):
+            state["state"]["key"] = state["state"]["key"].tolist()  # NumPy loads a list many times faster.
+        _copies[generator, words] = state
+    if isinstance(state, dict) and state["has_gauss"]:  # It can be used up while the words stay.
         state = state_of(generator)
         return (words, state["has_gauss"]), state
-    return (words, 0), last[2]
+    return (words, 0), state
 
 
 @contextmanager

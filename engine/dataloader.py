@@ -6,7 +6,7 @@ import time
 import weakref
 from collections.abc import AsyncIterator, Iterator, Mapping
 from functools import cached_property
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 
@@ -18,6 +18,7 @@ from headrace.dataloader_epochs import Crew, Epoch, Lane, MapEpoch, StreamEpoch,
 from headrace.dataloader_readers import COLLATE, Answer, StreamReader, named, pinned, sample_error
 from headrace.dataloader_state import VERSION, Order, checked
 from headrace.formats.errors import Error, SampleError
+from headrace.loader import CopiedIterator
 from headrace.workers.cpus import usable_cpus
 
 T = TypeVar("T", covariant=True)
@@ -221,8 +222,7 @@ class _Iterator:
             self._history.latest = outer
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A `collate_fn` that is a method may lead to the trainer, and so take this to the workers."""
-        return _CopiedIterator, ()
+        return CopiedIterator, ()
 
     def __iter__(self) -> Self:
         return self
@@ -343,8 +343,3 @@ class _Iterator:
         reader = lane.reader
         whose = f" of worker {reader.number}" if isinstance(reader, StreamReader) and reader.workers else ""
         raise sample_error(answer.failure, answer.culprit, whose)
-
-
-class _CopiedIterator(Iterator[Any]):
-    def __next__(self) -> NoReturn:
-        raise Error("a copy of a DataLoader's iterator cannot be read. Copy the DataLoader, or its state")

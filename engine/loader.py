@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from types import SimpleNamespace
-from typing import Any, Literal, Self
+from typing import Any, Literal, NoReturn, Self
 
 import numpy as np
 
@@ -265,6 +265,13 @@ class Loader:
         return run
 
 
+class CopiedIterator(Iterator[Any]):
+    """A method that collates may lead to the trainer, and so take its iterator to the workers."""
+
+    def __next__(self) -> NoReturn:
+        raise Error("a copy of a loader's iterator cannot be read. Copy the loader, or its state")
+
+
 class _Epoch:
     """One `for` over a Loader. It starts at its first `next`, since frameworks make iterators to spare."""
 
@@ -272,6 +279,9 @@ class _Epoch:
         self._loader = loader
         self._run: EpochRun | None = None
         self._turn, self._number, self._ended = 0, 0, False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CopiedIterator, ()
 
     def __iter__(self) -> Self:
         return self

@@ -945,7 +945,7 @@ def test_collate_fn_may_be_a_method_of_what_holds_the_loop():
     with hr.DataLoader(range(4), 2, collate_fn=trainer.collate, num_workers=1) as trainer.loader:
         trainer.batches = iter(trainer.loader)
         assert list(trainer.batches) == [1, 5]
-    with pytest.raises(hr.Error, match="copy of a DataLoader's iterator"):
+    with pytest.raises(hr.Error, match="copy of a loader's iterator"):
         next(copy.deepcopy(trainer).batches)
 
 

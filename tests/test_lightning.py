@@ -95,3 +95,27 @@ def test_the_epoch_may_be_named_in_the_hook(tmp_path):
     unbroken = fit(pipe, saving={"dirpath": tmp_path})
     assert unbroken.seen == fit(SIZED).seen
     assert fit(pipe, resume=tmp_path / "step=4.ckpt", wrap=NamesTheEpoch).seen == unbroken.seen[4:]
+
+
+@pytest.mark.parametrize("dataloader", [True, False])
+def test_collate_may_be_a_method_of_the_data_module(dataloader):
+    class Data(lightning.LightningDataModule):
+        def collate(self, samples):
+            return torch.tensor(samples) + 10 * self.trainer.current_epoch
+
+        def train_dataloader(self):
+            if dataloader:
+                return hr.DataLoader(range(4), 2, collate_fn=self.collate, num_workers=1)
+            return hr.Loader(hr.Pipeline(range(4)).batch(2, collate=self.collate), workers=1)
+
+    class Noting(lightning.LightningModule):
+        def training_step(self, batch):
+            seen.extend(batch.tolist())
+
+        def configure_optimizers(self):
+            return None
+
+    seen = []
+    options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    lightning.Trainer(max_epochs=2, accelerator="cpu", **options).fit(Noting(), Data())
+    assert seen == [0, 1, 2, 3, 10, 11, 12, 13]

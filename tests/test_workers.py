@@ -187,6 +187,18 @@ def test_a_coroutine_that_nothing_would_await_is_refused(pool, method, on):
     assert collect(step(lambda number: check(number), on="loop")) == collect(step(check))
 
 
+def test_other_things_that_nothing_would_await_are_refused():
+    class Later:
+        def __await__(self):
+            return asyncio.sleep(0, False).__await__()
+
+    with pytest.raises(hr.Error, match="nothing would await"):
+        collect(hr.Pipeline(range(4)).filter(lambda _: Later(), on="thread"))
+    assert collect(hr.Pipeline(range(4)).filter(lambda _: Later(), on="loop")) == []
+    with pytest.raises(ValueError, match="nothing would await"):
+        hr.transforms.Apply(asyncio.sleep)
+
+
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_cannot_use_a_run_or_a_pool_and_does_them_no_harm(pool):
     pipe = hr.Pipeline(range(50)).map(abs)

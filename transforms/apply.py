@@ -1,5 +1,6 @@
 """A function of your own, applied to one field."""
 
+import inspect
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from dataclasses import field as declare
@@ -32,6 +33,10 @@ class Apply:
         check_field(self.field)
         if not callable(self.fn):
             raise ValueError(f"fn must be callable, not {self.fn!r}")
+        if inspect.iscoroutinefunction(self.fn):
+            raise ValueError(
+                f"nothing would await {self.fn!r}. Give map an `async def` that takes the sample"
+            )
 
     def __call__(self, sample: Any, rng: np.random.Generator | None = None, *, planar: bool = False) -> Any:
         """With `planar`, an array is indexed channel first, as a tensor always is."""

@@ -72,7 +72,7 @@ class Call(Step):
             return work(seeder.seed_held if seeder.held else None)
 
     def _finish(self, chunk: Chunk, inputs: list[Any], results: list[Any], failed: bool, job: Job) -> Chunk:
-        if not _UNAWAITED.isdisjoint(kinds_of(results)):
+        if any(map(self._needs_awaiting, kinds_of(results))):
             for result in filter(inspect.iscoroutine, results):
                 result.close()
             raise Error(
@@ -101,8 +101,14 @@ class Call(Step):
 
         return call
 
+    def _needs_awaiting(self, kind: type) -> bool:
+        """A map may pass a future on, but to a filter it would just be true."""
+        return kind in _UNAWAITED or (
+            self.keep is not None and kind is not bool and hasattr(kind, "__await__")
+        )
+
     def _kept(self, result: Any) -> Any:
-        as_it_is = self.keep is None or type(result) is Failure or type(result) in _UNAWAITED
+        as_it_is = self.keep is None or type(result) is Failure or self._needs_awaiting(type(result))
         return result if as_it_is else self.keep(result)  # type: ignore[misc]
 
     def _call_each(

@@ -486,6 +486,30 @@ def test_a_loader_over_a_mix_of_cached_sources(data, s3, web, pool):
     assert batches("s3://data", web.url, storage_options=s3) == batches(data, data) != [[], []]
 
 
+def test_a_tables_ids_find_their_images_on_a_server(web, tmp_path):
+    for name in ("train/007.png", "train/008.png"):
+        put(web.folder / name, command.encoded(command.PIXELS[0]))
+    table = put(web.folder / "train.csv", b"label,id\n3,007\n4,008\n5,009\n")
+    for options in ([signed(web, "train.csv")], [table, "--root", signed(web, "train/")]):
+        found = command.result("check", *options, "--label", "0", status=1)
+        assert (found["good"], [bad["key"] for bad in found["bad"]]) == (2, [f"{web.url}/train/009.png"])
+    assert formats.ImageList(f"{web.url}/train.csv").fingerprint() == formats.ImageList(table).fingerprint()
+
+
+def test_and_in_a_bucket_each_has_its_own_extension(s3):
+    from moto.s3.models import s3_backends
+
+    objects = {"labels.csv": b"id,label\n1,owl\n2,bus\n", "train/1.png": b"a", "train/2.webp": b"b"}
+    for key, value in objects.items():
+        s3_backends["123456789012"]["aws"].put_object("many", f"table/{key}", value)
+    try:
+        samples = list(formats.ImageList("s3://many/table/labels.csv", storage_options=s3))
+    finally:
+        for key in objects:
+            s3_backends["123456789012"]["aws"].delete_object("many", f"table/{key}")
+    assert samples == [{"image": b"a", "label": "owl"}, {"image": b"b", "label": "bus"}]
+
+
 def test_the_command_reads_a_local_list_of_images_on_a_server(web):
     command.image_folder(web.folder / "photos")
     (listed := web.folder / "list.txt").write_text("cat/0.png 0\ndog/5.png 1\n")

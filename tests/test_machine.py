@@ -15,7 +15,7 @@ from running import collect
 from watching import output_of
 
 import headrace as hr
-from headrace import formats
+from headrace import caffe, formats
 from headrace.cli import main
 
 WRITES = {
@@ -393,6 +393,18 @@ def test_a_rewritten_file_keeps_its_owner_group_and_acl(tmp_path):
     write("TFRecordWriter", path)
     assert (path.stat().st_uid, path.stat().st_gid) == (1234, 5678)
     assert os.getxattr(path, "system.posix_acl_access") == acl
+
+
+def test_a_caffe_layers_output_keeps_its_mode(tmp_path, usual_umask):
+    (path := tmp_path / "out.h5").touch(0o600)
+    (tmp_path / "net.prototxt").write_text(f"""
+        layer {{ type: "DummyData" top: "a" top: "b"
+            dummy_data_param {{ shape {{ dim: 2 }} shape {{ dim: 2 }} }} }}
+        layer {{ type: "HDF5Output" bottom: "a" bottom: "b" hdf5_output_param {{ file_name: "{path}" }} }}
+    """)
+    with caffe.Net(tmp_path / "net.prototxt", caffe.TRAIN) as net:
+        net.forward()
+    assert (mode_of(path), len(formats.HDF5(path, ["data"]))) == (0o600, 2)
 
 
 def test_the_commands_keep_the_modes_of_what_they_replace(tmp_path, usual_umask):

@@ -1,6 +1,9 @@
 """Memory is bounded, shared, and never reused under a batch that someone holds."""
 
+import io
 import itertools
+import json
+import operator
 import os
 import threading
 import weakref
@@ -9,6 +12,8 @@ from contextlib import suppress
 import numpy as np
 import psutil
 import pytest
+from PIL import Image
+from running import collect
 from watching import at_rest, eventually, marker, marks, output_of, segments, soon
 
 import headrace as hr
@@ -294,3 +299,149 @@ def test_a_sample_that_a_workers_function_keeps_stays_intact(tmp_path, pool, bui
 
     pipe = hr.Pipeline(formats.Cifar10(tmp_path / "data")).map(*built_ins, all_intact).batch(700)
     assert np.concatenate(list(pipe.open(workers=pool))).all()
+
+
+@pytest.mark.parametrize(
+    "where",
+    [
+        "process",
+        "thread",
+        "loop",
+        "inline",
+        "Dataset",
+        "flat_map",
+        "stream",
+        "stage",
+        "second step",
+        "batches",
+    ],
+)
+def test_by_default_a_jump_in_size_holds_little(pool, tmp_path, where):
+    mark, numbers = marker(tmp_path), range(TINY + 600)
+
+    def make(number):
+        if number >= TINY:
+            mark(number)
+        return np.full(8 if number < TINY else MB, number % 251, np.uint8)
+
+    class Clips:
+        def __len__(self):
+            return len(numbers)
+
+        def __getitem__(self, number):
+            return make(number)
+
+    async def stage(items):
+        async for number in items:
+            yield make(number)
+
+    source = hr.Pipeline(numbers)
+    pipe = {
+        "inline": lambda: source.map(make),
+        "Dataset": lambda: hr.Pipeline(Clips()),
+        "flat_map": lambda: source.flat_map(lambda number: [make(number)]),
+        "stream": lambda: hr.Pipeline(map(make, numbers)),
+        "stage": lambda: source.stage(stage),
+        "second step": lambda: hr.Pipeline([number] for number in numbers).map(list.pop, make, on="thread"),
+        "batches": lambda: source.batch(1).map(lambda batch: make(batch.item())),
+    }.get(where, lambda: source.map(make, on=where))()
+    with pipe.open(workers=0 if where == "inline" else pool) as run:
+        firsts = [sample[0] for sample in itertools.islice(run, TINY + 1)]
+        assert at_rest(lambda: len(marks(tmp_path))) <= 250
+        firsts += [sample[0] for sample in run]
+    assert firsts == [number % 251 for number in numbers]
+
+
+def most_at_once(pipe, folder, tiny, large):
+    """Of the large items, which follow the tiny ones, the most that came in one chunk."""
+    with pipe.open(workers=2, trace=folder / "trace.json") as run:
+        assert [run.ids.item() for _ in run] == list(range(tiny + large))
+    events = json.loads((folder / "trace.json").read_text())
+    counts = [event["args"]["items"] for event in events if event["name"] == "waiting for data"]
+    assert sum(counts) == tiny + large
+    return np.minimum(counts, np.cumsum(counts) - tiny).max()
+
+
+@pytest.mark.parametrize("kind", ["TFRecord", "HDF5", "Files", "ImageFolder", "list", "cache", "recording"])
+def test_by_default_large_records_after_tiny_ones_are_read_a_few_at_a_time(tmp_path, kind):
+    records, path = [b"tiny"] * 1000 + [bytes(MB)] * 150, tmp_path / "data"
+    if kind == "TFRecord":
+        with formats.TFRecordWriter(path) as writer:
+            for record in records:
+                writer.write(record)
+        pipe = hr.Pipeline(formats.TFRecord(path))
+    elif kind == "HDF5":
+        with formats.HDF5Writer(path) as writer:
+            writer.write({"x": records})
+        pipe = hr.Pipeline(formats.HDF5(path, ["x"]))
+    elif kind in ("Files", "ImageFolder"):
+        (path / "class").mkdir(parents=True)
+        for number, record in enumerate(records):
+            with open(path / "class" / f"{number:04}.jpg", "wb") as file:
+                file.truncate(len(record))
+        pipe = hr.Pipeline(getattr(formats, kind)(path))
+    elif kind == "list":
+        pipe = hr.Pipeline(records)
+    else:
+        source = hr.Pipeline((lambda: records) if kind == "recording" else records)
+        collect(pipe := source.map(bytearray, on="thread").cache(path))
+    assert most_at_once(pipe, tmp_path, 1000, 150) <= (130 if kind == "HDF5" else 70)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        *((kind, {}) for kind in ["JPEG", "PNG", "GIF", "WEBP", "AVIF", "JPEG2000"]),
+        ("WEBP", {"lossless": True}),
+        ("WEBP", {"exif": b"Exif\0\0II*\0"}),
+        ("TIFF", {"compression": "tiff_adobe_deflate"}),
+    ],
+)
+def test_by_default_large_images_after_tiny_ones_are_decoded_a_few_at_a_time(tmp_path, kind, options):
+    def encoded(size):
+        Image.new("RGB", size).save(file := io.BytesIO(), kind, **options)
+        return file.getvalue()
+
+    pipe = hr.Pipeline([encoded((8, 8))] * 100 + [encoded((1500, 1400))] * 16).map(T.DecodeImage())
+    assert most_at_once(pipe, tmp_path, 100, 16) <= 11
+
+
+@pytest.mark.parametrize("on", ["thread", "loop", "inline", "process"])
+@pytest.mark.parametrize("limit", [None, 2 * MB])
+def test_one_worker_gets_its_samples_in_order_though_chunks_are_cut(pool, on, limit):
+    seen = []
+
+    def count(number):
+        seen.append(number)
+        return len(seen), np.empty(MB if number % 1000 >= 960 else 1, np.uint8)
+
+    pipe = hr.Pipeline(range(3000)).map(count, on=None if on == "inline" else on, concurrency=1)
+    with pipe.open(workers={"inline": 0, "process": 1}.get(on, pool), memory_limit=limit) as run:
+        counts = [sample[0] for sample in run]
+    assert np.diff(counts).tolist() == [1] * 2999
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_on_threads_no_function_sees_a_sample_twice_wherever_chunks_are_cut(seed):
+    sizes = np.random.default_rng(seed).choice([1, 3 * MB], (3, 1500), p=[0.98, 0.02])
+
+    def step(index):
+        def function(sample):
+            sample["steps"] += [index]
+            return sample | {"blob": np.empty(sizes[index, sample["number"]], np.uint8)}
+
+        return function
+
+    pipe = hr.Pipeline({"number": number, "steps": []} for number in range(1500)).map(step(0), on="thread")
+    pipe = pipe.filter(lambda sample: sample["number"] % 7, on="thread").map(step(1), step(2), on="thread")
+    with pipe.open(workers=1 + seed % 2, memory_limit=[None, 30 * MB, MB][seed % 3]) as run:
+        found = [(sample["number"], sample["steps"], run.ids.item()) for sample in run]
+    assert found == [(number, [0, 1, 2], number) for number in range(1500) if number % 7]
+
+
+def test_a_sample_that_holds_itself_can_be_weighed():
+    def knot(number):
+        (sample := [number]).append(sample)
+        return sample
+
+    assert collect(hr.Pipeline(range(5)).map(knot, operator.itemgetter(0), on="thread")) == [*range(5)]

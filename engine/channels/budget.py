@@ -15,6 +15,7 @@ _MOST_ROWS = 65536
 _LOOP_SECONDS = 0.004  # For a stage that computes on the loop to spend on a chunk.
 _FEW_ROWS = 256
 _GROWTH = 4
+_ROUND_ALLOWANCE, _LEAST_ALLOWANCE = 32 << 20, 2 << 20  # For a chunk on every worker, and for one chunk.
 
 
 class Sizing(NamedTuple):
@@ -51,9 +52,12 @@ class Pace:
     """The best size for a chunk."""
     item_bytes: int = 0
     """What an item weighs; 0 until one has been seen."""
+    peak_bytes: int = 0
+    """What an item weighs at its heaviest, which may be between two steps."""
 
-    def observe(self, items: int, seconds: float, item_bytes: int) -> None:
+    def observe(self, items: int, seconds: float, item_bytes: int, peak_bytes: int = 0) -> None:
         self.item_bytes = max(item_bytes, self.item_bytes * 15 // 16)
+        self.peak_bytes = max(peak_bytes, self.item_bytes, self.peak_bytes * 15 // 16)
         wanted_seconds = self.sizing.stretch * max(_CHUNK_SECONDS, _SECONDS_PER_WORKER * self.width)
         timely = items * wanted_seconds / max(seconds, 1e-9)
         # Slow samples still travel several at a time, or a batch of them would cost the loop too much.
@@ -70,6 +74,7 @@ class Budget:
 
     def __init__(self, paces: list[Pace], memory_limit: int | None) -> None:
         self._paces, self._memory_limit = paces, memory_limit
+        self.limited = memory_limit is not None
         self._caps = {"consumer": _FEW_ROWS}
         self._held = 0
         self._released: asyncio.Event | None = None
@@ -108,14 +113,19 @@ class Budget:
         self._wanted = min(wanted, self._memory_limit or wanted)
         self._ceiling = min(2 * wanted, self._memory_limit or 2 * wanted)
 
-    def allowance(self, width: int) -> int | None:
-        """The heaviest chunk that leaves half of any memory limit free when `width` workers have two each."""
-        return self._memory_limit and max(self._memory_limit // (4 * width), 1)
+    def allowance(self, width: int, expected: int = 0) -> int:
+        """The bytes at which a chunk is cut short.
+
+        They leave half of any memory limit free when `width` workers have two chunks each. With no limit,
+        only a jump in the size of the samples takes a chunk so far past what was `expected`.
+        """
+        if self._memory_limit:
+            return max(self._memory_limit // (4 * width), 1)
+        return max(_ROUND_ALLOWANCE // max(width, 2), _LEAST_ALLOWANCE, 2 * expected)
 
     def most_items(self, item_bytes: int, width: int) -> int:
         """The largest chunk that is expected to keep within its allowance."""
-        allowance = self.allowance(width)
-        return _MOST_ROWS if allowance is None else max(allowance // max(item_bytes, 1), 1)
+        return max(self.allowance(width) // max(item_bytes, 1), 1) if self.limited else _MOST_ROWS
 
     def consumed(self, rows: int, seconds: float) -> None:
         """A chunk need not be larger than the consumer gets through in a moment."""

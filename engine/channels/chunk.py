@@ -19,6 +19,8 @@ ORIGINS = 4096
 """After a mix, a row's key modulo this is the number of its source."""
 
 _ITEM_OVERHEAD = 64  # Its row, its cursor and its place in a list.
+_SCALAR_BYTES, _TEXT_OVERHEAD = 8, 48
+_FEW_VALUES = 4
 
 
 @dataclass(slots=True)
@@ -125,10 +127,34 @@ def bytes_per_item(data: Columns, count: int) -> int:
 
 
 def size_of(value: Any) -> int:
-    if isinstance(value, list | tuple):
-        return 8 * len(value) if SCALARS.issuperset(map(type, value)) else sum(map(size_of, value))
+    """About how many bytes it holds."""
+    try:
+        return _size_of(value)
+    except Exception:  # It holds itself, or its `__getattr__` raises.
+        return _ITEM_OVERHEAD
+
+
+def _size_of(value: Any) -> int:
+    # Each result of a user's function is weighed, so the usual types come first.
+    if (kind := type(value)) is np.ndarray:
+        return value.nbytes  # type: ignore[no-any-return]
+    if kind in SCALARS:
+        return _SCALAR_BYTES
+    if kind is str or kind is bytes:
+        return _TEXT_OVERHEAD + len(value)
     if isinstance(value, dict):
-        return sum(map(size_of, value.values()))
+        value = value.values()
+    elif not isinstance(value, (list, tuple)):
+        return _size_of_object(value)
+    elif len(value) > _FEW_VALUES and SCALARS.issuperset(map(type, value)):
+        return 8 * len(value)
+    total = 0
+    for each in value:
+        total += _size_of(each)
+    return total
+
+
+def _size_of_object(value: Any) -> int:
     if (size := _nbytes(value)) is not None:
         return size
     if hasattr(value, "getbands"):  # A Pillow image, whose pixels Python does not count.

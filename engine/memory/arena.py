@@ -275,12 +275,19 @@ class Slab:
 
 
 class Slot(NamedTuple):
-    """A chunk's rows of a slab, and the bytes that it may grow to."""
+    """A chunk's rows of a slab, and the terms of its job."""
 
     slab: Slab
     start: int
     rows: int
     allowance: int | None
+    """The bytes that it may grow to."""
+    strict: bool = False
+    """The allowance comes of a `memory_limit`, so it is kept to even where weighing is slow."""
+    first_step: int = 0
+    """The chunk has been through the steps before this one."""
+    is_early: Callable[[], bool] = bool
+    """True if the chunk must not start yet. Its job then leaves all of it undone."""
 
     def place(self, path: Hashable | None, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         """These rows of the column at `path`. With no path, or if they do not fit, an array of their own."""

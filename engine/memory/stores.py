@@ -44,6 +44,9 @@ class Store(Protocol):
     def has(self, keys: Sequence[int]) -> list[bool]:
         """Does no I/O, and never waits for any."""
 
+    def lengths(self, keys: Sequence[int]) -> Ints:
+        """Of records that it has."""
+
     def get(self, keys: Sequence[int]) -> list[bytes]: ...
 
     def put(self, records: dict[int, bytes]) -> None: ...
@@ -67,6 +70,9 @@ class MemoryStore:
 
     def has(self, keys: Sequence[int]) -> list[bool]:
         return [key in self._draft or key in self._published for key in keys]
+
+    def lengths(self, keys: Sequence[int]) -> Ints:
+        return np.fromiter(map(len, self.get(keys)), np.int64, len(keys))
 
     def get(self, keys: Sequence[int]) -> list[bytes]:
         return [self._draft.get(key) or self._published[key] for key in keys]
@@ -117,6 +123,13 @@ class DiskStore:
         drafted, known = [key in self._draft for key in keys], self._index[_KEY]
         published = known.searchsorted(keys, "right") > known.searchsorted(keys)
         return list(map(bool, published | drafted))
+
+    def lengths(self, keys: Sequence[int]) -> Ints:
+        draft = self._draft  # Before the index, as in `has`.
+        lengths = np.array([draft[key][_LENGTH] if key in draft else -1 for key in keys], np.int64)
+        index, published = self._index, lengths < 0
+        lengths[published] = index[_LENGTH, index[_KEY].searchsorted(np.array(keys, np.int64)[published])]
+        return lengths
 
     def get(self, keys: Sequence[int]) -> list[bytes]:
         records = {}

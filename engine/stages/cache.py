@@ -86,6 +86,12 @@ class Shelf:
             self._store.put(dict(zip(keys.tolist(), map(pickled, chunk.items()), strict=True)))
         self._store.sync()
 
+    def weigh(self, keys: Ints) -> Ints:
+        """The bytes of each sample's record. Those in the table are all alike, and count as none."""
+        weights, pickled = np.zeros(len(keys), np.int64), self._slots(keys) == ABSENT
+        weights[pickled] = self._store.lengths(keys[pickled].tolist())
+        return weights
+
     def columns(self, keys: Ints, allocate: AllocateColumn) -> Columns | None:
         """The samples, if the table has them all."""
         slots = self._slots(keys)
@@ -151,6 +157,11 @@ class Keep(Step):
         if chunk.failed and all(map(operator.is_, chunk.data, repeat(CACHED))):  # noqa: SIM102
             if (columns := shelf.columns(keys, self.allocator(job))) is not None:
                 return chunk.holding(columns, failed=False)
+        if chunk.failed:
+            weights, hits = np.zeros(len(chunk), np.int64), [item is CACHED for item in chunk.data]
+            weights[hits] = shelf.weigh(keys[hits])
+            chunk = job.fitting(chunk, weights)
+            keys = keys[: len(chunk)]
         shelf.put(keys, chunk)
         shelf.under_way.difference_update(keys.tolist())
         if not chunk.failed:

@@ -1,16 +1,18 @@
 """Steps that call a user's function for each item."""
 
 import inspect
+import math
 import time
 import types
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, cast
 
 import anyio
 import anyio.lowlevel
 
 from headrace.channels.chunk import Chunk, all_immutable, detached, keys_of, kinds_of, size_of
 from headrace.channels.failure import Failure
+from headrace.formats.columns import SCALARS
 from headrace.formats.errors import Error
 from headrace.transforms.random import derive
 from headrace.workers.job import LAP, ROW, STOP, Job, Step, Stopped
@@ -57,7 +59,7 @@ class Call(Step):
         seeder, inputs = self._seeder, self.inputs(chunk)
         unchanging = self.gets_indices or all_immutable(inputs)
         # A function may change its input, so the first chunk, which may be run again, needs a spare.
-        tries = [detached(inputs), inputs] if job.owns_globals and seeder.is_new and not unchanging else []
+        tries = [inputs, detached(inputs)] if job.owns_globals and seeder.is_new and not unchanging else []
 
         def work(seed: Seed | None) -> Chunk:
             items, job.cut = tries.pop() if tries else inputs, None
@@ -71,15 +73,18 @@ class Call(Step):
         with seeder.turn():
             return work(seeder.seed_held if seeder.held else None)
 
-    def _finish(self, chunk: Chunk, inputs: list[Any], results: list[Any], failed: bool, job: Job) -> Chunk:
-        if any(map(self._needs_awaiting, kinds_of(results))):
+    def _finish(
+        self, chunk: Chunk, inputs: list[Any], results: list[Any], failed: bool, weight: int, job: Job
+    ) -> Chunk:
+        """Scalars are left out of the `weight` of the results."""
+        if weight and any(map(self._needs_awaiting, kinds_of(results))):
             for result in filter(inspect.iscoroutine, results):
                 result.close()
             raise Error(
                 f"{self.name} returned a coroutine or an async generator, which nothing would await. "
                 "Make the function an `async def` that awaits it, or pass on='loop'."
             )
-        return self.assemble(job.only(chunk, len(results)).holding(results, failed), inputs)
+        return self.assemble(job.only(chunk, len(results), weight).holding(results, failed), inputs)
 
     def _keys(self, chunk: Chunk) -> list[int]:
         keys: list[int] = derive(keys_of(chunk.rows, by_epoch=not self.cached), self._salt).tolist()
@@ -113,12 +118,15 @@ class Call(Step):
 
     def _call_each(
         self, chunk: Chunk, inputs: list[Any], job: Job, seed: Seed | None
-    ) -> tuple[list[Any], bool]:
+    ) -> tuple[list[Any], bool, int]:
         results: list[Any] = []
-        failed, progress, room = chunk.failed, job.progress, job.allowance
+        failed, progress = chunk.failed, job.progress
+        # Locals, and one comparison for each scalar: for a quick function this loop is most of the cost.
+        type_of, scalar = type, cast(type, int)
+        weight, room = 0, job.allowance or math.inf
         caller = self._caller(chunk, results, seed)
         call = caller if self.keep is None else lambda item: self._kept(caller(item))
-        stride = 1 if job.timed or job.row_by_row or room is not None else len(inputs) // _REPORTS or 1
+        stride = 1 if job.timed or job.row_by_row else len(inputs) // _REPORTS or 1
         progress[LAP] += 1
         for row in range(0, len(inputs), stride):
             if progress[STOP]:
@@ -126,19 +134,22 @@ class Call(Step):
             progress[ROW] = row
             for item in inputs[row : row + stride]:
                 try:
-                    results.append(call(item))
+                    results.append(result := call(item))
+                    if type_of(result) is not scalar:
+                        if type_of(result) in SCALARS:
+                            scalar = type_of(result)
+                        elif (weight := weight + size_of(result)) > room:
+                            return results, failed, weight
                 except Exception as error:
                     results.append(Failure(error, self.name, fatal=chunk.members is not None))
                     failed = True
-            if room is not None and (room := room - size_of(results[-1])) < 0:
-                break
-        return results, failed
+        return results, failed, weight
 
     async def on_loop(self, chunk: Chunk, job: Job, timeout: float | None) -> Chunk:
         results: list[Any] = []
         inputs, call = self.inputs(chunk), self._caller(chunk, results, None)
         keys = self._keys(chunk) if self._seeder.held else None
-        failed, room, last_turn = chunk.failed, job.allowance, time.perf_counter()
+        failed, weight, last_turn = chunk.failed, 0, time.perf_counter()
         for item in inputs:
             try:
                 outcome: Awaitable[Any] = _settled(call, item, timeout)
@@ -148,12 +159,12 @@ class Call(Step):
             except Exception as error:
                 results.append(Failure(error, self.name, fatal=chunk.members is not None))
                 failed = True
-            if room is not None and (room := room - size_of(results[-1])) < 0:
+            if (weight := weight + size_of(results[-1])) > (job.allowance or math.inf):
                 break
             if time.perf_counter() - last_turn > _TURN_SECONDS:
                 await anyio.lowlevel.checkpoint()
                 last_turn = time.perf_counter()
-        return self._finish(chunk, inputs, results, failed, job)
+        return self._finish(chunk, inputs, results, failed, weight, job)
 
 
 async def _settled(call: Callable[[Any], Any], item: Any, timeout: float | None) -> Any:

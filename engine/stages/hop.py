@@ -1,6 +1,7 @@
 """A hop: steps that run in one trip to an executor. The reader, parser, transformer and pusher are hops."""
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -27,10 +28,38 @@ class _Pending:
     chunk: Chunk
     item_bytes: int
     future: Future[Result] | None = None
+    first_step: int = 0
 
     @property
     def weight(self) -> int:
         return len(self.chunk) * self.item_bytes
+
+
+class _Line:
+    """The chunks of a hop with one worker, whose function may rely on getting its samples in order.
+
+    While rows of a chunk that was cut short are undone, later chunks must not start.
+    """
+
+    def __init__(self) -> None:
+        self.futures: list[Future[Result]] = []
+        self._moved = asyncio.Event()
+
+    def is_held_up(self) -> bool:
+        """From any thread."""
+        done = (future for future in self.futures.copy() if future.done() and not future.cancelled())
+        return any(future.exception() is None and future.result().rests for future in done)
+
+    def leave(self, future: Future[Result] | None) -> None:
+        """Once all the rows of its chunk are done."""
+        if future in self.futures:
+            self.futures.remove(future)
+            self._moved.set()
+
+    async def wait(self) -> None:
+        while self.is_held_up():
+            self._moved.clear()
+            await self._moved.wait()
 
 
 class Hop(Stage):
@@ -47,11 +76,13 @@ class Hop(Stage):
         if not self.pace.item_bytes:
             futures.capacity = 2 * self.pace.width  # Until we know what the results weigh.
         due: deque[_Pending] = deque()  # The oldest chunk, or what its job left undone, in pieces.
+        line = _Line()
         try:
             async with helpers() as tasks:
-                tasks.start_soon(self._submit_all, inbox, futures, this)
+                tasks.start_soon(self._submit_all, inbox, futures, line, this)
                 async for pending in futures:
                     due.append(pending)
+                    future = pending.future
                     del pending  # A name that outlived its chunk would keep a batch's buffer from reuse.
                     while due:
                         chunk = await self._collect(due, this)
@@ -63,12 +94,14 @@ class Hop(Stage):
                         if due:
                             await shared.budget.afford(self.pace.item_bytes, self.meter.blocked)
                             self._resubmit(due, this)
+                    line.leave(future)
+                    del future
         finally:
             for unwanted in [*due, *futures.close()]:
                 if unwanted.future is not None:
                     unwanted.future.cancel()
 
-    async def _submit_all(self, inbox: Chunks, futures: Channel[_Pending], this: Pass) -> None:
+    async def _submit_all(self, inbox: Chunks, futures: Channel[_Pending], line: _Line, this: Pass) -> None:
         shared, done = this.shared, 0
         slab: Slab | None = None
 
@@ -88,9 +121,10 @@ class Hop(Stage):
                         count = min(len(chunk), next_cut(done, self._most_items(shared.budget), self._fills))
                         extra = count * (self.pace.item_bytes - chunk.item_bytes)
                         await shared.budget.afford(extra, self.meter.blocked, has_work)
+                        await line.wait()
                         start = done % self._fills
                         slab = slab or Slab(shared.arena, max(self._fills, count))
-                        futures.put(self._submit(chunk[:count], slab, start, this))
+                        futures.put(self._submit(chunk[:count], slab, start, this, line=line))
                         chunk, done = chunk[count:], done + count
                         if start + count >= self._fills:
                             slab = None
@@ -103,22 +137,37 @@ class Hop(Stage):
         return all(step.skips(chunk) for step in self.steps)
 
     def _most_chunks(self, shared: Shared) -> int:
-        """Under a memory limit, any chunk may turn out to weigh its whole allowance, so few are let in."""
-        if shared.budget.allowance(self.pace.width) is None:
-            return shared.capacity
-        return min(2 * self.pace.width + self.pace.ahead // self.pace.items, shared.capacity)
+        """Any chunk may turn out to weigh its whole allowance, so few are let in."""
+        pace, budget = self.pace, shared.budget
+        if budget.limited:
+            ready = pace.ahead // pace.items
+        else:
+            items = max(min(pace.items, budget.rows // pace.scale), 1)
+            ready = math.ceil((pace.ahead + budget.spare_batches * pace.batch) / items)
+        return min(2 * pace.width + ready, shared.capacity)
 
     def _most_items(self, budget: Budget) -> int:
         """The lister's cut stands, unless it is far off for this hop."""
         pace = self.pace
-        return min(2 * pace.items, budget.most_items(pace.item_bytes, pace.width)) if pace.item_bytes else 1
+        return min(2 * pace.items, budget.most_items(pace.peak_bytes, pace.width)) if pace.item_bytes else 1
 
-    def _submit(self, chunk: Chunk, slab: Slab, start: int, this: Pass) -> _Pending:
-        slot = Slot(slab, start, len(chunk), this.shared.budget.allowance(self.pace.width))
+    def _submit(
+        self, chunk: Chunk, slab: Slab, start: int, this: Pass, first_step: int = 0, line: _Line | None = None
+    ) -> _Pending:
+        budget, pace = this.shared.budget, self.pace
+        # On a device, rows that were left undone could be taken up on another stream before they were ready.
+        allowance = (
+            None if self.on == "device" else budget.allowance(pace.width, len(chunk) * pace.peak_bytes)
+        )
+        line = line if pace.width == 1 else None
+        is_early = line.is_held_up if line else bool
+        slot = Slot(slab, start, len(chunk), allowance, budget.limited, first_step, is_early)
         future = this.shared.executors[self].submit(chunk.at(chunk.rows, NO_ROWS), slot)
-        if slot.allowance is None:  # It will not be cut, so its data can go as soon as the job is done.
-            chunk = Chunk(chunk.rows, chunk.cursors, item_bytes=chunk.item_bytes)
-        return _Pending(chunk, max(chunk.item_bytes, self.pace.item_bytes), future)
+        if line:
+            line.futures.append(future)
+        # Without its data, which can then go as soon as the job is done.
+        chunk = Chunk(chunk.rows, chunk.cursors, item_bytes=chunk.item_bytes)
+        return _Pending(chunk, max(chunk.item_bytes, pace.item_bytes), future)
 
     async def _collect(self, due: deque[_Pending], this: Pass) -> Chunk:
         """Take the first of `due`, when it is done. Rows that its job left undone take its place."""
@@ -129,13 +178,18 @@ class Hop(Stage):
             await self._wait_for(pending.future, this.shared)
         result = pending.future.result()
         due.popleft()
+        for first_step, rest in reversed(result.rests):
+            numbers = rest.cursors[:, 0]
+            rest = rest.at(pending.chunk.rows[numbers], pending.chunk.cursors[numbers])
+            due.appendleft(_Pending(rest, pending.item_bytes, first_step=first_step))
+        if not result.taken:
+            return pending.chunk[:0]
         self.meter.width = self.pace.width
         self.meter.add(*result.work, end=result.finished_at)
         self.meter.cpu_seconds += result.cpu_seconds
-        self.pace.observe(result.taken, result.seconds, result.item_bytes)
-        if result.taken < len(pending.chunk):
+        self.pace.observe(result.taken, result.seconds, result.item_bytes, result.peak_bytes)
+        if result.rests:
             self.pace.items = min(self.pace.items, result.taken)
-            due.appendleft(_Pending(pending.chunk[result.taken :], pending.item_bytes))
         budget.revise()
         chunk = result.chunk.at(pending.chunk.rows[result.kept], pending.chunk.cursors[result.kept])
         chunk.item_bytes = max(result.item_bytes, pending.item_bytes)
@@ -153,7 +207,8 @@ class Hop(Stage):
         count = self._most_items(this.shared.budget)
         for index in range(self.pace.width):
             if index < len(due) and due[index].future is None:
+                first_step = due[index].first_step
                 piece, rest = due[index].chunk[:count], due[index].chunk[count:]
-                due[index] = self._submit(piece, Slab(this.shared.arena, len(piece)), 0, this)
+                due[index] = self._submit(piece, Slab(this.shared.arena, len(piece)), 0, this, first_step)
                 if len(rest):
-                    due.insert(index + 1, _Pending(rest, rest.item_bytes))
+                    due.insert(index + 1, _Pending(rest, rest.item_bytes, first_step=first_step))

@@ -1,8 +1,10 @@
 """The parser: from a chunk's bytes to its samples."""
 
-from headrace.formats.columns import Columns
+from headrace.channels.chunk import Chunk
+from headrace.formats.columns import Columns, Ints
 from headrace.formats.remote.waiting import Waits
 from headrace.formats.source import Ids, Source, is_ours
+from headrace.formats.storage.stored import Stored
 from headrace.stages.source_step import SourceStep
 
 
@@ -11,9 +13,20 @@ class Parse(SourceStep):
 
     def __init__(self, source: Source, waits: Waits, on: str | None, *, reads: bool) -> None:
         super().__init__(source, waits, on)
-        self._reads = reads
+        self._reads, self._row_bytes = reads, 0
         self.is_ours = is_ours(type(source).parse)
         """Then nothing else holds the arrays that it makes."""
+
+    def weigh(self, chunk: Chunk) -> Ints | None:
+        return None if self._reads else super().weigh(chunk)  # A reader has cut the chunk already.
+
+    def stride(self, allowance: int) -> int:
+        """Each call is dear, so it takes as many rows as would fit at the files' average size."""
+        if self._reads or not isinstance(source := self._source, Stored):
+            return 0
+        if not self._row_bytes:
+            self._row_bytes = int(source._file_access.sizes(list(source.files())).sum()) // len(source) + 1
+        return max(allowance // self._row_bytes, 1)
 
     def _ask(self, columns: Columns, ids: Ids) -> Columns:
         source = self._source

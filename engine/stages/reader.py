@@ -4,6 +4,7 @@ import asyncio
 import operator
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,11 +12,13 @@ import aiofiles
 import numpy as np
 
 from headrace.batch import ID, Rows
-from headrace.channels.chunk import Chunk, detached
+from headrace.channels.chunk import Chunk, detached, size_of
 from headrace.channels.failure import Failure
-from headrace.formats.columns import Columns
+from headrace.formats import ImageFolder, ImageList
+from headrace.formats.columns import SCALARS, Columns, Ints
 from headrace.formats.source import Extent, Ids, Source, check_length
-from headrace.formats.storage.extents import Records
+from headrace.formats.storage.extents import Extents, Records
+from headrace.formats.storage.stored import Stored
 from headrace.formats.urls import is_url
 from headrace.stages.calls import Call
 from headrace.stages.source_step import SourceStep
@@ -26,6 +29,8 @@ from headrace.workers.job import Job
 from headrace.workers.waiting import in_thread, task_group
 
 _LONG_BYTES = 4 << 20
+_IMAGES_AT_ONCE = 16
+_GLANCED_ITEMS = 64
 
 
 class Read(SourceStep):
@@ -33,8 +38,48 @@ class Read(SourceStep):
 
     name = "reader"
 
+    @property
+    def _by_extents(self) -> bool:
+        return type(self._source).read is Source.read
+
+    @property
+    def _reads_images(self) -> bool:
+        return type(self._source) in (ImageFolder, ImageList) and not self._source._file_access.remote
+
+    def stride(self, allowance: int) -> int:
+        return _IMAGES_AT_ONCE if self._reads_images else 0
+
+    def __call__(self, chunk: Chunk, job: Job) -> Chunk:
+        if isinstance(self._source, Stored) and not chunk.failed:
+            with suppress(Exception):  # Halving the chunk finds whose error it is.
+                # Located once, both to be weighed and to be read.
+                if isinstance(extents := self._waits.call(self._source.locate, chunk.ids), Extents):
+                    chunk = chunk.holding(extents, failed=False)
+        return super().__call__(chunk, job)
+
+    def weigh(self, chunk: Chunk) -> Ints | None:
+        if isinstance(chunk.data, Extents):
+            return chunk.data.lengths
+        if isinstance(self._source, Stored) or not self._by_extents:
+            return super().weigh(chunk)
+        if self._reads_images:
+            return None  # A `stat` for each file would cost more than reading them a few at a time.
+        try:
+            lengths = self._lengths([Extent(*extent) for extent in self._source.locate(chunk.ids)])
+            return None if None in lengths else np.array(lengths, np.int64).reshape(len(chunk))
+        except Exception:
+            return None  # Reading finds whose error it is.
+
+    def _lengths(self, extents: list[Extent], *, asks: bool = False) -> list[int | None]:
+        """Unless it `asks` the store, None for a whole object that was never listed or read."""
+        access = self._source._file_access
+        whole = [file for file, _, length in extents if length is None]
+        whole = [file for file in whole if asks or not is_url(file) or access._client.stamps.get(str(file))]
+        sizes = dict(zip(whole, access.sizes(whole).tolist(), strict=True))
+        return [sizes.get(file) if length is None else length for file, _, length in extents]
+
     def _ask(self, columns: Columns, ids: Ids) -> Columns:
-        records = self._source.read(self._source.locate(ids))
+        records = self._source.read(columns if isinstance(columns, Extents) else self._source.locate(ids))
         return records if isinstance(records, Records) else list(records)
 
     async def on_loop(self, chunk: Chunk, job: Job, timeout: float | None) -> Chunk:
@@ -43,7 +88,10 @@ class Read(SourceStep):
         # Threads of our own, since the loop's default ones are the host's, and would outlive the run.
         loop, threads = asyncio.get_running_loop(), ThreadPoolExecutor(4, "headrace reader")
         try:
-            long = await loop.run_in_executor(threads, self._long_extents, chunk)
+            if (weights := await loop.run_in_executor(threads, self.weigh, chunk)) is None:
+                return await loop.run_in_executor(threads, self, chunk, job)
+            chunk = job.fitting(chunk, weights)
+            long = await loop.run_in_executor(threads, self._long_extents, chunk, weights)
             records: list[Any] = [None] * len(chunk)
 
             def check_version(extent: Extent, descriptor: int) -> None:
@@ -64,15 +112,17 @@ class Read(SourceStep):
                 for row, extent in long.items():
                     tasks.start_soon(read_long, row, extent)
                 if short := [row for row in range(len(chunk)) if row not in long]:
-                    done = await loop.run_in_executor(threads, self, chunk.pick(short), job)
+                    done = await loop.run_in_executor(
+                        threads, self._waits.call, self._make, chunk.pick(short), 0, job
+                    )
                     for row, record in zip(short, done.data, strict=True):
                         records[row] = record
             return chunk.holding(records)
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
 
-    def _long_extents(self, chunk: Chunk) -> dict[int, Extent]:
-        if type(self._source).read is not Source.read:
+    def _long_extents(self, chunk: Chunk, weights: Ints) -> dict[int, Extent]:
+        if not self._by_extents or weights.max() < _LONG_BYTES:
             return {}
         try:
             extents = [Extent(*extent) for extent in self._source.locate(chunk.ids)]
@@ -92,6 +142,13 @@ class Gather(ColumnStep):
         # A list stays here: its items are objects, so each worker would need a copy of them all.
         self.on = on or ("thread" if isinstance(source, list | tuple) else None)
         self.light = self.on is None
+
+    def weigh(self, chunk: Chunk) -> Ints:
+        ids = chunk.rows[:, ID]
+        some = map(self._source.__getitem__, ids[:: len(ids) // _GLANCED_ITEMS + 1].tolist())
+        if SCALARS.issuperset(map(type, some)):  # Weighing numbers would take longer than gathering them.
+            return np.zeros(len(ids), np.int64)
+        return np.fromiter(map(size_of, map(self._source.__getitem__, ids.tolist())), np.int64, len(ids))
 
     def apply(self, columns: Columns, rows: Rows, allocate: AllocateColumn | None) -> Columns:
         if isinstance(self._source, np.ndarray) and not self._source.dtype.hasobject:

@@ -85,8 +85,10 @@ class Recording(Stage):
         while position < length:
             await budget.admit(self.meter.blocked)
             count = min(self._pace.items, budget.most_items(self._pace.item_bytes, 1), length - position)
+            allowance = budget.allowance(1, count * self._pace.item_bytes)
             started = anyio.current_time()
-            chunk = await in_thread(partial(self._read, position, count))
+            chunk = await in_thread(partial(self._read, position, count, allowance))
+            count = len(chunk)
             self._pace.observe(count, seconds := anyio.current_time() - started, chunk.item_bytes)
             self.meter.add((0, seconds))
             budget.revise()
@@ -94,7 +96,9 @@ class Recording(Stage):
             position += count
             del chunk
 
-    def _read(self, first: int, count: int) -> Chunk:
+    def _read(self, first: int, count: int, allowance: int) -> Chunk:
+        ends = self._store.lengths(range(first, first + count)).cumsum()
+        count = min(int(ends.searchsorted(allowance)) + 1, count)
         entries = map(pickle.loads, self._store.get(range(first, first + count)))
         rows, members, items = map(list, zip(*entries, strict=True))
         chunk = Chunk(np.array(rows), np.empty((count, 0), np.int64), item_bytes=bytes_per_item(items, count))

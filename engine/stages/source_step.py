@@ -1,6 +1,7 @@
 """What the reader and the parser share: they call a source, which may be waiting for a store."""
 
 from abc import abstractmethod
+from contextlib import suppress
 from functools import partial
 
 from headrace.batch import ID, Rows
@@ -34,7 +35,9 @@ class SourceStep(ColumnStep):
             return self._ask(columns, rows[:, ID].copy())
 
     def weigh(self, chunk: Chunk) -> Ints | None:
-        return self._source.weigh(chunk.ids) if isinstance(self._source, Stored) else None
+        with suppress(Exception):  # Reading finds whose error it is.
+            return self._source.weigh(chunk.ids) if isinstance(self._source, Stored) else None
+        return None
 
     def __call__(self, chunk: Chunk, job: Job) -> Chunk:
         return self._waits.call(super().__call__, chunk, job)

@@ -1,8 +1,11 @@
 """Steps that work on whole columns."""
 
+import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
+
+import numpy as np
 
 from headrace.batch import Rows
 from headrace.channels.chunk import Chunk, size_of
@@ -19,8 +22,12 @@ class ColumnStep(Step):
     def apply(self, columns: Columns, rows: Rows, allocate: AllocateColumn | None) -> Columns: ...
 
     def weigh(self, chunk: Chunk) -> Ints | None:
-        """The bytes that a first step will make of each row, if it can tell beforehand."""
+        """The bytes that it will make of each row, if they may vary and it can tell. No row has failed."""
         return None
+
+    def stride(self, allowance: int) -> int:
+        """If it cannot `weigh` a chunk, it makes so many rows at a time and weighs those. 0 is all."""
+        return 0
 
     def skips(self, chunk: Chunk) -> bool:
         return chunk.all_failed
@@ -31,26 +38,38 @@ class ColumnStep(Step):
         allocate = self.allocator(job)
         if chunk.members is not None:
             batches = zip(chunk.data, chunk.members, strict=True)
-            return chunk.holding([self._apply_to_batch(*batch, allocate) for batch in batches])
-        if job.allowance is not None and chunk.data is None and not self.light:
-            if (weights := self.weigh(chunk)) is None:
-                return self._read_within(job.allowance, chunk, job)
-            chunk = job.only(chunk, min(int(weights.cumsum().searchsorted(job.allowance)) + 1, len(chunk)))
-        if not chunk.failed:
-            return self._halving(chunk, range(len(chunk)), job, allocate)
-        items = list(chunk.data)
-        good = [row for row, item in enumerate(items) if type(item) is not Failure]
-        for row, item in zip(good, self._halving(chunk.pick(good), good, job).items(), strict=True):
-            items[row] = item
-        return chunk.holding(items)
+            return _within(chunk, job, ([self._apply_to_batch(*batch, allocate)] for batch in batches))
+        if job.allowance is not None and not self.light:
+            if (weights := self.weights(chunk)) is not None:
+                chunk = job.fitting(chunk, weights)
+            else:
+                stride = 1 if job.strict and chunk.data is None else self.stride(job.allowance)
+                if 0 < stride < len(chunk):
+                    starts = range(0, len(chunk), stride)
+                    parts = (self._make(chunk[at : at + stride], at, job).items() for at in starts)
+                    return _within(chunk, job, parts)
+        return self._make(chunk, 0, job, allocate)
 
-    def _read_within(self, room: int, chunk: Chunk, job: Job) -> Chunk:
-        """Ids say nothing of what their records weigh, so take one at a time."""
-        items: list[Any] = []
-        while (row := len(items)) < len(chunk) and room >= 0:
-            items += self._halving(chunk[row : row + 1], [row], job).items()
-            room -= size_of(items[-1])
-        return job.only(chunk, len(items)).holding(items)
+    def weights(self, chunk: Chunk) -> Ints | None:
+        """`weigh`, with 0 for each row that has failed."""
+        if not chunk.failed:
+            return self.weigh(chunk)
+        good, weights = _good_rows(chunk), np.zeros(len(chunk), np.int64)
+        if not good or (found := self.weigh(chunk.pick(good))) is None:
+            return None
+        weights[good] = found
+        return weights
+
+    def _make(self, chunk: Chunk, first: int, job: Job, allocate: AllocateColumn | None = None) -> Chunk:
+        """`first` is the number in the job of the chunk's first row."""
+        if not chunk.failed:
+            return self._halving(chunk, range(first, first + len(chunk)), job, allocate)
+        items = list(chunk.data)
+        if good := _good_rows(chunk):
+            made = self._halving(chunk.pick(good), [first + row for row in good], job)
+            for row, item in zip(good, made.items(), strict=True):
+                items[row] = item
+        return chunk.holding(items)
 
     def _halving(
         self, chunk: Chunk, places: Sequence[int], job: Job, allocate: AllocateColumn | None = None
@@ -81,3 +100,19 @@ class ColumnStep(Step):
             return batch if type(batch) is Failure else self.apply(batch, rows, allocate)
         except Exception as error:
             return Failure(error, self.name, fatal=True)
+
+
+def _good_rows(chunk: Chunk) -> list[int]:
+    return [row for row, item in enumerate(chunk.data) if type(item) is not Failure]
+
+
+def _within(chunk: Chunk, job: Job, parts: Iterable[list[Any]]) -> Chunk:
+    """The items of `parts`, which are made one by one until they outweigh the job's allowance."""
+    items: list[Any] = []
+    weight = 0
+    for part in parts:
+        items += part
+        weight += size_of(part)
+        if weight > (job.allowance or math.inf) or (type(last := part[-1]) is Failure and last.fatal):
+            break
+    return job.only(chunk, len(items), weight).holding(items)

@@ -16,6 +16,7 @@ from headrace.channels.budget import Pace
 from headrace.channels.chunk import Chunk, bytes_per_item, detached, new_rows, size_of
 from headrace.channels.failure import raisable
 from headrace.channels.stats import Stopwatch
+from headrace.formats.columns import SCALARS
 from headrace.stages.chain import Chunks, Pass, Stage, helpers
 from headrace.stages.seeded_stream import Request, is_asynchronous, pulled, stream_of
 from headrace.transforms.random import Keys, derive
@@ -28,7 +29,7 @@ _TURN_ITEMS = 1024  # An iterator that never waits still gives the loop a turn t
 class Feed:
     """Gathers a stream's items while the stage is busy. A slow stream's come one by one, with no delay."""
 
-    def __init__(self, skip: int, allowance: int | None, *, copies: bool) -> None:
+    def __init__(self, skip: int, allowance: int, *, copies: bool) -> None:
         """It gathers no more once it holds `allowance` bytes.
 
         It `copies` the items of a source, which may fill one array again and again, or keep what it yields.
@@ -65,14 +66,13 @@ class Feed:
         return items
 
     def _is_full(self) -> bool:
-        heavy = self._allowance is not None and self._weight > self._allowance
-        return len(self._items) >= (1 if heavy else self._wanted)
+        return len(self._items) >= (1 if self._weight > self._allowance else self._wanted)
 
     def _add(self, item: Any) -> None:
         if self._skip:
             self._skip -= 1
             return
-        if self._allowance is not None:
+        if type(item) not in SCALARS:
             self._weight += size_of(item)
         self._items.append(detached(item) if self._copies else item)
         if self._hungry:

@@ -4,15 +4,22 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from headrace.batch import MASK, Rows
 from headrace.channels.chunk import Chunk, all_immutable, detached, is_tensor, keys_of
 from headrace.channels.failure import DROPPED, Failure
-from headrace.formats.columns import Columns
+from headrace.formats.columns import Columns, Ints
+from headrace.formats.detect import is_jpeg
 from headrace.stages.calls import Call
 from headrace.stages.steps import ColumnStep
+from headrace.transforms import CenterCrop, DecodeImage, RandomCrop, RandomResizedCrop, Resize
 from headrace.transforms.fields import AllocateColumn, Fields
+from headrace.transforms.headers import decoded_bytes
 from headrace.transforms.transform import Transform, as_columns, check_takes_samples, fuse
 from headrace.workers.job import Job, Step
+
+_SHRINKING = (CenterCrop, RandomCrop, RandomResizedCrop, Resize)
 
 
 class Fused(ColumnStep):
@@ -33,6 +40,25 @@ class Fused(ColumnStep):
         self.as_arrays: Collection[Hashable] = ()
         """The fields that their batch left as tensors for these transforms, and no later one."""
 
+    def weigh(self, chunk: Chunk) -> Ints | None:
+        """Only decoding makes far more of some samples than of others that weigh the same."""
+        names = [transform.field for transform, _ in self.transforms if isinstance(transform, DecodeImage)]
+        if not names:
+            return None
+        shrinks = any(isinstance(transform, _SHRINKING) for transform, _ in self.transforms)
+        depth = 1 if shrinks or len(names) == len(self.transforms) else 4  # The result may be float32.
+        try:
+            fields = Fields(as_columns(chunk.data))
+            # A JPEG is drawn into its small result as it is decoded. Other types are all decoded first.
+            sizes = [
+                [0 if shrinks and is_jpeg(file) else decoded_bytes(file) for file in fields[name]]
+                for name in names
+            ]
+            weights: Ints = depth * np.array(sizes, np.int64).sum(0).reshape(len(chunk))
+            return weights
+        except (ValueError, TypeError):
+            return None  # The transform says what is wrong with them.
+
     def __call__(self, chunk: Chunk, job: Job) -> Chunk:
         if chunk.members is None:  # Raised here, it is no sample's failure, so no policy lets it through.
             for transform, _ in self.transforms:
@@ -43,7 +69,7 @@ class Fused(ColumnStep):
             others = Fused(self.transforms[: -self.moved], self.planar, self.on, self.concurrency)
             others.doubted = self.doubted
             for row, item in enumerate(done.data):
-                if type(item) is Failure and not others(chunk.pick([row]), job).failed:
+                if type(item) is Failure and not others._make(chunk.pick([row]), row, job).failed:
                     done.data[row] = replace(item, fatal=True)
         return done
 

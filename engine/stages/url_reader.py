@@ -1,5 +1,6 @@
 """The reader for URLs: a chunk's requests wait together on the loop, and all else is done on threads."""
 
+import bisect
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -45,18 +46,17 @@ class ReadUrls(Read):
                 plain = type(source).read is Source.read
             if not plain or len(extents := [Extent(*extent) for extent in located]) != len(rows):
                 return None
-            count = len(rows) if job.allowance is None else self._fitting(extents, job.allowance)
+            weights = np.zeros(len(chunk), np.int64)
+            weights[rows] = [length or 0 for length in self._lengths(extents, asks=job.strict)]
+            part = job.fitting(chunk, weights)
+            count = bisect.bisect_left(rows, len(part))
             fetch = source._file_access.fetch(extents[:count])
         except StoreError:
             raise
         except Exception:
+            job.cut = None
             return None  # Halving the chunk finds whose error it is.
-        return job.only(chunk, rows[count] if count < len(rows) else len(chunk)), rows[:count], fetch
-
-    def _fitting(self, extents: list[Extent], room: int) -> int:
-        sizes = iter(self._source._file_access.sizes([file for file, _, length in extents if length is None]))
-        lengths = [next(sizes) - offset if length is None else length for _, offset, length in extents]
-        return int(np.cumsum(lengths).searchsorted(room)) + 1
+        return part, rows[:count], fetch
 
     def _filled(self, chunk: Chunk, rows: list[int], fetch: "Fetch") -> Chunk:
         items: list[Any] = list(chunk.items())

@@ -108,7 +108,7 @@ class Actors:
                     stamps.check_failures(result.chunk, actor.started.result()[1])
                     return result
 
-        return persevere(attempt, steps, slot, self._timeout, lambda: self.backlog.closed)
+        return persevere(attempt, steps, chunk, slot, self._timeout, lambda: self.backlog.closed)
 
     def _borrow(self) -> Actor:
         with self._first_in_line:  # Or a thread that gives one back could take it again, past older chunks.

@@ -13,7 +13,7 @@ from headrace.channels.chunk import Chunk
 from headrace.channels.failure import raisable
 from headrace.formats.errors import Error
 from headrace.memory.arena import Slot
-from headrace.workers.job import Result
+from headrace.workers.job import Result, not_started
 
 H = TypeVar("H")
 
@@ -28,7 +28,7 @@ class Ticket(NamedTuple):
     def fulfil(self, work: Callable[[Chunk, Slot], Result]) -> None:
         if self.future.set_running_or_notify_cancel():
             try:
-                self.future.set_result(work(self.chunk, self.slot))
+                self.future.set_result((not_started if self.slot.is_early() else work)(self.chunk, self.slot))
             except BaseException as error:
                 self.future.set_exception(raisable(error))
 

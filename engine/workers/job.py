@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.channels.chunk import Chunk, all_immutable, bytes_per_item
+from headrace.channels.chunk import Chunk, bytes_per_item
 from headrace.channels.failure import Failure
 from headrace.formats.columns import Ints
 from headrace.formats.errors import Error
@@ -39,6 +39,8 @@ class Job:
     allowance: int | None
     """A step may stop short once it has made more bytes than this. It then sets `cut`."""
     progress: MutableSequence[int] = field(default_factory=lambda: [0, NO_ROW, 0, 0])
+    strict: bool = False
+    """The allowance is kept to even where weighing is slow."""
     owns_globals: bool = False
     """Nothing else uses the global random generators meanwhile, so they can be seeded."""
     owns_input: bool = False
@@ -51,14 +53,30 @@ class Job:
     """Why each of these pairs of step and row is not to be tried again."""
     cut: int | None = None
     """The first of its rows that a step left undone."""
+    peak_bytes: int = 0
+    """What a row weighed, on average, after the step that made it heaviest."""
     _placed: dict[Hashable, NDArray[Any]] = field(default_factory=dict)
 
-    def only(self, chunk: Chunk, done: int) -> Chunk:
-        """The rows that a step has done. Any others are submitted again."""
+    @staticmethod
+    def of(slot: Slot, **settings: Any) -> "Job":
+        """For an executor in this process."""
+        return Job(slot.place, slot.slab.rows, slot.allowance, strict=slot.strict, **settings)
+
+    def only(self, chunk: Chunk, done: int, weight: int) -> Chunk:
+        """The rows that a step has done, and made `weight` bytes of. Any others are submitted again."""
+        self.peak_bytes = max(self.peak_bytes, weight // done)
         if done == len(chunk):
             return chunk
         self.cut = done
         return chunk[:done]
+
+    def fitting(self, chunk: Chunk, weights: Ints) -> Chunk:
+        """The rows that a step is to do, given the bytes that it will make of each."""
+        done, weight = len(chunk), int(weights.sum())
+        if self.allowance is not None and weight > self.allowance:
+            done = min(int(weights.cumsum().searchsorted(self.allowance)) + 1, done)
+            weight = int(weights[:done].sum())
+        return self.only(chunk, done, weight)
 
     def allocate(self, path: Hashable | None, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         """The chunk's rows of its batch's column at `path`, the same each time. With no path, a new array."""
@@ -114,6 +132,13 @@ def name_of(steps: Sequence[Step]) -> str:
     return ", ".join(step.name for step in steps if not step.light) or steps[-1].name
 
 
+class Rest(NamedTuple):
+    """Rows that a job left undone, with their numbers in it for cursors."""
+
+    first_step: int
+    chunk: Chunk
+
+
 class Result(NamedTuple):
     chunk: Chunk
     """Without rows or cursors. The hop has kept those, and for quick steps they outweigh the data."""
@@ -123,10 +148,13 @@ class Result(NamedTuple):
     """The items that each step took, and its seconds."""
     item_bytes: int
     taken: int
-    """How many of the submitted rows this accounts for. The rest must be submitted again."""
+    """How many of the submitted rows this accounts for."""
     finished_at: float
     """By `perf_counter`, which all the processes of a machine share."""
     cpu_seconds: float
+    peak_bytes: int = 0
+    rests: Sequence[Rest] = ()
+    """The other rows, in order. They must be submitted again."""
 
     @property
     def seconds(self) -> float:
@@ -144,26 +172,39 @@ class Executor(Protocol):
     def close(self) -> None: ...
 
 
-def run_steps(steps: Sequence[Step], chunk: Chunk, job: Job) -> Result:
-    work, taken, chunk, cpu_before = [], len(chunk), numbered(chunk), time.thread_time()
-    # Rows that a later step leaves undone go through the earlier ones again, so their input must be intact.
-    repeatable = job.allowance is not None and (job.owns_input or all_immutable(chunk.items()))
-    for index, step in enumerate(steps):
+def run_steps(steps: Sequence[Step], chunk: Chunk, job: Job, first_step: int = 0) -> Result:
+    taken, chunk, cpu_before = len(chunk), numbered(chunk), time.thread_time()
+    work: list[tuple[int, float]] = [(0, 0)] * first_step
+    rests: list[Rest] = []
+    for index, step in enumerate(steps[first_step:], first_step):
         job.progress[ROW], job.progress[STEP] = NO_ROW, index
         for (at, row), reason in job.condemned.items():
             if at == index and row < len(chunk):
                 items = list(chunk.items())
                 items[row] = Failure(Error(reason), step.name, fatal=chunk.members is not None)
                 chunk = chunk.holding(items)
-        numbers, started = chunk.cursors[:, 0], time.perf_counter()
-        chunk = step(chunk, job) if len(chunk) else chunk
-        work.append((job.cut or len(numbers), time.perf_counter() - started))
+        given, started = chunk, time.perf_counter()
+        chunk = step(given, job) if len(given) else given
+        work.append((job.cut or len(given), time.perf_counter() - started))
         if job.cut is not None:
-            taken, job.cut = int(numbers[job.cut]), None
-        if not repeatable:
-            job.allowance = None
+            # What lies between two steps may not pickle, so another process's rows start again instead.
+            if not job.owns_input:
+                rests.insert(0, Rest(index, given[job.cut :]))
+            taken, job.cut = int(given.cursors[job.cut, 0]), None
+        del given
     job.progress[ROW] = NO_ROW
-    return result_of(chunk, work, taken, time.thread_time() - cpu_before)
+    return result_of(chunk, work, taken, time.thread_time() - cpu_before, job.peak_bytes, rests)
+
+
+def with_rest(result: Result, chunk: Chunk, first_step: int = 0) -> Result:
+    """With the rows of the submitted `chunk` that it does not account for."""
+    if result.taken == len(chunk):
+        return result
+    return result._replace(rests=[Rest(first_step, numbered(chunk)[result.taken :])])
+
+
+def not_started(chunk: Chunk, slot: Slot) -> Result:
+    return with_rest(result_of(chunk[:0], [], 0), chunk, slot.first_step)
 
 
 def numbered(chunk: Chunk) -> Chunk:
@@ -171,10 +212,18 @@ def numbered(chunk: Chunk) -> Chunk:
     return chunk.at(chunk.rows, np.arange(len(chunk))[:, None])
 
 
-def result_of(chunk: Chunk, work: list[tuple[int, float]], taken: int, cpu_seconds: float = 0) -> Result:
+def result_of(
+    chunk: Chunk,
+    work: list[tuple[int, float]],
+    taken: int,
+    cpu_seconds: float = 0,
+    peak_bytes: int = 0,
+    rests: Sequence[Rest] = (),
+) -> Result:
     kept = slice(taken) if len(chunk) == taken else chunk.cursors[:, 0]
     finished_at, item_bytes = time.perf_counter(), bytes_per_item(chunk.data, len(chunk))
-    return Result(chunk.at(NO_ROWS, NO_ROWS), kept, work, item_bytes, taken, finished_at, cpu_seconds)
+    data = chunk.at(NO_ROWS, NO_ROWS)
+    return Result(data, kept, work, item_bytes, taken, finished_at, cpu_seconds, peak_bytes, rests)
 
 
 class Watch:

@@ -15,7 +15,20 @@ from headrace.channels.failure import raisable
 from headrace.formats.errors import Error
 from headrace.memory.arena import Slot
 from headrace.workers.backlog import Backlog, Lane, give_way
-from headrace.workers.job import NO_ROW, STEP, STOP, Job, Result, Step, Watch, numbered, result_of, run_steps
+from headrace.workers.job import (
+    NO_ROW,
+    STEP,
+    STOP,
+    Job,
+    Result,
+    Step,
+    Watch,
+    not_started,
+    numbered,
+    result_of,
+    run_steps,
+    with_rest,
+)
 
 _JOIN_SECONDS = 0.5
 _EXIT_SECONDS = 5.0
@@ -33,8 +46,11 @@ class Inline:
         def work() -> None:
             if future.set_running_or_notify_cancel():
                 try:
-                    job = Job(slot.place, slot.slab.rows, slot.allowance, owns_globals=True)
-                    future.set_result(run_steps(self._steps, chunk, job))
+                    if slot.is_early():
+                        future.set_result(not_started(chunk, slot))
+                    else:
+                        job = Job.of(slot, owns_globals=True)
+                        future.set_result(run_steps(self._steps, chunk, job, slot.first_step))
                 except BaseException as error:
                     future.set_exception(raisable(error))
                     if not isinstance(error, Exception):  # Ctrl-C is the consumer's.
@@ -85,13 +101,15 @@ class OnLoop:
         try:
             await self._vacancies.acquire()
             try:
-                job, started = Job(slot.place, slot.slab.rows, slot.allowance), time.perf_counter()
+                if slot.is_early():
+                    return future.set_result(not_started(chunk, slot))
+                job, started = Job.of(slot), time.perf_counter()
                 done = await self._step.on_loop(numbered(chunk), job, self._timeout)
             finally:
                 self._vacate()
             taken = job.cut or len(chunk)
             work = [(taken, time.perf_counter() - started)]
-            future.set_result(result_of(done, work, taken))
+            future.set_result(with_rest(result_of(done, work, taken, 0, job.peak_bytes), chunk))
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             if not future.done():
                 future.set_exception(raisable(error))
@@ -141,9 +159,9 @@ class Threads:
 
     def _serve(self, progress: list[int]) -> None:
         def work(_: None, chunk: Chunk, slot: Slot) -> Result:
-            job = Job(slot.place, slot.slab.rows, slot.allowance, progress, timed=bool(self._timeout))
+            job = Job.of(slot, progress=progress, timed=bool(self._timeout))
             with self._setting():
-                return run_steps(self._steps, chunk, job)
+                return run_steps(self._steps, chunk, job, slot.first_step)
 
         give_way()
         while not self._backlog.closed:

@@ -186,7 +186,7 @@ class _Supervisor(threading.Thread):
         program = hop.program
         steps = program.hops[hop.index]
         return persevere(
-            attempt, steps, slot, program.timeout, lambda: self._backlog.closed or program.closed
+            attempt, steps, chunk, slot, program.timeout, lambda: self._backlog.closed or program.closed
         )
 
     def _attempt(self, hop: Remote[Program], chunk: Chunk, slot: Slot, terms: dict[str, Any]) -> Result:

@@ -13,7 +13,7 @@ from headrace.channels.machine import is_machines
 from headrace.formats.errors import Error
 from headrace.memory.arena import Slot
 from headrace.workers.backlog import WORKERS_CLOSED, Backlog, Lane
-from headrace.workers.job import NO_ROW, Result, Step, name_of
+from headrace.workers.job import NO_ROW, Result, Step, name_of, with_rest
 
 GRACE_SECONDS = 1.0
 """For a worker to finish a closed run's chunk."""
@@ -65,6 +65,7 @@ class Remote(Generic[P]):
 def persevere(
     attempt: Callable[[dict[str, Any]], Result],
     steps: Sequence[Step],
+    chunk: Chunk,
     slot: Slot,
     timeout: float | None,
     closed: Callable[[], bool],
@@ -72,10 +73,15 @@ def persevere(
     """Run a chunk, on as many workers as it takes. `attempt` is given the terms of its Job."""
     deaths: Counter[tuple[int, int]] = Counter()
     condemned: dict[tuple[int, int], str] = {}
-    terms = {"slab_rows": slot.slab.rows, "allowance": slot.allowance, "timed": bool(timeout)}
+    terms = {
+        "slab_rows": slot.slab.rows,
+        "allowance": slot.allowance,
+        "strict": slot.strict,
+        "timed": bool(timeout),
+    }
     while not closed():
         try:
-            return attempt(terms | {"row_by_row": bool(deaths), "condemned": condemned})
+            return with_rest(attempt(terms | {"row_by_row": bool(deaths), "condemned": condemned}), chunk)
         except Lost as lost:
             if closed():
                 break

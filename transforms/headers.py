@@ -1,0 +1,63 @@
+"""What an image will weigh once it is decoded, from its file's header. It is only for budgeting memory.
+
+Pillow could tell, but takes as long to open a file as we take to decode a small one.
+"""
+
+import struct
+from typing import Any
+
+_CHANNELS = 3
+_MOST_BYTES = 1 << 32
+_BOXES_BYTES = 4096
+_JPEG_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_TIFF_WIDTH, _TIFF_HEIGHT, _TIFF_SHORT = 256, 257, 3
+
+
+def decoded_bytes(file: Any) -> int:
+    try:
+        return min(_CHANNELS * _pixels(file if type(file) is bytes else bytes(memoryview(file))), _MOST_BYTES)
+    except (TypeError, LookupError, struct.error):  # The decoder says what is wrong with it.
+        return 0
+
+
+def _pixels(file: bytes) -> int:
+    if file[0] == 0xFF:
+        at = 2
+        while file[at] == 0xFF:
+            if (marker := file[at + 1]) in _JPEG_FRAMES:
+                return _area(">HH", file, at + 5)
+            at += 1 if marker == 0xFF else 2 + (file[at + 2] << 8 | file[at + 3])
+    match file[:4], file[12:16]:
+        case _, b"IHDR":
+            return _area(">II", file, 16)
+        case b"GIF8", _:
+            return _area("<HH", file, 6)
+        case b"RIFF", b"VP8 ":
+            return _area("<HH", file, 26)
+        case b"RIFF", b"VP8L":
+            sides = int.from_bytes(file[21:25], "little")
+            return ((sides & 0x3FFF) + 1) * ((sides >> 14 & 0x3FFF) + 1)
+        case b"RIFF", b"VP8X":
+            return (int.from_bytes(file[24:27], "little") + 1) * (int.from_bytes(file[27:30], "little") + 1)
+        case b"II*\0", _:
+            return _tiff_pixels(file, "<")
+        case b"MM\0*", _:
+            return _tiff_pixels(file, ">")
+    for box, offset in ((b"ispe", 8), (b"ihdr", 4)):  # AVIF and JPEG 2000.
+        if file[0] == 0 and (at := file.find(box, 0, _BOXES_BYTES)) > 0:
+            return _area(">II", file, at + offset)
+    return len(file)  # The other types are hardly compressed.
+
+
+def _area(layout: str, file: bytes, at: int) -> int:
+    sides: tuple[int, ...] = struct.unpack_from(layout, file, at)
+    return sides[0] * sides[1]
+
+
+def _tiff_pixels(file: bytes, order: str) -> int:
+    (start,) = struct.unpack_from(f"{order}I", file, 4)
+    sides: dict[int, int] = {}
+    for at in range(start + 2, start + 2 + 4 * 12, 12):  # Tags are sorted, and at most two come before these.
+        tag, kind = struct.unpack_from(f"{order}HH", file, at)
+        (sides[tag],) = struct.unpack_from(order + ("H" if kind == _TIFF_SHORT else "I"), file, at + 8)
+    return max(sides[_TIFF_WIDTH] * sides[_TIFF_HEIGHT], len(file))

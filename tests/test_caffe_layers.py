@@ -417,6 +417,13 @@ def test_a_bad_image_is_named_with_its_key_and_cause():
     assert caught.value.key.endswith("4.png") and isinstance(caught.value.__cause__, FileNotFoundError)
 
 
+@pytest.mark.parametrize("junk", [bytes(900), b"Bad gateway. " * 70], ids=["zeros", "text"])
+def test_what_follows_a_cut_in_a_jpeg_is_not_taken_for_pixels(junk):
+    Path("1.png").write_bytes(encoded(IMAGES[1], ".jpg")[:-20] + junk)
+    with pytest.raises(hr.SampleError, match=r"1\.png.*cut short"):
+        forwards(source_layer("ImageData"), 1)
+
+
 def test_a_bad_keyword_is_named():
     with pytest.raises(ValueError, match=r"layer 'Data': .*no parameter 'crop'"):
         caffe.DataLayer(source="db", batch_size=1, crop=3)

@@ -239,6 +239,31 @@ def test_a_cut_jpeg_that_was_padded_never_gives_other_pixels(filler, progressive
             np.testing.assert_array_equal(T.DecodeImage()(file[:length] + filler * 2000), pillow(file))
 
 
+JUNK = {
+    "text": b"<html><body><h1>502 Bad Gateway</h1></body></html>" * 40,
+    "text and zeros": b"Connection reset by peer. " * 40 + bytes(500),
+    "noise": (noise(2000) % 255).tobytes(),
+    "a trailer": b"\0\0\x01\x0aImage_UTC_Data1600000000SEFT" + bytes(500),
+}
+
+
+@pytest.mark.parametrize("junk", JUNK)
+def test_what_follows_a_cut_is_not_taken_for_pixels(junk):
+    file = encode(noise(24, 32, 3), quality=60)
+    for length in range(file.index(b"\xff\xda") + 14, len(file) - 3):
+        with pytest.raises(hr.FormatError, match="cut short"):
+            T.DecodeImage()(file[:length] + JUNK[junk])
+
+
+def test_a_trailer_is_found_after_zeros_among_the_pixels():
+    image = np.zeros((320, 64), np.uint8)
+    image[::80] = image[-1] = noise(64)
+    file = encode(image, optimize=True)
+    assert len(re.findall(rb"\0{4,}", file[file.index(b"\xff\xda") + 10 :])) > 2
+    trailer = JUNK["a trailer"] + JUNK["text and zeros"] * 3
+    np.testing.assert_array_equal(T.DecodeImage()(file[:-2] + trailer), pillow(file))
+
+
 def test_regions_are_decoded_by_the_library_in_pillows_wheel(monkeypatch):
     file = encode(noise(40, 56, 3))
     monkeypatch.delattr(cv2, "imdecode")

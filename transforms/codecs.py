@@ -1,5 +1,6 @@
 """Whole images of any type. A header is checked against the pixel limit before any pixel is decoded."""
 
+import bisect
 import importlib
 import io
 import re
@@ -24,6 +25,8 @@ _ORIENTATION_TAG = 0x0112
 _JPEG_MARKER = re.compile(rb"\xff([^\0\x01\xd0-\xd8\xff])(..)", re.DOTALL)  # One that has a length.
 _JPEG_FRAMES = {*range(0xC0, 0xD0)} - {0xC4, 0xC8, 0xCC}
 _SEQUENTIAL_JPEG, _LOSSLESS_JPEG, _START_OF_SCAN = (0xC0, 0xC1), 0xC3, 0xDA
+_ZEROS = re.compile(rb"(?<!\xff)\0\0+")  # The zero after 0xFF belongs to the coded pixels.
+_TRAILER_GAP = 64
 _CODESTREAM = re.compile(rb"(?:\A|jp2c(?:.{8})??)(?=\xff\x4f\xff\x51)", re.DOTALL)
 _CMYK_JP2 = b"colr\x01\0\0\0\0\0\x0c"
 _PALETTE_PNG = 3
@@ -120,6 +123,7 @@ class JpegFrame(NamedTuple):
     width: int
     components: int
     scan: int  # Where the first scan starts.
+    one_scan: bool  # Whether that scan holds all the pixels.
 
 
 def jpeg_frame(file: bytes) -> JpegFrame | None:
@@ -130,7 +134,10 @@ def jpeg_frame(file: bytes) -> JpegFrame | None:
         if marker in _JPEG_FRAMES and not frame and found.end() + 6 <= len(file):
             frame = (marker, *struct.unpack_from(">BHHB", file, found.end()))
         elif marker == _START_OF_SCAN:
-            return JpegFrame._make((*frame, at)) if frame else None
+            if not frame:
+                break
+            one_scan = frame[0] in _SEQUENTIAL_JPEG and file.startswith(bytes(frame[-1:]), found.end())
+            return JpegFrame._make((*frame, at, one_scan))
     return None
 
 
@@ -142,9 +149,7 @@ def _jpeg(file: bytes, mode: str, indices: bool) -> Raster:
     check_pixel_limit(frame.height, frame.width, frame.components)
     if frame.marker & 4 or frame.components not in (1, 3, 4):
         raise NotImplementedError("it is hierarchical, or has neither 1, 3 nor 4 components")
-    # An end marker before the scan is a thumbnail's.
-    if file.find(END_OF_JPEG, frame.scan) < 0 and not _ends_in_trailer(file, frame):
-        raise FormatError("the JPEG is cut short: it has no end marker")
+    file = whole_jpeg(file, frame)
     if frame.bits != 8 or frame.marker == _LOSSLESS_JPEG:
         import imagecodecs
 
@@ -153,13 +158,29 @@ def _jpeg(file: bytes, mode: str, indices: bool) -> Raster:
     return Raster(by_opencv(file, cv2.IMREAD_GRAYSCALE if grey else cv2.IMREAD_COLOR))
 
 
-def _ends_in_trailer(file: bytes, frame: JpegFrame) -> bool:
-    """Whether all the pixels are there, and other bytes stand where the end marker belongs."""
+def whole_jpeg(file: bytes, frame: JpegFrame) -> bytes:
+    """The file with its end marker, in whose place some phones write a trailer that starts with two zeros.
+
+    A cut file is an error. Almost any bytes decode as pixels, so whatever follows a cut would fill the image
+    with no warning. Only in a whole file do the pixels end on the very byte before the zeros.
+    """
+    if file.find(END_OF_JPEG, frame.scan) >= 0:  # One before the scan is a thumbnail's.
+        return file
     from headrace.transforms import libjpeg  # It loads Numba.
 
-    # A download that stopped may end in a run of zeros, which would decode as pixels.
-    body = file[:-2].rstrip(file[-1:])
-    return frame.marker in _SEQUENTIAL_JPEG and libjpeg.reaches_last_line(body + END_OF_JPEG)
+    def holds_all_pixels(end: int) -> bool:
+        return libjpeg.reaches_last_line(file[:end] + END_OF_JPEG)
+
+    # In binary data, zeros come so often that the pixels would end before some of them by chance.
+    ends, previous = [], -_TRAILER_GAP
+    for zeros in _ZEROS.finditer(file, frame.scan) if frame.one_scan else ():
+        if zeros.start() - previous >= _TRAILER_GAP:
+            ends.append(zeros.start())
+        previous = zeros.end()
+    first = bisect.bisect_left(ends, True, key=holds_all_pixels)
+    if first == len(ends) or holds_all_pixels(ends[first] - 1):
+        raise FormatError("the JPEG is cut short: it has no end marker")
+    return file[: ends[first]] + END_OF_JPEG
 
 
 def _png_chunks(file: bytes, wanted: Callable[[bytes], bool]) -> list[memoryview]:

@@ -22,6 +22,8 @@ def decode(file: bytes, mode: Mode) -> NDArray[Any]:
     flags = {"BGR": cv2.IMREAD_COLOR, "GRAY": cv2.IMREAD_GRAYSCALE, None: cv2.IMREAD_UNCHANGED}[mode]
     if not is_jpeg(file):
         flags |= cv2.IMREAD_IGNORE_ORIENTATION
+    elif frame := codecs.jpeg_frame(file):
+        file = codecs.whole_jpeg(file, frame)
     try:
         image = cv2.imdecode(np.frombuffer(file, np.uint8), flags)
     except cv2.error as error:

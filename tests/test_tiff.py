@@ -65,6 +65,10 @@ def test_image_codecs_inside_a_tiff(compression):
 
 PAGES = {
     "a line in each page": ((12, 10, 5), (0, 1, 2), {}),
+    "a band in each page": ((5, 12, 10), (1, 2, 0), {}),
+    "a square of many bands, last": ((9, 9, 30), (0, 1, 2), {}),
+    "a square of many bands, first": ((30, 9, 9), (1, 2, 0), {}),
+    "one band, first": ((1, 12, 10), (1, 2, 0), {}),
     "named axes": ((5, 12, 10), (1, 2, 0), {"metadata": {"axes": "CYX"}}),
     "ImageJ": ((5, 12, 10), (1, 2, 0), {"imagej": True, "metadata": {"axes": "CYX"}}),
     "OME": ((5, 12, 10), (1, 2, 0), {"ome": True, "metadata": {"axes": "CYX"}}),
@@ -79,9 +83,17 @@ def test_bands_that_are_stored_as_pages_are_gathered(writer, compression):
     assert_array_equal(unchanged(file), values(shape).transpose(axes), strict=True)
 
 
+@pytest.mark.parametrize("shape", [(9, 9, 9), (12, 9, 30)])
+def test_an_array_whose_bands_could_be_either_end_is_refused(shape):
+    with pytest.raises(hr.FormatError, match="does not say which axis is the bands"):
+        unchanged(tiff(values(shape)))
+    assert_array_equal(unchanged(tiff(values(shape), metadata={"axes": "YXC"})), values(shape))
+
+
 def test_a_stack_gives_its_first_frame():
     stack = values((2, 5, 12, 10))
-    assert_array_equal(unchanged(tiff(stack[0])), stack[0, 0, ..., None])
+    for metadata in (None, {"axes": "TYX"}, {"axes": "ZYX"}):
+        assert_array_equal(unchanged(tiff(stack[0], metadata=metadata)), stack[0, 0, ..., None])
     assert_array_equal(unchanged(tiff(stack[0], volumetric=True, tile=(16, 16))), stack[0, 0, ..., None])
     movie = tiff(stack, imagej=True, metadata={"axes": "TCYX"})
     assert_array_equal(unchanged(movie), stack[0].transpose(1, 2, 0))

@@ -98,9 +98,8 @@ def _bands_in_pages(file: bytes, tiff: Any, page: Any) -> NDArray[Any] | None:
     _check_chain(file, tiff.tiff, page.offset)
     series = tiff.series[0]
     axes, shape = series.axes, series.shape
-    # Given height, width and bands with no more said, tifffile writes each line as a page.
-    if axes == "QYX" and shape[2] < min(shape[:2]):
-        axes = "YXC"
+    if axes == "QYX":
+        axes = _unnamed_axes(*shape)
     if not {*"YXC"} <= {*axes}:
         return None
     height, width = (shape[axes.index(axis)] for axis in "YX")
@@ -113,6 +112,18 @@ def _bands_in_pages(file: bytes, tiff: Any, page: Any) -> NDArray[Any] | None:
     whole = np.moveaxis(whole, [axes.index(axis) for axis in "YXC"], [0, 1, 2])
     first: NDArray[Any] = whole[(..., *[0] * (whole.ndim - 3))]
     return first
+
+
+def _unnamed_axes(first: int, middle: int, last: int) -> str:
+    """Given a 3-D array with no more said, tifffile writes pages along its first axis, whatever that is."""
+    if first == middle != last or last < min(first, middle):
+        return "YXC"
+    if first != middle == last or first < min(middle, last):
+        return "CYX"
+    raise FormatError(
+        f"the TIFF holds an array of shape {first, middle, last}, and does not say which axis is the bands. "
+        "Save it with metadata={'axes': 'YXC'} or 'CYX', or 'TYX' for frames"
+    )
 
 
 def _interpreted(samples: NDArray[Any], page: Any, mode: str, indices: bool) -> Raster:

@@ -91,12 +91,18 @@ class ImageFolder(Source):
                 elif not self._extensions and not name.lower().endswith(_ANNOTATIONS):
                     doubtful.append((f"{folder}/{name}", found))
         doubtful = [(path, found) for path, found in doubtful if self._file_access.is_file(path)]
+        others = []
         for start in range(0, len(doubtful), _HEADS_AT_ONCE):
             block = doubtful[start : start + _HEADS_AT_ONCE]
             heads = self._file_access.heads([path for path, _ in block])
             for (path, found), head in zip(block, heads, strict=True):
                 if image_type(head):
                     found.append(os.path.basename(path))
+                elif found is not images["."]:
+                    others.append(path)
+        if others:  # No table of image types is complete.
+            message = "%s: passing over %d file(s) of no known image type, such as %r. See `extensions`."
+            _log.warning(message, self._root, len(others), os.path.relpath(others[0], self._root))
         return {folder: sorted(names) for folder, names in images.items()}
 
     def _check(self, loose: list[str], classified: bool) -> None:

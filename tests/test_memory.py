@@ -385,7 +385,7 @@ def test_by_default_large_records_after_tiny_ones_are_read_a_few_at_a_time(tmp_p
     else:
         source = hr.Pipeline((lambda: records) if kind == "recording" else records)
         collect(pipe := source.map(bytearray, on="thread").cache(path))
-    assert most_at_once(pipe, tmp_path, 1000, 150) <= (130 if kind == "HDF5" else 70)
+    assert most_at_once(pipe, tmp_path, 1000, 150) <= 70
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,8 @@ from headrace.formats.source import Ids, Source, is_ours
 from headrace.formats.storage.stored import Stored
 from headrace.stages.source_step import SourceStep
 
+_STRIDES = 4
+
 
 class Parse(SourceStep):
     name = "parser"
@@ -21,12 +23,12 @@ class Parse(SourceStep):
         return None if self._reads else super().weigh(chunk)  # A reader has cut the chunk already.
 
     def stride(self, allowance: int) -> int:
-        """Each call is dear, so it takes as many rows as would fit at the files' average size."""
+        """Each call is dear, so at the files' average size it takes a fair part of the allowance."""
         if self._reads or not isinstance(source := self._source, Stored):
             return 0
         if not self._row_bytes:
             self._row_bytes = int(source._file_access.sizes(list(source.files())).sum()) // len(source) + 1
-        return max(allowance // self._row_bytes, 1)
+        return max(allowance // (_STRIDES * self._row_bytes), 1)
 
     def _ask(self, columns: Columns, ids: Ids) -> Columns:
         source = self._source

@@ -231,6 +231,25 @@ def test_leave_to_read_two_prefixes_is_enough(web):
     assert [sample["data"] for sample in source] == [b"1", b"1"]
 
 
+def test_leave_to_list_but_not_to_read_is_no_bad_sample(web):
+    page = "".join(f"<Contents><Key>cat/{at}.jpg</Key>{ONE_BYTE}</Contents>" for at in range(20))
+    listed, denied = answer(200, f"<ListBucketResult>{page}</ListBucketResult>"), answer(403)
+    web.rewrite = lambda request, *_: (listed if "list-type" in request.path else denied)(request)
+    with pytest.raises(hr.Error, match=r"credentials.*for every object"):
+        collect(hr.Pipeline(formats.ImageFolder("s3://data", storage_options=keys(web))), on_error="skip")
+
+
+def test_access_that_is_withdrawn_is_no_bad_sample(web):
+    for at in range(20):
+        put(web.folder / "data" / f"{at}.jpg", b"1")
+    put(listed := web.folder / "list", b"".join(b"%d.jpg 0\n" % at for at in range(20)))
+    pipe = hr.Pipeline(formats.ImageList(listed, "s3://data", storage_options=keys(web)))
+    assert len(collect(pipe)) == 20
+    web.rewrite = answer(403, error("AccessDenied"))
+    with pytest.raises(hr.Error, match=r"AccessDenied.*refuses what it served before"):
+        collect(pipe, on_error="skip")
+
+
 def test_a_wrong_key_says_so_on_azure(web):
     web.rewrite = answer(403, error("AuthenticationFailed"))
     check_says("credentials are missing, wrong", "az://data", azure(web), web)

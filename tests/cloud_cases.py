@@ -2,11 +2,13 @@
 
 import base64
 import gzip
+import importlib
 import io
 import logging
 import os
 import pickle
 import struct
+import sys
 import tarfile
 import threading
 import traceback
@@ -31,6 +33,7 @@ SECRET = "hunter2hunter2"
 QUICK = {"retry_config": {"max_retries": 2, "backoff": {"init_backoff": timedelta(milliseconds=1)}}}
 ODD_NAMES = ["a b", "é%20#?+", "x-1", "x.1", "x/1", "x[1]/2", ".hidden", ".git/3", "__MACOSX/4", "Thumbs.db"]
 
+zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
 collect = partial(running.collect, workers=2)
 
 
@@ -63,6 +66,8 @@ def data(tmp_path_factory):
                 (member := tarfile.TarInfo(f"{shard}{index}.bin")).size = 600
                 archive.addfile(member, io.BytesIO(noise(600, index)))
         put(root / f"{shard}.tgz", gzip.compress((root / f"{shard}.tar").read_bytes()))
+        for ending in ("tar", "txt"):
+            put(root / f"0{shard}.{ending}.zst", zstd.compress((root / f"{shard}.{ending}").read_bytes()))
         with h5py.File(root / f"{shard}.h5", "w") as file:
             file["plain"] = np.arange(40).reshape(10, 4) + shard
             file.create_dataset("packed", data=np.arange(10) * shard, chunks=(3,), compression="gzip")
@@ -122,6 +127,8 @@ SOURCES = {
     "lines": lambda at, **o: formats.TextLines(both(at, "txt"), **o),
     "tar": lambda at, **o: formats.Tar(both(at, "tar"), **o),
     "tgz": lambda at, **o: formats.Tar(both(at, "tgz"), **o),
+    "zstd range": lambda at, **o: formats.Tar(f"{at}/{{00..01}}.tar.zst", **o),
+    "zstd choice": lambda at, **o: formats.TextLines(f"{at}/{{01.txt.zst,0.txt}}", **o),
     "fixed": lambda at, **o: formats.FixedLength(f"{at}/labels", 1, 8, **o),
     "cifar10": lambda at, **o: formats.Cifar10(f"{at}/cifar10.bin", **o),
     "cifar100": lambda at, **o: formats.Cifar100(f"{at}/cifar.bin", **o),
@@ -202,6 +209,11 @@ def test_a_missing_source_is_not_found(s3, web):
     for url in ("s3://data/nothing", "s3://data/*.png", "s3://no-bucket/a", f"{web.url}/nothing"):
         with pytest.raises(FileNotFoundError, match="404"):
             len(formats.Tar(url, storage_options=s3))
+    put(web.folder / "0.tar", b"")
+    put(web.folder / "1.tar", b"")
+    for root in ("s3://data", web.url):
+        with pytest.raises(FileNotFoundError, match=r"/2\.tar"):
+            len(formats.Tar(f"{root}/{{0..2}}.tar", storage_options=s3))
     with pytest.raises(FileNotFoundError):
         len(formats.ImageFolder("s3://data/nothing", storage_options=s3))
     with pytest.raises(ValueError, match="cannot be listed"):

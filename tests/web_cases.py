@@ -10,6 +10,7 @@ import subprocess
 import sys
 import traceback
 import zlib
+from functools import partial
 
 import h5py
 import numpy as np
@@ -229,6 +230,56 @@ def test_missing_and_expired_credentials_are_no_bad_samples(status, query, web):
 def test_one_forbidden_image_among_others_is_a_bad_sample(web):
     web.rewrite = lambda request, *_: request.path == "/0.jpg" and (403, {"Content-Length": 0}, b"")
     assert [sample["label"] for sample in collect(hr.Pipeline(photos(web, 4)), on_error="skip")] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("copy", [0, 1e9])
+def test_access_that_is_lost_costs_no_sample(copy, web):
+    pipe = hr.Pipeline(photos(web, 30, local_copy=copy))
+    collect(pipe.take(0))
+    web.rewrite = lambda *_: (403, {"Content-Length": 0}, b"")
+    with pipe.open(on_error="skip") as run:
+        with pytest.raises(hr.Error, match="refuses what it served before"):
+            list(run)
+        assert not run.errors
+
+
+def test_headers_of_any_name_go_only_to_their_own_server(web):
+    put(web.folder / "a", b"a")
+    seen = {}
+
+    def note(name, then, request, *_):
+        seen[name] = str(request.headers)
+        return then and then(request)
+
+    headers = dict.fromkeys(["Authorization", "Cookie", "X-Api-Key", "Private-Token"], SECRET)
+    options = {"client_options": {"default_headers": headers, "user_agent": "trainer"}}
+    with Server(web.folder) as cdn:
+        web.rewrite = partial(note, "own", redirect(302, lambda request: cdn.url + request.path))
+        cdn.rewrite = partial(note, "other", None)
+        assert Pieces([(f"{web.url}/a",)], options)[0] == b"a"
+        cdn.shutdown()
+    assert (seen["own"].count(SECRET), seen["other"].count(SECRET)) == (4, 0) and "trainer" in seen["other"]
+
+
+def test_a_large_file_that_was_copied_whole_serves_its_parts_and_later_runs(web):
+    put(web.folder / "video", data := noise(5 << 20))
+    url, options = f"{web.url}/video", {"local_copy": 1e9}
+    for _ in range(2):
+        web.asked.clear()
+        assert collect(hr.Pipeline(formats.Files(url, storage_options=options)))[0]["data"] == data
+        assert Pieces([(url, 3 << 20, 9)], options)[0] == data[3 << 20 :][:9]
+    assert web.sent() == 0
+    put(web.folder / "video", data := noise(5 << 20, 1))
+    assert Pieces([(url, 3 << 20, 9)], options)[0] == data[3 << 20 :][:9]
+
+
+def test_a_server_that_ignores_range_is_called_slow_only_if_records_are_parts(web, caplog):
+    web.ranges = False
+    same(collect(hr.Pipeline(photos(web, 8, 300_000))), local_photos(web))
+    assert not caplog.records
+    rows = formats.FixedLength(f"{web.url}/0.jpg", 5000)
+    assert b"".join(rows[at] for at in range(60)) == noise(300_000)
+    assert caplog.text.count("ignores Range") == 1
 
 
 def test_each_name_in_braces_gets_the_signature(web):

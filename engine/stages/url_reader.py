@@ -30,9 +30,9 @@ class ReadUrls(Read):
                 return await in_thread(partial(self, chunk, job))
             chunk, rows, fetch = planned
             await fetch.run()
+            return await in_thread(partial(self._filled, chunk, rows, fetch))
         except StoreError as error:
             return chunk.holding([Failure(error, self.name, fatal=True)] * len(chunk))
-        return await in_thread(partial(self._filled, chunk, rows, fetch))
 
     def _plan(self, chunk: Chunk, job: Job) -> tuple[Chunk, list[int], "Fetch"] | None:
         """The part of the chunk that there is room for, its rows that are in no cache, and their requests."""

@@ -7,6 +7,7 @@ import random
 import time
 import uuid
 import weakref
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -27,7 +28,11 @@ T = TypeVar("T")
 MOST_REQUESTS = 256
 _SHARE_BYTES = 256 << 10  # A larger request counts as several, so at most 64 MiB are on their way.
 _MOST_DENIED = 100
+_RECENT_OBJECTS = 4
 _MOST_UNRANGED_BYTES = 16 << 20
+_QUIET_DOWNLOADS = (
+    32  # The sample of the contents for a state takes fewer, even from a source of whole files.
+)
 _log = logging.getLogger("headrace")
 
 
@@ -58,9 +63,11 @@ class Client:
         self.odd_keys: dict[str, str | None] = {}
         """The key of each object that obstore cannot read. None if two keys go by one name."""
         self._checksums = Stamps()  # Of what web servers have sent whole.
-        self._served = self._all_denied = False
+        self._served = False
+        self._readable: deque[str] = deque(maxlen=_RECENT_OBJECTS)  # The last objects that were served.
         self._rooms: weakref.WeakValueDictionary[object, _Room] = weakref.WeakValueDictionary()
         self._unranged: set[str] = set()
+        self._downloads_for_parts = 0
         self._denied = 0  # In a row.
         self._nonce = uuid.uuid4().hex
 
@@ -82,15 +89,12 @@ class Client:
         self._checksums.pack()
         if unknown := {url for url in many if self.stamps.get(url) is None}:
             self.wait(waiting.for_each, ask, unknown, MOST_REQUESTS)
-        denied = sum(isinstance(error, PermissionError) for error in errors.values())
-        self._all_denied |= denied == len(unknown) > 1
         return errors
 
-    def blame(self, error: OSError) -> OSError:
-        """The error for an object's samples. If no object may be read, the fault is not theirs."""
-        if isinstance(error, PermissionError) and self._all_denied and not self._served:
+    def check_any_readable(self, error: PermissionError) -> None:
+        """If no object may be read, the fault is not that of their samples."""
+        if self._denied > 1 and not self._readable:
             raise failures.CredentialsError(f"{error}. It answered so for every object.")
-        return error
 
     def wait(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Run a coroutine function that makes requests, from code that blocks."""
@@ -121,7 +125,7 @@ class Client:
             # Only the body of an answer tells a wrong key or region from a forbidden object. HEAD has none.
             return await self._request(url, (0, 1))
 
-        return self._check(url, await self.retried(request), None)
+        return self._check(url, await self._answer(request), None)
 
     async def get(self, url: str, span: Span | None, stamp: Stamp | None, *, blocking: bool = False) -> Any:
         """A buffer with a part of the object, or all of it. With `blocking`, this never suspends."""
@@ -135,20 +139,49 @@ class Client:
             except failures.RangeIgnoredError:
                 if size > _MOST_UNRANGED_BYTES:
                     raise
-            if not self._unranged:
-                _log.warning("%s will be slow: its server ignores Range.", urls.public(url))
             self._unranged.add(url)
         data = await self._get(url, None, size, stamp, blocking)
-        return data if span in (None, (0, size)) else bytes(memoryview(data)[slice(*span or ())])
+        if not span or span == (0, size):
+            return data
+        self._downloads_for_parts += 1
+        if self._downloads_for_parts == _QUIET_DOWNLOADS:
+            _log.warning("%s will be slow: its server ignores Range.", urls.public(url))
+        return bytes(memoryview(data)[slice(*span)])
 
     async def _get(self, url: str, span: Span | None, size: int, stamp: Stamp | None, blocking: bool) -> Any:
         request = partial(self._request, url, span, blocking=blocking)
-        answer = await self.retried(request, size, blocking=blocking)
+        answer = await self._answer(request, size, blocking)
         self._check(url, answer, stamp)
         return answer.data
 
+    async def _answer(
+        self, request: Callable[[], Awaitable[Answer]], size: int = 0, blocking: bool = False
+    ) -> Answer:
+        """A plain 403 does not tell one forbidden object from lost access. Asking for others does."""
+        try:
+            return await self.retried(request, size, blocking=blocking)
+        except PermissionError as error:
+            others = self._readable.copy()
+            for url in others:
+                if not await self._is_denied(url, blocking):
+                    raise
+            if others:
+                raise failures.CredentialsError(
+                    f"{error}. It now also refuses what it served before: have they expired?"
+                ) from None
+            raise
+
+    async def _is_denied(self, url: str, blocking: bool) -> bool:
+        try:
+            await self._request(url, None, measure=True, blocking=blocking)
+        except (OSError, StoreError) as error:
+            return isinstance(error, PermissionError | failures.CredentialsError)
+        return False
+
     def _check(self, url: str, answer: Answer, known: Stamp | None) -> Stamp:
         """Hold the object to its first answer. Not every server heeds If-Match, so we compare ourselves."""
+        if url not in self._readable.copy():  # Another thread may be adding to it.
+            self._readable.append(url)
         first = known or self.stamps.add(url, answer.stamp)
         same = answer.stamp.mark == first.mark and answer.stamp.size in (first.size, -1)
         if answer.checksum is not None:
@@ -232,6 +265,7 @@ class Client:
         state: dict[str, Any] = vars(self) | {
             "_rooms": None,
             "_unranged": set(),
+            "_readable": self._readable.copy(),
             "odd_keys": self.odd_keys.copy(),
         }
         state.pop("_web", None)

@@ -45,6 +45,12 @@ class Copies:
         """Whether it would have fitted when we last looked."""
         return self._used + _weight(_VERSION_BYTES + part.size) <= self._cap
 
+    def has(self, part: Part) -> bool:
+        """Whether a part of its size is in its place. Only `read` looks at the version."""
+        with suppress(OSError):
+            return os.path.getsize(part.place) == _VERSION_BYTES + part.size
+        return False
+
     def read(self, part: Part, spans: list[tuple[int, int]]) -> list[bytes] | None:
         """These spans of the part, if it is here. Another version of it is deleted."""
         with suppress(OSError), open(part.place, "rb") as file:

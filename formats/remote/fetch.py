@@ -84,7 +84,7 @@ class Fetch:
         )
         for url, rows in rows_of.items():
             if url in errors:
-                self._runs.append(_Run(0, 0, rows, error=client.blame(errors[url])))
+                self._runs.append(_Run(0, 0, rows, error=errors[url]))
             elif stamp := client.stamps.get(url):
                 self._plan(url, stamp, rows)
             else:
@@ -99,8 +99,11 @@ class Fetch:
 
     def _plan(self, url: str, stamp: Stamp, rows: list[int]) -> None:
         runs, size = self._runs_of(rows, stamp.size), stamp.size
-        # A web server may not be able to send parts.
-        whole = url.startswith(urls.WEB) and (runs[0].start, runs[0].stop) == (0, size)
+        # A web server may not be able to send parts. A copy of the whole has the place of the first cell.
+        whole = url.startswith(urls.WEB) and (
+            (runs[0].start, runs[0].stop) == (0, size)
+            or bool(self._copies and size > _CELL_BYTES and self._copies.has(self._part(url, (0, size))))
+        )
         step, cells = max(size, 1) if whole else _CELL_BYTES, defaultdict(list)
         for run in runs:
             for at in range(run.start - run.start % step, run.stop, step) if run.start < run.stop else ():
@@ -109,8 +112,7 @@ class Fetch:
         for cell, wanted in cells.items():
             request = _Request(url, stamp, cell, wanted)
             if copies := self._copies:
-                identity = self._client.addresses.identity(url)
-                request.copy = copies.part(identity, self._client.version(url), *cell)
+                request.copy = self._part(url, cell)
                 if self._from_copy(request):
                     continue
                 if copies.has_room(request.copy):
@@ -122,6 +124,10 @@ class Fetch:
                     self._requests.append(_Request(url, stamp, cell, []))
                 self._requests[-1].wanted.append(piece)
                 stop = piece[2]
+
+    def _part(self, url: str, cell: Span) -> Part:
+        assert self._copies
+        return self._copies.part(self._client.addresses.identity(url), self._client.version(url), *cell)
 
     def _runs_of(self, rows: list[int], size: int) -> list[_Run]:
         runs: list[_Run] = []
@@ -178,7 +184,7 @@ class Fetch:
             data = await self._client.get(request.url, span, request.stamp, blocking=blocking)
         except OSError as error:
             for run, _, _ in request.wanted:
-                run.error = self._client.blame(error)
+                run.error = error
             return
         request.deliver(data, span)
         if copies and part and kept:
@@ -188,6 +194,8 @@ class Fetch:
         """For each extent, its bytes or its error."""
         while self._runs:
             run = self._runs.pop()
+            if isinstance(run.error, PermissionError):
+                self._client.check_any_readable(run.error)
             data, run.pieces = b"".join([run.pieces[at] for at in sorted(run.pieces)]), {}
             for row in run.rows:
                 _, offset, length = self._extents[row]

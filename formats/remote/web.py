@@ -38,6 +38,7 @@ _SIGNED = re.compile(r"^[^/]*//[^/?]*@|[?&][^&=]*(sig|signature|token)=", re.IGN
 # Servers often label such a file as encoded, though its compressed bytes are what it is.
 _COMPRESSED = (".gz", ".tgz", ".gzip", ".zst", ".zstd")
 _ENCODINGS = ("gzip", "deflate", "br", "zstd", "x-gzip", "compress")
+_PUBLIC_HEADERS = ("user-agent", "accept", "accept-encoding", "accept-language")
 _LEGAL = punctuation.translate(dict.fromkeys(b'"<>`{}'))
 
 _sessions: dict[asyncio.AbstractEventLoop, aiohttp.ClientSession] = {}
@@ -137,12 +138,12 @@ class Web:
         raise StoreError(f"{urls.public(name)}: the server redirects it over {_MOST_REDIRECTS} times.")
 
     def _headers_for(self, address: str, target: str) -> dict[str, str]:
-        """A login goes only to the server that it was given for."""
+        """A login goes only to the server that it was given for. So do headers, which may hold any key."""
         given, asked, headers = urlsplit(address), urlsplit(target), self._headers.copy()
         same = given.hostname == asked.hostname and given.port == asked.port
         if not same or (given.scheme, asked.scheme) == ("https", "http"):
             given = asked
-            headers = {k: v for k, v in headers.items() if k not in ("authorization", "cookie")}
+            headers = {k: v for k, v in headers.items() if k in _PUBLIC_HEADERS}
         if user := given.netloc.rpartition("@")[0]:
             login = base64.b64encode(unquote_to_bytes(user if ":" in user else f"{user}:")).decode()
             headers.setdefault("authorization", f"Basic {login}")

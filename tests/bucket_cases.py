@@ -250,6 +250,12 @@ def test_access_that_is_withdrawn_is_no_bad_sample(web):
         collect(pipe, on_error="skip")
 
 
+@pytest.mark.parametrize("slip", ["endpoint", "access_key_id", "token"])
+def test_an_endpoint_with_no_scheme_or_a_key_with_a_line_break_is_named(slip, web):
+    value = web.url.removeprefix("http://") if slip == "endpoint" else f"{SECRET}\n"
+    check_says("endpoint starts with.*line break", "s3://data", keys(web) | {slip: value}, web)
+
+
 def test_a_wrong_key_says_so_on_azure(web):
     web.rewrite = answer(403, error("AuthenticationFailed"))
     check_says("credentials are missing, wrong", "az://data", azure(web), web)

@@ -58,6 +58,8 @@ def test_databases_and_writers_must_be_local(kind, tmp_path, monkeypatch):
         ("s3://me:hunter2@bucket/a", None, "Put keys and endpoint in storage_options"),
         ("http://me:hunter2/x@127.0.0.1/a", None, "In a password, write"),
         ("http://me:hunter2#x@127.0.0.1/a", None, "In a password, write"),
+        ("az://container/a?sv=1&sig=hunter2", None, "has a signature"),
+        ("s3://bucket/a?X-Amz-Signature=hunter2", None, "has a signature"),
         ("s3://bucket/a", "hunter2", "must be a dict"),
         ("s3://bucket/a", {"local_copy": "50GB"}, "number of bytes"),
     ],

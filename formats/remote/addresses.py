@@ -38,6 +38,11 @@ class Addresses:
                 raise ValueError(
                     f"{argument} must name just a bucket. Put keys and endpoint in storage_options."
                 )
+            if _SIGNATURE.search(key.partition("?")[2]):  # Or it would be shown as a part of the key.
+                raise ValueError(
+                    f"{argument} has a signature, which a bucket's URL cannot carry. "
+                    "Put it in storage_options, as Azure's 'sas_key', or give the https address."
+                )
             if "//" in f"/{key}".rstrip("/"):
                 folder = key[: f"/{key}".rstrip("/").rindex("//")]
                 self._doubled[urls.join(root, folder).rstrip("/")] = f"{folder}/"

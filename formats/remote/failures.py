@@ -129,6 +129,11 @@ def translated(error: Exception, url: str, secrets: Iterable[str]) -> Exception:
         )
     if re.search("header (missing|contained non)|contained non UTF-8", text, re.IGNORECASE):
         return UnsupportedError(f"{url}: {said(error, secrets)}. Change that metadata of the object.")
+    if "panicked" in text:
+        return StoreError(
+            f"{url}: obstore could not form a request. Check that the endpoint starts with https:// or "
+            "http://, and that no key, in `storage_options` or the environment, ends in a line break."
+        )
     what = "stalled" if "TimedOut" in details or "Timeout" in details else "broke off"
     if "RetryError" in details:
         return broken(url, f"the connection {'could not be made' if 'kind: Connect' in details else what}")

@@ -137,7 +137,7 @@ class Stores:
             return store.S3Store(config=config, client_options=client, credential_provider=provider)  # type: ignore[arg-type]
         except Exception as error:
             reason = said(error, self._secrets())
-        raise StoreError(f"{root}: obstore does not take these storage_options: {reason}")
+        raise StoreError(f"obstore does not take these storage_options: {reason}")
 
     def _secrets(self) -> list[str]:
         """Whatever in the options might be one, so that errors can leave it out."""

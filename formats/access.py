@@ -102,8 +102,11 @@ class FileAccess:
         """From now on, the file or object is held to the version that has this size."""
         if urls.is_url(path):
             return self._client.stamp(path).size
-        self.versions.first(os.fsdecode(path), status := os.stat(path))
-        return status.st_size
+        return self._status(path).st_size
+
+    def _status(self, path: Path) -> os.stat_result:
+        self.versions.note(os.fsdecode(path), status := os.stat(path))
+        return status
 
     def sizes(self, paths: Iterable[Any]) -> Ids:
         """0 for one that is missing: the error comes when it is read, where it costs one sample."""
@@ -123,7 +126,7 @@ class FileAccess:
         return [
             f"{self.identity(path)} {self._client.version(path)}"
             if urls.is_url(path)
-            else str(os.stat(path).st_mtime_ns)
+            else str(self._status(path).st_mtime_ns)
             for path in paths
             if (path not in missing if urls.is_url(path) else os.path.exists(path))
         ]
@@ -163,7 +166,7 @@ class FileAccess:
     def _read_local(self, file: Path, offset: int, length: int | None) -> bytes:
         urls.check_local(path := os.fsdecode(file), "an extent's file")
         data = Contents(path, self.versions).read(offset, length)
-        return check_length(Extent(file, offset, length), data)
+        return data if length in (None, len(data)) else check_length(Extent(file, offset, length), data)
 
     def read_into(self, data: "Bytes", starts: Ids, extents: "Extents") -> None:
         """Put each extent at its start in `data`."""

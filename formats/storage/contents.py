@@ -6,7 +6,6 @@ import os
 import stat
 import sys
 import tempfile
-import weakref
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -16,7 +15,6 @@ from headrace.formats.storage.versions import Versions, row_of
 
 CODECS = (None, "gzip", "zlib", "bzip2", "xz", "zstd")
 
-_READ_BYTES = 1 << 30  # One read returns at most 2 GiB.
 _INFLATED_BYTES, _INFLATED_RATIO = 2 << 30, 250  # A file may pass one of these limits, but not both.
 _STEP_BYTES = 128 << 10  # Damage costs what was inflated in its own step, so steps are short.
 _HEADER_BYTES = 72 << 10  # A gzip header has up to 64 KiB of extra data, a name and a comment.
@@ -27,15 +25,20 @@ class Contents:
 
     damage: str | None = None
     """Why the contents end early, once that has been found."""
+    descriptor = -1
 
     def __init__(self, path: str, versions: Versions) -> None:
         self.path, self._versions, self.descriptor = path, versions, os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self.descriptor)
         self.status = os.fstat(self.descriptor)
         if stat.S_ISDIR(self.status.st_mode):
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
         versions.check(path, self.status)
         self._size = self.status.st_size
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        # There is one of these for each image, and `weakref.finalize` takes longer than reading a small one.
+        if self.descriptor >= 0:
+            close(self.descriptor)
 
     def check(self) -> None:
         """Raise if the file has changed."""
@@ -53,8 +56,10 @@ class Contents:
     def read(self, offset: int, length: int | None = None) -> bytes:
         """Fewer than `length` only at the end. With no `length`, all that is left."""
         end = self.size() if length is None else self.reach(offset + length)
-        starts = range(offset, end, _READ_BYTES)
-        data = b"".join([os.pread(self.descriptor, min(_READ_BYTES, end - at), at) for at in starts])
+        data = os.pread(self.descriptor, end - offset, offset) if offset < end else b""
+        # One read returns at most 2 GiB.
+        while (at := offset + len(data)) < end and (more := os.pread(self.descriptor, end - at, at)):
+            data += more
         self.check()
         return data
 
@@ -69,7 +74,6 @@ class Inflated(Contents):
         """`size` and `read` are those of the compressed file."""
         with tempfile.TemporaryFile(prefix="headrace-") as file:
             self.path, self.descriptor = path, os.dup(file.fileno())
-        weakref.finalize(self, os.close, self.descriptor)
         self._codec, self._limit = codec, max(_INFLATED_BYTES, _INFLATED_RATIO * size)
         self._read = read
         self._pieces: Generator[bytes, None, str | None] | None = None

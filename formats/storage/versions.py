@@ -7,7 +7,7 @@ because a write changes a file's dates before it changes its bytes.
 import os
 import time
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,72 +17,78 @@ from headrace.formats.remote.stamps import number_of
 from headrace.formats.storage.locks import Lock
 
 CHANGED = "has changed since this source found it: it was replaced, written or touched. Make a new source."
+_ONLY_CTIME = (
+    "has changed since this source found it, though only its ctime shows that. It was written and its date "
+    "put back, or chmod, chown, setfattr or a link left it as it was. Make a new source."
+)
 
 _TICK_NS = 10_000_000  # The longest step of the clock that Linux dates files by.
 _RECENT_FILES = 4096
 _INT63 = 2**63 - 1
 
+_Version = tuple[int, int, int, int]
 
-class _Version(NamedTuple):
-    """32-bit hashes of a file's status."""
 
-    written: int
-    """Of its size and mtime."""
-    inode: int
-    """0 where the file system has no device, since FUSE and SMB may number a file anew."""
-    ctime: int
-    access: int
-    """Of its mode, its owners and its number of links."""
+def _version(status: os.stat_result) -> _Version:
+    """32-bit hashes: of the size and mtime; the inode; the ctime; the mode, owners and number of links.
 
-    @staticmethod
-    def of(status: os.stat_result) -> "_Version":
-        return _Version(
-            hash((status.st_size, status.st_mtime_ns)) & 0xFFFFFFFF,
-            status.st_ino % 0xFFFFFFFF + 1 if os.major(status.st_dev) else 0,
-            hash((status.st_ctime_ns,)) & 0xFFFFFFFF,
-            hash((status.st_mode, status.st_uid, status.st_gid, status.st_nlink)) & 0xFFFFFFFF,
-        )
-
-    def matches(self, other: "_Version") -> bool:
-        """A new ctime shows a write that put the mtime back, unless a `chmod` or a link explains it."""
-        return (
-            self.written == other.written
-            and (self.inode == other.inode or not (self.inode and other.inode))
-            and (self.ctime == other.ctime or self.access != other.access)
-        )
+    The inode's is 0 where the file system has no device, since FUSE and SMB may number a file anew.
+    """
+    return (
+        hash((status.st_size, status.st_mtime_ns)) & 0xFFFFFFFF,
+        status.st_ino % 0xFFFFFFFF + 1 if os.major(status.st_dev) else 0,
+        hash((status.st_ctime_ns,)) & 0xFFFFFFFF,
+        hash((status.st_mode, status.st_uid, status.st_gid, status.st_nlink)) & 0xFFFFFFFF,
+    )
 
 
 class Versions:
     """A source may have millions of files, so all but the latest are kept in arrays, at 24 bytes each."""
 
     def __init__(self) -> None:
-        self._recent: dict[int, _Version] = {}  # By the hash of the path, as are the arrays.
-        self._sorted = np.empty(0, np.int64), np.empty((0, len(_Version._fields)), np.uint32)
+        self._recent: dict[int, _Version] = {}  # By the hash of the path, as are the arrays. These go first.
+        self._sorted = np.empty(0, np.int64), np.empty((0, 4), np.uint32)
         self._lock = Lock()
         self._passed: weakref.WeakKeyDictionary[Any, NDArray[np.int64]] = weakref.WeakKeyDictionary()
 
     def check(self, path: str, status: os.stat_result) -> None:
         """Raise unless `status` is that of the version that was first found at `path`."""
-        if not self.first(path, status).matches(_Version.of(status)):
+        key, found = number_of(path), _version(status)
+        if (known := self._get(key) or self._add(key, found, status)) == found:
+            return
+        (written, inode, ctime, access), (new_written, new_inode, new_ctime, new_access) = known, found
+        if written != new_written or (inode != new_inode and inode and new_inode):
             raise FormatError(f"{path} {CHANGED}")
+        if ctime != new_ctime and access == new_access:
+            raise FormatError(f"{path} {_ONLY_CTIME}")
+        with self._lock.here():  # A `chmod` or a link explains this ctime, but must not excuse a later one.
+            self._recent[key] = found
 
-    def first(self, path: str, status: os.stat_result) -> _Version:
-        """The version that was first found, which is this one if the file is new to us."""
-        key = number_of(path)
+    def note(self, path: str, status: os.stat_result) -> None:
+        """If the file is new to us, hold it to this version."""
+        self._add(number_of(path), _version(status), status)
+
+    def _get(self, key: int) -> _Version | None:
+        if known := self._recent.get(key):
+            return known
+        keys, versions = self._sorted
+        at = keys.searchsorted(key)
+        return tuple(versions[at].tolist()) if at < len(keys) and keys.item(at) == key else None
+
+    def _add(self, key: int, version: _Version, status: os.stat_result) -> _Version:
+        """Gives the version that is kept."""
         with self._lock.here():
-            if known := self._recent.get(key):
+            if known := self._get(key):
                 return known
-            keys, versions = self._sorted
-            if (at := keys.searchsorted(key)) < len(keys) and keys.item(at) == key:
-                return _Version(*versions[at].tolist())
-            self._recent[key] = version = _Version.of(status)
-            if len(self._recent) > max(_RECENT_FILES, len(keys) // 32):
+            self._recent[key] = version
+            if len(self._recent) > max(_RECENT_FILES, len(self._sorted[0]) // 32):
                 self._pack()
         if 0 <= (age := time.time_ns() - status.st_ctime_ns) < _TICK_NS:
             time.sleep((_TICK_NS - age) / 1e9)  # Or a second write in this tick would leave the same dates.
         return version
 
     def _pack(self) -> None:
+        """A key that is there already goes before its old entry, where a search finds it."""
         keys, versions = self._sorted
         new = sorted(self._recent)
         places = keys.searchsorted(new)

@@ -5,27 +5,40 @@ and when the data moves to another folder or to a bucket.
 """
 
 import dataclasses
+import datetime
 import os
 import weakref
+from collections import UserDict
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import is_dataclass
+from decimal import Decimal
+from functools import cached_property
+from itertools import islice
 from pathlib import PurePath
+from types import SimpleNamespace
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 
 from headrace.channels.chunk import is_tensor
+from headrace.dependencies import is_users_class
 from headrace.formats import urls
 from headrace.formats.access import FileAccess
 from headrace.formats.arrays import Arrays
-from headrace.formats.errors import Error
+from headrace.formats.files import Files
+from headrace.formats.hdf5.source import HDF5
 from headrace.formats.image_folder import ImageFolder
 from headrace.formats.image_list import ImageList
-from headrace.formats.paths import FileSet, digest
+from headrace.formats.paths import digest
 from headrace.formats.source import Extent, Source
+from headrace.formats.storage.file_records import FileRecords
 from headrace.plan import recipe as r
 
-_ITEMS, _PARTS, _DEPTH, _CHARACTERS = 32, 8, 4, 1024
+_ITEMS, _LEAVES, _DEPTH = 32, 256, 3
+_PARTS, _FIELDS, _CHARACTERS, _RUN = 8, 32, 1024, 512
+_NESTED = np.ndarray, list, tuple, dict, UserDict
 _FILES, _PIECES, _PIECE_BYTES = 8, 24, 1024
 _sampled: weakref.WeakKeyDictionary[FileAccess, str] = weakref.WeakKeyDictionary()
 
@@ -34,7 +47,7 @@ def sample_contents(recipe: r.Recipe) -> str:
     """Empty for a stream or a data set of the user's, whose samples may be costly or random. It blocks."""
     try:
         return _of_source(recipe.source)
-    except (OSError, Error):  # Reading reports it, and a file that is mended later must not cost the state.
+    except Exception:  # Reading reports a bad file or item, and mending it later must not cost the state.
         return ""
 
 
@@ -46,8 +59,10 @@ def _of_source(source: Any) -> str:
         return _of_values([array for _, array in sorted(source._arrays.items())])
     if type(source) in (list, tuple, range) or isinstance(source, np.ndarray) or is_tensor(type(source)):
         return _of_values([source])
-    if isinstance(files := getattr(source, "_files", None), FileSet):
-        return _of_files(source, [files.paths[at] for at in _spread(len(files.paths), _FILES)])
+    if isinstance(source, Files | FileRecords | HDF5):
+        # An HDF5 file may have nothing in it but links to others.
+        paths = list(source.files()) if isinstance(source, HDF5) else source._files.paths
+        return _of_files(source, [paths[at] for at in _spread(len(paths), _FILES)])
     if isinstance(source, ImageFolder | ImageList):
         extents = source.locate(np.array(_spread(len(source), _FILES), np.int64))
         return _of_files(source, [os.fspath(extent[0]) for extent in extents])
@@ -71,43 +86,71 @@ def _of_files(source: Source, paths: list[str]) -> str:
     return _sampled.setdefault(access, digest(*access.read(extents)))
 
 
-def _of_values(values: list[Any]) -> str:
-    leaves = [leaf for value in values for leaf in _leaves(value, _ITEMS, _DEPTH)]
+def _of_values(columns: list[Any]) -> str:
+    items = (column[at] for column in columns for at in _spread(len(column), _ITEMS))
+    leaves = [leaf for item in items for leaf in islice(_leaves(item, _DEPTH), _LEAVES)]
     # Paths count without the folder that holds them all.
     folder = os.path.commonpath([os.path.dirname(leaf) for leaf in leaves if leaf.startswith("/")] or ["/"])
-    return digest(
-        *(leaf.removeprefix(folder.rstrip("/")).encode("utf-8", "surrogatepass") for leaf in leaves)
-    )
+    parts = [leaf.removeprefix(folder.rstrip("/")).encode("utf-8", "surrogatepass") for leaf in leaves]
+    return digest(*parts) if parts else ""
 
 
-def _leaves(value: Any, count: int, depth: int) -> Iterator[str]:
-    """`count` of its parts, as text. An object of an unknown type gives nothing: it may hold an address."""
+def _leaves(value: Any, depth: int) -> Iterator[str]:
+    """Some of its parts, as text. A library's object gives nothing: it may hold an address."""
+    value = _plain(value)
     if isinstance(value, str | PurePath):
-        yield urls.as_path(urls.public(str(value)[:_CHARACTERS]))
+        text = str(value)
+        yield urls.as_path(urls.public(text[:_CHARACTERS])) + text[_CHARACTERS:][-_CHARACTERS:]
     elif isinstance(value, bytes | bytearray):
         yield (value[:_CHARACTERS] + value[-_CHARACTERS:]).hex()
-    elif isinstance(value, int | float | np.integer | np.floating):
-        yield hex(int(value)) if isinstance(value, int | np.integer) else float(value).hex()
+    elif isinstance(value, int | float | np.floating):
+        yield hex(value) if isinstance(value, int) else float(value).hex()
+    elif isinstance(value, complex | datetime.date | datetime.timedelta | Decimal | UUID):
+        yield str(value)
+    elif depth and isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        # Runs of numbers, since one-hot rows and masks are mostly zeros, and a memmap is read by pages.
+        runs = [value.flat[at * _RUN : (at + 1) * _RUN] for at in _spread(-(-value.size // _RUN), _PARTS)]
+        with np.errstate(all="ignore"):
+            yield digest(*(run.astype("<c16" if value.dtype.kind == "c" else "<f8") for run in runs))
     elif depth:
-        for part in _parts(value, count):
-            yield from _leaves(part, _PARTS, depth - 1)
+        for part in _parts(value):
+            yield from _leaves(part, depth - 1 if isinstance(value, _NESTED) or is_dataclass(value) else 0)
 
 
-def _parts(value: Any, count: int) -> list[Any]:
+def _plain(value: Any) -> Any:
+    """A tensor as an array, and NumPy's scalars as Python's."""
     if is_tensor(type(value)):
-        with suppress(TypeError, RuntimeError):  # NumPy lacks its dtype, or it is sparse or on a GPU.
-            value = value.detach().numpy()
+        with suppress(TypeError, RuntimeError):  # It is sparse or quantised.
+            narrow = value.is_floating_point() and value.element_size() < 4  # NumPy lacks some of those.
+            value = (value.float() if narrow else value).numpy(force=True)
+    if isinstance(value, np.ndarray | np.generic):
+        return np.asarray(value) if value.ndim else np.asarray(value).item()
+    return value
+
+
+def _parts(value: Any) -> list[Any]:
     if isinstance(value, np.ndarray):
-        rows = np.atleast_1d(np.asarray(value))
-        if rows.ndim == 1:
-            parts: list[Any] = rows[_spread(len(rows), count)].tolist()
-            return parts
-        # Each row is cut before it is copied, since it may be a whole volume in a memmap.
-        return [rows[at].flat[_spread(rows[at].size, _PARTS)] for at in _spread(len(rows), count)]
-    if isinstance(value, list | tuple | range):
-        return [value[at] for at in _spread(len(value), count)]
-    if isinstance(value, dict):
-        return [value[key] for key in sorted(key for key in value if isinstance(key, str))[:count]]
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return [getattr(value, field.name, None) for field in dataclasses.fields(value)[:count]]
-    return []
+        return [value.flat[at] for at in _spread(value.size, _PARTS)]
+    if isinstance(value, list | tuple):
+        return [value[at] for at in _spread(len(value), _PARTS)]
+    if isinstance(value, dict | UserDict):
+        fields = value.data if isinstance(value, UserDict) else value
+    elif is_dataclass(value) and not isinstance(value, type):
+        fields = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    elif isinstance(value, SimpleNamespace) or is_users_class(type(value)):
+        fields = _attributes(value)
+    else:
+        return []
+    keys = sorted((key for key in fields if isinstance(key, str | int)), key=str)
+    return [fields[key] for key in keys[:_FIELDS]]
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """The public ones. Only their plain values count, since an object may fill in others as it is used."""
+    state = object.__getstate__(value)  # Its `__dict__`, or that and its slots.
+    return {
+        name: part
+        for names in (state if isinstance(state, tuple) else [state])
+        for name, part in (names or {}).items()
+        if not name.startswith("_") and not isinstance(getattr(type(value), name, None), cached_property)
+    }

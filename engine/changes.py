@@ -18,6 +18,8 @@ class Changes:
         self._recipe, self._executors, self._lengths = recipe, executors, _lengths(recipe)
         self.samples = any(isinstance(stage, Lister) and stage.order.calls_user for stage in plan.made)
         """The order has a function of the user's, whose answers the run remembers."""
+        self.has_users_data = bool(self._lengths)
+        """A source is one whose samples the user can change."""
         streams = sum(isinstance(stage, StreamLister) for stage in plan.made)
         # Such code may change itself, or be changed and changed back, so no work of its can be checked.
         live = (
@@ -29,7 +31,7 @@ class Changes:
         # Where only built-ins run, reading ahead gains less than a look at the user's arrays would cost.
         data = [step for step in executors.local if isinstance(step, Gather | Parse) and not live]
         self._found = Dependencies(*executors.copied, *(data if executors.copied else ()), watch=True)
-        unseen = bool(self._lengths) and not executors.copied
+        unseen = self.has_users_data and not executors.copied
         self.allow_reading_ahead = not (live or unseen or self._found.shared)
         self.opened = executors.watch_files()
 

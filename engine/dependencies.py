@@ -26,9 +26,12 @@ from typing import Any, NamedTuple, TypeGuard
 import numpy as np
 
 from headrace.channels.chunk import is_tensor
+from headrace.formats.access import FileAccess
 from headrace.formats.arrays import Arrays
 from headrace.formats.remote.waiting import Waits
 from headrace.formats.source import Source, is_ours
+from headrace.formats.storage.blocks import BlockCache
+from headrace.formats.storage.indexed import Index
 from headrace.memory.maps import FileMaps, span_of
 from headrace.memory.region import Bytes, Span
 
@@ -45,6 +48,7 @@ _MOST_CALLS = 128  # A cache with more results than this holds samples, which ca
 _CONTAINERS = (list, tuple, set, frozenset, deque, dict)
 # Each of these leads to much of the process, and to nothing that decides a sample.
 _NOT_FOLLOWED = (logging.Filterer, threading.Thread, asyncio.AbstractEventLoop, types.FrameType, Waits)
+_REMEMBERED = (FileAccess, Index, BlockCache)  # What a user's source has learnt of its files, by our code.
 _OWN_RUNS = frozenset({"headrace.pipeline", "headrace.loader", "headrace.run"})
 _REFLECTION = frozenset({"globals", "eval", "exec", "vars", "dir", "getattr"})
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
@@ -238,7 +242,7 @@ class Dependencies:
         return children
 
     def _parts(self, kind: type, values: list[Any]) -> Iterable[Any]:
-        if issubclass(kind, _NOT_FOLLOWED) or kind.__module__ in _OWN_RUNS or reads_files(kind):
+        if issubclass(kind, _NOT_FOLLOWED + _REMEMBERED) or kind.__module__ in _OWN_RUNS or reads_files(kind):
             return ()
         if issubclass(kind, types.ModuleType):
             self._modules += [(module, set()) for module in values]

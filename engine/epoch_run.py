@@ -8,6 +8,7 @@ from collections import deque
 from typing import Any
 
 from headrace.channels.chunk import Chunk
+from headrace.plan.state import identity
 from headrace.run import Run
 from headrace.stages.epochs import Boundary, Epochs, Leg, Place
 
@@ -40,6 +41,8 @@ class EpochRun(Run):
         changes, follows = self._runtime.changes, place == Place(self._epochs.wanted.place.epoch + 1)
         if changes.any() or (changes.samples and not follows):
             return True
+        if changes.has_users_data:  # A run that reads it in this process is kept, however it has changed.
+            self._runtime.identity = identity(self._runtime.recipe)
         self._epochs.runs_ahead = True
         self._runtime.prepare_steps()
         return False

@@ -1,14 +1,18 @@
 """A source reads each file as it first found it, and a state knows its data."""
 
+import datetime
 import gzip
 import io
 import json
 import os
 import pickle
 import shutil
+import subprocess
+import sys
 import tarfile
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import h5py
 import numpy as np
@@ -232,3 +236,159 @@ def test_a_list_of_paths_may_move_to_another_folder(root):
 
     with hr.Pipeline(listing(root)).open(workers=0, state=state_of(listing("/data"))) as run:
         assert next(run)[0] == f"{root}/class1/1.jpg"
+
+
+@pytest.mark.parametrize("kind", ["lines", "files", "images"])
+def test_new_permissions_excuse_no_later_write(tmp_path, kind):
+    path, new = made(tmp_path / "old", kind, 1), made(tmp_path / "new", kind, 2)
+    before = read(source := KINDS[kind][1](path))
+    for mode in 0o600, 0o644, 0o640:
+        path.chmod(mode)
+        assert read(source) == before
+        source = pickle.loads(pickle.dumps(source))
+    rewrite_with_the_old_date(path, new)
+    with pytest.raises(hr.Error, match=r"data\.png has changed"):
+        read(source)
+
+
+def test_a_source_of_ones_own_is_held_to_its_files_from_the_start_of_a_run(tmp_path, pool):
+    path, new = made(tmp_path / "old", "own", 1), made(tmp_path / "new", "own", 2)
+    pipe = hr.Pipeline(Own(path), on="process")
+    with pipe.open(workers=pool) as run:
+        assert b"".join(run) == text(1)
+    new.replace(path)  # Only workers have read it.
+    with pytest.raises(hr.Error, match=r"data\.png has changed"), pipe.open(workers=pool) as run:
+        next(run)
+
+
+def test_a_disk_cache_takes_nothing_from_a_file_that_is_newer_than_its_name(tmp_path):
+    (folder := tmp_path / "data/cat").mkdir(parents=True)
+    for n in range(2500):
+        (folder / f"{n:04}.png").write_bytes(b"old")
+    with hr.Pipeline(formats.ImageFolder(folder.parent)).cache(tmp_path / "cache").open(workers=0) as run:
+        next(run)
+        (folder / "2498.png").write_bytes(b"new")
+        with pytest.raises(hr.Error, match=r"2498\.png has changed"):
+            list(run)
+
+
+class Counted(Own):
+    def __getstate__(self):
+        with open(f"{self.path}.sent", "a") as file:
+            file.write("x")
+        return vars(self)
+
+
+def test_reading_a_source_of_ones_own_is_no_reason_to_send_it_again(tmp_path, pool):
+    source = Counted(path := made(tmp_path, "own", 1))
+    with hr.Loader(hr.Pipeline(source, on="process"), output="numpy", workers=pool) as loader:
+        assert b"".join(loader) == text(1)
+        sent = Path(f"{path}.sent").read_text()
+        for epoch in range(3):
+            other = made(tmp_path / str(epoch), "own", 2)
+            assert source.read([formats.Extent(other)]) == [text(2)]
+            assert b"".join(loader) == text(1)
+    assert Path(f"{path}.sent").read_text() == sent
+
+
+@pytest.mark.parametrize("wrap", [list, np.array, lambda items: formats.Arrays(x=np.array(items))])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_loaders_state_knows_the_data_of_its_own_epoch(wrap, workers):
+    def loader_of(data):
+        return hr.Loader(hr.Pipeline(data).batch(4), output="numpy", workers=workers)
+
+    items = np.arange(COUNT)
+    data = formats.Arrays(x=items) if isinstance(wrap(items), formats.Arrays) else (items := wrap(items))
+    with loader_of(data) as loader:
+        list(loader)
+        items[:] = list(range(COUNT, 0, -1))
+        next(batches := iter(loader))
+        state, rest = loader.state_dict(), repr(list(batches))
+    with loader_of(wrap(range(COUNT, 0, -1))) as loader:
+        loader.load_state_dict(state)
+        assert repr(list(loader)) == rest
+    with pytest.raises(ValueError, match="other data"):
+        loader_of(wrap(range(COUNT))).load_state_dict(state)
+
+
+class Clip:
+    def __init__(self, name):
+        self.name, self.frames, self._address = name, None, id(self)
+
+
+class Slotted:
+    __slots__ = ("number",)
+
+    def __init__(self, number):
+        self.number = number
+
+
+ITEMS = {
+    "objects": lambda n: Clip(f"{n}.mp4"),
+    "slots": Slotted,
+    "namespaces": lambda n: SimpleNamespace(label=n),
+    "dates": lambda n: datetime.date.fromordinal(n + 1),
+    "NumPy's times": lambda n: (np.timedelta64(n, "D"), np.datetime64("NaT"), np.longdouble(1)),
+    "complex numbers": lambda n: np.full(3, n * 1j),
+    "bools": lambda n: np.bool_(n < 50),
+    "numbered keys": lambda n: {0: n, None: range(10**30)},
+    "wide records": lambda n: {f"a{k}": 0 for k in range(20)} | {"text": str(n)},
+    "long prompts": lambda n: "Answer the question. " * 100 + str(n),
+    "one-hot rows": lambda n: np.arange(1000) == n + 2,
+    "bfloat16": lambda n: pytest.importorskip("torch").tensor([n]).bfloat16(),
+}
+
+
+@pytest.mark.parametrize("kind", ITEMS)
+def test_a_state_tells_items_of_any_usual_kind_apart(kind):
+    def items(order):
+        return list(map(ITEMS[kind], order))
+
+    state = state_of(items(range(100)))
+    assert state_of(items(range(100))) == state
+    with pytest.raises(ValueError, match="other data"):
+        read(items(range(99, -1, -1)), state=state)
+
+
+def test_what_an_item_fills_in_as_it_is_used_is_no_other_data():
+    state = state_of(clips := [Clip("a"), Clip("b")])
+    clips[0].frames = np.ones(3)
+    assert state_of(clips) == state
+
+
+def test_a_dataset_is_not_asked_for_attributes_that_it_lacks():
+    class Columns:
+        def __getattr__(self, name):
+            return object.__getattribute__(self, name) if name.startswith("__") else {"label": [0, 1]}[name]
+
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return index
+
+    assert "contents" not in state_of(Columns())
+
+
+def test_a_state_is_refused_on_other_files_behind_hdf5_links(tmp_path):
+    def linked(version):
+        path = made(tmp_path / str(version), "hdf5", version)
+        with h5py.File(links := path.with_name("links.h5"), "w") as file:
+            file["x"] = h5py.ExternalLink(path.name, "x")
+        return formats.HDF5(links, "x")
+
+    check_refused(lambda: linked(1), lambda: linked(2))
+
+
+def test_contents_are_the_same_in_any_container_and_process(tmp_path):
+    rows = np.arange(300, dtype="f4").reshape(100, 3)
+    np.save(tmp_path / "rows.npy", rows)
+    forms = [rows, np.load(tmp_path / "rows.npy", "r"), np.asfortranarray(rows), rows.astype(">f8"), [*rows]]
+    assert len({state_of(form)["contents"] for form in forms}) == 1
+    items = "[{key: (n, {'a', 'b', 'c'}) for key in {'x', 'y', 'z', n}} for n in range(9)]"
+    code = f"import headrace as hr; print(hr.Loader(hr.Pipeline({items}), output='numpy').state_dict())"
+    runs = (
+        subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": seed})
+        for seed in "12"
+    )
+    assert b"contents" in next(iter(outputs := set(runs))) and len(outputs) == 1

@@ -16,7 +16,8 @@ from headrace.channels.chunk import Chunk, detached, size_of
 from headrace.channels.failure import Failure
 from headrace.formats import ImageFolder, ImageList
 from headrace.formats.columns import SCALARS, Columns, Ints
-from headrace.formats.source import Extent, Ids, Source, check_length
+from headrace.formats.remote.waiting import Waits
+from headrace.formats.source import Extent, Ids, Source, check_length, is_ours
 from headrace.formats.storage.extents import Extents, Records
 from headrace.formats.storage.stored import Stored
 from headrace.formats.urls import is_url
@@ -29,6 +30,7 @@ from headrace.workers.job import Job
 from headrace.workers.waiting import in_thread, task_group
 
 _LONG_BYTES = 4 << 20
+_SAMPLES_LOCATED = 1024
 _IMAGES_AT_ONCE = 16
 _GLANCED_ITEMS = 64
 
@@ -37,6 +39,11 @@ class Read(SourceStep):
     """Reads a chunk's extents where the hop runs. On the loop, it reads the long ones side by side."""
 
     name = "reader"
+
+    def __init__(self, source: Source, waits: Waits, on: str | None, concurrency: int | None = None) -> None:
+        super().__init__(source, waits, on, concurrency)
+        if self._by_extents and not is_ours(type(source).locate):
+            _find_files(source)
 
     @property
     def _by_extents(self) -> bool:
@@ -130,6 +137,14 @@ class Read(SourceStep):
             return {}  # The short way finds whose error it is.
         long = {row: extent for row, extent in enumerate(extents) if (extent.length or 0) >= _LONG_BYTES}
         return {row: extent for row, extent in long.items() if not is_url(extent.file)}
+
+
+def _find_files(source: Source) -> None:
+    """Hold a user's source to the files that it takes parts of, or each worker would find its own version."""
+    count = min(len(source), _SAMPLES_LOCATED)
+    with suppress(Exception):  # Reading finds whose error it is.
+        access, extents = source._file_access, source.locate(np.arange(count) * len(source) // count)
+        access.sizes({file for file, offset, _ in extents if offset and not is_url(file)})
 
 
 class Gather(ColumnStep):

@@ -89,19 +89,22 @@ def _choices(text: str) -> tuple[list[str] | range, int]:
     return range(int(first), int(last) + sign, sign * int(step)), padded * max(len(first), len(last))
 
 
-def with_braces(pattern: str, find: Callable[[list[str]], list[str]]) -> list[str]:
-    """The files that `find` gives for a pattern. Braces are expanded unless a name really has them."""
+def with_braces(pattern: str, find: Callable[[list[str]], list[str]], folder: str = "") -> list[str]:
+    """The files that `find` gives for a pattern. Braces after `folder` expand unless a name has them."""
     try:
         return find([pattern])
     except (FileNotFoundError, PermissionError):  # A store that may not be listed refuses unknown keys.
-        if (names := braces(pattern)) == [pattern]:
+        if (names := [folder + name for name in braces(pattern[len(folder) :])]) == [pattern]:
             raise
     return find(names)
 
 
 def expand(pattern: str) -> list[str]:
     """The files of an absolute path, glob or folder, sorted. With braces, those of each name in turn."""
-    return with_braces(pattern, lambda names: [path for name in names for path in _find(name)])
+    folder = os.path.dirname(pattern)
+    while "{" in folder and not os.path.isdir(folder):
+        folder = os.path.dirname(folder)
+    return with_braces(pattern, lambda names: [path for name in names for path in _find(name)], folder)
 
 
 def _find(pattern: str) -> list[str]:

@@ -15,7 +15,7 @@ from headrace.formats.access import FileAccess
 from headrace.formats.columns import Ints
 from headrace.formats.folders import Path as Path
 from headrace.formats.folders import absolute as absolute
-from headrace.formats.source import Ids, Source
+from headrace.formats.source import Ids, Source, is_ours
 
 _SIZES_SAMPLED = 1000
 
@@ -117,7 +117,12 @@ def relative_names(paths: PackedStrings) -> bytes:
 
 
 def sampled_sizes(source: Source) -> Ints:
-    """The sizes of evenly spaced files of `source`. Asking for millions would take minutes on a network."""
+    """The sizes of evenly spaced files of `source`. Asking for millions would take minutes on a network.
+
+    The others are held to their dates instead, unless a subclass may be making them as it goes.
+    """
+    if is_ours(type(source).locate) and is_ours(type(source).read):
+        source._file_access.versions.begin()
     count = min(len(source), _SIZES_SAMPLED)
     extents = source.locate(np.arange(count) * len(source) // count)
     return source._file_access.sizes([extent.file for extent in extents])

@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -392,3 +393,26 @@ def test_contents_are_the_same_in_any_container_and_process(tmp_path):
         for seed in "12"
     )
     assert b"contents" in next(iter(outputs := set(runs))) and len(outputs) == 1
+
+
+@pytest.mark.parametrize("on", ["thread", "process"])
+@pytest.mark.parametrize("listed", [False, True])
+def test_an_image_that_no_one_has_looked_at_is_held_to_the_start_of_the_first_run(tmp_path, pool, on, listed):
+    if not os.major(tmp_path.stat().st_dev):
+        pytest.skip("this file system may have a clock of its own")
+    (tmp_path / "cat").mkdir()
+    for path in (paths := [tmp_path / f"cat/{n:04}.png" for n in range(2000)]):
+        path.write_bytes(b"whole")
+    (table := tmp_path / "list.txt").write_text("".join(f"{path} 0\n" for path in paths))
+    source = formats.ImageList(table) if listed else formats.ImageFolder(tmp_path)
+    assert len(source) == 2000
+    paths[1].write_bytes(b"mended")
+    os.utime(paths[3], (2**32, 2**32))
+    with hr.Pipeline(source).take(1).open(workers=0) as run:
+        next(run)
+    time.sleep(0.02)  # Files are dated by a coarser clock.
+    paths[3].chmod(0o600)
+    paths[5].write_bytes(b"cut")
+    with hr.Pipeline(source, on=on).take(7).open(workers=pool, on_error="skip") as run:
+        assert [sample["image"] for sample in run] == [b"whole", b"mended", *[b"whole"] * 4]
+        assert ["0005.png has changed" in str(error) for error in run.errors] == [True]

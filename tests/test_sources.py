@@ -245,6 +245,7 @@ def test_the_fingerprint_of_arrays_is_their_names_shapes_and_types():
         ("{b,a}/*.x", ["b/1.x", "b/2.x", "a/1.x"]),
         ("{0..1}", ["{0..1}"]),
         ("lr={1,2}/*", ["lr={1,2}/a"]),
+        ("lr={1,2}/{0..1}", ["lr={1,2}/0", "lr={1,2}/1"]),
     ],
 )
 def test_braces_expand_as_in_a_shell_unless_a_name_has_them(tmp_path, pattern, names):

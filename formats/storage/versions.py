@@ -23,6 +23,7 @@ _ONLY_CTIME = (
 )
 
 _TICK_NS = 10_000_000  # The longest step of the clock that Linux dates files by.
+_SKEW_NS = 300 * 10**9  # How far a file server's clock may be ahead of ours.
 _RECENT_FILES = 4096
 _INT63 = 2**63 - 1
 
@@ -48,7 +49,7 @@ class Versions:
     def __init__(self) -> None:
         self._recent: dict[int, _Version] = {}  # By the hash of the path, as are the arrays. These go first.
         self._sorted = np.empty(0, np.int64), np.empty((0, 4), np.uint32)
-        self._lock = Lock()
+        self._lock, self._begun = Lock(), 0
         self._passed: weakref.WeakKeyDictionary[Any, NDArray[np.int64]] = weakref.WeakKeyDictionary()
 
     def check(self, path: str, status: os.stat_result) -> None:
@@ -56,6 +57,8 @@ class Versions:
         key, found = number_of(path), _version(status)
         if (known := self._get(key) or self._add(key, found, status)) == found:
             return
+        if known is None:
+            raise FormatError(f"{path} {CHANGED}")
         (written, inode, ctime, access), (new_written, new_inode, new_ctime, new_access) = known, found
         if written != new_written or (inode != new_inode and inode and new_inode):
             raise FormatError(f"{path} {CHANGED}")
@@ -68,6 +71,10 @@ class Versions:
         """If the file is new to us, hold it to this version."""
         self._add(number_of(path), _version(status), status)
 
+    def begin(self) -> None:
+        """For files that are too many to look at first: one that is written from now on has changed."""
+        self._begun = self._begun or time.time_ns()
+
     def _get(self, key: int) -> _Version | None:
         if known := self._recent.get(key):
             return known
@@ -75,15 +82,19 @@ class Versions:
         at = keys.searchsorted(key)
         return tuple(versions[at].tolist()) if at < len(keys) and keys.item(at) == key else None
 
-    def _add(self, key: int, version: _Version, status: os.stat_result) -> _Version:
-        """Gives the version that is kept."""
+    def _add(self, key: int, version: _Version, status: os.stat_result) -> _Version | None:
+        """Gives the version that is kept, or None if the file was written after `begin`."""
+        now, skew = time.time_ns(), 0 if os.major(status.st_dev) else _SKEW_NS
+        # A write sets both dates. An archive or a camera may give a file any mtime, but not its ctime.
+        if self._begun and self._begun + skew < status.st_mtime_ns <= min(status.st_ctime_ns, now):
+            return self._get(key)
         with self._lock.here():
             if known := self._get(key):
                 return known
             self._recent[key] = version
             if len(self._recent) > max(_RECENT_FILES, len(self._sorted[0]) // 32):
                 self._pack()
-        if 0 <= (age := time.time_ns() - status.st_ctime_ns) < _TICK_NS:
+        if 0 <= (age := now - status.st_ctime_ns) < _TICK_NS:
             time.sleep((_TICK_NS - age) / 1e9)  # Or a second write in this tick would leave the same dates.
         return version
 
@@ -105,11 +116,11 @@ class Versions:
         with self._lock.here():
             if self._recent:
                 self._pack()
-            return self._sorted
+            return self._sorted, self._begun
 
     def __setstate__(self, state: Any) -> None:
         Versions.__init__(self)
-        self._sorted = state
+        self._sorted, self._begun = state
 
 
 def row_of(status: os.stat_result) -> tuple[int, int, int, int]:

@@ -26,7 +26,8 @@ class Files(Source):
 
     def locate(self, ids: Ids) -> Sequence[Extent]:
         paths, sizes = self._files.paths.take(ids), self._files.sizes[ids].tolist()
-        return [Extent(path, 0, size) for path, size in zip(paths, sizes, strict=True)]
+        # A file that was missing has the size 0 too, and must not come out empty once it is there.
+        return [Extent(path, 0, size or None) for path, size in zip(paths, sizes, strict=True)]
 
     def parse(self, records: Sequence[bytes], ids: Ids) -> Columns:
         return {"path": self._files.paths.take(ids), "data": list(records)}

@@ -416,3 +416,19 @@ def test_an_image_that_no_one_has_looked_at_is_held_to_the_start_of_the_first_ru
     with hr.Pipeline(source, on=on).take(7).open(workers=pool, on_error="skip") as run:
         assert [sample["image"] for sample in run] == [b"whole", b"mended", *[b"whole"] * 4]
         assert ["0005.png has changed" in str(error) for error in run.errors] == [True]
+
+
+def test_a_file_that_was_missing_when_it_was_measured_does_not_come_out_empty(tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/link").symlink_to(tmp_path / "target")
+    assert len(source := formats.Files(tmp_path / "data")) == 1
+    (tmp_path / "target").write_bytes(b"late")
+    assert source[0]["data"] == b"late"
+
+
+def test_a_state_is_refused_on_a_database_that_only_starts_alike(tmp_path):
+    for version in 1, 2:
+        with formats.DatumWriter(tmp_path / str(version)) as writer:
+            for n in range(8):
+                writer.write(np.full((256, 256, 3), n * version, np.uint8), n)
+    check_refused(lambda: formats.Datums(tmp_path / "1"), lambda: formats.Datums(tmp_path / "2"))

@@ -27,6 +27,7 @@ from headrace.dependencies import is_users_class
 from headrace.formats import urls
 from headrace.formats.access import FileAccess
 from headrace.formats.arrays import Arrays
+from headrace.formats.datums.source import Datums
 from headrace.formats.files import Files
 from headrace.formats.hdf5.source import HDF5
 from headrace.formats.image_folder import ImageFolder
@@ -38,6 +39,7 @@ from headrace.plan import recipe as r
 
 _ITEMS, _LEAVES, _DEPTH = 32, 256, 3
 _PARTS, _FIELDS, _CHARACTERS, _RUN = 8, 32, 1024, 512
+_FILE_SOURCES = Datums, FileRecords, Files, HDF5, ImageFolder, ImageList
 _NESTED = np.ndarray, list, tuple, dict, UserDict
 _FILES, _PIECES, _PIECE_BYTES = 8, 24, 1024
 _sampled: weakref.WeakKeyDictionary[FileAccess, str] = weakref.WeakKeyDictionary()
@@ -59,14 +61,8 @@ def _of_source(source: Any) -> str:
         return _of_values([array for _, array in sorted(source._arrays.items())])
     if type(source) in (list, tuple, range) or isinstance(source, np.ndarray) or is_tensor(type(source)):
         return _of_values([source])
-    if isinstance(source, Files | FileRecords | HDF5):
-        # An HDF5 file may have nothing in it but links to others.
-        paths = list(source.files()) if isinstance(source, HDF5) else source._files.paths
-        return _of_files(source, [paths[at] for at in _spread(len(paths), _FILES)])
-    if isinstance(source, ImageFolder | ImageList):
-        extents = source.locate(np.array(_spread(len(source), _FILES), np.int64))
-        return _of_files(source, [os.fspath(extent[0]) for extent in extents])
-    return ""  # The fingerprint of Datums has contents already, and a Source of the user's has its own.
+    # A Source of the user's has its own fingerprint.
+    return _of_files(source) if isinstance(source, _FILE_SOURCES) else ""
 
 
 def _spread(length: int, count: int) -> list[int]:
@@ -75,15 +71,32 @@ def _spread(length: int, count: int) -> list[int]:
     return [step * (length - 1) // max(count - 1, 1) for step in range(count)]
 
 
-def _of_files(source: Source, paths: list[str]) -> str:
+def _of_files(source: Source) -> str:
     """Read once for each source, since it is held to its files as it first found them."""
-    access, extents = source._file_access, []
-    if access in _sampled:
-        return _sampled[access]
-    for path, size in zip(paths, access.sizes(paths).tolist(), strict=True):
-        for piece in _spread(-(-size // _PIECE_BYTES), _PIECES // len(paths)):
-            extents.append(Extent(path, start := piece * _PIECE_BYTES, min(_PIECE_BYTES, size - start)))
-    return _sampled.setdefault(access, digest(*access.read(extents)))
+    if (access := source._file_access) not in _sampled:
+        files = _some_files(source)
+        extents = [
+            Extent(path, start := piece * _PIECE_BYTES, min(_PIECE_BYTES, size - start))
+            for path, size in files
+            for piece in _spread(-(-size // _PIECE_BYTES), _PIECES // len(files))
+        ]
+        _sampled[access] = digest(*access.read(extents))
+    return _sampled[access]
+
+
+def _some_files(source: Any) -> list[tuple[str, int]]:
+    """Evenly spaced files, with their sizes."""
+    if isinstance(source, Datums):
+        files = list(source._location.database.sizes().items())
+        return [files[at] for at in _spread(len(files), _FILES)]
+    if isinstance(source, ImageFolder | ImageList):
+        extents = source.locate(np.array(_spread(len(source), _FILES), np.int64))
+        paths = [os.fspath(extent[0]) for extent in extents]
+    else:
+        # An HDF5 file may have nothing in it but links to others.
+        every = list(source.files()) if isinstance(source, HDF5) else source._files.paths
+        paths = [every[at] for at in _spread(len(every), _FILES)]
+    return list(zip(paths, source._file_access.sizes(paths).tolist(), strict=True))
 
 
 def _of_values(columns: list[Any]) -> str:

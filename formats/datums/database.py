@@ -19,6 +19,9 @@ class Database(Protocol):
     files: list[str]
     """All that its records depend on."""
 
+    def sizes(self) -> dict[str, int]:
+        """The files that hold records, and how many bytes of each are in use."""
+
     def fingerprint(self) -> str: ...
 
     def scan(self) -> Iterator[Ids | Damage]:

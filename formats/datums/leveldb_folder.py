@@ -50,9 +50,12 @@ class LevelDbFolder:
         self._paths = PackedStrings([*self._logs, *(table.path for table in self._tables)])
         self.files = [os.path.join(folder, "CURRENT"), manifest, *self._paths]
 
-    def fingerprint(self) -> str:
+    def sizes(self) -> dict[str, int]:
         """Leaves out the manifest and empty logs, which the library replaces whenever it opens the folder."""
-        sizes = {path: size for path in self._paths if (size := self._access.size(path))}
+        return {path: size for path in self._paths if (size := self._access.size(path))}
+
+    def fingerprint(self) -> str:
+        sizes = self.sizes()
         heads = [self._access.contents(path).read(0, _MARKED_BYTES) for path in list(sizes)[:1]]
         return digest(" ".join(map(str, sizes.values())).encode(), *heads)
 

@@ -85,6 +85,10 @@ class LmdbFile:
         if self._read_meta() != self._meta:
             raise FormatError(f"{self._path} {CHANGED}")
 
+    def sizes(self) -> dict[str, int]:
+        used = (self._meta.last_page + 1) * self._meta.page_bytes
+        return {self._path: min(used, self._access.size(self._path))}
+
     def fingerprint(self) -> str:
         """Leaves out the file's size, which on Windows is that of the map, however little is used."""
         meta = self._meta

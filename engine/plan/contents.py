@@ -160,7 +160,7 @@ def _parts(value: Any) -> list[Any]:
 
 def _attributes(value: Any) -> dict[str, Any]:
     """The public ones. Only their plain values count, since an object may fill in others as it is used."""
-    state = object.__getstate__(value)  # Its `__dict__`, or that and its slots.
+    state: Any = object.__getstate__(value)  # Its `__dict__`, or that and its slots.
     return {
         name: part
         for names in (state if isinstance(state, tuple) else [state])

@@ -5,6 +5,7 @@ import datetime
 import gzip
 import ipaddress
 import itertools
+import signal
 import ssl
 import subprocess
 import sys
@@ -374,3 +375,25 @@ def test_a_program_exits_with_its_own_status_right_after_a_request_or_during_one
         assert not stalls or web.stalled.acquire(timeout=60)
         said = child.communicate()[1]
     assert (child.returncode, said) == (7, "")
+
+
+INTERRUPTED = """
+import signal, sys
+import headrace as hr
+from headrace import formats
+signal.signal(signal.SIGINT, signal.default_int_handler)
+options = {"endpoint": sys.argv[2], "skip_signature": True}
+list(hr.Pipeline(formats.Files(sys.argv[1], storage_options=options)))
+"""
+
+
+@pytest.mark.parametrize("scheme", ["s3", "http"])
+def test_ctrl_c_during_a_request_is_the_last_thing_said(scheme, web):
+    put(web.folder / "data" / "a", b"abc")
+    web.always, url = "stall", "s3://data/a" if scheme == "s3" else f"{web.url}/data/a"
+    command = [sys.executable, "-c", INTERRUPTED, url, web.url]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as child:
+        assert web.stalled.acquire(timeout=60)
+        child.send_signal(signal.SIGINT)
+        said = child.communicate()[1]
+    assert child.returncode == -signal.SIGINT and said.endswith("KeyboardInterrupt\n")

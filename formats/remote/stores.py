@@ -1,5 +1,6 @@
 """Buckets, through obstore: from a URL and `storage_options` to a store, and one request to it."""
 
+import asyncio
 import os
 import re
 from collections.abc import Awaitable, Callable, Iterator, Mapping
@@ -13,7 +14,7 @@ from headrace.formats import urls
 from headrace.formats.errors import StoreError
 from headrace.formats.remote.failures import said, translated
 from headrace.formats.remote.stamps import Answer, Span, Stamp
-from headrace.formats.remote.waiting import prepare_exit
+from headrace.formats.remote.waiting import note_cancelled, prepare_exit
 
 T = TypeVar("T")
 
@@ -51,6 +52,9 @@ class Stores:
         store = self.find(root)
         try:
             return await request(store, key)
+        except asyncio.CancelledError:
+            note_cancelled()
+            raise
         except Exception as error:
             failure = translated(error, url, self._secrets())
         raise failure

@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import math
 import os
 import socket
 import sys
@@ -21,6 +22,8 @@ P = ParamSpec("P")
 
 _DISK_THREADS = 8
 _EXIT_SECONDS = 2
+_DROP_SECONDS = 0.3
+_cancelled_at = -math.inf
 _starting = threading.Lock()
 _idle_loops: list[asyncio.AbstractEventLoop] = []
 _closers: dict[asyncio.AbstractEventLoop, Callable[[], Awaitable[None]]] = {}
@@ -165,6 +168,12 @@ async def _end_requests() -> None:
         await close()
 
 
+def note_cancelled() -> None:
+    """One of obstore's threads will now need the GIL to drop a request, and nothing shows when it has."""
+    global _cancelled_at
+    _cancelled_at = time.monotonic()
+
+
 def prepare_exit() -> None:
     """Call this once, before the first request."""
     atexit.register(_exit, os.getpid())
@@ -179,6 +188,7 @@ def _exit(process: int) -> None:
     if _started_loop.cache_info().currsize:
         with suppress(TimeoutError):
             asyncio.run_coroutine_threadsafe(_end_requests(), _loop()).result(_EXIT_SECONDS)
+    time.sleep(max(_cancelled_at + _DROP_SECONDS - time.monotonic(), 0))
     # obstore's threads hand an answer to the loop, and then need the GIL once more to return. If Python is
     # exiting by then, it ends such a thread in a way that Rust answers by aborting the process.
     end = time.monotonic() + _EXIT_SECONDS

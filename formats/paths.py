@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.formats import folders, urls
+from headrace.formats import urls
 from headrace.formats.access import FileAccess
 from headrace.formats.columns import Ints
 from headrace.formats.folders import Path as Path
 from headrace.formats.folders import absolute as absolute
+from headrace.formats.remote.addresses import web_names
 from headrace.formats.source import Ids, Source, is_ours
 
 _SIZES_SAMPLED = 1000
@@ -59,7 +60,7 @@ class FileSet:
         self.access = access
         if isinstance(files, str | bytes | os.PathLike) or not isinstance(files, Iterable):
             files = [files]
-        patterns = [access.name(each, "files") for file in files for each in _addresses(file)]
+        patterns = [access.name(each, "files") for file in files for each in web_names(file)]
         if not patterns:
             raise ValueError("files is empty. Give a path, a glob, a folder or a list of them.")
         # A set, or what `Path.glob` yields, comes in another order on another run.
@@ -83,11 +84,6 @@ class FileSet:
     def __repr__(self) -> str:
         first, others = self._patterns[0], len(self._patterns) - 1
         return f"[{first!r}, and {others} more]" if others else repr(first)
-
-
-def _addresses(file: Path) -> Sequence[Path]:
-    """Braces in a web address are expanded before it is named, so that each name keeps the secrets."""
-    return folders.braces(file) if isinstance(file, str) and file.lower().startswith(urls.WEB) else [file]
 
 
 def digest(*parts: bytes | NDArray[Any]) -> str:

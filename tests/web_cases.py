@@ -292,6 +292,21 @@ def test_each_name_in_braces_gets_the_signature(web):
     assert list(formats.TextLines(f"{web.url}/part-{{0..2}}?sig=a")) == ["0", "1", "2"]
 
 
+@pytest.mark.parametrize(
+    ("login", "rest", "asked"),
+    [
+        ("me:{a,b}@", "0", ["/0"]),
+        ("", '{0,1}?q={"a":1,"b":2}', [f"/{at}?q=%7B%22a%22:1,%22b%22:2%7D" for at in range(2)]),
+        ("me:{0..3}@", "0?part={1..2}", ["/0?part=1", "/0?part=2"]),
+    ],
+)
+@pytest.mark.parametrize("form", ["{}", ' "{}" '])
+def test_braces_in_a_password_or_in_json_stand_for_nothing(login, rest, asked, form, web):
+    put(web.folder / "0", b"a"), put(web.folder / "1", b"b")
+    source = formats.Files(form.format(f"{web.url.replace('//', f'//{login}')}/{rest}"))
+    assert len(list(source)) == len(asked) and sorted({each.path for each in web.asked}) == asked
+
+
 def test_hdf5_is_read_from_inside_a_running_loop(web):
     with h5py.File(web.folder / "rows.h5", "w") as file:
         file["text"] = ["a", "bc"]

@@ -5,7 +5,7 @@ import zlib
 from urllib.parse import urlsplit
 
 from headrace.formats import urls
-from headrace.formats.folders import braces
+from headrace.formats.folders import Path, braces
 from headrace.formats.remote.stamps import number_of
 
 # The parameters of S3's, Google's, CloudFront's and Azure's signatures. Any other may choose the object.
@@ -15,6 +15,17 @@ _SIGNING = re.compile(
     re.IGNORECASE,
 )
 _SIGNATURE = re.compile(r"(^|&|-)sig(nature)?=", re.IGNORECASE)
+_LOGIN = re.compile(r"(?<=://)([^/?#]*@)?")
+
+
+def web_names(file: Path) -> list[Path]:
+    """What a web address's braces stand for, each with the secrets. Any other path is left as it is."""
+    if not (url := urls.typed(file)) or not url.startswith(urls.WEB):
+        return [file]
+    scheme, login, rest = _LOGIN.split(url, maxsplit=1)
+    path, mark, query = rest.partition("?")
+    pattern, end = (path, mark + query) if "," in query else (rest, "")  # Such a query may be JSON.
+    return [f"{scheme}{login or ''}{name[len(scheme) :]}{end}" for name in braces(scheme + pattern)]
 
 
 class Addresses:
@@ -57,10 +68,6 @@ class Addresses:
             self._bare.add(checksum)
         elif checksum in self._bare or self._signed.setdefault(name, url) != url:
             self._signed[name := f"{name}#{len(self._signed)}"] = url  # It differs only in what is left out.
-        if "{" in name and name in self._signed:  # Each name that the braces stand for needs the secrets too.
-            query = "".join(url.partition("?")[1:])
-            for each in braces(name):
-                self._signed.setdefault(each, f"{root}/{urls.split(each.partition('#')[0])[1]}{query}")
         if "@" in root and "?" not in root:  # A password is for the whole server.
             self._signed.setdefault(urls.public(root), root)
         return name

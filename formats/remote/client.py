@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from headrace.formats import urls
 from headrace.formats.errors import StoreError
-from headrace.formats.folders import braces
 from headrace.formats.remote import failures, waiting
 from headrace.formats.remote.addresses import Addresses
 from headrace.formats.remote.stamps import Answer, Span, Stamp, Stamps
@@ -114,11 +113,6 @@ class Client:
         async def request() -> Answer:
             try:
                 return await self._request(url, None, measure=True)
-            except failures.CredentialsError as error:
-                if braces(url) == [url]:
-                    raise
-                # A signature may be for the names that the braces stand for, which are tried next.
-                raise PermissionError(errno.EACCES, str(error), url) from None
             except (PermissionError, failures.RefusedError):
                 if url.startswith(urls.WEB):
                     raise

@@ -2,9 +2,9 @@
 
 from headrace.dependencies import Dependencies, reads_files
 from headrace.executors import Executors
-from headrace.plan import recipe as r
+from headrace.ops.stage import UserStage
 from headrace.plan.layout import Plan
-from headrace.stages.custom import Custom
+from headrace.plan.recipe import Recipe
 from headrace.stages.lister import Lister
 from headrace.stages.parser import Parse
 from headrace.stages.reader import Gather
@@ -14,7 +14,7 @@ from headrace.stages.streams import StreamLister
 class Changes:
     """Workers have copies, which go stale. Code in this process sees every change, but only as it runs."""
 
-    def __init__(self, recipe: r.Recipe, plan: Plan, executors: Executors) -> None:
+    def __init__(self, recipe: Recipe, plan: Plan, executors: Executors) -> None:
         self._recipe, self._executors, self._lengths = recipe, executors, _lengths(recipe)
         self.samples = any(isinstance(stage, Lister) and stage.order.calls_user for stage in plan.made)
         """The order has a function of the user's, whose answers the run remembers."""
@@ -24,7 +24,7 @@ class Changes:
         # Such code may change itself, or be changed and changed back, so no work of its can be checked.
         live = (
             self.samples
-            or any(isinstance(stage, Custom) for stage in plan.made)
+            or any(isinstance(stage, UserStage) for stage in plan.made)
             or any(step.users for step in executors.local)
             or streams > len(executors.of_streams)
         )
@@ -42,10 +42,7 @@ class Changes:
         return self._found.changed() or any(snapshot.is_stale() for snapshot in self._executors.snapshots)
 
 
-def _lengths(recipe: r.Recipe) -> list[int]:
+def _lengths(recipe: Recipe) -> list[int]:
     """Of the indexed sources that the user can change."""
-    source = recipe.source
-    if isinstance(source, r.Mixture):
-        return [length for part in source.recipes for length in _lengths(part)]
-    fixed = isinstance(source, range) or reads_files(type(source))
-    return [len(source)] if recipe.indexed and not fixed else []
+    sources = (leaf.source for leaf, _ in recipe.leaves() if leaf.indexed)
+    return [len(each) for each in sources if not isinstance(each, range) and not reads_files(type(each))]

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from headrace.formats.errors import Error
 from headrace.memory.arena import Arena
 from headrace.memory.device import Transfers
-from headrace.plan import recipe as r
+from headrace.ops.shard import world_sizes
 from headrace.plan.joining import is_elastic, share_of_cluster
+from headrace.plan.recipe import Recipe
 from headrace.stages.chain import Stage
 from headrace.stages.hop import Hop
 from headrace.stages.seeded_stream import Pull, is_asynchronous, is_pipeline
@@ -145,22 +146,24 @@ class SeededStream(NamedTuple):
     """If it cannot leave this process, it is worth the consumer's time to have it seeded."""
 
 
-def seeded_streams(recipe: r.Recipe, ranks: int = 0) -> list[SeededStream]:
-    """The streams that can be started again, and are sharded or were given `on="process"` or `"ray"`.
-
-    `ranks` is the world size of any shard that follows the recipe.
-    """
-    source = recipe.source
-    ranks = max([ranks, *(op.resolved()[1] for op in recipe.operations if isinstance(op, r.Shard))])
-    if isinstance(source, r.Mixture):
-        streams = (stream for part in source.recipes for stream in seeded_streams(part, ranks))
-        return list({id(stream.source): stream for stream in streams}.values())
-    if ranks > 1 and isinstance(source, set | frozenset) and not all(type(item) is int for item in source):
-        raise ValueError("a set has another order on each rank, so it cannot be sharded. Pass sorted(...)")
-    if recipe.indexed or recipe.one_shot or is_pipeline(source) or (is_asynchronous(source) and ranks < 2):
-        return []
-    asked = recipe.on in ("process", "ray")
-    return [SeededStream(source, asked or ranks > 1)] if asked or ranks else []
+def seeded_streams(recipe: Recipe) -> list[SeededStream]:
+    """The streams that can be started again, and are sharded or were given `on="process"` or `"ray"`."""
+    streams = {}
+    for leaf, operations in recipe.leaves():
+        source, ranks = leaf.source, max(world_sizes(operations), default=0)
+        if (
+            ranks > 1
+            and isinstance(source, set | frozenset)
+            and any(type(item) is not int for item in source)
+        ):
+            raise ValueError(
+                "a set has another order on each rank, so it cannot be sharded. Pass sorted(...)"
+            )
+        if leaf.indexed or leaf.one_shot or is_pipeline(source) or (is_asynchronous(source) and ranks < 2):
+            continue
+        if (asked := leaf.start.on in ("process", "ray")) or ranks:
+            streams[id(source)] = SeededStream(source, asked or ranks > 1)
+    return list(streams.values())
 
 
 def _staffed(hop: Hop, executor: Resizable, *, by_default: bool = False) -> Executor:

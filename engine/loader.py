@@ -4,7 +4,6 @@ import asyncio
 import copy
 import math
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sized
-from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -21,9 +20,9 @@ from headrace.formats.columns import like
 from headrace.formats.errors import Error, SampleError
 from headrace.formats.storage.locks import Lock
 from headrace.loader_state import place_in, state_at
+from headrace.ops.batch import Batch as BatchOp
+from headrace.ops.batch import ends_in_collate
 from headrace.pipeline import Pipeline
-from headrace.plan import recipe as r
-from headrace.plan.length import has_length, length_of
 from headrace.plan.state import checked_epoch, identity
 from headrace.source_epochs import SourceEpochs
 from headrace.stages.epochs import Place
@@ -79,7 +78,7 @@ class Loader:
         pipe.open(**open_options)  # It starts nothing, and refuses a bad option now.
         self._pipe, self._recipe, self._options = pipe, pipe._recipe, open_options
         self._convert = as_tensor if output == "torch" else _as_array
-        self._with_mask, self._as_collated = with_mask, output == "torch" and _ends_in_collate(self._recipe)
+        self._with_mask, self._as_collated = with_mask, output == "torch" and ends_in_collate(self._recipe)
         self._source_epochs, self._named = SourceEpochs(self._recipe), epoch > 0
         self._run: EpochRun | None = None
         self._renewing = Lock()
@@ -108,10 +107,8 @@ class Loader:
 
     def __len__(self) -> int:
         """The batches in an epoch, as `len(pipe)`. A stream that has a length is taken at its word."""
-        recipe = self._recipe
-        if not recipe.indexed and isinstance(recipe.source, Sized):
-            recipe = replace(recipe, source=range(len(recipe.source)))
-        return length_of(recipe)
+        source = self._recipe.source
+        return self._recipe.length(len(source) if isinstance(source, Sized) else None)
 
     def __bool__(self) -> bool:
         return True
@@ -174,7 +171,7 @@ class Loader:
         return self._convert(np.empty(0, bool) if self._run is None else self._run.mask)
 
     def _check_sized(self, name: str) -> None:
-        if not has_length(self._recipe):
+        if not self._recipe.has_length():
             raise Error(
                 f"frameworks read a Loader that has no len a batch ahead, so its {name} may be the next "
                 "batch's. Pass with_mask=True to get (batch, mask), and put any ids in the samples."
@@ -193,12 +190,12 @@ class Loader:
     @property
     def dataset(self) -> Any:
         """The pipeline's source, or None for a mix."""
-        return None if isinstance(self._recipe.source, r.Mixture) else self._recipe.source
+        return self._recipe.source
 
     @property
     def batch_size(self) -> int | None:
         """The samples in a full batch, or None if the pipeline has no `batch`."""
-        sizes = [operation.size for operation in self._recipe.operations if isinstance(operation, r.Batch)]
+        sizes = [operation.size for operation in self._recipe.operations if isinstance(operation, BatchOp)]
         return math.prod(sizes) if sizes else None
 
     def stats(self) -> Stats:
@@ -359,16 +356,6 @@ class _Epoch:
             # Lightning counts an epoch as done at its last batch, so what it resumes from there is the next.
             self._ended, loader._restored, loader._place = not at_once, at_once, loader._upcoming
         return self._ended and loader._recipe.one_shot
-
-
-def _ends_in_collate(recipe: r.Recipe) -> bool:
-    """Whether each item is what a collate function returned."""
-    for operation in reversed(recipe.operations):
-        if isinstance(operation, r.Batch):
-            return operation.collate is not None
-        if isinstance(operation, r.Map | r.FlatMap | r.Select | r.Stage | r.ToDevice):
-            return False
-    return isinstance(recipe.source, r.Mixture) and all(map(_ends_in_collate, recipe.source.recipes))
 
 
 def _converted(convert: Callable[[Any], Any], item: Any) -> Any:

@@ -12,15 +12,28 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from headrace.explain import plan_text
 from headrace.formats.paths import absolute
 from headrace.formats.source import is_ours
 from headrace.formats.urls import scrubbed
 from headrace.memory.devices import device_name
-from headrace.plan import recipe as r
-from headrace.plan.describe import plan_text, recipe_text
-from headrace.plan.length import length_of
-from headrace.plan.order import as_indices
+from headrace.ops.batch import Batch
+from headrace.ops.cache import Cache
+from headrace.ops.delivery import Prefetch, ToDevice, device_of
+from headrace.ops.flat_map import FlatMap
+from headrace.ops.map import Filter, Map
+from headrace.ops.mix import Mix
+from headrace.ops.repeat import Repeat
+from headrace.ops.sample import Sample, as_indices
+from headrace.ops.select import Select
+from headrace.ops.shard import Shard
+from headrace.ops.shuffle import Shuffle
+from headrace.ops.slice import Skip, Take
+from headrace.ops.source import start_of
+from headrace.ops.stage import Stage
+from headrace.plan.recipe import Op, Recipe, Start
 from headrace.plan.state import check_format, epoch_of
+from headrace.plan.text import is_async, name_of
 from headrace.run import Run
 from headrace.runtime import Options, Runtime
 from headrace.source_epochs import SourceEpochs
@@ -54,25 +67,24 @@ class Pipeline:
             raise ValueError("a dict is not a source. For a dict of arrays, use formats.Arrays(**arrays)")
         if not isinstance(seed, Integral):
             raise ValueError(f"seed must be an integer, not {_shown(seed)}")
-        self._recipe: r.Recipe = r.Recipe(source, int(seed) % 2**64, _choice("on", on, _PLACES))
+        on = _choice("on", on, _PLACES)
+        start = source if isinstance(source, Start) else start_of(source, on)
+        self._recipe: Recipe = Recipe(start, int(seed) % 2**64)
         self._loops: int = 0
-        iterable = hasattr(source, "__iter__") or hasattr(source, "__aiter__") or callable(source)
-        if not self._recipe.indexed and not iterable and not isinstance(source, r.Mixture):
-            raise ValueError(f"a source must be indexed, iterable or a function, not {type(source).__name__}")
 
-    def _then(self, *operations: r.Operation) -> Self:
+    def _then(self, *operations: Op) -> Self:
         pipeline = copy.copy(self)
         pipeline._recipe, pipeline._loops = self._recipe.then(*operations), 0
         return pipeline
 
     def shuffle(self, buffer: int | None = None) -> Self:
         """A new permutation of everything, each epoch; or, with `buffer`, a window of that many items."""
-        if buffer is None and (not self._recipe.folds or self._recipe.has(r.Repeat)):
+        if buffer is None and (not self._recipe.folds or self._recipe.has(Repeat)):
             raise ValueError(
                 "shuffle needs a buffer on a stream, and after repeat, batch, filter, flat_map, stage or "
                 "mix. Shuffle earlier, or pass buffer=."
             )
-        return self._then(r.Shuffle(None if buffer is None else _count("buffer", buffer, 1)))
+        return self._then(Shuffle(None if buffer is None else _count("buffer", buffer, 1)))
 
     def sample(self, indices: ArrayLike | Callable[[int, np.random.Generator], ArrayLike]) -> Self:
         """Only these rows, in this order: a sequence, or `fn(epoch, rng)` for one of constant length."""
@@ -80,11 +92,11 @@ class Pipeline:
             raise ValueError(
                 "sample needs an indexed source, and comes before batch, filter, flat_map and stage"
             )
-        return self._then(r.Sample(indices if callable(indices) else as_indices(indices)))
+        return self._then(Sample(indices if callable(indices) else as_indices(indices)))
 
     def shard(self, rank: int | None = None, world_size: int | None = None, *, last: Last = "pad") -> Self:
         """One item in every `world_size`. The defaults come from torch.distributed or the environment."""
-        shard = r.Shard(
+        shard = Shard(
             None if rank is None else _count("rank", rank, 0),
             None if world_size is None else _count("world_size", world_size, 1),
             _choice("last", last, _LASTS),
@@ -97,15 +109,15 @@ class Pipeline:
         """Everything so far, `epochs` times or for ever."""
         if self._recipe.one_shot:
             raise ValueError("this stream can be read only once. To repeat it, pass a function that makes it")
-        return self._then(r.Repeat(None if epochs is None else _count("epochs", epochs, 0)))
+        return self._then(Repeat(None if epochs is None else _count("epochs", epochs, 0)))
 
     def take(self, n: int) -> Self:
         """Only the first `n` items."""
-        return self._then(r.Take(_count("n", n, 0)))
+        return self._then(Take(_count("n", n, 0)))
 
     def skip(self, n: int) -> Self:
         """All but the first `n` items."""
-        return self._then(r.Skip(_count("n", n, 0)))
+        return self._then(Skip(_count("n", n, 0)))
 
     def map(
         self,
@@ -122,7 +134,7 @@ class Pipeline:
         """
         if not fns:
             raise ValueError("map needs at least one function")
-        return self._then(*(self._function(r.Map, fn, on, concurrency, rng) for fn in fns))
+        return self._then(*(self._function(Map, fn, on, concurrency, rng) for fn in fns))
 
     def filter(
         self,
@@ -133,7 +145,7 @@ class Pipeline:
         rng: bool = False,
     ) -> Self:
         """Only the items for which `fn` is true."""
-        return self._then(self._function(r.Filter, fn, on, concurrency, rng))
+        return self._then(self._function(Filter, fn, on, concurrency, rng))
 
     def flat_map(
         self,
@@ -144,16 +156,16 @@ class Pipeline:
         rng: bool = False,
     ) -> Self:
         """In place of each item, all that `fn` returns or yields for it."""
-        return self._then(self._function(r.FlatMap, fn, on, concurrency, rng))
+        return self._then(self._function(FlatMap, fn, on, concurrency, rng))
 
     def _function(self, kind: Any, fn: Any, on: On | None, concurrency: Concurrency, rng: bool) -> Any:
         if _decodes(fn):
             self._refuse_on_device("DecodeImage")
         _callable(fn)
         _choice("on", on, _PLACES)
-        if r.is_async(fn) and on not in (None, "loop"):
-            raise ValueError(f"{r.name_of(fn)} is an `async def`, so it runs on the loop, not on={on!r}")
-        if on is not None or r.is_async(fn):
+        if is_async(fn) and on not in (None, "loop"):
+            raise ValueError(f"{name_of(fn)} is an `async def`, so it runs on the loop, not on={on!r}")
+        if on is not None or is_async(fn):
             self._refuse_on_device("a function with `on`, or an `async def`,")
         if isinstance(concurrency, str) and concurrency == "auto":
             if on == "ray":
@@ -168,12 +180,12 @@ class Pipeline:
         for name in fields or renames.values():
             if not isinstance(name, Hashable):
                 raise ValueError(f"select takes each field name as an argument, not {_shown(name)}")
-        return self._then(r.Select(fields or renames))
+        return self._then(Select(fields or renames))
 
     def stage(self, fn: Callable[[AsyncIterator[Any]], AsyncIterable[Any]]) -> Self:
         """A stage of your own, on the loop: `async def fn(items)` iterates the items, and yields its own."""
         self._refuse_on_device("stage")
-        return self._then(r.Stage(_callable(fn)))
+        return self._then(Stage(_callable(fn)))
 
     def batch(
         self,
@@ -194,7 +206,7 @@ class Pipeline:
             raise ValueError("pass pad_value or collate, not both: a collate function does its own padding")
         max_wait = None if max_wait is None else _seconds("max_wait", max_wait, allow_zero=True)
         return self._then(
-            r.Batch(_count("size", size, 1), _choice("last", last, _LASTS), max_wait, pad_value, collate)
+            Batch(_count("size", size, 1), _choice("last", last, _LASTS), max_wait, pad_value, collate)
         )
 
     def cache(self, path: str | os.PathLike[str] | None = None) -> Self:
@@ -202,20 +214,20 @@ class Pipeline:
         self._refuse_on_device("cache")
         if path is not None and not isinstance(path, str | os.PathLike):
             raise ValueError(f"path must name a folder, not {_shown(path)}")
-        return self._then(r.Cache(None if path is None else Path(absolute(path or ".", "path"))))
+        return self._then(Cache(None if path is None else Path(absolute(path or ".", "path"))))
 
     def prefetch(self, n: int) -> Self:
         """Keep `n` more of these items ready than the few that always are."""
-        return self._then(r.Prefetch(_count("n", n, 0)))
+        return self._then(Prefetch(_count("n", n, 0)))
 
     def to_device(self, device: Any) -> Self:
         """Deliver on `"cpu"`, `"cuda"`, `"cuda:1"`, a torch device or `"auto"`. Later maps run there."""
-        if self._recipe.has(r.ToDevice):
+        if self._recipe.has(ToDevice):
             raise ValueError("a pipeline can have only one to_device")
-        return self._then(r.ToDevice(device_name(device)))
+        return self._then(ToDevice(device_name(device)))
 
     def _refuse_on_device(self, what: str) -> None:
-        if any(isinstance(op, r.ToDevice) and op.device != "cpu" for op in self._recipe.operations):
+        if device_of(self._recipe) != "cpu":
             raise ValueError(f"{what} cannot run on the device. Put it before to_device")
 
     def open(
@@ -263,7 +275,7 @@ class Pipeline:
         return plan_text(self._recipe, workers)
 
     def __repr__(self) -> str:
-        return recipe_text(self._recipe)
+        return str(self._recipe)
 
     def __iter__(self) -> Iterator[Any]:
         """Each loop that starts is this object's next epoch, as with a Loader."""
@@ -279,7 +291,7 @@ class Pipeline:
 
     def __len__(self) -> int:
         """The items that a run yields; under `on_error="skip"`, at most this many."""
-        return length_of(self._recipe)
+        return self._recipe.length()
 
     def __bool__(self) -> bool:
         return True
@@ -297,7 +309,7 @@ def mix(pipes: Iterable[Pipeline], weights: Iterable[float], *, seed: int = 0) -
         )
     for pipe in pipes:
         pipe._refuse_on_device("mix")
-    return Pipeline(r.Mixture(tuple(pipe._recipe for pipe in pipes), tuple(map(float, weights))), seed=seed)
+    return Pipeline(Mix(tuple(pipe._recipe for pipe in pipes), tuple(map(float, weights))), seed=seed)
 
 
 def _shown(value: Any) -> str:

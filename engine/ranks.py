@@ -3,21 +3,24 @@
 import warnings
 import weakref
 
-from headrace.plan import recipe as r
+from headrace.ops.shard import Shard
+from headrace.plan.recipe import Recipe
+from headrace.plan.text import name_of
+from headrace.workers.launchers import world
 
-_warned: weakref.WeakValueDictionary[int, r.Recipe] = weakref.WeakValueDictionary()
+_warned: weakref.WeakValueDictionary[int, Recipe] = weakref.WeakValueDictionary()
 
 
-def warn_if_unsharded(recipe: r.Recipe) -> None:
+def warn_if_unsharded(recipe: Recipe) -> None:
     """Once for each pipeline, however often it is opened."""
     try:
-        _, ranks = r.Shard(0, None, "keep").resolved()
+        ranks = world().size
     except ValueError:  # The environment names no number of ranks, which matters only to `shard`.
         return
     if ranks > 1 and not _is_sharded(recipe) and id(recipe) not in _warned:
         _warned[id(recipe)] = recipe
-        mixed = isinstance(recipe.source, r.Mixture)
-        which = "a pipeline of this mix" if mixed else f"the pipeline over {r.name_of(recipe.source)}"
+        which = f"the pipeline over {name_of(recipe.source)}"
+        which = f"a pipeline of this {recipe.start.name}" if recipe.inputs else which
         warnings.warn(
             f"{ranks} ranks are running, but {which} has no .shard(), so every rank gets the same data. "
             "Add .shard(), or .shard(0, 1) if each rank should read all that its source gives.",
@@ -25,6 +28,5 @@ def warn_if_unsharded(recipe: r.Recipe) -> None:
         )
 
 
-def _is_sharded(recipe: r.Recipe) -> bool:
-    source = recipe.source
-    return recipe.has(r.Shard) or (isinstance(source, r.Mixture) and all(map(_is_sharded, source.recipes)))
+def _is_sharded(recipe: Recipe) -> bool:
+    return all(any(isinstance(op, Shard) for op in operations) for _, operations in recipe.leaves())

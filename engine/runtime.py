@@ -18,9 +18,10 @@ from headrace.formats.errors import Error
 from headrace.memory import devices
 from headrace.memory.arena import Arena
 from headrace.memory.device import Transfers
-from headrace.plan import recipe as r
+from headrace.ops.delivery import device_of
 from headrace.plan import state as states
-from headrace.plan.compile import compile_recipe
+from headrace.plan.planner import compile_recipe
+from headrace.plan.recipe import Recipe
 from headrace.stages.chain import Chunks, Pass, Shared, run_chain
 from headrace.stages.epochs import Epochs
 from headrace.stages.screen import Tolerance
@@ -46,9 +47,9 @@ class Options:
 class Runtime:
     """`prepare` and `release` block, so they run off the loop; the rest runs on it."""
 
-    def __init__(self, recipe: r.Recipe, options: Options) -> None:
+    def __init__(self, recipe: Recipe, options: Options) -> None:
         self.recipe, self._options = recipe, options
-        self._device = next((op.device for op in recipe.operations if isinstance(op, r.ToDevice)), "cpu")
+        self._device = device_of(recipe)
         self._current_device = 0 if self._device == "cpu" else devices.current_index()
         self._resources = ExitStack()
         self._lock = threading.Lock()

@@ -9,13 +9,14 @@ import types
 from contextlib import suppress
 from typing import Any
 
-from headrace.plan import recipe as r
+from headrace.ops.cache import Cache
+from headrace.plan.recipe import Recipe
 
 
 class SourceEpochs:
     """A source whose `set_epoch` the user has just called keeps what it was given."""
 
-    def __init__(self, recipe: r.Recipe) -> None:
+    def __init__(self, recipe: Recipe) -> None:
         self._sources = _with_epochs(recipe)
         # One that is past epoch 0 already was set by the user, so it matches nothing.
         self._seen = [None if _is_set(source) else _epoch_marks(source) for source in self._sources]
@@ -37,14 +38,10 @@ def _copied(sources: list[Any]) -> SourceEpochs:
     return copy
 
 
-def _with_epochs(recipe: r.Recipe) -> list[Any]:
-    if recipe.has(r.Cache):  # What is cached is epoch 0.
-        return []
-    if isinstance(recipe.source, r.Mixture):
-        return list(
-            {id(each): each for part in recipe.source.recipes for each in _with_epochs(part)}.values()
-        )
-    return [recipe.source] if _has_epochs(recipe.source) and _takes_an_epoch(recipe.source) else []
+def _with_epochs(recipe: Recipe) -> list[Any]:
+    """What is cached is epoch 0, so a source before a cache is left out."""
+    sources = (leaf.source for leaf, ops in recipe.leaves() if not any(isinstance(op, Cache) for op in ops))
+    return list({id(each): each for each in sources if _has_epochs(each) and _takes_an_epoch(each)}.values())
 
 
 def _has_epochs(source: Any) -> bool:

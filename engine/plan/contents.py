@@ -35,7 +35,7 @@ from headrace.formats.image_list import ImageList
 from headrace.formats.paths import digest
 from headrace.formats.source import Extent, Source
 from headrace.formats.storage.file_records import FileRecords
-from headrace.plan import recipe as r
+from headrace.plan.recipe import Recipe
 
 _ITEMS, _LEAVES, _DEPTH = 32, 256, 3
 _PARTS, _FIELDS, _CHARACTERS, _RUN = 8, 32, 1024, 512
@@ -45,18 +45,20 @@ _FILES, _PIECES, _PIECE_BYTES = 8, 24, 1024
 _sampled: weakref.WeakKeyDictionary[FileAccess, str] = weakref.WeakKeyDictionary()
 
 
-def sample_contents(recipe: r.Recipe) -> str:
+def sample_contents(recipe: Recipe) -> str:
     """Empty for a stream or a data set of the user's, whose samples may be costly or random. It blocks."""
     try:
-        return _of_source(recipe.source)
+        return _of_recipe(recipe)
     except Exception:  # Reading reports a bad file or item, and mending it later must not cost the state.
         return ""
 
 
+def _of_recipe(recipe: Recipe) -> str:
+    parts = [*map(_of_recipe, recipe.inputs)]
+    return digest(*map(str.encode, parts)) if any(parts) else _of_source(recipe.source)
+
+
 def _of_source(source: Any) -> str:
-    if isinstance(source, r.Mixture):
-        parts = [_of_source(recipe.source) for recipe in source.recipes]
-        return digest(*map(str.encode, parts)) if any(parts) else ""
     if isinstance(source, Arrays):
         return _of_values([array for _, array in sorted(source._arrays.items())])
     if type(source) in (list, tuple, range) or isinstance(source, np.ndarray) or is_tensor(type(source)):

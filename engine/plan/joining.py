@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from headrace.channels.budget import BULK, REMOTE, USUAL, Sizing
-from headrace.plan.recipe import Shard
 from headrace.stages.calls import Call
 from headrace.stages.collate import Collate
 from headrace.stages.parser import Parse
@@ -13,6 +12,7 @@ from headrace.stages.transformer import Fused
 from headrace.transforms import DecodeImage
 from headrace.workers.cluster import cluster_cpus
 from headrace.workers.job import AUTO, Step
+from headrace.workers.launchers import world
 
 _LOOP_WIDTH = 16
 _DEVICE_WIDTH = 2  # Streams: one copies while the other's thread is in Python. More only queue for the GIL.
@@ -49,7 +49,7 @@ def is_elastic(steps: Sequence[Step], *, by_default: bool) -> bool:
 
 def share_of_cluster() -> int:
     """This rank's share of Ray's CPUs. The first rank to ask would otherwise leave none for the rest."""
-    return max(cluster_cpus() // Shard(0, None, "pad").resolved()[1], 1)
+    return max(cluster_cpus() // world().size, 1)
 
 
 def split_for_ray(steps: list[Step], workers: int, source: object) -> None:

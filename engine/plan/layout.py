@@ -59,10 +59,10 @@ class Plan:
 
 
 class Layout:
-    """Steps wait in `steps` for as long as the operations after them commute with them, and so meet."""
+    """Buffers steps in `steps`, so that neighbours share one task. `flush` emits them."""
 
     def __init__(self, source: Any, workers: int, join: bool, transfers: Transfers | None) -> None:
-        self._source, self._workers, self._join, self._transfers = source, workers, join, transfers
+        self._source, self.workers, self.join, self.transfers = source, workers, join, transfers
         self.plan = Plan()
         self.steps: list[Step] = []
         self.stores: list[tuple[Store, Table | None]] = []
@@ -92,9 +92,9 @@ class Layout:
         """Turn the waiting steps into hops. The last may write into batches of this size."""
         if self.steps and self.stores:
             self._cache_steps(*self.stores[0])
-        split_for_ray(self.steps, self._workers, self._source)
-        spread_decoders(self.steps, self._workers)
-        hops, self.steps = join_steps(self.steps, self._join), []
+        split_for_ray(self.steps, self.workers, self._source)
+        spread_decoders(self.steps, self.workers)
+        hops, self.steps = join_steps(self.steps, self.join), []
         for steps in hops:
             self.add(self._hop(steps, batch))
 
@@ -119,9 +119,9 @@ class Layout:
         self.steps.append(Keep(shelf))
 
     def _hop(self, steps: list[Step], batch: int) -> Hop:
-        on, width = place(steps, self._workers)
-        if on == "device" and self._transfers is not None:
-            steps.append(Lend(self._transfers, wait=True))
+        on, width = place(steps, self.workers)
+        if on == "device" and self.transfers is not None:
+            steps.append(Lend(self.transfers, wait=True))
         for at, step in enumerate(steps):
             step.outlives_job |= any(later.users for later in steps[at + 1 :])
         fills = isinstance(steps[-1], Pack) and not any(isinstance(step, Filter) for step in steps)

@@ -1,209 +1,261 @@
-"""A recipe: what a Pipeline records, and the facts that can be read off it."""
+"""A recipe is what a Pipeline records: a chain of operations. `engine/ops/` has the operations themselves."""
 
-import functools
-import inspect
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence, Sized
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-import numpy as np
+from headrace.formats.storage.blocks import Blocks
+from headrace.plan.order import Order
+from headrace.plan.text import call_text, value_text
+from headrace.transforms.random import Keys
 
-from headrace.formats.columns import Ints
-from headrace.memory.table import Table
-from headrace.transforms import Apply
-from headrace.transforms.transform import Transform
-from headrace.workers.launchers import world
+if TYPE_CHECKING:
+    from headrace.plan.planner import Planner
 
+Seeds = Callable[[str], Keys]
+"""Gives the next seed of a kind. Batches depend on the kinds' names, so those must not change."""
 
-@dataclass(frozen=True)
-class Shuffle:
-    buffer: int | None
+ImageFields = dict[Hashable, bool]
+"""The fields that are taken for images, and whether each can stay a tensor, seen by built-ins alone.
 
+A torch tensor is channels first, and an array is not. So a step that turns tensors into arrays must know.
+"""
 
-@dataclass(frozen=True, eq=False)
-class Sample:
-    indices: Ints | Callable[[int, np.random.Generator], Any]
-
-
-@dataclass(frozen=True)
-class Shard:
-    rank: int | None
-    world_size: int | None
-    last: str
-
-    def resolved(self) -> tuple[int, int]:
-        """The rank and the world size, which are looked up as late as can be."""
-        rank, size = self.rank, self.world_size
-        if rank is None or size is None:
-            found = world()
-            rank, size = found.rank if rank is None else rank, size or found.size
-        if rank is None:
-            raise ValueError(
-                f"the environment has {size} ranks, but does not say which this process is. Initialise "
-                "torch.distributed first, set RANK, or pass rank to shard(). "
-                "If the process runs alone, set WORLD_SIZE=1."
-            )
-        if not 0 <= rank < size:
-            raise ValueError(f"rank must be from 0 to world_size - 1, but it is {rank} of {size}")
-        return rank, size
+_LINE = 100
 
 
-@dataclass(frozen=True)
-class Repeat:
-    count: int | None
+class Op:
+    """An operation, as a frozen dataclass. The defaults are safe for one that may do anything to its items.
+
+    Its class's name and its fields go into the names of disk caches, unless it overrides `cache_key`.
+    So does its metaclass, which is why this is no ABC.
+    """
+
+    name: ClassVar[str]
+    """That of the method or function that adds it."""
+
+    folds: ClassVar[bool] = False
+    """Each position after it still stands for a known sample, so later operations can join the order."""
+    changes_count: ClassVar[bool] = True
+    """How many items it gives depends on their values."""
+    drops_samples: ClassVar[bool] = True
+    """An epoch may lack some samples after it."""
+    merges_samples: ClassVar[bool] = True
+    """One of its items may come of several samples."""
+    keeps_items: ClassVar[bool] = False
+    """Its items are some of those before it, as they were."""
+    per_item: ClassVar[bool] = False
+    """What it makes of an item depends on that item alone."""
+    calls_function: ClassVar[bool] = False
+    """It hands single items to a function, which may change them in place."""
+    counts_items: ClassVar[bool] = True
+    """Its cursor depends on how the items before it were sharded or batched."""
+    numbers_epochs: ClassVar[bool] = False
+    """Its output depends on how an earlier repeat numbers the epochs."""
+    commutes_with_maps: ClassVar[bool] = False
+    commutes_with_cache: ClassVar[bool] = False
+    needs_device: ClassVar[bool] = False
+    """On the CPU it is left out."""
+
+    @abstractmethod
+    def build(self, planner: "Planner") -> None:
+        """Add its steps or its stage to the plan."""
+
+    def length(self, before: int | None, seed: int | None = None) -> int | None:
+        """How many items it gives, or None for no end. It raises TypeError if that cannot be known.
+
+        Without the pipeline's `seed` it calls no function of the user's, and any finite length will do.
+        """
+        if self.changes_count:
+            raise TypeError(f"a pipeline has no length after {self.name}")
+        return before
+
+    def salted(self, seen: Counter[str]) -> Self:
+        """A copy with a salt for its draws. `seen` counts the salts of each kind before it."""
+        return self
+
+    def placed_among(self, earlier: "list[Op]") -> "list[Op]":
+        """`earlier` and itself, in the order to run them. The output must stay the same."""
+        return [*earlier, self]
+
+    def prepare(self, planner: "Planner", before: "Sequence[Op]") -> None:
+        """Tell the planner what it must know while it builds the operations `before` this one."""
+
+    def image_fields(self, later: ImageFields) -> ImageFields:
+        """Those of its input, given those of its output."""
+        return dict.fromkeys(later, False)
+
+    def shapes_cursor(self, recipe: "Recipe", before: "Sequence[Op]") -> bool:
+        """Whether a saved state means something else without it."""
+        return True
+
+    def state_token(self, later: "Sequence[Op]") -> str:
+        """What a state calls it: all that the cursor's meaning depends on. It must not change."""
+        return type(self).__name__.lower()
+
+    def cache_key(self) -> Any:
+        """All that decides its output, for the name of a disk cache after it. None leaves it out."""
+        return self
+
+    def describe(self) -> str:
+        """As it would be written. This default shows the fields in turn."""
+        return call_text(
+            self.name, *(value_text(value) for value in vars(self).values() if value is not None)
+        )
+
+    def written_with(self) -> Hashable:
+        """Neighbours for which this is equal are written as one call: `describe` gets the later ones."""
+        return object()
+
+    def resuming(self, recipe: "Recipe", before: "Sequence[Op]") -> str | None:
+        """How a run resumes, in words, if this operation decides that."""
+        return None
 
 
-@dataclass(frozen=True)
-class Take:
-    count: int
+class ItemOp(Op):
+    """It gives one item for each that it gets, in their order."""
+
+    folds = True
+    changes_count = drops_samples = merges_samples = False
+
+    def shapes_cursor(self, recipe: "Recipe", before: Sequence[Op]) -> bool:
+        return False
 
 
-@dataclass(frozen=True)
-class Skip:
-    count: int
+class OrderOp(Op):
+    """It chooses items by their positions. Over an indexed source it folds, and is never built."""
+
+    folds = keeps_items = True
+    changes_count = drops_samples = merges_samples = False
+    reorders: ClassVar[bool] = False
+    """Its positions do not rise with the source's."""
+
+    @abstractmethod
+    def fold(self, order: Order, seeds: Seeds, blocks: Blocks | None) -> Order:
+        """The order after it. `blocks` are the source's, if it is compressed."""
+
+    def image_fields(self, later: ImageFields) -> ImageFields:
+        return later
 
 
-@dataclass(frozen=True)
-class Function:
-    fn: Callable[..., Any]
-    on: str | None
-    concurrency: int | None
-    rng: bool
-    salt: int = 0
+class Start(Op):
+    """The first operation of a recipe. It reads a source, or combines other recipes."""
 
+    indexed: ClassVar[bool] = False
 
-@dataclass(frozen=True)
-class Map(Function):
-    moved: bool = False
-    """It was written after the batch that now follows it."""
+    source: Any = None
+    """What the user gave, unless it has `inputs`."""
+    on: str | None = None
 
     @property
-    def built_in(self) -> bool:
-        return isinstance(self.fn, Transform)
+    def inputs(self) -> "tuple[Recipe, ...]":
+        return ()
 
+    @property
+    def one_shot(self) -> bool:
+        """It can be read only once."""
+        return any(recipe.one_shot for recipe in self.inputs)
 
-@dataclass(frozen=True)
-class Filter(Function):
-    pass
+    def length(self, before: int | None, seed: int | None = None) -> int | None:
+        raise TypeError("a pipeline over a stream or a mix has no length")
 
+    @abstractmethod
+    def data_token(self) -> str:
+        """What a state calls its data. It must not change."""
 
-@dataclass(frozen=True)
-class FlatMap(Function):
-    pass
-
-
-@dataclass(frozen=True)
-class Select:
-    fields: Sequence[Hashable] | Mapping[str, Hashable]
-
-
-@dataclass(frozen=True)
-class Stage:
-    fn: Callable[..., Any]
-
-
-@dataclass(frozen=True)
-class Batch:
-    size: int
-    last: str
-    max_wait: float | None
-    pad_value: Any
-    collate: Callable[[list[Any]], Any] | None
-
-
-@dataclass(frozen=True, eq=False)
-class Cache:
-    path: Path | None
-    memory: dict[int, bytes] = field(default_factory=dict)
-    """Without a path, the records. They last as long as a pipeline that has this step."""
-    table: Table = field(default_factory=Table)
-    """Likewise the samples that need not be pickled."""
-
-
-@dataclass(frozen=True)
-class Prefetch:
-    count: int
-
-
-@dataclass(frozen=True)
-class ToDevice:
-    device: str
-
-
-Operation = (
-    Shuffle
-    | Sample
-    | Shard
-    | Repeat
-    | Take
-    | Skip
-    | Map
-    | Filter
-    | FlatMap
-    | Select
-    | Stage
-    | Batch
-    | Cache
-    | Prefetch
-    | ToDevice
-)
+    @abstractmethod
+    def describe_start(self, seed: int) -> str:
+        """The call that makes a pipeline of it."""
 
 
 @dataclass(frozen=True)
 class Recipe:
-    source: Any
+    start: Start
     seed: int
-    on: str | None
-    operations: tuple[Operation, ...] = ()
+    operations: tuple[Op, ...] = ()
 
-    def then(self, *operations: Operation) -> "Recipe":
+    def then(self, *operations: Op) -> "Recipe":
         return replace(self, operations=self.operations + operations)
 
-    def has(self, *kinds: type) -> bool:
+    def has(self, *kinds: type[Op]) -> bool:
         return any(isinstance(operation, kinds) for operation in self.operations)
 
     @property
+    def source(self) -> Any:
+        return self.start.source
+
+    @property
+    def inputs(self) -> "tuple[Recipe, ...]":
+        return self.start.inputs
+
+    @property
     def indexed(self) -> bool:
-        # A torch IterableDataset inherits a `__getitem__` that only raises.
-        if any(kind.__name__ == "IterableDataset" for kind in type(self.source).__mro__):
-            return False
-        return hasattr(type(self.source), "__len__") and hasattr(type(self.source), "__getitem__")
+        return self.start.indexed
 
     @property
     def one_shot(self) -> bool:
-        if isinstance(self.source, Mixture):
-            return any(recipe.one_shot for recipe in self.source.recipes)
-        return not self.indexed and (hasattr(self.source, "__next__") or hasattr(self.source, "__anext__"))
+        return self.start.one_shot
 
     @property
     def folds(self) -> bool:
-        """Whether each position still stands for a known sample, so that a step can join the order."""
-        return self.indexed and not any(map(regroups, self.operations))
+        """Whether each position still stands for a known sample, so that an operation can join the order."""
+        return self.indexed and all(operation.folds for operation in self.operations)
 
+    def leaves(self, later: tuple[Op, ...] = ()) -> "Iterator[tuple[Recipe, tuple[Op, ...]]]":
+        """Each recipe that reads a source, with all the operations that its samples go through."""
+        if not self.inputs:
+            yield self, self.operations + later
+        for recipe in self.inputs:
+            yield from recipe.leaves(self.operations + later)
 
-@dataclass(frozen=True)
-class Mixture:
-    """The source of a mixed pipeline."""
+    def arranged(self, *, on_device: bool = True) -> list[Op]:
+        """The operations with their salts, in the order to run them."""
+        seen: Counter[str] = Counter()
+        result: list[Op] = []
+        for operation in self.operations:
+            if on_device or not operation.needs_device:
+                result = operation.salted(seen).placed_among(result)
+        return result
 
-    recipes: tuple[Recipe, ...]
-    weights: tuple[float, ...]
+    def length(self, source_length: int | None = None) -> int:
+        """How many items it yields, or a TypeError. `source_length` stands in for the source's own."""
+        return self._length(self.start.length(None) if source_length is None else source_length, self.seed)
 
+    def has_length(self) -> bool:
+        """Without asking the source for its own, or calling a function of the user's."""
+        with suppress(TypeError):
+            self._length(1 << 40, None)
+            return self.indexed or isinstance(self.source, Sized)
+        return False
 
-def regroups(operation: Operation) -> bool:
-    if isinstance(operation, Shuffle):
-        return operation.buffer is not None
-    return isinstance(operation, Batch | Filter | FlatMap | Stage)
+    def _length(self, length: int | None, seed: int | None) -> int:
+        for operation in self.operations:
+            length = operation.length(length, seed)
+        if length is None:
+            raise TypeError("a pipeline that repeats for ever has no length")
+        return length
 
+    def cache_key(self) -> list[Any]:
+        """All that decides what it yields, and nothing about where it runs."""
+        keys = (operation.cache_key() for operation in self.operations)
+        return [self.seed, *self.start.cache_key(), *(key for key in keys if key is not None)]
 
-def name_of(fn: Any) -> str:
-    if isinstance(fn, Apply):
-        return f"Apply({name_of(fn.fn)})"
-    if isinstance(fn, functools.partial):
-        return name_of(fn.func)
-    return str(getattr(fn, "__name__", type(fn).__name__))
+    def resuming(self) -> str:
+        """How a run resumes, in words. The last operation that cannot seek decides."""
+        if self.one_shot:
+            return "restores the counters only, since the stream can be read only once"
+        chain = [self.start, *self.arranged()]
+        return next(
+            filter(None, (chain[at].resuming(self, chain[1:at]) for at in reversed(range(len(chain)))))
+        )
 
-
-def is_async(fn: Any) -> bool:
-    tests = inspect.iscoroutinefunction, inspect.isasyncgenfunction
-    return any(test(candidate) for test in tests for candidate in (fn, type(fn).__call__))
+    def __str__(self) -> str:
+        """As it would be written. It reads nothing."""
+        parts = [self.start.describe_start(self.seed)]
+        for _, (first, *more) in groupby(self.operations, lambda operation: operation.written_with()):
+            parts.append(f".{first.describe(*more)}")
+        return ("" if sum(map(len, parts)) <= _LINE else "\n    ").join(parts)

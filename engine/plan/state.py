@@ -1,73 +1,31 @@
 """A run's saved state: a cursor, and enough about the data and the recipe to tell when it does not fit."""
 
-import hashlib
 from collections.abc import Mapping
 from numbers import Integral
 from typing import Any
 
-import numpy as np
-
-from headrace.formats.source import Source
-from headrace.formats.storage.stored import Stored
-from headrace.plan import recipe as r
-from headrace.plan.caching import by_sample
 from headrace.plan.contents import sample_contents
-from headrace.plan.rewrite import hoisted
+from headrace.plan.recipe import Op, Recipe
 
 VERSION = 1
 _EPOCHS = 2**40  # An endless repeat numbers a million epochs for each, and those must fit in an int64.
 _FIELDS = {"seed": int, "data": str, "recipe": str, "cursor": list}
 
 
-def identity(recipe: r.Recipe) -> dict[str, Any]:
+def identity(recipe: Recipe) -> dict[str, Any]:
     """A state, less its cursor."""
-    contents = sample_contents(recipe)
-    return _description(recipe) | ({"contents": contents} if contents else {})
+    known, contents = description(recipe), sample_contents(recipe)
+    return {"version": VERSION, **known, **({"contents": contents} if contents else {})}
 
 
-def _description(recipe: r.Recipe) -> dict[str, Any]:
-    source, data = recipe.source, "stream"
-    if isinstance(source, r.Mixture):
-        parts = repr([source.weights, *([*_description(part).values()][1:] for part in source.recipes)])
-        data = f"a mix of {len(source.recipes)} ({hashlib.sha256(parts.encode()).hexdigest()[:16]})"
-    elif isinstance(source, Stored) and source.scans:  # Its length may not be known yet.
-        data = f"records ({source.fingerprint()})"
-    elif recipe.indexed:
-        data = f"{len(source)} samples"
-        data += f" ({mark})" if isinstance(source, Source) and (mark := source.fingerprint()) else ""
-    return {"version": VERSION, "seed": recipe.seed, "data": data, "recipe": _outline(recipe)}
-
-
-def _outline(recipe: r.Recipe) -> str:
+def description(recipe: Recipe) -> dict[str, Any]:
     """What the cursor's meaning depends on. Maps may change, as may a size that nothing later counts in."""
-    shaping: list[r.Operation] = []
-    for operation in hoisted(recipe.operations):
-        invisible = isinstance(operation, r.Cache) and by_sample(recipe, shaping)
-        if not invisible and not isinstance(operation, r.Map | r.Select | r.Prefetch | r.ToDevice):
+    shaping: list[Op] = []
+    for operation in recipe.arranged():
+        if operation.shapes_cursor(recipe, shaping):
             shaping.append(operation)
-    words = []
-    for index, operation in enumerate(shaping):
-        later = shaping[index + 1 :]
-        free = all(isinstance(op, r.Repeat | r.Batch) for op in later)
-        match operation:
-            case r.Shuffle(buffer):
-                words.append(f"shuffle({buffer or ''})")
-            case r.Sample(np.ndarray() as indices):
-                words.append(f"sample({hashlib.sha256(indices.astype('<i8').data).hexdigest()[:16]})")
-            case r.Shard(last=last):
-                rank, size = operation.resolved()
-                in_step = not any(isinstance(op, r.Filter | r.FlatMap | r.Stage) for op in later)
-                words.append(f"shard({last})" if free else f"shard({last},{'' if in_step else rank}/{size})")
-            case r.Repeat(count):
-                numbers_epochs = any(isinstance(op, r.Repeat | r.Sample) for op in later)
-                words.append(f"repeat({count if numbers_epochs else ''})")
-            case r.Take(count) | r.Skip(count):
-                words.append(f"{type(operation).__name__.lower()}({count})")
-            case r.Batch(size, last):
-                words += [] if free else [f"batch({size},{last})"]
-            case _:
-                words.append(type(operation).__name__.lower())
-    return " ".join(words)
+    tokens = (operation.state_token(shaping[at + 1 :]) for at, operation in enumerate(shaping))
+    return {"seed": recipe.seed, "data": recipe.start.data_token(), "recipe": " ".join(filter(None, tokens))}
 
 
 def checked_epoch(epoch: Any) -> int:

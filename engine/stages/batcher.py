@@ -22,6 +22,8 @@ class _NeedsCopy(Exception):
 
 
 class Batcher(Stage):
+    summary = "batcher: cuts the rows into batches"
+
     def __init__(self, size: int, last: str, max_wait: float | None) -> None:
         super().__init__("batcher")
         self._size, self._last, self._max_wait = size, last, max_wait

@@ -111,6 +111,8 @@ def _new_column(_: object, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDAr
 class Lookup(Stage):
     """Marks the rows that are cached, so that every step up to `Keep` passes over them."""
 
+    summary = "cache: marks the samples that it has, which the next steps pass over"
+
     def __init__(self, shelf: Shelf) -> None:
         super().__init__()
         self._shelf = shelf

@@ -77,6 +77,8 @@ class Pass:
 
 
 class Stage(ABC):
+    summary = ""
+    """Its line in `explain()`."""
     counts = False
     """It adds a number of its own to each cursor."""
 

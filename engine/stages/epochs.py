@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from headrace.channels.chunk import Chunk
 from headrace.stages.chain import Chunks, Pass, Stage, helpers
-from headrace.stages.repeat import Started, passes
+from headrace.stages.passes import Started, passes
 from headrace.waking import call_soon
 from headrace.workers.job import NO_ROWS
 

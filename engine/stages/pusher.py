@@ -46,6 +46,8 @@ class Lend(Step):
 
 
 class Pusher(Stage):
+    summary = "pusher: hands items to the consumer"
+
     def __init__(self) -> None:
         super().__init__("pusher")
 

@@ -28,6 +28,7 @@ class Recording(Stage):
     Only a whole one is kept. One with a bad sample lasts for this run alone, so that the next tries again.
     """
 
+    summary = "cache: records one pass of all the above, and plays it back"
     counts = True
 
     def __init__(self, stages: Sequence[Stage], store: Store, pace: Pace) -> None:

@@ -53,6 +53,8 @@ class Screen(Stage):
     Never an earlier one, which a resumed run would not have.
     """
 
+    summary = "on_error: applies to bad samples here"
+
     def __init__(
         self,
         before: Sequence[Stage],

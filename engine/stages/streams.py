@@ -171,6 +171,7 @@ def numbered(items: list[Any], seed: Keys, epoch: int, first: int) -> Chunk:
 
 
 class StreamLister(Stage):
+    summary = "lister: reads the stream in order"
     counts = True
 
     def __init__(self, source: Any, seed: Keys, pace: Pace) -> None:

@@ -1,17 +1,43 @@
-"""A stage that the user wrote: an async generator over single items."""
+"""`stage`: an async generator that the user wrote, over single items."""
 
 import inspect
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from headrace.channels.budget import Pace
 from headrace.channels.stats import Stopwatch
-from headrace.stages.chain import Chunks, Pass, Stage, helpers
+from headrace.ops.repeat import replayed
+from headrace.plan.planner import Planner, namer_of
+from headrace.plan.recipe import Op, Recipe
+from headrace.plan.text import name_of
+from headrace.stages import chain
+from headrace.stages.chain import Chunks, Pass, helpers
 from headrace.stages.streams import Feed, numbered
 from headrace.transforms.random import Keys
 
 
-class Custom(Stage):
+@dataclass(frozen=True)
+class Stage(Op):
+    fn: Callable[..., Any]
+
+    name = "stage"
+    calls_function = True
+    drops_samples = False  # Its `on_error` applies before it, where epochs are still whole.
+
+    def build(self, planner: Planner) -> None:
+        planner.detach()
+        planner.apply_error_policy()
+        planner.plan.cursor_width = 0
+        planner.add(UserStage(f"stage({name_of(self.fn)})", self.fn, planner.seeds("Stage")))
+        planner.start_new_items()
+        planner.namers, planner.items_on = [namer_of(None)], None
+
+    def resuming(self, recipe: Recipe, before: Sequence[Op]) -> str | None:
+        return f"replays the {replayed(before)} so far, because of {self.describe()}"
+
+
+class UserStage(chain.Stage):
     """Its cursor is only a count of its output: the stages before it start again, and it drops that many."""
 
     counts = True

@@ -1,5 +1,6 @@
-"""The mixer: it runs several chains, and draws each item from one of them."""
+"""`mix`: draws each item from one of several pipelines."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,10 +12,61 @@ from headrace.batch import KEY
 from headrace.channels.budget import Pace
 from headrace.channels.chunk import ORIGINS, Chunk, rekey
 from headrace.formats.columns import Ints
+from headrace.plan.planner import Planner
+from headrace.plan.recipe import Op, Recipe, Start
+from headrace.plan.state import description
 from headrace.stages.chain import Chunks, Pass, Stage, helpers, run_chain
 from headrace.transforms.random import Draws, Keys, derive
 
 _MOST_ITEMS = 4096
+
+
+@dataclass(frozen=True)
+class Mix(Start):
+    recipes: tuple[Recipe, ...]
+    weights: tuple[float, ...]
+
+    name = "mix"
+
+    @property
+    def inputs(self) -> tuple[Recipe, ...]:
+        return self.recipes
+
+    def build(self, planner: Planner) -> None:
+        parts = planner.build_inputs(self.recipes)
+        branches = [
+            Branch(
+                part.plan.stages,
+                part.plan.paces,
+                part.plan.cursor_width,
+                weight,
+                not part.recipe.one_shot,
+                len(part.namers),
+            )
+            for part, weight in zip(parts, self.weights, strict=True)
+        ]
+        if len(planner.namers) > ORIGINS:
+            raise ValueError(f"mix takes at most {ORIGINS} sources, not {len(planner.namers)}")
+        if len({(part.batched, part.planar) for part in parts}) > 1:
+            raise ValueError(
+                "mix needs pipelines that are all batched or all not, and alike in ChannelsFirst"
+            )
+        planner.batched, planner.planar = parts[0].batched, parts[0].planar
+        planner.plan.item_rows = parts[0].plan.item_rows
+        planner.add(Mixer(branches, planner.seeds("Mixture"), planner.pace()))
+
+    def data_token(self) -> str:
+        parts = repr([self.weights, *([*description(recipe).values()] for recipe in self.recipes)])
+        return f"a mix of {len(self.recipes)} ({hashlib.sha256(parts.encode()).hexdigest()[:16]})"
+
+    def cache_key(self) -> Any:
+        return [self.weights, *(recipe.cache_key() for recipe in self.recipes)], ""
+
+    def describe_start(self, seed: int) -> str:
+        return f"mix([{', '.join(map(str, self.recipes))}], {list(self.weights)}, seed={seed})"
+
+    def resuming(self, recipe: Recipe, before: Sequence[Op]) -> str:
+        return "; ".join(f"pipeline {at} {part.resuming()}" for at, part in enumerate(self.recipes))
 
 
 @dataclass(frozen=True)
@@ -38,6 +90,7 @@ class _Tap:
 class Mixer(Stage):
     """Its cursor is every branch's, side by side, then the number of draws. So each resumes its own way."""
 
+    summary = "mix: draws from the pipelines above"
     counts = True
 
     def __init__(self, branches: Sequence[Branch], seed: Keys, pace: Pace) -> None:

@@ -1,10 +1,9 @@
 """Repeating a chain of stages. Each pass starts as the one before runs dry, so that no worker idles."""
 
-import itertools
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import anyio
 
@@ -13,12 +12,6 @@ from headrace.channels.stats import Meter
 from headrace.stages.chain import Chunks, Pass, Stage, helpers, run_chain
 
 _PASSES_AHEAD = 8
-_ENDLESS = 1_000_000
-
-
-def inner_epoch(outer: int, count: int | None) -> int:
-    """The first epoch of a repeat in the `outer`th pass of another. An endless one gets a wide berth."""
-    return outer * (count or _ENDLESS)
 
 
 @dataclass
@@ -88,26 +81,3 @@ async def passes(
         started.close()
         for current in open_passes:
             current.output.close()
-
-
-class Repeat(Stage):
-    counts = True
-
-    def __init__(self, stages: Sequence[Stage], count: int | None) -> None:
-        super().__init__()
-        self.stages, self._count = stages, count
-
-    async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
-        zero = inner_epoch(this.epoch, self._count)
-        first = zero + this.count
-        epochs = itertools.count(first) if self._count is None else range(first, zero + self._count)
-        inner = replace(this, cursor=this.cursor[:-1])
-        async with passes(self.stages, epochs, self.meter, inner) as next_pass:
-            while current := await next_pass():
-                barren = not (this.resumed and current.epoch == first)
-                async for chunk in current.output:
-                    barren = False
-                    await outbox.send(chunk.counted(current.epoch - zero))
-                    del chunk
-                if barren and self._count is None:  # Or it would spin for ever.
-                    break

@@ -1,0 +1,84 @@
+"""`cache`: keeps items by sample, or else as a recording of one epoch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from headrace.channels.failure import describe
+from headrace.memory.stores import DiskStore, MemoryStore, Store
+from headrace.memory.table import Table
+from headrace.plan.digest import digest
+from headrace.plan.planner import Planner
+from headrace.plan.recipe import ItemOp, Op, Recipe
+from headrace.plan.text import call_text
+from headrace.stages.recording import Recording
+
+
+@dataclass(frozen=True, eq=False)
+class Cache(ItemOp):
+    path: Path | None
+    memory: dict[int, bytes] = field(default_factory=dict)
+    """Without a path, the records. They last as long as a pipeline that has this step."""
+    table: Table = field(default_factory=Table)
+    """Likewise the samples that need not be pickled."""
+
+    name = "cache"
+    keeps_items = True
+
+    def placed_among(self, earlier: list[Op]) -> list[Op]:
+        """It moves before operations that only arrange samples, so that each epoch arranges them anew."""
+        at = len(earlier)
+        while at and earlier[at - 1].commutes_with_cache:
+            at -= 1
+        return [*earlier[:at], self, *earlier[at:]]
+
+    def prepare(self, planner: Planner, before: Sequence[Op]) -> None:
+        """Every step before a cache by sample passes over the samples that it has."""
+        if _by_sample(planner.recipe, before):
+            # The order is no part of its name, so every rank can use every sample.
+            store = self._store(planner.recipe, [op for op in before if op.per_item])
+            planner.stores.append((store, None if self.path else self.table))
+            planner.plan.stores.append(store)
+            planner.plan.closers += [store.discard, store.publish]  # A run calls the last first.
+
+    def build(self, planner: Planner) -> None:
+        if planner.stores:
+            planner.reach_cache()
+            return
+        planner.flush()
+        store = self._store(planner.recipe, planner.operations[: planner.operations.index(self)])
+        planner.plan.stores.append(store)
+        planner.plan.closers.append(store.discard)
+        planner.plan.cursor_width = 0
+        planner.add(Recording(planner.take_stages(), store, planner.pace()))
+
+    def _store(self, recipe: Recipe, before: Sequence[Op]) -> Store:
+        if self.path is None:
+            return MemoryStore(self.memory)
+        try:
+            name = digest(replace(recipe, operations=tuple(before)).cache_key())
+        except Exception as error:
+            raise ValueError(
+                f"a cache on disk is named after its source and steps, and these cannot be examined: "
+                f"{describe(error)}. Open such handles when they are first used, or cache in memory."
+            ) from error
+        return DiskStore(self.path / name)
+
+    def shapes_cursor(self, recipe: Recipe, before: Sequence[Op]) -> bool:
+        return not _by_sample(recipe, before)
+
+    def resuming(self, recipe: Recipe, before: Sequence[Op]) -> str | None:
+        if _by_sample(recipe, before):
+            return None
+        return f"seeks in the recording of {self.describe()} if that is whole, and else replays the epoch"
+
+    def cache_key(self) -> None:
+        return None
+
+    def describe(self) -> str:
+        return call_text("cache", *([repr(str(self.path))] if self.path else []))
+
+
+def _by_sample(recipe: Recipe, before: Sequence[Op]) -> bool:
+    """Whether each item that reaches the cache comes of one sample that can be asked for again."""
+    return recipe.indexed and not any(op.merges_samples for op in before)

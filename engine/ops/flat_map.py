@@ -1,0 +1,52 @@
+"""`flat_map`: any number of items in the place of each."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from headrace.channels.chunk import Chunk, bytes_per_item, rekey
+from headrace.channels.failure import Failure
+from headrace.ops.map import Function
+from headrace.plan.planner import Planner
+from headrace.stages.chain import Chunks, Pass, Stage
+from headrace.stages.transformer import Expand
+
+_MOST_ITEMS = 1024  # To a chunk.
+
+
+@dataclass(frozen=True)
+class FlatMap(Function):
+    name = "flat_map"
+
+    def build(self, planner: Planner) -> None:
+        self.add_call(planner, Expand, "flat_map")
+        planner.flush()
+        planner.add(Flatten())
+        planner.start_new_items()
+
+
+class Flatten(Stage):
+    """Lays out what `Expand` made. Among an item's offspring, the cursor is the one before it and a count."""
+
+    summary = "flat_map: lays out the new items"
+    counts = True
+
+    async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
+        before, delivered = this.cursor[:-1], this.replayed
+        async for chunk in inbox:
+            families = [[item] if type(item) is Failure else item for item in chunk.data]
+            bounds = np.cumsum([0, *map(len, families)])
+            cursors = np.vstack([before or np.zeros_like(chunk.cursors[0]), chunk.cursors])
+            item_bytes = chunk.weight // max(int(bounds[-1]), 1) + bytes_per_item([], 1)
+            offspring = itertools.islice(itertools.chain.from_iterable(families), delivered, None)
+            for start in range(delivered, bounds[-1], _MOST_ITEMS):
+                items = list(itertools.islice(offspring, _MOST_ITEMS))
+                places = start + np.arange(len(items))
+                parents = bounds.searchsorted(places, "right") - 1
+                numbers, last = places - bounds[parents], places + 1 == bounds[parents + 1]
+                rows = chunk.rows[parents]
+                rekey(rows, numbers)
+                flat = Chunk(rows, cursors[parents + last], item_bytes=item_bytes).holding(items)
+                await outbox.send(flat.counted(np.where(last, 0, numbers + 1)))
+            before, delivered = tuple(cursors[-1].tolist()), 0

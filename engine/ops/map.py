@@ -1,0 +1,143 @@
+"""`map` and `filter`: a function of each item."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
+
+from headrace.ops.batch import Batch
+from headrace.plan.planner import Planner
+from headrace.plan.recipe import ImageFields, ItemOp, Op
+from headrace.plan.text import call_text, is_async, name_of, value_text
+from headrace.stages import transformer
+from headrace.stages.calls import Call
+from headrace.stages.pusher import Lend
+from headrace.stages.reader import Gather
+from headrace.stages.transformer import Fused
+from headrace.transforms import Apply, ChannelsFirst, DecodeImage
+from headrace.transforms.apply import apply_to_batch, apply_to_sample
+from headrace.transforms.random import salt_of
+from headrace.transforms.transform import Transform
+from headrace.workers.job import AUTO
+
+
+@dataclass(frozen=True)
+class Function(Op):
+    """What `map`, `filter` and `flat_map` share."""
+
+    fn: Callable[..., Any]
+    on: str | None
+    concurrency: int | None
+    rng: bool
+    salt: int = 0
+
+    per_item = calls_function = True
+    merges_samples = False
+
+    def salted(self, seen: Counter[str]) -> Self:
+        kind = self._salt_name()
+        seen[kind] += 1
+        return replace(self, salt=salt_of(kind, seen[kind] - 1))
+
+    def _salt_name(self) -> str:
+        return "function"
+
+    def cache_key(self) -> Any:
+        return type(self).__name__, self.fn, self.rng
+
+    def describe(self, *more: "Function") -> str:
+        fns = (value_text(each.fn) for each in (self, *more))
+        concurrency = "auto" if self.concurrency == AUTO else self.concurrency
+        return call_text(self.name, *fns, on=self.on, concurrency=concurrency, rng=self.rng or None)
+
+    def add_call(self, planner: Planner, kind: type[Call], role: str) -> None:
+        """Add the step that calls `fn`. Errors and stats name it by its `role`."""
+        planner.detach()
+        planner.items_on = self.on or ("loop" if is_async(self.fn) else "process")
+        if planner.on_device and planner.transfers is not None:
+            planner.steps.append(Lend(planner.transfers))  # The function may use other streams than ours.
+        name, on, fn = f"{role}({name_of(self.fn)})", planner.place(planner.items_on), self.fn
+        if isinstance(fn, Apply):
+            applier = partial(apply_to_batch if planner.batched else apply_to_sample, fn)
+            fn = partial(applier, planar=True) if fn.pil and fn.field in planner.planar else applier
+        step = kind(name, fn, self.salt, on, self.concurrency, self.rng)
+        step.gets_indices = [*map(type, planner.steps)] == [Gather] and isinstance(
+            planner.recipe.source, range
+        )
+        planner.steps.append(step)
+
+
+@dataclass(frozen=True)
+class Map(Function, ItemOp):
+    moved: bool = False
+    """It was written after the batch that now follows it."""
+
+    name = "map"
+
+    def _salt_name(self) -> str:
+        """A built-in's draws do not change when other kinds of step come or go."""
+        return type(self.fn).__name__ if isinstance(self.fn, Transform) else "function"
+
+    def placed_among(self, earlier: list[Op]) -> list[Op]:
+        """A built-in moves from just after a batch to just before it, where it fuses with those there."""
+        at, fn = len(earlier), self.fn
+        while at and earlier[at - 1].commutes_with_maps:
+            at -= 1
+        # Not a decoder: after the batch, images of unequal sizes stay a list.
+        by_sample = isinstance(fn, Transform) and not fn.mixes_rows and not isinstance(fn, DecodeImage)
+        batch = earlier[at - 1] if at else None
+        if by_sample and self.on is None and isinstance(batch, Batch) and batch.only_stacks:
+            return [*earlier[: at - 1], replace(self, moved=True), *earlier[at - 1 :]]
+        return [*earlier, self]
+
+    def build(self, planner: Planner) -> None:
+        if isinstance(self.fn, Transform):
+            self._fuse(planner, self.fn)
+        else:
+            self.add_call(planner, Call, "transformer")
+
+    def _fuse(self, planner: Planner, transform: Transform) -> None:
+        transforms, planar, on = [(transform, self.salt)], planner.planar, planner.place(self.on)
+        last, moved = planner.steps[-1] if planner.steps else None, int(self.moved)
+        as_arrays: set[Hashable] = set()
+        if isinstance(last, Fused) and (last.on, last.concurrency) == (on, self.concurrency):
+            transforms, planar = [*last.transforms, *transforms], frozenset(last.planar)
+            moved, as_arrays = moved + last.moved, set(last.as_arrays)
+            planner.steps.pop()
+        planner.steps.append(step := Fused(transforms, planar, on, self.concurrency, moved))
+        if isinstance(transform, ChannelsFirst):
+            planner.planar |= {transform.field}
+        step.as_arrays = as_arrays | (planner.tensors - planner.later_images().keys())
+        if planner.collated:
+            taken = {name for each, _ in transforms for name in _images_of(each)}
+            step.doubted = taken - planner.tensors - as_arrays
+        planner.tensors -= step.as_arrays
+
+    def image_fields(self, later: ImageFields) -> ImageFields:
+        match self.fn:
+            case ChannelsFirst(field=name):  # The plan knows the layout from here on.
+                return later | {name: True}
+            case Transform() as transform:
+                return dict.fromkeys(_images_of(transform), True) | later
+            case Apply(pil=True, field=name):
+                return dict.fromkeys([*later, name], False)
+        return super().image_fields(later)
+
+    def written_with(self) -> Hashable:
+        return self.on, self.concurrency, self.rng
+
+
+@dataclass(frozen=True)
+class Filter(Function):
+    name = "filter"
+    keeps_items = True
+
+    def build(self, planner: Planner) -> None:
+        self.add_call(planner, transformer.Filter, "filter")
+
+
+def _images_of(transform: Transform) -> list[Hashable]:
+    if isinstance(transform.field, Mapping):
+        return [name for name, kind in transform.field.items() if kind in ("image", "mask")]
+    return [] if isinstance(transform, DecodeImage) else [transform.field]

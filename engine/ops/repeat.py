@@ -1,0 +1,103 @@
+"""`repeat`: everything before it, once for each epoch."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from headrace.batch import Rows
+from headrace.formats.columns import Ints
+from headrace.formats.storage.blocks import Blocks
+from headrace.plan.order import Derived, Order
+from headrace.plan.planner import Planner
+from headrace.plan.recipe import Op, OrderOp, Seeds
+from headrace.stages.chain import Chunks, Pass, Stage
+from headrace.stages.passes import passes
+
+_ENDLESS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Repeat(OrderOp):
+    count: int | None
+
+    name = "repeat"
+    counts_items = False
+    numbers_epochs = commutes_with_maps = commutes_with_cache = True
+
+    def length(self, before: int | None, seed: int | None = None) -> int | None:
+        if self.count == 0 or before == 0:
+            return 0
+        return None if self.count is None or before is None else before * self.count
+
+    def fold(self, order: Order, seeds: Seeds, blocks: Blocks | None) -> Order:
+        return Repeated(self.length(order.length), order.seed, order, self.count)
+
+    def build(self, planner: Planner) -> None:
+        planner.flush_through_filters()
+        planner.add(RepeatStage(planner.take_stages(), self.count))
+
+    def state_token(self, later: Sequence[Op]) -> str:
+        return f"repeat({self.count if any(op.numbers_epochs for op in later) else ''})"
+
+
+def replayed(before: Sequence[Op]) -> str:
+    """What an operation that cannot seek must make again on a resume, if it follows these."""
+    return "whole run" if any(isinstance(op, Repeat) for op in before) else "epoch"
+
+
+def _inner_epoch(outer: int, count: int | None) -> int:
+    """The first epoch of a repeat in the `outer`th pass of another. An endless one has a million."""
+    return outer * (count or _ENDLESS)
+
+
+@dataclass(frozen=True)
+class Repeated(Derived):
+    count: int | None
+
+    def _split(self, epochs: Ints, positions: Ints) -> tuple[Ints, Ints, Ints]:
+        """The number of the pass, its epoch, and the position in it."""
+        if self.inner.length is None:
+            return np.zeros_like(positions), epochs * _inner_epoch(1, self.count), positions
+        passes, positions = np.divmod(positions, self.inner.length)
+        return passes, epochs * _inner_epoch(1, self.count) + passes, positions
+
+    def rows(self, epochs: Ints, positions: Ints) -> Rows:
+        return self.inner.rows(*self._split(epochs, positions)[1:])
+
+    def cursors(self, epochs: Ints, positions: Ints) -> list[Ints]:
+        passes, epochs, positions = self._split(epochs, positions)
+        return [*self.inner.cursors(epochs, positions), passes]
+
+    def resume(self, epoch: int, cursor: tuple[int, ...]) -> tuple[Order, int]:
+        inner, position = self.inner.resume(_inner_epoch(epoch, self.count) + cursor[-1], cursor[:-1])
+        return replace(self, inner=inner), cursor[-1] * (self.inner.length or 0) + position
+
+    @property
+    def cursor_width(self) -> int:
+        return self.inner.cursor_width + 1
+
+
+class RepeatStage(Stage):
+    summary = "repeat: runs all the above again for each epoch, with no pause between"
+    counts = True
+
+    def __init__(self, stages: Sequence[Stage], count: int | None) -> None:
+        super().__init__()
+        self.stages, self._count = stages, count
+
+    async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
+        zero = _inner_epoch(this.epoch, self._count)
+        first = zero + this.count
+        epochs = itertools.count(first) if self._count is None else range(first, zero + self._count)
+        inner = replace(this, cursor=this.cursor[:-1])
+        async with passes(self.stages, epochs, self.meter, inner) as next_pass:
+            while current := await next_pass():
+                barren = not (this.resumed and current.epoch == first)
+                async for chunk in current.output:
+                    barren = False
+                    await outbox.send(chunk.counted(current.epoch - zero))
+                    del chunk
+                if barren and self._count is None:  # Or it would spin for ever.
+                    break

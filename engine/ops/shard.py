@@ -1,0 +1,142 @@
+"""`shard`: one rank's share of the items."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from headrace.batch import MASK, Rows
+from headrace.channels.chunk import Chunk, concatenate
+from headrace.formats.columns import Ints
+from headrace.formats.storage.blocks import Blocks
+from headrace.plan.order import Derived, Order
+from headrace.plan.planner import Planner
+from headrace.plan.recipe import Op, OrderOp, Seeds
+from headrace.plan.text import call_text
+from headrace.stages.chain import Chunks, Pass, Stage
+from headrace.workers.launchers import world
+
+
+@dataclass(frozen=True)
+class Shard(OrderOp):
+    rank: int | None
+    world_size: int | None
+    last: str
+
+    name = "shard"
+
+    def resolved(self) -> tuple[int, int]:
+        """The rank and the world size, which are looked up as late as can be."""
+        rank, size = self.rank, self.world_size
+        if rank is None or size is None:
+            found = world()
+            rank, size = found.rank if rank is None else rank, size or found.size
+        if rank is None:
+            raise ValueError(
+                f"the environment has {size} ranks, but does not say which this process is. Initialise "
+                "torch.distributed first, set RANK, or pass rank to shard(). "
+                "If the process runs alone, set WORLD_SIZE=1."
+            )
+        if not 0 <= rank < size:
+            raise ValueError(f"rank must be from 0 to world_size - 1, but it is {rank} of {size}")
+        return rank, size
+
+    def length(self, before: int | None, seed: int | None = None) -> int | None:
+        return None if before is None else _share(before, *self.resolved(), self.last)
+
+    def fold(self, order: Order, seeds: Seeds, blocks: Blocks | None) -> Order:
+        return Sharded(self.length(order.length), order.seed, order, *self.resolved(), self.last)
+
+    def build(self, planner: Planner) -> None:
+        planner.flush_through_filters()
+        planner.add(ShardStage(*self.resolved(), self.last))
+
+    def state_token(self, later: Sequence[Op]) -> str:
+        """The state names the world size, and the rank, only if a later cursor depends on them."""
+        rank, size = self.resolved()
+        if not any(op.counts_items for op in later):
+            return f"shard({self.last})"
+        return f"shard({self.last},{rank if any(op.changes_count for op in later) else ''}/{size})"
+
+    def cache_key(self) -> Any:
+        return self.last, *self.resolved()
+
+    def describe(self) -> str:
+        last = None if self.last == "pad" else self.last
+        return call_text("shard", rank=self.rank, world_size=self.world_size, last=last)
+
+
+def world_sizes(operations: Iterable[Op]) -> list[int]:
+    """That of each shard among them."""
+    return [op.resolved()[1] for op in operations if isinstance(op, Shard)]
+
+
+@dataclass(frozen=True)
+class Sharded(Derived):
+    """Its cursor is a position in the global order, so any rank's will do, at any world size."""
+
+    rank: int
+    world_size: int
+    last: str
+    shifted_epoch: int = -1
+    shift: int = 0
+    """In the epoch where it resumed, rounds may start at other positions than multiples of the world size."""
+
+    def _rounds(self, epochs: Ints, positions: Ints) -> Ints:
+        return np.asarray(positions * self.world_size + self.shift * (epochs == self.shifted_epoch))
+
+    def rows(self, epochs: Ints, positions: Ints) -> Rows:
+        ours, total = self._rounds(epochs, positions) + self.rank, self.inner.length
+        if total is None:
+            return self.inner.rows(epochs, ours)
+        rows = self.inner.rows(epochs, ours % total)
+        rows[ours >= total, MASK] = 0
+        return rows
+
+    def cursors(self, epochs: Ints, positions: Ints) -> list[Ints]:
+        rounds = self._rounds(epochs, positions + 1)
+        return [rounds if self.inner.length is None else np.minimum(rounds, self.inner.length)]
+
+    def resume(self, epoch: int, cursor: tuple[int, ...]) -> tuple[Order, int]:
+        position = cursor[0] // self.world_size
+        if self.length is not None and self.inner.length is not None:
+            left = max(self.inner.length - cursor[0], 0)
+            position = self.length - _share(left, self.rank, self.world_size, self.last)
+        return replace(self, shifted_epoch=epoch, shift=cursor[0] - position * self.world_size), position
+
+
+def _share(total: int, rank: int, world_size: int, last: str) -> int:
+    """How many of `total` items a rank gets."""
+    spare = {"drop": 0, "pad": world_size - 1, "keep": world_size - 1 - rank}[last]
+    return (total + spare) // world_size
+
+
+class ShardStage(Stage):
+    """Takes one item from each round of `world_size`. Its cursor is the round's, so all ranks agree on it."""
+
+    summary = "shard: makes every rank's items, and drops the others'"
+
+    def __init__(self, rank: int, world_size: int, last: str) -> None:
+        super().__init__()
+        self._rank, self._world_size, self._last = rank, world_size, last
+
+    async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
+        rank, size = self._rank, self._world_size
+        rest: Chunk | None = None
+        async for chunk in inbox:
+            chunk = concatenate(rest, chunk) if rest else chunk
+            whole = len(chunk) // size * size
+            rest = chunk[whole:]
+            if whole:
+                ours = chunk.pick(range(rank, whole, size))
+                ours.cursors = chunk.cursors[size - 1 : whole : size]
+                await outbox.send(ours)
+        if rest and self._last != "drop" and (rank < len(rest) or self._last == "pad"):
+            ours = rest.pick([rank % len(rest)])
+            ours.cursors = rest.cursors[-1:]
+            if rank >= len(rest):
+                ours.members = ours.members and [rows.copy() for rows in ours.members]
+                for rows in (ours.rows, *(ours.members or ())):
+                    rows[..., MASK] = 0
+            await outbox.send(ours)

@@ -1,0 +1,95 @@
+"""`take` and `skip`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from headrace.batch import Rows
+from headrace.formats.columns import Ints
+from headrace.formats.storage.blocks import Blocks
+from headrace.plan.order import Derived, Order
+from headrace.plan.planner import Planner
+from headrace.plan.recipe import Op, OrderOp, Seeds
+from headrace.stages.chain import Chunks, Pass, Stage
+
+
+@dataclass(frozen=True)
+class Take(OrderOp):
+    count: int
+
+    name = "take"
+    drops_samples = commutes_with_maps = True
+
+    def length(self, before: int | None, seed: int | None = None) -> int:
+        return self.count if before is None else min(self.count, before)
+
+    def fold(self, order: Order, seeds: Seeds, blocks: Blocks | None) -> Order:
+        return Sliced(self.length(order.length), order.seed, order, 0)
+
+    def build(self, planner: Planner) -> None:
+        planner.flush_through_filters()
+        planner.add(TakeStage(self.count))
+
+    def state_token(self, later: Sequence[Op]) -> str:
+        return f"take({self.count})"
+
+
+@dataclass(frozen=True)
+class Skip(OrderOp):
+    count: int
+
+    name = "skip"
+    drops_samples = commutes_with_maps = True
+
+    def length(self, before: int | None, seed: int | None = None) -> int | None:
+        return None if before is None else max(before - self.count, 0)
+
+    def fold(self, order: Order, seeds: Seeds, blocks: Blocks | None) -> Order:
+        return Sliced(self.length(order.length), order.seed, order, self.count)
+
+    def build(self, planner: Planner) -> None:
+        planner.flush_through_filters()
+        planner.add(SkipStage(self.count))
+
+    def state_token(self, later: Sequence[Op]) -> str:
+        return f"skip({self.count})"
+
+
+@dataclass(frozen=True)
+class Sliced(Derived):
+    start: int
+
+    def rows(self, epochs: Ints, positions: Ints) -> Rows:
+        return self.inner.rows(epochs, positions + self.start)
+
+
+class TakeStage(Stage):
+    summary = "take: counts items"
+    counts = True
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self._count = count
+
+    async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
+        taken = this.count
+        while taken < self._count and (chunk := await anext(inbox, None)) is not None:
+            chunk = chunk[: self._count - taken]
+            await outbox.send(chunk.counted(taken + 1 + np.arange(len(chunk))))
+            taken += len(chunk)
+
+
+class SkipStage(Stage):
+    summary = "skip: makes items, and drops them"
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self._count = count
+
+    async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
+        left = 0 if this.resumed else self._count  # If anything was delivered, the skipping is behind it.
+        async for chunk in inbox:
+            if left < len(chunk):
+                await outbox.send(chunk[left:])
+            left = max(left - len(chunk), 0)

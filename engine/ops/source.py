@@ -1,0 +1,188 @@
+"""A pipeline's source, as its first operation: one that is indexed, or a stream."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from headrace.formats.remote.waiting import Waits
+from headrace.formats.source import Source
+from headrace.formats.storage.blocks import Blocks
+from headrace.formats.storage.stored import Stored
+from headrace.ops.batch import Batch
+from headrace.ops.cache import Cache
+from headrace.ops.shard import world_sizes
+from headrace.plan.order import Order
+from headrace.plan.planner import Planner
+from headrace.plan.recipe import Op, OrderOp, Recipe, Start
+from headrace.plan.text import call_text, is_async, value_text
+from headrace.stages.hugging_face import ReadTable, is_plain_table
+from headrace.stages.lister import Frontier, Lister
+from headrace.stages.parser import Parse
+from headrace.stages.reader import Gather, GetItem, Read
+from headrace.stages.source_step import SourceStep
+from headrace.stages.streams import StreamLister
+from headrace.stages.url_reader import ReadUrls, reads_urls
+from headrace.workers.job import Step
+
+_SPARE_CHUNKS = 6  # That wait for a store, beyond one for each worker. A chunk waits for its slowest request.
+_DATED_SAMPLES = 10_000
+
+
+def start_of(source: Any, on: str | None) -> Start:
+    """The operation that reads what was given to `Pipeline`."""
+    kind = type(source)
+    # A torch IterableDataset inherits a `__getitem__` that only raises.
+    streams = any(base.__name__ == "IterableDataset" for base in kind.__mro__)
+    if hasattr(kind, "__len__") and hasattr(kind, "__getitem__") and not streams:
+        return Indexed(source, on)
+    if not (hasattr(source, "__iter__") or hasattr(source, "__aiter__") or callable(source)):
+        raise ValueError(f"a source must be indexed, iterable or a function, not {kind.__name__}")
+    return Stream(source, on)
+
+
+@dataclass(frozen=True)
+class _Read(Start):
+    source: Any
+    on: str | None
+
+    def cache_key(self) -> Any:
+        return self.source, _marks(self.source) if isinstance(self.source, Source) else ""
+
+    def describe_start(self, seed: int) -> str:
+        return call_text("Pipeline", _source_text(self.source), seed=seed, on=self.on)
+
+
+class Stream(_Read):
+    @property
+    def one_shot(self) -> bool:
+        return hasattr(self.source, "__next__") or hasattr(self.source, "__anext__")
+
+    def build(self, planner: Planner) -> None:
+        planner.items_on = self.on
+        planner.add(StreamLister(self.source, planner.seeds("source"), planner.pace()))
+
+    def data_token(self) -> str:
+        return "stream"
+
+    def resuming(self, recipe: Recipe, before: Sequence[Op]) -> str:
+        return "replays the epoch so far, because the source is a stream"
+
+
+class Indexed(_Read):
+    indexed = True
+
+    def length(self, before: int | None, seed: int | None = None) -> int:
+        return len(self.source)
+
+    def build(self, planner: Planner) -> None:
+        """The operations up to the first that cannot fold become the order that the lister computes."""
+        later, source, waits = planner.later, self.source, Waits()
+        count = next((at for at, op in enumerate(later) if not op.folds), len(later))
+        folded = [op for op in later[:count] if isinstance(op, OrderOp)]
+        planner.later = [op for op in later[:count] if not isinstance(op, OrderOp)] + later[count:]
+        source_seed = planner.seeds("source")
+
+        def order_of(length: int | None, blocks: Blocks | None = None) -> Order:
+            order = Order(length, source_seed)
+            for operation in folded:
+                order = operation.fold(order, planner.seeds, blocks)
+            return order
+
+        in_order, blocks, frontier = not any(op.reorders for op in folded), None, None
+        if not isinstance(source, Stored):
+            order, reader = order_of(len(source)), source
+        elif in_order and source.scans:
+            order, reader = order_of(None), source.for_reading(in_order=True)
+            # A shard that drops or pads its last round must know whether a round is the last.
+            margin = math.prod(world_sizes(folded))
+            frontier = Frontier(
+                lambda id: waits.call(reader.reach, id + margin) == id + margin,
+                lambda: order_of(waits.call(len, reader)),
+            )
+        else:
+            order = order_of(len(source), blocks := source.blocks())
+            reader = source.for_reading(in_order=in_order)
+        shares = blocks is not None or frontier is not None
+        steps = _steps(planner.recipe, reader, waits, planner.workers, shares=shares)
+        if isinstance(steps[0], SourceStep):
+            steps[0].by_blocks = blocks is not None
+        first = later[count] if count < len(later) else None
+        planner.plan.cursor_width = order.cursor_width
+        planner.plan.closers.append(partial(_close, reader, waits))
+        planner.add(Lister(order, first.size if isinstance(first, Batch) else 1, frontier))
+        planner.steps, planner.items_on = steps, self.on or "process"
+
+    def data_token(self) -> str:
+        source = self.source
+        if isinstance(source, Stored) and source.scans:  # Its length may not be known yet.
+            return f"records ({source.fingerprint()})"
+        length = len(source)
+        mark = source.fingerprint() if isinstance(source, Source) else ""
+        return f"{length} samples" + (f" ({mark})" if mark else "")
+
+    def resuming(self, recipe: Recipe, before: Sequence[Op]) -> str:
+        return "seeks to its place, and reads no earlier sample"
+
+
+def _close(reader: Any, waits: Waits) -> None:
+    waits.cancel()
+    if isinstance(reader, Stored):
+        reader.close()
+
+
+def _steps(recipe: Recipe, source: Any, waits: Waits, workers: int, *, shares: bool = False) -> list[Step]:
+    """A source that `shares` inflated blocks or a growing index is read in this process, for all workers."""
+    on, kind = recipe.start.on, type(source)
+    if isinstance(source, Source) and kind.__getitem__ in (Source.__getitem__, Stored.__getitem__):
+        first_on = on or ("thread" if shares and workers else None)
+        remote, width = on is None and reads_urls(source), max(workers, 2) + _SPARE_CHUNKS
+        if kind.locate is Source.locate and kind.read is Source.read:
+            parse = Parse(source, waits, first_on, reads=False)
+            if remote and workers:  # It reads as it parses.
+                parse.on, parse.concurrency, parse.remote = "thread", width, True
+            return [parse]
+        if remote:
+            read: Read = ReadUrls(source, waits, "loop", width)
+        elif source.long_reads and on is None:
+            read = Read(source, waits, "loop", max(workers, 2))
+        else:
+            read = Read(source, waits, first_on)
+        return [read, Parse(source, waits, on, reads=True)]
+    if kind in (range, list, tuple, np.ndarray, np.memmap):
+        return [Gather(source, on)]
+    seen_apart = any(op.calls_function for op in recipe.operations)
+    if is_plain_table(source):
+        only_stacked = recipe.has(Batch) and not seen_apart and not recipe.has(Cache)
+        return [ReadTable(source, on, only_stacked=only_stacked)]
+    on = on or ("loop" if is_async(source.__getitem__) else "process")
+    return [GetItem(source, on, protect=seen_apart)]
+
+
+def _marks(source: Source) -> str:
+    """Its fingerprint, and the dates of its files: of a large source, those of evenly spaced samples."""
+    files: Iterable[Any]
+    if isinstance(source, Stored):
+        files = source.files()
+    else:
+        ids = np.arange(0, len(source), len(source) // _DATED_SAMPLES + 1)
+        files = dict.fromkeys(file for file, _, _ in source.locate(ids))
+    dates = source._file_access.dates(files) if (files := list(files)) else []
+    return " ".join([source.fingerprint(), *dates])
+
+
+def _source_text(source: Any) -> str:
+    if isinstance(source, range) or (
+        isinstance(source, Source) and type(source).__repr__ is not object.__repr__
+    ):
+        return repr(source)
+    if isinstance(source, list | tuple):
+        return f"<{type(source).__name__} of {len(source):,}>"
+    return (
+        value_text(source)
+        if isinstance(source, np.ndarray) or callable(source)
+        else f"<{type(source).__name__}>"
+    )

@@ -1,0 +1,45 @@
+"""Functions, transforms and other arguments as a recipe's text shows them."""
+
+import dataclasses
+import functools
+import inspect
+import reprlib
+from typing import Any
+
+import numpy as np
+
+from headrace.transforms import Apply
+from headrace.transforms.transform import Transform
+
+
+def call_text(name: str, /, *arguments: str, **keywords: Any) -> str:
+    given = (f"{keyword}={value_text(value)}" for keyword, value in keywords.items() if value is not None)
+    return f"{name}({', '.join([*arguments, *given])})"
+
+
+def value_text(value: Any) -> str:
+    if isinstance(value, Transform):
+        fields = sorted(dataclasses.fields(value), key=lambda field: field.kw_only is True)
+        given = {field: value_text(getattr(value, field.name)) for field in fields if field.repr}
+        words = (
+            text if field.default is dataclasses.MISSING and not field.kw_only else f"{field.name}={text}"
+            for field, text in given.items()
+            if text != value_text(field.default)
+        )
+        return call_text(type(value).__name__, *words)
+    if isinstance(value, np.ndarray):
+        return repr(value.tolist()) if value.size <= 4 else f"<{value.dtype} array of shape {value.shape}>"
+    return name_of(value) if callable(value) else reprlib.repr(value)
+
+
+def name_of(fn: Any) -> str:
+    if isinstance(fn, Apply):
+        return f"Apply({name_of(fn.fn)})"
+    if isinstance(fn, functools.partial):
+        return name_of(fn.func)
+    return str(getattr(fn, "__name__", type(fn).__name__))
+
+
+def is_async(fn: Any) -> bool:
+    tests = inspect.iscoroutinefunction, inspect.isasyncgenfunction
+    return any(test(candidate) for test in tests for candidate in (fn, type(fn).__call__))

@@ -75,3 +75,15 @@ def test_cuda_without_a_driver_says_so():
     with pytest.raises(hr.Error, match="no working GPU or driver"):
         list(hr.Pipeline(range(4)).batch(2).to_device("cuda"))
     assert [batch.tolist() for batch in hr.Pipeline(range(4)).batch(2).to_device("auto")] == [[0, 1], [2, 3]]
+
+
+def test_items_that_are_not_batched_reach_the_device(monkeypatch):
+    device = ThreadDevice()
+    monkeypatch.setattr("headrace.memory.devices.open_device", lambda *_: device)
+    rows = np.arange(12, dtype=np.uint8).reshape(4, 3)
+    try:
+        with hr.Pipeline(rows).to_device("cuda").take(3).open() as run:
+            items = list(run)
+    finally:
+        device.consumer.finish()
+    assert [item.memory.tolist() for item in items] == rows[:3].tolist()

@@ -100,7 +100,7 @@ class Crew:
         """If it `greets`, its first answer is None, and comes as soon as the work has been started."""
         self.terms = workers, ready, timeout, device, greets
         self._tasks, self._dataset = _Tasks(), _Dataset()
-        pipe = Pipeline(self._tasks).shard(0, 1).map(self._dataset)
+        pipe: Pipeline[Any] = Pipeline(self._tasks).shard(0, 1).map(self._dataset)
         if device is not None:
             pipe = pipe.map(partial(pinned, device), on="thread", concurrency=1)
         pipe = pipe.stage(_greeting) if greets else pipe

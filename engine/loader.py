@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sized
 from functools import partial
 from importlib.util import find_spec
 from types import SimpleNamespace
-from typing import Any, Literal, NoReturn, Self
+from typing import Any, Generic, Literal, NoReturn, Self, TypeVar, overload
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from headrace.ops.batch import Batch as BatchOp
 from headrace.ops.batch import ends_in_collate
 from headrace.pipeline import Pipeline
 from headrace.plan.state import checked_epoch, identity
+from headrace.run import T_co
 from headrace.source_epochs import SourceEpochs
 from headrace.stages.epochs import Place
 from headrace.workers.waiting import in_thread
@@ -42,7 +43,10 @@ _INSTEAD = {
 }
 
 
-class Loader:
+U = TypeVar("U")
+
+
+class Loader(Generic[T_co]):
     """Each `for` or `async for` over it is one epoch of `pipe`, as in `pipe.repeat()`.
 
     It yields plain dicts and tuples of tensors, or of arrays with `output="numpy"`. What a `collate` returns
@@ -55,9 +59,22 @@ class Loader:
     batch_sampler = None
     """There is none. Frameworks ask for it wherever they find a `sampler`."""
 
+    @overload
+    def __init__(
+        self, pipe: Pipeline[T_co], *, with_mask: Literal[False] = False, **options: Any
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self: "Loader[tuple[U, Any]]", pipe: Pipeline[U], *, with_mask: Literal[True], **options: Any
+    ) -> None: ...
+
+    @overload
+    def __init__(self: "Loader[Any]", pipe: Pipeline[Any], *, with_mask: bool, **options: Any) -> None: ...
+
     def __init__(
         self,
-        pipe: Pipeline,
+        pipe: Pipeline[Any],
         *,
         output: Literal["torch", "numpy"] = "torch",
         with_mask: bool = False,
@@ -92,7 +109,7 @@ class Loader:
         if state is not None:
             self.load_state_dict(state)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[T_co]:
         if fit_loop.reenters(self):
             return iter(())
         if (state := fit_loop.withheld(self)) is not None:
@@ -102,7 +119,7 @@ class Loader:
             self._restore(self._from_lightning[1])
         return _Epoch(self)
 
-    def __aiter__(self) -> AsyncIterator[Any]:
+    def __aiter__(self) -> AsyncIterator[T_co]:
         return _Epoch(self)
 
     def __len__(self) -> int:

@@ -3,11 +3,20 @@
 import copy
 import math
 import os
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+)
 from functools import partial
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Generic, Literal, Protocol, Self, TypedDict, TypeVar, Unpack, cast, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -34,7 +43,7 @@ from headrace.ops.stage import Stage
 from headrace.plan.recipe import Op, Recipe, Start
 from headrace.plan.state import check_format, epoch_of
 from headrace.plan.text import is_async, name_of
-from headrace.run import Run
+from headrace.run import Run, T_co
 from headrace.runtime import Options, Runtime
 from headrace.source_epochs import SourceEpochs
 from headrace.transforms import Apply, DecodeImage
@@ -51,7 +60,21 @@ _LASTS = ("keep", "drop", "pad")
 _LARGEST = 2**62
 
 
-class Pipeline:
+U = TypeVar("U")
+_Items = Iterable[U] | AsyncIterable[U]
+_Rng = np.random.Generator
+
+
+class _Indexed(Protocol[T_co]):
+    def __getitem__(self, index: int, /) -> T_co: ...
+
+
+class _Placement(TypedDict, total=False):
+    on: On | None
+    concurrency: Concurrency
+
+
+class Pipeline(Generic[T_co]):
     """A recipe over a source. Each method returns a new pipeline, and their order matters.
 
     A source is indexed (it has `__len__` and `__getitem__`) or a stream: an iterable, an async iterable, or
@@ -59,6 +82,17 @@ class Pipeline:
     read in a worker of its own, with the global random generators seeded. With `"ray"`, Ray's actors read the
     source, so every node must share its files.
     """
+
+    @overload
+    def __init__(self, source: _Indexed[T_co], *, seed: int = 0, on: On | None = None) -> None: ...
+
+    @overload
+    def __init__(self, source: _Items[T_co], *, seed: int = 0, on: On | None = None) -> None: ...
+
+    @overload
+    def __init__(
+        self, source: Callable[[], _Items[T_co]], *, seed: int = 0, on: On | None = None
+    ) -> None: ...
 
     def __init__(self, source: Any, *, seed: int = 0, on: On | None = None) -> None:
         if isinstance(source, str | bytes | os.PathLike):
@@ -119,13 +153,54 @@ class Pipeline:
         """All but the first `n` items."""
         return self._then(Skip(_count("n", n, 0)))
 
+    @overload
+    def map(
+        self,
+        fn: Callable[[T_co], Awaitable[U]],
+        /,
+        *,
+        rng: Literal[False] = False,
+        **placement: Unpack[_Placement],
+    ) -> "Pipeline[U]": ...
+
+    @overload
+    def map(
+        self, fn: Callable[[T_co], U], /, *, rng: Literal[False] = False, **placement: Unpack[_Placement]
+    ) -> "Pipeline[U]": ...
+
+    @overload
+    def map(
+        self,
+        fn: Callable[[T_co, _Rng], Awaitable[U]],
+        /,
+        *,
+        rng: Literal[True],
+        **placement: Unpack[_Placement],
+    ) -> "Pipeline[U]": ...
+
+    @overload
+    def map(
+        self, fn: Callable[[T_co, _Rng], U], /, *, rng: Literal[True], **placement: Unpack[_Placement]
+    ) -> "Pipeline[U]": ...
+
+    @overload
+    def map(
+        self,
+        fn: Callable[..., Any],
+        then: Callable[..., Any],
+        /,
+        *more: Callable[..., Any],
+        rng: bool = False,
+        **placement: Unpack[_Placement],
+    ) -> "Pipeline[Any]": ...
+
     def map(
         self,
         *fns: Callable[..., Any],
         on: On | None = None,
         concurrency: Concurrency = None,
         rng: bool = False,
-    ) -> Self:
+    ) -> "Pipeline[Any]":
         """Apply each function in turn. With `rng`, it is called as `fn(item, generator)`.
 
         Your functions run in worker processes, and an `async def` on the loop, unless `on` says otherwise.
@@ -135,6 +210,16 @@ class Pipeline:
         if not fns:
             raise ValueError("map needs at least one function")
         return self._then(*(self._function(Map, fn, on, concurrency, rng) for fn in fns))
+
+    @overload
+    def filter(
+        self, fn: Callable[[T_co], object], *, rng: Literal[False] = False, **placement: Unpack[_Placement]
+    ) -> Self: ...
+
+    @overload
+    def filter(
+        self, fn: Callable[[T_co, _Rng], object], *, rng: Literal[True], **placement: Unpack[_Placement]
+    ) -> Self: ...
 
     def filter(
         self,
@@ -147,6 +232,24 @@ class Pipeline:
         """Only the items for which `fn` is true."""
         return self._then(self._function(Filter, fn, on, concurrency, rng))
 
+    @overload
+    def flat_map(
+        self,
+        fn: Callable[[T_co], _Items[U] | Awaitable[Iterable[U]]],
+        *,
+        rng: Literal[False] = False,
+        **placement: Unpack[_Placement],
+    ) -> "Pipeline[U]": ...
+
+    @overload
+    def flat_map(
+        self,
+        fn: Callable[[T_co, _Rng], _Items[U] | Awaitable[Iterable[U]]],
+        *,
+        rng: Literal[True],
+        **placement: Unpack[_Placement],
+    ) -> "Pipeline[U]": ...
+
     def flat_map(
         self,
         fn: Callable[..., Any],
@@ -154,7 +257,7 @@ class Pipeline:
         on: On | None = None,
         concurrency: Concurrency = None,
         rng: bool = False,
-    ) -> Self:
+    ) -> "Pipeline[Any]":
         """In place of each item, all that `fn` returns or yields for it."""
         return self._then(self._function(FlatMap, fn, on, concurrency, rng))
 
@@ -173,7 +276,7 @@ class Pipeline:
             return kind(fn, on, AUTO, bool(rng))
         return kind(fn, on, None if concurrency is None else _count("concurrency", concurrency, 1), bool(rng))
 
-    def select(self, *fields: Hashable, **renames: Hashable) -> Self:
+    def select(self, *fields: Hashable, **renames: Hashable) -> "Pipeline[Any]":
         """A tuple of `fields`, or a dict with the names on the left of `renames`."""
         if bool(fields) == bool(renames):
             raise ValueError("select takes either field names, for a tuple, or keywords, for a dict")
@@ -182,10 +285,10 @@ class Pipeline:
                 raise ValueError(f"select takes each field name as an argument, not {_shown(name)}")
         return self._then(Select(fields or renames))
 
-    def stage(self, fn: Callable[[AsyncIterator[Any]], AsyncIterable[Any]]) -> Self:
+    def stage(self, fn: Callable[[AsyncIterator[T_co]], AsyncIterable[U]]) -> "Pipeline[U]":
         """A stage of your own, on the loop: `async def fn(items)` iterates the items, and yields its own."""
         self._refuse_on_device("stage")
-        return self._then(Stage(_callable(fn)))
+        return cast("Pipeline[U]", self._then(Stage(_callable(fn))))
 
     def batch(
         self,
@@ -194,8 +297,8 @@ class Pipeline:
         last: Last = "keep",
         max_wait: float | None = None,
         pad_value: Any = None,
-        collate: Callable[[list[Any]], Any] | None = None,
-    ) -> Self:
+        collate: Callable[[list[T_co]], Any] | None = None,
+    ) -> "Pipeline[Any]":
         """Collate `size` items at a time.
 
         `last` is for a short final batch, and `max_wait` seconds flushes a slow stream's. `pad_value`, one
@@ -220,7 +323,7 @@ class Pipeline:
         """Keep `n` more of these items ready than the few that always are."""
         return self._then(Prefetch(_count("n", n, 0)))
 
-    def to_device(self, device: Any) -> Self:
+    def to_device(self, device: Any) -> "Pipeline[Any]":
         """Deliver on `"cpu"`, `"cuda"`, `"cuda:1"`, a torch device or `"auto"`. Later maps run there."""
         if self._recipe.has(ToDevice):
             raise ValueError("a pipeline can have only one to_device")
@@ -242,7 +345,7 @@ class Pipeline:
         join: bool = True,
         trace: str | os.PathLike[str] | None = None,
         epoch: int = 0,
-    ) -> Run:
+    ) -> Run[T_co]:
         """A run of this pipeline, which starts when it is entered.
 
         `workers` defaults to the CPUs that this process may use; 0 runs your functions in the consumer's
@@ -277,7 +380,7 @@ class Pipeline:
     def __repr__(self) -> str:
         return str(self._recipe)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[T_co]:
         """Each loop that starts is this object's next epoch, as with a Loader."""
         epoch, self._loops = self._loops, self._loops + 1
         if not epoch:
@@ -285,7 +388,7 @@ class Pipeline:
         self._source_epochs.pass_on(epoch)
         yield from self._epoch(epoch)
 
-    def _epoch(self, epoch: int) -> Iterator[Any]:
+    def _epoch(self, epoch: int) -> Iterator[T_co]:
         with self.open(epoch=epoch) as run:
             yield from run
 
@@ -297,7 +400,7 @@ class Pipeline:
         return True
 
 
-def mix(pipes: Iterable[Pipeline], weights: Iterable[float], *, seed: int = 0) -> Pipeline:
+def mix(pipes: Iterable[Pipeline[U]], weights: Iterable[float], *, seed: int = 0) -> Pipeline[U]:
     """Draw each item from one of `pipes`, by weight. It ends when a draw finds its pipeline at an end."""
     pipes, weights = [] if isinstance(pipes, Pipeline) else list(pipes), list(weights)
     if not pipes or not all(isinstance(pipe, Pipeline) for pipe in pipes):
@@ -309,7 +412,8 @@ def mix(pipes: Iterable[Pipeline], weights: Iterable[float], *, seed: int = 0) -
         )
     for pipe in pipes:
         pipe._refuse_on_device("mix")
-    return Pipeline(Mix(tuple(pipe._recipe for pipe in pipes), tuple(map(float, weights))), seed=seed)
+    start: Any = Mix(tuple(pipe._recipe for pipe in pipes), tuple(map(float, weights)))
+    return Pipeline(start, seed=seed)
 
 
 def _shown(value: Any) -> str:

@@ -6,7 +6,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +23,15 @@ from headrace.workers.cpus import usable_cpus
 _TURN_SECONDS = 0.001
 
 
-class Run:
+if TYPE_CHECKING:  # With the default, a bare `Pipeline` is a valid annotation. `typing` has it from 3.13 on.
+    import typing_extensions
+
+    T_co = typing_extensions.TypeVar("T_co", covariant=True, default=Any)
+else:
+    T_co = TypeVar("T_co", covariant=True)
+
+
+class Run(Generic[T_co]):
     """Use it with `async with` and `async for`, or with `with` and `for`. `Pipeline.open` makes one.
 
     It closes itself at the end of the data, and on an error.
@@ -35,7 +43,7 @@ class Run:
         self._closed = False
         self._error: Exception | None = None
         self._reading, self._reading_async = threading.Lock(), asyncio.Lock()
-        self._items: deque[Any] = deque()  # What is left of the current chunk.
+        self._items: deque[T_co] = deque()  # What is left of the current chunk.
         self._chunk: Chunk | None = None  # Without its data, which goes as it is delivered.
         self._last: tuple[Chunk, int] | None = None
         self._fetched_at = self._turn_at = self._waiting = self._working = 0.0
@@ -74,7 +82,7 @@ class Run:
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> T_co:
         self._check_process()
         with self._reading:
             if not self._items and not self._closed:
@@ -92,7 +100,7 @@ class Run:
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Any:
+    async def __anext__(self) -> T_co:
         self._check_process()
         async with self._reading_async:
             asked_at = time.perf_counter()
@@ -137,7 +145,7 @@ class Run:
         self._items, self._fetched_at = deque(chunk.items()), now
         self._chunk = Chunk(chunk.rows, chunk.cursors, members=chunk.members)
 
-    def _deliver(self) -> Any:
+    def _deliver(self) -> T_co:
         assert self._chunk is not None
         self._last = self._chunk, -len(self._items)
         item = self._items.popleft()

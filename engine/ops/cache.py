@@ -7,11 +7,11 @@ from pathlib import Path
 from headrace.channels.failure import describe
 from headrace.memory.stores import DiskStore, MemoryStore, Store
 from headrace.memory.table import Table
+from headrace.ops.recording import Recording
 from headrace.plan.digest import digest
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import ItemOp, Op, Recipe
 from headrace.plan.text import call_text
-from headrace.stages.recording import Recording
 
 
 @dataclass(frozen=True, eq=False)

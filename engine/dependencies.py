@@ -112,7 +112,9 @@ def home_of(function: types.FunctionType) -> types.ModuleType | None:
 
 
 def is_users_class(kind: type) -> bool:
-    module = sys.modules.get(name) if isinstance(name := kind.__module__, str) else None
+    if not isinstance(kind.__module__, str):  # A library made it at run time, as protobuf does.
+        return False
+    module = sys.modules.get(kind.__module__)
     return bool(kind.__flags__ & 1 << 9) and (module is None or is_users(module))  # Never a static C type.
 
 

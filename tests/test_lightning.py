@@ -98,6 +98,8 @@ def test_the_epoch_may_be_named_in_the_hook(tmp_path):
 
 
 @pytest.mark.parametrize("dataloader", [True, False])
+# A Trainer holds the signal handlers that it found, and that of the timeout leads to all of pytest.
+@pytest.mark.timeout(method="thread")
 def test_collate_may_be_a_method_of_the_data_module(dataloader):
     class Data(lightning.LightningDataModule):
         def collate(self, samples):

@@ -590,3 +590,21 @@ def test_torchs_dtype_and_rank_reach_workers(pool, monkeypatch):
 def test_strings_hash_alike_in_every_worker(ready_pool):
     pipe = hr.Pipeline(np.zeros(200)).map(lambda _: hash("a word"))
     assert len({*collect(pipe, ready_pool), *collect(pipe, 1)}) == 1
+
+
+def test_a_class_that_a_library_made_at_run_time_comes_from_the_workers_import(project, pool):
+    messages = project(
+        messages="""
+        from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+        file = descriptor_pb2.FileDescriptorProto(name="row.proto")
+        file.message_type.add(name="Row").field.add(name="n", number=1, type="TYPE_INT32")
+        (messages := descriptor_pool.DescriptorPool()).Add(file)
+        Row = message_factory.GetMessageClass(messages.FindMessageTypeByName("Row"))
+
+        def parse(data):
+            return Row.FromString(data).n
+        """
+    )
+    records = [messages.Row(n=n).SerializeToString() for n in range(3)]
+    assert everywhere(hr.Pipeline(records).map(messages.parse), pool) == [0, 1, 2]

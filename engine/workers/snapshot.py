@@ -245,7 +245,8 @@ class _Pickler(wire.Pickler):
         return True
 
     def failure(self, value: Any) -> Exception | None:
-        if issubclass(type(value), (type, types.ModuleType, *d.VALUES)):
+        has_module = issubclass(type(value), type) and isinstance(value.__module__, str)
+        if has_module or issubclass(type(value), (types.ModuleType, *d.VALUES)):
             return None
         try:
             _Pickler(self._handles, None, set()).parcel(value)

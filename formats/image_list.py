@@ -1,11 +1,13 @@
 """Images that a text file or a table lists, with their labels."""
 
+import io
 import logging
 import os
 import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import product
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,7 +18,8 @@ from headrace.formats.access import FileAccess, StorageOptions
 from headrace.formats.columns import Columns
 from headrace.formats.detect import IMAGE_EXTENSIONS
 from headrace.formats.errors import FormatError
-from headrace.formats.label_table import FLAG, NUMBERS, Column, LineError, Row, open_table, quoted
+from headrace.formats.folders import is_hidden
+from headrace.formats.label_table import FLAGS, NUMBERS, Column, LineError, Row, Table, quoted
 from headrace.formats.paths import PackedStrings, Path, as_paths, digest, relative_names, sampled_sizes
 from headrace.formats.source import Extent, Ids, Source
 
@@ -31,6 +34,7 @@ _STRAY_FLOATS = 0.02  # The share of lines up to which a fraction among integers
 
 _EXTENSIONS = (*IMAGE_EXTENSIONS, *map(str.upper, IMAGE_EXTENSIONS))
 _URL_EXTENSIONS = (".jpg", ".png", ".jpeg", ".JPEG", ".tif")  # Each costs a request.
+_SPLIT = re.compile("train|test|val|mask")
 
 _log = logging.getLogger("headrace")
 
@@ -109,8 +113,8 @@ class ImageList(Source):
         return f"ImageList({self._file!r}, root={self._root!r}{columns})"
 
     def _rows(self) -> Iterator[Row]:
-        with open_table(self._file, self._file_access, *self._columns) as table:
-            for number, path, label in table.rows():
+        with io.TextIOWrapper(self._file_access.open(self._file), encoding="utf-8-sig") as text:
+            for number, path, label in Table(text, *self._columns).rows(self._file):
                 path = path[2:].lstrip("/") if path.startswith("./") else path
                 if "://" in path and urls.ANY_SCHEME.match(path):
                     try:
@@ -145,60 +149,53 @@ class ImageList(Source):
         raise FormatError(f"{self._file}: {problem}")  # Out here, with no context that quotes a signed URL.
 
     def _image_files(self, names: PackedStrings) -> PackedStrings:
-        """`names`, with the folder and the extension that a table leaves out, unless they are files."""
-        access, prefix = self._file_access, self._prefix
-        folders = ["", *([] if self._root else _folders_beside(self._file))]
-        some = (names[at] for at in (0, len(names) // 2, len(names) - 1))
-        tried = {name: name.lower().endswith(IMAGE_EXTENSIONS) for name in some}
-        if any(
-            name.startswith(("/", *urls.SCHEMES))
-            or (is_whole and folders == [""])
-            or access.is_file(urls.resolve(prefix, name))
-            for name, is_whole in tried.items()
+        """`names`, with the subfolder and the extension that a table leaves out, unless they are files."""
+        prefix, is_file = self._prefix, self._file_access.is_file
+        some = [names[at] for at in (0, len(names) // 2, len(names) - 1)]
+        are_ids = not all(name.lower().endswith(IMAGE_EXTENSIONS) for name in some)
+        may_be_below = not self._root and urls.public(self._file).lower().endswith(TABLE_SUFFIXES)
+        if not (are_ids or may_be_below) or any(
+            name.startswith(("/", *urls.SCHEMES)) or is_file(urls.resolve(prefix, name)) for name in some
         ):
             return names
-        for name, is_whole in tried.items():
-            endings = ("", *(() if is_whole else _URL_EXTENSIONS if urls.is_url(prefix) else _EXTENSIONS))
-            found = {
-                folder: ending
-                for folder in folders
-                for ending in endings
-                if access.is_file(urls.resolve(prefix, folder + name + ending))
-            }
-            if len(found) > 1:
-                places = " and ".join(prefix + folder for folder in found)
-                raise FormatError(f"{self._file}: {name!r} is in {places}. Choose one with root=.")
-            for folder, ending in found.items():
-                files = self._with_extensions(names, prefix + folder, ending) if ending else names
-                return PackedStrings(folder + file for file in files)
+        endings = ("", *(_URL_EXTENSIONS if urls.is_url(prefix) else _EXTENSIONS) * are_ids)
+        found = {
+            folder: ending
+            for folder in ["", *(_subfolders(self._file) if may_be_below else ())]
+            for ending, name in product(endings, some)
+            if is_file(urls.resolve(prefix, folder + name + ending))
+        }
+        if len(found) > 1 or (not found and are_ids and may_be_below):
+            places = " and ".join(prefix + folder for folder in list(found)[:5])
+            problem = f"its images are in {places}" if found else f"no image was found for {quoted(some[0])}"
+            raise FormatError(f"{urls.public(self._file)}: {problem}. Name the folder with root=.")
+        for folder, ending in found.items():
+            files = self._with_extensions(names, prefix + folder, ending) if ending else names
+            return PackedStrings(folder + file for file in files)
         return names
 
     def _with_extensions(self, names: Iterable[str], folder: str, usual: str) -> Iterator[str]:
         """A web server cannot be listed, so there every image has the `usual` one, as a missing image has."""
         endings: dict[str, str] = {}
         for place, files in () if folder.startswith(urls.WEB) else self._file_access.walk(folder[:-1] or "/"):
-            inner = f"{place}/"[len(folder) :]
-            for stem, dot, ending in (file.rpartition(".") for file in files):
-                if (ending := dot + ending).lower() in IMAGE_EXTENSIONS:
-                    endings[inner + stem] = endings.get(inner + stem, "") + ending
+            for stem, ending in (os.path.splitext(f"{place}/{file}"[len(folder) :]) for file in files):
+                if ending.lower() in IMAGE_EXTENSIONS:
+                    endings[stem] = endings.get(stem, "") + ending
         for name in names:
             ending = endings.get(name, "" if name.lower().endswith(IMAGE_EXTENSIONS) else usual)
             if ending.count(".") > 1:
                 both = " or ".join(f"{name}.{each}" for each in sorted(ending.split(".")[1:]))
-                raise FormatError(
-                    f"{self._file}: {name!r} could be {both}. Write the extension in the table."
-                )
+                raise FormatError(f"{self._file}: {name!r} could be {both}. Write its extension.")
             yield name + ending
 
 
-def _folders_beside(table: str) -> list[str]:
-    """Only those of the table's own split, since the ids of two splits often overlap."""
-    name = os.path.basename(urls.public(table)).lower().replace("submission", "test")
-    if not name.endswith(TABLE_SUFFIXES):
-        return []
-    splits = re.findall(r"train|test|validation|valid|val", name) or ["train"] * ("label" in name)
-    forms = ("{}/", "{}_images/", "images/{}/", "{0}/{0}/")
-    return ["images/", *(form.format(split) for split in splits[:1] for form in forms)]
+def _subfolders(table: str) -> list[str]:
+    """Those beside a local table, less the masks' and another split's, which often have the same ids."""
+    folder, name = os.path.split(table)
+    own = set(_SPLIT.findall(name.lower())) or {"train", "test", "val"}
+    names = [] if urls.is_url(table) else sorted(next(os.walk(folder))[1])
+    names = [it for it in names if not is_hidden(it) and own.issuperset(_SPLIT.findall(it.lower()))]
+    return [f"{it}/" * depth for it in names for depth in (1, 2)]  # An archive may unpack to train/train.
 
 
 def _labels(file: str, texts: list[str], ids: Ids, line_of: Callable[[int], int]) -> Labels:
@@ -206,8 +203,7 @@ def _labels(file: str, texts: list[str], ids: Ids, line_of: Callable[[int], int]
 
     Their kind is decided from all of them, so that one bad line cannot change the rest unnoticed.
     """
-    # One-hot columns, as pandas and spreadsheets write them.
-    texts = [FLAG.sub(lambda flag: "1" if flag[1] else "0", t) if "\t" in t else t for t in texts]
+    texts = [_with_digits(text) if "\t" in text and "e" in text.lower() else text for text in texts]
     widths = np.array([len(text.split()) if not text or NUMBERS.fullmatch(text) else _TEXT for text in texts])
     uses = np.bincount(ids)
     if uses[widths == _TEXT].sum() > uses[widths > 0].sum():
@@ -234,6 +230,10 @@ def _labels(file: str, texts: list[str], ids: Ids, line_of: Callable[[int], int]
             raise LineError(line_of(odd), f"{problem} Correct it, or write them all with a point.")
         _log.warning("%s: line %d: %s", file, line_of(odd), problem)
     return _numbers(texts, width, bool(fractions.any()), line_of) if width else None
+
+
+def _with_digits(text: str) -> str:
+    return "\t".join(FLAGS.get(cell.lower(), cell) for cell in text.split("\t"))
 
 
 def _strings(texts: list[str], line_of: Callable[[int], int]) -> PackedStrings:

@@ -502,10 +502,12 @@ def test_a_tables_ids_find_their_images_on_a_server(web, tmp_path):
     for name in ("train/007.png", "train/008.png"):
         put(web.folder / name, command.encoded(command.PIXELS[0]))
     table = put(web.folder / "train.csv", b"label,id\n3,007\n4,008\n5,009\n")
-    for options in ([signed(web, "train.csv")], [table, "--root", signed(web, "train/")]):
-        found = command.result("check", *options, "--label", "0", status=1)
+    assert "--root" in command.refusal("check", signed(web, "train.csv"))
+    for file in (signed(web, "train.csv"), table):
+        found = command.result("check", file, "--root", signed(web, "train/"), "--label", "0", status=1)
         assert (found["good"], [bad["key"] for bad in found["bad"]]) == (2, [f"{web.url}/train/009.png"])
-    assert formats.ImageList(f"{web.url}/train.csv").fingerprint() == formats.ImageList(table).fingerprint()
+    remote = formats.ImageList(f"{web.url}/train.csv", f"{web.url}/train")
+    assert remote.fingerprint() == formats.ImageList(table, web.folder / "train").fingerprint()
 
 
 def test_and_in_a_bucket_each_has_its_own_extension(s3):
@@ -515,7 +517,9 @@ def test_and_in_a_bucket_each_has_its_own_extension(s3):
     for key, value in objects.items():
         s3_backends["123456789012"]["aws"].put_object("many", f"table/{key}", value)
     try:
-        samples = list(formats.ImageList("s3://many/table/labels.csv", storage_options=s3))
+        samples = list(
+            formats.ImageList("s3://many/table/labels.csv", "s3://many/table/train", storage_options=s3)
+        )
     finally:
         for key in objects:
             s3_backends["123456789012"]["aws"].delete_object("many", f"table/{key}")

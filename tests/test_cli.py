@@ -176,7 +176,8 @@ def test_check_passes_what_a_pipeline_evens_out(tmp_path, make, samples):
 
 def test_check_fails_a_table_whose_images_or_masks_are_absent(tmp_path):
     table = put(tmp_path / "labels.csv", b"id,label\n1,owl\n2,bus\n")
-    found = result("check", table, status=1)
+    assert "Name the folder with --root." in refusal("check", table)
+    found = result("check", table, "--root", tmp_path, status=1)
     assert found["good"] == 0 and "--root" in found["notes"][0]
     put(tmp_path / "2.png", PNG)
     for path in (table, tmp_path):

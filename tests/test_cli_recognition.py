@@ -283,6 +283,16 @@ def test_other_text_is_no_label_table(tmp_path, text, name):
     assert result("inspect", put(tmp_path / name, text.encode()))["format"] == "text"
 
 
+@pytest.mark.parametrize("heading", ["id_code", "GalaxyID", "StudyInstanceUID", "Image Name", "name"])
+def test_a_table_whose_images_are_absent_is_not_passed_as_text(tmp_path, heading):
+    said = refusal("check", put(tmp_path / "x.csv", f"{heading},label\n17,3\n".encode()))
+    assert "--root" in said and "--format text" in said
+
+
+def test_a_table_that_is_read_as_text_says_so(tmp_path):
+    assert "--format list" in result("check", put(tmp_path / "x.csv", b"Nummer;Klasse\n17;3\n"))["notes"][0]
+
+
 def test_braces_stand_for_shards_and_none_may_be_missing(tmp_path):
     for index in range(3):
         examples(tmp_path / f"s-{index:02}", ROWS[: index + 1])

@@ -74,8 +74,8 @@ def test_without_root_an_absolute_path_is_itself(data, tmp_path):
         ",filename,label\n0,a.jpg,0\n1,my cat 2.JPG,3\n2,café.png,12\n",
         ",Unnamed: 0,Bild,Klasse\n0,0,a.jpg,0\n1,1,my cat 2.JPG,3\n2,2,café.png,12\n",
         "\tfile\tnote\tlabel\n0\ta.jpg\t\t0\n1\tmy cat 2.JPG\tx\t3\n2\tcafé.png\t\t12\n",
-        '"label" "file"\n"1" 0 "a.jpg"\n"2" 3 "my cat 2.JPG"\n"3" 12 "café.png"\n',
-        "file\tlabel\n1\ta.jpg\t0\n2\tmy cat 2.JPG\t3\n3\tcafé.png\t12\n",
+        'label file split\n0 a.jpg val\n3 "my cat 2.JPG" val\n12 café.png train\n',
+        "path\t\tlabel\na.jpg\t\t0\nmy cat 2.JPG\t3\ncafé.png\t12\n",
         "Survey 2024\nby me\n\nClass ID,File Name\n0,a.jpg\n3,my cat 2.JPG\n12,café.png\n",
         "Survey,,\nBy,Ana,\n,,\n,Label,Photo\n,0,a.jpg\n,,\n,3,my cat 2.JPG\n,12,café.png\n",
         "sep=:\r\nlabel:path\r\n0:a.jpg\r\n3:my cat 2.JPG\r\n12:café.png\r\n",
@@ -107,11 +107,16 @@ def test_a_list_reads_the_same_however_it_was_saved(tmp_path, text):
         ("Dogs\nbreed,id\npug,007", [("007", "pug")]),
         ("patient_id,image_id,cancer,label\n5,007,no,1", [("007", 1)]),
         (",path\n0,a.jpg", [("a.jpg", None)]),
-        ("Remarks,id,breed,seen\nold,007,pug,", [("007", "pug")]),
+        ("Remarks,id,breed,\nold,007,pug,", [("007", "pug")]),
+        ("name,kind\nrex,photo\nfile,no\ntom,cat", [("rex", "photo"), ("file", "no"), ("tom", "cat")]),
+        ("Year,2024\nNotes,none\nBy,Ana\nID,Breed\n007,pug", [("007", "pug")]),
+        ("Survey 2024\nfile\tbreed\na.jpg\tpug", [("a.jpg", "pug")]),
+        ("id,segmentation\n2007_1,m/1.png", [("2007_1", "m/1.png")]),
+        ("Width,Height,X1,ClassId,Path\n27,26,5,20,a.png", [("a.png", 20)]),
+        ("noisy,clean\na.jpg,b.jpg", [("a.jpg", "b.jpg")]),
+        ("path,label,class\na.jpg,1,2", [("a.jpg", [1, 2])]),
         ("S.No,Image,Label\n1,a.jpg,4", [("a.jpg", 4)]),
-        ("path\t\tx\ty\nlong.jpg\t1\t2\na.jpg\t\t3\t4", [("long.jpg", [1, 2]), ("a.jpg", [3, 4])]),
         ("path,id\na.jpg,4", [("a.jpg", 4)]),
-        ("mask,image\nm.png,a.jpg", [("a.jpg", "m.png")]),
         ("image,x,y,width,height\na.jpg,1,2,3,4", [("a.jpg", [1, 2, 3, 4])]),
         ("id,cat,dog,file,fold\n7,True,False,a.jpg,2", [("a.jpg", [1, 0])]),
         ("cat 0\ndog 1", [("cat", 0), ("dog", 1)]),
@@ -147,7 +152,7 @@ def test_several_labels_are_a_fresh_array(data, labels, dtype):
         ("a.jpg 0\nb.jpg 99999999999999999999", 2, "64-bit"),
         ('a.jpg,0\n"b.jpg,1\nc.jpg,2', 2, "quoted"),
         ("a.jpg,0\n,1", 2, "first column"),
-        ("file note label split\na.jpg old cat train\nb.jpg  dog train", 3, "fewer cells"),
+        ("file note label split\na.jpg old cat train\nb.jpg  dog train", 3, "3 cells, for 4 columns"),
         ("0,a.jpg,3", 1, "first column"),
         ("label,path\n3,a.jpg\n4,", 3, "column 1"),
         ("id,label\n1,owl\nid,label\n2,bus", 3, "one header"),
@@ -155,13 +160,22 @@ def test_several_labels_are_a_fresh_array(data, labels, dtype):
         ("path,label\na.jpg,\nb.jpg,", 1, "every label is empty"),
         (",path,label\n0,a.jpg,3.0\n1,b.jpg,\n2,c.jpg,4.0", 3, "no label"),
         ('"","path","label"\n"1","a.jpg",3\n"2","b.jpg",NA', 3, "'NA'"),
-        ("path,label,split\na.jpg,cat, tabby,train", 2, "more cells"),
+        ("path,label,split\na.jpg,cat, tabby,train", 2, "4 cells, for 3 columns"),
         ('path,label\na.jpg,"cat\nb.jpg,dog"', 2, "next line"),
         ('path,label,note\na.jpg,1,"two\nlines"\nb.jpg,x,\nc.jpg,2,', 4, "'x'"),
         pytest.param("a.jpg 1\n" * 60 + "b.jpg 1.5", 61, "into floats", id="a stray fraction"),
         ("path,genus,breed\na.jpg,canis,pug", 1, "columns are 'path', 'genus', 'breed'"),
         ("path,label,class,place\na.jpg,1,2,x", 1, "could be the label"),
-        ("path,label,class\na.jpg,1,2", 1, "could be the label"),
+        ("path,label,age\na.jpg,1,30", 1, "could be the label, or all"),
+        ("path,id,camera\na.jpg,1,2", 1, "could be the label, or all"),
+        ("path\t\tx\ty\nlong.jpg\t1\t2\na.jpg\t\t3\t4", 1, "could be the label"),
+        ("id,breed\n007,\n008,", 1, "every label is empty"),
+        ("file,truth\nx_1,m/1.png", 1, "could be the image's path"),
+        ("id\tbreed\n007\t\n008\t", 1, "every label is empty"),
+        ("name,id,camera\na.npy,1,2", 1, "could be the image's path"),
+        ("mask,image\nm.png,a.jpg", 1, "could be the image's path"),
+        ("scan,preview\na.npy,a.jpg", 1, "could be the image's path"),
+        ("file\tlabel\n1\ta.jpg\t0", 2, "Its columns are 'file', 'label'. Choose with path="),
         ("path,class,x1,y1\na.jpg,1,2,3", 1, "could be the label"),
         ("Pairs\nleft,right,label\na.jpg,b.jpg,1", 2, "could be the image's path"),
         ("0.5\ta.jpg", 1, "first column"),
@@ -328,7 +342,7 @@ PAIRS = "Pairs\nleft,right,Genus,x,y\na.jpg,b.jpg,canis,1,2\n"
         (PAIRS, {"label": "left"}, ("b.jpg", "a.jpg")),
         (PAIRS, {"path": "left", "label": []}, ("a.jpg", None)),
         ("3,a.jpg", {"path": 1}, ("a.jpg", 3)),
-        ("0 3 a.jpg", {"path": 2, "label": 1}, ("a.jpg", 3)),
+        ("0\t3\ta.jpg", {"path": 2, "label": 1}, ("a.jpg", 3)),
         ("No. 1,No. 2\n5,007", {"path": "No. 2"}, ("007", 5)),
     ],
 )
@@ -353,7 +367,7 @@ def test_a_column_is_a_heading_or_a_position(columns):
 @pytest.mark.parametrize(
     ("text", "columns", "said"),
     [
-        ("path,label,age\na.jpg,1,30", {}, "without 'age'"),
+        ("path,label,fold\na.jpg,1,3", {}, "leaves out fold"),
         ("path,label,age\na.jpg,1,30", {"label": "label"}, None),
         ("a.jpg 1\nb.jpg 2\nc.jpg 2.5", {}, "line 3: '2.5' turns"),
         ("a.jpg 1 0.5", {}, "line 1: '1 0.5' turns"),
@@ -383,7 +397,7 @@ def lay_out(folder, names):
     [
         ("labels.csv", "001 1 1.5 a/b", "001.jpg 1.PNG 1.5.tif a/b.Jpeg", "1.xml"),
         ("trainLabels.csv", "1 2", "train/1.png train/2.png", "test/1.png test/2.png"),
-        ("sample_submission.csv", "1", "test/1.png", "train/1.png"),
+        ("meta.csv", "1", "scans/1.png", "masks/1.png .cache/1.png"),
         ("labels.csv", "1", "train/train/1.png", "train/1/2.png"),
         ("train.csv", "1.jpg 2.jpg", "train_images/1.jpg train_images/2.jpg", "test_images/1.jpg"),
         ("val.tsv", "a1 2.png", "images/a1.jpg images/2.png", ""),
@@ -399,8 +413,8 @@ def test_ids_find_their_images(tmp_path, table, ids, found, others):
 def test_an_id_never_gets_another_splits_image_and_a_missing_one_fails_alone(tmp_path):
     lay_out(tmp_path, "train/2.png")
     file = write(tmp_path, "id,label\n1,0\n2,1\n", "test.csv")
-    with pytest.raises(FileNotFoundError):
-        ImageList(file)[1]
+    with pytest.raises(hr.FormatError, match=r"no image was found for '1'.* root="):
+        len(ImageList(file))
     assert ImageList(file, tmp_path / "train")[1] == {"image": b"train/2.png", "label": 1}
     with pytest.raises(FileNotFoundError, match=r"train/1\.png"):
         ImageList(file, tmp_path / "train")[0]

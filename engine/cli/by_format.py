@@ -13,12 +13,10 @@ from headrace.cli.hdf5_rows import datasets_to_read, shapes_in
 from headrace.cli.layout import files_of
 from headrace.cli.pixels import decode
 from headrace.cli.sniff import IMAGE_SUFFIXES, head_of, is_encoded
-from headrace.cli.tables import columns
+from headrace.cli.tables import columns, open_table
 from headrace.cli.text import counted, some
 from headrace.formats import urls
-from headrace.formats.access import FileAccess
 from headrace.formats.detect import IMAGE_EXTENSIONS
-from headrace.formats.label_table import open_table
 
 
 class _Folder(Dataset):
@@ -69,7 +67,12 @@ class _List(Dataset):
         if self._columns.get("label") is not None:
             self.label = None  # The options have named columns, and the fields keep their own names.
         self.image = None
-        len(source)  # A fault of the table is not one of its first records.
+        try:
+            len(source)  # A fault of the table is not one of its first records.
+        except hr.FormatError as error:
+            if not str(error).endswith("root=."):
+                raise
+            raise hr.Error(f"{error} If the file lists no images, pass --format text.") from None
         return source
 
     def finds_mask(self, label: Any) -> bool | None:
@@ -86,9 +89,8 @@ class _List(Dataset):
 
     def sample_names(self) -> list[str]:
         # Caffe's keys keep a leading "./" or "/", which the source has dropped.
-        access = FileAccess()
-        with open_table(access.name(self.files[0], "PATH"), access, **self._columns) as table:
-            return [urls.public(path) for _, path, _ in table.rows()]
+        with open_table(self.files[0], **self._columns) as table:
+            return [urls.public(path) for _, path, _ in table.rows(self.files[0])]
 
 
 class _Text(Dataset):

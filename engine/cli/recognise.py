@@ -64,6 +64,8 @@ def _choose(
         return found, files, others
     if found == "text" and (has_root or (has_columns and is_table) or all(map(tables.is_table, files))):
         return "list", files, others
+    if found == "text" and is_table:
+        notes.append("reading it as lines of text. If it lists images, pass --format list.")
     if found in ("folder", "images") and len(paths) == 1 and os.path.isdir(paths[0]):
         if (listed := tables.tables_in(paths[0], has_columns)) and (
             found == "images" or tables.has_only_splits(paths[0])

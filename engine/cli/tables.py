@@ -1,9 +1,10 @@
 """Recognising a label table, with the reader that `ImageList` uses, and naming its columns."""
 
+import io
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any
 
@@ -14,9 +15,10 @@ from headrace.formats.access import FileAccess
 from headrace.formats.detect import IMAGE_EXTENSIONS
 from headrace.formats.folders import is_hidden
 from headrace.formats.image_list import TABLE_SUFFIXES
-from headrace.formats.label_table import IDS, PATHS, Column, LineError, Row, open_table
+from headrace.formats.label_table import PATHS, Column, LineError, Row, Table
 
 _IMAGE_FOLDER = re.compile(r"(?i)(train|test|val|valid|validation)?_?(images|imgs)?")
+_IDS = re.compile(r"(?i)^id(?![a-z])|(?-i:[a-z]U?ID$)")  # Such as "id", "id_code" and "GalaxyID".
 _ROWS_SEEN, _PROSE_WORDS = 100, 5
 
 
@@ -27,14 +29,24 @@ class _Head(formats.ImageList):
         return islice(super()._rows(), _ROWS_SEEN)
 
 
+@contextmanager
+def open_table(file: str, **columns: Any) -> Iterator[Table]:
+    """As `ImageList` would read it, given these `columns`."""
+    access = FileAccess()
+    with io.TextIOWrapper(access.open(access.name(file, "PATH")), encoding="utf-8-sig") as text:
+        yield Table(text, **columns)
+
+
 def is_table(file: str) -> bool:
     """Whether this text, which names few image files or none, lists images: by its header, or its ids."""
-    with suppress(LineError), open_table(file, FileAccess()) as table:
-        has_columns = not table.separator.isspace() or file.lower().endswith(".tsv") or "label" in table.names
+    with suppress(LineError), open_table(file) as table:
+        cells = [cell for column in table.columns for cell in column]
         # JSON's keys are no header, and a table of sentences may have ids too.
-        if has_columns and table.sample and not "".join(table.header).startswith(("{", "[")):
-            is_prose = any(len(cell.split()) > _PROSE_WORDS for row in table.sample for cell in row)
-            if any(PATHS.fullmatch(name) or (IDS.fullmatch(name) and not is_prose) for name in table.names):
+        is_json = "".join(table.header).startswith(("{", "["))
+        if (table.has_columns or "label" in table.names) and any(cells) and not is_json:
+            is_prose = any(len(cell.split()) > _PROSE_WORDS for cell in cells)
+            has_ids = any(map(_IDS.search, table.header)) or table.names[:2] == ["name", "label"]
+            if any(map(PATHS.fullmatch, table.names)) or (has_ids and not is_prose):
                 return True
     with suppress(hr.FormatError):
         images = (name for name in files_of(_Head(file, label=[])) if name.lower().endswith(IMAGE_EXTENSIONS))
@@ -67,8 +79,7 @@ def columns(file: str, image: str | None, label: str | None) -> dict[str, Any]:
     """`ImageList`'s `path` and `label`, from --image and --label. A comma parts several labels."""
     header: list[str] = []
     if image or label:
-        access = FileAccess()
-        with suppress(LineError), open_table(access.name(file, "PATH"), access) as table:
+        with suppress(LineError), open_table(file) as table:
             header = table.header + table.names
 
     def column(text: str) -> Column:

@@ -222,14 +222,15 @@ def _labels(file: str, texts: list[str], ids: Ids, line_of: Callable[[int], int]
         raise LineError(line_of(odd), f"{problem} Every line needs the same kind of label.")
     if width == _TEXT:
         return _strings(texts, line_of)
-    fractions = np.array([len(_FRACTION.findall(text)) for text in texts])
-    if fractions.any() and 2 * uses[fractions < width].sum() >= len(ids):
+    floats = bool(_FRACTION.search("".join(texts)))
+    fractions = np.array([len(_FRACTION.findall(text)) for text in texts if floats])
+    if floats and 2 * uses[fractions < width].sum() >= len(ids):
         odd = int(fractions.argmax())
         problem = f"{quoted(texts[odd]):.60} turns labels that are written as integers into floats."
         if width == 1 and uses[fractions > 0].sum() <= _STRAY_FLOATS * len(ids):
             raise LineError(line_of(odd), f"{problem} Correct it, or write them all with a point.")
         _log.warning("%s: line %d: %s", file, line_of(odd), problem)
-    return _numbers(texts, width, bool(fractions.any()), line_of) if width else None
+    return _numbers(texts, width, floats, line_of) if width else None
 
 
 def _with_digits(text: str) -> str:

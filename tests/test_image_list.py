@@ -113,6 +113,7 @@ def test_a_list_reads_the_same_however_it_was_saved(tmp_path, text):
         ("Survey 2024\nfile\tbreed\na.jpg\tpug", [("a.jpg", "pug")]),
         ("id,segmentation\n2007_1,m/1.png", [("2007_1", "m/1.png")]),
         ("Width,Height,X1,ClassId,Path\n27,26,5,20,a.png", [("a.png", 20)]),
+        ("path class name\na.jpg tabby cat", [("a.jpg", "tabby cat")]),
         ("noisy,clean\na.jpg,b.jpg", [("a.jpg", "b.jpg")]),
         ("path,label,class\na.jpg,1,2", [("a.jpg", [1, 2])]),
         ("S.No,Image,Label\n1,a.jpg,4", [("a.jpg", 4)]),

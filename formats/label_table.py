@@ -193,8 +193,9 @@ def _separator(lines: list[str], path: Column | None) -> str:
         return next((mark.replace(" ", "\t") for mark in "\t;,| " if mark in line.strip()), None)
 
     header, row = (line.split() for line in [*lines, "", ""][:2])
-    if 2 < len({*header}) == len(row) and _usual(header) > 1 and not re.search(r"(?i)[\t,;|]| name", lines[0]):
-        return " "  # Three or more headings, each over one word. "class name" is only one.
+    has_only_spaces = not re.search(r"(?i)[\t,;|]| name", " ".join(lines[:1]))  # "class name" is one heading.
+    if has_only_spaces and 2 < len({*header}) == len(row) and _usual(header) > 1:
+        return " "  # Three or more headings, each over one word.
     first = next((at for at, line in enumerate(lines) if _IMAGE.search(line)), 0)
     votes = Counter(filter(None, map(vote, lines[max(first - 1, 0) :])))  # Titles have no vote.
     return max(votes, key=votes.__getitem__, default="\t")

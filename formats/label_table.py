@@ -36,6 +36,7 @@ _SPACED_LINE = re.compile(rf'^\s*("[^"]+"|(?:[^.]*+\.)+?{_EXTENSION}|\S+)(?:\s+|
 PATHS = re.compile(r"(image|img|photo|picture|file)(file)?(path|name|url|id)?|path")
 _LABELS = re.compile(r"(label|class|target|category)(s|es|id|idx|index)?")
 _EXTRAS = re.compile(r"|unnamed\d+|(image)?id|index|s?no|split|subset|k?fold|usage|(note|comment|remark)s?")
+_COORDINATE = re.compile(r"(bbox|box|roi)?c?[xy](\d|min|max|center)?|left|top")
 
 _log = logging.getLogger("headrace")
 
@@ -161,7 +162,7 @@ class Table:
         if len(labels) > 1 and (texts.intersection(labels) or (named and unused)):
             raise self._refusal("more than one column could be the label")
         if path == 0 and unused and not texts:  # As a list, all its numbers would be the label.
-            if unused - {"fold", "kfold", "split", "width", "height"}:
+            if any(map(_COORDINATE.fullmatch, unused)) or (not named and "id" in unused):
                 raise self._refusal("one column of numbers could be the label, or all of them")
             _log.warning("%s: the label leaves out %s. Choose with label=.", file, ", ".join(sorted(unused)))
         return labels

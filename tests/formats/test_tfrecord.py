@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 import headrace as hr
 from headrace.formats import TFRecord, TFRecordWriter, parse_example
 
-CASES = sorted((Path(__file__).parent / "data/conformance/tfrecord").iterdir())
+CASES = sorted((Path(__file__).parents[1] / "data/conformance/tfrecord").iterdir())
 RECORDS = [b"first", b"", b"a longer third record", b"last"]
 
 

@@ -22,7 +22,7 @@ import headrace as hr
 from headrace import transforms as T
 from headrace.formats import Cifar10, Cifar100, FixedLength, Mnist, Tar, TextLines
 
-FIXED = Path(__file__).parent / "data/conformance/fixed"
+FIXED = Path(__file__).parents[1] / "data/conformance/fixed"
 WILD = Path(os.environ.get("HEADRACE_WILD", "/nowhere")) / "tar"
 zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
 COMPRESSORS = [bytes, gzip.compress, bz2.compress, lzma.compress, zstd.compress]

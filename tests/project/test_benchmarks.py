@@ -40,7 +40,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the harness pin
 def copy(tmp_path):
     folder = tmp_path / "benchmarks"
     shutil.copytree(
-        Path(__file__).parent.parent / "benchmarks", folder, ignore=shutil.ignore_patterns("results")
+        Path(__file__).parents[2] / "benchmarks", folder, ignore=shutil.ignore_patterns("results")
     )
     (folder / "workloads" / "pairs.py").write_text(WORKLOAD)
     return folder

@@ -9,7 +9,7 @@ import pytest
 import headrace as hr
 from headrace.caffe import Net
 
-CASES = Path(__file__).parent / "data/conformance/caffe"
+CASES = Path(__file__).parents[1] / "data/conformance/caffe"
 
 # What each refusal must name, after the layer.
 REFUSALS = {

@@ -25,7 +25,7 @@ import headrace as hr
 from headrace import formats
 from headrace import transforms as T
 
-FIXTURE = Path(__file__).parent / "data" / "cache_v1"
+FIXTURE = Path(__file__).parents[1] / "data" / "cache_v1"
 
 
 class Calls:

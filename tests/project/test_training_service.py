@@ -18,7 +18,7 @@ from PIL import Image
 
 pytestmark = pytest.mark.slow
 
-SERVICE = Path(__file__).parent.parent / "examples/training_service"
+SERVICE = Path(__file__).parents[2] / "examples/training_service"
 WORKERS = 2
 
 # The server may have kernels to compile, and each look is a request to it.

@@ -20,7 +20,7 @@ import headrace as hr
 from headrace import formats
 from headrace import transforms as T
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 GOLDEN = json.loads((DATA / "golden.json").read_text())
 
 RANDOM = {

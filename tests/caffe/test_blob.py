@@ -15,7 +15,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 import headrace as hr
 from headrace.caffe import Blob, SyncedHead
 
-PROTOS = sorted((Path(__file__).parent / "data/conformance/blobproto").glob("*.binaryproto"))
+PROTOS = sorted((Path(__file__).parents[1] / "data/conformance/blobproto").glob("*.binaryproto"))
 LEGACY_1_1_1_2 = b"\x08\x01\x10\x01\x18\x01\x20\x02\x2a\x08" + struct.pack("<2f", 3, 4)
 
 

@@ -12,7 +12,7 @@ from PIL import Image
 from headrace import formats
 from headrace.cli import main
 
-CONFORMANCE = Path(__file__).parent / "data/conformance"
+CONFORMANCE = Path(__file__).parents[1] / "data/conformance"
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 12, 16, 3), np.uint8)
 LABELS = [0, 0, 0, 0, 1, 1]
 

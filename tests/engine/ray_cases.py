@@ -36,7 +36,7 @@ import ray
 from ray.cluster_utils import Cluster
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-MANUAL = Path(__file__).parent.parent / "docs/scaling.md"
+MANUAL = Path(__file__).parents[2] / "docs/scaling.md"
 NODE = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "include_dashboard": False}
 # Ray's defaults take 20 s to notice that a node has gone.
 WATCHFUL = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 200}

@@ -39,7 +39,7 @@ from headrace.formats import (
 
 CASES = {
     path.parent: case
-    for path in sorted((Path(__file__).parent / "data/conformance/tfrecord").glob("*/case.json"))
+    for path in sorted((Path(__file__).parents[1] / "data/conformance/tfrecord").glob("*/case.json"))
     if not (case := json.loads(path.read_text())).get("error")
     and case["kind"] != "raw"
     and not path.parent.name.startswith("damaged")  # A cut header is an error for us.

@@ -193,5 +193,5 @@ SAVED = {
 
 @pytest.mark.parametrize("name", SAVED)
 def test_states_of_format_version_1_still_resume(name):
-    saved = json.loads((Path(__file__).parent / "data" / "states_v1.json").read_text())[name]
+    saved = json.loads((Path(__file__).parents[1] / "data" / "states_v1.json").read_text())[name]
     assert values(SAVED[name], saved["state"]) == saved["rest"]

@@ -281,7 +281,7 @@ def test_a_state_that_is_loaded_inside_the_loop_rolls_it_back():
 
 
 def test_states_of_version_1():
-    saved = json.loads((Path(__file__).parent / "data/loader_state_v1.json").read_text())
+    saved = json.loads((Path(__file__).parents[1] / "data/loader_state_v1.json").read_text())
     with loader_of(hr.Pipeline(range(10), seed=5).shuffle().shard(0, 2).batch(2)) as loader:
         states = [loader.state_dict()]
         for _ in range(2):

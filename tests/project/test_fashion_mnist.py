@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-SCRIPT = Path(__file__).parent.parent / "examples/fashion_mnist.py"
+SCRIPT = Path(__file__).parents[2] / "examples/fashion_mnist.py"
 
 pytestmark = pytest.mark.skipif(find_spec("torch") is None, reason="needs torch")
 

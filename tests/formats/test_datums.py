@@ -31,7 +31,7 @@ from watching import script
 import headrace as hr
 from headrace.formats import Datums
 
-CASES = Path(__file__).parent / "data/conformance/caffe"
+CASES = Path(__file__).parents[1] / "data/conformance/caffe"
 each_kind = pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS.keys())
 
 

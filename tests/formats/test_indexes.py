@@ -21,7 +21,7 @@ from watching import DEADLINE
 import headrace as hr
 from headrace.formats import FixedLength, TextLines
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ from headrace import caffe
 
 pytestmark = pytest.mark.usefixtures("folder")
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 RANDOM = "crop_size: 4 mirror: true"
 NOISE = 'dummy_data_param { shape { dim: 2 } data_filler { type: "uniform" } }'
 EVERY_KIND = (

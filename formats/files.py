@@ -1,6 +1,9 @@
 """Whole files, whatever is in them."""
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+import numpy as np
 
 from headrace.formats.access import FileAccess, StorageOptions
 from headrace.formats.columns import Columns
@@ -20,14 +23,21 @@ class Files(Source):
         self._file_access = FileAccess(storage_options)
         self._files = FileSet(files, self._file_access)
 
+    @cached_property
+    def _lengths(self) -> Ids:
+        """-1 for a file that is missing, which must not come out empty once it is there."""
+        lengths = self._files.sizes.copy()
+        for at in np.flatnonzero(lengths == 0).tolist():
+            lengths[at] = 0 if self._file_access.is_file(self._files.paths[at]) else -1
+        return lengths
+
     def __len__(self) -> int:
-        # Counting the sizes finds them too, so that `locate` does no I/O here or in a pickled copy.
-        return len(self._files.sizes)
+        # Counting the lengths finds them too, so that `locate` does no I/O here or in a pickled copy.
+        return len(self._lengths)
 
     def locate(self, ids: Ids) -> Sequence[Extent]:
-        paths, sizes = self._files.paths.take(ids), self._files.sizes[ids].tolist()
-        # A file that was missing has the size 0 too, and must not come out empty once it is there.
-        return [Extent(path, 0, size or None) for path, size in zip(paths, sizes, strict=True)]
+        paths, lengths = self._files.paths.take(ids), self._lengths[ids].tolist()
+        return [Extent(path, 0, None if n < 0 else n) for path, n in zip(paths, lengths, strict=True)]
 
     def parse(self, records: Sequence[bytes], ids: Ids) -> Columns:
         return {"path": self._files.paths.take(ids), "data": list(records)}

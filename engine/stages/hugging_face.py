@@ -46,6 +46,14 @@ def _is_plain(feature: Any) -> bool:
     return bool(_NUMBER.fullmatch(feature.dtype) or _OTHER_PLAIN_DTYPE.fullmatch(feature.dtype))
 
 
+def _has_one_size(feature: Any) -> bool:
+    if isinstance(feature, dict):
+        return all(map(_has_one_size, feature.values()))
+    if hasattr(feature, "feature"):  # A list.
+        return getattr(feature, "length", -1) >= 0 and _has_one_size(feature.feature)
+    return _is_plain(feature) and not feature.dtype.endswith(("string", "binary"))
+
+
 def _has_nulls(array: Any) -> bool:
     array = getattr(array, "storage", array)  # An extension type's.
     if hasattr(array, "values"):  # Lists.
@@ -62,6 +70,7 @@ class ReadTable(ColumnStep):
         # In NumPy's format a row keeps the stored dtype of a lone number, while several rows become int64
         # or float32. A lone bool is an array with no axes.
         features = source.features
+        self.opaque = not all(_has_one_size(features[name]) for name in source.format["columns"])
         names = source.format["columns"] if source.format["type"] == "numpy" else []
         lone = {name: features[name].dtype for name in names if type(features[name]).__name__ == "Value"}
         self._bools = {name for name, dtype in lone.items() if dtype == "bool"}

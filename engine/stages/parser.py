@@ -16,6 +16,7 @@ class Parse(SourceStep):
     def __init__(self, source: Source, waits: Waits, on: str | None, *, reads: bool) -> None:
         super().__init__(source, waits, on)
         self._reads, self._row_bytes = reads, 0
+        self.opaque = self.users and not reads
         self.is_ours = is_ours(type(source).parse)
         """Then nothing else holds the arrays that it makes."""
 
@@ -25,7 +26,7 @@ class Parse(SourceStep):
     def stride(self, allowance: int) -> int:
         """Each call is dear, so at the files' average size it takes a fair part of the allowance."""
         if self._reads or not isinstance(source := self._source, Stored):
-            return 0
+            return super().stride(allowance)
         if not self._row_bytes:
             self._row_bytes = int(source._file_access.sizes(list(source.files())).sum()) // len(source) + 1
         return max(allowance // (_STRIDES * self._row_bytes), 1)

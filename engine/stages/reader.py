@@ -42,6 +42,7 @@ class Read(SourceStep):
 
     def __init__(self, source: Source, waits: Waits, on: str | None, concurrency: int | None = None) -> None:
         super().__init__(source, waits, on, concurrency)
+        self.opaque = self.users
         if self._by_extents and not is_ours(type(source).locate):
             _find_files(source)
 
@@ -54,7 +55,7 @@ class Read(SourceStep):
         return type(self._source) in (ImageFolder, ImageList) and not self._source._file_access.remote
 
     def stride(self, allowance: int) -> int:
-        return _IMAGES_AT_ONCE if self._reads_images else 0
+        return _IMAGES_AT_ONCE if self._reads_images else super().stride(allowance)
 
     def __call__(self, chunk: Chunk, job: Job) -> Chunk:
         if isinstance(self._source, Stored) and not chunk.failed:

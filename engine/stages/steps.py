@@ -1,6 +1,7 @@
 """Steps that work on whole columns."""
 
 import math
+import time
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,13 +11,19 @@ import numpy as np
 from headrace.batch import Rows
 from headrace.channels.chunk import Chunk, size_of
 from headrace.channels.failure import Failure
-from headrace.formats.columns import Columns, Ints, leaves
+from headrace.formats.columns import Columns, Ints, leaves, like, to_samples
 from headrace.transforms.fields import AllocateColumn
 from headrace.workers.job import ROW, Job, Step
+
+_LEAST_STRIDE, _SECONDS_PER_ROW = 128, 1e-6
 
 
 class ColumnStep(Step):
     """Works on many samples at once. When that fails, it halves them until the bad ones stand alone."""
+
+    opaque = False
+    """Nothing tells what its rows will weigh, and each call may have a fixed cost, such as a row group."""
+    _quickest: float | None = None  # Of its calls, in seconds. The first are for one row.
 
     @abstractmethod
     def apply(self, columns: Columns, rows: Rows, allocate: AllocateColumn | None) -> Columns: ...
@@ -27,7 +34,10 @@ class ColumnStep(Step):
 
     def stride(self, allowance: int) -> int:
         """If it cannot `weigh` a chunk, it makes so many rows at a time and weighs those. 0 is all."""
-        return 0
+        if not self.opaque:
+            return 0
+        repaying = 0 if self._quickest is None else int(self._quickest / _SECONDS_PER_ROW)
+        return max(repaying, _LEAST_STRIDE)
 
     def skips(self, chunk: Chunk) -> bool:
         return chunk.all_failed
@@ -38,7 +48,8 @@ class ColumnStep(Step):
         allocate = self.allocator(job)
         if chunk.members is not None:
             batches = zip(chunk.data, chunk.members, strict=True)
-            return _within(chunk, job, ([self._apply_to_batch(*batch, allocate)] for batch in batches))
+            made = (chunk[:1].holding([self._apply_to_batch(*batch, allocate)]) for batch in batches)
+            return _within(chunk, job, made)
         if job.allowance is not None and not self.light:
             if (weights := self.weights(chunk)) is not None:
                 chunk = job.fitting(chunk, weights)
@@ -46,7 +57,7 @@ class ColumnStep(Step):
                 stride = 1 if job.strict and chunk.data is None else self.stride(job.allowance)
                 if 0 < stride < len(chunk):
                     starts = range(0, len(chunk), stride)
-                    parts = (self._make(chunk[at : at + stride], at, job).items() for at in starts)
+                    parts = (self._make(chunk[at : at + stride], at, job) for at in starts)
                     return _within(chunk, job, parts)
         return self._make(chunk, 0, job, allocate)
 
@@ -88,7 +99,10 @@ class ColumnStep(Step):
         return chunk.holding(first.items() + self._halving(chunk[middle:], places[middle:], job).items())
 
     def _apply(self, chunk: Chunk, allocate: AllocateColumn | None) -> Columns:
+        started = time.perf_counter()
         columns = self.apply(chunk.data, chunk.rows, allocate)
+        if self.opaque:
+            self._quickest = min(time.perf_counter() - started, self._quickest or math.inf)
         if (lengths := set(map(len, leaves(columns)))) != {len(chunk)}:
             raise ValueError(
                 f"expected columns of {len(chunk)} rows, but their lengths are {sorted(lengths)}"
@@ -106,13 +120,28 @@ def _good_rows(chunk: Chunk) -> list[int]:
     return [row for row, item in enumerate(chunk.data) if type(item) is not Failure]
 
 
-def _within(chunk: Chunk, job: Job, parts: Iterable[list[Any]]) -> Chunk:
-    """The items of `parts`, which are made one by one until they outweigh the job's allowance."""
-    items: list[Any] = []
+def _within(chunk: Chunk, job: Job, parts: Iterable[Chunk]) -> Chunk:
+    """The data of `parts`, which are made one by one until they outweigh the job's allowance."""
+    done: list[Chunk] = []
     weight = 0
     for part in parts:
-        items += part
-        weight += size_of(part)
-        if weight > (job.allowance or math.inf) or (type(last := part[-1]) is Failure and last.fatal):
+        done.append(part)
+        weight += size_of(part.data)
+        fatal = part.failed and type(last := part.data[-1]) is Failure and last.fatal
+        if weight > (job.allowance or math.inf) or fatal:
             break
-    return job.only(chunk, len(items), weight).holding(items)
+    chunk = job.only(chunk, sum(map(len, done)), weight)
+    return chunk.holding(_joined([part.data for part in done]), any(part.failed for part in done))
+
+
+def _joined(parts: list[Columns]) -> Columns:
+    """Field by field where they are alike, since taking columns apart into samples is slow."""
+    first = parts[0]
+    if all(type(part) is type(first) for part in parts):
+        if type(first) is dict and all(list(part) == list(first) for part in parts):
+            return {name: _joined([part[name] for part in parts]) for name in first}
+        if isinstance(first, tuple) and all(len(part) == len(first) for part in parts):
+            return like(first, map(_joined, map(list, zip(*parts, strict=True))))
+        if type(first) is np.ndarray and len({(part.shape[1:], part.dtype) for part in parts}) == 1:
+            return np.concatenate(parts, dtype=first.dtype)
+    return [sample for part in parts for sample in to_samples(part)]

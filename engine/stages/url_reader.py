@@ -20,6 +20,8 @@ from headrace.workers.waiting import in_thread
 if TYPE_CHECKING:
     from headrace.formats.remote.fetch import Fetch
 
+_UNMEASURED_OBJECTS = 64  # The most of unknown size that a chunk asks for.
+
 
 class ReadUrls(Read):
     remote = True
@@ -47,7 +49,11 @@ class ReadUrls(Read):
             if not plain or len(extents := [Extent(*extent) for extent in located]) != len(rows):
                 return None
             weights = np.zeros(len(chunk), np.int64)
-            weights[rows] = [length or 0 for length in self._lengths(extents, asks=job.strict)]
+            lengths, guess = (
+                self._lengths(extents, asks=job.strict),
+                (job.allowance or 0) // _UNMEASURED_OBJECTS,
+            )
+            weights[rows] = [guess if length is None else length for length in lengths]
             part = job.fitting(chunk, weights)
             count = bisect.bisect_left(rows, len(part))
             fetch = source._file_access.fetch(extents[:count])

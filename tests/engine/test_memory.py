@@ -6,6 +6,7 @@ import json
 import operator
 import os
 import threading
+import time
 import weakref
 from contextlib import suppress
 
@@ -445,3 +446,47 @@ def test_a_sample_that_holds_itself_can_be_weighed():
         return sample
 
     assert collect(hr.Pipeline(range(5)).map(knot, operator.itemgetter(0), on="thread")) == [*range(5)]
+
+
+@pytest.mark.parametrize("kind", ["no locate", "own read", "Hugging Face"])
+def test_by_default_sources_of_unknown_sizes_are_read_a_few_rows_at_a_time(tmp_path, kind):
+    records = [b"tiny"] * 12_000 + [bytes(MB // 16)] * 3000
+
+    class Parsing(formats.Source):
+        def __len__(self):
+            return len(records)
+
+        def parse(self, _, ids):
+            return {"id": ids, "data": [bytearray(records[id]) for id in ids]}
+
+    class Reading(Parsing):
+        def locate(self, ids):
+            return [formats.Extent("memory", id) for id in ids.tolist()]
+
+        def read(self, extents):
+            return [bytearray(records[extent.offset]) for extent in extents]
+
+        def parse(self, found, ids):
+            return found
+
+    if kind == "Hugging Face":
+        source = pytest.importorskip("datasets").Dataset.from_dict({"data": records})
+    else:
+        source = Parsing() if kind == "no locate" else Reading()
+    assert most_at_once(hr.Pipeline(source, on="thread"), tmp_path, 12_000, 3000) <= 1500
+
+
+def test_a_source_whose_calls_have_a_fixed_cost_is_still_asked_for_many_rows():
+    asked = []
+
+    class RowGroups(formats.Source):
+        def __len__(self):
+            return 20_000
+
+        def parse(self, _, ids):
+            asked.append(len(ids))
+            time.sleep(0.002)
+            return ids
+
+    assert np.concatenate(collect(hr.Pipeline(RowGroups()).batch(1000), 0)).tolist() == [*range(20_000)]
+    assert max(asked) > 128

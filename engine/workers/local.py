@@ -2,10 +2,12 @@
 
 import asyncio
 import atexit
+import os
 import sys
 import threading
 import time
 import traceback
+import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
@@ -140,6 +142,7 @@ class Threads:
         self._backlog: Backlog[None] = Backlog()
         self._lane = Lane(None, width)
         self._threads: list[tuple[threading.Thread, list[int], Watch]] = []
+        _alive.add(self)
 
     def submit(self, chunk: Chunk, slot: Slot) -> Future[Result]:
         future = self._backlog.add(self._lane, chunk, slot)
@@ -183,13 +186,23 @@ class Threads:
             progress[STOP] = 1
         # A thread that overstays is left to finish: its views keep the buffers that it writes alive.
         _join([thread for thread, _, _ in self._threads], _JOIN_SECONDS)
-        # Ours soon end. One that came back from OpenCV as Python was shutting down would abort it.
-        late = [thread for thread, _, _ in self._threads if thread.is_alive()]
-        if late and not any(step.users for step in self._steps):
-            if threading.main_thread().is_alive():
-                atexit.register(_join, late, _EXIT_SECONDS)
-            else:
-                _join(late, _EXIT_SECONDS)
+
+    def end_before_exit(self) -> None:
+        """Built-in steps soon end. One that came back from OpenCV during shutdown would abort Python."""
+        if not any(step.users for step in self._steps):
+            self.close()
+            _join([thread for thread, _, _ in self._threads], _EXIT_SECONDS)
+
+
+_alive: weakref.WeakSet[Threads] = weakref.WeakSet()  # Its threads keep each one alive.
+os.register_at_fork(after_in_child=_alive.clear)
+
+
+@atexit.register
+def _end_threads() -> None:
+    """This also covers a run that Ctrl-C interrupted as it opened or closed."""
+    for threads in list(_alive):
+        threads.end_before_exit()
 
 
 def _join(threads: list[threading.Thread], seconds: float) -> None:

@@ -44,7 +44,8 @@ class Batch(Op):
         return before // self.size if self.last == "drop" else -(-before // self.size)
 
     def build(self, planner: Planner) -> None:
-        images, planner.collated = planner.later_images(), True
+        images = planner.later_images()
+        planner.collated |= planner.may_have_tensors or self.collate is not None
         if self.collate is None:
             planner.steps.append(Pack(self.pad_value, images))
             planner.tensors = {name for name, stays in images.items() if stays}

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from headrace.dependencies import reads_files
+from headrace.formats.columns import IMMUTABLE
 from headrace.formats.remote.waiting import Waits
 from headrace.formats.source import Source
 from headrace.formats.storage.blocks import Blocks
@@ -115,6 +117,7 @@ class Indexed(_Read):
         planner.plan.closers.append(partial(_close, reader, waits))
         planner.add(Lister(order, first.size if isinstance(first, Batch) else 1, frontier))
         planner.steps, planner.items_on = steps, self.on or "process"
+        planner.may_have_tensors = not _gives_no_tensors(source)
 
     def data_token(self) -> str:
         source = self.source
@@ -126,6 +129,13 @@ class Indexed(_Read):
 
     def resuming(self, recipe: Recipe, before: Sequence[Op]) -> str:
         return "seeks to its place, and reads no earlier sample"
+
+
+def _gives_no_tensors(source: Any) -> bool:
+    """The first item of a list speaks for them all, since they are to be batched together."""
+    if type(source) in (range, list, tuple):
+        return all(type(item) in IMMUTABLE for item in source[:1])
+    return reads_files(type(source))
 
 
 def _close(reader: Any, waits: Waits) -> None:

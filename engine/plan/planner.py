@@ -54,6 +54,8 @@ class Planner(Layout):
         """The fields whose channels come first."""
         self.tensors: set[Hashable] = set()
         """The fields that the last batch leaves as tensors, if they are."""
+        self.may_have_tensors = True
+        """False while the items are known to hold none."""
         self.collated = False
         """Arrays may have been tensors, with their channels first."""
         self._seeds: Counter[str] = Counter()
@@ -98,10 +100,10 @@ class Planner(Layout):
         return {name: stays for name, stays in found.items() if name not in self.planar}
 
     def detach(self) -> None:
-        """Call it before the user's code, which may change its items in place."""
+        """Call it before the user's code, which may change its items in place, and may return anything."""
         if self.borrowed and not self.on_device:
             self.steps.append(Detach())
-        self.borrowed = False
+        self.borrowed, self.may_have_tensors = False, True
 
     def start_new_items(self) -> None:
         """Call it after a stage that makes items of its own."""

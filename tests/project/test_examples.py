@@ -53,7 +53,7 @@ def test_the_readme_example(tmp_path):
         folder.mkdir(parents=True)
         for index in range(40):
             Image.new("RGB", (64, 48), (index, 100, 200)).save(folder / f"{index}.jpg")
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    (code,) = re.findall(r"```python\n(import asyncio.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     (tmp_path / "example.py").write_text(code)
     assert output_of("example.py", tmp_path) == [
         f"{epoch} ({rows}, 3, 224, 224) ({rows},)" for epoch in range(2) for rows in (64, 16)

@@ -20,13 +20,17 @@ from torch.utils.data._utils import pin_memory, worker
 from headrace.channels.chunk import size_of
 from headrace.channels.failure import Failure, describe
 from headrace.dependencies import Dependencies
-from headrace.formats.errors import SampleError
+from headrace.formats.errors import Error, SampleError
 from headrace.transforms.random import derive
 from headrace.workers.inherited import worker_number
 from headrace.workers.seeding import Seeder
 
 COLLATE = "collate_fn"
 _QUICK_SECONDS = 0.0005  # For a sample. Seeding costs a slower one too little to be worth avoiding.
+_NOT_REPEATED = (
+    "the data set has begun to draw random numbers, so a batch had to be read again with its seeds, but it "
+    "gives another sample each time for one index. Make it an IterableDataset"
+)
 
 
 @dataclass(slots=True)
@@ -183,6 +187,8 @@ class MapReader(Reader):
         samples: list[Any] = []
         keys = _keys(task, len(indices) + 1) if seeded else []
         try:
+            if tried_unseeded and seeded and not self._repeats(keys[0], read, index := indices[0]):
+                return Answer(failure=Failure(Error(_NOT_REPEATED), self.stage))
             if seeded or together:
                 for index in indices:
                     samples.append(self._seeded(keys[len(samples)], read, index) if seeded else read(index))
@@ -202,6 +208,10 @@ class MapReader(Reader):
         answer: Answer = self._seeded(keys[-1], collate, whole) if seeded else collate(whole)
         self._first = False
         return answer
+
+    def _repeats(self, key: int, read: Callable[[Any], Any], index: Any) -> bool:
+        """Reading a batch again loses its samples if the data set moves on with each call."""
+        return checksum(self._seeded(key, read, index)) == checksum(self._seeded(key, read, index))
 
     def _seeded(self, key: int, call: Callable[[Any], Any], argument: Any) -> Any:
         self._seeder.seed(key)

@@ -291,6 +291,28 @@ def test_a_quick_data_set_that_seldom_draws_is_seeded_all_the_same():
     assert run(0) == run(0.002)
 
 
+def test_a_batch_is_never_lost_by_being_read_again():
+    class Lines(Noisy):
+        """It ignores the index, and draws only when it refills."""
+
+        taken = 0
+
+        def __getitem__(self, _):
+            self.taken += 1
+            if self.taken == 5:
+                random.random()
+            return self.taken
+
+    found = []
+    try:
+        for batch in hr.DataLoader(Lines(), 2, sampler=range(8)):
+            found += batch.tolist()
+    except hr.Error as error:  # A slow machine seeds every batch, and so reads none again.
+        assert "IterableDataset" in str(error) and found == [1, 2, 3, 4]
+    else:
+        assert found == [1, 2, 3, 4, 5, 6, 7, 8]
+
+
 def test_ranks_that_were_seeded_alike_draw_differently():
     def noise(rank):
         seed_all(0)

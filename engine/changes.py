@@ -25,7 +25,7 @@ class Changes:
         live = (
             self.samples
             or any(isinstance(stage, UserStage) for stage in plan.made)
-            or any(step.users for step in executors.local)
+            or any(step.runs_user_code for step in executors.local)
             or streams > len(executors.of_streams)
         )
         # Where only built-ins run, reading ahead gains less than a look at the user's arrays would cost.

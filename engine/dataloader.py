@@ -11,14 +11,14 @@ from typing import Any, Self, TypeVar
 import torch
 
 from headrace import fit_loop
-from headrace.channels.advice import DATALOADER, DATALOADER_INLINE
-from headrace.channels.failure import Failure, raisable
-from headrace.channels.stats import Meter, Stats, Work, summarise
 from headrace.dataloader_epochs import Crew, Epoch, Lane, MapEpoch, StreamEpoch, fits
 from headrace.dataloader_readers import COLLATE, Answer, StreamReader, named, pinned, sample_error
 from headrace.dataloader_state import VERSION, Order, checked
 from headrace.formats.errors import Error, SampleError
 from headrace.loader import CopiedIterator
+from headrace.runtime.advice import DATALOADER, DATALOADER_INLINE
+from headrace.runtime.failure import Failure, raisable
+from headrace.runtime.stats import Meter, Stats, Work, summarise
 from headrace.workers.cpus import usable_cpus
 
 T = TypeVar("T", covariant=True)

@@ -17,10 +17,10 @@ import torch
 from torch.utils.data import Subset, default_collate
 from torch.utils.data._utils import pin_memory, worker
 
-from headrace.channels.chunk import size_of
-from headrace.channels.failure import Failure, describe
 from headrace.dependencies import Dependencies
 from headrace.formats.errors import Error, SampleError
+from headrace.runtime.chunk import size_of
+from headrace.runtime.failure import Failure, describe
 from headrace.transforms.random import derive
 from headrace.workers.inherited import worker_number
 from headrace.workers.seeding import Seeder

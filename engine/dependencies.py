@@ -25,7 +25,6 @@ from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
-from headrace.channels.chunk import is_tensor
 from headrace.formats.access import FileAccess
 from headrace.formats.arrays import Arrays
 from headrace.formats.remote.waiting import Waits
@@ -34,6 +33,7 @@ from headrace.formats.storage.blocks import BlockCache
 from headrace.formats.storage.indexed import Index
 from headrace.memory.maps import FileMaps, span_of
 from headrace.memory.region import Bytes, Span
+from headrace.runtime.chunk import is_tensor
 
 Global = tuple[str, str]
 """The name of a module, and a name in it."""
@@ -335,12 +335,12 @@ class Dependencies:
     def _module_members(self) -> Iterator[Any]:
         """For `settings.SIZE`: what the attribute names of all the code find in all the modules."""
         for module, taken in self._modules:
-            namespace, users = namespace_of(module), is_users(module)
+            namespace, runs_user_code = namespace_of(module), is_users(module)
             owner = namespace.get("__name__")
             for name in filterfalse(taken.__contains__, filter(namespace.__contains__, self.mentions)):
                 taken.add(name)
                 value, dotted = namespace[name], f"{owner}.{name}"
-                if users:
+                if runs_user_code:
                     yield from () if name.startswith("__") else [self._global(module, name)]
                 elif sys.modules.get(dotted, ()) is value:
                     self.libraries[dotted] = None

@@ -12,15 +12,15 @@ from collections.abc import Callable
 
 import anyio
 
-from headrace.channels.chunk import Chunk
-from headrace.channels.failure import raisable
-from headrace.channels.machine import is_machines
+from headrace.execution import Runtime
 from headrace.formats.errors import Error
 from headrace.memory.region import anonymous_file
-from headrace.runtime import Runtime
-from headrace.stages.chain import Chunks
+from headrace.runtime.chunk import Chunk
+from headrace.runtime.failure import raisable
+from headrace.runtime.graph import Chunks
+from headrace.runtime.machine import is_machines
+from headrace.runtime.waiting import in_thread
 from headrace.waking import call_soon
-from headrace.workers.waiting import in_thread
 
 _MOST_TURNS = 64
 _QUIET_TURNS = 3

@@ -7,9 +7,9 @@ import time
 from collections import deque
 from typing import Any
 
-from headrace.channels.chunk import Chunk
 from headrace.plan.state import identity
 from headrace.run import Run
+from headrace.runtime.chunk import Chunk
 from headrace.stages.epochs import Boundary, Epochs, Leg, Place
 
 

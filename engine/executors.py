@@ -10,23 +10,23 @@ from headrace.memory.device import Transfers
 from headrace.ops.shard import world_sizes
 from headrace.plan.joining import is_elastic, share_of_cluster
 from headrace.plan.recipe import Recipe
-from headrace.stages.chain import Stage
-from headrace.stages.hop import Hop
+from headrace.runtime.dispatch import MapStage
+from headrace.runtime.graph import Stage
+from headrace.runtime.step import Executor, Step
 from headrace.stages.seeded_stream import Pull, is_asynchronous, is_pipeline
 from headrace.workers.actors import Actors
-from headrace.workers.job import Executor, Step
 from headrace.workers.local import Inline, OnLoop, Threads
 from headrace.workers.opened_files import OpenedFiles
 from headrace.workers.pool import InPool, Pool, Program
 from headrace.workers.snapshot import Snapshot
-from headrace.workers.staffing import Resizable, Staffed
+from headrace.workers.staffing import Autoscaler, Resizable
 from headrace.workers.supervision import Remote
 
-_MOST_WORKERS, _MOST_TASKS = 32, 128  # For an elastic hop.
+_MOST_WORKERS, _MOST_TASKS = 32, 128  # For an elastic map stage.
 
 
 class Executors:
-    """One for each hop, and one for each seeded stream."""
+    """One for each map stage, and one for each seeded stream."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class Executors:
         self._arena, self._transfers, self._timeout, self._inline = arena, transfers, timeout, inline
         self._resources = ExitStack()
         self._on_loop: list[OnLoop] = []
-        self.of_hops: dict[Stage, Executor] = {}
+        self.of_stages: dict[Stage, Executor] = {}
         self.of_streams: dict[int, Executor] = {}
         """By each stream's `id`."""
         self.snapshots: list[Snapshot] = []
@@ -50,18 +50,18 @@ class Executors:
         self.local: list[Step] = []
 
     def start(
-        self, hops: list[Hop], streams: list["SeededStream"], workers: int | Pool, *, elastic: bool
+        self, stages: list[MapStage], streams: list["SeededStream"], workers: int | Pool, *, elastic: bool
     ) -> None:
         """`elastic` says that the user left the number of workers to us."""
-        if in_processes := [hop for hop in hops if hop.on == "process"]:
+        if in_processes := [stage for stage in stages if stage.on == "process"]:
             self._start_processes(in_processes, workers, elastic)
-        if on_ray := [hop for hop in hops if hop.on == "ray"]:
+        if on_ray := [stage for stage in stages if stage.on == "ray"]:
             self._start_actors(on_ray)
-        for hop in hops:
-            if hop not in self.of_hops:
-                self.of_hops[hop] = self._local(hop, elastic)
-                self.local += hop.steps
-            self._resources.callback(self.of_hops[hop].close)
+        for stage in stages:
+            if stage not in self.of_stages:
+                self.of_stages[stage] = self._local(stage, elastic)
+                self.local += stage.steps
+            self._resources.callback(self.of_stages[stage].close)
         for stream in streams:
             if reader := self._reader(stream, workers):
                 self._resources.callback(reader.close)
@@ -69,44 +69,46 @@ class Executors:
         if not (in_processes or self.of_streams or self._transfers):
             self._arena.unshare()
 
-    def _start_processes(self, hops: list[Hop], workers: int | Pool, elastic: bool) -> None:
+    def _start_processes(self, stages: list[MapStage], workers: int | Pool, elastic: bool) -> None:
         if not isinstance(pool := workers, Pool):
-            pool = self._pool(0, _needed(hops, pool))
-        program = Program(pool, [hop.steps for hop in hops], self._arena, self._timeout)
+            pool = self._pool(0, _needed(stages, pool))
+        program = Program(pool, [stage.steps for stage in stages], self._arena, self._timeout)
         self._resources.callback(program.close)
-        self._sent(program.snapshot, program.hops)
-        for index, hop in enumerate(hops):
-            processes = InPool(pool, program, index, hop.pace.width)
+        self._sent(program.snapshot, program.stages)
+        for index, stage in enumerate(stages):
+            processes = InPool(pool, program, index, stage.tuner.width)
             # Each process costs memory, so even our own steps have to ask for more.
-            self.of_hops[hop] = _staffed(hop, processes) if elastic else processes
+            self.of_stages[stage] = _autoscaled(stage, processes) if elastic else processes
 
-    def _start_actors(self, hops: list[Hop]) -> None:
+    def _start_actors(self, stages: list[MapStage]) -> None:
         """Hops share their actors, or the first could take every CPU of the cluster."""
-        count = max(_needed(hops, share_of_cluster()), *(hop.pace.width for hop in hops))
-        steps, sources = [hop.steps for hop in hops], [hop.reads for hop in hops]
+        count = max(_needed(stages, share_of_cluster()), *(stage.tuner.width for stage in stages))
+        steps, sources = [stage.steps for stage in stages], [stage.reads for stage in stages]
         actors = Actors(steps, sources, count, self._timeout)
         self._resources.callback(actors.close)
         self._sent(actors.snapshot, steps)
-        self.of_hops |= {hop: Remote(actors, index, hop.pace.width) for index, hop in enumerate(hops)}
+        self.of_stages |= {
+            stage: Remote(actors, index, stage.tuner.width) for index, stage in enumerate(stages)
+        }
 
-    def _local(self, hop: Hop, elastic: bool) -> Executor:
-        if hop.on == "inline":
-            return Inline(hop.steps, self._inline)
-        if hop.on == "device" and self._transfers is not None:
-            return Threads(hop.steps, hop.pace.width, self._timeout, self._transfers.working)
-        if hop.on == "loop":
-            self._on_loop.append(tasks := OnLoop(hop.steps[0], hop.pace.width, self._timeout))
-            return _staffed(hop, tasks)
-        return _staffed(hop, Threads(hop.steps, hop.pace.width, self._timeout), by_default=elastic)
+    def _local(self, stage: MapStage, elastic: bool) -> Executor:
+        if stage.on == "inline":
+            return Inline(stage.steps, self._inline)
+        if stage.on == "device" and self._transfers is not None:
+            return Threads(stage.steps, stage.tuner.width, self._timeout, self._transfers.working)
+        if stage.on == "loop":
+            self._on_loop.append(tasks := OnLoop(stage.steps[0], stage.tuner.width, self._timeout))
+            return _autoscaled(stage, tasks)
+        return _autoscaled(stage, Threads(stage.steps, stage.tuner.width, self._timeout), by_default=elastic)
 
     def _pool(self, key: int, workers: int) -> Pool:
         if key not in self._pools:
             self._pools[key] = Pool(workers)
         return self._pools[key]
 
-    def _sent(self, snapshot: Snapshot, hops: Sequence[Sequence[Step]]) -> None:
+    def _sent(self, snapshot: Snapshot, stages: Sequence[Sequence[Step]]) -> None:
         self.snapshots.append(snapshot)
-        self.copied += [step for steps in hops for step in steps]
+        self.copied += [step for steps in stages for step in steps]
 
     def watch_files(self) -> OpenedFiles:
         """Before any worker has loaded its steps."""
@@ -122,7 +124,7 @@ class Executors:
             with suppress(Error):
                 program = Program(self._pool(id(stream.source), 1), [steps], self._arena, None)
                 if not program.snapshot.lacks:
-                    self._sent(program.snapshot, program.hops)
+                    self._sent(program.snapshot, program.stages)
                     return Remote(program, 0, 1)
                 program.close()
             self._pools.pop(id(stream.source)).close()
@@ -132,7 +134,7 @@ class Executors:
         return Inline(steps, self._inline)
 
     async def drain(self) -> None:
-        """Let the tasks of hops on the loop run their clean-ups."""
+        """Let the tasks of map stages on the loop run their clean-ups."""
         for executor in self._on_loop:
             await executor.drain()
 
@@ -166,11 +168,11 @@ def seeded_streams(recipe: Recipe) -> list[SeededStream]:
     return list(streams.values())
 
 
-def _staffed(hop: Hop, executor: Resizable, *, by_default: bool = False) -> Executor:
-    if not is_elastic(hop.steps, by_default=by_default):
+def _autoscaled(stage: MapStage, executor: Resizable, *, by_default: bool = False) -> Executor:
+    if not is_elastic(stage.steps, by_default=by_default):
         return executor
-    return Staffed(executor, hop.pace, _MOST_TASKS if hop.on == "loop" else _MOST_WORKERS)
+    return Autoscaler(executor, stage.tuner, _MOST_TASKS if stage.on == "loop" else _MOST_WORKERS)
 
 
-def _needed(hops: list[Hop], workers: int) -> int:
-    return min(sum(hop.pace.width for hop in hops), workers)
+def _needed(stages: list[MapStage], workers: int) -> int:
+    return min(sum(stage.tuner.width for stage in stages), workers)

@@ -9,8 +9,8 @@ from headrace.memory.devices import current_index, open_device
 from headrace.ops.delivery import device_of
 from headrace.plan.planner import compile_recipe
 from headrace.plan.recipe import Recipe
-from headrace.stages.chain import Stage
-from headrace.stages.hop import Hop
+from headrace.runtime.dispatch import MapStage
+from headrace.runtime.graph import Stage
 from headrace.stages.lister import Lister
 from headrace.stages.transformer import Fused
 from headrace.workers.cluster import attached
@@ -43,9 +43,9 @@ def plan_text(recipe: Recipe, workers: int) -> str:
 
 
 def _stage_lines(stage: Stage) -> Iterator[str]:
-    if isinstance(stage, Hop):
+    if isinstance(stage, MapStage):
         unknown = stage.on == "ray" and not attached() and not any(step.concurrency for step in stage.steps)
-        yield _PLACES[stage.on].format("one for each CPU" if unknown else stage.pace.width) + ":"
+        yield _PLACES[stage.on].format("one for each CPU" if unknown else stage.tuner.width) + ":"
         for step in stage.steps:
             fused = isinstance(step, Fused) and len(step.transforms) > 1
             moved = step.moved if isinstance(step, Fused) else 0

@@ -13,8 +13,6 @@ import numpy as np
 
 from headrace import fit_loop
 from headrace.batch import Batch, as_array, as_tensor
-from headrace.channels.chunk import is_tensor
-from headrace.channels.stats import Stats
 from headrace.epoch_run import EpochRun, Sign
 from headrace.formats.columns import like
 from headrace.formats.errors import Error, SampleError
@@ -25,9 +23,11 @@ from headrace.ops.batch import ends_in_collate
 from headrace.pipeline import Pipeline
 from headrace.plan.state import checked_epoch, identity
 from headrace.run import T_co
+from headrace.runtime.chunk import is_tensor
+from headrace.runtime.stats import Stats
+from headrace.runtime.waiting import in_thread
 from headrace.source_epochs import SourceEpochs
 from headrace.stages.epochs import Place
-from headrace.workers.waiting import in_thread
 
 _READ_ONCE = "this stream can be read only once. For more epochs, give the Pipeline a function that makes it"
 _INSTEAD = {

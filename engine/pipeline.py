@@ -21,6 +21,7 @@ from typing import Any, Generic, Literal, Protocol, Self, TypedDict, TypeVar, Un
 import numpy as np
 from numpy.typing import ArrayLike
 
+from headrace.execution import Options, Runtime
 from headrace.explain import plan_text
 from headrace.formats.paths import absolute
 from headrace.formats.source import is_ours
@@ -44,11 +45,10 @@ from headrace.plan.recipe import Op, Recipe, Start
 from headrace.plan.state import check_format, epoch_of
 from headrace.plan.text import is_async, name_of
 from headrace.run import Run, T_co
-from headrace.runtime import Options, Runtime
+from headrace.runtime.step import AUTO
 from headrace.source_epochs import SourceEpochs
 from headrace.transforms import Apply, DecodeImage
 from headrace.workers.cpus import usable_cpus
-from headrace.workers.job import AUTO
 from headrace.workers.pool import Pool
 
 On = Literal["process", "thread", "loop", "ray"]

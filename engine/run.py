@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.batch import EPOCH, ID, MASK, Rows
-from headrace.channels.chunk import Chunk
-from headrace.channels.stats import Stats, summarise
 from headrace.drivers import OnCallersLoop, OnPrivateLoop
+from headrace.execution import Runtime
 from headrace.formats.errors import Error, SampleError
 from headrace.ranks import warn_if_unsharded
-from headrace.runtime import Runtime
+from headrace.runtime.chunk import Chunk
+from headrace.runtime.stats import Stats, summarise
 from headrace.workers.cpus import usable_cpus
 
 _TURN_SECONDS = 0.001
@@ -197,7 +197,7 @@ class Run(Generic[T_co]):
     @property
     def errors(self) -> list[SampleError]:
         """The latest errors that `on_error` let through; at most 1,000."""
-        return list(self._runtime.tolerance.errors)
+        return list(self._runtime.error_log.errors)
 
     @property
     def ids(self) -> NDArray[np.int64]:

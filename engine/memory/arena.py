@@ -280,7 +280,7 @@ class Slot(NamedTuple):
     slab: Slab
     start: int
     rows: int
-    allowance: int | None
+    byte_limit: int | None
     """The bytes that it may grow to."""
     strict: bool = False
     """The allowance comes of a `memory_limit`, so it is kept to even where weighing is slow."""

@@ -56,8 +56,8 @@ class Batch(Op):
         planner.add(Batcher(self.size, self.last, self.max_wait))
         planner.plan.item_rows *= self.size
         planner.batched = True
-        for pace in planner.feeding:
-            pace.batch *= self.size
+        for tuner in planner.feeding:
+            tuner.batch *= self.size
         if self.collate is None:
             planner.steps.append(Collate(self.pad_value, images))
             return

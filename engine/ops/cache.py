@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from headrace.channels.failure import describe
 from headrace.memory.stores import DiskStore, MemoryStore, Store
 from headrace.memory.table import Table
 from headrace.ops.recording import Recording
@@ -12,6 +11,7 @@ from headrace.plan.digest import digest
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import ItemOp, Op, Recipe
 from headrace.plan.text import call_text
+from headrace.runtime.failure import describe
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +50,7 @@ class Cache(ItemOp):
         planner.plan.stores.append(store)
         planner.plan.closers.append(store.discard)
         planner.plan.cursor_width = 0
-        planner.add(Recording(planner.take_stages(), store, planner.pace()))
+        planner.add(Recording(planner.take_stages(), store, planner.tuner()))
 
     def _store(self, recipe: Recipe, before: Sequence[Op]) -> Store:
         if self.path is None:

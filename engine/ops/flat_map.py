@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headrace.channels.chunk import Chunk, bytes_per_item, rekey
-from headrace.channels.failure import Failure
 from headrace.ops.map import Function
 from headrace.plan.planner import Planner
-from headrace.stages.chain import Chunks, Pass, Stage
+from headrace.runtime.chunk import Chunk, bytes_per_item, rekey
+from headrace.runtime.failure import Failure
+from headrace.runtime.graph import Chunks, Context, Stage
 from headrace.stages.transformer import Expand
 
 _MOST_ITEMS = 1024  # To a chunk.
@@ -32,8 +32,8 @@ class Flatten(Stage):
     summary = "flat_map: lays out the new items"
     counts = True
 
-    async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
-        before, delivered = this.cursor[:-1], this.replayed
+    async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
+        before, delivered = context.cursor[:-1], context.replayed
         async for chunk in inbox:
             families = [[item] if type(item) is Failure else item for item in chunk.data]
             bounds = np.cumsum([0, *map(len, families)])

@@ -10,6 +10,7 @@ from headrace.ops.batch import Batch
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import ImageFields, ItemOp, Op
 from headrace.plan.text import call_text, is_async, name_of, value_text
+from headrace.runtime.step import AUTO
 from headrace.stages import transformer
 from headrace.stages.calls import Call
 from headrace.stages.pusher import Lend
@@ -19,7 +20,6 @@ from headrace.transforms import Apply, ChannelsFirst, DecodeImage
 from headrace.transforms.apply import apply_to_batch, apply_to_sample
 from headrace.transforms.random import salt_of
 from headrace.transforms.transform import Transform
-from headrace.workers.job import AUTO
 
 
 @dataclass(frozen=True)

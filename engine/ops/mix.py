@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.batch import KEY
-from headrace.channels.budget import Pace
-from headrace.channels.chunk import ORIGINS, Chunk, rekey
 from headrace.formats.columns import Ints
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import Op, Recipe, Start
 from headrace.plan.state import description
-from headrace.stages.chain import Chunks, Pass, Stage, helpers, run_chain
+from headrace.runtime.budget import ChunkTuner
+from headrace.runtime.chunk import ORIGINS, Chunk, rekey
+from headrace.runtime.graph import Chunks, Context, Stage, helpers, run_chain
 from headrace.transforms.random import Draws, Keys, derive
 
 _MOST_ITEMS = 4096
@@ -37,7 +37,7 @@ class Mix(Start):
         branches = [
             Branch(
                 part.plan.stages,
-                part.plan.paces,
+                part.plan.tuners,
                 part.plan.cursor_width,
                 weight,
                 not part.recipe.one_shot,
@@ -53,7 +53,7 @@ class Mix(Start):
             )
         planner.batched, planner.planar = parts[0].batched, parts[0].planar
         planner.plan.item_rows = parts[0].plan.item_rows
-        planner.add(Mixer(branches, planner.seeds("Mixture"), planner.pace()))
+        planner.add(Mixer(branches, planner.seeds("Mixture"), planner.tuner()))
 
     def data_token(self) -> str:
         parts = repr([self.weights, *([*description(recipe).values()] for recipe in self.recipes)])
@@ -72,7 +72,7 @@ class Mix(Start):
 @dataclass(frozen=True)
 class Branch:
     stages: Sequence[Stage]
-    paces: list[Pace]
+    tuners: list[ChunkTuner]
     cursor_width: int
     weight: float
     replays: bool
@@ -93,35 +93,35 @@ class Mixer(Stage):
     summary = "mix: draws from the pipelines above"
     counts = True
 
-    def __init__(self, branches: Sequence[Branch], seed: Keys, pace: Pace) -> None:
+    def __init__(self, branches: Sequence[Branch], seed: Keys, tuner: ChunkTuner) -> None:
         super().__init__("mixer")
-        self._branches, self._seed, self._pace = branches, seed, pace
+        self._branches, self._seed, self._tuner = branches, seed, tuner
         self._sources = np.array([branch.sources for branch in branches])
         self._first_sources = self._sources.cumsum() - self._sources
         self._bounds = np.cumsum([branch.weight for branch in branches])
 
-    async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
+    async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
         taps: list[_Tap] = []
         try:
             async with helpers() as tasks:
-                cursor = this.cursor
+                cursor = context.cursor
                 for branch in self._branches:
                     # A budget each, or a branch that is seldom drawn would fill it, and starve the others.
-                    budget = this.shared.budget.branch(branch.paces, len(self._branches))
-                    shared = replace(this.shared, budget=budget, replays=branch.replays)
+                    budget = context.shared.budget.branch(branch.tuners, len(self._branches))
+                    shared = replace(context.shared, budget=budget, replays=branch.replays)
                     own, cursor = cursor[: branch.cursor_width], cursor[branch.cursor_width :]
                     output = shared.channel(branch.stages[-1].meter, self.meter)
                     budget.has_output = output.has_cargo
                     taps.append(_Tap(output, np.array(own or [0] * branch.cursor_width)))
-                    start = Pass(shared, this.epoch, own, previous=this.previous)
+                    start = Context(shared, context.epoch, own, previous=context.previous)
                     tasks.start_soon(run_chain, branch.stages, output, start)
-                await self._draw_all(taps, outbox, this)
+                await self._draw_all(taps, outbox, context)
         finally:
             for tap in taps:
                 tap.output.close()
 
-    async def _draw_all(self, taps: list[_Tap], outbox: Chunks, this: Pass) -> None:
-        budget, seed, drawn = this.shared.budget, derive(self._seed, this.epoch), this.count
+    async def _draw_all(self, taps: list[_Tap], outbox: Chunks, context: Context) -> None:
+        budget, seed, drawn = context.shared.budget, derive(self._seed, context.epoch), context.count
         while True:
             await budget.admit(self.meter.blocked)
             numbers = drawn + np.arange(min(budget.rows, _MOST_ITEMS))
@@ -143,7 +143,7 @@ class Mixer(Stage):
             keys += self._first_sources[choices] + inner * (sources > 1) - inner
             drawn += len(chunk)
             self.meter.works[0].items += len(chunk)
-            self._pace.observe(len(chunk), 0, chunk.item_bytes)
+            self._tuner.observe(len(chunk), 0, chunk.item_bytes)
             budget.revise()
             await outbox.send(chunk)
             del chunk

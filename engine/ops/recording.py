@@ -10,14 +10,14 @@ import anyio
 import numpy as np
 
 from headrace.batch import EPOCH
-from headrace.channels.budget import Pace
-from headrace.channels.chunk import Chunk, bytes_per_item
-from headrace.channels.failure import Failure
 from headrace.formats.errors import SampleError
 from headrace.memory.stores import Store
+from headrace.runtime.budget import ChunkTuner
+from headrace.runtime.chunk import Chunk, bytes_per_item
+from headrace.runtime.failure import Failure
+from headrace.runtime.graph import Chunks, Context, Stage, helpers, run_chain
+from headrace.runtime.waiting import in_thread
 from headrace.stages.cache import pickled
-from headrace.stages.chain import Chunks, Pass, Stage, helpers, run_chain
-from headrace.workers.waiting import in_thread
 
 _LENGTH = -1  # The key of a recording's length.
 
@@ -31,40 +31,40 @@ class Recording(Stage):
     summary = "cache: records one pass of all the above, and plays it back"
     counts = True
 
-    def __init__(self, stages: Sequence[Stage], store: Store, pace: Pace) -> None:
+    def __init__(self, stages: Sequence[Stage], store: Store, tuner: ChunkTuner) -> None:
         super().__init__("cache")
-        self._stages, self._store, self._pace = stages, store, pace
+        self._stages, self._store, self._tuner = stages, store, tuner
 
-    async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
-        await this.turn()
+    async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
+        await context.turn()
         if self._store.has([_LENGTH])[0]:
-            await self._play(outbox, this)
+            await self._play(outbox, context)
         else:
-            await self._record(outbox, this)
+            await self._record(outbox, context)
 
-    async def _record(self, outbox: Chunks, this: Pass) -> None:
-        output = this.shared.channel(self._stages[-1].meter, self.meter)
-        position = this.count - this.replayed
+    async def _record(self, outbox: Chunks, context: Context) -> None:
+        output = context.shared.channel(self._stages[-1].meter, self.meter)
+        position = context.count - context.replayed
         whole, flawless = not position, True
 
         def tolerate(error: SampleError, sample: Hashable) -> None:
             nonlocal flawless
             flawless = False
-            this.shared.tolerate(error, sample)
+            context.shared.tolerate(error, sample)
 
-        watched = replace(this.shared, tolerate=tolerate)
+        watched = replace(context.shared, tolerate=tolerate)
         await in_thread(self._store.discard)  # What a pass that was cut short left.
         try:
             async with helpers() as tasks:
-                tasks.start_soon(run_chain, self._stages, output, Pass(watched))
+                tasks.start_soon(run_chain, self._stages, output, Context(watched))
                 async for chunk in output:
                     await in_thread(partial(self._write, chunk, position))
                     failures = [item for item in chunk.data if type(item) is Failure] if chunk.failed else []
-                    whole &= not any(item.fatal or this.shared.on_error == "raise" for item in failures)
+                    whole &= not any(item.fatal or context.shared.on_error == "raise" for item in failures)
                     flawless &= not failures
-                    delivered = min(max(this.count - position, 0), len(chunk))
+                    delivered = min(max(context.count - position, 0), len(chunk))
                     if delivered < len(chunk):
-                        await outbox.send(self._placed(chunk[delivered:], position + delivered, this))
+                        await outbox.send(self._placed(chunk[delivered:], position + delivered, context))
                     position += len(chunk)
                     del chunk
         finally:
@@ -80,35 +80,35 @@ class Recording(Stage):
         entries = zip(chunk.rows.tolist(), members, items, strict=True)
         self._store.put({first + index: pickled(entry) for index, entry in enumerate(entries)})
 
-    async def _play(self, outbox: Chunks, this: Pass) -> None:
-        budget, position = this.shared.budget, this.count
+    async def _play(self, outbox: Chunks, context: Context) -> None:
+        budget, position = context.shared.budget, context.count
         length = int((await in_thread(partial(self._store.get, [_LENGTH])))[0])
         while position < length:
             await budget.admit(self.meter.blocked)
-            count = min(self._pace.items, budget.most_items(self._pace.item_bytes, 1), length - position)
-            allowance = budget.allowance(1, count * self._pace.item_bytes)
+            count = min(self._tuner.items, budget.most_items(self._tuner.item_bytes, 1), length - position)
+            byte_limit = budget.byte_limit(1, count * self._tuner.item_bytes)
             started = anyio.current_time()
-            chunk = await in_thread(partial(self._read, position, count, allowance))
+            chunk = await in_thread(partial(self._read, position, count, byte_limit))
             count = len(chunk)
-            self._pace.observe(count, seconds := anyio.current_time() - started, chunk.item_bytes)
+            self._tuner.observe(count, seconds := anyio.current_time() - started, chunk.item_bytes)
             self.meter.add((0, seconds))
             budget.revise()
-            await outbox.send(self._placed(chunk, position, this))
+            await outbox.send(self._placed(chunk, position, context))
             position += count
             del chunk
 
-    def _read(self, first: int, count: int, allowance: int) -> Chunk:
+    def _read(self, first: int, count: int, byte_limit: int) -> Chunk:
         ends = self._store.lengths(range(first, first + count)).cumsum()
-        count = min(int(ends.searchsorted(allowance)) + 1, count)
+        count = min(int(ends.searchsorted(byte_limit)) + 1, count)
         entries = map(pickle.loads, self._store.get(range(first, first + count)))
         rows, members, items = map(list, zip(*entries, strict=True))
         chunk = Chunk(np.array(rows), np.empty((count, 0), np.int64), item_bytes=bytes_per_item(items, count))
         return replace(chunk.holding(items), members=None if members[0] is None else members)
 
-    def _placed(self, chunk: Chunk, position: int, this: Pass) -> Chunk:
+    def _placed(self, chunk: Chunk, position: int, context: Context) -> Chunk:
         """In this pass's epoch, with a count for a cursor."""
         later = np.zeros(4, np.int64)
-        later[EPOCH] = this.epoch
+        later[EPOCH] = context.epoch
         self.meter.works[0].items += len(chunk)
         return replace(
             chunk,

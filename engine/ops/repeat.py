@@ -12,7 +12,7 @@ from headrace.formats.storage.blocks import Blocks
 from headrace.plan.order import Derived, Order
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import Op, OrderOp, Seeds
-from headrace.stages.chain import Chunks, Pass, Stage
+from headrace.runtime.graph import Chunks, Context, Stage
 from headrace.stages.passes import passes
 
 _ENDLESS = 1_000_000
@@ -87,14 +87,14 @@ class RepeatStage(Stage):
         super().__init__()
         self.stages, self._count = stages, count
 
-    async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
-        zero = _inner_epoch(this.epoch, self._count)
-        first = zero + this.count
+    async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
+        zero = _inner_epoch(context.epoch, self._count)
+        first = zero + context.count
         epochs = itertools.count(first) if self._count is None else range(first, zero + self._count)
-        inner = replace(this, cursor=this.cursor[:-1])
+        inner = replace(context, cursor=context.cursor[:-1])
         async with passes(self.stages, epochs, self.meter, inner) as next_pass:
             while current := await next_pass():
-                barren = not (this.resumed and current.epoch == first)
+                barren = not (context.resumed and current.epoch == first)
                 async for chunk in current.output:
                     barren = False
                     await outbox.send(chunk.counted(current.epoch - zero))

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from headrace.batch import Rows
-from headrace.channels.chunk import rekey
 from headrace.formats.columns import Ints
 from headrace.formats.storage.blocks import Blocks
 from headrace.plan.order import Derived, Order
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import Op, OrderOp, Seeds
+from headrace.runtime.chunk import rekey
 from headrace.transforms.random import Keys, derive, salt_of
 from headrace.workers.seeding import Seeder
 

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from headrace.batch import MASK, Rows
-from headrace.channels.chunk import Chunk, concatenate
 from headrace.formats.columns import Ints
 from headrace.formats.storage.blocks import Blocks
 from headrace.plan.order import Derived, Order
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import Op, OrderOp, Seeds
 from headrace.plan.text import call_text
-from headrace.stages.chain import Chunks, Pass, Stage
+from headrace.runtime.chunk import Chunk, concatenate
+from headrace.runtime.graph import Chunks, Context, Stage
 from headrace.workers.launchers import world
 
 
@@ -121,7 +121,7 @@ class ShardStage(Stage):
         super().__init__()
         self._rank, self._world_size, self._last = rank, world_size, last
 
-    async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
+    async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
         rank, size = self._rank, self._world_size
         rest: Chunk | None = None
         async for chunk in inbox:

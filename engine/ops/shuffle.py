@@ -15,7 +15,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.batch import ID, Rows
-from headrace.channels.chunk import Chunk, detached
 from headrace.formats.columns import Columns, Ints, leaves, map_leaves
 from headrace.formats.storage.blocks import Blocks
 from headrace.formats.storage.extents import groups_of
@@ -24,9 +23,10 @@ from headrace.ops.repeat import replayed
 from headrace.plan.order import Derived, Order
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import Op, OrderOp, Recipe, Seeds
-from headrace.stages.chain import Chunks, Pass, Stage
+from headrace.runtime.chunk import Chunk, detached
+from headrace.runtime.graph import Chunks, Context, Stage
+from headrace.runtime.waiting import in_thread
 from headrace.transforms.random import Keys, derive
-from headrace.workers.waiting import in_thread
 
 _FEW_BLOCKS = 10_000  # The loop can lay these out.
 _IDS_AT_ONCE = 1 << 20
@@ -152,15 +152,15 @@ class Window(Stage):
         super().__init__()
         self._size, self._seed = size, seed
 
-    async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
-        seed, seen, item_bytes = derive(self._seed, this.epoch), 0, 0
-        position = this.count - this.replayed
+    async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
+        seed, seen, item_bytes = derive(self._seed, context.epoch), 0, 0
+        position = context.count - context.replayed
         held = [np.empty(0, _ENTRY)]  # In pieces until it is full, since its size may be far past the data's.
 
         async def send(entries: Entries) -> None:
             nonlocal position
             position += len(entries)
-            if len(entries := entries[max(len(entries) - (position - this.count), 0) :]):
+            if len(entries := entries[max(len(entries) - (position - context.count), 0) :]):
                 cursors = np.arange(position - len(entries), position)[:, None] + 1
                 members = None if entries["members"][0] is None else entries["members"].tolist()
                 chunk = Chunk(entries["row"].copy(), cursors, members=members, item_bytes=item_bytes)
@@ -179,7 +179,7 @@ class Window(Stage):
                 held = [np.concatenate(held)] if seen >= self._size else held
             slots = derive(seed, numbers) % np.uint64(self._size)
             entries = _swap(held[0], slots, entries[room:])
-            this.shared.budget.held_loop("window", len(chunk), time.perf_counter() - started)
+            context.shared.budget.held_loop("window", len(chunk), time.perf_counter() - started)
             await send(entries)
             del chunk, entries
         rest = np.concatenate(held)

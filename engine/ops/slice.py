@@ -11,7 +11,7 @@ from headrace.formats.storage.blocks import Blocks
 from headrace.plan.order import Derived, Order
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import Op, OrderOp, Seeds
-from headrace.stages.chain import Chunks, Pass, Stage
+from headrace.runtime.graph import Chunks, Context, Stage
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,8 @@ class TakeStage(Stage):
         super().__init__()
         self._count = count
 
-    async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
-        taken = this.count
+    async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
+        taken = context.count
         while taken < self._count and (chunk := await anext(inbox, None)) is not None:
             chunk = chunk[: self._count - taken]
             await outbox.send(chunk.counted(taken + 1 + np.arange(len(chunk))))
@@ -87,8 +87,8 @@ class SkipStage(Stage):
         super().__init__()
         self._count = count
 
-    async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
-        left = 0 if this.resumed else self._count  # If anything was delivered, the skipping is behind it.
+    async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
+        left = 0 if context.resumed else self._count  # If anything was delivered, the skipping is behind it.
         async for chunk in inbox:
             if left < len(chunk):
                 await outbox.send(chunk[left:])

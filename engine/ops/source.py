@@ -21,6 +21,7 @@ from headrace.plan.order import Order
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import Op, OrderOp, Recipe, Start
 from headrace.plan.text import call_text, is_async, value_text
+from headrace.runtime.step import Step
 from headrace.stages.hugging_face import ReadTable, is_plain_table
 from headrace.stages.lister import Frontier, Lister
 from headrace.stages.parser import Parse
@@ -28,7 +29,6 @@ from headrace.stages.reader import Gather, GetItem, Read
 from headrace.stages.source_step import SourceStep
 from headrace.stages.streams import StreamLister
 from headrace.stages.url_reader import ReadUrls, reads_urls
-from headrace.workers.job import Step
 
 _SPARE_CHUNKS = 6  # That wait for a store, beyond one for each worker. A chunk waits for its slowest request.
 _DATED_SAMPLES = 10_000
@@ -65,7 +65,7 @@ class Stream(_Read):
 
     def build(self, planner: Planner) -> None:
         planner.items_on = self.on
-        planner.add(StreamLister(self.source, planner.seeds("source"), planner.pace()))
+        planner.add(StreamLister(self.source, planner.seeds("source"), planner.tuner()))
 
     def data_token(self) -> str:
         return "stream"

@@ -5,14 +5,14 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from headrace.channels.budget import Pace
-from headrace.channels.stats import Stopwatch
 from headrace.ops.repeat import replayed
 from headrace.plan.planner import Planner, namer_of
 from headrace.plan.recipe import Op, Recipe
 from headrace.plan.text import name_of
-from headrace.stages import chain
-from headrace.stages.chain import Chunks, Pass, helpers
+from headrace.runtime import graph
+from headrace.runtime.budget import ChunkTuner
+from headrace.runtime.graph import Chunks, Context, helpers
+from headrace.runtime.stats import Stopwatch
 from headrace.stages.streams import Feed, numbered
 from headrace.transforms.random import Keys
 
@@ -37,7 +37,7 @@ class Stage(Op):
         return f"replays the {replayed(before)} so far, because of {self.describe()}"
 
 
-class UserStage(chain.Stage):
+class UserStage(graph.Stage):
     """Its cursor is only a count of its output: the stages before it start again, and it drops that many."""
 
     counts = True
@@ -46,7 +46,7 @@ class UserStage(chain.Stage):
         super().__init__(name)
         self._fn, self._seed = fn, seed
 
-    async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
+    async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
         waiting = Stopwatch()
         upstream_errors: list[Exception] = []
 
@@ -71,18 +71,18 @@ class UserStage(chain.Stage):
                 stream.close()
             raise ValueError(f"{self.meter.works[0].name} must be an `async def` that yields its items")
 
-        await this.turn()
-        position, source = this.count, items()
-        feed = Feed(this.replayed, this.shared.budget.allowance(2), copies=False)
-        pace, counted = Pace(), 0.0
+        await context.turn()
+        position, source = context.count, items()
+        feed = Feed(context.replayed, context.shared.budget.byte_limit(2), copies=False)
+        tuner, counted = ChunkTuner(), 0.0
         try:
             async with helpers() as tasks:
                 tasks.start_soon(lambda: feed.fill(call, asynchronous=True))
                 while output := await feed.take(
-                    lambda: min(pace.items, this.shared.budget.most_items(pace.item_bytes, 2))
+                    lambda: min(tuner.items, context.shared.budget.most_items(tuner.item_bytes, 2))
                 ):
-                    chunk = numbered(output, self._seed, this.epoch, position)
-                    pace.observe(len(output), 0, chunk.item_bytes)
+                    chunk = numbered(output, self._seed, context.epoch, position)
+                    tuner.observe(len(output), 0, chunk.item_bytes)
                     position += len(output)
                     seconds = max(feed.reading.seconds - waiting.seconds - counted, 0)
                     self.meter.add((len(output), seconds))

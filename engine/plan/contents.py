@@ -22,7 +22,6 @@ from uuid import UUID
 
 import numpy as np
 
-from headrace.channels.chunk import is_tensor
 from headrace.dependencies import is_users_class
 from headrace.formats import urls
 from headrace.formats.access import FileAccess
@@ -36,6 +35,7 @@ from headrace.formats.paths import digest
 from headrace.formats.source import Extent, Source
 from headrace.formats.storage.file_records import FileRecords
 from headrace.plan.recipe import Recipe
+from headrace.runtime.chunk import is_tensor
 
 _ITEMS, _LEAVES, _DEPTH = 32, 256, 3
 _PARTS, _FIELDS, _CHARACTERS, _RUN = 8, 32, 1024, 512

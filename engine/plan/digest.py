@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from headrace.channels.chunk import is_tensor
 from headrace.formats.access import FileAccess
 from headrace.formats.source import Source, is_ours
 from headrace.formats.storage.indexed import Index
+from headrace.runtime.chunk import is_tensor
 
 _PLAIN = (type(None), type(...), bool, int, float, complex, str, range)
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))

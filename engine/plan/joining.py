@@ -1,8 +1,9 @@
-"""Which steps share a hop, and where and how wide it runs."""
+"""Which steps share a map stage, and where and how wide it runs."""
 
 from collections.abc import Sequence
 
-from headrace.channels.budget import BULK, REMOTE, USUAL, Sizing
+from headrace.runtime.budget import BULK, REMOTE, USUAL, ChunkLimits
+from headrace.runtime.step import AUTO, Step
 from headrace.stages.calls import Call
 from headrace.stages.collate import Collate
 from headrace.stages.parser import Parse
@@ -11,7 +12,6 @@ from headrace.stages.source_step import SourceStep
 from headrace.stages.transformer import Fused
 from headrace.transforms import DecodeImage
 from headrace.workers.cluster import cluster_cpus
-from headrace.workers.job import AUTO, Step
 from headrace.workers.launchers import world
 
 _LOOP_WIDTH = 16
@@ -20,17 +20,17 @@ _MOST_DECODERS = 8  # On threads. Any more queue for the GIL, and are better off
 
 
 def join_steps(steps: list[Step], join: bool) -> list[list[Step]]:
-    hops: list[list[Step]] = []
+    stages: list[list[Step]] = []
     for step in steps:
-        if hops and _can_join(hops[-1], step) and (join or step.on == "device"):
-            hops[-1].append(step)
+        if stages and _can_join(stages[-1], step) and (join or step.on == "device"):
+            stages[-1].append(step)
         else:
-            hops.append([step])
-    return hops
+            stages.append([step])
+    return stages
 
 
 def place(steps: list[Step], workers: int) -> tuple[str, int]:
-    """A hop's kind of executor, and how many chunks it works on at once."""
+    """A map stage's kind of executor, and how many chunks it works on at once."""
     on = _executor_of(steps)
     if on is None or (on in ("process", "ray") and not workers):
         on = "thread" if workers else "inline"
@@ -42,9 +42,9 @@ def place(steps: list[Step], workers: int) -> tuple[str, int]:
 
 
 def is_elastic(steps: Sequence[Step], *, by_default: bool) -> bool:
-    """Whether a hop finds its own width. A user's code may rely on the usual one, so it has to ask."""
+    """Whether a map stage finds its own width. A user's code may rely on the usual one, so it has to ask."""
     asked = _concurrency_of(steps)
-    return asked == AUTO or (by_default and asked is None and not any(step.users for step in steps))
+    return asked == AUTO or (by_default and asked is None and not any(step.runs_user_code for step in steps))
 
 
 def share_of_cluster() -> int:
@@ -66,18 +66,20 @@ def split_for_ray(steps: list[Step], workers: int, source: object) -> None:
         following = step if step.on else following
 
 
-def sizing_of(steps: list[Step], on: str) -> Sizing:
+def limits_of(steps: list[Step], on: str) -> ChunkLimits:
     if on == "ray" or any(isinstance(step, SourceStep) and step.remote for step in steps):
         return REMOTE
     fuses = on != "device" and any(isinstance(step, Fused) for step in steps)
     # Large chunks would reach into more windows of blocks than stay inflated.
-    quick = not any(step.users or (isinstance(step, SourceStep) and step.by_blocks) for step in steps)
+    quick = not any(
+        step.runs_user_code or (isinstance(step, SourceStep) and step.by_blocks) for step in steps
+    )
     return BULK if fuses or (quick and any(isinstance(step, Parse | Collate) for step in steps)) else USUAL
 
 
 def spread_decoders(steps: list[Step], workers: int) -> None:
     """Decoding is long enough to repay starting processes, and with our own sources it is sure to pickle."""
-    ours = steps and isinstance(steps[0], Read) and not steps[0].users
+    ours = steps and isinstance(steps[0], Read) and not steps[0].runs_user_code
     if ours and workers > _MOST_DECODERS and _executor_of(steps[1:]) in (None, "device"):
         for step in (step for step in steps if isinstance(step, Fused) and step.on is None):
             if any(isinstance(transform, DecodeImage) for transform, _ in step.transforms):
@@ -92,10 +94,10 @@ def _concurrency_of(steps: Sequence[Step]) -> int | None:
     return next((step.concurrency for step in steps if not step.light), None)
 
 
-def _can_join(hop: list[Step], step: Step) -> bool:
-    places = {_executor_of(hop), step.on}
+def _can_join(stage: list[Step], step: Step) -> bool:
+    places = {_executor_of(stage), step.on}
     if "device" in places or "loop" in places:
         return places == {"device"}
     if len(places - {None}) > 1:
         return False
-    return step.light or all(other.light for other in hop) or _concurrency_of(hop) == step.concurrency
+    return step.light or all(other.light for other in stage) or _concurrency_of(stage) == step.concurrency

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 
 from headrace.batch import Rows
-from headrace.channels.chunk import new_rows
 from headrace.formats.columns import Ints
+from headrace.runtime.chunk import new_rows
 from headrace.transforms.random import Keys
 
 

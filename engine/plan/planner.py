@@ -8,7 +8,7 @@ from headrace.memory.device import Transfers
 from headrace.plan.layout import Layout, Plan
 from headrace.plan.recipe import ImageFields, Recipe
 from headrace.stages.pusher import Pusher
-from headrace.stages.screen import Screen
+from headrace.stages.screen import ErrorPolicy
 from headrace.stages.transformer import Detach
 from headrace.transforms.random import Keys, derive, salt_of
 
@@ -21,8 +21,8 @@ def compile_recipe(recipe: Recipe, workers: int, join: bool, transfers: Transfer
     planner.build()
     planner.add(Pusher())
     plan = planner.plan
-    for pace in plan.paces + plan.branch_paces:
-        pace.ahead = _BATCHES_AHEAD * pace.batch + plan.prefetch_rows // pace.scale
+    for tuner in plan.tuners + plan.input_tuners:
+        tuner.ahead = _BATCHES_AHEAD * tuner.batch + plan.prefetch_rows // tuner.scale
     return plan
 
 
@@ -113,7 +113,7 @@ class Planner(Layout):
         """Call it before a stage that must see no failed item. A `batch` of that size fills their places."""
         self.flush(max(batch, 1))
         whole = not any(operation.drops_samples for operation in self.operations)
-        self.add(Screen(self.plan.stages.copy(), self.namers, leave_holes=batch > 0, whole_epochs=whole))
+        self.add(ErrorPolicy(self.plan.stages.copy(), self.namers, leave_holes=batch > 0, whole_epochs=whole))
 
 
 def namer_of(source: object) -> Callable[[int], str | int]:

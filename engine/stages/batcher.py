@@ -9,11 +9,11 @@ import anyio
 import numpy as np
 
 from headrace.batch import MASK, Rows, as_tensor
-from headrace.channels.chunk import Chunk, is_tensor
-from headrace.channels.failure import Failure
 from headrace.formats.columns import Columns, like, map_leaves, to_samples
 from headrace.memory.arena import SMALL_BYTES, Arena
-from headrace.stages.chain import Chunks, Pass, Stage
+from headrace.runtime.chunk import Chunk, is_tensor
+from headrace.runtime.failure import Failure
+from headrace.runtime.graph import Chunks, Context, Stage
 from headrace.stages.collate import Pieces
 
 
@@ -28,7 +28,7 @@ class Batcher(Stage):
         super().__init__("batcher")
         self._size, self._last, self._max_wait = size, last, max_wait
 
-    async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
+    async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
         pending: list[Chunk] = []
         missing, deadline = self._size, math.inf
         while True:
@@ -55,10 +55,10 @@ class Batcher(Stage):
                 deadline = math.inf
             if pending and deadline == math.inf and self._max_wait is not None:
                 deadline = anyio.current_time() + self._max_wait
-            await self._send(batches, outbox, this.shared.arena)
+            await self._send(batches, outbox, context.shared.arena)
             del chunk, batches  # Or they would keep their buffers from reuse while we wait.
         if pending and self._last != "drop":
-            await self._send([pending], outbox, this.shared.arena)
+            await self._send([pending], outbox, context.shared.arena)
 
     def _split(self, chunk: Chunk) -> Chunk:
         """Whole batches that lie in one packed chunk, with next to no work for each."""

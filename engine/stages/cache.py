@@ -14,17 +14,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.batch import KEY
-from headrace.channels.chunk import Chunk, detached, is_tensor
-from headrace.channels.failure import CACHED, DROPPED, Failure, describe
 from headrace.formats.columns import Columns, Ints, to_samples
 from headrace.formats.errors import Error
 from headrace.memory.slots import ABSENT
 from headrace.memory.stores import Store
 from headrace.memory.table import Table
-from headrace.stages.chain import Chunks, Pass, Stage
+from headrace.runtime.chunk import Chunk, detached, is_tensor
+from headrace.runtime.failure import CACHED, DROPPED, Failure, describe
+from headrace.runtime.graph import Chunks, Context, Stage
+from headrace.runtime.step import Job, Step
 from headrace.transforms.fields import AllocateColumn
 from headrace.transforms.random import derive
-from headrace.workers.job import Job, Step
 
 _POLL_SECONDS = 0.005
 _NOTHING = b"-"  # The record of a sample that a filter dropped. No pickle is so short.
@@ -117,14 +117,14 @@ class Lookup(Stage):
         super().__init__()
         self._shelf = shelf
 
-    async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
+    async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
         shelf, under_way, our_turn = self._shelf, self._shelf.under_way, False
         async for chunk in inbox:
             if shelf.has(keys := shelf.keys(chunk)).all():
                 await outbox.send(chunk.holding([CACHED] * len(chunk), failed=True))
                 continue
             if not our_turn:
-                await this.turn()  # The pass before may be making these very samples.
+                await context.turn()  # The pass before may be making these very samples.
                 under_way.clear()
                 our_turn = True
             while len(keys):

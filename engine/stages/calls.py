@@ -10,12 +10,12 @@ from typing import Any, cast
 import anyio
 import anyio.lowlevel
 
-from headrace.channels.chunk import Chunk, all_immutable, detached, keys_of, kinds_of, size_of
-from headrace.channels.failure import Failure
 from headrace.formats.columns import SCALARS
 from headrace.formats.errors import Error
+from headrace.runtime.chunk import Chunk, all_immutable, detached, keys_of, kinds_of, size_of
+from headrace.runtime.failure import Failure
+from headrace.runtime.step import LAP, ROW, STOP, Job, Step, Stopped
 from headrace.transforms.random import derive
-from headrace.workers.job import LAP, ROW, STOP, Job, Step, Stopped
 from headrace.workers.seeding import Seeder, reseeder
 
 Seed = Callable[[int], None]
@@ -29,7 +29,7 @@ _REPORTS = 256  # A chunk of more rows than this has a quick function, and repor
 class Call(Step):
     """Replaces each item with what the function returns for it."""
 
-    users = True
+    runs_user_code = True
     keep: Callable[[Any], Any] | None = None
     """Turns a result into what is kept of it. This counts as part of the call."""
 
@@ -123,7 +123,7 @@ class Call(Step):
         failed, progress = chunk.failed, job.progress
         # Locals, and one comparison for each scalar: for a quick function this loop is most of the cost.
         type_of, scalar = type, cast(type, int)
-        weight, room = 0, job.allowance or math.inf
+        weight, room = 0, job.byte_limit or math.inf
         caller = self._caller(chunk, results, seed)
         call = caller if self.keep is None else lambda item: self._kept(caller(item))
         stride = 1 if job.timed or job.row_by_row else len(inputs) // _REPORTS or 1
@@ -159,7 +159,7 @@ class Call(Step):
             except Exception as error:
                 results.append(Failure(error, self.name, fatal=chunk.members is not None))
                 failed = True
-            if (weight := weight + size_of(results[-1])) > (job.allowance or math.inf):
+            if (weight := weight + size_of(results[-1])) > (job.byte_limit or math.inf):
                 break
             if time.perf_counter() - last_turn > _TURN_SECONDS:
                 await anyio.lowlevel.checkpoint()

@@ -11,15 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.batch import MASK, as_array, as_tensor, numpy_lacks
-from headrace.channels.chunk import Chunk, detached, is_tensor, kinds_of
-from headrace.channels.failure import Failure
 from headrace.formats.columns import Columns, like, map_leaves, split_fields, to_samples
 from headrace.formats.storage.ragged import Ragged
+from headrace.runtime.chunk import Chunk, detached, is_tensor, kinds_of
+from headrace.runtime.failure import Failure
+from headrace.runtime.step import Job, Step
 from headrace.stages.calls import Call
 from headrace.stages.exact import check_integers, narrowed, padding_in
 from headrace.transforms.fields import AllocateColumn
 from headrace.transforms.tensors import channels_unknown, holds_tensors, shows_layout
-from headrace.workers.job import Job, Step
 
 Path = tuple[Hashable, ...]
 ImageFields = Mapping[Hashable, bool]

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from headrace.channels.chunk import Chunk
-from headrace.stages.chain import Chunks, Pass, Stage, helpers
+from headrace.runtime.chunk import Chunk
+from headrace.runtime.graph import Chunks, Context, Stage, helpers
+from headrace.runtime.step import NO_ROWS
 from headrace.stages.passes import Started, passes
 from headrace.waking import call_soon
-from headrace.workers.job import NO_ROWS
 
 
 class Place(NamedTuple):
@@ -63,7 +63,7 @@ class Epochs(Stage):
         if self._loop is not None:
             call_soon(self._loop, self._redirected.set)
 
-    async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
+    async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
         self._loop = asyncio.get_running_loop()
         while True:
             first, self._sending = self.wanted, None
@@ -72,7 +72,7 @@ class Epochs(Stage):
                     f"the state does not fit: its cursor has {width} numbers, not {self._cursor_width}"
                 )
             async with helpers() as tasks:
-                tasks.start_soon(self._send_from, first, outbox, this)
+                tasks.start_soon(self._send_from, first, outbox, context)
                 while self.wanted.trip == first.trip:
                     self._cut_short()
                     await self._redirected.wait()
@@ -90,8 +90,8 @@ class Epochs(Stage):
         if epoch > self.wanted.place.epoch:
             self.on_running_ahead()
 
-    async def _send_from(self, first: Leg, outbox: Chunks, this: Pass) -> None:
-        epochs, start = itertools.count(first.place.epoch), replace(this, cursor=first.place.cursor)
+    async def _send_from(self, first: Leg, outbox: Chunks, context: Context) -> None:
+        epochs, start = itertools.count(first.place.epoch), replace(context, cursor=first.place.cursor)
         await outbox.send(Boundary(first))
         async with passes(self._stages, epochs, self.meter, start, self._until_due) as next_pass:
             while current := await next_pass():

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.batch import as_array, as_tensor
-from headrace.channels.chunk import is_tensor
+from headrace.runtime.chunk import is_tensor
 
 _WHOLE_IN_FLOAT32 = 2**24  # Beyond this, float32 lacks even some whole numbers.
 _MOST_ROUNDING = 1 / 8  # That of the coarsest float. Any more is an overflow or an underflow.

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from headrace.batch import ID, Rows, numpy_lacks
-from headrace.channels.chunk import is_tensor
 from headrace.formats.columns import Columns
+from headrace.runtime.chunk import is_tensor
 from headrace.stages.steps import ColumnStep
 from headrace.transforms.fields import AllocateColumn
 

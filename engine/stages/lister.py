@@ -8,11 +8,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from headrace.batch import ID, Rows
-from headrace.channels.budget import next_cut
-from headrace.channels.chunk import Chunk
 from headrace.formats.columns import Ints
-from headrace.stages.chain import Chunks, Pass, Stage
-from headrace.workers.waiting import in_thread
+from headrace.runtime.budget import next_cut
+from headrace.runtime.chunk import Chunk
+from headrace.runtime.graph import Chunks, Context, Stage
+from headrace.runtime.waiting import in_thread
 
 _BLOCK_ROWS, _BLOCK_CHUNKS, _MOST_ROWS = 1024, 8, 16384  # Listed at once, since each time has a price.
 
@@ -53,11 +53,13 @@ class Lister(Stage):
         super().__init__("lister")
         self.order, self._batch, self.frontier = order, batch, frontier
 
-    async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
-        if this.resumed and self.frontier is not None:
+    async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
+        if context.resumed and self.frontier is not None:
             self.order, self.frontier = await in_thread(self.frontier.true_order), None
-        order, start = self.order.resume(this.epoch, this.cursor) if this.resumed else (self.order, 0)
-        budget, end, frontier = this.shared.budget, order.length, self.frontier
+        order, start = (
+            self.order.resume(context.epoch, context.cursor) if context.resumed else (self.order, 0)
+        )
+        budget, end, frontier = context.shared.budget, order.length, self.frontier
         position = block_start = start
         block: Chunk | None = None
         while end is None or position < end:
@@ -69,7 +71,7 @@ class Lister(Stage):
                 # A user's function may be slow, and should not be asked about epochs that are far off.
                 ahead = 0 if order.calls_user else max(_BLOCK_ROWS, min(_BLOCK_CHUNKS * count, _MOST_ROWS))
                 stop = position + max(ahead // count, 1) * count
-                work = functools.partial(self._list, order, this, position, min(stop, end or stop))
+                work = functools.partial(self._list, order, context, position, min(stop, end or stop))
                 block, block_start = await in_thread(work) if order.slow else work(), position
                 last = int(block.rows[:, ID].max()) if frontier else 0
                 if frontier and not await in_thread(functools.partial(frontier.covers, last)):
@@ -81,13 +83,13 @@ class Lister(Stage):
             outbox.put(chunk)
             self.meter.works[0].items += count
             position += count
-        this.listed.set()
+        context.listed.set()
 
-    def _list(self, order: Listing, this: Pass, start: int, stop: int) -> Chunk:
+    def _list(self, order: Listing, context: Context, start: int, stop: int) -> Chunk:
         started = time.perf_counter()
-        epochs, positions = np.full(stop - start, this.epoch), np.arange(start, stop)
+        epochs, positions = np.full(stop - start, context.epoch), np.arange(start, stop)
         block = Chunk(order.rows(epochs, positions), np.column_stack(order.cursors(epochs, positions)))
         self.meter.add((0, seconds := time.perf_counter() - started))  # Items count when they are sent.
         if not order.slow:
-            this.shared.budget.held_loop("lister", len(block), seconds)
+            context.shared.budget.held_loop("lister", len(block), seconds)
         return block

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 import anyio
 
-from headrace.channels.channel import Channel
-from headrace.channels.stats import Meter
-from headrace.stages.chain import Chunks, Pass, Stage, helpers, run_chain
+from headrace.runtime.channel import Channel
+from headrace.runtime.graph import Chunks, Context, Stage, helpers, run_chain
+from headrace.runtime.stats import Meter
 
 _PASSES_AHEAD = 8
 
@@ -30,18 +30,18 @@ async def passes(
     stages: Sequence[Stage],
     epochs: Iterable[int],
     receiver: Meter,
-    this: Pass,
+    context: Context,
     until_due: Callable[[int], Awaitable[None]] | None = None,
 ) -> AsyncIterator[Callable[[], Awaitable[Started | None]]]:
     """Runs a pass for each of `epochs`, the first from `this.cursor`. Each first awaits `until_due`.
 
     The block gets a function that lets go of one pass and gives the next, or None after the last.
     """
-    started: Channel[Started] = Channel(this.shared.budget, _PASSES_AHEAD, Meter(), Meter())
+    started: Channel[Started] = Channel(context.shared.budget, _PASSES_AHEAD, Meter(), Meter())
     open_passes: deque[Started] = deque()
     reading: Started | None = None
 
-    async def run_pass(current: Started, inner: Pass, finished: anyio.Event) -> None:
+    async def run_pass(current: Started, inner: Context, finished: anyio.Event) -> None:
         with current.scope:
             await run_chain(stages, current.output, inner)
         if current.scope.cancel_called:
@@ -51,20 +51,20 @@ async def passes(
         finished.set()
 
     async def start_passes() -> None:
-        cursor, previous = this.cursor, this.previous
+        cursor, previous = context.cursor, context.previous
         for epoch in epochs:
             await started.room()
             if until_due is not None:
                 await until_due(epoch)
-            inner = Pass(this.shared, epoch, cursor, previous=previous)
-            current = Started(epoch, this.shared.channel(stages[-1].meter, receiver))
+            inner = Context(context.shared, epoch, cursor, previous=previous)
+            current = Started(epoch, context.shared.channel(stages[-1].meter, receiver))
             cursor, previous = (), anyio.Event()
             open_passes.append(current)
             started.put(current)
             tasks.start_soon(run_pass, current, inner, previous)
             await inner.listed.wait()
         started.finish()
-        this.listed.set()
+        context.listed.set()
 
     async def next_pass() -> Started | None:
         nonlocal reading

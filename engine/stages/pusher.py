@@ -4,11 +4,11 @@ from collections.abc import Collection, Hashable
 from itertools import product
 from typing import Any
 
-from headrace.channels.chunk import Chunk, is_tensor
 from headrace.memory.device import Transfers
-from headrace.stages.chain import Chunks, Pass, Stage
+from headrace.runtime.chunk import Chunk, is_tensor
+from headrace.runtime.graph import Chunks, Context, Stage
+from headrace.runtime.step import Job, Step
 from headrace.transforms.tensors import channels_unknown
-from headrace.workers.job import Job, Step
 
 
 class Upload(Step):
@@ -51,7 +51,7 @@ class Pusher(Stage):
     def __init__(self) -> None:
         super().__init__("pusher")
 
-    async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
+    async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
         async for chunk in inbox:
             inbox.release()
             self.meter.works[0].items += len(chunk)

@@ -12,8 +12,6 @@ import aiofiles
 import numpy as np
 
 from headrace.batch import ID, Rows
-from headrace.channels.chunk import Chunk, detached, size_of
-from headrace.channels.failure import Failure
 from headrace.formats import ImageFolder, ImageList
 from headrace.formats.columns import SCALARS, Columns, Ints
 from headrace.formats.remote.waiting import Waits
@@ -21,13 +19,15 @@ from headrace.formats.source import Extent, Ids, Source, check_length, is_ours
 from headrace.formats.storage.extents import Extents, Records
 from headrace.formats.storage.stored import Stored
 from headrace.formats.urls import is_url
+from headrace.runtime.chunk import Chunk, detached, size_of
+from headrace.runtime.failure import Failure
+from headrace.runtime.step import Job
+from headrace.runtime.waiting import in_thread, task_group
 from headrace.stages.calls import Call
 from headrace.stages.source_step import SourceStep
 from headrace.stages.steps import ColumnStep
 from headrace.transforms.fields import AllocateColumn
 from headrace.transforms.random import salt_of
-from headrace.workers.job import Job
-from headrace.workers.waiting import in_thread, task_group
 
 _LONG_BYTES = 4 << 20
 _SAMPLES_LOCATED = 1024
@@ -36,13 +36,13 @@ _GLANCED_ITEMS = 64
 
 
 class Read(SourceStep):
-    """Reads a chunk's extents where the hop runs. On the loop, it reads the long ones side by side."""
+    """Reads a chunk's extents where the map stage runs. On the loop, it reads the long ones side by side."""
 
     name = "reader"
 
     def __init__(self, source: Source, waits: Waits, on: str | None, concurrency: int | None = None) -> None:
         super().__init__(source, waits, on, concurrency)
-        self.opaque = self.users
+        self.opaque = self.runs_user_code
         if self._by_extents and not is_ours(type(source).locate):
             _find_files(source)
 
@@ -54,8 +54,8 @@ class Read(SourceStep):
     def _reads_images(self) -> bool:
         return type(self._source) in (ImageFolder, ImageList) and not self._source._file_access.remote
 
-    def stride(self, allowance: int) -> int:
-        return _IMAGES_AT_ONCE if self._reads_images else super().stride(allowance)
+    def stride(self, byte_limit: int) -> int:
+        return _IMAGES_AT_ONCE if self._reads_images else super().stride(byte_limit)
 
     def __call__(self, chunk: Chunk, job: Job) -> Chunk:
         if isinstance(self._source, Stored) and not chunk.failed:

@@ -7,12 +7,12 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 from headrace.batch import EPOCH, ID, KEY, MASK
-from headrace.channels.budget import Budget
-from headrace.channels.chunk import ORIGINS, Chunk, detached
-from headrace.channels.failure import Failure, describe, flatten_traceback, raisable
-from headrace.channels.stats import Meter
 from headrace.formats.errors import SKIP_ADVICE, SampleError
-from headrace.stages.chain import Chunks, Pass, Stage, helpers, run_chain
+from headrace.runtime.budget import Budget
+from headrace.runtime.chunk import ORIGINS, Chunk, detached
+from headrace.runtime.failure import Failure, describe, flatten_traceback, raisable
+from headrace.runtime.graph import Chunks, Context, Stage, helpers, run_chain
+from headrace.runtime.stats import Meter
 
 _KEPT_ERRORS = 1000
 _PATIENCE = 1000  # So many bad samples in a row are no accident of what was left of an epoch.
@@ -20,7 +20,7 @@ _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f]")
 _log = logging.getLogger("headrace")
 
 
-class Tolerance:
+class ErrorLog:
     """The errors that a run has let through."""
 
     def __init__(self, max_errors: int | None) -> None:
@@ -47,7 +47,7 @@ def _amended(error: SampleError, remark: str) -> SampleError:
     return amended
 
 
-class Screen(Stage):
+class ErrorPolicy(Stage):
     """Under "replace", a bad row takes the next good one, and past the end, the first.
 
     Never an earlier one, which a resumed run would not have.
@@ -68,15 +68,15 @@ class Screen(Stage):
         self._before, self._namers = before, namers
         self._leave_holes, self._whole_epochs = leave_holes, whole_epochs
 
-    async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
-        epochs, replacing = _Epochs(this.resumed, self._whole_epochs), this.shared.on_error == "replace"
+    async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
+        epochs, replacing = _Epochs(context.resumed, self._whole_epochs), context.shared.on_error == "replace"
         unfilled: list[tuple[Chunk, SampleError]] = []
         first_good: Chunk | None = None
         async for chunk in inbox:
             for run in _runs(chunk):
                 if run.failed:
-                    await this.turn()
-                    error = self._judge(run, this, epochs)
+                    await context.turn()
+                    error = self._judge(run, context, epochs)
                     if replacing:
                         unfilled.append((run, error))
                     elif self._leave_holes:
@@ -91,20 +91,20 @@ class Screen(Stage):
                 await outbox.send(run)
             del chunk, run
         epochs.end()
-        if unfilled and this.resumed and this.shared.replays:
-            first_good = await self._read_first_good(this)
+        if unfilled and context.resumed and context.shared.replays:
+            first_good = await self._read_first_good(context)
         for hole, error in unfilled:
             if first_good is None:
                 raise _amended(error, "There is no good sample to take its place.")
             await outbox.send(_filled(hole, first_good))
 
-    async def _read_first_good(self, this: Pass) -> Chunk | None:
+    async def _read_first_good(self, context: Context) -> Chunk | None:
         # A budget of its own: the next pass may hold all of the run's, and is waiting for this one.
-        shared = replace(this.shared, budget=Budget([], None))
+        shared = replace(context.shared, budget=Budget([], None))
         again = shared.channel(Meter(), Meter())
         try:
             async with helpers() as tasks:
-                tasks.start_soon(run_chain, self._before, again, Pass(shared, this.epoch))
+                tasks.start_soon(run_chain, self._before, again, Context(shared, context.epoch))
                 async for chunk in again:
                     if good := [run for run in _runs(chunk) if not run.failed]:
                         return good[0][:1]
@@ -112,7 +112,7 @@ class Screen(Stage):
             again.close()
         return None
 
-    def _judge(self, row: Chunk, this: Pass, epochs: "_Epochs") -> SampleError:
+    def _judge(self, row: Chunk, context: Context, epochs: "_Epochs") -> SampleError:
         failure: Failure = row.data[0]
         if failure.fatal:
             raise raisable(failure.error)
@@ -122,10 +122,10 @@ class Screen(Stage):
         where += f" of source {origin} of the mix" if len(self._namers) > 1 and isinstance(key, int) else ""
         error = SampleError(f"{where}: {failure.stage} failed: {describe(failure.error)}", key, failure.stage)
         error.__cause__ = failure.error
-        if this.shared.on_error == "raise":
+        if context.shared.on_error == "raise":
             raise _amended(error, SKIP_ADVICE)
         epochs.bad(int(row.rows[0, EPOCH]), error)
-        this.shared.tolerate(error, (self._namers[origin], key))
+        context.shared.tolerate(error, (self._namers[origin], key))
         return error
 
 

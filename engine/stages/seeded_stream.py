@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.channels.chunk import Chunk, detached
-from headrace.channels.failure import Failure, raisable
 from headrace.memory.arena import Slab, Slot
-from headrace.stages.chain import Shared
+from headrace.runtime.chunk import Chunk, detached
+from headrace.runtime.failure import Failure, raisable
+from headrace.runtime.graph import Shared
+from headrace.runtime.step import NO_ROWS, Executor, Job, Result, Step
 from headrace.waking import completion
 from headrace.workers.inherited import worker_number
-from headrace.workers.job import NO_ROWS, Executor, Job, Result, Step
 from headrace.workers.seeding import Saved, Seeder, no_entropy
 
 _REPLY_SECONDS = 0.02  # A slow stream's items are sent on after this long, however few they are.
@@ -61,7 +61,7 @@ class Pull(Step):
     resumed run, and a worker that replaces a dead one, give the same items.
     """
 
-    users = True
+    runs_user_code = True
 
     def __init__(self, source: Any) -> None:
         self.name = f"the stream {getattr(source, '__name__', type(source).__name__)}"

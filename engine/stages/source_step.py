@@ -5,15 +5,15 @@ from contextlib import suppress
 from functools import partial
 
 from headrace.batch import ID, Rows
-from headrace.channels.chunk import Chunk
 from headrace.formats.columns import Columns, Ints
 from headrace.formats.remote.waiting import Waits
 from headrace.formats.source import Ids, Source, is_ours
 from headrace.formats.storage.buffers import supplied_by
 from headrace.formats.storage.stored import Stored
+from headrace.runtime.chunk import Chunk
+from headrace.runtime.step import Job
 from headrace.stages.steps import ColumnStep
 from headrace.transforms.fields import AllocateColumn
-from headrace.workers.job import Job
 
 
 class SourceStep(ColumnStep):
@@ -25,7 +25,7 @@ class SourceStep(ColumnStep):
 
     def __init__(self, source: Source, waits: Waits, on: str | None, concurrency: int | None = None) -> None:
         self._source, self._waits, self.on, self.concurrency = source, waits, on, concurrency
-        self.users = not is_ours(type(source))
+        self.runs_user_code = not is_ours(type(source))
 
     @abstractmethod
     def _ask(self, columns: Columns, ids: Ids) -> Columns: ...

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from headrace.batch import Rows
-from headrace.channels.chunk import Chunk, size_of
-from headrace.channels.failure import Failure
 from headrace.formats.columns import Columns, Ints, leaves, like, to_samples
+from headrace.runtime.chunk import Chunk, size_of
+from headrace.runtime.failure import Failure
+from headrace.runtime.step import ROW, Job, Step
 from headrace.transforms.fields import AllocateColumn
-from headrace.workers.job import ROW, Job, Step
 
 _LEAST_STRIDE, _SECONDS_PER_ROW = 128, 1e-6
 
@@ -32,7 +32,7 @@ class ColumnStep(Step):
         """The bytes that it will make of each row, if they may vary and it can tell. No row has failed."""
         return None
 
-    def stride(self, allowance: int) -> int:
+    def stride(self, byte_limit: int) -> int:
         """If it cannot `weigh` a chunk, it makes so many rows at a time and weighs those. 0 is all."""
         if not self.opaque:
             return 0
@@ -50,11 +50,11 @@ class ColumnStep(Step):
             batches = zip(chunk.data, chunk.members, strict=True)
             made = (chunk[:1].holding([self._apply_to_batch(*batch, allocate)]) for batch in batches)
             return _within(chunk, job, made)
-        if job.allowance is not None and not self.light:
+        if job.byte_limit is not None and not self.light:
             if (weights := self.weights(chunk)) is not None:
                 chunk = job.fitting(chunk, weights)
             else:
-                stride = 1 if job.strict and chunk.data is None else self.stride(job.allowance)
+                stride = 1 if job.strict and chunk.data is None else self.stride(job.byte_limit)
                 if 0 < stride < len(chunk):
                     starts = range(0, len(chunk), stride)
                     parts = (self._make(chunk[at : at + stride], at, job) for at in starts)
@@ -128,7 +128,7 @@ def _within(chunk: Chunk, job: Job, parts: Iterable[Chunk]) -> Chunk:
         done.append(part)
         weight += size_of(part.data)
         fatal = part.failed and type(last := part.data[-1]) is Failure and last.fatal
-        if weight > (job.allowance or math.inf) or fatal:
+        if weight > (job.byte_limit or math.inf) or fatal:
             break
     chunk = job.only(chunk, sum(map(len, done)), weight)
     return chunk.holding(_joined([part.data for part in done]), any(part.failed for part in done))

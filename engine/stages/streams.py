@@ -12,12 +12,12 @@ import anyio
 import numpy as np
 
 from headrace.batch import Batch, rows_of
-from headrace.channels.budget import Pace
-from headrace.channels.chunk import Chunk, bytes_per_item, detached, new_rows, size_of
-from headrace.channels.failure import raisable
-from headrace.channels.stats import Stopwatch
 from headrace.formats.columns import SCALARS
-from headrace.stages.chain import Chunks, Pass, Stage, helpers
+from headrace.runtime.budget import ChunkTuner
+from headrace.runtime.chunk import Chunk, bytes_per_item, detached, new_rows, size_of
+from headrace.runtime.failure import raisable
+from headrace.runtime.graph import Chunks, Context, Stage, helpers
+from headrace.runtime.stats import Stopwatch
 from headrace.stages.seeded_stream import Request, is_asynchronous, pulled, stream_of
 from headrace.transforms.random import Keys, derive
 from headrace.waking import call_soon
@@ -29,15 +29,15 @@ _TURN_ITEMS = 1024  # An iterator that never waits still gives the loop a turn t
 class Feed:
     """Gathers a stream's items while the stage is busy. A slow stream's come one by one, with no delay."""
 
-    def __init__(self, skip: int, allowance: int, *, copies: bool) -> None:
-        """It gathers no more once it holds `allowance` bytes.
+    def __init__(self, skip: int, byte_limit: int, *, copies: bool) -> None:
+        """It gathers no more once it holds `byte_limit` bytes.
 
         It `copies` the items of a source, which may fill one array again and again, or keep what it yields.
         """
         self._copies = copies
         self.reading = Stopwatch()
         self._skip, self._wanted = skip, 1
-        self._allowance, self._weight = allowance, 0
+        self._allowance, self._weight = byte_limit, 0
         self._loop = asyncio.get_running_loop()
         self._items: deque[Any] = deque()
         self._arrived, self._room, self._room_for_thread = asyncio.Event(), asyncio.Event(), threading.Event()
@@ -174,26 +174,29 @@ class StreamLister(Stage):
     summary = "lister: reads the stream in order"
     counts = True
 
-    def __init__(self, source: Any, seed: Keys, pace: Pace) -> None:
+    def __init__(self, source: Any, seed: Keys, tuner: ChunkTuner) -> None:
         super().__init__("lister")
-        self._source, self._seed, self._pace = source, seed, pace
+        self._source, self._seed, self._tuner = source, seed, tuner
 
-    async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
-        budget, position, counted = this.shared.budget, this.count, 0.0
-        allowance = budget.allowance(2)
-        if reader := this.shared.stream_readers.get(id(self._source)):
-            seed = int(derive(self._seed, this.epoch).item())
-            feed, asynchronous = Feed(0, allowance, copies=False), True
-            opener = partial(pulled, reader, Request(id(self), seed, this.replayed), this.shared)
+    async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
+        budget, position, counted = context.shared.budget, context.count, 0.0
+        byte_limit = budget.byte_limit(2)
+        if reader := context.shared.stream_readers.get(id(self._source)):
+            seed = int(derive(self._seed, context.epoch).item())
+            feed, asynchronous = Feed(0, byte_limit, copies=False), True
+            opener = partial(pulled, reader, Request(id(self), seed, context.replayed), context.shared)
         else:
-            feed, asynchronous = Feed(this.replayed, allowance, copies=True), is_asynchronous(self._source)
+            feed, asynchronous = (
+                Feed(context.replayed, byte_limit, copies=True),
+                is_asynchronous(self._source),
+            )
             opener = partial(stream_of, self._source)
         await budget.admit(self.meter.blocked)
         async with helpers() as tasks:
             tasks.start_soon(lambda: feed.fill(opener, asynchronous=asynchronous))
             while items := await feed.take(lambda: budget.rows):
-                chunk = numbered(items, self._seed, this.epoch, position)
-                self._pace.observe(len(items), 0, chunk.item_bytes)
+                chunk = numbered(items, self._seed, context.epoch, position)
+                self._tuner.observe(len(items), 0, chunk.item_bytes)
                 budget.revise()
                 chunk.item_bytes = budget.row_bytes
                 position += len(items)
@@ -202,4 +205,4 @@ class StreamLister(Stage):
                 await outbox.send(chunk)
                 del items, chunk
                 await budget.admit(self.meter.blocked)
-        this.listed.set()
+        context.listed.set()

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 
 from headrace.batch import MASK, Rows
-from headrace.channels.chunk import Chunk, all_immutable, detached, is_tensor, keys_of
-from headrace.channels.failure import DROPPED, Failure
 from headrace.formats.columns import Columns, Ints
 from headrace.formats.detect import is_jpeg
+from headrace.runtime.chunk import Chunk, all_immutable, detached, is_tensor, keys_of
+from headrace.runtime.failure import DROPPED, Failure
+from headrace.runtime.step import Job, Step
 from headrace.stages.calls import Call
 from headrace.stages.steps import ColumnStep
 from headrace.transforms import CenterCrop, DecodeImage, RandomCrop, RandomResizedCrop, Resize
 from headrace.transforms.fields import AllocateColumn, Fields
 from headrace.transforms.headers import decoded_bytes
 from headrace.transforms.transform import Transform, as_columns, check_takes_samples, fuse
-from headrace.workers.job import Job, Step
 
 _SHRINKING = (CenterCrop, RandomCrop, RandomResizedCrop, Resize)
 

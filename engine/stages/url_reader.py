@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from headrace.channels.chunk import Chunk
-from headrace.channels.failure import Failure
 from headrace.formats.errors import StoreError
 from headrace.formats.source import Extent, Source, is_ours
 from headrace.formats.storage.extents import Extents, Records
 from headrace.formats.storage.file_records import FileRecords
 from headrace.formats.urls import is_url
+from headrace.runtime.chunk import Chunk
+from headrace.runtime.failure import Failure
+from headrace.runtime.step import Job
+from headrace.runtime.waiting import in_thread
 from headrace.stages.reader import Read
-from headrace.workers.job import Job
-from headrace.workers.waiting import in_thread
 
 if TYPE_CHECKING:
     from headrace.formats.remote.fetch import Fetch
@@ -51,7 +51,7 @@ class ReadUrls(Read):
             weights = np.zeros(len(chunk), np.int64)
             lengths, guess = (
                 self._lengths(extents, asks=job.strict),
-                (job.allowance or 0) // _UNMEASURED_OBJECTS,
+                (job.byte_limit or 0) // _UNMEASURED_OBJECTS,
             )
             weights[rows] = [guess if length is None else length for length in lengths]
             part = job.fitting(chunk, weights)

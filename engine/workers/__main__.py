@@ -17,12 +17,12 @@ from typing import Any
 
 import numpy as np
 
-from headrace.channels.failure import Failure
 from headrace.memory.region import Bytes, Region, Regions
+from headrace.runtime.failure import Failure
+from headrace.runtime.step import Job, Stopped, run_steps
 from headrace.workers import wire
 from headrace.workers.backlog import give_way
 from headrace.workers.inherited import LOW_DESCRIPTORS, become_worker, mirror_descriptors
-from headrace.workers.job import Job, Stopped, run_steps
 from headrace.workers.overlay import Overlay, Setup
 from headrace.workers.supervision import loading_program, sending_result
 
@@ -69,8 +69,8 @@ class Worker:
         try:
             mirror_descriptors()
             with loading_program("a worker"), overlay.in_place():
-                hops = overlay.load(partial(wire.read_program, program, spans))
-                self._programs[number] = hops, arena, overlay
+                stages = overlay.load(partial(wire.read_program, program, spans))
+                self._programs[number] = stages, arena, overlay
         finally:
             os.close(program)
 
@@ -78,9 +78,9 @@ class Worker:
         del self._programs[number]
 
     def run(
-        self, number: int, hop: int, packed: tuple[bytes, wire.Spans], terms: dict[str, Any]
+        self, number: int, stage: int, packed: tuple[bytes, wire.Spans], terms: dict[str, Any]
     ) -> tuple[bytes, wire.Spans]:
-        hops, arena, overlay = self._programs[number]
+        stages, arena, overlay = self._programs[number]
 
         def place(path: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
             return arena.view(*self._ask("place", path, shape, dtype)).view(dtype).reshape(shape)
@@ -92,8 +92,8 @@ class Worker:
             # Copied, so that a function which changes its input and dies leaves it whole for the next try.
             chunk = wire.unpack(*packed, lambda offset, size: arena.view(offset, size).copy())
             job = Job(place, progress=self._progress, owns_globals=True, owns_input=True, **terms)
-            result = run_steps(hops[hop], chunk, job)
-            with sending_result(hops[hop], "a worker process"):
+            result = run_steps(stages[stage], chunk, job)
+            with sending_result(stages[stage], "a worker process"):
                 return wire.pack(result, arena, allocate)
 
     def _ask(self, *request: Any) -> Any:

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any
 
-from headrace.channels.failure import Failure, describe, raisable
+from headrace.runtime.failure import Failure, describe, raisable
+from headrace.runtime.step import NO_ROW, ROW, STEP, Watch
 from headrace.workers.actor_side import Host, Status, look
 from headrace.workers.cluster import attached, connection
 from headrace.workers.inherited import worker_variables
-from headrace.workers.job import NO_ROW, ROW, STEP, Watch
 from headrace.workers.supervision import Lost
 
 POLL_SECONDS = 0.2

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.channels.failure import Failure
 from headrace.memory.region import Bytes, Region, address_of
+from headrace.runtime.failure import Failure
+from headrace.runtime.step import NO_ROW, Job, Stopped, run_steps
 from headrace.workers import stamps, wire
-from headrace.workers.job import NO_ROW, Job, Stopped, run_steps
 from headrace.workers.overlay import Overlay, Request, Setup
 from headrace.workers.supervision import loading_program, sending_result
 
@@ -85,13 +85,13 @@ class Host:
         def work() -> None:
             stamps.check(self._stamps)
             with loading_program(ACTOR):
-                self._hops = self._overlay.load(partial(wire.unwrap, parcel))
+                self._stages = self._overlay.load(partial(wire.unwrap, parcel))
 
         failure: Failure | Missing | None = self._attempt(work)
         return failure
 
     def run(
-        self, hop: int, parcel: wire.Parcel, files: stamps.Stamps, terms: dict[str, Any]
+        self, stage: int, parcel: wire.Parcel, files: stamps.Stamps, terms: dict[str, Any]
     ) -> Reply | Failure | Missing:
         placed: dict[
             tuple[int, int], tuple[Column, Any]
@@ -105,10 +105,10 @@ class Host:
 
         def work() -> Reply:
             job = Job(place, progress=progress, owns_globals=True, owns_input=True, **terms)
-            result = run_steps(self._hops[hop], wire.unwrap(parcel), job)
+            result = run_steps(self._stages[stage], wire.unwrap(parcel), job)
             # Afterwards, so that a mount which went away meanwhile is noticed too.
             stamps.check(files | self._stamps if result.chunk.failed else files)
-            with sending_result(self._hops[hop], ACTOR):
+            with sending_result(self._stages[stage], ACTOR):
                 payload, buffers = wire.wrap(result)
             columns = [placed.get((address_of(buffer), len(buffer)), [None])[0] for buffer in buffers]
             return Reply(payload, buffers, columns)

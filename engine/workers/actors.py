@@ -12,16 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from headrace.channels.chunk import Chunk
 from headrace.formats.errors import Error
 from headrace.formats.source import Source
 from headrace.memory.arena import Slot
+from headrace.runtime.chunk import Chunk
+from headrace.runtime.step import Result, Step
 from headrace.workers import stamps, wire
 from headrace.workers.actor import POLL_SECONDS, Actor, Vanished
 from headrace.workers.actor_side import ACTOR, Missing, Reply
 from headrace.workers.backlog import WORKERS_CLOSED, Backlog, give_way
 from headrace.workers.cluster import callers_group, connection
-from headrace.workers.job import Result, Step
 from headrace.workers.snapshot import Snapshot
 from headrace.workers.supervision import (
     GRACE_SECONDS,
@@ -42,18 +42,18 @@ class Actors:
 
     def __init__(
         self,
-        hops: Sequence[Sequence[Step]],
+        stages: Sequence[Sequence[Step]],
         sources: Sequence[Source | None],
         count: int,
         timeout: float | None,
     ) -> None:
-        """`sources` has what each hop reads, if anything."""
+        """`sources` has what each map stage reads, if anything."""
         self._spare_group = callers_group()
-        self._hops, self._sources, self._timeout = hops, sources, timeout
+        self._stages, self._sources, self._timeout = stages, sources, timeout
         self._patience = float(os.environ.get("HEADRACE_RAY_WAIT") or _WAIT_SECONDS)
-        with sending_program(hops, ACTOR):
+        with sending_program(stages, ACTOR):
             self.snapshot = Snapshot(local=False)
-            parcel = self.snapshot.dump(hops)
+            parcel = self.snapshot.dump(stages)
         files = stamps.stamps_of(
             [*self.snapshot.paths, *(file for each in sources for file in stamps.lasting_files(each))]
         )
@@ -86,8 +86,8 @@ class Actors:
         while not self.backlog.closed:
             self.backlog.serve(self._work)
 
-    def _work(self, hop: "Remote[Actors]", chunk: Chunk, slot: Slot) -> Result:
-        steps, began = self._hops[hop.index], time.monotonic()
+    def _work(self, stage: "Remote[Actors]", chunk: Chunk, slot: Slot) -> Result:
+        steps, began = self._stages[stage.index], time.monotonic()
         with sending_chunk(steps, ACTOR):
             parcel = wire.wrap(chunk)
 
@@ -96,8 +96,8 @@ class Actors:
                 actor = self._borrow()
                 try:
                     with self._using(actor):
-                        files = stamps.stamps_of(stamps.files_of(self._sources[hop.index], chunk.ids))
-                        reply = self._call(actor, "run", hop.index, parcel, files, terms)
+                        files = stamps.stamps_of(stamps.files_of(self._sources[stage.index], chunk.ids))
+                        reply = self._call(actor, "run", stage.index, parcel, files, terms)
                 except Vanished as lost:
                     # A node takes many actors with it, and one chunk may be handed them all in turn.
                     if actor.born > began or self.backlog.closed:

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Generic, NamedTuple, TypeVar
 
-from headrace.channels.chunk import Chunk
-from headrace.channels.failure import raisable
 from headrace.formats.errors import Error
 from headrace.memory.arena import Slot
-from headrace.workers.job import Result, not_started
+from headrace.runtime.chunk import Chunk
+from headrace.runtime.failure import raisable
+from headrace.runtime.step import Result, not_started
 
 H = TypeVar("H")
 
@@ -34,10 +34,10 @@ class Ticket(NamedTuple):
 
 
 class Lane(Generic[H]):
-    """One hop's tickets. At most `width` of them are served at once."""
+    """One map stage's tickets. At most `width` of them are served at once."""
 
-    def __init__(self, hop: H, width: int) -> None:
-        self.hop, self.width, self.serving = hop, width, 0
+    def __init__(self, stage: H, width: int) -> None:
+        self.stage, self.width, self.serving = stage, width, 0
         self.tickets: deque[Ticket] = deque()
 
     @property
@@ -74,7 +74,7 @@ class Backlog(Generic[H]):
             self._lanes.remove(lane)
             if lane.tickets:
                 self._lanes.append(lane)
-        ticket.fulfil(lambda chunk, slot: work(lane.hop, chunk, slot))
+        ticket.fulfil(lambda chunk, slot: work(lane.stage, chunk, slot))
         with self._changed:
             lane.serving -= 1
             if lane.tickets and len(self._lanes) > 1:  # This thread may now turn to another lane.

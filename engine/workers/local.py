@@ -12,12 +12,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 
-from headrace.channels.chunk import Chunk
-from headrace.channels.failure import raisable
 from headrace.formats.errors import Error
 from headrace.memory.arena import Slot
-from headrace.workers.backlog import Backlog, Lane, give_way
-from headrace.workers.job import (
+from headrace.runtime.chunk import Chunk
+from headrace.runtime.failure import raisable
+from headrace.runtime.step import (
     NO_ROW,
     STEP,
     STOP,
@@ -31,6 +30,7 @@ from headrace.workers.job import (
     run_steps,
     with_rest,
 )
+from headrace.workers.backlog import Backlog, Lane, give_way
 
 _JOIN_SECONDS = 0.5
 _EXIT_SECONDS = 5.0
@@ -189,7 +189,7 @@ class Threads:
 
     def end_before_exit(self) -> None:
         """Built-in steps soon end. One that came back from OpenCV during shutdown would abort Python."""
-        if not any(step.users for step in self._steps):
+        if not any(step.runs_user_code for step in self._steps):
             self.close()
             _join([thread for thread, _, _ in self._threads], _EXIT_SECONDS)
 

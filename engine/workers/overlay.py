@@ -22,9 +22,9 @@ from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from typing import Any, NamedTuple, NoReturn
 
-from headrace.channels.failure import describe
 from headrace.dependencies import is_users_file, namespace_of
 from headrace.formats.errors import Error
+from headrace.runtime.failure import describe
 from headrace.workers.inherited import Settings
 from headrace.workers.opened_files import Address, Recorder
 

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, Self
 
-from headrace.channels.chunk import Chunk
 from headrace.formats.errors import Error
 from headrace.memory.arena import Arena, Slot
+from headrace.runtime.chunk import Chunk
+from headrace.runtime.step import Result, Step
 from headrace.workers import wire
 from headrace.workers.backlog import Backlog, give_way
 from headrace.workers.cpus import usable_cpus
-from headrace.workers.job import Result, Step
 from headrace.workers.process import Process
 from headrace.workers.snapshot import Snapshot
 from headrace.workers.supervision import (
@@ -78,16 +78,16 @@ def _close(backlog: "Backlog[Remote[Program]]", supervisors: list["_Supervisor"]
 
 
 class Program:
-    """The steps of one run's process hops, pickled once for all the workers."""
+    """The steps of one run's process map stages, pickled once for all the workers."""
 
     def __init__(
-        self, pool: Pool, hops: Sequence[Sequence[Step]], arena: Arena, timeout: float | None
+        self, pool: Pool, stages: Sequence[Sequence[Step]], arena: Arena, timeout: float | None
     ) -> None:
         self.backlog = pool._start()  # First, so that the workers start up while we pickle.
-        self.number, self.hops, self.arena, self.timeout = next(_numbers), hops, arena, timeout
-        with sending_program(hops, _WORKER):
+        self.number, self.stages, self.arena, self.timeout = next(_numbers), stages, arena, timeout
+        with sending_program(stages, _WORKER):
             self.snapshot = Snapshot(local=True)
-            self._descriptor, spans = wire.write_program(self.snapshot.dump(hops))
+            self._descriptor, spans = wire.write_program(self.snapshot.dump(stages))
         self.request = "load", self.number, spans, self.snapshot.setup
         self._closed_at: float | None = None
         self._lock = threading.Lock()
@@ -118,7 +118,7 @@ class Program:
 
 
 class InPool(Remote[Program]):
-    """The executor of a hop in processes. Resizing may enlarge the pool, so that must be the run's own."""
+    """The executor of a stage in processes. Resizing may enlarge the pool, so the run must own it."""
 
     def __init__(self, pool: Pool, program: Program, index: int, width: int) -> None:
         super().__init__(program, index, width)
@@ -175,22 +175,22 @@ class _Supervisor(threading.Thread):
             except Lost:
                 self._dismiss()
 
-    def _work(self, hop: Remote[Program], chunk: Chunk, slot: Slot) -> Result:
+    def _work(self, stage: Remote[Program], chunk: Chunk, slot: Slot) -> Result:
         def attempt(terms: dict[str, Any]) -> Result:
             try:
-                return self._attempt(hop, chunk, slot, terms)
+                return self._attempt(stage, chunk, slot, terms)
             except Lost:
                 self._dismiss()
                 raise
 
-        program = hop.program
-        steps = program.hops[hop.index]
+        program = stage.program
+        steps = program.stages[stage.index]
         return persevere(
             attempt, steps, chunk, slot, program.timeout, lambda: self._backlog.closed or program.closed
         )
 
-    def _attempt(self, hop: Remote[Program], chunk: Chunk, slot: Slot, terms: dict[str, Any]) -> Result:
-        program, arena = hop.program, hop.program.arena
+    def _attempt(self, stage: Remote[Program], chunk: Chunk, slot: Slot, terms: dict[str, Any]) -> Result:
+        program, arena = stage.program, stage.program.arena
         process = self._ready_for(program)
         lent: list[Any] = []  # What the worker may write to, kept from reuse until it has replied or died.
 
@@ -210,10 +210,10 @@ class _Supervisor(threading.Thread):
                 return arena.regions.offset_of(array := lend(slot.place(*request))), array.nbytes
             return [(arena.regions.offset_of(block), len(block)) for block in allocate(*request)]
 
-        with sending_chunk(program.hops[hop.index], _WORKER):
+        with sending_chunk(program.stages[stage.index], _WORKER):
             packed = wire.pack(chunk, arena.regions, allocate)
         payload, spans = process.call(
-            ("run", program.number, hop.index, packed, terms),
+            ("run", program.number, stage.index, packed, terms),
             abandoned=lambda: self._backlog.closed or program.abandoned(),
             answer=answer,
             timeout=program.timeout,

@@ -16,10 +16,10 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 from typing import Any
 
-from headrace.channels.failure import raisable
 from headrace.memory.region import Region, anonymous_file
+from headrace.runtime.failure import raisable
+from headrace.runtime.step import NO_ROW, ROW, STEP, Watch
 from headrace.workers.inherited import worker_variables
-from headrace.workers.job import NO_ROW, ROW, STEP, Watch
 from headrace.workers.supervision import Lost
 
 _PROGRESS_BYTES = 32

@@ -17,7 +17,7 @@ from typing import Any
 from cloudpickle.cloudpickle import _dynamic_class_reduce
 
 from headrace import dependencies as d
-from headrace.channels.failure import describe
+from headrace.runtime.failure import describe
 from headrace.workers import overlay, wire
 from headrace.workers.handles import Call, Handles, Replaced
 from headrace.workers.inherited import Settings

@@ -1,4 +1,4 @@
-"""How many chunks an elastic hop works on at once. Workers that mostly wait, as for a server, get company."""
+"""The autoscaler: it adds workers to a stage while they wait for input or output."""
 
 import time
 from concurrent.futures import Future
@@ -6,10 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
-from headrace.channels.budget import Pace
-from headrace.channels.chunk import Chunk
 from headrace.memory.arena import Slot
-from headrace.workers.job import Executor, Result
+from headrace.runtime.budget import ChunkTuner
+from headrace.runtime.chunk import Chunk
+from headrace.runtime.step import Executor, Result
 
 _MOST_GROWTH = 8
 _WINDOW_SECONDS = 0.25
@@ -25,20 +25,20 @@ class Resizable(Executor, Protocol):
         """Of its threads or processes that are ready for work."""
 
 
-class Staffed:
+class Autoscaler:
     """Doubles an executor's width for as long as that makes it faster, and halves it once the waits end."""
 
-    def __init__(self, executor: Resizable, pace: Pace, ceiling: int) -> None:
-        self._executor, self._pace = executor, pace
-        self._least, self._most = pace.width, min(ceiling, _MOST_GROWTH * pace.width)
+    def __init__(self, executor: Resizable, tuner: ChunkTuner, ceiling: int) -> None:
+        self._executor, self._tuner = executor, tuner
+        self._least, self._most = tuner.width, min(ceiling, _MOST_GROWTH * tuner.width)
         self._results: list[tuple[int, float, float]] = []
         self._since = time.perf_counter()
         self._queued: dict[int, float] = {}
         self._rate_to_beat, self._warm = 0.0, False
 
     def submit(self, chunk: Chunk, slot: Slot) -> Future[Result]:
-        if (width := self._best_width()) != self._pace.width:
-            self._pace.width = width
+        if (width := self._best_width()) != self._tuner.width:
+            self._tuner.width = width
             self._executor.resize(width)
         future = self._executor.submit(chunk, slot)
         future.add_done_callback(self._observe)
@@ -57,7 +57,7 @@ class Staffed:
             self._results.append((result.taken, result.seconds, result.cpu_seconds))
 
     def _best_width(self) -> int:
-        width, now = self._pace.width, time.perf_counter()
+        width, now = self._tuner.width, time.perf_counter()
         if (elapsed := now - self._since) < _WINDOW_SECONDS or len(self._results) < 2 * width:
             return width
         results, self._results = self._results, []

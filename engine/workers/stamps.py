@@ -5,11 +5,11 @@ import socket
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from headrace.channels.chunk import Chunk
-from headrace.channels.failure import Failure
 from headrace.formats.errors import Error
 from headrace.formats.source import Ids, Source
 from headrace.formats.storage.stored import Stored
+from headrace.runtime.chunk import Chunk
+from headrace.runtime.failure import Failure
 
 Stamps = dict[str, tuple[int, int, int] | None]
 

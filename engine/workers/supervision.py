@@ -1,4 +1,4 @@
-"""What worker processes and Ray actors share: a hop's executor, and what is done when a worker is lost."""
+"""What worker processes and Ray actors share: an executor, and what is done when a worker is lost."""
 
 import contextlib
 import logging
@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, Generic, Protocol, TypeVar
 
-from headrace.channels.chunk import Chunk
-from headrace.channels.failure import describe
-from headrace.channels.machine import is_machines
 from headrace.formats.errors import Error
 from headrace.memory.arena import Slot
+from headrace.runtime.chunk import Chunk
+from headrace.runtime.failure import describe
+from headrace.runtime.machine import is_machines
+from headrace.runtime.step import NO_ROW, Result, Step, name_of, with_rest
 from headrace.workers.backlog import WORKERS_CLOSED, Backlog, Lane
-from headrace.workers.job import NO_ROW, Result, Step, name_of, with_rest
 
 GRACE_SECONDS = 1.0
 """For a worker to finish a closed run's chunk."""
@@ -33,7 +33,7 @@ class Lost(Exception):
 
 
 class Served(Protocol):
-    """A run's hops, whose chunks workers take from a backlog."""
+    """A run's map stages, whose chunks workers take from a backlog."""
 
     @property
     def backlog(self) -> Backlog[Any]: ...
@@ -45,7 +45,7 @@ P = TypeVar("P", bound=Served)
 
 
 class Remote(Generic[P]):
-    """The executor of one of a program's hops."""
+    """The executor of one of a program's map stages."""
 
     def __init__(self, program: P, index: int, width: int) -> None:
         self.program, self.index = program, index
@@ -72,16 +72,16 @@ def persevere(
 ) -> Result:
     """Run a chunk, on as many workers as it takes. `attempt` is given the terms of its Job."""
     deaths: Counter[tuple[int, int]] = Counter()
-    condemned: dict[tuple[int, int], str] = {}
+    poisoned: dict[tuple[int, int], str] = {}
     terms = {
         "slab_rows": slot.slab.rows,
-        "allowance": slot.allowance,
+        "byte_limit": slot.byte_limit,
         "strict": slot.strict,
         "timed": bool(timeout),
     }
     while not closed():
         try:
-            return with_rest(attempt(terms | {"row_by_row": bool(deaths), "condemned": condemned}), chunk)
+            return with_rest(attempt(terms | {"row_by_row": bool(deaths), "poisoned": poisoned}), chunk)
         except Lost as lost:
             if closed():
                 break
@@ -90,7 +90,7 @@ def persevere(
             if row != NO_ROW:
                 _log.warning("Replacing a worker. In %s, it %s", steps[step].name, lost)
                 if deaths[lost.at] == _LIVES:
-                    condemned[lost.at] = f"it cost {_LIVES} workers. The last {lost}"
+                    poisoned[lost.at] = f"it cost {_LIVES} workers. The last {lost}"
             elif deaths[lost.at] <= _LIVES:
                 level = logging.WARNING if deaths[lost.at] == 1 else logging.DEBUG
                 _log.log(level, "Replacing a worker. It %s", lost)
@@ -109,8 +109,8 @@ def _explained(what: str, remedy: str = "") -> Iterator[None]:
         raise Error(f"{what}: {describe(error)}{remedy and '. '}{remedy}") from error
 
 
-def sending_program(hops: Sequence[Sequence[Step]], worker: str) -> contextlib.AbstractContextManager[None]:
-    return _explained(f"{', '.join(map(name_of, hops))} cannot be sent to {worker}", REMEDY)
+def sending_program(stages: Sequence[Sequence[Step]], worker: str) -> contextlib.AbstractContextManager[None]:
+    return _explained(f"{', '.join(map(name_of, stages))} cannot be sent to {worker}", REMEDY)
 
 
 def loading_program(worker: str) -> contextlib.AbstractContextManager[None]:

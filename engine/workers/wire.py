@@ -13,11 +13,11 @@ import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.channels.chunk import Chunk, is_tensor
 from headrace.dependencies import is_users_class, namespace_of
 from headrace.memory.arena import SMALL_BYTES
 from headrace.memory.region import Bytes, Region, Regions, anonymous_file, growing_file
-from headrace.workers.job import Result
+from headrace.runtime.chunk import Chunk, is_tensor
+from headrace.runtime.step import Result
 from headrace.workers.overlay import class_of, token_of
 
 Spans = list[tuple[int, int]]

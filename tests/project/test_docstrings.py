@@ -1,11 +1,17 @@
-"""Every public name says what it is for."""
+"""Every public name says what it is for, and its examples run."""
 
+import doctest
 import enum
 import importlib
 import inspect
 from functools import cached_property
 
+import numpy as np
 import pytest
+
+import headrace as hr
+from headrace import formats
+from headrace import transforms as T
 
 MODULES = ["headrace", "headrace.formats", "headrace.transforms", "headrace.caffe"]
 
@@ -47,3 +53,22 @@ def test_each_public_name_method_and_property_has_a_docstring(module):
         if inspect.isclass(value):
             missing.update(undocumented_members(value))
     assert not missing, "\n".join(sorted(missing))
+
+
+def public(module):
+    return [(module, name) for name in importlib.import_module(module).__all__]
+
+
+@pytest.mark.parametrize(("module", "name"), [each for module in MODULES for each in public(module)])
+def test_the_examples_in_docstrings_give_what_they_show(module, name, tmp_path, monkeypatch):
+    if name == "DataLoader":
+        pytest.importorskip("torch")
+    monkeypatch.chdir(tmp_path)
+    value, names = (
+        getattr(importlib.import_module(module), name),
+        {"hr": hr, "np": np, "formats": formats, "T": T},
+    )
+    runner, report = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS), []
+    for examples in doctest.DocTestFinder().find(value, name, globs=names):
+        runner.run(examples, out=report.append)
+    assert not report, "".join(report)

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from headrace.batch import EPOCH, ID, KEY, MASK, Batch, Rows, as_batch, rows_of
-from headrace.channels.failure import Failure
 from headrace.formats.columns import IMMUTABLE, SCALARS, Columns, Ints, like, map_leaves, to_samples
+from headrace.runtime.failure import Failure
 from headrace.transforms.random import Keys, derive
 from headrace.transforms.tensors import is_tensor as is_tensor
 

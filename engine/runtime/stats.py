@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from headrace.channels.advice import Slowest, advise
-from headrace.channels.timeline import Span
+from headrace.runtime.advice import Slowest, advise
+from headrace.runtime.timeline import Span
 
 _SATISFIED = 0.1  # A consumer that waits for less of its time than this is the bottleneck itself.
 
@@ -34,14 +34,14 @@ class Stopwatch:
 @dataclass
 class Work:
     name: str
-    users: bool = False
+    runs_user_code: bool = False
     items: int = 0
     seconds: float = 0.0
 
 
 @dataclass
 class Meter:
-    """A stage's accounts. Steps that are joined in one hop each have their own work, and share the waits."""
+    """A stage's accounts. Steps that share a stage each have their own work, and share its waits."""
 
     works: list[Work] = field(default_factory=list)
     width: int = 1
@@ -118,6 +118,6 @@ def summarise(meters: Sequence[Meter], waiting: float, working: float, cpus: int
     if meter is not None and waiting >= _SATISFIED * elapsed and meter.load >= working:
         work, load = max(meter.works, key=lambda work: work.seconds), meter.load or 1e-9
         busy, cores = load / (elapsed or load), meter.cpu_seconds / load
-        slowest = Slowest(work.name, meter.place, meter.width, busy, cores, work.users)
+        slowest = Slowest(work.name, meter.place, meter.width, busy, cores, work.runs_user_code)
     advice = advise(slowest, waiting / elapsed if elapsed else None, cpus)
     return Stats(stages, "consumer" if slowest is None else slowest.step, advice)

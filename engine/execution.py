@@ -10,9 +10,6 @@ from typing import Any
 import anyio
 
 from headrace.changes import Changes
-from headrace.channels.budget import Budget
-from headrace.channels.stats import Meter
-from headrace.channels.timeline import Timeline
 from headrace.executors import Executors, seeded_streams
 from headrace.formats.errors import Error
 from headrace.memory import devices
@@ -22,9 +19,12 @@ from headrace.ops.delivery import device_of
 from headrace.plan import state as states
 from headrace.plan.planner import compile_recipe
 from headrace.plan.recipe import Recipe
-from headrace.stages.chain import Chunks, Pass, Shared, run_chain
+from headrace.runtime.budget import Budget
+from headrace.runtime.graph import Chunks, Context, Shared, run_chain
+from headrace.runtime.stats import Meter
+from headrace.runtime.timeline import Timeline
 from headrace.stages.epochs import Epochs
-from headrace.stages.screen import Tolerance
+from headrace.stages.screen import ErrorLog
 from headrace.workers.cpus import usable_cpus
 from headrace.workers.pool import Pool
 
@@ -60,7 +60,7 @@ class Runtime:
         self.pools: dict[int, Pool] = {}
         """Its own worker processes. A run that follows it may take them over."""
         self.earlier: list[Meter] = []
-        self.tolerance = Tolerance(options.max_errors)
+        self.error_log = ErrorLog(options.max_errors)
         self.transfers: Transfers | None = None
         self.timeline: Timeline | None = None
         self.epochs: Epochs | None = None
@@ -94,7 +94,7 @@ class Runtime:
             self._executors = Executors(self._arena, self.transfers, options.timeout, inline, self.pools)
             resources.callback(self._executors.close)
             self._executors.start(
-                self.plan.hops, seeded_streams(recipe), workers, elastic=options.workers is None
+                self.plan.map_stages, seeded_streams(recipe), workers, elastic=options.workers is None
             )
             self.prepare_steps()
             if self.epochs is not None:
@@ -118,7 +118,7 @@ class Runtime:
     def follow(self, other: "Runtime") -> None:
         """Before this starts and `other` is released, take over its workers and its accounts."""
         self.pools, other.pools = other.pools, {}
-        self.tolerance, self.earlier = other.tolerance, other.plan.meters
+        self.error_log, self.earlier = other.error_log, other.plan.meters
 
     def _close_pools(self) -> None:
         while self.pools:
@@ -127,17 +127,20 @@ class Runtime:
     def connect(self) -> Chunks:
         """The channel that the consumer reads."""
         plan, options = self.plan, self._options
-        self.budget = Budget(plan.paces, options.memory_limit)
-        capacity = _CHUNKS_PER_WORKER * max((hop.pace.width for hop in plan.hops), default=1) + plan.prefetch
+        self.budget = Budget(plan.tuners, options.memory_limit)
+        capacity = (
+            _CHUNKS_PER_WORKER * max((stage.tuner.width for stage in plan.map_stages), default=1)
+            + plan.prefetch
+        )
         self._shared = Shared(
             self.budget,
             self._arena,
-            self._executors.of_hops,
+            self._executors.of_stages,
             capacity,
             not self.recipe.one_shot,
             options.timeout is not None,
             options.on_error,
-            self.tolerance,
+            self.error_log,
             self._executors.of_streams,
         )
         output = self._shared.channel(plan.stages[-1].meter, Meter())
@@ -147,7 +150,7 @@ class Runtime:
     async def run(self, output: Chunks) -> None:
         try:
             stages = self.plan.stages if self.epochs is None else [self.epochs]
-            await run_chain(stages, output, Pass(self._shared, self.epoch, self.cursor))
+            await run_chain(stages, output, Context(self._shared, self.epoch, self.cursor))
         finally:
             output.finish(Error("the run was cancelled"))
             with anyio.CancelScope(shield=True):

@@ -1,4 +1,4 @@
-"""Steps, and how a hop's steps are run on one chunk, wherever that happens."""
+"""Steps, and how a map stage's steps are run on one chunk, wherever that happens."""
 
 import math
 import time
@@ -11,18 +11,18 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.channels.chunk import Chunk, bytes_per_item
-from headrace.channels.failure import Failure
 from headrace.formats.columns import Ints
 from headrace.formats.errors import Error
 from headrace.memory.arena import SMALL_BYTES, Slot
+from headrace.runtime.chunk import Chunk, bytes_per_item
+from headrace.runtime.failure import Failure
 
 # A job's progress: which step and row it is at, and how many runs of rows it has begun. With STOP set,
 # it gives up at the next row.
 STEP, ROW, LAP, STOP = range(4)
 NO_ROW = -1
 AUTO = 0
-"""As a concurrency: the hop is to find its own width."""
+"""As a concurrency: the map stage is to find its own width."""
 NO_ROWS = np.empty((0, 0), np.int64)
 
 
@@ -36,7 +36,7 @@ class Job:
 
     place: Callable[[Hashable | None, tuple[int, ...], np.dtype[Any]], NDArray[Any]]
     slab_rows: int
-    allowance: int | None
+    byte_limit: int | None
     """A step may stop short once it has made more bytes than this. It then sets `cut`."""
     progress: MutableSequence[int] = field(default_factory=lambda: [0, NO_ROW, 0, 0])
     strict: bool = False
@@ -49,7 +49,7 @@ class Job:
     """Each call is timed, so steps show which row they are at."""
     row_by_row: bool = False
     """A worker died on this chunk, so every step shows which row it is at."""
-    condemned: Mapping[tuple[int, int], str] = field(default_factory=dict)
+    poisoned: Mapping[tuple[int, int], str] = field(default_factory=dict)
     """Why each of these pairs of step and row is not to be tried again."""
     cut: int | None = None
     """The first of its rows that a step left undone."""
@@ -60,7 +60,7 @@ class Job:
     @staticmethod
     def of(slot: Slot, **settings: Any) -> "Job":
         """For an executor in this process."""
-        return Job(slot.place, slot.slab.rows, slot.allowance, strict=slot.strict, **settings)
+        return Job(slot.place, slot.slab.rows, slot.byte_limit, strict=slot.strict, **settings)
 
     def only(self, chunk: Chunk, done: int, weight: int) -> Chunk:
         """The rows that a step has done, and made `weight` bytes of. Any others are submitted again."""
@@ -73,8 +73,8 @@ class Job:
     def fitting(self, chunk: Chunk, weights: Ints) -> Chunk:
         """The rows that a step is to do, given the bytes that it will make of each."""
         done, weight = len(chunk), int(weights.sum())
-        if self.allowance is not None and weight > self.allowance:
-            done = min(int(weights.cumsum().searchsorted(self.allowance)) + 1, done)
+        if self.byte_limit is not None and weight > self.byte_limit:
+            done = min(int(weights.cumsum().searchsorted(self.byte_limit)) + 1, done)
             weight = int(weights[:done].sum())
         return self.only(chunk, done, weight)
 
@@ -97,12 +97,12 @@ class Step(ABC):
     on: str | None = None
     """Where it must run. With None, it runs with its neighbours."""
     concurrency: int | None = None
-    users = False
+    runs_user_code = False
     """It runs code of the user's."""
     cached = False
     """Its output is kept by sample, so it draws as in epoch 0, and marks the rows that it would drop."""
     light = False
-    """It is so cheap that it can join a hop of any concurrency."""
+    """It is so cheap that it can join a map stage of any concurrency."""
     fills_batch = False
     """Its output is the batch's, so it may write there."""
     outlives_job = False
@@ -128,7 +128,7 @@ class Step(ABC):
 
 
 def name_of(steps: Sequence[Step]) -> str:
-    """What an error calls a hop: the steps that the user would know it by."""
+    """What an error calls a map stage: the steps that the user would know it by."""
     return ", ".join(step.name for step in steps if not step.light) or steps[-1].name
 
 
@@ -141,7 +141,7 @@ class Rest(NamedTuple):
 
 class Result(NamedTuple):
     chunk: Chunk
-    """Without rows or cursors. The hop has kept those, and for quick steps they outweigh the data."""
+    """Without rows or cursors. The map stage has kept those, and for quick steps they outweigh the data."""
     kept: slice | Ints
     """Which of the submitted rows it has."""
     work: list[tuple[int, float]]
@@ -162,7 +162,7 @@ class Result(NamedTuple):
 
 
 class Executor(Protocol):
-    """Runs one hop's steps. Work goes on from `submit` to the result with no help from the loop."""
+    """Runs one map stage's steps. Work goes on from `submit` to the result with no help from the loop."""
 
     def submit(self, chunk: Chunk, slot: Slot) -> Future[Result]: ...
 
@@ -178,7 +178,7 @@ def run_steps(steps: Sequence[Step], chunk: Chunk, job: Job, first_step: int = 0
     rests: list[Rest] = []
     for index, step in enumerate(steps[first_step:], first_step):
         job.progress[ROW], job.progress[STEP] = NO_ROW, index
-        for (at, row), reason in job.condemned.items():
+        for (at, row), reason in job.poisoned.items():
             if at == index and row < len(chunk):
                 items = list(chunk.items())
                 items[row] = Failure(Error(reason), step.name, fatal=chunk.members is not None)

@@ -7,8 +7,8 @@ from typing import Any
 
 import cloudpickle
 
-from headrace.channels.machine import is_machines
 from headrace.formats.errors import Error, StoreError
+from headrace.runtime.machine import is_machines
 
 
 @dataclass(slots=True)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import anyio
 from anyio.abc import TaskGroup
 
-from headrace.channels.failure import raisable
+from headrace.runtime.failure import raisable
 from headrace.waking import completion
 
 T = TypeVar("T")

@@ -6,8 +6,8 @@ from typing import Generic, Protocol, Self, TypeVar
 
 import anyio
 
-from headrace.channels.budget import Budget
-from headrace.channels.stats import Meter
+from headrace.runtime.budget import Budget
+from headrace.runtime.stats import Meter
 from headrace.waking import wake
 
 

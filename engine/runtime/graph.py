@@ -8,15 +8,15 @@ from typing import Any
 
 import anyio
 
-from headrace.channels.budget import Budget
-from headrace.channels.channel import Channel
-from headrace.channels.chunk import Chunk
-from headrace.channels.failure import raisable
-from headrace.channels.stats import Meter, Work
 from headrace.formats.errors import SampleError
 from headrace.memory.arena import Arena
-from headrace.workers.job import Executor
-from headrace.workers.waiting import Tasks, task_group
+from headrace.runtime.budget import Budget
+from headrace.runtime.channel import Channel
+from headrace.runtime.chunk import Chunk
+from headrace.runtime.failure import raisable
+from headrace.runtime.stats import Meter, Work
+from headrace.runtime.step import Executor
+from headrace.runtime.waiting import Tasks, task_group
 
 Chunks = Channel[Chunk]
 
@@ -45,7 +45,7 @@ class Shared:
 
 
 @dataclass(frozen=True)
-class Pass:
+class Context:
     """One trip of the data through a chain. Each stage gets a copy with its own part of the cursor."""
 
     shared: Shared
@@ -86,15 +86,15 @@ class Stage(ABC):
         self.meter = Meter([Work(name)] if name else [])
 
     @abstractmethod
-    async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
+    async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
         """Sole reader of `inbox`, which is empty for the first stage, and sole writer of `outbox`."""
 
 
-async def run_chain(stages: Sequence[Stage], outbox: Chunks, this: Pass) -> None:
+async def run_chain(stages: Sequence[Stage], outbox: Chunks, context: Context) -> None:
     """Run until the last stage ends. An error is not raised here: it follows the chunks down the channels."""
     senders = [Meter(), *(stage.meter for stage in stages[:-1])]
     inboxes = [
-        this.shared.channel(sender, stage.meter) for sender, stage in zip(senders, stages, strict=True)
+        context.shared.channel(sender, stage.meter) for sender, stage in zip(senders, stages, strict=True)
     ]
     outboxes = [*inboxes[1:], outbox]
     scopes = [anyio.CancelScope() for _ in stages]
@@ -102,7 +102,7 @@ async def run_chain(stages: Sequence[Stage], outbox: Chunks, this: Pass) -> None
     async def run_stage(index: int, cursor: tuple[int, ...]) -> None:
         try:
             with scopes[index]:
-                await stages[index].run(inboxes[index], outboxes[index], replace(this, cursor=cursor))
+                await stages[index].run(inboxes[index], outboxes[index], replace(context, cursor=cursor))
                 outboxes[index].finish()  # Only here: a crash must not look like the end of the data.
         except Exception as error:
             outboxes[index].finish(raisable(inboxes[index].as_sent(error)))
@@ -113,7 +113,7 @@ async def run_chain(stages: Sequence[Stage], outbox: Chunks, this: Pass) -> None
 
     try:
         async with task_group() as tasks:
-            cursors = [this.cursor]
+            cursors = [context.cursor]
             for stage in stages[:0:-1]:
                 cursors.append(cursors[-1][:-1] if stage.counts else cursors[-1])
             for index, cursor in enumerate(reversed(cursors)):

@@ -12,13 +12,13 @@ class Slowest(NamedTuple):
 
     step: str
     place: str
-    """Where it runs, as a hop's `on`. Empty for a stage that is no hop."""
+    """Where it runs, as a map stage's `on`. Empty for a stage that is no map stage."""
     width: int
     busy: float
     """The share of the run for which its workers had work."""
     cores: float
     """The CPUs that they used meanwhile, in all."""
-    users: bool
+    runs_user_code: bool
     """The step is a function of the user's. Ours release the GIL."""
 
 
@@ -28,7 +28,7 @@ def advise(slowest: Slowest | None, waited: float | None, cpus: int) -> str:
         return "Too little has been delivered to tell what limits this run."
     if slowest is None:
         return f"Your loop sets the pace, and waits for data {waited:.0%} of the time, so speed up its work."
-    step, place, width, busy, cores, users = slowest
+    step, place, width, busy, cores, runs_user_code = slowest
     if place in (DATALOADER, DATALOADER_INLINE):
         return _for_dataloader(slowest, cpus)
     if busy < _MOSTLY and place == "ray":
@@ -54,7 +54,7 @@ def advise(slowest: Slowest | None, waited: float | None, cpus: int) -> str:
         )
     if place == "ray" and cores >= _MOSTLY * width:
         return f"{step} keeps its {width} Ray actors busy, so raise its concurrency, or add nodes."
-    if place == "thread" and users and width > 1 and _MOSTLY < cores < 1.2 and cpus > 1:
+    if place == "thread" and runs_user_code and width > 1 and _MOSTLY < cores < 1.2 and cpus > 1:
         return (
             f"{step} gets {cores:.1f} CPUs from {width} threads, as if held by the GIL, so try on='process'."
         )

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from headrace.channels.stats import Stopwatch
+from headrace.runtime.stats import Stopwatch
 
-_CHUNK_SECONDS = 0.06  # A hop costs a millisecond or two, since its code has gone cold meanwhile.
+_CHUNK_SECONDS = 0.06  # A map stage costs a millisecond or two, since its code has gone cold meanwhile.
 _SECONDS_PER_WORKER = 0.004  # More workers get longer chunks, so that the loop's load stays the same.
 _HEAVIEST_ROUND = 160 << 20
 _MOST_ROWS = 65536
@@ -18,7 +18,7 @@ _GROWTH = 4
 _ROUND_ALLOWANCE, _LEAST_ALLOWANCE = 32 << 20, 2 << 20  # For a chunk on every worker, and for one chunk.
 
 
-class Sizing(NamedTuple):
+class ChunkLimits(NamedTuple):
     """How large a stage's chunks may grow. The dearer a trip is, the more it should carry."""
 
     stretch: int = 1
@@ -29,21 +29,21 @@ class Sizing(NamedTuple):
     """Where more than one is allowed, they too may pass `round_bytes`, up to a higher limit."""
 
 
-USUAL = Sizing()
-BULK = Sizing(round_bytes=48 << 20, batches=2)
+USUAL = ChunkLimits()
+BULK = ChunkLimits(round_bytes=48 << 20, batches=2)
 """For steps that make dozens of NumPy calls on a chunk of any size, each of which may hand the GIL over."""
-REMOTE = Sizing(stretch=4, round_bytes=64 << 20)
+REMOTE = ChunkLimits(stretch=4, round_bytes=64 << 20)
 
 
 @dataclass
-class Pace:
+class ChunkTuner:
     """What a stage has learnt about its items."""
 
     width: int = 1
     """How many chunks it works on at once."""
     scale: int = 1
     """Samples to an item."""
-    sizing: Sizing = USUAL
+    limits: ChunkLimits = USUAL
     batch: int = 1
     """Items to a batch that the consumer gets."""
     ahead: int = 2
@@ -58,22 +58,22 @@ class Pace:
     def observe(self, items: int, seconds: float, item_bytes: int, peak_bytes: int = 0) -> None:
         self.item_bytes = max(item_bytes, self.item_bytes * 15 // 16)
         self.peak_bytes = max(peak_bytes, self.item_bytes, self.peak_bytes * 15 // 16)
-        wanted_seconds = self.sizing.stretch * max(_CHUNK_SECONDS, _SECONDS_PER_WORKER * self.width)
+        wanted_seconds = self.limits.stretch * max(_CHUNK_SECONDS, _SECONDS_PER_WORKER * self.width)
         timely = items * wanted_seconds / max(seconds, 1e-9)
         # Slow samples still travel several at a time, or a batch of them would cost the loop too much.
         several = max(math.ceil(timely), min(self.batch / (4 * self.width), 10 * timely))
         timely = max(timely, min(several, self.batch))
         share = 1 / self.width / self.item_bytes
-        batches = min(self.sizing.batches * self.batch, _HEAVIEST_ROUND * share)
-        light = max(self.sizing.round_bytes * share, self.batch, batches)
+        batches = min(self.limits.batches * self.batch, _HEAVIEST_ROUND * share)
+        light = max(self.limits.round_bytes * share, self.batch, batches)
         self.items = max(int(min(timely, light, max(self.items, _GROWTH * items), _MOST_ROWS)), 1)
 
 
 class Budget:
     """The bytes that are in a run's channels, or expected from its executors."""
 
-    def __init__(self, paces: list[Pace], memory_limit: int | None) -> None:
-        self._paces, self._memory_limit = paces, memory_limit
+    def __init__(self, tuners: list[ChunkTuner], memory_limit: int | None) -> None:
+        self._tuners, self._memory_limit = tuners, memory_limit
         self.limited = memory_limit is not None
         self._caps = {"consumer": _FEW_ROWS}
         self._held = 0
@@ -84,9 +84,9 @@ class Budget:
         self.moves = 0  # Goes up whenever a chunk does anything.
         self.revise()
 
-    def branch(self, paces: list[Pace], branches: int) -> "Budget":
+    def branch(self, tuners: list[ChunkTuner], branches: int) -> "Budget":
         """A budget for one of several chains that feed this one's."""
-        budget = Budget(paces, self._memory_limit and max(self._memory_limit // branches, 1))
+        budget = Budget(tuners, self._memory_limit and max(self._memory_limit // branches, 1))
         budget._caps, budget._root = self._caps, self._root
         return budget
 
@@ -95,25 +95,25 @@ class Budget:
 
     def revise(self) -> None:
         """Take in what the paces have learnt."""
-        known = [pace for pace in self._paces if pace.item_bytes]
-        width = max((pace.width for pace in known or self._paces), default=1)
-        self.row_bytes = max((pace.item_bytes // pace.scale + 1 for pace in known), default=0)
+        known = [tuner for tuner in self._tuners if tuner.item_bytes]
+        width = max((tuner.width for tuner in known or self._tuners), default=1)
+        self.row_bytes = max((tuner.item_bytes // tuner.scale + 1 for tuner in known), default=0)
         if not known:
             # Rows that might weigh anything: one at a time under a limit, and else two for each worker.
             self.row_bytes, self.rows = self._memory_limit or 1 << 10, 1
             self._wanted = self._ceiling = self._memory_limit or 2 * width * self.row_bytes
             return
-        self.rows = min(*(pace.items * pace.scale for pace in known), *self._caps.values())
+        self.rows = min(*(tuner.items * tuner.scale for tuner in known), *self._caps.values())
         if self._memory_limit:
             self.rows = min(self.rows, self.most_items(self.row_bytes, width))
         # A chunk for each worker, and then the batches to keep ready, or else a second chunk for each.
-        working = max(pace.width * max(self.rows, pace.scale) for pace in known) * self.row_bytes
-        ready = ((pace.ahead + self.spare_batches * pace.batch) * pace.item_bytes for pace in known)
+        working = max(tuner.width * max(self.rows, tuner.scale) for tuner in known) * self.row_bytes
+        ready = ((tuner.ahead + self.spare_batches * tuner.batch) * tuner.item_bytes for tuner in known)
         wanted = working + max(working, *ready)
         self._wanted = min(wanted, self._memory_limit or wanted)
         self._ceiling = min(2 * wanted, self._memory_limit or 2 * wanted)
 
-    def allowance(self, width: int, expected: int = 0) -> int:
+    def byte_limit(self, width: int, expected: int = 0) -> int:
         """The bytes at which a chunk is cut short.
 
         They leave half of any memory limit free when `width` workers have two chunks each. With no limit,
@@ -125,7 +125,7 @@ class Budget:
 
     def most_items(self, item_bytes: int, width: int) -> int:
         """The largest chunk that is expected to keep within its allowance."""
-        return max(self.allowance(width) // max(item_bytes, 1), 1) if self.limited else _MOST_ROWS
+        return max(self.byte_limit(width) // max(item_bytes, 1), 1) if self.limited else _MOST_ROWS
 
     def consumed(self, rows: int, seconds: float) -> None:
         """A chunk need not be larger than the consumer gets through in a moment."""

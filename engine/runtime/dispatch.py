@@ -1,4 +1,4 @@
-"""A hop: steps that run in one trip to an executor. The reader, parser, transformer and pusher are hops."""
+"""A map stage: it sends each chunk through its steps in one trip to an executor, and keeps their order."""
 
 import asyncio
 import math
@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from headrace.channels.budget import Budget, Pace, next_cut
-from headrace.channels.channel import Channel
-from headrace.channels.chunk import Chunk
-from headrace.channels.failure import raisable
-from headrace.channels.stats import Meter, Work
 from headrace.formats.source import Source
 from headrace.memory.arena import Slab, Slot
-from headrace.stages.chain import Chunks, Pass, Shared, Stage, helpers
+from headrace.runtime.budget import Budget, ChunkTuner, next_cut
+from headrace.runtime.channel import Channel
+from headrace.runtime.chunk import Chunk
+from headrace.runtime.failure import raisable
+from headrace.runtime.graph import Chunks, Context, Shared, Stage, helpers
+from headrace.runtime.stats import Meter, Work
+from headrace.runtime.step import NO_ROWS, Result, Step
 from headrace.waking import completion
-from headrace.workers.job import NO_ROWS, Result, Step
 
 _CHECK_SECONDS = 0.1
 
@@ -36,7 +36,7 @@ class _Pending:
 
 
 class _Line:
-    """The chunks of a hop with one worker, whose function may rely on getting its samples in order.
+    """The chunks of a map stage with one worker, whose function may rely on getting its samples in order.
 
     While rows of a chunk that was cut short are undone, later chunks must not start.
     """
@@ -62,38 +62,40 @@ class _Line:
             await self._moved.wait()
 
 
-class Hop(Stage):
+class MapStage(Stage):
     """Submits chunks as they come, and awaits a bounded channel of the futures, in order."""
 
-    def __init__(self, steps: Sequence[Step], on: str, pace: Pace, fills: int, reads: Source | None) -> None:
+    def __init__(
+        self, steps: Sequence[Step], on: str, tuner: ChunkTuner, fills: int, reads: Source | None
+    ) -> None:
         """Its chunks go straight into batches of `fills` rows. `reads` is any source that its steps use."""
-        self.steps, self.on, self.pace, self._fills, self.reads = steps, on, pace, fills, reads
-        self.meter = Meter([Work(step.name, step.users) for step in steps], pace.width, place=on)
+        self.steps, self.on, self.tuner, self._fills, self.reads = steps, on, tuner, fills, reads
+        self.meter = Meter([Work(step.name, step.runs_user_code) for step in steps], tuner.width, place=on)
 
-    async def run(self, inbox: Chunks, outbox: Chunks, this: Pass) -> None:
-        shared = this.shared
+    async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
+        shared = context.shared
         futures: Channel[_Pending] = shared.channel(self.meter, Meter())
-        if not self.pace.item_bytes:
-            futures.capacity = 2 * self.pace.width  # Until we know what the results weigh.
+        if not self.tuner.item_bytes:
+            futures.capacity = 2 * self.tuner.width  # Until we know what the results weigh.
         due: deque[_Pending] = deque()  # The oldest chunk, or what its job left undone, in pieces.
         line = _Line()
         try:
             async with helpers() as tasks:
-                tasks.start_soon(self._submit_all, inbox, futures, line, this)
+                tasks.start_soon(self._submit_all, inbox, futures, line, context)
                 async for pending in futures:
                     due.append(pending)
                     future = pending.future
                     del pending  # A name that outlived its chunk would keep a batch's buffer from reuse.
                     while due:
-                        chunk = await self._collect(due, this)
+                        chunk = await self._collect(due, context)
                         futures.capacity = self._most_chunks(shared)
                         futures.release()
                         if len(chunk):
                             await outbox.send(chunk)
                         del chunk
                         if due:
-                            await shared.budget.afford(self.pace.item_bytes, self.meter.blocked)
-                            self._resubmit(due, this)
+                            await shared.budget.afford(self.tuner.item_bytes, self.meter.blocked)
+                            self._resubmit(due, context)
                     line.leave(future)
                     del future
         finally:
@@ -101,30 +103,32 @@ class Hop(Stage):
                 if unwanted.future is not None:
                     unwanted.future.cancel()
 
-    async def _submit_all(self, inbox: Chunks, futures: Channel[_Pending], line: _Line, this: Pass) -> None:
-        shared, done = this.shared, 0
+    async def _submit_all(
+        self, inbox: Chunks, futures: Channel[_Pending], line: _Line, context: Context
+    ) -> None:
+        shared, done = context.shared, 0
         slab: Slab | None = None
 
         def has_work() -> bool:
-            return futures.has_cargo(2 * self.pace.width)  # Each worker has one, and the next.
+            return futures.has_cargo(2 * self.tuner.width)  # Each worker has one, and the next.
 
         try:
             async for chunk in inbox:
                 inbox.release()
                 if self._skips(chunk):
-                    if self.pace.item_bytes:  # So that it no longer keeps the chunks small.
-                        self.pace.observe(len(chunk), 0, self.pace.item_bytes)
+                    if self.tuner.item_bytes:  # So that it no longer keeps the chunks small.
+                        self.tuner.observe(len(chunk), 0, self.tuner.item_bytes)
                     await futures.send(_Pending(chunk, chunk.item_bytes))
                 else:
                     while len(chunk):
                         await futures.room()
                         count = min(len(chunk), next_cut(done, self._most_items(shared.budget), self._fills))
-                        extra = count * (self.pace.item_bytes - chunk.item_bytes)
+                        extra = count * (self.tuner.item_bytes - chunk.item_bytes)
                         await shared.budget.afford(extra, self.meter.blocked, has_work)
                         await line.wait()
                         start = done % self._fills
                         slab = slab or Slab(shared.arena, max(self._fills, count))
-                        futures.put(self._submit(chunk[:count], slab, start, this, line=line))
+                        futures.put(self._submit(chunk[:count], slab, start, context, line=line))
                         chunk, done = chunk[count:], done + count
                         if start + count >= self._fills:
                             slab = None
@@ -138,44 +142,52 @@ class Hop(Stage):
 
     def _most_chunks(self, shared: Shared) -> int:
         """Any chunk may turn out to weigh its whole allowance, so few are let in."""
-        pace, budget = self.pace, shared.budget
+        tuner, budget = self.tuner, shared.budget
         if budget.limited:
-            ready = pace.ahead // pace.items
+            ready = tuner.ahead // tuner.items
         else:
-            items = max(min(pace.items, budget.rows // pace.scale), 1)
-            ready = math.ceil((pace.ahead + budget.spare_batches * pace.batch) / items)
-        return min(2 * pace.width + ready, shared.capacity)
+            items = max(min(tuner.items, budget.rows // tuner.scale), 1)
+            ready = math.ceil((tuner.ahead + budget.spare_batches * tuner.batch) / items)
+        return min(2 * tuner.width + ready, shared.capacity)
 
     def _most_items(self, budget: Budget) -> int:
-        """The lister's cut stands, unless it is far off for this hop."""
-        pace = self.pace
-        return min(2 * pace.items, budget.most_items(pace.peak_bytes, pace.width)) if pace.item_bytes else 1
+        """The lister's cut stands, unless it is far off for this map stage."""
+        tuner = self.tuner
+        return (
+            min(2 * tuner.items, budget.most_items(tuner.peak_bytes, tuner.width)) if tuner.item_bytes else 1
+        )
 
     def _submit(
-        self, chunk: Chunk, slab: Slab, start: int, this: Pass, first_step: int = 0, line: _Line | None = None
+        self,
+        chunk: Chunk,
+        slab: Slab,
+        start: int,
+        context: Context,
+        first_step: int = 0,
+        line: _Line | None = None,
     ) -> _Pending:
-        budget, pace = this.shared.budget, self.pace
+        budget, tuner = context.shared.budget, self.tuner
         # On a device, rows that were left undone could be taken up on another stream before they were ready.
-        allowance = (
-            None if self.on == "device" else budget.allowance(pace.width, len(chunk) * pace.peak_bytes)
+        byte_limit = (
+            None if self.on == "device" else budget.byte_limit(tuner.width, len(chunk) * tuner.peak_bytes)
         )
-        line = line if pace.width == 1 else None
+        line = line if tuner.width == 1 else None
         is_early = line.is_held_up if line else bool
-        slot = Slot(slab, start, len(chunk), allowance, budget.limited, first_step, is_early)
-        future = this.shared.executors[self].submit(chunk.at(chunk.rows, NO_ROWS), slot)
+        slot = Slot(slab, start, len(chunk), byte_limit, budget.limited, first_step, is_early)
+        future = context.shared.executors[self].submit(chunk.at(chunk.rows, NO_ROWS), slot)
         if line:
             line.futures.append(future)
         # Without its data, which can then go as soon as the job is done.
         chunk = Chunk(chunk.rows, chunk.cursors, item_bytes=chunk.item_bytes)
-        return _Pending(chunk, max(chunk.item_bytes, pace.item_bytes), future)
+        return _Pending(chunk, max(chunk.item_bytes, tuner.item_bytes), future)
 
-    async def _collect(self, due: deque[_Pending], this: Pass) -> Chunk:
+    async def _collect(self, due: deque[_Pending], context: Context) -> Chunk:
         """Take the first of `due`, when it is done. Rows that its job left undone take its place."""
-        pending, budget = due[0], this.shared.budget
+        pending, budget = due[0], context.shared.budget
         if pending.future is None:
             return due.popleft().chunk
         if not pending.future.done():
-            await self._wait_for(pending.future, this.shared)
+            await self._wait_for(pending.future, context.shared)
         result = pending.future.result()
         due.popleft()
         for first_step, rest in reversed(result.rests):
@@ -184,12 +196,12 @@ class Hop(Stage):
             due.appendleft(_Pending(rest, pending.item_bytes, first_step=first_step))
         if not result.taken:
             return pending.chunk[:0]
-        self.meter.width = self.pace.width
+        self.meter.width = self.tuner.width
         self.meter.add(*result.work, end=result.finished_at)
         self.meter.cpu_seconds += result.cpu_seconds
-        self.pace.observe(result.taken, result.seconds, result.item_bytes, result.peak_bytes)
+        self.tuner.observe(result.taken, result.seconds, result.item_bytes, result.peak_bytes)
         if result.rests:
-            self.pace.items = min(self.pace.items, result.taken)
+            self.tuner.items = min(self.tuner.items, result.taken)
         budget.revise()
         chunk = result.chunk.at(pending.chunk.rows[result.kept], pending.chunk.cursors[result.kept])
         chunk.item_bytes = max(result.item_bytes, pending.item_bytes)
@@ -202,13 +214,15 @@ class Hop(Stage):
             shared.executors[self].check()
         await done
 
-    def _resubmit(self, due: deque[_Pending], this: Pass) -> None:
+    def _resubmit(self, due: deque[_Pending], context: Context) -> None:
         """Give each worker a piece of the rows that were left undone."""
-        count = self._most_items(this.shared.budget)
-        for index in range(self.pace.width):
+        count = self._most_items(context.shared.budget)
+        for index in range(self.tuner.width):
             if index < len(due) and due[index].future is None:
                 first_step = due[index].first_step
                 piece, rest = due[index].chunk[:count], due[index].chunk[count:]
-                due[index] = self._submit(piece, Slab(this.shared.arena, len(piece)), 0, this, first_step)
+                due[index] = self._submit(
+                    piece, Slab(context.shared.arena, len(piece)), 0, context, first_step
+                )
                 if len(rest):
                     due.insert(index + 1, _Pending(rest, rest.item_bytes, first_step=first_step))

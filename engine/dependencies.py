@@ -31,8 +31,7 @@ from headrace.formats.remote.waiting import Waits
 from headrace.formats.source import Source, is_ours
 from headrace.formats.storage.blocks import BlockCache
 from headrace.formats.storage.indexed import Index
-from headrace.memory.maps import FileMaps, span_of
-from headrace.memory.region import Bytes, Span
+from headrace.memory.region import Bytes, FileMaps, Span, span_of
 from headrace.runtime.chunk import is_tensor
 
 Global = tuple[str, str]

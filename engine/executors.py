@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from headrace.formats.errors import Error
 from headrace.memory.arena import Arena
-from headrace.memory.device import Transfers
+from headrace.memory.devices import Transfers
 from headrace.ops.shard import world_sizes
 from headrace.plan.joining import is_elastic, share_of_cluster
 from headrace.plan.recipe import Recipe

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 
 from headrace.memory.arena import Arena
-from headrace.memory.device import Transfers
-from headrace.memory.devices import current_index, open_device
+from headrace.memory.devices import Transfers, current_index, open_device
 from headrace.ops.delivery import device_of
 from headrace.plan.planner import compile_recipe
 from headrace.plan.recipe import Recipe

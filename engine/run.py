@@ -4,6 +4,7 @@ import asyncio
 import os
 import threading
 import time
+import warnings
 import weakref
 from collections import deque
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
@@ -15,10 +16,13 @@ from headrace.batch import EPOCH, ID, MASK, Rows
 from headrace.drivers import OnCallersLoop, OnPrivateLoop
 from headrace.execution import Runtime
 from headrace.formats.errors import Error, SampleError
-from headrace.ranks import warn_if_unsharded
+from headrace.ops.shard import Shard
+from headrace.plan.recipe import Recipe
+from headrace.plan.text import name_of
 from headrace.runtime.chunk import Chunk
 from headrace.runtime.stats import Stats, summarise
 from headrace.workers.cpus import usable_cpus
+from headrace.workers.launchers import world
 
 _TURN_SECONDS = 0.001
 
@@ -70,7 +74,7 @@ class Run(Generic[T_co]):
         if self._driver is None:
             if self._closed:
                 raise Error("this run is closed. Open the pipeline again")
-            warn_if_unsharded(self._runtime.recipe)
+            _warn_if_unsharded(self._runtime.recipe)
             driver = kind(self._runtime)
             # It holds the pipeline's functions, which may hold us, so closing detaches it.
             self._if_dropped = weakref.finalize(self, driver.close)
@@ -219,3 +223,27 @@ class Run(Generic[T_co]):
             return np.empty((0, 4), np.int64)
         chunk, index = self._last
         return chunk.rows[[index]] if chunk.members is None else chunk.members[index]
+
+
+_warned: weakref.WeakValueDictionary[int, Recipe] = weakref.WeakValueDictionary()
+
+
+def _warn_if_unsharded(recipe: Recipe) -> None:
+    """Once for each pipeline, however often it is opened."""
+    try:
+        ranks = world().size
+    except ValueError:  # The environment names no number of ranks, which matters only to `shard`.
+        return
+    if ranks > 1 and not _is_sharded(recipe) and id(recipe) not in _warned:
+        _warned[id(recipe)] = recipe
+        which = f"the pipeline over {name_of(recipe.source)}"
+        which = f"a pipeline of this {recipe.start.name}" if recipe.inputs else which
+        warnings.warn(
+            f"{ranks} ranks are running, but {which} has no .shard(), so every rank gets the same data. "
+            "Add .shard(), or .shard(0, 1) if each rank should read all that its source gives.",
+            stacklevel=2,
+        )
+
+
+def _is_sharded(recipe: Recipe) -> bool:
+    return all(any(isinstance(op, Shard) for op in operations) for _, operations in recipe.leaves())

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from headrace import Error
 from headrace.memory import devices
-from headrace.memory.device import Device, Event, Streams
+from headrace.memory.devices import Device, Event, Streams
 
 Placement = Device | Literal["cpu"] | None
 """A device, the CPU for good, or None until a device is first needed."""

@@ -12,7 +12,7 @@ from cupy.cuda import runtime
 from numpy.typing import NDArray
 
 from headrace.formats.errors import Error
-from headrace.memory.device import Event, Loan, Streams
+from headrace.memory.devices import Event, Loan, Streams
 
 _PORTABLE = 1  # cudaHostRegisterPortable
 _LEGACY_STREAM = 0

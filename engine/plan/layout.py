@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from headrace.memory.device import Transfers
+from headrace.memory.devices import Transfers
 from headrace.memory.stores import Store
 from headrace.memory.table import Table
 from headrace.plan.joining import join_steps, limits_of, place, split_for_ray, spread_decoders

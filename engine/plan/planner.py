@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
 
 from headrace.formats.source import Source
-from headrace.memory.device import Transfers
+from headrace.memory.devices import Transfers
 from headrace.plan.layout import Layout, Plan
 from headrace.plan.recipe import ImageFields, Recipe
 from headrace.stages.pusher import Pusher

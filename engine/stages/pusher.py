@@ -4,7 +4,7 @@ from collections.abc import Collection, Hashable
 from itertools import product
 from typing import Any
 
-from headrace.memory.device import Transfers
+from headrace.memory.devices import Transfers
 from headrace.runtime.chunk import Chunk, is_tensor
 from headrace.runtime.graph import Chunks, Context, Stage
 from headrace.runtime.step import Job, Step

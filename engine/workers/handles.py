@@ -19,8 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.formats.errors import Error
-from headrace.memory.maps import FileMap, FileMaps, span_of
-from headrace.memory.region import Bytes, Span, address_of
+from headrace.memory.region import Bytes, FileMap, FileMaps, Span, address_of, span_of
 
 Reduced = tuple[Any, ...]
 

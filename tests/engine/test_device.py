@@ -16,7 +16,7 @@ ROW_BYTES = 32 << 10  # Large enough that a batch lies in the arena, and is recy
 def sums_read_on(device, batches, monkeypatch):
     """The consumer only queues its reading, and drops each batch at once."""
     monkeypatch.setattr("headrace.memory.devices.open_device", lambda *_: device)
-    monkeypatch.setattr("headrace.memory.device._SLOTS", 2)
+    monkeypatch.setattr("headrace.memory.devices._SLOTS", 2)
     rows = hr.Pipeline(range(batches)).map(lambda i: np.full(ROW_BYTES, i % 251, np.uint8), on="thread")
     sums = []
     try:

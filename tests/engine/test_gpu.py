@@ -114,7 +114,7 @@ def test_device_buffers_outlive_torch_work_on_a_side_stream(handover):
 
 
 def test_those_tests_would_notice_a_missing_wait(monkeypatch):
-    monkeypatch.setattr("headrace.memory.device.Transfers._take_back", lambda *_: None)
+    monkeypatch.setattr("headrace.memory.devices.Transfers._take_back", lambda *_: None)
     sums = []
     for batch in numbered().to_device("cuda"):
         SPIN((1,), (1,), (SLOW_CYCLES,))

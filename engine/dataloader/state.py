@@ -20,7 +20,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from headrace.dataloader_readers import checksum
+from headrace.dataloader.readers import checksum
 from headrace.dependencies import global_generators
 from headrace.workers.seeding import set_state, state_of
 

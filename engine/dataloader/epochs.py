@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from headrace.dataloader_readers import (
+from headrace.dataloader.readers import (
     Answer,
     MapReader,
     Reader,
@@ -20,7 +20,7 @@ from headrace.dataloader_readers import (
     checksum,
     pinned,
 )
-from headrace.dataloader_state import Order
+from headrace.dataloader.state import Order
 from headrace.formats.errors import Error
 from headrace.loader import Loader
 from headrace.pipeline import Pipeline

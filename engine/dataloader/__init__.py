@@ -11,9 +11,9 @@ from typing import Any, Self, TypeVar
 import torch
 
 from headrace import fit_loop
-from headrace.dataloader_epochs import Crew, Epoch, Lane, MapEpoch, StreamEpoch, fits
-from headrace.dataloader_readers import COLLATE, Answer, StreamReader, named, pinned, sample_error
-from headrace.dataloader_state import VERSION, Order, checked
+from headrace.dataloader.epochs import Crew, Epoch, Lane, MapEpoch, StreamEpoch, fits
+from headrace.dataloader.readers import COLLATE, Answer, StreamReader, named, pinned, sample_error
+from headrace.dataloader.state import VERSION, Order, checked
 from headrace.formats.errors import Error, SampleError
 from headrace.loader import CopiedIterator
 from headrace.runtime.advice import DATALOADER, DATALOADER_INLINE

@@ -22,15 +22,14 @@ from headrace.plan.layout import Plan
 from headrace.plan.planner import compile_recipe
 from headrace.plan.recipe import Recipe
 from headrace.runtime.budget import Budget
+from headrace.runtime.error_policy import ErrorLog
 from headrace.runtime.graph import Chunks, Context, Shared, run_chain
 from headrace.runtime.stats import Meter
 from headrace.runtime.timeline import Timeline
 from headrace.stages.epochs import Epochs
-from headrace.stages.lister import Lister
+from headrace.stages.lister import Lister, StreamLister
 from headrace.stages.parser import Parse
 from headrace.stages.reader import Gather
-from headrace.stages.screen import ErrorLog
-from headrace.stages.streams import StreamLister
 from headrace.workers.cpus import usable_cpus
 from headrace.workers.pool import Pool
 

@@ -13,7 +13,7 @@ from headrace.plan.recipe import Recipe
 from headrace.runtime.dispatch import MapStage
 from headrace.runtime.graph import Stage
 from headrace.runtime.step import Executor, Step
-from headrace.stages.seeded_stream import Pull, is_asynchronous, is_pipeline
+from headrace.stages.lister import Pull, is_asynchronous, is_pipeline
 from headrace.workers.actors import Actors
 from headrace.workers.local import Inline, OnLoop, Threads
 from headrace.workers.opened_files import OpenedFiles

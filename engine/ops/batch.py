@@ -7,8 +7,7 @@ from typing import Any
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import Op, Recipe
 from headrace.plan.text import call_text, is_async, name_of
-from headrace.stages.batcher import Batcher
-from headrace.stages.collate import Collate, CustomCollate, Pack
+from headrace.stages.batcher import Batcher, Collate, CustomCollate, Pack
 from headrace.transforms.random import salt_of
 from headrace.workers.seeding import may_draw
 

@@ -12,10 +12,10 @@ from headrace.plan.recipe import ImageFields, ItemOp, Op
 from headrace.plan.text import call_text, is_async, name_of, value_text
 from headrace.runtime.step import AUTO
 from headrace.stages import transformer
-from headrace.stages.calls import Call
 from headrace.stages.pusher import Lend
 from headrace.stages.reader import Gather
 from headrace.stages.transformer import Fused
+from headrace.steps import Call
 from headrace.transforms import Apply, ChannelsFirst, DecodeImage
 from headrace.transforms.apply import apply_to_batch, apply_to_sample
 from headrace.transforms.random import salt_of

@@ -23,11 +23,10 @@ from headrace.plan.recipe import Op, OrderOp, Recipe, Start
 from headrace.plan.text import call_text, is_async, value_text
 from headrace.runtime.step import Step
 from headrace.stages.hugging_face import ReadTable, is_plain_table
-from headrace.stages.lister import Frontier, Lister
+from headrace.stages.lister import Frontier, Lister, StreamLister
 from headrace.stages.parser import Parse
 from headrace.stages.reader import Gather, GetItem, Read
 from headrace.stages.source_step import SourceStep
-from headrace.stages.streams import StreamLister
 from headrace.stages.url_reader import ReadUrls, reads_urls
 
 _SPARE_CHUNKS = 6  # That wait for a store, beyond one for each worker. A chunk waits for its slowest request.

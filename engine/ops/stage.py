@@ -13,7 +13,7 @@ from headrace.runtime import graph
 from headrace.runtime.budget import ChunkTuner
 from headrace.runtime.graph import Chunks, Context, helpers
 from headrace.runtime.stats import Stopwatch
-from headrace.stages.streams import Feed, numbered
+from headrace.stages.lister import Feed, numbered
 from headrace.transforms.random import Keys
 
 

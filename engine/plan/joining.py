@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from headrace.runtime.budget import BULK, REMOTE, USUAL, ChunkLimits
 from headrace.runtime.step import AUTO, Step
-from headrace.stages.calls import Call
-from headrace.stages.collate import Collate
+from headrace.stages.batcher import Collate
 from headrace.stages.parser import Parse
 from headrace.stages.reader import Gather, GetItem, Read
 from headrace.stages.source_step import SourceStep
 from headrace.stages.transformer import Fused
+from headrace.steps import Call
 from headrace.transforms import DecodeImage
 from headrace.workers.cluster import cluster_cpus
 from headrace.workers.launchers import world

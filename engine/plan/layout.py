@@ -13,8 +13,8 @@ from headrace.runtime.dispatch import MapStage
 from headrace.runtime.graph import Stage
 from headrace.runtime.stats import Meter
 from headrace.runtime.step import Step
+from headrace.stages.batcher import Pack
 from headrace.stages.cache import Keep, Lookup, Shelf
-from headrace.stages.collate import Pack
 from headrace.stages.parser import Parse
 from headrace.stages.pusher import Lend
 from headrace.stages.reader import Read

@@ -7,8 +7,8 @@ from headrace.formats.source import Source
 from headrace.memory.devices import Transfers
 from headrace.plan.layout import Layout, Plan
 from headrace.plan.recipe import ImageFields, Recipe
+from headrace.runtime.error_policy import ErrorPolicy
 from headrace.stages.pusher import Pusher
-from headrace.stages.screen import ErrorPolicy
 from headrace.stages.transformer import Detach
 from headrace.transforms.random import Keys, derive, salt_of
 

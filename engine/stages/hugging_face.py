@@ -9,7 +9,7 @@ import numpy as np
 from headrace.batch import ID, Rows, numpy_lacks
 from headrace.formats.columns import Columns
 from headrace.runtime.chunk import is_tensor
-from headrace.stages.steps import ColumnStep
+from headrace.steps import ColumnStep
 from headrace.transforms.fields import AllocateColumn
 
 _PLAIN_FEATURE = re.compile(r"Value|ClassLabel|Array\dD")

@@ -23,9 +23,8 @@ from headrace.runtime.chunk import Chunk, detached, size_of
 from headrace.runtime.failure import Failure
 from headrace.runtime.step import Job
 from headrace.runtime.waiting import in_thread, task_group
-from headrace.stages.calls import Call
 from headrace.stages.source_step import SourceStep
-from headrace.stages.steps import ColumnStep
+from headrace.steps import Call, ColumnStep
 from headrace.transforms.fields import AllocateColumn
 from headrace.transforms.random import salt_of
 

@@ -12,7 +12,7 @@ from headrace.formats.storage.buffers import supplied_by
 from headrace.formats.storage.stored import Stored
 from headrace.runtime.chunk import Chunk
 from headrace.runtime.step import Job
-from headrace.stages.steps import ColumnStep
+from headrace.steps import ColumnStep
 from headrace.transforms.fields import AllocateColumn
 
 

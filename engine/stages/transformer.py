@@ -12,8 +12,7 @@ from headrace.formats.detect import is_jpeg
 from headrace.runtime.chunk import Chunk, all_immutable, detached, is_tensor, keys_of
 from headrace.runtime.failure import DROPPED, Failure
 from headrace.runtime.step import Job, Step
-from headrace.stages.calls import Call
-from headrace.stages.steps import ColumnStep
+from headrace.steps import Call, ColumnStep
 from headrace.transforms import CenterCrop, DecodeImage, RandomCrop, RandomResizedCrop, Resize
 from headrace.transforms.fields import AllocateColumn, Fields
 from headrace.transforms.headers import decoded_bytes

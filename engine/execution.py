@@ -24,13 +24,12 @@ from headrace.plan.recipe import Recipe
 from headrace.runtime.budget import Budget
 from headrace.runtime.error_policy import ErrorLog
 from headrace.runtime.graph import Chunks, Context, Shared, run_chain
-from headrace.runtime.stats import Meter
-from headrace.runtime.timeline import Timeline
+from headrace.runtime.stats import Meter, Timeline
 from headrace.stages.epochs import Epochs
 from headrace.stages.lister import Lister, StreamLister
 from headrace.stages.parser import Parse
 from headrace.stages.reader import Gather
-from headrace.workers.cpus import usable_cpus
+from headrace.workers.launchers import usable_cpus
 from headrace.workers.pool import Pool
 
 _CHUNKS_PER_WORKER = 16

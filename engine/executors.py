@@ -13,13 +13,13 @@ from headrace.plan.recipe import Recipe
 from headrace.runtime.dispatch import MapStage
 from headrace.runtime.graph import Stage
 from headrace.runtime.step import Executor, Step
+from headrace.runtime.tuning import Autoscaler, Resizable
 from headrace.stages.lister import Pull, is_asynchronous, is_pipeline
 from headrace.workers.actors import Actors
 from headrace.workers.local import Inline, OnLoop, Threads
 from headrace.workers.opened_files import OpenedFiles
 from headrace.workers.pool import InPool, Pool, Program
 from headrace.workers.snapshot import Snapshot
-from headrace.workers.staffing import Autoscaler, Resizable
 from headrace.workers.supervision import Remote
 
 _MOST_WORKERS, _MOST_TASKS = 32, 128  # For an elastic map stage.

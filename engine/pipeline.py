@@ -48,7 +48,7 @@ from headrace.run import Run, T_co
 from headrace.runtime.step import AUTO
 from headrace.source_epochs import SourceEpochs
 from headrace.transforms import Apply, DecodeImage
-from headrace.workers.cpus import usable_cpus
+from headrace.workers.launchers import usable_cpus
 from headrace.workers.pool import Pool
 
 On = Literal["process", "thread", "loop", "ray"]

@@ -13,16 +13,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.batch import EPOCH, ID, MASK, Rows
-from headrace.drivers import OnCallersLoop, OnPrivateLoop
 from headrace.execution import Runtime
 from headrace.formats.errors import Error, SampleError
 from headrace.ops.shard import Shard
 from headrace.plan.recipe import Recipe
 from headrace.plan.text import name_of
 from headrace.runtime.chunk import Chunk
+from headrace.runtime.driver import OnCallersLoop, OnPrivateLoop
 from headrace.runtime.stats import Stats, summarise
-from headrace.workers.cpus import usable_cpus
-from headrace.workers.launchers import world
+from headrace.workers.launchers import usable_cpus, world
 
 _TURN_SECONDS = 0.001
 

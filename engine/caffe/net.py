@@ -27,7 +27,7 @@ from headrace.caffe.layers.prefetching import BasePrefetchingDataLayer, feed_of,
 from headrace.caffe.parameters import build
 from headrace.caffe.phase import NetState
 from headrace.caffe.synced_memory import place, preserve
-from headrace.waking import completion
+from headrace.runtime.waiting import completion
 
 # A forward of any other layer may write to the arrays that the last one gave out.
 _NEVER_IN_PLACE = BasePrefetchingDataLayer, DummyDataLayer, InputLayer, MemoryDataLayer

@@ -16,10 +16,9 @@ from headrace.dataloader.readers import COLLATE, Answer, StreamReader, named, pi
 from headrace.dataloader.state import VERSION, Order, checked
 from headrace.formats.errors import Error, SampleError
 from headrace.loader import CopiedIterator
-from headrace.runtime.advice import DATALOADER, DATALOADER_INLINE
 from headrace.runtime.failure import Failure, raisable
-from headrace.runtime.stats import Meter, Stats, Work, summarise
-from headrace.workers.cpus import usable_cpus
+from headrace.runtime.stats import DATALOADER, DATALOADER_INLINE, Meter, Stats, Work, summarise
+from headrace.workers.launchers import usable_cpus
 
 T = TypeVar("T", covariant=True)
 

@@ -24,7 +24,7 @@ from headrace.dataloader.state import Order
 from headrace.formats.errors import Error
 from headrace.loader import Loader
 from headrace.pipeline import Pipeline
-from headrace.waking import call_soon, wake
+from headrace.runtime.waiting import call_soon, wake
 
 _FAR = 256  # Batches for each worker, so that the engine can put many quick ones in a chunk.
 _TURNS = 3  # Of the loop, until the engine has made a chunk of what a stream gave it.

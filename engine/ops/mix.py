@@ -13,9 +13,9 @@ from headrace.formats.columns import Ints
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import Op, Recipe, Start
 from headrace.plan.state import description
-from headrace.runtime.budget import ChunkTuner
 from headrace.runtime.chunk import ORIGINS, Chunk, rekey
 from headrace.runtime.graph import Chunks, Context, Stage, helpers, run_chain
+from headrace.runtime.tuning import ChunkTuner
 from headrace.transforms.random import Draws, Keys, derive
 
 _MOST_ITEMS = 4096

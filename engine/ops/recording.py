@@ -12,10 +12,10 @@ import numpy as np
 from headrace.batch import EPOCH
 from headrace.formats.errors import SampleError
 from headrace.memory.stores import Store
-from headrace.runtime.budget import ChunkTuner
 from headrace.runtime.chunk import Chunk, bytes_per_item
 from headrace.runtime.failure import Failure
 from headrace.runtime.graph import Chunks, Context, Stage, helpers, run_chain
+from headrace.runtime.tuning import ChunkTuner
 from headrace.runtime.waiting import in_thread
 from headrace.stages.cache import pickled
 

@@ -10,9 +10,9 @@ from headrace.plan.planner import Planner, namer_of
 from headrace.plan.recipe import Op, Recipe
 from headrace.plan.text import name_of
 from headrace.runtime import graph
-from headrace.runtime.budget import ChunkTuner
 from headrace.runtime.graph import Chunks, Context, helpers
 from headrace.runtime.stats import Stopwatch
+from headrace.runtime.tuning import ChunkTuner
 from headrace.stages.lister import Feed, numbered
 from headrace.transforms.random import Keys
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from headrace.runtime.budget import BULK, REMOTE, USUAL, ChunkLimits
 from headrace.runtime.step import AUTO, Step
+from headrace.runtime.tuning import BULK, REMOTE, USUAL, ChunkLimits
 from headrace.stages.batcher import Collate
 from headrace.stages.parser import Parse
 from headrace.stages.reader import Gather, GetItem, Read

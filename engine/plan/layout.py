@@ -8,11 +8,11 @@ from headrace.memory.devices import Transfers
 from headrace.memory.stores import Store
 from headrace.memory.table import Table
 from headrace.plan.joining import join_steps, limits_of, place, split_for_ray, spread_decoders
-from headrace.runtime.budget import USUAL, ChunkLimits, ChunkTuner
 from headrace.runtime.dispatch import MapStage
 from headrace.runtime.graph import Stage
 from headrace.runtime.stats import Meter
 from headrace.runtime.step import Step
+from headrace.runtime.tuning import USUAL, ChunkLimits, ChunkTuner
 from headrace.stages.batcher import Pack
 from headrace.stages.cache import Keep, Lookup, Shelf
 from headrace.stages.parser import Parse

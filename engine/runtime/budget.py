@@ -1,72 +1,12 @@
-"""How large chunks are, and how much data may be under way. Both are learnt; neither shows in output."""
+"""The budget: how many bytes a run may have in flight."""
 
 import asyncio
-import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
 
 from headrace.runtime.stats import Stopwatch
+from headrace.runtime.tuning import FEW_ROWS, MOST_ROWS, ChunkTuner, rows_for_consumer, rows_for_loop
 
-_CHUNK_SECONDS = 0.06  # A map stage costs a millisecond or two, since its code has gone cold meanwhile.
-_SECONDS_PER_WORKER = 0.004  # More workers get longer chunks, so that the loop's load stays the same.
-_HEAVIEST_ROUND = 160 << 20
-_MOST_ROWS = 65536
-_LOOP_SECONDS = 0.004  # For a stage that computes on the loop to spend on a chunk.
-_FEW_ROWS = 256
-_GROWTH = 4
 _ROUND_ALLOWANCE, _LEAST_ALLOWANCE = 32 << 20, 2 << 20  # For a chunk on every worker, and for one chunk.
-
-
-class ChunkLimits(NamedTuple):
-    """How large a stage's chunks may grow. The dearer a trip is, the more it should carry."""
-
-    stretch: int = 1
-    """Times the usual length."""
-    round_bytes: int = 16 << 20
-    """For a chunk on every worker, unless a batch each is heavier."""
-    batches: int = 1
-    """Where more than one is allowed, they too may pass `round_bytes`, up to a higher limit."""
-
-
-USUAL = ChunkLimits()
-BULK = ChunkLimits(round_bytes=48 << 20, batches=2)
-"""For steps that make dozens of NumPy calls on a chunk of any size, each of which may hand the GIL over."""
-REMOTE = ChunkLimits(stretch=4, round_bytes=64 << 20)
-
-
-@dataclass
-class ChunkTuner:
-    """What a stage has learnt about its items."""
-
-    width: int = 1
-    """How many chunks it works on at once."""
-    scale: int = 1
-    """Samples to an item."""
-    limits: ChunkLimits = USUAL
-    batch: int = 1
-    """Items to a batch that the consumer gets."""
-    ahead: int = 2
-    """Items to keep ready, beyond those being worked on."""
-    items: int = 1
-    """The best size for a chunk."""
-    item_bytes: int = 0
-    """What an item weighs; 0 until one has been seen."""
-    peak_bytes: int = 0
-    """What an item weighs at its heaviest, which may be between two steps."""
-
-    def observe(self, items: int, seconds: float, item_bytes: int, peak_bytes: int = 0) -> None:
-        self.item_bytes = max(item_bytes, self.item_bytes * 15 // 16)
-        self.peak_bytes = max(peak_bytes, self.item_bytes, self.peak_bytes * 15 // 16)
-        wanted_seconds = self.limits.stretch * max(_CHUNK_SECONDS, _SECONDS_PER_WORKER * self.width)
-        timely = items * wanted_seconds / max(seconds, 1e-9)
-        # Slow samples still travel several at a time, or a batch of them would cost the loop too much.
-        several = max(math.ceil(timely), min(self.batch / (4 * self.width), 10 * timely))
-        timely = max(timely, min(several, self.batch))
-        share = 1 / self.width / self.item_bytes
-        batches = min(self.limits.batches * self.batch, _HEAVIEST_ROUND * share)
-        light = max(self.limits.round_bytes * share, self.batch, batches)
-        self.items = max(int(min(timely, light, max(self.items, _GROWTH * items), _MOST_ROWS)), 1)
 
 
 class Budget:
@@ -75,7 +15,7 @@ class Budget:
     def __init__(self, tuners: list[ChunkTuner], memory_limit: int | None) -> None:
         self._tuners, self._memory_limit = tuners, memory_limit
         self.limited = memory_limit is not None
-        self._caps = {"consumer": _FEW_ROWS}
+        self._caps = {"consumer": FEW_ROWS}
         self._held = 0
         self._released: asyncio.Event | None = None
         self.has_output: Callable[[], bool] = bool  # True while the consumer has something to take.
@@ -125,16 +65,16 @@ class Budget:
 
     def most_items(self, item_bytes: int, width: int) -> int:
         """The largest chunk that is expected to keep within its allowance."""
-        return max(self.byte_limit(width) // max(item_bytes, 1), 1) if self.limited else _MOST_ROWS
+        return max(self.byte_limit(width) // max(item_bytes, 1), 1) if self.limited else MOST_ROWS
 
     def consumed(self, rows: int, seconds: float) -> None:
         """A chunk need not be larger than the consumer gets through in a moment."""
-        self._caps["consumer"] = _rows_in(_CHUNK_SECONDS, rows, seconds)
+        self._caps["consumer"] = rows_for_consumer(rows, seconds)
 
     def held_loop(self, stage: str, rows: int, seconds: float) -> None:
         """Nor may it be so large that a stage holds up the loop with it."""
-        if rows >= _FEW_ROWS:
-            self._caps[stage] = _rows_in(_LOOP_SECONDS, rows, seconds)
+        if rows >= FEW_ROWS:
+            self._caps[stage] = rows_for_loop(rows, seconds)
 
     @property
     def overdrawn(self) -> bool:
@@ -167,15 +107,3 @@ class Budget:
         if self._released is not None:
             self._released.set()
             self._released = None
-
-
-def _rows_in(time: float, rows: int, seconds: float) -> int:
-    return max(int(rows * time / max(seconds, 1e-9)), _FEW_ROWS)
-
-
-def next_cut(done: int, wanted: int, batch: int) -> int:
-    """The size of the chunk after `done` items: whole batches, or an even share of what is left of one."""
-    left = batch - done % batch
-    if left == batch and wanted >= batch:
-        return wanted // batch * batch
-    return math.ceil(left / math.ceil(left / wanted))

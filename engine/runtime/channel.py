@@ -8,7 +8,7 @@ import anyio
 
 from headrace.runtime.budget import Budget
 from headrace.runtime.stats import Meter
-from headrace.waking import wake
+from headrace.runtime.waiting import wake
 
 
 class Cargo(Protocol):

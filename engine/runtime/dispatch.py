@@ -9,14 +9,15 @@ from dataclasses import dataclass
 
 from headrace.formats.source import Source
 from headrace.memory.arena import Slab, Slot
-from headrace.runtime.budget import Budget, ChunkTuner, next_cut
+from headrace.runtime.budget import Budget
 from headrace.runtime.channel import Channel
 from headrace.runtime.chunk import Chunk
 from headrace.runtime.failure import raisable
 from headrace.runtime.graph import Chunks, Context, Shared, Stage, helpers
 from headrace.runtime.stats import Meter, Work
 from headrace.runtime.step import NO_ROWS, Result, Step
-from headrace.waking import completion
+from headrace.runtime.tuning import ChunkTuner, next_cut
+from headrace.runtime.waiting import completion
 
 _CHECK_SECONDS = 0.1
 

@@ -1,5 +1,6 @@
 """Waiting on the loop for what a thread or a task is doing."""
 
+import asyncio
 import contextlib
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine
@@ -10,9 +11,27 @@ import anyio
 from anyio.abc import TaskGroup
 
 from headrace.runtime.failure import raisable
-from headrace.waking import completion
 
 T = TypeVar("T")
+
+
+def wake(waiter: asyncio.Future[None] | None) -> None:
+    if waiter is not None and not waiter.done():
+        waiter.set_result(None)
+
+
+def call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *arguments: Any) -> None:
+    """From any thread. If the loop has closed, nobody is waiting."""
+    with contextlib.suppress(RuntimeError):
+        loop.call_soon_threadsafe(callback, *arguments)
+
+
+def completion(future: Future[Any]) -> asyncio.Future[None]:
+    """Done when `future` is. Unlike `wrap_future`, it passes on no error and no cancellation."""
+    loop = asyncio.get_running_loop()
+    done = loop.create_future()
+    future.add_done_callback(lambda _: call_soon(loop, wake, done))
+    return done
 
 
 async def in_thread(function: Callable[[], T]) -> T:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from headrace.runtime.chunk import Chunk
 from headrace.runtime.graph import Chunks, Context, Stage, helpers
 from headrace.runtime.step import NO_ROWS
+from headrace.runtime.waiting import call_soon
 from headrace.stages.passes import Started, passes
-from headrace.waking import call_soon
 
 
 class Place(NamedTuple):

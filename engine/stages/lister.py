@@ -19,15 +19,14 @@ import numpy as np
 from headrace.batch import ID, Batch, Rows, rows_of
 from headrace.formats.columns import SCALARS, Ints
 from headrace.memory.arena import Slab, Slot
-from headrace.runtime.budget import ChunkTuner, next_cut
 from headrace.runtime.chunk import Chunk, bytes_per_item, detached, new_rows, size_of
 from headrace.runtime.failure import Failure, raisable
 from headrace.runtime.graph import Chunks, Context, Shared, Stage, helpers
 from headrace.runtime.stats import Stopwatch
 from headrace.runtime.step import NO_ROWS, Executor, Job, Result, Step
-from headrace.runtime.waiting import in_thread
+from headrace.runtime.tuning import ChunkTuner, next_cut
+from headrace.runtime.waiting import call_soon, completion, in_thread
 from headrace.transforms.random import Keys, derive
-from headrace.waking import call_soon, completion
 from headrace.workers.inherited import worker_number
 from headrace.workers.seeding import Saved, Seeder, no_entropy
 

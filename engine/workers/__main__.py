@@ -21,10 +21,10 @@ from headrace.memory.region import Bytes, Region, Regions
 from headrace.runtime.failure import Failure
 from headrace.runtime.step import Job, Stopped, run_steps
 from headrace.workers import wire
-from headrace.workers.backlog import give_way
 from headrace.workers.inherited import LOW_DESCRIPTORS, become_worker, mirror_descriptors
 from headrace.workers.overlay import Overlay, Setup
 from headrace.workers.supervision import loading_program, sending_result
+from headrace.workers.task import lower_priority
 
 _PR_SET_PDEATHSIG = 1
 
@@ -120,7 +120,7 @@ def main(socket: int, status: int, stderr: int, number: int) -> None:
     if sys.platform == "linux":
         # Even if stuck in a call. It fires when the thread that started us ends, which is our supervisor.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    give_way()
+    lower_priority()
     become_worker(number)
     socket, status = _out_of_the_way(socket), _out_of_the_way(status)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]

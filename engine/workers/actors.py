@@ -20,17 +20,17 @@ from headrace.runtime.step import Result, Step
 from headrace.workers import stamps, wire
 from headrace.workers.actor import POLL_SECONDS, Actor, Vanished
 from headrace.workers.actor_side import ACTOR, Missing, Reply
-from headrace.workers.backlog import WORKERS_CLOSED, Backlog, give_way
 from headrace.workers.cluster import callers_group, connection
 from headrace.workers.snapshot import Snapshot
 from headrace.workers.supervision import (
     GRACE_SECONDS,
     Lost,
     Remote,
-    persevere,
+    run_with_retries,
     sending_chunk,
     sending_program,
 )
+from headrace.workers.task import WORKERS_CLOSED, TaskQueue, lower_priority
 
 _WAIT_SECONDS = 60.0
 _GROUP_SECONDS = 5.0
@@ -58,7 +58,7 @@ class Actors:
             [*self.snapshot.paths, *(file for each in sources for file in stamps.lasting_files(each))]
         )
         self._program = connection().put((parcel, files, self.snapshot.setup))
-        self.backlog: Backlog[Remote[Actors]] = Backlog()
+        self.queue: TaskQueue[Remote[Actors]] = TaskQueue()
         self._actors: set[Actor] = set()
         self._idle: queue.SimpleQueue[Actor | None] = queue.SimpleQueue()  # None wakes a waiter, to close.
         self._lock, self._first_in_line = threading.Lock(), threading.Lock()
@@ -66,7 +66,7 @@ class Actors:
         self._threads: list[threading.Thread] = []
         try:
             for _ in range(count):
-                self._hire()
+                self._spawn()
                 (
                     thread := threading.Thread(target=self._serve, name="headrace supervisor", daemon=True)
                 ).start()
@@ -75,16 +75,16 @@ class Actors:
             self.close()
             raise
 
-    def _hire(self, group: Any = None) -> None:
+    def _spawn(self, group: Any = None) -> None:
         with self._lock:
             if self._closed_at is None:
                 self._actors.add(actor := Actor(group))
                 actor.started.add_done_callback(lambda _: self._idle.put(actor))
 
     def _serve(self) -> None:
-        give_way()
-        while not self.backlog.closed:
-            self.backlog.serve(self._work)
+        lower_priority()
+        while not self.queue.closed:
+            self.queue.serve(self._work)
 
     def _work(self, stage: "Remote[Actors]", chunk: Chunk, slot: Slot) -> Result:
         steps, began = self._stages[stage.index], time.monotonic()
@@ -100,7 +100,7 @@ class Actors:
                         reply = self._call(actor, "run", stage.index, parcel, files, terms)
                 except Vanished as lost:
                     # A node takes many actors with it, and one chunk may be handed them all in turn.
-                    if actor.born > began or self.backlog.closed:
+                    if actor.born > began or self.queue.closed:
                         raise
                     _log.warning("Replacing a worker. It %s", lost)
                 else:
@@ -108,12 +108,12 @@ class Actors:
                     stamps.check_failures(result.chunk, actor.started.result()[1])
                     return result
 
-        return persevere(attempt, steps, chunk, slot, self._timeout, lambda: self.backlog.closed)
+        return run_with_retries(attempt, steps, chunk, slot, self._timeout, lambda: self.queue.closed)
 
     def _borrow(self) -> Actor:
         with self._first_in_line:  # Or a thread that gives one back could take it again, past older chunks.
             deadline = time.monotonic() + self._patience
-            while not self.backlog.closed:
+            while not self.queue.closed:
                 connection()
                 with contextlib.suppress(queue.Empty):
                     if (actor := self._idle.get(timeout=POLL_SECONDS)) is not None:
@@ -126,7 +126,7 @@ class Actors:
                     # The cluster's only free CPUs may be those that the caller's group has reserved.
                     group, self._spare_group = self._spare_group, None
                     for _ in self._threads:
-                        self._hire(group)
+                        self._spawn(group)
                     deadline = time.monotonic() + self._patience
                 if time.monotonic() > deadline:
                     raise Error(
@@ -147,7 +147,7 @@ class Actors:
             with self._lock:
                 self._actors.discard(actor)
             actor.kill()
-            self._hire(actor.group)
+            self._spawn(actor.group)
             raise
         finally:
             if actor in self._actors:
@@ -167,7 +167,7 @@ class Actors:
             if self._closed_at is not None:
                 return
             self._closed_at = time.monotonic()
-        self.backlog.close()
+        self.queue.close()
         self._idle.put(None)
         for thread in self._threads:
             if thread is not threading.current_thread():

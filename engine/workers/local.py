@@ -30,7 +30,7 @@ from headrace.runtime.step import (
     run_steps,
     with_rest,
 )
-from headrace.workers.backlog import Backlog, Lane, give_way
+from headrace.workers.task import StageQueue, TaskQueue, lower_priority
 
 _JOIN_SECONDS = 0.5
 _EXIT_SECONDS = 5.0
@@ -139,14 +139,14 @@ class Threads:
         setting: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         self._steps, self._timeout, self._setting = steps, timeout, setting
-        self._backlog: Backlog[None] = Backlog()
-        self._lane = Lane(None, width)
+        self._queue: TaskQueue[None] = TaskQueue()
+        self._stage_queue = StageQueue(None, width)
         self._threads: list[tuple[threading.Thread, list[int], Watch]] = []
         _alive.add(self)
 
     def submit(self, chunk: Chunk, slot: Slot) -> Future[Result]:
-        future = self._backlog.add(self._lane, chunk, slot)
-        if len(self._threads) < self._lane.width:
+        future = self._queue.add(self._stage_queue, chunk, slot)
+        if len(self._threads) < self._stage_queue.width:
             progress = [0, NO_ROW, 0, 0]
             # A daemon, because a function that never returns must not keep the program from ending.
             thread = threading.Thread(target=self._serve, args=[progress], name="headrace step", daemon=True)
@@ -155,7 +155,7 @@ class Threads:
         return future
 
     def resize(self, width: int) -> None:
-        self._backlog.resize(self._lane, width)
+        self._queue.resize(self._stage_queue, width)
 
     def native_ids(self) -> list[int]:
         return [thread.native_id for thread, _, _ in self._threads if thread.native_id]
@@ -166,9 +166,9 @@ class Threads:
             with self._setting():
                 return run_steps(self._steps, chunk, job, slot.first_step)
 
-        give_way()
-        while not self._backlog.closed:
-            self._backlog.serve(work)
+        lower_priority()
+        while not self._queue.closed:
+            self._queue.serve(work)
 
     def check(self) -> None:
         for thread, progress, watch in self._threads:
@@ -181,7 +181,7 @@ class Threads:
                 )
 
     def close(self) -> None:
-        self._backlog.close()
+        self._queue.close()
         for _, progress, _ in self._threads:
             progress[STOP] = 1
         # A thread that overstays is left to finish: its views keep the buffers that it writes alive.

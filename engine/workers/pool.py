@@ -14,18 +14,18 @@ from headrace.memory.arena import Arena, Slot
 from headrace.runtime.chunk import Chunk
 from headrace.runtime.step import Result, Step
 from headrace.workers import wire
-from headrace.workers.backlog import Backlog, give_way
-from headrace.workers.cpus import usable_cpus
+from headrace.workers.launchers import usable_cpus
 from headrace.workers.process import Process
 from headrace.workers.snapshot import Snapshot
 from headrace.workers.supervision import (
     GRACE_SECONDS,
     Lost,
     Remote,
-    persevere,
+    run_with_retries,
     sending_chunk,
     sending_program,
 )
+from headrace.workers.task import TaskQueue, lower_priority
 
 _WORKER = "a worker process"
 _numbers = itertools.count()
@@ -38,11 +38,11 @@ class Pool:
         if workers is not None and (not isinstance(workers, int) or workers < 1):
             raise ValueError(f"a Pool needs at least 1 worker, not {workers!r}")
         self.workers = workers or usable_cpus()
-        self._backlog: Backlog[Remote[Program]] = Backlog()
+        self._queue: TaskQueue[Remote[Program]] = TaskQueue()
         self._supervisors: list[_Supervisor] = []
         self._starting = threading.Lock()
         self._pid = os.getpid()
-        self._close = weakref.finalize(self, _close, self._backlog, self._supervisors, self._pid)
+        self._close = weakref.finalize(self, _close, self._queue, self._supervisors, self._pid)
 
     def __enter__(self) -> Self:
         self._start()
@@ -55,20 +55,20 @@ class Pool:
         """End the workers. A run that still needs them fails."""
         self._close()
 
-    def _start(self, first: "Program | None" = None) -> "Backlog[Remote[Program]]":
+    def _start(self, first: "Program | None" = None) -> "TaskQueue[Remote[Program]]":
         if os.getpid() != self._pid:
             raise Error("this Pool belongs to the process that made it. Make another in the forked one")
         with self._starting:
-            if self._backlog.closed:
+            if self._queue.closed:
                 raise Error("the Pool is closed")
             for number in range(len(self._supervisors), self.workers):  # If one fails, `close` ends the rest.
-                self._supervisors.append(_Supervisor(self._backlog, number, first))
-        return self._backlog
+                self._supervisors.append(_Supervisor(self._queue, number, first))
+        return self._queue
 
 
-def _close(backlog: "Backlog[Remote[Program]]", supervisors: list["_Supervisor"], owner: int) -> None:
+def _close(queue: "TaskQueue[Remote[Program]]", supervisors: list["_Supervisor"], owner: int) -> None:
     if os.getpid() == owner:
-        backlog.close()
+        queue.close()
         for supervisor in supervisors:
             if (process := supervisor.process) is not None:
                 process.kill()
@@ -83,7 +83,7 @@ class Program:
     def __init__(
         self, pool: Pool, stages: Sequence[Sequence[Step]], arena: Arena, timeout: float | None
     ) -> None:
-        self.backlog = pool._start()  # First, so that the workers start up while we pickle.
+        self.queue = pool._start()  # First, so that the workers start up while we pickle.
         self.number, self.stages, self.arena, self.timeout = next(_numbers), stages, arena, timeout
         with sending_program(stages, _WORKER):
             self.snapshot = Snapshot(local=True)
@@ -126,7 +126,7 @@ class InPool(Remote[Program]):
 
     def resize(self, width: int) -> None:
         self._pool.workers = max(self._pool.workers, width)
-        self._pool._start(self.program).resize(self._lane, width)
+        self._pool._start(self.program).resize(self._stage_queue, width)
 
     def native_ids(self) -> list[int]:
         ready = [each.process for each in self._pool._supervisors if self.program in each.loaded]
@@ -134,20 +134,20 @@ class InPool(Remote[Program]):
 
 
 class _Supervisor(threading.Thread):
-    def __init__(self, backlog: Backlog[Remote[Program]], number: int, first: Program | None) -> None:
+    def __init__(self, queue: TaskQueue[Remote[Program]], number: int, first: Program | None) -> None:
         """It takes no chunk until it has loaded `first`, whose run would have to wait for that chunk."""
         super().__init__(name="headrace supervisor", daemon=True)
-        self._backlog, self._number, self._first = backlog, number, first
+        self._queue, self._number, self._first = queue, number, first
         self.process: Process | None = None
         self.loaded: set[Program] = set()
         self.start()
 
     def run(self) -> None:
-        give_way()
+        lower_priority()
         try:
             self._prepare()
-            while not self._backlog.closed:
-                self._backlog.serve(self._work, lambda: any(program.closed for program in self.loaded))
+            while not self._queue.closed:
+                self._queue.serve(self._work, lambda: any(program.closed for program in self.loaded))
                 self._forget_closed()
         finally:
             self._dismiss()
@@ -185,8 +185,8 @@ class _Supervisor(threading.Thread):
 
         program = stage.program
         steps = program.stages[stage.index]
-        return persevere(
-            attempt, steps, chunk, slot, program.timeout, lambda: self._backlog.closed or program.closed
+        return run_with_retries(
+            attempt, steps, chunk, slot, program.timeout, lambda: self._queue.closed or program.closed
         )
 
     def _attempt(self, stage: Remote[Program], chunk: Chunk, slot: Slot, terms: dict[str, Any]) -> Result:
@@ -214,7 +214,7 @@ class _Supervisor(threading.Thread):
             packed = wire.pack(chunk, arena.regions, allocate)
         payload, spans = process.call(
             ("run", program.number, stage.index, packed, terms),
-            abandoned=lambda: self._backlog.closed or program.abandoned(),
+            abandoned=lambda: self._queue.closed or program.abandoned(),
             answer=answer,
             timeout=program.timeout,
         )
@@ -237,7 +237,7 @@ class _Supervisor(threading.Thread):
                     descriptors=descriptors,
                     answer=lambda _, request: program.snapshot.answer(request),
                     timeout=program.timeout,
-                    abandoned=lambda: self._backlog.closed or program.abandoned(),
+                    abandoned=lambda: self._queue.closed or program.abandoned(),
                 )
             except Lost as lost:
                 if lost.by_signal:  # That may have been bad luck, but an exit would only happen again.

@@ -13,7 +13,7 @@ from headrace.runtime.chunk import Chunk
 from headrace.runtime.failure import describe
 from headrace.runtime.machine import is_machines
 from headrace.runtime.step import NO_ROW, Result, Step, name_of, with_rest
-from headrace.workers.backlog import WORKERS_CLOSED, Backlog, Lane
+from headrace.workers.task import WORKERS_CLOSED, StageQueue, TaskQueue
 
 GRACE_SECONDS = 1.0
 """For a worker to finish a closed run's chunk."""
@@ -36,7 +36,7 @@ class Served(Protocol):
     """A run's map stages, whose chunks workers take from a backlog."""
 
     @property
-    def backlog(self) -> Backlog[Any]: ...
+    def queue(self) -> TaskQueue[Any]: ...
 
     def close(self) -> None: ...
 
@@ -49,20 +49,20 @@ class Remote(Generic[P]):
 
     def __init__(self, program: P, index: int, width: int) -> None:
         self.program, self.index = program, index
-        self._lane = Lane(self, width)
+        self._stage_queue = StageQueue(self, width)
 
     def submit(self, chunk: Chunk, slot: Slot) -> Future[Result]:
-        return self.program.backlog.add(self._lane, chunk, slot)
+        return self.program.queue.add(self._stage_queue, chunk, slot)
 
     def check(self) -> None:
         pass
 
     def close(self) -> None:
         self.program.close()
-        self.program.backlog.withdraw(self._lane)
+        self.program.queue.withdraw(self._stage_queue)
 
 
-def persevere(
+def run_with_retries(
     attempt: Callable[[dict[str, Any]], Result],
     steps: Sequence[Step],
     chunk: Chunk,

@@ -20,12 +20,12 @@ H = TypeVar("H")
 WORKERS_CLOSED = "the workers were closed while the run still needed them"
 
 
-class Ticket(NamedTuple):
+class Task(NamedTuple):
     chunk: Chunk
     slot: Slot
     future: Future[Result]
 
-    def fulfil(self, work: Callable[[Chunk, Slot], Result]) -> None:
+    def run(self, work: Callable[[Chunk, Slot], Result]) -> None:
         if self.future.set_running_or_notify_cancel():
             try:
                 self.future.set_result((not_started if self.slot.is_early() else work)(self.chunk, self.slot))
@@ -33,72 +33,76 @@ class Ticket(NamedTuple):
                 self.future.set_exception(raisable(error))
 
 
-class Lane(Generic[H]):
+class StageQueue(Generic[H]):
     """One map stage's tickets. At most `width` of them are served at once."""
 
     def __init__(self, stage: H, width: int) -> None:
         self.stage, self.width, self.serving = stage, width, 0
-        self.tickets: deque[Ticket] = deque()
+        self.tasks: deque[Task] = deque()
 
     @property
     def has_room(self) -> bool:
         return self.serving < self.width
 
 
-class Backlog(Generic[H]):
+class TaskQueue(Generic[H]):
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._lanes: deque[Lane[H]] = deque()  # Those with tickets.
+        self._stage_queues: deque[StageQueue[H]] = deque()  # Those with tickets.
         self.closed = False
 
-    def add(self, lane: Lane[H], chunk: Chunk, slot: Slot) -> Future[Result]:
-        ticket = Ticket(chunk, slot, Future())
+    def add(self, stage_queue: StageQueue[H], chunk: Chunk, slot: Slot) -> Future[Result]:
+        task = Task(chunk, slot, Future())
         with self._changed:
             if self.closed:
                 raise Error(WORKERS_CLOSED)
-            if not lane.tickets:
-                self._lanes.append(lane)
-            lane.tickets.append(ticket)
+            if not stage_queue.tasks:
+                self._stage_queues.append(stage_queue)
+            stage_queue.tasks.append(task)
             self._changed.notify()
-        return ticket.future
+        return task.future
 
     def serve(self, work: Callable[[H, Chunk, Slot], Result], called_away: Callable[[], bool] = bool) -> None:
         """Wait for one ticket and fulfil it, unless the backlog closes or we are `called_away` first."""
         with self._changed:
-            while (lane := next((lane for lane in self._lanes if lane.has_room), None)) is None:
+            while (
+                stage_queue := next(
+                    (stage_queue for stage_queue in self._stage_queues if stage_queue.has_room), None
+                )
+            ) is None:
                 if self.closed or called_away():
                     return
                 self._changed.wait()
-            ticket = lane.tickets.popleft()
-            lane.serving += 1
-            self._lanes.remove(lane)
-            if lane.tickets:
-                self._lanes.append(lane)
-        ticket.fulfil(lambda chunk, slot: work(lane.stage, chunk, slot))
+            task = stage_queue.tasks.popleft()
+            stage_queue.serving += 1
+            self._stage_queues.remove(stage_queue)
+            if stage_queue.tasks:
+                self._stage_queues.append(stage_queue)
+        task.run(lambda chunk, slot: work(stage_queue.stage, chunk, slot))
         with self._changed:
-            lane.serving -= 1
-            if lane.tickets and len(self._lanes) > 1:  # This thread may now turn to another lane.
+            stage_queue.serving -= 1
+            if stage_queue.tasks and len(self._stage_queues) > 1:  # This thread may now turn to another lane.
                 self._changed.notify()
 
-    def resize(self, lane: Lane[H], width: int) -> None:
+    def resize(self, stage_queue: StageQueue[H], width: int) -> None:
         with self._changed:
-            lane.width = width
+            stage_queue.width = width
             self._changed.notify_all()
 
-    def withdraw(self, lane: Lane[H]) -> None:
+    def withdraw(self, stage_queue: StageQueue[H]) -> None:
         with self._changed:
-            if lane.tickets:
-                self._lanes.remove(lane)
-            tickets, lane.tickets = lane.tickets, deque()
+            if stage_queue.tasks:
+                self._stage_queues.remove(stage_queue)
+            tasks, stage_queue.tasks = stage_queue.tasks, deque()
             self._changed.notify_all()
-        for ticket in tickets:
-            ticket.fulfil(_refuse)
+        for task in tasks:
+            task.run(_refuse)
 
     def close(self) -> None:
         with self._changed:
             self.closed = True
-            for lane in list(self._lanes):
-                self.withdraw(lane)
+            for stage_queue in list(self._stage_queues):
+                self.withdraw(stage_queue)
             self._changed.notify_all()
 
 
@@ -106,7 +110,7 @@ def _refuse(chunk: Chunk, slot: Slot) -> Result:
     raise Error(WORKERS_CLOSED)
 
 
-def give_way() -> None:
+def lower_priority() -> None:
     """Stop this thread from preempting others when it wakes, above all the one that just gave it work."""
     if sys.platform == "linux":
         with contextlib.suppress(OSError):

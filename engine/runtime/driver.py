@@ -9,25 +9,36 @@ import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
+from typing import Protocol
 
 import anyio
 
-from headrace.execution import Runtime
 from headrace.formats.errors import Error
 from headrace.memory.region import anonymous_file
+from headrace.runtime import tuning
+from headrace.runtime.budget import Budget
 from headrace.runtime.chunk import Chunk
 from headrace.runtime.failure import raisable
 from headrace.runtime.graph import Chunks
 from headrace.runtime.machine import is_machines
-from headrace.runtime.waiting import in_thread
-from headrace.waking import call_soon
+from headrace.runtime.waiting import call_soon, in_thread
 
-_MOST_TURNS = 64
-_QUIET_TURNS = 3
 _LOOP_DESCRIPTORS = 12
 _STOP_SECONDS = 1.0
-_LONG_STEP_SECONDS = 0.01
-_HEAD_START_SECONDS = 0.002
+
+
+class Runtime(Protocol):
+    """What a driver drives. `prepare` and `release` block, so they run off the loop."""
+
+    budget: Budget
+
+    def prepare(self, inline: Callable[[Callable[[], None]], None]) -> None: ...
+
+    def connect(self) -> Chunks: ...
+
+    async def run(self, output: Chunks) -> None: ...
+
+    def release(self) -> None: ...
 
 
 class Driver(ABC):
@@ -118,19 +129,12 @@ class OnCallersLoop(Driver):
 
     async def settle(self, step_seconds: float) -> None:
         """Give the stages turns until they rest. The executors then have work, even if the loop blocks."""
-        budget, quiet = self._runtime.budget, 0
-        # After a long step the stages' code is cold, and a round costs as much for one chunk as for two.
-        # So keep a batch more, and with the next one ready as well, let this round wait for it.
-        budget.spare_batches = int(step_seconds > _LONG_STEP_SECONDS)
+        budget = self._runtime.budget
+        budget.spare_batches = tuning.spare_batches(step_seconds)
+        # A refill costs as much for one chunk as for two, so skip every second one while a chunk is ready.
         self._put_off = not self._put_off and budget.has_output()
-        if self._put_off:
-            return
-        for _ in range(_MOST_TURNS):
-            moves = budget.moves
-            await asyncio.sleep(0)
-            quiet = quiet + 1 if budget.moves == moves else 0
-            if quiet == _QUIET_TURNS:
-                return
+        if not self._put_off:
+            await tuning.spin_until_idle(lambda: budget.moves)
 
     def _stop(self) -> None:
         self._scope.cancel()
@@ -219,9 +223,9 @@ class OnPrivateLoop(Driver):
             letter()
         if isinstance(letter, Exception):
             raise letter
-        # Refilling takes the GIL. A slow consumer has time to spare, so let it launch its work first.
-        slow, self._fetched_at = asked_at - self._fetched_at > _LONG_STEP_SECONDS, time.monotonic()
-        delay = _HEAD_START_SECONDS if slow and letter else 0  # After an epoch's end, it will ask at once.
+        # After an epoch's end, the consumer asks again at once.
+        delay = tuning.refill_delay(asked_at - self._fetched_at) if letter else 0
+        self._fetched_at = time.monotonic()
         call_soon(self._loop, self._loop.call_later, delay, self._taken.set)
         return letter
 

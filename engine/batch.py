@@ -1,4 +1,4 @@
-"""A batch of dict samples, and what is known about its rows."""
+"""`Batch`, and conversions between NumPy arrays and torch tensors."""
 
 from typing import Any, Self
 
@@ -9,13 +9,21 @@ from headrace.formats.columns import Ints, map_leaves
 from headrace.transforms.pixels import on_device
 
 Rows = Ints
-"""For each row: its index in the source, its epoch, a key of its own, and 1 unless it is only padding."""
+"""Four integers for each row: its index in the source, its epoch, its random key, and its mask."""
 
 ID, EPOCH, KEY, MASK = range(4)
 
 
 class Batch(dict[Any, Any]):
-    """A dict from field to array. It stays valid for as long as anyone holds it, or a view of it."""
+    """A batch of dict samples: a dict from field to array, which also knows where its rows came from.
+
+    Its arrays are never overwritten while you hold them, or any view of them.
+
+    Example:
+        >>> [batch] = hr.Pipeline(formats.Arrays(x=np.array([5, 6, 7]))).skip(1).batch(3, last="pad")
+        >>> batch["x"][batch.mask], batch.ids[batch.mask], batch.epoch
+        (array([6, 7]), array([1, 2]), 0)
+    """
 
     _rows: Rows = np.zeros((0, 4), np.int64)
 
@@ -26,7 +34,7 @@ class Batch(dict[Any, Any]):
 
     @property
     def mask(self) -> NDArray[np.bool_]:
-        """False for each row that only pads the batch, or stands in for a bad sample."""
+        """False for each row that is padding, or replaces a bad sample."""
         return self._rows[..., MASK].astype(bool)
 
     @property
@@ -35,28 +43,29 @@ class Batch(dict[Any, Any]):
         return int(self._rows[..., EPOCH].flat[0])
 
     def torch(self) -> dict[Any, Any]:
-        """A plain dict with a tensor in place of each array of numbers. Nothing is copied."""
+        """Return a plain dict in which each array of numbers is a tensor on the same memory."""
         return {field: map_leaves(as_tensor, column) for field, column in self.items()}
 
     def copy(self) -> Self:
+        """Return a shallow copy that keeps `ids`, `mask` and `epoch`."""
         batch = type(self)(self)
         batch._rows = self._rows
         return batch
 
 
 def as_tensor(leaf: Any) -> Any:
-    """A tensor on the memory of an array of numbers, on any device. Anything else is left as it is."""
+    """A tensor that shares the memory of an array of numbers. Any other value is returned unchanged."""
     import torch
 
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "buifc":
-        if not leaf.dtype.isnative or min(leaf.strides, default=0) < 0:  # No tensor can be laid out so.
+        if not leaf.dtype.isnative or min(leaf.strides, default=0) < 0:  # torch supports neither.
             leaf = leaf.astype(leaf.dtype.newbyteorder("="), order="C")
         return torch.from_numpy(leaf)
     return torch.from_dlpack(leaf) if on_device(leaf) and not isinstance(leaf, torch.Tensor) else leaf
 
 
 def as_array(tensor: Any) -> NDArray[Any]:
-    """A tensor's values. Floats that NumPy lacks become float32, which holds them exactly."""
+    """A tensor's values as an array. Floats that NumPy lacks become float32, which holds them exactly."""
     array: NDArray[Any] = (tensor.float() if numpy_lacks(tensor.dtype) else tensor).numpy(force=True)
     return array
 
@@ -67,7 +76,7 @@ def numpy_lacks(dtype: Any) -> bool:
 
 
 def as_batch(value: Any, rows: Rows) -> Any:
-    """`value` as a Batch with these rows, if it is a plain dict or a Batch."""
+    """`value` as a Batch with these rows, if it is a plain dict or a Batch. Otherwise `value` itself."""
     if type(value) not in (dict, Batch):
         return value
     batch = Batch(value)

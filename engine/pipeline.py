@@ -1,4 +1,4 @@
-"""The pipeline: an immutable recipe."""
+"""`Pipeline`: the methods that check their arguments and record operations in a recipe."""
 
 import copy
 import math
@@ -55,9 +55,9 @@ On = Literal["process", "thread", "loop", "ray"]
 Concurrency = int | Literal["auto"] | None
 Last = Literal["keep", "drop", "pad"]
 
-_PLACES = (None, "process", "thread", "loop", "ray")
-_LASTS = ("keep", "drop", "pad")
-_LARGEST = 2**62
+_ON_CHOICES = (None, "process", "thread", "loop", "ray")
+_LAST_CHOICES = ("keep", "drop", "pad")
+_COUNT_LIMIT = 2**62
 
 
 U = TypeVar("U")
@@ -75,12 +75,25 @@ class _Placement(TypedDict, total=False):
 
 
 class Pipeline(Generic[T_co]):
-    """A recipe over a source. Each method returns a new pipeline, and their order matters.
+    """An immutable description of how to read and prepare data. Each method returns a new pipeline.
 
-    A source is indexed (it has `__len__` and `__getitem__`) or a stream: an iterable, an async iterable, or
-    a function that returns one. `on` says where an indexed source is read; with `"process"`, a stream is
-    read in a worker of its own, with the global random generators seeded. With `"ray"`, Ray's actors read the
-    source, so every node must share its files.
+    Iterate over it, or call `open` for a run with options. Every method raises `ValueError` for a bad
+    argument.
+
+    Args:
+        source: An indexed source, which has `__len__` and `__getitem__`, or a stream: an iterable, an async
+            iterable, or a function that returns one.
+        seed: Fixes every shuffle and random draw.
+        on: Where the source is read. With `"process"`, a stream is read in a worker of its own, with the
+            global random generators seeded. With `"ray"`, every node must share the source's files.
+
+    Raises:
+        ValueError: `source` is a path, a dict or something else that is not a source.
+
+    Example:
+        >>> pipe = hr.Pipeline(range(5)).map(lambda n: n * n).batch(2)
+        >>> [batch.tolist() for batch in pipe]
+        [[0, 1], [4, 9], [16]]
     """
 
     @overload
@@ -96,12 +109,14 @@ class Pipeline(Generic[T_co]):
 
     def __init__(self, source: Any, *, seed: int = 0, on: On | None = None) -> None:
         if isinstance(source, str | bytes | os.PathLike):
-            raise ValueError(f"{_shown(source)} is not a source. For files, use one from headrace.formats")
+            raise ValueError(
+                f"{_safe_repr(source)} is not a source. For files, use one from headrace.formats"
+            )
         if isinstance(source, dict):
             raise ValueError("a dict is not a source. For a dict of arrays, use formats.Arrays(**arrays)")
         if not isinstance(seed, Integral):
-            raise ValueError(f"seed must be an integer, not {_shown(seed)}")
-        on = _choice("on", on, _PLACES)
+            raise ValueError(f"seed must be an integer, not {_safe_repr(seed)}")
+        on = _choice("on", on, _ON_CHOICES)
         start = source if isinstance(source, Start) else start_of(source, on)
         self._recipe: Recipe = Recipe(start, int(seed) % 2**64)
         self._loops: int = 0
@@ -112,7 +127,19 @@ class Pipeline(Generic[T_co]):
         return pipeline
 
     def shuffle(self, buffer: int | None = None) -> Self:
-        """A new permutation of everything, each epoch; or, with `buffer`, a window of that many items."""
+        """Put the items in a random order, which differs in each epoch.
+
+        Args:
+            buffer: Shuffle within a window of this many items. By default all the items are permuted.
+
+        Raises:
+            ValueError: There is no `buffer`, and the source is a stream or a mix, or an earlier step is
+                `repeat`, `batch`, `filter`, `flat_map` or `stage`.
+
+        Example:
+            >>> sorted(hr.Pipeline(range(5)).shuffle())
+            [0, 1, 2, 3, 4]
+        """
         if buffer is None and (not self._recipe.folds or self._recipe.has(Repeat)):
             raise ValueError(
                 "shuffle needs a buffer on a stream, and after repeat, batch, filter, flat_map, stage or "
@@ -121,7 +148,19 @@ class Pipeline(Generic[T_co]):
         return self._then(Shuffle(None if buffer is None else _count("buffer", buffer, 1)))
 
     def sample(self, indices: ArrayLike | Callable[[int, np.random.Generator], ArrayLike]) -> Self:
-        """Only these rows, in this order: a sequence, or `fn(epoch, rng)` for one of constant length."""
+        """Keep only the items at some indices, in the order given. An index may repeat.
+
+        Args:
+            indices: A sequence, or `fn(epoch, rng)`, which returns one of the same length for each epoch.
+
+        Raises:
+            ValueError: The source is not indexed, or an earlier step is `batch`, `filter`, `flat_map` or
+                `stage`.
+
+        Example:
+            >>> list(hr.Pipeline(["a", "b", "c"]).sample([2, 0, 0]))
+            ['c', 'a', 'a']
+        """
         if not self._recipe.folds:
             raise ValueError(
                 "sample needs an indexed source, and comes before batch, filter, flat_map and stage"
@@ -129,28 +168,69 @@ class Pipeline(Generic[T_co]):
         return self._then(Sample(indices if callable(indices) else as_indices(indices)))
 
     def shard(self, rank: int | None = None, world_size: int | None = None, *, last: Last = "pad") -> Self:
-        """One item in every `world_size`. The defaults come from torch.distributed or the environment."""
+        """Keep one rank's share of the items: one in every `world_size`.
+
+        Args:
+            rank: This process's rank. The default comes from `torch.distributed` or the launcher.
+            world_size: The number of ranks, with its default from the same place.
+            last: How to give all ranks equally many items. `"pad"` adds repeats whose mask is False,
+                `"drop"` leaves the remainder out, and `"keep"` lets the counts differ.
+
+        Raises:
+            ValueError: `rank` is not less than `world_size`.
+
+        Example:
+            >>> list(hr.Pipeline(range(5)).shard(rank=1, world_size=2, last="keep"))
+            [1, 3]
+        """
         shard = Shard(
             None if rank is None else _count("rank", rank, 0),
             None if world_size is None else _count("world_size", world_size, 1),
-            _choice("last", last, _LASTS),
+            _choice("last", last, _LAST_CHOICES),
         )
         if rank is not None and world_size is not None:
             shard.resolved()
         return self._then(shard)
 
     def repeat(self, epochs: int | None = None) -> Self:
-        """Everything so far, `epochs` times or for ever."""
+        """Run all the earlier steps again, with new shuffles and draws each time.
+
+        Args:
+            epochs: How many times in all. By default, for ever.
+
+        Raises:
+            ValueError: The source can be read only once, as a generator object can.
+
+        Example:
+            >>> list(hr.Pipeline(range(2)).repeat(2))
+            [0, 1, 0, 1]
+        """
         if self._recipe.one_shot:
             raise ValueError("this stream can be read only once. To repeat it, pass a function that makes it")
         return self._then(Repeat(None if epochs is None else _count("epochs", epochs, 0)))
 
     def take(self, n: int) -> Self:
-        """Only the first `n` items."""
+        """Keep only the first items.
+
+        Args:
+            n: How many to keep.
+
+        Example:
+            >>> list(hr.Pipeline(range(5)).take(2))
+            [0, 1]
+        """
         return self._then(Take(_count("n", n, 0)))
 
     def skip(self, n: int) -> Self:
-        """All but the first `n` items."""
+        """Leave out the first items.
+
+        Args:
+            n: How many to leave out.
+
+        Example:
+            >>> list(hr.Pipeline(range(5)).skip(2))
+            [2, 3, 4]
+        """
         return self._then(Skip(_count("n", n, 0)))
 
     @overload
@@ -201,15 +281,26 @@ class Pipeline(Generic[T_co]):
         concurrency: Concurrency = None,
         rng: bool = False,
     ) -> "Pipeline[Any]":
-        """Apply each function in turn. With `rng`, it is called as `fn(item, generator)`.
+        """Apply functions to each item. The calls run in parallel, and the items keep their order.
 
-        Your functions run in worker processes, and an `async def` on the loop, unless `on` says otherwise.
-        With `on="ray"` they run in `concurrency` actors of the Ray that you are connected to.
-        With `concurrency="auto"`, calls that mostly wait grow in number while that speeds them up.
+        Args:
+            *fns: Functions or built-in transforms, which are applied in turn.
+            on: `"process"`, `"thread"`, `"loop"` or `"ray"`. By default a plain function runs in worker
+                processes, and an `async def` on the loop.
+            concurrency: How many calls run at once, or with `on="ray"` the number of actors. With `"auto"`,
+                calls that mostly wait grow in number for as long as that speeds them up.
+            rng: Call `fn(item, generator)`, with a NumPy generator that is seeded for the item.
+
+        Raises:
+            ValueError: A function cannot run where `on` says, or cannot run after `to_device`.
+
+        Example:
+            >>> list(hr.Pipeline([-1, 2]).map(abs, str, on="thread"))
+            ['1', '2']
         """
         if not fns:
             raise ValueError("map needs at least one function")
-        return self._then(*(self._function(Map, fn, on, concurrency, rng) for fn in fns))
+        return self._then(*(self._function_op(Map, fn, on, concurrency, rng) for fn in fns))
 
     @overload
     def filter(
@@ -229,8 +320,19 @@ class Pipeline(Generic[T_co]):
         concurrency: Concurrency = None,
         rng: bool = False,
     ) -> Self:
-        """Only the items for which `fn` is true."""
-        return self._then(self._function(Filter, fn, on, concurrency, rng))
+        """Keep only the items for which a function returns true.
+
+        Args:
+            fn: The function.
+            on: As for `map`.
+            concurrency: As for `map`.
+            rng: As for `map`.
+
+        Example:
+            >>> list(hr.Pipeline(range(5)).filter(lambda n: n % 2))
+            [1, 3]
+        """
+        return self._then(self._function_op(Filter, fn, on, concurrency, rng))
 
     @overload
     def flat_map(
@@ -258,14 +360,25 @@ class Pipeline(Generic[T_co]):
         concurrency: Concurrency = None,
         rng: bool = False,
     ) -> "Pipeline[Any]":
-        """In place of each item, all that `fn` returns or yields for it."""
-        return self._then(self._function(FlatMap, fn, on, concurrency, rng))
+        """Replace each item with any number of items.
 
-    def _function(self, kind: Any, fn: Any, on: On | None, concurrency: Concurrency, rng: bool) -> Any:
-        if _decodes(fn):
+        Args:
+            fn: A function that returns or yields the new items.
+            on: As for `map`.
+            concurrency: As for `map`.
+            rng: As for `map`.
+
+        Example:
+            >>> list(hr.Pipeline(["a b", "", "c"]).flat_map(str.split))
+            ['a', 'b', 'c']
+        """
+        return self._then(self._function_op(FlatMap, fn, on, concurrency, rng))
+
+    def _function_op(self, kind: Any, fn: Any, on: On | None, concurrency: Concurrency, rng: bool) -> Any:
+        if _decodes_images(fn):
             self._refuse_on_device("DecodeImage")
         _callable(fn)
-        _choice("on", on, _PLACES)
+        _choice("on", on, _ON_CHOICES)
         if is_async(fn) and on not in (None, "loop"):
             raise ValueError(f"{name_of(fn)} is an `async def`, so it runs on the loop, not on={on!r}")
         if on is not None or is_async(fn):
@@ -277,16 +390,44 @@ class Pipeline(Generic[T_co]):
         return kind(fn, on, None if concurrency is None else _count("concurrency", concurrency, 1), bool(rng))
 
     def select(self, *fields: Hashable, **renames: Hashable) -> "Pipeline[Any]":
-        """A tuple of `fields`, or a dict with the names on the left of `renames`."""
+        """Keep some fields of each item, as a tuple or as a dict with new names.
+
+        Args:
+            *fields: The fields of the tuple.
+            **renames: The fields of the dict, as `new="old"`.
+
+        Raises:
+            ValueError: Both kinds of argument are given, or neither is.
+
+        Example:
+            >>> pipe = hr.Pipeline([{"x": 1, "y": 2}])
+            >>> list(pipe.select("y", "x")), list(pipe.select(label="y"))
+            ([(2, 1)], [{'label': 2}])
+        """
         if bool(fields) == bool(renames):
             raise ValueError("select takes either field names, for a tuple, or keywords, for a dict")
         for name in fields or renames.values():
             if not isinstance(name, Hashable):
-                raise ValueError(f"select takes each field name as an argument, not {_shown(name)}")
+                raise ValueError(f"select takes each field name as an argument, not {_safe_repr(name)}")
         return self._then(Select(fields or renames))
 
     def stage(self, fn: Callable[[AsyncIterator[T_co]], AsyncIterable[U]]) -> "Pipeline[U]":
-        """A stage of your own, on the loop: `async def fn(items)` iterates the items, and yields its own."""
+        """Pass all the items, in order, through an async generator that runs on the loop.
+
+        Args:
+            fn: An `async def` that takes an async iterator of the items, and yields new items.
+
+        Raises:
+            ValueError: It comes after `to_device`.
+
+        Example:
+            >>> async def running_total(items):
+            ...     total = 0
+            ...     async for item in items:
+            ...         yield (total := total + item)
+            >>> list(hr.Pipeline([1, 2, 3]).stage(running_total))
+            [1, 3, 6]
+        """
         self._refuse_on_device("stage")
         return cast("Pipeline[U]", self._then(Stage(_callable(fn))))
 
@@ -299,32 +440,79 @@ class Pipeline(Generic[T_co]):
         pad_value: Any = None,
         collate: Callable[[list[T_co]], Any] | None = None,
     ) -> "Pipeline[Any]":
-        """Collate `size` items at a time.
+        """Collate items into batches. Numbers and arrays are stacked, and dicts become a `Batch`.
 
-        `last` is for a short final batch, and `max_wait` seconds flushes a slow stream's. `pad_value`, one
-        or a dict by field, pads unequal shapes. `collate` takes the list of items, in place of all that.
+        Args:
+            size: The number of items in a batch.
+            last: What happens to a short final batch: `"keep"`, `"drop"`, or `"pad"`, which fills it with
+                repeats whose mask is False.
+            max_wait: Seconds after which a slow stream's batch is delivered short.
+            pad_value: Pads arrays of unequal shape. It is one value, or a dict with a value for each field.
+            collate: A function from the list of items to the batch, in place of the default collation.
+
+        Raises:
+            ValueError: Both `pad_value` and `collate` are given, or it comes after `to_device`.
+
+        Example:
+            >>> rows = [np.array([1, 2]), np.array([3]), np.array([4])]
+            >>> [batch.tolist() for batch in hr.Pipeline(rows).batch(2, pad_value=0)]
+            [[[1, 2], [3, 0]], [[4]]]
         """
         self._refuse_on_device("batch")
         if collate is not None and _callable(collate) and pad_value is not None:
             raise ValueError("pass pad_value or collate, not both: a collate function does its own padding")
         max_wait = None if max_wait is None else _seconds("max_wait", max_wait, allow_zero=True)
         return self._then(
-            Batch(_count("size", size, 1), _choice("last", last, _LASTS), max_wait, pad_value, collate)
+            Batch(_count("size", size, 1), _choice("last", last, _LAST_CHOICES), max_wait, pad_value, collate)
         )
 
     def cache(self, path: str | os.PathLike[str] | None = None) -> Self:
-        """Keep each sample as it is here, in memory or in the folder `path`. Its draws are epoch 0's."""
+        """Keep the items as they are at this step, so that later epochs skip the earlier steps.
+
+        The earlier steps draw their random numbers as in epoch 0, so put augmentation after the cache.
+
+        Args:
+            path: A folder in which to keep the items, for later programs too. By default they stay in memory
+                for as long as the pipeline lives.
+
+        Raises:
+            ValueError: It comes after `to_device`.
+
+        Example:
+            >>> noise = hr.Pipeline(range(3)).map(lambda n, rng: rng.random(), rng=True, on="thread").cache()
+            >>> list(noise) == list(noise)
+            True
+        """
         self._refuse_on_device("cache")
         if path is not None and not isinstance(path, str | os.PathLike):
-            raise ValueError(f"path must name a folder, not {_shown(path)}")
+            raise ValueError(f"path must name a folder, not {_safe_repr(path)}")
         return self._then(Cache(None if path is None else Path(absolute(path or ".", "path"))))
 
     def prefetch(self, n: int) -> Self:
-        """Keep `n` more of these items ready than the few that always are."""
+        """Keep more items ready than the few that always are.
+
+        Args:
+            n: How many more.
+
+        Example:
+            >>> len(list(hr.Pipeline(range(100)).batch(10).prefetch(4)))
+            10
+        """
         return self._then(Prefetch(_count("n", n, 0)))
 
     def to_device(self, device: Any) -> "Pipeline[Any]":
-        """Deliver on `"cpu"`, `"cuda"`, `"cuda:1"`, a torch device or `"auto"`. Later maps run there."""
+        """Copy each item's arrays to a device, as CuPy arrays on a GPU. Later maps run on that device.
+
+        Args:
+            device: `"cpu"`, `"cuda"`, `"cuda:1"`, a `torch.device`, or `"auto"` for a GPU if one works.
+
+        Raises:
+            ValueError: The pipeline already has a `to_device`.
+
+        Example:
+            >>> [batch.tolist() for batch in hr.Pipeline(range(4)).batch(2).to_device("auto")]
+            [[0, 1], [2, 3]]
+        """
         if self._recipe.has(ToDevice):
             raise ValueError("a pipeline can have only one to_device")
         return self._then(ToDevice(device_name(device)))
@@ -346,13 +534,29 @@ class Pipeline(Generic[T_co]):
         trace: str | os.PathLike[str] | None = None,
         epoch: int = 0,
     ) -> Run[T_co]:
-        """A run of this pipeline, which starts when it is entered.
+        """Make a run of this pipeline. The run starts when it is entered with `with` or `async with`.
 
-        `workers` defaults to the CPUs that this process may use; 0 runs your functions in the consumer's
-        thread. `timeout` is seconds for each call of a function, and `memory_limit` bytes of data not yet
-        delivered. With `join=False`, every step is a stage apart: slower, with the same output. `trace`
-        names a file for a timeline of the run, which Perfetto opens. The run gives what a Loader would in
-        `epoch`, or goes on from `state`, in that state's epoch.
+        Args:
+            workers: A number of workers, or a `Pool`. The default is the CPUs that this process may use.
+                With 0, your functions run in the consumer's thread.
+            state: A run's `state_dict()`. The new run goes on from there, in that state's epoch.
+            on_error: What a bad sample does. `"raise"` ends the run, `"skip"` leaves the sample out, and
+                `"replace"` gives a good sample's data in its place, with a False mask.
+            max_errors: How many distinct bad samples may be skipped or replaced. None is no limit.
+            timeout: The seconds allowed for each call of your function or `__getitem__`.
+            memory_limit: Roughly the most bytes of data that may wait for delivery.
+            join: False runs each step as a separate stage, which is slower and gives the same output.
+            trace: A file for a timeline of the run, which Perfetto opens.
+            epoch: Give the items that a `Loader` gives in this epoch.
+
+        Raises:
+            ValueError: `state` is malformed. A state from another pipeline is refused when the run starts.
+
+        Example:
+            >>> pipe = hr.Pipeline(["1", "two", "3"]).map(int, on="thread")
+            >>> with pipe.open(on_error="skip") as run:
+            ...     list(run), [error.key for error in run.errors]
+            ([1, 3], [1])
         """
         if state is not None:
             check_format(state)
@@ -370,9 +574,17 @@ class Pipeline(Generic[T_co]):
         return Run(Runtime(self._recipe, options))
 
     def explain(self, *, workers: int | None = None) -> str:
-        """The stages that this compiles to: what is fused, what runs where, and how it resumes.
+        """Describe the stages that a run would have: what is fused, what runs where, and how it resumes.
 
         It lists the source's files, but reads no sample and starts no worker.
+
+        Args:
+            workers: The number of workers to plan for. The default is that of `open`.
+
+        Example:
+            >>> print(hr.Pipeline(range(8)).shuffle().map(str).explain(workers=2))
+            Pipeline(range(0, 8), seed=0).shuffle().map(str)
+            ...in processes, 2 at once...
         """
         workers = usable_cpus() if workers is None else _count("workers", workers, 0)
         return plan_text(self._recipe, workers)
@@ -381,7 +593,7 @@ class Pipeline(Generic[T_co]):
         return str(self._recipe)
 
     def __iter__(self) -> Iterator[T_co]:
-        """Each loop that starts is this object's next epoch, as with a Loader."""
+        """Run the pipeline with default options. Each loop over this object is its next epoch."""
         epoch, self._loops = self._loops, self._loops + 1
         if not epoch:
             self._source_epochs = SourceEpochs(self._recipe)
@@ -393,7 +605,11 @@ class Pipeline(Generic[T_co]):
             yield from run
 
     def __len__(self) -> int:
-        """The items that a run yields; under `on_error="skip"`, at most this many."""
+        """The number of items in a run. Under `on_error="skip"` there may be fewer.
+
+        Raises:
+            TypeError: The number cannot be known in advance, as with a stream or a `filter`.
+        """
         return self._recipe.length()
 
     def __bool__(self) -> bool:
@@ -401,14 +617,30 @@ class Pipeline(Generic[T_co]):
 
 
 def mix(pipes: Iterable[Pipeline[U]], weights: Iterable[float], *, seed: int = 0) -> Pipeline[U]:
-    """Draw each item from one of `pipes`, by weight. It ends when a draw finds its pipeline at an end."""
+    """Make a pipeline that draws each item from one of several, at random.
+
+    The mix ends when it draws a pipeline that has ended, so `repeat` those that should not end it.
+
+    Args:
+        pipes: The pipelines. They must be all batched, or all not batched.
+        weights: The relative chance of drawing each pipeline.
+        seed: Fixes the draws, and those of later steps.
+
+    Raises:
+        ValueError: The weights do not match the pipelines, or a pipeline has a `to_device` for a GPU.
+
+    Example:
+        >>> common, rare = hr.Pipeline(["a"]).repeat(), hr.Pipeline(["b"]).repeat()
+        >>> round(list(hr.mix([common, rare], [4, 1]).take(10_000)).count("b") / 10_000, 1)
+        0.2
+    """
     pipes, weights = [] if isinstance(pipes, Pipeline) else list(pipes), list(weights)
     if not pipes or not all(isinstance(pipe, Pipeline) for pipe in pipes):
         raise ValueError("mix needs a list of one or more pipelines")
     numbers = all(isinstance(weight, Real) and 0 <= float(weight) < math.inf for weight in weights)
     if len(weights) != len(pipes) or not numbers or not any(weights):
         raise ValueError(
-            f"mix needs {len(pipes)} weights, none negative and not all 0, not {_shown(weights)}"
+            f"mix needs {len(pipes)} weights, none negative and not all 0, not {_safe_repr(weights)}"
         )
     for pipe in pipes:
         pipe._refuse_on_device("mix")
@@ -416,43 +648,43 @@ def mix(pipes: Iterable[Pipeline[U]], weights: Iterable[float], *, seed: int = 0
     return Pipeline(start, seed=seed)
 
 
-def _shown(value: Any) -> str:
+def _safe_repr(value: Any) -> str:
     return scrubbed(repr(value)[:2000])[:200]
 
 
-def _decodes(fn: Any) -> bool:
-    """Whether it is `DecodeImage`, or holds one as a list, a partial or torchvision's `Compose` does."""
+def _decodes_images(fn: Any) -> bool:
+    """Whether `fn` is `DecodeImage`, or wraps one in a list, a partial, an `Apply` or a `Compose`."""
     if isinstance(fn, list | tuple):
-        return any(map(_decodes, fn))
+        return any(map(_decodes_images, fn))
     inner = fn.func if isinstance(fn, partial) else fn.fn if isinstance(fn, Apply) else None
     inner = inner or getattr(fn, "__dict__", {}).get("transforms")
-    return isinstance(fn, DecodeImage) or (inner is not None and _decodes(inner))
+    return isinstance(fn, DecodeImage) or (inner is not None and _decodes_images(inner))
 
 
 def _count(name: str, value: Any, least: int) -> int:
     whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
-    if not whole or isinstance(value, bool) or not least <= int(value) < _LARGEST:
-        raise ValueError(f"{name} must be a whole number, at least {least}, not {_shown(value)}")
+    if not whole or isinstance(value, bool) or not least <= int(value) < _COUNT_LIMIT:
+        raise ValueError(f"{name} must be a whole number, at least {least}, not {_safe_repr(value)}")
     return int(value)
 
 
 def _seconds(name: str, value: Any, *, allow_zero: bool = False) -> float:
     if not isinstance(value, Real) or not 0 <= float(value) <= math.inf or (value == 0 and not allow_zero):
-        raise ValueError(f"{name} must be a positive number of seconds, not {_shown(value)}")
+        raise ValueError(f"{name} must be a positive number of seconds, not {_safe_repr(value)}")
     return float(value)
 
 
 def _choice(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
     if value not in choices:
         raise ValueError(
-            f"{name} must be one of {', '.join(map(repr, filter(None, choices)))}, not {_shown(value)}"
+            f"{name} must be one of {', '.join(map(repr, filter(None, choices)))}, not {_safe_repr(value)}"
         )
     return value
 
 
 def _callable(fn: Any) -> Any:
     if not callable(fn):
-        raise ValueError(f"expected a function, not {_shown(fn)}")
+        raise ValueError(f"expected a function, not {_safe_repr(fn)}")
     if isinstance(fn, type) and is_ours(fn):
         raise ValueError(f"{fn.__name__} is a class. Pass {fn.__name__}(...)")
     return fn

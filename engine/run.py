@@ -1,4 +1,4 @@
-"""A run: one trip through a pipeline."""
+"""`Run`: the iterator that delivers a pipeline's items to the consumer."""
 
 import asyncio
 import os
@@ -23,10 +23,10 @@ from headrace.runtime.driver import OnCallersLoop, OnPrivateLoop
 from headrace.runtime.stats import Stats, summarise
 from headrace.workers.launchers import usable_cpus, world
 
-_TURN_SECONDS = 0.001
+_YIELD_SECONDS = 0.001  # While items are ready, `async for` still yields to the event loop this often.
 
 
-if TYPE_CHECKING:  # With the default, a bare `Pipeline` is a valid annotation. `typing` has it from 3.13 on.
+if TYPE_CHECKING:  # A default makes a bare `Pipeline` a valid annotation. `typing` has defaults from 3.13.
     import typing_extensions
 
     T_co = typing_extensions.TypeVar("T_co", covariant=True, default=Any)
@@ -35,9 +35,24 @@ else:
 
 
 class Run(Generic[T_co]):
-    """Use it with `async with` and `async for`, or with `with` and `for`. `Pipeline.open` makes one.
+    """A running pipeline, which `Pipeline.open` makes. It closes itself when the data ends or an error comes.
 
-    It closes itself at the end of the data, and on an error.
+    With `async with` and `async for`, the engine runs on your event loop. With `with` and `for`, it runs on
+    a thread of its own.
+
+    Raises:
+        SampleError: A sample failed, and `on_error` did not let it through.
+        Error: The run was used in both ways, or in a forked process.
+
+    Example:
+        >>> import asyncio
+        >>> async def main():
+        ...     async with hr.Pipeline(range(10, 15)).batch(3, last="pad").open() as run:
+        ...         async for batch in run:
+        ...             print(batch[run.mask], run.ids[run.mask])
+        >>> asyncio.run(main())
+        [10 11 12] [0 1 2]
+        [13 14] [3 4]
     """
 
     def __init__(self, runtime: Runtime) -> None:
@@ -46,10 +61,10 @@ class Run(Generic[T_co]):
         self._closed = False
         self._error: Exception | None = None
         self._reading, self._reading_async = threading.Lock(), asyncio.Lock()
-        self._items: deque[T_co] = deque()  # What is left of the current chunk.
-        self._chunk: Chunk | None = None  # Without its data, which goes as it is delivered.
-        self._last: tuple[Chunk, int] | None = None
-        self._fetched_at = self._turn_at = self._waiting = self._working = 0.0
+        self._items: deque[T_co] = deque()  # The current chunk's undelivered items.
+        self._chunk: Chunk | None = None  # Its rows and cursors only, so delivered items can be freed.
+        self._last: tuple[Chunk, int] | None = None  # The chunk and index of the last item delivered.
+        self._fetched_at = self._yielded_at = self._waiting = self._working = 0.0
 
     def __enter__(self) -> Self:
         self._drive(OnPrivateLoop)
@@ -75,7 +90,7 @@ class Run(Generic[T_co]):
                 raise Error("this run is closed. Open the pipeline again")
             _warn_if_unsharded(self._runtime.recipe)
             driver = kind(self._runtime)
-            # It holds the pipeline's functions, which may hold us, so closing detaches it.
+            # The finalizer holds the user's functions, which may hold this run, so `close` detaches it.
             self._if_dropped = weakref.finalize(self, driver.close)
             self._driver = driver
         if type(self._driver) is not kind:
@@ -112,10 +127,10 @@ class Run(Generic[T_co]):
                     self._receive(await self._drive(OnCallersLoop).fetch(), asked_at)
                 except Exception as error:
                     self._fail(error)
-            if self._items and not self._closed and (fetches or asked_at - self._turn_at > _TURN_SECONDS):
-                # The items are ours by now, so a cancellation here loses none.
-                await self._drive(OnCallersLoop).settle(asked_at - self._turn_at)
-                self._turn_at = time.perf_counter()
+            if self._items and not self._closed and (fetches or asked_at - self._yielded_at > _YIELD_SECONDS):
+                # The items are already in `_items`, so a cancellation here loses none.
+                await self._drive(OnCallersLoop).settle(asked_at - self._yielded_at)
+                self._yielded_at = time.perf_counter()
             with self._reading:
                 if self._items and not self._closed:
                     return self._deliver()
@@ -127,7 +142,7 @@ class Run(Generic[T_co]):
             raise Error("this run belongs to the process that started it. Open another in the forked one")
 
     def _fail(self, error: Exception) -> None:
-        if not self._closed:  # Else closing it is the likely cause, and no failure.
+        if not self._closed:  # An error after `close` was most likely caused by it, so it is dropped.
             self._closed, self._error = True, error
 
     def _receive(self, chunk: Chunk | None, asked_at: float) -> None:
@@ -157,7 +172,7 @@ class Run(Generic[T_co]):
         return item
 
     def close(self) -> None:
-        """Stop the work and free what it holds. Items that were delivered stay valid."""
+        """Stop the workers and free the run's memory. Items that were delivered stay valid."""
         self._closed = True
         if self._driver is not None:
             self._driver.close()
@@ -165,7 +180,7 @@ class Run(Generic[T_co]):
         self._drop_items()
 
     async def aclose(self) -> None:
-        """`close`, without blocking the loop."""
+        """Close the run without blocking the event loop."""
         self._closed = True
         if self._driver is not None:
             await self._driver.aclose()
@@ -173,13 +188,25 @@ class Run(Generic[T_co]):
         self._drop_items()
 
     def _drop_items(self) -> None:
-        # Not from under a thread that is about to deliver one. It will find the run closed next time.
+        # A thread that holds the lock may be about to deliver an item. Its next call drops the rest.
         if self._reading.acquire(blocking=False):
             self._items = deque()
             self._reading.release()
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the run stands, counting what was delivered. Pass it to `open` as `state=` to go on."""
+        """Return the position after the last item delivered, as a small dict for JSON.
+
+        Raises:
+            Error: The run has not started.
+
+        Example:
+            >>> pipe = hr.Pipeline(range(4))
+            >>> with pipe.open() as run:
+            ...     first, state = next(run), run.state_dict()
+            >>> with pipe.open(state=state) as run:
+            ...     list(run)
+            [1, 2, 3]
+        """
         runtime = self._started()
         cursor = runtime.cursor if self._last is None else self._last[0].cursors[self._last[1]].tolist()
         return {
@@ -189,7 +216,17 @@ class Run(Generic[T_co]):
         }
 
     def stats(self) -> Stats:
-        """Each stage's items and times so far, the bottleneck, and advice."""
+        """Return each step's items and times so far, the bottleneck and advice, which print as a table.
+
+        Raises:
+            Error: The run has not started.
+
+        Example:
+            >>> with hr.Pipeline(range(4)).open() as run:
+            ...     items = list(run)
+            ...     run.stats().stages[-1].items
+            4
+        """
         return summarise(self._started().plan.meters, self._waiting, self._working, usable_cpus())
 
     def _started(self) -> Runtime:
@@ -199,7 +236,7 @@ class Run(Generic[T_co]):
 
     @property
     def errors(self) -> list[SampleError]:
-        """The latest errors that `on_error` let through; at most 1,000."""
+        """The last 1,000 errors that `on_error` let through."""
         return list(self._runtime.error_log.errors)
 
     @property
@@ -209,7 +246,7 @@ class Run(Generic[T_co]):
 
     @property
     def mask(self) -> NDArray[np.bool_]:
-        """False for each row of the last item that is padding, or stands in for a bad sample."""
+        """False for each row of the last item that is padding, or replaces a bad sample."""
         return self._rows()[..., MASK].astype(bool)
 
     @property
@@ -228,10 +265,10 @@ _warned: weakref.WeakValueDictionary[int, Recipe] = weakref.WeakValueDictionary(
 
 
 def _warn_if_unsharded(recipe: Recipe) -> None:
-    """Once for each pipeline, however often it is opened."""
+    """Warn, once for each pipeline, that every rank would get the same data."""
     try:
         ranks = world().size
-    except ValueError:  # The environment names no number of ranks, which matters only to `shard`.
+    except ValueError:  # The launcher's variables are unusable, which only `shard` needs to report.
         return
     if ranks > 1 and not _is_sharded(recipe) and id(recipe) not in _warned:
         _warned[id(recipe)] = recipe

@@ -14,8 +14,14 @@ from headrace.formats.mnist import Mnist
 from headrace.formats.source import Extent, Source
 from headrace.formats.tar import Tar
 from headrace.formats.text_lines import TextLines
-from headrace.formats.tfrecord.examples import encode_example, parse_example, parse_sequence_example
-from headrace.formats.tfrecord.features import Fixed, Raw, VarLen
+from headrace.formats.tfrecord.examples import (
+    Fixed,
+    Raw,
+    VarLen,
+    encode_example,
+    parse_example,
+    parse_sequence_example,
+)
 from headrace.formats.tfrecord.source import TFRecord, TFRecordWriter
 
 __all__ = [

@@ -9,13 +9,10 @@ from typing import Any, NamedTuple
 from headrace import FormatError, Pipeline
 from headrace.caffe.errors import naming
 from headrace.caffe.layer import TYPES, Layer, Setting
-from headrace.caffe.layers.base_data import BaseDataLayer
-from headrace.caffe.layers.pipeline import PipelineLayer
-from headrace.caffe.layers.prefetching import BasePrefetchingDataLayer
-from headrace.caffe.parameters import Positive, build
-from headrace.caffe.phase import NetState, Phase, Rules
-from headrace.caffe.prototxt import Node
-from headrace.caffe.upgrade import as_read, layers_of, text_of
+from headrace.caffe.layers.base import BaseDataLayer, BasePrefetchingDataLayer
+from headrace.caffe.layers.custom import PipelineLayer
+from headrace.caffe.parameters import NetState, Phase, Positive, Rules, build
+from headrace.caffe.prototxt import Node, as_read, layers_of, text_of
 
 _log = logging.getLogger("headrace")
 

@@ -1,16 +1,18 @@
-"""Caffe's Blob: an array of data and one of gradients, each on the host or on a device."""
+"""Caffe's Blob."""
 
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.exceptions import AxisError
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from headrace import Error
 from headrace.caffe import blob_proto
-from headrace.caffe.storage import Storage
-from headrace.caffe.synced_memory import SyncedHead, SyncedMemory, gpu_of, join
+from headrace.caffe.blob_proto import Dims, checked_count
+from headrace.caffe.synced_memory import SyncedHead, SyncedMemory, gpu_of, is_adopted, join, place, preserve
 
 _DLPACK_CPU, _DLPACK_CUDA = 1, 2
 
@@ -21,12 +23,191 @@ class _FromProto:
         return kind._from_proto if blob is None else blob._load
 
 
-class Blob(Storage):
+class Blob:
     """`data` and `diff`: two arrays of one shape, in float32 or float64, that start as zeros.
 
     The shape is numbers or one sequence. Each array is in a `SyncedMemory`, which explains `device`.
     Arithmetic runs on the side that has the newest values.
     """
+
+    _shape: Dims = ()
+    _count = 0  # As in Caffe, a Blob that was never shaped is empty, and one shaped to () is a scalar.
+
+    def __init__(self, *shape: Any, dtype: DTypeLike = "float32", device: Any = None) -> None:
+        self._dtype, self._placement = _float_type(dtype), place(device)
+        self._data, self._diff = self._allocate(), self._allocate()
+        if shape:
+            self.reshape(*shape)
+
+    @property
+    def shape(self) -> Dims:
+        """The length of each axis."""
+        return self._shape
+
+    @property
+    def count(self) -> int:
+        """The number of values."""
+        return self._count
+
+    @property
+    def num(self) -> int:
+        """`legacy_shape(0)`."""
+        return self.legacy_shape(0)
+
+    @property
+    def channels(self) -> int:
+        """`legacy_shape(1)`."""
+        return self.legacy_shape(1)
+
+    @property
+    def height(self) -> int:
+        """`legacy_shape(2)`."""
+        return self.legacy_shape(2)
+
+    @property
+    def width(self) -> int:
+        """`legacy_shape(3)`."""
+        return self.legacy_shape(3)
+
+    def num_axes(self) -> int:
+        """The number of axes."""
+        return len(self._shape)
+
+    def canonical_axis_index(self, axis: int) -> int:
+        """The axis counted from the front, where -1 is the last."""
+        if not -len(self._shape) <= axis < len(self._shape):
+            raise AxisError(f"a Blob of shape {self._shape} has no axis {axis}")
+        return axis % len(self._shape)
+
+    def legacy_shape(self, axis: int) -> int:
+        """The length of one of four axes, which is 1 if the Blob has too few."""
+        if len(self._shape) > 4:
+            raise ValueError(f"num, channels, height and width do not describe {self._shape}: use shape")
+        if not -4 <= axis < 4:
+            raise AxisError(axis, 4)
+        return self._shape[axis] if -len(self._shape) <= axis < len(self._shape) else 1
+
+    def shape_string(self) -> str:
+        """As in Caffe's log: `64 1 28 28 (50176)`."""
+        return " ".join([*map(str, self._shape), f"({self._count})"])
+
+    def offset(self, *indices: Any) -> int:
+        """The flat position of `(n, c, h, w)`, or of an index for each axis. Those left out are 0."""
+        index = _whole_numbers(indices)
+        lengths = self._shape + (1,) * (4 - len(self._shape))
+        padded = index + (0,) * (len(lengths) - len(index))
+        if (
+            len(padded) > len(lengths)
+            or not self._count
+            or not all(map(operator.contains, map(range, lengths), padded))
+        ):
+            raise AxisError(f"the index {index} is outside a Blob of shape {self._shape}")
+        return int(np.ravel_multi_index(padded, lengths))
+
+    def reshape(self, *shape: Any) -> None:
+        """Change the shape. Within the capacity the values stay, in flat order; beyond it they become zeros.
+
+        The memory stays too, unless it was adopted: that array is left as it is, and writes go to a copy.
+        """
+        dims = _whole_numbers(shape)
+        if dims != self._shape or not dims:
+            self._count, self._shape = checked_count(dims), dims
+            nbytes = self._count * self._dtype.itemsize
+            self._data = self._data if nbytes <= self._data.size() else self._allocate()
+            self._diff = self._diff if nbytes <= self._diff.size() else self._allocate()
+        if is_adopted(self._data):
+            preserve(self._data)
+
+    def reshape_like(self, other: "Blob") -> None:
+        """Take the shape of `other`."""
+        self.reshape(other._array_shape())
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """float32 or float64."""
+        return self._dtype
+
+    @property
+    def data(self) -> NDArray[Any]:
+        """`mutable_cpu_data()`. Assigning to it copies the values in."""
+        return self.mutable_cpu_data()
+
+    @data.setter
+    def data(self, values: ArrayLike) -> None:
+        self.mutable_cpu_data()[...] = values
+
+    @property
+    def diff(self) -> NDArray[Any]:
+        """`mutable_cpu_diff()`. Assigning to it copies the values in."""
+        return self.mutable_cpu_diff()
+
+    @diff.setter
+    def diff(self, values: ArrayLike) -> None:
+        self.mutable_cpu_diff()[...] = values
+
+    @property
+    def data_memory(self) -> SyncedMemory:
+        """What Caffe's C++ calls `data()`."""
+        return self._data
+
+    @property
+    def diff_memory(self) -> SyncedMemory:
+        """What Caffe's C++ calls `diff()`."""
+        return self._diff
+
+    def cpu_data(self) -> NDArray[Any]:
+        """The data on the host, read-only."""
+        return np.asarray(self._view(self._data.cpu_data()))
+
+    def cpu_diff(self) -> NDArray[Any]:
+        """The diff on the host, read-only."""
+        return np.asarray(self._view(self._diff.cpu_data()))
+
+    def mutable_cpu_data(self) -> NDArray[Any]:
+        """The data on the host, for writing."""
+        return np.asarray(self._view(self._data.mutable_cpu_data()))
+
+    def mutable_cpu_diff(self) -> NDArray[Any]:
+        """The diff on the host, for writing."""
+        return np.asarray(self._view(self._diff.mutable_cpu_data()))
+
+    def gpu_data(self) -> Any:
+        """The data as a CuPy array, for reading."""
+        return self._view(self._data.gpu_data())
+
+    def gpu_diff(self) -> Any:
+        """The diff as a CuPy array, for reading."""
+        return self._view(self._diff.gpu_data())
+
+    def mutable_gpu_data(self) -> Any:
+        """The data as a CuPy array, for writing."""
+        return self._view(self._data.mutable_gpu_data())
+
+    def mutable_gpu_diff(self) -> Any:
+        """The diff as a CuPy array, for writing."""
+        return self._view(self._diff.mutable_gpu_data())
+
+    def set_cpu_data(self, data: NDArray[Any]) -> None:
+        """Adopt a contiguous array of this dtype and count, with no copy. Earlier arrays are unchanged."""
+        memory = self._memory_for(data)
+        memory.set_cpu_data(data)
+        self._data = memory
+
+    def set_gpu_data(self, data: Any) -> None:
+        """Adopt a CuPy array, as `set_cpu_data` does a NumPy array."""
+        memory = self._memory_for(data)
+        memory.set_gpu_data(data)
+        self._data = memory
+
+    def share_data(self, other: "Blob") -> None:
+        """Use the memory of `other`'s data, which must have this count and dtype."""
+        self._check_fit(other.count, other.dtype)
+        self._data = other._data
+
+    def share_diff(self, other: "Blob") -> None:
+        """Use the memory of `other`'s diff, which must have this count and dtype."""
+        self._check_fit(other.count, other.dtype)
+        self._diff = other._diff
 
     def shape_equals(self, other: "Blob | bytes") -> bool:
         """Compare with a Blob or a BlobProto. Legacy dimensions match a shape with leading ones left out."""
@@ -160,3 +341,56 @@ class Blob(Storage):
         with gpu.selected() if gpu else nullcontext():
             values = self._view(memory.gpu_data() if gpu else memory.cpu_data())
             return float(term(values).sum(dtype=np.float64))
+
+    def _allocate(self) -> SyncedMemory:
+        return SyncedMemory(self._count * self._dtype.itemsize, device=self._placement)
+
+    def _array_shape(self) -> tuple[int, ...]:
+        return self._shape if self._shape or self._count else (0,)
+
+    def _view(self, memory: Any, dtype: np.dtype[Any] | None = None) -> Any:
+        dtype = self._dtype if dtype is None else dtype
+        return memory[: self._count * dtype.itemsize].view(dtype).reshape(self._array_shape())
+
+    def _check_fit(self, count: int, dtype: Any) -> None:
+        if count != self._count or dtype != self._dtype:
+            raise ValueError(
+                f"this Blob of shape {self._shape} holds {self._count:,} values of {self._dtype}, "
+                f"not {count:,} of {dtype}"
+            )
+
+    def _memory_for(self, array: Any) -> SyncedMemory:
+        if not hasattr(array, "flags"):
+            raise ValueError(f"a Blob adopts a NumPy or CuPy array, not {type(array).__name__}")
+        self._check_fit(array.size, array.dtype)
+        # Where the size allows, the Blobs that share this memory see the new array too.
+        return self._data if array.nbytes == self._data.size() else self._allocate()
+
+
+def swap_in(blob: Blob, array: Any) -> None:
+    """Make `array`, on the host or on a device, the data of `blob`."""
+    blob.reshape(array.shape)
+    array = array if array.dtype == blob.dtype else array.astype(blob.dtype)
+    if hasattr(array, "__array_interface__"):
+        blob.set_cpu_data(array)
+    else:
+        blob.set_gpu_data(array)
+
+
+def _float_type(dtype: DTypeLike) -> np.dtype[Any]:
+    try:
+        if dtype is not None and (found := np.dtype(dtype)) in (np.float32, np.float64):
+            return found
+    except TypeError:
+        pass
+    raise ValueError(f"dtype must be 'float32' or 'float64', not {dtype!r}")
+
+
+def _whole_numbers(arguments: tuple[Any, ...]) -> Dims:
+    """From `f(1, 2)` or `f((1, 2))`."""
+    one = arguments[0] if len(arguments) == 1 else None
+    numbers = one if isinstance(one, Iterable) and np.iterable(one) else arguments
+    try:
+        return tuple(map(operator.index, numbers))
+    except TypeError:
+        raise ValueError(f"expected whole numbers, not {numbers!r}") from None

@@ -1,5 +1,6 @@
 """Caffe's BlobProto message, to and from arrays."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,8 +8,13 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from headrace import FormatError
-from headrace.caffe.shape import LEGACY, Dims, checked_count
+from headrace.caffe.errors import LayerError
 from headrace.formats.messages import message_classes
+
+Dims = tuple[int, ...]
+
+LEGACY = ("num", "channels", "height", "width")  # The four axes that old Caffe named.
+MAX_AXES, MAX_COUNT = 32, 2**31 - 1  # Caffe's own limits.
 
 _SHAPE = [*(f"optional int32 {name} {n}" for n, name in enumerate(LEGACY, 1)), "optional BlobShape shape 7"]
 _VALUES = {"data 5": "float", "diff 6": "float", "double_data 8": "double", "double_diff 9": "double"}
@@ -21,6 +27,16 @@ _MESSAGES = message_classes(
         "Packed": [*_SHAPE, *(f"optional bytes {field}" for field in _VALUES)],
     },
 )
+
+
+def checked_count(shape: Dims) -> int:
+    if len(shape) > MAX_AXES:
+        raise ValueError(f"a Blob has at most {MAX_AXES} axes, not {len(shape)}")
+    if min(shape, default=0) < 0:
+        raise ValueError(f"the shape {shape} has a negative dimension")
+    if math.prod(filter(None, shape)) > MAX_COUNT:
+        raise LayerError(f"the shape {shape} is over the limit of {MAX_COUNT:,} values")
+    return math.prod(shape)
 
 
 class BlobProto(NamedTuple):

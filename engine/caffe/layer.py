@@ -7,8 +7,7 @@ from typing import Any, ClassVar, Self, TypeVar, overload
 
 from headrace.caffe.blob import Blob
 from headrace.caffe.errors import LayerError, naming
-from headrace.caffe.parameters import Unsigned, build
-from headrace.caffe.phase import Phase
+from headrace.caffe.parameters import Phase, Unsigned, build
 
 Blobs = Sequence[Blob]
 T = TypeVar("T")

@@ -1,10 +1,11 @@
 """Caffe's Net, with only its data layers."""
 
 import asyncio
+import logging
 import os
 import sys
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any, NamedTuple, Self
@@ -14,20 +15,19 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from headrace import Error, Pipeline
-from headrace.caffe import net_state, prototxt
+from headrace.caffe import prototxt
 from headrace.caffe.assembly import Assembly
 from headrace.caffe.blob import Blob
 from headrace.caffe.errors import LayerError
-from headrace.caffe.layer import Setting
-from headrace.caffe.layers.dummy_data import DummyDataLayer
+from headrace.caffe.layer import Layer, Setting, title_of
+from headrace.caffe.layers.base import BasePrefetchingDataLayer, feed_of, finish_setup
 from headrace.caffe.layers.feed import Feed
-from headrace.caffe.layers.input import InputLayer
-from headrace.caffe.layers.memory_data import MemoryDataLayer
-from headrace.caffe.layers.prefetching import BasePrefetchingDataLayer, feed_of, finish_setup
-from headrace.caffe.parameters import build
-from headrace.caffe.phase import NetState
+from headrace.caffe.layers.in_memory import DummyDataLayer, InputLayer, MemoryDataLayer
+from headrace.caffe.parameters import NetState, build
 from headrace.caffe.synced_memory import place, preserve
 from headrace.runtime.waiting import completion
+
+_log = logging.getLogger("headrace")
 
 # A forward of any other layer may write to the arrays that the last one gave out.
 _NEVER_IN_PLACE = BasePrefetchingDataLayer, DummyDataLayer, InputLayer, MemoryDataLayer
@@ -199,7 +199,7 @@ class Net:
     def state_dict(self) -> dict[str, Any]:
         """Where each layer stands after the last forward, fit for JSON. None, if a layer cannot tell."""
         unclaimed = self._unclaimed
-        return net_state.save(self.layers, self._seed) if unclaimed is None else unclaimed.state_before
+        return save(self.layers, self._seed) if unclaimed is None else unclaimed.state_before
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict()`. One that does not fit is a ValueError, and changes nothing."""
@@ -207,7 +207,7 @@ class Net:
             self._check({})
             if self._unclaimed is not None:
                 self._unclaimed.done.exception()
-            net_state.load(self.layers, self._seed, state)
+            load(self.layers, self._seed, state)
             self._unclaimed = None
 
     def close(self) -> None:
@@ -262,3 +262,49 @@ class Net:
         with ExitStack() as stack:  # Each is closed, even if another raises.
             for layer in self.layers:
                 stack.callback(layer.__exit__, *error)
+
+
+VERSION = 1
+
+
+def save(layers: Sequence[Layer], seed: int) -> dict[str, Any]:
+    entries = [{"name": layer.name, "type": layer.type, "state": layer.state_dict()} for layer in layers]
+    return {"version": VERSION, "seed": seed, "layers": entries}
+
+
+def load(layers: Sequence[Layer], seed: int, state: Any) -> None:
+    """All of it, or none."""
+    before = save(layers, seed)
+    _check(state, before)
+    done: list[tuple[Layer, Any]] = []
+    try:
+        for layer, ours, theirs in zip(layers, before["layers"], state["layers"], strict=True):
+            if theirs.get("state") is None:
+                _log.warning("%s saves no state, so it goes on from where it is now.", title_of(layer))
+            else:
+                layer.load_state_dict(theirs["state"])
+                done.append((layer, ours["state"]))
+    except BaseException:
+        for layer, earlier in done:
+            layer.load_state_dict(earlier)
+        raise
+
+
+def _check(state: Any, ours: Mapping[str, Any]) -> None:
+    if not isinstance(state, Mapping) or "version" not in state:
+        raise ValueError(f"state must be what Net.state_dict() gave, not {state!r:.200}")
+    if state["version"] != VERSION:
+        raise ValueError(
+            f"the state has format version {state['version']!r}, but this release reads {VERSION}"
+        )
+    entries = state.get("layers")
+    if not isinstance(entries, list) or not all(
+        isinstance(entry, Mapping) and isinstance(entry.get("state", 0), Mapping | None) for entry in entries
+    ):
+        raise ValueError(f"the state is damaged, or not a Net's: its 'layers' is {entries!r:.200}")
+    for name, saved, wanted in (
+        ("seed", state.get("seed"), ours["seed"]),
+        ("the layers", *([(e.get("name"), e.get("type")) for e in s["layers"]] for s in (state, ours))),
+    ):
+        if saved != wanted:
+            raise ValueError(f"the state does not fit: it was saved with {name} {saved!r}, not {wanted!r}")

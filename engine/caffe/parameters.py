@@ -1,10 +1,4 @@
-"""Builds a frozen dataclass of parameters from a prototxt's node or from keywords, with the same checks.
-
-A field's annotation is `bool`, `int`, `Unsigned`, `Positive`, `float`, `str`, `LocalPath`, a `Literal` of
-strings, an Enum with Caffe's numbers, or another such dataclass. `tuple[T, ...]` is repeated, and `T | None`
-shows that it was left out. A field with no default is required. Further checks go in `__post_init__`, which
-raises ValueError.
-"""
+"""Parameters."""
 
 import dataclasses
 import difflib
@@ -15,6 +9,7 @@ import math
 import numbers
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from types import NoneType
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
@@ -25,6 +20,7 @@ from headrace.caffe.prototxt import Node
 from headrace.formats import urls
 
 _log = logging.getLogger("headrace")
+
 
 T = TypeVar("T")
 Unsigned = Annotated[int, "0 or more"]
@@ -172,3 +168,60 @@ def _hint(word: str, known: Iterable[str]) -> str:
     return "".join(
         f" Did you mean {match}?" for match in difflib.get_close_matches(word.lower(), known, 1, 0.7)
     )
+
+
+class Phase(enum.IntEnum):
+    """Whether a net trains or tests. It chooses the layers, and a random or a central crop."""
+
+    TRAIN = 0
+    TEST = 1
+
+
+@dataclass(frozen=True)
+class NetState:
+    phase: Phase = Phase.TEST
+    level: int = 0
+    stage: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"phase {self.phase.name}, stages {list(self.stage)} and level {self.level}"
+
+
+@dataclass(frozen=True)
+class NetStateRule:
+    phase: Phase | None = None
+    min_level: int | None = None
+    max_level: int | None = None
+    stage: tuple[str, ...] = ()
+    not_stage: tuple[str, ...] = ()
+
+    def holds(self, state: NetState) -> bool:
+        return (
+            self.phase in (None, state.phase)
+            and (self.min_level is None or state.level >= self.min_level)
+            and (self.max_level is None or state.level <= self.max_level)
+            and set(self.stage) <= set(state.stage)
+            and set(self.not_stage).isdisjoint(state.stage)
+        )
+
+    def __str__(self) -> str:
+        values = vars(self) | {"phase": self.phase is not None and self.phase.name, "stage": [*self.stage]}
+        given = [name for name, value in vars(self).items() if value not in (None, ())]
+        return " and ".join(f"{name} {values[name]}" for name in given) or "any state"
+
+
+@dataclass(frozen=True)
+class Rules:
+    include: tuple[NetStateRule, ...] = ()
+    exclude: tuple[NetStateRule, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.include and self.exclude:
+            raise ValueError("it has both include and exclude rules. Keep one kind.")
+
+    def admit(self, state: NetState) -> bool:
+        return any(rule.holds(state) for rule in self.include or self.exclude) == bool(self.include)
+
+    def __str__(self) -> str:
+        verb = "needs" if self.include else "excludes"
+        return f"{verb} {', or '.join(map(str, self.include or self.exclude))}"

@@ -1,19 +1,151 @@
-"""Caffe's DataTransformer, which transforms Datums and images outside any pipeline."""
+"""Caffe's DataTransformer."""
 
+import math
+import os
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.caffe import images
+from headrace import FormatError
+from headrace import transforms as T
 from headrace.caffe.blob import Blob
-from headrace.caffe.errors import LayerError
-from headrace.caffe.parameters import build
-from headrace.caffe.phase import NetState
-from headrace.caffe.shape import Dims
-from headrace.caffe.transformation import Transformation, TransformationParameter, mean_of, steps_of
+from headrace.caffe.blob_proto import Dims
+from headrace.caffe.errors import LayerError, naming
+from headrace.caffe.parameters import LocalPath, NetState, Phase, Unsigned, build
 from headrace.formats.datums.source import columns_of
+from headrace.formats.detect import is_jpeg
+from headrace.transforms import codecs
+
+Mode = Literal["BGR", "GRAY"] | None
+"""None keeps the stored channels, and ignores EXIF."""
+
+_JPEG_FRAMES = (0xC0, 0xC1, 0xC2)
+
+
+def decode_image(file: bytes, mode: Mode) -> NDArray[Any]:
+    """Height, width, channel. `DecodeImage` has another grey for a colour PNG, and turns more than JPEGs."""
+    import cv2
+
+    flags = {"BGR": cv2.IMREAD_COLOR, "GRAY": cv2.IMREAD_GRAYSCALE, None: cv2.IMREAD_UNCHANGED}[mode]
+    if not is_jpeg(file):
+        flags |= cv2.IMREAD_IGNORE_ORIENTATION
+    elif frame := codecs.jpeg_frame(file):
+        file = codecs.whole_jpeg(file, frame)
+    try:
+        image = cv2.imdecode(np.frombuffer(file, np.uint8), flags)
+    except cv2.error as error:
+        raise FormatError(f"the image is empty, damaged or too large ({error.err}).") from error
+    if image is None:
+        codecs.decode(file, "UNCHANGED", apply_exif=False)  # It raises with the reason, if the file is bad.
+        raise FormatError(
+            f"OpenCV, with which Caffe decodes, cannot read this kind of {codecs.type_of(file)} image. "
+            "Convert it, or read it with a Pipeline and DecodeImage."
+        )
+    if image.dtype != np.uint8:
+        raise FormatError(f"the image holds {image.dtype} values, not bytes. Set force_color or force_gray.")
+    return np.atleast_3d(image)
+
+
+def resize_image(image: NDArray[Any], height: int, width: int) -> NDArray[Any]:
+    """`Resize` is only within a level of this."""
+    import cv2
+
+    return np.atleast_3d(cv2.resize(image, (width, height), interpolation=cv2.INTER_LINEAR))
+
+
+def as_bitmap(image: NDArray[Any]) -> bytes:
+    """A file that decodes to these very pixels."""
+    import cv2
+
+    return cv2.imencode(".bmp", image)[1].tobytes()
+
+
+def jpeg_shape(file: Any, mode: Mode) -> tuple[int, int, int] | None:
+    """Of an ordinary JPEG, before EXIF turns it. None for anything else."""
+    frame = codecs.jpeg_frame(file) if is_jpeg(file) else None
+    if frame is None or frame.marker not in _JPEG_FRAMES:
+        return None
+    return frame.height, frame.width, 1 if mode == "GRAY" or (mode is None and frame.components == 1) else 3
+
+
+@dataclass(frozen=True)
+class TransformationParameter:
+    scale: float = 1.0
+    mirror: bool = False
+    crop_size: Unsigned = 0
+    mean_file: LocalPath | None = None
+    mean_value: tuple[float, ...] = ()
+    force_color: bool = False
+    force_gray: bool = False
+
+    def __post_init__(self) -> None:
+        if self.mean_file is not None and self.mean_value:
+            raise ValueError(
+                f"it has both mean_file {self.mean_file!r} and mean_value {[*self.mean_value]}. Keep one."
+            )
+        if not all(map(math.isfinite, (self.scale, *self.mean_value))):
+            raise ValueError(f"scale {self.scale} and mean_value {[*self.mean_value]} must be finite.")
+
+
+class Transformation(NamedTuple):
+    """A layer maps `steps` in its pipeline. A DataTransformer applies them itself."""
+
+    param: TransformationParameter
+    mean: NDArray[np.float32]
+    steps: list[Any]
+
+    def mode(self) -> Mode:
+        """The channels that encoded images are decoded to."""
+        if self.param.force_color and self.param.force_gray:
+            raise LayerError("transform_param has both force_color and force_gray. Keep one.")
+        return "BGR" if self.param.force_color else "GRAY" if self.param.force_gray else None
+
+    def row_shape(self, shape: Dims) -> Dims:
+        """What becomes of an image of this height, width and channels, if Caffe would take it."""
+        (height, width, channels), size = shape, self.param.crop_size
+        if size > min(height, width):
+            raise LayerError(f"crop_size is {size}, but the image is only {height} high and {width} wide.")
+        if self.mean.ndim == 3 and self.mean.shape != shape:
+            raise LayerError(
+                f"mean_file {self.param.mean_file!r} has the shape {np.moveaxis(self.mean, 2, 0).shape}, "
+                f"but must have that of the image before it is cropped, {(channels, height, width)}."
+            )
+        self.check_mean_values(channels)
+        return channels, size or height, size or width
+
+    def check_mean_values(self, channels: int) -> None:
+        """There must be at most one, or one for each channel."""
+        if len(values := self.param.mean_value) not in (0, 1, channels):
+            raise LayerError(
+                f"mean_value has {len(values)} numbers, {[*values]}, but the image has {channels} channels. "
+                "Give one number, or one for each channel."
+            )
+
+
+def steps_of(param: TransformationParameter, phase: Phase, mean: NDArray[np.float32]) -> list[Any]:
+    """From an image to a row of a top."""
+    steps: list[Any] = [T.SubtractMean(mean, param.scale)]
+    if size := param.crop_size:
+        steps.append(T.RandomCrop(size) if phase is Phase.TRAIN else T.CenterCrop(size, round_down=True))
+    if param.mirror:
+        steps.append(T.RandomFlip())
+    return [*steps, T.ChannelsFirst()]
+
+
+def mean_of(param: TransformationParameter) -> NDArray[np.float32]:
+    """The mean values, or the mean file's image as height, width, channel."""
+    if (path := param.mean_file) is None:
+        return np.array(param.mean_value or 0, np.float32)
+    with naming(f"mean_file {path!r}"):
+        mean = Blob.from_proto(Path(os.path.expanduser(path)).read_bytes())
+        if mean.num_axes() > 4 or not mean.count or not np.isfinite(mean.data).all():
+            raise LayerError(f"expected a finite image, but it holds {mean.count} values, of {mean.shape}.")
+    first = mean.data.reshape(-1)[: mean.count // mean.num]
+    return first.reshape(mean.channels, mean.height, mean.width).transpose(1, 2, 0)
 
 
 class DataTransformer:
@@ -71,7 +203,7 @@ class DataTransformer:
     def _image(self, item: Any) -> NDArray[Any]:
         image = item if isinstance(item, np.ndarray) else as_sample(item)["image"]
         if isinstance(image, bytes):
-            return images.decode(image, transformation_of(self).mode())
+            return decode_image(image, transformation_of(self).mode())
         if np.ndim(image) not in (2, 3) or not np.size(image):
             raise LayerError(
                 f"an image is height, width and perhaps channel, not of shape {np.shape(image)}."

@@ -41,14 +41,14 @@ def augmentation(size: int) -> list[Any]:
 
 def as_caffe_reads(picture: bytes | np.ndarray, side: int | None, mode: str = "RGB") -> np.ndarray:
     """Turned and resized as by `convert_imageset`, and by the layers. In uint8 or float32."""
-    from headrace.caffe import images  # It loads protobuf.
+    from headrace.caffe import transformer  # It loads protobuf.
 
     pixels = decode(picture, mode, apply_exif=mode == "RGB" and is_jpeg(picture))
     if pixels.dtype != np.uint8:
         pixels = pixels.astype(np.float32)
     if side is None or pixels.shape[:2] == (side, side):
         return pixels
-    return images.resize(np.ascontiguousarray(pixels), side, side)
+    return transformer.resize_image(np.ascontiguousarray(pixels), side, side)
 
 
 def encode(pixels: np.ndarray, like: bytes | np.ndarray) -> bytes:

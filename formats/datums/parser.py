@@ -7,12 +7,11 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from headrace.formats.columns import Columns
-from headrace.formats.datums.byte_steps import copy
 from headrace.formats.errors import FormatError
 from headrace.formats.native import helper, kernel
 from headrace.formats.source import Ids
 from headrace.formats.storage.extents import Bytes, Records
-from headrace.formats.tfrecord.wire_fields import varint
+from headrace.formats.wire import copy, varint
 
 # The columns of the kernel's table. A field's is its number; those of `data` and `float_data` hold counts.
 _START, _CHANNELS, _HEIGHT, _WIDTH, _DATA, _LABEL, _FLOATS, _ENCODED = range(8)

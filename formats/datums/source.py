@@ -25,8 +25,8 @@ class _Location:
 
     @cached_property
     def database(self) -> Database:
-        from headrace.formats.datums.leveldb_folder import LevelDbFolder  # Both load Numba.
-        from headrace.formats.datums.lmdb_file import LmdbFile
+        from headrace.formats.datums.leveldb import LevelDbFolder  # Both load Numba.
+        from headrace.formats.datums.lmdb import LmdbFile
 
         if os.path.isfile(self.path):
             return LmdbFile(self.path, self.access)

@@ -8,9 +8,8 @@ import numpy as np
 
 from headrace.formats.access import FileAccess
 from headrace.formats.errors import FormatError
-from headrace.formats.hdf5.files import filters_of, load_filters
+from headrace.formats.hdf5.files import Virtual, filters_of, load_filters
 from headrace.formats.hdf5.types import BYTES_MARK, Dtype, describe, holding, make_blank, plain
-from headrace.formats.hdf5.virtual import Virtual
 from headrace.formats.source import Ids
 from headrace.formats.storage.contents import Contents
 from headrace.formats.storage.extents import MAX_RECORD_BYTES

@@ -15,12 +15,16 @@ from headrace.formats.storage.extents import MAX_RECORD_BYTES, Bytes, Records, b
 from headrace.formats.storage.ragged import Ragged, split
 from headrace.formats.tfrecord.example_wire import MISSING, join, key_table, measure, read_examples
 from headrace.formats.tfrecord.examples import (
+    KINDS,
     NOT_AN_EXAMPLE,
+    Feature,
+    Fixed,
+    Raw,
+    VarLen,
     key_bytes,
     parse_example,
     parse_sequence_example,
 )
-from headrace.formats.tfrecord.features import KINDS, Feature, Fixed, Raw, VarLen
 
 _KEYS_SHOWN = 40
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from headrace.formats.native import copy_row, end_streams, helper, kernel, prefetch
 from headrace.formats.storage.crc32c import load
-from headrace.formats.tfrecord.wire_fields import (
+from headrace.formats.wire import (
     BAD,
     FIXED32,
     SIZED,

@@ -14,7 +14,7 @@ from headrace.formats.storage.extents import MAX_RECORD_BYTES, Records, bytes_be
 from headrace.formats.storage.file_records import ScannedFiles
 from headrace.formats.storage.indexed import Damage
 from headrace.formats.storage.ragged import Ragged
-from headrace.formats.tfrecord.features import Feature, FeatureParser
+from headrace.formats.tfrecord.examples import Feature, FeatureParser
 from headrace.formats.writer import Writer, naming
 
 _WINDOW_BITS = {"gzip": 31, "zlib": 15}

@@ -7,7 +7,7 @@ import numpy as np
 from headrace import FormatError
 from headrace.formats import VarLen, parse_example
 from headrace.formats.columns import to_samples
-from headrace.formats.tfrecord.features import FeatureParser
+from headrace.formats.tfrecord.examples import FeatureParser
 
 KINDS = {"bytes": 1, "float32": 2, "int64": 3}
 KEYS = {"": "int64", "a": "int64", "a\0": "bytes", "12345678": "float32", "image/object/é/xmin": "float32"}

@@ -2,23 +2,88 @@
 
 import struct
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headrace.formats.access import FileAccess
-from headrace.formats.datums import lmdb_pages as pages
 from headrace.formats.datums.database import REMEDY, with_damage
 from headrace.formats.errors import FormatError
+from headrace.formats.native import helper, kernel
 from headrace.formats.paths import PackedStrings, digest
 from headrace.formats.source import Ids
+from headrace.formats.storage.crc32c import load
 from headrace.formats.storage.extents import MAX_RECORD_BYTES, Extents, Records, read_extents
 from headrace.formats.storage.indexed import Damage
 from headrace.formats.storage.versions import CHANGED
 
+OLD_HEADER, NEW_HEADER = 16, 24
+"""The bytes of a page's header in LMDB 0.9 and 1.0."""
+BAD_PAGE, PAST_END, TOO_LONG, NAMED = -1, -2, -3, -4
+"""What an entry may have for its length. The last is a named database, which is no record."""
+MOST_PAGES = 1 << 46
+"""A damaged page number is cut to this, so that its offset cannot overflow."""
+
+_BRANCH, _LEAF, _KINDS = 1, 2, 0x6F
+_OVERFLOWS, _IS_DATABASE = 1, 2
+_NODE = 8
+
+
+@kernel
+def read_nodes(pages: Any, numbers: Any, header: int, leaves: bool, file_bytes: int, seen: Any) -> Any:
+    """The offset and length of each value of leaves, or of each child of branches. A bad page is one entry.
+
+    `seen` marks the pages that were visited, so that a tree that leads back into itself ends.
+    """
+    size, count = pages.shape[1], 0
+    entries = np.empty((pages.size // _NODE, 2), np.int64)
+    for row, number in enumerate(numbers):
+        page, found = pages[row], -1
+        kind = load(page, header - 6, 2) & _KINDS
+        if load(page, 0, 8) == number and kind == (_LEAF if leaves else _BRANCH) and not seen[number]:
+            seen[number] = True
+            found = _read_page(page, number * size, header, leaves, file_bytes, entries[count:])
+        if found < 0:
+            entries[count, 0], entries[count, 1], found = number * size, BAD_PAGE, 1
+        count += found
+    return entries[:count].copy()
+
+
+@helper
+def _read_page(page: Any, origin: int, header: int, leaf: bool, file_bytes: int, entries: Any) -> Any:
+    """How many nodes it has, or -1 if it is unsound."""
+    size, base = len(page), header if header == NEW_HEADER else 0
+    lower, upper = base + load(page, header - 4, 2), base + load(page, header - 2, 2)
+    count = (lower - header) // 2
+    if count < 1 or not lower <= upper <= size - count * _NODE:
+        return -1
+    for index in range(count):
+        node = base + load(page, header + 2 * index, 2)
+        if not upper <= node <= size - _NODE:
+            return -1
+        length, flags, key = load(page, node, 4), load(page, node + 4, 2), load(page, node + 6, 2)
+        value = node + _NODE + key + (key & 1 if header == NEW_HEADER else 0)
+        if not leaf:
+            offset, length = (length | flags << 32) % MOST_PAGES * size, size
+        elif flags > _IS_DATABASE or value + (8 if flags == _OVERFLOWS else length) > size:
+            return -1
+        elif flags == _OVERFLOWS:
+            offset = load(page, value, 8) % MOST_PAGES * size + header
+        else:
+            offset, length = origin + value, NAMED if flags else length
+        if offset < 2 * size:  # The meta pages.
+            return -1
+        if length > MAX_RECORD_BYTES:
+            length = TOO_LONG
+        elif offset + length > file_bytes:
+            length = PAST_END
+        entries[index, 0], entries[index, 1] = offset, length
+    return count
+
+
 _MAGIC = (0xBEEFC0DE).to_bytes(4, "little")
-_VERSIONS = {pages.OLD_HEADER: 1, pages.NEW_HEADER: 3}
+_VERSIONS = {OLD_HEADER: 1, NEW_HEADER: 3}
 _META = struct.Struct("<4sI16x IH42x 4xHH24xQQ QQ")
 _ENCRYPTED, _DUPSORT = 0x2000, 0x04
 _MOST_LEVELS = 32
@@ -27,9 +92,9 @@ _MARKED_BYTES = 64 << 10
 
 _CONVERT = "Copy its records to a plain LMDB, as DatumWriter makes."
 _REASONS = {
-    pages.BAD_PAGE: f"a page is damaged, and the records under it are lost. {REMEDY}",
-    pages.PAST_END: f"the file ends before this place, so it is cut short or damaged. {REMEDY}",
-    pages.TOO_LONG: f"the record claims more than the limit of {MAX_RECORD_BYTES >> 30} GiB. {REMEDY}",
+    BAD_PAGE: f"a page is damaged, and the records under it are lost. {REMEDY}",
+    PAST_END: f"the file ends before this place, so it is cut short or damaged. {REMEDY}",
+    TOO_LONG: f"the record claims more than the limit of {MAX_RECORD_BYTES >> 30} GiB. {REMEDY}",
 }
 
 
@@ -99,7 +164,7 @@ class LmdbFile:
         meta, size = self._meta, self._access.contents(self._path).size()
         count, named, damaged = 0, 0, False
         for entries in self._values(size):
-            is_named = entries[:, 1] == pages.NAMED
+            is_named = entries[:, 1] == NAMED
             count, named = count + len(entries), named + int(is_named.sum())
             damaged |= bool((entries[~is_named, 1] < 0).any())
             yield from with_damage(entries[~is_named], _REASONS)
@@ -114,8 +179,8 @@ class LmdbFile:
         if meta.depth:
             inside = (meta.root + 1) * meta.page_bytes <= size
             root = [
-                meta.root % pages.MOST_PAGES * meta.page_bytes,
-                meta.page_bytes if inside else pages.PAST_END,
+                meta.root % MOST_PAGES * meta.page_bytes,
+                meta.page_bytes if inside else PAST_END,
             ]
             yield from self._below(
                 np.array([root]), meta.depth, size, np.zeros(size // meta.page_bytes, bool)
@@ -131,9 +196,7 @@ class LmdbFile:
                 yield window
                 continue
             data, numbers = self.read(self.locate(window)).data, window[:, 0] // page_bytes
-            nodes = pages.read_nodes(
-                data.reshape(-1, page_bytes), numbers, self._header, levels == 1, size, seen
-            )
+            nodes = read_nodes(data.reshape(-1, page_bytes), numbers, self._header, levels == 1, size, seen)
             yield from self._below(nodes, levels - 1, size, seen)
 
     def locate(self, entries: Ids) -> Extents:

@@ -1,16 +1,42 @@
-"""The base of the layers whose batches the engine makes ahead of time."""
+"""The bases of the data layers."""
 
 import copy
-from collections.abc import Mapping
+import os
+from collections.abc import Generator, Mapping
 from numbers import Integral
 from typing import Any, ClassVar
 
+from headrace import FormatError, Pipeline
+from headrace.caffe.blob import swap_in
 from headrace.caffe.errors import naming
 from headrace.caffe.layer import Blobs, Layer
-from headrace.caffe.layers.base_data import BaseDataLayer
-from headrace.caffe.layers.feed import Feed
-from headrace.caffe.layers.loading import BatchBlobs, LoadingFeed
-from headrace.caffe.storage import swap_in
+from headrace.caffe.layers.feed import BatchBlobs, Feed, LoadingFeed
+from headrace.caffe.transformer import DataTransformer, TransformationParameter
+from headrace.formats import label_table
+
+
+class BaseDataLayer(Layer):
+    """A layer with no bottoms. Override `data_layer_setup` and `forward`.
+
+    After `setup` it has a `data_transformer`, and `output_labels` says whether it has a second top.
+    """
+
+    messages: ClassVar[Mapping[str, type]] = {"transform_param": TransformationParameter}
+    transform_param = TransformationParameter()
+
+    _tops: ClassVar[tuple[int, ...] | None] = None
+
+    def setup(self, bottom: Blobs, top: Blobs) -> None:
+        """Check the blobs, make `data_transformer`, and call `data_layer_setup`."""
+        self._check_blobs(bottom, top, self._tops)
+        self.output_labels = len(top) > 1
+        with naming(self._title):
+            seed = self.seed + self.rank
+            self.data_transformer = DataTransformer(self.transform_param, self.phase, seed=seed)
+            self.data_layer_setup(bottom, top)
+
+    def data_layer_setup(self, bottom: Blobs, top: Blobs) -> None:
+        """Open the data, and shape the tops."""
 
 
 class BasePrefetchingDataLayer(BaseDataLayer):
@@ -95,3 +121,38 @@ def finish_setup(layer: Layer, bottom: Blobs, top: Blobs) -> None:
     """For a subclass whose `setup` shapes the tops and does not call ours."""
     if isinstance(layer, BasePrefetchingDataLayer) and feed_of(layer) is None:
         BasePrefetchingDataLayer.setup(layer, bottom, top)
+
+
+class StoredDataLayer(BasePrefetchingDataLayer):
+    """`data_layer_setup` shapes the tops, and makes `_samples`: this rank's, without end."""
+
+    _samples: Pipeline
+
+    def _new_feed(self, top: Blobs) -> Feed:
+        return Feed(self._title, self._pipeline(top))
+
+    def _pipeline(self, top: Blobs) -> Pipeline:
+        if type(self).load_batch is not BasePrefetchingDataLayer.load_batch:
+            raise self._error(
+                "a built-in layer never calls load_batch. Override forward, or subclass "
+                "BasePrefetchingDataLayer."
+            )
+        return self._samples.batch(top[0].shape[0]).prefetch(self.prefetch).to_device(self.device)
+
+    def _in_turn(self, samples: Pipeline) -> Pipeline:
+        """One rule for every type and phase, so that layers side by side keep their rows paired."""
+        return samples.shard(self.rank, self.world_size)
+
+
+def lines_of(file: str) -> Generator[tuple[int, str], None, None]:
+    """Each line that is not blank, with its number. As in Caffe, a path can be any bytes."""
+    with open(os.path.expanduser(file), encoding="utf-8-sig", errors="surrogateescape") as text:
+        try:
+            yield from ((number, line.lstrip()) for number, line in label_table.lines_of(text))
+        except label_table.LineError as error:
+            raise FormatError(f"{file}, line {error.args[0]}: {error.args[1]}") from None
+
+
+def path_of(start: str, name: str) -> str:
+    """`start` is the working directory when the layer was set up. It may have changed since."""
+    return os.path.join(start, os.path.expanduser(name))

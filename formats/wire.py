@@ -1,4 +1,4 @@
-"""Protobuf's wire format, field by field, for kernels to call. Nothing is read at or past `end`."""
+"""Steps for kernels that read bytes: varints, protobuf's fields, and copies."""
 
 from typing import Any
 
@@ -64,3 +64,10 @@ def field(data: Any, at: int, end: int) -> tuple[int, int, int]:
                 stop = at + 3 + (size & 0x7F | byte_at(data, at + 2) << 7)
                 return (tag, at + 3, stop) if stop <= end else (BAD, end, end)
     return _any_field(data, at, end)  # type: ignore[no-any-return]
+
+
+@helper
+def copy(source: Any, start: int, target: Any, at: int, size: int) -> None:
+    """Front to back, so a target that overlaps its source repeats it."""
+    for index in range(size):  # Unsigned indices let this use vectors.
+        target[np.uint64(at) + np.uint64(index)] = source[np.uint64(start) + np.uint64(index)]

@@ -1,26 +1,27 @@
-"""`type: "WindowData"`: R-CNN's windows, cut from their images."""
+"""R-CNN's windows, cut from their images."""
 
 import hashlib
 import logging
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headrace import FormatError, Pipeline, formats
-from headrace.caffe import images
+from headrace.caffe.errors import LayerError
 from headrace.caffe.layer import Blobs, register_layer
-from headrace.caffe.layers.stored import StoredDataLayer
-from headrace.caffe.layers.text import path_of
-from headrace.caffe.layers.window_file import read_windows
-from headrace.caffe.layers.window_warp import warp
+from headrace.caffe.layers.base import StoredDataLayer, lines_of, path_of
 from headrace.caffe.parameters import LocalPath, Positive, Unsigned
-from headrace.caffe.transformer import transformation_of
+from headrace.caffe.transformer import decode_image, resize_image, transformation_of
+from headrace.formats import urls
 
 _log = logging.getLogger("headrace")
 
@@ -74,7 +75,7 @@ class _Windows(formats.Source):
         param, size = self._param, self._mean.shape[-1]
         crops = np.zeros((len(ids), *self._mean.shape), np.float32)
         for crop, file, index in zip(crops, records, ids.tolist(), strict=True):
-            image, box = images.decode(file, "BGR"), self.windows["box"][index // 2].tolist()
+            image, box = decode_image(file, "BGR"), self.windows["box"][index // 2].tolist()
             pixels, top, left = warp(
                 image, box, size, param.context_pad, param.crop_mode == "square", index % 2
             )
@@ -160,3 +161,145 @@ class WindowDataLayer(StoredDataLayer):
 def _draw(groups: list[tuple[NDArray[Any], int]], mirror: bool, _: int, rng: np.random.Generator) -> Any:
     windows = np.concatenate([rng.choice(group, count) for group, count in groups])
     return 2 * windows + rng.integers(1 + mirror, size=len(windows))
+
+
+_LINE = np.dtype([("label", "<i4"), ("overlap", "<f4"), ("box", "<i4", 4)])
+_WINDOW = np.dtype([*_LINE.descr, ("image", "<i4"), ("line", "<i8")])
+
+
+def read_windows(file: str) -> tuple[list[str], NDArray[Any]]:
+    """The images' paths, and each window's label, overlap, box, image and line."""
+    paths: list[str] = []
+    windows = []
+    with closing(lines_of(file)) as lines:
+        reader = _Reader(file, lines)
+        while reader.has_more():
+            if (mark := reader.word("#")) != "#":
+                raise reader.error(
+                    f"expected '# {len(paths)}' to start an image, not {mark!r:.60}. "
+                    "Is the count of windows before it too low?"
+                )
+            # Caffe would find a window's image by this number, in the order of the file.
+            if (index := reader.number("the image's number")) != len(paths):
+                raise reader.error(f"images are numbered from 0, so expected {len(paths)}, not {index}.")
+            paths.append(reader.path())
+            if (channels := reader.number("the number of channels")) != 3:
+                raise reader.error(f"images are read in colour, so expected 3 channels, not {channels}.")
+            reader.number("the height")
+            reader.number("the width")
+            windows.append(reader.windows(reader.number("the count of windows"), index))
+    if not paths:
+        raise FormatError(f"{file}: the window file is empty.")
+    return paths, np.concatenate(windows)
+
+
+class _Reader:
+    def __init__(self, file: str, lines: Iterator[tuple[int, str]]) -> None:
+        self._file, self._lines = file, lines
+        self._number, self._rest = 0, ""
+
+    def error(self, message: str) -> FormatError:
+        return FormatError(f"{self._file}, line {self._number}: {urls.scrubbed(message)}")
+
+    def has_more(self) -> bool:
+        if not self._rest:
+            self._number, self._rest = next(self._lines, (self._number, ""))
+        return bool(self._rest)
+
+    def word(self, what: str) -> str:
+        if not self.has_more():
+            raise self.error(f"the file ends before {what}.")
+        word, self._rest = [*self._rest.split(None, 1), ""][:2]
+        return word
+
+    def number(self, what: str) -> int:
+        if not (word := self.word(what)).isdecimal() or len(word) > 9:
+            raise self.error(f"expected {what}, a whole number, not {word!r:.60}.")
+        return int(word)
+
+    def path(self) -> str:
+        """A word; or the rest of the line, if that has spaces but does not go on with the channels."""
+        line = self._rest if self.has_more() else ""
+        try:
+            urls.check_local(line, "the image")
+        except ValueError as error:
+            raise self.error(str(error)) from None
+        word = self.word("the image's path")
+        if all(part.replace(".", "").isdecimal() for part in self._rest.split()):
+            return word
+        self._rest = ""
+        return line
+
+    def windows(self, count: int, image: int) -> NDArray[Any]:
+        lines = [(self._number, self._rest)] if self._rest and count else []
+        self._rest = "" if lines else self._rest
+        lines += islice(self._lines, count - len(lines))
+        windows = np.empty(len(lines), _WINDOW)
+        if lines:
+            windows[list(_LINE.names or ())] = self._parse(lines, count)
+            windows["image"], windows["line"] = image, [number for number, _ in lines]
+            self._number = lines[-1][0]
+        if len(lines) < count:
+            raise self.error(f"the file ends after {len(lines)} of this image's {count} windows.")
+        return windows
+
+    def _parse(self, lines: list[tuple[int, str]], count: int) -> NDArray[Any]:
+        try:
+            windows = np.loadtxt([line for _, line in lines], _LINE, comments=None, ndmin=1)
+            if np.isfinite(windows["overlap"]).all():
+                return windows
+        except ValueError:
+            pass
+        for half in (lines[: len(lines) // 2], lines[len(lines) // 2 :]) if len(lines) > 1 else ():
+            self._parse(half, count)
+        self._number, line = lines[0]
+        raise self.error(
+            f"expected one of this image's {count} windows, as `class overlap x1 y1 x2 y2` with spaces "
+            f"between and whole numbers but for the overlap, not {line!r:.200}."
+        )
+
+
+class _Span(NamedTuple):
+    """Along one axis: the pixels to take, and the length and the padding that they get in the crop."""
+
+    start: int
+    stop: int
+    length: int
+    before: int = 0
+    after: int = 0
+
+
+def warp(
+    image: NDArray[Any], box: list[int], size: int, context_pad: int, square: bool, mirror: bool
+) -> tuple[NDArray[Any], int, int]:
+    """The window's pixels, and their top and left in a crop of `size`. The rest of that is off the image."""
+    (x1, y1, x2, y2), (height, width, _) = box, image.shape
+    down, across = _Span(y1, y2 + 1, size), _Span(x1, x2 + 1, size)
+    if context_pad or square:
+        lengths = y2 - y1 + 1, x2 - x1 + 1
+        growth = np.float32(size) / np.float32(size - 2 * context_pad)
+        down, across = (
+            _widened(span, np.float32((max(lengths) if square else length) / 2) * growth, limit, size)
+            for span, length, limit in zip((down, across), lengths, (height, width), strict=True)
+        )
+    top, left = down.before, across.after if mirror else across.before
+    rows, columns = min(down.length, size - top), min(across.length, size - left)
+    inside = 0 <= down.start < down.stop <= height and 0 <= across.start < across.stop <= width
+    if not inside or min(rows, columns) < 1:
+        raise LayerError(f"the window {box} is empty, or not inside its image of {width} by {height}.")
+    pixels = resize_image(image[down.start : down.stop, across.start : across.stop], rows, columns)
+    return pixels[:, ::-1] if mirror else pixels, top, left
+
+
+def _widened(span: _Span, reach: np.float32, limit: int, size: int) -> _Span:
+    centre = np.float32((span.start + span.stop) / 2)
+    start, stop = _round(centre - reach), _round(centre + reach) + 1
+    before, after = max(-start, 0), max(stop - limit, 0)
+    scale = np.float32(size) / np.float32(max(stop - start, 1))
+    lengths = (stop - start - before - after, before, after)
+    return _Span(start + before, stop - after, *(_round(np.float32(length) * scale) for length in lengths))
+
+
+def _round(value: np.float32) -> int:
+    """Halves go away from zero, as in C."""
+    return int(math.copysign(math.floor(abs(float(value)) + 0.5), value))

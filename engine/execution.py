@@ -22,10 +22,10 @@ from headrace.plan.layout import Plan
 from headrace.plan.planner import compile_recipe
 from headrace.plan.recipe import Recipe
 from headrace.runtime.budget import Budget
+from headrace.runtime.epochs import Output, Position
 from headrace.runtime.error_policy import ErrorLog
-from headrace.runtime.graph import Chunks, Context, Shared, run_chain
+from headrace.runtime.graph import Shared
 from headrace.runtime.stats import Meter, Timeline
-from headrace.stages.epochs import Epochs
 from headrace.stages.lister import Lister, StreamLister
 from headrace.stages.parser import Parse
 from headrace.stages.reader import Gather
@@ -59,16 +59,15 @@ class Runtime:
         self._lock = threading.Lock()
         self._released = False
         self.prepared = False
-        self.cursor: tuple[int, ...] = ()
-        self.epoch = options.epoch
+        self.output = Output(Position(options.epoch))
         self.pools: dict[int, Pool] = {}
         """Its own worker processes. A run that follows it may take them over."""
         self.earlier: list[Meter] = []
         self.error_log = ErrorLog(options.max_errors)
         self.transfers: Transfers | None = None
         self.timeline: Timeline | None = None
-        self.epochs: Epochs | None = None
-        """Set before the run starts, it runs the plan epoch after epoch, for a Loader."""
+        self.for_loader = False
+        """It will serve many epochs, so it must notice changes between them."""
 
     def prepare(self, inline: Callable[[Callable[[], None]], None]) -> None:
         """List the data, check the state and start the workers. `inline` hands work to the consumer."""
@@ -93,7 +92,8 @@ class Runtime:
                 for number, meter in enumerate(self.plan.meters, 1):  # As `explain` numbers them.
                     meter.trace = partial(self.timeline.add, f"{number}. {meter.place or 'loop'}")
             if options.state is not None:
-                self.cursor = states.cursor_of(options.state, self.identity, self.plan.cursor_width)
+                cursor = states.cursor_of(options.state, self.identity, self.plan.cursor_width)
+                self.output.seek(Position(options.epoch, cursor))
 
             self._executors = Executors(self._arena, self.transfers, options.timeout, inline, self.pools)
             resources.callback(self._executors.close)
@@ -101,12 +101,13 @@ class Runtime:
                 self.plan.map_stages, seeded_streams(recipe), workers, elastic=options.workers is None
             )
             self.prepare_steps()
-            if self.epochs is not None:
+            if self.for_loader:
                 self.changes = Changes(recipe, self.plan, self._executors)
-                self.epochs.on_running_ahead = self.changes.opened.start
+                self.output.on_reading_ahead = self.changes.opened.start
                 # With no workers, the next epoch's work would only delay the consumer's last batches.
-                can_run_ahead = count > 0 and self.changes.allow_reading_ahead
-                self.epochs.repeat(self.plan.stages, self.plan.cursor_width, can_run_ahead=can_run_ahead)
+                self.changes.allow_reading_ahead &= count > 0
+                # A run that replaces a stale one waits an epoch: what changed once may change every epoch.
+                self.output.reads_ahead = self.changes.allow_reading_ahead and not self.earlier
             for meter, earlier in zip(self.plan.meters, self.earlier, strict=False):
                 meter.resume(earlier)
 
@@ -128,8 +129,8 @@ class Runtime:
         while self.pools:
             self.pools.popitem()[1].close()
 
-    def connect(self) -> Chunks:
-        """The channel that the consumer reads."""
+    def connect(self) -> None:
+        """Make what the stages share."""
         plan, options = self.plan, self._options
         self.budget = Budget(plan.tuners, options.memory_limit)
         capacity = (
@@ -147,16 +148,12 @@ class Runtime:
             self.error_log,
             self._executors.of_streams,
         )
-        output = self._shared.channel(plan.stages[-1].meter, Meter())
-        self.budget.has_output = output.has_cargo
-        return output
+        self.budget.has_output = self.output.is_ready
 
-    async def run(self, output: Chunks) -> None:
+    async def run(self) -> None:
         try:
-            stages = self.plan.stages if self.epochs is None else [self.epochs]
-            await run_chain(stages, output, Context(self._shared, self.epoch, self.cursor))
+            await self.output.serve(self.plan.stages, self._shared, self.plan.cursor_width)
         finally:
-            output.finish(Error("the run was cancelled"))
             with anyio.CancelScope(shield=True):
                 await self._executors.drain()
 

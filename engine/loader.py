@@ -3,6 +3,8 @@
 import asyncio
 import copy
 import math
+import os
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sized
 from functools import partial
 from importlib.util import find_spec
@@ -13,23 +15,22 @@ import numpy as np
 
 from headrace import fit_loop
 from headrace.batch import Batch, as_array, as_tensor
-from headrace.epoch_run import EpochRun, Sign
 from headrace.formats.columns import like
 from headrace.formats.errors import Error, SampleError
 from headrace.formats.storage.locks import Lock
-from headrace.loader_state import place_in, state_at
 from headrace.ops.batch import Batch as BatchOp
 from headrace.ops.batch import ends_in_collate
 from headrace.pipeline import Pipeline
-from headrace.plan.state import checked_epoch, identity
-from headrace.run import T_co
-from headrace.runtime.chunk import is_tensor
+from headrace.plan.state import checked_epoch, identity, loader_position, loader_state
+from headrace.run import Run, T_co
+from headrace.runtime.chunk import Chunk, is_tensor
+from headrace.runtime.epochs import Position
 from headrace.runtime.stats import Stats
 from headrace.runtime.waiting import in_thread
 from headrace.source_epochs import SourceEpochs
-from headrace.stages.epochs import Place
 
 _READ_ONCE = "this stream can be read only once. For more epochs, give the Pipeline a function that makes it"
+_END: Any = object()
 _INSTEAD = {
     "batch_size": "end the Pipeline with .batch(size)",
     "shuffle": "give the Pipeline .shuffle()",
@@ -46,14 +47,85 @@ _INSTEAD = {
 U = TypeVar("U")
 
 
-class Loader(Generic[T_co]):
-    """Each `for` or `async for` over it is one epoch of `pipe`, as in `pipe.repeat()`.
+class _LoaderRun(Run):
+    """The run behind a Loader. It stays open at an epoch's end, and can seek to any position."""
 
-    It yields plain dicts and tuples of tensors, or of arrays with `output="numpy"`. What a `collate` returns
-    stays as it is. `with_mask` yields `(batch, mask)`. `open_options` are those of `Pipeline.open`.
+    _closes_at_end = False
+
+    def __init__(self, unstarted: Run, loop: asyncio.AbstractEventLoop | None) -> None:
+        """It replaces `unstarted`, and runs on `loop` or else on a private one."""
+        super().__init__(unstarted._runtime)
+        self._runtime.for_loader = True
+        self._before: tuple[Chunk, int] | None = None  # As `_last` was before the last item.
+        self._fresh = True  # No item has been delivered since the last `seek`.
+        self._home = os.getpid(), loop
+
+    def serves(self, loop: asyncio.AbstractEventLoop | None) -> bool:
+        """Whether it can still be read, from this process and that loop."""
+        return not self._closed and self._home == (os.getpid(), loop)
+
+    def is_stale(self, position: Position) -> bool:
+        """Whether it would give other batches from `position` than a new run would. It blocks."""
+        runtime = self._runtime
+        if not runtime.prepared:
+            return False
+        changes, follows = runtime.changes, position == Position(runtime.output.request.position.epoch + 1)
+        if changes.any() or (changes.samples and not follows):
+            return True
+        if (
+            changes.has_users_data
+        ):  # A source that this process reads may change without making the run stale.
+            runtime.identity = identity(runtime.recipe)
+        runtime.output.reads_ahead = changes.allow_reading_ahead
+        runtime.prepare_steps()
+        return False
+
+    def follow(self, stale: "_LoaderRun") -> None:
+        """Take over the workers and the stats of a run that is about to be closed."""
+        self._runtime.follow(stale._runtime)
+        self._waiting, self._working = stale._waiting, stale._working
+
+    def seek(self, position: Position) -> None:
+        self._runtime.output.seek(position)
+        self._items, self._before, self._fresh = deque(), None, True
+
+    @property
+    def position(self) -> Position:
+        return self._position(None if self._fresh else self._last)
+
+    @property
+    def position_before(self) -> Position:
+        """The position before the last item."""
+        return self._position(self._before)
+
+    def _deliver(self) -> Any:
+        self._before, self._fresh = None if self._fresh else self._last, False
+        return super()._deliver()
+
+
+class Loader(Generic[T_co]):
+    """A pipeline's epochs, one for each `for` or `async for`, as from a torch DataLoader.
 
     The workers start with the first batch, and stay until `close`. Each epoch sees the source and the
     functions as they are when it starts.
+
+    Args:
+        pipe: The pipeline. Its epochs are those of `pipe.repeat()`.
+        output: `"torch"` yields plain dicts and tuples of tensors, and `"numpy"` of arrays. With `"torch"`,
+            what a `collate` function returns stays as it is.
+        with_mask: Yield `(batch, mask)`.
+        **open_options: Those of `Pipeline.open`.
+
+    Raises:
+        ImportError: `output` is `"torch"`, and torch is not installed.
+        TypeError: An option is a DataLoader's. The message names what takes its place.
+
+    Example:
+        >>> with hr.Loader(hr.Pipeline(range(4)).batch(2), output="numpy") as loader:
+        ...     for epoch in range(2):
+        ...         print(loader.epoch, *loader)
+        0 [0 1] [2 3]
+        1 [0 1] [2 3]
     """
 
     batch_sampler = None
@@ -92,20 +164,20 @@ class Loader(Generic[T_co]):
         if hints := [f"For {name}, {_INSTEAD[name]}." for name in open_options if name in _INSTEAD]:
             raise TypeError(" ".join(["a Loader does not take a DataLoader's options.", *hints]))
         state, epoch = open_options.pop("state", None), checked_epoch(open_options.pop("epoch", 0))
-        pipe.open(**open_options)  # It starts nothing, and refuses a bad option now.
+        pipe.open(**open_options)  # Opening starts nothing, but refuses a bad option now.
         self._pipe, self._recipe, self._options = pipe, pipe._recipe, open_options
         self._convert = as_tensor if output == "torch" else _as_array
         self._with_mask, self._as_collated = with_mask, output == "torch" and ends_in_collate(self._recipe)
         self._source_epochs, self._named = SourceEpochs(self._recipe), epoch > 0
-        self._run: EpochRun | None = None
+        self._run: _LoaderRun | None = None
         self._renewing = Lock()
-        self._upcoming = Place(epoch)  # Where the next `for` starts.
-        self._place: Place | None = self._upcoming  # What a state names. None is after the run's last item.
-        self._turn = 0  # How many iterators have started. Only the latest may go on.
+        self._upcoming = Position(epoch)  # Where the next `for` starts.
+        # What a state saves. None stands for the position after the run's last item.
+        self._position: Position | None = self._upcoming
+        self._generation = 0  # How many iterators have started. Only the latest may go on.
         self._restored = self._closed = False
-        self._from_lightning: tuple[int, Place] | None = (
-            None  # The step at which it loaded a state, and that.
-        )
+        # The training step at which Lightning loaded a state, and that state's position.
+        self._from_lightning: tuple[int, Position] | None = None
         if state is not None:
             self.load_state_dict(state)
 
@@ -115,7 +187,7 @@ class Loader(Generic[T_co]):
         if (state := fit_loop.withheld(self)) is not None:
             self.load_state_dict(state)
         elif self._from_lightning is not None and self._from_lightning[0] == fit_loop.steps():
-            # It may have read ahead from an iterator that it never used.
+            # Lightning may have read ahead from an iterator that it never used.
             self._restore(self._from_lightning[1])
         return _Epoch(self)
 
@@ -135,40 +207,46 @@ class Loader(Generic[T_co]):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts workers of its own. Models that hold a Loader get copied and pickled."""
-        return vars(self) | {"_run": None, "_turn": 0, "_place": self._here()}
+        return vars(self) | {"_run": None, "_generation": 0, "_position": self._here()}
 
     def set_epoch(self, epoch: int) -> None:
-        """Name the epoch of the next `for`. If a restored position lies in it, that is kept."""
+        """Set the epoch of the next `for`. A restored position in that epoch is kept."""
         if self._from_lightning is not None and fit_loop.names_epoch():
             return
         if (epoch := checked_epoch(epoch)) != self._upcoming.epoch:
-            self._upcoming = Place(epoch)
-        self._place, self._named = self._upcoming, True
+            self._upcoming = Position(epoch)
+        self._position, self._named = self._upcoming, True
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch and the position after the last batch delivered, as a small dict for JSON."""
         run = self._run
-        known = run.state_dict() if run is not None and self._place is None else identity(self._recipe)
-        place, progress = self._here(), fit_loop.progress()
+        known = (
+            run._runtime.identity if run is not None and self._position is None else identity(self._recipe)
+        )
+        position, progress = self._here(), fit_loop.progress()
         if progress is not None and progress.next_epoch is not None:
-            place = self._upcoming
+            position = self._upcoming
         elif progress is not None and progress.unused and run is not None:
-            place = run.place_before
-        return state_at(place, known)
+            position = run.position_before
+        return loader_state(position, known)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next batch the one that followed when `state` was saved."""
-        place = place_in(state, identity(self._recipe))
+        """Make the next batch the one that followed when `state` was saved.
+
+        Raises:
+            ValueError: The state is damaged, or was saved with other data, another seed or another order.
+        """
+        position = loader_position(state, identity(self._recipe))
         if self._recipe.one_shot and self._run is not None:
             raise Error(_READ_ONCE)
-        self._from_lightning = None if (steps := fit_loop.steps()) is None else (steps, place)
-        self._restore(place)
+        self._from_lightning = None if (steps := fit_loop.steps()) is None else (steps, position)
+        self._restore(position)
 
-    def _restore(self, place: Place) -> None:
-        self._place, self._upcoming, self._restored = place, place, True
+    def _restore(self, position: Position) -> None:
+        self._position, self._upcoming, self._restored = position, position, True
 
-    def _here(self) -> Place:
-        return self._started().place if self._place is None else self._place
+    def _here(self) -> Position:
+        return self._started().position if self._position is None else self._position
 
     @property
     def epoch(self) -> int:
@@ -219,7 +297,7 @@ class Loader(Generic[T_co]):
         """Each stage's items and times over the epochs so far, and the bottleneck."""
         return self._started().stats()
 
-    def _started(self) -> EpochRun:
+    def _started(self) -> _LoaderRun:
         if self._run is None:
             raise Error("the Loader has not started. Take a batch from it first")
         return self._run
@@ -249,7 +327,7 @@ class Loader(Generic[T_co]):
         await self.aclose()
 
     def _renew(self, loop: asyncio.AbstractEventLoop | None) -> None:
-        """Have a run that fits the upcoming epoch: a new one after an error or a change, or on a new loop."""
+        """Keep the run for the upcoming epoch, or open a new one after an error, a change or a new loop."""
         with self._renewing.here():  # A cancelled `anext` leaves its call running.
             if self._closed:
                 raise Error("this Loader is closed. Make another")
@@ -261,38 +339,38 @@ class Loader(Generic[T_co]):
             self._source_epochs.pass_on(self._upcoming.epoch, named=self._named)
             if old is not None and old.serves(loop) and not old.is_stale(self._upcoming):
                 return
-            run = EpochRun(self._pipe.open(**self._options), loop)
+            run = _LoaderRun(self._pipe.open(**self._options), loop)
             if old is not None and old.serves(loop):
                 run.follow(old)
-            self._place, self._run = self._here(), run
+            self._position, self._run = self._here(), run
             if old is not None:
                 old.close()
 
-    def _begin(self) -> EpochRun:
-        """Send the run to the upcoming place."""
-        run, self._turn = self._started(), self._turn + 1
+    def _begin(self) -> _LoaderRun:
+        """Send the run to the upcoming position."""
+        run, self._generation = self._started(), self._generation + 1
         # A one-shot stream cannot start again, so it goes on from where the last loop broke off.
-        if self._turn == 1 or not self._recipe.one_shot:
-            self._place, self._upcoming = self._upcoming, Place(self._upcoming.epoch + 1)
+        if self._generation == 1 or not self._recipe.one_shot:
+            self._position, self._upcoming = self._upcoming, Position(self._upcoming.epoch + 1)
             self._restored = self._named = False
-            run.go_to(self._place)
+            run.seek(self._position)
         return run
 
 
 class CopiedIterator(Iterator[Any]):
-    """A method that collates may lead to the trainer, and so take its iterator to the workers."""
+    """What a loader's iterator pickles as, when a collate method refers to a trainer that holds it."""
 
     def __next__(self) -> NoReturn:
         raise Error("a copy of a loader's iterator cannot be read. Copy the loader, or its state")
 
 
 class _Epoch:
-    """One `for` over a Loader. It starts at its first `next`, since frameworks make iterators to spare."""
+    """One `for` over a Loader. It starts at its first `next`, since frameworks make unused iterators."""
 
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
-        self._run: EpochRun | None = None
-        self._turn, self._number, self._ended = 0, 0, False
+        self._run: _LoaderRun | None = None
+        self._generation, self._number, self._ended = 0, 0, False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CopiedIterator, ()
@@ -311,9 +389,9 @@ class _Epoch:
             if self._starts():
                 self._loader._renew(None)
             run = self._current_run()
-            if type(item := next(run)) is not Sign:
+            if (item := next(run, _END)) is not _END:
                 return self._deliver(item)
-            if self._ends_at(item):
+            if self._end_epoch(run):
                 run.close()
         raise StopIteration
 
@@ -326,29 +404,29 @@ class _Epoch:
             if self._starts():
                 await in_thread(partial(self._loader._renew, loop))
             run = self._current_run()
-            if type(item := await anext(run)) is not Sign:
+            if (item := await anext(run, _END)) is not _END:
                 return self._deliver(item)
-            if self._ends_at(item):
+            if self._end_epoch(run):
                 await run.aclose()
         raise StopAsyncIteration
 
     def _starts(self) -> bool:
-        if self._run is not None and self._turn != self._loader._turn:
+        if self._run is not None and self._generation != self._loader._generation:
             raise Error(
                 "a newer loop over this Loader has ended this one's epoch. "
                 "To read in two places at once, make two Loaders"
             )
         return self._run is None or self._loader._restored
 
-    def _current_run(self) -> EpochRun:
+    def _current_run(self) -> _LoaderRun:
         if self._run is None or self._loader._restored:
             self._run = self._loader._begin()
-            self._turn, self._number = self._loader._turn, self._loader.epoch
+            self._generation, self._number = self._loader._generation, self._loader.epoch
         return self._run
 
     def _deliver(self, item: Any) -> Any:
-        if self._loader._place is not None:
-            self._go_on()
+        if self._loader._position is not None:
+            self._advance()
         loader = self._loader
         if loader._as_collated:
             item = dict(item) if type(item) is Batch else item
@@ -356,22 +434,24 @@ class _Epoch:
             item = _converted(loader._convert, item)
         return (item, loader._convert(loader._started().mask)) if loader._with_mask else item
 
-    def _go_on(self) -> None:
-        # Lightning takes a first batch and only then names its epoch. That was not a wish to read it again.
+    def _advance(self) -> None:
+        # Lightning takes a first batch and only then calls `set_epoch`, which must not repeat the epoch.
         loader = self._loader
         if loader._upcoming.epoch == self._number:
-            loader._upcoming = Place(self._number + 1)
-        loader._place = None
+            loader._upcoming = Position(self._number + 1)
+        loader._position = None
 
-    def _ends_at(self, sign: Sign) -> bool:
-        """Take note of `sign`. True if the run has nothing more to give, in any epoch."""
+    def _end_epoch(self, run: _LoaderRun) -> bool:
+        """Call it when `run` gives no item. True if the run has no later epoch either."""
         loader = self._loader
-        if sign is Sign.END:
+        if run._closed:
+            self._ended = True
+        elif not self._starts():
             restored = loader._from_lightning and loader._from_lightning[1]
-            at_once = bool(restored and restored.cursor) and loader._place is restored
-            self._go_on()
-            # Lightning counts an epoch as done at its last batch, so what it resumes from there is the next.
-            self._ended, loader._restored, loader._place = not at_once, at_once, loader._upcoming
+            # Lightning counts an epoch as done at its last batch, so a resume from there starts the next.
+            at_once = bool(restored and restored.cursor) and loader._position is restored
+            self._advance()
+            self._ended, loader._restored, loader._position = not at_once, at_once, loader._upcoming
         return self._ended and loader._recipe.one_shot
 
 

@@ -20,6 +20,7 @@ from headrace.plan.recipe import Recipe
 from headrace.plan.text import name_of
 from headrace.runtime.chunk import Chunk
 from headrace.runtime.driver import OnCallersLoop, OnPrivateLoop
+from headrace.runtime.epochs import Position
 from headrace.runtime.stats import Stats, summarise
 from headrace.workers.launchers import usable_cpus, world
 
@@ -54,6 +55,8 @@ class Run(Generic[T_co]):
         [10 11 12] [0 1 2]
         [13 14] [3 4]
     """
+
+    _closes_at_end = True
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -111,7 +114,8 @@ class Run(Generic[T_co]):
                     self._fail(error)
             if not self._items or self._closed:
                 self._items.clear()
-                self.close()
+                if self._closed or self._closes_at_end:
+                    self.close()
                 raise self._error or StopIteration
             return self._deliver()
 
@@ -134,7 +138,8 @@ class Run(Generic[T_co]):
             with self._reading:
                 if self._items and not self._closed:
                     return self._deliver()
-            await self.aclose()
+            if self._closed or self._closes_at_end:
+                await self.aclose()
             raise self._error or StopAsyncIteration
 
     def _check_process(self) -> None:
@@ -146,9 +151,12 @@ class Run(Generic[T_co]):
             self._closed, self._error = True, error
 
     def _receive(self, chunk: Chunk | None, asked_at: float) -> None:
-        if chunk is None:
-            return
         now = time.perf_counter()
+        if chunk is None:
+            if self._chunk is not None:  # The wait for an epoch's end must not count as the consumer's work.
+                self._waiting += now - asked_at
+                self._fetched_at += now - asked_at
+            return
         if (timeline := self._runtime.timeline) is not None:
             before = (
                 [] if self._chunk is None else [("your loop", len(self._chunk), asked_at - self._fetched_at)]
@@ -208,12 +216,13 @@ class Run(Generic[T_co]):
             [1, 2, 3]
         """
         runtime = self._started()
-        cursor = runtime.cursor if self._last is None else self._last[0].cursors[self._last[1]].tolist()
-        return {
-            **runtime.identity,
-            "cursor": list(cursor),
-            **({"epoch": runtime.epoch} if runtime.epoch else {}),
-        }
+        epoch, cursor = self._position(self._last)
+        return {**runtime.identity, "cursor": list(cursor), **({"epoch": epoch} if epoch else {})}
+
+    def _position(self, last: tuple[Chunk, int] | None) -> Position:
+        """The position after the item `last`, or with None, the one where reading started."""
+        start = self._runtime.output.request.position
+        return start if last is None else Position(start.epoch, tuple(last[0].cursors[last[1]].tolist()))
 
     def stats(self) -> Stats:
         """Return each step's items and times so far, the bottleneck and advice, which print as a table.

@@ -36,7 +36,7 @@ class Recording(Stage):
         self._stages, self._store, self._tuner = stages, store, tuner
 
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
-        await context.turn()
+        await context.previous_epoch()
         if self._store.has([_LENGTH])[0]:
             await self._play(outbox, context)
         else:

@@ -12,8 +12,8 @@ from headrace.formats.storage.blocks import Blocks
 from headrace.plan.order import Derived, Order
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import Op, OrderOp, Seeds
+from headrace.runtime.epochs import run_epochs
 from headrace.runtime.graph import Chunks, Context, Stage
-from headrace.stages.passes import passes
 
 _ENDLESS = 1_000_000
 
@@ -92,12 +92,12 @@ class RepeatStage(Stage):
         first = zero + context.count
         epochs = itertools.count(first) if self._count is None else range(first, zero + self._count)
         inner = replace(context, cursor=context.cursor[:-1])
-        async with passes(self.stages, epochs, self.meter, inner) as next_pass:
-            while current := await next_pass():
-                barren = not (context.resumed and current.epoch == first)
-                async for chunk in current.output:
-                    barren = False
-                    await outbox.send(chunk.counted(current.epoch - zero))
+        async with run_epochs(self.stages, epochs, self.meter, inner) as next_epoch:
+            while epoch := await next_epoch():
+                empty = not (context.resumed and epoch.number == first)
+                async for chunk in epoch.output:
+                    empty = False
+                    await outbox.send(chunk.counted(epoch.number - zero))
                     del chunk
-                if barren and self._count is None:  # Or it would spin for ever.
+                if empty and self._count is None:  # Repeating an empty epoch would spin for ever.
                     break

@@ -71,7 +71,7 @@ class UserStage(graph.Stage):
                 stream.close()
             raise ValueError(f"{self.meter.works[0].name} must be an `async def` that yields its items")
 
-        await context.turn()
+        await context.previous_epoch()
         position, source = context.count, items()
         feed = Feed(context.replayed, context.shared.budget.byte_limit(2), copies=False)
         tuner, counted = ChunkTuner(), 0.0

@@ -1,4 +1,7 @@
-"""A run's saved state: a cursor, and enough about the data and the recipe to tell when it does not fit."""
+"""Saved states. A run's has a cursor, and enough about the data and the recipe to tell when it does not fit.
+
+A Loader's has an epoch, and the state of a run within that epoch.
+"""
 
 from collections.abc import Mapping
 from numbers import Integral
@@ -6,8 +9,10 @@ from typing import Any
 
 from headrace.plan.contents import sample_contents
 from headrace.plan.recipe import Op, Recipe
+from headrace.runtime.epochs import Position
 
 VERSION = 1
+LOADER_VERSION = 1
 _EPOCHS = 2**40  # An endless repeat numbers a million epochs for each, and those must fit in an int64.
 _FIELDS = {"seed": int, "data": str, "recipe": str, "cursor": list}
 
@@ -73,3 +78,20 @@ def cursor_of(state: Mapping[str, Any], ours: Mapping[str, Any], width: int) -> 
             f"the state does not fit: its cursor has {len(state['cursor'])} numbers, not {width}"
         )
     return tuple(state["cursor"])
+
+
+def loader_state(position: Position, identity: Mapping[str, Any]) -> dict[str, Any]:
+    run = {**identity, "cursor": list(position.cursor)}
+    return {"version": LOADER_VERSION, "epoch": position.epoch, "run": run}
+
+
+def loader_position(state: Any, identity: Mapping[str, Any]) -> Position:
+    if isinstance(state, Mapping) and state.get("version", LOADER_VERSION) != LOADER_VERSION:
+        raise ValueError(
+            f"the state has format version {state['version']!r}, but this release reads {LOADER_VERSION}"
+        )
+    if not isinstance(state, Mapping) or not {"version", "epoch", "run"} <= state.keys():
+        raise ValueError(f"state must be what Loader.state_dict() gave, not {state!r:.200}")
+    check_format(run := state["run"])
+    # The cursor's length is checked later, once the plan is compiled.
+    return Position(checked_epoch(state["epoch"]), cursor_of(run, identity, len(run["cursor"])))

@@ -32,7 +32,7 @@ class Channel(Generic[T]):
         self._last_weight = 0
         self._taken: asyncio.Future[None] | None = None
         self._sent: asyncio.Future[None] | None = None
-        self._finished = False
+        self.finished = False
         self._error: Exception | None = None
         self.capacity = capacity  # May be lowered for a while.
 
@@ -52,7 +52,7 @@ class Channel(Generic[T]):
 
     def put(self, cargo: T) -> None:
         """Send, after `room` has returned."""
-        if self._finished:  # Or a sender that never has to wait would never meet its cancellation.
+        if self.finished:  # Or a sender that never has to wait would never meet its cancellation.
             raise anyio.ClosedResourceError
         weight = cargo.weight
         self._buffer.append((cargo, weight))
@@ -61,8 +61,8 @@ class Channel(Generic[T]):
 
     def finish(self, error: Exception | None = None) -> None:
         """The receiver gets what was sent, and then the end, or `error`. Only the first call counts."""
-        if not self._finished:
-            self._finished, self._error = True, error
+        if not self.finished:
+            self.finished, self._error = True, error
             self._traceback = None if error is None else error.__traceback__
             wake(self._sent)
 
@@ -71,7 +71,7 @@ class Channel(Generic[T]):
 
     async def __anext__(self) -> T:
         self.release()
-        while not self._buffer and not self._finished:
+        while not self._buffer and not self.finished:
             self._sent = asyncio.Future()
             with self._receiver.starved:
                 await self._sent

@@ -9,7 +9,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import anyio
 
@@ -18,8 +18,8 @@ from headrace.memory.region import anonymous_file
 from headrace.runtime import tuning
 from headrace.runtime.budget import Budget
 from headrace.runtime.chunk import Chunk
+from headrace.runtime.epochs import Output, Request
 from headrace.runtime.failure import raisable
-from headrace.runtime.graph import Chunks
 from headrace.runtime.machine import is_machines
 from headrace.runtime.waiting import call_soon, in_thread
 
@@ -31,12 +31,13 @@ class Runtime(Protocol):
     """What a driver drives. `prepare` and `release` block, so they run off the loop."""
 
     budget: Budget
+    output: Output
 
     def prepare(self, inline: Callable[[Callable[[], None]], None]) -> None: ...
 
-    def connect(self) -> Chunks: ...
+    def connect(self) -> None: ...
 
-    async def run(self, output: Chunks) -> None: ...
+    async def run(self) -> None: ...
 
     def release(self) -> None: ...
 
@@ -78,7 +79,6 @@ class OnCallersLoop(Driver):
         self._inline: deque[Callable[[], None]] = deque()
         self._scope = anyio.CancelScope()
         self._put_off = False
-        self._output: Chunks | None = None
         self._prepared = asyncio.Event()
         self._error: Exception | None = None
         self._task = self._loop.create_task(self._run(), name="headrace run")
@@ -87,9 +87,9 @@ class OnCallersLoop(Driver):
         try:
             with self._scope:
                 await in_thread(lambda: self._runtime.prepare(inline=self._do_soon))
-                self._output = self._runtime.connect()
+                self._runtime.connect()
                 self._prepared.set()
-                await self._runtime.run(self._output)
+                await self._runtime.run()
         except Exception as error:
             self._error = error
         except asyncio.CancelledError:  # Not ours, which the scope absorbs: the loop is shutting down.
@@ -97,6 +97,7 @@ class OnCallersLoop(Driver):
             self._close()
             raise
         finally:
+            self._runtime.output.stop()
             self._prepared.set()
 
     def _do_soon(self, work: Callable[[], None]) -> None:
@@ -121,10 +122,9 @@ class OnCallersLoop(Driver):
     async def fetch(self) -> Chunk | None:
         """The next chunk, or None at the end. If this is cancelled, the chunk is still there."""
         await self.started()
-        if self._output is None:
-            return None
-        chunk = await anext(self._output, None)
-        self._output.release()
+        output = self._runtime.output
+        chunk = await output.fetch(output.request)
+        output.release()
         return chunk
 
     async def settle(self, step_seconds: float) -> None:
@@ -136,27 +136,17 @@ class OnCallersLoop(Driver):
         if not self._put_off:
             await tuning.spin_until_idle(lambda: budget.moves)
 
-    def _stop(self) -> None:
-        self._scope.cancel()
-        if not self._task.done():
-            self._task.add_done_callback(lambda _: self._stop())
-        elif self._output is not None:
-            self._output.close()
-
     async def aclose(self) -> None:
         try:
             if asyncio.get_running_loop() is self._loop:
-                self._stop()
+                self._scope.cancel()
                 with anyio.CancelScope(shield=True):
                     await asyncio.wait([self._task], timeout=_STOP_SECONDS)
         finally:
             await super().aclose()
 
     def _close(self) -> None:
-        if self._task.done() and not self._loop.is_running():
-            self._stop()
-        else:
-            call_soon(self._loop, self._stop)
+        call_soon(self._loop, self._scope.cancel)
         self._runtime.release()
 
 
@@ -170,12 +160,18 @@ def _new_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
+class _Reply(NamedTuple):
+    request: Request | None
+    """None answers any request."""
+    value: Chunk | Exception | None
+
+
 class OnPrivateLoop(Driver):
     """The loop's thread keeps one chunk waiting in the mail, so taking it needs nothing of that thread."""
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
-        self._mail: queue.SimpleQueue[Chunk | Exception | Callable[[], None] | None] = queue.SimpleQueue()
+        self._mail: queue.SimpleQueue[_Reply | Callable[[], None]] = queue.SimpleQueue()
         self._loop = _new_loop()
         with contextlib.ExitStack() as undo:
             undo.callback(self._loop.close)
@@ -192,42 +188,44 @@ class OnPrivateLoop(Driver):
             with asyncio.Runner(debug=False, loop_factory=lambda: self._loop) as runner:
                 runner.run(self._run())
         except BaseException as error:
-            self._mail.put(raisable(error))
+            self._mail.put(_Reply(None, raisable(error)))
 
     async def _run(self) -> None:
-        output = self._runtime.connect()
-        try:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._runtime.run, output)
-                tasks.start_soon(self._post, output)
-                await self._stopping.wait()
-                tasks.cancel_scope.cancel()
-        finally:
-            output.close()
+        self._runtime.connect()
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._runtime.run)
+            tasks.start_soon(self._post, self._runtime.output)
+            await self._stopping.wait()
+            tasks.cancel_scope.cancel()
 
-    async def _post(self, output: Chunks) -> None:
-        try:
-            async for chunk in output:
-                self._taken.clear()
-                self._mail.put(chunk)
-                del chunk
-                await self._taken.wait()
-            self._mail.put(None)
-        except Exception as error:
-            self._mail.put(error)
+    async def _post(self, output: Output) -> None:
+        while True:
+            self._taken.clear()
+            request = output.request
+            try:
+                self._mail.put(_Reply(request, await output.fetch(request)))
+            except Exception as error:
+                self._mail.put(_Reply(request, error))
+            await self._taken.wait()
 
     def fetch(self) -> Chunk | None:
         """The next chunk, or None at the end. Meanwhile, this thread does any inline work."""
         asked_at = time.monotonic()
-        while callable(letter := self._mail.get()):
-            letter()
-        if isinstance(letter, Exception):
-            raise letter
+        while True:
+            if callable(letter := self._mail.get()):
+                letter()
+            elif letter.request in (None, self._runtime.output.request):
+                break
+            else:
+                call_soon(self._loop, self._taken.set)
+            del letter  # A chunk of an earlier request must not keep its buffers during the wait.
+        if isinstance(letter.value, Exception):
+            raise letter.value
         # After an epoch's end, the consumer asks again at once.
-        delay = tuning.refill_delay(asked_at - self._fetched_at) if letter else 0
+        delay = tuning.refill_delay(asked_at - self._fetched_at) if letter.value else 0
         self._fetched_at = time.monotonic()
         call_soon(self._loop, self._loop.call_later, delay, self._taken.set)
-        return letter
+        return letter.value
 
     def _close(self) -> None:
         call_soon(self._loop, self._stopping.set)
@@ -236,4 +234,4 @@ class OnPrivateLoop(Driver):
         with contextlib.suppress(queue.Empty):
             while True:
                 self._mail.get_nowait()
-        self._mail.put(None)  # For a thread that is waiting.
+        self._mail.put(_Reply(None, None))  # For a thread that is waiting.

@@ -75,7 +75,7 @@ class ErrorPolicy(Stage):
         async for chunk in inbox:
             for run in _runs(chunk):
                 if run.failed:
-                    await context.turn()
+                    await context.previous_epoch()
                     error = self._judge(run, context, epochs)
                     if replacing:
                         unfilled.append((run, error))

@@ -46,15 +46,15 @@ class Shared:
 
 @dataclass(frozen=True)
 class Context:
-    """One trip of the data through a chain. Each stage gets a copy with its own part of the cursor."""
+    """One epoch of a chain. Each stage gets a copy with its own part of the cursor."""
 
     shared: Shared
     epoch: int = 0
     cursor: tuple[int, ...] = ()
     listed: anyio.Event = field(default_factory=anyio.Event)
-    """Set when the lister has nothing more to send. The next pass then starts, behind this one."""
+    """Set when the lister has nothing more to send. The next epoch then starts, behind this one."""
     previous: anyio.Event | None = None
-    """Set when the pass before has finished."""
+    """Set when the previous epoch has finished."""
 
     @property
     def resumed(self) -> bool:
@@ -70,8 +70,8 @@ class Context:
         """How many of its items a stage that counts must drop, to resume."""
         return self.count if self.shared.replays else 0
 
-    async def turn(self) -> None:
-        """Wait, before doing something whose order across passes can be seen."""
+    async def previous_epoch(self) -> None:
+        """Wait for the previous epoch to end. Epochs overlap, so do this before any visible side effect."""
         if self.previous is not None:
             await self.previous.wait()
 

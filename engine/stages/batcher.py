@@ -1,7 +1,7 @@
 """The batcher: it collates samples, and cuts the rows into batches.
 
-A batch passes three parts. `Pack` collates a chunk in the worker that made it, straight into the buffers of its
-batch. `Batcher` cuts the rows into batches on the loop, which copies nothing if they were packed side by side.
+A batch passes three parts. `Pack` collates a chunk in the worker that made it, straight into the buffers of
+its batch. `Batcher` cuts the rows into batches on the loop, with no copy if they were packed side by side.
 `Collate` stacks or pads the batches that `Pack` had to leave.
 """
 

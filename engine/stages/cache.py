@@ -124,7 +124,7 @@ class Lookup(Stage):
                 await outbox.send(chunk.holding([CACHED] * len(chunk), failed=True))
                 continue
             if not our_turn:
-                await context.turn()  # The pass before may be making these very samples.
+                await context.previous_epoch()  # The pass before may be making these very samples.
                 under_way.clear()
                 our_turn = True
             while len(keys):

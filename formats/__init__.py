@@ -1,16 +1,14 @@
 """Sources: the files people already have, as indexed data sets. And writers for three of the formats."""
 
 from headrace.formats.arrays import Arrays
-from headrace.formats.cifar import Cifar10, Cifar100
 from headrace.formats.datums.source import Datums
 from headrace.formats.datums.writer import DatumWriter
 from headrace.formats.files import Files
-from headrace.formats.fixed_length import FixedLength
+from headrace.formats.fixed_length import Cifar10, Cifar100, FixedLength, Mnist
 from headrace.formats.hdf5.source import HDF5
 from headrace.formats.hdf5.writer import HDF5Writer
 from headrace.formats.image_folder import ImageFolder
 from headrace.formats.image_list import ImageList
-from headrace.formats.mnist import Mnist
 from headrace.formats.source import Extent, Source
 from headrace.formats.tar import Tar
 from headrace.formats.text_lines import TextLines

@@ -1,18 +1,20 @@
-"""Records that are all one size."""
+"""Records that are all one size: any such files, CIFAR and MNIST."""
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from numbers import Integral
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from headrace.formats.access import StorageOptions
+from headrace.formats.access import FileAccess, StorageOptions
 from headrace.formats.columns import Columns
 from headrace.formats.errors import FormatError
 from headrace.formats.paths import Path
 from headrace.formats.source import Ids
 from headrace.formats.storage.contents import Contents
-from headrace.formats.storage.extents import MAX_RECORD_BYTES, Extents, Records
+from headrace.formats.storage.extents import MAX_RECORD_BYTES, Bytes, Extents, Records
 from headrace.formats.storage.file_records import FileRecords
 
 
@@ -42,7 +44,7 @@ class FixedLength(FileRecords):
         )
 
     def _count(self, contents: Contents) -> int:
-        size = whole_size(contents)
+        size = _whole_size(contents)
         count, spare = divmod(size - self._header_bytes - self._footer_bytes, self._record_bytes)
         if spare or count < 0:
             raise FormatError(
@@ -76,7 +78,7 @@ class FixedLength(FileRecords):
         )
 
 
-def whole_size(contents: Contents) -> int:
+def _whole_size(contents: Contents) -> int:
     size = contents.size()
     if contents.damage is not None:
         raise FormatError(f"{contents.path}: {contents.damage}. Copy the file again.")
@@ -87,3 +89,113 @@ def _size(name: str, value: int, least: int) -> int:
     if not isinstance(value, Integral) or isinstance(value, bool) or not least <= value <= MAX_RECORD_BYTES:
         raise ValueError(f"{name} must be a whole number from {least} to {MAX_RECORD_BYTES}, not {value!r}")
     return int(value)
+
+
+class _Cifar(FixedLength):
+    _classes: ClassVar[dict[str, int]]
+    """The labels that start a record, and how many classes each has."""
+
+    def __init__(self, files: Path | Iterable[Path], *, storage_options: StorageOptions = None) -> None:
+        super().__init__(files, len(self._classes) + 3 * 32 * 32, storage_options=storage_options)
+
+    def _layout(self) -> str:
+        return f"{super()._layout()}, as in the .bin files of the binary version of {type(self).__name__}"
+
+    def parse(self, records: Sequence[bytes], ids: Ids) -> Columns:
+        rows = super().parse(records, ids)
+        columns = {"image": rows[:, len(self._classes) :].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)}
+        for (name, classes), labels in reversed([*zip(self._classes.items(), rows.T, strict=False)]):
+            if (highest := labels.max()) >= classes:
+                raise FormatError(
+                    f"its {name} is {highest}, but {type(self).__name__} has {classes} classes. "
+                    "The file is damaged, or of another data set: FixedLength reads any."
+                )
+            columns[name] = labels.tolist()
+        return columns
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._files!r})"
+
+
+class Cifar10(_Cifar):
+    """`{"image": uint8 array of 32 by 32 by 3, "label": int}`, from files such as `data_batch_1.bin`."""
+
+    _classes: ClassVar = {"label": 10}
+
+
+class Cifar100(_Cifar):
+    """As `Cifar10`, with `"coarse_label"` too, from `train.bin` or `test.bin`."""
+
+    _classes: ClassVar = {"coarse_label": 20, "label": 100}
+
+
+_UINT8 = b"\0\0\x08"
+_IMAGES, _LABELS = range(2)
+
+
+class _Listing(NamedTuple):
+    labels: Bytes
+    height: int
+    width: int
+
+
+class Mnist(FileRecords):
+    """`{"image": uint8 array of height by width by 1, "label": int}`, from two IDX files, gzipped or not."""
+
+    def __init__(self, images: Path, labels: Path, *, storage_options: StorageOptions = None) -> None:
+        for argument, path in (("images", images), ("labels", labels)):
+            FileAccess().name(path, argument)  # So that an error names the argument.
+        super().__init__([images, labels], storage_options=storage_options)
+
+    @cached_property
+    def _listing(self) -> _Listing:
+        if len(self._files.paths) != 2:
+            raise FormatError(f"{self!r} needs one file of images and one of labels: {[*self.files()][:5]}")
+        reader = self.for_reading(in_order=True)
+        (count, height, width), (labels,) = reader._shape(_IMAGES, rank=3), reader._shape(_LABELS, rank=1)
+        if count != labels:
+            raise FormatError(
+                f"{self._files.paths[_IMAGES]} has {count} images, but {self._files.paths[_LABELS]} has "
+                f"{labels} labels. Is one for training, and the other for testing?"
+            )
+        return _Listing(np.frombuffer(reader._contents(_LABELS).read(8, labels), np.uint8), height, width)
+
+    def _shape(self, file: int, rank: int) -> list[int]:
+        contents, header_bytes = self._contents(file), 4 + 4 * rank
+        header = contents.read(0, header_bytes)
+        if len(header) < header_bytes or header[:4] != _UINT8 + bytes([rank]):
+            raise FormatError(
+                f"{contents.path} is not an IDX file of {'labels' if file else 'images'}: it starts with "
+                f"{header[:4].hex(' ')}, not 00 00 08 0{rank}. The images come first, and then the labels."
+            )
+        shape: list[int] = np.frombuffer(header[4:], ">u4").tolist()
+        size = header_bytes + math.prod(shape)
+        if contents.reach(size + 1) > size or _whole_size(contents) < size:
+            raise FormatError(
+                f"{contents.path}: its header gives the shape {tuple(shape)}, which takes {size} bytes, "
+                f"but it has {'more' if contents.reach(size + 1) > size else 'fewer'}. Copy the file again."
+            )
+        return shape
+
+    @property
+    def _starts(self) -> Ids:
+        return np.array([0, len(self)])
+
+    def __len__(self) -> int:
+        return len(self._listing.labels)
+
+    def locate(self, ids: Ids) -> Extents:
+        size = self._listing.height * self._listing.width
+        return Extents(
+            self._files.paths, np.full_like(ids, _IMAGES), 16 + ids * size, np.full_like(ids, size)
+        )
+
+    def parse(self, records: Sequence[bytes], ids: Ids) -> Columns:
+        labels, height, width = self._listing
+        return {
+            "image": Records.of(records).data.reshape(len(ids), height, width, 1),
+            "label": labels[ids].tolist(),
+        }
+
+    def key(self, index: int) -> str | int:
+        return self._key(_IMAGES, index, self.locate(np.array([index])).offsets[0])

@@ -1,4 +1,8 @@
-"""What the user's code depends on: the globals that it reads, and the objects that it holds."""
+"""Finds what the user's code depends on: the globals that it reads, and the objects that it holds.
+
+The result decides what is sent to workers, which generators are seeded, and whether anything has changed
+between two epochs.
+"""
 
 import asyncio
 import datetime
@@ -38,16 +42,16 @@ Global = tuple[str, str]
 """The name of a module, and a name in it."""
 
 VALUES = (type(None), int, float, complex, str, bytes, range, np.generic, PurePath, datetime.date)
-"""They never change, and hold nothing that does."""
+"""Immutable types that hold nothing mutable."""
 
 CACHED = type(functools.cache(abs))
 
-_MANY, _SAMPLE = 10_000, 64
-_MOST_CALLS = 128  # A cache with more results than this holds samples, which can be made again.
+_MANY_OBJECTS, _SAMPLE_SIZE = 10_000, 64
+_MAX_CALLS = 128  # A larger `lru_cache` probably holds samples, which a worker can make again.
 _CONTAINERS = (list, tuple, set, frozenset, deque, dict)
-# Each of these leads to much of the process, and to nothing that decides a sample.
+# These refer to much of the process, and to nothing that affects a sample.
 _NOT_FOLLOWED = (logging.Filterer, threading.Thread, asyncio.AbstractEventLoop, types.FrameType, Waits)
-_REMEMBERED = (FileAccess, Index, BlockCache)  # What a user's source has learnt of its files, by our code.
+_FILE_CACHES = (FileAccess, Index, BlockCache)  # Our caches inside a user's source, which grow as it reads.
 _OWN_RUNS = frozenset({"headrace.pipeline", "headrace.loader", "headrace.run"})
 _REFLECTION = frozenset({"globals", "eval", "exec", "vars", "dir", "getattr"})
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
@@ -55,13 +59,13 @@ _PACKAGE_FOLDERS = frozenset({"site-packages", "dist-packages"})
 
 
 def namespace_of(owner: Any) -> dict[str, Any]:
-    """`vars`, without waking a lazy module or a proxy."""
+    """Like `vars`, but it does not make a lazy module load, or a proxy forward the call."""
     namespace: dict[str, Any] = object.__getattribute__(owner, "__dict__")
     return namespace
 
 
 def is_module(value: Any) -> TypeGuard[types.ModuleType]:
-    """`sys.modules` can hold anything, and cffi's libraries and proxies pass `isinstance`."""
+    """Whether `value` really is a module. `isinstance` also accepts proxies and cffi's libraries."""
     return issubclass(type(value), types.ModuleType)
 
 
@@ -92,7 +96,7 @@ def is_users_file(module: str, path: str) -> bool:
 
 @functools.cache
 def _installed_from_folders(site: str) -> set[str]:
-    """The packages that came by `pip install .`, and so are the user's own."""
+    """The packages in `site` that were installed by `pip install .`, and so are the user's own."""
     packages: set[str] = set()
     for origin in Path(site).glob("*.dist-info/direct_url.json"):
         with suppress(OSError, ValueError):
@@ -114,7 +118,7 @@ def is_users_class(kind: type) -> bool:
     if not isinstance(kind.__module__, str):  # A library made it at run time, as protobuf does.
         return False
     module = sys.modules.get(kind.__module__)
-    return bool(kind.__flags__ & 1 << 9) and (module is None or is_users(module))  # Never a static C type.
+    return bool(kind.__flags__ & 1 << 9) and (module is None or is_users(module))  # Bit 9 marks a heap type.
 
 
 def is_users_cache(value: Any) -> bool:
@@ -122,7 +126,7 @@ def is_users_cache(value: Any) -> bool:
 
 
 class Names(NamedTuple):
-    """What some code, and the code inside it, mentions."""
+    """The names that a code object uses, including those in its nested functions."""
 
     globals: tuple[str, ...]
     stored: frozenset[str]
@@ -159,9 +163,9 @@ def globals_read(function: types.FunctionType) -> dict[str, Any]:
 def cached_calls(cache: Any) -> list[tuple[tuple[Any, ...], dict[str, Any], Any]]:
     """The arguments, keywords and result of each call that a `functools.lru_cache` remembers."""
     size, parameters = cache.cache_info().currsize, cache.cache_parameters()
-    if not 0 < size <= _MOST_CALLS:
+    if not 0 < size <= _MAX_CALLS:
         return []
-    # It refers to its type, and then to a dict or, if it is bounded, to each entry's key, result and type.
+    # The cache refers to its type, and then to a dict or, if bounded, to each entry's key, result and type.
     _, *parts = gc.get_referents(cache)
     unbounded = parameters["maxsize"] is None
     entries = list(parts[0].items()) if unbounded else [parts[at : at + 2] for at in range(0, 3 * size, 3)]
@@ -183,18 +187,19 @@ def global_generators() -> list[Any]:
 
 
 class Dependencies:
-    """Everything that some objects lead to, short of libraries' code. It calls no code of the user's.
+    """Every object that can be reached from some roots, except through libraries' code.
 
-    It goes a level at a time and takes each type in bulk, so a million paths cost a fraction of a second.
+    The search calls none of the user's code. It is breadth-first and handles each type in bulk, so a list of
+    a million paths takes a fraction of a second.
     """
 
     def __init__(self, *roots: Any, names: Iterable[Global] = (), watch: bool = False) -> None:
-        """It starts from `roots`, and from the globals in `names`. With `watch`, `changed` can be asked."""
+        """Search from `roots` and the globals in `names`. With `watch`, keep what `changed` needs."""
         self.globals: dict[Global, Any] = {}
         self.patches: dict[tuple[Any, str], types.FunctionType] = {}
         """The user's functions that have been put in a library's module or class."""
         self.libraries: dict[str, None] = {}
-        """Submodules that the code reaches as attributes, and so needs someone to have imported."""
+        """Submodules that the code uses as attributes, and which a worker must therefore import."""
         self.stored: set[str] = set()
         """The globals and attributes that the code assigns."""
         self.mentions: dict[str, None] = {}
@@ -203,13 +208,13 @@ class Dependencies:
         self.generators: list[Any] = []
         """The random generators that are held, other than the global ones."""
         self.namespaces: list[Mapping[str, Any]] = []
-        """The attributes of the user's classes and objects, unless those are as many as samples."""
+        """The attributes of the user's classes and objects, except for types with very many objects."""
         self.caches: list[Any] = []
         self.shared = False
-        """Some of the state is shared with other processes, so no comparison can vouch for it."""
+        """Whether some of the state is shared with other processes, and so may change at any time."""
         self._roots, self._names, self._watch = roots, list(names), watch
         self._levels: list[list[Any]] = []
-        self._marks: list[Any] = []
+        self._stamps: list[Any] = []
         self._maps = FileMaps()
         self._modules: list[tuple[types.ModuleType, set[str]]] = []  # With the names that were followed.
         modules = filter(is_module, list(sys.modules.values()))
@@ -223,14 +228,15 @@ class Dependencies:
             self._levels.clear()
 
     def changed(self) -> bool:
+        """Search again, and return whether anything differs."""
         now = Dependencies(*self._roots, names=self._names, watch=True)
-        same_shape = now._marks == self._marks and [*map(len, now._levels)] == [*map(len, self._levels)]
-        return not same_shape or not all(map(_alike, now._levels, self._levels))
+        same_shape = now._stamps == self._stamps and [*map(len, now._levels)] == [*map(len, self._levels)]
+        return not same_shape or not all(map(_are_equal, now._levels, self._levels))
 
     def _children(self, level: list[Any]) -> list[Any]:
         children: list[Any] = []
         for kind, group in _by_type(level).items():
-            # Records lead nowhere, and noting them all would take most of the time.
+            # Records hold only plain values, and adding them all to `_seen` would take most of the time.
             if not _are_records(group):
                 fresh = dict(zip(map(id, group), group, strict=True))
                 for known in self._seen.intersection(fresh):
@@ -243,7 +249,11 @@ class Dependencies:
         return children
 
     def _parts(self, kind: type, values: list[Any]) -> Iterable[Any]:
-        if issubclass(kind, _NOT_FOLLOWED + _REMEMBERED) or kind.__module__ in _OWN_RUNS or reads_files(kind):
+        if (
+            issubclass(kind, _NOT_FOLLOWED + _FILE_CACHES)
+            or kind.__module__ in _OWN_RUNS
+            or reads_files(kind)
+        ):
             return ()
         if issubclass(kind, types.ModuleType):
             self._modules += [(module, set()) for module in values]
@@ -252,7 +262,7 @@ class Dependencies:
             return list(chain.from_iterable(map(self._function_parts, values)))
         if issubclass(kind, type):
             return list(chain.from_iterable(map(self._class_parts, values)))
-        if _is_generator(kind):
+        if is_generator(kind):
             self.generators += values
             return ()
         if issubclass(kind, np.random.BitGenerator):
@@ -261,26 +271,27 @@ class Dependencies:
         if kind is CACHED:
             return list(chain.from_iterable(map(self._cache_parts, values)))
         if kind in (list, tuple, dict):
-            self._marks.append(list(map(len, values)) if self._watch else None)
+            self._stamps.append(list(map(len, values)) if self._watch else None)
             return chain.from_iterable(chain(values, map(dict.values, values)) if kind is dict else values)
         return self._object_parts(kind, values)
 
     def _object_parts(self, kind: type, values: list[Any]) -> Iterable[Any]:
         namespaces: list[dict[str, Any]] = []
-        with suppress(AttributeError, TypeError):  # This also fixes how Python stores the attributes.
+        # Reading `__dict__` also makes Python create it, so `get_referents` gives the same in each search.
+        with suppress(AttributeError, TypeError):
             namespaces = list(map(object.__getattribute__, values, repeat("__dict__")))
         wraps = namespaces and all(map(operator.contains, namespaces, repeat("__wrapped__")))
         if is_users_class(kind):
-            self.namespaces += namespaces if len(values) <= _SAMPLE else ()
+            self.namespaces += namespaces if len(values) <= _SAMPLE_SIZE else ()
         elif wraps and kind is not functools.partial:
-            return [namespace["__wrapped__"] for namespace in namespaces]  # And not a compiler's workings.
+            return [namespace["__wrapped__"] for namespace in namespaces]  # Skip a JIT's own state.
         parts = [kind, *gc.get_referents(*values)]
         if issubclass(kind, dict):
             parts += chain.from_iterable(map(dict.keys, values))
         if issubclass(kind, np.ndarray):
             parts += chain.from_iterable(array.flat for array in values if array.dtype == object)
-        if self._watch and (mark := self._marker(kind, values[0])):
-            self._marks.append(list(map(mark, values)))
+        if self._watch and (stamp := self._stamper(kind, values[0])):
+            self._stamps.append(list(map(stamp, values)))
         return parts
 
     def _class_parts(self, kind: type) -> Iterator[Any]:
@@ -288,13 +299,13 @@ class Dependencies:
         if not is_users_class(kind):
             ours = str(kind.__module__).startswith("headrace.")
             for name, member in () if ours else list(vars(kind).items()):
-                # All its objects may draw from one generator, as MONAI's transforms do.
-                if _is_generator(type(member)) or self._note_patch(kind, name, member):
+                # A library's class may hold one generator for all its objects, as MONAI's transforms do.
+                if is_generator(type(member)) or self._note_patch(kind, name, member):
                     yield member
             return
         self.namespaces.append(vars(kind))
         for name, member in list(vars(kind).items()):
-            # Python adds data under such names when it likes, as on the first pickling.
+            # Python itself adds data under such names, for example on the first pickling.
             if not name.startswith(("__", "_abc_")) or callable(member) or isinstance(member, classmethod):
                 yield from (name, member)
 
@@ -325,21 +336,21 @@ class Dependencies:
             with suppress(ImportError):
                 name = importlib.util.resolve_name(name, function.__globals__.get("__package__"))
             if name.partition(".")[0] == "torch" and "torch" in sys.modules:
-                self.libraries["torch"] = None  # It must be there before the call, to be seeded.
+                self.libraries["torch"] = None  # A worker must import it before the call, to seed it.
             while name:
                 if is_users(module := sys.modules.get(name)):
                     yield module  # type: ignore[misc]
                 name = name.rpartition(".")[0]
 
     def _module_members(self) -> Iterator[Any]:
-        """For `settings.SIZE`: what the attribute names of all the code find in all the modules."""
+        """The members of the modules found whose names the code mentions, as in `settings.SIZE`."""
         for module, taken in self._modules:
-            namespace, runs_user_code = namespace_of(module), is_users(module)
+            namespace, is_users_module = namespace_of(module), is_users(module)
             owner = namespace.get("__name__")
             for name in filterfalse(taken.__contains__, filter(namespace.__contains__, self.mentions)):
                 taken.add(name)
                 value, dotted = namespace[name], f"{owner}.{name}"
-                if runs_user_code:
+                if is_users_module:
                     yield from () if name.startswith("__") else [self._global(module, name)]
                 elif sys.modules.get(dotted, ()) is value:
                     self.libraries[dotted] = None
@@ -356,35 +367,35 @@ class Dependencies:
         namespace = namespace_of(module)
         return self.globals.setdefault((namespace["__name__"], name), namespace.get(name))
 
-    def _marker(self, kind: type, example: Any) -> Any:
-        """For a type that has state beyond the objects that it refers to, a function that sums that up."""
+    def _stamper(self, kind: type, example: Any) -> Any:
+        """A function that summarises the state which references do not show, such as an array's bytes."""
         library = str(kind.__module__).partition(".")[0]
         if any(base.__name__ == "BaseProxy" for base in kind.__mro__):  # From a multiprocessing.Manager.
             self.shared = True
         elif base := next((base for base in _CONTAINERS if issubclass(kind, base)), None):
             return base.__len__
         elif issubclass(kind, np.ndarray):
-            return self._array_mark
+            return self._array_stamp
         elif is_tensor(kind):
-            return self._tensor_mark
+            return self._tensor_stamp
         elif issubclass(kind, io.FileIO):
             return lambda file: file.closed or not file.readable() or file_mark(file.fileno())
         elif library == "h5py" and hasattr(kind, "file"):
-            return lambda node: bool(node) and self._hdf5_mark(node.file)
+            return lambda node: bool(node) and self._hdf5_stamp(node.file)
         elif kind is getattr(sys.modules.get("lmdb"), "Environment", None):
-            return _lmdb_mark
+            return _lmdb_stamp
         elif library == "tokenizers" and hasattr(kind, "to_str"):
-            return _tokenizer_mark
-        elif library != "pyarrow" and self._buffer_mark(example) is not None:
-            return self._buffer_mark
+            return _tokenizer_stamp
+        elif library != "pyarrow" and self._buffer_stamp(example) is not None:
+            return self._buffer_stamp
         return None
 
-    def _array_mark(self, array: Any) -> Any:
+    def _array_stamp(self, array: Any) -> Any:
         own = array.base is None and array.flags.c_contiguous and array.dtype.kind in "buif"
-        contents = _checksum(array) if own else self._bytes_mark(span_of(np.asarray(array)))
+        contents = _checksum(array) if own else self._bytes_stamp(span_of(np.asarray(array)))
         return array.shape, array.strides, array.dtype, contents
 
-    def _tensor_mark(self, tensor: Any) -> Any:
+    def _tensor_stamp(self, tensor: Any) -> Any:
         if (
             not tensor.is_cpu
             or tensor.is_nested
@@ -394,27 +405,28 @@ class Dependencies:
             return tensor.is_inference() or tensor._version
         last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
         data = np.asarray(Span(tensor, tensor.data_ptr(), (last + 1) * tensor.element_size()))
-        # A copy may not share it: Hugging Face's streams move their epoch to shared memory of their own.
-        return tensor.shape, tensor.stride(), self._bytes_mark(data), data[:8].tobytes()
+        # The first bytes are compared even in shared memory, because each copy of a Hugging Face stream
+        # moves its epoch to shared memory of its own.
+        return tensor.shape, tensor.stride(), self._bytes_stamp(data), data[:8].tobytes()
 
-    def _buffer_mark(self, value: Any) -> Any:
+    def _buffer_stamp(self, value: Any) -> Any:
         with suppress(TypeError, ValueError, BufferError):
-            return self._bytes_mark(np.frombuffer(value, np.uint8))
+            return self._bytes_stamp(np.frombuffer(value, np.uint8))
         return None
 
-    def _bytes_mark(self, data: Bytes) -> Any:
+    def _bytes_stamp(self, data: Bytes) -> Any:
         if (mapped := self._maps.behind(data)) is None:
             return _checksum(data)
         self.shared |= mapped.mode == "r+"
         return mapped.mode == "r+" or file_mark(mapped.path)
 
-    def _hdf5_mark(self, file: Any) -> Any:
+    def _hdf5_stamp(self, file: Any) -> Any:
         self.shared |= file.mode != "r"
         return object() if file.mode != "r" else file.driver == "sec2" and file_mark(file.id.get_vfd_handle())
 
 
 def _by_type(values: list[Any]) -> dict[type, list[Any]]:
-    """All but the plain values."""
+    """The values grouped by type, without those of the immutable types in `VALUES`."""
     every = set(map(type, values))
     wanted = {kind for kind in every if not issubclass(kind, VALUES)}
     if len(every) == 1:
@@ -426,23 +438,23 @@ def _by_type(values: list[Any]) -> dict[type, list[Any]]:
 
 
 def _are_records(group: list[Any]) -> bool:
-    """Whether a sample shows many distinct objects that each hold only a few plain values."""
-    if len(group) < _MANY:
+    """Whether `group` seems, from a sample, to be many distinct objects that hold a few plain values."""
+    if len(group) < _MANY_OBJECTS:
         return False
-    sample = group[:: len(group) // _SAMPLE]
+    sample = group[:: len(group) // _SAMPLE_SIZE]
     parts = gc.get_referents(*sample)
-    if type(group[0]) is not dict:  # An object may keep its attributes in one.
+    if type(group[0]) is not dict:  # An object may keep its attributes in a dict.
         parts = [each for part in parts for each in (part.values() if type(part) is dict else [part])]
     plain = all(issubclass(kind, (type, *VALUES)) for kind in set(map(type, parts)))
-    return plain and len(parts) < _SAMPLE * len(sample) and len(set(map(id, sample))) == len(sample)
+    return plain and len(parts) < _SAMPLE_SIZE * len(sample) and len(set(map(id, sample))) == len(sample)
 
 
 def reads_files(kind: type) -> bool:
-    """Our sources of files do not change, though what they remember of their files grows."""
+    """Whether `kind` is one of our file sources, whose samples never change although its indexes grow."""
     return Source in kind.__mro__ and is_ours(kind) and kind is not Arrays
 
 
-def _is_generator(kind: type) -> bool:
+def is_generator(kind: type) -> bool:
     torch = getattr(sys.modules.get("torch"), "Generator", random.Random)
     kinds = random.Random, np.random.Generator, np.random.RandomState, torch
     return issubclass(kind, kinds) and not issubclass(kind, random.SystemRandom)
@@ -455,24 +467,24 @@ def _checksum(data: Any) -> int:
 
 
 def file_mark(file: int | str) -> Any:
-    """What changes when a file is written or replaced."""
+    """The inode, size and date of a file, which change when it is written or replaced."""
     with suppress(OSError, ValueError):
         status = os.stat(file)
         return status.st_ino, status.st_size, status.st_mtime_ns
     return False
 
 
-def _tokenizer_mark(tokenizer: Any) -> int | None:
+def _tokenizer_stamp(tokenizer: Any) -> int | None:
     with suppress(Exception):  # It has a part that is written in Python.
         return _checksum(tokenizer.to_str().encode())
     return None
 
 
-def _lmdb_mark(environment: Any) -> Any:
+def _lmdb_stamp(environment: Any) -> Any:
     with suppress(sys.modules["lmdb"].Error):
         return environment.info()["last_txnid"]
 
 
-def _alike(ours: list[Any], theirs: list[Any]) -> bool:
+def _are_equal(ours: list[Any], theirs: list[Any]) -> bool:
     pairs = compress(zip(ours, theirs, strict=True), map(operator.is_not, ours, theirs))
     return all(type(a) is type(b) and issubclass(type(a), VALUES) and bool(a == b) for a, b in pairs)

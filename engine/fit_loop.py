@@ -1,7 +1,8 @@
-"""What Lightning's fit loop knows about a loader's position, and does not tell it.
+"""Asks Lightning's fit loop, found on the call stack, what it does not tell a loader.
 
-It reads a batch ahead when there is no length, leaves an epoch without asking for its end, and does not load
-the state in a checkpoint from an epoch's end. Nothing here imports Lightning or changes it.
+Lightning reads a batch ahead when a loader has no length, leaves an epoch without reading to its end, and
+does not load the loader's state from a checkpoint saved at an epoch's end. A loader must know all that to
+resume exactly. Nothing here imports Lightning or changes it.
 """
 
 import sys
@@ -14,13 +15,13 @@ class Progress(NamedTuple):
     next_epoch: int | None
     """Set once the last batch of an epoch has been trained on."""
     unused: int
-    """Batches that it has taken and not yet trained on."""
+    """Batches that Lightning has read and not yet trained on."""
     trained: int
-    """In this epoch."""
+    """Batches trained on in this epoch."""
 
 
 def _caller() -> tuple[Any, str]:
-    """The fit loop that is calling, if any, and its method."""
+    """The fit loop that is calling, if any, and the name of its method."""
     frame: Any = sys._getframe()
     while frame is not None:
         if frame.f_globals.get("__name__") in _MODULES and "self" in frame.f_locals:
@@ -40,13 +41,13 @@ def progress() -> Progress | None:
 
 
 def steps() -> int | None:
-    """The batches trained on in all, if Lightning is the caller."""
+    """The number of batches trained on in all epochs, if Lightning is the caller."""
     loop, _ = _caller()
     return None if loop is None else int(loop.epoch_loop.batch_progress.total.ready)
 
 
 def names_epoch() -> bool:
-    """Whether it is calling `set_epoch`. After a resume under `max_steps`, its number may be one too high."""
+    """Whether Lightning is calling `set_epoch`. After a resume under `max_steps`, it may be one too high."""
     return _caller()[1] == "on_advance_start"
 
 
@@ -58,7 +59,7 @@ def _setting_up(loader: Any) -> Any:
 
 
 def reenters(loader: Any) -> bool:
-    """Whether it is about to go back into an epoch that it had finished, as it does under `max_steps`."""
+    """Whether Lightning is about to go back into a finished epoch, as it does under `max_steps`."""
     loop = _setting_up(loader)
     if loop is None or not (loop.restarting and loop.epoch_loop.batch_progress.is_last_batch):
         return False
@@ -66,7 +67,7 @@ def reenters(loader: Any) -> bool:
 
 
 def withheld(loader: Any) -> Any:
-    """The loader's state in the checkpoint that Lightning is resuming from, if it has not loaded that."""
+    """The loader's state in the checkpoint that Lightning is resuming from, if Lightning did not load it."""
     if not getattr(loop := _setting_up(loader), "_loaded_from_state_dict", False):
         return None
     stateful = [each for each in loop._combined_loader.flattened if hasattr(each, "load_state_dict")]

@@ -1,4 +1,4 @@
-"""Passing an epoch on to the sources that have a `set_epoch` of their own."""
+"""Calls `set_epoch` on the sources that have that method, unless the user has just done so."""
 
 import dis
 import functools
@@ -14,19 +14,25 @@ from headrace.plan.recipe import Recipe
 
 
 class SourceEpochs:
-    """A source whose `set_epoch` the user has just called keeps what it was given."""
+    """The sources of a recipe that have a `set_epoch`.
+
+    A source cannot be asked for its epoch. So the attributes that its `set_epoch` assigns are recorded after
+    each epoch starts, and a change in them means that the user has called it since.
+    """
 
     def __init__(self, recipe: Recipe) -> None:
         self._sources = _with_epochs(recipe)
-        # One that is past epoch 0 already was set by the user, so it matches nothing.
-        self._seen = [None if _is_set(source) else _epoch_marks(source) for source in self._sources]
+        # A source that is already past epoch 0 was set by the user. None never equals its attributes.
+        self._seen = [
+            None if _is_past_epoch_0(source) else _epoch_attributes(source) for source in self._sources
+        ]
 
     def pass_on(self, epoch: int, *, named: bool = False) -> None:
-        """An epoch that the user has `named` to us is passed on in any case."""
+        """Set the sources' epoch. If the user `named` this epoch, it overrides what they gave a source."""
         for at, source in enumerate(self._sources):
-            if named or self._seen[at] == _epoch_marks(source):
+            if named or self._seen[at] == _epoch_attributes(source):
                 source.set_epoch(epoch)
-            self._seen[at] = _epoch_marks(source)
+            self._seen[at] = _epoch_attributes(source)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _copied, (self._sources,)
@@ -34,12 +40,12 @@ class SourceEpochs:
 
 def _copied(sources: list[Any]) -> SourceEpochs:
     copy = SourceEpochs.__new__(SourceEpochs)
-    copy._sources, copy._seen = sources, list(map(_epoch_marks, sources))
+    copy._sources, copy._seen = sources, list(map(_epoch_attributes, sources))
     return copy
 
 
 def _with_epochs(recipe: Recipe) -> list[Any]:
-    """What is cached is epoch 0, so a source before a cache is left out."""
+    """The sources to call. One before a cache is left out, since a cache holds epoch 0."""
     sources = (leaf.source for leaf, ops in recipe.leaves() if not any(isinstance(op, Cache) for op in ops))
     return list({id(each): each for each in sources if _has_epochs(each) and _takes_an_epoch(each)}.values())
 
@@ -49,51 +55,56 @@ def _has_epochs(source: Any) -> bool:
 
 
 def _takes_an_epoch(source: Any) -> bool:
-    """One that needs more arguments is the user's to call."""
+    """Whether `set_epoch` takes a single argument. If it needs more, only the user can call it."""
     try:
         inspect.signature(source.set_epoch).bind(0)
     except TypeError:
         return False
-    except ValueError:  # It is native code.
+    except ValueError:  # Native code has no signature.
         pass
     return True
 
 
-def _is_set(source: Any) -> bool:
+def _is_past_epoch_0(source: Any) -> bool:
     for name in ("epoch", "_epoch", "current_epoch"):
         with suppress(AttributeError, TypeError):
             return operator.index(getattr(source, name)) > 0
     return False
 
 
-def _epoch_marks(source: Any, depth: int = 4) -> list[Any]:
-    """No protocol asks a source for its epoch, so this notes what its `set_epoch` may keep it in."""
+def _epoch_attributes(source: Any, depth: int = 4) -> list[Any]:
+    """The values of the attributes in which the source's `set_epoch` may store the epoch."""
     methods = (inspect.unwrap(vars(kind).get("set_epoch", len)) for kind in type(source).__mro__)
-    names = [name for method in methods if inspect.isfunction(method) for name in _keeps_in(method.__code__)]
-    return _marks(source, list(dict.fromkeys(names)), depth)
+    names = [
+        name for method in methods if inspect.isfunction(method) for name in _names_assigned(method.__code__)
+    ]
+    return _attributes(source, list(dict.fromkeys(names)), depth)
 
 
-def _marks(owner: Any, names: list[str], depth: int) -> list[Any]:
+def _attributes(owner: Any, names: list[str], depth: int) -> list[Any]:
     parts = owner if isinstance(owner, dict) else getattr(owner, "__dict__", {})
-    return [_mark(parts.get(name, parts.get(f"_{name}")), names, depth - 1) for name in names if depth > 0]
+    return [
+        _comparable(parts.get(name, parts.get(f"_{name}")), names, depth - 1) for name in names if depth > 0
+    ]
 
 
-def _mark(value: Any, names: list[str], depth: int) -> Any:
+def _comparable(value: Any, names: list[str], depth: int) -> Any:
     if _has_epochs(value):
-        return _epoch_marks(value, depth)
+        return _epoch_attributes(value, depth)
     if isinstance(value, list | tuple) and value and _has_epochs(value[0]):
-        return _epoch_marks(value[0], depth)
+        return _epoch_attributes(value[0], depth)
     try:
         return operator.index(getattr(value, "value", value))
     except (TypeError, KeyError):  # A dict may give its items as attributes.
-        return None if value is None else (id(value), _marks(value, names, depth))
+        return None if value is None else (id(value), _attributes(value, names, depth))
 
 
 @functools.cache
-def _keeps_in(code: types.CodeType) -> list[str]:
-    """The attributes and keys on lines that have a variable besides `self`.
+def _names_assigned(code: types.CodeType) -> list[str]:
+    """The attributes and keys that a method names on lines which use a variable besides `self`.
 
-    A line like `self.position = 0` only resets what reading changes, which must not pass for a new epoch.
+    A line such as `self.position = 0` is left out: reading changes that attribute too, and such a change must
+    not look like a new epoch.
     """
     names: list[str] = []
     for _, group in itertools.groupby(dis.get_instructions(code), lambda step: step.positions.lineno):  # type: ignore[union-attr]

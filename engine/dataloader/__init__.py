@@ -1,4 +1,8 @@
-"""torch's DataLoader, on the engine."""
+"""`hr.DataLoader`: torch's DataLoader, with headrace's workers behind it.
+
+For each batch, an `Epoch` (`epochs.py`) makes a `Task` from the sampler's indices, a `Reader` (`readers.py`)
+turns it into a `Result` in a worker, and `_Iterator` delivers that. `state.py` saves and restores samplers.
+"""
 
 import asyncio
 import copy
@@ -11,9 +15,9 @@ from typing import Any, Self, TypeVar
 import torch
 
 from headrace import fit_loop
-from headrace.dataloader.epochs import Crew, Epoch, Lane, MapEpoch, StreamEpoch, fits
-from headrace.dataloader.readers import COLLATE, Answer, StreamReader, named, pinned, sample_error
-from headrace.dataloader.state import VERSION, Order, checked
+from headrace.dataloader.epochs import Epoch, MapEpoch, StreamEpoch, TaskQueue, WorkerGroup, required_settings
+from headrace.dataloader.readers import COLLATE, Result, StreamReader, error_key_of, pinned, sample_error
+from headrace.dataloader.state import VERSION, Sampling, checked
 from headrace.formats.errors import Error, SampleError
 from headrace.loader import CopiedIterator
 from headrace.runtime.failure import Failure, raisable
@@ -24,13 +28,25 @@ T = TypeVar("T", covariant=True)
 
 
 class DataLoader(torch.utils.data.DataLoader[T]):  # type: ignore[misc]
-    """torch's DataLoader, with its arguments, its order and its batches.
+    """A subclass of torch's DataLoader, with the same arguments, order and batches.
 
-    Its workers are supervised and stay until `close`, each sample has a seed of its own, and it resumes
-    exactly. `with`, `async with` and `async for` work too.
+    A worker that dies is replaced, each sample has a seed of its own, and the loader resumes exactly. The
+    workers stay until `close`. `with`, `async with` and `async for` work too.
+
+    Args:
+        dataset: A map-style `Dataset` or an `IterableDataset`. The other arguments are torch's too.
+
+    Raises:
+        SampleError: Reading or collating a batch failed. It is also of the original error's type.
+        ValueError: `dataset` is a DataPipe.
+
+    Example:
+        >>> with hr.DataLoader(range(5), batch_size=2) as loader:
+        ...     list(loader)
+        [tensor([0, 1]), tensor([2, 3]), tensor([4])]
     """
 
-    # It has no `__init__`, so its signature is always that of the torch in use. Frameworks read it.
+    # There is no `__init__`, because frameworks inspect the signature, which must be the installed torch's.
 
     @cached_property
     def _history(self) -> "_History":
@@ -40,17 +56,17 @@ class DataLoader(torch.utils.data.DataLoader[T]):  # type: ignore[misc]
         return iter(()) if fit_loop.reenters(self) else _Iterator(self)
 
     def _get_iterator(self) -> Iterator[Any]:
-        """Subclasses that keep one iterator call this of torch's to start again."""
+        """torch's private hook, which subclasses that keep one iterator call to start a new epoch."""
         return _Iterator(self)
 
     def __aiter__(self) -> AsyncIterator[Any]:
         return _Iterator(self)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch delivered, and what decides later epochs, as a dict for JSON."""
+        """Return the position after the last batch, and the generators' states, as a dict for JSON."""
         history = self._history
-        order, epoch = history.order, history.latest
-        number, place, now = history.next_epoch, None, order.snapshot()
+        sampling, epoch = history.sampling, history.latest
+        number, place, now = history.next_epoch, None, sampling.snapshot()
         if history.restored is not None:
             number, place = history.restored["epoch"], history.restored["place"]
         elif epoch is not None and not epoch.ended:
@@ -58,47 +74,60 @@ class DataLoader(torch.utils.data.DataLoader[T]):  # type: ignore[misc]
         if history.restored is None and (progress := fit_loop.progress()) is not None:
             if progress.next_epoch is not None:
                 number, place = history.next_epoch, None
-                now["counters"] |= dict.fromkeys(order.epochs(), progress.next_epoch)
+                now["counters"] |= dict.fromkeys(sampling.epochs(), progress.next_epoch)
             elif place is not None:
                 place["delivered"] = max(min(place["delivered"] - progress.unused, progress.trained), 0)
-        seeds = {"seed": history.seed, "rank": order.rank, "origin": order.origin}
+        seeds = {"seed": history.seed, "rank": sampling.rank, "origin": sampling.origin}
         return {"version": VERSION, "epoch": number, **seeds, "now": now, "place": copy.deepcopy(place)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next batch the one that followed when `state` was saved.
 
-        The generators that the loader draws from are put back too, since they decide the later epochs.
+        The generators that the loader draws from are restored too, since they decide the later epochs.
+
+        Args:
+            state: What `state_dict` returned.
+
+        Raises:
+            ValueError: `state` is malformed, or is from a loader with another length or other settings.
+
+        Example:
+            >>> first, second = (hr.DataLoader(range(5), batch_size=2) for _ in range(2))
+            >>> batch = next(iter(first))
+            >>> second.load_state_dict(first.state_dict())
+            >>> list(second)
+            [tensor([2, 3]), tensor([4])]
         """
         history, state = self._history, checked(state)
-        order, place = history.order, state["place"]
+        sampling, place = history.sampling, state["place"]
         if place is not None:
-            ours, theirs = fits(self, order), place["fits"]
+            ours, theirs = required_settings(self, sampling), place["fits"]
             for name in {**ours, **theirs}:
                 if ours.get(name) != theirs.get(name):
                     raise ValueError(
                         f"the state does not fit: it was saved with {name} {theirs.get(name)!r}, "
                         f"not {ours.get(name)!r}"
                     )
-        if state["rank"] != order.rank and state["origin"] != order.origin:
-            # The ranks were seeded apart on purpose, and one rank's generators would undo that.
+        if state["rank"] != sampling.rank and state["origin"] != sampling.origin:
+            # The ranks were given different seeds, so this rank must not take another's generators.
             for snapshot in [state["now"], *([place["opened"], place["started"]] if place else [])]:
                 snapshot["generators"] = {}
         history.restore(state)
 
     def stats(self) -> Stats:
-        """The samples and times of reading and collating over the epochs so far, and the bottleneck."""
+        """Return the time spent reading and collating in all epochs so far, the bottleneck and advice."""
         history = self._history
         return summarise([history.meter], history.waiting, history.working, usable_cpus())
 
     def close(self) -> None:
         """Stop the workers, for good. Batches that were delivered stay valid, and so does `state_dict`."""
-        for crew in self._history.close():
-            crew.loader.close()
+        for group in self._history.close():
+            group.loader.close()
 
     async def aclose(self) -> None:
-        """`close`, without blocking the loop."""
-        for crew in self._history.close():
-            await crew.loader.aclose()
+        """Close the loader without blocking the event loop."""
+        for group in self._history.close():
+            await group.loader.aclose()
 
     def __enter__(self) -> Self:
         return self
@@ -113,7 +142,7 @@ class DataLoader(torch.utils.data.DataLoader[T]):  # type: ignore[misc]
         await self.aclose()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy starts workers of its own, and its next loop is the one that ours would be."""
+        """A copy starts workers of its own, and its next loop is the same epoch as the original's."""
         state = dict(vars(self))
         if "_history" in state:
             state["_history"] = copy.copy(state["_history"])
@@ -126,61 +155,64 @@ class _History:
     def __init__(self, loader: Any) -> None:
         if isinstance(loader.dataset, torch.utils.data.IterDataPipe | torch.utils.data.MapDataPipe):
             raise ValueError("hr.DataLoader does not shard or seed DataPipes. Use torch's for them")
-        self.order = Order(loader)
-        self.next_epoch = self.editions = 0
+        self.sampling = Sampling(loader)
+        self.next_epoch = self.generations = 0
         self.seed: int | None = None
         self.restored: dict[str, Any] | None = None
-        """A state that no loop has taken up yet."""
+        """A loaded state that no loop has resumed from yet."""
         self.from_lightning: tuple[int, dict[str, Any]] | None = None
         """The step at which Lightning loaded a state, and that state."""
         self.closed = False
-        stage = "__iter__" if self.order.streams else "__getitem__"
+        stage = "__iter__" if self.sampling.streams else "__getitem__"
         self.meter = Meter([Work(stage, True), Work(COLLATE, True)])
         self.waiting = self.working = 0.0
         self.__setstate__({})
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"latest": None, "crews": None, "all_crews": None}
+        return vars(self) | {"latest": None, "groups": None, "all_groups": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self.latest: Epoch | None = None
-        """The epoch that a state describes."""
-        self.crews: dict[int, Crew] = {}
-        self.all_crews: weakref.WeakSet[Crew] = weakref.WeakSet()
+        """The epoch that `state_dict` describes."""
+        self.groups: dict[int, WorkerGroup] = {}
+        self.all_groups: weakref.WeakSet[WorkerGroup] = weakref.WeakSet()
 
     def restore(self, state: dict[str, Any]) -> None:
         place = state["place"]
-        self.order.restore(state["now"])
+        self.sampling.restore(state["now"])
         self.restored, self.seed = state, state["seed"]
         self.next_epoch = state["epoch"] if place is None else place["next_epoch"]
         self.from_lightning = None if (steps := fit_loop.steps()) is None else (steps, state)
 
     def open(self, loader: Any) -> Epoch | None:
-        """What `iter` does. With None, a restored loop starts at its first `next`.
+        """Begin the epoch for a new iterator. Return None if a restored epoch must wait for the first `next`.
 
-        Frameworks make iterators to spare, and Lightning names the epoch only after it has made one.
+        Frameworks make iterators that they never use, and Lightning sets the epoch only after making one.
         """
         if (state := fit_loop.withheld(loader)) is not None:
             loader.load_state_dict(state)
         elif self.from_lightning and self.restored is None and self.from_lightning[0] == fit_loop.steps():
-            self.restore(self.from_lightning[1])  # It read ahead from an iterator that it never used.
+            self.restore(self.from_lightning[1])  # Lightning read ahead, and then discarded that iterator.
         waits = self.restored is not None and (self.restored["place"] or self.from_lightning)
         return None if waits else self.begin(loader)
 
     def begin(self, loader: Any) -> Epoch:
-        state, order = self.restored, self.order
+        """Resume the restored epoch, if there is one, and otherwise start the next."""
+        state, sampling = self.restored, self.sampling
         place = state and state["place"]
         if state and place and not self.from_lightning:
-            named_then = state["now"]["counters"]
-            if any(epoch > named_then.get(path, epoch) for path, epoch in order.epochs().items()):
+            saved_epochs = state["now"]["counters"]
+            if any(epoch > saved_epochs.get(path, epoch) for path, epoch in sampling.epochs().items()):
                 place = None  # The caller has moved on to a later epoch.
-        self.editions += bool(place) or not loader.persistent_workers
-        kind = StreamEpoch if order.streams else MapEpoch
-        epoch = kind(loader, order, state["epoch"] if state and place else self.next_epoch, self.editions)
+        self.generations += bool(place) or not loader.persistent_workers
+        kind = StreamEpoch if sampling.streams else MapEpoch
+        epoch = kind(
+            loader, sampling, state["epoch"] if state and place else self.next_epoch, self.generations
+        )
         if state and place:
-            order.keep_unsaved(state["now"])
-            epoch.resume(place, own=state["rank"] == order.rank)
+            sampling.keep_unsaved(state["now"])
+            epoch.resume(place, same_rank=state["rank"] == sampling.rank)
         else:
             epoch.begin(loader, self.seed if loader.persistent_workers else None)
             self.next_epoch, self.seed = self.next_epoch + 1, epoch.seed
@@ -189,13 +221,13 @@ class _History:
         self.meter.place = DATALOADER if loader.num_workers else DATALOADER_INLINE
         return epoch
 
-    def close(self) -> list[Crew]:
+    def close(self) -> list[WorkerGroup]:
         self.closed = True
-        return list(self.all_crews)
+        return list(self.all_groups)
 
 
 class _Iterator:
-    """One `for` over a DataLoader."""
+    """One `for` loop over a DataLoader."""
 
     _epoch: Epoch | None = None
 
@@ -204,19 +236,19 @@ class _Iterator:
         self._device = (
             torch.cuda.current_device() if loader.pin_memory and torch.cuda.is_available() else None
         )
-        self._crews: dict[Lane, Crew] = {}
+        self._groups: dict[TaskQueue, WorkerGroup] = {}
         self._delivered_at: float | None = None
         self._check_open()
-        # Once this loop has begun, only its own iterator keeps the earlier epoch alive.
+        # Weak, so that the earlier epoch lives only as long as its own iterator does.
         self._outer = self._history.latest and weakref.ref(self._history.latest)
         self._epoch = self._history.open(loader)
 
     def __del__(self) -> None:
-        """After a loop inside another, the state is the outer one's again."""
+        """When a nested loop is left, make `state_dict` describe the outer loop again."""
         if (epoch := self._epoch) is None or self._history.latest is not epoch:
             return
         outer = self._outer and self._outer()
-        # An iterator that gave one batch may just be left over from a look at the data.
+        # An iterator that gave only one batch may be left over from `next(iter(loader))`.
         if outer and outer.paused and outer.delivered >= min(epoch.delivered, 2):
             self._history.latest = outer
 
@@ -237,108 +269,113 @@ class _Iterator:
 
     def __next__(self) -> Any:
         asked_at = time.perf_counter()
-        while (lane := self._turn()) is not None:
+        while (queue := self._next_queue()) is not None:
             try:
-                answer = next(self._crews[lane].answers) if lane.reader.workers else self._inline(lane)
+                result = next(self._groups[queue].results) if queue.reader.workers else self._inline(queue)
             except BaseException as error:
-                answer = self._lost(lane, error)
-            if answer is not None and self._take(lane, answer, asked_at):
-                return answer.batch
+                result = self._failed_result(queue, error)
+            if result is not None and self._accept(queue, result, asked_at):
+                return result.batch
         raise StopIteration
 
     async def __anext__(self) -> Any:
         asked_at = time.perf_counter()
-        while (lane := self._turn()) is not None:
-            if not lane.reader.workers:
-                await asyncio.sleep(
-                    0
-                )  # Reading blocks the loop, so other tasks get a turn before each batch.
+        while (queue := self._next_queue()) is not None:
+            if not queue.reader.workers:
+                # Reading inline blocks the event loop, so let other tasks run before each batch.
+                await asyncio.sleep(0)
             try:
-                answer = await anext(self._crews[lane].answers) if lane.reader.workers else self._inline(lane)
-            except Exception as error:  # The engine loses nothing by a cancellation.
-                answer = self._lost(lane, error)
-            if answer is not None and self._take(lane, answer, asked_at):
-                return answer.batch
+                if queue.reader.workers:
+                    result = await anext(self._groups[queue].results)
+                else:
+                    result = self._inline(queue)
+            except Exception as error:  # Not BaseException: the run survives a cancellation.
+                result = self._failed_result(queue, error)
+            if result is not None and self._accept(queue, result, asked_at):
+                return result.batch
         raise StopAsyncIteration
 
     def _check_open(self) -> None:
         if self._history.closed:
             raise Error("this DataLoader is closed. Make another")
 
-    def _turn(self) -> Lane | None:
-        """The lane that has the next answer, with its workers at work."""
+    def _next_queue(self) -> TaskQueue | None:
+        """The queue whose result comes next, with its workers started. None at the end of the epoch."""
         history, epoch = self._history, self._epoch
         if epoch is not None and epoch.ended:
             return None
         self._check_open()
         if epoch is None or history.restored is not None:
             epoch = self._epoch = history.begin(self._loader)
-            self._crews.clear()
+            self._groups.clear()
         history.latest, epoch.paused = epoch, False
-        if (lane := epoch.turn()) is None:
+        if (queue := epoch.next_queue()) is None:
             epoch.ended = True
-            self._crews.clear()
-        elif lane.reader.workers:
-            if len(self._crews) < len(epoch.lanes):  # All replicas are started before any is waited for.
-                lane = epoch.lanes[len(self._crews)]
-            if lane not in self._crews or self._crews[lane].lane is not lane:
-                self._hire(lane, epoch.lanes.index(lane))
-        return lane
+            self._groups.clear()
+        elif queue.reader.workers:
+            if len(self._groups) < len(epoch.queues):  # Start every replica before waiting for any.
+                queue = epoch.queues[len(self._groups)]
+            if queue not in self._groups or self._groups[queue].queue is not queue:
+                self._assign_workers(queue, epoch.queues.index(queue))
+        return queue
 
-    def _hire(self, lane: Lane, number: int) -> None:
-        """A new loop takes over the warm workers. If the older one goes on beside it, that gets others."""
+    def _assign_workers(self, queue: TaskQueue, number: int) -> None:
+        """Give a queue its workers. A new loop takes the warm ones, and an older loop then gets new ones."""
         loader, history = self._loader, self._history
-        workers = 1 if history.order.streams else lane.reader.workers
-        ready, greets = (loader.prefetch_factor or 2) * workers, workers < lane.reader.workers
-        terms = workers, ready, loader.timeout, self._device, greets
-        crew = self._crews.get(lane)
-        if crew is None:
-            if (crew := history.crews.get(number)) is None or crew.terms != terms:
-                crew = history.crews[number] = Crew(*terms)
-        elif (user := crew.user()) not in (None, self) and crew.lane in user._crews:
-            crew = Crew(*terms)
-        history.all_crews.add(crew)
-        self._crews[lane], crew.user = crew, weakref.ref(self)
-        crew.serve(lane)
+        workers = 1 if history.sampling.streams else queue.reader.workers
+        ready, signals_start = (loader.prefetch_factor or 2) * workers, workers < queue.reader.workers
+        settings = workers, ready, loader.timeout, self._device, signals_start
+        group = self._groups.get(queue)
+        if group is None:
+            if (group := history.groups.get(number)) is None or group.settings != settings:
+                group = history.groups[number] = WorkerGroup(*settings)
+        elif (other := group.last_iterator()) not in (None, self) and group.queue in other._groups:
+            group = WorkerGroup(*settings)
+        history.all_groups.add(group)
+        self._groups[queue], group.last_iterator = group, weakref.ref(self)
+        group.serve(queue)
 
-    def _inline(self, lane: Lane) -> Answer:
-        answer = lane.reader(lane.tasks[lane.first])
-        return answer if self._device is None else pinned(self._device, answer)
+    def _inline(self, queue: TaskQueue) -> Result:
+        result = queue.reader(queue.tasks[queue.first])
+        return result if self._device is None else pinned(self._device, result)
 
-    def _lost(self, lane: Lane, error: BaseException) -> Answer:
-        """The engine has given up. If that was over one batch, the loop can go on with the next."""
-        if lane in self._crews:
-            self._crews[lane].lane = None
+    def _failed_result(self, queue: TaskQueue, error: BaseException) -> Result:
+        """Turn the engine's error over one batch into a result, so that the loop can go on. Raise others."""
+        if queue in self._groups:
+            self._groups[queue].queue = None
         self._check_open()
         if type(error) is Error:  # The engine's message names a step and an option that the user never sees.
-            message = str(error).replace("transformer(_Dataset)", "the data set or collate_fn")
+            message = str(error).replace("transformer(_ReadBatch)", "the data set or collate_fn")
             error.args = (message.replace(" workers=0", " num_workers=0"),)
         if not isinstance(error, SampleError) or error.__cause__ is None:
             raise error
-        task, reader = lane.tasks[lane.first], lane.reader
+        task, reader = queue.tasks[queue.first], queue.reader
         streams = isinstance(reader, StreamReader)
-        culprit = f"batch {task.position}" if streams else named(task.indices, reader.batched)
+        error_key = f"batch {task.position}" if streams else error_key_of(task.indices, reader.batched)
         # torch raises a RuntimeError for a worker that dies or overruns the timeout.
         cause = RuntimeError(error.__cause__) if type(error.__cause__) is Error else error.__cause__
-        return Answer(failure=Failure(cause, reader.stage), culprit=culprit, ended=streams)
+        return Result(failure=Failure(cause, reader.stage), error_key=error_key, ended=streams)
 
-    def _take(self, lane: Lane, answer: Answer, asked_at: float) -> bool:
+    def _accept(self, queue: TaskQueue, result: Result, asked_at: float) -> bool:
+        """Record a result, and raise its error if it has one. Return whether it has a batch to deliver."""
         history, now = self._history, time.perf_counter()
-        history.meter.add((answer.samples, answer.read_seconds), (answer.samples, answer.collate_seconds))
-        history.meter.cpu_seconds += answer.cpu_seconds
-        if answer.stale:
-            self._crews[lane].lane = None
-        if self._epoch is None or not self._epoch.take(lane, answer):
+        history.meter.add((result.samples, result.read_seconds), (result.samples, result.collate_seconds))
+        history.meter.cpu_seconds += result.cpu_seconds
+        if result.stale:
+            self._groups[queue].queue = None
+        if self._epoch is None or not self._epoch.accept(queue, result):
             return False
         if self._delivered_at is not None:
             history.working += asked_at - self._delivered_at
             history.waiting += now - asked_at
         self._delivered_at = now
-        if answer.failure is None:
+        if result.failure is None:
             self._epoch.paused = True
             return True
-        if answer.culprit is None:
-            raise raisable(answer.failure.error)
-        reader = lane.reader
-        whose = f" of worker {reader.number}" if isinstance(reader, StreamReader) and reader.workers else ""
-        raise sample_error(answer.failure, answer.culprit, whose)
+        if result.error_key is None:
+            raise raisable(result.failure.error)
+        reader = queue.reader
+        which_worker = (
+            f" of worker {reader.number}" if isinstance(reader, StreamReader) and reader.workers else ""
+        )
+        raise sample_error(result.failure, result.error_key, which_worker)

@@ -1,4 +1,4 @@
-"""What a DataLoader calls for each batch, in a worker or in the consumer's thread."""
+"""Reading and collating one batch of a DataLoader, in a worker or in the consumer's thread."""
 
 import contextlib
 import operator
@@ -26,7 +26,7 @@ from headrace.workers.inherited import worker_number
 from headrace.workers.seeding import Seeder
 
 COLLATE = "collate_fn"
-_QUICK_SECONDS = 0.0005  # For a sample. Seeding costs a slower one too little to be worth avoiding.
+_QUICK_SECONDS = 0.0005  # A sample that takes longer is always seeded, since that adds little to it.
 _NOT_REPEATED = (
     "the data set has begun to draw random numbers, so a batch had to be read again with its seeds, but it "
     "gives another sample each time for one index. Make it an IterableDataset"
@@ -44,22 +44,22 @@ class Task:
     position: int
     indices: Any = None
     checksum: int = 0
-    edition: int = 0
-    """A new number asks for a copy of the data set that is as it was sent. With 0, any will do."""
+    generation: int = 0
+    """A new number makes the worker check that its data set is as it was sent. 0 asks for no check."""
 
 
 @dataclass(slots=True)
-class Answer:
-    """A batch, or why there is none. The engine does not look into it, and so converts nothing."""
+class Result:
+    """A batch, or the reason why there is none. The engine treats it as opaque, and converts nothing."""
 
     batch: Any = None
     failure: Failure | None = None
-    culprit: int | str | None = None
-    """The index that failed, or words for one that is no integer. None if no sample is to blame."""
+    error_key: int | str | None = None
+    """The `SampleError.key` of the failure. None if no sample is to blame."""
     ended: bool = False
-    """The stream has no more."""
-    marks: tuple[int, ...] = ()
-    """Checksums of the stream's batches 1, 2, 4, 8 and so on, which tell whether it repeats itself."""
+    """The stream has no more batches."""
+    checksums: tuple[int, ...] = ()
+    """Checksums of the stream's batches 1, 2, 4, 8 and so on, to check that a replay is the same."""
     drew: bool = False
     """The stream has drawn from the global generators in this epoch."""
     stale: bool = False
@@ -76,40 +76,41 @@ class Answer:
 
 @dataclass(eq=False, repr=False)
 class Reader:
-    """Answers tasks from one data set. Workers get it again whenever it has changed."""
+    """Turns tasks into results, from one data set. It is sent to the workers again when it changes."""
 
     dataset: Any
     collate: Callable[[Any], Any]
     batched: bool
     workers: int
     worker_init_fn: Callable[[int], None] | None
-    edition: int
+    generation: int
     """A new number makes each worker take a fresh copy of the data set."""
 
     stage = ""
 
     def __post_init__(self) -> None:
         self._info: Any = None
-        self._broken: Failure | None = None
+        self._init_failure: Failure | None = None
 
-    def __call__(self, task: Task) -> Answer:
+    def __call__(self, task: Task) -> Result:
         started, cpu_before = time.perf_counter(), time.thread_time()
-        answer = self._answer(task)
-        answer.read_seconds = time.perf_counter() - started - answer.collate_seconds
-        answer.cpu_seconds = time.thread_time() - cpu_before
-        return answer
+        result = self._result_of(task)
+        result.read_seconds = time.perf_counter() - started - result.collate_seconds
+        result.cpu_seconds = time.thread_time() - cpu_before
+        return result
 
     def is_like(self, other: Any) -> bool:
+        """Whether `other` has the same objects and numbers in all its fields."""
         if type(other) is not type(self):
             return False
         pairs = ((getattr(self, field.name), getattr(other, field.name)) for field in fields(self))
         return all(a is b or (type(a) is type(b) is int and a == b) for a, b in pairs)
 
-    def _answer(self, task: Task) -> Answer:
+    def _result_of(self, task: Task) -> Result:
         raise NotImplementedError
 
     def _become_worker(self, number: int, seed: int) -> bool:
-        """Make `get_worker_info` answer. True if this copy was new, and so met `worker_init_fn`."""
+        """Set what `get_worker_info` returns. Return whether this call ran `worker_init_fn`."""
         is_new = self._info is None
         if is_new or self._info.seed != seed + number:
             self._info = worker.WorkerInfo(
@@ -123,27 +124,27 @@ class Reader:
         try:
             self.worker_init_fn(number)
         except Exception as error:
-            self._broken = Failure(error, "worker_init_fn")
+            self._init_failure = Failure(error, "worker_init_fn")
         return True
 
-    def _collated(self, samples: Any, count: int, culprit: Callable[[], int | str]) -> Answer:
+    def _collated(self, samples: Any, count: int, error_key: Callable[[], int | str]) -> Result:
         started, info = time.perf_counter(), worker._worker_info
         if self.collate is default_collate:
-            # In a worker it would make a shared segment for each tensor. The engine has its own way back.
+            # In a worker, `default_collate` makes a shared segment for each tensor, which we do not need.
             worker._worker_info = None
         try:
-            answer = Answer(self.collate(samples), samples=count)
+            result = Result(self.collate(samples), samples=count)
         except Exception as error:
-            answer = Answer(failure=Failure(error, COLLATE), culprit=culprit())
+            result = Result(failure=Failure(error, COLLATE), error_key=error_key())
         finally:
             worker._worker_info = info
-        answer.collate_seconds = time.perf_counter() - started
-        return answer
+        result.collate_seconds = time.perf_counter() - started
+        return result
 
 
 @dataclass(eq=False, repr=False)
 class MapReader(Reader):
-    """Reads each sample with a seed of its own, so that it does not matter which worker does."""
+    """Reads a map-style data set, with a seed for each sample, so that any worker gives the same batch."""
 
     stage = "__getitem__"
 
@@ -154,31 +155,34 @@ class MapReader(Reader):
         self._as_sent: Dependencies | None = None
         self._checked, self._stale = 0, False
 
-    def _is_stale(self, edition: int) -> bool:
-        """torch forks new workers for each epoch, so a data set may change its samples in place."""
-        if edition != self._checked:
-            self._checked = edition
+    def _is_stale(self, generation: int) -> bool:
+        """Whether this copy of the data set has changed itself since it was sent.
+
+        torch forks new workers for each epoch, so data sets rely on such changes being undone.
+        """
+        if generation != self._checked:
+            self._checked = generation
             if self._as_sent is None:
                 self._as_sent = Dependencies(self.dataset, self.collate, watch=True)
             else:
                 self._stale = self._stale or self._as_sent.changed()
         return self._stale
 
-    def _answer(self, task: Task) -> Answer:
+    def _result_of(self, task: Task) -> Result:
         if self.workers:
-            if self._is_stale(task.edition):
-                return Answer(stale=True)
+            if self._is_stale(task.generation):
+                return Result(stale=True)
             if self._info is None:
                 _seed_as_worker(task.seed, worker_number() or 0)
             if self._become_worker(worker_number() or 0, task.seed):
-                self._seeder = Seeder((self.dataset, self.collate))  # It may hold new generators now.
-        if self._broken is not None:
-            return Answer(failure=self._broken)
+                self._seeder = Seeder((self.dataset, self.collate))  # `worker_init_fn` may add generators.
+        if self._init_failure is not None:
+            return Result(failure=self._init_failure)
         quick = self._quick and not self._draws
-        answer: Answer = self._seeder.run(partial(self._read, task, quick), quick=quick, repeatable=True)
-        return answer
+        result: Result = self._seeder.run(partial(self._read, task, quick), quick=quick, repeatable=True)
+        return result
 
-    def _read(self, task: Task, tried_unseeded: bool, seeded: bool) -> Answer:
+    def _read(self, task: Task, tried_unseeded: bool, seeded: bool) -> Result:
         self._draws |= tried_unseeded and seeded
         dataset, started = self.dataset, time.perf_counter()
         together = self.batched and _reads_together(dataset)
@@ -188,7 +192,7 @@ class MapReader(Reader):
         keys = _keys(task, len(indices) + 1) if seeded else []
         try:
             if tried_unseeded and seeded and not self._repeats(keys[0], read, index := indices[0]):
-                return Answer(failure=Failure(Error(_NOT_REPEATED), self.stage))
+                return Result(failure=Failure(Error(_NOT_REPEATED), self.stage))
             if seeded or together:
                 for index in indices:
                     samples.append(self._seeded(keys[len(samples)], read, index) if seeded else read(index))
@@ -196,28 +200,28 @@ class MapReader(Reader):
                 for index in indices:
                     samples.append(dataset[index])
         except Exception as error:
-            culprit = named(index, self.batched and together)
-            return Answer(failure=Failure(error, self.stage), culprit=culprit)
+            error_key = error_key_of(index, self.batched and together)
+            return Result(failure=Failure(error, self.stage), error_key=error_key)
         self._quick = time.perf_counter() - started < _QUICK_SECONDS * len(indices)
         collate = partial(
             self._collated,
             count=len(task.indices) if self.batched else 1,
-            culprit=partial(named, task.indices, self.batched),
+            error_key=partial(error_key_of, task.indices, self.batched),
         )
         whole = samples if self.batched and not together else samples[0]
-        answer: Answer = self._seeded(keys[-1], collate, whole) if seeded else collate(whole)
+        result: Result = self._seeded(keys[-1], collate, whole) if seeded else collate(whole)
         self._first = False
-        return answer
+        return result
 
     def _repeats(self, key: int, read: Callable[[Any], Any], index: Any) -> bool:
-        """Reading a batch again loses its samples if the data set moves on with each call."""
+        """Whether one index and seed give the same sample twice. If not, reading again would lose samples."""
         return checksum(self._seeded(key, read, index)) == checksum(self._seeded(key, read, index))
 
     def _seeded(self, key: int, call: Callable[[Any], Any], argument: Any) -> Any:
         self._seeder.seed(key)
         if not self._first or self._draws:
             return call(argument)
-        # The first batch shows whether the code draws. Finding that out later costs a second reading.
+        # See in the first batch whether the code draws. Finding out later means reading a batch twice.
         before = self._seeder.saved()
         result = call(argument)
         self._draws = before.have_moved()
@@ -226,7 +230,7 @@ class MapReader(Reader):
 
 @dataclass(eq=False, repr=False)
 class StreamReader(Reader):
-    """One replica of an IterableDataset. Asked for any batch but its next, it reads up to there afresh."""
+    """Reads one replica of an IterableDataset. For any batch but its next, it replays the epoch."""
 
     number: int = 0
     batch_size: int = 1
@@ -236,39 +240,40 @@ class StreamReader(Reader):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        # Replicas often shuffle alike and then each take a share, so their own generators are left alone.
+        # Replicas often make the same shuffle and then split it, so the generators they hold are not seeded.
         self._globals = Seeder(None)
         self._next: Task | None = None
         self._drew = False
 
-    def _answer(self, task: Task) -> Answer:
+    def _result_of(self, task: Task) -> Result:
         with self._globals.saved():
             if task == self._next:
                 self._generators.restore()
-                answer = self._read()
+                result = self._read()
             else:
                 self._start(task)
                 for _ in range(task.position + 1):
-                    answer = self._read()
+                    result = self._read()
             self._generators: Any = self._globals.saved()
-            answer.drew = self._drew = self._drew or self._as_seeded.have_moved()
+            result.drew = self._drew = self._drew or self._as_seeded.have_moved()
         self._next = Task(task.seed, task.reuses, task.position + 1)
-        return answer
+        return result
 
     def _start(self, task: Task) -> None:
-        self._samples: Iterator[Any] | None = None  # Its clean-up may draw, so that comes before the seeding.
+        # Drop the old iterator before seeding, since its clean-up may draw random numbers.
+        self._samples: Iterator[Any] | None = None
         self._count, self._batches, self._ended = 0, 0, False
-        self._marks: tuple[int, ...] = ()
+        self._checksums: tuple[int, ...] = ()
         _seed_as_worker(task.seed, self.number)
         if self.workers:
             self._become_worker(self.number, task.seed)
-        if task.reuses:  # Last, so that it does not matter whether this copy has just met `worker_init_fn`.
+        if task.reuses:  # After `worker_init_fn`, so that the draws are the same whether or not that ran.
             _seed_as_worker(derive(task.seed, task.reuses).item() >> 1, self.number)
         self._as_seeded, self._drew = self._globals.saved(), False
 
-    def _read(self) -> Answer:
-        if self._broken is not None:
-            return Answer(failure=self._broken)
+    def _read(self) -> Result:
+        if self._init_failure is not None:
+            return Result(failure=self._init_failure)
         samples: list[Any] = []
         first = self._count
         try:
@@ -281,38 +286,38 @@ class StreamReader(Reader):
         except StopIteration:
             self._ended = True
         except Exception as error:
-            return Answer(failure=Failure(error, self.stage), culprit=max(self._count - 1, 0))
+            return Result(failure=Failure(error, self.stage), error_key=max(self._count - 1, 0))
         if not samples or (self.drop_last and len(samples) < self.batch_size):
-            return Answer(ended=True)
-        answer = self._collated(
+            return Result(ended=True)
+        result = self._collated(
             samples if self.batched else samples[0],
             len(samples),
-            lambda: named(list(range(first, first + len(samples))), True),
+            lambda: error_key_of(list(range(first, first + len(samples))), True),
         )
         self._batches += 1
         if self._batches.bit_count() == 1:  # A checksum of every batch would slow a quick stream.
-            self._marks += (checksum(answer.batch),)
-        answer.marks = self._marks
-        return answer
+            self._checksums += (checksum(result.batch),)
+        result.checksums = self._checksums
+        return result
 
 
-def pinned(device: int, answer: Answer) -> Answer:
-    with torch.cuda.device(device):  # Or a new thread would make a context on the first GPU.
-        answer.batch = pin_memory.pin_memory(answer.batch)
-    return answer
+def pinned(device: int, result: Result) -> Result:
+    with torch.cuda.device(device):  # Otherwise a new thread would make a context on the first GPU.
+        result.batch = pin_memory.pin_memory(result.batch)
+    return result
 
 
 def checksum(value: Any, start: int = 0) -> int:
-    """Alike in every process. An object of another class counts only by its type and its arrays."""
+    """A CRC that is the same in every process. For an unknown class, it covers the name and any arrays."""
     if type(value) in (list, tuple):
         try:
             return zlib.crc32(struct.pack(f"<{len(value)}q", *value), start)
-        except (struct.error, TypeError):  # They are not all integers.
+        except (struct.error, TypeError):  # The items are not all integers.
             return reduce(lambda so_far, part: checksum(part, so_far), value, start)
     if isinstance(value, Mapping):
         return checksum(sorted(value.items(), key=lambda item: checksum(item[0])), start)
     if isinstance(value, torch.Tensor):
-        with contextlib.suppress(TypeError, RuntimeError):  # NumPy has no such array.
+        with contextlib.suppress(TypeError, RuntimeError):  # NumPy lacks this dtype or layout.
             value = value.numpy(force=True)
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         return zlib.crc32(value.tobytes(), start)
@@ -323,19 +328,19 @@ def checksum(value: Any, start: int = 0) -> int:
     return checksum([type(value).__name__, *arrays], start)
 
 
-def named(index: Any, several: bool) -> int | str:
-    """What `SampleError.key` is for an index, or for a batch of them."""
+def error_key_of(index: Any, several: bool) -> int | str:
+    """The `SampleError.key` for an index, or for `several` indices."""
     if several:
         return f"the batch of samples {[_plain(each) for each in index]}"
     return index if type(index := _plain(index)) is int else f"sample {index!r:.200}"
 
 
-def sample_error(failure: Failure, key: int | str, whose: str = "") -> SampleError:
-    """It is also of the original's type where that can be, so a handler written for torch still works."""
+def sample_error(failure: Failure, key: int | str, which_worker: str = "") -> SampleError:
+    """A SampleError that is also of the cause's type if possible, so handlers written for torch work."""
     cause, where = failure.error, key if isinstance(key, str) else f"sample {key}"
-    message = f"{where}{whose}: {failure.stage} failed: {describe(cause)}"
+    message = f"{where}{which_worker}: {failure.stage} failed: {describe(cause)}"
     error = SampleError(message, key, failure.stage)
-    if not isinstance(cause, StopIteration | StopAsyncIteration):  # It would pass for the epoch's end.
+    if not isinstance(cause, StopIteration | StopAsyncIteration):  # These would look like the epoch's end.
         with contextlib.suppress(Exception):
             members = {
                 "__module__": "headrace",
@@ -364,14 +369,14 @@ def _reads_together(dataset: Any) -> bool:
 
 
 def _keys(task: Task, count: int) -> list[int]:
-    # The indices count too, since ranks that were seeded alike have the same seed and position.
+    # The indices' checksum is included, since ranks with the same seed also have the same positions.
     batch = derive(derive(task.seed, task.reuses), task.position << 31 ^ task.checksum)
     keys: list[int] = derive(batch, np.arange(count)).tolist()
     return keys
 
 
 def _seed_as_worker(seed: int, number: int) -> None:
-    """The global generators get the states that they have in torch's worker of that number."""
+    """Give the global generators the states that they have in torch's worker of that number."""
     random.seed(seed + number)
     torch.default_generator.manual_seed(seed + number)
     np.random.seed(np.random.SeedSequence([number, seed % 2**32, seed >> 32, 0]).generate_state(4))

@@ -1,4 +1,4 @@
-"""What decides a DataLoader's order, and how that is saved and put back."""
+"""Saving and restoring what decides a DataLoader's order: its samplers and their random generators."""
 
 import base64
 import copy
@@ -21,16 +21,15 @@ from torch.utils.data import (
 )
 
 from headrace.dataloader.readers import checksum
-from headrace.dependencies import global_generators
+from headrace.dependencies import global_generators, is_generator
 from headrace.workers.seeding import set_state, state_of
 
 VERSION = 1
 Snapshot = dict[str, dict[str, Any]]
 """The `generators`, the `counters` and the samplers' own `states`, each by its path from the loader."""
 
-_TORCHS = (BatchSampler, DistributedSampler, SequentialSampler)
-_TORCHS_RANDOM = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
-_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+_TORCH_SAMPLERS = (BatchSampler, DistributedSampler, SequentialSampler)
+_TORCH_RANDOM_SAMPLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 _SNAPSHOT = {"generators": dict, "counters": dict, "states": dict}
 _STATE = {"epoch": int, "seed": int | None, "rank": int, "origin": int, "now": _SNAPSHOT}
 _PLACE = {
@@ -46,7 +45,7 @@ _PLACE = {
 }
 
 
-class Order:
+class Sampling:
     """A loader's samplers, or its IterableDataset, and the generators that they can draw from."""
 
     def __init__(self, loader: Any) -> None:
@@ -55,19 +54,19 @@ class Order:
         self._generator = loader.generator
         self._initial = self._counters()
         self.origin = checksum(list(map(_origin, self._generators().items())))
-        """The same on ranks that were seeded alike."""
+        """A checksum of the generators' seeds, which is equal on ranks that were seeded alike."""
 
     def _parts(self) -> dict[str, Any]:
         return dict(_parts(*self._root, seen=set()))
 
     @property
-    def is_torchs(self) -> bool:
-        return all(type(part) in _TORCHS + _TORCHS_RANDOM for part in self._parts().values())
+    def has_only_torch_samplers(self) -> bool:
+        return all(type(part) in _TORCH_SAMPLERS + _TORCH_RANDOM_SAMPLERS for part in self._parts().values())
 
     @property
-    def draws_at_once(self) -> bool:
-        """Between its first batch and its last, nobody could tell how far the sampler has been read."""
-        return self.is_torchs and not any(
+    def can_read_ahead(self) -> bool:
+        """Whether the samplers make all their draws at the start, so that reading ahead changes nothing."""
+        return self.has_only_torch_samplers and not any(
             type(part) is RandomSampler
             and part.generator is not None
             and (part.replacement or part.num_samples > len(part.data_source))
@@ -83,12 +82,12 @@ class Order:
         return int(torch.distributed.get_rank()) if distributed else 0
 
     def settings(self) -> dict[str, Any]:
-        """What a position would mean something else without. All ranks share it."""
+        """The samplers' settings that give a position its meaning. They are the same on all ranks."""
         names = ("batch_size", "drop_last", "num_replicas", "seed", "shuffle", "replacement")
         return {
             f"{path}.{name}": value
             for path, part in self._parts().items()
-            for name in (names if isinstance(part, _TORCHS + _TORCHS_RANDOM) else ())
+            for name in (names if isinstance(part, _TORCH_SAMPLERS + _TORCH_RANDOM_SAMPLERS) else ())
             if type(value := getattr(part, name, None)) in (int, bool)
         }
 
@@ -97,24 +96,26 @@ class Order:
         found = {} if self._generator is None else {"generator": self._generator}
         for path, part in parts.items():
             for name, value in getattr(part, "__dict__", {}).items():
-                if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
+                if is_generator(type(value)):
                     found[f"{path}.{name}"] = value
-        if not self.streams and not self.is_torchs:
+        if not self.streams and not self.has_only_torch_samplers:
             return found | dict(zip(("random", "numpy", "torch"), global_generators(), strict=True))
-        unseeded = any(type(part) in _TORCHS_RANDOM and part.generator is None for part in parts.values())
+        unseeded = any(
+            type(part) in _TORCH_RANDOM_SAMPLERS and part.generator is None for part in parts.values()
+        )
         return found | ({"torch": torch.default_generator} if unseeded or self._generator is None else {})
 
     def _counters(self) -> dict[str, int]:
         return {
             f"{path}.{name}": value
             for path, part in self._parts().items()
-            for owner in [*reversed(type(part).__mro__), part]  # A count may start as the class's.
+            for owner in [*reversed(type(part).__mro__), part]  # A counter may start as a class attribute.
             for name, value in getattr(owner, "__dict__", {}).items()
             if type(value) is int
         }
 
     def epochs(self) -> dict[str, int]:
-        """The epochs that `set_epoch` has named."""
+        """The `epoch` of each sampler or stream that has a `set_epoch`."""
         return {
             f"{path}.epoch": int(part.epoch)
             for path, part in self._parts().items()
@@ -130,9 +131,9 @@ class Order:
                 _set_state(generator, states[path])
 
     def snapshot(self) -> Snapshot:
-        # Only numbers that have changed, since the others include a sampler's rank.
+        # Only the integers that have changed are saved, since the others include a sampler's rank.
         counters = {path: n for path, n in self._counters().items() if n != self._initial.get(path)}
-        # A stream's own state says where its last loop stopped, and with workers nothing at all.
+        # A stream's `state_dict` is of no use: it describes the last loop, or nothing if workers read it.
         samplers = {} if self.streams else self._parts()
         return {
             "generators": self.generator_states(),
@@ -145,7 +146,7 @@ class Order:
         }
 
     def keep_unsaved(self, snapshot: Snapshot) -> None:
-        """A number that was set before the first loop is in no snapshot, so the caller's value stands."""
+        """Keep the current value of each counter that `snapshot` lacks, as one set before the first loop."""
         self._initial |= {path: n for path, n in self._counters().items() if path not in snapshot["counters"]}
 
     def restore(self, snapshot: Snapshot) -> None:
@@ -165,7 +166,7 @@ class Order:
 
 
 def checked(state: Any) -> dict[str, Any]:
-    """A copy of a well-formed state."""
+    """A copy of `state`, or a ValueError if it is malformed."""
     if not isinstance(state, Mapping) or not {"version", "now", "place"} <= state.keys():
         raise ValueError(f"state must be what DataLoader.state_dict() gave, not {state!r:.200}")
     if state["version"] != VERSION:
@@ -186,20 +187,20 @@ def _check_fields(state: Mapping[str, Any], fields: Mapping[str, Any]) -> None:
 
 
 def _parts(path: str, part: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
-    """An object, and the samplers or streams that it wraps."""
+    """An object, and the samplers or streams that it wraps, each with its path from the loader."""
     seen.add(id(part))
     yield path, part
     for name, value in getattr(part, "__dict__", {}).items():
-        # A sampler may be any iterable, so often only a name gives it away.
-        called_so = "sampler" in f"{name} {type(value).__name__}".lower() and hasattr(value, "__len__")
-        wrapped = isinstance(value, Sampler | IterableDataset) or called_so or name == "sampler"
+        # A sampler may be any iterable, so often only its name identifies it.
+        named_sampler = "sampler" in f"{name} {type(value).__name__}".lower() and hasattr(value, "__len__")
+        wrapped = isinstance(value, Sampler | IterableDataset) or named_sampler or name == "sampler"
         if wrapped and id(value) not in seen and value is not None:
             yield from _parts(f"{path}.{name}", value, seen)
 
 
 def _origin(entry: tuple[str, Any]) -> Any:
     path, generator = entry
-    if path in ("random", "numpy"):  # They forget their seeds, so torch's speaks for them.
+    if path in ("random", "numpy"):  # These do not remember their seeds, so only torch's is compared.
         return None
     return generator.initial_seed() if isinstance(generator, torch.Generator) else _state_of(generator)
 

@@ -1,4 +1,4 @@
-"""The arena: buffers that every worker can write, recycled when their last view dies."""
+"""The arena: batch buffers that every worker can write, each reused once its last view is dropped."""
 
 import bisect
 import errno
@@ -39,13 +39,15 @@ _MACHINE_BYTES = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 
 @dataclass(slots=True)
 class Block:
+    """A buffer in the arena."""
+
     region: Region
     offset: int  # In its region.
     size: int
     lease: Callable[[], "_Lease | None"] = lambda: None
     idle_since: float | None = None  # None while it is lent, and once its pages are discarded.
     unpin: Callable[[], None] | None = None
-    fork_copy: ForkCopy | None = None  # It holds a copy of the block, for forked children.
+    fork_copy: ForkCopy | None = None  # Holds a copy of the block, for forked children.
 
     @property
     def address(self) -> int:
@@ -53,6 +55,8 @@ class Block:
 
 
 class _Lease:
+    """The owner of all the views of a lent block. When it is collected, the block returns to the arena."""
+
     def __init__(self, arena: "Arena", block: Block, size: int) -> None:
         self._arena, self._block, self.size = arena, block, size
 
@@ -61,9 +65,9 @@ class _Lease:
 
 
 class Arena:
-    """One sparse file. While shared, an offset is the same in any process.
+    """An allocator over one sparse file in memory, so an offset means the same in every process.
 
-    It is mapped a region at a time as it grows, since `ulimit -v` counts even the pages that are never used.
+    The file is mapped a region at a time as it grows, since `ulimit -v` also counts unused pages.
     """
 
     def __init__(self) -> None:
@@ -75,16 +79,16 @@ class Arena:
         self._returned: deque[Block] = deque()
         self._trimmed_at = time.monotonic()
         self._closed, self._shared = False, True
-        self._getpid, self._pid = os.getpid, os.getpid()  # Bound here, since leases die during shutdown too.
+        self._getpid, self._pid = os.getpid, os.getpid()  # Kept, since `os` may be gone at shutdown.
         self._fork_copies: dict[Region, ForkCopy] = {}
         _arenas[id(self)] = self
 
     def unshare(self) -> None:
-        """Before any block is lent, if only this process will use them. They can then have huge pages."""
+        """Use private memory, which can have huge pages. Call it before any block is lent."""
         self._shared = False
 
     def allocate(self, size: int) -> Bytes:
-        # Four sizes to each doubling, so that unequal requests can reuse each other's blocks.
+        # Round up to one of four sizes in each power of two, so that similar requests can share blocks.
         step = max(1 << max(size.bit_length() - 3, 0), mmap.PAGESIZE)
         rounded = max(-(-size // step), 1) * step
         with self._lock:
@@ -99,7 +103,7 @@ class Arena:
         return self.allocate(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
 
     def view(self, offset: int, size: int) -> Bytes:
-        """More of a block that is still lent."""
+        """Another view of a block that is still lent."""
         block = self._block_at(offset)
         return np.asarray(Span(block.lease(), block.region.address + offset - block.region.start, size))
 
@@ -128,11 +132,11 @@ class Arena:
     def give_back(self, block: Block) -> None:
         # The garbage collector can call this at any moment, in any thread, so it takes no lock.
         self._returned.append(block)
-        if self._closed and self._getpid() == self._pid:  # The file's pages are not a forked child's.
+        if self._closed and self._getpid() == self._pid:  # A forked child must not free shared pages.
             self._discard_returned()
 
     def close(self) -> None:
-        """Free all but the blocks that are still lent. Each of those goes with its last view."""
+        """Free all the blocks that are not lent. Each of the others is freed with its last view."""
         with self._lock:
             for block in self._blocks:
                 _unpin(block)
@@ -141,13 +145,13 @@ class Arena:
             self._closed = True
             self._discard_returned()
             os.close(self.descriptor)
-            # Or a batch kept from each of many runs would use up the process's addresses.
+            # Unmap the unused end, or keeping a batch from each of many runs would use up the address space.
             if self._blocks:
                 last = self._blocks[-1]
                 last.region.shrink(last.offset + last.size)
 
     def before_fork(self) -> None:
-        """Copy the lent blocks for the child. Once it runs, this process may already be writing to them."""
+        """Copy the lent blocks for the child, since the parent may reuse them as soon as it has forked."""
         if not self._shared:
             return
         blocks = self._blocks.copy()
@@ -203,7 +207,7 @@ class Arena:
             block = Block(last.region, last.offset + last.size, size)
         else:
             start = 0 if last is None else last.region.start + last.region.size
-            if start + size > 4 * _MACHINE_BYTES:  # The system never refuses a map of a sparse file.
+            if start + size > 4 * _MACHINE_BYTES:  # The kernel would never refuse to map a sparse file.
                 message = f"cannot allocate {size:,} bytes: the run's buffers already span {start:,}"
                 raise OSError(errno.ENOMEM, message)
             half = start // 2 // mmap.PAGESIZE * mmap.PAGESIZE
@@ -222,24 +226,24 @@ class Arena:
 _arenas: weakref.WeakValueDictionary[int, Arena] = weakref.WeakValueDictionary()
 
 
-def _living() -> list[Arena]:
+def _live_arenas() -> list[Arena]:
     return [arena for ref in _arenas.valuerefs() if (arena := ref()) is not None]
 
 
 def _before_fork() -> None:
-    if not _is_launch():
-        for arena in _living():
+    if not _is_subprocess_fork():
+        for arena in _live_arenas():
             arena.before_fork()
 
 
 def _after_fork_in_child() -> None:
-    if not _is_launch():
-        for arena in _living():
+    if not _is_subprocess_fork():
+        for arena in _live_arenas():
             arena.after_fork_in_child()
 
 
-def _is_launch() -> bool:
-    """`subprocess` runs the hooks if it has a `preexec_fn`, but its child only starts another program."""
+def _is_subprocess_fork() -> bool:
+    """Whether `subprocess` is forking. With a `preexec_fn` it runs the hooks, but its child only execs."""
     forker = sys._getframe(1).f_back
     return forker is not None and forker.f_globals.get("__name__") == "subprocess"
 
@@ -260,7 +264,7 @@ def _unpin(block: Block) -> None:
 
 
 class Slab:
-    """The columns of a batch that several chunks fill. The first to ask for one sets its type."""
+    """The columns of a batch that several chunks fill. The first request for a column sets its type."""
 
     def __init__(self, arena: Arena, rows: int) -> None:
         self.arena, self.rows = arena, rows
@@ -275,22 +279,22 @@ class Slab:
 
 
 class Slot(NamedTuple):
-    """A chunk's rows of a slab, and the terms of its job."""
+    """The rows of a slab that one chunk writes, and the limits on that chunk's work."""
 
     slab: Slab
     start: int
     rows: int
     byte_limit: int | None
-    """The bytes that it may grow to."""
+    """The most bytes that the chunk may grow to."""
     strict: bool = False
-    """The allowance comes of a `memory_limit`, so it is kept to even where weighing is slow."""
+    """The byte limit comes from `memory_limit`, so it is enforced even where measuring sizes is slow."""
     first_step: int = 0
     """The chunk has been through the steps before this one."""
     is_early: Callable[[], bool] = bool
-    """True if the chunk must not start yet. Its job then leaves all of it undone."""
+    """Returns True if the chunk must not start yet. The chunk then comes back with no work done."""
 
     def place(self, path: Hashable | None, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-        """These rows of the column at `path`. With no path, or if they do not fit, an array of their own."""
+        """This slot's rows of the column at `path`. With no path, or if they do not fit, a new array."""
         if path is not None and shape[0] == self.rows:
             column = self.slab.column(path, shape[1:], dtype)
             if column.shape[1:] == shape[1:] and column.dtype == dtype:

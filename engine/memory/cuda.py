@@ -1,4 +1,4 @@
-"""The device interface, on CuPy."""
+"""The `Device` interface for NVIDIA GPUs, on CuPy."""
 
 import sys
 import threading
@@ -23,11 +23,11 @@ class _LentMemory(cupy.cuda.UnownedMemory):  # type: ignore[misc]
 
 
 class ndarray(cupy.ndarray):  # type: ignore[misc]
-    """A CuPy array that notes the streams it is sent to. CuPy's allocator has no `record_stream`."""
+    """A CuPy array that notes each stream it is exported to, since CuPy has no `record_stream`."""
 
     def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
         if isinstance(self.data.mem, _LentMemory):
-            # DLPack's -1 asks for no order, and 1 and 2 are default streams. The legacy one covers them.
+            # In DLPack, -1 asks for no ordering, and 1 and 2 are default streams. Use the legacy stream.
             handle = stream if stream is not None and stream > 2 else _LEGACY_STREAM
             current = cupy.cuda.get_current_stream()
             self.data.mem.loan.streams.setdefault(handle, current if current.ptr == handle else handle)
@@ -43,7 +43,7 @@ class Cuda:
         self._pool = cupy.cuda.MemoryPool()
         self._thread = threading.local()
         with cupy.cuda.Device(index):
-            runtime.free(0)  # Creates the context, so that an unusable device says so now.
+            runtime.free(0)  # Creates the context, so that an unusable device fails now.
 
     def pin(self, address: int, size: int) -> bool:
         try:
@@ -59,7 +59,7 @@ class Cuda:
     @contextmanager
     def own_stream(self) -> Iterator[None]:
         if not hasattr(self._thread, "stream"):
-            cupy.cuda.Device(self.index).use()  # For good: going back would put a context on device 0.
+            cupy.cuda.Device(self.index).use()  # Never undone, since that would make a context on device 0.
             # Non-blocking, or it would wait for the null stream, where torch computes.
             self._thread.stream = cupy.cuda.Stream(non_blocking=True)
         with self._thread.stream, cupy.cuda.using_allocator(self._allocate):
@@ -97,7 +97,7 @@ class Cuda:
 
     def current_streams(self) -> Streams:
         stream = cupy.cuda.get_current_stream(self.index)
-        streams = {stream.ptr: stream}  # The object, so that it outlives the array.
+        streams = {stream.ptr: stream}  # Holding the object keeps the stream alive as long as the array.
         torch = sys.modules.get("torch")
         if torch is not None and hasattr(torch, "cuda") and torch.cuda.is_initialized():
             handle = torch.cuda.current_stream(self.index).cuda_stream
@@ -153,6 +153,6 @@ class Cuda:
 
 
 def _handle(stream: Any) -> int:
-    """The handle of a stream of CuPy's or torch's. None is CuPy's current stream."""
+    """The handle of a CuPy or torch stream. None means CuPy's current stream."""
     stream = cupy.cuda.get_current_stream() if stream is None else stream
     return int(getattr(stream, "ptr", getattr(stream, "cuda_stream", stream)))

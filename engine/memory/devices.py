@@ -1,4 +1,4 @@
-"""The device interface, and the two waits that make a transfer safe on any device."""
+"""Devices: their interface, finding one by name, and copying batches to one safely."""
 
 import functools
 import logging
@@ -22,7 +22,7 @@ Streams = dict[int, Any]
 
 _log = logging.getLogger("headrace")
 
-_SLOTS = 4  # Items that may be back but still busy, before the copies wait for one.
+_SLOTS = 4  # New copies wait once this many dropped items are still in use on the device.
 
 
 class Event(Protocol):
@@ -33,6 +33,8 @@ class Event(Protocol):
 
 
 class Device(Protocol):
+    """What the engine needs of a GPU. `cuda.py` implements it."""
+
     index: int
 
     def pin(self, address: int, size: int) -> bool:
@@ -41,13 +43,13 @@ class Device(Protocol):
     def unpin(self, address: int) -> None: ...
 
     def own_stream(self) -> AbstractContextManager[object]:
-        """Makes current a stream that belongs to the calling thread, and memory that belongs to this run."""
+        """Within this context, use the calling thread's own stream and this run's memory pool."""
 
     def copy(self, host: NDArray[Any], pinned: bool) -> tuple[Any, object]:
         """Queue a copy on the current stream. Returns the new array, and the host memory that it reads."""
 
     def record(self, stream: Any = None) -> Event:
-        """An event behind the work now queued on a stream; by default, the current one."""
+        """An event that completes after the work now queued on a stream, by default the current one."""
 
     def holds(self, value: Any) -> bool: ...
 
@@ -55,16 +57,16 @@ class Device(Protocol):
         """The streams that the calling thread's work would go to."""
 
     def view(self, array: Any, loan: "Loan") -> Any:
-        """A view that keeps `loan` alive, as its own views do, and tells it each stream it is sent to."""
+        """A view that keeps `loan` alive, and adds to it each stream that the view is exported to."""
 
     def loan_of(self, array: Any) -> "Loan | None": ...
 
     def close(self) -> None: ...
 
-    # The rest serves memory that belongs to no run, on the caller's own streams.
+    # Caffe's blobs use the methods below, on the caller's own streams and outside any run.
 
     def selected(self) -> AbstractContextManager[object]:
-        """Makes this the device that computes."""
+        """Within this context, this is the current device."""
 
     def zeros(self, nbytes: int) -> Any:
         """A uint8 array on the device, cleared on the current stream."""
@@ -73,14 +75,15 @@ class Device(Protocol):
         """Pinned host memory, not cleared."""
 
     def transfer(self, source: Any, target: Any, stream: Any, after: Iterable[Event]) -> Event:
-        """Queue a copy to or from the host, behind these events. Keep both arrays until its event is done.
+        """Queue a copy to or from the host, to start after some events, and return the copy's own event.
 
-        They are contiguous and of one size. A `stream` of None is the current one.
+        The arrays must be contiguous, of one size, and kept until the copy is done. With `stream` None,
+        the current stream is used.
         """
 
 
 class Loan:
-    """A device array that is out of our hands."""
+    """A device array that the consumer holds. When its last view is dropped, `give_back` is called."""
 
     def __init__(self, array: Any, give_back: Callable[[Any, Streams], None]) -> None:
         self._array, self._give_back = array, give_back
@@ -91,17 +94,14 @@ class Loan:
 
 
 class Transfers:
-    """Copies run ahead on threads and streams of their own, and those threads do all the waiting.
+    """Copies items to a device, on threads that have their own streams and do all the waiting.
 
-    An item is handed on only once its stream has finished. So it is ready on every stream, and its host
-    buffer is free. A device buffer that comes back is held until the work on its borrowers' streams is done.
+    An item is passed on only when its stream has finished, so the item is ready on every stream and its host
+    buffer is free. A device buffer that the consumer drops is reused only after the work that was queued on
+    the consumer's streams is done.
     """
 
-    def __init__(
-        self,
-        device: Device,
-        arena: Arena,
-    ) -> None:
+    def __init__(self, device: Device, arena: Arena) -> None:
         self._device, self._arena = device, arena
         self._returned: deque[tuple[Any, list[Event]]] = deque()
         self._arrays_per_item = 1
@@ -112,7 +112,7 @@ class Transfers:
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """The setting for one chunk's steps."""
+        """The context for one chunk's steps: this thread's stream, which is waited for at the end."""
         with self._device.own_stream():
             self._thread.sources = []
             try:
@@ -144,7 +144,7 @@ class Transfers:
         return array
 
     def _pin(self, array: NDArray[Any]) -> bool:
-        """Blocks are recycled, so each is pinned once and then serves batch after batch."""
+        """Pin the arena's block that holds `array`, if possible. A reused block is pinned only once."""
         block = self._arena.block_of(array)
         if block is None or not array.flags.c_contiguous or not array.dtype.isnative:
             return False
@@ -156,6 +156,7 @@ class Transfers:
         return block.unpin is not None
 
     def lend(self, item: Any) -> Any:
+        """Replace each device array with a view that reports when the consumer has dropped it."""
         count = 0
 
         def lend_array(value: Any) -> Any:
@@ -174,7 +175,7 @@ class Transfers:
         return item
 
     def deliver(self, item: Any) -> None:
-        """Call this in the consumer's thread, where its streams are current."""
+        """Note the streams on which `item` may be used. Call it in the consumer's thread."""
         streams = self._device.current_streams()
 
         def note(value: Any) -> None:
@@ -197,10 +198,10 @@ class Transfers:
                     return
                 for event in events:
                     event.synchronize()
-                self._returned.popleft()  # Dropped, its memory is free for the next copy.
+                self._returned.popleft()  # This frees the array's memory for the next copy.
 
     def close(self) -> None:
-        """Nothing is allocated after this, so what is still lent can never be overwritten."""
+        """Free the device's memory. Nothing is allocated afterwards, so lent arrays stay valid."""
         self._closed = True
         self._returned = deque()
         self._device.close()
@@ -221,7 +222,7 @@ def device_name(device: Any) -> str:
 
 
 def current_index() -> int:
-    """The calling thread's CUDA device. Only a library that is already loaded can have chosen one."""
+    """The calling thread's CUDA device. It is 0 unless torch or CuPy is loaded and has chosen another."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if torch is not None and torch.cuda.is_initialized():
         return int(torch.cuda.current_device())
@@ -232,7 +233,7 @@ def current_index() -> int:
 
 
 def open_device(name: str, current: int, asker: str | None = None) -> Device | None:
-    """None is the CPU. `asker` is what wants the device, for messages."""
+    """The device with this name, or None for the CPU. `asker` names the caller in messages."""
     asker = asker or f"to_device({name!r})"
     if name == "cpu":
         return None
@@ -240,14 +241,12 @@ def open_device(name: str, current: int, asker: str | None = None) -> Device | N
         from headrace.memory.cuda import Cuda
 
         return Cuda(int(name.partition(":")[2] or current))
-    except ImportError as error:
-        cause, reason = (
-            error,
-            f"CuPy cannot be imported ({error}). Install headrace[cuda12] or headrace[cuda13]",
-        )
-    except RuntimeError as error:
-        cause, reason = error, f"CUDA has no working GPU or driver here ({error})"  # type: ignore[assignment]
-    if name != "auto":
-        raise Error(f"{asker} needs a GPU, but {reason}.") from cause
+    except (ImportError, RuntimeError) as error:
+        if isinstance(error, ImportError):
+            reason = f"CuPy cannot be imported ({error}). Install headrace[cuda12] or headrace[cuda13]"
+        else:
+            reason = f"CUDA has no working GPU or driver here ({error})"
+        if name != "auto":
+            raise Error(f"{asker} needs a GPU, but {reason}.") from error
     _log.info("%s stays on the CPU: %s.", asker, reason)
     return None

@@ -1,4 +1,4 @@
-"""Files that exist only in memory, and maps of them."""
+"""Memory maps: mapping files that exist only in memory, and finding the file behind an address."""
 
 import bisect
 import ctypes
@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 
 from headrace.formats.storage.buffers import Bytes as Bytes
 
-# Python's own mmap holds a descriptor for as long as it lives, and a kept batch must not cost one.
+# libc is called directly because Python's `mmap` holds a descriptor, and a kept batch must not cost one.
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
@@ -33,10 +33,12 @@ _MAP_FAILED = ctypes.c_void_p(-1).value
 _MAP_FIXED = 0x10
 _MFD_CLOEXEC = 1
 _MREMAP_MAYMOVE_FIXED = 3
+_MAPS_LINE = re.compile(r"^(\w+)-(\w+) (\S+) (\w+) \S+ (\d+) +(/.*)$", re.MULTILINE)
+_ANONYMOUS = ("/memfd:headrace", "/dev/zero", "/SYSV", "/anon_hugepage")
 
 
 def anonymous_file(name: str) -> int:
-    """The descriptor of a file that has no path, and goes when its last user does."""
+    """The descriptor of a new file that has no path, and is freed when nothing has it open or mapped."""
     # From libc, since conda's Python is built without `os.memfd_create`.
     if hasattr(_libc, "memfd_create"):
         if (descriptor := int(_libc.memfd_create(f"headrace-{name}".encode(), _MFD_CLOEXEC))) < 0:
@@ -48,7 +50,7 @@ def anonymous_file(name: str) -> int:
 
 @contextmanager
 def growing_file() -> Iterator[None]:
-    """`ulimit -f` limits a file in memory too, and its error would name nothing."""
+    """Explain an error from growing a file in memory, which `ulimit -f` limits like any other file."""
     try:
         yield
     except OSError as error:
@@ -94,9 +96,9 @@ class Region:
         return np.asarray(Span(self, self.address + offset, size))
 
     def unshare(self, offset: int, size: int) -> None:
-        """Put memory of this process's own in place of these pages. Only that can have huge pages."""
+        """Replace these pages with private memory, since only private memory can have huge pages."""
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-        # A refused MAP_FIXED can leave a hole for others to fill, so first see that so much is to be had.
+        # A failed MAP_FIXED can leave the range unmapped, so first check that this much can be mapped.
         _libc.munmap(_map(None, size, flags, -1), size)
         _map(self.address + offset, size, flags | _MAP_FIXED, -1)
         if sys.platform == "linux":
@@ -129,7 +131,7 @@ class Regions:
 
 
 class ForkCopy(Region):
-    """Private memory that holds parts of a region, at the same offsets. A fork copies it on write."""
+    """A private copy of parts of a region, at the same offsets, which a fork then copies on write."""
 
     def __init__(self, of: Region, size: int) -> None:
         self._of, self.size = of, size
@@ -138,11 +140,11 @@ class ForkCopy(Region):
 
     def take(self, offset: int, size: int) -> None:
         ours, theirs = self.address + offset, self._of.address + offset
-        if _libc.memcmp(ours, theirs, size):  # Pages that are not written stay shared among all the children.
+        if _libc.memcmp(ours, theirs, size):  # Unwritten pages stay shared with earlier children.
             ctypes.memmove(ours, theirs, size)
 
     def replace_region(self) -> None:
-        """Put these pages in the place of the region's, in this process alone."""
+        """Move these pages to the region's address, in this process only."""
         if sys.platform == "linux":
             size, target = ctypes.c_size_t(self.size), ctypes.c_void_p(self._of.address)
             _libc.mremap.restype = ctypes.c_void_p
@@ -155,7 +157,7 @@ class ForkCopy(Region):
 
 
 class Span:
-    """Bytes that NumPy can view. Every such view keeps this object alive, and so its owner."""
+    """A range of addresses that NumPy can view. Each view keeps this object, and so its owner, alive."""
 
     def __init__(self, owner: object, address: int, size: int) -> None:
         self._owner = owner
@@ -167,11 +169,9 @@ class Span:
         }
 
 
-_LINE = re.compile(r"^(\w+)-(\w+) (\S+) (\w+) \S+ (\d+) +(/.*)$", re.MULTILINE)
-_ANONYMOUS = ("/memfd:headrace", "/dev/zero", "/SYSV", "/anon_hugepage")
-
-
 class FileMap(NamedTuple):
+    """A mapped file, from one line of `/proc/self/maps`."""
+
     start: int
     end: int
     offset: int
@@ -183,21 +183,21 @@ class FileMap(NamedTuple):
 
 
 class FileMaps:
-    """The maps at the time of the first question. Only Linux tells."""
+    """This process's mapped files, read once on first use. Outside Linux there appear to be none."""
 
     @cached_property
     def all(self) -> list[FileMap]:
         modes = {"rw-s": "r+", "rw-p": "c"}
         return [
             FileMap(int(start, 16), int(end, 16), int(offset, 16), modes.get(access, "r"), int(inode), path)
-            for start, end, access, offset, inode, path in _LINE.findall(_read("maps"))
+            for start, end, access, offset, inode, path in _MAPS_LINE.findall(_read_proc("maps"))
             if not path.startswith(_ANONYMOUS)
         ]
 
     @cached_property
     def _written(self) -> set[str]:
         """The paths of private maps that no longer equal their files."""
-        lines = _LINE.split(_read("smaps"))
+        lines = _MAPS_LINE.split(_read_proc("smaps"))
         pairs = zip(lines[6::7], lines[7::7], strict=True)
         own = re.compile(r"^(?:Anonymous|Swap): +(\d+)", re.MULTILINE)
         return {path for path, sizes in pairs if any(map(int, own.findall(sizes)[:2]))}
@@ -211,7 +211,7 @@ class FileMaps:
         return None if found.mode == "c" and found.path in self._written else found
 
 
-def _read(name: str) -> str:
+def _read_proc(name: str) -> str:
     with suppress(OSError):
         return os.fsdecode(Path("/proc/self", name).read_bytes())
     return ""

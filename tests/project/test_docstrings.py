@@ -14,6 +14,8 @@ from headrace import formats
 from headrace import transforms as T
 
 MODULES = ["headrace", "headrace.formats", "headrace.transforms", "headrace.caffe"]
+PUBLIC = [(module, name) for module in MODULES for name in importlib.import_module(module).__all__]
+PUBLIC.append(("headrace", "DataLoader"))  # It is not in `__all__`, since it needs torch.
 
 
 def is_ours(kind):
@@ -55,19 +57,16 @@ def test_each_public_name_method_and_property_has_a_docstring(module):
     assert not missing, "\n".join(sorted(missing))
 
 
-def public(module):
-    return [(module, name) for name in importlib.import_module(module).__all__]
-
-
-@pytest.mark.parametrize(("module", "name"), [each for module in MODULES for each in public(module)])
-def test_the_examples_in_docstrings_give_what_they_show(module, name, tmp_path, monkeypatch):
+def value_of(module, name):
     if name == "DataLoader":
         pytest.importorskip("torch")
+    return getattr(importlib.import_module(module), name)
+
+
+@pytest.mark.parametrize(("module", "name"), PUBLIC)
+def test_the_examples_in_docstrings_give_what_they_show(module, name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    value, names = (
-        getattr(importlib.import_module(module), name),
-        {"hr": hr, "np": np, "formats": formats, "T": T},
-    )
+    value, names = value_of(module, name), {"hr": hr, "np": np, "formats": formats, "T": T}
     runner, report = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS), []
     for examples in doctest.DocTestFinder().find(value, name, globs=names):
         runner.run(examples, out=report.append)

@@ -12,16 +12,16 @@ PEERS = 3
 
 def panel(name: str, left: int, top: int) -> list[str]:
     """Bars for headrace and its fastest peers, on a scale of their own."""
-    table = json.loads((RESULTS / f"{name}.json").read_text())["tables"][-1]
-    results = table["results"]
+    results = json.loads((RESULTS / f"{name}.json").read_text())["tables"][-1]["results"]
     peers = [row for row in results.values() if row["role"] == "peer" and row["status"] == "ok"]
     rows = [results["headrace"], *sorted(peers, key=lambda row: -row["median"])[:PEERS]]
-    longest = max(row["median"] for row in rows)
-    title = f"{escape(name)}: {table['ratio_to_fastest_peer']:.1f}&#215; the fastest peer"
+    rates = [float(f"{row['median']:.3g}") for row in rows]
+    # The results' own ratio is a median over rounds, which need not agree with the two bars.
+    title = f"{escape(name)}: {rates[0] / rates[1]:.1f}&#215; the fastest peer"
     shapes = [f'<text x="{left}" y="{top}" font-weight="bold">{title}</text>']
-    for line, row in enumerate(rows, 1):
-        x, y, width = left + LABEL_WIDTH, top + line * ROW, max(BAR_WIDTH * row["median"] / longest, 1)
-        colour, rate = "#1f6feb" if line == 1 else "#afb8c1", float(f"{row['median']:.3g}")
+    for line, (row, rate) in enumerate(zip(rows, rates, strict=True), 1):
+        x, y, width = left + LABEL_WIDTH, top + line * ROW, max(BAR_WIDTH * rate / max(rates), 1)
+        colour = "#1f6feb" if line == 1 else "#afb8c1"
         shapes += [
             f'<text x="{x - 8}" y="{y}" text-anchor="end">{escape(row["name"])}</text>',
             f'<rect x="{x}" y="{y - 12}" width="{width:.0f}" height="15" fill="{colour}"/>',

@@ -2,13 +2,16 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
+ROOT = Path(__file__).parents[2]
 WORKLOAD = """
 import itertools
 
@@ -39,9 +42,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the harness pin
 @pytest.fixture
 def copy(tmp_path):
     folder = tmp_path / "benchmarks"
-    shutil.copytree(
-        Path(__file__).parents[2] / "benchmarks", folder, ignore=shutil.ignore_patterns("results")
-    )
+    shutil.copytree(ROOT / "benchmarks", folder, ignore=shutil.ignore_patterns("results"))
     (folder / "workloads" / "pairs.py").write_text(WORKLOAD)
     return folder
 
@@ -123,3 +124,45 @@ def test_caffe_is_skipped_with_a_note_where_nothing_can_install_it(copy):
 
     assert done.returncode == 0, done.stderr
     assert "caffe skipped: `it comes from conda-forge, and none of micromamba" in done.stdout
+
+
+def panels_of(picture):
+    """For each workload: the ratio in its title, and the labels and the widths of its bars."""
+    panels = {}
+    for shape in ElementTree.fromstring(picture)[1:]:  # The first is the background.
+        if title := re.fullmatch(r"(.+): ([\d.]+). the fastest peer", shape.text or ""):
+            _, rates, widths = panels[title[1]] = float(title[2]), [], []
+        elif shape.text is None:
+            widths.append(float(shape.get("width")))
+        elif shape.text.endswith("/s"):
+            rates.append(int(shape.text.removesuffix("/s").replace(",", "")))
+    return panels
+
+
+def test_a_charts_ratio_is_that_of_its_bars_and_not_the_median_over_rounds(copy):
+    medians = {"headrace": 1403.0, "slow": 351.0, "fast": 964.2}
+    results = {
+        name: {"name": name, "role": "peer" if name != "headrace" else name, "status": "ok", "median": median}
+        for name, median in medians.items()
+    }
+    (copy / "results").mkdir()
+    table = {"ratio_to_fastest_peer": 1.62, "results": results}
+    (copy / "results" / "pairs.json").write_text(json.dumps({"tables": [table]}))
+
+    picture = subprocess.check_output([sys.executable, copy / "chart.py", "pairs"], text=True)
+
+    assert panels_of(picture) == {"pairs": (1.5, [1400, 964, 351], [200, 138, 50])}
+
+
+def test_the_readmes_picture_agrees_with_itself_and_with_the_performance_page():
+    panels, page = (
+        panels_of((ROOT / "docs/speed.svg").read_text()),
+        (ROOT / "docs/performance.md").read_text(),
+    )
+
+    assert len(panels) == 6
+    for name, (ratio, rates, widths) in panels.items():
+        ours, fastest = rates[0], max(rates[1:])
+        assert ratio == round(ours / fastest, 1), name
+        assert widths == pytest.approx([max(widths) * rate / max(rates) for rate in rates], abs=1), name
+        assert re.search(rf"^\| `{name}`[^|]*\| {ours:,} \|[^|]*: {fastest:,} \|", page, re.MULTILINE), name

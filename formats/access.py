@@ -14,8 +14,8 @@ from headrace.formats import folders, urls
 from headrace.formats.detect import HEAD_BYTES
 from headrace.formats.folders import Path
 from headrace.formats.remote.addresses import Addresses
-from headrace.formats.source import Extent, Ids, check_length
-from headrace.formats.storage.contents import Contents
+from headrace.formats.source import Extent, Ids
+from headrace.formats.storage.contents import Contents, read_extent
 from headrace.formats.storage.versions import Versions
 
 if TYPE_CHECKING:
@@ -148,25 +148,20 @@ class FileAccess:
         return self._client.learn(found) if found else {}
 
     def fetch(self, extents: Iterable[Extent]) -> "Fetch":
-        """The requests for these extents, ready to be run on a loop."""
+        """The reads of these extents, ready to be run side by side on a loop."""
         from headrace.formats.remote.fetch import Fetch
 
-        return Fetch(self._client, self._copies, extents, self._read_local)
+        return Fetch(self._client, self._copies, extents, self.versions)
 
     def read(self, extents: Sequence[Extent], *, here: bool = False) -> list[bytes]:
         """With `here`, requests are made in turn by this thread, and need no other."""
         if not any(urls.is_url(extent[0]) for extent in extents):
-            return [self._read_local(*extent) for extent in extents]
+            return [read_extent(extent, self.versions) for extent in extents]
         from headrace.formats.remote.fetch import all_read
 
         fetch = self.fetch(extents)
         fetch.run_here() if here else fetch.wait()
         return all_read(fetch.records())
-
-    def _read_local(self, file: Path, offset: int, length: int | None) -> bytes:
-        urls.check_local(path := os.fsdecode(file), "an extent's file")
-        data = Contents(path, self.versions).read(offset, length)
-        return data if length in (None, len(data)) else check_length(Extent(file, offset, length), data)
 
     def read_into(self, data: "Bytes", starts: Ids, extents: "Extents") -> None:
         """Put each extent at its start in `data`."""

@@ -22,12 +22,9 @@ from headrace.plan.planner import Planner
 from headrace.plan.recipe import Op, OrderOp, Recipe, Start
 from headrace.plan.text import call_text, is_async, value_text
 from headrace.runtime.step import Step
-from headrace.stages.hugging_face import ReadTable, is_plain_table
 from headrace.stages.lister import Frontier, Lister, StreamLister
 from headrace.stages.parser import Parse
-from headrace.stages.reader import Gather, GetItem, Read
-from headrace.stages.source_step import SourceStep
-from headrace.stages.url_reader import ReadUrls, reads_urls
+from headrace.stages.reader import Gather, GetItem, Read, ReadTable, SourceStep, is_plain_table, reads_urls
 
 _SPARE_CHUNKS = 6  # That wait for a store, beyond one for each worker. A chunk waits for its slowest request.
 _DATED_SAMPLES = 10_000
@@ -155,7 +152,7 @@ def _steps(recipe: Recipe, source: Any, waits: Waits, workers: int, *, shares: b
                 parse.on, parse.concurrency, parse.remote = "thread", width, True
             return [parse]
         if remote:
-            read: Read = ReadUrls(source, waits, "loop", width)
+            read = Read(source, waits, "loop", width, remote=True)
         elif source.long_reads and on is None:
             read = Read(source, waits, "loop", max(workers, 2))
         else:

@@ -6,8 +6,7 @@ from headrace.runtime.step import AUTO, Step
 from headrace.runtime.tuning import BULK, REMOTE, USUAL, ChunkLimits
 from headrace.stages.batcher import Collate
 from headrace.stages.parser import Parse
-from headrace.stages.reader import Gather, GetItem, Read
-from headrace.stages.source_step import SourceStep
+from headrace.stages.reader import Gather, GetItem, Read, SourceStep
 from headrace.stages.transformer import Fused
 from headrace.steps import Call
 from headrace.transforms import DecodeImage

@@ -5,7 +5,7 @@ from headrace.formats.remote.waiting import Waits
 from headrace.formats.source import Ids, Source, is_ours
 from headrace.formats.storage.stored import Stored
 from headrace.runtime.chunk import Chunk
-from headrace.stages.source_step import SourceStep
+from headrace.stages.reader import SourceStep
 
 _STRIDES = 4
 

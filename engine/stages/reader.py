@@ -1,47 +1,94 @@
 """The reader: from a chunk's ids to its bytes, or to the items of a source that has no files."""
 
-import asyncio
+import bisect
 import operator
-import os
-from concurrent.futures import ThreadPoolExecutor
+import re
+import sys
+from abc import abstractmethod
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import aiofiles
 import numpy as np
 
-from headrace.batch import ID, Rows
+from headrace.batch import ID, Rows, numpy_lacks
 from headrace.formats import ImageFolder, ImageList
 from headrace.formats.columns import SCALARS, Columns, Ints
+from headrace.formats.errors import StoreError
 from headrace.formats.remote.waiting import Waits
-from headrace.formats.source import Extent, Ids, Source, check_length, is_ours
+from headrace.formats.source import Extent, Ids, Source, is_ours
+from headrace.formats.storage.buffers import supplied_by
 from headrace.formats.storage.extents import Extents, Records
+from headrace.formats.storage.file_records import FileRecords
 from headrace.formats.storage.stored import Stored
 from headrace.formats.urls import is_url
-from headrace.runtime.chunk import Chunk, detached, size_of
+from headrace.runtime.chunk import Chunk, detached, is_tensor, size_of
 from headrace.runtime.failure import Failure
 from headrace.runtime.step import Job
-from headrace.runtime.waiting import in_thread, task_group
-from headrace.stages.source_step import SourceStep
-from headrace.steps import Call, ColumnStep
+from headrace.runtime.waiting import in_thread
+from headrace.stages.calls import Call
+from headrace.stages.steps import ColumnStep
 from headrace.transforms.fields import AllocateColumn
 from headrace.transforms.random import salt_of
 
-_LONG_BYTES = 4 << 20
+if TYPE_CHECKING:
+    from headrace.formats.remote.fetch import Fetch
+
 _SAMPLES_LOCATED = 1024
 _IMAGES_AT_ONCE = 16
-_GLANCED_ITEMS = 64
+_UNMEASURED_OBJECTS = 64  # The most objects of unknown size that one chunk asks a store for.
+_ITEMS_SAMPLED = 64
+
+_PLAIN_FEATURE = re.compile(r"Value|ClassLabel|Array\dD")
+_NUMBER = re.compile(r"int\d+|uint(8|16|32)|float\d+")
+_OTHER_PLAIN_DTYPE = re.compile(r"bool|(large_)?(string|binary)")
+
+
+class SourceStep(ColumnStep):
+    """The base of the reader and the parser. Both call a source, which may wait for a store."""
+
+    outlives_job = True
+    by_blocks = False
+    """Its source inflates blocks of records."""
+    remote = False
+    """It waits for a store, which takes about as long for a chunk as for one sample."""
+
+    def __init__(self, source: Source, waits: Waits, on: str | None, concurrency: int | None = None) -> None:
+        self._source, self._waits, self.on, self.concurrency = source, waits, on, concurrency
+        self.runs_user_code = not is_ours(type(source))
+
+    @abstractmethod
+    def _ask(self, columns: Columns, ids: Ids) -> Columns: ...
+
+    def apply(self, columns: Columns, rows: Rows, allocate: AllocateColumn | None) -> Columns:
+        with supplied_by(allocate and partial(allocate, None)):
+            return self._ask(columns, rows[:, ID].copy())
+
+    def weigh(self, chunk: Chunk) -> Ints | None:
+        with suppress(Exception):  # Reading finds whose error it is.
+            return self._source.weigh(chunk.ids) if isinstance(self._source, Stored) else None
+        return None
+
+    def __call__(self, chunk: Chunk, job: Job) -> Chunk:
+        return self._waits.call(super().__call__, chunk, job)
 
 
 class Read(SourceStep):
-    """Reads a chunk's extents where the map stage runs. On the loop, it reads the long ones side by side."""
+    """Reads a chunk's extents. On the loop, its requests and its long local reads wait side by side."""
 
     name = "reader"
 
-    def __init__(self, source: Source, waits: Waits, on: str | None, concurrency: int | None = None) -> None:
+    def __init__(
+        self,
+        source: Source,
+        waits: Waits,
+        on: str | None,
+        concurrency: int | None = None,
+        *,
+        remote: bool = False,
+    ) -> None:
         super().__init__(source, waits, on, concurrency)
-        self.opaque = self.runs_user_code
+        self.opaque, self.remote = self.runs_user_code, remote
         if self._by_extents and not is_ours(type(source).locate):
             _find_files(source)
 
@@ -90,53 +137,62 @@ class Read(SourceStep):
         return records if isinstance(records, Records) else list(records)
 
     async def on_loop(self, chunk: Chunk, job: Job, timeout: float | None) -> Chunk:
-        if chunk.failed:  # Some rows are in a cache.
-            return await in_thread(partial(self, chunk, job))
-        # Threads of our own, since the loop's default ones are the host's, and would outlive the run.
-        loop, threads = asyncio.get_running_loop(), ThreadPoolExecutor(4, "headrace reader")
+        """Only the waiting is done on the loop. Whatever blocks is done on threads."""
         try:
-            if (weights := await loop.run_in_executor(threads, self.weigh, chunk)) is None:
-                return await loop.run_in_executor(threads, self, chunk, job)
-            chunk = job.fitting(chunk, weights)
-            long = await loop.run_in_executor(threads, self._long_extents, chunk, weights)
-            records: list[Any] = [None] * len(chunk)
+            if (planned := await in_thread(partial(self._waits.call, self._plan, chunk, job))) is None:
+                return await in_thread(partial(self, chunk, job))
+            chunk, rows, fetch = planned
+            await fetch.run()
+            return await in_thread(partial(self._filled, chunk, rows, fetch))
+        except StoreError as error:
+            return chunk.holding([Failure(error, self.name, fatal=True)] * len(chunk))
 
-            def check_version(extent: Extent, descriptor: int) -> None:
-                self._source._file_access.versions.check(os.fsdecode(extent.file), os.fstat(descriptor))
-
-            async def read_long(row: int, extent: Extent) -> None:
-                try:
-                    async with aiofiles.open(extent.file, "rb", executor=threads) as file:
-                        size = await file.seek(0, 2)  # So that a false length allocates nothing large.
-                        await file.seek(extent.offset)
-                        data = await file.read(min(extent.length or 0, size))
-                        await loop.run_in_executor(threads, check_version, extent, file.fileno())
-                        records[row] = check_length(extent, data)
-                except Exception as error:
-                    records[row] = Failure(error, self.name)
-
-            async with task_group() as tasks:
-                for row, extent in long.items():
-                    tasks.start_soon(read_long, row, extent)
-                if short := [row for row in range(len(chunk)) if row not in long]:
-                    done = await loop.run_in_executor(
-                        threads, self._waits.call, self._make, chunk.pick(short), 0, job
-                    )
-                    for row, record in zip(short, done.data, strict=True):
-                        records[row] = record
-            return chunk.holding(records)
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)
-
-    def _long_extents(self, chunk: Chunk, weights: Ints) -> dict[int, Extent]:
-        if not self._by_extents or weights.max() < _LONG_BYTES:
-            return {}
+    def _plan(self, chunk: Chunk, job: Job) -> tuple[Chunk, list[int], "Fetch"] | None:
+        """The part of the chunk that there is room for, its rows that are in no cache, and their requests."""
+        source = self._source
+        rows = [row for row, item in enumerate(chunk.items()) if type(item) is not Failure]
         try:
-            extents = [Extent(*extent) for extent in self._source.locate(chunk.ids)]
+            located = source.locate(chunk.ids[rows])
+            if isinstance(source, FileRecords) and type(source).read is FileRecords.read:
+                plain = isinstance(located, Extents) and source.lie_plain(located)
+            else:
+                plain = type(source).read is Source.read
+            if not plain or len(extents := [Extent(*extent) for extent in located]) != len(rows):
+                return None
+            weights = np.zeros(len(chunk), np.int64)
+            lengths, guess = (
+                self._lengths(extents, asks=job.strict),
+                (job.byte_limit or 0) // _UNMEASURED_OBJECTS,
+            )
+            weights[rows] = [guess if length is None else length for length in lengths]
+            part = job.fitting(chunk, weights)
+            count = bisect.bisect_left(rows, len(part))
+            fetch = source._file_access.fetch(extents[:count])
+        except StoreError:
+            raise
         except Exception:
-            return {}  # The short way finds whose error it is.
-        long = {row: extent for row, extent in enumerate(extents) if (extent.length or 0) >= _LONG_BYTES}
-        return {row: extent for row, extent in long.items() if not is_url(extent.file)}
+            job.cut = None
+            return None  # Halving the chunk finds whose error it is.
+        return part, rows[:count], fetch
+
+    def _filled(self, chunk: Chunk, rows: list[int], fetch: "Fetch") -> Chunk:
+        items: list[Any] = list(chunk.items())
+        for row, record in zip(rows, fetch.records(), strict=True):
+            items[row] = record if type(record) is bytes else Failure(record, self.name)
+        filled = chunk.holding(items)
+        if isinstance(self._source, FileRecords) and not filled.failed:
+            return chunk.holding(Records.of(items), failed=False)
+        return filled
+
+
+def reads_urls(source: Source) -> bool:
+    """Our own sources know. Of the user's, we go by its options or its first extent."""
+    if type(source).read is not Source.read or is_ours(type(source).locate):
+        return "_file_access" in vars(source) and source._file_access.remote
+    try:
+        return source.storage_options is not None or is_url(source.locate(np.array([0]))[0][0])
+    except Exception:
+        return False
 
 
 def _find_files(source: Source) -> None:
@@ -160,7 +216,7 @@ class Gather(ColumnStep):
 
     def weigh(self, chunk: Chunk) -> Ints:
         ids = chunk.rows[:, ID]
-        some = map(self._source.__getitem__, ids[:: len(ids) // _GLANCED_ITEMS + 1].tolist())
+        some = map(self._source.__getitem__, ids[:: len(ids) // _ITEMS_SAMPLED + 1].tolist())
         if SCALARS.issuperset(map(type, some)):  # Weighing numbers would take longer than gathering them.
             return np.zeros(len(ids), np.int64)
         return np.fromiter(map(size_of, map(self._source.__getitem__, ids.tolist())), np.int64, len(ids))
@@ -187,3 +243,83 @@ class GetItem(Call):
     def inputs(self, chunk: Chunk) -> list[Any]:
         ids: list[Any] = chunk.rows[:, ID].tolist()
         return [item or index for item, index in zip(chunk.data, ids, strict=True)] if chunk.failed else ids
+
+
+class ReadTable(ColumnStep):
+    """Reads a Hugging Face `datasets.Dataset` a chunk at a time, many times faster than row by row."""
+
+    name = "reader(Dataset)"
+
+    def __init__(self, source: Any, on: str | None, *, only_stacked: bool) -> None:
+        """If its samples are `only_stacked`, and never seen apart, a tensor need not be cut into rows."""
+        self._source, self.on, self._only_stacked = source, on or "process", only_stacked
+        # In NumPy's format a row keeps the stored dtype of a lone number, while several rows become int64
+        # or float32. A lone bool is an array with no axes.
+        features = source.features
+        self.opaque = not all(_has_one_size(features[name]) for name in source.format["columns"])
+        names = source.format["columns"] if source.format["type"] == "numpy" else []
+        lone = {name: features[name].dtype for name in names if type(features[name]).__name__ == "Value"}
+        self._bools = {name for name, dtype in lone.items() if dtype == "bool"}
+        self._numbers = [
+            name
+            for name, dtype in lone.items()
+            if _NUMBER.fullmatch(dtype) and dtype not in ("int64", "float32")
+        ]
+
+    def apply(self, columns: Columns, rows: Rows, allocate: AllocateColumn | None) -> Columns:
+        ids = rows[:, ID].tolist()
+        with np.errstate(over="ignore" if self._numbers else None):  # Those float32s are replaced below.
+            read = {name: self._column(column) for name, column in self._source[ids].items()}
+        if self._numbers:
+            stored = self._source._getitem(ids, format_type="arrow", format_columns=None)
+            read |= {name: list(stored[name].to_numpy()) for name in self._numbers}
+        return read | {name: list(map(np.asarray, read[name])) for name in self._bools}
+
+    def _column(self, values: Any) -> Columns:
+        # Images stay tensors, since that is what tells later steps that their channels come first.
+        whole = self._only_stacked and is_tensor(type(values)) and values.ndim != 4
+        return values.numpy() if whole and not numpy_lacks(values.dtype) else list(values)
+
+
+def is_plain_table(source: Any) -> bool:
+    """Whether it is such a Dataset, and a row of it is the same whichever others are read with it.
+
+    A transform may draw, or pad to its batch. In an array, one null turns all the integers into floats.
+    """
+    if type(source) is not getattr(sys.modules.get("datasets"), "Dataset", None):
+        return False
+    kind, options, names = (source.format[key] for key in ("type", "format_kwargs", "columns"))
+    if kind not in ("numpy", "torch"):
+        return kind is None and not options
+    features = source.features
+    return (
+        set(options or ()) <= ({"dtype"} if kind == "torch" else set())
+        and all(_is_plain(features[name]) for name in names)
+        and not any(_has_nulls(array) for name in names for array in source.data.column(name).chunks)
+    )
+
+
+def _is_plain(feature: Any) -> bool:
+    """Whether it is only numbers and text, with nothing to decode and no axis whose length is left open."""
+    if isinstance(feature, dict):
+        return all(map(_is_plain, feature.values()))
+    if hasattr(feature, "feature"):  # A list.
+        return _is_plain(feature.feature)
+    if not _PLAIN_FEATURE.fullmatch(type(feature).__name__) or None in getattr(feature, "shape", ()):
+        return False
+    return bool(_NUMBER.fullmatch(feature.dtype) or _OTHER_PLAIN_DTYPE.fullmatch(feature.dtype))
+
+
+def _has_one_size(feature: Any) -> bool:
+    if isinstance(feature, dict):
+        return all(map(_has_one_size, feature.values()))
+    if hasattr(feature, "feature"):  # A list.
+        return getattr(feature, "length", -1) >= 0 and _has_one_size(feature.feature)
+    return _is_plain(feature) and not feature.dtype.endswith(("string", "binary"))
+
+
+def _has_nulls(array: Any) -> bool:
+    array = getattr(array, "storage", array)  # An extension type's.
+    if hasattr(array, "values"):  # Lists.
+        return bool(array.null_count) or _has_nulls(array.values)
+    return bool(array.null_count) or any(_has_nulls(array.field(n)) for n in range(array.type.num_fields))

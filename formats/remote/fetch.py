@@ -1,13 +1,17 @@
-"""Many extents at once. Making a Fetch and taking its records block; between them, `run` is for a loop."""
+"""Reading many extents side by side: requests to stores, and long reads of local files."""
 
 import asyncio
 import os
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
+
+import aiofiles
 
 from headrace.formats import urls
 from headrace.formats.errors import FormatError
@@ -16,9 +20,13 @@ from headrace.formats.remote.copies import Copies, Part
 from headrace.formats.remote.stamps import Span, Stamp
 from headrace.formats.remote.waiting import check_wanted, for_each, on_disk
 from headrace.formats.source import Extent, check_length
+from headrace.formats.storage.contents import read_extent
+from headrace.formats.storage.versions import Versions
 
 _CELL_BYTES = 2 << 20  # No request crosses from one cell of an object to the next. Copies are of whole cells.
 _GAP_BYTES = 64 << 10  # Fetching this much for nothing costs less than one more request.
+_LONG_BYTES = 4 << 20  # A shorter local read is not worth its own trips to a thread.
+_LONG_READS = 4  # At once, for each chunk.
 
 _downloads: weakref.WeakValueDictionary[object, asyncio.Lock] = weakref.WeakValueDictionary()
 
@@ -57,25 +65,26 @@ class _Request:
 
 
 class Fetch:
-    """Plans the requests for some extents: neighbours share one, and what is local needs none."""
+    """The reads of some extents. Neighbours in an object share one request.
+
+    The constructor and `records` block. Between them, await `run`, or call `wait` or `run_here`.
+    """
 
     def __init__(
-        self,
-        client: Client,
-        copies: Copies | None,
-        extents: Iterable[Extent],
-        read_local: Callable[..., bytes],
+        self, client: Client, copies: Copies | None, extents: Iterable[Extent], versions: Versions
     ) -> None:
+        self._versions = versions
         self._client, self._copies, self._extents = client, copies, list(extents)
         self._records: list[Any] = [b""] * len(self._extents)
         self._runs: list[_Run] = []
         self._requests: list[_Request] = []
         rows_of: dict[Any, list[int]] = defaultdict(list)
-        for row, (file, _, _) in enumerate(self._extents):
-            rows_of[file].append(row)
-        for file in [file for file in rows_of if not urls.is_url(file)]:
-            for row in rows_of.pop(file):
-                self._read_local(row, read_local)
+        self._local: dict[int, Extent] = {}  # By row, until each is read.
+        for row, extent in enumerate(self._extents):
+            if urls.is_url(extent[0]):
+                rows_of[extent[0]].append(row)
+            else:
+                self._local[row] = extent
         # One answer is of one version, so a whole object that is not to be kept needs no stamp.
         errors = client.learn(
             url
@@ -90,12 +99,6 @@ class Fetch:
             else:
                 self._runs.append(run := _Run(0, 0, rows))
                 self._requests.append(_Request(url, None, (0, 0), [(run, 0, 0)]))
-
-    def _read_local(self, row: int, read: Callable[..., bytes]) -> None:
-        try:
-            self._records[row] = read(*self._extents[row])
-        except (OSError, FormatError) as error:
-            self._records[row] = error
 
     def _plan(self, url: str, stamp: Stamp, rows: list[int]) -> None:
         runs, size = self._runs_of(rows, stamp.size), stamp.size
@@ -154,6 +157,26 @@ class Fetch:
     async def run(self) -> None:
         """An error that is not about one object alone is raised, and ends the other requests."""
         await for_each(self._send, self._requests, MOST_REQUESTS)
+        if long := [row for row, (_, _, length) in self._local.items() if (length or 0) >= _LONG_BYTES]:
+            # The loop's default threads are the host program's, and would outlive the run.
+            threads = ThreadPoolExecutor(_LONG_READS, "headrace reader")
+            try:
+                await for_each(partial(self._read_long, threads), long, _LONG_READS)
+            finally:
+                threads.shutdown(wait=False, cancel_futures=True)
+
+    async def _read_long(self, threads: ThreadPoolExecutor, row: int) -> None:
+        path, offset, length = extent = self._local[row]
+        with suppress(Exception):  # `records` then reads the row again, and keeps the error.
+            async with aiofiles.open(path, "rb", executor=threads) as file:
+                size = await file.seek(0, os.SEEK_END)  # A false length must allocate nothing large.
+                await file.seek(offset)
+                data = await file.read(min(length or 0, size))
+                await asyncio.wrap_future(
+                    threads.submit(lambda: self._versions.check(os.fsdecode(path), os.fstat(file.fileno())))
+                )
+            self._records[row] = check_length(extent, data)
+            del self._local[row]
 
     def wait(self) -> None:
         """`run`, for a caller that blocks."""
@@ -192,6 +215,11 @@ class Fetch:
 
     def records(self) -> list[Any]:
         """For each extent, its bytes or its error."""
+        for row, extent in self._local.items():
+            try:
+                self._records[row] = read_extent(extent, self._versions)
+            except Exception as error:
+                self._records[row] = error
         while self._runs:
             run = self._runs.pop()
             if isinstance(run.error, PermissionError):

@@ -10,8 +10,10 @@ from collections.abc import Callable, Generator
 from typing import Any
 
 from headrace.formats.errors import FormatError
+from headrace.formats.source import Extent, check_length
 from headrace.formats.storage.locks import Lock
 from headrace.formats.storage.versions import Versions, row_of
+from headrace.formats.urls import check_local
 
 CODECS = (None, "gzip", "zlib", "bzip2", "xz", "zstd")
 
@@ -62,6 +64,14 @@ class Contents:
             data += more
         self.check()
         return data
+
+
+def read_extent(extent: Extent, versions: Versions) -> bytes:
+    """The bytes of an extent in a local file."""
+    file, offset, length = extent
+    check_local(path := os.fsdecode(file), "an extent's file")
+    data = Contents(path, versions).read(offset, length)
+    return data if length in (None, len(data)) else check_length(extent, data)
 
 
 class Inflated(Contents):

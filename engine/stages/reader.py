@@ -26,8 +26,7 @@ from headrace.runtime.chunk import Chunk, detached, is_tensor, size_of
 from headrace.runtime.failure import Failure
 from headrace.runtime.step import Job
 from headrace.runtime.waiting import in_thread
-from headrace.stages.calls import Call
-from headrace.stages.steps import ColumnStep
+from headrace.steps import Call, ColumnStep
 from headrace.transforms.fields import AllocateColumn
 from headrace.transforms.random import salt_of
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.formats.columns import Ints, map_leaves
-from headrace.transforms.pixels import on_device
+from headrace.transforms.kernels.pixels import on_device
 
 Rows = Ints
 """Four integers for each row: its index in the source, its epoch, its random key, and its mask."""

@@ -1,9 +1,8 @@
 """Image transforms. In a pipeline, neighbours are fused, so that each pixel is stored once."""
 
 from headrace.transforms.apply import Apply
-from headrace.transforms.color import ColorJitter
+from headrace.transforms.augment import ColorJitter, CutMix, MixUp, RandomErasing
 from headrace.transforms.decode import DecodeImage
-from headrace.transforms.erasing import RandomErasing
 from headrace.transforms.geometry import (
     CenterCrop,
     ChannelsFirst,
@@ -19,7 +18,6 @@ from headrace.transforms.intensity import (
     Standardize,
     SubtractMean,
 )
-from headrace.transforms.mixing import CutMix, MixUp
 
 __all__ = [
     "Apply",

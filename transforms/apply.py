@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from headrace.transforms.fields import Fields
-from headrace.transforms.tensors import (
+from headrace.transforms.fields import (
+    Fields,
     as_tensors_like,
     check_channels_first,
     check_channels_last,

@@ -1,13 +1,20 @@
 """From an image file's bytes to its pixels."""
 
+import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from headrace.formats.columns import Ints
+from headrace.formats.errors import FormatError
 from headrace.transforms import codecs
 from headrace.transforms.fields import Fields
-from headrace.transforms.form import Form
+from headrace.transforms.fused import FusedParams
+from headrace.transforms.kernels.pixels import Regions
 from headrace.transforms.random import Draws
+from headrace.transforms.raster import check_pixel_limit
 from headrace.transforms.transform import Transform
 
 _MODES = ("RGB", "BGR", "GRAY", "UNCHANGED")
@@ -32,15 +39,13 @@ class DecodeImage(Transform):
 
     def edit(self, fields: Fields, draws: Draws) -> None:
         column = fields[self.field]
-        if isinstance(column, Form):
+        if isinstance(column, FusedParams):
             raise ValueError(f"the field {self.field!r} is already decoded")
         files = [self._as_bytes(file) for file in column]
         if self.mode == "UNCHANGED":
             fields[self.field] = [codecs.decode(file, self.mode, self.apply_exif) for file in files]
         else:
-            from headrace.transforms.encoded import EncodedPixels  # It loads Numba.
-
-            fields[self.field] = Form(EncodedPixels(files, self.mode, self.apply_exif))
+            fields[self.field] = FusedParams(EncodedPixels(files, self.mode, self.apply_exif))
 
     def _as_bytes(self, file: object) -> bytes:
         if isinstance(file, bytes | bytearray | memoryview) or (
@@ -48,3 +53,94 @@ class DecodeImage(Transform):
         ):
             return bytes(file)
         raise ValueError(f"the field {self.field!r} must hold a file's bytes, not {type(file).__name__}")
+
+
+_RUN_BYTES = 4 << 20  # Decoded at once, then drawn while it is still in the cache.
+_KEPT_BYTES = 48 << 20  # All of a 16-megapixel image.
+_MARGIN = 2  # Columns at a region's edge, where chroma upsampling lacks its neighbours.
+_scratch = threading.local()  # Kept, because faulting in fresh pages costs a tenth of a decode.
+
+
+class EncodedPixels:
+    """Ordinary JPEGs are decoded by region. Any other file, and any in doubt, is decoded whole."""
+
+    dtype: np.dtype[Any] = np.dtype(np.uint8)
+
+    def __init__(self, files: list[bytes], mode: str, apply_exif: bool) -> None:
+        from headrace.transforms import libjpeg, png  # Importing these loads Numba.
+        from headrace.transforms.kernels import cpu
+
+        self.kernels: Any = cpu
+        self.channels = 1 if mode == "GRAY" else 3
+        self.steps = np.array([[self.channels, 1]])
+        self._files, self._mode = files, mode
+        self._located = libjpeg.locate(files)
+        self._api = libjpeg.functions()
+        headers = np.zeros((len(files), 3), np.int64)
+        if self._api is not None:
+            headers = libjpeg.read_headers(self._api, self._located)
+        self._whole = {}
+        for row, (file, (height, width, _)) in enumerate(zip(files, headers.tolist(), strict=True)):
+            # A region's decoder stops at its last line, and would never notice a cut below it.
+            complete = height > 0 and file.endswith(codecs.END_OF_JPEG)
+            if complete and not (apply_exif and codecs.is_turned(file)):
+                check_pixel_limit(height, width)
+            else:
+                plain = None if apply_exif else png.decode_plain(file, mode)
+                self._whole[row] = codecs.decode(file, mode, apply_exif) if plain is None else plain
+                headers[row] = *self._whole[row].shape[:2], 1
+        self.sizes: Ints = headers[:, :2]
+        self._mcu_widths = headers[:, 2]
+
+    def packed(self) -> "EncodedPixels":
+        return self
+
+    def load(self, regions: Regions) -> Iterator[tuple[slice, Ints, Ints]]:
+        from headrace.transforms import libjpeg
+
+        starts, ends = regions()
+        starts[:, 1] = np.maximum(starts[:, 1] - _MARGIN, 0) // self._mcu_widths * self._mcu_widths
+        ends[:, 1] = np.minimum(ends[:, 1] + _MARGIN, self.sizes[:, 1])
+        sizes = ends - starts
+        whole = np.zeros(len(sizes), bool)
+        whole[list(self._whole)] = True
+        pitches = sizes[:, 1] * self.channels
+        offsets = np.concatenate([[0], np.cumsum(sizes[:, 0] * pitches * ~whole)])
+        corners = starts[:, 0] * pitches + starts[:, 1] * self.channels
+        first = 0
+        while first < len(sizes):
+            last = max(int(offsets.searchsorted(offsets[first] + _RUN_BYTES, "right")) - 1, first + 1)
+            rows = slice(first, last)
+            buffer = _buffer(offsets[last] - offsets[first])
+            targets = offsets[rows] + (buffer.ctypes.data - offsets[first])
+            if self._api is not None:
+                libjpeg.decode_regions(
+                    self._api,
+                    self._located[rows],
+                    starts[rows],
+                    sizes[rows],
+                    targets,
+                    self._mode,
+                    whole[rows],
+                )
+            sources = targets - corners[rows]
+            for row in np.flatnonzero(whole[rows]).tolist():
+                image = self._decode_whole(first + row)
+                sources[row], pitches[first + row] = image.ctypes.data, image.shape[1] * self.channels
+            yield rows, sources, pitches[rows]
+            first = last
+
+    def _decode_whole(self, row: int) -> Any:
+        if row not in self._whole:
+            self._whole[row] = codecs.decode(self._files[row], self._mode, apply_exif=False)
+            if self._whole[row].shape[:2] != tuple(self.sizes[row]):
+                raise FormatError("the JPEG's size is not what its header says")
+        return self._whole[row]
+
+
+def _buffer(size: int) -> Any:
+    if size > _KEPT_BYTES:
+        return np.empty(size, np.uint8)
+    if not hasattr(_scratch, "buffer"):
+        _scratch.buffer = np.empty(_KEPT_BYTES, np.uint8)  # Only the pages that are written count.
+    return _scratch.buffer

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from headrace.transforms.fields import Fields
+from headrace.transforms.kernels.pixels import Floats
 from headrace.transforms.random import Draws
-from headrace.transforms.table import Floats
 from headrace.transforms.transform import Transform, is_number
 
 
@@ -26,7 +26,7 @@ class RandomBrightness(Transform):
             raise ValueError(f"max_delta must be a number, at least 0, not {self.max_delta!r}")
 
     def edit(self, fields: Fields, draws: Draws) -> None:
-        fields.form(self.field).scale(1, (2 * draws.uniform(1).T - 1) * self.max_delta)
+        fields.params(self.field).scale(1, (2 * draws.uniform(1).T - 1) * self.max_delta)
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,9 @@ class RandomContrast(Transform):
             raise ValueError(f"expected 0 <= lower <= upper, not {self.lower!r} and {self.upper!r}")
 
     def edit(self, fields: Fields, draws: Draws) -> None:
-        form = fields.form(self.field)
+        params = fields.params(self.field)
         factor = self.lower + draws.uniform(1).T * (self.upper - self.lower)
-        form.scale(factor, form.moments()[0] * (1 - factor))
+        params.scale(factor, params.moments()[0] * (1 - factor))
 
 
 @dataclass(frozen=True)
@@ -52,13 +52,13 @@ class Standardize(Transform):
     """Give each image mean 0 and deviation 1. The divisor is at least 1/sqrt(values), for flat ones."""
 
     def edit(self, fields: Fields, draws: Draws) -> None:
-        form = fields.form(self.field)
-        means, variances = form.moments()
+        params = fields.params(self.field)
+        means, variances = params.moments()
         mean = _across_channels(means)
         variance = _across_channels(variances) + _across_channels(np.square(means - mean))
-        sizes = form.sizes
-        gain = 1 / np.sqrt(np.maximum(variance, 1 / (sizes[:, :1] * sizes[:, 1:] * form.channels)))
-        form.scale(gain, -mean * gain)
+        sizes = params.sizes
+        gain = 1 / np.sqrt(np.maximum(variance, 1 / (sizes[:, :1] * sizes[:, 1:] * params.channels)))
+        params.scale(gain, -mean * gain)
 
 
 def _across_channels(values: Floats) -> Floats:
@@ -102,18 +102,22 @@ class Normalize(Transform):
             raise ValueError(f"dtype must be float16, float32 or float64, not {self.dtype!r}")
 
     def edit(self, fields: Fields, draws: Draws) -> None:
-        form, mean, std = fields.form(self.field), np.asarray(self.mean, float), np.asarray(self.std, float)
-        if not {mean.size, std.size} <= {1, form.channels}:
+        params, mean, std = (
+            fields.params(self.field),
+            np.asarray(self.mean, float),
+            np.asarray(self.std, float),
+        )
+        if not {mean.size, std.size} <= {1, params.channels}:
             raise ValueError(
                 f"Normalize was given {max(mean.size, std.size)} channels, but the image, "
-                f"indexed height, width, channel, has {form.channels}"
+                f"indexed height, width, channel, has {params.channels}"
             )
-        if form.dtype == np.uint8 and self.scale == 1 and 0 < mean.max() < 1:
+        if params.dtype == np.uint8 and self.scale == 1 and 0 < mean.max() < 1:
             warnings.warn(
                 "Normalize's means are below 1, but the image runs from 0 to 255. Pass scale=1/255.",
                 stacklevel=1,
             )
-        form.scale(self.scale / std, -mean / std, self.dtype)
+        params.scale(self.scale / std, -mean / std, self.dtype)
 
 
 @dataclass(frozen=True)
@@ -148,18 +152,18 @@ class SubtractMean(Transform):
         return np.moveaxis(image, -1, 0).copy()
 
     def edit(self, fields: Fields, draws: Draws) -> None:
-        form, (channels, *size) = fields.form(self.field), self._planes.shape
+        params, (channels, *size) = fields.params(self.field), self._planes.shape
         if self._is_image:
-            differs = (form.sizes != size).any(axis=1)
-            if differs.any() or channels != form.channels:
-                shape = (*form.sizes[differs.argmax()].tolist(), form.channels)
+            differs = (params.sizes != size).any(axis=1)
+            if differs.any() or channels != params.channels:
+                shape = (*params.sizes[differs.argmax()].tolist(), params.channels)
                 raise ValueError(
                     f"the mean image has shape {(*size, channels)}, but the image has shape {shape}, as "
                     "height, width, channel. Subtract the mean where the image has its size"
                 )
-        elif channels not in (1, form.channels):
+        elif channels not in (1, params.channels):
             raise ValueError(
                 f"SubtractMean was given {channels} channels, but the image, "
-                f"indexed height, width, channel, has {form.channels}"
+                f"indexed height, width, channel, has {params.channels}"
             )
-        form.subtract(self._planes, self.scale)
+        params.subtract(self._planes, self.scale)

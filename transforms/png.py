@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from headrace.formats.native import helper, kernel, pointer
 from headrace.transforms.codecs import LONGEST_PNG_SIDE
-from headrace.transforms.pixels import MAX_PIXELS
+from headrace.transforms.kernels.pixels import MAX_PIXELS
 
 _START = b"\x89PNG\r\n\x1a\n\0\0\0\x0dIHDR"
 # By the rest of the header: 8 bits, RGB or RGBA, and not interlaced.

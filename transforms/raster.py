@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.formats.errors import FormatError
-from headrace.transforms.pixels import MAX_PIXELS
+from headrace.transforms.kernels.pixels import MAX_PIXELS
 
 # For each EXIF orientation: whether to swap the axes, and then the steps down and across.
 TURNS = {

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from headrace.formats.columns import Columns, like, to_samples
 from headrace.transforms.fields import AllocateColumn, Fields
-from headrace.transforms.form import Form
+from headrace.transforms.fused import FusedParams
 from headrace.transforms.random import Draws, Keys
 
 
@@ -104,12 +104,12 @@ def is_range(value: Any, least: float, most: float = math.inf) -> bool:
     return len(pair) == 2 and all(map(is_number, pair)) and least <= pair[0] <= pair[1] <= most
 
 
-def form_for(fields: Fields, field: Hashable, draws: Draws) -> Form:
+def params_for(fields: Fields, field: Hashable, draws: Draws) -> FusedParams:
     """The field's form, for a touch. Its kernels check no bounds, so every image must have a draw."""
-    form = fields.form(field)
-    if len(form.sizes) != len(draws):
-        raise ValueError(f"the batch has {len(draws)} rows, but {field!r} holds {len(form.sizes)} images")
-    return form
+    params = fields.params(field)
+    if len(params.sizes) != len(draws):
+        raise ValueError(f"the batch has {len(draws)} rows, but {field!r} holds {len(params.sizes)} images")
+    return params
 
 
 def is_number(value: object) -> bool:

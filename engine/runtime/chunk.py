@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 from headrace.batch import EPOCH, ID, KEY, MASK, Batch, Rows, as_batch, rows_of
 from headrace.formats.columns import IMMUTABLE, SCALARS, Columns, Ints, like, map_leaves, to_samples
 from headrace.runtime.failure import Failure
+from headrace.transforms.fields import is_tensor as is_tensor
 from headrace.transforms.random import Keys, derive
-from headrace.transforms.tensors import is_tensor as is_tensor
 
 ORIGINS = 4096
 """After a mix, a row's key modulo this is the number of its source."""

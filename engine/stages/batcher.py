@@ -27,8 +27,7 @@ from headrace.runtime.failure import Failure
 from headrace.runtime.graph import Chunks, Context, Stage
 from headrace.runtime.step import Job, Step
 from headrace.steps import Call
-from headrace.transforms.fields import AllocateColumn
-from headrace.transforms.tensors import channels_unknown, holds_tensors, shows_layout
+from headrace.transforms.fields import AllocateColumn, channels_unknown, holds_tensors, shows_layout
 
 
 class _NeedsCopy(Exception):

@@ -8,7 +8,7 @@ from headrace.memory.devices import Transfers
 from headrace.runtime.chunk import Chunk, is_tensor
 from headrace.runtime.graph import Chunks, Context, Stage
 from headrace.runtime.step import Job, Step
-from headrace.transforms.tensors import channels_unknown
+from headrace.transforms.fields import channels_unknown
 
 
 class Upload(Step):

@@ -270,12 +270,12 @@ def device_case(case):
     "case", [*BATCH_CASES, *(case for case in CASES if case.startswith(("jitter", "erase")))]
 )
 def test_the_devices_array_operations_give_the_cpus_bits(case, monkeypatch):
-    from headrace.transforms import cpu
-    from headrace.transforms.array_touches import ArrayTouches
+    from headrace.transforms.kernels import cpu
+    from headrace.transforms.kernels.in_place import ArrayInPlace
 
     batches, steps = device_case(case)
     expected = collect(batches.map(*steps))
-    monkeypatch.setattr(cpu, "touches", ArrayTouches(np))
+    monkeypatch.setattr(cpu, "in_place", ArrayInPlace(np))
     for ours, theirs in zip(collect(batches.map(*steps)), expected, strict=True):
         for name, column in theirs.items():
             assert_array_equal(ours[name], column, strict=True)

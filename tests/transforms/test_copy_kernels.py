@@ -11,7 +11,7 @@ from PIL import Image
 
 import headrace as hr
 from headrace import transforms as T
-from headrace.transforms import windows
+from headrace.transforms.kernels import windows
 
 
 def planes(x):

@@ -31,7 +31,7 @@ extern "C" void launch(unsigned blocks, unsigned threads, i64* a) {
 }
 """
 CALLS = {
-    "draw": "draw((Entry*)a[0], a[1], a[2])",
+    "render": "render((Entry*)a[0], a[1], a[2])",
     "moments": "moments((i64*)a[0], (i64*)a[1], (double*)a[2], a[3])",
 }
 
@@ -41,14 +41,14 @@ CALLS = {
 def test_kernels_compile_for_a_gpu_and_on_the_host_match_the_cpus(case, monkeypatch, tmp_path):
     from cupy_backends.cuda.libs import nvrtc
 
-    from headrace.transforms import cpu, cuda
+    from headrace.transforms.kernels import cpu, cuda
 
     pipe = hr.Pipeline(formats.Arrays(image=images(case))).map(*CASES[case][2]).batch(10)
     (expected,) = pipe
     libraries = []
 
     def compile_both_ways(source, name, options):
-        program = nvrtc.createProgram(source, "kernels.cu", [], [])
+        program = nvrtc.createProgram(source, "cuda.cu", [], [])
         nvrtc.compileProgram(program, [*options, "-arch=sm_90"])
         assert nvrtc.getCUBIN(program)
         nvrtc.destroyProgram(program)
@@ -76,7 +76,7 @@ def test_kernels_compile_for_a_gpu_and_on_the_host_match_the_cpus(case, monkeypa
     monkeypatch.setattr(cuda, "xp", HostArrays())
     monkeypatch.setattr(cuda, "_kernel", functools.cache(cuda._kernel.__wrapped__))
     monkeypatch.delattr(cpu, "copy")
-    for name in ("xp", "draw", "moments", "TARGET_DTYPES", "READS_IN_PLACE"):
+    for name in ("xp", "render", "moments", "TARGET_DTYPES", "READS_IN_PLACE"):
         monkeypatch.setattr(cpu, name, getattr(cuda, name))
     with pipe.open(workers=1) as run:
         (actual,) = run
@@ -84,7 +84,7 @@ def test_kernels_compile_for_a_gpu_and_on_the_host_match_the_cpus(case, monkeypa
     np.testing.assert_array_equal(actual["image"], expected["image"], strict=True)
 
 
-@pytest.mark.parametrize("name", ["headrace.memory.cuda", "headrace.transforms.cuda"])
+@pytest.mark.parametrize("name", ["headrace.memory.cuda", "headrace.transforms.kernels.cuda"])
 def test_every_name_and_keyword_that_we_use_is_in_cupy(name):
     module, checked = importlib.import_module(name), 0
     for node in ast.walk(ast.parse(Path(module.__file__).read_text())):

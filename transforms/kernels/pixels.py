@@ -5,8 +5,22 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from headrace.formats.columns import Ints
+
+Floats = NDArray[np.float64]
+
+# The columns of a kernel's table, which has a row for each image. An axis is five numbers: where the box
+# starts in the source and its length, the length that it is resampled to, and where the window starts in
+# that and its length. The window may overhang; zeros fill it there.
+SOURCE, PITCH, TARGET, FLIP, Y_AXIS, X_AXIS, COLUMNS = 0, 1, 2, 3, 4, 9, 14
+BOX_START, BOX_LENGTH, SIZE, WINDOW_START, WINDOW_LENGTH = range(5)
+
+# A filter's number is also its radius in pixels.
+NEAREST, BILINEAR, BICUBIC = range(3)
+FILTERS = {"nearest": NEAREST, "bilinear": BILINEAR, "bicubic": BICUBIC}
+
 
 Images = Any
 """Several images: one array with a row for each, or a list of arrays where their sizes differ."""
@@ -63,7 +77,7 @@ class ArrayPixels:
     def __init__(self, images: Images) -> None:
         # Imported late: Numba and CuPy each take most of a second.
         backend = "cuda" if on_device(images[0] if isinstance(images, list) else images) else "cpu"
-        self.kernels: Any = importlib.import_module(f"headrace.transforms.{backend}")
+        self.kernels: Any = importlib.import_module(f"headrace.transforms.kernels.{backend}")
         self._addresses = addresses(self.kernels, images)
         self.images = images
         if isinstance(images, list):

@@ -15,12 +15,12 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from headrace.formats.columns import Ints
 from headrace.formats.storage.buffers import Allocate
-from headrace.transforms.pixels import MAX_PIXELS, ArrayPixels, Images, Pixels, addresses, each
-from headrace.transforms.table import (
+from headrace.transforms.kernels.pixels import (
     BOX_LENGTH,
     BOX_START,
     COLUMNS,
     FLIP,
+    MAX_PIXELS,
     NEAREST,
     PITCH,
     SIZE,
@@ -29,16 +29,21 @@ from headrace.transforms.table import (
     WINDOW_LENGTH,
     WINDOW_START,
     Y_AXIS,
+    ArrayPixels,
     Floats,
+    Images,
+    Pixels,
+    addresses,
+    each,
 )
 
-Touch = Callable[[Any, Any, slice], None]
+InPlaceOp = Callable[[Any, Any, slice], None]
 """Gets a backend's touches, new images indexed row, height, width, channel, and which rows those are."""
 
 _UINT8, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
 
 
-class Form:
+class FusedParams:
     """What is to become of one field's images. Sizes and positions are (y, x) pairs, one for each row.
 
     Per-row arrays are stored with the rows innermost, because NumPy is slow over a short last axis.
@@ -59,19 +64,19 @@ class Form:
         self._affine: Floats | None = None
         self._mean: NDArray[np.float32] | None = None  # Planes that lie over the source, or a line of them.
         self._moments: tuple[Floats, Floats] | None = None  # Of the window, before `_affine`.
-        self._touches: list[Touch] = []
+        self._in_place_ops: list[InPlaceOp] = []
 
     def _restart(self) -> None:
-        self._start(ArrayPixels(self._draw(planar=False)))
+        self._start(ArrayPixels(self._render(planar=False)))
 
     def _settle(self) -> None:
-        if self._touches:
+        if self._in_place_ops:
             self._restart()
 
     def _round(self) -> None:
         """Draw now if the values so far have a rounding that a later change of intensity would lose."""
         changed = self._filter is not None or self._affine is not None
-        if self._touches or self._mean is not None or (changed and self.dtype not in (_UINT8, _FLOAT32)):
+        if self._in_place_ops or self._mean is not None or (changed and self.dtype not in (_UINT8, _FLOAT32)):
             self._restart()
 
     @property
@@ -117,8 +122,8 @@ class Form:
         self._settle()
         self._flip ^= rows
 
-    def touch(self, touch: Touch) -> None:
-        self._touches.append(touch)
+    def in_place(self, operation: InPlaceOp) -> None:
+        self._in_place_ops.append(operation)
 
     def scale(self, gain: ArrayLike, bias: ArrayLike, dtype: DTypeLike = _FLOAT32) -> None:
         """`x * gain + bias`, where each broadcasts to rows by channels."""
@@ -176,20 +181,22 @@ class Form:
         mean, square = sums / (self._axes[:, :1, WINDOW_LENGTH] * self._axes[:, 1:, WINDOW_LENGTH])
         return mean, np.maximum(square - mean**2, 0)
 
-    def draw(self, allocate: Allocate | None = None) -> Images:
+    def render(self, allocate: Allocate | None = None) -> Images:
         """The finished images. If they have one size, they go into the array that `allocate` gives."""
         if self._flat and not self.planar:
-            return each(lambda image: image[..., 0], self._draw(planar=False))
-        return self._draw(self.planar, allocate)
+            return each(lambda image: image[..., 0], self._render(planar=False))
+        return self._render(self.planar, allocate)
 
-    def _draw(self, planar: bool, allocate: Allocate | None = None) -> Images:
-        images, touches = self._draw_form(planar, allocate), self._pixels.kernels.touches
-        for touch in self._touches:
+    def _render(self, planar: bool, allocate: Allocate | None = None) -> Images:
+        images, kernels = self._render_fused(planar, allocate), self._pixels.kernels.in_place
+        for operation in self._in_place_ops:
             for row, block in enumerate([x[None] for x in images] if isinstance(images, list) else [images]):
-                touch(touches, block.transpose(0, 2, 3, 1) if planar else block, slice(row, row + len(block)))
+                operation(
+                    kernels, block.transpose(0, 2, 3, 1) if planar else block, slice(row, row + len(block))
+                )
         return images
 
-    def _draw_form(self, planar: bool, allocate: Allocate | None) -> Images:
+    def _render_fused(self, planar: bool, allocate: Allocate | None) -> Images:
         """Draw any dtype, with kernels that know uint8 and float32."""
         pixels, dtype, xp = self._pixels, self.dtype, self._pixels.kernels.xp
         if pixels.dtype not in (_UINT8, _FLOAT32):
@@ -229,7 +236,7 @@ class Form:
             if copies:
                 kernels.copy(table[rows], pixels.steps, self._mean, factors, planar, pixels.dtype, dtype)
             else:
-                kernels.draw(table[rows], factors, radius, antialias, planar, pixels.dtype, dtype)
+                kernels.render(table[rows], factors, radius, antialias, planar, pixels.dtype, dtype)
         return images
 
     def _table(self) -> Ints:

@@ -5,20 +5,58 @@ from typing import Any
 import numpy as np
 
 from headrace.formats.columns import Ints
-from headrace.transforms import formulas
-from headrace.transforms.formulas import (
-    BRIGHTNESS,
-    CONTRAST,
-    FIXED_POINT,
-    HUE,
-    LEAST,
-    LEVELS,
-    MOST,
-    TO_LEVELS,
-)
+
+BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
+
+LEVELS = np.float32(255)
+TO_LEVELS = np.float32(255.999 / 255)
+"""torchvision stretches a change of hue by this before it rounds down, so that whole numbers survive."""
+FIXED_POINT = np.float32(2**22)
+"""Greys are added as whole multiples of 1 over this, so that the order of the sum cannot show."""
+LEAST, MOST = np.float32(-0.5), np.float32(1.5)
+"""Floats beyond these were not meant to run from 0 to 1. A bicubic resize overshoots by less."""
+NOISE_BITS = 12
+
+_0, _1, _2, _3, _4, _6 = np.array([0, 1, 2, 3, 4, 6], np.float32)
+_RED, _GREEN, _BLUE = np.array([0.2989, 0.587, 0.114], np.float32)
+_27, _30, _TOP = np.array([27, 30, 64 - NOISE_BITS], np.uint64)
+_STEP, _FIRST, _SECOND = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB], np.uint64)
 
 
-class ArrayTouches:
+def grey(red: Any, green: Any, blue: Any) -> Any:
+    return red * _RED + green * _GREEN + blue * _BLUE
+
+
+def blend(value: Any, other: Any, weight: Any) -> Any:
+    return value * weight + other * (_1 - weight)
+
+
+def turn(red: Any, green: Any, blue: Any, sixths: Any, least: Any, most: Any) -> tuple[Any, Any, Any]:
+    """Add 0 to 6 sixths of a turn to the hue. `least` and `most` pick one of two values.
+
+    The hue is kept in sixths times the chroma, which needs no division and no case for grey.
+    """
+    low, high = least(least(red, green), blue), most(most(red, green), blue)
+    chroma = high - low
+    # From red to cyan, by way of green or of blue, one channel moves at a time. This adds up the moves.
+    from_red = (most(green, blue) - low) + (high - red) + (least(green, blue) - low)
+    hue = from_red + (chroma * _6 - from_red * _2) * (blue > green) + chroma * sixths
+    hue = hue - chroma * _6 * (hue >= chroma * _6)
+    return (
+        low + least(most(abs(hue - chroma * _3) - chroma, _0), chroma),
+        low + least(most(chroma * _2 - abs(hue - chroma * _2), _0), chroma),
+        low + least(most(chroma * _2 - abs(hue - chroma * _4), _0), chroma),
+    )
+
+
+def noise(key: Any, place: Any) -> Any:
+    """`NOISE_BITS` random bits for each place in an image: the top of SplitMix64's output."""
+    bits = key + place * _STEP
+    bits = (bits ^ (bits >> _30)) * _FIRST
+    return (bits ^ (bits >> _27)) * _SECOND >> _TOP
+
+
+class ArrayInPlace:
     """Images are indexed row, height, width, channel. A box is top, left, bottom, right.
 
     All the other arguments are on the host.
@@ -47,16 +85,16 @@ class ArrayTouches:
         colours = planes[:, :1], planes[:, 1:2], planes[:, 2:]
         whole = xp.floor if levels else xp.asarray
         if change == HUE:
-            planes = xp.concatenate(formulas.turn(*colours, factor, xp.minimum, xp.maximum), axis=1)
+            planes = xp.concatenate(turn(*colours, factor, xp.minimum, xp.maximum), axis=1)
             planes = planes * TO_LEVELS if levels else planes
         elif change == BRIGHTNESS:
             planes = planes * factor
         else:
-            grey = whole(formulas.grey(*colours)) if planes.shape[1] == 3 else planes
+            luma = whole(grey(*colours)) if planes.shape[1] == 3 else planes
             if change == CONTRAST:
-                total = (grey * FIXED_POINT).astype(np.int32).sum((1, 2, 3), np.int64, keepdims=True)
-                grey = (total / grey[0].size).astype(np.float32) / FIXED_POINT
-            planes = formulas.blend(planes, grey, factor)
+                total = (luma * FIXED_POINT).astype(np.int32).sum((1, 2, 3), np.int64, keepdims=True)
+                luma = (total / luma[0].size).astype(np.float32) / FIXED_POINT
+            planes = blend(planes, luma, factor)
         return whole(planes.clip(0, LEVELS if levels else 1))
 
     def erase(self, images: Any, boxes: Ints, values: Any, keys: Any) -> None:
@@ -68,7 +106,7 @@ class ArrayTouches:
         else:
             channel = xp.arange(channels)
             places = ((y * width + x)[:, None] * channels + channel).astype(np.uint64)
-            picks = formulas.noise(xp.asarray(keys)[row][:, None], places).astype(np.int64)
+            picks = noise(xp.asarray(keys)[row][:, None], places).astype(np.int64)
             images[row, y, x] = xp.asarray(values)[channel, picks]
 
     def mix(self, images: Any, rows: Ints, weights: Any) -> None:
@@ -76,7 +114,7 @@ class ArrayTouches:
         xp, chosen = self._xp, weights < 1
         own, other = xp.asarray(rows[chosen]), xp.asarray(np.roll(rows, 1)[chosen])
         weight = xp.asarray(weights[chosen].reshape(-1, 1, 1, 1))
-        images[own] = formulas.blend(images[own], images[other], weight)
+        images[own] = blend(images[own], images[other], weight)
 
     def paste(self, images: Any, rows: Ints, boxes: Ints) -> None:
         """Fill a box in each of `rows` from the one before it among them."""

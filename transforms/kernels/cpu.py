@@ -10,9 +10,9 @@ import numpy as np
 
 from headrace.formats.columns import Ints
 from headrace.formats.native import helper, keep_alive, kernel, pointer
-from headrace.transforms import cpu_touches, windows
-from headrace.transforms.native import add_to_pixel, blend_pixel
-from headrace.transforms.table import (
+from headrace.transforms.kernels import cpu_in_place, windows
+from headrace.transforms.kernels.native import add_to_pixel, blend_pixel
+from headrace.transforms.kernels.pixels import (
     BILINEAR,
     BOX_LENGTH,
     BOX_START,
@@ -32,18 +32,18 @@ xp = np
 TARGET_DTYPES = (np.uint8, np.float32)
 READS_IN_PLACE = True
 copy, moments = windows.copy, windows.moments
-touches = cpu_touches
+in_place = cpu_in_place
 
 
 def address(array: Any) -> int:
     return int(array.ctypes.data)
 
 
-def draw(
+def render(
     table: Ints, affine: Any, radius: int, antialias: bool, planar: bool, source: Any, target: Any
 ) -> None:
     """Resample each image of `table` and store `x * affine[0] + affine[1]`, from one dtype to another."""
-    _draw(table, affine, radius, antialias, planar, np.empty(0, source), np.empty(0, target))
+    _render(table, affine, radius, antialias, planar, np.empty(0, source), np.empty(0, target))
 
 
 @helper
@@ -142,7 +142,7 @@ def _store_planes(out: Any, plane: int, line: Any, width: int, channels: int) ->
 
 
 @kernel
-def _draw(
+def _render(
     table: Any, affine: Any, radius: int, antialias: bool, planar: bool, source: Any, target: Any
 ) -> None:
     channels = affine.shape[2]

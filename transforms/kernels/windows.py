@@ -13,8 +13,8 @@ from llvmlite.binding import get_host_cpu_features
 
 from headrace.formats.columns import Ints
 from headrace.formats.native import STREAMED_BYTES, end_streams, helper, kernel, pointer, prefetch
-from headrace.transforms import tiles
-from headrace.transforms.table import (
+from headrace.transforms.kernels import tiles
+from headrace.transforms.kernels.pixels import (
     FLIP,
     PITCH,
     SIZE,
@@ -26,7 +26,7 @@ from headrace.transforms.table import (
     Y_AXIS,
     Floats,
 )
-from headrace.transforms.tiles import (
+from headrace.transforms.kernels.tiles import (
     ALIGNMENT,
     MOST_CHANNELS,
     PIXELS,

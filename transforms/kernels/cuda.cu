@@ -84,7 +84,7 @@ __device__ inline void sample(const Entry& entry, int y, int x, float* pixel) {
 }
 
 // Draws LANES pixels, from the `start`th on.
-__device__ inline void draw_pixels(const Entry& entry, const float* gain, const float* bias, unsigned start) {
+__device__ inline void render_pixels(const Entry& entry, const float* gain, const float* bias, unsigned start) {
     unsigned width = entry.x.window_length, pixels = width * entry.y.window_length;
     if (start >= pixels) return;
     Vector values[CHANNELS];  // In the order in which they are stored.
@@ -116,13 +116,13 @@ __device__ inline void draw_pixels(const Entry& entry, const float* gain, const 
 }
 
 // Each image has `tiles` blocks. After the table come all the gains, and then all the biases.
-extern "C" __global__ void draw(const Entry* __restrict__ table, i64 images, i64 tiles) {
+extern "C" __global__ void render(const Entry* __restrict__ table, i64 images, i64 tiles) {
     unsigned image = blockIdx.x / (unsigned)tiles, tile = blockIdx.x % (unsigned)tiles;
     const Entry entry = table[image];
     const float* affine = (const float*)(table + images) + image * CHANNELS;
     float gain[CHANNELS], bias[CHANNELS];
     for (int c = 0; c < CHANNELS; ++c) gain[c] = affine[c], bias[c] = affine[images * CHANNELS + c];
-    draw_pixels(entry, gain, bias, (tile * blockDim.x + threadIdx.x) * LANES);
+    render_pixels(entry, gain, bias, (tile * blockDim.x + threadIdx.x) * LANES);
 }
 
 // A block for each image. Each thread leaves its share of every channel's sum and sum of squares.

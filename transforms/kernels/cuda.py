@@ -1,4 +1,4 @@
-"""Launching the kernels of `kernels.cu` on CuPy's current stream. The functions are those of `cpu`."""
+"""Launching the kernels of `cuda.cu` on CuPy's current stream. The functions are those of `cpu`."""
 
 import functools
 from pathlib import Path
@@ -8,12 +8,12 @@ import cupy as xp
 import numpy as np
 
 from headrace.formats.columns import Ints
-from headrace.transforms.array_touches import ArrayTouches
-from headrace.transforms.table import BOX_LENGTH, SIZE, SOURCE, WINDOW_LENGTH, X_AXIS, Y_AXIS, Floats
+from headrace.transforms.kernels.in_place import ArrayInPlace
+from headrace.transforms.kernels.pixels import BOX_LENGTH, SIZE, SOURCE, WINDOW_LENGTH, X_AXIS, Y_AXIS, Floats
 
 TARGET_DTYPES = (np.uint8, np.float16, np.float32)
 READS_IN_PLACE = False  # There is no `copy`, and `moments` needs whole, packed images.
-touches = ArrayTouches(xp)
+in_place = ArrayInPlace(xp)
 
 _THREADS, _LANES = 256, 4
 
@@ -24,14 +24,14 @@ def _kernel(name: str, source: Any, target: Any, channels: int, **switches: int)
     defines = [f"-D{switch}={int(value)}" for switch, value in switches.items()]
     # Fused multiply-adds round differently from the CPU kernels.
     options = ("--fmad=false", f"-DSource={np.dtype(source)}", f"-DTarget={np.dtype(target)}", *defines)
-    return xp.RawKernel(Path(__file__).with_name("kernels.cu").read_text(), name, options)
+    return xp.RawKernel(Path(__file__).with_name("cuda.cu").read_text(), name, options)
 
 
 def address(array: Any) -> int:
     return int(array.data.ptr)
 
 
-def draw(
+def render(
     table: Ints, affine: Any, radius: int, antialias: bool, planar: bool, source: Any, target: Any
 ) -> None:
     resamples = any((table[:, axis + BOX_LENGTH] != table[:, axis + SIZE]).any() for axis in (Y_AXIS, X_AXIS))
@@ -40,7 +40,7 @@ def draw(
     tiles = -(-pixels // (_THREADS * _LANES))
     # One array, because each small copy delays the kernel by a good share of its own time.
     parameters = xp.asarray(np.frombuffer(table.tobytes() + affine.tobytes(), np.uint8))
-    _kernel("draw", source, target, affine.shape[2], **switches)(
+    _kernel("render", source, target, affine.shape[2], **switches)(
         (len(table) * tiles,), (_THREADS,), (parameters, len(table), tiles)
     )
 

@@ -1,4 +1,4 @@
-"""The CPU kernels that change drawn images in place. `ArrayTouches` says what each function does.
+"""The CPU kernels that change drawn images in place. `ArrayInPlace` says what each function does.
 
 The images are packed, channel first or last. Nothing here checks a bound.
 """
@@ -9,8 +9,8 @@ import numpy as np
 
 from headrace.formats.columns import Ints
 from headrace.formats.native import helper, kernel, pointer
-from headrace.transforms import formulas
-from headrace.transforms.formulas import (
+from headrace.transforms.kernels import in_place
+from headrace.transforms.kernels.in_place import (
     BRIGHTNESS,
     CONTRAST,
     FIXED_POINT,
@@ -21,7 +21,7 @@ from headrace.transforms.formulas import (
     TO_LEVELS,
 )
 
-_grey, _blend, _turn, _noise = map(helper, (formulas.grey, formulas.blend, formulas.turn, formulas.noise))
+_grey, _blend, _turn, _noise = map(helper, (in_place.grey, in_place.blend, in_place.turn, in_place.noise))
 _0, _1 = np.array([0, 1], np.float32)
 
 

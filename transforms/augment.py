@@ -1,0 +1,289 @@
+"""Transforms that mix each row of a batch with the one before it, as in torchvision."""
+
+import functools
+import math
+from abc import abstractmethod
+from collections.abc import Hashable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from numbers import Integral
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.formats.columns import Ints
+from headrace.transforms.fields import Fields
+from headrace.transforms.fused import FusedParams
+from headrace.transforms.kernels.in_place import HUE, NOISE_BITS, SATURATION, blend
+from headrace.transforms.kernels.pixels import Floats, module_of
+from headrace.transforms.random import Draws
+from headrace.transforms.transform import (
+    Transform,
+    check_probability,
+    is_number,
+    is_range,
+    items_of,
+    params_for,
+)
+
+Spread = float | Sequence[float] | None
+
+# For each change: the amount that does nothing, the least and the most.
+_FACTOR = (1, 0, math.inf)
+_CHANGES = {"brightness": _FACTOR, "contrast": _FACTOR, "saturation": _FACTOR, "hue": (0, -0.5, 0.5)}
+
+
+@dataclass(frozen=True)
+class ColorJitter(Transform):
+    """Scale the brightness, contrast and saturation, and turn the hue, in a random order for each sample.
+
+    Each is a `(low, high)`, or how far to go from no change; a hue of 0.5 is half a turn. The image is RGB or
+    grey, as uint8 or as floats from 0 to 1, and keeps its dtype.
+    """
+
+    brightness: Spread = 0
+    contrast: Spread = 0
+    saturation: Spread = 0
+    hue: Spread = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in _CHANGES:
+            self._range(name)
+
+    def _range(self, name: str) -> tuple[float, float]:
+        given, (centre, least, most) = getattr(self, name), _CHANGES[name]
+        pair: Any = 0 if given is None else given
+        if is_number(pair):
+            pair = (max(centre - pair, least), centre + pair)
+        if not is_range(pair, least, most):
+            raise ValueError(
+                f"{name} must be a number from 0 to {most}, or (low, high) with "
+                f"{least} <= low <= high <= {most}, not {given!r}"
+            )
+        return float(pair[0]), float(pair[1])
+
+    def edit(self, fields: Fields, draws: Draws) -> None:
+        params = params_for(fields, self.field, draws)
+        if params.channels not in (1, 3) or not (params.dtype == np.uint8 or params.dtype.kind == "f"):
+            raise ValueError(
+                "ColorJitter takes 1 or 3 channels of uint8 or floats, but the image, indexed height, width, "
+                f"channel, has {params.channels} of {params.dtype}"
+            )
+        low, high = np.array([self._range(name) for name in _CHANGES]).T
+        idle = (low == high) & (low == [centre for centre, _, _ in _CHANGES.values()])
+        idle[SATURATION:] |= params.channels == 1
+        changes, uniform = np.flatnonzero(~idle), draws.uniform(8).T
+        orders = np.ascontiguousarray(changes[uniform[:, 4 + changes].argsort(axis=1, kind="stable")])
+        amounts = low + uniform[:, :4] * (high - low)
+        amounts[:, HUE] = amounts[:, HUE] % 1 * 6
+        factors = amounts.astype(np.float32, order="C")
+
+        def jitter(kernels: Any, images: Any, rows: slice) -> None:
+            work = images if images.dtype == np.uint8 else images.astype(np.float32, copy=False)
+            if work.dtype != np.uint8 and not kernels.in_range(work):
+                raise ValueError(
+                    f"ColorJitter takes floats from 0 to 1, but these run from {float(work.min()):.4g} to "
+                    f"{float(work.max()):.4g}. Put it before Normalize, while the image is uint8"
+                )
+            kernels.jitter(work, orders[rows], factors[rows])
+            if work is not images:
+                images[...] = work
+
+        if len(changes):
+            params.in_place(jitter)
+
+
+_ATTEMPTS = 10
+
+
+@dataclass(frozen=True)
+class RandomErasing(Transform):
+    """With probability `p`, fill a box: a random share of the area (`scale`) and height to width (`ratio`).
+
+    `value` is one number, one for each channel, or `"random"` for standard normal noise.
+    """
+
+    p: float = 0.5
+    scale: tuple[float, float] = (0.02, 0.33)
+    ratio: tuple[float, float] = (0.3, 3.3)
+    value: float | Sequence[float] | str = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_probability(self.p)
+        if not is_range(self.scale, 0, 1):
+            raise ValueError(f"scale must be (low, high) with 0 <= low <= high <= 1, not {self.scale!r}")
+        if not is_range(self.ratio, 0) or not self.ratio[0]:
+            raise ValueError(f"ratio must be (low, high) with 0 < low <= high, not {self.ratio!r}")
+        if not self._is_noise and not all(map(is_number, self._numbers)):
+            raise ValueError(f'value must be a number, one for each channel, or "random", not {self.value!r}')
+
+    @property
+    def _is_noise(self) -> bool:
+        return isinstance(self.value, str) and self.value == "random"
+
+    @property
+    def _numbers(self) -> tuple[Any, ...]:
+        return items_of(self.value) or (self.value,)
+
+    def edit(self, fields: Fields, draws: Draws) -> None:
+        params, uniform = params_for(fields, self.field, draws), draws.uniform(2 * _ATTEMPTS + 4)
+        values, boxes = self._values(params.channels, params.dtype), self._boxes(params.sizes, uniform[1:])
+        keys = (uniform[0] * 2.0**53).astype(np.uint64)
+        params.in_place(lambda kernels, images, rows: kernels.erase(images, boxes[rows], values, keys[rows]))
+
+    def _boxes(self, whole: Ints, uniform: Floats) -> Ints:
+        """Empty for a row that is passed over, or where no attempt fits."""
+        (least, most), (flat, tall) = self.scale, self.ratio
+        areas = whole.prod(axis=1) * (least + uniform[:_ATTEMPTS] * (most - least))
+        ratios = flat * np.exp(uniform[_ATTEMPTS:-3] * math.log(tall / flat))
+        heights, widths = attempts = np.rint(np.sqrt([areas * ratios, areas / ratios]))
+        fits = (heights < whole[:, 0]) & (widths < whole[:, 1]) & (uniform[-3] < self.p)
+        sizes = np.where(fits.any(axis=0), attempts[:, fits.argmax(axis=0), np.arange(len(whole))], 0)
+        starts = np.floor(uniform[-2:] * (whole.T - sizes + 1))
+        return np.concatenate([starts, starts + sizes]).T.astype(np.int64, order="C")
+
+    def _values(self, channels: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+        """For each channel, what it may be filled with."""
+        if self._is_noise:
+            if dtype.kind != "f":
+                raise ValueError(
+                    f'value="random" is standard normal noise, which {dtype} cannot hold. '
+                    "Put RandomErasing after Normalize"
+                )
+            return np.tile(_normal_quantiles().astype(dtype), (channels, 1))
+        numbers = self._numbers
+        if len(numbers) not in (1, channels):
+            raise ValueError(
+                f"RandomErasing was given {len(numbers)} channels, but the image, "
+                f"indexed height, width, channel, has {channels}"
+            )
+        if (
+            dtype.kind in "ui"
+            and not np.iinfo(dtype).min <= min(numbers) <= max(numbers) <= np.iinfo(dtype).max
+        ):
+            raise ValueError(f"the image is {dtype}, which cannot hold the value {self.value!r}")
+        return np.full((channels, 1), np.array(numbers)[:, None].astype(dtype), dtype)
+
+
+@functools.cache
+def _normal_quantiles() -> Floats:
+    """Picking from a table is quick, and gives the same bits on every device."""
+    from statistics import NormalDist  # Slow to import.
+
+    count, quantile = 2**NOISE_BITS, NormalDist().inv_cdf
+    return np.array([quantile((index + 0.5) / count) for index in range(count)])
+
+
+@dataclass(frozen=True)
+class _Mixing(Transform):
+    alpha: float = 1.0
+    _: KW_ONLY
+    num_classes: int
+    label: Hashable = "label"
+    p: float = 1.0
+    mixes_rows: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_probability(self.p)
+        if not is_number(self.alpha) or self.alpha <= 0:
+            raise ValueError(f"alpha must be a number above 0, not {self.alpha!r}")
+        if not isinstance(self.num_classes, Integral) or self.num_classes < 1:
+            raise ValueError(f"num_classes must be an integer, at least 1, not {self.num_classes!r}")
+        if not isinstance(self.label, Hashable) or self.label == self.field:
+            raise ValueError(
+                f"label must be one name or position, other than the image's, not {self.label!r}"
+            )
+
+    def edit(self, fields: Fields, draws: Draws) -> None:
+        name = type(self).__name__
+        if fields.bare:
+            raise ValueError(f"{name} needs images and labels, but the batch is a bare array")
+        params, labels = params_for(fields, self.field, draws), self._soft(fields[self.label], len(draws))
+        if (params.sizes != params.sizes[0]).any():
+            raise ValueError(f"{name} needs images of one size. Resize or crop them first")
+        rows = np.arange(len(draws)) if fields.mask is None else np.flatnonzero(fields.mask)
+        uniform = draws.uniform(5)[:, rows]
+        chosen = (uniform[0] < self.p) & (len(rows) > 1)
+        shares = np.where(chosen, _symmetric_beta(self.alpha, *uniform[1:3]), 1)
+        weights = self._mix(params, rows, shares, uniform[3:])
+        xp = module_of(labels)
+        own, other = xp.asarray(rows), xp.asarray(np.roll(rows, 1))
+        labels[own] = blend(labels[own], labels[other], xp.asarray(weights[:, None]))
+        fields[self.label] = labels
+
+    def _soft(self, column: Any, rows: int) -> Any:
+        """A new array of float32, rows by classes."""
+        xp = module_of(column)
+        labels = xp.asarray(column)
+        if labels.dtype.kind not in "buif" or labels.shape not in ((rows,), (rows, self.num_classes)):
+            raise ValueError(
+                f"the labels in {self.label!r} must be numbers of shape ({rows},) or "
+                f"({rows}, {self.num_classes}), not {labels.dtype} of shape {labels.shape}"
+            )
+        if labels.ndim == 2:
+            return labels.astype(np.float32)
+        hot = labels[:, None] == xp.arange(self.num_classes)
+        if not (known := hot.any(axis=1)).all():
+            raise ValueError(
+                f"num_classes is {self.num_classes}, so a label is a whole number from 0 to "
+                f"{self.num_classes - 1}, but {self.label!r} holds {labels[~known][0]}"
+            )
+        return hot.astype(np.float32)
+
+    @abstractmethod
+    def _mix(self, params: FusedParams, rows: Ints, shares: Floats, uniform: Floats) -> NDArray[np.float32]:
+        """Have each of `rows` keep about its share of its own image, and return what it does keep."""
+
+
+@dataclass(frozen=True)
+class MixUp(_Mixing):
+    """Blend each row of a batch with the one before it, by a weight drawn from Beta(`alpha`, `alpha`).
+
+    `p` is each row's chance. Labels become float32, rows by `num_classes`, and integer images become float32.
+    """
+
+    def _mix(self, params: FusedParams, rows: Ints, shares: Floats, uniform: Floats) -> NDArray[np.float32]:
+        weights = shares.astype(np.float32)
+
+        def mix(kernels: Any, images: Any, _: slice) -> None:
+            work = images.astype(np.float32, copy=False)
+            kernels.mix(work, rows, weights)
+            if work is not images:
+                images[...] = work
+
+        if params.dtype.kind != "f":
+            params.scale(1, 0)
+        if len(rows):
+            params.in_place(mix)
+        return weights
+
+
+@dataclass(frozen=True)
+class CutMix(_Mixing):
+    """Give each row of a batch a box from the one before it, of a share drawn from Beta(`alpha`, `alpha`).
+
+    `p` is each row's chance. Labels become float32, rows by `num_classes`, weighted by the box's true area.
+    """
+
+    def _mix(self, params: FusedParams, rows: Ints, shares: Floats, uniform: Floats) -> NDArray[np.float32]:
+        size = params.sizes[0]
+        centres, halves = np.floor(uniform.T * size), np.floor(np.sqrt(1 - shares)[:, None] / 2 * size)
+        starts, ends = np.maximum(centres - halves, 0), np.minimum(centres + halves, size)
+        boxes = np.hstack([starts, ends]).astype(np.int64, order="C")
+        if len(rows):
+            params.in_place(lambda kernels, images, _: kernels.paste(images, rows, boxes))
+        weights: Floats = 1 - (ends - starts).prod(axis=1) / size.prod()
+        return weights.astype(np.float32)
+
+
+def _symmetric_beta(alpha: float, first: Floats, second: Floats) -> Floats:
+    """Beta(alpha, alpha) from two uniform numbers, with no rejection.
+
+    If t is Student's with n = 2 alpha degrees, this is (1 + t / sqrt(n + t^2)) / 2. t is by Bailey's method.
+    """
+    power, cosine = first ** (1 / alpha), np.cos(2 * np.pi * second)
+    shares: Floats = (1 + cosine * np.sqrt((1 - power) / (power + (1 - power) * cosine**2))) / 2
+    return shares.clip(0, 1)

@@ -1,4 +1,4 @@
-"""Steps for kernels that read bytes: varints, protobuf's fields, and copies."""
+"""Helpers for kernels that parse bytes: varints, protobuf fields and copies. None reads at or past `end`."""
 
 from typing import Any
 
@@ -7,22 +7,25 @@ from numba import njit
 
 from headrace.formats.native import helper
 
-VARINT, _FIXED64, SIZED, _GROUP, _GROUP_END, FIXED32 = range(6)
+VARINT, FIXED64, SIZED, _GROUP, _GROUP_END, FIXED32 = range(6)
 BAD = -1
-"""In place of a tag or a position, when the bytes are malformed."""
+"""Returned instead of a tag or a position when the bytes are malformed."""
 
 uncounted = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
-"""For a loop that kernels call and that allocates nothing. Counting references would dominate its time."""
+"""Compiles a function that only kernels call and that allocates nothing, without reference counting.
+
+Counting references to its arrays would take most of its time.
+"""
 
 
 @helper
 def byte_at(data: Any, at: int) -> Any:
-    return np.int64(data[np.uint64(at)])  # An unsigned index needs no test for wrapping around.
+    return np.int64(data[np.uint64(at)])  # An unsigned index skips Numba's test for a negative one.
 
 
 @helper
 def varint(data: Any, at: int, end: int) -> tuple[int, int]:
-    """Its value and where it stops, which is past `end` if it is malformed."""
+    """The varint at `at`, and the position after it, which is past `end` if the varint is malformed."""
     value, shift = 0, 0
     while at < end and shift < 70:
         byte = byte_at(data, at)
@@ -35,7 +38,7 @@ def varint(data: Any, at: int, end: int) -> tuple[int, int]:
 @uncounted
 def _any_field(data: Any, at: int, end: int) -> tuple[int, int, int]:
     first, depth = 0, 0
-    while True:  # More than once only for a group, which is skipped whole.
+    while True:  # It loops only to skip the fields inside a group.
         tag, start = varint(data, at, end)
         wire = tag & 7
         if wire in (VARINT, SIZED):
@@ -43,7 +46,7 @@ def _any_field(data: Any, at: int, end: int) -> tuple[int, int, int]:
             if wire == SIZED:
                 start, at = at, at + size if 0 <= size <= end else end + 1
         else:
-            at = start + (8 if wire == _FIXED64 else 4 if wire == FIXED32 else 0)
+            at = start + (8 if wire == FIXED64 else 4 if wire == FIXED32 else 0)
             depth += (wire == _GROUP) - (wire == _GROUP_END)
         if at > end or wire > FIXED32 or depth < 0 or not (0 if first else 8) <= tag < 1 << 32:
             return BAD, end, end
@@ -55,7 +58,7 @@ def _any_field(data: Any, at: int, end: int) -> tuple[int, int, int]:
 @helper
 def field(data: Any, at: int, end: int) -> tuple[int, int, int]:
     """The tag of the field at `at`, or `BAD`, and where its value starts and stops."""
-    if at + 2 <= end:  # Nearly every field is sized, and under 16 KiB.
+    if at + 2 <= end:  # The fast path: nearly every field is length-prefixed and under 16 KiB.
         tag, size = byte_at(data, at), byte_at(data, at + 1)
         if tag & 0x87 == SIZED and tag >= 8 and at + 2 + (size & 0x7F) <= end:
             if size < 0x80:
@@ -68,6 +71,6 @@ def field(data: Any, at: int, end: int) -> tuple[int, int, int]:
 
 @helper
 def copy(source: Any, start: int, target: Any, at: int, size: int) -> None:
-    """Front to back, so a target that overlaps its source repeats it."""
-    for index in range(size):  # Unsigned indices let this use vectors.
+    """Copy front to back, so an overlapping target repeats the source's bytes, as Snappy needs."""
+    for index in range(size):  # Unsigned indices let LLVM vectorize the loop.
         target[np.uint64(at) + np.uint64(index)] = source[np.uint64(start) + np.uint64(index)]

@@ -1,4 +1,4 @@
-"""What `Datums` asks of a key-value database."""
+"""The interface that `Datums` uses to read an LMDB or a LevelDB."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
@@ -13,11 +13,11 @@ REMEDY = "Copy the database again."
 
 
 class Database(Protocol):
-    """A database as it was when it was first looked at. It holds nothing open."""
+    """A snapshot of a database, taken when it was first opened. It keeps no file open."""
 
     backend: str
     files: list[str]
-    """All that its records depend on."""
+    """Every file that its records depend on."""
 
     def sizes(self) -> dict[str, int]:
         """The files that hold records, and how many bytes of each are in use."""
@@ -25,18 +25,21 @@ class Database(Protocol):
     def fingerprint(self) -> str: ...
 
     def scan(self) -> Iterator[Ids | Damage]:
-        """An entry for each value, in key order."""
+        """An index entry for each value, in key order: a row of integers that locates the value."""
 
     def locate(self, entries: Ids) -> Sequence[Extent]: ...
 
     def read(self, extents: Any) -> Records:
-        """The values, from what `locate` gave."""
+        """Read the values that `locate` found."""
 
     def key(self, record: int, entry: Ids) -> str: ...
 
 
 def with_damage(entries: Ids, reasons: Mapping[int, str]) -> Iterator[Ids | Damage]:
-    """Kernels cannot make Damage, so they put the negative number of a reason in an entry's last column."""
+    """Yield the entries, with a Damage in place of each whose last column is a key of `reasons`.
+
+    Kernels cannot make Damage objects, so they mark an entry with such a negative code instead.
+    """
     start = 0
     for row in np.flatnonzero(entries[:, -1] < 0).tolist():
         *place, fault = entries[row].tolist()

@@ -1,4 +1,9 @@
-"""A LevelDB, read without the library, which locks and rewrites what it opens."""
+"""Reading a LevelDB without the library, which locks and rewrites any database that it opens.
+
+CURRENT names the manifest, which lists the live logs and tables. Both kinds of file hold writes, and the
+newest write of each key counts. A table is blocks of sorted writes, an index block that lists those, and a
+footer that points to the index block.
+"""
 
 import logging
 import os
@@ -25,10 +30,10 @@ from headrace.formats.datums.leveldb_blocks import (
     TOO_LONG,
     TRAILER,
     Record,
+    groups_of_blocks,
     read_values,
     records_of,
     unpack,
-    windows_of,
 )
 from headrace.formats.errors import FormatError
 from headrace.formats.native import helper, kernel
@@ -55,7 +60,7 @@ class Table(NamedTuple):
 
 
 class Manifest(NamedTuple):
-    """Its own path, and the database's live files."""
+    """The manifest's path, and the live files that it lists."""
 
     path: str
     logs: list[str]
@@ -63,7 +68,7 @@ class Manifest(NamedTuple):
     """In the order of their first keys."""
 
 
-def read_manifest(folder: str, access: FileAccess) -> Manifest:
+def _read_manifest(folder: str, access: FileAccess) -> Manifest:
     """Find the live files. A database that is incomplete, or of another kind, is refused."""
     current = os.path.join(folder, "CURRENT")
     name = access.contents(current).read(0, 100).strip()
@@ -92,7 +97,7 @@ def read_manifest(folder: str, access: FileAccess) -> Manifest:
         for (number, kind), log in files.items()
         if kind == "log" and (number >= numbers[_LOG] or number == numbers.get(_OLD_LOG))
     ]
-    if not logs:  # It may have been empty, unless there is nothing else.
+    if not logs:  # A missing log may have been empty, so it is an error only if there are no tables either.
         problem = f"{folder}: {numbers[_LOG]:06}.log is missing. It holds a LevelDB's newest records."
         if not tables:
             raise FormatError(f"{problem} {REMEDY}")
@@ -101,7 +106,11 @@ def read_manifest(folder: str, access: FileAccess) -> Manifest:
 
 
 def _replay(manifest: Contents) -> tuple[dict[int, int], dict[tuple[int, int], tuple[int, bytes]], bytes]:
-    """The last value of each number; each table's size and first key, by level and number; the comparator."""
+    """Apply the manifest's edits.
+
+    Returns the last value of each numeric field, each table's size and first key by its level and number, and
+    the comparator's name.
+    """
     numbers, tables, comparator = {}, {}, _BYTEWISE
     for record in records_of(manifest):
         while record.has_more():
@@ -124,10 +133,10 @@ def _replay(manifest: Contents) -> tuple[dict[int, int], dict[tuple[int, int], t
     return numbers, tables, comparator
 
 
-PUT = 1
+_PUT = 1
 """A write's kind. A deletion's is 0."""
-LOST = -1
-"""The tag of a row that stands for damage. It has the key of the write before it."""
+_LOST = -1
+"""The tag of a row that marks damage. The row has the previous write's key, so it sorts after that write."""
 
 _Row = tuple[int, ...]
 
@@ -141,31 +150,31 @@ class Writes(NamedTuple):
     entries: Ids
 
     def at(self, rows: slice | Ids) -> "Writes":
-        """Those in these rows."""
+        """The writes in these rows."""
         return Writes(self.keys[rows], self.tags[rows], self.entries[rows])
 
     def split(self, key: bytes | None) -> tuple["Writes", "Writes"]:
-        """Of sorted writes, those before `key` and the rest. None comes after every key."""
+        """Split sorted writes into those before `key` and the rest. None sorts after every key."""
         count = len(self.keys) if key is None else int(self.keys.searchsorted(np.array(key, object)))
         return self.at(slice(count)), self.at(slice(count, None))
 
 
-def joined(parts: list[Writes]) -> Writes:
-    """In key order."""
+def _merged(parts: list[Writes]) -> Writes:
+    """All the writes, in key order."""
     writes = Writes(*map(np.concatenate, zip(*parts, strict=True)))
     return writes.at(writes.keys.argsort(kind="stable"))
 
 
-def in_force(writes: Writes) -> Ids:
-    """Of sorted writes, the entry of each key whose newest write is a put. And those of all damage."""
+def _live_entries(writes: Writes) -> Ids:
+    """From sorted writes, the entry of each key whose newest write is a put, and those that mark damage."""
     starts_key = np.ones(len(writes.keys), bool)
     starts_key[1:] = writes.keys[1:] != writes.keys[:-1]
     _, tags, entries = writes.at(np.lexsort((~writes.tags, starts_key.cumsum())))
-    return entries.compress((starts_key & (tags & 0xFF == PUT)) | (tags == LOST), axis=0)
+    return entries.compress((starts_key & (tags & 0xFF == _PUT)) | (tags == _LOST), axis=0)
 
 
-def writes_of_log(file: int, log: Contents) -> Writes:
-    """In key order, with a row for each damaged batch. Their entries have the number `file`."""
+def _writes_of_log(file: int, log: Contents) -> Writes:
+    """The writes of log number `file`, in key order, with a `_LOST` row for each damaged write batch."""
     keys, rows = [], []
     for batch in records_of(log):
         with suppress(FormatError):
@@ -174,17 +183,17 @@ def writes_of_log(file: int, log: Contents) -> Writes:
                 rows.append(row)
             continue
         keys.append(keys[-1] if keys else b"")
-        rows.append((LOST, file, batch.offset, 0, 0, BAD_LOG))
+        rows.append((_LOST, file, batch.offset, 0, 0, BAD_LOG))
     table = np.array(rows, np.int64).reshape(-1, LENGTH + 2)
-    return joined([Writes(np.array(keys, object), table[:, 0], table[:, 1:])])
+    return _merged([Writes(np.array(keys, object), table[:, 0], table[:, 1:])])
 
 
 def _read_batch(file: int, batch: Record) -> Iterator[tuple[bytes, _Row]]:
     first, count = int.from_bytes(batch.take(8), "little"), int.from_bytes(batch.take(4), "little")
     for sequence in range(first, first + count):
-        if (kind := batch.number()) > PUT or sequence >> 55:
+        if (kind := batch.number()) > _PUT or sequence >> 55:
             raise FormatError("not a write")
-        key, length = batch.string(), batch.number() if kind == PUT else 0
+        key, length = batch.string(), batch.number() if kind == _PUT else 0
         place = batch.skip(length)
         yield key, (sequence << 8 | kind, file, *place, length if length <= MAX_RECORD_BYTES else TOO_LONG)
     if batch.has_more():
@@ -193,37 +202,40 @@ def _read_batch(file: int, batch: Record) -> Iterator[tuple[bytes, _Row]]:
 
 _FOOTER = 48
 _MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
-_TAG = 8  # The bytes that follow the user's key.
-_MOST_SHARING = 256  # Keys are stored whole every 16 or so, and so cannot far outweigh their block.
+_TAG_BYTES = 8  # In a table, the tag follows the user's key.
+_MAX_KEY_EXPANSION = (
+    256  # A limit on the keys' bytes per byte of block. About every 16th key is stored whole.
+)
 _BLOCK, _SHARED, _KEY, _VALUE, _LENGTH = range(5)
 
 
-def writes_of_table(file: int, table: Table, access: FileAccess) -> Writes:
-    """In key order, with a row for each damaged block. Their entries have the number `file`."""
+def _writes_of_table(file: int, table: Table, access: FileAccess) -> Writes:
+    """The writes of table number `file`, in key order, with a `_LOST` row for each damaged block."""
     if (blocks := _list_blocks(table, access)) is None:
         entry = [file, 0, 0, 0, BAD_TABLE]
-        return Writes(np.array([table.first_key], object), np.array([LOST]), np.array([entry]))
+        return Writes(np.array([table.first_key], object), np.array([_LOST]), np.array([entry]))
     parts, last_key = [], table.first_key
-    for window in windows_of(blocks.lengths):
-        found, faults = unpack(part := blocks[window], access)
+    for group in groups_of_blocks(blocks.lengths):
+        found, faults = unpack(part := blocks[group], access)
         rows = _walk(found.data, found.starts, found.ends, faults)
         keys, tags = _keys(found, rows, last_key)
         block, length = rows[:, _BLOCK], rows[:, _LENGTH]
         place = [np.full(len(rows), file), part.offsets[block], part.lengths[block]]
         entries = np.column_stack([*place, rows[:, _VALUE] - found.starts[block], length])
-        parts.append(Writes(np.array(keys, object), np.where(length < 0, LOST, tags), entries))
+        parts.append(Writes(np.array(keys, object), np.where(length < 0, _LOST, tags), entries))
         last_key = keys[-1]
-    return joined(parts)
+    return _merged(parts)
 
 
 def _list_blocks(table: Table, access: FileAccess) -> Extents | None:
+    """The table's data blocks, or None if its footer or index block is damaged."""
     if not _FOOTER <= table.size <= access.size(table.path):
         return None
     footer = access.contents(table.path).read(table.size - _FOOTER, _FOOTER)
     paths = PackedStrings([table.path])
 
     def blocks_at(places: Ids) -> Extents | None:
-        """If they lie in the file, one after another, so that no byte is read twice."""
+        """The blocks at these offsets and sizes. None if they overlap or run past the file."""
         offsets, sizes = places[:, 0], places[:, 1] + TRAILER
         if places.min() < 0 or places.max() > table.size or sizes.max() > MAX_RECORD_BYTES:
             return None
@@ -239,12 +251,14 @@ def _list_blocks(table: Table, access: FileAccess) -> Extents | None:
 
 
 def _keys(blocks: Records, rows: Ids, last_key: bytes) -> tuple[list[bytes], Ids]:
-    """Each row's key and tag. A row that stands for damage repeats those before it."""
-    data, key, keys = blocks.data.data, last_key + bytes(_TAG), []
+    """Each row's key and tag. A row that marks damage repeats those of the row before."""
+    data, key, keys = blocks.data.data, last_key + bytes(_TAG_BYTES), []
     for shared, start, end in zip(*rows[:, _SHARED:_LENGTH].T.tolist(), strict=True):
         key = key[:shared] + data[start:end] if shared >= 0 else key
         keys.append(key)
-    return [key[:-_TAG] for key in keys], np.frombuffer(b"".join([key[-_TAG:] for key in keys]), "<i8")
+    return [key[:-_TAG_BYTES] for key in keys], np.frombuffer(
+        b"".join([key[-_TAG_BYTES:] for key in keys]), "<i8"
+    )
 
 
 @kernel
@@ -261,10 +275,10 @@ def _numbers(data: Any, starts: Any, ends: Any, count: int) -> Any:
 
 @kernel
 def _walk(data: Any, starts: Any, ends: Any, faults: Any) -> Any:
-    """A row for each key of the blocks. A bad block has one, with its fault for the value's length."""
-    counts, nowhere = np.empty(len(faults), np.int64), np.empty((0, 5), np.int64)
+    """A row for each key in the blocks. A damaged block gets one row, with an error code as its length."""
+    counts, count_only = np.empty(len(faults), np.int64), np.empty((0, 5), np.int64)
     for block in range(len(faults)):
-        counts[block] = faults[block] or _walk_block(data, starts[block], ends[block], nowhere)
+        counts[block] = faults[block] or _walk_block(data, starts[block], ends[block], count_only)
     rows, first = np.empty((np.maximum(counts, 1).sum(), 5), np.int64), 0
     for block, count in enumerate(counts):
         own = rows[first : first + (count if count > 0 else 1)]
@@ -278,11 +292,11 @@ def _walk(data: Any, starts: Any, ends: Any, faults: Any) -> Any:
 
 @helper
 def _walk_block(data: Any, start: int, end: int, rows: Any) -> int:
-    """How many keys it has, or MALFORMED. It fills `rows` unless that is empty."""
+    """The block's number of keys, or MALFORMED. It also fills `rows`, unless that is empty."""
     if end - start < 4:
         return MALFORMED
-    at, count, key, budget = start, 0, 0, _MOST_SHARING * (end - start)
-    end -= 4 + 4 * load(data, end - 4, 4)  # The offsets of the whole keys, and their count.
+    at, count, key, budget = start, 0, 0, _MAX_KEY_EXPANSION * (end - start)
+    end -= 4 + 4 * load(data, end - 4, 4)  # Skip the restart offsets and their count.
     while at < end:
         shared, at = varint(data, at, end)
         own, at = varint(data, at, end)
@@ -290,7 +304,7 @@ def _walk_block(data: Any, start: int, end: int, rows: Any) -> int:
         if not (0 <= shared <= key and 0 <= own <= end - at and 0 <= length <= end - at - own):
             return MALFORMED
         key, budget = shared + own, budget - shared - own
-        if key < _TAG or budget < 0:
+        if key < _TAG_BYTES or budget < 0:
             return MALFORMED
         if len(rows):
             row = rows[count]
@@ -299,12 +313,12 @@ def _walk_block(data: Any, start: int, end: int, rows: Any) -> int:
     return count or MALFORMED
 
 
-_MARKED_BYTES = 64 << 10
+_FINGERPRINT_BYTES = 64 << 10
 
 
 @dataclass(frozen=True, eq=False)
 class Values(Sequence[Extent]):
-    """A value's extent is that of its block, but `lengths` are the values' own."""
+    """Located values. An item is the extent of the value's block, but `lengths` are those of the values."""
 
     paths: PackedStrings
     entries: Ids
@@ -323,35 +337,35 @@ class Values(Sequence[Extent]):
 
 
 class LevelDbFolder:
-    """Entries number its files from 0: the logs, and then the tables."""
+    """A LevelDB. Index entries number its files from 0: first the logs, and then the tables."""
 
     backend = "leveldb"
 
     def __init__(self, folder: str, access: FileAccess) -> None:
         self._access = access
-        manifest, self._logs, self._tables = read_manifest(folder, access)
+        manifest, self._logs, self._tables = _read_manifest(folder, access)
         self._paths = PackedStrings([*self._logs, *(table.path for table in self._tables)])
         self.files = [os.path.join(folder, "CURRENT"), manifest, *self._paths]
 
     def sizes(self) -> dict[str, int]:
-        """Leaves out the manifest and empty logs, which the library replaces whenever it opens the folder."""
+        """Omits the manifest and empty logs, which the library replaces whenever it opens the folder."""
         return {path: size for path in self._paths if (size := self._access.size(path))}
 
     def fingerprint(self) -> str:
         sizes = self.sizes()
-        heads = [self._access.contents(path).read(0, _MARKED_BYTES) for path in list(sizes)[:1]]
+        heads = [self._access.contents(path).read(0, _FINGERPRINT_BYTES) for path in list(sizes)[:1]]
         return digest(" ".join(map(str, sizes.values())).encode(), *heads)
 
     def scan(self) -> Iterator[Ids | Damage]:
-        """A key is settled once no unread table can hold it, so reading starts before the scan ends."""
-        waiting = [writes_of_log(file, self._access.contents(path)) for file, path in enumerate(self._logs)]
+        """Yield each key as soon as no unread table can hold it, so that reading starts during the scan."""
+        waiting = [_writes_of_log(file, self._access.contents(path)) for file, path in enumerate(self._logs)]
         for file, table in enumerate([*self._tables, None], len(self._logs)):
             halves = [writes.split(table.first_key if table else None) for writes in waiting]
             if halves:
-                yield from with_damage(in_force(joined([settled for settled, _ in halves])), REASONS)
+                yield from with_damage(_live_entries(_merged([settled for settled, _ in halves])), REASONS)
             waiting = [rest for _, rest in halves if len(rest.keys)]
             if table:
-                waiting.append(writes_of_table(file, table, self._access))
+                waiting.append(_writes_of_table(file, table, self._access))
 
     def locate(self, entries: Ids) -> Values:
         return Values(self._paths, entries)

@@ -1,4 +1,13 @@
-"""The checksummed blocks that hold LevelDB's values."""
+"""How LevelDB stores bytes: the records of its logs, and the blocks of its tables.
+
+A log, like the manifest, is a series of records. Each is cut into fragments, so that none crosses the end of
+a 32 KiB page. A fragment is a checksum, two bytes of size, one for its kind, and its part of the record.
+
+A table's block ends with a byte for its compression, and a checksum. In a log, "block" here means the run of
+fragments that one value touches.
+
+Snappy is decoded in a kernel, since a shuffle decompresses a small block for every record.
+"""
 
 from collections.abc import Iterator
 from itertools import groupby, pairwise
@@ -17,7 +26,7 @@ from headrace.formats.storage.crc32c import checksum, load
 from headrace.formats.storage.extents import MAX_RECORD_BYTES, Extents, Records, read_extents
 from headrace.formats.wire import copy, varint
 
-PAGE, HEADER = 32 << 10, 7
+_PAGE, _HEADER = 32 << 10, 7
 
 _BAD, _WHOLE, _FIRST, _MIDDLE, _LAST = range(5)
 _BROKEN = "a record is cut short or damaged"
@@ -30,7 +39,7 @@ class _Fragment(NamedTuple):
 
 
 class Record:
-    """Is read once, front to back, and holds one fragment at a time. Damage raises a FormatError."""
+    """A log's record, read once from front to back, one fragment at a time. Damage raises a FormatError."""
 
     def __init__(self, fragments: Iterator[_Fragment]) -> None:
         self._fragments = fragments
@@ -50,7 +59,7 @@ class Record:
         raise FormatError(_BROKEN)
 
     def _step(self, size: int) -> int:
-        """Move on by `size`, or to the fragment's end. Gives how far that was."""
+        """Advance by `size` bytes or to the fragment's end, whichever is nearer. Returns the distance."""
         if not self.has_more():
             raise FormatError(_BROKEN)
         size = min(size, len(self._data) - self._at)
@@ -66,12 +75,12 @@ class Record:
         return b"".join(pieces)
 
     def skip(self, size: int) -> tuple[int, int, int]:
-        """Gives the offset and size of the fragments that it touched, and where it began in the first."""
+        """Skip a value. Returns the offset and size of its fragments, and its start in the first."""
         self.has_more()
         offset, start = self.offset, self._at
         while size:
             size -= self._step(size)
-        return offset, self.offset + HEADER + len(self._data) - offset, start
+        return offset, self.offset + _HEADER + len(self._data) - offset, start
 
     def number(self) -> int:
         """The next varint."""
@@ -85,12 +94,12 @@ class Record:
         raise FormatError(_BROKEN)
 
     def string(self) -> bytes:
-        """The next bytes that are led by their length."""
+        """The next length-prefixed bytes."""
         return self.take(self.number())
 
 
 def records_of(contents: Contents) -> Iterator[Record]:
-    """Each record, which is good until the next is asked for. What damage has orphaned counts as one."""
+    """Each record, valid until the next is taken. Fragments that damage has orphaned count as one record."""
     count, ended = 0, True
 
     def record_of(fragment: _Fragment) -> int:
@@ -103,27 +112,27 @@ def records_of(contents: Contents) -> Iterator[Record]:
 
 
 def _fragments(contents: Contents) -> Iterator[_Fragment]:
-    zeros: int | None = None  # Old writers pad a file's end with them. Anywhere else, they hide records.
-    for base in range(0, contents.size(), PAGE):
-        page = contents.read(base, PAGE)
+    zeros: int | None = None  # Where zeros began. They are padding at the file's end, and damage elsewhere.
+    for base in range(0, contents.size(), _PAGE):
+        page = contents.read(base, _PAGE)
         array, used = np.frombuffer(page, np.uint8), len(page.rstrip(b"\0"))
         if used and zeros is not None:
             yield _Fragment(zeros, _BAD, b"")
             zeros = None
         at, faults = 0, 0
-        while at < min(used, PAGE - HEADER + 1) and faults < 2:  # After two in a row, the sizes are lost.
-            end = at + HEADER + int.from_bytes(page[at + 4 : at + 6], "little")
+        while at < min(used, _PAGE - _HEADER + 1) and faults < 2:  # After two, no size can be trusted.
+            end = at + _HEADER + int.from_bytes(page[at + 4 : at + 6], "little")
             expected = int.from_bytes(page[at : at + 4], "little")
-            sound = end <= len(page) and checksum(array, at + HEADER - 1, end) == expected
-            kind = page[at + HEADER - 1] if sound and page[at + HEADER - 1] <= _LAST else _BAD
-            yield _Fragment(base + at, kind, page[at + HEADER : end])
+            intact = end <= len(page) and checksum(array, at + _HEADER - 1, end) == expected
+            kind = page[at + _HEADER - 1] if intact and page[at + _HEADER - 1] <= _LAST else _BAD
+            yield _Fragment(base + at, kind, page[at + _HEADER : end])
             at, faults = end, faults + 1 if kind == _BAD else 0
-        if at <= PAGE - HEADER and zeros is None:
+        if at <= _PAGE - _HEADER and zeros is None:
             zeros = base + at
 
 
 FILE, OFFSET, SIZE, START, LENGTH = range(5)
-"""An entry's columns: where a block is stored, and where the value is once that has been unpacked."""
+"""The columns of an index entry: where the block is in its file, and the value in the unpacked block."""
 TRAILER = 5
 
 BAD_CHECKSUM, MALFORMED, NOT_SNAPPY, TOO_LONG, BAD_TABLE, BAD_LOG = range(-1, -7, -1)
@@ -136,33 +145,33 @@ REASONS = {
     BAD_LOG: f"the log is cut short or damaged, and the rest of this write batch is lost. {REMEDY}",
 }
 
-_WINDOW_BYTES = 1 << 20
+_GROUP_BYTES = 1 << 20
 _PLAIN, _SNAPPY = 0, 1
 
 
-def windows_of(sizes: Ids) -> Iterator[slice]:
-    """Runs of blocks that are small enough to hold at once."""
-    cuts = np.flatnonzero(np.diff(sizes.cumsum() // _WINDOW_BYTES, prepend=-1))
+def groups_of_blocks(sizes: Ids) -> Iterator[slice]:
+    """Slices of consecutive blocks, each of which is small enough to hold in memory at once."""
+    cuts = np.flatnonzero(np.diff(sizes.cumsum() // _GROUP_BYTES, prepend=-1))
     return (slice(*span) for span in pairwise([*cuts.tolist(), len(sizes)]))
 
 
 def unpack(blocks: Extents, access: FileAccess, logs: int = 0) -> tuple[Records, Ids]:
-    """What each block holds, and its fault or 0. The first `logs` of the files are logs."""
-    stored, logged = read_extents(blocks, access), np.where(blocks.files < logs, blocks.offsets, -1)
-    data, bounds, faults = _unpack(stored.data, stored.starts, stored.ends, logged)
+    """Each block's contents, and its error code or 0. The files numbered below `logs` are logs."""
+    stored, log_offsets = read_extents(blocks, access), np.where(blocks.files < logs, blocks.offsets, -1)
+    data, bounds, faults = _unpack(stored.data, stored.starts, stored.ends, log_offsets)
     return Records(data, bounds[:-1], bounds[1:]), faults
 
 
 def read_values(paths: PackedStrings, logs: int, entries: Ids, access: FileAccess) -> Records:
-    """Values that share a block share the work on it."""
+    """The values of `entries`. A block that holds several of them is read and unpacked once."""
     values = Records.empty(entries[:, LENGTH], evenly=True)
     order = np.lexsort((entries[:, SIZE], entries[:, OFFSET], entries[:, FILE]))
     entries, targets = entries[order], values.starts[order]
     firsts = np.flatnonzero(np.diff(entries[:, :START], axis=0, prepend=-1).any(axis=1))
     blocks, rows = Extents(paths, *entries[firsts, :START].T), np.append(firsts, len(entries))
-    for window in windows_of(blocks.lengths):
-        found, faults = unpack(blocks[window], access, logs)
-        spans = rows[window.start : window.stop + 1]
+    for group in groups_of_blocks(blocks.lengths):
+        found, faults = unpack(blocks[group], access, logs)
+        spans = rows[group.start : group.stop + 1]
         if faults.any() or not _gather(
             found.data, found.starts, found.ends, spans, entries, targets, values.data
         ):
@@ -172,6 +181,7 @@ def read_values(paths: PackedStrings, logs: int, entries: Ids, access: FileAcces
 
 @kernel
 def _gather(data: Any, starts: Any, ends: Any, spans: Any, entries: Any, targets: Any, out: Any) -> bool:
+    """Copy each entry's value from its unpacked block to `out`. False if one runs past its block."""
     for block in range(len(spans) - 1):
         for row in range(spans[block], spans[block + 1]):
             start, length = starts[block] + entries[row, START], entries[row, LENGTH]
@@ -182,65 +192,66 @@ def _gather(data: Any, starts: Any, ends: Any, spans: Any, entries: Any, targets
 
 
 @kernel
-def _unpack(data: Any, starts: Any, ends: Any, logged: Any) -> Any:
-    """`logged` has the offset of each block that is in a log, and -1 for the others."""
-    faults, bounds = np.zeros(len(logged), np.int64), np.zeros(len(logged) + 1, np.int64)
-    for row in range(len(logged)):
+def _unpack(data: Any, starts: Any, ends: Any, log_offsets: Any) -> Any:
+    """`log_offsets` has the file offset of each block that is in a log, and -1 for a block of a table."""
+    faults, bounds = np.zeros(len(log_offsets), np.int64), np.zeros(len(log_offsets) + 1, np.int64)
+    for row in range(len(log_offsets)):
         start, end = starts[row], ends[row]
-        size = end - start if logged[row] >= 0 else _size_in_table(data, start, end - TRAILER)
+        size = end - start if log_offsets[row] >= 0 else _size_in_table(data, start, end - TRAILER)
         faults[row], bounds[row + 1] = min(size, 0), bounds[row] + max(size, 0)
     out = np.empty(bounds[-1], np.uint8)
-    for row in range(len(logged)):
+    for row in range(len(log_offsets)):
         start, end, target = starts[row], ends[row], out[bounds[row] : bounds[row + 1]]
         if faults[row]:
             continue
-        if logged[row] >= 0:
-            faults[row] = 0 if _join_fragments(data, start, end, logged[row], target) else BAD_CHECKSUM
+        if log_offsets[row] >= 0:
+            faults[row] = 0 if _join_fragments(data, start, end, log_offsets[row], target) else BAD_CHECKSUM
         elif data[end - TRAILER] == _PLAIN:
             copy(data, start, target, 0, len(target))
-        elif not inflate(data, start, end - TRAILER, target):
+        elif not _snappy_inflate(data, start, end - TRAILER, target):
             faults[row] = MALFORMED
     return out, bounds, faults
 
 
 @helper
 def _size_in_table(data: Any, start: int, end: int) -> Any:
-    """The size of what a block holds, or its fault. Its trailer is at `end`."""
+    """The unpacked size of a table's block, or an error code. Its trailer starts at `end`."""
     if checksum(data, start, end + 1) != load(data, end + 1, 4):
         return BAD_CHECKSUM
     if data[end] > _SNAPPY:
         return NOT_SNAPPY
-    size = inflated_size(data, start, end) if data[end] == _SNAPPY else end - start
+    size = _snappy_size(data, start, end) if data[end] == _SNAPPY else end - start
     return MALFORMED if size < 0 else TOO_LONG if size > MAX_RECORD_BYTES else size
 
 
 @helper
 def _join_fragments(data: Any, start: int, end: int, offset: int, out: Any) -> bool:
+    """Copy the data of a log's fragments to `out`. False if one is damaged."""
     at, filled = start, 0
-    while at + HEADER <= end:
+    while at + _HEADER <= end:
         size = load(data, at + 4, 2)
-        stop = at + HEADER + size
-        if stop > end or checksum(data, at + HEADER - 1, stop) != load(data, at, 4):
+        stop = at + _HEADER + size
+        if stop > end or checksum(data, at + _HEADER - 1, stop) != load(data, at, 4):
             return False
-        copy(data, at + HEADER, out, filled, size)
-        left = -(offset + stop - start) % PAGE
-        at, filled = stop + (left if left < HEADER else 0), filled + size
+        copy(data, at + _HEADER, out, filled, size)
+        left = -(offset + stop - start) % _PAGE
+        at, filled = stop + (left if left < _HEADER else 0), filled + size
     return at >= end
 
 
-_MOST_GROWTH = 22  # Three bytes stand for at most 64.
+_MAX_SNAPPY_RATIO = 22  # Three compressed bytes give at most 64.
 
 
 @helper
-def inflated_size(data: Any, start: int, end: int) -> int:
-    """-1 if the size that `data[start:end]` claims is impossible."""
+def _snappy_size(data: Any, start: int, end: int) -> int:
+    """The size that the Snappy data in `data[start:end]` declares, or -1 if that is impossible."""
     size, at = varint(data, start, end)
-    return size if at <= end and 0 <= size <= _MOST_GROWTH * (end - at) else -1
+    return size if at <= end and 0 <= size <= _MAX_SNAPPY_RATIO * (end - at) else -1
 
 
 @helper
-def inflate(data: Any, start: int, end: int, out: Any) -> bool:
-    """Whether `data[start:end]` is sound, and fills `out` exactly."""
+def _snappy_inflate(data: Any, start: int, end: int, out: Any) -> bool:
+    """Decompress `data[start:end]` into `out`. False unless it is valid and fills `out` exactly."""
     at, filled = varint(data, start, end)[1], 0
     while at < end:
         tag = load(data, at, 1)
@@ -249,13 +260,13 @@ def inflate(data: Any, start: int, end: int, out: Any) -> bool:
         if at + 1 + extra > end:
             return False
         number, at = load(data, at + 1, extra), at + 1 + extra
-        if kind == 0:  # Bytes as they are.
+        if kind == 0:  # A literal.
             size = number + 1 if extra else size
             if size > end - at or size > len(out) - filled:
                 return False
             copy(data, at, out, filled, size)
             at += size
-        else:  # A repeat of what came `number` bytes before.
+        else:  # A copy of the output from `number` bytes back.
             if kind == 1:
                 size, number = (tag >> 2 & 7) + 4, number | tag >> 5 << 8
             if not 0 < number <= filled or size > len(out) - filled:

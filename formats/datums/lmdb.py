@@ -1,4 +1,9 @@
-"""An LMDB file, read without the library, which allows a process only one handle on it."""
+"""Reading an LMDB file without the library, which allows a process only one handle on a file.
+
+The file is a B-tree of pages. A page's header starts with its number, and ends with its flags and the bounds
+of its free space. The offsets of its nodes follow. A node is 4 bytes of size, 2 of flags, 2 of key size, the
+key and the value. In a branch page, the first 6 bytes are the number of the child.
+"""
 
 import struct
 from collections.abc import Iterator
@@ -18,26 +23,26 @@ from headrace.formats.storage.extents import MAX_RECORD_BYTES, Extents, Records,
 from headrace.formats.storage.indexed import Damage
 from headrace.formats.storage.versions import CHANGED
 
-OLD_HEADER, NEW_HEADER = 16, 24
+_OLD_HEADER, _NEW_HEADER = 16, 24
 """The bytes of a page's header in LMDB 0.9 and 1.0."""
-BAD_PAGE, PAST_END, TOO_LONG, NAMED = -1, -2, -3, -4
-"""What an entry may have for its length. The last is a named database, which is no record."""
-MOST_PAGES = 1 << 46
-"""A damaged page number is cut to this, so that its offset cannot overflow."""
+_BAD_PAGE, _PAST_END, _TOO_LONG, _NAMED = -1, -2, -3, -4
+"""Codes that take the place of an entry's length. `_NAMED` marks a named database, which is not a record."""
+_MAX_PAGES = 1 << 46
+"""Page numbers are taken modulo this, so that the offset of a damaged one cannot overflow."""
 
 _BRANCH, _LEAF, _KINDS = 1, 2, 0x6F
 _OVERFLOWS, _IS_DATABASE = 1, 2
-_NODE = 8
+_NODE_HEADER = 8
 
 
 @kernel
-def read_nodes(pages: Any, numbers: Any, header: int, leaves: bool, file_bytes: int, seen: Any) -> Any:
-    """The offset and length of each value of leaves, or of each child of branches. A bad page is one entry.
+def _read_nodes(pages: Any, numbers: Any, header: int, leaves: bool, file_bytes: int, seen: Any) -> Any:
+    """The offset and length of each value in leaf pages, or of each child of branch pages.
 
-    `seen` marks the pages that were visited, so that a tree that leads back into itself ends.
+    A damaged page gives one `_BAD_PAGE` entry. `seen` marks the pages visited, so that a cycle ends.
     """
     size, count = pages.shape[1], 0
-    entries = np.empty((pages.size // _NODE, 2), np.int64)
+    entries = np.empty((pages.size // _NODE_HEADER, 2), np.int64)
     for row, number in enumerate(numbers):
         page, found = pages[row], -1
         kind = load(page, header - 6, 2) & _KINDS
@@ -45,61 +50,61 @@ def read_nodes(pages: Any, numbers: Any, header: int, leaves: bool, file_bytes: 
             seen[number] = True
             found = _read_page(page, number * size, header, leaves, file_bytes, entries[count:])
         if found < 0:
-            entries[count, 0], entries[count, 1], found = number * size, BAD_PAGE, 1
+            entries[count, 0], entries[count, 1], found = number * size, _BAD_PAGE, 1
         count += found
     return entries[:count].copy()
 
 
 @helper
 def _read_page(page: Any, origin: int, header: int, leaf: bool, file_bytes: int, entries: Any) -> Any:
-    """How many nodes it has, or -1 if it is unsound."""
-    size, base = len(page), header if header == NEW_HEADER else 0
+    """Fill an entry for each of the page's nodes. Returns their count, or -1 if the page is damaged."""
+    size, base = len(page), header if header == _NEW_HEADER else 0
     lower, upper = base + load(page, header - 4, 2), base + load(page, header - 2, 2)
     count = (lower - header) // 2
-    if count < 1 or not lower <= upper <= size - count * _NODE:
+    if count < 1 or not lower <= upper <= size - count * _NODE_HEADER:
         return -1
     for index in range(count):
         node = base + load(page, header + 2 * index, 2)
-        if not upper <= node <= size - _NODE:
+        if not upper <= node <= size - _NODE_HEADER:
             return -1
         length, flags, key = load(page, node, 4), load(page, node + 4, 2), load(page, node + 6, 2)
-        value = node + _NODE + key + (key & 1 if header == NEW_HEADER else 0)
+        value = node + _NODE_HEADER + key + (key & 1 if header == _NEW_HEADER else 0)
         if not leaf:
-            offset, length = (length | flags << 32) % MOST_PAGES * size, size
+            offset, length = (length | flags << 32) % _MAX_PAGES * size, size
         elif flags > _IS_DATABASE or value + (8 if flags == _OVERFLOWS else length) > size:
             return -1
         elif flags == _OVERFLOWS:
-            offset = load(page, value, 8) % MOST_PAGES * size + header
+            offset = load(page, value, 8) % _MAX_PAGES * size + header
         else:
-            offset, length = origin + value, NAMED if flags else length
-        if offset < 2 * size:  # The meta pages.
+            offset, length = origin + value, _NAMED if flags else length
+        if offset < 2 * size:  # No node may point into the two meta pages.
             return -1
         if length > MAX_RECORD_BYTES:
-            length = TOO_LONG
+            length = _TOO_LONG
         elif offset + length > file_bytes:
-            length = PAST_END
+            length = _PAST_END
         entries[index, 0], entries[index, 1] = offset, length
     return count
 
 
 _MAGIC = (0xBEEFC0DE).to_bytes(4, "little")
-_VERSIONS = {OLD_HEADER: 1, NEW_HEADER: 3}
+_VERSIONS = {_OLD_HEADER: 1, _NEW_HEADER: 3}
 _META = struct.Struct("<4sI16x IH42x 4xHH24xQQ QQ")
 _ENCRYPTED, _DUPSORT = 0x2000, 0x04
-_MOST_LEVELS = 32
+_MAX_DEPTH = 32
 _WINDOW_BYTES = 1 << 20
-_MARKED_BYTES = 64 << 10
+_FINGERPRINT_BYTES = 64 << 10
 
 _CONVERT = "Copy its records to a plain LMDB, as DatumWriter makes."
 _REASONS = {
-    BAD_PAGE: f"a page is damaged, and the records under it are lost. {REMEDY}",
-    PAST_END: f"the file ends before this place, so it is cut short or damaged. {REMEDY}",
-    TOO_LONG: f"the record claims more than the limit of {MAX_RECORD_BYTES >> 30} GiB. {REMEDY}",
+    _BAD_PAGE: f"a page is damaged, and the records under it are lost. {REMEDY}",
+    _PAST_END: f"the file ends before this place, so it is cut short or damaged. {REMEDY}",
+    _TOO_LONG: f"the record claims more than the limit of {MAX_RECORD_BYTES >> 30} GiB. {REMEDY}",
 }
 
 
 class _Meta(NamedTuple):
-    """What either of the first two pages says. Commits write them in turn."""
+    """One of the two meta pages that start the file. Commits overwrite them alternately."""
 
     magic: bytes
     version: int
@@ -134,7 +139,7 @@ class LmdbFile:
             data = contents.read(offset + self._header, _META.size)
             meta = _Meta._make(_META.unpack(data.ljust(_META.size, b"\0")))
             sized = 256 <= meta.page_bytes <= 1 << 16 and meta.page_bytes.bit_count() == 1
-            if len(data) < _META.size or meta.magic != _MAGIC or not sized or meta.depth > _MOST_LEVELS:
+            if len(data) < _META.size or meta.magic != _MAGIC or not sized or meta.depth > _MAX_DEPTH:
                 raise FormatError(f"{self._path}: the LMDB's first pages are cut short or damaged. {REMEDY}")
             if meta.version != _VERSIONS[self._header]:
                 raise FormatError(
@@ -146,7 +151,7 @@ class LmdbFile:
         return max(meta_at(first.page_bytes), first, key=lambda meta: meta.commit)  # The second, on a tie.
 
     def _check_unchanged(self) -> None:
-        """A writer with `writemap` can reuse pages before the file's dates show any change."""
+        """Compare the meta pages, since a writer with `writemap` can reuse pages before the mtime changes."""
         if self._read_meta() != self._meta:
             raise FormatError(f"{self._path} {CHANGED}")
 
@@ -155,16 +160,16 @@ class LmdbFile:
         return {self._path: min(used, self._access.size(self._path))}
 
     def fingerprint(self) -> str:
-        """Leaves out the file's size, which on Windows is that of the map, however little is used."""
+        """A hash of the first pages. It omits the file's size, which on Windows is that of the whole map."""
         meta = self._meta
-        used = min(max(meta.last_page - 1, 0) * meta.page_bytes, _MARKED_BYTES)
+        used = min(max(meta.last_page - 1, 0) * meta.page_bytes, _FINGERPRINT_BYTES)
         return digest(_META.pack(*meta), self._access.contents(self._path).read(2 * meta.page_bytes, used))
 
     def scan(self) -> Iterator[Ids | Damage]:
         meta, size = self._meta, self._access.contents(self._path).size()
         count, named, damaged = 0, 0, False
         for entries in self._values(size):
-            is_named = entries[:, 1] == NAMED
+            is_named = entries[:, 1] == _NAMED
             count, named = count + len(entries), named + int(is_named.sum())
             damaged |= bool((entries[~is_named, 1] < 0).any())
             yield from with_damage(entries[~is_named], _REASONS)
@@ -179,15 +184,15 @@ class LmdbFile:
         if meta.depth:
             inside = (meta.root + 1) * meta.page_bytes <= size
             root = [
-                meta.root % MOST_PAGES * meta.page_bytes,
-                meta.page_bytes if inside else PAST_END,
+                meta.root % _MAX_PAGES * meta.page_bytes,
+                meta.page_bytes if inside else _PAST_END,
             ]
-            yield from self._below(
+            yield from self._values_below(
                 np.array([root]), meta.depth, size, np.zeros(size // meta.page_bytes, bool)
             )
 
-    def _below(self, entries: Ids, levels: int, size: int, seen: NDArray[np.bool_]) -> Iterator[Ids]:
-        """The values under the pages that `entries` name. One that stands for damage keeps its place."""
+    def _values_below(self, entries: Ids, levels: int, size: int, seen: NDArray[np.bool_]) -> Iterator[Ids]:
+        """The entries of the values that are `levels` below the pages in `entries`, with damage in place."""
         page_bytes = self._meta.page_bytes
         step, bad = _WINDOW_BYTES // page_bytes, np.flatnonzero(entries[:, 1] < 0)
         cuts = np.unique(np.concatenate([np.arange(0, len(entries), step), bad, bad + 1]))
@@ -196,8 +201,8 @@ class LmdbFile:
                 yield window
                 continue
             data, numbers = self.read(self.locate(window)).data, window[:, 0] // page_bytes
-            nodes = read_nodes(data.reshape(-1, page_bytes), numbers, self._header, levels == 1, size, seen)
-            yield from self._below(nodes, levels - 1, size, seen)
+            nodes = _read_nodes(data.reshape(-1, page_bytes), numbers, self._header, levels == 1, size, seen)
+            yield from self._values_below(nodes, levels - 1, size, seen)
 
     def locate(self, entries: Ids) -> Extents:
         return Extents(self._paths, np.zeros(len(entries), np.int64), entries[:, 0], entries[:, 1])
@@ -212,7 +217,7 @@ class LmdbFile:
 
 
 def _header_bytes(path: str, head: bytes) -> int:
-    """The magic number follows the first page's header, whose size tells the format."""
+    """The size of a page's header, which tells the LMDB's version. The magic number follows the header."""
     if (header := head.find(_MAGIC)) in _VERSIONS:
         return header
     if header >= 0 or _MAGIC[::-1] in head:

@@ -16,16 +16,26 @@ from headrace.formats.storage.extents import MAX_RECORD_BYTES
 from headrace.formats.writer import Writer
 
 _COMMIT_BYTES = 16 << 20
-_RECORD_OVERHEAD = 200  # The objects that hold its key and value until the commit.
+_RECORD_OVERHEAD = 200  # The bytes of the Python objects that hold a record until the commit.
 _FIRST_MAP_BYTES = 1 << 20
-_SHORT_KEYS = 10**8
+_EIGHT_DIGIT_KEYS = 10**8
 _MAX_KEY_BYTES = 511  # LMDB's own limit.
 
 
 class DatumWriter(Writer):
-    """Writes an LMDB that Caffe and `Datums` read. The folder gets its name when the writer closes.
+    """Writes an LMDB of Datums, which Caffe and `Datums` read.
 
-    `path` must be new, or an empty folder.
+    Args:
+        path: A new or empty folder. The database appears there when the writer closes.
+
+    Raises:
+        FileExistsError: `path` is in use.
+
+    Example:
+        >>> with formats.DatumWriter("lmdb") as writer:
+        ...     writer.write(np.zeros((4, 4, 3), np.uint8), label=7)
+        >>> formats.Datums("lmdb")[0]["label"]
+        7
     """
 
     def __init__(self, path: Path) -> None:
@@ -37,21 +47,31 @@ class DatumWriter(Writer):
             raise FileExistsError(errno.EEXIST, "DatumWriter needs a path that is not in use", path)
         super().__init__(path, is_folder=True)
         with self._all_or_nothing(), self._system_errors():
-            # Nobody else knows of the draft, and closing syncs it. Caffe cannot read the format of LMDB 1.0.
+            # The draft is private and is synced on close, so it needs no lock and no sync per commit.
+            # `lib_version=0` writes LMDB 0.9's format, since Caffe cannot read that of 1.0.
             self._database = lmdb.open(self._draft, _FIRST_MAP_BYTES, lock=False, sync=False, lib_version=0)
         self._pending: list[tuple[bytes, bytes]] = []
         self._pending_bytes = self._count = 0
         self._last_key = b""
 
     def write(self, image: ArrayLike | bytes, label: int, *, key: str | bytes | None = None) -> None:
-        """Add an encoded image, or an array of uint8 or floats: height by width, with or without channels.
+        """Add one Datum.
 
-        `key` must sort after the last one. By default it is the record's number, in eight digits.
+        Args:
+            image: The bytes of an image file, or an array of uint8 or floats that is height by width, with
+                or without channels.
+            label: An integer that fits in 32 bits.
+            key: The record's key, which must sort after the last one. The default is the record's number,
+                in eight digits.
+
+        Raises:
+            ValueError: An argument is invalid, or the writer is closed.
+            OSError: The disk cannot be written. The writer then closes and keeps nothing.
         """
         self._check_open()
         if not isinstance(label, numbers.Integral) or not -(2**31) <= int(label) < 2**31:
             raise ValueError(f"a label must be an integer that fits in 32 bits, not {label!r}")
-        key = self._checked(_key_of(self._count) if key is None else key)
+        key = self._checked_key(_key_of(self._count) if key is None else key)
         value = _datum_class()(label=int(label), **_image_fields(image)).SerializeToString()
         self._pending.append((key, value))
         self._pending_bytes += len(key) + len(value) + _RECORD_OVERHEAD
@@ -60,7 +80,7 @@ class DatumWriter(Writer):
             with self._all_or_nothing(), self._system_errors():
                 self._commit()
 
-    def _checked(self, key: str | bytes) -> bytes:
+    def _checked_key(self, key: str | bytes) -> bytes:
         stored = key.encode(errors="surrogateescape") if isinstance(key, str) else key
         if not isinstance(stored, bytes) or not 0 < len(stored) <= _MAX_KEY_BYTES:
             raise ValueError(f"a key must be text or bytes, of 1 to {_MAX_KEY_BYTES} bytes, not {key!r:.200}")
@@ -88,7 +108,7 @@ class DatumWriter(Writer):
 
     @contextmanager
     def _system_errors(self) -> Iterator[None]:
-        """LMDB's errors are no OSErrors, and have the system's reason only as text."""
+        """Turn LMDB's errors into OSErrors. LMDB gives the system's reason only as text."""
         import lmdb
 
         try:
@@ -97,15 +117,15 @@ class DatumWriter(Writer):
             code = next((code for code in errno.errorcode if str(error).endswith(os.strerror(code))), None)
             if code is None:
                 raise
-            if code == errno.EIO:  # LMDB says so of any short write. One more write gets the true reason.
+            if code == errno.EIO:  # LMDB reports any short write as EIO. Another write raises the real cause.
                 with open(os.path.join(self._draft, "data.mdb"), "ab") as file:
                     file.write(bytes(_COMMIT_BYTES))
             raise OSError(code, os.strerror(code)) from error
 
 
 def _key_of(number: int) -> bytes:
-    """Eight digits, as Caffe's tools write. With a ninth, a key would sort among the early ones."""
-    return b"%08d" % number if number < _SHORT_KEYS else b"%d_%019d" % (_SHORT_KEYS - 1, number)
+    """Eight digits, as Caffe's tools write. Larger numbers get a prefix, so that they still sort last."""
+    return b"%08d" % number if number < _EIGHT_DIGIT_KEYS else b"%d_%019d" % (_EIGHT_DIGIT_KEYS - 1, number)
 
 
 def _image_fields(image: Any) -> dict[str, Any]:
@@ -136,7 +156,7 @@ def _check_size(size: int) -> None:
 def _datum_class() -> Any:
     from headrace.formats.messages import message_classes
 
-    # Packed floats are stored just as bytes are, and so need no Python for each.
+    # Packed floats have the same encoding as bytes. Declaring bytes avoids a Python float for each value.
     fields = ["int32 channels", "int32 height", "int32 width", "bytes data", "int32 label"]
     fields += ["bytes float_data", "bool encoded"]
     schema = {"Datum": [f"optional {field} {number}" for number, field in enumerate(fields, 1)]}

@@ -21,7 +21,7 @@ from headrace.formats.storage.extents import Extents, groups_of, read_extents
 
 _Read = Callable[[int, int], bytes]
 
-_FALSE = "its size or its place is false"
+_BAD_ENTRY = "its size or its place is false"
 
 
 class Column:
@@ -44,35 +44,37 @@ class Column:
         self._chunks = np.hstack([*(part.chunks for part in parts), [[self._firsts[-1]], [0], [0], [0]]])
         self._chunks[NUMBER, :-1] += self._firsts[:-1].repeat([part.chunks.shape[1] for part in parts])
         self._chunks = np.ascontiguousarray(self._chunks)
-        self.dtype, self.shape = _agree([part for part in parts if part.shape[part.layout.axis]] or parts[:1])
+        self.dtype, self.shape = _common_row_type(
+            [part for part in parts if part.shape[part.layout.axis]] or parts[:1]
+        )
         widest = max(layout.stored.base.itemsize for layout in self._layouts)
         self.row_bytes = prod(self.shape) * max(widest, self.dtype.itemsize)
         self.ragged = any(layout.stored.hasobject for layout in self._layouts)
 
     def files(self) -> Iterator[str]:
-        """All that hold its data, with repeats."""
+        """The paths of all the files that hold its data, with repeats."""
         yield from self._paths
         for layout in self._layouts:
             yield from layout.virtual.files() if layout.virtual else ()
 
     def empty(self, count: int) -> NDArray[Any]:
-        """Room for `count` rows."""
+        """An uninitialized array for `count` rows."""
         shape = count, *self.shape
         if self.dtype.hasobject:
             return np.empty(shape, self.dtype)
         return np.ndarray(shape, self.dtype, new_bytes(prod(shape) * self.dtype.itemsize))
 
     def rows(self, files: Ids, rows: Ids) -> NDArray[Any]:
-        """Any rows of any files."""
+        """Row `rows[i]` of file `files[i]`, for each i."""
         if len(self._layouts) == 1:
-            return self._rows_alike(self._layouts[0], files, rows)
+            return self._rows_of_layout(self._layouts[0], files, rows)
         values = self.empty(len(rows))
         for kind, places in groups_of(self._kinds[files]).items():
-            values[places] = self._rows_alike(self._layouts[kind], files[places], rows[places])
+            values[places] = self._rows_of_layout(self._layouts[kind], files[places], rows[places])
         return values
 
     def run(self, file: int, start: int, stop: int) -> NDArray[Any]:
-        """Neighbouring rows, which may be read-only."""
+        """Consecutive rows of one file. The result may be read-only."""
         layout, span = self._layouts[self._kinds.item(file)], self._spans.item(file)
         if not layout.direct:
             return convert(self._by_h5py(layout, file, np.arange(start, stop)), self.dtype)
@@ -82,12 +84,12 @@ class Column:
             if layout.filters:
                 pieces.append(self._decoded(layout, file, first // span, slice(begin - first, end - first)))
             else:
-                pieces.append(self._plain(layout, np.array([file]), np.array([begin]), end - begin))
+                pieces.append(self._unfiltered(layout, np.array([file]), np.array([begin]), end - begin))
         return convert(np.concatenate(pieces) if len(pieces) > 1 else pieces[0], self.dtype)
 
-    def _rows_alike(self, layout: Layout, files: Ids, rows: Ids) -> NDArray[Any]:
+    def _rows_of_layout(self, layout: Layout, files: Ids, rows: Ids) -> NDArray[Any]:
         if layout.direct and not layout.filters:
-            return convert(self._plain(layout, files, rows, 1), self.dtype)
+            return convert(self._unfiltered(layout, files, rows, 1), self.dtype)
         values = self.empty(len(rows))
         for file, places in groups_of(files).items():
             if layout.direct:
@@ -107,19 +109,19 @@ class Column:
             layout.virtual.read_into(values := layout.filled((len(rows), *layout.row)), rows)
         else:
             values = take(self._access, self._paths[file], self._names[file], layout.axis, rows)
-        if values.shape != (len(rows), *self.shape):  # Rows are copied out of blocks with no check.
+        if values.shape != (len(rows), *self.shape):  # The kernel that copies rows checks no bounds.
             raise FormatError(f"{self._names[file]!r} has changed its shape. Make the source again.")
         return values
 
     def _find(self, layout: Layout, files: Ids, numbers: Ids) -> Ids:
-        """The table's entries for all the chunks that these rows of chunks cross."""
+        """The table's entries for every chunk at position `numbers[i]` along the rows of file `files[i]`."""
         tiles = prod(layout.grid)
         wanted = ((self._firsts[files] + numbers * tiles)[:, None] + np.arange(tiles)).ravel()
         places = self._chunks[NUMBER].searchsorted(wanted)
         places[self._chunks[NUMBER, places] != wanted] = -1
         found = self._chunks[:, places]
         if found[SIZE, worst := found[SIZE].argmin()] < 0:
-            raise self._damage(files[worst // tiles], found[OFFSET, worst], _FALSE)
+            raise self._damage(files[worst // tiles], found[OFFSET, worst], _BAD_ENTRY)
         return found
 
     def _damage(self, file: int, offset: int, reason: object) -> FormatError:
@@ -128,8 +130,8 @@ class Column:
             f"{reason}. Copy the file again."
         )
 
-    def _plain(self, layout: Layout, files: Ids, rows: Ids, count: int) -> NDArray[Any]:
-        """`count` rows from each of `rows` on, in one chunk's span, of data that has no filter."""
+    def _unfiltered(self, layout: Layout, files: Ids, rows: Ids, count: int) -> NDArray[Any]:
+        """Read `count` rows from each of `rows` on, from unfiltered data. No run may cross two chunks."""
         before, after = layout.tile[: layout.axis], layout.tile[layout.axis :]
         tiles, pieces, piece = prod(layout.grid), prod(before), prod(after) * layout.stored.itemsize
         numbers, within = np.divmod(rows, spans := self._spans[files])
@@ -147,12 +149,12 @@ class Column:
         return _join(layout, np.moveaxis(values, 1 + layout.axis, 1))
 
     def _decoded(self, layout: Layout, file: int, number: int, rows: slice | Ids) -> NDArray[Any]:
-        """Some of the rows of one row of chunks."""
+        """Decode the chunks at position `number` along the rows, and return `rows` of them."""
         first, path, whole = self._firsts.item(file), self._paths[file], layout.tile == layout.row
-        read = self._access.reader(path) if whole else self._access.contents(path).read  # Once, or often.
+        read = self._access.reader(path) if whole else self._access.contents(path).read  # One read, or many.
         if whole and (tile := self._tile(layout, file, read, first + number)) is not None:
             found = tile[rows]
-            return found if len(found) == len(tile) else found.copy()  # A view would keep all of it.
+            return found if len(found) == len(tile) else found.copy()  # A view would keep the whole chunk.
         count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
         values = layout.filled((count, *layout.row))  # Zeros take no memory until they are written over.
         for index, place in enumerate(np.ndindex(layout.grid), first + number * prod(layout.grid)):
@@ -163,7 +165,7 @@ class Column:
         return values
 
     def _tile(self, layout: Layout, file: int, read: _Read, number: int) -> NDArray[Any] | None:
-        """One chunk, with its rows first, if it was written."""
+        """Decode one chunk, with its rows as the first axis. None if it was never written."""
         from headrace.formats.hdf5.filters import decode  # It loads Numba.
 
         found, offset, size, skipped = self._chunks[:, bisect_left(self._chunks[NUMBER], number)].tolist()
@@ -171,7 +173,7 @@ class Column:
         if found != number:
             return None
         if size < 0:
-            raise self._damage(file, offset, _FALSE)
+            raise self._damage(file, offset, _BAD_ENTRY)
         data = np.frombuffer(read(offset, size), np.uint8)
         try:
             data = decode(data, layout.filters, skipped, span * prod(layout.tile), stored.itemsize)
@@ -182,7 +184,7 @@ class Column:
 
 
 def _join(layout: Layout, tiles: NDArray[Any]) -> NDArray[Any]:
-    """From (runs x chunks of a row, rows of a run, ...) to whole rows."""
+    """Assemble whole rows from `tiles`, whose axes are (run and chunk, row in the run, the tile's axes)."""
     rank, grid = len(layout.row), layout.grid
     paired = [axis for index in range(rank) for axis in (1 + index, 2 + rank + index)]
     tiles = tiles.reshape(-1, *grid, *tiles.shape[1:]).transpose(0, 1 + rank, *paired)
@@ -190,8 +192,8 @@ def _join(layout: Layout, tiles: NDArray[Any]) -> NDArray[Any]:
     return padded[(slice(None), *map(slice, layout.row))]
 
 
-def _agree(parts: Sequence[Part]) -> tuple[Dtype, tuple[int, ...]]:
-    """The dtype and the shape of a row."""
+def _common_row_type(parts: Sequence[Part]) -> tuple[Dtype, tuple[int, ...]]:
+    """The dtype and the row shape that suit every file. It raises if the files' rows differ."""
     first, dtype = parts[0], parts[0].layout.dtype
     for part in parts:
         try:

@@ -1,4 +1,4 @@
-"""All that goes through h5py."""
+"""Reading through h5py: opening files, following links, and assembling virtual data sets."""
 
 import errno
 import importlib
@@ -15,13 +15,13 @@ from numpy.typing import NDArray
 from headrace.formats import urls
 from headrace.formats.access import FileAccess
 from headrace.formats.errors import FormatError
-from headrace.formats.hdf5.types import mend_byte_order
+from headrace.formats.hdf5.types import fix_byte_order
 from headrace.formats.source import Ids
 from headrace.formats.storage.extents import MAX_RECORD_BYTES
 
 _MAX_LINKS = 16  # As in HDF5.
 _NAMES_SHOWN = 50
-_ROWS_AT_ONCE = 1024  # A selection takes HDF5 time that grows with the square of its parts.
+_ROWS_AT_ONCE = 1024  # HDF5's time for a selection grows with the square of its number of rows.
 _FILTERS = {
     **{4: "SZIP", 305: "LZO", 307: "BZip2", 32001: "Blosc", 32004: "LZ4", 32008: "Bitshuffle"},
     **{32013: "ZFP", 32015: "Zstandard", 32017: "SZ", 32024: "SZ3", 32026: "Blosc2"},
@@ -30,9 +30,10 @@ _FILTERS = {
 
 @contextmanager
 def opened(path: str, access: FileAccess) -> Iterator[Any]:
-    """The file, through a Python file object: HDF5 then takes no lock, and shares nothing with other handles.
+    """Open the file through a Python file object, so HDF5 takes no lock and shares no state with others.
 
-    It would also take that object for every file that this one names, so we follow such names ourselves.
+    HDF5 would use that same object for any file that this one links to, so `dataset_at` and `Virtual` follow
+    such links themselves.
     """
     import h5py
 
@@ -59,7 +60,7 @@ def _explain(error: Exception, head: bytes) -> str:
 
 @contextmanager
 def dataset_at(file: Any, path: str, name: str, access: FileAccess) -> Iterator[tuple[str, Any]]:
-    """The path of the file that holds the data set `name` of the open `file`, and the data set."""
+    """Follow `name` from the open `file`, through any links. Yields the last file's path and the data set."""
     import h5py
 
     with ExitStack() as others:
@@ -94,12 +95,12 @@ def _names(group: Any, prefix: str, seen: set[Any]) -> Iterator[str]:
         node = group[name] if isinstance(group.get(name, getlink=True), h5py.HardLink) else None
         if not isinstance(node, h5py.Group):
             yield f"{prefix}{name}"
-        elif node.id not in seen and name != "#refs#":  # There MATLAB hides the contents of cells.
+        elif node.id not in seen and name != "#refs#":  # MATLAB keeps the contents of cells in #refs#.
             yield from _names(node, f"{prefix}{name}/", seen)
 
 
 def linked_file(path: str, target: str, variable: str, access: FileAccess) -> str:
-    """Where the file is that `path` names as `target`. It is sought where HDF5 would look."""
+    """Find the file that `path` links to, where HDF5 would look. `variable` names its search path."""
     here, whole = os.path.dirname(path), os.path.isabs(target)
     prefixes = filter(None, os.environ.get(variable, "").replace("${ORIGIN}", here).split(":"))
     folders = [*prefixes, here, os.getcwd(), os.path.dirname(access.identity(path))]
@@ -120,7 +121,7 @@ def filters_of(dataset: Any) -> list[tuple[int, tuple[int, ...]]]:
 
 
 def load_filters(path: str, name: str, codes: Iterable[int]) -> None:
-    """Each process that reads needs to do this."""
+    """Make sure that HDF5 has these filters, importing hdf5plugin if needed. Each process must call this."""
     from h5py import h5z
 
     for code in codes:
@@ -138,41 +139,49 @@ def load_filters(path: str, name: str, codes: Iterable[int]) -> None:
 def take(
     access: FileAccess, path: str, name: str, axis: int, rows: Ids, box: tuple[slice, ...] = ()
 ) -> NDArray[Any]:
-    """Rows in rising order, as the first axis. `name` passes no link. `box` limits the other axes."""
+    """Read `rows`, which are in rising order, and return them along the first axis.
+
+    `name` must contain no link. `box` slices the other axes.
+    """
     with opened(path, access) as file:
         dataset = file[name]
         load_filters(path, name, [code for code, _ in filters_of(dataset)])
         box = box or (slice(None),) * dataset.ndim
         cuts = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist(), len(rows)]
         picks: list[Any] = [slice(rows[start], rows[end - 1] + 1) for start, end in pairwise(cuts)]
-        if len(picks) > 1 and dataset.dtype.hasobject:  # For these, each call costs more than a row does.
+        if len(picks) > 1 and dataset.dtype.hasobject:  # Here a call costs more than a row, so make few.
             picks = [rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE)]
         pieces = [np.moveaxis(dataset[(*box[:axis], pick, *box[axis + 1 :])], axis, 0) for pick in picks]
         stored = dataset.dtype.base
-    return mend_byte_order(np.concatenate(pieces) if len(pieces) > 1 else pieces[0], stored)
+    return fix_byte_order(np.concatenate(pieces) if len(pieces) > 1 else pieces[0], stored)
 
 
 Box = tuple[range, ...]
 
 
 class _Mapping(NamedTuple):
+    """One part of a virtual data set: the box `source` of another data set appears at `target`."""
+
     path: str
     name: str
     source: Box
     target: Box
     axis: int | None
-    """The source's axis that runs along the rows. With none, the box is read whole, and reshaped."""
+    """The source's axis that runs along the rows. If None, the whole box is read and reshaped."""
 
 
 class Virtual:
-    """Where the parts of a virtual data set are. `step` is how many of its rows are read together."""
+    """A virtual data set, read from its sources. HDF5 itself gives fill values if it cannot open a source.
+
+    `step` is how many rows are best read together.
+    """
 
     def __init__(self, path: str, dataset: Any, axis: int, access: FileAccess) -> None:
         self._access = access
         self._title, self._mappings, self.step = f"{path}: the virtual data set {dataset.name!r}", [], 1
         properties = dataset.id.get_create_plist()
         targets = [properties.get_virtual_vspace(index) for index in range(properties.get_virtual_count())]
-        # Before the shape is asked for: HDF5 would open the sources of one that has no end.
+        # Refuse unlimited mappings first. Asking for the shape would make HDF5 open their sources.
         boxes = [self._box(space, space.shape) for space in targets]
         self._axis = axis % max(dataset.ndim, 1)
         for index, target in enumerate(boxes):
@@ -219,25 +228,25 @@ class Virtual:
         axis = next(
             (a for a, size in enumerate(sizes) if (size, prod(sizes[:a])) == (len(rows), before)), None
         )
-        together = len(rows) if axis is None else min(source.chunks[axis], len(rows)) if codes else 1
+        rows_at_once = len(rows) if axis is None else min(source.chunks[axis], len(rows)) if codes else 1
         if prod(source.chunks or ()) * source.dtype.itemsize > MAX_RECORD_BYTES:
             raise self._refuse(f"draws on {path}, whose chunks are over {MAX_RECORD_BYTES >> 30} GiB")
-        if together > 1:
-            self.step = max(self.step, together * rows.step)
+        if rows_at_once > 1:
+            self.step = max(self.step, rows_at_once * rows.step)
         return _Mapping(path, source.name, box, target, axis)
 
     def files(self) -> list[str]:
-        """Those that it draws on, with repeats."""
+        """The paths of its sources, with repeats."""
         return [mapping.path for mapping in self._mappings]
 
     def read_into(self, values: NDArray[Any], rows: Ids) -> None:
-        """Fill in what is mapped of `rows`, which are in rising order."""
+        """Fill the parts of `values` that the sources cover. `rows` are in rising order."""
         firsts, ends = rows.searchsorted(self._bounds)
         for index in np.flatnonzero(firsts < ends).tolist():
             path, name, source, target, axis = self._mappings[index]
             span = target[self._axis]
-            places, apart = np.divmod(rows[firsts[index] : ends[index]] - span.start, span.step)
-            if not len(hits := np.flatnonzero(apart == 0)):
+            places, remainders = np.divmod(rows[firsts[index] : ends[index]] - span.start, span.step)
+            if not len(hits := np.flatnonzero(remainders == 0)):
                 continue
             others, places = target[: self._axis] + target[self._axis + 1 :], places[hits]
             if axis is None:

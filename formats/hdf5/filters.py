@@ -14,7 +14,7 @@ _MODULUS = 65535
 
 
 def decode(data: Bytes, filters: tuple[int, ...], skipped: int, items: int, item_bytes: int) -> Bytes:
-    """The bytes of a chunk. `skipped` has a bit for each filter that was not applied to it."""
+    """Undo the `filters` of a chunk of `items` values. `skipped` has a bit for each that was not applied."""
     size = items * item_bytes
     for index, code in reversed(list(enumerate(filters))):
         if skipped >> index & 1:
@@ -60,6 +60,7 @@ def _interleave(planes: Any, words: Any) -> None:
 
 
 def _verify(data: Bytes) -> Bytes:
+    """The data without its Fletcher-32 checksum, which must match."""
     data, stored = data[:-4], data[-4:].tobytes()
     # HDF5 before 1.6.3 swapped the bytes of each sum.
     sums = [tuple(np.frombuffer(stored.ljust(4), order).astype(int) % _MODULUS) for order in ("<u2", ">u2")]

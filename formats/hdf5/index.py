@@ -1,4 +1,4 @@
-"""Surveying the files of an HDF5 source: how many rows each has, and how they are best read."""
+"""The index of an HDF5 source: how many rows each file has, and the blocks that they are shuffled in."""
 
 import logging
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from headrace.formats.access import FileAccess
 from headrace.formats.errors import FormatError
 from headrace.formats.hdf5.column import Column
 from headrace.formats.hdf5.files import dataset_at, opened
-from headrace.formats.hdf5.layout import Part, survey
+from headrace.formats.hdf5.layout import Part, inspect_dataset
 from headrace.formats.paths import FileSet
 from headrace.formats.source import Ids
 from headrace.formats.storage.blocks import Blocks
@@ -21,23 +21,23 @@ _log = logging.getLogger("headrace")
 
 
 class RowIndex(NamedTuple):
-    """All that a source knows of its files."""
+    """What an HDF5 source knows of its files."""
 
     starts: Ids
     """The id of each file's first row, and then the number of rows."""
     columns: dict[str, Column]
-    together: list[str]
+    in_blocks: list[str]
     """The columns that are read by blocks."""
     blocks: Blocks | None
 
     def place(self, ids: Ids) -> tuple[Ids, Ids]:
-        """The file of each, and its row there."""
+        """The file number of each id, and its row in that file."""
         files = self.starts.searchsorted(ids, "right") - 1
         return files, ids - self.starts[files]
 
 
 def index_of(files: FileSet, names: Sequence[str], axis: int) -> RowIndex:
-    """Open each file once, and survey the data sets `names`."""
+    """Open each file once, and inspect the data sets `names`."""
     # Sorted, since the blocks must not depend on the order in which the data sets were named.
     parts: dict[str, list[Part]] = {name: [] for name in sorted(names)}
     counts: list[int] = []
@@ -48,16 +48,16 @@ def index_of(files: FileSet, names: Sequence[str], axis: int) -> RowIndex:
             show(len(counts), counts)
     starts = np.array([0, *accumulate(counts)], np.int64)
     columns = {name: Column(found, files.access) for name, found in parts.items()}
-    together = [name for name, column in columns.items() if column.steps.max() > 1 and not column.ragged]
-    blocks = blocks_of([columns[name] for name in together], starts, repr(files)) if together else None
-    return RowIndex(starts, columns, together, blocks)
+    in_blocks = [name for name, column in columns.items() if column.steps.max() > 1 and not column.ragged]
+    blocks = _blocks_of([columns[name] for name in in_blocks], starts, repr(files)) if in_blocks else None
+    return RowIndex(starts, columns, in_blocks, blocks)
 
 
 def _add_parts(parts: dict[str, list[Part]], path: str, axis: int, access: FileAccess) -> None:
     with opened(path, access) as file:
         for name, found in parts.items():
             with dataset_at(file, path, name, access) as (holder, dataset):
-                found.append(survey(holder, dataset, axis, access))
+                found.append(inspect_dataset(holder, dataset, axis, access))
 
 
 def _count_rows(path: str, shapes: dict[str, tuple[int, ...]], axis: int) -> int:
@@ -72,23 +72,26 @@ def _count_rows(path: str, shapes: dict[str, tuple[int, ...]], axis: int) -> int
 
 
 _MB = 1 << 20
-_LEAST_BYTES = 4096  # About what it takes to keep a block, however small.
-_MOST_BYTES = 32 * _MB  # A window holds twice this, and two windows are kept.
+_MIN_BLOCK_BYTES = 4096  # About the overhead of caching a block, however small.
+_MAX_BLOCK_BYTES = 32 * _MB  # A shuffle window holds twice this, and two windows are cached.
 _MAX_BLOCKS = 1 << 25
 _MANY_PIECES = 4
 _REMEDY = "Change the chunks with `h5repack -l CHUNK=...`, to about 1 MB of whole rows."
 
 
-def blocks_of(columns: Sequence[Column], starts: Ids, title: str) -> Blocks:
-    """Blocks follow the chunks of the column with the widest rows. `starts` are the files' first ids."""
-    counts, leader = np.diff(starts), max(columns, key=lambda column: column.row_bytes)
+def _blocks_of(columns: Sequence[Column], starts: Ids, title: str) -> Blocks:
+    """Cut the rows into blocks that follow the chunks of the widest column. Saved states depend on the cuts.
+
+    `starts` has the id of each file's first row.
+    """
+    counts, widest = np.diff(starts), max(columns, key=lambda column: column.row_bytes)
     row_bytes = sum(column.row_bytes for column in columns)
-    steps = np.where(leader.steps > 1, leader.steps, max(_MB // row_bytes, 1))
-    # A longer chunk of another column may be inflated for each block in it. Keep that to half the work.
+    steps = np.where(widest.steps > 1, widest.steps, max(_MB // row_bytes, 1))
+    # Another column's longer chunk may be inflated once per block. Grow blocks until that is half the work.
     longer = sum(np.where(column.steps > steps, column.steps * column.row_bytes, 0) for column in columns)
     steps = np.minimum(steps * np.maximum(longer // (steps * row_bytes), 1), np.maximum(counts, 1))
-    # Rows that are too many to hold are cut in pieces, each of which inflates their chunks again.
-    pieces = -(-steps // max(_MOST_BYTES // row_bytes, 1))
+    # A block that is too large is cut into pieces, and each piece inflates the same chunks again.
+    pieces = -(-steps // max(_MAX_BLOCK_BYTES // row_bytes, 1))
     lengths = -(-steps // pieces)
     if (total := int((-(-counts // steps) * pieces).sum())) > _MAX_BLOCKS:
         raise FormatError(
@@ -103,7 +106,8 @@ def blocks_of(columns: Sequence[Column], starts: Ids, title: str) -> Blocks:
     for start, stop, step, length in zip(starts[:-1], starts[1:], steps, lengths, strict=True):
         cuts = np.add.outer(np.arange(start, stop, step), np.arange(0, step, length))
         firsts.append(cuts[cuts < stop])
-    size = max(int(lengths.max()) * row_bytes, _LEAST_BYTES)
+    size = max(int(lengths.max()) * row_bytes, _MIN_BLOCK_BYTES)
     return Blocks(
-        np.concatenate([*firsts, starts[-1:]]), max(min(32, 2 * _MOST_BYTES // size), 16 * _MB // size, 2)
+        np.concatenate([*firsts, starts[-1:]]),
+        max(min(32, 2 * _MAX_BLOCK_BYTES // size), 16 * _MB // size, 2),
     )

@@ -1,4 +1,4 @@
-"""Surveying one data set: what its rows are, and where they lie."""
+"""Inspecting one data set: the type and shape of its rows, and where they are stored."""
 
 from array import array
 from math import prod
@@ -9,14 +9,17 @@ import numpy as np
 from headrace.formats.access import FileAccess
 from headrace.formats.errors import FormatError
 from headrace.formats.hdf5.files import Virtual, filters_of, load_filters
-from headrace.formats.hdf5.types import BYTES_MARK, Dtype, describe, holding, make_blank, plain
+from headrace.formats.hdf5.types import BYTES_MARK, Dtype, describe, make_blank, object_dtype, plain
 from headrace.formats.source import Ids
 from headrace.formats.storage.contents import Contents
 from headrace.formats.storage.extents import MAX_RECORD_BYTES
 
 DEFLATE, SHUFFLE, FLETCHER32 = 1, 2, 3
 NUMBER, OFFSET, SIZE = range(3)
-"""The rows of a table of chunks. A size is -1 if it is false. A fourth row has the filters they skipped."""
+"""The rows of a table that has a column for each chunk. A fourth row has each chunk's skipped filters.
+
+A size of -1 marks a chunk whose recorded size or offset is impossible.
+"""
 
 _MAX_BYTES, _MAX_CROSSED_BYTES = 1 << 50, 4 << 30
 # These decide the blocks of data that is not compressed, so saved states depend on them.
@@ -24,20 +27,21 @@ _SHORT_PIECE, _RUN_BYTES, _MAX_RUN_BYTES = 512, 1 << 20, 32 << 20
 
 
 class Layout(NamedTuple):
-    """What the data sets of many files can have in common. A contiguous one counts as one chunk."""
+    """How a data set is stored, in terms that many files can share. A contiguous one counts as one chunk."""
 
     stored: Dtype
     dtype: Dtype
     kind: str
-    """`dtype` in words. Dtypes of objects are all equal, whatever they hold."""
+    """`dtype` in words. It tells layouts apart, since NumPy finds all object dtypes equal."""
     axis: int
     row: tuple[int, ...]
+    """The shape of a row."""
     tile: tuple[int, ...]
-    """How much of a row one chunk holds."""
+    """The shape of the part of a row that one chunk holds."""
     filters: tuple[int, ...]
     fill: bytes
     direct: bool
-    """We read it without h5py."""
+    """Whether the data is read straight from the file, without h5py."""
     virtual: Virtual | None
 
     @property
@@ -46,7 +50,7 @@ class Layout(NamedTuple):
         return tuple(-(-size // max(tile, 1)) for size, tile in zip(self.row, self.tile, strict=True))
 
     def filled(self, shape: tuple[int, ...]) -> np.ndarray[Any, Any]:
-        """Values as they are stored, where nothing was written."""
+        """An array of the stored dtype that holds the fill value."""
         values = np.zeros(shape, self.stored)
         if self.stored.hasobject:
             make_blank(values, self.dtype.base)
@@ -56,21 +60,21 @@ class Layout(NamedTuple):
 
 
 class Part(NamedTuple):
-    """One file's rows of a field. `path` and `name` are where links led."""
+    """One file's data set for a field. `path` and `name` are those after following any links."""
 
     path: str
     name: str
     shape: tuple[int, ...]
     layout: Layout
     span: int
-    """The rows in a chunk."""
+    """The number of rows in a chunk."""
     step: int
-    """The rows that are best read together."""
+    """The number of rows that are best read together."""
     chunks: Ids
 
 
-def survey(path: str, dataset: Any, axis: int, access: FileAccess) -> Part:
-    """All that is needed to read an open data set later. One past the limits is refused."""
+def inspect_dataset(path: str, dataset: Any, axis: int, access: FileAccess) -> Part:
+    """Gather what is needed to read an open data set later. It raises if the data set is over a limit."""
     title, stored = f"{path}: {dataset.name!r}", dataset.dtype
     virtual = Virtual(path, dataset, axis, access) if dataset.is_virtual else None
     shape = dataset.shape or ()
@@ -79,7 +83,7 @@ def survey(path: str, dataset: Any, axis: int, access: FileAccess) -> Part:
     if not -len(shape) <= axis < len(shape):
         raise FormatError(f"{title} has the shape {shape}, with no axis {axis} for rows. Check `axis`.")
     try:
-        dtype = holding(bytes) if stored.hasobject and BYTES_MARK in dataset.attrs else plain(stored)
+        dtype = object_dtype(bytes) if stored.hasobject and BYTES_MARK in dataset.attrs else plain(stored)
     except FormatError as error:
         raise FormatError(f"{title} {error}") from None
     axis, chunk, filters = axis % len(shape), dataset.chunks or shape, filters_of(dataset)
@@ -110,6 +114,7 @@ def survey(path: str, dataset: Any, axis: int, access: FileAccess) -> Part:
 
 
 def _step(layout: Layout, span: int) -> int:
+    """The number of rows that are best read together."""
     if layout.stored.hasobject or not prod(layout.row):  # Filters see only pointers to objects.
         return 1
     if layout.virtual or layout.filters:
@@ -117,7 +122,7 @@ def _step(layout: Layout, span: int) -> int:
     row, piece = (prod(sizes) * layout.stored.itemsize for sizes in (layout.row, layout.tile[layout.axis :]))
     if piece >= min(row, _SHORT_PIECE):
         return 1
-    # A row is scattered in crumbs, each of which lies beside the next row's.
+    # A row is stored in short pieces, each beside the next row's, so read many rows at once.
     return max(min(max(_RUN_BYTES // row, _SHORT_PIECE // piece), _MAX_RUN_BYTES // row, span), 1)
 
 
@@ -131,6 +136,7 @@ def _fill(dataset: Any) -> bytes:
 
 
 def _decodable(dataset: Any, layout: Layout, filters: list[tuple[int, tuple[int, ...]]]) -> bool:
+    """Whether the stored bytes can be decoded without h5py."""
     from h5py import h5d, h5t
 
     properties, stored = dataset.id.get_create_plist(), layout.stored
@@ -138,7 +144,7 @@ def _decodable(dataset: Any, layout: Layout, filters: list[tuple[int, tuple[int,
         properties.get_layout() in (h5d.CONTIGUOUS, h5d.CHUNKED)
         and not (properties.get_external_count() or stored.hasobject or stored.subdtype or 0 in layout.row)
         and all(c in (DEFLATE, FLETCHER32) or (c, s) == (SHUFFLE, (stored.itemsize,)) for c, s in filters)
-        # HDF5 has types that NumPy only comes near, such as 12-bit integers and strings padded with spaces.
+        # Some HDF5 types have no exact NumPy match, such as 12-bit integers and strings padded with spaces.
         and dataset.id.get_type() == h5t.py_create(stored, logical=True)
     )
 
@@ -148,7 +154,10 @@ def _table(entries: Any, width: int = 4) -> Ids:
 
 
 def _chunks(contents: Contents, dataset: Any, layout: Layout, chunk: tuple[int, ...]) -> Ids | None:
-    """The chunks that were written, numbered with those of one row together. None if HDF5 cannot tell."""
+    """The table of the chunks that were written, or None if HDF5 cannot list them reliably.
+
+    The chunks that one row crosses have consecutive numbers.
+    """
     shape, size, entries = dataset.shape, prod(chunk) * layout.stored.itemsize, array("Q")
     if not dataset.chunks:
         written = dataset.id.get_storage_size() and size
@@ -163,7 +172,7 @@ def _chunks(contents: Contents, dataset: Any, layout: Layout, chunk: tuple[int, 
         if (base := _base_address(contents, dataset, found)) is None:
             return None
         found[0] += base
-        # Chunks that overhang the edge may be left unfiltered. h5py cannot ask, and only their size shows it.
+        # HDF5 may leave the chunks at the edge unfiltered. h5py cannot tell, so look for their plain size.
         overhang = (found[3:] + np.array(chunk)[:, None] > np.array(shape)[:, None]).any(0)
         if layout.filters and (overhang & (found[1] == size) & (found[2] == 0)).any():
             return None
@@ -181,9 +190,9 @@ def _chunks(contents: Contents, dataset: Any, layout: Layout, chunk: tuple[int, 
 
 
 def _base_address(contents: Contents, dataset: Any, found: Ids) -> int | None:
-    """What to add to the chunks' addresses. None if the first chunk's bytes do not show it.
+    """What to add to the chunks' addresses, found by comparing the first chunk's bytes. None if unclear.
 
-    HDF5 1.10.10 to 1.14.3 leave out the user block, which every MATLAB file has.
+    HDF5 1.10.10 to 1.14.3 leave the user block out of the addresses, and every MATLAB file has a user block.
     """
     if not (block := dataset.file.userblock_size) or not found.size:
         return 0

@@ -1,7 +1,7 @@
-"""From the types that HDF5 stores to those that samples hold.
+"""Converting the types that HDF5 stores to those that samples hold.
 
-A plain dtype is in native byte order and has no gaps. Its objects say what they hold: `str`, `bytes`, or
-the dtype of a ragged row.
+A "plain" dtype is in native byte order and has no padding. If it is an object dtype, its metadata says what
+the objects are: `str`, `bytes`, or ragged rows of another plain dtype.
 """
 
 from typing import Any, TypeAlias
@@ -15,16 +15,16 @@ from headrace.formats.errors import FormatError
 Dtype: TypeAlias = np.dtype[Any]
 
 BYTES_MARK = "headrace_bytes"
-"""The attribute of a ragged uint8 data set whose rows are `bytes`. HDF5's strings cannot hold a NUL."""
+"""The attribute that marks a ragged uint8 data set as rows of `bytes`. HDF5's strings cannot hold a NUL."""
 
 
-def holding(kind: Any) -> Dtype:
-    """The plain dtype of objects of this kind."""
+def object_dtype(kind: Any) -> Dtype:
+    """The plain dtype for objects of this kind: `str`, `bytes`, or the dtype of a ragged row."""
     return np.dtype(object, metadata={"holds": kind})
 
 
-def held(dtype: Dtype) -> Any:
-    """The kind that `holding` was given, or None."""
+def object_kind(dtype: Dtype) -> Any:
+    """The kind that `object_dtype` was given, or None for any other dtype."""
     return dtype.metadata.get("holds") if dtype.metadata else None
 
 
@@ -37,15 +37,15 @@ def plain(dtype: Dtype) -> Dtype:
     if dtype.names:
         return np.dtype([(name, plain(dtype[name])) for name in dtype.names])
     if text := h5py.check_string_dtype(dtype):
-        return holding(str if text.encoding == "utf-8" else bytes)
+        return object_dtype(str if text.encoding == "utf-8" else bytes)
     if (items := h5py.check_vlen_dtype(dtype)) is not None:
-        return holding(plain(np.dtype(items)))
+        return object_dtype(plain(np.dtype(items)))
     if dtype.hasobject:
         raise FormatError(
             "holds object references, as a MATLAB cell array does, and not values. "
             "Name the data sets that they point to, or save the values as one array."
         )
-    return holding(bytes) if dtype.kind == "V" else np.dtype(dtype.str).newbyteorder("=")
+    return object_dtype(bytes) if dtype.kind == "V" else np.dtype(dtype.str).newbyteorder("=")
 
 
 def describe(dtype: Dtype) -> str:
@@ -54,14 +54,14 @@ def describe(dtype: Dtype) -> str:
         return f"{describe(dtype.base)}{list(dtype.shape)}"
     if dtype.names:
         return "{" + ", ".join(f"{name}: {describe(dtype[name])}" for name in dtype.names) + "}"
-    if isinstance(kind := held(dtype), np.dtype):
+    if isinstance(kind := object_kind(dtype), np.dtype):
         return f"ragged {describe(kind)}"
     return str(kind.__name__ if kind else dtype)
 
 
 def common(first: Dtype, second: Dtype) -> Dtype:
-    """A plain dtype for the values of both, or a TypeError."""
-    kinds = held(first), held(second)
+    """A plain dtype that holds the values of both. It raises TypeError if there is none."""
+    kinds = object_kind(first), object_kind(second)
     if first.shape != second.shape or first.names != second.names:
         raise TypeError
     if first.subdtype:
@@ -69,9 +69,9 @@ def common(first: Dtype, second: Dtype) -> Dtype:
     if first.names:
         return np.dtype([(name, common(first[name], second[name])) for name in first.names])
     if all(isinstance(kind, np.dtype) for kind in kinds):
-        return holding(common(*kinds))
+        return object_dtype(common(*kinds))
     if set(kinds) <= {str, bytes}:
-        return holding(str if str in kinds else bytes)
+        return object_dtype(str if str in kinds else bytes)
     if first.hasobject or second.hasobject:
         raise TypeError
     return np.promote_types(first, second)
@@ -82,15 +82,15 @@ def make_blank(values: NDArray[Any], dtype: Dtype) -> None:
     for name in dtype.names or ():
         make_blank(values[name], dtype[name].base)
     if values.dtype == object:
-        values.fill(np.empty(0, kind) if isinstance(kind := held(dtype), np.dtype) else b"")
+        values.fill(np.empty(0, kind) if isinstance(kind := object_kind(dtype), np.dtype) else b"")
 
 
-def mend_byte_order(values: NDArray[Any], stored: Dtype) -> NDArray[Any]:
-    """h5py gives the bytes of a big-endian ragged row as they are, in an array that it calls native."""
+def fix_byte_order(values: NDArray[Any], stored: Dtype) -> NDArray[Any]:
+    """Correct big-endian ragged rows, which h5py returns unswapped in arrays that claim to be native."""
     import h5py
 
     for name in stored.names or ():
-        mend_byte_order(values[name], stored[name].base)
+        fix_byte_order(values[name], stored[name].base)
     if isinstance(items := h5py.check_vlen_dtype(stored), np.dtype) and not items.base.isnative:
         for place in np.ndindex(values.shape):
             values[place] = values[place].view(items.base)
@@ -117,7 +117,7 @@ def to_columns(values: NDArray[Any], dtype: Dtype) -> Columns:
     """A dict for a compound, lists for objects, and otherwise the array."""
     if dtype.names:
         return {name: to_columns(values[name], dtype[name].base) for name in dtype.names}
-    if (kind := held(dtype)) is None:
+    if (kind := object_kind(dtype)) is None:
         return np.ascontiguousarray(values)
     return _objects(values.tolist(), kind)
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.formats.hdf5.types import BYTES_MARK, describe, held, holding, plain
+from headrace.formats.hdf5.types import BYTES_MARK, describe, object_dtype, object_kind, plain
 from headrace.formats.paths import Path
 from headrace.formats.writer import Writer
 
@@ -19,9 +19,20 @@ _CHUNK_ROWS = 4096
 
 
 class HDF5Writer(Writer):
-    """Appends rows to the data sets of an HDF5 file, which gets its name when the writer closes.
+    """Appends rows to the data sets of a new HDF5 file.
 
-    `compression` is None or `"gzip"`.
+    Args:
+        path: The file. It appears when the writer closes.
+        compression: None or "gzip".
+
+    Raises:
+        ValueError: `compression` is anything else.
+
+    Example:
+        >>> with formats.HDF5Writer("a.h5") as writer:
+        ...     writer.write({"x": np.ones((3, 2)), "name": ["a", "b", "c"]})
+        >>> formats.HDF5("a.h5", ["x", "name"])[1]
+        {'x': array([1., 1.]), 'name': 'b'}
     """
 
     def __init__(self, path: Path, compression: str | None = None) -> None:
@@ -34,16 +45,24 @@ class HDF5Writer(Writer):
         with self._all_or_nothing():
             self._output = _Output(self._draft)
             self._file = h5py.File(self._output, "w", libver=("earliest", "v108"))  # For HDF5 1.8 to read.
-        # Left open, HDF5 would close it after Python has shut down, and call `_output` then.
+        # If the file were left open, HDF5 would close it after Python's shutdown, and call into `_output`.
         self._close_file = weakref.finalize(self, _close, self._file, self._output)
         self._datasets: dict[str, Any] = {}
-        self._models: dict[str, NDArray[Any]] = {}
+        self._templates: dict[
+            str, NDArray[Any]
+        ] = {}  # Empty arrays with the first block's dtypes and shapes.
         self._rows = 0
 
     def write(self, block: Mapping[str, Any]) -> None:
-        """Add rows: a dict of arrays or lists, all of one length. Slashes and nested dicts make groups.
+        """Append a block of rows. The first block sets the fields, with their dtypes and shapes.
 
-        The first block sets the fields, with their dtypes and shapes. One that does not fit is refused whole.
+        Args:
+            block: A dict of arrays or lists, all of one length. Slashes and nested dicts make groups.
+
+        Raises:
+            ValueError: The block is invalid or does not fit the first one, or the writer is closed. None of
+                the block is written.
+            OSError: The disk cannot be written. The writer then closes and keeps nothing.
         """
         self._check_open()
         try:
@@ -53,11 +72,11 @@ class HDF5Writer(Writer):
         if not (count := len(next(iter(arrays.values())))) and any(
             a.dtype == object for a in arrays.values()
         ):
-            return  # An empty list does not say what it would hold.
+            return  # An empty list has no dtype to create a data set with.
         with self._all_or_nothing():  # Half a block must not be published.
             for name, array in arrays.items():
                 if name not in self._datasets:
-                    self._datasets[name], self._models[name] = self._create(name, array), array[:0].copy()
+                    self._datasets[name], self._templates[name] = self._create(name, array), array[:0].copy()
                 self._append(self._datasets[name], array)
                 self._output.check()
             self._rows += count
@@ -73,18 +92,18 @@ class HDF5Writer(Writer):
         if len({len(array) for array in arrays.values()}) > 1:
             shapes = ", ".join(f"{name!r} is {array.shape}" for name, array in arrays.items())
             raise ValueError(f"its fields differ in their number of rows: {shapes}.")
-        if not self._models:
+        if not self._templates:
             return arrays
-        if arrays.keys() != self._models.keys():
+        if arrays.keys() != self._templates.keys():
             raise ValueError(
-                f"its fields are {list(arrays)}, but the first block's were {list(self._models)}."
+                f"its fields are {list(arrays)}, but the first block's were {list(self._templates)}."
             )
-        return {name: _fit(name, array, self._models[name]) for name, array in arrays.items()}
+        return {name: _fit(name, array, self._templates[name]) for name, array in arrays.items()}
 
     def _create(self, name: str, array: NDArray[Any]) -> Any:
         import h5py
 
-        kind, row, dtype = held(array.dtype), array.shape[1:], array.dtype
+        kind, row, dtype = object_kind(array.dtype), array.shape[1:], array.dtype
         if kind is not None:
             dtype = (
                 h5py.string_dtype() if kind is str else h5py.vlen_dtype(np.uint8 if kind is bytes else kind)
@@ -105,9 +124,9 @@ class HDF5Writer(Writer):
 
     def _append(self, dataset: Any, array: NDArray[Any]) -> None:
         dataset.resize(self._rows + len(array), axis=0)
-        if held(array.dtype) is bytes:
+        if object_kind(array.dtype) is bytes:
             array = np.frompyfunc(lambda value: np.frombuffer(value, np.uint8), 1, 1)(array)
-        if array.size:  # Assigning would take ragged rows of one length for a table.
+        if array.size:  # Plain assignment would mistake ragged rows of equal length for a 2-D array.
             dataset.write_direct(np.ascontiguousarray(array).view(dataset.dtype), None, np.s_[self._rows :])
 
     def _finish(self) -> None:
@@ -116,16 +135,16 @@ class HDF5Writer(Writer):
 
 
 class _Output(io.RawIOBase):
-    """The file that HDF5 writes to. No write fails, since HDF5 crashes when it cannot close a file.
+    """The file object that HDF5 writes to. It hides errors, since HDF5 crashes if it cannot close a file.
 
-    From the first error on, writes go to memory, where HDF5 can read them back, and `check` raises it.
+    After the first error, writes go to memory, where HDF5 can read them back. `check` raises that error.
     """
 
     def __init__(self, path: str) -> None:
         self._descriptor, self._pid = os.open(path, os.O_RDWR), os.getpid()
         self._error: BaseException | None = None
         self._unwritten: list[tuple[int, bytes]] = []
-        # h5py seeks before each call. A forked child would share the descriptor's own position.
+        # h5py seeks before each call. Keep the position here, since a forked child shares the descriptor's.
         position = io.BytesIO()
         self.seek, self.tell = position.seek, position.tell  # type: ignore[method-assign]
 
@@ -134,7 +153,7 @@ class _Output(io.RawIOBase):
             raise self._error
 
     def _is_writing(self) -> bool:
-        return self._error is None and self._pid == os.getpid()  # A forked child closes its copy too.
+        return self._error is None and self._pid == os.getpid()  # A forked child must not write as it exits.
 
     def write(self, data: Any) -> int:
         view, start, done = memoryview(data), self.tell(), 0
@@ -142,7 +161,7 @@ class _Output(io.RawIOBase):
             while self._is_writing() and done < len(view):
                 done += os.pwrite(self._descriptor, view[done:], start + done)
         except BaseException as error:  # Ctrl-C too.
-            self._error = error.with_traceback(None)  # The frame holds a view of HDF5's memory.
+            self._error = error.with_traceback(None)  # The traceback would keep a view of HDF5's memory.
         if done < len(view):
             self._unwritten.append((start, bytes(view)))
         return len(view)
@@ -186,7 +205,7 @@ def _flatten(block: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]
 
 
 def _as_rows(name: str, values: Any) -> NDArray[Any]:
-    """An array of numbers or records, or one of objects that says what it holds."""
+    """The values as an array of numbers or records, or of an `object_dtype`."""
     from h5py import h5t
 
     try:
@@ -220,9 +239,9 @@ def _from_objects(array: NDArray[Any]) -> NDArray[Any]:
     if all(isinstance(item, str) for item in items):
         if any(b"\0" in item.encode() for item in items):
             raise ValueError("a string cannot hold a NUL, so encode it as bytes")
-        return np.array([*map(str, items)], holding(str)).reshape(array.shape)
+        return np.array([*map(str, items)], object_dtype(str)).reshape(array.shape)
     if all(isinstance(item, bytes | bytearray) for item in items):
-        return array.astype(holding(bytes))
+        return array.astype(object_dtype(bytes))
     rows = [np.asarray(item) for item in items] if np.ndim(items[0]) else [np.array(items)]
     if any(row.ndim != 1 or row.dtype.kind not in "biufc" for row in rows):
         raise TypeError("they are mixed, or are other things, or differ in shape with more than one axis")
@@ -235,7 +254,7 @@ def _from_objects(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def _ragged(rows: Any, dtype: Any) -> NDArray[Any]:
-    return np.fromiter((_cast(row, dtype) for row in rows), object, len(rows)).view(holding(dtype))
+    return np.fromiter((_cast(row, dtype) for row in rows), object, len(rows)).view(object_dtype(dtype))
 
 
 def _cast(array: NDArray[Any], dtype: Any) -> NDArray[Any]:
@@ -251,20 +270,20 @@ def _cast(array: NDArray[Any], dtype: Any) -> NDArray[Any]:
     return cast
 
 
-def _fit(name: str, array: NDArray[Any], model: NDArray[Any]) -> NDArray[Any]:
-    """`array` in the dtype of the first block."""
-    kind, given = held(model.dtype), held(array.dtype)
+def _fit(name: str, array: NDArray[Any], template: NDArray[Any]) -> NDArray[Any]:
+    """`array` in the dtype of the first block. It raises if the shape differs, or a value would change."""
+    kind, given = object_kind(template.dtype), object_kind(array.dtype)
     try:
         if not len(array):
-            return model
-        if isinstance(kind, np.dtype) and given is None and array.ndim == model.ndim + 1 == 2:
-            return _ragged(array, kind)  # They happen to be of one length.
-        if array.shape[1:] != model.shape[1:]:
-            raise ValueError(f"its rows have the shape {array.shape[1:]}, and not {model.shape[1:]}")
+            return template
+        if isinstance(kind, np.dtype) and given is None and array.ndim == template.ndim + 1 == 2:
+            return _ragged(array, kind)  # These ragged rows happen to have one length.
+        if array.shape[1:] != template.shape[1:]:
+            raise ValueError(f"its rows have the shape {array.shape[1:]}, and not {template.shape[1:]}")
         if isinstance(kind, np.dtype) and isinstance(given, np.dtype):
             return _ragged(array.ravel(), kind).reshape(array.shape)
         if kind is not given:
-            raise ValueError(f"it is {describe(array.dtype)}, and not {describe(model.dtype)}")
-        return array if kind else _cast(array, model.dtype)
+            raise ValueError(f"it is {describe(array.dtype)}, and not {describe(template.dtype)}")
+        return array if kind else _cast(array, template.dtype)
     except ValueError as error:
         raise ValueError(f"{name!r} does not fit the first block: {error}. Convert it first.") from None

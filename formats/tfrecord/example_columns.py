@@ -1,4 +1,4 @@
-"""From the values that the kernel finds in a chunk of Examples to its columns, or to what is wrong."""
+"""Turning what `read_examples` finds in a chunk of Examples into columns, or into an error message."""
 
 import difflib
 import math
@@ -30,7 +30,7 @@ _KEYS_SHOWN = 40
 
 
 class ColumnReader:
-    """Reads `features`, and the int64s called `dimensions` that their shapes need."""
+    """Reads `features`, and the int64 features called `dimensions` that the shapes of Raw ones name."""
 
     def __init__(self, features: dict[str, Feature], dimensions: list[str]) -> None:
         self._features = features
@@ -44,19 +44,19 @@ class ColumnReader:
     def __call__(self, data: Bytes, starts: Ids, ends: Ids) -> Columns:
         if not len(starts):
             return {key: [] for key in self._features}
-        valid, counts, summary, words, floats = read_examples(data, starts, ends, *self._wanted)
+        valid, counts, summary, integers, floats = read_examples(data, starts, ends, *self._wanted)
         if not valid:
             raise FormatError(f"the record is not an Example. {NOT_AN_EXAMPLE}")
         floats = floats.view(np.float32)
-        found = _Found(
-            self._features, self._keys, data, starts, ends, counts, summary.tolist(), words, floats
+        parsed = _ParsedChunk(
+            self._features, self._keys, data, starts, ends, counts, summary.tolist(), integers, floats
         )
-        return {key: _COLUMNS[type(feature)](found, key, feature) for key, feature in self._features.items()}
+        return {key: _COLUMNS[type(feature)](parsed, key, feature) for key, feature in self._features.items()}
 
 
 @dataclass(slots=True)
-class _Found:
-    """A chunk, and what `read_examples` gave for it."""
+class _ParsedChunk:
+    """A chunk of records, and the results of `read_examples` for it."""
 
     features: dict[str, Feature]
     keys: dict[str, tuple[int, str]]
@@ -65,46 +65,49 @@ class _Found:
     ends: Ids
     counts: Ids
     summary: list[list[int]]
-    words: Ids
+    integers: Ids
     floats: Any
 
     def values(self, key: str, count: int | None, optional: bool) -> tuple[Any, Ids | None]:
-        """All of a key's values, and each record's count unless they are the same. `count` is the due one."""
+        """All of a key's values, and each record's count of them, or None if the counts are equal.
+
+        Each record must have `count` values, or any number if `count` is None.
+        """
         number, kind = self.keys[key]
         least, most, start, end = self.summary[number]
-        values = (self.floats if kind == "float32" else self.words)[start:end]
+        values = (self.floats if kind == "float32" else self.integers)[start:end]
         if least == most and count in (None, most):
             return values, None
         counts = self.counts[:, number]
         fits = counts >= 0 if count is None else counts == count
         if not (fits := fits | (counts == MISSING) if optional else fits).all():
-            raise FormatError(self._misfit(key, int(fits.argmin()), count))
+            raise FormatError(self._mismatch_message(key, int(fits.argmin()), count))
         return values, np.maximum(counts, 0)
 
     def bytes_at(self, spans: Ids) -> list[bytes]:
         return bytes_between(self.data, spans[::2], spans[1::2])
 
-    def _misfit(self, key: str, row: int, due: int | None) -> str:
+    def _mismatch_message(self, key: str, row: int, expected: int | None) -> str:
         number, kind = self.keys[key]
         count, feature = int(self.counts[row, number]), self.features.get(key)
         if count == MISSING:
             remedy = "Check the key" + (", or give Fixed a default." if isinstance(feature, Fixed) else ".")
-            return _missing(key, self.data[self.starts[row] : self.ends[row]].tobytes(), remedy)
+            return _missing_message(key, self.data[self.starts[row] : self.ends[row]].tobytes(), remedy)
         if count < MISSING:
             found = KINDS[MISSING - count - 1]
             problem, remedy = f"holds {found}, not {kind}", f"Read it with Fixed or VarLen as {found!r}"
             remedy += ", or with Raw if the bytes are an array." if found == "bytes" else "."
         else:
-            problem = f"has {count} value{'s' * (count != 1)}, not {due}"
+            problem = f"has {count} value{'s' * (count != 1)}, not {expected}"
             remedy = f"Read it with VarLen({kind!r})."
             if isinstance(feature, Fixed):
                 remedy += " Or fix the shape." if count else " A default is not for an empty list."
-        if not isinstance(feature, Fixed | Raw) and due is not None:
+        if not isinstance(feature, Fixed | Raw) and expected is not None:
             remedy = "A dimension of a Raw must be one int64: name another key, or give a number or -1."
         return f"the feature {key!r} {problem}. {remedy}"
 
 
-def _missing(key: str, record: bytes, remedy: str) -> str:
+def _missing_message(key: str, record: bytes, remedy: str) -> str:
     problem = f"the feature {key!r} is missing"
     try:
         keys = sorted(parse_example(record))
@@ -130,11 +133,11 @@ def _missing(key: str, record: bytes, remedy: str) -> str:
     return f"{problem}. The record has {shown}.{guess} {remedy}"
 
 
-def _fixed(found: _Found, key: str, feature: Fixed) -> Any:
-    rows, size = len(found.starts), math.prod(feature.shape)
-    values, counts = found.values(key, size, optional=feature.default is not None)
+def _fixed(parsed: _ParsedChunk, key: str, feature: Fixed) -> Any:
+    rows, size = len(parsed.starts), math.prod(feature.shape)
+    values, counts = parsed.values(key, size, optional=feature.default is not None)
     if is_bytes := feature.dtype == "bytes":
-        values = np.array(found.bytes_at(values), object)
+        values = np.array(parsed.bytes_at(values), object)
     if counts is not None:
         present, values = values, np.empty((rows, size), values.dtype)
         values[...] = np.array(feature.default, values.dtype)
@@ -143,65 +146,65 @@ def _fixed(found: _Found, key: str, feature: Fixed) -> Any:
     return column.tolist() if is_bytes else column
 
 
-def _var_len(found: _Found, key: str, feature: VarLen) -> Any:
-    rows = len(found.starts)
-    values, counts = found.values(key, None, optional=True)
+def _var_len(parsed: _ParsedChunk, key: str, feature: VarLen) -> Any:
+    rows = len(parsed.starts)
+    values, counts = parsed.values(key, None, optional=True)
     if feature.dtype == "bytes":
-        values = found.bytes_at(values)
+        values = parsed.bytes_at(values)
         return split(values, _bounds(np.full(rows, len(values) // rows) if counts is None else counts))
     if counts is None or counts.min() == counts.max():
         return values.reshape(rows, len(values) // rows)
     return Ragged(values, _bounds(counts))
 
 
-def _raw(found: _Found, key: str, feature: Raw) -> Any:
-    rows, dtype = len(found.starts), np.dtype(feature.dtype)
-    spans, _ = found.values(key, 1, optional=False)
+def _raw(parsed: _ParsedChunk, key: str, feature: Raw) -> Any:
+    rows, dtype = len(parsed.starts), np.dtype(feature.dtype)
+    spans, _ = parsed.values(key, 1, optional=False)
     least, most, total = measure(spans)
-    join(found.data, spans, joined := new_bytes(total))
+    join(parsed.data, spans, joined := new_bytes(total))
     sizes: Any = feature.shape
     if str not in map(type, sizes) and least == most == math.prod(sizes) * dtype.itemsize:
         return _numbers(joined, dtype).reshape(rows, *sizes)
     lengths = spans[1::2] - spans[::2]
-    shapes = _shapes(found, key, feature, lengths)
+    shapes = _shapes(parsed, key, feature, lengths)
     if (shapes == shapes[0]).all():
         return _numbers(joined, dtype).reshape(rows, *shapes[0])
     parts = split(_numbers(joined, dtype), _bounds(lengths // dtype.itemsize))
     return list(map(np.ndarray.reshape, parts, shapes.tolist()))
 
 
-def _shapes(found: _Found, key: str, feature: Raw, lengths: Ids) -> Ids:
-    """Each record's shape, if it accounts for exactly its `lengths` bytes."""
+def _shapes(parsed: _ParsedChunk, key: str, feature: Raw, lengths: Ids) -> Ids:
+    """Each record's shape. It raises unless the shape takes exactly the record's `lengths` bytes."""
     shapes = np.empty((len(lengths), len(feature.shape)), np.int64)
     for axis, size in enumerate(feature.shape):
-        shapes[:, axis] = _dimension(found, size) if isinstance(size, str) else abs(size)
+        shapes[:, axis] = _dimension(parsed, size) if isinstance(size, str) else abs(size)
     item_bytes = np.dtype(feature.dtype).itemsize
-    # In floats, which do not wrap around. NumPy refuses even an empty array whose other sizes are huge.
+    # Logarithms cannot overflow. Zeros count as 1, since NumPy refuses even an empty array with huge axes.
     fits = (shapes >= 0).all(1) & (np.log2(np.maximum(shapes, 1)).sum(1) <= math.log2(2 * MAX_RECORD_BYTES))
-    due = shapes.prod(1) * item_bytes
-    rest = lengths // np.maximum(due, 1) if -1 in feature.shape else 1
-    if not (fits := fits & (due * rest == lengths)).all():
+    expected = shapes.prod(1) * item_bytes
+    rest = lengths // np.maximum(expected, 1) if -1 in feature.shape else 1
+    if not (fits := fits & (expected * rest == lengths)).all():
         row = int(fits.argmin())
-        raise FormatError(_wrong_length(key, feature, shapes[row].tolist(), int(lengths[row])))
+        raise FormatError(_length_message(key, feature, shapes[row].tolist(), int(lengths[row])))
     if -1 in feature.shape:
         shapes[:, feature.shape.index(-1)] = rest
     return shapes
 
 
-def _wrong_length(key: str, feature: Raw, sizes: list[int], length: int) -> str:
+def _length_message(key: str, feature: Raw, sizes: list[int], length: int) -> str:
     shape = tuple(-1 if given == -1 else size for given, size in zip(feature.shape, sizes, strict=True))
-    due = math.prod(sizes) * np.dtype(feature.dtype).itemsize
-    takes = f"takes a multiple of {due}" if -1 in shape else f"takes {due}"
+    expected = math.prod(sizes) * np.dtype(feature.dtype).itemsize
+    takes = f"takes a multiple of {expected}" if -1 in shape else f"takes {expected}"
     return (
         f"the feature {key!r} has {length} byte{'s' * (length != 1)}, but {feature.dtype} of shape {shape} "
-        f"{'is impossible' if min(sizes, default=0) < 0 or due == length else takes}. "
+        f"{'is impossible' if min(sizes, default=0) < 0 or expected == length else takes}. "
         "Check the dtype and shape. If it is an encoded image, read it with Fixed('bytes') and decode it."
     )
 
 
-def _dimension(found: _Found, key: str) -> Any:
-    feature = found.features.get(key)
-    return _fixed(found, key, feature if isinstance(feature, Fixed) else Fixed("int64")).ravel()
+def _dimension(parsed: _ParsedChunk, key: str) -> Any:
+    feature = parsed.features.get(key)
+    return _fixed(parsed, key, feature if isinstance(feature, Fixed) else Fixed("int64")).ravel()
 
 
 def _numbers(joined: Bytes, dtype: np.dtype[Any]) -> Any:

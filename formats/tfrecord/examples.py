@@ -21,7 +21,7 @@ Values: TypeAlias = NDArray[np.int64] | NDArray[np.float32] | list[bytes]
 
 NOT_AN_EXAMPLE = "Read the file with features=None to get each record's bytes, and parse them in a map."
 
-# On the wire a map is a list of entries. As lists, they are written in the order we choose.
+# A map has the same encoding as a list of entries. Declaring lists lets `encode_example` fix their order.
 _SCHEMA = {
     "BytesList": ["repeated bytes value 1"],
     "FloatList": ["packed float value 1"],
@@ -38,22 +38,61 @@ _SCHEMA = {
 
 
 def parse_example(record: bytes) -> dict[str, Values]:
-    """Each key's int64 array, float32 array or list of bytes. A key with no kind has an empty list."""
+    """Parse one `tf.train.Example`.
+
+    Args:
+        record: The message's bytes.
+
+    Returns:
+        For each key, an int64 array, a float32 array or a list of bytes. A key with no kind has `[]`.
+
+    Raises:
+        headrace.FormatError: The record is not an Example.
+
+    Example:
+        >>> formats.parse_example(formats.encode_example({"label": 7, "name": "cat"}))
+        {'label': array([7]), 'name': [b'cat']}
+    """
     return _features(_parse("Example", record))
 
 
 def parse_sequence_example(record: bytes) -> tuple[dict[str, Values], dict[str, list[Values]]]:
-    """The context, as `parse_example` gives it, and each feature list's values, step by step."""
+    """Parse one `tf.train.SequenceExample`.
+
+    Args:
+        record: The message's bytes.
+
+    Returns:
+        The context, as `parse_example` gives it, and for each feature list the values of each step.
+
+    Raises:
+        headrace.FormatError: The record is not a SequenceExample.
+
+    Example:
+        >>> record = bytes.fromhex("12150a130a0178120e0a051a030a01010a051a030a0102")  # Two steps of "x".
+        >>> formats.parse_sequence_example(record)
+        ({}, {'x': [array([1]), array([2])]})
+    """
     message = _parse("SequenceExample", record)
     lists = {_key(entry): list(map(_values, entry.value.steps)) for entry in message.lists.entries}
     return _features(message), lists
 
 
 def encode_example(features: Mapping[str, Any]) -> bytes:
-    """An Example. Equal dicts give equal bytes.
+    """Serialize a `tf.train.Example`. Equal dicts give equal bytes.
 
-    Ints and bools are stored as int64, floats as float32, and str as UTF-8 bytes. Lists, arrays and CPU
-    tensors of them are flattened. An empty list has no kind, and an empty array keeps its own.
+    Args:
+        features: A value for each key. Ints and bools are stored as int64, floats as float32, and str as
+            UTF-8 bytes. Lists, arrays and CPU tensors of those are flattened. An empty list is stored with
+            no kind, and an empty array keeps its own.
+
+    Raises:
+        ValueError: A value has another type, is out of range or ragged, or mixes numbers with bytes.
+
+    Example:
+        >>> record = formats.encode_example({"tokens": [5, 7]})
+        >>> formats.parse_example(record)
+        {'tokens': array([5, 7])}
     """
     if not isinstance(features, Mapping):
         raise ValueError(f"encode_example takes a dict, not {type(features).__name__}")
@@ -80,7 +119,7 @@ def key_bytes(key: str) -> bytes:
 
 
 def stored_form(value: Any) -> tuple[str | None, list[Any]]:
-    """The kind of list that holds `value`, and its items. The kind is None if nothing tells it."""
+    """The kind of list that stores `value`, and its items. The kind is None for an empty list."""
     kinds: set[str] = set()
     items = _flatten(value, kinds)
     if "bytes" in kinds:
@@ -98,7 +137,7 @@ def stored_form(value: Any) -> tuple[str | None, list[Any]]:
 
 
 def _flatten(value: Any, kinds: set[str]) -> list[Any]:
-    """Its items as Python's own types, whose kinds are added to `kinds`."""
+    """The items of `value`, as Python's own types. Their kinds are added to `kinds`."""
     if kind := _kind_of(type(value)):
         kinds.add(kind)
         return [value]
@@ -115,7 +154,9 @@ def _flatten(value: Any, kinds: set[str]) -> list[Any]:
     if (torch := sys.modules.get("torch")) and torch.is_tensor(value):
         if not value.is_cpu:
             raise ValueError(f"the tensor is on {value.device}. Call .cpu() first")
-        value = value.detach().double() if value.is_floating_point() else value.detach()  # For bfloat16.
+        value = (
+            value.detach().double() if value.is_floating_point() else value.detach()
+        )  # NumPy lacks bfloat16.
     if not hasattr(value, "__array__"):
         raise ValueError(f"an Example holds ints, floats, bytes and str, not {type(value).__name__}")
     array = np.asanyarray(value).ravel()
@@ -169,15 +210,29 @@ def _values(feature: Any) -> Values:
 
 
 KINDS = ("bytes", "float32", "int64")
-"""In the order of their field numbers, from 1."""
+"""The kinds of list that a Feature can hold, in the order of their field numbers, from 1."""
 
 
 @dataclass(frozen=True, init=False)
 class Fixed:
-    """A feature with as many values in each record as `shape` holds: an array, or for bytes, nested lists.
+    """A feature of `TFRecord` that has the same number of values in every record.
 
-    `dtype` is `"int64"`, `"float32"` or `"bytes"`. `default`, one value or enough to fill `shape`, stands in
-    where the key is missing. Without it, such a record is an error.
+    A sample has an array, or for bytes, nested lists.
+
+    Args:
+        dtype: "int64", "float32" or "bytes".
+        shape: The shape of the values. The default is a single value.
+        default: Used where the key is missing: one value, or enough to fill `shape`. Without a default,
+            such a record is an error.
+
+    Raises:
+        ValueError: The dtype or the shape is invalid, or `default` does not fit them.
+
+    Example:
+        >>> with formats.TFRecordWriter("a.tfrecord") as writer:
+        ...     writer.write(formats.encode_example({"size": [4, 3]}))
+        >>> formats.TFRecord("a.tfrecord", {"size": formats.Fixed("int64", shape=2)})[0]
+        {'size': array([4, 3])}
     """
 
     dtype: str
@@ -194,9 +249,21 @@ class Fixed:
 
 @dataclass(frozen=True, init=False)
 class VarLen:
-    """A feature with any number of values: a 1-D array, or a list of bytes. A missing key has none.
+    """A feature of `TFRecord` that has any number of values.
 
-    `dtype` is `"int64"`, `"float32"` or `"bytes"`.
+    A sample has a 1-D array, or a list of bytes. It is empty if the key is missing.
+
+    Args:
+        dtype: "int64", "float32" or "bytes".
+
+    Raises:
+        ValueError: The dtype is another one.
+
+    Example:
+        >>> with formats.TFRecordWriter("a.tfrecord") as writer:
+        ...     writer.write(formats.encode_example({"tokens": [5, 7, 9]}))
+        >>> formats.TFRecord("a.tfrecord", {"tokens": formats.VarLen("int64")})[0]
+        {'tokens': array([5, 7, 9])}
     """
 
     dtype: str
@@ -207,9 +274,22 @@ class VarLen:
 
 @dataclass(frozen=True, init=False)
 class Raw:
-    """One bytes value, read as a little-endian array of any numeric `dtype`, like TensorFlow's decode_raw.
+    """A feature of `TFRecord` whose one bytes value is read as an array, as by TensorFlow's `decode_raw`.
 
-    A dimension may be the key of an int64 feature, and one may be -1, for whatever the length leaves.
+    Args:
+        dtype: Any NumPy number type. It is little-endian unless it says otherwise.
+        shape: The array's shape. A length may be the key of an int64 feature, and one may be -1, which is
+            worked out from the number of bytes.
+
+    Raises:
+        ValueError: The dtype or the shape is invalid.
+
+    Example:
+        >>> with formats.TFRecordWriter("a.tfrecord") as writer:
+        ...     writer.write(formats.encode_example({"image": bytes(6), "height": 2}))
+        >>> source = formats.TFRecord("a.tfrecord", {"image": formats.Raw("uint8", ("height", -1))})
+        >>> source[0]["image"].shape
+        (2, 3)
     """
 
     dtype: str
@@ -231,7 +311,7 @@ Feature: TypeAlias = Fixed | VarLen | Raw
 
 
 class FeatureParser:
-    """Parses Examples into a column for each of `features`. Its errors say what is wrong, but not where."""
+    """Parses Examples into a column for each of `features`. The caller adds the file and record to errors."""
 
     def __init__(self, features: Mapping[str, Feature]) -> None:
         if not isinstance(features, Mapping) or not features:
@@ -251,6 +331,7 @@ class FeatureParser:
                 raise ValueError(f"{key!r} is a Raw's dimension, so it must be one int64, not {feature!r}")
 
     def _dimensions(self) -> list[str]:
+        """The keys that the shapes of Raw features name."""
         shapes = (feature.shape for feature in self._features.values() if isinstance(feature, Raw))
         return [size for shape in shapes for size in shape if isinstance(size, str)]
 
@@ -261,7 +342,7 @@ class FeatureParser:
         return ColumnReader(self._features, self._dimensions())
 
     def __call__(self, data: Bytes, starts: Ids, ends: Ids) -> Columns:
-        """The records `data[start:end]`. A column whose rows differ in shape is a list, or `Ragged`."""
+        """Parse each `data[start:end]`. A column whose rows differ in shape is a list, or `Ragged`."""
         return self._reader(data, starts, ends)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -293,7 +374,7 @@ def _sizes(shape: Any) -> tuple[Any, ...]:
 
 
 def _default(default: Any, kind: str, shape: tuple[int, ...]) -> Any:
-    """One plain value, or a flat tuple of them."""
+    """Check a default, and return it as one Python value or a flat tuple of them."""
     try:
         found, values = stored_form(default)
     except ValueError as error:

@@ -16,28 +16,31 @@ from headrace.formats.storage.indexed import Damage
 HEADER, FOOTER = 12, 4
 
 _WINDOW_BYTES = 1 << 20
-_SEARCH_BYTES = 128 << 20  # For the end of a record whose header is damaged.
+_SEARCH_BYTES = 128 << 20  # How far to search for the end of a record whose header is damaged.
 _REMEDY = "Copy the file again."
 
 
 def frame(record: bytes) -> list[bytes]:
+    """The four parts that store a record."""
     length = len(record).to_bytes(8, "little")
     sums = (checksum(_array(part), 0, len(part)).to_bytes(4, "little") for part in (length, record))
     return [length, next(sums), record, next(sums)]
 
 
 def starts_with_header(head: bytes) -> bool:
+    """Whether `head` starts with a length and its correct checksum."""
     return len(head) >= HEADER and bool(_is_header(_array(head), 0))
 
 
 def unframe(records: Records) -> tuple[Ids, Ids]:
-    """Where each record's own bytes start and end, if all the checksums hold."""
+    """Verify the checksums, and return where each record's payload starts and ends."""
     if not _verify(records.data, records.starts, records.ends):
         raise FormatError(f"the record is damaged: its checksum does not match. {_REMEDY}")
     return records.starts + HEADER, records.ends - FOOTER
 
 
 def find_frames(contents: Contents) -> Iterator[Ids | Damage]:
+    """Scan a file for the offset and length of each frame, with a Damage for each one that is unreadable."""
     at = 0
     while len(window := _array(contents.read(at, _WINDOW_BYTES))):
         if len(window) < HEADER:
@@ -47,7 +50,7 @@ def find_frames(contents: Contents) -> Iterator[Ids | Damage]:
             entries[:, 0] += at
             start, length = entries[-1].tolist()  # Only the last can run past the window.
             yield entries[:-1]
-            if (reason := _misfit(contents, start, length)) is not None:
+            if (reason := _length_problem(contents, start, length)) is not None:
                 yield Damage((start, 0), reason)
                 return
             yield entries[-1:]
@@ -56,11 +59,11 @@ def find_frames(contents: Contents) -> Iterator[Ids | Damage]:
             yield Damage((at, 0), f"the record's header is damaged: its checksum does not match. {_REMEDY}")
             at = end
         else:
-            yield Damage((at, 0), _lost(at))
+            yield Damage((at, 0), _unreadable_reason(at))
             return
 
 
-def _misfit(contents: Contents, start: int, length: int) -> str | None:
+def _length_problem(contents: Contents, start: int, length: int) -> str | None:
     if length > HEADER + MAX_RECORD_BYTES + FOOTER:
         return f"the record claims more than the limit of {MAX_RECORD_BYTES >> 30} GiB. {_REMEDY}"
     if (size := contents.reach(start + length)) < start + length:
@@ -68,14 +71,18 @@ def _misfit(contents: Contents, start: int, length: int) -> str | None:
     return None
 
 
-def _lost(at: int) -> str:
+def _unreadable_reason(at: int) -> str:
     if at:
         return f"a header's checksum does not match, and the rest of the file cannot be read. {_REMEDY}"
     return "this is not a TFRecord file, or its start is damaged. If it is not, leave it out with a glob."
 
 
 def _find_end(contents: Contents, at: int) -> int | None:
-    """The end of the record at `at`, told from its checksum, so that bytes in it never pass for records."""
+    """The end of the record at `at`, whose length is damaged.
+
+    It searches for the record's own checksum and not for the next header, since a record's bytes may contain
+    what looks like other records.
+    """
     state = START
     for start in range(at + HEADER, at + _SEARCH_BYTES, _WINDOW_BYTES):
         window = _array(contents.read(start, _WINDOW_BYTES + FOOTER + HEADER))
@@ -108,6 +115,7 @@ def _walk(window: Any) -> Any:
 
 @kernel
 def _search(window: Any, state: int) -> tuple[int, int]:
+    """The end of the frame if it is in `window`, or -1; and the running checksum, to resume from."""
     for at in range(min(_WINDOW_BYTES, len(window) - FOOTER + 1)):
         end = at + FOOTER
         if masked(state) == load(window, at, 4) and (end + HEADER > len(window) or _is_header(window, end)):
@@ -118,6 +126,7 @@ def _search(window: Any, state: int) -> tuple[int, int]:
 
 @kernel
 def _verify(data: Any, starts: Any, ends: Any) -> bool:
+    """Whether every frame is intact. It checksums two records at a time, which is faster."""
     for row in range(0, len(starts), 2):
         other = min(row + 1, len(starts) - 1)
         start, end, other_start, other_end = starts[row], ends[row], starts[other], ends[other]

@@ -1,4 +1,4 @@
-"""Caffe's Blobs and data layers, on the engine."""
+"""Caffe's Blobs and data layers, running on headrace's pipelines."""
 
 from headrace.caffe.blob import Blob
 from headrace.caffe.layer import Layer, register_layer

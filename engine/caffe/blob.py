@@ -1,4 +1,4 @@
-"""Caffe's Blob."""
+"""Caffe's Blob: an array of data and one of gradients, each on the host or on a device."""
 
 import operator
 from collections.abc import Callable, Iterable, Iterator
@@ -12,22 +12,46 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from headrace import Error
 from headrace.caffe import blob_proto
 from headrace.caffe.blob_proto import Dims, checked_count
-from headrace.caffe.synced_memory import SyncedHead, SyncedMemory, gpu_of, is_adopted, join, place, preserve
+from headrace.caffe.synced_memory import (
+    SyncedHead,
+    SyncedMemory,
+    copy_on_next_write,
+    gpu_of,
+    is_adopted,
+    place,
+    try_device,
+)
 
 _DLPACK_CPU, _DLPACK_CUDA = 1, 2
 
 
 class _FromProto:
-    # A plain classmethod would let Caffe's `blob.from_proto(...)` quietly leave the blob as it was.
+    """Works on both the class and an instance. As a classmethod, `blob.from_proto()` would not fill it."""
+
     def __get__(self, blob: "Blob | None", kind: "type[Blob]") -> "Callable[..., Blob]":
         return kind._from_proto if blob is None else blob._load
 
 
 class Blob:
-    """`data` and `diff`: two arrays of one shape, in float32 or float64, that start as zeros.
+    """Two arrays of one shape, `data` and `diff`, which start as zeros.
 
-    The shape is numbers or one sequence. Each array is in a `SyncedMemory`, which explains `device`.
-    Arithmetic runs on the side that has the newest values.
+    Each array is held in a `SyncedMemory`. Arithmetic runs on the host or the device, whichever has the
+    newest values. A Blob works with `np.asarray` and DLPack.
+
+    Args:
+        *shape: The length of each axis, as numbers or as one sequence. With none, the Blob is empty.
+        dtype: "float32" or "float64".
+        device: As for `SyncedMemory`.
+
+    Raises:
+        ValueError: The dtype is another one, or `reshape` refuses the shape.
+
+    Example:
+        >>> from headrace import caffe
+        >>> blob = caffe.Blob(2, 3)
+        >>> blob.data[...] = 2
+        >>> blob.shape, blob.sumsq_data()
+        ((2, 3), 24.0)
     """
 
     _shape: Dims = ()
@@ -51,22 +75,22 @@ class Blob:
 
     @property
     def num(self) -> int:
-        """`legacy_shape(0)`."""
+        """The length of axis 0, as `legacy_shape` gives it."""
         return self.legacy_shape(0)
 
     @property
     def channels(self) -> int:
-        """`legacy_shape(1)`."""
+        """The length of axis 1, as `legacy_shape` gives it."""
         return self.legacy_shape(1)
 
     @property
     def height(self) -> int:
-        """`legacy_shape(2)`."""
+        """The length of axis 2, as `legacy_shape` gives it."""
         return self.legacy_shape(2)
 
     @property
     def width(self) -> int:
-        """`legacy_shape(3)`."""
+        """The length of axis 3, as `legacy_shape` gives it."""
         return self.legacy_shape(3)
 
     def num_axes(self) -> int:
@@ -74,13 +98,27 @@ class Blob:
         return len(self._shape)
 
     def canonical_axis_index(self, axis: int) -> int:
-        """The axis counted from the front, where -1 is the last."""
+        """The number of an axis, counted from the front.
+
+        Args:
+            axis: An axis, where -1 is the last.
+
+        Raises:
+            numpy.exceptions.AxisError: The Blob has no such axis.
+        """
         if not -len(self._shape) <= axis < len(self._shape):
             raise AxisError(f"a Blob of shape {self._shape} has no axis {axis}")
         return axis % len(self._shape)
 
     def legacy_shape(self, axis: int) -> int:
-        """The length of one of four axes, which is 1 if the Blob has too few."""
+        """The length of one of four axes, or 1 if the Blob lacks that axis.
+
+        Args:
+            axis: From -4 to 3.
+
+        Raises:
+            ValueError: The Blob has more than four axes, or `axis` is out of range.
+        """
         if len(self._shape) > 4:
             raise ValueError(f"num, channels, height and width do not describe {self._shape}: use shape")
         if not -4 <= axis < 4:
@@ -88,11 +126,18 @@ class Blob:
         return self._shape[axis] if -len(self._shape) <= axis < len(self._shape) else 1
 
     def shape_string(self) -> str:
-        """As in Caffe's log: `64 1 28 28 (50176)`."""
+        """The shape and the count as Caffe logs them: `64 1 28 28 (50176)`."""
         return " ".join([*map(str, self._shape), f"({self._count})"])
 
     def offset(self, *indices: Any) -> int:
-        """The flat position of `(n, c, h, w)`, or of an index for each axis. Those left out are 0."""
+        """The position of a value in the flattened array.
+
+        Args:
+            *indices: An index for each axis, as numbers or as one sequence. Those left out are 0.
+
+        Raises:
+            numpy.exceptions.AxisError: An index is out of range.
+        """
         index = _whole_numbers(indices)
         lengths = self._shape + (1,) * (4 - len(self._shape))
         padded = index + (0,) * (len(lengths) - len(index))
@@ -105,9 +150,16 @@ class Blob:
         return int(np.ravel_multi_index(padded, lengths))
 
     def reshape(self, *shape: Any) -> None:
-        """Change the shape. Within the capacity the values stay, in flat order; beyond it they become zeros.
+        """Change the shape.
 
-        The memory stays too, unless it was adopted: that array is left as it is, and writes go to a copy.
+        If the new shape fits in the memory, the values stay, in flat order. Otherwise they become zeros.
+        An array that `set_cpu_data` or `set_gpu_data` adopted is not written again: writes go to a copy.
+
+        Args:
+            *shape: The length of each axis, as numbers or as one sequence.
+
+        Raises:
+            ValueError: A length is negative, or there are over 32 axes or over 2**31 - 1 values.
         """
         dims = _whole_numbers(shape)
         if dims != self._shape or not dims:
@@ -116,10 +168,10 @@ class Blob:
             self._data = self._data if nbytes <= self._data.size() else self._allocate()
             self._diff = self._diff if nbytes <= self._diff.size() else self._allocate()
         if is_adopted(self._data):
-            preserve(self._data)
+            copy_on_next_write(self._data)
 
     def reshape_like(self, other: "Blob") -> None:
-        """Take the shape of `other`."""
+        """Take the shape of the Blob `other`."""
         self.reshape(other._array_shape())
 
     @property
@@ -134,6 +186,7 @@ class Blob:
 
     @data.setter
     def data(self, values: ArrayLike) -> None:
+        """The data on the host, as `mutable_cpu_data()` gives it. Assigning copies the values in."""
         self.mutable_cpu_data()[...] = values
 
     @property
@@ -143,16 +196,17 @@ class Blob:
 
     @diff.setter
     def diff(self, values: ArrayLike) -> None:
+        """The diff on the host, as `mutable_cpu_diff()` gives it. Assigning copies the values in."""
         self.mutable_cpu_diff()[...] = values
 
     @property
     def data_memory(self) -> SyncedMemory:
-        """What Caffe's C++ calls `data()`."""
+        """The memory that holds the data. Caffe's C++ calls this `data()`."""
         return self._data
 
     @property
     def diff_memory(self) -> SyncedMemory:
-        """What Caffe's C++ calls `diff()`."""
+        """The memory that holds the diff. Caffe's C++ calls this `diff()`."""
         return self._diff
 
     def cpu_data(self) -> NDArray[Any]:
@@ -188,29 +242,47 @@ class Blob:
         return self._view(self._diff.mutable_gpu_data())
 
     def set_cpu_data(self, data: NDArray[Any]) -> None:
-        """Adopt a contiguous array of this dtype and count, with no copy. Earlier arrays are unchanged."""
+        """Use an array as the data, with no copy. Arrays that the Blob gave out before keep their values.
+
+        Args:
+            data: A C-contiguous NumPy array.
+
+        Raises:
+            ValueError: The array is not contiguous, or has another dtype or count than the Blob.
+        """
         memory = self._memory_for(data)
         memory.set_cpu_data(data)
         self._data = memory
 
     def set_gpu_data(self, data: Any) -> None:
-        """Adopt a CuPy array, as `set_cpu_data` does a NumPy array."""
+        """Use a CuPy array as the data. Otherwise the same as `set_cpu_data`."""
         memory = self._memory_for(data)
         memory.set_gpu_data(data)
         self._data = memory
 
     def share_data(self, other: "Blob") -> None:
-        """Use the memory of `other`'s data, which must have this count and dtype."""
+        """Use the same memory for the data as another Blob does.
+
+        Args:
+            other: The Blob whose data is shared.
+
+        Raises:
+            ValueError: `other` has another count or dtype.
+        """
         self._check_fit(other.count, other.dtype)
         self._data = other._data
 
     def share_diff(self, other: "Blob") -> None:
-        """Use the memory of `other`'s diff, which must have this count and dtype."""
+        """Use the same memory for the diff as another Blob does. Otherwise the same as `share_data`."""
         self._check_fit(other.count, other.dtype)
         self._diff = other._diff
 
     def shape_equals(self, other: "Blob | bytes") -> bool:
-        """Compare with a Blob or a BlobProto. Legacy dimensions match a shape with leading ones left out."""
+        """Whether the shapes match. A BlobProto's legacy shape `(1, 1, 2, 3)` also matches `(2, 3)`.
+
+        Args:
+            other: A Blob, or the bytes of a BlobProto.
+        """
         if isinstance(other, Blob):
             return self._shape == other.shape
         proto = blob_proto.parse(other)
@@ -249,7 +321,11 @@ class Blob:
         self._scale(self._diff, factor)
 
     def update(self) -> None:
-        """Subtract the diff from the data."""
+        """Subtract the diff from the data.
+
+        Raises:
+            headrace.Error: The data is uninitialized.
+        """
         if self._data.head is SyncedHead.UNINITIALIZED:
             raise Error("update needs data, but this Blob's is uninitialized. Fill it first.")
         with self._operands(self._data, self._diff) as (data, diff):
@@ -262,13 +338,29 @@ class Blob:
                 diff.fill(0)
 
     def add_diff_from(self, source: "Blob") -> None:
-        """Add the diff of `source`, which must have this count, to this one."""
+        """Add another Blob's diff to this one's.
+
+        Args:
+            source: The Blob whose diff is added.
+
+        Raises:
+            ValueError: `source` has another count.
+        """
         self._check_fit(source.count, self._dtype)
         with self._operands(self._diff, source.diff_memory, source.dtype) as (diff, addend):
             diff += addend
 
     def copy_from(self, source: "Blob", copy_diff: bool = False, reshape: bool = False) -> None:
-        """Copy the data of `source`, or else its diff. Another shape is an error, unless `reshape` is set."""
+        """Copy another Blob's values into this one.
+
+        Args:
+            source: The Blob to copy.
+            copy_diff: Copy the diff instead of the data.
+            reshape: Take the shape of `source` first.
+
+        Raises:
+            ValueError: The shapes differ, and `reshape` is False.
+        """
         if reshape:
             self.reshape_like(source)
         elif self._array_shape() != source._array_shape():
@@ -281,16 +373,38 @@ class Blob:
     """`Blob.from_proto(bytes, dtype=...)` makes a Blob; `blob.from_proto(bytes, reshape=True)` fills one."""
 
     def to_proto(self, write_diff: bool = False) -> bytes:
-        """The bytes of a BlobProto, as in a `.binaryproto` file."""
+        """The bytes of a BlobProto, as in a `.binaryproto` file.
+
+        Args:
+            write_diff: Store the diff as well as the data.
+        """
         return blob_proto.encode(self.cpu_data(), self.cpu_diff() if write_diff else None)
 
     @classmethod
     def _from_proto(cls, proto: bytes, dtype: DTypeLike = "float32", device: Any = None) -> Self:
-        """A Blob from the bytes of a BlobProto, such as a mean file's."""
+        """Make a Blob from a BlobProto.
+
+        Args:
+            proto: The message's bytes, such as the contents of a mean file.
+            dtype: "float32" or "float64".
+            device: As for `SyncedMemory`.
+
+        Raises:
+            headrace.FormatError: The bytes are not a whole BlobProto.
+        """
         return cls(dtype=dtype, device=device)._load(proto)
 
     def _load(self, proto: bytes, reshape: bool = True) -> Self:
-        """Take the values of a BlobProto, and its shape unless `reshape` is False."""
+        """Fill this Blob from a BlobProto.
+
+        Args:
+            proto: The message's bytes.
+            reshape: Take the message's shape too.
+
+        Raises:
+            headrace.FormatError: The bytes are not a whole BlobProto.
+            ValueError: The shapes differ, and `reshape` is False.
+        """
         parsed = blob_proto.parse(proto)
         parsed.check_counts()
         if not reshape and not self.shape_equals(proto):
@@ -308,7 +422,7 @@ class Blob:
         return (_DLPACK_CUDA, gpu.index) if (gpu := gpu_of(self._data)) else (_DLPACK_CPU, 0)
 
     def __dlpack__(self, **options: Any) -> Any:
-        # Nothing stops the consumer from writing, so the other side becomes stale.
+        # The consumer may write to the array, so export it as mutable.
         if (gpu := gpu_of(self._data)) and options.get("dl_device") != (_DLPACK_CPU, 0):
             with gpu.selected():
                 return self.mutable_gpu_data().__dlpack__(**options)
@@ -321,9 +435,12 @@ class Blob:
     def _operands(
         self, target: SyncedMemory, source: SyncedMemory, source_dtype: np.dtype[Any] | None = None
     ) -> Iterator[tuple[Any, Any]]:
-        """An array to write and one to read, where the target's head is, or the source's if it has none."""
+        """A writable `target` and a readable `source`, both on the host or both on the device.
+
+        They are on the side that has the target's newest values, or the source's if the target has none yet.
+        """
         leader = source if target.head is SyncedHead.UNINITIALIZED else target
-        if (gpu := gpu_of(leader)) and join(target, gpu) and join(source, gpu):
+        if (gpu := gpu_of(leader)) and try_device(target, gpu) and try_device(source, gpu):
             with gpu.selected():
                 yield self._view(target.mutable_gpu_data()), self._view(source.gpu_data(), source_dtype)
         else:
@@ -363,12 +480,12 @@ class Blob:
         if not hasattr(array, "flags"):
             raise ValueError(f"a Blob adopts a NumPy or CuPy array, not {type(array).__name__}")
         self._check_fit(array.size, array.dtype)
-        # Where the size allows, the Blobs that share this memory see the new array too.
+        # Keep the SyncedMemory if its size fits, so that Blobs that share it see the new array too.
         return self._data if array.nbytes == self._data.size() else self._allocate()
 
 
-def swap_in(blob: Blob, array: Any) -> None:
-    """Make `array`, on the host or on a device, the data of `blob`."""
+def adopt(blob: Blob, array: Any) -> None:
+    """Make `array`, on the host or on a device, the data of `blob`. It is copied only to change its dtype."""
     blob.reshape(array.shape)
     array = array if array.dtype == blob.dtype else array.astype(blob.dtype)
     if hasattr(array, "__array_interface__"):
@@ -387,7 +504,7 @@ def _float_type(dtype: DTypeLike) -> np.dtype[Any]:
 
 
 def _whole_numbers(arguments: tuple[Any, ...]) -> Dims:
-    """From `f(1, 2)` or `f((1, 2))`."""
+    """The numbers in a call of either form: `f(1, 2)` or `f((1, 2))`."""
     one = arguments[0] if len(arguments) == 1 else None
     numbers = one if isinstance(one, Iterable) and np.iterable(one) else arguments
     try:

@@ -1,4 +1,4 @@
-"""Caffe's BlobProto message, to and from arrays."""
+"""Caffe's limits on a blob's shape, and its BlobProto message."""
 
 import math
 from typing import Any, NamedTuple
@@ -13,23 +13,27 @@ from headrace.formats.messages import message_classes
 
 Dims = tuple[int, ...]
 
-LEGACY = ("num", "channels", "height", "width")  # The four axes that old Caffe named.
+LEGACY_AXES = ("num", "channels", "height", "width")  # Early Caffe had only these four axes.
 MAX_AXES, MAX_COUNT = 32, 2**31 - 1  # Caffe's own limits.
 
-_SHAPE = [*(f"optional int32 {name} {n}" for n, name in enumerate(LEGACY, 1)), "optional BlobShape shape 7"]
+_SHAPE = [
+    *(f"optional int32 {name} {n}" for n, name in enumerate(LEGACY_AXES, 1)),
+    "optional BlobShape shape 7",
+]
 _VALUES = {"data 5": "float", "diff 6": "float", "double_data 8": "double", "double_diff 9": "double"}
 _MESSAGES = message_classes(
     "caffe",
     {
         "BlobShape": ["packed int64 dim 1"],
         "BlobProto": [*_SHAPE, *(f"packed {kind} {field}" for field, kind in _VALUES.items())],
-        # The same on the wire, since a packed list is its values' bytes. So no value becomes a Python float.
+        # A packed list has the same encoding as `bytes`. Reading it as bytes avoids a Python float per value.
         "Packed": [*_SHAPE, *(f"optional bytes {field}" for field in _VALUES)],
     },
 )
 
 
 def checked_count(shape: Dims) -> int:
+    """The number of values in a blob of this shape. A shape that Caffe refuses is a ValueError."""
     if len(shape) > MAX_AXES:
         raise ValueError(f"a Blob has at most {MAX_AXES} axes, not {len(shape)}")
     if min(shape, default=0) < 0:
@@ -40,7 +44,7 @@ def checked_count(shape: Dims) -> int:
 
 
 class BlobProto(NamedTuple):
-    """`data` and `diff` are flat, read-only, and empty if the message has none."""
+    """A parsed message. `data` and `diff` are flat, read-only, and empty if the message has none."""
 
     shape: Dims
     legacy: bool
@@ -59,12 +63,12 @@ def parse(proto: bytes) -> BlobProto:
     if not isinstance(proto, bytes | bytearray | memoryview):
         raise ValueError(f"expected the bytes of a BlobProto, not {type(proto).__name__}")
     try:
-        # Writing it again packs each list into one run, however it was stored.
+        # Serializing the message again packs each list into one run, however the file stored it.
         message = _MESSAGES["BlobProto"].FromString(bytes(proto))
         message.DiscardUnknownFields()
         message = _MESSAGES["Packed"].FromString(message.SerializeToString())
-        legacy = any(map(message.HasField, LEGACY))
-        shape = tuple(getattr(message, name) for name in LEGACY) if legacy else tuple(message.shape.dim)
+        legacy = any(map(message.HasField, LEGACY_AXES))
+        shape = tuple(getattr(message, name) for name in LEGACY_AXES) if legacy else tuple(message.shape.dim)
         checked_count(shape)
     except (DecodeError, ValueError) as error:
         raise FormatError(f"this is not a BlobProto, or it is damaged or cut short: {error}") from error
@@ -77,8 +81,8 @@ def parse(proto: bytes) -> BlobProto:
 
 
 def encode(data: NDArray[Any], diff: NDArray[Any] | None, *, legacy: bool = False) -> bytes:
-    """With `legacy`, the shape is in `num`, `channels`, `height` and `width`, which old scripts read."""
-    shape = dict(zip(LEGACY, data.shape, strict=True)) if legacy else {"shape": {"dim": data.shape}}
+    """A BlobProto's bytes. `legacy` stores the shape as num, channels, height and width, for old scripts."""
+    shape = dict(zip(LEGACY_AXES, data.shape, strict=True)) if legacy else {"shape": {"dim": data.shape}}
     message = _MESSAGES["Packed"](**shape)
     for name, array in (("data", data), ("diff", diff)):
         if array is not None and array.size:

@@ -1,4 +1,4 @@
-"""Where Caffe aborts, we raise an error that names the layer."""
+"""Where Caffe aborts, headrace raises an error that names the layer."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,16 +7,16 @@ from headrace import Error
 
 
 class LayerError(Error, ValueError):
-    """Parameters do not suit each other, the blobs or the data."""
+    """A layer's parameters do not fit each other, its blobs or its data."""
 
 
 @contextmanager
-def naming(subject: str) -> Iterator[None]:
-    """Start the message of our errors, and of a file's, with `subject`. Their types stay."""
+def error_prefix(subject: str) -> Iterator[None]:
+    """Start the message of a headrace error or an OSError with `subject`, keeping the error's type."""
     try:
         yield
     except Error as error:
-        if not str(error).startswith(subject):  # A run that has failed raises one error again and again.
+        if not str(error).startswith(subject):  # A failed run raises the same error object every time.
             error.args = (f"{subject}: {error}",)
         raise
     except OSError as error:

@@ -1,4 +1,7 @@
-"""Reading a prototxt."""
+"""Reading a prototxt into a tree with line numbers, and upgrading its older syntaxes to modern layers.
+
+The parser has no schema, so it reads the files of any fork of Caffe.
+"""
 
 import dataclasses
 import io
@@ -46,7 +49,7 @@ class Node:
         return [field for field in self.fields if field.name == name]
 
     def get(self, name: str) -> "Node | None":
-        """A field that may be given once."""
+        """The field of this name, or None. It is an error to give the field twice."""
         found = self.all(name)
         if len(found) > 1:
             raise found[1].error(f"{name} is given twice, here and on line {found[0].line}. Remove one.")
@@ -80,7 +83,7 @@ class _Parser:
         self._tokens = text_format.Tokenizer(self._lines(text))
 
     def _lines(self, text: str) -> Iterator[str]:
-        # The tokenizer takes a line only when it needs one, so the latest is that of its current token.
+        # The tokenizer reads lines lazily, so its current token is on the last line that it took.
         for number, line in enumerate(io.StringIO(text), 1):
             self._line = number
             yield line.rstrip("\n")
@@ -116,7 +119,7 @@ class _Parser:
         if tokens.token.startswith(_QUOTES):
             return Node(name, self._file, line, self._string(), quoted=True)
         if tokens.TryConsume("$"):
-            # A template's blank is kept as a word, so that it matters only in a field that is used.
+            # Keep a template's `${name}` as a word, so that it is an error only in a field that is used.
             braced = tokens.TryConsume("{")
             word = self._word(name)
             if braced and not tokens.TryConsume("}"):
@@ -134,7 +137,7 @@ class _Parser:
         return str(word)
 
     def _string(self) -> str:
-        """Adjacent strings are one."""
+        """A quoted string. As in protobuf, adjacent strings are joined."""
         value = bytearray()
         try:
             while self._tokens.token.startswith(_QUOTES):
@@ -155,6 +158,7 @@ class _Parser:
         return Node("", self._file, self._line).error(f"expected {what}, but found {found}.")
 
 
+# V1's name for each type, with its enum number and its modern name.
 _V1_TYPES = {
     "DATA": ("5", "Data"),
     "HDF5_DATA": ("9", "HDF5Data"),
@@ -164,17 +168,18 @@ _V1_TYPES = {
     "MEMORY_DATA": ("29", "MemoryData"),
     "DUMMY_DATA": ("32", "DummyData"),
 }
-_MOVED = ("scale", "mean_file", "crop_size", "mirror")
-# For each type: the message that once held the transformation, and its fields that Caffe 1.0 never reads.
-_UNREAD = {
-    "Data": ("data_param", (*_MOVED, "rand_skip", "force_encoded_color")),
-    "ImageData": ("image_data_param", _MOVED),
-    "WindowData": ("window_data_param", _MOVED[1:]),
+_TRANSFORM_FIELDS = ("scale", "mean_file", "crop_size", "mirror")
+# For each type: the message that held the transform in V1, and the fields of it that Caffe 1.0 ignores.
+_IGNORED = {
+    "Data": ("data_param", (*_TRANSFORM_FIELDS, "rand_skip", "force_encoded_color")),
+    "ImageData": ("image_data_param", _TRANSFORM_FIELDS),
+    "WindowData": ("window_data_param", _TRANSFORM_FIELDS[1:]),
 }
 _SOLVER_FIELDS = {"net", "net_param", "train_net", "train_net_param", "test_net", "base_lr", "max_iter"}
 
 
 def layers_of(net: Node) -> list[Node]:
+    """All the net's layers, in the modern syntax."""
     modern, old = net.all("layer"), net.all("layers")
     if modern and old:
         raise old[0].error(f"V1's `layers` cannot be mixed with `layer`, as on line {modern[0].line}.")
@@ -190,22 +195,23 @@ def text_of(layer: Node, name: str) -> str:
     return next((field.text or "" for field in layer.all(name)), "")
 
 
-def as_read(layer: Node) -> Node:
-    """An active layer with Caffe's defaults, and without the fields that Caffe would ignore."""
+def with_caffe_defaults(layer: Node) -> Node:
+    """The layer with Caffe's default backend, and without the fields that Caffe ignores, which are logged."""
     if text_of(layer, "type") == "HDF5Data" and (transform := layer.get("transform_param")):
         raise transform.error("HDF5Data takes no transform_param. Store the data as it is to be used.")
-    name, unread = _UNREAD.get(text_of(layer, "type"), ("", ()))
+    name, unread = _IGNORED.get(text_of(layer, "type"), ("", ()))
     if (param := layer.get(name)) is None:
         return layer
     for field in param.only(*unread).fields:
-        remedy = " It belongs in transform_param." if field.name in _MOVED else ""
+        remedy = " It belongs in transform_param." if field.name in _TRANSFORM_FIELDS else ""
         _log.warning("%s: %s.%s is ignored, as in Caffe.%s", field.where, name, field.name, remedy)
     if name == "data_param" and not param.all("backend"):
-        param = _with(param, Node("backend", param.file, param.line, "LEVELDB"))
-    return _with(layer, param.without(*unread))
+        param = _with_fields(param, Node("backend", param.file, param.line, "LEVELDB"))
+    return _with_fields(layer, param.without(*unread))
 
 
-def _with(message: Node, *fields: Node) -> Node:
+def _with_fields(message: Node, *fields: Node) -> Node:
+    """The message with `fields` added, in place of any that have their names."""
     return replace(message, fields=message.without(*(field.name for field in fields)).fields + fields)
 
 
@@ -217,16 +223,16 @@ def _from_v1(layer: Node) -> Node:
     written = text_of(layer, "type").upper()
     kind = next((new for old, (number, new) in _V1_TYPES.items() if written in (old, number)), None)
     if kind is not None:
-        layer = _with(layer, replace(layer.all("type")[0], text=kind, quoted=True))
-    name, _ = _UNREAD.get(text_of(layer, "type"), ("", ()))
-    if (param := layer.get(name)) and (moved := param.only(*_MOVED).fields):
+        layer = _with_fields(layer, replace(layer.all("type")[0], text=kind, quoted=True))
+    name, _ = _IGNORED.get(text_of(layer, "type"), ("", ()))
+    if (param := layer.get(name)) and (moved := param.only(*_TRANSFORM_FIELDS).fields):
         transform = layer.get("transform_param") or Node("transform_param", param.file, param.line)
-        layer = _with(layer, param.without(*_MOVED), _with(transform, *moved))
+        layer = _with_fields(layer, param.without(*_TRANSFORM_FIELDS), _with_fields(transform, *moved))
     return layer
 
 
 def _inputs(net: Node) -> list[Node]:
-    """The net's own `input` fields, as a layer."""
+    """The net's top-level `input` fields, as a list of at most one `Input` layer."""
     names, shapes, dims = net.all("input"), net.all("input_shape"), net.all("input_dim")
     if not (given := names + shapes + dims):
         return []

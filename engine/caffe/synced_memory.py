@@ -11,11 +11,17 @@ from headrace.memory import devices
 from headrace.memory.devices import Device, Event, Streams
 
 Placement = Device | Literal["cpu"] | None
-"""A device, the CPU for good, or None until a device is first needed."""
+"""A GPU, "cpu" for memory that may never use one, or None if the GPU is chosen when it is first needed."""
 
 
 class SyncedHead(enum.IntEnum):
-    """Where the newest bytes of a SyncedMemory are."""
+    """Where the newest bytes of a `SyncedMemory` are.
+
+    Example:
+        >>> from headrace import caffe
+        >>> caffe.SyncedMemory(8).head is caffe.SyncedHead.UNINITIALIZED
+        True
+    """
 
     UNINITIALIZED = 0
     HEAD_AT_CPU = 1
@@ -27,6 +33,7 @@ _UNINITIALIZED, _AT_CPU, _AT_GPU, _SYNCED = SyncedHead
 
 
 def place(device: Any) -> Placement:
+    """Open the device that a `device` argument names. One that is already open is returned as it is."""
     if device is None or hasattr(device, "transfer"):
         return cast(Placement, device)
     name = devices.device_name(device)
@@ -36,15 +43,28 @@ def place(device: Any) -> Placement:
 
 
 class SyncedMemory:
-    """`nbytes` of zeros, allocated on each side when first used. Its arrays are flat and of uint8.
+    """Bytes that are kept on the host and on a GPU, and copied only when the side that is asked for is stale.
 
-    `device` is what `Pipeline.to_device` takes. By default it is the CUDA device that is current when one is
-    first needed. Naming one also pins the host side, so that copies can overlap other work.
+    They start as zeros, and each side is allocated when it is first used. The arrays are flat and of uint8.
+    Ask for a `mutable_` array again before each write, since that call marks the other side as stale.
 
-    Ask for a `mutable_` array anew before each write: that is how the other side is known to be stale.
+    Args:
+        nbytes: The size.
+        device: What `Pipeline.to_device` takes. The default is the CUDA device that is current when one is
+            first needed. Naming a GPU also pins the host side, so that copies can overlap other work.
+
+    Raises:
+        ValueError: `nbytes` is not a whole number, 0 or more.
+
+    Example:
+        >>> from headrace import caffe
+        >>> memory = caffe.SyncedMemory(3)
+        >>> memory.mutable_cpu_data()[0] = 7
+        >>> memory.cpu_data().tolist(), memory.head.name
+        ([7, 0, 0], 'HEAD_AT_CPU')
     """
 
-    _push: Event | None = None  # The end of a copy that is only queued.
+    _push: Event | None = None  # Marks the end of a copy to the device that may still be running.
 
     def __init__(self, nbytes: int = 0, *, device: Any = None) -> None:
         if not isinstance(nbytes, int | np.integer) or nbytes < 0:
@@ -53,8 +73,8 @@ class SyncedMemory:
         self._head = _UNINITIALIZED
         self._host: Any = None
         self._gpu: Any = None
-        self._streams: Streams = {}  # Those that may have work queued on the device side.
-        self._adopted: SyncedHead | None = None  # The side that is someone else's array.
+        self._streams: Streams = {}  # The streams that may have work queued on `_gpu`.
+        self._adopted: SyncedHead | None = None  # Which side, if any, is an array that the caller gave.
         self._copy_on_write = False
 
     @property
@@ -74,7 +94,11 @@ class SyncedMemory:
         return view
 
     def gpu_data(self) -> Any:
-        """A CuPy array, for reading. CuPy has no read-only arrays, so nothing enforces that."""
+        """A CuPy array, for reading. CuPy has no read-only arrays, so nothing prevents a write.
+
+        Raises:
+            headrace.Error: There is no GPU, or `device` is the CPU.
+        """
         device = self._device()
         self._finish_push()
         self._streams.update(device.current_streams())
@@ -113,10 +137,14 @@ class SyncedMemory:
         return self.gpu_data()
 
     def set_cpu_data(self, data: Any) -> None:
-        """Use this contiguous array or buffer as the host side, with no copy.
+        """Use an array as the host side, with no copy. Arrays that were given out before keep their values.
 
-        Arrays handed out before keep their values. `data` is written only through `mutable_cpu_data`, never
-        by a copy from the device; if it is read-only, the first write goes to a copy.
+        Args:
+            data: A C-contiguous array or buffer. It is written only through `mutable_cpu_data`, never by a
+                copy from the device. If it is read-only, writes go to a copy.
+
+        Raises:
+            ValueError: `data` is not a contiguous array on the host, or has another size.
         """
         try:
             array = data if type(data) is np.ndarray else np.asarray(memoryview(data))
@@ -126,7 +154,14 @@ class SyncedMemory:
         self._adopted, self._copy_on_write = _AT_CPU, not array.flags.writeable
 
     def set_gpu_data(self, data: Any) -> None:
-        """Use this contiguous CuPy array as the device side, as `set_cpu_data` does for the host."""
+        """Use an array as the device side, as `set_cpu_data` does for the host.
+
+        Args:
+            data: A C-contiguous CuPy array.
+
+        Raises:
+            ValueError: `data` is not a contiguous array on this memory's device, or has another size.
+        """
         index = getattr(getattr(data, "device", None), "id", None)
         device = self._device(index)
         if not device.holds(data):
@@ -135,15 +170,18 @@ class SyncedMemory:
             raise ValueError(f"the array is on cuda:{index}, but this memory is on cuda:{device.index}")
         self._replace(None, self._as_bytes(data), _AT_GPU)
         self._adopted = _AT_GPU
-        # A pipeline must wait for our streams too, before it uses the memory of its batch again.
+        # If the array is a pipeline's batch, the pipeline must wait for our streams before it reuses it.
         loan = device.loan_of(data)
         self._streams = {} if loan is None else loan.streams
         self._streams.update(device.current_streams())
 
     def async_gpu_push(self, stream: Any = None) -> None:
-        """Start the copy to the device, if that side is stale, on a CuPy or torch stream or the current one.
+        """Start the copy to the device, if that side is stale.
 
         Any later call that could see or disturb the unfinished copy waits for it.
+
+        Args:
+            stream: A CuPy or torch stream. The default is the current one.
         """
         device = self._device()
         if self._head is _AT_CPU:
@@ -155,7 +193,7 @@ class SyncedMemory:
         return f"<SyncedMemory of {self._nbytes:,} bytes, {self.head.name}>"
 
     def __del__(self) -> None:
-        self._finish_push()  # Or both sides are freed under the copy.
+        self._finish_push()  # Otherwise both arrays could be freed while the copy runs.
 
     def _to_cpu(self) -> None:
         if self._host is None:
@@ -208,27 +246,27 @@ class SyncedMemory:
         return self._placement
 
 
-# For Blob. As methods, these would be public names.
+# Blob and Net use these. They are functions so that SyncedMemory shows only Caffe's own methods.
 
 
 def gpu_of(memory: SyncedMemory) -> Device | None:
-    """The device, if arithmetic belongs there. As in Caffe, it does when both sides are current."""
+    """The device on which to do arithmetic, or None for the host. As in Caffe, the device wins a tie."""
     return memory._device() if memory._head >= _AT_GPU else None
 
 
-def join(memory: SyncedMemory, device: Device) -> bool:
-    """Whether `memory` can be on `device`. If it has no device yet, it takes that one."""
+def try_device(memory: SyncedMemory, device: Device) -> bool:
+    """Give `memory` this device if it has none yet, and return whether its device is now this one."""
     memory._placement = memory._placement or device
     return memory._placement != "cpu" and memory._device().index == device.index
 
 
 def is_adopted(memory: SyncedMemory) -> bool:
-    """Whether one side is someone else's array."""
+    """Whether one side is an array that `set_cpu_data` or `set_gpu_data` was given."""
     return memory._adopted is not None
 
 
-def preserve(memory: SyncedMemory) -> None:
-    """No array that was adopted or handed out so far is written again: the next write goes to a copy."""
+def copy_on_next_write(memory: SyncedMemory) -> None:
+    """Send the next write to a copy, so that arrays adopted or given out so far keep their values."""
     if (head := memory._head) is not _UNINITIALIZED:
         host, gpu = None if head is _AT_GPU else memory._host, None if head is _AT_CPU else memory._gpu
         memory._replace(host, gpu, head)

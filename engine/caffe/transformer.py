@@ -1,11 +1,11 @@
-"""Caffe's DataTransformer."""
+"""Caffe's DataTransformer, and decoding and resizing that give exactly the pixels of its calls to OpenCV."""
 
 import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,20 +14,24 @@ from headrace import FormatError
 from headrace import transforms as T
 from headrace.caffe.blob import Blob
 from headrace.caffe.blob_proto import Dims
-from headrace.caffe.errors import LayerError, naming
-from headrace.caffe.parameters import LocalPath, NetState, Phase, Unsigned, build
+from headrace.caffe.errors import LayerError, error_prefix
+from headrace.caffe.parameters import LocalPath, Phase, Settings, Unsigned, build
 from headrace.formats.datums.source import columns_of
 from headrace.formats.detect import is_jpeg
 from headrace.transforms import codecs
 
 Mode = Literal["BGR", "GRAY"] | None
-"""None keeps the stored channels, and ignores EXIF."""
+"""The channels to decode to. None keeps the stored channels, and ignores the EXIF orientation."""
 
-_JPEG_FRAMES = (0xC0, 0xC1, 0xC2)
+_JPEG_FRAMES = (0xC0, 0xC1, 0xC2)  # Baseline, extended and progressive.
 
 
 def decode_image(file: bytes, mode: Mode) -> NDArray[Any]:
-    """Height, width, channel. `DecodeImage` has another grey for a colour PNG, and turns more than JPEGs."""
+    """An image file's pixels, indexed height, width, channel.
+
+    `T.DecodeImage` does not match Caffe: it makes a colour PNG grey with another formula, and it applies the
+    EXIF orientation of files other than JPEGs.
+    """
     import cv2
 
     flags = {"BGR": cv2.IMREAD_COLOR, "GRAY": cv2.IMREAD_GRAYSCALE, None: cv2.IMREAD_UNCHANGED}[mode]
@@ -40,7 +44,7 @@ def decode_image(file: bytes, mode: Mode) -> NDArray[Any]:
     except cv2.error as error:
         raise FormatError(f"the image is empty, damaged or too large ({error.err}).") from error
     if image is None:
-        codecs.decode(file, "UNCHANGED", apply_exif=False)  # It raises with the reason, if the file is bad.
+        codecs.decode(file, "UNCHANGED", apply_exif=False)  # For a damaged file, this raises the reason.
         raise FormatError(
             f"OpenCV, with which Caffe decodes, cannot read this kind of {codecs.type_of(file)} image. "
             "Convert it, or read it with a Pipeline and DecodeImage."
@@ -51,21 +55,21 @@ def decode_image(file: bytes, mode: Mode) -> NDArray[Any]:
 
 
 def resize_image(image: NDArray[Any], height: int, width: int) -> NDArray[Any]:
-    """`Resize` is only within a level of this."""
+    """OpenCV's linear resize. `T.Resize` can differ from it by one level."""
     import cv2
 
     return np.atleast_3d(cv2.resize(image, (width, height), interpolation=cv2.INTER_LINEAR))
 
 
 def as_bitmap(image: NDArray[Any]) -> bytes:
-    """A file that decodes to these very pixels."""
+    """The image as a BMP file, which is lossless and quick to decode."""
     import cv2
 
     return cv2.imencode(".bmp", image)[1].tobytes()
 
 
 def jpeg_shape(file: Any, mode: Mode) -> tuple[int, int, int] | None:
-    """Of an ordinary JPEG, before EXIF turns it. None for anything else."""
+    """The decoded shape of an ordinary JPEG, ignoring its EXIF orientation. None for anything else."""
     frame = codecs.jpeg_frame(file) if is_jpeg(file) else None
     if frame is None or frame.marker not in _JPEG_FRAMES:
         return None
@@ -91,12 +95,21 @@ class TransformationParameter:
             raise ValueError(f"scale {self.scale} and mean_value {[*self.mean_value]} must be finite.")
 
 
-class Transformation(NamedTuple):
-    """A layer maps `steps` in its pipeline. A DataTransformer applies them itself."""
+class Transformation:
+    """A `transform_param` as built-in transforms, `steps`, with Caffe's checks on the images.
 
-    param: TransformationParameter
-    mean: NDArray[np.float32]
-    steps: list[Any]
+    A data layer maps `steps` in its pipeline. A DataTransformer calls them directly.
+    """
+
+    def __init__(self, param: TransformationParameter, phase: Phase) -> None:
+        self.param, self.mean = param, _read_mean(param)
+        self.steps: list[Any] = [T.SubtractMean(self.mean, param.scale)]
+        if size := param.crop_size:
+            crop = T.RandomCrop(size) if phase is Phase.TRAIN else T.CenterCrop(size, round_down=True)
+            self.steps.append(crop)
+        if param.mirror:
+            self.steps.append(T.RandomFlip())
+        self.steps.append(T.ChannelsFirst())
 
     def mode(self) -> Mode:
         """The channels that encoded images are decoded to."""
@@ -105,7 +118,10 @@ class Transformation(NamedTuple):
         return "BGR" if self.param.force_color else "GRAY" if self.param.force_gray else None
 
     def row_shape(self, shape: Dims) -> Dims:
-        """What becomes of an image of this height, width and channels, if Caffe would take it."""
+        """The channels, height and width after the steps, for an image of this height, width and channels.
+
+        It raises where Caffe would abort.
+        """
         (height, width, channels), size = shape, self.param.crop_size
         if size > min(height, width):
             raise LayerError(f"crop_size is {size}, but the image is only {height} high and {width} wide.")
@@ -118,7 +134,7 @@ class Transformation(NamedTuple):
         return channels, size or height, size or width
 
     def check_mean_values(self, channels: int) -> None:
-        """There must be at most one, or one for each channel."""
+        """Raise unless `mean_value` has at most one number, or one for each channel."""
         if len(values := self.param.mean_value) not in (0, 1, channels):
             raise LayerError(
                 f"mean_value has {len(values)} numbers, {[*values]}, but the image has {channels} channels. "
@@ -126,21 +142,11 @@ class Transformation(NamedTuple):
             )
 
 
-def steps_of(param: TransformationParameter, phase: Phase, mean: NDArray[np.float32]) -> list[Any]:
-    """From an image to a row of a top."""
-    steps: list[Any] = [T.SubtractMean(mean, param.scale)]
-    if size := param.crop_size:
-        steps.append(T.RandomCrop(size) if phase is Phase.TRAIN else T.CenterCrop(size, round_down=True))
-    if param.mirror:
-        steps.append(T.RandomFlip())
-    return [*steps, T.ChannelsFirst()]
-
-
-def mean_of(param: TransformationParameter) -> NDArray[np.float32]:
+def _read_mean(param: TransformationParameter) -> NDArray[np.float32]:
     """The mean values, or the mean file's image as height, width, channel."""
     if (path := param.mean_file) is None:
         return np.array(param.mean_value or 0, np.float32)
-    with naming(f"mean_file {path!r}"):
+    with error_prefix(f"mean_file {path!r}"):
         mean = Blob.from_proto(Path(os.path.expanduser(path)).read_bytes())
         if mean.num_axes() > 4 or not mean.count or not np.isfinite(mean.data).all():
             raise LayerError(f"expected a finite image, but it holds {mean.count} values, of {mean.shape}.")
@@ -149,10 +155,23 @@ def mean_of(param: TransformationParameter) -> NDArray[np.float32]:
 
 
 class DataTransformer:
-    """Crops, mirrors, subtracts a mean and scales. The fields of `param` can also be keywords.
+    """Subtracts a mean, scales, crops and mirrors, as a layer's `transform_param` does.
 
-    They are `scale`, `mirror`, `crop_size` (random in TRAIN, central in TEST), `mean_file`, `mean_value`,
-    and for encoded Datums `force_color` and `force_gray`.
+    Args:
+        param: A dict of the fields of `transform_param`: `scale`, `mirror`, `crop_size`, `mean_file`,
+            `mean_value`, and for encoded Datums `force_color` and `force_gray`.
+        phase: "TRAIN" crops at random, and "TEST" at the centre.
+        seed: Fixes the random crops and mirrors.
+        **fields: The same fields as keywords, in place of `param`.
+
+    Raises:
+        ValueError: A field is unknown or invalid, or there is both a `mean_file` and a `mean_value`.
+
+    Example:
+        >>> from headrace import caffe
+        >>> transformer = caffe.DataTransformer(crop_size=2, mean_value=1, scale=0.5)
+        >>> transformer.transform(np.full((4, 4), 9, np.uint8)).tolist()
+        [[[[4.0, 4.0], [4.0, 4.0]]]]
     """
 
     def __init__(self, param: Any = None, phase: Any = "TRAIN", *, seed: int = 0, **fields: Any) -> None:
@@ -162,26 +181,32 @@ class DataTransformer:
             self.param = build(TransformationParameter, param or fields, name="transform_param")
         except ValueError as error:
             raise LayerError(str(error)) from None
-        self.phase = build(NetState, {"phase": phase}, name="DataTransformer").phase
-        self._seed, self._calls = seed % 2**64, 0
-        self._mean = mean_of(self.param)
-        self._steps = steps_of(self.param, self.phase, self._mean)
+        self.phase = build(Settings, {"phase": phase}, name="DataTransformer").phase
+        self._seed, self._calls = seed % 2**64, 0  # Together they fix the next random draws.
+        self._transformation = Transformation(self.param, self.phase)
 
     def infer_blob_shape(self, source: Any) -> Dims:
-        """The shape of `transform(source)`."""
+        """The shape that `transform(source)` would return."""
         return self._shape_of(self._images(source))
 
     def transform(self, source: Any, blob: Blob | None = None) -> NDArray[np.float32]:
-        """Number, channel, height, width. It is also written to the first rows of `blob`, if one is given.
+        """Transform images into a float32 array, indexed row, channel, height, width.
 
-        `source` is a Datum (its bytes, its message, or a sample of `formats.Datums`), an image indexed
-        height, width, channel, a list of those, or a Blob. As in Caffe, a Blob's rows share one draw.
+        Args:
+            source: A Datum (its bytes, its message, or a sample of `formats.Datums`), an image indexed
+                height, width, channel, a list of those, or a Blob. As in Caffe, all the rows of a Blob get
+                the same crop and mirror.
+            blob: If given, the result is also written to its first rows. An empty Blob is reshaped.
+
+        Raises:
+            ValueError: An image does not fit the crop or the mean, the results differ in shape, or they do
+                not fit `blob`.
         """
         pixels = self._images(source)
         result = np.empty(self._shape_of(pixels), np.float32)
         for row, image in enumerate(pixels):
             rng = np.random.default_rng([self._seed, self._calls, 0 if isinstance(source, Blob) else row])
-            for step in self._steps:
+            for step in self._transformation.steps:
                 image = step(image, rng)
             result[row] = image
         if blob is not None:
@@ -203,7 +228,7 @@ class DataTransformer:
     def _image(self, item: Any) -> NDArray[Any]:
         image = item if isinstance(item, np.ndarray) else as_sample(item)["image"]
         if isinstance(image, bytes):
-            return decode_image(image, transformation_of(self).mode())
+            return decode_image(image, self._transformation.mode())
         if np.ndim(image) not in (2, 3) or not np.size(image):
             raise LayerError(
                 f"an image is height, width and perhaps channel, not of shape {np.shape(image)}."
@@ -211,28 +236,10 @@ class DataTransformer:
         return np.atleast_3d(image)
 
     def _shape_of(self, pixels: list[NDArray[Any]]) -> Dims:
-        shapes = sorted({transformation_of(self).row_shape(image.shape) for image in pixels})
+        shapes = sorted({self._transformation.row_shape(image.shape) for image in pixels})
         if len(shapes) != 1:
             raise LayerError(f"expected images that come out in one shape, but their shapes are {shapes}.")
         return len(pixels), *shapes[0]
-
-
-# For the layers. As methods, these would be public names.
-
-
-def transformation_of(transformer: DataTransformer) -> Transformation:
-    """All of it but its draws."""
-    return Transformation(transformer.param, transformer._mean, transformer._steps)
-
-
-def calls_of(transformer: DataTransformer) -> int:
-    """How often it has transformed. With its seed, that fixes its next draws."""
-    return transformer._calls
-
-
-def set_calls(transformer: DataTransformer, calls: int) -> None:
-    """Go on from what `calls_of` gave."""
-    transformer._calls = calls
 
 
 def as_sample(datum: Any) -> Mapping[str, Any]:

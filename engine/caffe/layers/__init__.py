@@ -1,1 +1,1 @@
-"""A file for each of Caffe's data layers. Importing one registers its type."""
+"""Caffe's data layers. Importing a module registers its layers' types."""

@@ -1,4 +1,4 @@
-"""Layers that run the user's code."""
+"""The layers whose batches come from the user's code: a Pipeline, or a class that the prototxt names."""
 
 import asyncio
 import importlib
@@ -19,14 +19,31 @@ from headrace.memory.devices import device_name
 
 
 class PipelineLayer(BasePrefetchingDataLayer, _inherits=False):
-    """The fields of each batch of `pipeline` become the tops, in order. It starts again when it ends.
+    """Fills its tops from a Pipeline, which it starts again when it ends. `Net(sources=...)` makes these.
 
-    Set up inside a running event loop, it waits to see whether it is to run on that loop.
+    If it is set up inside a running event loop, the pipeline starts later: on that loop under `Net.aforward`
+    or `async with`, and otherwise on its own thread.
+
+    Args:
+        pipeline: A batched Pipeline. The fields of each batch become the tops, in order.
+        **options: `prefetch`, and the keywords of `Layer`.
+
+    Raises:
+        ValueError: `pipeline` is not a Pipeline.
+
+    Example:
+        >>> from headrace import caffe
+        >>> top = [caffe.Blob()]
+        >>> with caffe.PipelineLayer(hr.Pipeline(range(6)).batch(3)) as layer:
+        ...     layer.setup([], top)
+        ...     layer.forward([], top)
+        >>> top[0].data.tolist()
+        [0.0, 1.0, 2.0]
     """
 
     type = "Pipeline"
     messages = {}  # noqa: RUF012
-    _tops = None
+    _top_counts = None
 
     def __init__(self, pipeline: Pipeline, **options: Any) -> None:
         super().__init__(**options)
@@ -38,18 +55,18 @@ class PipelineLayer(BasePrefetchingDataLayer, _inherits=False):
         convert, pipeline = partial(_as_tops, [blob.dtype for blob in top]), self.pipeline
         try:
             pipeline = pipeline.map(convert, on="thread")
-        except ValueError:  # It is on a GPU, where the engine places the maps.
+        except ValueError:  # The pipeline ends on a GPU, where `on=` is refused.
             pipeline = pipeline.map(convert)
         device = device_name(self.device)
-        with suppress(ValueError):  # It names a device of its own.
+        with suppress(ValueError):  # The pipeline already has a `to_device`.
             pipeline = pipeline.to_device(device)
         try:
             pipeline, restorable = pipeline.repeat(), True
-        except ValueError:  # It is a one-shot stream.
+        except ValueError:  # The source can be read only once.
             restorable = False
         feed = Feed(self._title, pipeline.prefetch(self.prefetch), restorable=restorable)
         if _in_event_loop():
-            feed.deferred, feed.shapes_are_due = True, _is_at_hand(self.pipeline)
+            feed.deferred, feed.peek_on_enter = True, _has_known_first_batch(self.pipeline)
         return feed
 
 
@@ -59,8 +76,8 @@ def _in_event_loop() -> bool:
     return False
 
 
-def _is_at_hand(pipeline: Pipeline) -> bool:
-    """Whether its first batch is sure to come. A stream's may wait on code that has yet to run."""
+def _has_known_first_batch(pipeline: Pipeline) -> bool:
+    """Whether it is safe to wait for the first batch. A stream may depend on code that has not run yet."""
     try:
         return len(pipeline.take(1)) > 0
     except TypeError:
@@ -95,9 +112,21 @@ class PythonParameter:
 
 @register_layer("Python")
 class PythonLayer(Layer):
-    """Imports `module`, and hands every call to an `instance` of its class `layer`.
+    """`type: "Python"`: imports a class, and passes every call to an instance of it, `instance`.
 
-    As in pycaffe, that has `param_str` and `phase` by the time of its `setup`.
+    Args:
+        module: The module to import.
+        layer: The name of the class in it.
+        param_str: Any text. As in pycaffe, the instance has `param_str` and `phase` before its `setup`.
+        share_in_parallel: Accepted and ignored.
+        **options: As for `Layer`.
+
+    Example:
+        >>> from headrace import caffe
+        >>> layer = caffe.PythonLayer(module="headrace.caffe", layer="InputLayer", param_str="size: 2")
+        >>> layer.setup([], [caffe.Blob()])
+        >>> type(layer.instance).__name__, layer.instance.param_str
+        ('InputLayer', 'size: 2')
     """
 
     messages = {"python_param": PythonParameter}  # noqa: RUF012
@@ -122,19 +151,19 @@ class PythonLayer(Layer):
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         """Have `instance` shape the tops."""
-        self._from_setup(self.instance).reshape(bottom, top)
+        self._after_setup(self.instance).reshape(bottom, top)
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
         """Have `instance` fill the tops."""
-        self._from_setup(self.instance).forward(bottom, top)
+        self._after_setup(self.instance).forward(bottom, top)
 
     def state_dict(self) -> dict[str, Any] | None:
         """The state of `instance`, or None if it has no `state_dict`."""
         return self.instance.state_dict() if hasattr(self.instance, "state_dict") else None
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Give `instance` its state back."""
-        self._from_setup(self.instance).load_state_dict(state)
+        """Pass the state to `instance`."""
+        self._after_setup(self.instance).load_state_dict(state)
 
     def close(self) -> None:
         """Close `instance`, if it has a `close`."""

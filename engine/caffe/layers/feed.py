@@ -1,4 +1,4 @@
-"""Feeds."""
+"""The running pipeline behind a prefetching layer."""
 
 import threading
 import weakref
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from headrace import Error, Pipeline, Run, SampleError
 from headrace.caffe.blob import Blob
-from headrace.caffe.errors import naming
+from headrace.caffe.errors import error_prefix
 from headrace.caffe.layer import Blobs
 from headrace.formats.errors import unadvised
 
@@ -16,15 +16,19 @@ Tops = tuple[Any, ...]
 
 
 class Feed:
-    """The run has a private loop, unless `apeek` starts it. `state` counts only what was taken."""
+    """A run of a layer's pipeline. `peek` waits for the next batch, and `take` consumes it.
+
+    The run has its own event loop, unless `apeek` starts it on the caller's. `state` is the position after
+    the last batch that was taken.
+    """
 
     deferred = False
-    """It starts only when a batch is asked for, since that decides which loop it runs on."""
-    shapes_are_due = False
-    """Entering the Net should wait for the first batch, to shape the tops."""
+    """Whether the run waits to start until `peek` or `apeek` is called, which decides its event loop."""
+    peek_on_enter = False
+    """Whether entering the Net waits for the first batch, in order to shape the tops."""
 
     def __init__(self, title: str, pipeline: Pipeline, *, restorable: bool = True) -> None:
-        """`pipeline` has an array for each top in each batch. Errors start with `title`."""
+        """Each batch of `pipeline` has an array for each top. Error messages start with `title`."""
         self._title, self._pipeline, self.restorable = title, pipeline, restorable
         self._run: Run | None = None
         self._on_callers_loop = self._closed = False
@@ -32,32 +36,32 @@ class Feed:
         self.next: Tops | None = None
 
     def start(self) -> None:
-        self._running()
+        self._started_run()
 
     def peek(self) -> Tops:
         if self.next is not None:
             return self.next
-        with naming(self._title):
+        with error_prefix(self._title):
             if self._on_callers_loop and not self._closed:
                 raise Error("its pipeline runs on your event loop, so use `await net.aforward()`.")
-            return self._keep(self._fetch())
+            return self._hold(self._fetch())
 
     async def apeek(self) -> None:
-        """`peek` for a run on the caller's loop. It leaves any other alone."""
-        with naming(self._title), _unadvised():
+        """Like `peek`, for a run on the caller's event loop. It does not wait for a run that has its own."""
+        with error_prefix(self._title), _without_on_error_advice():
             self._check_open()
             if self._run is None:
                 self._run, self._on_callers_loop = self._pipeline.open(state=self.state), True
             if self._on_callers_loop and self.next is None:
-                self._keep(await anext(self._run, None))
+                self._hold(await anext(self._run, None))
 
     def take(self) -> Tops:
         tops, self.next = self.peek(), None
-        self.state = self._running().state_dict()
+        self.state = self._started_run().state_dict()
         return tops
 
     def seek(self, state: Mapping[str, Any] | None) -> None:
-        """If a run on a private loop finds that `state` does not fit, nothing changes."""
+        """Restart from `state`. If a run on its own loop refuses the state, the old run continues."""
         self._check_open()
         old, new = self._run, self._pipeline.open(state=state)
         self._run = None if old is None or self._on_callers_loop else new.__enter__()
@@ -78,7 +82,7 @@ class Feed:
     def _stop(self) -> None:
         self._closed, self.next = True, None
 
-    def _running(self) -> Run:
+    def _started_run(self) -> Run:
         self._check_open()
         if self._run is None:
             self._run = self._pipeline.open(state=self.state).__enter__()
@@ -86,10 +90,10 @@ class Feed:
         return self._run
 
     def _fetch(self) -> Any:
-        with _unadvised():
-            return next(self._running(), None)
+        with _without_on_error_advice():
+            return next(self._started_run(), None)
 
-    def _keep(self, batch: Any) -> Tops:
+    def _hold(self, batch: Any) -> Tops:
         self._check_open()
         if batch is None:
             raise Error("its pipeline has no more batches.")
@@ -102,7 +106,8 @@ class Feed:
 
 
 @contextmanager
-def _unadvised() -> Iterator[None]:
+def _without_on_error_advice() -> Iterator[None]:
+    """Remove the advice to pass `on_error` from a SampleError, since a layer has no such option."""
     try:
         yield
     except SampleError as error:
@@ -118,39 +123,46 @@ class BatchBlobs(NamedTuple):
 
 
 class LoadingFeed(Feed):
-    """The layer is never more than its `prefetch` batches ahead of those taken."""
+    """The feed of a user's layer. It calls `load_batch` at most `prefetch` batches ahead of those taken."""
 
     def __init__(self, title: str, layer: Any, top: Blobs) -> None:
         batch = BatchBlobs(Blob(dtype=top[0].dtype), Blob(dtype=top[-1].dtype))
-        for ours, theirs in zip(batch, top, strict=False):
-            ours.reshape_like(theirs)
-        self._room, self._stopped = threading.Semaphore(layer.prefetch), threading.Event()
-        stream = _load(weakref.ref(layer), self._room, self._stopped, batch, len(top))
-        # All that `load_batch` gives is this rank's. Saying so keeps the run from warning of other ranks.
+        for blob, like in zip(batch, top, strict=False):
+            blob.reshape_like(like)
+        self._free_slots, self._stopped = threading.Semaphore(layer.prefetch), threading.Event()
+        stream = _load(weakref.ref(layer), self._free_slots, self._stopped, batch, len(top))
+        # The user's layer does its own sharding. `shard(0, 1)` silences the warning that a shard is missing.
         pipeline = Pipeline(stream).shard(0, 1).prefetch(layer.prefetch).to_device(layer.device)
         super().__init__(title, pipeline, restorable=False)
 
     def start(self) -> None:
         super().start()
-        # Made after the run's own, so that at exit it comes first, and the run need not wait for the loader.
-        weakref.finalize(self, self._room.release)
+        # Finalizers run newest first at exit, so this one wakes `_load` before the run's waits for it.
+        weakref.finalize(self, self._free_slots.release)
 
     def take(self) -> Tops:
         tops = super().take()
-        self._room.release()
+        self._free_slots.release()
         return tops
 
     def _stop(self) -> None:
         super()._stop()
         self._stopped.set()
-        self._room.release()
+        self._free_slots.release()
 
 
 def _load(
-    layer: weakref.ref[Any], room: threading.Semaphore, stopped: threading.Event, batch: BatchBlobs, tops: int
+    layer: weakref.ref[Any],
+    free_slots: threading.Semaphore,
+    stopped: threading.Event,
+    batch: BatchBlobs,
+    tops: int,
 ) -> Iterator[Tops]:
-    """The engine copies each item. Were the layer held between them, dropping it could not end the run."""
-    while room.acquire() and not stopped.is_set() and (loader := layer()) is not None:
+    """Yield a batch for each free slot. The Blobs can be reused because the engine copies each item.
+
+    The layer is held weakly between batches, so that dropping it ends the run.
+    """
+    while free_slots.acquire() and not stopped.is_set() and (loader := layer()) is not None:
         loader.load_batch(batch)
         del loader
         yield tuple(blob.cpu_data() for blob in batch[:tops])

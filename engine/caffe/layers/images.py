@@ -1,4 +1,4 @@
-"""The layers of labelled images."""
+"""The `Data` and `ImageData` layers, which give images and their labels."""
 
 import enum
 import os
@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from headrace import Pipeline, formats
 from headrace import transforms as T
 from headrace.caffe.blob_proto import checked_count
-from headrace.caffe.errors import LayerError, naming
+from headrace.caffe.errors import LayerError, error_prefix
 from headrace.caffe.layer import Blobs, register_layer
-from headrace.caffe.layers.base import StoredDataLayer, path_of
+from headrace.caffe.layers.base import SourceDataLayer, path_of
 from headrace.caffe.layers.feed import Feed
 from headrace.caffe.parameters import LocalPath, Positive, Unsigned
 from headrace.caffe.transformer import (
@@ -27,7 +27,6 @@ from headrace.caffe.transformer import (
     decode_image,
     jpeg_shape,
     resize_image,
-    transformation_of,
 )
 from headrace.formats import urls
 from headrace.formats.datums.source import columns_of
@@ -35,23 +34,23 @@ from headrace.formats.label_table import NUMBERS, LineError, Row, quoted
 from headrace.formats.paths import PackedStrings
 
 
-class PictureLayer(StoredDataLayer):
+class LabelledImageLayer(SourceDataLayer):
     """A layer whose first top has images, and whose second has their labels."""
 
-    def _serve(
-        self, source: formats.Source, order: Pipeline, pictures: "Pictures", batch_size: int, top: Blobs
+    def _set_samples(
+        self, source: formats.Source, order: Pipeline, preparer: "ImagePreparer", batch_size: int, top: Blobs
     ) -> None:
-        """`order` is an endless pipeline over `source`."""
-        self._source, self._samples = source, self._in_turn(order).map(*pictures.steps)
-        for blob, shape in zip(top, [pictures.row_shape, ()], strict=False):
+        """Set `_samples` and shape the tops. `order` is an endless pipeline over `source`."""
+        self._source, self._samples = source, self._shard(order).map(*preparer.steps)
+        for blob, shape in zip(top, [preparer.row_shape, ()], strict=False):
             blob.reshape(batch_size, *shape)
 
     def _new_feed(self, top: Blobs) -> Feed:
-        return _PictureFeed(self._title, self._pipeline(top), self._source, self._samples, top[0].shape[0])
+        return _ImageFeed(self._title, self._pipeline(top), self._source, self._samples, top[0].shape[0])
 
 
-class _PictureFeed(Feed):
-    """Names the records whose shapes keep them from being batched."""
+class _ImageFeed(Feed):
+    """If the images of a batch differ in shape, this feed's error names two of the records."""
 
     def __init__(
         self, title: str, batches: Pipeline, source: formats.Source, samples: Pipeline, batch_size: int
@@ -62,7 +61,7 @@ class _PictureFeed(Feed):
     def _fetch(self) -> Any:
         try:
             return super()._fetch()
-        except ValueError:  # The batcher's, which names no record. So read the batch's samples again.
+        except ValueError:  # The batcher's error names no record, so read the samples again to find it.
             with self._samples.open(state=self.state) as run:
                 shapes = [(sample["image"].shape, run.ids[0]) for sample in islice(run, self._batch_size)]
             if not (odd := [found for found in shapes if found[0] != shapes[0][0]]):
@@ -74,11 +73,11 @@ class _PictureFeed(Feed):
             ) from None
 
 
-class Pictures:
-    """Readies a chunk's images for `steps`, and refuses those that Caffe would.
+class ImagePreparer:
+    """Checks a chunk's images as Caffe would, and decodes or resizes those that `steps` cannot.
 
-    If the `first` is a JPEG, the steps decode only the region that is cropped. They then need a file for
-    every image, so the few that are no such JPEG are decoded here and handed on as bitmaps.
+    If the first image is a JPEG, `steps` starts with `DecodeImage`, which decodes only the cropped region.
+    Every image must then be a file, so any but an ordinary JPEG is decoded here and passed on as a BMP.
     """
 
     def __init__(
@@ -116,8 +115,9 @@ class Pictures:
         return resize_image(pixels, *self._size) if self._size else pixels
 
     def _file(self, image: Any) -> Any:
+        """The image as a file that `DecodeImage` decodes to Caffe's pixels."""
         if shape := jpeg_shape(image, self._mode):
-            with suppress(LayerError):  # It may fit once EXIF has turned it.
+            with suppress(LayerError):  # The image may fit after its EXIF rotation, so decode it.
                 if self._transformation.row_shape(shape)[0] == self.row_shape[0]:
                     return image
         pixels = self._pixels(image)
@@ -142,18 +142,37 @@ class DataParameter:
 
 
 class _Datums(formats.Datums):
-    pictures: Pictures | None = None
+    """Datums that pass through `preparer`, once the layer has set it."""
+
+    preparer: ImagePreparer | None = None
 
     def parse(self, records: Sequence[bytes], ids: Any) -> Any:
         columns = columns_of(records)
-        return columns if self.pictures is None else self.pictures(columns["image"], columns["label"])
+        return columns if self.preparer is None else self.preparer(columns["image"], columns["label"])
 
 
 @register_layer("Data")
-class DataLayer(PictureLayer):
-    """Raw, float or encoded Datums in the order of their keys, round and round. A second top has the labels.
+class DataLayer(LabelledImageLayer):
+    """`type: "Data"`: raw, float or encoded Datums in the order of their keys, repeated without end.
 
-    It takes `source`, `batch_size`, `backend` (as a keyword, it can be left out) and `transform_param`.
+    The first top has the images. A second, if there is one, has the labels.
+
+    Args:
+        source: The folder of an LMDB or a LevelDB.
+        batch_size: The Datums in a batch.
+        backend: "LMDB" or "LEVELDB". As a keyword it is optional, and in a prototxt the default is LEVELDB.
+        **options: As for `BasePrefetchingDataLayer`, such as `transform_param`.
+
+    Example:
+        >>> from headrace import caffe
+        >>> with formats.DatumWriter("lmdb") as writer:
+        ...     writer.write(np.zeros((8, 8, 3), np.uint8), label=7)
+        >>> top = [caffe.Blob(), caffe.Blob()]
+        >>> with caffe.DataLayer(source="lmdb", batch_size=2, crop_size=4) as layer:
+        ...     layer.setup([], top)
+        ...     layer.forward([], top)
+        >>> top[0].shape, top[1].data.tolist()
+        ((2, 3, 4, 4), [7.0, 7.0])
     """
 
     messages = {"data_param": DataParameter}  # noqa: RUF012
@@ -171,18 +190,18 @@ class DataLayer(PictureLayer):
             first = datums[0]["image"]
         except IndexError:
             raise self._error(f"data_param.source, {param.source!r}, has no records.") from None
-        transformation = transformation_of(self.data_transformer)
-        with naming(str(datums.key(0))):
+        transformation = self.data_transformer._transformation
+        with error_prefix(str(datums.key(0))):
             forced = self.transform_param.force_color != self.transform_param.force_gray
             mode = transformation.mode() if forced or isinstance(first, bytes) else None
             may_vary = mode is None and param.batch_size == 1
-            datums.pictures = pictures = Pictures(transformation, first, mode, may_vary=may_vary)
-        self._serve(datums, Pipeline(datums, seed=self.seed).repeat(), pictures, param.batch_size, top)
+            datums.preparer = preparer = ImagePreparer(transformation, first, mode, may_vary=may_vary)
+        self._set_samples(datums, Pipeline(datums, seed=self.seed).repeat(), preparer, param.batch_size, top)
 
 
 @dataclass(frozen=True)
 class ImageDataParameter:
-    source: str = field(repr=False)  # It may be a URL with a secret.
+    source: str = field(repr=False)  # Kept out of the repr, since a URL may hold a secret.
     batch_size: Positive = 1
     rand_skip: Unsigned = 0
     shuffle: bool = False
@@ -200,17 +219,19 @@ class ImageDataParameter:
 
 
 class _Listed(formats.ImageList):
-    pictures: Pictures | None = None
+    """An ImageList with Caffe's rules for paths and labels, whose images pass through `preparer`."""
+
+    preparer: ImagePreparer | None = None
 
     def __init__(self, file: str, root_folder: str) -> None:
         super().__init__(file)
         self._start, self._root_folder = os.getcwd(), root_folder
 
     def _rows(self) -> Iterator[Row]:
-        """A saved state has the fingerprint of the names without a first slash, so that is kept apart."""
+        """Saved states hash the names without a leading slash, so the slashes are stored separately."""
         self._has_slash = bytearray()
         for number, path, label in super()._rows():
-            if not _is_whole(label):
+            if not _is_int32(label):
                 raise LineError(
                     number,
                     "expected a path and then a label that is one whole number of 32 bits, not "
@@ -221,11 +242,11 @@ class _Listed(formats.ImageList):
             yield number, path.lstrip("/"), label
 
     def _image_files(self, names: PackedStrings) -> PackedStrings:
-        """Caffe's paths are whole, and do not start at the list's folder."""
+        """Unlike ImageList's own, Caffe's paths are not relative to the list's folder."""
         return names
 
     def locate(self, ids: Any) -> Sequence[formats.Extent]:
-        """As in Caffe, `root_folder` is a prefix, and gets no slash."""
+        """As in Caffe, `root_folder` is a plain prefix: no slash is added after it."""
         return [
             formats.Extent(
                 name
@@ -237,20 +258,41 @@ class _Listed(formats.ImageList):
 
     def parse(self, records: Sequence[bytes], ids: Any) -> Any:
         columns = super().parse(records, ids)
-        return columns if self.pictures is None else self.pictures(columns["image"], columns["label"])
+        return columns if self.preparer is None else self.preparer(columns["image"], columns["label"])
 
 
 @register_layer("ImageData")
-class ImageDataLayer(PictureLayer):
-    """Images in BGR or grey, and their labels. Each line of `source` is a path and a whole number.
+class ImageDataLayer(LabelledImageLayer):
+    """`type: "ImageData"`: the image files that a text file lists, and their labels.
 
-    It also takes `batch_size`, `root_folder`, `new_height`, `new_width`, `is_color`, `shuffle`, `rand_skip`
-    and `transform_param`.
+    Args:
+        source: A text file with a path and a whole number on each line.
+        batch_size: The images in a batch. The default is 1.
+        root_folder: A prefix for each path.
+        new_height: With `new_width`, the size to resize each image to.
+        new_width: See `new_height`.
+        is_color: True for BGR, the default, or False for grey.
+        shuffle: Whether to shuffle each epoch.
+        rand_skip: At the start, skip a random number of images that is below this.
+        **options: As for `BasePrefetchingDataLayer`, such as `transform_param`.
+
+    Example:
+        >>> from PIL import Image
+        >>> from headrace import caffe
+        >>> Image.new("RGB", (8, 6)).save("cat.png")
+        >>> with open("list.txt", "w") as file:
+        ...     print("cat.png 3", file=file)
+        >>> top = [caffe.Blob(), caffe.Blob()]
+        >>> with caffe.ImageDataLayer(source="list.txt") as layer:
+        ...     layer.setup([], top)
+        ...     layer.forward([], top)
+        >>> top[0].shape, top[1].data.tolist()
+        ((1, 3, 6, 8), [3.0])
     """
 
     messages = {"image_data_param": ImageDataParameter}  # noqa: RUF012
     image_data_param: ImageDataParameter
-    _tops = (2,)
+    _top_counts = (2,)
 
     def data_layer_setup(self, bottom: Blobs, top: Blobs) -> None:
         """Read the list, and shape the tops by the first image that `rand_skip` leaves."""
@@ -267,16 +309,16 @@ class ImageDataLayer(PictureLayer):
         size = (param.new_height, param.new_width) if param.new_height else None
         mode: Mode = "BGR" if param.is_color else "GRAY"
         first = listed[skip]["image"]
-        transformation = transformation_of(self.data_transformer)
-        with naming(str(listed.key(skip))):
-            listed.pictures = pictures = Pictures(transformation, first, mode, size=size)
+        transformation = self.data_transformer._transformation
+        with error_prefix(str(listed.key(skip))):
+            listed.preparer = preparer = ImagePreparer(transformation, first, mode, size=size)
         epoch = Pipeline(listed, seed=self.seed)
         endless = (epoch.shuffle() if param.shuffle else epoch).repeat().skip(skip)
-        self._serve(listed, endless, pictures, param.batch_size, top)
+        self._set_samples(listed, endless, preparer, param.batch_size, top)
 
 
 @lru_cache(1 << 15)
-def _is_whole(label: str) -> bool:
-    """Caffe would take the last word of each line for a whole number, whatever it is."""
+def _is_int32(label: str) -> bool:
+    """Whether a label is one whole number of 32 bits. Caffe silently misreads any other label."""
     is_number = NUMBERS.fullmatch(label) is not None and len(label.split()) == 1
     return is_number and float(label).is_integer() and abs(float(label)) < 2**31

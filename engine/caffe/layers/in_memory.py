@@ -1,4 +1,4 @@
-"""Layers that read no file."""
+"""The layers that read no file: `Input`, `DummyData` with Caffe's fillers, and `MemoryData`."""
 
 import dataclasses
 import enum
@@ -11,9 +11,9 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from headrace.caffe.blob import swap_in
-from headrace.caffe.blob_proto import LEGACY, checked_count
-from headrace.caffe.errors import naming
+from headrace.caffe.blob import adopt
+from headrace.caffe.blob_proto import LEGACY_AXES, checked_count
+from headrace.caffe.errors import error_prefix
 from headrace.caffe.layer import Blobs, Layer, register_layer
 from headrace.caffe.layers.base import BaseDataLayer
 from headrace.caffe.parameters import Positive, Unsigned
@@ -21,8 +21,6 @@ from headrace.caffe.transformer import (
     DataTransformer,
     TransformationParameter,
     as_sample,
-    calls_of,
-    set_calls,
 )
 
 _log = logging.getLogger("headrace")
@@ -43,7 +41,19 @@ class InputParameter:
 
 @register_layer("Input")
 class InputLayer(Layer):
-    """Only shapes its tops. It takes one `shape`, such as `[1, 3]`, or one for each, or none."""
+    """`type: "Input"`, and a net's top-level `input` fields: shapes its tops, which the caller fills.
+
+    Args:
+        shape: One shape for all the tops, or a list with one for each. Without it, the tops are not reshaped.
+        **options: As for `Layer`.
+
+    Example:
+        >>> from headrace import caffe
+        >>> top = [caffe.Blob()]
+        >>> caffe.InputLayer(shape=[1, 3]).setup([], top)
+        >>> top[0].shape
+        (1, 3)
+    """
 
     messages = {"input_param": InputParameter}  # noqa: RUF012
     input_param: InputParameter
@@ -58,7 +68,7 @@ class InputLayer(Layer):
         """Leave the tops as the caller filled them."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Empty, since the tops' values are the caller's."""
+        """An empty dict. The values in the tops belong to the caller, and are not saved."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -93,7 +103,7 @@ class FillerParameter:
             raise ValueError(f"std must be above 0, not {self.std}.")
 
 
-def check_shape(filler: FillerParameter, shape: tuple[int, ...]) -> None:
+def _check_filler_shape(filler: FillerParameter, shape: tuple[int, ...]) -> None:
     """Raise ValueError where Caffe would abort."""
     if not math.prod(shape):
         raise ValueError(f"a filler needs at least one value to fill, but the shape is {shape}.")
@@ -107,9 +117,9 @@ def check_shape(filler: FillerParameter, shape: tuple[int, ...]) -> None:
         raise ValueError(f"sparse is {filler.sparse}, more than the first axis of the shape {shape}.")
 
 
-def fill(filler: FillerParameter, array: NDArray[Any], rng: np.random.Generator) -> None:
+def _run_filler(filler: FillerParameter, array: NDArray[Any], rng: np.random.Generator) -> None:
     """Overwrite a contiguous array of float32 or float64."""
-    check_shape(filler, array.shape)
+    _check_filler_shape(filler, array.shape)  # The caller may have reshaped the top since `setup`.
     match filler.type:
         case "constant":
             array.fill(np.float32(filler.value))
@@ -117,12 +127,12 @@ def fill(filler: FillerParameter, array: NDArray[Any], rng: np.random.Generator)
             _uniform(array, filler.min, filler.max, rng)
         case "gaussian":
             _gaussian(array, filler.mean, filler.std, rng)
-            if filler.sparse >= 0:  # The mean number of values left along the first axis.
+            if filler.sparse >= 0:  # `sparse` is the mean count of non-zero values along the first axis.
                 array *= rng.random(array.shape, np.float32) < filler.sparse / len(array)
         case "positive_unitball":
             rows = array.reshape(len(array), -1)
             rng.random(dtype=rows.dtype, out=rows)
-            np.subtract(1, rows, out=rows)  # Never 0, so no row sums to 0.
+            np.subtract(1, rows, out=rows)  # The values are then above 0, so no row sums to 0.
             rows /= rows.sum(axis=1, keepdims=True)
         case "xavier":
             limit = math.sqrt(3 / _fan(filler, array))
@@ -130,7 +140,7 @@ def fill(filler: FillerParameter, array: NDArray[Any], rng: np.random.Generator)
         case "msra":
             _gaussian(array, 0, math.sqrt(2 / _fan(filler, array)), rng)
         case "bilinear":
-            # Caffe 1.0's, which is off centre where width % 4 is 2 or 3. Its last revision moved it.
+            # Caffe 1.0's formula, which is off centre where width % 4 is 2 or 3. Later commits changed it.
             half = math.ceil(array.shape[-1] / 2)
             centre = np.float32((2 * half - 1 - half % 2) / (2 * half))
             line = 1 - abs(np.arange(array.shape[-1], dtype=np.float32) / np.float32(half) - centre)
@@ -141,7 +151,7 @@ def _uniform(array: NDArray[Any], low: float, high: float, rng: np.random.Genera
     rng.random(dtype=array.dtype, out=array)
     array *= high - low
     array += low
-    np.minimum(array, high, out=array)  # Rounding can pass it.
+    np.minimum(array, high, out=array)  # Rounding can exceed `high`.
 
 
 def _gaussian(array: NDArray[Any], mean: float, std: float, rng: np.random.Generator) -> None:
@@ -165,7 +175,7 @@ class DummyDataParameter:
     width: tuple[Unsigned, ...] = ()
 
     def __post_init__(self) -> None:
-        legacy = [name for name in LEGACY if getattr(self, name)]
+        legacy = [name for name in LEGACY_AXES if getattr(self, name)]
         if len(legacy) != (0 if self.shape else 4):
             given = ["shape", *legacy] if self.shape else legacy
             raise ValueError(f"it needs either shape or all of num, channels, height and width, not {given}.")
@@ -173,9 +183,24 @@ class DummyDataParameter:
 
 @register_layer("DummyData")
 class DummyDataLayer(Layer):
-    """It takes `shape` and `data_filler`: one for all the tops, or one for each. With no filler, zeros.
+    """`type: "DummyData"`: constants or random numbers.
 
-    As in Caffe, a constant is filled in once, and the others at each forward.
+    As in Caffe, a constant top is filled once, and the others in each forward.
+
+    Args:
+        shape: One shape for all the tops, or a list with one for each. The older `num`, `channels`, `height`
+            and `width` can take its place.
+        data_filler: One filler for all the tops, or a list with one for each. The default gives zeros. A
+            filler is a dict of its fields, whose `type` is "constant", "uniform", "gaussian",
+            "positive_unitball", "xavier", "msra" or "bilinear".
+        **options: As for `Layer`.
+
+    Example:
+        >>> from headrace import caffe
+        >>> layer, top = caffe.DummyDataLayer(shape=[2], data_filler={"value": 3}), [caffe.Blob()]
+        >>> layer.setup([], top)
+        >>> top[0].data.tolist()
+        [3.0, 3.0]
     """
 
     messages = {"dummy_data_param": DummyDataParameter}  # noqa: RUF012
@@ -189,35 +214,35 @@ class DummyDataLayer(Layer):
         param = self.dummy_data_param
         self._fillers = self._per_top("data_filler", param.data_filler or (FillerParameter(),), top)
         shapes = [shape.dim for shape in self._per_top("shape", param.shape, top)] or zip(
-            *(self._per_top(name, getattr(param, name), top) for name in LEGACY), strict=True
+            *(self._per_top(name, getattr(param, name), top) for name in LEGACY_AXES), strict=True
         )
         for blob, shape, filler in zip(top, shapes, self._fillers, strict=True):
             try:
                 blob.reshape(shape)
-                check_shape(filler, shape)
+                _check_filler_shape(filler, shape)
             except ValueError as error:
                 raise self._error(str(error)) from None
         self._fill(top, constants=True)
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
-        """Draw the tops that are not constant anew."""
+        """Fill the tops that are not constant with new values."""
         self._fill(top, constants=False)
         self._forwards += 1
 
     def _fill(self, top: Blobs, *, constants: bool) -> None:
         rng = np.random.default_rng([self.seed, self.rank, self._forwards])
-        for blob, filler in zip(top, self._from_setup(self._fillers), strict=True):
+        for blob, filler in zip(top, self._after_setup(self._fillers), strict=True):
             if (filler.type == "constant") == constants:
-                fill(filler, values := np.empty(blob.shape, blob.dtype), rng)
-                swap_in(blob, values)
+                _run_filler(filler, values := np.empty(blob.shape, blob.dtype), rng)
+                adopt(blob, values)
 
     def state_dict(self) -> dict[str, Any]:
-        """The count of forwards, which fixes the next draws."""
+        """The number of forwards so far, which fixes the next random draws."""
         return {"forwards": self._forwards}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on with the draws that follow what `state_dict` gave."""
-        self._forwards = self._count_in(state, "forwards")
+        """Resume the random draws from what `state_dict` returned."""
+        self._forwards = self._saved_count(state, "forwards")
 
 
 @dataclass(frozen=True)
@@ -230,11 +255,28 @@ class MemoryDataParameter:
 
 @register_layer("MemoryData")
 class MemoryDataLayer(BaseDataLayer):
-    """Goes round the rows that it was last given. It takes `batch_size`, `channels`, `height` and `width`."""
+    """`type: "MemoryData"`: cycles through the arrays or images that it was last given.
+
+    Args:
+        batch_size: The rows in a batch.
+        channels: The first axis of a row.
+        height: The second axis of a row.
+        width: The third axis of a row.
+        **options: As for `BaseDataLayer`, such as `transform_param`.
+
+    Example:
+        >>> from headrace import caffe
+        >>> layer = caffe.MemoryDataLayer(batch_size=2, channels=1, height=1, width=1)
+        >>> layer.setup([], top := [caffe.Blob(), caffe.Blob()])
+        >>> layer.reset(np.zeros((4, 1, 1, 1), np.float32), labels=[5, 6, 7, 8])
+        >>> layer.forward([], top)
+        >>> top[1].data.ravel().tolist()
+        [5.0, 6.0]
+    """
 
     messages = {"memory_data_param": MemoryDataParameter}  # noqa: RUF012
     memory_data_param: MemoryDataParameter
-    _tops = (2,)
+    _top_counts = (2,)
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -252,7 +294,16 @@ class MemoryDataLayer(BaseDataLayer):
         top[1].reshape(self.batch_size)
 
     def reset(self, data: NDArray[Any], labels: ArrayLike, n: int | None = None) -> None:
-        """Go round these arrays, or their first `n` rows. `data` is neither copied nor transformed."""
+        """Cycle through these arrays from now on.
+
+        Args:
+            data: A C-contiguous array of the first top's dtype. It is neither copied nor transformed.
+            labels: A number for each row.
+            n: Use only the first `n` rows.
+
+        Raises:
+            ValueError: The arrays have the wrong dtype or shape, or do not make whole batches.
+        """
         if not isinstance(data, np.ndarray) or data.dtype != self._dtype or not data.flags.c_contiguous:
             found = (
                 f"{data.dtype} with strides {data.strides}" if isinstance(data, np.ndarray) else type(data)
@@ -265,19 +316,39 @@ class MemoryDataLayer(BaseDataLayer):
             _log.warning("%s does not apply transform_param to arrays, as Caffe's does not.", self._title)
 
     def add_datum_vector(self, datums: Iterable[Any]) -> None:
-        """Transform these Datums, and go round them. They are as `DataTransformer.transform` takes them."""
-        with naming(self._title):
+        """Like `add_mat_vector`, with the images and labels of Datums.
+
+        Args:
+            datums: Each Datum's bytes or message, or samples of `formats.Datums`.
+        """
+        with error_prefix(self._title):
             samples = [as_sample(datum) for datum in datums]
         self.add_mat_vector(samples, [sample.get("label", 0) for sample in samples])
 
     def add_mat_vector(self, images: Iterable[Any], labels: ArrayLike) -> None:
-        """Transform these images, which are indexed height, width, channel, and go round them."""
+        """Transform these images, and cycle through them from now on.
+
+        Args:
+            images: Arrays indexed height, width, channel.
+            labels: A number for each image.
+
+        Raises:
+            ValueError: The results have the wrong shape or do not make whole batches, or some images that
+                were added before have not been read yet.
+        """
         self._check_consumed("add data")
-        with naming(self._title):
+        with error_prefix(self._title):
             self._hold(self._transformer().transform(list(images)), labels, added=True)
 
     def set_batch_size(self, size: int) -> None:
-        """The number of rows that later forwards give."""
+        """Change the batch size for later forwards.
+
+        Args:
+            size: The rows in a batch.
+
+        Raises:
+            ValueError: `size` is below 1, or some images that were added have not been read yet.
+        """
         self._check_consumed("change batch_size")
         if not isinstance(size, int | np.integer) or size < 1:
             raise self._error(f"batch_size must be a whole number, at least 1, not {size!r}.")
@@ -292,37 +363,37 @@ class MemoryDataLayer(BaseDataLayer):
             raise self._error(
                 f"batch_size is {self.batch_size}, but {len(self._data) - start} rows are left."
             )
-        swap_in(top[0], self._data[start:stop])
-        swap_in(top[1], self._labels[start:stop])
+        adopt(top[0], self._data[start:stop])
+        adopt(top[1], self._labels[start:stop])
         self._position = stop % len(self._data)
         self._has_new_data &= self._position > 0
 
     def state_dict(self) -> dict[str, Any]:
-        """The position. The arrays are the caller's to give again, before `load_state_dict`."""
+        """The position. The arrays are not saved, so give them again before `load_state_dict`."""
         return {
             "rows": len(self._data),
             "position": self._position,
             "batch_size": self.batch_size,
             "unread": int(self._has_new_data),
-            "draws": calls_of(self._transformer()),
+            "draws": self._transformer()._calls,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from the saved position, in the arrays that it now holds."""
+        """Resume from the saved position, in the arrays that the layer now holds."""
         names = "rows", "position", "batch_size", "unread", "draws"
-        rows, position, batch_size, unread, draws = (self._count_in(state, name) for name in names)
+        rows, position, batch_size, unread, draws = (self._saved_count(state, name) for name in names)
         if position and rows != len(self._data):
             raise self._error(
                 f"the state is at row {position} of {rows}, but the layer has {len(self._data)} rows. "
                 "Give it the same data before the state."
             )
-        set_calls(self._transformer(), draws)
+        self._transformer()._calls = draws
         self._position, self.batch_size = position, batch_size
         self._has_new_data = bool(unread and len(self._data))
 
     def _transformer(self) -> DataTransformer:
         found: DataTransformer | None = getattr(self, "data_transformer", None)
-        return self._from_setup(found)
+        return self._after_setup(found)
 
     def _hold(self, data: NDArray[Any], labels: ArrayLike, *, added: bool) -> None:
         labels = np.ascontiguousarray(labels, self._dtype)

@@ -1,4 +1,8 @@
-"""R-CNN's windows, cut from their images."""
+"""The `WindowData` layer: R-CNN's windows, cut from their images.
+
+For each image, a window file has `#` and the image's number, the path, the channels, height and width, and
+the count of windows. A line for each window follows: its class, overlap and inclusive corners x1, y1, x2, y2.
+"""
 
 import hashlib
 import logging
@@ -18,9 +22,9 @@ from numpy.typing import NDArray
 from headrace import FormatError, Pipeline, formats
 from headrace.caffe.errors import LayerError
 from headrace.caffe.layer import Blobs, register_layer
-from headrace.caffe.layers.base import StoredDataLayer, lines_of, path_of
+from headrace.caffe.layers.base import SourceDataLayer, lines_of, path_of
 from headrace.caffe.parameters import LocalPath, Positive, Unsigned
-from headrace.caffe.transformer import decode_image, resize_image, transformation_of
+from headrace.caffe.transformer import decode_image, resize_image
 from headrace.formats import urls
 
 _log = logging.getLogger("headrace")
@@ -45,18 +49,18 @@ class WindowDataParameter:
 
 
 class _Windows(formats.Source):
-    """Sample 2n is window n, and 2n + 1 its mirror image. Padding makes that more than a flip."""
+    """Sample 2n is window n, and 2n + 1 is its mirror image, whose padding is not an exact flip."""
 
     def __init__(self, param: WindowDataParameter, mean: NDArray[np.float32], world_size: int) -> None:
         self._param, self._mean = param, mean
-        names, self.windows = read_windows(param.source)
+        names, self.windows = _read_windows(param.source)
         start = os.getcwd()
         self._paths = [path_of(start, param.root_folder + name) for name in names]
         self._cache = {path: Path(path).read_bytes() for path in self._paths if param.cache_images}
         self.is_foreground = self.windows["overlap"] >= np.float32(param.fg_threshold)
         self.is_background = ~self.is_foreground & (self.windows["overlap"] < np.float32(param.bg_threshold))
         self.labels = self.windows["label"] * self.is_foreground
-        # A position counts whole batches of all ranks, so it would mean nothing with another size of them.
+        # A saved position assumes this batch size and world size, so the fingerprint includes both.
         digest = hashlib.sha256(repr([*map(os.path.basename, names)]).encode())
         for column in ("label", "overlap", "box", "image"):
             digest.update(self.windows[column].tobytes())
@@ -76,7 +80,7 @@ class _Windows(formats.Source):
         crops = np.zeros((len(ids), *self._mean.shape), np.float32)
         for crop, file, index in zip(crops, records, ids.tolist(), strict=True):
             image, box = decode_image(file, "BGR"), self.windows["box"][index // 2].tolist()
-            pixels, top, left = warp(
+            pixels, top, left = _warp(
                 image, box, size, param.context_pad, param.crop_mode == "square", index % 2
             )
             place = np.s_[:, top : top + pixels.shape[0], left : left + pixels.shape[1]]
@@ -93,16 +97,43 @@ class _Windows(formats.Source):
 
 
 @register_layer("WindowData")
-class WindowDataLayer(StoredDataLayer):
-    """Windows drawn at random and warped to `crop_size`: first the background, with label 0, then objects.
+class WindowDataLayer(SourceDataLayer):
+    """`type: "WindowData"`: random windows of images, warped to `crop_size`, and their classes.
 
-    It takes `source`, `batch_size`, `fg_threshold`, `bg_threshold`, `fg_fraction`, `context_pad`,
-    `crop_mode`, `scale`, `cache_images`, `root_folder`, and `transform_param`'s crop, mirror and mean.
+    A batch has background windows first, with the label 0, and then objects.
+
+    Args:
+        source: R-CNN's window file.
+        batch_size: The windows in a batch.
+        fg_threshold: The least overlap of an object. The default is 0.5.
+        bg_threshold: A background window's overlap is below this. The default is 0.5.
+        fg_fraction: The share of a batch that is objects. The default is 0.25.
+        context_pad: The pixels of context on each side of a window, after the warp.
+        crop_mode: "warp", or "square" to make each window square first.
+        scale: A factor for the pixels, applied after the mean is subtracted.
+        cache_images: Whether to keep the image files in memory.
+        root_folder: A prefix for each path.
+        **options: As for `BasePrefetchingDataLayer`. The `scale` of `transform_param` is ignored.
+
+    Example:
+        >>> from PIL import Image
+        >>> from headrace import caffe
+        >>> Image.new("RGB", (32, 32)).save("a.png")
+        >>> with open("windows.txt", "w") as file:
+        ...     print("# 0 a.png 3 32 32 2", file=file)
+        ...     print("7 0.9 0 0 15 15", file=file)
+        ...     print("0 0.1 8 8 31 31", file=file)
+        >>> top = [caffe.Blob(), caffe.Blob()]
+        >>> with caffe.WindowDataLayer(source="windows.txt", batch_size=4, crop_size=8) as layer:
+        ...     layer.setup([], top)
+        ...     layer.forward([], top)
+        >>> top[0].shape, top[1].data.tolist()
+        ((4, 3, 8, 8), [0.0, 0.0, 0.0, 7.0])
     """
 
     messages = {"window_data_param": WindowDataParameter}  # noqa: RUF012
     window_data_param: WindowDataParameter
-    _tops = (2,)
+    _top_counts = (2,)
 
     def data_layer_setup(self, bottom: Blobs, top: Blobs) -> None:
         """Read the window file, sort its windows by their overlap, and shape the tops."""
@@ -125,10 +156,10 @@ class WindowDataLayer(StoredDataLayer):
         for label, count in ({0: 0} | dict(zip(*np.unique(used, return_counts=True), strict=True))).items():
             _log.info("%s: class %d has %d samples", self._title, label, count)
         draw = partial(_draw, self._groups(source), self.transform_param.mirror)
-        self._samples = self._in_turn(Pipeline(source, seed=self.seed).sample(draw)).repeat()
+        self._samples = self._shard(Pipeline(source, seed=self.seed).sample(draw)).repeat()
 
     def _groups(self, source: _Windows) -> list[tuple[NDArray[Any], int]]:
-        """The windows of each kind, and how many of them all the ranks take for a batch."""
+        """For background and then objects: the windows' numbers, and how many all ranks take per batch."""
         param, groups = self.window_data_param, []
         objects = int(np.float32(param.batch_size) * np.float32(param.fg_fraction))
         for chosen, count, rule in (
@@ -144,11 +175,12 @@ class WindowDataLayer(StoredDataLayer):
         return groups
 
     def _mean(self, size: int) -> NDArray[np.float32]:
-        """Planes of the crop's size."""
-        transformation = transformation_of(self.data_transformer)
+        """The mean to subtract from a crop, indexed channel, height, width."""
+        transformation = self.data_transformer._transformation
         transformation.check_mean_values(3)
         if (mean := transformation.mean).ndim == 3:
-            (height, width, channels), start = mean.shape, (mean.shape[1] - size) // 2  # On both axes.
+            height, width, channels = mean.shape
+            start = (width - size) // 2  # Caffe uses the width's offset on both axes.
             if channels != 3 or start < 0 or start + size > height:
                 raise self._error(
                     f"mean_file has the shape {(channels, height, width)}, but needs 3 channels, and room "
@@ -159,6 +191,7 @@ class WindowDataLayer(StoredDataLayer):
 
 
 def _draw(groups: list[tuple[NDArray[Any], int]], mirror: bool, _: int, rng: np.random.Generator) -> Any:
+    """The sample numbers for one batch on every rank."""
     windows = np.concatenate([rng.choice(group, count) for group, count in groups])
     return 2 * windows + rng.integers(1 + mirror, size=len(windows))
 
@@ -167,19 +200,19 @@ _LINE = np.dtype([("label", "<i4"), ("overlap", "<f4"), ("box", "<i4", 4)])
 _WINDOW = np.dtype([*_LINE.descr, ("image", "<i4"), ("line", "<i8")])
 
 
-def read_windows(file: str) -> tuple[list[str], NDArray[Any]]:
-    """The images' paths, and each window's label, overlap, box, image and line."""
+def _read_windows(file: str) -> tuple[list[str], NDArray[Any]]:
+    """The images' paths, and a record array with each window's label, overlap, box, image and line."""
     paths: list[str] = []
     windows = []
     with closing(lines_of(file)) as lines:
-        reader = _Reader(file, lines)
+        reader = _WindowFileReader(file, lines)
         while reader.has_more():
             if (mark := reader.word("#")) != "#":
                 raise reader.error(
                     f"expected '# {len(paths)}' to start an image, not {mark!r:.60}. "
                     "Is the count of windows before it too low?"
                 )
-            # Caffe would find a window's image by this number, in the order of the file.
+            # Caffe uses this number as an index into the file's images, so any other gives the wrong one.
             if (index := reader.number("the image's number")) != len(paths):
                 raise reader.error(f"images are numbered from 0, so expected {len(paths)}, not {index}.")
             paths.append(reader.path())
@@ -193,7 +226,7 @@ def read_windows(file: str) -> tuple[list[str], NDArray[Any]]:
     return paths, np.concatenate(windows)
 
 
-class _Reader:
+class _WindowFileReader:
     def __init__(self, file: str, lines: Iterator[tuple[int, str]]) -> None:
         self._file, self._lines = file, lines
         self._number, self._rest = 0, ""
@@ -218,7 +251,7 @@ class _Reader:
         return int(word)
 
     def path(self) -> str:
-        """A word; or the rest of the line, if that has spaces but does not go on with the channels."""
+        """The next word, if only numbers follow it. Otherwise the rest of the line, as a path with spaces."""
         line = self._rest if self.has_more() else ""
         try:
             urls.check_local(line, "the image")
@@ -250,6 +283,7 @@ class _Reader:
                 return windows
         except ValueError:
             pass
+        # Bisect to find the first bad line.
         for half in (lines[: len(lines) // 2], lines[len(lines) // 2 :]) if len(lines) > 1 else ():
             self._parse(half, count)
         self._number, line = lines[0]
@@ -269,10 +303,13 @@ class _Span(NamedTuple):
     after: int = 0
 
 
-def warp(
+def _warp(
     image: NDArray[Any], box: list[int], size: int, context_pad: int, square: bool, mirror: bool
 ) -> tuple[NDArray[Any], int, int]:
-    """The window's pixels, and their top and left in a crop of `size`. The rest of that is off the image."""
+    """Cut out and resize a window, with Caffe's float32 arithmetic and rounding.
+
+    Returns the pixels, and their top and left in a crop of `size`. The rest of the crop is outside the image.
+    """
     (x1, y1, x2, y2), (height, width, _) = box, image.shape
     down, across = _Span(y1, y2 + 1, size), _Span(x1, x2 + 1, size)
     if context_pad or square:
@@ -292,6 +329,7 @@ def warp(
 
 
 def _widened(span: _Span, reach: np.float32, limit: int, size: int) -> _Span:
+    """The span grown to `reach` on each side of its centre, and clipped to an image of `limit` pixels."""
     centre = np.float32((span.start + span.stop) / 2)
     start, stop = _round(centre - reach), _round(centre + reach) + 1
     before, after = max(-start, 0), max(stop - limit, 0)
@@ -301,5 +339,5 @@ def _widened(span: _Span, reach: np.float32, limit: int, size: int) -> _Span:
 
 
 def _round(value: np.float32) -> int:
-    """Halves go away from zero, as in C."""
+    """Round halves away from zero, as C does."""
     return int(math.copysign(math.floor(abs(float(value)) + 0.5), value))

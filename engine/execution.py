@@ -18,8 +18,7 @@ from headrace.memory.devices import Transfers
 from headrace.ops.delivery import device_of
 from headrace.ops.stage import UserStage
 from headrace.plan import state as states
-from headrace.plan.layout import Plan
-from headrace.plan.planner import compile_recipe
+from headrace.plan.planner import Plan, compile_recipe
 from headrace.plan.recipe import Recipe
 from headrace.runtime.budget import Budget
 from headrace.runtime.epochs import Output, Position
@@ -85,8 +84,8 @@ class Runtime:
             self.plan = compile_recipe(recipe, count, options.join, self.transfers)
             for closer in self.plan.closers:
                 resources.callback(closer)
-            for store in self.plan.stores:
-                store.open()
+            for opener in self.plan.openers:
+                opener()
             if options.trace is not None:
                 self.timeline = resources.enter_context(closing(Timeline(options.trace)))
                 for number, meter in enumerate(self.plan.meters, 1):  # As `explain` numbers them.
@@ -169,15 +168,15 @@ class Changes:
 
     def __init__(self, recipe: Recipe, plan: Plan, executors: Executors) -> None:
         self._recipe, self._executors, self._lengths = recipe, executors, _lengths(recipe)
-        self.samples = any(isinstance(stage, Lister) and stage.order.calls_user for stage in plan.made)
+        self.samples = any(isinstance(stage, Lister) and stage.order.calls_user for stage in plan.all_stages)
         """The order has a function of the user's, whose answers the run remembers."""
         self.has_users_data = bool(self._lengths)
         """A source is one whose samples the user can change."""
-        streams = sum(isinstance(stage, StreamLister) for stage in plan.made)
+        streams = sum(isinstance(stage, StreamLister) for stage in plan.all_stages)
         # Such code may change itself, or be changed and changed back, so no work of its can be checked.
         live = (
             self.samples
-            or any(isinstance(stage, UserStage) for stage in plan.made)
+            or any(isinstance(stage, UserStage) for stage in plan.all_stages)
             or any(step.runs_user_code for step in executors.local)
             or streams > len(executors.of_streams)
         )

@@ -8,7 +8,7 @@ from headrace.formats.errors import Error
 from headrace.memory.arena import Arena
 from headrace.memory.devices import Transfers
 from headrace.ops.shard import world_sizes
-from headrace.plan.joining import is_elastic, share_of_cluster
+from headrace.plan.placement import is_elastic, share_of_cluster
 from headrace.plan.recipe import Recipe
 from headrace.runtime.dispatch import MapStage
 from headrace.runtime.graph import Stage

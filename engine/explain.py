@@ -35,7 +35,7 @@ def plan_text(recipe: Recipe, workers: int) -> str:
         for closer in plan.closers:
             closer()
     lines = [str(recipe), ""]
-    for number, stage in enumerate(plan.made, 1):
+    for number, stage in enumerate(plan.all_stages, 1):
         first, *rest = _stage_lines(stage)
         lines += [f"{number:>2}. {first}", *(f"      {line}" for line in rest)]
     return "\n".join([*lines, "", f"Resume: {recipe.resuming()}."])

@@ -24,6 +24,10 @@ class Batch(Op):
     changes_count = counts_items = drops_samples = False
 
     @property
+    def group_size(self) -> int:
+        return self.size
+
+    @property
     def only_stacks(self) -> bool:
         return self.pad_value is None and self.collate is None
 

@@ -11,10 +11,10 @@ import numpy as np
 from headrace.batch import Rows
 from headrace.formats.columns import Ints
 from headrace.formats.storage.blocks import Blocks
-from headrace.plan.order import Derived, Order
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import Op, OrderOp, Seeds
 from headrace.runtime.chunk import rekey
+from headrace.runtime.order import Derived, Order
 from headrace.transforms.random import Keys, derive, salt_of
 from headrace.workers.seeding import Seeder
 

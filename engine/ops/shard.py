@@ -9,12 +9,12 @@ import numpy as np
 from headrace.batch import MASK, Rows
 from headrace.formats.columns import Ints
 from headrace.formats.storage.blocks import Blocks
-from headrace.plan.order import Derived, Order
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import Op, OrderOp, Seeds
 from headrace.plan.text import call_text
 from headrace.runtime.chunk import Chunk, concatenate
 from headrace.runtime.graph import Chunks, Context, Stage
+from headrace.runtime.order import Derived, Order
 from headrace.workers.launchers import world
 
 
@@ -43,10 +43,11 @@ class Shard(OrderOp):
         return rank, size
 
     def length(self, before: int | None, seed: int | None = None) -> int | None:
-        return None if before is None else _share(before, *self.resolved(), self.last)
+        return before if before is None or seed is None else _share(before, *self.resolved(), self.last)
 
     def fold(self, order: Order, seeds: Seeds, blocks: Blocks | None) -> Order:
-        return Sharded(self.length(order.length), order.seed, order, *self.resolved(), self.last)
+        length = None if order.length is None else _share(order.length, *self.resolved(), self.last)
+        return Sharded(length, order.seed, order, *self.resolved(), self.last)
 
     def build(self, planner: Planner) -> None:
         planner.flush_through_filters()

@@ -20,11 +20,11 @@ from headrace.formats.storage.blocks import Blocks
 from headrace.formats.storage.extents import groups_of
 from headrace.ops.permutation import permute
 from headrace.ops.repeat import replayed
-from headrace.plan.order import Derived, Order
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import Op, OrderOp, Recipe, Seeds
 from headrace.runtime.chunk import Chunk, detached
 from headrace.runtime.graph import Chunks, Context, Stage
+from headrace.runtime.order import Derived, Order
 from headrace.runtime.waiting import in_thread
 from headrace.transforms.random import Keys, derive
 

@@ -8,10 +8,10 @@ import numpy as np
 from headrace.batch import Rows
 from headrace.formats.columns import Ints
 from headrace.formats.storage.blocks import Blocks
-from headrace.plan.order import Derived, Order
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import Op, OrderOp, Seeds
 from headrace.runtime.graph import Chunks, Context, Stage
+from headrace.runtime.order import Derived, Order
 
 
 @dataclass(frozen=True)

@@ -17,12 +17,12 @@ from headrace.formats.storage.stored import Stored
 from headrace.ops.batch import Batch
 from headrace.ops.cache import Cache
 from headrace.ops.shard import world_sizes
-from headrace.plan.order import Order
 from headrace.plan.planner import Planner
-from headrace.plan.recipe import Op, OrderOp, Recipe, Start
+from headrace.plan.recipe import ANY_LENGTH, Op, Recipe, Start
 from headrace.plan.text import call_text, is_async, value_text
+from headrace.runtime.order import Order
 from headrace.runtime.step import Step
-from headrace.stages.lister import Frontier, Lister, StreamLister
+from headrace.stages.lister import Frontier, StreamLister
 from headrace.stages.parser import Parse
 from headrace.stages.reader import Gather, GetItem, Read, ReadTable, SourceStep, is_plain_table, reads_urls
 
@@ -46,6 +46,8 @@ def start_of(source: Any, on: str | None) -> Start:
 class _Read(Start):
     source: Any
     on: str | None
+
+    name = "Pipeline"
 
     def cache_key(self) -> Any:
         return self.source, _marks(self.source) if isinstance(self.source, Source) else ""
@@ -74,21 +76,14 @@ class Indexed(_Read):
     indexed = True
 
     def length(self, before: int | None, seed: int | None = None) -> int:
-        return len(self.source)
+        return ANY_LENGTH if seed is None else len(self.source)
 
     def build(self, planner: Planner) -> None:
         """The operations up to the first that cannot fold become the order that the lister computes."""
-        later, source, waits = planner.later, self.source, Waits()
-        count = next((at for at, op in enumerate(later) if not op.folds), len(later))
-        folded = [op for op in later[:count] if isinstance(op, OrderOp)]
-        planner.later = [op for op in later[:count] if not isinstance(op, OrderOp)] + later[count:]
-        source_seed = planner.seeds("source")
+        source, waits, folded, seed = self.source, Waits(), planner.take_order_ops(), planner.seeds("source")
 
         def order_of(length: int | None, blocks: Blocks | None = None) -> Order:
-            order = Order(length, source_seed)
-            for operation in folded:
-                order = operation.fold(order, planner.seeds, blocks)
-            return order
+            return planner.fold(folded, Order(length, seed), blocks)
 
         in_order, blocks, frontier = not any(op.reorders for op in folded), None, None
         if not isinstance(source, Stored):
@@ -105,13 +100,11 @@ class Indexed(_Read):
             order = order_of(len(source), blocks := source.blocks())
             reader = source.for_reading(in_order=in_order)
         shares = blocks is not None or frontier is not None
-        steps = _steps(planner.recipe, reader, waits, planner.workers, shares=shares)
+        steps = _steps(planner, reader, waits, shares=shares)
         if isinstance(steps[0], SourceStep):
             steps[0].by_blocks = blocks is not None
-        first = later[count] if count < len(later) else None
-        planner.plan.cursor_width = order.cursor_width
         planner.plan.closers.append(partial(_close, reader, waits))
-        planner.add(Lister(order, first.size if isinstance(first, Batch) else 1, frontier))
+        planner.add_lister(order, frontier)
         planner.steps, planner.items_on = steps, self.on or "process"
         planner.may_have_tensors = not _gives_no_tensors(source)
 
@@ -140,8 +133,9 @@ def _close(reader: Any, waits: Waits) -> None:
         reader.close()
 
 
-def _steps(recipe: Recipe, source: Any, waits: Waits, workers: int, *, shares: bool = False) -> list[Step]:
+def _steps(planner: Planner, source: Any, waits: Waits, *, shares: bool = False) -> list[Step]:
     """A source that `shares` inflated blocks or a growing index is read in this process, for all workers."""
+    recipe, workers = planner.recipe, planner.workers
     on, kind = recipe.start.on, type(source)
     if isinstance(source, Source) and kind.__getitem__ in (Source.__getitem__, Stored.__getitem__):
         first_on = on or ("thread" if shares and workers else None)
@@ -160,7 +154,7 @@ def _steps(recipe: Recipe, source: Any, waits: Waits, workers: int, *, shares: b
         return [read, Parse(source, waits, on, reads=True)]
     if kind in (range, list, tuple, np.ndarray, np.memmap):
         return [Gather(source, on)]
-    seen_apart = any(op.calls_function for op in recipe.operations)
+    seen_apart = any(op.calls_function for op in planner.operations + planner.outer)
     if is_plain_table(source):
         only_stacked = recipe.has(Batch) and not seen_apart and not recipe.has(Cache)
         return [ReadTable(source, on, only_stacked=only_stacked)]

@@ -9,8 +9,8 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from headrace.formats.storage.blocks import Blocks
-from headrace.plan.order import Order
 from headrace.plan.text import call_text, value_text
+from headrace.runtime.order import Order
 from headrace.transforms.random import Keys
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ A torch tensor is channels first, and an array is not. So a step that turns tens
 """
 
 _LINE = 100
+ANY_LENGTH = 1 << 40
 
 
 class Op:
@@ -60,6 +61,11 @@ class Op:
     commutes_with_cache: ClassVar[bool] = False
     needs_device: ClassVar[bool] = False
     """On the CPU it is left out."""
+
+    @property
+    def group_size(self) -> int:
+        """How many items it takes at a time. Earlier stages cut their chunks to line up with that."""
+        return 1
 
     @abstractmethod
     def build(self, planner: "Planner") -> None:
@@ -145,11 +151,16 @@ class OrderOp(Op):
 class Start(Op):
     """The first operation of a recipe. It reads a source, or combines other recipes."""
 
-    indexed: ClassVar[bool] = False
+    drops_samples = False
 
     source: Any = None
     """What the user gave, unless it has `inputs`."""
     on: str | None = None
+
+    @property
+    def indexed(self) -> bool:
+        """Any of its items can be asked for by position."""
+        return False
 
     @property
     def inputs(self) -> "tuple[Recipe, ...]":
@@ -223,20 +234,22 @@ class Recipe:
 
     def length(self, source_length: int | None = None) -> int:
         """How many items it yields, or a TypeError. `source_length` stands in for the source's own."""
-        return self._length(self.start.length(None) if source_length is None else source_length, self.seed)
+        if (length := self.count(source_length)) is None:
+            raise TypeError("a pipeline that repeats for ever has no length")
+        return length
 
     def has_length(self) -> bool:
         """Without asking the source for its own, or calling a function of the user's."""
         with suppress(TypeError):
-            self._length(1 << 40, None)
-            return self.indexed or isinstance(self.source, Sized)
+            return self.count(ANY_LENGTH if isinstance(self.source, Sized) else None, exact=False) is not None
         return False
 
-    def _length(self, length: int | None, seed: int | None) -> int:
+    def count(self, source_length: int | None = None, *, exact: bool = True) -> int | None:
+        """As `length`, but None for no end. Unless `exact`, any number stands for a finite length."""
+        seed = self.seed if exact else None
+        length = self.start.length(None, seed) if source_length is None else source_length
         for operation in self.operations:
             length = operation.length(length, seed)
-        if length is None:
-            raise TypeError("a pipeline that repeats for ever has no length")
         return length
 
     def cache_key(self) -> list[Any]:

@@ -66,6 +66,9 @@ class _Line:
 class MapStage(Stage):
     """Submits chunks as they come, and awaits a bounded channel of the futures, in order."""
 
+    cuts_chunks = True
+    """A job may stop at its byte limit, and leave its other rows to be submitted again."""
+
     def __init__(
         self, steps: Sequence[Step], on: str, tuner: ChunkTuner, fills: int, reads: Source | None
     ) -> None:
@@ -168,9 +171,8 @@ class MapStage(Stage):
         line: _Line | None = None,
     ) -> _Pending:
         budget, tuner = context.shared.budget, self.tuner
-        # On a device, rows that were left undone could be taken up on another stream before they were ready.
         byte_limit = (
-            None if self.on == "device" else budget.byte_limit(tuner.width, len(chunk) * tuner.peak_bytes)
+            budget.byte_limit(tuner.width, len(chunk) * tuner.peak_bytes) if self.cuts_chunks else None
         )
         line = line if tuner.width == 1 else None
         is_early = line.is_held_up if line else bool

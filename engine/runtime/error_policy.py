@@ -15,7 +15,7 @@ from headrace.runtime.graph import Chunks, Context, Stage, helpers, run_chain
 from headrace.runtime.stats import Meter
 
 _KEPT_ERRORS = 1000
-_PATIENCE = 1000  # So many bad samples in a row are no accident of what was left of an epoch.
+_MOST_IN_A_ROW = 1000  # When epochs arrive incomplete, fail only after this many consecutive bad samples.
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f]")
 _log = logging.getLogger("headrace")
 
@@ -48,9 +48,9 @@ def _amended(error: SampleError, remark: str) -> SampleError:
 
 
 class ErrorPolicy(Stage):
-    """Under "replace", a bad row takes the next good one, and past the end, the first.
+    """Raises for a bad row, drops it or replaces it, as `on_error` says.
 
-    Never an earlier one, which a resumed run would not have.
+    A replacement is the next good row or, past the end, the first. A resumed run would lack the previous one.
     """
 
     summary = "on_error: applies to bad samples here"
@@ -59,24 +59,28 @@ class ErrorPolicy(Stage):
         self,
         before: Sequence[Stage],
         namers: Sequence[Callable[[int], str | int]],
+        combination: str,
         *,
         leave_holes: bool,
         whole_epochs: bool,
     ) -> None:
         """With `leave_holes`, skipped samples keep their rows, so the batcher cuts where it always does."""
         super().__init__()
-        self._before, self._namers = before, namers
+        self._before, self._namers, self._combination = before, namers, combination
         self._leave_holes, self._whole_epochs = leave_holes, whole_epochs
 
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
-        epochs, replacing = _Epochs(context.resumed, self._whole_epochs), context.shared.on_error == "replace"
+        epochs, replacing = (
+            _BadEpochCheck(context.resumed, self._whole_epochs),
+            context.shared.on_error == "replace",
+        )
         unfilled: list[tuple[Chunk, SampleError]] = []
         first_good: Chunk | None = None
         async for chunk in inbox:
             for run in _runs(chunk):
                 if run.failed:
                     await context.previous_epoch()
-                    error = self._judge(run, context, epochs)
+                    error = self._report(run, context, epochs)
                     if replacing:
                         unfilled.append((run, error))
                     elif self._leave_holes:
@@ -99,7 +103,7 @@ class ErrorPolicy(Stage):
             await outbox.send(_filled(hole, first_good))
 
     async def _read_first_good(self, context: Context) -> Chunk | None:
-        # A budget of its own: the next pass may hold all of the run's, and is waiting for this one.
+        # This needs a budget of its own: the next epoch may hold all of the run's while it waits for this one.
         shared = replace(context.shared, budget=Budget([], None))
         again = shared.channel(Meter(), Meter())
         try:
@@ -112,14 +116,15 @@ class ErrorPolicy(Stage):
             again.close()
         return None
 
-    def _judge(self, row: Chunk, context: Context, epochs: "_Epochs") -> SampleError:
+    def _report(self, row: Chunk, context: Context, epochs: "_BadEpochCheck") -> SampleError:
         failure: Failure = row.data[0]
         if failure.fatal:
             raise raisable(failure.error)
         origin = int(row.rows[0, KEY] % ORIGINS) if len(self._namers) > 1 else 0
         key = self._namers[origin](int(row.rows[0, ID]))
         where = key if isinstance(key, str) else f"sample {key}"
-        where += f" of source {origin} of the mix" if len(self._namers) > 1 and isinstance(key, int) else ""
+        if len(self._namers) > 1 and isinstance(key, int):
+            where += f" of source {origin} of the {self._combination}"
         error = SampleError(f"{where}: {failure.stage} failed: {describe(failure.error)}", key, failure.stage)
         error.__cause__ = failure.error
         if context.shared.on_error == "raise":
@@ -146,39 +151,39 @@ def _filled(hole: Chunk, neighbour: Chunk) -> Chunk:
     return replace(hole, rows=rows).holding([detached(neighbour.items()[0])])
 
 
-class _Epochs:
+class _BadEpochCheck:
     """Raises when an epoch has had bad samples and no good one.
 
-    Unless epochs arrive `whole` and in order, its good ones may have been dropped, or may be yet to come.
+    Unless epochs arrive `whole` and in order, good samples may have been dropped, or may be yet to come.
     """
 
     def __init__(self, resumed: bool, whole: bool) -> None:
-        self._excused = resumed  # The first epoch's good samples may have come before the resume.
+        self._resumed = resumed  # The first epoch's good samples may have come before the resume.
         self._whole = whole
         self._last_good, self._streak = -1, 0
-        self._suspect: tuple[int, SampleError] | None = None
+        self._first_bad: tuple[int, SampleError] | None = None
 
     def good(self, first: int, last: int) -> None:
         self._reach(first)
-        self._last_good, self._streak, self._suspect = max(self._last_good, last), 0, None
+        self._last_good, self._streak, self._first_bad = max(self._last_good, last), 0, None
 
     def bad(self, epoch: int, error: SampleError) -> None:
         self._reach(epoch)
         self._streak += 1
-        if epoch > self._last_good and self._suspect is None:
-            self._suspect = epoch, error
+        if epoch > self._last_good and self._first_bad is None:
+            self._first_bad = epoch, error
 
     def end(self) -> None:
         if self._whole or self._last_good < 0:
-            self._accuse()
+            self._raise_if_all_bad()
 
     def _reach(self, epoch: int) -> None:
-        if self._excused:
-            self._excused, self._last_good = False, epoch
-        if self._suspect and epoch > self._suspect[0] and (self._whole or self._streak >= _PATIENCE):
-            self._accuse()
+        if self._resumed:
+            self._resumed, self._last_good = False, epoch
+        if self._first_bad and epoch > self._first_bad[0] and (self._whole or self._streak >= _MOST_IN_A_ROW):
+            self._raise_if_all_bad()
 
-    def _accuse(self) -> None:
-        if self._suspect is not None:
-            epoch, error = self._suspect
+    def _raise_if_all_bad(self) -> None:
+        if self._first_bad is not None:
+            epoch, error = self._first_bad
             raise _amended(error, f"Every sample that this run got of epoch {epoch} is bad.")

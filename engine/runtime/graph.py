@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Hashable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
 import anyio
@@ -87,14 +88,16 @@ class Stage(ABC):
 
     @abstractmethod
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
-        """Sole reader of `inbox`, which is empty for the first stage, and sole writer of `outbox`."""
+        """Sole reader of `inbox`, which is empty for a source's lister, and sole writer of `outbox`."""
 
 
-async def run_chain(stages: Sequence[Stage], outbox: Chunks, context: Context) -> None:
+async def run_chain(
+    stages: Sequence[Stage], outbox: Chunks, context: Context, inbox: Chunks | None = None
+) -> None:
     """Run until the last stage ends. An error is not raised here: it follows the chunks down the channels."""
-    senders = [Meter(), *(stage.meter for stage in stages[:-1])]
     inboxes = [
-        context.shared.channel(sender, stage.meter) for sender, stage in zip(senders, stages, strict=True)
+        inbox or context.shared.channel(Meter(), stages[0].meter),
+        *(context.shared.channel(sender.meter, stage.meter) for sender, stage in pairwise(stages)),
     ]
     outboxes = [*inboxes[1:], outbox]
     scopes = [anyio.CancelScope() for _ in stages]
@@ -119,8 +122,8 @@ async def run_chain(stages: Sequence[Stage], outbox: Chunks, context: Context) -
             for index, cursor in enumerate(reversed(cursors)):
                 tasks.start_soon(run_stage, index, cursor, name=f"headrace {type(stages[index]).__name__}")
     finally:
-        for inbox in inboxes:
-            inbox.close()
+        for channel in inboxes:
+            channel.close()
 
 
 @asynccontextmanager

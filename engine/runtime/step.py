@@ -101,6 +101,7 @@ class Step(ABC):
     """It runs code of the user's."""
     cached = False
     """Its output is kept by sample, so it draws as in epoch 0, and marks the rows that it would drop."""
+    drops_rows = False
     light = False
     """It is so cheap that it can join a map stage of any concurrency."""
     fills_batch = False

@@ -11,17 +11,18 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import anyio
 import numpy as np
 
-from headrace.batch import ID, Batch, Rows, rows_of
-from headrace.formats.columns import SCALARS, Ints
+from headrace.batch import ID, Batch, rows_of
+from headrace.formats.columns import SCALARS
 from headrace.memory.arena import Slab, Slot
 from headrace.runtime.chunk import Chunk, bytes_per_item, detached, new_rows, size_of
 from headrace.runtime.failure import Failure, raisable
 from headrace.runtime.graph import Chunks, Context, Shared, Stage, helpers
+from headrace.runtime.order import Order
 from headrace.runtime.stats import Stopwatch
 from headrace.runtime.step import NO_ROWS, Executor, Job, Result, Step
 from headrace.runtime.tuning import ChunkTuner, next_cut
@@ -33,38 +34,16 @@ from headrace.workers.seeding import Saved, Seeder, no_entropy
 _BLOCK_ROWS, _BLOCK_CHUNKS, _MOST_ROWS = 1024, 8, 16384  # Listed at once, since each time has a price.
 
 
-class Listing(Protocol):
-    """What the lister needs of the plan's order."""
-
-    @property
-    def length(self) -> int | None: ...
-
-    @property
-    def calls_user(self) -> bool: ...
-
-    @property
-    def slow(self) -> bool: ...
-
-    @property
-    def steps(self) -> list[str]: ...
-
-    def rows(self, epochs: Ints, positions: Ints) -> Rows: ...
-
-    def cursors(self, epochs: Ints, positions: Ints) -> list[Ints]: ...
-
-    def resume(self, epoch: int, cursor: tuple[int, ...]) -> tuple["Listing", int]: ...
-
-
 class Frontier(NamedTuple):
     """For a source that is listed as if it were endless, until reading it finds its end."""
 
     covers: Callable[[int], bool]
     """Scans on past an id. True if the end is not so near that the true order could differ up to there."""
-    true_order: Callable[[], Listing]
+    true_order: Callable[[], Order]
 
 
 class Lister(Stage):
-    def __init__(self, order: Listing, batch: int, frontier: Frontier | None = None) -> None:
+    def __init__(self, order: Order, batch: int, frontier: Frontier | None = None) -> None:
         """Chunks are cut to line up with batches of `batch` samples."""
         super().__init__("lister")
         self.order, self._batch, self.frontier = order, batch, frontier
@@ -101,7 +80,7 @@ class Lister(Stage):
             position += count
         context.listed.set()
 
-    def _list(self, order: Listing, context: Context, start: int, stop: int) -> Chunk:
+    def _list(self, order: Order, context: Context, start: int, stop: int) -> Chunk:
         started = time.perf_counter()
         epochs, positions = np.full(stop - start, context.epoch), np.arange(start, stop)
         block = Chunk(order.rows(epochs, positions), np.column_stack(order.cursors(epochs, positions)))

@@ -1,14 +1,16 @@
 """The pusher: it copies items to the device, if there is one, and hands them to the consumer."""
 
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Sequence
 from itertools import product
 from typing import Any
 
 from headrace.memory.devices import Transfers
 from headrace.runtime.chunk import Chunk, is_tensor
+from headrace.runtime.dispatch import MapStage
 from headrace.runtime.graph import Chunks, Context, Stage
 from headrace.runtime.step import Job, Step
 from headrace.transforms.fields import channels_unknown
+from headrace.runtime.tuning import ChunkTuner
 
 
 class Upload(Step):
@@ -45,7 +47,18 @@ class Lend(Step):
         return lent
 
 
-class Pusher(Stage):
+class Pusher(MapStage):
+    """Runs `Upload` and the steps after it on CUDA streams, and passes an item on once its arrays are ready."""
+
+    cuts_chunks = False  # Another stream could take up the remaining rows before they were ready.
+
+    def __init__(self, steps: Sequence[Step], tuner: ChunkTuner, transfers: Transfers) -> None:
+        super().__init__([*steps, Lend(transfers, wait=True)], "device", tuner, 1, None)
+
+
+class Handover(Stage):
+    """The last stage. It counts the items for `stats()`, and is all of the pusher when there is no device."""
+
     summary = "pusher: hands items to the consumer"
 
     def __init__(self) -> None:

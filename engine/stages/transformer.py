@@ -116,7 +116,7 @@ class Detach(Step):
 
 
 class Filter(Call):
-    keep = bool
+    keep, drops_rows = bool, True
 
     def assemble(self, results: Chunk, inputs: list[Any]) -> Chunk:
         verdicts = results.data

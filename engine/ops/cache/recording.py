@@ -1,4 +1,4 @@
-"""Caching what cannot be asked for by sample: a recording of one whole pass."""
+"""Caching items that cannot be asked for by sample: a recording of one whole epoch."""
 
 import pickle
 from collections.abc import Hashable, Sequence
@@ -11,13 +11,13 @@ import numpy as np
 
 from headrace.batch import EPOCH
 from headrace.formats.errors import SampleError
-from headrace.memory.stores import Store
+from headrace.ops.cache.samples import pickled
+from headrace.ops.cache.stores import Store
 from headrace.runtime.chunk import Chunk, bytes_per_item
 from headrace.runtime.failure import Failure
 from headrace.runtime.graph import Chunks, Context, Stage, helpers, run_chain
 from headrace.runtime.tuning import ChunkTuner
 from headrace.runtime.waiting import in_thread
-from headrace.stages.cache import pickled
 
 _LENGTH = -1  # The key of a recording's length.
 
@@ -25,7 +25,7 @@ _LENGTH = -1  # The key of a recording's length.
 class Recording(Stage):
     """Runs its stages once, as epoch 0, and from then on plays their output back.
 
-    Only a whole one is kept. One with a bad sample lasts for this run alone, so that the next tries again.
+    Only a whole recording is kept. One with a bad sample lasts for this run, so the next run tries again.
     """
 
     summary = "cache: records one pass of all the above, and plays it back"
@@ -45,15 +45,15 @@ class Recording(Stage):
     async def _record(self, outbox: Chunks, context: Context) -> None:
         output = context.shared.channel(self._stages[-1].meter, self.meter)
         position = context.count - context.replayed
-        whole, flawless = not position, True
+        whole, clean = not position, True
 
         def tolerate(error: SampleError, sample: Hashable) -> None:
-            nonlocal flawless
-            flawless = False
+            nonlocal clean
+            clean = False
             context.shared.tolerate(error, sample)
 
         watched = replace(context.shared, tolerate=tolerate)
-        await in_thread(self._store.discard)  # What a pass that was cut short left.
+        await in_thread(self._store.discard)  # An epoch that was cut short may have left records.
         try:
             async with helpers() as tasks:
                 tasks.start_soon(run_chain, self._stages, output, Context(watched))
@@ -61,7 +61,7 @@ class Recording(Stage):
                     await in_thread(partial(self._write, chunk, position))
                     failures = [item for item in chunk.data if type(item) is Failure] if chunk.failed else []
                     whole &= not any(item.fatal or context.shared.on_error == "raise" for item in failures)
-                    flawless &= not failures
+                    clean &= not failures
                     delivered = min(max(context.count - position, 0), len(chunk))
                     if delivered < len(chunk):
                         await outbox.send(self._placed(chunk[delivered:], position + delivered, context))
@@ -71,7 +71,7 @@ class Recording(Stage):
             output.close()
         if whole:
             await in_thread(partial(self._store.put, {_LENGTH: b"%d" % position}))
-            if flawless:
+            if clean:
                 await in_thread(self._store.publish)
 
     def _write(self, chunk: Chunk, first: int) -> None:
@@ -106,7 +106,7 @@ class Recording(Stage):
         return replace(chunk.holding(items), members=None if members[0] is None else members)
 
     def _placed(self, chunk: Chunk, position: int, context: Context) -> Chunk:
-        """In this pass's epoch, with a count for a cursor."""
+        """In this epoch, with a count for a cursor."""
         later = np.zeros(4, np.int64)
         later[EPOCH] = context.epoch
         self.meter.works[0].items += len(chunk)

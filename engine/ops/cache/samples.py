@@ -1,4 +1,4 @@
-"""Caching by sample, where each can be asked for in any order."""
+"""Caching by sample, for items that can be asked for in any order."""
 
 import io
 import operator
@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from headrace.batch import KEY
 from headrace.formats.columns import Columns, Ints, to_samples
 from headrace.formats.errors import Error
-from headrace.memory.slots import ABSENT
-from headrace.memory.stores import Store
-from headrace.memory.table import Table
+from headrace.ops.cache.stores import Store
+from headrace.ops.cache.table import ABSENT, Table
+from headrace.plan.planner import Planner
 from headrace.runtime.chunk import Chunk, detached, is_tensor
 from headrace.runtime.failure import CACHED, DROPPED, Failure, describe
 from headrace.runtime.graph import Chunks, Context, Stage
@@ -31,7 +31,7 @@ _NOTHING = b"-"  # The record of a sample that a filter dropped. No pickle is so
 
 
 class _TensorPickler(pickle.Pickler):
-    """Left to itself, torch would store with each row the whole tensor that it is a view of."""
+    """Pickles only a tensor's own elements. torch's pickle of a view holds the whole underlying tensor."""
 
     def reducer_override(self, value: Any) -> Any:
         if not is_tensor(kind := type(value)) or kind.__name__ != "Tensor":
@@ -58,13 +58,22 @@ def _unpickled(record: bytes) -> Any:
     return DROPPED if record == _NOTHING else pickle.loads(record)
 
 
-class Shelf:
-    """What one run of steps has made of each sample, by the sample's key."""
+def cache_steps(store: Store, table: Table | None, planner: Planner, salt: int) -> None:
+    """Put the planner's waiting steps between a lookup in the cache and a write to it."""
+    samples = Samples(store, table, salt)
+    planner.add(Lookup(samples))
+    for step in planner.steps:
+        step.cached = True
+    planner.steps.append(StoreAndLoad(samples))
+
+
+class Samples:
+    """What one sequence of steps has made of each sample, by the sample's key."""
 
     def __init__(self, store: Store, table: Table | None, salt: int) -> None:
         """What the table does not take is pickled into the store."""
         self._store, self._table, self._salt = store, table, salt
-        self.under_way: set[int] = set()
+        self.pending: set[int] = set()
 
     def keys(self, chunk: Chunk) -> Ints:
         return derive(chunk.rows[:, KEY], self._salt).view(np.int64)
@@ -97,7 +106,7 @@ class Shelf:
         slots = self._slots(keys)
         return self._table.get(slots, allocate) if self._table and slots.min() != ABSENT else None
 
-    def samples(self, keys: Ints) -> list[Any]:
+    def get(self, keys: Ints) -> list[Any]:
         tabled = self._slots(keys) != ABSENT
         columns = self.columns(keys[tabled], _new_column) if tabled.any() else []
         rows, records = iter(to_samples(columns)), iter(self._store.get(keys[~tabled].tolist()))
@@ -109,34 +118,34 @@ def _new_column(_: object, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDAr
 
 
 class Lookup(Stage):
-    """Marks the rows that are cached, so that every step up to `Keep` passes over them."""
+    """Marks the rows that are cached, so that every step up to `StoreAndLoad` skips them."""
 
     summary = "cache: marks the samples that it has, which the next steps pass over"
 
-    def __init__(self, shelf: Shelf) -> None:
+    def __init__(self, samples: Samples) -> None:
         super().__init__()
-        self._shelf = shelf
+        self._samples = samples
 
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
-        shelf, under_way, our_turn = self._shelf, self._shelf.under_way, False
+        samples, pending, waited = self._samples, self._samples.pending, False
         async for chunk in inbox:
-            if shelf.has(keys := shelf.keys(chunk)).all():
+            if samples.has(keys := samples.keys(chunk)).all():
                 await outbox.send(chunk.holding([CACHED] * len(chunk), failed=True))
                 continue
-            if not our_turn:
-                await context.previous_epoch()  # The pass before may be making these very samples.
-                under_way.clear()
-                our_turn = True
+            if not waited:
+                await context.previous_epoch()  # That epoch may be making these very samples.
+                pending.clear()
+                waited = True
             while len(keys):
-                count, found, listed = 0, shelf.has(keys).tolist(), keys.tolist()
-                while count < len(keys) and (found[count] or listed[count] not in under_way):
+                count, found, listed = 0, samples.has(keys).tolist(), keys.tolist()
+                while count < len(keys) and (found[count] or listed[count] not in pending):
                     if not found[count]:
-                        under_way.add(listed[count])
+                        pending.add(listed[count])
                     count += 1
                 if count:
                     await outbox.send(_marked(chunk[:count], found[:count]))
                     chunk, keys = chunk[count:], keys[count:]
-                else:  # A sample has come round again before it was made once.
+                else:  # A sample is wanted again while it is still being made.
                     await anyio.sleep(_POLL_SECONDS)
 
 
@@ -146,31 +155,31 @@ def _marked(chunk: Chunk, found: list[bool]) -> Chunk:
     return chunk.holding([CACHED if hit else item for hit, item in zip(found, chunk.items(), strict=True)])
 
 
-class Keep(Step):
+class StoreAndLoad(Step):
     """Stores the samples that were just made, and loads those that were marked."""
 
     name, on = "cache", "thread"
 
-    def __init__(self, shelf: Shelf) -> None:
-        self._shelf = shelf
+    def __init__(self, samples: Samples) -> None:
+        self._samples = samples
 
     def __call__(self, chunk: Chunk, job: Job) -> Chunk:
-        shelf, keys = self._shelf, self._shelf.keys(chunk)
+        samples, keys = self._samples, self._samples.keys(chunk)
         if chunk.failed and all(map(operator.is_, chunk.data, repeat(CACHED))):  # noqa: SIM102
-            if (columns := shelf.columns(keys, self.allocator(job))) is not None:
+            if (columns := samples.columns(keys, self.allocator(job))) is not None:
                 return chunk.holding(columns, failed=False)
         if chunk.failed:
             weights, hits = np.zeros(len(chunk), np.int64), [item is CACHED for item in chunk.data]
-            weights[hits] = shelf.weigh(keys[hits])
+            weights[hits] = samples.weigh(keys[hits])
             chunk = job.fitting(chunk, weights)
             keys = keys[: len(chunk)]
-        shelf.put(keys, chunk)
-        shelf.under_way.difference_update(keys.tolist())
+        samples.put(keys, chunk)
+        samples.pending.difference_update(keys.tolist())
         if not chunk.failed:
             return chunk
         items = list(chunk.data)
         cached = [row for row, item in enumerate(items) if item is CACHED]
-        for row, sample in zip(cached, shelf.samples(keys[cached]), strict=True):
+        for row, sample in zip(cached, samples.get(keys[cached]), strict=True):
             items[row] = sample
         kept = [row for row, item in enumerate(items) if item is not DROPPED]
         return chunk.holding(items) if len(kept) == len(items) else chunk.holding(items).pick(kept)

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
-from headrace.memory.stores import DiskStore, MemoryStore, Store
-from headrace.memory.table import Table
-from headrace.ops.recording import Recording
-from headrace.plan.digest import digest
+from headrace.ops.cache.digest import digest
+from headrace.ops.cache.recording import Recording
+from headrace.ops.cache.samples import cache_steps
+from headrace.ops.cache.stores import DiskStore, MemoryStore, Store
+from headrace.ops.cache.table import Table
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import ItemOp, Op, Recipe
 from headrace.plan.text import call_text
@@ -20,7 +22,7 @@ class Cache(ItemOp):
     memory: dict[int, bytes] = field(default_factory=dict)
     """Without a path, the records. They last as long as a pipeline that has this step."""
     table: Table = field(default_factory=Table)
-    """Likewise the samples that need not be pickled."""
+    """Without a path, the samples that need not be pickled."""
 
     name = "cache"
     keeps_items = True
@@ -33,24 +35,29 @@ class Cache(ItemOp):
         return [*earlier[:at], self, *earlier[at:]]
 
     def prepare(self, planner: Planner, before: Sequence[Op]) -> None:
-        """Every step before a cache by sample passes over the samples that it has."""
+        """Every step before a cache by sample skips the samples that the cache has."""
         if _by_sample(planner.recipe, before):
-            # The order is no part of its name, so every rank can use every sample.
+            # The order is no part of the cache's name, so every rank can use every sample.
             store = self._store(planner.recipe, [op for op in before if op.per_item])
-            planner.stores.append((store, None if self.path else self.table))
-            planner.plan.stores.append(store)
-            planner.plan.closers += [store.discard, store.publish]  # A run calls the last first.
+            planner.caches.append(partial(cache_steps, store, None if self.path else self.table))
+            planner.plan.openers.append(store.open)
+            planner.plan.closers += [store.discard, store.publish]
 
     def build(self, planner: Planner) -> None:
-        if planner.stores:
-            planner.reach_cache()
-            return
-        planner.flush()
-        store = self._store(planner.recipe, planner.operations[: planner.operations.index(self)])
-        planner.plan.stores.append(store)
-        planner.plan.closers.append(store.discard)
-        planner.plan.cursor_width = 0
-        planner.add(Recording(planner.take_stages(), store, planner.tuner()))
+        before = planner.operations[: planner.operations.index(self)]
+        if not _by_sample(planner.recipe, before):
+            planner.flush()
+            store = self._store(planner.recipe, before)
+            planner.plan.openers.append(store.open)
+            planner.plan.closers.append(store.discard)
+            planner.plan.cursor_width = 0
+            planner.add(Recording(planner.take_stages(), store, planner.tuner()))
+        elif len(planner.caches) == 1 and planner.steps:
+            # Without a flush, later steps can join the map stage of the last cache.
+            planner.caches.pop()(planner, planner.functions)
+        else:
+            planner.flush()
+            planner.caches.pop(0)
 
     def _store(self, recipe: Recipe, before: Sequence[Op]) -> Store:
         if self.path is None:

@@ -1,10 +1,11 @@
 """Which steps share a map stage, and where and how wide it runs."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from headrace.runtime.step import AUTO, Step
 from headrace.runtime.tuning import BULK, REMOTE, USUAL, ChunkLimits
-from headrace.stages.batcher import Collate
+from headrace.stages.batcher import Collate, Pack
 from headrace.stages.parser import Parse
 from headrace.stages.reader import Gather, GetItem, Read, SourceStep
 from headrace.stages.transformer import Fused
@@ -18,14 +19,41 @@ _DEVICE_WIDTH = 2  # Streams: one copies while the other's thread is in Python. 
 _MOST_DECODERS = 8  # On threads. Any more queue for the GIL, and are better off as processes.
 
 
-def join_steps(steps: list[Step], join: bool) -> list[list[Step]]:
-    stages: list[list[Step]] = []
+class Placed(NamedTuple):
+    """The steps of one map stage, and how to run them."""
+
+    steps: list[Step]
+    on: str
+    width: int
+    limits: ChunkLimits
+    fills_batch: bool
+    source: Any
+    """The source that the steps read, if any."""
+
+
+def place_steps(steps: list[Step], source: Any, workers: int, *, join: bool) -> list[Placed]:
+    """Group neighbouring steps into map stages. Without `join`, only those on a device are grouped."""
+    split_for_ray(steps, workers, source)
+    spread_decoders(steps, workers)
+    groups: list[list[Step]] = []
     for step in steps:
-        if stages and _can_join(stages[-1], step) and (join or step.on == "device"):
-            stages[-1].append(step)
+        if groups and _can_join(groups[-1], step) and (join or step.on == "device"):
+            groups[-1].append(step)
         else:
-            stages.append([step])
-    return stages
+            groups.append([step])
+    return [_placed(group, source, workers) for group in groups]
+
+
+def _placed(steps: list[Step], source: Any, workers: int) -> Placed:
+    on, width = place(steps, workers)
+    for at, step in enumerate(steps):
+        step.outlives_job |= any(later.runs_user_code for later in steps[at + 1 :])
+    fills = isinstance(steps[-1], Pack) and not any(step.drops_rows for step in steps)
+    if fills and len(steps) > 1 and isinstance(pack := steps[-1], Pack):
+        steps[-2].fills_batch = True
+        pack.adopts = isinstance(steps[-2], Parse) and steps[-2].is_ours
+    reads = any(isinstance(step, Read | Parse) for step in steps)
+    return Placed(steps, on, width, limits_of(steps, on), fills, source if reads else None)
 
 
 def place(steps: list[Step], workers: int) -> tuple[str, int]:

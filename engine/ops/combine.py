@@ -1,0 +1,383 @@
+"""What the operations with several inputs share. Each input runs as a chain of its own, inside one stage."""
+
+import hashlib
+from abc import abstractmethod
+from collections.abc import AsyncIterator, Sequence
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import zip_longest
+from typing import Any, ClassVar
+
+import numpy as np
+
+from headrace.batch import EPOCH, ID, KEY, MASK, Rows
+from headrace.formats.columns import Ints
+from headrace.formats.storage.blocks import Blocks
+from headrace.plan.planner import Planner
+from headrace.plan.recipe import Op, OrderOp, Recipe, Seeds, Start
+from headrace.plan.state import description
+from headrace.runtime.channel import Channel
+from headrace.runtime.chunk import ORIGINS, Chunk, new_rows, rekey
+from headrace.runtime.failure import raisable
+from headrace.runtime.graph import Chunks, Context, Stage, helpers, run_chain
+from headrace.runtime.order import Derived, Order
+from headrace.runtime.stats import Meter
+from headrace.runtime.tuning import USUAL, ChunkTuner
+from headrace.runtime.waiting import in_thread
+from headrace.stages.lister import Lister
+from headrace.transforms.random import derive
+
+
+@dataclass(frozen=True)
+class Input:
+    """One of the combined pipelines, compiled."""
+
+    stages: Sequence[Stage]
+    tuners: list[ChunkTuner]
+    cursor_width: int
+    replays: bool
+    sources: range
+    """The numbers of its sources, among those of all the inputs."""
+    salt: int
+    """Tells its samples' keys from those of other inputs, which may number their samples alike."""
+
+
+class Tap:
+    """Reads the output of a running input, any number of items at a time."""
+
+    def __init__(self, input: Input, output: Chunks, cursor: tuple[int, ...]) -> None:
+        self._input, self._output = input, output
+        self._chunk: Chunk | None = None
+        self.cursor = np.array(cursor or [0] * input.cursor_width, np.int64)
+        """The input's cursor after the last item that was taken."""
+
+    @property
+    def ready(self) -> int:
+        """How many items can be taken without waiting."""
+        return len(self._chunk or ())
+
+    async def wait(self) -> bool:
+        """Wait for an item to be ready. False at the input's end."""
+        self._chunk = self._chunk or await anext(self._output, None)
+        return self._chunk is not None
+
+    def take(self, count: int) -> Chunk:
+        """Some of the ready items. Each row gets a key of its own, which also names the row's source."""
+        assert self._chunk is not None
+        taken, self._chunk = self._chunk[:count], self._chunk[count:] or None
+        rows, sources, self.cursor = taken.rows.copy(), self._input.sources, taken.cursors[-1]
+        rekey(rows, self._input.salt)
+        inner = rows[:, KEY] % ORIGINS
+        rows[:, KEY] += sources.start + inner * (len(sources) > 1) - inner
+        return taken.at(rows, taken.cursors)
+
+
+async def interleave(taps: Sequence[Tap], choices: Ints) -> Chunk | None:
+    """The next item of each tap that `choices` names in turn, or None if the first of them has ended.
+
+    It waits for the first item alone, so that a slow input holds back no item before its own.
+    The cursors are those of all the taps, side by side.
+    """
+    if not await taps[choices[0]].wait():
+        return None
+    for index in np.unique(choices).tolist():
+        if len(unready := np.flatnonzero(choices == index)[taps[index].ready :]):
+            choices = choices[: unready[0]]
+    parts: list[tuple[list[int], Chunk]] = []
+    cursors = []
+    for index, tap in enumerate(taps):
+        chosen, history = choices == index, tap.cursor[None]
+        if places := np.flatnonzero(chosen).tolist():
+            parts.append((places, taken := tap.take(len(places))))
+            history = np.vstack([history, taken.cursors])
+        cursors.append(history[chosen.cumsum()])
+    if len(parts) == 1:
+        return taken.at(taken.rows, np.hstack(cursors))
+    rows = np.empty((len(choices), 4), np.int64)
+    items: list[Any] = [None] * len(choices)
+    members: list[Any] = [None] * len(choices)
+    for places, taken in parts:
+        rows[places] = taken.rows
+        for number, (place, item) in enumerate(zip(places, taken.items(), strict=True)):
+            items[place], members[place] = item, taken.members and taken.members[number]
+    chunk = Chunk(rows, np.hstack(cursors), item_bytes=max(taken.item_bytes for _, taken in parts))
+    chunk.members = None if any(each is None for each in members) else members
+    return chunk.holding(items, any(taken.failed for _, taken in parts))
+
+
+class Combiner(Stage):
+    """The stage that runs the inputs. Its cursor includes theirs, so that each resumes in its own way."""
+
+    def __init__(self, name: str, inputs: Sequence[Input], tuner: ChunkTuner) -> None:
+        super().__init__(name)
+        self.inputs, self.tuner = inputs, tuner
+
+    @asynccontextmanager
+    async def running(
+        self, inputs: Sequence[Input], context: Context, inboxes: Sequence[Chunks] = ()
+    ) -> AsyncIterator[list[Tap]]:
+        """Run `inputs`. Their cursors stand side by side at the start of `context.cursor`."""
+        taps, cursor = [], context.cursor
+        with ExitStack() as outputs:
+            async with helpers() as tasks:
+                for input, inbox in zip_longest(inputs, inboxes):
+                    # With one budget for all, an input that is seldom read would fill it and starve the rest.
+                    budget = context.shared.budget.branch(input.tuners, len(inputs))
+                    shared = replace(context.shared, budget=budget, replays=input.replays)
+                    own, cursor = cursor[: input.cursor_width], cursor[input.cursor_width :]
+                    output = shared.channel(input.stages[-1].meter, self.meter)
+                    outputs.callback(output.close)
+                    budget.has_output = output.has_cargo
+                    taps.append(Tap(input, output, own))
+                    start = Context(shared, context.epoch, own, previous=context.previous)
+                    tasks.start_soon(run_chain, input.stages, output, start, inbox)
+                yield taps
+
+    async def send(self, chunk: Chunk, outbox: Chunks, context: Context) -> None:
+        self.meter.works[0].items += len(chunk)
+        self.tuner.observe(len(chunk), 0, chunk.item_bytes)
+        context.shared.budget.revise()
+        await outbox.send(chunk)
+
+
+@dataclass(frozen=True)
+class Combination(Start):
+    """An operation that starts a recipe from other recipes."""
+
+    recipes: tuple[Recipe, ...]
+
+    alike: ClassVar[bool] = True
+    """Each of its items is one input's. Otherwise it is a tuple, with a field for each input."""
+
+    @property
+    def inputs(self) -> tuple[Recipe, ...]:
+        return self.recipes
+
+    def build_inputs(self, planner: Planner, recipes: Sequence[Recipe]) -> list[Planner]:
+        """The planner of each, with its last steps still waiting."""
+        images, alike = planner.later_images(), self.alike
+        parts = [
+            # An input whose items become one field of a tuple gives bare images, if that field is an image.
+            planner.build_input(recipe, number, images if alike else ["image"] * (number in images))
+            for number, recipe in enumerate(recipes)
+        ]
+        if alike and len({(part.batched, part.planar) for part in parts}) > 1:
+            raise ValueError(
+                f"{self.name} needs pipelines that are all batched or all not, and alike in ChannelsFirst"
+            )
+        planar = frozenset(number for number, part in enumerate(parts) if part.planar)
+        planner.planar = parts[0].planar if alike else planar
+        planner.batched = all(part.batched for part in parts)
+        planner.plan.item_rows = parts[0].plan.item_rows if planner.batched else 1
+        return parts
+
+    def attach(self, planner: Planner, parts: Sequence[Planner]) -> list[Input]:
+        """Finish the inputs' plans, and account for them in `planner`."""
+        inputs, planner.namers = [], []
+        for number, part in enumerate(parts):
+            part.flush()
+            plan, first = part.plan, len(planner.namers)
+            planner.plan.add_input(plan)
+            planner.plan.cursor_width += plan.cursor_width
+            planner.namers += part.namers
+            planner.feeding += part.feeding
+            planner.borrowed |= part.borrowed
+            planner.collated |= part.collated
+            sources, salt = range(first, len(planner.namers)), self.salt(planner.recipe.seed, number)
+            inputs.append(
+                Input(plan.stages, plan.tuners, plan.cursor_width, not part.recipe.one_shot, sources, salt)
+            )
+        if len(planner.namers) > ORIGINS:
+            raise ValueError(f"{self.name} takes at most {ORIGINS} sources, not {len(planner.namers)}")
+        return inputs
+
+    def salt(self, seed: int, number: int) -> int:
+        return int(derive(seed, number).item())
+
+    def data_token(self) -> str:
+        parts = hashlib.sha256(repr(self.token_parts()).encode()).hexdigest()[:16]
+        return f"a {self.name} of {len(self.recipes)} ({parts})"
+
+    def token_parts(self) -> list[Any]:
+        # This operation follows each input, so that their tokens include what its own cursor depends on.
+        return [[*description(recipe.then(self)).values()] for recipe in self.recipes]
+
+    def cache_key(self) -> Any:
+        return [self.name, *(recipe.cache_key() for recipe in self.recipes)], ""
+
+    def describe_start(self, seed: int) -> str:
+        return f"{self.name}([{', '.join(map(str, self.recipes))}], seed={seed})"
+
+    def resuming(self, recipe: Recipe, before: Sequence[Op]) -> str:
+        return "; ".join(f"pipeline {at} {part.resuming()}" for at, part in enumerate(self.recipes))
+
+
+Route = list[tuple[Ints, Ints]]
+"""For each input, which rows of a chunk need an item of it, and those items' positions in the input."""
+
+
+class IndexedCombination(Combination):
+    """One that is indexed if its inputs are. Later operations then fold into an order of its own positions."""
+
+    drops_samples = numbers_epochs = True
+
+    @property
+    def indexed(self) -> bool:
+        return all(recipe.folds for recipe in self.recipes) and self.length(None) is not None
+
+    @property
+    def changes_count(self) -> bool:  # type: ignore[override]
+        return not self.indexed
+
+    def length(self, before: int | None, seed: int | None = None) -> int | None:
+        return self.combined_length([recipe.count(exact=seed is not None) for recipe in self.recipes])
+
+    @abstractmethod
+    def combined_length(self, lengths: Sequence[int | None]) -> int | None: ...
+
+    @abstractmethod
+    def combined_blocks(self, blocks: Sequence[Blocks | None]) -> Blocks | None:
+        """Given those of each input that is compressed and in its source's order."""
+
+    @abstractmethod
+    def route(self, positions: Ints, lengths: Sequence[int | None]) -> Route: ...
+
+    @abstractmethod
+    async def gather(
+        self, taps: Sequence[Tap], positions: Ints, lengths: Sequence[int | None]
+    ) -> Chunk | None:
+        """The items at the first of these positions, and at as many of the next as are ready."""
+
+    @abstractmethod
+    def build_sequential(self, planner: Planner, parts: list[Planner]) -> None:
+        """Where it is not indexed, `attach` the inputs and add a Combiner that reads them in order."""
+
+    def build(self, planner: Planner) -> None:
+        if not self.indexed:
+            self.build_sequential(planner, self.build_inputs(planner, self.recipes))
+            return
+        parts = self.build_inputs(planner, [recipe.then(_Route()) for recipe in self.recipes])
+        listers = [part.plan.stages[0] for part in parts]
+        orders = [lister.order for lister in listers if isinstance(lister, Lister)]
+        lengths = [order.length for order in orders]
+        blocks = self.combined_blocks([order.blocks for order in orders if isinstance(order, _Routed)])
+        own = Order(self.combined_length(lengths), planner.seeds("source"))
+        order = planner.fold(planner.take_order_ops(), own, blocks)
+        planner.add_lister(order)
+        for part, inner in zip(parts, orders, strict=True):
+            part.plan.stages[0] = part.plan.all_stages[0] = _InputLister(inner, own)
+            part.plan.cursor_width = 0
+        inputs = self.attach(planner, parts)
+        # A chunk is shared out among the inputs, so it must be large enough to occupy their workers.
+        width = max((tuner.width for input in inputs for tuner in input.tuners), default=1)
+        limits = USUAL._replace(stretch=len(inputs))
+        planner.add(_Router(self, lengths, inputs, planner.tuner(width, limits)))
+
+
+@dataclass(frozen=True)
+class _Route(OrderOp):
+    """Ends the input of an indexed combination, which may ask for its positions in any order."""
+
+    name = "route"
+    reorders = True
+
+    def fold(self, order: Order, seeds: Seeds, blocks: Blocks | None) -> Order:
+        return _Routed(order.length, order.seed, order, blocks if type(order) is Order else None)
+
+    def build(self, planner: Planner) -> None:
+        raise AssertionError("it follows only operations that fold")
+
+
+@dataclass(frozen=True)
+class _Routed(Derived):
+    blocks: Blocks | None
+
+    @property
+    def steps(self) -> list[str]:
+        return self.inner.steps
+
+    def rows(self, epochs: Ints, positions: Ints) -> Rows:
+        return self.inner.rows(epochs, positions)
+
+
+class _InputLister(Lister):
+    """Lists the positions that the router sends, which it gets as rows of the combination's own order."""
+
+    def __init__(self, order: Order, outer: Order) -> None:
+        super().__init__(order, 1)
+        self._outer = outer
+
+    async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
+        async for chunk in inbox:
+            work = partial(self._rows, chunk.rows, chunk.cursors[:, 0])
+            rows = await in_thread(work) if self.order.slow else work()
+            self.meter.works[0].items += len(rows)
+            await outbox.send(Chunk(rows, chunk.cursors[:, :0]))
+
+    def _rows(self, outer: Rows, positions: Ints) -> Rows:
+        rows = self.order.rows(outer[:, EPOCH], positions)
+        rows[:, MASK] &= outer[:, MASK]
+        # `sample` gives a repeated position a new key, and the input's draws must differ likewise.
+        again = outer[:, KEY] != new_rows(self._outer.seed, 0, outer[:, ID])[:, KEY]
+        repeats = rows[again]
+        rekey(repeats, outer[again, KEY])
+        rows[again] = repeats
+        return rows
+
+
+class _Router(Combiner):
+    """Sends each listed position to the inputs that it needs, and gathers their items in the listed order."""
+
+    def __init__(
+        self,
+        op: IndexedCombination,
+        lengths: Sequence[int | None],
+        inputs: Sequence[Input],
+        tuner: ChunkTuner,
+    ) -> None:
+        super().__init__(op.name, inputs, tuner)
+        self.summary = f"{op.name}: asks the pipelines above for the listed items"
+        self._op, self._lengths = op, lengths
+
+    async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
+        shared = context.shared
+        listed: Channel[Chunk] = shared.channel(self.meter, Meter())
+        requests: list[Chunks] = [shared.channel(Meter(), input.stages[0].meter) for input in self.inputs]
+        try:
+            async with (
+                self.running(self.inputs, replace(context, cursor=()), requests) as taps,
+                helpers() as tasks,
+            ):
+                tasks.start_soon(self._request_all, inbox, listed, requests)
+                async for chunk in listed:
+                    done, item_bytes = 0, 0
+                    while done < len(chunk):
+                        part = await self._op.gather(taps, chunk.rows[done:, ID], self._lengths)
+                        assert part is not None
+                        done, item_bytes = done + len(part), max(item_bytes, part.item_bytes)
+                        await outbox.send(part.at(part.rows, chunk.cursors[done - len(part) : done]))
+                        del part
+                    self.meter.works[0].items += done
+                    self.tuner.observe(done, done * self._item_seconds(), item_bytes)
+                    shared.budget.revise()
+        finally:
+            listed.close()
+
+    async def _request_all(self, inbox: Chunks, listed: Chunks, requests: Sequence[Chunks]) -> None:
+        try:
+            async for chunk in inbox:
+                await listed.send(chunk)  # This channel bounds the requests, and holds their budget.
+                inbox.release()
+                for channel, (rows, positions) in zip(
+                    requests, self._op.route(chunk.ids, self._lengths), strict=True
+                ):
+                    if len(rows) and not channel.finished:
+                        channel.put(Chunk(chunk.rows[rows], positions[:, None], item_bytes=0))
+            listed.finish()
+        except Exception as error:
+            listed.finish(raisable(error))
+
+    def _item_seconds(self) -> float:
+        works = (work for input in self.inputs for stage in input.stages for work in stage.meter.works)
+        return sum(work.seconds for work in works) / self.meter.works[0].items

@@ -218,7 +218,7 @@ Route = list[tuple[Ints, Ints]]
 
 
 class IndexedCombination(Combination):
-    """One that is indexed if its inputs are. Later operations then fold into an order of its own positions."""
+    """It is indexed if its inputs are. Later operations then fold into an order of its own positions."""
 
     drops_samples = numbers_epochs = True
 

@@ -103,7 +103,7 @@ class ErrorPolicy(Stage):
             await outbox.send(_filled(hole, first_good))
 
     async def _read_first_good(self, context: Context) -> Chunk | None:
-        # This needs a budget of its own: the next epoch may hold all of the run's while it waits for this one.
+        # A separate budget, because the next epoch may hold all of the run's while it waits for this one.
         shared = replace(context.shared, budget=Budget([], None))
         again = shared.channel(Meter(), Meter())
         try:

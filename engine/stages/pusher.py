@@ -9,8 +9,8 @@ from headrace.runtime.chunk import Chunk, is_tensor
 from headrace.runtime.dispatch import MapStage
 from headrace.runtime.graph import Chunks, Context, Stage
 from headrace.runtime.step import Job, Step
-from headrace.transforms.fields import channels_unknown
 from headrace.runtime.tuning import ChunkTuner
+from headrace.transforms.fields import channels_unknown
 
 
 class Upload(Step):
@@ -48,7 +48,7 @@ class Lend(Step):
 
 
 class Pusher(MapStage):
-    """Runs `Upload` and the steps after it on CUDA streams, and passes an item on once its arrays are ready."""
+    """Runs `Upload` and the steps after it on CUDA streams, and sends each item once its arrays are ready."""
 
     cuts_chunks = False  # Another stream could take up the remaining rows before they were ready.
 

@@ -163,9 +163,8 @@ class Net:
             if self._pending is None:
                 for feed in self._feeds():
                     await feed.apeek()
-                self._pending = _PendingForward(
-                    self.state_dict(), self._executor.submit(self._run_layers, inputs)
-                )
+                before = self.state_dict()
+                self._pending = _PendingForward(before, self._executor.submit(self._run_layers, inputs))
                 inputs = {}
             await self._await_pending()
             self._finish_pending(inputs)

@@ -228,6 +228,12 @@ def test_an_hdf5_file_is_not_taken_for_its_list():
         net_of(source_layer("HDF5Data", source="a.h5"))
 
 
+def test_an_hdf5_file_with_a_user_block_is_not_taken_for_its_list():
+    h5py.File("matlab.mat", "w", userblock_size=512).close()
+    with pytest.raises(hr.FormatError, match="must be a text file that lists"):
+        net_of(source_layer("HDF5Data", source="matlab.mat"))
+
+
 @pytest.mark.parametrize("rank", [0, 1])
 def test_windows_keep_their_fraction_and_are_each_drawn_both_ways(rank, caplog):
     caplog.set_level(logging.INFO, "headrace")

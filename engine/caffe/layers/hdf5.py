@@ -13,7 +13,7 @@ from headrace import FormatError, Pipeline, formats
 from headrace.caffe.layer import Blobs, Layer, register_layer
 from headrace.caffe.layers.base import SourceDataLayer, lines_of
 from headrace.caffe.parameters import LocalPath, Positive
-from headrace.formats import detect, urls
+from headrace.formats import urls
 
 
 @dataclass(frozen=True)
@@ -87,12 +87,10 @@ def _as_numbers(name: str, column: Any, dtype: np.dtype[Any]) -> Any:
 
 def _listed_files(file: str) -> list[str]:
     """The paths in a list. Caffe splits at every space, but here a line that names a file is kept whole."""
-    if os.path.isfile(path := os.path.expanduser(file)):  # Looking into a pipe would consume the list.
-        with open(path, "rb") as opened:
-            if detect.container_of(opened.read(1 << 14)) == "hdf5":
-                raise FormatError(
-                    f"{file} is an HDF5 file, but source must be a text file that lists such files."
-                )
+    import h5py
+
+    if h5py.is_hdf5(os.path.expanduser(file)):
+        raise FormatError(f"{file} is an HDF5 file, but source must be a text file that lists such files.")
     paths = []
     for number, line in lines_of(file):
         if line.startswith("# "):

@@ -79,7 +79,7 @@ def is_users(module: Any) -> bool:
         return True
     if isinstance(file := namespace.get("__file__"), str):
         return file.endswith(".py") and is_users_file(name, file)
-    if (spec := namespace.get("__spec__")) is None:  # It was made by `ModuleType(name)`.
+    if (spec := namespace.get("__spec__")) is None:  # The module was made by `ModuleType(name)`.
         return type(module) is types.ModuleType and "." not in name and not name.startswith("_")
     return any(is_users_file(name, folder) for folder in spec.submodule_search_locations or ())
 
@@ -115,7 +115,7 @@ def home_of(function: types.FunctionType) -> types.ModuleType | None:
 
 
 def is_users_class(kind: type) -> bool:
-    if not isinstance(kind.__module__, str):  # A library made it at run time, as protobuf does.
+    if not isinstance(kind.__module__, str):  # A library made the class at run time, as protobuf does.
         return False
     module = sys.modules.get(kind.__module__)
     return bool(kind.__flags__ & 1 << 9) and (module is None or is_users(module))  # Bit 9 marks a heap type.
@@ -475,7 +475,7 @@ def file_mark(file: int | str) -> Any:
 
 
 def _tokenizer_stamp(tokenizer: Any) -> int | None:
-    with suppress(Exception):  # It has a part that is written in Python.
+    with suppress(Exception):  # A tokenizer with a part written in Python cannot be serialised.
         return _checksum(tokenizer.to_str().encode())
     return None
 

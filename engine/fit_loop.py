@@ -40,13 +40,13 @@ def progress() -> Progress | None:
     return Progress(next_epoch, len(getattr(loop._data_fetcher, "batches", ())), batches.current.ready)
 
 
-def steps() -> int | None:
+def trained_steps() -> int | None:
     """The number of batches trained on in all epochs, if Lightning is the caller."""
     loop, _ = _caller()
     return None if loop is None else int(loop.epoch_loop.batch_progress.total.ready)
 
 
-def names_epoch() -> bool:
+def is_setting_epoch() -> bool:
     """Whether Lightning is calling `set_epoch`. After a resume under `max_steps`, it may be one too high."""
     return _caller()[1] == "on_advance_start"
 
@@ -58,7 +58,7 @@ def _setting_up(loader: Any) -> Any:
     return loop if any(each is loader for each in loaders) else None
 
 
-def reenters(loader: Any) -> bool:
+def reenters_finished_epoch(loader: Any) -> bool:
     """Whether Lightning is about to go back into a finished epoch, as it does under `max_steps`."""
     loop = _setting_up(loader)
     if loop is None or not (loop.restarting and loop.epoch_loop.batch_progress.is_last_batch):
@@ -66,7 +66,7 @@ def reenters(loader: Any) -> bool:
     return bool(loop.epoch_progress.current.processed == loop.epoch_progress.current.ready)
 
 
-def withheld(loader: Any) -> Any:
+def unloaded_state(loader: Any) -> Any:
     """The loader's state in the checkpoint that Lightning is resuming from, if Lightning did not load it."""
     if not getattr(loop := _setting_up(loader), "_loaded_from_state_dict", False):
         return None

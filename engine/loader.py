@@ -182,11 +182,11 @@ class Loader(Generic[T_co]):
             self.load_state_dict(state)
 
     def __iter__(self) -> Iterator[T_co]:
-        if fit_loop.reenters(self):
+        if fit_loop.reenters_finished_epoch(self):
             return iter(())
-        if (state := fit_loop.withheld(self)) is not None:
+        if (state := fit_loop.unloaded_state(self)) is not None:
             self.load_state_dict(state)
-        elif self._from_lightning is not None and self._from_lightning[0] == fit_loop.steps():
+        elif self._from_lightning is not None and self._from_lightning[0] == fit_loop.trained_steps():
             # Lightning may have read ahead from an iterator that it never used.
             self._restore(self._from_lightning[1])
         return _Epoch(self)
@@ -211,7 +211,7 @@ class Loader(Generic[T_co]):
 
     def set_epoch(self, epoch: int) -> None:
         """Set the epoch of the next `for`. A restored position in that epoch is kept."""
-        if self._from_lightning is not None and fit_loop.names_epoch():
+        if self._from_lightning is not None and fit_loop.is_setting_epoch():
             return
         if (epoch := checked_epoch(epoch)) != self._upcoming.epoch:
             self._upcoming = Position(epoch)
@@ -239,7 +239,7 @@ class Loader(Generic[T_co]):
         position = loader_position(state, identity(self._recipe))
         if self._recipe.one_shot and self._run is not None:
             raise Error(_READ_ONCE)
-        self._from_lightning = None if (steps := fit_loop.steps()) is None else (steps, position)
+        self._from_lightning = None if (steps := fit_loop.trained_steps()) is None else (steps, position)
         self._restore(position)
 
     def _restore(self, position: Position) -> None:
@@ -336,7 +336,7 @@ class Loader(Generic[T_co]):
                 if not old.serves(loop):
                     raise Error(_READ_ONCE)
                 return
-            self._source_epochs.pass_on(self._upcoming.epoch, named=self._named)
+            self._source_epochs.propagate(self._upcoming.epoch, named=self._named)
             if old is not None and old.serves(loop) and not old.is_stale(self._upcoming):
                 return
             run = _LoaderRun(self._pipe.open(**self._options), loop)

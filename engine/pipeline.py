@@ -597,7 +597,7 @@ class Pipeline(Generic[T_co]):
         epoch, self._loops = self._loops, self._loops + 1
         if not epoch:
             self._source_epochs = SourceEpochs(self._recipe)
-        self._source_epochs.pass_on(epoch)
+        self._source_epochs.propagate(epoch)
         yield from self._epoch(epoch)
 
     def _epoch(self, epoch: int) -> Iterator[T_co]:

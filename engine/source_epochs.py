@@ -27,7 +27,7 @@ class SourceEpochs:
             None if _is_past_epoch_0(source) else _epoch_attributes(source) for source in self._sources
         ]
 
-    def pass_on(self, epoch: int, *, named: bool = False) -> None:
+    def propagate(self, epoch: int, *, named: bool = False) -> None:
         """Set the sources' epoch. If the user `named` this epoch, it overrides what they gave a source."""
         for at, source in enumerate(self._sources):
             if named or self._seen[at] == _epoch_attributes(source):

@@ -53,7 +53,7 @@ class DataLoader(torch.utils.data.DataLoader[T]):  # type: ignore[misc]
         return _History(self)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(()) if fit_loop.reenters(self) else _Iterator(self)
+        return iter(()) if fit_loop.reenters_finished_epoch(self) else _Iterator(self)
 
     def _get_iterator(self) -> Iterator[Any]:
         """torch's private hook, which subclasses that keep one iterator call to start a new epoch."""
@@ -183,16 +183,20 @@ class _History:
         self.sampling.restore(state["now"])
         self.restored, self.seed = state, state["seed"]
         self.next_epoch = state["epoch"] if place is None else place["next_epoch"]
-        self.from_lightning = None if (steps := fit_loop.steps()) is None else (steps, state)
+        self.from_lightning = None if (steps := fit_loop.trained_steps()) is None else (steps, state)
 
     def open(self, loader: Any) -> Epoch | None:
         """Begin the epoch for a new iterator. Return None if a restored epoch must wait for the first `next`.
 
         Frameworks make iterators that they never use, and Lightning sets the epoch only after making one.
         """
-        if (state := fit_loop.withheld(loader)) is not None:
+        if (state := fit_loop.unloaded_state(loader)) is not None:
             loader.load_state_dict(state)
-        elif self.from_lightning and self.restored is None and self.from_lightning[0] == fit_loop.steps():
+        elif (
+            self.from_lightning
+            and self.restored is None
+            and self.from_lightning[0] == fit_loop.trained_steps()
+        ):
             self.restore(self.from_lightning[1])  # Lightning read ahead, and then discarded that iterator.
         waits = self.restored is not None and (self.restored["place"] or self.from_lightning)
         return None if waits else self.begin(loader)

@@ -60,7 +60,7 @@ class Cuda:
     def own_stream(self) -> Iterator[None]:
         if not hasattr(self._thread, "stream"):
             cupy.cuda.Device(self.index).use()  # Never undone, since that would make a context on device 0.
-            # Non-blocking, or it would wait for the null stream, where torch computes.
+            # A blocking stream would wait for the null stream, where torch computes.
             self._thread.stream = cupy.cuda.Stream(non_blocking=True)
         with self._thread.stream, cupy.cuda.using_allocator(self._allocate):
             yield
@@ -86,7 +86,7 @@ class Cuda:
 
     def record(self, stream: Any = None) -> Event:
         with cupy.cuda.Device(self.index):
-            # Blocking, or waiting for it would spin a core.
+            # Waiting for an event that is not blocking would spin a core.
             event: Any = cupy.cuda.Event(block=True, disable_timing=True)
             runtime.eventRecord(event.ptr, _handle(stream))
         recorded: Event = event

@@ -1,6 +1,5 @@
-"""Whole images of any type. A header is checked against the pixel limit before any pixel is decoded."""
+"""Decoding whole images. A header is checked against the pixel limit before any pixel is decoded."""
 
-import bisect
 import importlib
 import io
 import re
@@ -22,18 +21,26 @@ END_OF_JPEG = b"\xff\xd9"
 LONGEST_PNG_SIDE = 1_000_000  # As in libpng.
 
 _ORIENTATION_TAG = 0x0112
-_JPEG_MARKER = re.compile(rb"\xff([^\0\x01\xd0-\xd8\xff])(..)", re.DOTALL)  # One that has a length.
+_JPEG_MARKER = re.compile(rb"\xff([^\0\x01\xd0-\xd8\xff])(..)", re.DOTALL)  # A marker and its length.
 _JPEG_FRAMES = {*range(0xC0, 0xD0)} - {0xC4, 0xC8, 0xCC}
-_SEQUENTIAL_JPEG, _LOSSLESS_JPEG, _START_OF_SCAN = (0xC0, 0xC1), 0xC3, 0xDA
-_ZEROS = re.compile(rb"(?<!\xff)\0\0+")  # The zero after 0xFF belongs to the coded pixels.
-_TRAILER_GAP = 64
+_SEQUENTIAL_JPEG, _PROGRESSIVE_JPEG, _LOSSLESS_JPEG, _START_OF_SCAN = (0xC0, 0xC1), 0xC2, 0xC3, 0xDA
+_START_OF_JPEG = b"\xff\xd8"
+# Some encoders leave a few bytes of padding between the pixels and the end marker.
+_PADDED_END = re.compile(rb"(?:[^\xff]|\xff\0){0,16}\xff+\xd9")
+# What may follow the pixels in place of the end marker: zeros, zeros and a block's name, or another JPEG.
+_TRAILER = re.compile(rb"\0{8}|\0\0+(?:\Z|\xff\xd9)|\0\0.{0,14}[A-Za-z_]{4}|\xff\xd8", re.DOTALL)
+_ZEROS = re.compile(rb"(?<!\xff)\0\0")  # The zero after 0xFF belongs to the coded pixels.
+_ZEROS_DISTANCE = 64
 _CODESTREAM = re.compile(rb"(?:\A|jp2c(?:.{8})??)(?=\xff\x4f\xff\x51)", re.DOTALL)
 _CMYK_JP2 = b"colr\x01\0\0\0\0\0\x0c"
 _PALETTE_PNG = 3
 
 
 def decode(file: bytes, mode: str, apply_exif: bool, *, colours: bool = False) -> NDArray[Any]:
-    """The image, indexed height, width, channel. With `colours`, no mode gives a palette's indices."""
+    """The image, indexed by height, width and channel.
+
+    Mode "UNCHANGED" gives a palette image's indices, or its colours if `colours` is true.
+    """
     kind = type_of(file)
     with reading(kind):
         raster = _DECODERS[kind](file, mode, mode == "UNCHANGED" and not colours)
@@ -44,7 +51,7 @@ def decode(file: bytes, mode: str, apply_exif: bool, *, colours: bool = False) -
 
 
 def type_of(file: bytes) -> str:
-    """The name of the file's type. One that we do not decode is an error."""
+    """The name of the file's type. A type that `decode` cannot read is an error."""
     if not file:
         raise FormatError("the file is empty")
     kind = image_type(file)
@@ -60,19 +67,20 @@ def type_of(file: bytes) -> str:
 
 
 def is_turned(file: bytes) -> bool:
+    """Whether the EXIF orientation rotates or flips the image."""
     return _orientation(file, type_of(file)) in TURNS
 
 
 def _orientation(file: bytes, kind: str) -> Any:
     from PIL import Image
 
-    # A damaged note leaves the image upright, as viewers do: the pixels are still good.
+    # Damaged EXIF data is ignored, as viewers ignore it, because the pixels are still good.
     with suppress(FormatError), reading(kind):
         if kind == "PNG":
-            if notes := _png_chunks(file, lambda name: name == b"eXIf"):
-                (exif := Image.Exif()).load(bytes(notes[0][8:-4]))
+            if chunks := _png_chunks(file, lambda name: name == b"eXIf"):
+                (exif := Image.Exif()).load(bytes(chunks[0][8:-4]))
                 return exif.get(_ORIENTATION_TAG)
-            # Pillow also looks in the text chunks, but it refuses a large profile.
+            # Pillow also finds EXIF data in text chunks, but refuses a file with a large colour profile.
             file = b"".join([file[:8], *_png_chunks(file, lambda name: name != b"iCCP")])
         if kind in ("JPEG", "PNG", "WebP", "AVIF"):
             return _open(file, kind).getexif().get(_ORIENTATION_TAG)
@@ -80,7 +88,7 @@ def _orientation(file: bytes, kind: str) -> Any:
 
 
 def _open(file: bytes, kind: str) -> Any:
-    """Not `Image.open`: it has a pixel limit of its own, and warns of images that are within ours."""
+    """Read the header with Pillow. `Image.open` would warn of images that are within our pixel limit."""
     from PIL import Image
 
     plugin = {"WebP": "WebP", "PNM": "Ppm"}.get(kind, kind.title())
@@ -104,20 +112,22 @@ def _by_pillow(image: Any, indices: bool) -> Raster:
     try:
         image.load()
     finally:
-        del image.load_read  # It refers to the image, which would then wait for the garbage collector.
+        del image.load_read  # `read` refers to the image, and that cycle would delay freeing the pixels.
     if indices and image.mode in ("P", "L"):
         return Raster(np.asarray(image))
     return Raster(np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB")))
 
 
-def _flags(mode: str) -> int:
+def _opencv_flags(mode: str) -> int:
     import cv2
 
     return cv2.IMREAD_UNCHANGED if mode == "UNCHANGED" else cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH
 
 
 class JpegFrame(NamedTuple):
-    marker: int
+    """What a JPEG's header says."""
+
+    marker: int  # The start-of-frame marker, which names the coding process.
     bits: int
     height: int
     width: int
@@ -127,7 +137,7 @@ class JpegFrame(NamedTuple):
 
 
 def jpeg_frame(file: bytes) -> JpegFrame | None:
-    """None if the header is not whole. Like libjpeg, it passes over stray bytes between the segments."""
+    """Parse the header, or give None if it is not whole. Stray bytes between segments are skipped."""
     at, frame = 2, None
     while found := _JPEG_MARKER.search(file, at):
         marker, at = found[1][0], found.start(2) + max(int.from_bytes(found[2]), 2)
@@ -154,37 +164,44 @@ def _jpeg(file: bytes, mode: str, indices: bool) -> Raster:
         import imagecodecs
 
         return Raster(imagecodecs.jpeg8_decode(file), 2**frame.bits - 1)
-    grey = mode == "GRAY" or frame.components == 1  # Its luma, as a region decode gives.
+    grey = mode == "GRAY" or frame.components == 1  # "GRAY" is the stored luma, as in a region decode.
     return Raster(by_opencv(file, cv2.IMREAD_GRAYSCALE if grey else cv2.IMREAD_COLOR))
 
 
 def whole_jpeg(file: bytes, frame: JpegFrame) -> bytes:
-    """The file with its end marker, in whose place some phones write a trailer that starts with two zeros.
+    """The JPEG, ready for OpenCV, or an error if it is cut short.
 
-    A cut file is an error. Almost any bytes decode as pixels, so whatever follows a cut would fill the image
-    with no warning. Only in a whole file do the pixels end on the very byte before the zeros.
+    Almost any bytes decode as pixels, so OpenCV would fill a cut image from whatever follows the cut. In a
+    whole file, the pixels end at the end marker, or exactly at a trailer that some phones write in its place.
     """
-    if file.find(END_OF_JPEG, frame.scan) >= 0:  # One before the scan is a thumbnail's.
+    if file.endswith(END_OF_JPEG) and file.find(_START_OF_JPEG, frame.scan) < 0:
         return file
-    from headrace.transforms import libjpeg  # It loads Numba.
+    from headrace.transforms import libjpeg  # Importing it loads Numba.
 
-    def holds_all_pixels(end: int) -> bool:
-        return libjpeg.reaches_last_line(file[:end] + END_OF_JPEG)
+    if frame.one_scan:  # Some phones write wrong scan parameters, which libjpeg ignores with a warning.
+        file = b"".join([file[: frame.scan - 3], b"\0\x3f\0", memoryview(file)[frame.scan :]])
 
-    # In binary data, zeros come so often that the pixels would end before some of them by chance.
-    ends, previous = [], -_TRAILER_GAP
-    for zeros in _ZEROS.finditer(file, frame.scan) if frame.one_scan else ():
-        if zeros.start() - previous >= _TRAILER_GAP:
-            ends.append(zeros.start())
-        previous = zeros.end()
-    first = bisect.bisect_left(ends, True, key=holds_all_pixels)
-    if first == len(ends) or holds_all_pixels(ends[first] - 1):
-        raise FormatError("the JPEG is cut short: it has no end marker")
-    return file[: ends[first]] + END_OF_JPEG
+    def bytes_read(end: int) -> int | None:
+        return libjpeg.bytes_read(file[:end] + END_OF_JPEG)
+
+    def follows_zeros(end: int) -> bool:
+        """Zeros are rare among coded pixels and common in binary data, which could end there by chance."""
+        return frame.one_scan and bool(_ZEROS.search(file, max(end - _ZEROS_DISTANCE, frame.scan), end + 1))
+
+    read = bytes_read(len(file)) if frame.marker in (*_SEQUENTIAL_JPEG, _PROGRESSIVE_JPEG) else None
+    if read is None and file.find(END_OF_JPEG, frame.scan) >= 0:  # libjpeg cannot check this kind of file.
+        return file
+    if read and (marker := _PADDED_END.match(file, read - 2)) and not follows_zeros(marker.end() - 1):
+        return file
+    for end in range(read - libjpeg.READ_AHEAD, read + 1) if read and frame.one_scan else ():
+        is_end = file.startswith(END_OF_JPEG, end) or (_TRAILER.match(file, end) and not follows_zeros(end))
+        if is_end and bytes_read(end) and not bytes_read(end - 1):
+            return file[:end] + END_OF_JPEG
+    raise FormatError("the JPEG is cut short or damaged: it has no end marker where its pixels end")
 
 
 def _png_chunks(file: bytes, wanted: Callable[[bytes], bool]) -> list[memoryview]:
-    """Those of the wanted types, each from its length to its checksum. The last may be cut short."""
+    """The chunks of the wanted types, each from its length to its checksum. The last may be cut short."""
     chunks, at, name = [], 8, b""
     while at < len(file) and name != b"IEND":
         name, end = file[at + 4 : at + 8], at + 12 + int.from_bytes(file[at : at + 4])
@@ -209,9 +226,11 @@ def _png(file: bytes, mode: str, indices: bool) -> Raster:
     needed = [b"PLTE", b"tRNS", b"IDAT", b"IEND"]
     if indices := indices and colour_type == _PALETTE_PNG:  # Indices are stored as grey levels are.
         header, needed = header[:13] + b"\0" + header[14:], needed[2:]
-    # No other chunk changes a pixel, and the libraries refuse a file whose profile or notes are large.
+    # No other chunk changes a pixel, and the libraries refuse a file whose profile or text is large.
     chunks = _png_chunks(file, lambda name: name in needed)
-    pixels = by_opencv(b"".join([start, header, zlib.crc32(header).to_bytes(4), *chunks]), _flags(mode))
+    pixels = by_opencv(
+        b"".join([start, header, zlib.crc32(header).to_bytes(4), *chunks]), _opencv_flags(mode)
+    )
     return Raster(pixels // (255 // (2**bits - 1)) if indices and bits < 8 else pixels)
 
 
@@ -232,8 +251,9 @@ def _by_either(kind: str, file: bytes, mode: str, indices: bool) -> Raster:
 
 def _pnm(file: bytes, mode: str, indices: bool) -> Raster:
     codec, _, _, arguments = _open(file, "PNM").tile[0]
-    pixels = by_opencv(file, _flags(mode))
-    # Pillow names these codecs where it has a maximum to scale by. OpenCV scales only text, and only to 255.
+    pixels = by_opencv(file, _opencv_flags(mode))
+    # Pillow picks these codecs for a file whose maximum value needs scaling, and passes them that maximum.
+    # OpenCV scales only 8-bit files in the text form.
     scaled = codec == "ppm" or (codec == "ppm_plain" and pixels.dtype == np.uint16)
     return Raster(pixels, arguments[-1] if scaled else None)
 
@@ -257,7 +277,7 @@ def _jpeg_2000(file: bytes, mode: str, indices: bool) -> Raster:
 
 
 def _tiff(file: bytes, mode: str, indices: bool) -> Raster:
-    from headrace.transforms import tiff  # It loads tifffile.
+    from headrace.transforms import tiff  # Importing it loads tifffile.
 
     return tiff.decode(file, mode, indices)
 

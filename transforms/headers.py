@@ -1,22 +1,23 @@
-"""What an image will weigh once it is decoded, from its file's header. It is only for budgeting memory.
+"""An estimate of a decoded image's size from its file's header, for budgeting memory.
 
-Pillow could tell, but takes as long to open a file as we take to decode a small one.
+Pillow could read the headers, but opening a file with Pillow takes as long as decoding a small image.
 """
 
 import struct
 from typing import Any
 
 _CHANNELS = 3
-_MOST_BYTES = 1 << 32
-_BOXES_BYTES = 4096
+_MAX_BYTES = 1 << 32
+_BOXES_BYTES = 4096  # How far into an AVIF or JPEG 2000 file the box with the size is looked for.
 _JPEG_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _TIFF_WIDTH, _TIFF_HEIGHT, _TIFF_SHORT = 256, 257, 3
 
 
 def decoded_bytes(file: Any) -> int:
+    """The size of the image as 8-bit RGB, or 0 if the header cannot be read."""
     try:
-        return min(_CHANNELS * _pixels(file if type(file) is bytes else bytes(memoryview(file))), _MOST_BYTES)
-    except (TypeError, LookupError, struct.error):  # The decoder says what is wrong with it.
+        return min(_CHANNELS * _pixels(file if type(file) is bytes else bytes(memoryview(file))), _MAX_BYTES)
+    except (TypeError, LookupError, struct.error):  # The decoder reports what is wrong with the file.
         return 0
 
 
@@ -57,7 +58,9 @@ def _area(layout: str, file: bytes, at: int) -> int:
 def _tiff_pixels(file: bytes, order: str) -> int:
     (start,) = struct.unpack_from(f"{order}I", file, 4)
     sides: dict[int, int] = {}
-    for at in range(start + 2, start + 2 + 4 * 12, 12):  # Tags are sorted, and at most two come before these.
+    for at in range(
+        start + 2, start + 2 + 4 * 12, 12
+    ):  # Tags are sorted: width and height are in the first 4.
         tag, kind = struct.unpack_from(f"{order}HH", file, at)
         (sides[tag],) = struct.unpack_from(order + ("H" if kind == _TIFF_SHORT else "I"), file, at + 8)
     return max(sides[_TIFF_WIDTH] * sides[_TIFF_HEIGHT], len(file))

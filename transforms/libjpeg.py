@@ -1,7 +1,7 @@
-"""Region decoding with libjpeg-turbo. One call handles a run of images, so the GIL is seldom needed.
+"""Region decoding with libjpeg-turbo. One call handles many images, so the GIL is seldom needed.
 
-libjpeg reports an error by calling a handler that must not return. So each call into it is made under
-`setjmp`, and the handler calls `longjmp`, as in a C program.
+libjpeg reports an error by calling a handler that must not return. Each call into libjpeg is therefore made
+under `setjmp`, and the handler calls `longjmp`, as in a C program.
 """
 
 import ctypes
@@ -17,7 +17,7 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from headrace.formats.columns import Ints
-from headrace.formats.native import call, helper, kernel
+from headrace.formats.native import call, helper, kernel, pointer
 
 _OUTPUTS = {"RGB": (6, 3), "BGR": (8, 3), "GRAY": (1, 1)}  # libjpeg's colour space, and its channels.
 
@@ -28,20 +28,24 @@ _FUNCTIONS = (
 _STD_ERROR, _CREATE, _DESTROY, _SOURCE, _HEADER, _START, _CROP, _SKIP, _READ, _VERSION, _SIZE = range(11)
 _SYSTEM_LIBRARIES = ("libjpeg.so.8", "libjpeg.so.62")
 
-# The size of `jpeg_decompress_struct` in each version of the ABI. The library refuses a pair not its own.
+# The size of `jpeg_decompress_struct` in each version of the ABI. libjpeg refuses any pair but its own.
 _ABIS = ((62, 632), (80, 656))
-# Its members lie at the same offsets in both. These count in ints; a pointer to the error manager is first.
+# The offsets of that struct's members, in ints. They are the same in both versions.
 _WIDTH, _HEIGHT, _COMPONENTS, _OUT_COLOUR_SPACE, _PRECISION, _MAX_H_SAMP_FACTOR = 12, 13, 14, 16, 74, 102
+_SOURCE_MANAGER = 5  # The offset of the member `src`, in words. `err` is word 0.
 # A decoder's state is one array of words: that struct, a `jpeg_error_mgr`, a `jmp_buf`, and two ints.
 _ERROR_EXIT, _EMIT_MESSAGE, _JUMP_BUFFER, _COLUMNS, _STATE_WORDS = 96, 97, 128, 255, 256
 
+READ_AHEAD = 18  # libjpeg buffers 64 bits. A file stores 0xFF in two bytes, and a marker may follow.
+
+_LONGEST_LINE_BYTES = 16 << 16  # 65,535 pixels of at most 10 components.
 _FAILED = -1
 _WORD, _INT = ir.IntType(64), ir.IntType(32)
 
 
 @functools.cache
 def functions() -> Ints | None:
-    """The addresses of libjpeg-turbo 3's functions, and its ABI: of Pillow's copy, or else the system's."""
+    """The addresses of libjpeg-turbo 3's functions, then its ABI. Pillow's copy comes before the system's."""
     from PIL import _imaging
 
     # A symbol that is looked up in Pillow's module is found in the library that the module links to.
@@ -51,13 +55,13 @@ def functions() -> Ints | None:
             if hasattr(library, "jpeg12_crop_scanline") and ctypes.sizeof(ctypes.c_void_p) == 8:  # From 3.0.
                 found = [ctypes.cast(library[f"jpeg_{name}"], ctypes.c_void_p).value for name in _FUNCTIONS]
                 for abi in _ABIS:
-                    if _fits(api := np.array([*found, *abi]), _new_state()[0]):
+                    if _abi_matches(api := np.array([*found, *abi]), _new_state()[0]):
                         return api
     return None
 
 
 def _new_state() -> tuple[Any, Any]:
-    """As words and as ints. Kernels take these ready made, which saves a second of compiling."""
+    """A decoder's state, viewed as words and as ints. Making it in a kernel takes a second to compile."""
     state = np.zeros(_STATE_WORDS, np.int64)
     return state, state.view(np.int32)
 
@@ -82,17 +86,18 @@ def decode_regions(
     _decode_regions(api, *_new_state(), lines, files, (starts, sizes, targets), _OUTPUTS[mode], failed)
 
 
-def reaches_last_line(file: bytes) -> bool:
-    """Whether the file decodes to its last line with no warning. False also if there is no library."""
+def bytes_read(file: bytes) -> int | None:
+    """How many bytes libjpeg reads to decode every pixel, or 0 if it warns or fails among the pixels.
+
+    The count includes up to `READ_AHEAD` bytes after the pixels. It is None if there is no library, or if
+    libjpeg does not take the header for that of an 8-bit image.
+    """
     if (api := functions()) is None:
-        return False
-    located, failed = locate([file]), np.zeros(1, bool)
-    height, width, _ = read_headers(api, located)[0]
-    if not height:
-        return False
-    line, start, size = np.empty(width, np.uint8), np.array([[height - 1, 0]]), np.array([[1, width]])
-    decode_regions(api, located, start, size, np.array([line.ctypes.data]), "GRAY", failed)
-    return not failed[0]
+        return None
+    line, lines = np.empty(_LONGEST_LINE_BYTES, np.uint8), np.empty(1, np.int64)
+    lines[0] = line.ctypes.data
+    count: int = _bytes_read(api, *_new_state(), lines, locate([file])[0])
+    return None if count == _FAILED else count
 
 
 def _define(module: Any, name: str, result: Any, arguments: list[Any]) -> tuple[Any, Any]:
@@ -157,7 +162,7 @@ def _guarded(_: Any, function: Any, decoder: Any, first: Any, second: Any) -> An
 
 @helper
 def _create(api: Any, state: Any) -> bool:
-    """A new decoder for each image: a used one would lend its tables to a file that lacks its own."""
+    """Each image gets a new decoder. A used decoder would apply its old tables to a file that has none."""
     decoder = np.int64(state.ctypes.data)
     state[0] = call(api[_STD_ERROR], (decoder + 8 * _ERROR_EXIT,))
     state[_ERROR_EXIT], state[_EMIT_MESSAGE] = _handlers()
@@ -166,7 +171,7 @@ def _create(api: Any, state: Any) -> bool:
 
 @helper
 def _open(api: Any, state: Any, file: Any) -> bool:
-    """Read the header. Call `_close` whatever comes of it."""
+    """Read the header. Call `_close` afterwards, even if this fails."""
     decoder = np.int64(state.ctypes.data)
     return bool(
         _create(api, state)
@@ -181,7 +186,7 @@ def _close(api: Any, state: Any) -> None:
 
 
 @kernel
-def _fits(api: Any, state: Any) -> bool:
+def _abi_matches(api: Any, state: Any) -> bool:
     created = _create(api, state)
     _close(api, state)
     return bool(created)
@@ -194,6 +199,22 @@ def _read_headers(api: Any, state: Any, ints: Any, files: Any, headers: Any) -> 
             headers[row, 0], headers[row, 1] = ints[_HEIGHT], ints[_WIDTH]
             headers[row, 2] = 8 * ints[_MAX_H_SAMP_FACTOR]
         _close(api, state)
+
+
+@kernel
+def _bytes_read(api: Any, state: Any, ints: Any, lines: Any, file: Any) -> int:
+    decoder, count = np.int64(state.ctypes.data), _FAILED
+    if _open(api, state, file) and ints[_PRECISION] == 8:
+        last = ints[_HEIGHT] - 1
+        good = (
+            _guarded(api[_START], decoder, 0, 0) == 1
+            and _guarded(api[_SKIP], decoder, last, 0) == last
+            and _guarded(api[_READ], decoder, np.int64(lines.ctypes.data), 1) == 1
+        )
+        unread = pointer(state[_SOURCE_MANAGER], state)[1]  # `bytes_in_buffer`.
+        count = file[1] - unread if good else 0
+    _close(api, state)
+    return count
 
 
 @kernel
@@ -213,7 +234,7 @@ def _decode_regions(
             good
             and _guarded(api[_START], decoder, 0, 0) == 1
             and _guarded(api[_CROP], decoder, decoder + 8 * _COLUMNS, decoder + 8 * _COLUMNS + 4) != _FAILED
-            and ints[2 * _COLUMNS + 1] == width  # Had the library widened it, lines would overrun the buffer.
+            and ints[2 * _COLUMNS + 1] == width  # If libjpeg widened the crop, lines would overrun.
             and (top == 0 or _guarded(api[_SKIP], decoder, top, 0) == top)
         )
         done = 0

@@ -1,4 +1,4 @@
-"""TIFF images. tifffile gives the stored samples, and the tags say what they mean."""
+"""Decoding TIFF images. tifffile gives the stored samples, and the tags say how they become colours."""
 
 import io
 import math
@@ -19,8 +19,8 @@ _COMMON_SCHEMES = (
     *(COMPRESSION.NONE, COMPRESSION.LZW, COMPRESSION.PACKBITS, COMPRESSION.JPEG),
     *(COMPRESSION.DEFLATE, COMPRESSION.ADOBE_DEFLATE),
 )
-_OLD_SCHEMES = (2, 3, 4, 6, 32766, 32809)  # Fax, old JPEG, NeXT, ThunderScan. tifffile has renamed some.
-# The tags that decide the pixels. tifffile passes over a tag that it cannot read.
+_OLD_SCHEMES = (2, 3, 4, 6, 32766, 32809)  # Fax, old JPEG, NeXT, ThunderScan. Their names vary by version.
+# The tags that decide the pixels. tifffile skips a tag that it cannot read, and would use a default.
 _NEEDED_TAGS = {258, 259, 262, 273, 277, 279, 284, 317, 320, 324, 325, 338, 339, 347}
 
 
@@ -33,7 +33,7 @@ def decode(file: bytes, mode: str, indices: bool) -> Raster:
         _check_tags(file, tiff.tiff, page)
         _check_data(file, page)
         if _is_for_libtiff(page):
-            return Raster(by_opencv(file, cv2.IMREAD_ANYCOLOR))  # It applies the orientation.
+            return Raster(by_opencv(file, cv2.IMREAD_ANYCOLOR))  # libtiff applies the orientation.
         if page.compression not in tifffile.TIFF.DECOMPRESSORS:
             raise NotImplementedError(f"its compression is {page.compression!r}")
         samples = _bands_in_pages(file, tiff, page)
@@ -62,7 +62,7 @@ def _check_data(file: bytes, page: Any) -> None:
     """tifffile would put zeros in place of a strip or a tile that is missing."""
     offsets, sizes = page.dataoffsets, page.databytecounts
     if page.is_contiguous and page.keyframe.compression == COMPRESSION.NONE:
-        return  # It is read in one piece, whatever the byte counts say, and a short read raises.
+        return  # tifffile reads such a page in one piece, ignores the byte counts, and raises if it is short.
     if min(len(offsets), len(sizes)) < math.prod(page.keyframe.chunked):
         raise ValueError("some of its strips or tiles are not listed")
     if any(offset + size > len(file) for offset, size in zip(offsets, sizes, strict=False)):
@@ -70,7 +70,7 @@ def _check_data(file: bytes, page: Any) -> None:
 
 
 def _check_chain(file: bytes, layout: Any, offset: int) -> None:
-    """Each page points to the next. Where that leads out of the file, tifffile just gives fewer pages."""
+    """Raise if a page's link to the next leads out of the file. tifffile would just give fewer pages."""
     seen = set()
     while offset and offset not in seen:
         seen.add(offset)
@@ -80,7 +80,7 @@ def _check_chain(file: bytes, layout: Any, offset: int) -> None:
 
 
 def _colour_model(page: Any) -> Any:
-    """Of the samples that tifffile gives. Its JPEG decoder converts those that are not stored by plane."""
+    """The colour model of the decoded samples. tifffile converts a JPEG's interleaved YCbCr to RGB."""
     converted = page.compression == COMPRESSION.JPEG and page.planarconfig == tifffile.PLANARCONFIG.CONTIG
     return PHOTOMETRIC.RGB if converted and page.photometric == PHOTOMETRIC.YCBCR else page.photometric
 
@@ -92,14 +92,17 @@ def _is_for_libtiff(page: Any) -> bool:
 
 
 def _bands_in_pages(file: bytes, tiff: Any, page: Any) -> NDArray[Any] | None:
-    """The first image of a file whose description says that one image takes several pages."""
-    if not (page.is_shaped or page.is_imagej or page.is_ome) or page.samplesperpixel > 1:
+    """The first image of a file in which one image takes several pages. None for any other file."""
+    is_array = page.is_shaped or page.software == "tifffile.py"  # With `metadata=None`, no shape is stored.
+    if not (is_array or page.is_imagej or page.is_ome) or page.samplesperpixel > 1:
         return None
     _check_chain(file, tiff.tiff, page.offset)
     series = tiff.series[0]
     axes, shape = series.axes, series.shape
     if axes == "QYX":
         axes = _unnamed_axes(*shape)
+    elif axes == "IYX" and _unnamed_axes(*shape) == "YXC":  # Each page is one line, and not a frame.
+        axes = "YXC"
     if not {*"YXC"} <= {*axes}:
         return None
     height, width = (shape[axes.index(axis)] for axis in "YX")
@@ -115,7 +118,7 @@ def _bands_in_pages(file: bytes, tiff: Any, page: Any) -> NDArray[Any] | None:
 
 
 def _unnamed_axes(first: int, middle: int, last: int) -> str:
-    """Given a 3-D array with no more said, tifffile writes pages along its first axis, whatever that is."""
+    """The axes of a 3-D array, from its shape. tifffile writes a page for each index of the first axis."""
     if first == middle != last or last < min(first, middle):
         return "YXC"
     if first != middle == last or first < min(middle, last):
@@ -140,7 +143,7 @@ def _interpreted(samples: NDArray[Any], page: Any, mode: str, indices: bool) -> 
     elif white and model == PHOTOMETRIC.SEPARATED and samples.shape[2] - len(extras) == 4 and bits <= 16:
         samples = from_cmyk(samples, white)
     elif model == PHOTOMETRIC.RGB:
-        if bits == 8 and white and extras == (EXTRASAMPLE.ASSOCALPHA,):  # Undone, as Pillow does.
+        if bits == 8 and white and extras == (EXTRASAMPLE.ASSOCALPHA,):  # Premultiplied alpha.
             colours = samples[..., :3].astype(np.uint16) * 255 // np.maximum(samples[..., 3:], 1)
             samples = np.dstack([np.minimum(colours, 255).astype(np.uint8), samples[..., 3:]])
         samples = samples if mode == "UNCHANGED" else samples[..., :3]

@@ -255,6 +255,55 @@ def test_what_follows_a_cut_is_not_taken_for_pixels(junk):
             T.DecodeImage()(file[:length] + JUNK[junk])
 
 
+@pytest.mark.parametrize("kind", ["baseline", "progressive", "CMYK"])
+@pytest.mark.parametrize("values", [(-500, 500), (0, 1000), (0, 1 << 16), (0, 1 << 20)], ids=str)
+def test_binary_data_after_a_cut_is_not_taken_for_pixels(values, kind):
+    image = Image.fromarray(noise(24, 32, 3)).convert("CMYK" if kind == "CMYK" else "RGB")
+    file, rng = encode(image, quality=60, progressive=kind == "progressive"), np.random.default_rng(0)
+    for length in range(file.index(b"\xff\xda") + 16, len(file) - 3):
+        with pytest.raises(hr.FormatError, match="cut short"):
+            T.DecodeImage()(file[:length] + bytes(2) + rng.integers(*values, 2000).astype("<i4").tobytes())
+
+
+@pytest.mark.parametrize("mode", ["RGB", "UNCHANGED"])
+def test_a_cut_that_another_jpeg_follows_is_an_error(mode):
+    file = encode(noise(24, 32, 3))
+    with pytest.raises(hr.FormatError, match="cut short"):
+        T.DecodeImage(mode)(file[:-100] + file)
+
+
+TRAILERS = {
+    "a JPEG": encode(noise(8, 8)),
+    "a video": b"\0\0\0\x18ftypmp42" + noise(200_000).tobytes(),
+    "notes": bytes(8) + b"panorama notes" + bytes(300),
+}
+
+
+@pytest.mark.parametrize("trailer", [*TRAILERS.values(), b"\n", noise(999).tobytes()], ids=len)
+def test_a_whole_jpeg_may_have_any_trailer(trailer, decoder):
+    image = Image.fromarray(noise(40, 56, 3))
+    plain = encode(image)
+    scan = plain.index(b"\xff\xda") + 14
+    for file in [
+        plain,
+        encode(image, progressive=True),
+        encode(image.convert("CMYK")),
+        encode(image.crop((0, 0, 9, 1))),
+        plain[:-2] + b"padding" + plain[-2:],
+        plain[:-2] + bytes(500) + plain[-2:],
+        plain[: scan - 3] + bytes(3) + plain[scan:],  # Scan parameters as some Samsung phones write them.
+        plain[:20] + b"stray" + plain[20:],
+        imagecodecs.jpeg8_encode(noise(40, 56, 3), lossless=True),
+    ]:
+        np.testing.assert_array_equal(T.DecodeImage()(file + trailer), T.DecodeImage()(file))
+
+
+@pytest.mark.parametrize("trailer", TRAILERS)
+def test_another_file_may_stand_in_place_of_the_end_marker(trailer):
+    file = encode(noise(40, 56, 3))
+    np.testing.assert_array_equal(T.DecodeImage("UNCHANGED")(file[:-2] + TRAILERS[trailer]), pillow(file))
+
+
 def test_a_trailer_is_found_after_zeros_among_the_pixels():
     image = np.zeros((320, 64), np.uint8)
     image[::80] = image[-1] = noise(64)

@@ -69,6 +69,8 @@ PAGES = {
     "a square of many bands, last": ((9, 9, 30), (0, 1, 2), {}),
     "a square of many bands, first": ((30, 9, 9), (1, 2, 0), {}),
     "one band, first": ((1, 12, 10), (1, 2, 0), {}),
+    "a line in each page, with no shape stored": ((12, 10, 5), (0, 1, 2), {"metadata": None}),
+    "a square of many bands, with no shape stored": ((9, 9, 30), (0, 1, 2), {"metadata": None}),
     "named axes": ((5, 12, 10), (1, 2, 0), {"metadata": {"axes": "CYX"}}),
     "ImageJ": ((5, 12, 10), (1, 2, 0), {"imagej": True, "metadata": {"axes": "CYX"}}),
     "OME": ((5, 12, 10), (1, 2, 0), {"ome": True, "metadata": {"axes": "CYX"}}),
@@ -83,10 +85,11 @@ def test_bands_that_are_stored_as_pages_are_gathered(writer, compression):
     assert_array_equal(unchanged(file), values(shape).transpose(axes), strict=True)
 
 
+@pytest.mark.parametrize("metadata", [{}, None])
 @pytest.mark.parametrize("shape", [(9, 9, 9), (12, 9, 30)])
-def test_an_array_whose_bands_could_be_either_end_is_refused(shape):
+def test_an_array_whose_bands_could_be_either_end_is_refused(shape, metadata):
     with pytest.raises(hr.FormatError, match="does not say which axis is the bands"):
-        unchanged(tiff(values(shape)))
+        unchanged(tiff(values(shape), metadata=metadata))
     assert_array_equal(unchanged(tiff(values(shape), metadata={"axes": "YXC"})), values(shape))
 
 
@@ -108,6 +111,7 @@ def test_a_stack_gives_its_first_frame():
         {"planarconfig": "separate", "compression": "lzw"},
         {"compression": "zlib"},
         {"imagej": True},
+        {"metadata": None},
     ],
     ids=str,
 )

@@ -1,8 +1,10 @@
 """Sources: the files people already have, as indexed data sets. And writers for three of the formats."""
 
+from headrace.formats import image_layouts  # noqa: F401  # Importing it adds its formats to the command.
 from headrace.formats.arrays import Arrays
 from headrace.formats.datums.source import Datums
 from headrace.formats.datums.writer import DatumWriter
+from headrace.formats.description import Format
 from headrace.formats.files import Files
 from headrace.formats.fixed_length import Cifar10, Cifar100, FixedLength, Mnist
 from headrace.formats.hdf5.source import HDF5
@@ -33,6 +35,7 @@ __all__ = [
     "Files",
     "Fixed",
     "FixedLength",
+    "Format",
     "HDF5Writer",
     "ImageFolder",
     "ImageList",

@@ -13,7 +13,19 @@ from headrace.formats.source import Ids, Source
 
 
 class Arrays(Source):
-    """One row of each array, by name. Rows are copies, and a memmap is read only where rows are taken."""
+    """A sample is a dict with one row of each array. Rows are copies, and a memmap is read row by row.
+
+    Args:
+        **arrays: Arrays, memmaps, lists or CPU tensors of one length, by the names of their fields.
+
+    Raises:
+        ValueError: If there is no array, the lengths differ, or a value cannot be made into an array.
+
+    Example:
+        >>> source = formats.Arrays(point=np.array([[1, 2], [3, 4]]), name=["a", "b"])
+        >>> source[1]
+        {'point': array([3, 4]), 'name': 'b'}
+    """
 
     def __init__(self, /, **arrays: ArrayLike) -> None:
         if not arrays:
@@ -45,7 +57,7 @@ def _as_array(name: str, values: ArrayLike) -> NDArray[Any]:
         return np.array(values, object)
     try:
         return np.asanyarray(values)
-    except (ValueError, TypeError, RuntimeError) as error:  # Ragged rows; a tensor on a GPU or with a grad.
+    except (ValueError, TypeError, RuntimeError) as error:  # Ragged rows, or a tensor on a GPU or with grad.
         raise ValueError(f"{name} cannot be made into an array: {error}") from error
 
 

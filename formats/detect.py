@@ -1,11 +1,11 @@
-"""Telling a file's type from its first bytes. The library, the command and the Caffe façade all ask here."""
+"""The table of image types and compressions, told from first bytes. A `Format` adds its own signature."""
 
 import functools
 import re
 from typing import NamedTuple
 
 HEAD_BYTES = 512
-"""Enough to tell a file's kind, but for an HDF5 file with a user block."""
+"""Enough to tell an image's type or a file's compression."""
 
 
 class ImageType(NamedTuple):
@@ -56,8 +56,11 @@ IMAGE_TYPES = (
     ImageType("icon", None, ".ico"),
 )
 IMAGE_EXTENSIONS = tuple(extension for kind in IMAGE_TYPES for extension in kind.extensions.split())
+DECODABLE_SUFFIXES = tuple(
+    extension[1:] for kind in IMAGE_TYPES if kind.decodable for extension in kind.extensions.split()
+)
 
-# Not zlib: its two bytes start too many plain files.
+# zlib is left out, because too many plain files start with its two bytes.
 _CODECS = {
     "gzip": rb"\x1f\x8b\x08([\0-\x1f]|\Z)",
     "bzip2": rb"BZh.(1AY&SY|\x17rE8P\x90)",
@@ -65,46 +68,36 @@ _CODECS = {
     "xz": rb"\xfd7zXZ\0",
 }
 _SKIPPABLE_FRAME = rb"[\x50-\x5f]\x2a\x4d\x18...."
-_CONTAINERS = {
-    "lmdb": rb"(.{16}|.{24})\xde\xc0\xef\xbe",
-    "leveldb": rb"MANIFEST-\d+\r?\n\Z",
-    "hdf5": rb"(|.{512}|.{1024}|.{2048}|.{4096}|.{8192})\x89HDF\r\n\x1a\n",
-    "tar": rb".{257}ustar[\0 ]",
-    "mnist": rb"\0\0\x08[\x01\x03]",
-}
 
 
 def image_type(head: bytes) -> ImageType | None:
-    """The type of the image file that starts so."""
-    return next((kind for kind in IMAGE_TYPES if kind.signature and _starts(head, kind.signature)), None)
+    """The type of the image file that starts with `head`, if it is one."""
+    return next((kind for kind in IMAGE_TYPES if kind.signature and starts_with(head, kind.signature)), None)
+
+
+def is_decodable(data: object) -> bool:
+    """Whether `data` is bytes that start as an image file that `DecodeImage` takes."""
+    return isinstance(data, bytes) and (kind := image_type(data)) is not None and kind.decodable
 
 
 def is_jpeg(data: object) -> bool:
     """Whether `data` is bytes that start as a JPEG does."""
-    return isinstance(data, bytes) and _starts(data, _JPEG)
+    return isinstance(data, bytes) and starts_with(data, _JPEG)
 
 
 def codec_of(head: bytes) -> str | None:
-    """How a file that starts so is compressed."""
+    """The compression of the file that starts with `head`, if it has one."""
     at = 0
-    while _starts(head[at:], _SKIPPABLE_FRAME):  # pzstd writes one first. LZ4 has them too, so look past it.
+    # pzstd starts with a skippable frame. LZ4 has such frames too, so the next frame decides.
+    while starts_with(head[at:], _SKIPPABLE_FRAME):
         at += 8 + int.from_bytes(head[at + 4 : at + 8], "little")
     if at:
-        return "zstd" if at + 8 > len(head) or _starts(head[at:], _CODECS["zstd"]) else None
-    return next((codec for codec, signature in _CODECS.items() if _starts(head, signature)), None)
+        return "zstd" if at + 8 > len(head) or starts_with(head[at:], _CODECS["zstd"]) else None
+    return next((codec for codec, signature in _CODECS.items() if starts_with(head, signature)), None)
 
 
-def container_of(head: bytes) -> str | None:
-    """The format of a file of many records. Ask before `codec_of`: a TFRecord may start like anything."""
-    if head[4:8] == bytes(4):  # The high half of a record's length. Most other files are spared Numba.
-        from headrace.formats.tfrecord.frames import starts_with_header
-
-        if starts_with_header(head):
-            return "tfrecord"
-    return next((name for name, signature in _CONTAINERS.items() if _starts(head, signature)), None)
-
-
-def _starts(head: bytes, signature: bytes) -> bool:
+def starts_with(head: bytes, signature: bytes) -> bool:
+    """Whether the regular expression `signature` matches at the start. Its dots match any byte."""
     return _compiled(signature).match(head) is not None
 
 

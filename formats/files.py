@@ -12,9 +12,20 @@ from headrace.formats.source import Extent, Ids, Source
 
 
 class Files(Source):
-    """A sample for each file: `{"path": str, "data": bytes}`.
+    """A sample for each file: `{"path": str, "data": bytes}`. The path is absolute.
 
-    `files` is a path, a glob, a folder or a list of them. Each is expanded in sorted order.
+    Args:
+        files: A path, a URL, a glob, a folder or a list of them. Each is expanded in sorted order.
+        storage_options: Credentials and settings for URLs.
+
+    Raises:
+        FileNotFoundError: On first use, if an entry of `files` matches nothing.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("a.txt").write_text("hello")
+        >>> formats.Files("*.txt")[0]
+        {'path': '/.../a.txt', 'data': b'hello'}
     """
 
     long_reads = True
@@ -25,14 +36,14 @@ class Files(Source):
 
     @cached_property
     def _lengths(self) -> Ids:
-        """-1 for a file that is missing, which must not come out empty once it is there."""
+        """Each file's size. A missing file gets -1, so that it is read whole if it appears later."""
         lengths = self._files.sizes.copy()
         for at in np.flatnonzero(lengths == 0).tolist():
             lengths[at] = 0 if self._file_access.is_file(self._files.paths[at]) else -1
         return lengths
 
     def __len__(self) -> int:
-        # Counting the lengths finds them too, so that `locate` does no I/O here or in a pickled copy.
+        # Measuring the files now means that `locate` does no I/O, here or in a pickled copy.
         return len(self._lengths)
 
     def locate(self, ids: Ids) -> Sequence[Extent]:

@@ -1,6 +1,7 @@
 """Records that are all one size: any such files, CIFAR and MNIST."""
 
 import math
+import os
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from numbers import Integral
@@ -10,16 +11,38 @@ import numpy as np
 
 from headrace.formats.access import FileAccess, StorageOptions
 from headrace.formats.columns import Columns
-from headrace.formats.errors import FormatError
+from headrace.formats.description import Format, head_of, inflated_head_of, some
+from headrace.formats.errors import Error, FormatError
 from headrace.formats.paths import Path
-from headrace.formats.source import Ids
+from headrace.formats.source import Ids, Source
 from headrace.formats.storage.contents import Contents
 from headrace.formats.storage.extents import MAX_RECORD_BYTES, Bytes, Extents, Records
 from headrace.formats.storage.file_records import FileRecords
 
+_CIFAR_PIXELS = 3 * 32 * 32
+_UINT8 = b"\0\0\x08"  # An IDX file of bytes starts with this, its rank, and a big-endian size for each axis.
+_IMAGES, _LABELS = range(2)  # The places of MNIST's two files.
+
 
 class FixedLength(FileRecords):
-    """A uint8 array of `record_bytes` for each record. Each file may have a header and a footer to skip."""
+    """A uint8 array for each record, from files whose records are all one size.
+
+    Args:
+        files: A path, a URL, a glob, a folder or a list of them. They may be compressed.
+        record_bytes: The size of a record.
+        header_bytes: How much to skip at the start of each file.
+        footer_bytes: How much to skip at the end of each file.
+        storage_options: Credentials and settings for URLs.
+
+    Raises:
+        ValueError: If a size is not a whole number in range.
+        FormatError: On first use, if a file does not hold a whole number of records.
+
+    Example:
+        >>> np.arange(7, dtype=np.uint8).tofile("data.bin")
+        >>> [row.tolist() for row in formats.FixedLength("data.bin", 3, header_bytes=1)]
+        [[1, 2, 3], [4, 5, 6]]
+    """
 
     def __init__(
         self,
@@ -38,7 +61,7 @@ class FixedLength(FileRecords):
     @cached_property
     def _starts(self) -> Ids:
         reader = self.for_reading(in_order=True)
-        self._compressed()  # All at once, rather than with a request for each file in turn.
+        self._compressed()  # Fetches every file's first bytes at once, not with one request after another.
         return np.cumsum(
             [0, *(self._count(reader._contents(file)) for file in range(len(self._files.paths)))]
         )
@@ -92,11 +115,13 @@ def _size(name: str, value: int, least: int) -> int:
 
 
 class _Cifar(FixedLength):
+    """A record is a byte for each label, and then three planes of 32 by 32."""
+
     _classes: ClassVar[dict[str, int]]
     """The labels that start a record, and how many classes each has."""
 
     def __init__(self, files: Path | Iterable[Path], *, storage_options: StorageOptions = None) -> None:
-        super().__init__(files, len(self._classes) + 3 * 32 * 32, storage_options=storage_options)
+        super().__init__(files, len(self._classes) + _CIFAR_PIXELS, storage_options=storage_options)
 
     def _layout(self) -> str:
         return f"{super()._layout()}, as in the .bin files of the binary version of {type(self).__name__}"
@@ -118,19 +143,43 @@ class _Cifar(FixedLength):
 
 
 class Cifar10(_Cifar):
-    """`{"image": uint8 array of 32 by 32 by 3, "label": int}`, from files such as `data_batch_1.bin`."""
+    """The binary version of CIFAR-10: `{"image": uint8 array of 32 by 32 by 3, "label": int}`.
+
+    Args:
+        files: Such as "data_batch_*.bin". A path, a URL, a glob or a list of them.
+        storage_options: Credentials and settings for URLs.
+
+    Raises:
+        FormatError: If a file does not hold a whole number of records, or a label is out of range.
+
+    Example:
+        >>> np.uint8([7] + [0] * 3072).tofile("data_batch_1.bin")
+        >>> sample = formats.Cifar10("data_batch_*.bin")[0]
+        >>> sample["image"].shape, sample["label"]
+        ((32, 32, 3), 7)
+    """
 
     _classes: ClassVar = {"label": 10}
 
 
 class Cifar100(_Cifar):
-    """As `Cifar10`, with `"coarse_label"` too, from `train.bin` or `test.bin`."""
+    """The binary version of CIFAR-100. A sample is as in `Cifar10`, and has a `"coarse_label"` too.
+
+    Args:
+        files: Such as "train.bin". A path, a URL, a glob or a list of them.
+        storage_options: Credentials and settings for URLs.
+
+    Raises:
+        FormatError: If a file does not hold a whole number of records, or a label is out of range.
+
+    Example:
+        >>> np.uint8([4, 72] + [0] * 3072).tofile("train.bin")
+        >>> sample = formats.Cifar100("train.bin")[0]
+        >>> sample["coarse_label"], sample["label"]
+        (4, 72)
+    """
 
     _classes: ClassVar = {"coarse_label": 20, "label": 100}
-
-
-_UINT8 = b"\0\0\x08"
-_IMAGES, _LABELS = range(2)
 
 
 class _Listing(NamedTuple):
@@ -140,7 +189,24 @@ class _Listing(NamedTuple):
 
 
 class Mnist(FileRecords):
-    """`{"image": uint8 array of height by width by 1, "label": int}`, from two IDX files, gzipped or not."""
+    """MNIST, or a data set in its format: `{"image": uint8 array of height by width by 1, "label": int}`.
+
+    Args:
+        images: The path or URL of the IDX file of images. Either file may be compressed.
+        labels: The path or URL of the IDX file of labels.
+        storage_options: Credentials and settings for URLs.
+
+    Raises:
+        FormatError: On first use, if a file is not IDX or is cut short, or the two counts differ.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("images").write_bytes(np.array([0x803, 1, 28, 28], ">u4").tobytes() + bytes(784))
+        >>> _ = Path("labels").write_bytes(np.array([0x801, 1], ">u4").tobytes() + bytes([5]))
+        >>> sample = formats.Mnist("images", "labels")[0]
+        >>> sample["image"].shape, sample["label"]
+        ((28, 28, 1), 5)
+    """
 
     def __init__(self, images: Path, labels: Path, *, storage_options: StorageOptions = None) -> None:
         for argument, path in (("images", images), ("labels", labels)):
@@ -199,3 +265,39 @@ class Mnist(FileRecords):
 
     def key(self, index: int) -> str | int:
         return self._key(_IMAGES, index, self.locate(np.array([index])).offsets[0])
+
+
+class _CifarFormat(Format):
+    priority = -2  # CIFAR has no signature, only a size and a range of labels.
+    image_field, label_field = "image", "label"
+    _source_class: ClassVar[type[_Cifar]]
+
+    @classmethod
+    def recognises(cls, path: str, head: bytes, inflated: bool) -> bool:
+        classes = cls._source_class._classes.values()
+        size = len(classes) + _CIFAR_PIXELS
+        is_whole = len(head) > 2 * size if inflated else os.path.getsize(path) % size == 0
+        return is_whole and all(max(head[at::size]) < count for at, count in enumerate(classes))
+
+    def open(self) -> Source:
+        return self._source_class(self.files)
+
+
+class Cifar10Format(_CifarFormat):
+    name, _source_class = "cifar10", Cifar10
+
+
+class Cifar100Format(_CifarFormat):
+    name, _source_class = "cifar100", Cifar100
+
+
+class MnistFormat(Format):
+    name, signature = "mnist", _UINT8 + rb"[\x01\x03]"
+    image_field, label_field = "image", "label"
+
+    def open(self) -> Source:
+        if len(self.files) != 2:
+            found = some(map(os.path.basename, self.files))
+            raise Error(f"MNIST takes one file of images and one of labels, but found {found}. Name the two.")
+        labels, images = sorted(self.files, key=lambda file: (inflated_head_of(file) or head_of(file))[3:4])
+        return Mnist(images, labels)

@@ -1,6 +1,8 @@
-"""Tar archives in WebDataset's convention: neighbours whose names agree up to the first dot are a sample."""
+"""Tar archives in WebDataset's convention. We parse the headers, since `tarfile` takes ten times as long."""
 
+import json
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby, islice
@@ -9,8 +11,10 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from headrace.formats.columns import Columns
+from headrace.formats.description import Fields, Format
+from headrace.formats.detect import DECODABLE_SUFFIXES, is_decodable
 from headrace.formats.errors import FormatError
-from headrace.formats.source import Ids
+from headrace.formats.source import Ids, Source
 from headrace.formats.storage.contents import Contents
 from headrace.formats.storage.extents import MAX_RECORD_BYTES
 from headrace.formats.storage.file_records import ScannedFiles
@@ -20,11 +24,11 @@ from headrace.formats.storage.versions import CHANGED
 _SAMPLES_AT_ONCE = 256
 _KEYS_REMEMBERED = 100_000
 
-BLOCK = 512
+_BLOCK = 512
 
 _MOST_EXTENDED_BYTES = 1 << 20
 _PADDING_BYTES = 64 << 10
-_ZEROS = bytes(BLOCK)
+_ZEROS = bytes(_BLOCK)
 _FILES, _LINKS, _SPARSE = b"0\x007", b"12", b"S"
 _LONG_NAME, _PAX, _OTHER_EXTENDED = b"L", b"xX", b"gK"
 
@@ -38,12 +42,12 @@ class Member(NamedTuple):
     data: int
     size: int
     flaw: str | None
-    """Why its data is not the file's."""
+    """Why the data cannot stand for the file, such as "a link"."""
 
     @property
     def end(self) -> int:
         """Where the next member's first header is."""
-        return self.data + self.size + -self.size % BLOCK
+        return self.data + self.size + -self.size % _BLOCK
 
 
 Group = dict[str, Member]
@@ -51,7 +55,25 @@ Group = dict[str, Member]
 
 
 class Tar(ScannedFiles):
-    """`{"__key__": str, extension: bytes, ...}` for each run of members that share a name."""
+    """A sample for each run of members whose names agree up to the first dot, as in WebDataset.
+
+    The sample is a dict with that name as `"__key__"`, and each member's bytes under its extension.
+
+    Args:
+        files: A path, a URL, a glob, a folder or a list of them. They may be compressed.
+        storage_options: Credentials and settings for URLs.
+
+    Raises:
+        FormatError: When a sample is read that is damaged, has a link, or has its members apart.
+
+    Example:
+        >>> import pathlib, tarfile
+        >>> _ = pathlib.Path("pug.cls").write_text("3")
+        >>> with tarfile.open("shard.tar", "w") as archive:
+        ...     archive.add("pug.cls")
+        >>> formats.Tar("shard.tar")[0]
+        {'__key__': 'pug', 'cls': b'3'}
+    """
 
     _kind = "tar"
 
@@ -64,16 +86,52 @@ class Tar(ScannedFiles):
         return list(map(_sample, records))
 
 
+class TarFormat(Format):
+    name, signature, numbers_as_text = "tar", rb".{257}ustar[\0 ]", True
+
+    def open(self) -> Source:
+        return Tar(self.files)
+
+    def peek(self, samples: list[Any]) -> None:
+        suffixes = Counter(key for sample in samples for key in sample if key in DECODABLE_SUFFIXES)
+        self._usual = usual = max(suffixes, key=suffixes.__getitem__, default=None)
+        if any(usual not in sample and usual in self.fields(sample) for sample in samples):
+            self.notes.append(f"not every image is a {usual!r}, so a pipeline must give them one field.")
+
+    def fields(self, sample: Any) -> Fields:
+        """A PNG among JPEGs goes in the field of the JPEGs, and a class is parsed as a number."""
+        fields = dict(sample)
+        if self._usual and self._usual not in fields:  # noqa: SIM102
+            if other := next((key for key in fields if key in DECODABLE_SUFFIXES), None):
+                fields[self._usual] = fields.pop(other)
+        for key in fields.keys() & {"cls", "class", "label"}:
+            with suppress(ValueError):
+                fields[key] = int(fields[key])
+        return fields
+
+    def verify(self, fields: Fields, decode: Callable[[bytes], object]) -> None:
+        """A member must be the image or the JSON that its extension says."""
+        for name, value in fields.items():
+            suffix = name.rpartition(".")[2]
+            if suffix in DECODABLE_SUFFIXES and name != self.image and not is_decodable(value):
+                decode(value)  # Raises, with the reason.
+            elif suffix == "json":
+                try:
+                    json.loads(value)
+                except (ValueError, RecursionError) as error:
+                    raise FormatError(f"its {name!r} is not JSON: {error}") from None
+
+
 def _spans(contents: Contents) -> Iterator[tuple[int, int] | Damage]:
     seen: dict[str, tuple[str, ...]] = {}
     key, group, end = "", Group(), 0
     try:
-        for member in members(contents.read, whole=True):
+        for member in _members(contents.read, whole=True):
             name = _split(member.name)
             if group and name and name[0] != key:
                 yield _span(key, group, seen)
                 group = {}
-            if name and name[1] in group:  # Only the later would be seen.
+            if name and name[1] in group:  # A dict would keep only the later member.
                 group[name[1]] = group[name[1]]._replace(flaw="there twice")
             elif name:
                 key, group[name[1]] = name[0], member
@@ -82,7 +140,7 @@ def _spans(contents: Contents) -> Iterator[tuple[int, int] | Damage]:
             if contents.reach(end := member.end) < end:
                 raise FormatError(f"the archive ends inside {member.name!r}")
     except FormatError as error:
-        # What is lost may belong to the sample in hand.
+        # The members that were lost may belong to the current sample, so that sample is bad too.
         start = min((member.start for member in group.values()), default=end)
         yield Damage((start, 0), f"{error}. Copy the file again, or leave it out with a glob.")
     else:
@@ -90,6 +148,7 @@ def _spans(contents: Contents) -> Iterator[tuple[int, int] | Damage]:
 
 
 def _span(key: str, group: Group, seen: dict[str, tuple[str, ...]]) -> tuple[int, int] | Damage:
+    """The offset and length of a sample. `seen` has the extensions of the latest samples, by key."""
     first, *_, last = [*group.values()] * 2
     if len(seen) == _KEYS_REMEMBERED:
         seen.clear()
@@ -118,8 +177,8 @@ def _split(path: str) -> tuple[str, str] | None:
 def _sample(record: bytes) -> dict[str, Any]:
     sample: dict[str, Any] = {}
     end = 0
-    with suppress(FormatError):  # The scan found these headers to be good.
-        for member in members(lambda offset, length: record[offset : offset + length], whole=False):
+    with suppress(FormatError):  # The scan found good headers here, so a bad one means a changed file.
+        for member in _members(lambda offset, length: record[offset : offset + length], whole=False):
             if name := _split(member.name):
                 if sample.setdefault("__key__", name[0]) != name[0]:
                     break
@@ -129,30 +188,30 @@ def _sample(record: bytes) -> dict[str, Any]:
     return sample
 
 
-def members(read: Callable[[int, int], bytes], *, whole: bool) -> Iterator[Member]:
+def _members(read: Callable[[int, int], bytes], *, whole: bool) -> Iterator[Member]:
     """The files and links that `read(offset, length)` holds. A `whole` archive must end in zeros."""
     start = at = 0
     extended: dict[bytes, bytes] = {}
     ended = True
-    while header := read(at, BLOCK):
-        at += BLOCK
-        if ended := _ZEROS.startswith(header) and start == at - BLOCK:  # More may follow, after a `cat`.
+    while header := read(at, _BLOCK):
+        at += _BLOCK
+        if ended := _ZEROS.startswith(header) and start == at - _BLOCK:  # `cat` may have added an archive.
             padding = read(at, _PADDING_BYTES)
-            start = at = at + (len(padding) - len(padding.lstrip(b"\0"))) // BLOCK * BLOCK
+            start = at = at + (len(padding) - len(padding.lstrip(b"\0"))) // _BLOCK * _BLOCK
             continue
-        kind, size = header[156:157], _checked_size(header, at - BLOCK)
+        kind, size = header[156:157], _checked_size(header, at - _BLOCK)
         if kind in _LONG_NAME + _PAX + _OTHER_EXTENDED:
             if size > _MOST_EXTENDED_BYTES:
-                raise FormatError(f"the extended header at byte {at - BLOCK} claims {size} bytes")
+                raise FormatError(f"the extended header at byte {at - _BLOCK} claims {size} bytes")
             if kind == _LONG_NAME:
                 extended[b"path"] = _text(read(at, size))
             elif kind in _PAX:
                 extended |= _pax_fields(read(at, size), at)
-            at += size + -size % BLOCK
+            at += size + -size % _BLOCK
             continue
         more = kind == _SPARSE and header[482]
         while more:  # GNU's list of holes runs on, in blocks that the size does not count.
-            more, at = any(read(at + 504, 1)), at + BLOCK
+            more, at = any(read(at + 504, 1)), at + _BLOCK
         prefix = _text(header[345:500]) if header[257:263] == b"ustar\0" else b""
         name = extended.get(b"GNU.sparse.name") or extended.get(b"path")
         name = name or (prefix and prefix + b"/") + _text(header[:100])
@@ -173,7 +232,7 @@ def _checked_size(header: bytes, at: int) -> int:
     total = (zlib.adler32(header[:256]) & 0xFFFF) + (zlib.adler32(header[256:]) & 0xFFFF) - 2
     total += 8 * ord(" ") - sum(header[148:156])
     try:
-        if len(header) == BLOCK and total == _octal(header[148:156]):
+        if len(header) == _BLOCK and total == _octal(header[148:156]):
             size = int.from_bytes(header[125:136]) if header[124] == 0x80 else _octal(header[124:136])
             if size >= 0:
                 return size
@@ -181,11 +240,11 @@ def _checked_size(header: bytes, at: int) -> int:
         pass
     if not at:
         raise FormatError("this is not a tar archive, or its start is damaged")
-    raise FormatError(f"the header at byte {at} is {'damaged' if len(header) == BLOCK else 'cut short'}")
+    raise FormatError(f"the header at byte {at} is {'damaged' if len(header) == _BLOCK else 'cut short'}")
 
 
 def _pax_fields(data: bytes, at: int) -> dict[bytes, bytes]:
-    """Each is its own length in digits, a space, a name, "=", a value and a newline."""
+    """A field is its own length in digits, a space, a name, "=", a value and a newline."""
     fields, start = {}, 0
     while start < len(data):
         digits = data[start : start + 8].partition(b" ")[0]

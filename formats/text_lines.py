@@ -2,12 +2,14 @@
 
 import codecs
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from headrace.formats.columns import Columns
+from headrace.formats.description import Fields, Format, text_of
 from headrace.formats.errors import FormatError
-from headrace.formats.source import Ids
+from headrace.formats.source import Ids, Source
 from headrace.formats.storage.contents import Contents
 from headrace.formats.storage.extents import MAX_RECORD_BYTES
 from headrace.formats.storage.file_records import ScannedFiles
@@ -18,12 +20,26 @@ _CR, _LF = b"\r\n"
 
 
 class TextLines(ScannedFiles):
-    """A `str` for each line of UTF-8 text, blank ones too, without its LF, CRLF or CR."""
+    r"""A `str` for each line of UTF-8 text, blank ones too, without its LF, CRLF or CR.
+
+    Args:
+        files: A path, a URL, a glob, a folder or a list of them. They may be compressed.
+        storage_options: Credentials and settings for URLs.
+
+    Raises:
+        FormatError: When a line that is not UTF-8 is read.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("poem.txt").write_text("one\n\ntwo\n")
+        >>> list(formats.TextLines("poem.txt"))
+        ['one', '', 'two']
+    """
 
     _kind = "lines"
 
     def _find(self, contents: Contents) -> Iterator[Ids | Damage]:
-        # Most lines of UTF-16 would pass for UTF-8.
+        # Refuse the whole file, because most lines of UTF-16 would pass for UTF-8.
         if contents.read(0, 2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
             yield Damage((0, 0), "the file is UTF-16. Save it as UTF-8.")
             return
@@ -39,7 +55,7 @@ class TextLines(ScannedFiles):
                 return
             yield np.column_stack([bounds[:-1], np.diff(bounds)])
             start = int(bounds[-1])
-        if start < at:  # If the contents end in damage, this is only part of a line.
+        if start < at:  # The last line has no line ending. If damage cut it short, it is a bad sample.
             yield np.array([[start, at - start]]) if contents.damage is None else Damage((start, 0), "")
 
     def parse(self, records: Sequence[bytes], ids: Ids) -> Columns:
@@ -50,3 +66,20 @@ class TextLines(ScannedFiles):
 
     def _record_name(self, record: int) -> str:
         return f"line {record + 1}"
+
+
+class TextFormat(Format):
+    """Any text that is no other format."""
+
+    name, priority, plain_text = "text", -4, True
+    image_field = label_field = ""
+
+    @classmethod
+    def recognises(cls, path: str, head: bytes, inflated: bool) -> bool:
+        return text_of(head) is not None
+
+    def open(self) -> Source:
+        return TextLines(self.files)
+
+    def fields(self, sample: Any) -> Fields:
+        return {"text": sample}

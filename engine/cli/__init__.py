@@ -1,8 +1,9 @@
-"""The `headrace` command. Each subcommand has a file."""
+"""The `headrace` command. It learns of each format from a `formats.Format`."""
 
 import io
 import logging
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -13,15 +14,11 @@ import typer
 import headrace as hr
 from headrace.cli.bench import bench
 from headrace.cli.check import check
-from headrace.cli.convert import convert
+from headrace.cli.convert import convert, mean
+from headrace.cli.dataset import listening, sample_error
 from headrace.cli.demo import demo
-from headrace.cli.descriptors import quiet_decoders
-from headrace.cli.inspect import inspect
-from headrace.cli.mean import mean
-from headrace.cli.preview import preview
-from headrace.cli.reading import listening, sample_error
-from headrace.cli.tables import with_options
-from headrace.cli.text import warn
+from headrace.cli.inspect import inspect, preview
+from headrace.cli.output import quiet_decoders, warn
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 for _command in (inspect, preview, check, bench, convert, mean, demo):
@@ -37,12 +34,12 @@ def _options(
     if show_version or context.invoked_subcommand is None:
         print(f"headrace {version('headrace')}" if show_version else context.get_help())
         raise typer.Exit
-    if context.invoked_subcommand != "bench":  # That may run the user's code, which must be heard.
+    if context.invoked_subcommand != "bench":  # `bench` may run the user's code, whose stderr must show.
         context.with_resource(quiet_decoders())
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run the command line, or `arguments` in its place, and give the exit status."""
+    """Run the command with `arguments`, or else with `sys.argv`, and return the exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name may have letters that the locale lacks.
     try:
@@ -62,10 +59,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if not hasattr(error, "format_message"):
             raise
         message, status = error.format_message().replace("\n\t", " "), 2
-    warn(with_options(message))
+    warn(_with_options(message))
     return status
 
 
 def _show_warning(record: logging.LogRecord) -> None:
     if sample_error(record) is None:  # Each command reports bad samples in its own way.
-        warn(with_options(record.getMessage()))
+        warn(_with_options(record.getMessage()))
+
+
+def _with_options(message: str) -> str:
+    """A source's message, with the command's options in place of the arguments path=, label= and root=."""
+    message = re.sub(r"\blabel=\[\]", "--label ''", message)
+    return re.sub(
+        r"(?:(?<=with )|(?<=and ))(path|label|root)=(?=[. ])",
+        lambda found: "--" + found[1].replace("path", "image"),
+        message,
+    )

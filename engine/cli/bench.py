@@ -1,24 +1,46 @@
 """`headrace bench`: how fast a pipeline is, and what holds it back."""
 
+import importlib
+import operator
 import os
 import re
+import sys
+import threading
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 import typer
 
 import headrace as hr
+from headrace import transforms as T
 from headrace.cli import options
-from headrace.cli.bench_pipelines import blamed_on, load, usual_pipeline
-from headrace.cli.descriptors import output_to_stderr, quiet_decoders
-from headrace.cli.progress import progress
-from headrace.cli.reading import Skipped, distinct_bad
-from headrace.cli.recognise import recognise
-from headrace.cli.text import conclude, say, show_stats, show_table
-from headrace.cli.tree_memory import watching_memory
+from headrace.cli.dataset import (
+    Dataset,
+    Skipped,
+    distinct_bad,
+)
+from headrace.cli.options import open_dataset
+from headrace.cli.output import (
+    conclude,
+    output_to_stderr,
+    progress,
+    quiet_decoders,
+    say,
+    show_stats,
+    show_table,
+)
+from headrace.cli.values import (
+    augmentation,
+)
+from headrace.formats.errors import unadvised
 
 _REFERENCE = re.compile(r"([\w./-]+|[^:]+\.py):[\w.]+")
+_LARGEST_CROP = 224
+_MEMORY_SAMPLE_SECONDS = 0.5
 
 
 def bench(
@@ -45,12 +67,12 @@ def bench(
     is_code = len(paths) == 1 and _REFERENCE.fullmatch(paths[0]) and not os.path.exists(paths[0])
     with output_to_stderr() if is_code else quiet_decoders():
         if is_code:
-            make = load(paths[0])
+            make = _load(paths[0])
         else:
-            data = recognise(paths, format, image, label, root)
-            notes, make = data.notes, lambda: usual_pipeline(data, batch)
-        with blamed_on(paths[0]), distinct_bad() as bad:
-            if len(counts) > 1:  # Or the first count would pay for loading what they all use.
+            data = open_dataset(paths, format, image, label, root)
+            notes, make = data.notes, lambda: _usual_pipeline(data, batch)
+        with _blamed_on(paths[0]), distinct_bad() as bad:
+            if len(counts) > 1:  # Warm up, or the first count would pay for loading what all of them use.
                 _measure(make(), counts[0], 0, skip_bad)
             runs = [_measure(pipe := make(), count, seconds, skip_bad) for count in counts]
     notes += Skipped(bad).notes()
@@ -83,14 +105,14 @@ def _show(recipe: str, runs: list[dict[str, Any]]) -> None:
 def _measure(pipe: hr.Pipeline, workers: int | None, seconds: float, skip_bad: bool) -> dict[str, Any]:
     run = pipe.open(workers=workers, on_error="skip" if skip_bad else "raise", max_errors=None)
     items, later, first, ended = 0, 0, 0.0, True
-    with watching_memory() as peak, progress("Running", seconds) as show:
+    with _watching_memory() as peak, progress("Running", seconds) as show:
         started = now = time.perf_counter()
         with run:
             for _ in run:
                 now, rows = time.perf_counter(), int(np.count_nonzero(run.mask))
                 items, later = items + rows, later + rows * bool(first)
                 if not first:
-                    first, memory = now, peak()  # A run that ends soon takes its workers with it.
+                    first, memory = now, peak()  # Sample now, since a short run's workers exit with it.
                 show(now - first)
                 if later and now - first >= seconds:
                     ended = False
@@ -107,3 +129,96 @@ def _measure(pipe: hr.Pipeline, workers: int | None, seconds: float, skip_bad: b
         "ended": ended,
         "stats": stats,
     }
+
+
+def _usual_pipeline(data: Dataset, batch: int) -> hr.Pipeline:
+    """Decode, crop, flip and normalise. With no image, only read and batch."""
+    source, key = data.format.for_training()
+    pipe = hr.Pipeline(source).repeat()
+    if data.image is None or not data.peeked:
+        return pipe.batch(batch, pad_value=0)
+    fields = next(fields for fields in data.peeked if data.image in fields)
+    picture, stored = data.picture(fields), fields[data.image]
+    encoded = isinstance(picture, bytes)
+    is_nested = source is data.source and key is not None and not any(key in it for it in data.samples)
+    if key is None or is_nested or type(picture) is not type(stored) or data.is_planar(stored):
+        pipe = pipe.map(lambda sample: {"image": data.picture(data.format.fields(sample))}, on="thread")
+    elif key != "image" or data.uneven:
+        pipe = pipe.select(image=key)
+    side = _LARGEST_CROP if isinstance(picture, bytes) else min(*picture.shape[:2], _LARGEST_CROP)
+    decoding = [T.DecodeImage()] if encoded else []
+    return pipe.map(*decoding, *augmentation(side), T.Normalize(115, 64), T.ChannelsFirst()).batch(batch)
+
+
+def _load(reference: str) -> Callable[[], hr.Pipeline]:
+    """A function that makes the pipeline that `module:name` refers to."""
+    path, _, name = reference.partition(":")
+    sys.path.insert(0, os.getcwd())
+    with _blamed_on(reference):
+        module = os.path.relpath(os.path.expanduser(path)).removesuffix(".py")
+        if "." in os.path.dirname(module):  # A path such as "../train.py" cannot be spelt as a module's name.
+            if not os.path.exists(f"{module}.py") and not os.path.isdir(module):
+                raise hr.Error(f"{path}: there is no such file")
+            folder, module = os.path.split(os.path.abspath(module))
+            sys.path.insert(0, folder)
+        found = operator.attrgetter(name)(importlib.import_module(module.replace("/", ".")))
+
+    def make() -> hr.Pipeline:
+        pipe = found() if callable(found) else found
+        if not isinstance(pipe, hr.Pipeline):
+            raise hr.Error(f"{reference} gives a {type(pipe).__name__}, not a Pipeline")
+        return pipe
+
+    return make
+
+
+@contextmanager
+def _blamed_on(name: str) -> Iterator[None]:
+    """Turn whatever the user's code raises into a one-line error that starts with `name`."""
+    try:
+        yield
+    except hr.SampleError as error:
+        raise hr.Error(f"{unadvised(error)} See --skip-bad.") from None
+    except hr.Error:
+        raise
+    except Exception as error:
+        raise hr.Error(f"{name}: {type(error).__name__}: {error}") from None
+
+
+@contextmanager
+def _watching_memory() -> Iterator[Callable[[], int]]:
+    """Gives a function that returns the peak memory of this process and its descendants, in bytes."""
+    peak, done = 0, threading.Event()
+
+    def look() -> int:
+        nonlocal peak
+        peak = max(_bytes_under(str(os.getpid())), peak)
+        return peak
+
+    def watch() -> None:
+        while not done.wait(_MEMORY_SAMPLE_SECONDS):
+            look()
+
+    thread = threading.Thread(target=watch, name="headrace memory", daemon=True)
+    thread.start()
+    try:
+        yield look
+    finally:
+        done.set()
+        thread.join()
+
+
+def _bytes_under(root: str) -> int:
+    """The summed PSS of a process and its descendants, so that shared pages count once."""
+    children: dict[str, list[str]] = {}
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError, IndexError):  # The process has ended.
+            parent = Path("/proc", pid, "stat").read_bytes().rpartition(b")")[2].split()[1]
+            children.setdefault(parent.decode(), []).append(pid)
+    total, pending = 0, [root]
+    while pending:
+        pending += children.get(pid := pending.pop(), [])
+        with suppress(OSError):
+            maps = Path("/proc", pid, "smaps_rollup").read_bytes()
+            total += 1024 * sum(map(int, re.findall(rb"^Pss: +(\d+)", maps, re.MULTILINE)))
+    return total

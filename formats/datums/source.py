@@ -10,15 +10,16 @@ import numpy as np
 from headrace.formats.access import FileAccess
 from headrace.formats.columns import Columns
 from headrace.formats.datums.database import Database
+from headrace.formats.description import Format
 from headrace.formats.errors import FormatError
 from headrace.formats.paths import Path, absolute, digest
-from headrace.formats.source import Extent, Ids
+from headrace.formats.source import Extent, Ids, Source
 from headrace.formats.storage.extents import Records
 from headrace.formats.storage.indexed import Damage, Indexed
 
 
 class _Location:
-    """Copies of a source share its index, so through this they share the database that it describes."""
+    """Opens the database once for all copies of a source, since they share one index of it."""
 
     def __init__(self, path: str) -> None:
         self.path, self.access = path, FileAccess()
@@ -48,8 +49,22 @@ class _Location:
 class Datums(Indexed):
     """`{"image": array or bytes, "label": int}`, from Caffe's LMDB or LevelDB, in the order of the keys.
 
-    An image is uint8 or float32, and height by width by channel in the stored order; or bytes, if encoded.
-    `path` is the database's folder, or an LMDB's file. Nothing there is locked or written.
+    An encoded image is bytes. Any other is uint8 or float32, height by width by channel, with the channels in
+    the stored order. Nothing in the database is locked or written.
+
+    Args:
+        path: The database's folder, or an LMDB's file. It must be local.
+
+    Raises:
+        FileNotFoundError: On first use, if nothing is at `path`.
+        FormatError: On first use, if `path` holds no database; or when a damaged record is read.
+
+    Example:
+        >>> with formats.DatumWriter("train_lmdb") as writer:
+        ...     writer.write(np.zeros((4, 6, 3), np.uint8), 7)
+        >>> sample = formats.Datums("train_lmdb")[0]
+        >>> sample["image"].shape, sample["label"]
+        ((4, 6, 3), 7)
     """
 
     _kind = "datums"
@@ -86,7 +101,7 @@ class Datums(Indexed):
         return self._location.database.read(extents)
 
     def parse(self, records: Sequence[bytes], ids: Ids) -> Columns:
-        # A subclass may go on to put other images in their places, which takes a list.
+        # A subclass may replace images with others of any shape, so it gets a list and not one array.
         return columns_of(records, stacks=type(self).parse is Datums.parse)
 
     def key(self, index: int) -> str | int:
@@ -97,8 +112,27 @@ class Datums(Indexed):
         return f"Datums({self._location.path!r})"
 
 
+class LmdbFormat(Format):
+    name, signature, sidecars = "lmdb", rb"(.{16}|.{24})\xde\xc0\xef\xbe", r".*(lock\.mdb|-lock)"
+    image_field, label_field, bgr, sparse = "image", "label", True, True
+
+    def open(self) -> Source:
+        return Datums(self._only(self.files))
+
+
+class LevelDbFormat(Format):
+    """It is recognised by its file CURRENT, which names the manifest."""
+
+    name, signature = "leveldb", rb"MANIFEST-\d+\r?\n\Z"
+    sidecars = r"LOCK|LOG(\.old)?|MANIFEST-\d+|\d+\.(ldb|sst|log)"
+    image_field, label_field, bgr, estimable = "image", "label", True, False
+
+    def open(self) -> Source:
+        return Datums(self._only(sorted(set(map(os.path.dirname, self.files)))))
+
+
 def columns_of(datums: Sequence[bytes], *, stacks: bool = True) -> Columns:
-    """Their images and labels. If it `stacks`, raw images of one shape come as one array, which is faster."""
+    """The Datums' images and labels. With `stacks`, raw images of one shape come as one array, for speed."""
     from headrace.formats.datums.parser import parse_datums  # It loads Numba.
 
     return parse_datums(Records.of(datums), stacks=stacks)

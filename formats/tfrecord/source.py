@@ -2,28 +2,43 @@
 
 import threading
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
 
 from headrace.formats.access import StorageOptions
 from headrace.formats.columns import Columns, map_leaves
-from headrace.formats.detect import codec_of
-from headrace.formats.errors import Error
+from headrace.formats.description import Fields, Format
+from headrace.formats.detect import codec_of, is_decodable
+from headrace.formats.errors import Error, FormatError
 from headrace.formats.paths import Path
-from headrace.formats.source import Ids
+from headrace.formats.source import Ids, Source
 from headrace.formats.storage.contents import Contents
 from headrace.formats.storage.extents import MAX_RECORD_BYTES, Records, bytes_between
 from headrace.formats.storage.file_records import ScannedFiles
 from headrace.formats.storage.indexed import Damage
 from headrace.formats.storage.ragged import Ragged
-from headrace.formats.tfrecord.examples import Feature, FeatureParser
+from headrace.formats.tfrecord.examples import Feature, FeatureParser, Fixed, VarLen, parse_sequence_example
 from headrace.formats.writer import Writer, naming
 
 _WINDOW_BITS = {"gzip": 31, "zlib": 15}
 
 
 class TFRecord(ScannedFiles):
-    """Each record's `bytes`; or, with `features`, a dict parsed from its Example.
+    """Each record's `bytes`; or, with `features`, a dict parsed from its Example. Checksums are verified.
 
-    `features` maps each key to a `Fixed`, a `VarLen` or a `Raw`. Checksums are always verified.
+    Args:
+        files: A path, a URL, a glob, a folder or a list of them. They may be compressed.
+        features: A `Fixed`, a `VarLen` or a `Raw` for each key to take from the Examples.
+        storage_options: Credentials and settings for URLs.
+
+    Raises:
+        FormatError: When a record is read that is damaged, or does not fit `features`.
+
+    Example:
+        >>> with formats.TFRecordWriter("train.tfrecord") as writer:
+        ...     writer.write(formats.encode_example({"name": "pug", "label": 3}))
+        >>> formats.TFRecord("train.tfrecord", {"name": formats.Fixed("bytes")})[0]
+        {'name': b'pug'}
     """
 
     _kind = "tfrecord"
@@ -45,7 +60,7 @@ class TFRecord(ScannedFiles):
         if starts_with_header(head):  # A record's length can look like any magic number.
             return None
         is_zlib = len(head) > 1 and head[0] & 0x8F == 8 and int.from_bytes(head[:2]) % 31 == 0
-        # Unless it is a damaged header: those of all but the longest records have zeros here.
+        # A damaged header can look like zlib, but it has zeros in the high half of its length.
         return None if head[4:8] == bytes(4) and is_zlib else codec_of(head) or ("zlib" if is_zlib else None)
 
     def _find(self, contents: Contents) -> Iterable[Ids | Damage]:
@@ -67,10 +82,68 @@ class TFRecord(ScannedFiles):
         return f"TFRecord({self._files!r}{'' if self._parser is None else f', {self._parser!r}'})"
 
 
-class TFRecordWriter(Writer):
-    """Writes a TFRecord file, which gets its name when the writer closes.
+class TFRecordFormat(Format):
+    name, priority = "tfrecord", 1  # A record's length can look like another format's signature.
 
-    `compression` is None, `"gzip"` or `"zlib"`.
+    @classmethod
+    def recognises(cls, path: str, head: bytes, inflated: bool) -> bool:
+        if head[4:8] != bytes(4):  # The high half of a record's length. Most other files are spared Numba.
+            return False
+        from headrace.formats.tfrecord.frames import starts_with_header
+
+        return starts_with_header(head)
+
+    def open(self) -> Source:
+        return TFRecord(self.files)
+
+    def peek(self, samples: list[Any]) -> None:
+        """The records are Examples if at least half of those that are not empty parse as one."""
+        self._first = list(filter(None, map(_features_of, samples)))
+        self.examples = bool(self._first) and 2 * len(self._first) >= sum(map(bool, samples))
+
+    def fields(self, sample: Any) -> Fields:
+        """A list of one value is that value."""
+        if not self.examples:
+            return {"record": sample}
+        context, lists = parse_sequence_example(sample)
+        fields = {key: values[0] if len(values) == 1 else values for key, values in context.items()}
+        return fields | {key: tuple(steps) for key, steps in lists.items()}
+
+    def for_training(self) -> tuple[Source, str | None]:
+        """The source parses an encoded image itself, or every feature if there is no image."""
+        lists = {key: values for first in self._first[::-1] for key, values in first.items() if len(values)}
+        if self.examples and self.image is None:
+            kinds = {key: "bytes" if isinstance(it, list) else it.dtype for key, it in lists.items()}
+            return TFRecord(self.files, {key: VarLen(kind) for key, kind in kinds.items()} or None), None
+        if self.examples and self.image in lists and is_decodable(lists[self.image][0]):
+            return TFRecord(self.files, {self.image: Fixed("bytes")}), self.image
+        return self.source, None
+
+
+def _features_of(record: bytes) -> Fields | None:
+    """An Example's features, or None. Other messages may parse too, but their keys are not words."""
+    with suppress(FormatError):
+        context, lists = parse_sequence_example(record)
+        if all(key and key.isprintable() for key in [*context, *lists]):
+            return dict.fromkeys(lists, ()) | context
+    return None
+
+
+class TFRecordWriter(Writer):
+    """Writes a TFRecord file, which gets its name when the writer closes. Threads may share a writer.
+
+    Args:
+        path: The local file to write.
+        compression: None, "gzip" or "zlib".
+
+    Raises:
+        ValueError: If `compression` is none of those.
+
+    Example:
+        >>> with formats.TFRecordWriter("notes.tfrecord", "gzip") as writer:
+        ...     writer.write(b"any bytes")
+        >>> list(formats.TFRecord("notes.tfrecord"))
+        [b'any bytes']
     """
 
     def __init__(self, path: Path, compression: str | None = None) -> None:
@@ -87,7 +160,14 @@ class TFRecordWriter(Writer):
         self._lock, self._torn = threading.Lock(), False
 
     def write(self, record: bytes) -> None:
-        """Add one record, such as `encode_example` gives."""
+        """Add one record.
+
+        Args:
+            record: Any bytes, such as `encode_example` gives.
+
+        Raises:
+            ValueError: If `record` is not bytes, or is over 1 GiB.
+        """
         from headrace.formats.tfrecord.frames import frame
 
         self._check_open()
@@ -98,7 +178,7 @@ class TFRecordWriter(Writer):
         data = b"".join(frame(record))
         with self._lock, naming(self._path):
             self._check_whole()
-            self._torn = True  # It stays so if this raises, which may leave half a record.
+            self._torn = True  # A write that raises may leave half a record, and then this stays set.
             self._file.write(self._deflater.compress(data) if self._deflater else data)
             self._torn = False
 

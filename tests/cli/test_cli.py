@@ -7,7 +7,10 @@ import signal
 import subprocess
 import sys
 import tarfile
+import threading
 from contextlib import suppress
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import h5py
@@ -184,6 +187,122 @@ def test_check_fails_a_table_whose_images_or_masks_are_absent(tmp_path):
         assert [bad["key"] for bad in result("check", path, status=1)["bad"]] == [str(tmp_path / "1.png")]
     (bad,) = result("check", put(table, b"image,mask\n2.png,2.png\n2.png,3.png\n"), status=1)["bad"]
     assert "missing" in bad["reason"]
+
+
+@pytest.mark.parametrize("at", [0, 35])
+@pytest.mark.parametrize(
+    ("usual", "odd", "cause"),
+    [
+        ({"label": 3}, {}, "it has no 'json/label'"),
+        ({"label": 3}, [], "it has no 'json/label'"),
+        ({"label": 3}, {"label": None}, "is empty"),
+        ({"label": 3}, {"label": []}, "is empty"),
+        ({"label": 3}, {"label": "3"}, "is str, but"),
+        ({"class": "pug", "url": "x"}, {"class": " "}, "'json/class' is empty"),
+        ({"target": [0.5, 1]}, {"target": [0.5, float("nan")]}, "NaN"),
+        ({"a": {"category_id": 1}}, {"a": {}}, "it has no 'json/a/category_id'"),
+    ],
+)
+def test_check_looks_for_the_label_inside_json(tmp_path, usual, odd, cause, at):
+    samples = [{"png": PNG, "json": json.dumps(odd if n == at else usual).encode()} for n in range(40)]
+    for path in (shard(tmp_path / "tar", samples), examples(tmp_path / "tfrecord", samples)):
+        found = result("check", path, status=1)
+        (bad,) = found["bad"]
+        assert found["good"] == 39 and cause in bad["reason"] and f"record {at} " in bad["key"]
+        assert result("check", path, "--label", "")["good"] == 40
+
+
+def test_every_command_takes_a_label_from_inside_json(tmp_path):
+    texts = b'{"label": 4, "caption": "a pug", "box": {"y": 1}}', b'{"label": 5, "error": null}'
+    path = shard(tmp_path / "x", [{"png": PNG, "json": text} for text in texts])
+    assert result("inspect", path)["labels"] == {"4": 1, "5": 1}
+    assert result("check", path)["good"] == 2
+    assert result("check", path, "--label", "json/caption", status=1)["good"] == 1
+    result("convert", path, tmp_path / "db", "--to", "lmdb")
+    assert [sample["label"] for sample in formats.Datums(tmp_path / "db")] == [4, 5]
+    result("convert", path, tmp_path / "out", "--to", "tfrecord")
+    assert formats.parse_example(formats.TFRecord(tmp_path / "out")[0]).keys() == {"__key__", "png", "json"}
+
+
+@pytest.mark.parametrize(
+    ("make", "lacking", "labelled"),
+    [
+        (shard, {"json": b"{}"}, {"json": b'{"label": 1}'}),
+        (shard, {}, {"cls": b"1"}),
+        (examples, {}, {"label": 1}),
+    ],
+)
+def test_check_finds_a_label_that_only_a_few_late_records_have(tmp_path, make, lacking, labelled):
+    path = make(tmp_path / "x", [{"png": PNG} | lacking] * 40 + [{"png": PNG} | labelled] * 3)
+    found = result("check", path, status=1)
+    assert found["good"] == 3 and all("it has no" in bad["reason"] for bad in found["bad"])
+
+
+@pytest.mark.parametrize(
+    ("name", "line", "options"),
+    [
+        ("train.txt", "images/{n}.png masks/{n}.png", []),
+        ("train.csv", "{n}.png,{n}.png", []),
+        ("train.txt", "{n}.png {n}.png", ["--root", "images"]),
+        ("train.txt", "images/{n}.png masks/{n}.npy", []),
+    ],
+)
+def test_check_needs_every_mask_of_a_list(tmp_path, monkeypatch, name, line, options):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "masks").mkdir()
+    for n in range(3):
+        put(tmp_path / f"images/{n}.png", PNG)
+    put(tmp_path / name, "\n".join(line.format(n=n) for n in range(3)).encode())
+    found = result("check", name, *options, status=1)
+    assert found["good"] == 0 and all("is missing" in bad["reason"] for bad in found["bad"])
+    assert result("check", name, *options, "--label", "")["good"] == 3
+    for n in range(3):
+        put(tmp_path / f"masks/{n}{line[-4:]}", encoded(PIXELS[1]))
+    assert result("check", name, *options)["good"] == 3
+    if line.endswith("png"):
+        put(tmp_path / "masks/1.png", PNG[:100])
+        (bad,) = result("check", name, *options, status=1)["bad"]
+        assert "1.png' is bad" in bad["reason"]
+
+
+def test_check_reads_the_masks_of_a_list_on_a_server(tmp_path):
+    for name in ("0.png", "1.png", "masks/0.png"):
+        put(tmp_path / name, PNG)
+    put(tmp_path / "list.csv", b"image,mask\n0.png,masks/0.png\n1.png,masks/1.png\n")
+    with ThreadingHTTPServer(
+        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    ) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        found = result("check", f"http://127.0.0.1:{server.server_port}/list.csv", status=1)
+        server.shutdown()
+    assert found["good"] == 1 and "'masks/1.png' is missing" in found["bad"][0]["reason"]
+
+
+def test_check_fails_a_folder_with_fewer_masks_than_images(tmp_path):
+    (tmp_path / "masks").mkdir()
+    for n in range(2):
+        put(tmp_path / f"images/{n}.png", PNG)
+    for n in range(2):
+        assert f"has {n} file" in refusal("check", tmp_path)
+        put(tmp_path / f"masks/{n}.png", PNG)
+    assert result("check", tmp_path)["good"] == 4
+
+
+@pytest.mark.parametrize(
+    "text", ["2007_000032\n2007_000039\n", "17\n18\n", "id\na1\nb2\n", "pug/a\npug/b\n", "001 -1\n002  1\n"]
+)
+def test_check_fails_a_list_of_bare_ids_whose_images_are_absent(tmp_path, text):
+    found = result("check", path := put(tmp_path / "train.txt", text.encode()), status=1)
+    assert (found["format"], found["good"]) == ("list", 0)
+    assert "--root" in found["notes"][0] and "--format text" in found["notes"][0]
+    assert result("check", path, "--format", "text")["bad"] == []
+
+
+@pytest.mark.parametrize(
+    "text", ["pug\nowl\n", "0.5\n0.7\n", "1\n1\n2\n", "1,2,3\n4,5,6\n", "1 to go\n2 to go\n"]
+)
+def test_check_passes_words_and_numbers_as_text(tmp_path, text):
+    assert result("check", put(tmp_path / "train.txt", text.encode()))["format"] == "text"
 
 
 def test_check_fails_hdf5_files_with_fewer_labels_than_images(tmp_path):

@@ -6,14 +6,15 @@ from headrace import formats, transforms
 from headrace.batch import Batch
 from headrace.formats.errors import Error, FormatError, SampleError
 from headrace.loader import Loader
-from headrace.pipeline import Pipeline, mix
+from headrace.pipeline import Pipeline, concat, mix
+from headrace.pipeline import zip as zip
 from headrace.run import Run
 from headrace.workers.pool import Pool
 
 if TYPE_CHECKING:
     from headrace.dataloader import DataLoader as DataLoader
 
-# DataLoader is left out, since `import *` would then need torch.
+# For the sake of `import *`, two names are left out: DataLoader needs torch, and zip would hide Python's.
 __all__ = [
     "Batch",
     "Error",
@@ -23,6 +24,7 @@ __all__ = [
     "Pool",
     "Run",
     "SampleError",
+    "concat",
     "formats",
     "mix",
     "transforms",

@@ -29,6 +29,7 @@ from headrace.formats.urls import scrubbed
 from headrace.memory.devices import device_name
 from headrace.ops.batch import Batch
 from headrace.ops.cache import Cache
+from headrace.ops.concat import Concat
 from headrace.ops.delivery import Prefetch, ToDevice, device_of
 from headrace.ops.flat_map import FlatMap
 from headrace.ops.map import Filter, Map
@@ -41,6 +42,7 @@ from headrace.ops.shuffle import Shuffle
 from headrace.ops.slice import Skip, Take
 from headrace.ops.source import start_of
 from headrace.ops.stage import Stage
+from headrace.ops.zip import Zip
 from headrace.plan.recipe import Op, Recipe, Start
 from headrace.plan.state import check_format, epoch_of
 from headrace.plan.text import is_async, name_of
@@ -634,18 +636,67 @@ def mix(pipes: Iterable[Pipeline[U]], weights: Iterable[float], *, seed: int = 0
         >>> round(list(hr.mix([common, rare], [4, 1]).take(10_000)).count("b") / 10_000, 1)
         0.2
     """
-    pipes, weights = [] if isinstance(pipes, Pipeline) else list(pipes), list(weights)
-    if not pipes or not all(isinstance(pipe, Pipeline) for pipe in pipes):
-        raise ValueError("mix needs a list of one or more pipelines")
+    recipes, weights = _recipes_of(pipes, "mix"), list(weights)
     numbers = all(isinstance(weight, Real) and 0 <= float(weight) < math.inf for weight in weights)
-    if len(weights) != len(pipes) or not numbers or not any(weights):
+    if len(weights) != len(recipes) or not numbers or not any(weights):
         raise ValueError(
-            f"mix needs {len(pipes)} weights, none negative and not all 0, not {_safe_repr(weights)}"
+            f"mix needs {len(recipes)} weights, none negative and not all 0, not {_safe_repr(weights)}"
         )
-    for pipe in pipes:
-        pipe._refuse_on_device("mix")
-    start: Any = Mix(tuple(pipe._recipe for pipe in pipes), tuple(map(float, weights)))
+    start: Any = Mix(recipes, tuple(map(float, weights)))
     return Pipeline(start, seed=seed)
+
+
+def concat(pipes: Iterable[Pipeline[U]], *, seed: int | None = None) -> Pipeline[U]:
+    """Make a pipeline that gives the items of several, one pipeline after another.
+
+    If the pipelines are indexed, so is the result: `shuffle()` then permutes all their items together.
+
+    Args:
+        pipes: The pipelines. They must be all batched, or all not batched.
+        seed: Fixes the draws of later steps. By default it is the first pipeline's.
+
+    Raises:
+        ValueError: A pipeline before the last never ends, or a pipeline has a `to_device` for a GPU.
+
+    Example:
+        >>> both = hr.concat([hr.Pipeline(["a", "b"]), hr.Pipeline(["c"])])
+        >>> list(both), len(both), sorted(both.shuffle())
+        (['a', 'b', 'c'], 3, ['a', 'b', 'c'])
+    """
+    recipes = _recipes_of(pipes, "concat")
+    start: Any = Concat(recipes)
+    return Pipeline(start, seed=recipes[0].seed if seed is None else seed)
+
+
+def zip(pipes: Iterable[Pipeline[Any]], *, seed: int | None = None) -> Pipeline[tuple[Any, ...]]:
+    """Make a pipeline of tuples, with one item of each of several pipelines. It ends with the shortest.
+
+    If the pipelines are indexed, so is the result: `shuffle()` then permutes the tuples. Each pipeline gives
+    what it would alone, so two with the same seed and steps make the same draws.
+
+    Args:
+        pipes: The pipelines.
+        seed: Fixes the draws of later steps. By default it is the first pipeline's.
+
+    Raises:
+        ValueError: Two pipelines read the same iterator, or a pipeline has a `to_device` for a GPU.
+
+    Example:
+        >>> list(hr.zip([hr.Pipeline(["a", "b"]), hr.Pipeline(range(5))]))
+        [('a', 0), ('b', 1)]
+    """
+    recipes = _recipes_of(pipes, "zip")
+    start: Any = Zip(recipes)
+    return Pipeline(start, seed=recipes[0].seed if seed is None else seed)
+
+
+def _recipes_of(pipes: Iterable[Pipeline[Any]], name: str) -> tuple[Recipe, ...]:
+    pipes = [] if isinstance(pipes, Pipeline) else list(pipes)
+    if not pipes or not all(isinstance(pipe, Pipeline) for pipe in pipes):
+        raise ValueError(f"{name} needs a list of one or more pipelines")
+    for pipe in pipes:
+        pipe._refuse_on_device(name)
+    return tuple(pipe._recipe for pipe in pipes)
 
 
 def _safe_repr(value: Any) -> str:

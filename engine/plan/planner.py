@@ -130,7 +130,7 @@ class Planner:
             operation.build(self)
 
     def build_input(self, recipe: Recipe, number: int, images: Collection[Hashable]) -> "Planner":
-        """Build one of the recipes that this one combines. Later steps take the fields `images` for images."""
+        """Build a recipe that this one combines. Later steps take the fields `images` for images."""
         part = Planner(recipe, self.workers, self.join, None)
         part.outer, part._outer_images = self.operations + self.outer, images
         # A later cache also stands before the input's steps, and keeps each input's samples apart.

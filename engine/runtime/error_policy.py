@@ -32,7 +32,7 @@ class ErrorLog:
         if self._max_errors is not None:
             self._samples.add(sample)
             if len(self._samples) > self._max_errors:
-                raise _amended(error, f"That makes more than max_errors={self._max_errors} bad samples.")
+                raise amended(error, f"That makes more than max_errors={self._max_errors} bad samples.")
         if error.__cause__ is not None:
             flatten_traceback(error.__cause__)
         self.errors.append(error)
@@ -41,7 +41,7 @@ class ErrorLog:
         _log.warning("Going on without a bad sample. %s", text, extra={"sample_error": error})
 
 
-def _amended(error: SampleError, remark: str) -> SampleError:
+def amended(error: SampleError, remark: str) -> SampleError:
     amended = SampleError(f"{str(error).rstrip('.')}. {remark}", error.key, error.stage)
     amended.__cause__ = error.__cause__
     return amended
@@ -99,7 +99,7 @@ class ErrorPolicy(Stage):
             first_good = await self._read_first_good(context)
         for hole, error in unfilled:
             if first_good is None:
-                raise _amended(error, "There is no good sample to take its place.")
+                raise amended(error, "There is no good sample to take its place.")
             await outbox.send(_filled(hole, first_good))
 
     async def _read_first_good(self, context: Context) -> Chunk | None:
@@ -128,7 +128,7 @@ class ErrorPolicy(Stage):
         error = SampleError(f"{where}: {failure.stage} failed: {describe(failure.error)}", key, failure.stage)
         error.__cause__ = failure.error
         if context.shared.on_error == "raise":
-            raise _amended(error, SKIP_ADVICE)
+            raise amended(error, SKIP_ADVICE)
         epochs.bad(int(row.rows[0, EPOCH]), error)
         context.shared.tolerate(error, (self._namers[origin], key))
         return error
@@ -186,4 +186,4 @@ class _BadEpochCheck:
     def _raise_if_all_bad(self) -> None:
         if self._first_bad is not None:
             epoch, error = self._first_bad
-            raise _amended(error, f"Every sample that this run got of epoch {epoch} is bad.")
+            raise amended(error, f"Every sample that this run got of epoch {epoch} is bad.")

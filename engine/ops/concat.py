@@ -1,0 +1,78 @@
+"""`concat`: the items of several pipelines, one pipeline after another."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from headrace.formats.columns import Ints
+from headrace.formats.storage.blocks import Blocks
+from headrace.ops.combine import Combiner, IndexedCombination, Route, Tap, interleave
+from headrace.plan.planner import Planner
+from headrace.runtime.chunk import Chunk
+from headrace.runtime.graph import Chunks, Context
+
+
+@dataclass(frozen=True)
+class Concat(IndexedCombination):
+    name = "concat"
+
+    def __post_init__(self) -> None:
+        for number, recipe in enumerate(self.recipes[:-1]):
+            with suppress(TypeError):  # Its length is unknown.
+                if recipe.count(exact=False) is None:
+                    raise ValueError(
+                        f"pipeline {number} repeats for ever, so concat would never reach the next"
+                    )
+
+    def combined_length(self, lengths: Sequence[int | None]) -> int | None:
+        return None if None in lengths else sum(length or 0 for length in lengths)
+
+    def combined_blocks(self, blocks: Sequence[Blocks | None]) -> Blocks | None:
+        """None unless every input has blocks, since a shuffle by blocks would mix the others poorly."""
+        known = [each for each in blocks if each is not None]
+        if len(known) < len(blocks):
+            return None
+        sizes = np.concatenate([[0], *(np.diff(each.starts) for each in known)])
+        return Blocks(sizes.cumsum(), min(each.window for each in known))
+
+    def route(self, positions: Ints, lengths: Sequence[int | None]) -> Route:
+        owners, inner = _locate(positions, lengths)
+        return [(rows := np.flatnonzero(owners == number), inner[rows]) for number in range(len(lengths))]
+
+    async def gather(
+        self, taps: Sequence[Tap], positions: Ints, lengths: Sequence[int | None]
+    ) -> Chunk | None:
+        return await interleave(taps, _locate(positions, lengths)[0])
+
+    def build_sequential(self, planner: Planner, parts: list[Planner]) -> None:
+        inputs = self.attach(planner, parts)
+        planner.plan.cursor_width = max(input.cursor_width for input in inputs)
+        planner.add(ConcatStage(self.name, inputs, planner.tuner()))
+
+
+def _locate(positions: Ints, lengths: Sequence[int | None]) -> tuple[Ints, Ints]:
+    """Which input each position lies in, and where in that input."""
+    starts = np.cumsum([0, *(length or 0 for length in lengths)])
+    owners = starts.searchsorted(positions, "right") - 1
+    return owners, positions - starts[owners]
+
+
+class ConcatStage(Combiner):
+    """Its cursor is the current input's, padded with zeros to the longest, and then that input's number."""
+
+    summary = "concat: runs the pipelines above, one after another"
+    counts = True
+
+    async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
+        width = max(input.cursor_width for input in self.inputs)
+        for number in range(context.count, len(self.inputs)):
+            async with self.running([self.inputs[number]], context) as (tap,):
+                while await tap.wait():
+                    chunk = tap.take(tap.ready)
+                    cursors = np.pad(chunk.cursors, [(0, 0), (0, width - len(tap.cursor))])
+                    await self.send(chunk.at(chunk.rows, cursors).counted(number), outbox, context)
+                    del chunk
+                    await context.shared.budget.admit(self.meter.blocked)
+            context = replace(context, cursor=())

@@ -30,11 +30,10 @@ from typing import Any, NamedTuple, TypeGuard
 import numpy as np
 
 from headrace.formats.access import FileAccess
-from headrace.formats.arrays import Arrays
+from headrace.formats.indexed import Index
 from headrace.formats.remote.waiting import Waits
-from headrace.formats.source import Source, is_ours
+from headrace.formats.source import promises
 from headrace.formats.storage.blocks import BlockCache
-from headrace.formats.storage.indexed import Index
 from headrace.memory.region import Bytes, FileMaps, Span, span_of
 from headrace.runtime.chunk import is_tensor
 
@@ -252,7 +251,7 @@ class Dependencies:
         if (
             issubclass(kind, _NOT_FOLLOWED + _FILE_CACHES)
             or kind.__module__ in _OWN_RUNS
-            or reads_files(kind)
+            or (promises(kind, "immutable") and not is_users_class(kind))  # Only its indexes would differ.
         ):
             return ()
         if issubclass(kind, types.ModuleType):
@@ -447,11 +446,6 @@ def _are_records(group: list[Any]) -> bool:
         parts = [each for part in parts for each in (part.values() if type(part) is dict else [part])]
     plain = all(issubclass(kind, (type, *VALUES)) for kind in set(map(type, parts)))
     return plain and len(parts) < _SAMPLE_SIZE * len(sample) and len(set(map(id, sample))) == len(sample)
-
-
-def reads_files(kind: type) -> bool:
-    """Whether `kind` is one of our file sources, whose samples never change although its indexes grow."""
-    return Source in kind.__mro__ and is_ours(kind) and kind is not Arrays
 
 
 def is_generator(kind: type) -> bool:

@@ -9,9 +9,10 @@ from typing import Any
 
 import anyio
 
-from headrace.dependencies import Dependencies, reads_files
+from headrace.dependencies import Dependencies
 from headrace.executors import Executors, seeded_streams
 from headrace.formats.errors import Error
+from headrace.formats.source import Source, is_copied, promises
 from headrace.memory import devices
 from headrace.memory.arena import Arena
 from headrace.memory.devices import Transfers
@@ -182,7 +183,12 @@ class Changes:
         )
         # Where only built-ins run, reading ahead gains less than a look at the user's arrays would cost.
         data = [step for step in executors.local if isinstance(step, Gather | Parse) and not live]
-        self._found = Dependencies(*executors.copied, *(data if executors.copied else ()), watch=True)
+        # A step that reads through a shallow copy would miss an attribute that is set on the original.
+        originals = [
+            each for each in _mutable_sources(recipe) if isinstance(each, Source) and is_copied(each)
+        ]
+        watched = *executors.copied, *(data if executors.copied else ()), *originals
+        self._found = Dependencies(*watched, watch=True)
         unseen = self.has_users_data and not executors.copied
         self.allow_reading_ahead = not (live or unseen or self._found.shared)
         self.opened = executors.watch_files()
@@ -195,6 +201,10 @@ class Changes:
 
 
 def _lengths(recipe: Recipe) -> list[int]:
-    """Of the indexed sources that the user can change."""
+    return list(map(len, _mutable_sources(recipe)))
+
+
+def _mutable_sources(recipe: Recipe) -> list[Any]:
+    """The indexed sources that the user can change."""
     sources = (leaf.source for leaf, _ in recipe.leaves() if leaf.indexed)
-    return [len(each) for each in sources if not isinstance(each, range) and not reads_files(type(each))]
+    return [each for each in sources if not isinstance(each, range) and not promises(each, "immutable")]

@@ -17,7 +17,7 @@ from headrace import fit_loop
 from headrace.batch import Batch, as_array, as_tensor
 from headrace.formats.columns import like
 from headrace.formats.errors import Error, SampleError
-from headrace.formats.storage.locks import Lock
+from headrace.formats.storage.versions import Lock
 from headrace.ops.batch import Batch as BatchOp
 from headrace.ops.batch import ends_in_collate
 from headrace.pipeline import Pipeline

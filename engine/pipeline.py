@@ -24,7 +24,6 @@ from numpy.typing import ArrayLike
 from headrace.execution import Options, Runtime
 from headrace.explain import plan_text
 from headrace.formats.paths import absolute
-from headrace.formats.source import is_ours
 from headrace.formats.urls import scrubbed
 from headrace.memory.devices import device_name
 from headrace.ops.batch import Batch
@@ -50,6 +49,7 @@ from headrace.run import Run, T_co
 from headrace.runtime.step import AUTO
 from headrace.source_epochs import SourceEpochs
 from headrace.transforms import Apply, DecodeImage
+from headrace.transforms.transform import Transform
 from headrace.workers.launchers import usable_cpus
 from headrace.workers.pool import Pool
 
@@ -736,6 +736,6 @@ def _choice(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
 def _callable(fn: Any) -> Any:
     if not callable(fn):
         raise ValueError(f"expected a function, not {_safe_repr(fn)}")
-    if isinstance(fn, type) and is_ours(fn):
+    if isinstance(fn, type) and issubclass(fn, Transform | Apply):
         raise ValueError(f"{fn.__name__} is a class. Pass {fn.__name__}(...)")
     return fn

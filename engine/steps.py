@@ -13,7 +13,7 @@ import anyio.lowlevel
 import numpy as np
 
 from headrace.batch import Rows
-from headrace.formats.columns import SCALARS, Columns, Ints, leaves, like, to_samples
+from headrace.formats.columns import SCALARS, Columns, Ints, concatenated, leaves
 from headrace.formats.errors import Error
 from headrace.runtime.chunk import Chunk, all_immutable, detached, keys_of, kinds_of, size_of
 from headrace.runtime.failure import Failure
@@ -297,17 +297,4 @@ def _within(chunk: Chunk, job: Job, parts: Iterable[Chunk]) -> Chunk:
         if weight > (job.byte_limit or math.inf) or fatal:
             break
     chunk = job.only(chunk, sum(map(len, done)), weight)
-    return chunk.holding(_joined([part.data for part in done]), any(part.failed for part in done))
-
-
-def _joined(parts: list[Columns]) -> Columns:
-    """Field by field where they are alike, since taking columns apart into samples is slow."""
-    first = parts[0]
-    if all(type(part) is type(first) for part in parts):
-        if type(first) is dict and all(list(part) == list(first) for part in parts):
-            return {name: _joined([part[name] for part in parts]) for name in first}
-        if isinstance(first, tuple) and all(len(part) == len(first) for part in parts):
-            return like(first, map(_joined, map(list, zip(*parts, strict=True))))
-        if type(first) is np.ndarray and len({(part.shape[1:], part.dtype) for part in parts}) == 1:
-            return np.concatenate(parts, dtype=first.dtype)
-    return [sample for part in parts for sample in to_samples(part)]
+    return chunk.holding(concatenated([part.data for part in done]), any(part.failed for part in done))

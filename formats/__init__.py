@@ -12,6 +12,7 @@ from headrace.formats.hdf5.writer import HDF5Writer
 from headrace.formats.image_folder import ImageFolder
 from headrace.formats.image_list import ImageList
 from headrace.formats.source import Extent, Source
+from headrace.formats.storage.blocks import Blocks
 from headrace.formats.tar import Tar
 from headrace.formats.text_lines import TextLines
 from headrace.formats.tfrecord.examples import (
@@ -27,6 +28,7 @@ from headrace.formats.tfrecord.source import TFRecord, TFRecordWriter
 __all__ = [
     "HDF5",
     "Arrays",
+    "Blocks",
     "Cifar10",
     "Cifar100",
     "DatumWriter",

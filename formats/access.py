@@ -6,26 +6,26 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from numbers import Real
-from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
-from headrace.formats import folders, urls
-from headrace.formats.detect import HEAD_BYTES
-from headrace.formats.folders import Path
-from headrace.formats.remote.addresses import Addresses
-from headrace.formats.source import Extent, Ids
-from headrace.formats.storage.contents import Contents, read_extent
+from headrace.formats import paths as local
+from headrace.formats import urls
+from headrace.formats.columns import Ints
+from headrace.formats.paths import PackedStrings, Path, digest, relative_names
+from headrace.formats.remote import listing
+from headrace.formats.remote.addresses import Addresses, web_names
+from headrace.formats.remote.client import Client
+from headrace.formats.remote.copies import Copies
+from headrace.formats.remote.fetch import Fetch, all_read
+from headrace.formats.storage.contents import Contents, ObjectContents, Stream, read_extent
+from headrace.formats.storage.extents import Bytes, Extent, Extents, Records
 from headrace.formats.storage.versions import Versions
-
-if TYPE_CHECKING:
-    from headrace.formats.remote.client import Client
-    from headrace.formats.remote.copies import Copies
-    from headrace.formats.remote.fetch import Fetch
-    from headrace.formats.storage.extents import Bytes, Extents
 
 StorageOptions: TypeAlias = Mapping[str, Any] | None
 
+_HEAD_BYTES = 512  # Enough to tell the kind of a file, except for HDF5 with a user block.
 _STAMPED_BYTES = 16 << 10
 
 
@@ -54,22 +54,17 @@ class FileAccess:
             name = self._addresses.name(url, argument)
             self.remote = True
         else:
-            name = folders.absolute(path, argument)
+            name = local.absolute(path, argument)
         self._title = self._title or name
         return name
 
     @cached_property
-    def _client(self) -> "Client":
-        from headrace.formats.remote.client import Client
-
+    def _client(self) -> Client:
         return Client(self._options, self._addresses)
 
     @cached_property
-    def _copies(self) -> "Copies | None":
-        from headrace.formats.paths import digest
-        from headrace.formats.remote.copies import Copies
-
-        folder = folders.cache_folder("copies", digest(os.fsencode(self._title)))
+    def _copies(self) -> Copies | None:
+        folder = local.cache_folder("copies", digest(os.fsencode(self._title)))
         return Copies(folder, self._cap) if self._cap else None
 
     def expand(self, patterns: Iterable[str]) -> Iterable[str]:
@@ -77,22 +72,16 @@ class FileAccess:
         self._learn(patterns)
         for pattern in patterns:
             yield from (
-                folders.with_braces(pattern, self._objects)
-                if urls.is_url(pattern)
-                else folders.expand(pattern)
+                local.with_braces(pattern, self._objects) if urls.is_url(pattern) else local.expand(pattern)
             )
 
     def _objects(self, patterns: list[str]) -> list[str]:
-        from headrace.formats.remote import listing
-
         self._learn(patterns)
         return [url for pattern in patterns for url in listing.expand(self._client, pattern)]
 
     def walk(self, folder: str) -> Iterable[tuple[str, list[str]]]:
         """Each folder from `folder` down and the names of its files, in no order, less hidden ones."""
-        from headrace.formats.remote import listing
-
-        return listing.walk(self._client, folder) if urls.is_url(folder) else folders.walk(folder)
+        return listing.walk(self._client, folder) if urls.is_url(folder) else local.walk(folder)
 
     def is_file(self, path: str) -> bool:
         """Whether there is a file or an object of this name."""
@@ -108,7 +97,7 @@ class FileAccess:
         self.versions.note(os.fsdecode(path), status := os.stat(path))
         return status
 
-    def sizes(self, paths: Iterable[Any]) -> Ids:
+    def sizes(self, paths: Iterable[Any]) -> Ints:
         """0 for one that is missing: the error comes when it is read, where it costs one sample."""
         missing = self._learn(paths)
 
@@ -147,23 +136,19 @@ class FileAccess:
         found = [path for path in paths if urls.is_url(path)]
         return self._client.learn(found) if found else {}
 
-    def fetch(self, extents: Iterable[Extent]) -> "Fetch":
+    def fetch(self, extents: Iterable[Extent]) -> Fetch:
         """The reads of these extents, ready to be run side by side on a loop."""
-        from headrace.formats.remote.fetch import Fetch
-
         return Fetch(self._client, self._copies, extents, self.versions)
 
     def read(self, extents: Sequence[Extent], *, here: bool = False) -> list[bytes]:
         """With `here`, requests are made in turn by this thread, and need no other."""
         if not any(urls.is_url(extent[0]) for extent in extents):
             return [read_extent(extent, self.versions) for extent in extents]
-        from headrace.formats.remote.fetch import all_read
-
         fetch = self.fetch(extents)
         fetch.run_here() if here else fetch.wait()
         return all_read(fetch.records())
 
-    def read_into(self, data: "Bytes", starts: Ids, extents: "Extents") -> None:
+    def read_into(self, data: Bytes, starts: Ints, extents: Extents) -> None:
         """Put each extent at its start in `data`."""
         if self.remote:
             for start, record in zip(starts.tolist(), self.read([*extents]), strict=True):
@@ -176,14 +161,13 @@ class FileAccess:
     def heads(self, paths: Sequence[str]) -> list[bytes]:
         """Enough of the start of each file to tell its kind."""
         if not self.remote:
-            return [self.contents(path).read(0, HEAD_BYTES) for path in paths]
-        return self.read([Extent(path, 0, min(self.size(path), HEAD_BYTES)) for path in paths])
+            return [self.contents(path).read(0, _HEAD_BYTES) for path in paths]
+        return self.read([Extent(path, 0, min(self.size(path), _HEAD_BYTES)) for path in paths])
 
     def contents(self, path: str, *, here: bool = False) -> Contents:
         """Its bytes by offset. `here` is as for `read`."""
         if not urls.is_url(path):
             return Contents(path, self.versions)
-        from headrace.formats.remote.objects import ObjectContents
 
         def fetch(offset: int, length: int) -> bytes:
             return self.read([Extent(path, offset, length)], here=here)[0]
@@ -198,7 +182,50 @@ class FileAccess:
 
     def open(self, path: str) -> BinaryIO:
         """A file object, for libraries that want one."""
-        from headrace.formats.remote.objects import Stream
-
         # h5py reads under its lock, which any thread that we waited for might need, to collect garbage.
         return io.BufferedReader(Stream(self.contents(path, here=True)))
+
+
+class FileSet:
+    """The `files` argument of a source: a path, a glob, a folder or a list of them. Listed on first use."""
+
+    def __init__(self, files: Path | Iterable[Path], access: FileAccess) -> None:
+        self.access = access
+        if isinstance(files, str | bytes | os.PathLike) or not isinstance(files, Iterable):
+            files = [files]
+        patterns = [access.name(each, "files") for file in files for each in web_names(file)]
+        if not patterns:
+            raise ValueError("files is empty. Give a path, a glob, a folder or a list of them.")
+        # A set, or what `Path.glob` yields, comes in another order on another run.
+        listed = isinstance(files, Sequence | np.ndarray)
+        self._patterns = PackedStrings(patterns if listed else sorted(patterns))
+
+    @cached_property
+    def paths(self) -> PackedStrings:
+        """Every file, in the order of reading."""
+        return PackedStrings(self.access.expand(self._patterns))
+
+    @cached_property
+    def sizes(self) -> Ints:
+        """The size of each of `paths`."""
+        return self.access.sizes(self.paths)
+
+    def fingerprint(self) -> str:
+        """A hash of the relative names and the sizes."""
+        return digest(relative_names(as_paths(self.paths, self.access)), self.sizes)
+
+    def __repr__(self) -> str:
+        first, others = self._patterns[0], len(self._patterns) - 1
+        return f"[{first!r}, and {others} more]" if others else repr(first)
+
+
+def as_paths(names: PackedStrings, access: FileAccess) -> PackedStrings:
+    """With URLs spelt as paths, so that a bucket has the fingerprint of its local copy."""
+    return PackedStrings(map(urls.as_path, names)) if access.remote else names
+
+
+def read_extents(extents: Extents, access: FileAccess, *, evenly: bool = False) -> Records:
+    """The bytes of extents in files that are not compressed."""
+    records = Records.empty(extents.lengths, evenly=evenly)
+    access.read_into(records.data, records.starts, extents)
+    return records

@@ -27,6 +27,8 @@ class Arrays(Source):
         {'point': array([3, 4]), 'name': 'b'}
     """
 
+    stateless = fresh_columns = True
+
     def __init__(self, /, **arrays: ArrayLike) -> None:
         if not arrays:
             raise ValueError("Arrays needs at least one array, as in Arrays(image=images, label=labels).")
@@ -41,6 +43,11 @@ class Arrays(Source):
 
     def parse(self, records: Sequence[bytes], ids: Ids) -> Columns:
         return {name: _gather(array, ids) for name, array in self._arrays.items()}
+
+    def weigh(self, ids: Ids) -> Ids | None:
+        if any(array.dtype.hasobject for array in self._arrays.values()):
+            return None
+        return np.full(len(ids), sum(array[:1].nbytes for array in self._arrays.values()))
 
     def fingerprint(self) -> str:
         fields = sorted(f"{name} {array.shape} {array.dtype.str}" for name, array in self._arrays.items())

@@ -5,6 +5,8 @@ for each sample. So a plain list of samples is the simplest case: a tree of one 
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -60,3 +62,56 @@ def split_fields(samples: list[Any]) -> Columns:
         if all(type(sample) is type(first) and len(sample) == len(first) for sample in samples):
             return like(first, map(list, zip(*samples, strict=True)))
     return samples
+
+
+def concatenated(parts: list[Columns]) -> Columns:
+    """Field by field where they are alike, since taking columns apart into samples is slow."""
+    first = parts[0]
+    if all(type(part) is type(first) for part in parts):
+        if type(first) is dict and all(list(part) == list(first) for part in parts):
+            return {name: concatenated([part[name] for part in parts]) for name in first}
+        if isinstance(first, tuple) and all(len(part) == len(first) for part in parts):
+            return like(first, map(concatenated, map(list, zip(*parts, strict=True))))
+        if type(first) is np.ndarray and len({(part.shape[1:], part.dtype) for part in parts}) == 1:
+            return np.concatenate(parts, dtype=first.dtype)
+    return [sample for part in parts for sample in to_samples(part)]
+
+
+@dataclass(frozen=True, eq=False)
+class Ragged:
+    """Row i is `values[bounds[i] : bounds[i + 1]]`. Only a batcher is ever given one."""
+
+    values: NDArray[Any]
+    bounds: Ints
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes
+
+    @property
+    def longest(self) -> int:
+        return int(np.diff(self.bounds).max())
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def __getitem__(self, rows: slice) -> "Ragged":
+        assert rows.step is None
+        span = range(len(self))[rows]
+        bounds = self.bounds[span.start : span.start + len(span) + 1]
+        return Ragged(self.values[bounds[0] : bounds[-1]], bounds - bounds[0])
+
+    def __iter__(self) -> Iterator[NDArray[Any]]:
+        return iter(split(self.values, self.bounds))
+
+    def pad_into(self, column: NDArray[Any], value: Any) -> None:
+        """`column` is contiguous, of the values' dtype, and as wide as the longest row."""
+        from headrace.formats.native import pad  # It loads Numba.
+
+        padding = np.empty(column.shape[1], column.dtype)
+        padding[...] = value
+        pad(self.values.ctypes.data, self.bounds, padding, column)
+
+
+def split(values: Any, bounds: Ints) -> list[Any]:
+    return [values[start:end] for start, end in pairwise(bounds.tolist())]

@@ -4,9 +4,6 @@ import functools
 import re
 from typing import NamedTuple
 
-HEAD_BYTES = 512
-"""Enough to tell an image's type or a file's compression."""
-
 
 class ImageType(NamedTuple):
     name: str

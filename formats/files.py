@@ -5,9 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
-from headrace.formats.access import FileAccess, StorageOptions
+from headrace.formats.access import FileAccess, FileSet, StorageOptions
 from headrace.formats.columns import Columns
-from headrace.formats.paths import FileSet, Path
+from headrace.formats.paths import Path
 from headrace.formats.source import Extent, Ids, Source
 
 
@@ -28,6 +28,7 @@ class Files(Source):
         {'path': '/.../a.txt', 'data': b'hello'}
     """
 
+    stateless = immutable = fresh_columns = True
     long_reads = True
 
     def __init__(self, files: Path | Iterable[Path], *, storage_options: StorageOptions = None) -> None:

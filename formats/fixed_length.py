@@ -13,11 +13,11 @@ from headrace.formats.access import FileAccess, StorageOptions
 from headrace.formats.columns import Columns
 from headrace.formats.description import Format, head_of, inflated_head_of, some
 from headrace.formats.errors import Error, FormatError
+from headrace.formats.file_records import FileRecords
 from headrace.formats.paths import Path
 from headrace.formats.source import Ids, Source
 from headrace.formats.storage.contents import Contents
 from headrace.formats.storage.extents import MAX_RECORD_BYTES, Bytes, Extents, Records
-from headrace.formats.storage.file_records import FileRecords
 
 _CIFAR_PIXELS = 3 * 32 * 32
 _UINT8 = b"\0\0\x08"  # An IDX file of bytes starts with this, its rank, and a big-endian size for each axis.
@@ -44,6 +44,8 @@ class FixedLength(FileRecords):
         [[1, 2, 3], [4, 5, 6]]
     """
 
+    stateless = immutable = fresh_columns = True
+
     def __init__(
         self,
         files: Path | Iterable[Path],
@@ -60,7 +62,7 @@ class FixedLength(FileRecords):
 
     @cached_property
     def _starts(self) -> Ids:
-        reader = self.for_reading(in_order=True)
+        reader = self._for_reading(in_order=True)
         self._compressed()  # Fetches every file's first bytes at once, not with one request after another.
         return np.cumsum(
             [0, *(self._count(reader._contents(file)) for file in range(len(self._files.paths)))]
@@ -159,6 +161,7 @@ class Cifar10(_Cifar):
         ((32, 32, 3), 7)
     """
 
+    stateless = immutable = fresh_columns = True
     _classes: ClassVar = {"label": 10}
 
 
@@ -179,6 +182,7 @@ class Cifar100(_Cifar):
         (4, 72)
     """
 
+    stateless = immutable = fresh_columns = True
     _classes: ClassVar = {"coarse_label": 20, "label": 100}
 
 
@@ -208,6 +212,8 @@ class Mnist(FileRecords):
         ((28, 28, 1), 5)
     """
 
+    stateless = immutable = fresh_columns = True
+
     def __init__(self, images: Path, labels: Path, *, storage_options: StorageOptions = None) -> None:
         for argument, path in (("images", images), ("labels", labels)):
             FileAccess().name(path, argument)  # So that an error names the argument.
@@ -216,8 +222,10 @@ class Mnist(FileRecords):
     @cached_property
     def _listing(self) -> _Listing:
         if len(self._files.paths) != 2:
-            raise FormatError(f"{self!r} needs one file of images and one of labels: {[*self.files()][:5]}")
-        reader = self.for_reading(in_order=True)
+            raise FormatError(
+                f"{self!r} needs one file of images and one of labels: {[*self.data_files()][:5]}"
+            )
+        reader = self._for_reading(in_order=True)
         (count, height, width), (labels,) = reader._shape(_IMAGES, rank=3), reader._shape(_LABELS, rank=1)
         if count != labels:
             raise FormatError(

@@ -13,8 +13,8 @@ from headrace.formats.access import FileAccess, StorageOptions
 from headrace.formats.columns import Columns
 from headrace.formats.detect import IMAGE_EXTENSIONS, image_type
 from headrace.formats.errors import FormatError
-from headrace.formats.paths import PackedStrings, Path, digest, sampled_sizes
-from headrace.formats.source import Extent, Ids, Source
+from headrace.formats.paths import PackedStrings, Path, digest
+from headrace.formats.source import Extent, Ids, Source, sampled_sizes
 
 _log = logging.getLogger("headrace")
 
@@ -36,6 +36,7 @@ class ImageFolder(Source):
     whose name ends in one of those.
     """
 
+    stateless = immutable = fresh_columns = small_files = True
     _extensions: tuple[str, ...] | None = None  # Not on the object unless given: it would rename disk caches.
 
     def __init__(

@@ -30,10 +30,10 @@ from headrace.formats.description import (
 from headrace.formats.detect import IMAGE_EXTENSIONS, image_type
 from headrace.formats.errors import Error, FormatError
 from headrace.formats.files import Files
-from headrace.formats.folders import absolute, is_hidden, walk
 from headrace.formats.image_folder import ImageFolder
 from headrace.formats.image_list import TABLE_SUFFIXES, ImageList
 from headrace.formats.label_table import PATHS, Column, LineError, Row, Table
+from headrace.formats.paths import absolute, is_hidden, walk
 from headrace.formats.source import Extent, Source
 from headrace.formats.text_lines import TextFormat
 

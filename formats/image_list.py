@@ -14,14 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.formats import urls
-from headrace.formats.access import FileAccess, StorageOptions
+from headrace.formats.access import FileAccess, StorageOptions, as_paths
 from headrace.formats.columns import Columns
 from headrace.formats.detect import IMAGE_EXTENSIONS
 from headrace.formats.errors import FormatError
-from headrace.formats.folders import is_hidden
 from headrace.formats.label_table import FLAGS, NUMBERS, Column, LineError, Row, Table, quoted
-from headrace.formats.paths import PackedStrings, Path, as_paths, digest, relative_names, sampled_sizes
-from headrace.formats.source import Extent, Ids, Source
+from headrace.formats.paths import PackedStrings, Path, digest, is_hidden, relative_names
+from headrace.formats.source import Extent, Ids, Source, sampled_sizes
 
 Labels: TypeAlias = NDArray[Any] | PackedStrings | None
 
@@ -56,6 +55,8 @@ class ImageList(Source):
     name the columns, by heading or position; `label` may be a list of them. The label is an int, a float,
     an array if rows have several numbers, a string, or absent.
     """
+
+    stateless = immutable = fresh_columns = small_files = True
 
     def __init__(
         self,

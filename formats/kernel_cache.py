@@ -25,7 +25,7 @@ from numba.core import serialize
 from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 
-from headrace.formats.folders import cache_folder
+from headrace.formats.paths import cache_folder
 
 _log = logging.getLogger("headrace")
 

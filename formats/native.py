@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
@@ -120,3 +121,16 @@ def copy_row(target: int, source: int, size: int, total: int, following: int) ->
     for at in range(0, size, 16):
         prefetch(following + at)
         _stream_16(target + at, source + at)
+
+
+@kernel
+def pad(values: int, bounds: Any, padding: Any, column: Any) -> None:
+    """Fill each row of `column` from the address `values`, and the rest of it from `padding`."""
+    width = column.shape[1] * column.itemsize
+    for row in range(len(column)):
+        to, size = (
+            np.int64(column.ctypes.data) + row * width,
+            (bounds[row + 1] - bounds[row]) * column.itemsize,
+        )
+        copy_bytes(to, values + bounds[row] * column.itemsize, size)
+        copy_bytes(to + size, np.int64(padding.ctypes.data) + size, width - size)

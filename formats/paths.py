@@ -1,24 +1,147 @@
-"""What the formats share about files: storing their names, and recognising them again."""
+"""Local paths: finding files by folder, glob and braces, and storing and hashing their names."""
 
+import errno
+import glob
 import hashlib
+import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
-from itertools import islice
-from typing import Any
+import re
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice, product
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headrace.formats import urls
-from headrace.formats.access import FileAccess
-from headrace.formats.columns import Ints
-from headrace.formats.folders import Path as Path
-from headrace.formats.folders import absolute as absolute
-from headrace.formats.remote.addresses import web_names
-from headrace.formats.source import Ids, Source, is_ours
+from headrace.formats.errors import FormatError
 
-_SIZES_SAMPLED = 1000
+Path: TypeAlias = str | os.PathLike[str]
+
+# What operating systems and file servers leave among people's data, besides names that start with a dot.
+LITTER = frozenset({"__MACOSX", "Thumbs.db", "desktop.ini", "lost+found", "@eaDir"})
+
+_BRACES = re.compile(r"\{(\d{1,18}\.\.\d{1,18}(?:\.\.[1-9]\d{0,17})?|[^{},]*(?:,[^{},]*)+)\}")
+_MAX_NAMES = 1_000_000
+
+
+def is_hidden(name: str) -> bool:
+    """Whether listings pass over this name."""
+    return name.startswith(".") or name in LITTER
+
+
+def cache_folder(*names: str) -> str:
+    """A path in our part of the user's cache folder. It may not exist yet."""
+    return os.path.join(
+        os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "headrace", *names
+    )
+
+
+def absolute(path: Path, argument: str) -> str:
+    """`path` as it will still be found after a change of working directory."""
+    name = os.fsdecode(path) if isinstance(path, str | bytes | os.PathLike) else ""
+    if not name or "\0" in name:
+        raise ValueError(f"{argument} must be a path, not {urls.scrubbed(repr(path))}.")
+    urls.check_local(name, argument)
+    name = os.path.expanduser(name)
+    # Not `abspath`: it folds "link/..", which is not where the system goes when `link` is a symlink.
+    parts = (name if name.startswith("/") else f"{os.getcwd()}/{name}").split("/")
+    return "/" + "/".join([part for part in parts if part not in ("", ".")])
+
+
+def walk(folder: str, above: tuple[tuple[int, int], ...] = ()) -> Iterator[tuple[str, list[str]]]:
+    """Each folder from `folder` down and the names of its files, in no order, with hidden ones left out.
+
+    Symlinks are followed, except back to a folder above. One that leads nowhere counts as a file.
+    """
+    status = os.stat(folder)
+    identity = (status.st_dev, status.st_ino)
+    if identity in above:
+        return
+    names, subfolders = [], []
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if is_hidden(entry.name):
+                continue
+            # Unlike `isdir`, the entry's own methods raise on a symlink to itself.
+            if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+                subfolders.append(entry.path)
+            elif entry.is_symlink() or entry.is_file():
+                names.append(entry.name)
+    yield folder, names
+    for subfolder in subfolders:
+        yield from walk(subfolder, (*above, identity))
+
+
+def braces(pattern: str) -> list[str]:
+    """The names that `{000..127}`, `{0..8..2}` and `{train,val}` stand for, in a shell's order."""
+    parts = _BRACES.split(pattern)
+    choices = [_choices(part) if at % 2 else ([part], 0) for at, part in enumerate(parts)]
+    if math.prod(len(values) for values, _ in choices) > _MAX_NAMES:
+        raise ValueError(f"{urls.scrubbed(pattern)} stands for more than the limit of {_MAX_NAMES:,} names.")
+    texts = ([str(value).zfill(width) for value in values] for values, width in choices)
+    return list(map("".join, product(*texts)))
+
+
+def _choices(text: str) -> tuple[list[str] | range, int]:
+    """What one pair of braces holds, and the width that zeros pad it to."""
+    if "," in text:
+        return text.split(","), 0
+    first, last, step = [*text.split(".."), "1"][:3]
+    padded = any(len(end) > 1 and end.startswith("0") for end in (first, last))
+    sign = 1 if int(first) <= int(last) else -1
+    return range(int(first), int(last) + sign, sign * int(step)), padded * max(len(first), len(last))
+
+
+def with_braces(pattern: str, find: Callable[[list[str]], list[str]], folder: str = "") -> list[str]:
+    """The files that `find` gives for a pattern. Braces after `folder` expand unless a name has them."""
+    try:
+        return find([pattern])
+    except (FileNotFoundError, PermissionError):  # A store that may not be listed refuses unknown keys.
+        if (names := [folder + name for name in braces(pattern[len(folder) :])]) == [pattern]:
+            raise
+    return find(names)
+
+
+def expand(pattern: str) -> list[str]:
+    """The files of an absolute path, glob or folder, sorted. With braces, those of each name in turn."""
+    folder = os.path.dirname(pattern)
+    while "{" in folder and not os.path.isdir(folder):
+        folder = os.path.dirname(folder)
+    return with_braces(pattern, lambda names: [path for name in names for path in _find(name)], folder)
+
+
+def _find(pattern: str) -> list[str]:
+    if os.path.isfile(pattern):
+        paths = [pattern]
+    elif os.path.isdir(pattern):
+        paths = [os.path.join(folder, name) for folder, names in walk(pattern) for name in names]
+    elif os.path.exists(pattern):
+        raise FormatError(
+            f"{pattern} is a pipe or a device, which cannot be read by offset. "
+            "Save it to a file, or give Pipeline a generator that reads it."
+        )
+    else:
+        paths = list(set(_match("/", *pattern[1:].split("/"))))
+    if not paths:
+        raise FileNotFoundError(errno.ENOENT, "No file was found", pattern)
+    return sorted(paths)
+
+
+def _match(folder: str, part: str, *rest: str) -> Iterator[str]:
+    """A glob, a part at a time: a folder named "[2024]" is then itself, and "**" ends on a symlink cycle."""
+    if part == "**":
+        found, rest = [path for path, _ in walk(folder)], rest or ("*",)
+    elif os.path.exists(os.path.join(folder, part)):
+        found = [os.path.join(folder, part)]
+    else:
+        names = glob.glob(part, root_dir=folder)
+        found = [os.path.join(folder, name) for name in names if name not in LITTER]
+    for path in found:
+        if rest and os.path.isdir(path):
+            yield from _match(path, *rest)
+        elif not rest and (os.path.isfile(path) or not os.path.exists(path)):  # Or a dangling symlink.
+            yield path
 
 
 class PackedStrings:
@@ -35,7 +158,7 @@ class PackedStrings:
     def __len__(self) -> int:
         return len(self._nuls) - 1
 
-    def starts(self, ids: Ids) -> Ids:
+    def starts(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
         """Where each is in `blob`, as a C string."""
         return self._nuls[ids] + 1
 
@@ -43,7 +166,7 @@ class PackedStrings:
         start, end = self._nuls.item(index), self._nuls.item(index + 1)
         return str(self.blob.data[start + 1 : end], "utf-8", "surrogatepass")
 
-    def take(self, ids: Ids) -> list[str]:
+    def take(self, ids: NDArray[np.int64]) -> list[str]:
         """The strings with these indices."""
         blob = self.blob.data
         bounds = zip(self._nuls[ids].tolist(), self._nuls[ids + 1].tolist(), strict=True)
@@ -51,54 +174,6 @@ class PackedStrings:
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.take(np.arange(len(self))))
-
-
-class FileSet:
-    """The `files` argument of a source: a path, a glob, a folder or a list of them. Listed on first use."""
-
-    def __init__(self, files: Path | Iterable[Path], access: FileAccess) -> None:
-        self.access = access
-        if isinstance(files, str | bytes | os.PathLike) or not isinstance(files, Iterable):
-            files = [files]
-        patterns = [access.name(each, "files") for file in files for each in web_names(file)]
-        if not patterns:
-            raise ValueError("files is empty. Give a path, a glob, a folder or a list of them.")
-        # A set, or what `Path.glob` yields, comes in another order on another run.
-        listed = isinstance(files, Sequence | np.ndarray)
-        self._patterns = PackedStrings(patterns if listed else sorted(patterns))
-
-    @cached_property
-    def paths(self) -> PackedStrings:
-        """Every file, in the order of reading."""
-        return PackedStrings(self.access.expand(self._patterns))
-
-    @cached_property
-    def sizes(self) -> Ints:
-        """The size of each of `paths`."""
-        return self.access.sizes(self.paths)
-
-    def fingerprint(self) -> str:
-        """A hash of the relative names and the sizes."""
-        return digest(relative_names(as_paths(self.paths, self.access)), self.sizes)
-
-    def __repr__(self) -> str:
-        first, others = self._patterns[0], len(self._patterns) - 1
-        return f"[{first!r}, and {others} more]" if others else repr(first)
-
-
-def digest(*parts: bytes | NDArray[Any]) -> str:
-    """A short hash. Saved states hold it, so it must not change from one release to the next."""
-    hasher = hashlib.sha256()
-    for part in parts:
-        data = memoryview(part if isinstance(part, bytes) else part.data)
-        hasher.update(data.nbytes.to_bytes(8, "little"))
-        hasher.update(data)
-    return hasher.hexdigest()[:16]
-
-
-def as_paths(names: PackedStrings, access: FileAccess) -> PackedStrings:
-    """With URLs spelt as paths, so that a bucket has the fingerprint of its local copy."""
-    return PackedStrings(map(urls.as_path, names)) if access.remote else names
 
 
 def relative_names(paths: PackedStrings) -> bytes:
@@ -112,13 +187,17 @@ def relative_names(paths: PackedStrings) -> bytes:
     return blob
 
 
-def sampled_sizes(source: Source) -> Ints:
-    """The sizes of evenly spaced files of `source`. Asking for millions would take minutes on a network.
+def digest(*parts: bytes | NDArray[Any]) -> str:
+    """A short hash. Saved states hold it, so it must not change from one release to the next."""
+    hasher = hashlib.sha256()
+    for part in parts:
+        data = memoryview(part if isinstance(part, bytes) else part.data)
+        hasher.update(data.nbytes.to_bytes(8, "little"))
+        hasher.update(data)
+    return hasher.hexdigest()[:16]
 
-    The others are held to their dates instead, unless a subclass may be making them as it goes.
-    """
-    if is_ours(type(source).locate) and is_ours(type(source).read):
-        source._file_access.versions.begin()
-    count = min(len(source), _SIZES_SAMPLED)
-    extents = source.locate(np.arange(count) * len(source) // count)
-    return source._file_access.sizes([extent.file for extent in extents])
+
+def number_of(text: str) -> int:
+    """A 64-bit hash. The names of saved indexes and copies depend on it."""
+    data = hashlib.blake2b(text.encode("utf-8", "surrogatepass"), digest_size=8).digest()
+    return int.from_bytes(data, "little", signed=True)

@@ -14,11 +14,11 @@ from headrace.formats.columns import Columns
 from headrace.formats.description import Fields, Format
 from headrace.formats.detect import DECODABLE_SUFFIXES, is_decodable
 from headrace.formats.errors import FormatError
+from headrace.formats.file_records import ScannedFiles
+from headrace.formats.indexed import Damage
 from headrace.formats.source import Ids, Source
 from headrace.formats.storage.contents import Contents
 from headrace.formats.storage.extents import MAX_RECORD_BYTES
-from headrace.formats.storage.file_records import ScannedFiles
-from headrace.formats.storage.indexed import Damage
 from headrace.formats.storage.versions import CHANGED
 
 _SAMPLES_AT_ONCE = 256
@@ -75,6 +75,7 @@ class Tar(ScannedFiles):
         {'__key__': 'pug', 'cls': b'3'}
     """
 
+    stateless = immutable = fresh_columns = True
     _kind = "tar"
 
     def _find(self, contents: Contents) -> Iterator[Ids | Damage]:

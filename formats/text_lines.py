@@ -9,11 +9,11 @@ import numpy as np
 from headrace.formats.columns import Columns
 from headrace.formats.description import Fields, Format, text_of
 from headrace.formats.errors import FormatError
+from headrace.formats.file_records import ScannedFiles
+from headrace.formats.indexed import Damage
 from headrace.formats.source import Ids, Source
 from headrace.formats.storage.contents import Contents
 from headrace.formats.storage.extents import MAX_RECORD_BYTES
-from headrace.formats.storage.file_records import ScannedFiles
-from headrace.formats.storage.indexed import Damage
 
 _WINDOW_BYTES = 1 << 20
 _CR, _LF = b"\r\n"
@@ -36,6 +36,7 @@ class TextLines(ScannedFiles):
         ['one', '', 'two']
     """
 
+    stateless = immutable = fresh_columns = True
     _kind = "lines"
 
     def _find(self, contents: Contents) -> Iterator[Ids | Damage]:

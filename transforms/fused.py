@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from headrace.formats.columns import Ints
-from headrace.formats.storage.buffers import Allocate
+from headrace.formats.storage.extents import Allocate
 from headrace.transforms.kernels.pixels import (
     BOX_LENGTH,
     BOX_START,

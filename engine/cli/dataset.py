@@ -24,7 +24,6 @@ from headrace.cli.values import (
 from headrace.formats import urls
 from headrace.formats.description import Fields, counted, flatten, some
 from headrace.formats.detect import DECODABLE_SUFFIXES, IMAGE_EXTENSIONS, is_decodable
-from headrace.formats.storage.stored import Stored
 
 Result = TypeVar("Result")
 
@@ -209,9 +208,9 @@ class Dataset:
 
     def scan_bytes(self) -> int:
         """How many bytes must be read to count the records."""
-        if not (isinstance(self.source, Stored) and self.source.scans):
+        if not self.source.lazy_length:
             return 0
-        found = map(os.stat, filter(os.path.exists, self.source.files()))
+        found = map(os.stat, filter(os.path.exists, self.source.data_files()))
         return sum(min(it.st_size, 512 * it.st_blocks) if self.format.sparse else it.st_size for it in found)
 
     def sample(self, count: int) -> hr.Pipeline:

@@ -21,7 +21,6 @@ import headrace as hr
 from headrace import formats
 from headrace.formats import urls
 from headrace.formats.description import sample_files
-from headrace.formats.storage.stored import Stored
 from headrace.formats.writer import copy_permissions
 
 _TICK_SECONDS = 0.1
@@ -203,7 +202,7 @@ def _check(place: Path, data: formats.Format, force: bool, over_folder: bool) ->
 def _inputs(data: formats.Format) -> Iterator[str]:
     """Every file that is read."""
     yield from data.files
-    yield from data.source.files() if isinstance(data.source, Stored) else sample_files(data.source)
+    yield from data.source.data_files() or sample_files(data.source)
 
 
 def _identity(path: str | Path) -> tuple[int, int] | None:

@@ -20,7 +20,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
-from headrace.formats.storage.buffers import Bytes as Bytes
+from headrace.formats.storage.extents import Bytes as Bytes
 
 # libc is called directly because Python's `mmap` holds a descriptor, and a kept batch must not cost one.
 _libc = ctypes.CDLL(None, use_errno=True)

@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from headrace.dependencies import reads_files
+from headrace.formats.arrays import Arrays
 from headrace.formats.columns import IMMUTABLE
 from headrace.formats.remote.waiting import Waits
-from headrace.formats.source import Source
+from headrace.formats.source import Source, blocks_of, overrides, promises
 from headrace.formats.storage.blocks import Blocks
-from headrace.formats.storage.stored import Stored
 from headrace.ops.batch import Batch
 from headrace.ops.cache import Cache
 from headrace.ops.shard import world_sizes
@@ -86,10 +85,10 @@ class Indexed(_Read):
             return planner.fold(folded, Order(length, seed), blocks)
 
         in_order, blocks, frontier = not any(op.reorders for op in folded), None, None
-        if not isinstance(source, Stored):
+        if not isinstance(source, Source):
             order, reader = order_of(len(source)), source
-        elif in_order and source.scans:
-            order, reader = order_of(None), source.for_reading(in_order=True)
+        elif in_order and source.lazy_length:
+            order, reader = order_of(None), source._for_reading(in_order=True)
             # A shard that drops or pads its last round must know whether a round is the last.
             margin = math.prod(world_sizes(folded))
             frontier = Frontier(
@@ -97,20 +96,20 @@ class Indexed(_Read):
                 lambda: order_of(waits.call(len, reader)),
             )
         else:
-            order = order_of(len(source), blocks := source.blocks())
-            reader = source.for_reading(in_order=in_order)
+            order = order_of(len(source), blocks := blocks_of(source))
+            reader = source if blocks is None else source._for_reading(in_order=in_order)
         shares = blocks is not None or frontier is not None
         steps = _steps(planner, reader, waits, shares=shares)
         if isinstance(steps[0], SourceStep):
             steps[0].by_blocks = blocks is not None
-        planner.plan.closers.append(partial(_close, reader, waits))
+        planner.plan.closers.append(partial(_close, reader if shares else None, waits))
         planner.add_lister(order, frontier)
         planner.steps, planner.items_on = steps, self.on or "process"
         planner.may_have_tensors = not _gives_no_tensors(source)
 
     def data_token(self) -> str:
         source = self.source
-        if isinstance(source, Stored) and source.scans:  # Its length may not be known yet.
+        if isinstance(source, Source) and source.lazy_length:  # Its length may not be known yet.
             return f"records ({source.fingerprint()})"
         length = len(source)
         mark = source.fingerprint() if isinstance(source, Source) else ""
@@ -124,20 +123,20 @@ def _gives_no_tensors(source: Any) -> bool:
     """The first item of a list speaks for them all, since they are to be batched together."""
     if type(source) in (range, list, tuple):
         return all(type(item) in IMMUTABLE for item in source[:1])
-    return reads_files(type(source))
+    return promises(source, "fresh_columns") and not isinstance(source, Arrays)  # It may hold any objects.
 
 
 def _close(reader: Any, waits: Waits) -> None:
     waits.cancel()
-    if isinstance(reader, Stored):
-        reader.close()
+    if isinstance(reader, Source):
+        reader._end_reading()
 
 
 def _steps(planner: Planner, source: Any, waits: Waits, *, shares: bool = False) -> list[Step]:
     """A source that `shares` inflated blocks or a growing index is read in this process, for all workers."""
     recipe, workers = planner.recipe, planner.workers
     on, kind = recipe.start.on, type(source)
-    if isinstance(source, Source) and kind.__getitem__ in (Source.__getitem__, Stored.__getitem__):
+    if isinstance(source, Source) and not overrides(source, "__getitem__"):
         first_on = on or ("thread" if shares and workers else None)
         remote, width = on is None and reads_urls(source), max(workers, 2) + _SPARE_CHUNKS
         if kind.locate is Source.locate and kind.read is Source.read:
@@ -164,10 +163,8 @@ def _steps(planner: Planner, source: Any, waits: Waits, *, shares: bool = False)
 
 def _marks(source: Source) -> str:
     """Its fingerprint, and the dates of its files: of a large source, those of evenly spaced samples."""
-    files: Iterable[Any]
-    if isinstance(source, Stored):
-        files = source.files()
-    else:
+    files: Iterable[Any] = source.data_files()
+    if not overrides(source, "data_files"):
         ids = np.arange(0, len(source), len(source) // _DATED_SAMPLES + 1)
         files = dict.fromkeys(file for file, _, _ in source.locate(ids))
     dates = source._file_access.dates(files) if (files := list(files)) else []

@@ -28,18 +28,15 @@ from headrace.formats.access import FileAccess
 from headrace.formats.arrays import Arrays
 from headrace.formats.datums.source import Datums
 from headrace.formats.files import Files
-from headrace.formats.hdf5.source import HDF5
 from headrace.formats.image_folder import ImageFolder
 from headrace.formats.image_list import ImageList
 from headrace.formats.paths import digest
-from headrace.formats.source import Extent, Source
-from headrace.formats.storage.file_records import FileRecords
+from headrace.formats.source import Extent, Source, overrides
 from headrace.plan.recipe import Recipe
 from headrace.runtime.chunk import is_tensor
 
 _ITEMS, _LEAVES, _DEPTH = 32, 256, 3
 _PARTS, _FIELDS, _CHARACTERS, _RUN = 8, 32, 1024, 512
-_FILE_SOURCES = Datums, FileRecords, Files, HDF5, ImageFolder, ImageList
 _NESTED = np.ndarray, list, tuple, dict, UserDict
 _FILES, _PIECES, _PIECE_BYTES = 8, 24, 1024
 _sampled: weakref.WeakKeyDictionary[FileAccess, str] = weakref.WeakKeyDictionary()
@@ -63,8 +60,9 @@ def _of_source(source: Any) -> str:
         return _of_values([array for _, array in sorted(source._arrays.items())])
     if type(source) in (list, tuple, range) or isinstance(source, np.ndarray) or is_tensor(type(source)):
         return _of_values([source])
-    # A Source of the user's has its own fingerprint.
-    return _of_files(source) if isinstance(source, _FILE_SOURCES) else ""
+    has_data_files = isinstance(source, Source) and overrides(source, "data_files")
+    # Any other Source has only its fingerprint.
+    return _of_files(source) if has_data_files or isinstance(source, Files | ImageFolder | ImageList) else ""
 
 
 def _spread(length: int, count: int) -> list[int]:
@@ -95,8 +93,7 @@ def _some_files(source: Any) -> list[tuple[str, int]]:
         extents = source.locate(np.array(_spread(len(source), _FILES), np.int64))
         paths = [os.fspath(extent[0]) for extent in extents]
     else:
-        # An HDF5 file may have nothing in it but links to others.
-        every = list(source.files()) if isinstance(source, HDF5) else source._files.paths
+        every = source._files.paths if isinstance(source, Files) else list(source.data_files())
         paths = [every[at] for at in _spread(len(every), _FILES)]
     return list(zip(paths, source._file_access.sizes(paths).tolist(), strict=True))
 

@@ -51,7 +51,7 @@ def _placed(steps: list[Step], source: Any, workers: int) -> Placed:
     fills = isinstance(steps[-1], Pack) and not any(step.drops_rows for step in steps)
     if fills and len(steps) > 1 and isinstance(pack := steps[-1], Pack):
         steps[-2].fills_batch = True
-        pack.adopts = isinstance(steps[-2], Parse) and steps[-2].is_ours
+        pack.adopts = isinstance(steps[-2], Parse) and steps[-2].fresh_columns
     reads = any(isinstance(step, Read | Parse) for step in steps)
     return Placed(steps, on, width, limits_of(steps, on), fills, source if reads else None)
 

@@ -19,8 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.batch import MASK, Rows, as_array, as_tensor, numpy_lacks
-from headrace.formats.columns import Columns, like, map_leaves, split_fields, to_samples
-from headrace.formats.storage.ragged import Ragged
+from headrace.formats.columns import Columns, Ragged, like, map_leaves, split_fields, to_samples
 from headrace.memory.arena import SMALL_BYTES, Arena
 from headrace.runtime.chunk import Chunk, detached, is_tensor, kinds_of
 from headrace.runtime.failure import Failure

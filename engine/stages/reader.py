@@ -7,20 +7,17 @@ import sys
 from abc import abstractmethod
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from headrace.batch import ID, Rows, numpy_lacks
-from headrace.formats import ImageFolder, ImageList
 from headrace.formats.columns import SCALARS, Columns, Ints
 from headrace.formats.errors import StoreError
+from headrace.formats.remote.fetch import Fetch
 from headrace.formats.remote.waiting import Waits
-from headrace.formats.source import Extent, Ids, Source, is_ours
-from headrace.formats.storage.buffers import supplied_by
-from headrace.formats.storage.extents import Extents, Records
-from headrace.formats.storage.file_records import FileRecords
-from headrace.formats.storage.stored import Stored
+from headrace.formats.source import Extent, Ids, Source, has_urls, overrides, promises
+from headrace.formats.storage.extents import Extents, Records, supplied_by
 from headrace.formats.urls import is_url
 from headrace.runtime.chunk import Chunk, detached, is_tensor, size_of
 from headrace.runtime.failure import Failure
@@ -30,11 +27,8 @@ from headrace.steps import Call, ColumnStep
 from headrace.transforms.fields import AllocateColumn
 from headrace.transforms.random import salt_of
 
-if TYPE_CHECKING:
-    from headrace.formats.remote.fetch import Fetch
-
 _SAMPLES_LOCATED = 1024
-_IMAGES_AT_ONCE = 16
+_SMALL_FILES_AT_ONCE = 16
 _UNMEASURED_OBJECTS = 64  # The most objects of unknown size that one chunk asks a store for.
 _ITEMS_SAMPLED = 64
 
@@ -46,15 +40,15 @@ _OTHER_PLAIN_DTYPE = re.compile(r"bool|(large_)?(string|binary)")
 class SourceStep(ColumnStep):
     """The base of the reader and the parser. Both call a source, which may wait for a store."""
 
-    outlives_job = True
+    outlives_job = opaque = True
     by_blocks = False
-    """Its source inflates blocks of records."""
+    """Its source decodes blocks of samples."""
     remote = False
     """It waits for a store, which takes about as long for a chunk as for one sample."""
 
     def __init__(self, source: Source, waits: Waits, on: str | None, concurrency: int | None = None) -> None:
         self._source, self._waits, self.on, self.concurrency = source, waits, on, concurrency
-        self.runs_user_code = not is_ours(type(source))
+        self.runs_user_code = not promises(source, "stateless")
 
     @abstractmethod
     def _ask(self, columns: Columns, ids: Ids) -> Columns: ...
@@ -64,8 +58,9 @@ class SourceStep(ColumnStep):
             return self._ask(columns, rows[:, ID].copy())
 
     def weigh(self, chunk: Chunk) -> Ints | None:
-        with suppress(Exception):  # Reading finds whose error it is.
-            return self._source.weigh(chunk.ids) if isinstance(self._source, Stored) else None
+        with suppress(Exception):  # Reading the chunk then finds the sample that is at fault.
+            if (weights := self._source.weigh(chunk.ids)) is not None:
+                return np.asarray(weights, np.int64).reshape(len(chunk))
         return None
 
     def __call__(self, chunk: Chunk, job: Job) -> Chunk:
@@ -87,25 +82,18 @@ class Read(SourceStep):
         remote: bool = False,
     ) -> None:
         super().__init__(source, waits, on, concurrency)
-        self.opaque, self.remote = self.runs_user_code, remote
-        if self._by_extents and not is_ours(type(source).locate):
-            _find_files(source)
-
-    @property
-    def _by_extents(self) -> bool:
-        return type(self._source).read is Source.read
-
-    @property
-    def _reads_images(self) -> bool:
-        return type(self._source) in (ImageFolder, ImageList) and not self._source._file_access.remote
+        self.remote, self._by_extents = remote, not overrides(source, "read")
+        self._small_files = promises(source, "small_files") and not has_urls(source)
+        if self._by_extents and not promises(source, "small_files"):
+            _note_versions(source)
 
     def stride(self, byte_limit: int) -> int:
-        return _IMAGES_AT_ONCE if self._reads_images else super().stride(byte_limit)
+        return _SMALL_FILES_AT_ONCE if self._small_files else super().stride(byte_limit)
 
     def __call__(self, chunk: Chunk, job: Job) -> Chunk:
-        if isinstance(self._source, Stored) and not chunk.failed:
-            with suppress(Exception):  # Halving the chunk finds whose error it is.
-                # Located once, both to be weighed and to be read.
+        if overrides(self._source, "data_files") and not chunk.failed:
+            with suppress(Exception):  # Halving the chunk then finds the sample that is at fault.
+                # The chunk is located only once, both to be weighed and to be read.
                 if isinstance(extents := self._waits.call(self._source.locate, chunk.ids), Extents):
                     chunk = chunk.holding(extents, failed=False)
         return super().__call__(chunk, job)
@@ -113,18 +101,16 @@ class Read(SourceStep):
     def weigh(self, chunk: Chunk) -> Ints | None:
         if isinstance(chunk.data, Extents):
             return chunk.data.lengths
-        if isinstance(self._source, Stored) or not self._by_extents:
-            return super().weigh(chunk)
-        if self._reads_images:
-            return None  # A `stat` for each file would cost more than reading them a few at a time.
-        try:
-            lengths = self._lengths([Extent(*extent) for extent in self._source.locate(chunk.ids)])
-            return None if None in lengths else np.array(lengths, np.int64).reshape(len(chunk))
-        except Exception:
-            return None  # Reading finds whose error it is.
+        weights = super().weigh(chunk)
+        # A `stat` for each small file would cost more than reading the files a few at a time.
+        if weights is None and self._by_extents and not self._small_files:
+            with suppress(Exception):
+                lengths = self._lengths([Extent(*extent) for extent in self._source.locate(chunk.ids)])
+                return None if None in lengths else np.array(lengths, np.int64).reshape(len(chunk))
+        return weights
 
     def _lengths(self, extents: list[Extent], *, asks: bool = False) -> list[int | None]:
-        """Unless it `asks` the store, None for a whole object that was never listed or read."""
+        """A whole object that was never listed or read has None, unless `asks` allows a request for it."""
         access = self._source._file_access
         whole = [file for file, _, length in extents if length is None]
         whole = [file for file in whole if asks or not is_url(file) or access._client.stamps.get(str(file))]
@@ -146,23 +132,22 @@ class Read(SourceStep):
         except StoreError as error:
             return chunk.holding([Failure(error, self.name, fatal=True)] * len(chunk))
 
-    def _plan(self, chunk: Chunk, job: Job) -> tuple[Chunk, list[int], "Fetch"] | None:
-        """The part of the chunk that there is room for, its rows that are in no cache, and their requests."""
+    def _plan(self, chunk: Chunk, job: Job) -> tuple[Chunk, list[int], Fetch] | None:
+        """The part of the chunk that fits the byte limit, its rows that are in no cache, and their reads.
+
+        None if the source has to read the chunk itself.
+        """
         source = self._source
         rows = [row for row, item in enumerate(chunk.items()) if type(item) is not Failure]
         try:
             located = source.locate(chunk.ids[rows])
-            if isinstance(source, FileRecords) and type(source).read is FileRecords.read:
-                plain = isinstance(located, Extents) and source.lie_plain(located)
-            else:
-                plain = type(source).read is Source.read
-            if not plain or len(extents := [Extent(*extent) for extent in located]) != len(rows):
+            if not source._is_raw(located) or len(extents := [Extent(*each) for each in located]) != len(
+                rows
+            ):
                 return None
             weights = np.zeros(len(chunk), np.int64)
-            lengths, guess = (
-                self._lengths(extents, asks=job.strict),
-                (job.byte_limit or 0) // _UNMEASURED_OBJECTS,
-            )
+            lengths = self._lengths(extents, asks=job.strict)
+            guess = (job.byte_limit or 0) // _UNMEASURED_OBJECTS
             weights[rows] = [guess if length is None else length for length in lengths]
             part = job.fitting(chunk, weights)
             count = bisect.bisect_left(rows, len(part))
@@ -171,33 +156,33 @@ class Read(SourceStep):
             raise
         except Exception:
             job.cut = None
-            return None  # Halving the chunk finds whose error it is.
+            return None  # Halving the chunk then finds the sample that is at fault.
         return part, rows[:count], fetch
 
-    def _filled(self, chunk: Chunk, rows: list[int], fetch: "Fetch") -> Chunk:
+    def _filled(self, chunk: Chunk, rows: list[int], fetch: Fetch) -> Chunk:
         items: list[Any] = list(chunk.items())
         for row, record in zip(rows, fetch.records(), strict=True):
             items[row] = record if type(record) is bytes else Failure(record, self.name)
         filled = chunk.holding(items)
-        if isinstance(self._source, FileRecords) and not filled.failed:
+        if not self._by_extents and not filled.failed:  # Its own `read` would have joined the records.
             return chunk.holding(Records.of(items), failed=False)
         return filled
 
 
 def reads_urls(source: Source) -> bool:
-    """Our own sources know. Of the user's, we go by its options or its first extent."""
-    if type(source).read is not Source.read or is_ours(type(source).locate):
-        return "_file_access" in vars(source) and source._file_access.remote
+    """Whether it was given URLs. One that only names them in `locate` is judged by its first extent."""
+    if has_urls(source) or overrides(source, "read"):
+        return has_urls(source)
     try:
         return source.storage_options is not None or is_url(source.locate(np.array([0]))[0][0])
     except Exception:
         return False
 
 
-def _find_files(source: Source) -> None:
-    """Hold a user's source to the files that it takes parts of, or each worker would find its own version."""
+def _note_versions(source: Source) -> None:
+    """Look at the files that it takes parts of now, or each worker could find another version of them."""
     count = min(len(source), _SAMPLES_LOCATED)
-    with suppress(Exception):  # Reading finds whose error it is.
+    with suppress(Exception):  # Reading then finds the sample that is at fault.
         access, extents = source._file_access, source.locate(np.arange(count) * len(source) // count)
         access.sizes({file for file, offset, _ in extents if offset and not is_url(file)})
 
@@ -209,7 +194,7 @@ class Gather(ColumnStep):
 
     def __init__(self, source: Any, on: str | None) -> None:
         self._source = source
-        # A list stays here: its items are objects, so each worker would need a copy of them all.
+        # A list stays in this process, because each worker would need a copy of all its objects.
         self.on = on or ("thread" if isinstance(source, list | tuple) else None)
         self.light = self.on is None
 
@@ -250,7 +235,7 @@ class ReadTable(ColumnStep):
     name = "reader(Dataset)"
 
     def __init__(self, source: Any, on: str | None, *, only_stacked: bool) -> None:
-        """If its samples are `only_stacked`, and never seen apart, a tensor need not be cut into rows."""
+        """`only_stacked` says that nothing sees a sample before the batcher, so tensors can stay whole."""
         self._source, self.on, self._only_stacked = source, on or "process", only_stacked
         # In NumPy's format a row keeps the stored dtype of a lone number, while several rows become int64
         # or float32. A lone bool is an array with no axes.
@@ -275,15 +260,15 @@ class ReadTable(ColumnStep):
         return read | {name: list(map(np.asarray, read[name])) for name in self._bools}
 
     def _column(self, values: Any) -> Columns:
-        # Images stay tensors, since that is what tells later steps that their channels come first.
+        # Images stay tensors, because later steps take a tensor to have its channels first.
         whole = self._only_stacked and is_tensor(type(values)) and values.ndim != 4
         return values.numpy() if whole and not numpy_lacks(values.dtype) else list(values)
 
 
 def is_plain_table(source: Any) -> bool:
-    """Whether it is such a Dataset, and a row of it is the same whichever others are read with it.
+    """Whether it is a Hugging Face Dataset whose rows are the same whichever others are read with them.
 
-    A transform may draw, or pad to its batch. In an array, one null turns all the integers into floats.
+    A transform may be random, or pad to its batch. In an array, one null turns all the integers into floats.
     """
     if type(source) is not getattr(sys.modules.get("datasets"), "Dataset", None):
         return False
@@ -318,7 +303,7 @@ def _has_one_size(feature: Any) -> bool:
 
 
 def _has_nulls(array: Any) -> bool:
-    array = getattr(array, "storage", array)  # An extension type's.
+    array = getattr(array, "storage", array)  # An extension type wraps a plain array.
     if hasattr(array, "values"):  # Lists.
         return bool(array.null_count) or _has_nulls(array.values)
     return bool(array.null_count) or any(_has_nulls(array.field(n)) for n in range(array.type.num_fields))

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from headrace.formats.errors import Error
-from headrace.formats.source import Ids, Source
-from headrace.formats.storage.stored import Stored
+from headrace.formats.source import Ids, Source, overrides
 from headrace.runtime.chunk import Chunk
 from headrace.runtime.failure import Failure
 
@@ -52,12 +51,12 @@ def check_failures(chunk: Chunk, host: str) -> None:
 
 def lasting_files(source: Source | None) -> Iterable[str]:
     """Files of many records. Any of them bears on the ids, so all are checked before the first chunk."""
-    return source.files() if isinstance(source, Stored) else ()
+    return () if source is None else map(os.fspath, source.data_files())
 
 
 def files_of(source: Source | None, ids: Ids) -> Iterator[str]:
     """Any other source may have millions, so each is checked when it is read."""
-    if source is None or isinstance(source, Stored):
+    if source is None or overrides(source, "data_files"):
         return
     try:
         yield from [os.fspath(file) for file, *_ in source.locate(ids)]

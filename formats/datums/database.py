@@ -5,9 +5,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from headrace.formats.indexed import Damage
 from headrace.formats.source import Extent, Ids
 from headrace.formats.storage.extents import Records
-from headrace.formats.storage.indexed import Damage
 
 REMEDY = "Copy the database again."
 

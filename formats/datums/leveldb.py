@@ -36,13 +36,13 @@ from headrace.formats.datums.leveldb_blocks import (
     unpack,
 )
 from headrace.formats.errors import FormatError
+from headrace.formats.indexed import Damage
 from headrace.formats.native import helper, kernel
 from headrace.formats.paths import PackedStrings, digest
 from headrace.formats.source import Extent, Ids
 from headrace.formats.storage.contents import Contents
 from headrace.formats.storage.crc32c import load
 from headrace.formats.storage.extents import MAX_RECORD_BYTES, Extents, Records
-from headrace.formats.storage.indexed import Damage
 from headrace.formats.wire import varint
 
 _log = logging.getLogger("headrace")

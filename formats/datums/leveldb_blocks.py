@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.formats.access import FileAccess
+from headrace.formats.access import FileAccess, read_extents
 from headrace.formats.datums.database import REMEDY
 from headrace.formats.errors import FormatError
 from headrace.formats.native import helper, kernel
@@ -23,7 +23,7 @@ from headrace.formats.paths import PackedStrings
 from headrace.formats.source import Ids
 from headrace.formats.storage.contents import Contents
 from headrace.formats.storage.crc32c import checksum, load
-from headrace.formats.storage.extents import MAX_RECORD_BYTES, Extents, Records, read_extents
+from headrace.formats.storage.extents import MAX_RECORD_BYTES, Extents, Records
 from headrace.formats.wire import copy, varint
 
 _PAGE, _HEADER = 32 << 10, 7

@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.formats.access import FileAccess
+from headrace.formats.access import FileAccess, read_extents
 from headrace.formats.datums.database import REMEDY, with_damage
 from headrace.formats.errors import FormatError
+from headrace.formats.indexed import Damage
 from headrace.formats.native import helper, kernel
 from headrace.formats.paths import PackedStrings, digest
 from headrace.formats.source import Ids
 from headrace.formats.storage.crc32c import load
-from headrace.formats.storage.extents import MAX_RECORD_BYTES, Extents, Records, read_extents
-from headrace.formats.storage.indexed import Damage
+from headrace.formats.storage.extents import MAX_RECORD_BYTES, Extents, Records
 from headrace.formats.storage.versions import CHANGED
 
 _OLD_HEADER, _NEW_HEADER = 16, 24

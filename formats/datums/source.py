@@ -12,10 +12,11 @@ from headrace.formats.columns import Columns
 from headrace.formats.datums.database import Database
 from headrace.formats.description import Format
 from headrace.formats.errors import FormatError
+from headrace.formats.indexed import Damage, Indexed
 from headrace.formats.paths import Path, absolute, digest
 from headrace.formats.source import Extent, Ids, Source
+from headrace.formats.storage.blocks import BlockCache
 from headrace.formats.storage.extents import Records
-from headrace.formats.storage.indexed import Damage, Indexed
 
 
 class _Location:
@@ -67,9 +68,11 @@ class Datums(Indexed):
         ((4, 6, 3), 7)
     """
 
+    stateless = immutable = fresh_columns = True
     _kind = "datums"
 
     def __init__(self, path: Path) -> None:
+        self._cache, self._in_order = BlockCache(), False  # Unused, but the names of disk caches hold them.
         super().__init__()
         self._location = _Location(absolute(path, "path"))
         self._file_access = self._location.access
@@ -79,7 +82,7 @@ class Datums(Indexed):
         """Which kind of database it is: "lmdb" or "leveldb"."""
         return self._location.database.backend
 
-    def files(self) -> Iterable[str]:
+    def data_files(self) -> Iterable[str]:
         return self._location.database.files
 
     def fingerprint(self) -> str:
@@ -96,6 +99,9 @@ class Datums(Indexed):
 
     def locate(self, ids: Ids) -> Sequence[Extent]:
         return self._location.database.locate(self._entries(ids)[1])
+
+    def weigh(self, ids: Ids) -> Ids | None:
+        return getattr(self.locate(ids), "lengths", None)  # A subclass may locate with a plain list.
 
     def read(self, extents: Sequence[Extent]) -> Sequence[bytes]:
         return self._location.database.read(extents)

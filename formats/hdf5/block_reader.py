@@ -70,7 +70,7 @@ class BlockReader:
 
     def rows(self, ids: Ids) -> dict[str, NDArray[Any]]:
         """These rows of each column."""
-        columns, (starts, window) = self.index.columns, self.blocks
+        columns, starts, window = self.index.columns, self.blocks.starts, self.blocks.window
         values = {name: columns[name].empty(len(ids)) for name in self.index.in_blocks}
         numbers = starts.searchsorted(ids, "right") - 1
         distinct, damaged = np.unique(numbers).tolist(), []

@@ -9,15 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.formats.access import FileAccess
+from headrace.formats.access import FileAccess, read_extents
 from headrace.formats.errors import FormatError
 from headrace.formats.hdf5.files import take
 from headrace.formats.hdf5.layout import NUMBER, OFFSET, SIZE, Layout, Part
 from headrace.formats.hdf5.types import Dtype, common, convert
 from headrace.formats.paths import PackedStrings
 from headrace.formats.source import Ids
-from headrace.formats.storage.buffers import new_bytes
-from headrace.formats.storage.extents import Extents, groups_of, read_extents
+from headrace.formats.storage.extents import Extents, groups_of, new_bytes
 
 _Read = Callable[[int, int], bytes]
 

@@ -7,15 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace.formats.access import FileAccess
+from headrace.formats.access import FileAccess, FileSet
 from headrace.formats.errors import FormatError
 from headrace.formats.hdf5.column import Column
 from headrace.formats.hdf5.files import dataset_at, opened
 from headrace.formats.hdf5.layout import Part, inspect_dataset
-from headrace.formats.paths import FileSet
+from headrace.formats.indexed import progress
 from headrace.formats.source import Ids
 from headrace.formats.storage.blocks import Blocks
-from headrace.formats.storage.progress import progress
 
 _log = logging.getLogger("headrace")
 

@@ -9,19 +9,18 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.formats.access import FileAccess, StorageOptions
+from headrace.formats.access import FileAccess, FileSet, StorageOptions
 from headrace.formats.columns import Columns
 from headrace.formats.description import Format, counted, some
 from headrace.formats.errors import Error
 from headrace.formats.hdf5.index import RowIndex, index_of
 from headrace.formats.hdf5.types import to_columns
-from headrace.formats.paths import FileSet, Path, digest
+from headrace.formats.paths import Path, digest
 from headrace.formats.source import Ids, Source
 from headrace.formats.storage.blocks import BlockCache, Blocks
-from headrace.formats.storage.stored import Stored
 
 
-class HDF5(Stored):
+class HDF5(Source):
     """A sample is a dict with one row of each data set. The files' rows follow one another.
 
     Numbers come in native byte order, a compound as a dict, UTF-8 strings as `str`, and others as `bytes`.
@@ -43,6 +42,8 @@ class HDF5(Stored):
         {'point': array([3, 4])}
     """
 
+    stateless = immutable = fresh_columns = True
+
     def __init__(
         self,
         files: Path | Iterable[Path],
@@ -51,7 +52,7 @@ class HDF5(Stored):
         *,
         storage_options: StorageOptions = None,
     ) -> None:
-        super().__init__()
+        self._cache, self._in_order = BlockCache(), False  # `_cache` is unused, but caches' names hold it.
         if not isinstance(axis, int | np.integer) or isinstance(axis, bool):
             raise ValueError(f"axis must be a whole number, not {axis!r}")
         self._file_access = FileAccess(storage_options)
@@ -66,7 +67,7 @@ class HDF5(Stored):
     def __len__(self) -> int:
         return int(self._index.starts[-1])
 
-    def files(self) -> Iterable[str]:
+    def data_files(self) -> Iterable[str]:
         linked = (path for column in self._index.columns.values() for path in column.files())
         return dict.fromkeys([*self._files.paths, *linked])
 
@@ -83,14 +84,14 @@ class HDF5(Stored):
             return None
         return np.full(len(ids), sum(column.row_bytes for column in columns))
 
-    def for_reading(self, *, in_order: bool) -> Self:
+    def _for_reading(self, *, in_order: bool) -> Self:
         len(self)  # Build the index before the copy is made, so that both share it.
-        reader = super().for_reading(in_order=in_order)
-        reader._long_runs = BlockCache()
+        reader = super()._for_reading(in_order=in_order)
+        reader._in_order, reader._long_runs = in_order, BlockCache()
         return reader
 
-    def close(self) -> None:
-        super().close()
+    def _end_reading(self) -> None:
+        super()._end_reading()
         self._long_runs.clear()
 
     def key(self, index: int) -> str | int:
@@ -112,7 +113,7 @@ class HDF5(Stored):
     def _from_blocks(self, blocks: Blocks, ids: Ids) -> dict[str, NDArray[Any]]:
         from headrace.formats.hdf5.block_reader import BlockReader  # It loads Numba.
 
-        return BlockReader(self._index, blocks, self._cache, self._long_runs, self._in_order).rows(ids)
+        return BlockReader(self._index, blocks, self._block_cache, self._long_runs, self._in_order).rows(ids)
 
     def __repr__(self) -> str:
         plain = all(field == name for field, name in self._fields.items())

@@ -5,8 +5,7 @@ import zlib
 from urllib.parse import urlsplit
 
 from headrace.formats import urls
-from headrace.formats.folders import Path, braces
-from headrace.formats.remote.stamps import number_of
+from headrace.formats.paths import Path, braces, number_of
 
 # The parameters of S3's, Google's, CloudFront's and Azure's signatures. Any other may choose the object.
 _SIGNING = re.compile(

@@ -12,12 +12,14 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
+
 from headrace.formats import urls
 from headrace.formats.errors import StoreError
 from headrace.formats.remote import failures, waiting
 from headrace.formats.remote.addresses import Addresses
-from headrace.formats.remote.stamps import Answer, Span, Stamp, Stamps
-from headrace.formats.remote.stores import Stores, check_usable, seconds
+from headrace.formats.remote.stores import Answer, Span, Stamp, Stores, check_usable, seconds
+from headrace.formats.storage.versions import VersionTable
 
 if TYPE_CHECKING:
     from headrace.formats.remote.web import Web
@@ -58,10 +60,11 @@ class Client:
     """What one source asks of stores."""
 
     def __init__(self, options: Mapping[str, Any], addresses: Addresses) -> None:
-        self.stamps, self.addresses, self.stores = Stamps(), addresses, Stores(options)
+        self.stamps = VersionTable(Stamp, np.int64)
+        self.addresses, self.stores = addresses, Stores(options)
         self.odd_keys: dict[str, str | None] = {}
         """The key of each object that obstore cannot read. None if two keys go by one name."""
-        self._checksums = Stamps()  # Of what web servers have sent whole.
+        self._checksums = VersionTable(Stamp, np.int64)  # Of what web servers have sent whole.
         self._served = False
         self._readable: deque[str] = deque(maxlen=_RECENT_OBJECTS)  # The last objects that were served.
         self._rooms: weakref.WeakValueDictionary[object, _Room] = weakref.WeakValueDictionary()

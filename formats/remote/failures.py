@@ -7,11 +7,12 @@ import errno
 import os
 import re
 from collections.abc import Iterable
-from http.client import responses
+from http import HTTPStatus
 
 from headrace.formats import urls
 from headrace.formats.errors import StoreError
 
+_PHRASES = {status.value: status.phrase for status in HTTPStatus}
 _STATUS = re.compile(r"status code: (\d{3})")
 _CODE = re.compile(r"<Code>([A-Za-z]{1,40})</Code>")
 _REGION = re.compile(r"<Region>([a-z0-9-]{1,30})</Region>")
@@ -80,7 +81,7 @@ def broken(url: str, what: str) -> TransientError:
 def refused(url: str, status: int, body: str, *, signed: bool = False) -> Exception:
     """The error for an answer's status. A `signed` web address carries its own credentials."""
     name, code = urls.public(url), found[1] if (found := _CODE.search(body)) else ""
-    answer = f"{status} {responses.get(status, 'Error')}" + (f" ({code})" if code else "")
+    answer = f"{status} {_PHRASES.get(status, 'Error')}" + (f" ({code})" if code else "")
     if status in (404, 410):
         return FileNotFoundError(errno.ENOENT, f"The store answered {answer}", name)
     if status in (412, 416):  # We ask only for bytes that it had.

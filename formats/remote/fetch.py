@@ -17,10 +17,10 @@ from headrace.formats import urls
 from headrace.formats.errors import FormatError
 from headrace.formats.remote.client import MOST_REQUESTS, Client
 from headrace.formats.remote.copies import Copies, Part
-from headrace.formats.remote.stamps import Span, Stamp
+from headrace.formats.remote.stores import Span, Stamp
 from headrace.formats.remote.waiting import check_wanted, for_each, on_disk
-from headrace.formats.source import Extent, check_length
 from headrace.formats.storage.contents import read_extent
+from headrace.formats.storage.extents import Extent, check_length
 from headrace.formats.storage.versions import Versions
 
 _CELL_BYTES = 2 << 20  # No request crosses from one cell of an object to the next. Copies are of whole cells.

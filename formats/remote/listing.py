@@ -13,11 +13,10 @@ from xml.etree import ElementTree
 
 from headrace.formats import urls
 from headrace.formats.errors import StoreError
-from headrace.formats.folders import LITTER, is_hidden
+from headrace.formats.paths import LITTER, is_hidden, number_of
 from headrace.formats.remote.client import MOST_REQUESTS, Client
 from headrace.formats.remote.failures import CredentialsError, UnsupportedError
-from headrace.formats.remote.stamps import Stamp, mark_of, number_of
-from headrace.formats.remote.stores import ODD_KEY
+from headrace.formats.remote.stores import ODD_KEY, Stamp, mark_of
 from headrace.formats.remote.waiting import for_each
 
 _PAGE_KEYS = 1000
@@ -33,7 +32,7 @@ def walk(client: Client, folder: str) -> list[tuple[str, list[str]]]:
     """As `folders.walk`."""
     listing = _Listing(client)
     found: list[tuple[str, list[str]]] = client.wait(listing.walk, folder)
-    client.stamps.add_listed(listing.stamps)
+    client.stamps.add_rows(listing.stamps)
     if not any(listing.folders[folder]):
         raise FileNotFoundError(errno.ENOENT, "No object was found under", folder)
     return found
@@ -50,7 +49,7 @@ def expand(client: Client, pattern: str) -> list[str]:
         return [pattern]
     listing, (root, key) = _Listing(client), urls.split(pattern)
     paths = client.wait(listing.expand, root, key)
-    client.stamps.add_listed(listing.stamps)
+    client.stamps.add_rows(listing.stamps)
     if not paths:
         raise FileNotFoundError(errno.ENOENT, "No object was found (404)", pattern)
     return sorted(paths)

@@ -7,16 +7,17 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from datetime import timedelta
 from functools import cache
 from importlib.util import find_spec
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
 from headrace.formats import urls
 from headrace.formats.errors import StoreError
+from headrace.formats.paths import number_of
 from headrace.formats.remote.failures import said, translated
-from headrace.formats.remote.stamps import Answer, Span, Stamp
 from headrace.formats.remote.waiting import note_cancelled, prepare_exit
 
 T = TypeVar("T")
+Span = tuple[int, int]
 
 # obstore's own limit of 30 s is on a whole request, which a large object may need more than.
 TIMEOUTS: dict[str, Any] = {"connect_timeout": "5s", "read_timeout": "20s", "timeout": "1day"}
@@ -37,6 +38,35 @@ _UNITS = {
     "h": 3600,
 }
 _UNITS |= {"d": 86_400, "w": 604_800, "y": 3.156e7}
+
+
+class Stamp(NamedTuple):
+    """Tells one version of an object from another."""
+
+    size: int
+    mark: int
+    """A hash of its ETag, or else its date. 0 if the server gives neither."""
+
+    @staticmethod
+    def of(meta: Mapping[str, Any]) -> "Stamp":
+        """From what obstore says of an object."""
+        return Stamp(meta["size"], mark_of(meta["e_tag"], int(meta["last_modified"].timestamp())))
+
+
+class Answer(NamedTuple):
+    """What a store sent."""
+
+    stamp: Stamp
+    """Its size is -1 if a part came without it."""
+    data: Any
+    checksum: int | None = None
+    """Of the whole object, if a web server sent that."""
+
+
+def mark_of(tag: str | None, date: int) -> int:
+    """Azure quotes an ETag in a header, but not in a listing."""
+    tag = (tag or "").removeprefix("W/").strip('"')
+    return number_of(tag) if tag else date
 
 
 class Stores:

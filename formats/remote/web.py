@@ -20,10 +20,10 @@ from yarl import URL
 
 from headrace.formats import urls
 from headrace.formats.errors import StoreError
+from headrace.formats.paths import number_of
 from headrace.formats.remote import waiting
 from headrace.formats.remote.failures import TransientError, broken, range_ignored, refused
-from headrace.formats.remote.stamps import Answer, Span, Stamp, mark_of, number_of
-from headrace.formats.remote.stores import TIMEOUTS, is_true, seconds
+from headrace.formats.remote.stores import TIMEOUTS, Answer, Span, Stamp, is_true, mark_of, seconds
 
 _MOST_REDIRECTS = 20
 _MOST_UNANNOUNCED_BYTES = 1 << 30  # Or a body that never ends, such as a camera's, would fill the memory.

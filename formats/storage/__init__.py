@@ -1,1 +1,1 @@
-"""What the formats of many records to a file share: indexes, inflation and reading."""
+"""Reading local files: extents, versions, compression and blocks. Formats use `FileAccess`."""

@@ -1,21 +1,48 @@
 """A chunk's extents and records as a few arrays, so that reading them takes no Python for each."""
 
-from collections.abc import Iterator, Sequence
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from headrace.formats.access import FileAccess
+from headrace.formats.columns import Ints
+from headrace.formats.errors import FormatError
 from headrace.formats.paths import PackedStrings
-from headrace.formats.source import Extent, Ids
-from headrace.formats.storage.buffers import Bytes as Bytes
-from headrace.formats.storage.buffers import new_bytes
+from headrace.formats.urls import public
+
+Bytes: TypeAlias = NDArray[np.uint8]
+Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Any]
 
 MAX_RECORD_BYTES = 1 << 30
 
+_RECYCLED_BYTES = 1 << 20
+_BYTE = np.dtype(np.uint8)
 _SLACK_BYTES = 16  # More than a label's length can vary.
+
+
+class Extent(NamedTuple):
+    """A run of bytes in a file, which may be a URL. With no `length`, it runs to the file's end."""
+
+    file: str | os.PathLike[str]
+    offset: int = 0
+    length: int | None = None
+
+
+def check_length(extent: Extent, data: bytes) -> bytes:
+    """`data`, if it is all that `extent` promised."""
+    file, offset, length = extent
+    if length is not None and len(data) < length:
+        raise FormatError(
+            f"{public(os.fsdecode(file))}: expected {length} bytes at byte {offset}, "
+            f"but the file ends after {len(data)} of them."
+        )
+    return data
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,9 +50,9 @@ class Extents(Sequence[Extent]):
     """`files` are numbers into `paths`. Whoever makes these has checked the lengths against the files."""
 
     paths: PackedStrings
-    files: Ids
-    offsets: Ids
-    lengths: Ids
+    files: Ints
+    offsets: Ints
+    lengths: Ints
 
     def __len__(self) -> int:
         return len(self.files)
@@ -46,11 +73,11 @@ class Records(Sequence[bytes]):
     """Record i is `data[starts[i] : ends[i]]`. They lie back to back, unless they were asked for `evenly`."""
 
     data: Bytes
-    starts: Ids
-    ends: Ids
+    starts: Ints
+    ends: Ints
 
     @staticmethod
-    def empty(lengths: Ids, *, evenly: bool = False) -> "Records":
+    def empty(lengths: Ints, *, evenly: bool = False) -> "Records":
         """`evenly` spaces records of nearly one length, so that a part of each can be viewed as one array."""
         if evenly and len(lengths) and 0 < (room := int(lengths.max())) <= lengths.min() + _SLACK_BYTES:
             starts = np.arange(0, room * len(lengths), room)
@@ -85,12 +112,12 @@ class Records(Sequence[bytes]):
         return iter(bytes_between(self.data, self.starts, self.ends))
 
 
-def bytes_between(data: Bytes, starts: Ids, ends: Ids) -> list[bytes]:
+def bytes_between(data: Bytes, starts: Ints, ends: Ints) -> list[bytes]:
     view = data.data
     return [view[start:end].tobytes() for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
 
 
-def groups_of(numbers: Ids) -> dict[int, Ids]:
+def groups_of(numbers: Ints) -> dict[int, Ints]:
     """The rows that have each number."""
     order = numbers.argsort(kind="stable")
     ranked = numbers[order]
@@ -98,8 +125,26 @@ def groups_of(numbers: Ids) -> dict[int, Ids]:
     return {ranked.item(start): order[start:end] for start, end in pairwise(cuts) if start < end}
 
 
-def read_extents(extents: Extents, access: FileAccess, *, evenly: bool = False) -> Records:
-    """The bytes of extents in files that are not compressed."""
-    records = Records.empty(extents.lengths, evenly=evenly)
-    access.read_into(records.data, records.starts, extents)
-    return records
+class _Supply(threading.local):
+    allocate: Allocate | None = None
+
+
+_supply = _Supply()
+
+
+def new_bytes(size: int) -> Bytes:
+    """Unset bytes, which stay valid for as long as any view of them lives."""
+    if _supply.allocate is None or size < _RECYCLED_BYTES:
+        return np.empty(size, _BYTE)
+    recycled: Bytes = _supply.allocate((int(size),), _BYTE)
+    return recycled
+
+
+@contextmanager
+def supplied_by(allocate: Allocate | None) -> Iterator[None]:
+    """In this block, this thread's large buffers come from `allocate`."""
+    before, _supply.allocate = _supply.allocate, allocate
+    try:
+        yield
+    finally:
+        _supply.allocate = before

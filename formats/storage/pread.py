@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from headrace.formats.columns import Ints
 from headrace.formats.native import call, helper, kernel
-from headrace.formats.source import Ids, check_length
 from headrace.formats.storage.contents import Contents
-from headrace.formats.storage.extents import Bytes, Extents
+from headrace.formats.storage.extents import Bytes, Extents, check_length
 from headrace.formats.storage.versions import Versions, row_of
 
 
@@ -29,7 +29,7 @@ _NOTHING_PASSED = np.empty((0, 4), np.int64)
 _thread = threading.local()
 
 
-def read_into(data: Bytes, starts: Ids, extents: Extents, versions: Versions) -> None:
+def read_into(data: Bytes, starts: Ints, extents: Extents, versions: Versions) -> None:
     """Put each extent at its start in `data`. One file is open at a time."""
     columns, passed = _columns(starts, extents), versions.passed(extents.paths)
     order = extents.files.astype(np.uint16).argsort(kind="stable")  # Keys so short get a radix sort.
@@ -45,7 +45,7 @@ def read_into(data: Bytes, starts: Ids, extents: Extents, versions: Versions) ->
         passed[file] = row_of(contents.status)
 
 
-def read_contents(data: Bytes, starts: Ids, extents: Extents, contents: Contents) -> None:
+def read_contents(data: Bytes, starts: Ints, extents: Extents, contents: Contents) -> None:
     """As `read_into`, from one file that is open. The caller checks its version afterwards."""
     columns, order = _columns(starts, extents), np.arange(len(extents))
     read = partial(_read, _CALLS, extents.paths.blob, contents.descriptor, _NOTHING_PASSED, columns)
@@ -58,7 +58,7 @@ def read_contents(data: Bytes, starts: Ids, extents: Extents, contents: Contents
         data[start : start + len(record)] = np.frombuffer(record, np.uint8)
 
 
-def _columns(starts: Ids, extents: Extents) -> Ids:
+def _columns(starts: Ints, extents: Extents) -> Ints:
     names = extents.paths.starts(extents.files)
     return np.array([extents.files, names, extents.offsets, extents.lengths, starts])
 

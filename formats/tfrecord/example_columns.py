@@ -7,12 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from headrace.formats.columns import Columns
+from headrace.formats.columns import Columns, Ragged, split
 from headrace.formats.errors import FormatError
 from headrace.formats.source import Ids
-from headrace.formats.storage.buffers import new_bytes
-from headrace.formats.storage.extents import MAX_RECORD_BYTES, Bytes, Records, bytes_between
-from headrace.formats.storage.ragged import Ragged, split
+from headrace.formats.storage.extents import MAX_RECORD_BYTES, Bytes, Records, bytes_between, new_bytes
 from headrace.formats.tfrecord.example_wire import MISSING, join, key_table, measure, read_examples
 from headrace.formats.tfrecord.examples import (
     KINDS,

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from headrace.formats.errors import FormatError
+from headrace.formats.indexed import Damage
 from headrace.formats.native import helper, kernel
 from headrace.formats.source import Ids
 from headrace.formats.storage.contents import Contents
 from headrace.formats.storage.crc32c import START, add_byte, checksum, checksums, load, masked
 from headrace.formats.storage.extents import MAX_RECORD_BYTES, Bytes, Records
-from headrace.formats.storage.indexed import Damage
 
 HEADER, FOOTER = 12, 4
 

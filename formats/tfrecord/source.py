@@ -6,17 +6,16 @@ from contextlib import suppress
 from typing import Any
 
 from headrace.formats.access import StorageOptions
-from headrace.formats.columns import Columns, map_leaves
+from headrace.formats.columns import Columns, Ragged, map_leaves
 from headrace.formats.description import Fields, Format
 from headrace.formats.detect import codec_of, is_decodable
 from headrace.formats.errors import Error, FormatError
+from headrace.formats.file_records import ScannedFiles
+from headrace.formats.indexed import Damage
 from headrace.formats.paths import Path
 from headrace.formats.source import Ids, Source
 from headrace.formats.storage.contents import Contents
 from headrace.formats.storage.extents import MAX_RECORD_BYTES, Records, bytes_between
-from headrace.formats.storage.file_records import ScannedFiles
-from headrace.formats.storage.indexed import Damage
-from headrace.formats.storage.ragged import Ragged
 from headrace.formats.tfrecord.examples import Feature, FeatureParser, Fixed, VarLen, parse_sequence_example
 from headrace.formats.writer import Writer, naming
 
@@ -41,6 +40,7 @@ class TFRecord(ScannedFiles):
         {'name': b'pug'}
     """
 
+    stateless = immutable = fresh_columns = True
     _kind = "tfrecord"
 
     def __init__(
@@ -69,10 +69,13 @@ class TFRecord(ScannedFiles):
         return find_frames(contents)
 
     def parse(self, records: Sequence[bytes], ids: Ids) -> Columns:
-        columns = self._parse_for_batch(records, ids)
+        columns = self._parse_ragged(records)
         return map_leaves(lambda leaf: list(leaf) if type(leaf) is Ragged else leaf, columns)
 
     def _parse_for_batch(self, records: Sequence[bytes], ids: Ids) -> Columns:
+        return self._parse_ragged(records) if type(self).parse is TFRecord.parse else self.parse(records, ids)
+
+    def _parse_ragged(self, records: Sequence[bytes]) -> Columns:
         from headrace.formats.tfrecord.frames import unframe
 
         records = Records.of(records)

@@ -432,3 +432,22 @@ def test_a_state_is_refused_on_a_database_that_only_starts_alike(tmp_path):
             for n in range(8):
                 writer.write(np.full((256, 256, 3), n * version, np.uint8), n)
     check_refused(lambda: formats.Datums(tmp_path / "1"), lambda: formats.Datums(tmp_path / "2"))
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_an_older_file_that_is_moved_over_an_unread_image_is_an_error(tmp_path, listed):
+    if not os.major(tmp_path.stat().st_dev):
+        pytest.skip("this file system may have a clock of its own")
+    (tmp_path / "data/cat").mkdir(parents=True)
+    (older := tmp_path / "older.png").write_bytes(b"other")
+    for path in (paths := [tmp_path / f"data/cat/{n:04}.png" for n in range(2000)]):
+        path.write_bytes(b"first")
+    (table := tmp_path / "list.txt").write_text("".join(f"{path} 0\n" for path in paths))
+    source = formats.ImageList(table) if listed else formats.ImageFolder(tmp_path / "data")
+    with hr.Pipeline(source).take(1).open(workers=0) as run:
+        next(run)
+    time.sleep(0.02)  # Files are dated by a coarser clock.
+    older.replace(paths[5])
+    with hr.Pipeline(source).take(7).open(workers=0, on_error="skip") as run:
+        assert [sample["image"] for sample in run] == [b"first"] * 6
+        assert ["0005.png has changed" in str(error) for error in run.errors] == [True]

@@ -207,7 +207,7 @@ def test_an_image_that_was_only_ever_read_whole_is_held_to_its_contents_and_not_
 
 
 def test_so_are_objects_whose_stamps_have_been_packed(web, monkeypatch):
-    monkeypatch.setattr("headrace.formats.remote.stamps._MOST_LOOSE", 2)
+    monkeypatch.setattr("headrace.formats.storage.versions._MOST_RECENT", 2)
     source = photos(web, 20)
     assert list(source) == list(source) == list(local_photos(web))
     put(web.folder / "0.jpg", noise(100, 9))

@@ -26,6 +26,7 @@ class HDF5DataParameter:
 class _Rows(formats.HDF5):
     """Casts each data set's rows to the dtype of its top."""
 
+    stateless = immutable = fresh_columns = True
     dtypes: dict[str, np.dtype[Any]]
 
     def parse(self, records: Sequence[bytes], ids: Any) -> Any:

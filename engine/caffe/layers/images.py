@@ -144,6 +144,7 @@ class DataParameter:
 class _Datums(formats.Datums):
     """Datums that pass through `preparer`, once the layer has set it."""
 
+    stateless = immutable = fresh_columns = True
     preparer: ImagePreparer | None = None
 
     def parse(self, records: Sequence[bytes], ids: Any) -> Any:
@@ -221,6 +222,7 @@ class ImageDataParameter:
 class _Listed(formats.ImageList):
     """An ImageList with Caffe's rules for paths and labels, whose images pass through `preparer`."""
 
+    stateless = immutable = fresh_columns = True
     preparer: ImagePreparer | None = None
 
     def __init__(self, file: str, root_folder: str) -> None:

@@ -51,6 +51,8 @@ class WindowDataParameter:
 class _Windows(formats.Source):
     """Sample 2n is window n, and 2n + 1 is its mirror image, whose padding is not an exact flip."""
 
+    stateless = immutable = fresh_columns = True
+
     def __init__(self, param: WindowDataParameter, mean: NDArray[np.float32], world_size: int) -> None:
         self._param, self._mean = param, mean
         names, self.windows = _read_windows(param.source)

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from headrace.formats.access import FileAccess
-from headrace.formats.source import Source, is_ours
-from headrace.formats.storage.indexed import Index
+from headrace.formats.indexed import Index
+from headrace.formats.source import Source
 from headrace.runtime.chunk import is_tensor
 
 _PLAIN = (type(None), type(...), bool, int, float, complex, str, range)
@@ -80,7 +80,8 @@ class _Walk:
         if isinstance(value, type | types.FunctionType):
             if _is_installed(value.__module__) and not getattr(value, "__closure__", None):
                 # Ours count by name alone, so that a cache outlives a move of their modules.
-                return ["headrace" if is_ours(value) else value.__module__, value.__qualname__]
+                module = "headrace" if value.__module__.startswith("headrace.") else value.__module__
+                return [module, value.__qualname__]
             return _class_parts(value) if isinstance(value, type) else _function_parts(value)
         # Such as `lru_cache`. A partial, or a wrapper of the user's, has more to it than what it wraps.
         adds_nothing = _is_installed(type(value).__module__) and not isinstance(value, functools.partial)

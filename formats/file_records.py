@@ -3,20 +3,20 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.formats.access import FileAccess, StorageOptions
+from headrace.formats.access import FileAccess, FileSet, StorageOptions, read_extents
 from headrace.formats.detect import codec_of
 from headrace.formats.errors import FormatError
-from headrace.formats.paths import FileSet, Path, digest
-from headrace.formats.source import Extent, Ids
-from headrace.formats.storage.blocks import Blocks
+from headrace.formats.indexed import Damage, Indexed
+from headrace.formats.paths import Path, digest
+from headrace.formats.source import Extent, Ids, Source
+from headrace.formats.storage.blocks import BlockCache, Blocks
 from headrace.formats.storage.contents import CODECS, Contents, Inflated
-from headrace.formats.storage.extents import Extents, Records, groups_of, read_extents
-from headrace.formats.storage.indexed import Damage, Indexed
-from headrace.formats.storage.stored import Stored
+from headrace.formats.storage.extents import Extents, Records, groups_of
 
 _WINDOW_FILES = 32  # Twice as many are open at once.
 _FILES_IN_ORDER = 4
@@ -41,13 +41,13 @@ class _Codecs:
         return self._numbers[files]
 
 
-class FileRecords(Stored):
+class FileRecords(Source):
     """Extents are in a file's contents: what it inflates to, if it is compressed."""
 
     _codec_of = staticmethod(codec_of)
 
     def __init__(self, files: Path | Iterable[Path], *, storage_options: StorageOptions = None) -> None:
-        super().__init__()
+        self._cache, self._in_order = BlockCache(), False  # `_cache` is unused, but caches' names hold it.
         self._file_access = FileAccess(storage_options)
         self._files = FileSet(files, self._file_access)
         self._codecs = _Codecs(self._files, self._codec_of)
@@ -57,11 +57,14 @@ class FileRecords(Stored):
     def _starts(self) -> Ids:
         """The id of each file's first record, and then the number of records."""
 
-    def files(self) -> Iterable[str]:
+    def data_files(self) -> Iterable[str]:
         return self._files.paths
 
     def fingerprint(self) -> str:
         return self._files.fingerprint()
+
+    def weigh(self, ids: Ids) -> Ids | None:
+        return getattr(self.locate(ids), "lengths", None)  # A subclass may locate with a plain list.
 
     def blocks(self) -> Blocks | None:
         return Blocks(self._starts, _WINDOW_FILES) if self._compressed() else None
@@ -69,13 +72,18 @@ class FileRecords(Stored):
     def _compressed(self) -> bool:
         return bool(self._codecs[np.arange(len(self._files.paths))].any())
 
-    def lie_plain(self, extents: Extents) -> bool:
-        """Whether none of these is in a compressed file."""
-        return not self._codecs[extents.files].any()
+    def _for_reading(self, *, in_order: bool) -> Self:
+        reader = super()._for_reading(in_order=in_order)
+        reader._in_order = in_order
+        return reader
+
+    def _is_raw(self, extents: Sequence[Extent]) -> bool:
+        own_read = type(self).read is not FileRecords.read
+        return not own_read and isinstance(extents, Extents) and not self._codecs[extents.files].any()
 
     def read(self, extents: Sequence[Extent]) -> Sequence[bytes]:
         assert isinstance(extents, Extents)
-        if self.lie_plain(extents):
+        if not self._codecs[extents.files].any():
             return read_extents(extents, self._file_access)
         from headrace.formats.storage.pread import read_contents  # It loads Numba.
 
@@ -96,7 +104,7 @@ class FileRecords(Stored):
         if not codec:
             return access.contents(path)
         kept = _FILES_IN_ORDER if self._in_order else 2 * _WINDOW_FILES
-        ((_, contents),) = self._cache.each(
+        ((_, contents),) = self._block_cache.each(
             [file], lambda _: Inflated(path, codec, access.size(path), access.reader(path)), kept
         )
         return contents

@@ -1,12 +1,22 @@
-"""Sources whose records are found by scanning. The index grows as far as it is needed, and is then saved."""
+"""Sources whose records are found by scanning. The index grows as far as it is needed, and is then saved.
 
+A saved index is a line of JSON (`version`, `stamp`, `shape`, `damage`), the table as little-endian 64-bit
+integers, and the CRC-32 of both. An index that is missing, stale or damaged is built again.
+"""
+
+import json
+import logging
 import os
+import sys
 import threading
+import time
+import uuid
+import zlib
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from contextvars import copy_context
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
@@ -14,15 +24,23 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from headrace.formats.errors import FormatError
-from headrace.formats.source import Ids
-from headrace.formats.storage import index_file
-from headrace.formats.storage.index_file import Table
-from headrace.formats.storage.locks import Lock
-from headrace.formats.storage.progress import progress
-from headrace.formats.storage.stored import Stored
+from headrace.formats.paths import cache_folder, digest
+from headrace.formats.source import Ids, Source
+from headrace.formats.storage.versions import Lock
 
 _MOST_SCANNERS = 8
 _TICK_SECONDS = 0.1
+_QUIET_SECONDS = 1.0  # Before a progress bar is shown.
+_FILE_VERSION = 1
+
+_log = logging.getLogger("headrace")
+
+
+class Table(NamedTuple):
+    entries: Ids
+    """A row for each record. What the columns mean is up to the format."""
+    damage: dict[int, str]
+    """What is wrong with each row that stands for a damaged part of the file."""
 
 
 class Damage(NamedTuple):
@@ -119,7 +137,11 @@ class Index:
 
     def finish(self, parts: int, pieces: Pieces, check: Check, title: str) -> None:
         """Scan all that is left, several parts at once."""
-        with self._lock.here(), progress(title, parts) as show, closing(_Scanners(pieces, parts)) as scanners:
+        with (
+            self._lock.here(),
+            progress(title, parts) as show,
+            closing(_Scanners(pieces, parts)) as scanners,
+        ):
             futures = scanners.start(self._part)
             while futures:
                 show(self._part, scanners.found)
@@ -160,7 +182,7 @@ class Index:
             return vars(self) | known
 
 
-class Indexed(Stored):
+class Indexed(Source):
     """Its data comes in parts, each of which is scanned by itself, and has an index file of its own."""
 
     _kind: ClassVar[str]
@@ -185,11 +207,11 @@ class Indexed(Stored):
         """Raise if that is too many records for the size of the data."""
 
     @property
-    def scans(self) -> bool:
+    def lazy_length(self) -> bool:
         return type(self).__len__ is Indexed.__len__  # A subclass may have a length of its own.
 
     def reach(self, count: int) -> int:
-        return self._scan_to(count) if self.scans else super().reach(count)
+        return self._scan_to(count) if self.lazy_length else super().reach(count)
 
     def _scan_to(self, count: int) -> int:
         self._index.reach(count, self._count_parts(), self._pieces, self._check_count)
@@ -197,10 +219,11 @@ class Indexed(Stored):
 
     def __len__(self) -> int:
         if len(self._index.starts) <= self._count_parts():
-            with closing(self.for_reading(in_order=True)) as reader:
-                self._index.finish(
-                    self._count_parts(), reader._pieces, self._check_count, f"Indexing {self!r}"
-                )
+            reader, title = self._for_reading(in_order=True), f"Indexing {self!r}"
+            try:
+                self._index.finish(self._count_parts(), reader._pieces, self._check_count, title)
+            finally:
+                reader._end_reading()
         return self._index.count
 
     def _entries(self, ids: Ids, *, damaged: bool = False) -> tuple[Ids, Ids]:
@@ -212,14 +235,15 @@ class Indexed(Stored):
             raise FormatError(index.damage[min(bad)])
         return index.starts.searchsorted(ids, "right") - 1, index.entries.take(ids, axis=0)
 
-    def close(self) -> None:
-        super().close()
+    def _end_reading(self) -> None:
+        super()._end_reading()
         self._index.pause()
 
     def _pieces(self, part: int) -> Iterator[Table]:
         files, access = self._part_files(part), self._file_access
-        place, stamp = index_file.place_of(self._kind, files[0], access), index_file.stamp_of(files, access)
-        if (saved := index_file.load(place, stamp)) is not None:
+        place = cache_folder("indexes", f"{digest(os.fsencode(access.identity(files[0])))}.{self._kind}")
+        stamp = digest(*map(access.version, files))
+        if (saved := _load(place, stamp)) is not None:
             yield saved
             return
         entries: list[Ids] = []
@@ -234,4 +258,75 @@ class Indexed(Stored):
                 count += len(piece.entries)
                 yield piece
         if entries:
-            index_file.save(place, stamp, Table(np.concatenate(entries), damage))
+            _save(place, stamp, Table(np.concatenate(entries), damage))
+
+
+def _load(place: str, stamp: str) -> Table | None:
+    with suppress(OSError, ValueError, LookupError, TypeError), open(place, "rb") as file:
+        header = json.loads(line := file.readline())
+        if (header["version"], header["stamp"]) == (_FILE_VERSION, stamp):
+            rest = memoryview(file.read())
+            if zlib.crc32(rest[:-4], zlib.crc32(line)) == int.from_bytes(rest[-4:], "little"):
+                return Table(np.frombuffer(rest[:-4], "<i8").reshape(header["shape"]), dict(header["damage"]))
+    return None
+
+
+def _save(place: str, stamp: str, table: Table) -> None:
+    """Ranks may do this together: each publishes the same bytes, by a rename."""
+    header = {
+        "version": _FILE_VERSION,
+        "stamp": stamp,
+        "shape": table.entries.shape,
+        "damage": [*table.damage.items()],
+    }
+    line, entries = (
+        f"{json.dumps(header)}\n".encode(),
+        np.ascontiguousarray(table.entries, "<i8").ravel().data,
+    )
+    draft = f"{place}.{uuid.uuid4().hex}"
+    try:
+        os.makedirs(os.path.dirname(place), exist_ok=True)
+        with open(draft, "xb") as file:
+            file.writelines([line, entries, zlib.crc32(entries, zlib.crc32(line)).to_bytes(4, "little")])
+        os.replace(draft, place)
+    except OSError as error:
+        _log.info("An index cannot be saved, so it will be built again next time: %s", error)
+    finally:
+        with suppress(OSError):
+            os.unlink(draft)
+
+
+@contextmanager
+def progress(title: str, parts: int) -> Iterator[Callable[[int, list[int]], None]]:
+    """A progress bar for long indexing, on a terminal only.
+
+    It yields a function that takes the number of parts that are done, and the records found in each part.
+    """
+    due, bar = time.monotonic() + _QUIET_SECONDS, None
+
+    def show(done: int, records: list[int]) -> None:
+        nonlocal bar, due
+        if time.monotonic() > due and sys.stderr is not None and sys.stderr.isatty():
+            bar, due = bar or stack.enter_context(_bar(title, parts)), time.monotonic() + 0.1
+            bar.update(bar.task_ids[0], completed=done, records=sum(records))
+
+    with ExitStack() as stack:
+        yield show
+
+
+def _bar(title: str, parts: int) -> Any:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    bar = Progress(
+        TextColumn("{task.description:.60}", markup=False),
+        BarColumn(),
+        TextColumn("{task.fields[records]:,} records"),
+        TimeElapsedColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    bar.add_task(title, total=parts if parts > 1 else None, records=0)
+    return bar

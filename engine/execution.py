@@ -63,6 +63,7 @@ class Runtime:
         self.pools: dict[int, Pool] = {}
         """Its own worker processes. A run that follows it may take them over."""
         self.earlier: list[Meter] = []
+        """The meters of the run that it follows."""
         self.error_log = ErrorLog(options.max_errors)
         self.transfers: Transfers | None = None
         self.timeline: Timeline | None = None
@@ -121,7 +122,7 @@ class Runtime:
             step.prepare()
 
     def follow(self, other: "Runtime") -> None:
-        """Before this starts and `other` is released, take over its workers and its accounts."""
+        """Before this starts and `other` is released, take over its workers, errors and stats."""
         self.pools, other.pools = other.pools, {}
         self.error_log, self.earlier = other.error_log, other.plan.meters
 
@@ -165,7 +166,7 @@ class Runtime:
 
 
 class Changes:
-    """Workers have copies, which go stale. Code in this process sees every change, but only as it runs."""
+    """Tells whether a Loader's run still fits the user's code and data, of which its workers have copies."""
 
     def __init__(self, recipe: Recipe, plan: Plan, executors: Executors) -> None:
         self._recipe, self._executors, self._lengths = recipe, executors, _lengths(recipe)
@@ -174,7 +175,7 @@ class Changes:
         self.has_users_data = bool(self._lengths)
         """A source is one whose samples the user can change."""
         streams = sum(isinstance(stage, StreamLister) for stage in plan.all_stages)
-        # Such code may change itself, or be changed and changed back, so no work of its can be checked.
+        # The user's code in this process may change and change back, so work done ahead cannot be checked.
         live = (
             self.samples
             or any(isinstance(stage, UserStage) for stage in plan.all_stages)
@@ -194,7 +195,7 @@ class Changes:
         self.opened = executors.watch_files()
 
     def any(self) -> bool:
-        """Since this was made. It blocks."""
+        """Whether anything has changed since this was made. It blocks."""
         if _lengths(self._recipe) != self._lengths or self.opened.have_changed():
             return True
         return self._found.changed() or any(snapshot.is_stale() for snapshot in self._executors.snapshots)

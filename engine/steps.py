@@ -67,7 +67,7 @@ class Call(Step):
 
         def work(seed: Seed | None) -> Chunk:
             items, job.cut = tries.pop() if tries else inputs, None
-            return self._finish(chunk, items, *self._call_each(chunk, items, job, seed), job)
+            return self._finish(chunk, items, job, *self._call_each(chunk, items, job, seed))
 
         if job.owns_globals:
             quick, repeatable = unchanging and len(inputs) >= _QUICK_ROWS, unchanging or bool(tries)
@@ -78,7 +78,14 @@ class Call(Step):
             return work(seeder.seed_held if seeder.held else None)
 
     def _finish(
-        self, chunk: Chunk, inputs: list[Any], results: list[Any], failed: bool, weight: int, job: Job
+        self,
+        chunk: Chunk,
+        inputs: list[Any],
+        job: Job,
+        results: list[Any],
+        failed: bool,
+        weight: int,
+        kind: type | None = None,
     ) -> Chunk:
         """Scalars are left out of the `weight` of the results."""
         if weight and any(map(self._needs_awaiting, kinds_of(results))):
@@ -88,7 +95,9 @@ class Call(Step):
                 f"{self.name} returned a coroutine or an async generator, which nothing would await. "
                 "Make the function an `async def` that awaits it, or pass on='loop'."
             )
-        return self.assemble(job.only(chunk, len(results), weight).holding(results, failed), inputs)
+        chunk = job.only(chunk, len(results), weight).holding(results, failed)
+        chunk.kind = kind
+        return self.assemble(chunk, inputs)
 
     def _keys(self, chunk: Chunk) -> list[int]:
         keys: list[int] = derive(keys_of(chunk.rows, by_epoch=not self.cached), self._salt).tolist()
@@ -111,7 +120,7 @@ class Call(Step):
         return call
 
     def _needs_awaiting(self, kind: type) -> bool:
-        """A map may pass a future on, but to a filter it would just be true."""
+        """A map may pass a future on, but a filter would take any future for true."""
         return kind in _UNAWAITED or (
             self.keep is not None and kind is not bool and hasattr(kind, "__await__")
         )
@@ -122,11 +131,12 @@ class Call(Step):
 
     def _call_each(
         self, chunk: Chunk, inputs: list[Any], job: Job, seed: Seed | None
-    ) -> tuple[list[Any], bool, int]:
+    ) -> tuple[list[Any], bool, int, type | None]:
+        """The results, whether any failed, their bytes, and their type if they are scalars of just one."""
         results: list[Any] = []
         failed, progress = chunk.failed, job.progress
         # Locals, and one comparison for each scalar: for a quick function this loop is most of the cost.
-        type_of, scalar = type, cast(type, int)
+        type_of, scalar, changes = type, cast(type | None, None), 0
         weight, room = 0, job.byte_limit or math.inf
         caller = self._caller(chunk, results, seed)
         call = caller if self.keep is None else lambda item: self._kept(caller(item))
@@ -140,14 +150,15 @@ class Call(Step):
                 try:
                     results.append(result := call(item))
                     if type_of(result) is not scalar:
+                        changes += 1
                         if type_of(result) in SCALARS:
                             scalar = type_of(result)
                         elif (weight := weight + size_of(result)) > room:
-                            return results, failed, weight
+                            return results, failed, weight, None
                 except Exception as error:
                     results.append(Failure(error, self.name, fatal=chunk.members is not None))
                     failed = True
-        return results, failed, weight
+        return results, failed, weight, scalar if changes == 1 and not failed else None
 
     async def on_loop(self, chunk: Chunk, job: Job, timeout: float | None) -> Chunk:
         results: list[Any] = []
@@ -168,7 +179,7 @@ class Call(Step):
             if time.perf_counter() - last_turn > _TURN_SECONDS:
                 await anyio.lowlevel.checkpoint()
                 last_turn = time.perf_counter()
-        return self._finish(chunk, inputs, results, failed, weight, job)
+        return self._finish(chunk, inputs, job, results, failed, weight)
 
 
 async def _settled(call: Callable[[Any], Any], item: Any, timeout: float | None) -> Any:
@@ -188,8 +199,8 @@ class ColumnStep(Step):
     """Works on many samples at once. When that fails, it halves them until the bad ones stand alone."""
 
     opaque = False
-    """Nothing tells what its rows will weigh, and each call may have a fixed cost, such as a row group."""
-    _quickest: float | None = None  # Of its calls, in seconds. The first are for one row.
+    """Its output's size cannot be predicted, and each call may have a fixed cost, such as a row group."""
+    _quickest: float | None = None  # Seconds for its quickest call, which estimates the fixed cost.
 
     @abstractmethod
     def apply(self, columns: Columns, rows: Rows, allocate: AllocateColumn | None) -> Columns: ...
@@ -199,7 +210,7 @@ class ColumnStep(Step):
         return None
 
     def stride(self, byte_limit: int) -> int:
-        """If it cannot `weigh` a chunk, it makes so many rows at a time and weighs those. 0 is all."""
+        """How many rows to make between checks of their size, if it cannot `weigh` a chunk. 0 is all."""
         if not self.opaque:
             return 0
         repaying = 0 if self._quickest is None else int(self._quickest / _SECONDS_PER_ROW)
@@ -258,7 +269,9 @@ class ColumnStep(Step):
             try:
                 return chunk.holding(self._apply(chunk, allocate), failed=False)
             except Exception as error:
-                if len(chunk) == 1 or Failure(error, self.name).fatal:  # Each half would meet it again.
+                if (
+                    len(chunk) == 1 or Failure(error, self.name).fatal
+                ):  # Halving cannot isolate such an error.
                     return chunk.holding([Failure(error, self.name)] * len(chunk))
         middle = (len(chunk) + 1) // 2
         first = self._halving(chunk[:middle], places[:middle], job)
@@ -287,7 +300,7 @@ def _good_rows(chunk: Chunk) -> list[int]:
 
 
 def _within(chunk: Chunk, job: Job, parts: Iterable[Chunk]) -> Chunk:
-    """The data of `parts`, which are made one by one until they outweigh the job's allowance."""
+    """The data of `parts`, which are made one by one until they pass the job's byte limit."""
     done: list[Chunk] = []
     weight = 0
     for part in parts:

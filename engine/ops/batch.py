@@ -64,8 +64,8 @@ class Batch(Op):
         if self.collate is None:
             planner.steps.append(Collate(self.pad_value, images))
             return
-        # It runs where the samples last were, since they might not pickle for any other place.
-        # A stream's are here by default, but only in a process can the function's draws be seeded.
+        # The function runs where the samples last were, since they might not pickle. A stream's samples
+        # are in this process, but the function's draws can be seeded only in a worker process.
         draws = planner.items_on is None and may_draw(self.collate)
         on = "process" if draws or planner.items_on in ("process", "ray") else "thread"
         on = "loop" if is_async(self.collate) else on

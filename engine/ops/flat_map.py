@@ -12,7 +12,7 @@ from headrace.runtime.failure import Failure
 from headrace.runtime.graph import Chunks, Context, Stage
 from headrace.stages.transformer import Expand
 
-_MOST_ITEMS = 1024  # To a chunk.
+_MOST_ITEMS = 1024  # In one chunk.
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class FlatMap(Function):
 
 
 class Flatten(Stage):
-    """Lays out what `Expand` made. Among an item's offspring, the cursor is the one before it and a count."""
+    """Lays out the lists that `Expand` made. Within a list, the cursor is the previous item's and a count."""
 
     summary = "flat_map: lays out the new items"
     counts = True
@@ -35,13 +35,13 @@ class Flatten(Stage):
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
         before, delivered = context.cursor[:-1], context.replayed
         async for chunk in inbox:
-            families = [[item] if type(item) is Failure else item for item in chunk.data]
-            bounds = np.cumsum([0, *map(len, families)])
+            lists = [[item] if type(item) is Failure else item for item in chunk.data]
+            bounds = np.cumsum([0, *map(len, lists)])
             cursors = np.vstack([before or np.zeros_like(chunk.cursors[0]), chunk.cursors])
             item_bytes = chunk.weight // max(int(bounds[-1]), 1) + bytes_per_item([], 1)
-            offspring = itertools.islice(itertools.chain.from_iterable(families), delivered, None)
+            children = itertools.islice(itertools.chain.from_iterable(lists), delivered, None)
             for start in range(delivered, bounds[-1], _MOST_ITEMS):
-                items = list(itertools.islice(offspring, _MOST_ITEMS))
+                items = list(itertools.islice(children, _MOST_ITEMS))
                 places = start + np.arange(len(items))
                 parents = bounds.searchsorted(places, "right") - 1
                 numbers, last = places - bounds[parents], places + 1 == bounds[parents + 1]

@@ -48,7 +48,7 @@ def replayed(before: Sequence[Op]) -> str:
 
 
 def _inner_epoch(outer: int, count: int | None) -> int:
-    """The first epoch of a repeat in the `outer`th pass of another. An endless one has a million."""
+    """The first epoch of a repeat within epoch `outer` of a later one. An endless repeat gets a million."""
     return outer * (count or _ENDLESS)
 
 

@@ -91,7 +91,7 @@ def _sampled(inner: Order, indices: Ints | Callable[[int, np.random.Generator], 
 
 
 def _picker(function: Callable[[int, np.random.Generator], Any], seed: Keys) -> Callable[[int], Ints]:
-    """The model may be using the global generators, so they are seeded only if it is seen to draw."""
+    """The model may use the global generators, so they are seeded only if `function` is seen to draw."""
     seeder = Seeder(function)
 
     def pick(epoch: int) -> Ints:

@@ -27,7 +27,7 @@ class Shard(OrderOp):
     name = "shard"
 
     def resolved(self) -> tuple[int, int]:
-        """The rank and the world size, which are looked up as late as can be."""
+        """The rank and the world size, looked up late so that torch.distributed can start first."""
         rank, size = self.rank, self.world_size
         if rank is None or size is None:
             found = world()

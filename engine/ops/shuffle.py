@@ -4,6 +4,7 @@ Saved states point into these orders, so they must not change.
 """
 
 import functools
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,7 +19,6 @@ from headrace.batch import ID, Rows
 from headrace.formats.columns import Columns, Ints, leaves, map_leaves
 from headrace.formats.storage.blocks import Blocks
 from headrace.formats.storage.extents import groups_of
-from headrace.ops.permutation import permute
 from headrace.ops.repeat import replayed
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import Op, OrderOp, Recipe, Seeds
@@ -28,12 +28,16 @@ from headrace.runtime.order import Derived, Order
 from headrace.runtime.waiting import in_thread
 from headrace.transforms.random import Keys, derive
 
-_FEW_BLOCKS = 10_000  # The loop can lay these out.
+_FEW_BLOCKS = 10_000  # Laying out more blocks than this would hold up the loop.
 _IDS_AT_ONCE = 1 << 20
-_MOST_ITEMS = 1024  # To a chunk that a stage makes, where it has more at hand.
+_MOST_ITEMS = 1024  # In one chunk, when the buffer is emptied at the end.
 _ENTRY = np.dtype([("row", np.int64, 4), ("item", object), ("members", object)])
 
 Entries = NDArray[np.void]
+Shifts = Callable[[int, Ints | slice, Ints], Ints]
+"""What a round of the network adds, for these rows and their coordinates."""
+_SORTED_UP_TO = 256  # A Feistel network on so few values is measurably uneven.
+_ROUNDS = 6
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,7 @@ class Shuffle(OrderOp):
         assert self.buffer is not None
         planner.flush()
         planner.plan.cursor_width = 0
-        planner.add(Window(self.buffer, planner.seeds("Window")))
+        planner.add(ShuffleBuffer(self.buffer, planner.seeds("Window")))
 
     def state_token(self, later: Sequence[Op]) -> str:
         return f"shuffle({self.buffer or ''})"
@@ -75,12 +79,12 @@ class Shuffled(Derived):
 
 
 class _Layout(NamedTuple):
-    """An epoch's blocks, in their turns, laid end to end."""
+    """An epoch's blocks, laid end to end in their shuffled order."""
 
     starts: Ints
-    """Where each block starts there, and then the end."""
+    """Where each block starts in the layout, and then the end."""
     shifts: Ints
-    """From a block's place there to its place in `members`."""
+    """From a block's start in the layout to its start in `members`."""
     members: Ints | None
     """The inner order's positions, sorted by block. None if they already are."""
     windows: Ints
@@ -135,15 +139,15 @@ def _shuffled(inner: Order, blocks: Blocks | None, seed: Keys) -> Order:
         count = len(sizes)
         turns = permute(seed, np.full(count, epoch), np.arange(count), count)
         starts = np.concatenate([[0], sizes[turns].cumsum()])
-        windows = -(-count // blocks.window)  # Even ones, so that the last mixes as well as the others.
+        windows = -(-count // blocks.window)  # Of equal sizes, so that the last mixes as well as the rest.
         shifts = (sizes.cumsum() - sizes)[turns] - starts[:-1]
         return _Layout(starts, shifts, members, starts[np.arange(windows + 1) * count // windows])
 
     return BlockShuffled(length, seed, inner, layout, heavy=not whole or len(blocks.starts) > _FEW_BLOCKS)
 
 
-class Window(Stage):
-    """Shuffles through a buffer. Like a custom stage, it resumes by running again and dropping its count."""
+class ShuffleBuffer(Stage):
+    """Its cursor is a count of its output. To resume, it starts the epoch again and drops that many items."""
 
     summary = "shuffle: through a buffer"
     counts = True
@@ -155,7 +159,7 @@ class Window(Stage):
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
         seed, seen, item_bytes = derive(self._seed, context.epoch), 0, 0
         position = context.count - context.replayed
-        held = [np.empty(0, _ENTRY)]  # In pieces until it is full, since its size may be far past the data's.
+        held = [np.empty(0, _ENTRY)]  # Grown in pieces, since `size` may be far more than the data has.
 
         async def send(entries: Entries) -> None:
             nonlocal position
@@ -168,7 +172,7 @@ class Window(Stage):
             await anyio.lowlevel.checkpoint()  # Or a channel's worth of chunks would hold up the loop.
 
         async for chunk in inbox:
-            if _holds_views(chunk):  # The last of them to leave would keep them all in memory.
+            if _holds_views(chunk):  # One view in the buffer would keep its whole base array in memory.
                 chunk = chunk.holding(await in_thread(partial(map_leaves, _copied, chunk.data)), chunk.failed)
             started = time.perf_counter()
             entries, room = _entries(chunk), max(self._size - seen, 0)
@@ -188,11 +192,11 @@ class Window(Stage):
         for start in range(0, len(rest), _MOST_ITEMS):
             leaving = order[start : start + _MOST_ITEMS]
             await send(rest[leaving])
-            rest["item"][leaving] = None  # The next epoch's window is filling meanwhile.
+            rest["item"][leaving] = None  # Free them now, since the next epoch's buffer is filling.
 
 
 def _holds_views(chunk: Chunk) -> bool:
-    """Whether its items have arrays that are small parts of larger ones. The first speaks for them all."""
+    """Whether its items have arrays that are small parts of larger ones. Only the first item is checked."""
     return any(
         isinstance(leaf, np.ndarray) and getattr(leaf.base, "nbytes", 0) > 2 * leaf.nbytes
         for item in chunk[:1].items()
@@ -223,3 +227,40 @@ def _swap(held: Entries, slots: NDArray[np.uint64], arriving: Entries) -> Entrie
     leaving[later] = arriving[earlier]
     held[np.delete(slots, earlier)] = np.delete(arriving, earlier)
     return leaving
+
+
+def permute(seed: Keys, epochs: Ints, positions: Ints, length: int) -> Ints:
+    """Where each position goes in its epoch's permutation of `range(length)`, in constant memory."""
+    if length <= _SORTED_UP_TO:
+        distinct, which = np.unique(epochs, return_inverse=True)
+        return derive(derive(seed, distinct)[:, None], np.arange(length)).argsort(axis=1)[which, positions]
+    side = math.isqrt(length - 1) + 1
+    shifts = _shifter(seed, epochs, side)
+    result = _feistel(shifts, slice(None), positions, side)
+    # The network's domain is a little larger than ours. Applying it again leads back inside.
+    while len(outside := np.flatnonzero(result >= length)):
+        result[outside] = _feistel(shifts, outside, result[outside], side)
+    return result
+
+
+def _shifter(seed: Keys, epochs: Ints, side: int) -> Shifts:
+    if side < len(epochs) and (epochs == epochs[0]).all():  # Then a table of them all is less work.
+        table = _hashed(derive(seed, epochs[0]), np.arange(_ROUNDS)[:, None], np.arange(side), side)
+        return lambda round_number, _, coordinates: table[round_number].take(coordinates)
+    keys = derive(seed, epochs)
+    return lambda round_number, rows, coordinates: _hashed(keys[rows], round_number, coordinates, side)
+
+
+def _hashed(keys: Keys, round_numbers: Ints | int, coordinates: Ints, side: int) -> Ints:
+    bits = derive(keys, coordinates * _ROUNDS + round_numbers) >> np.uint64(32)
+    return (bits * np.uint64(side) >> np.uint64(32)).view(np.int64)
+
+
+def _feistel(shifts: Shifts, rows: Ints | slice, values: Ints, side: int) -> Ints:
+    """A permutation of a square grid: each round adds a hash of one coordinate to the other."""
+    left = values // side
+    right = values - left * side
+    for round_number in range(_ROUNDS):
+        moved = (left + shifts(round_number, rows, right)).view(np.uint64)
+        left, right = right, np.minimum(moved, moved - np.uint64(side)).view(np.int64)  # Modulo `side`.
+    return left * side + right

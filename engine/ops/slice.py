@@ -88,7 +88,7 @@ class SkipStage(Stage):
         self._count = count
 
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
-        left = 0 if context.resumed else self._count  # If anything was delivered, the skipping is behind it.
+        left = 0 if context.resumed else self._count  # A resumed run has already skipped them.
         async for chunk in inbox:
             if left < len(chunk):
                 await outbox.send(chunk[left:])

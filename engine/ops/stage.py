@@ -23,7 +23,7 @@ class Stage(Op):
 
     name = "stage"
     calls_function = True
-    drops_samples = False  # Its `on_error` applies before it, where epochs are still whole.
+    drops_samples = False  # `on_error` applies before the stage, where epochs are still whole.
 
     def build(self, planner: Planner) -> None:
         planner.detach()
@@ -38,7 +38,7 @@ class Stage(Op):
 
 
 class UserStage(graph.Stage):
-    """Its cursor is only a count of its output: the stages before it start again, and it drops that many."""
+    """Its cursor is a count of its output. To resume, it starts the epoch again and drops that many items."""
 
     counts = True
 

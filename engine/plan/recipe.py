@@ -37,7 +37,7 @@ class Op:
     """
 
     name: ClassVar[str]
-    """That of the method or function that adds it."""
+    """The name of the method or function that adds it."""
 
     folds: ClassVar[bool] = False
     """Each position after it still stands for a known sample, so later operations can join the order."""
@@ -46,7 +46,7 @@ class Op:
     drops_samples: ClassVar[bool] = True
     """An epoch may lack some samples after it."""
     merges_samples: ClassVar[bool] = True
-    """One of its items may come of several samples."""
+    """One of its items may be made of several samples."""
     keeps_items: ClassVar[bool] = False
     """Its items are some of those before it, as they were."""
     per_item: ClassVar[bool] = False
@@ -92,7 +92,7 @@ class Op:
         """Tell the planner what it must know while it builds the operations `before` this one."""
 
     def image_fields(self, later: ImageFields) -> ImageFields:
-        """Those of its input, given those of its output."""
+        """The image fields of its input, given those of its output."""
         return dict.fromkeys(later, False)
 
     def shapes_cursor(self, recipe: "Recipe", before: "Sequence[Op]") -> bool:
@@ -100,7 +100,7 @@ class Op:
         return True
 
     def state_token(self, later: "Sequence[Op]") -> str:
-        """What a state calls it: all that the cursor's meaning depends on. It must not change."""
+        """Its text in a saved state: all that the cursor's meaning depends on. It must not change."""
         return type(self).__name__.lower()
 
     def cache_key(self) -> Any:
@@ -114,7 +114,7 @@ class Op:
         )
 
     def written_with(self) -> Hashable:
-        """Neighbours for which this is equal are written as one call: `describe` gets the later ones."""
+        """Neighbours with an equal value are shown as one call, for which `describe` gets the later ones."""
         return object()
 
     def resuming(self, recipe: "Recipe", before: "Sequence[Op]") -> str | None:
@@ -176,7 +176,7 @@ class Start(Op):
 
     @abstractmethod
     def data_token(self) -> str:
-        """What a state calls its data. It must not change."""
+        """The data's text in a saved state. It must not change."""
 
     @abstractmethod
     def describe_start(self, seed: int) -> str:

@@ -16,7 +16,7 @@ from headrace.transforms.fields import is_tensor as is_tensor
 from headrace.transforms.random import Keys, derive
 
 ORIGINS = 4096
-"""After a mix, a row's key modulo this is the number of its source."""
+"""After pipelines are combined, a row's key modulo this is the number of its source."""
 
 _ITEM_OVERHEAD = 64  # Its row, its cursor and its place in a list.
 _SCALAR_BYTES, _TEXT_OVERHEAD = 8, 48
@@ -38,7 +38,9 @@ class Chunk:
     packed: bool = False
     """`data` is collated, so that a slice of it is a batch."""
     item_bytes: int = _ITEM_OVERHEAD
-    """What an item weighs, or is expected to at its heaviest."""
+    """An item's size, or the largest size that it is expected to reach."""
+    kind: type | None = None
+    """The type of every item, if the step that made them happens to know."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -69,7 +71,7 @@ class Chunk:
         return self.failed and kinds_of(self.data) == {Failure}
 
     def holding(self, items: Columns, failed: bool | None = None) -> "Chunk":
-        """The same rows, with other items. Unless told, it looks through their list for a Failure."""
+        """The same rows, with other items. By default it looks through their list for a Failure."""
         failed = Failure in map(type, items) if failed is None else failed
         return Chunk(self.rows, self.cursors, items, self.members, failed, False, self.item_bytes)
 
@@ -83,7 +85,7 @@ class Chunk:
         return picked if self.data is None else picked.holding(kept)
 
     def at(self, rows: Rows, cursors: Ints) -> "Chunk":
-        """The same items, at other places. Every trip takes several, and `dataclasses.replace` is slow."""
+        """The same items, with other rows and cursors. `dataclasses.replace` would be too slow here."""
         return Chunk(rows, cursors, self.data, self.members, self.failed, self.packed, self.item_bytes)
 
     def counted(self, counts: ArrayLike) -> "Chunk":
@@ -112,7 +114,7 @@ def new_rows(seed: Keys, epochs: ArrayLike, ids: Ints) -> Rows:
 
 
 def rekey(rows: Rows, salts: ArrayLike) -> None:
-    """Tell apart rows that come of one sample."""
+    """Give new keys to rows that come from one sample, so that their draws differ."""
     keys = rows[..., KEY]
     rows[..., KEY] = derive(keys, salts).view(np.int64) // ORIGINS * ORIGINS + keys % ORIGINS
 
@@ -130,7 +132,7 @@ def size_of(value: Any) -> int:
     """About how many bytes it holds."""
     try:
         return _size_of(value)
-    except Exception:  # It holds itself, or its `__getattr__` raises.
+    except Exception:  # The value contains itself, or its `__getattr__` raises.
         return _ITEM_OVERHEAD
 
 

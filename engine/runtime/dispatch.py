@@ -36,8 +36,8 @@ class _Pending:
         return len(self.chunk) * self.item_bytes
 
 
-class _Line:
-    """The chunks of a map stage with one worker, whose function may rely on getting its samples in order.
+class _Turns:
+    """Keeps the order of calls in a map stage with one worker, whose function may rely on that order.
 
     While rows of a chunk that was cut short are undone, later chunks must not start.
     """
@@ -47,12 +47,12 @@ class _Line:
         self._moved = asyncio.Event()
 
     def is_held_up(self) -> bool:
-        """From any thread."""
+        """Whether a finished job has left rows undone. Any thread may ask."""
         done = (future for future in self.futures.copy() if future.done() and not future.cancelled())
         return any(future.exception() is None and future.result().rests for future in done)
 
     def leave(self, future: Future[Result] | None) -> None:
-        """Once all the rows of its chunk are done."""
+        """Call it once all the rows of the future's chunk are done."""
         if future in self.futures:
             self.futures.remove(future)
             self._moved.set()
@@ -82,14 +82,14 @@ class MapStage(Stage):
         if not self.tuner.item_bytes:
             futures.capacity = 2 * self.tuner.width  # Until we know what the results weigh.
         due: deque[_Pending] = deque()  # The oldest chunk, or what its job left undone, in pieces.
-        line = _Line()
+        turns = _Turns()
         try:
             async with helpers() as tasks:
-                tasks.start_soon(self._submit_all, inbox, futures, line, context)
+                tasks.start_soon(self._submit_all, inbox, futures, turns, context)
                 async for pending in futures:
                     due.append(pending)
                     future = pending.future
-                    del pending  # A name that outlived its chunk would keep a batch's buffer from reuse.
+                    del pending  # Or the variable would keep a batch's buffer from being reused.
                     while due:
                         chunk = await self._collect(due, context)
                         futures.capacity = self._most_chunks(shared)
@@ -100,7 +100,7 @@ class MapStage(Stage):
                         if due:
                             await shared.budget.afford(self.tuner.item_bytes, self.meter.blocked)
                             self._resubmit(due, context)
-                    line.leave(future)
+                    turns.leave(future)
                     del future
         finally:
             for unwanted in [*due, *futures.close()]:
@@ -108,19 +108,19 @@ class MapStage(Stage):
                     unwanted.future.cancel()
 
     async def _submit_all(
-        self, inbox: Chunks, futures: Channel[_Pending], line: _Line, context: Context
+        self, inbox: Chunks, futures: Channel[_Pending], turns: _Turns, context: Context
     ) -> None:
         shared, done = context.shared, 0
         slab: Slab | None = None
 
         def has_work() -> bool:
-            return futures.has_cargo(2 * self.tuner.width)  # Each worker has one, and the next.
+            return futures.has_cargo(2 * self.tuner.width)  # A current and a next chunk for each worker.
 
         try:
             async for chunk in inbox:
                 inbox.release()
                 if self._skips(chunk):
-                    if self.tuner.item_bytes:  # So that it no longer keeps the chunks small.
+                    if self.tuner.item_bytes:  # Or this idle stage would keep every stage's chunks small.
                         self.tuner.observe(len(chunk), 0, self.tuner.item_bytes)
                     await futures.send(_Pending(chunk, chunk.item_bytes))
                 else:
@@ -129,10 +129,10 @@ class MapStage(Stage):
                         count = min(len(chunk), next_cut(done, self._most_items(shared.budget), self._fills))
                         extra = count * (self.tuner.item_bytes - chunk.item_bytes)
                         await shared.budget.afford(extra, self.meter.blocked, has_work)
-                        await line.wait()
+                        await turns.wait()
                         start = done % self._fills
                         slab = slab or Slab(shared.arena, max(self._fills, count))
-                        futures.put(self._submit(chunk[:count], slab, start, context, line=line))
+                        futures.put(self._submit(chunk[:count], slab, start, context, turns=turns))
                         chunk, done = chunk[count:], done + count
                         if start + count >= self._fills:
                             slab = None
@@ -145,7 +145,7 @@ class MapStage(Stage):
         return all(step.skips(chunk) for step in self.steps)
 
     def _most_chunks(self, shared: Shared) -> int:
-        """Any chunk may turn out to weigh its whole allowance, so few are let in."""
+        """Any chunk may turn out to reach its byte limit, so few are let in at once."""
         tuner, budget = self.tuner, shared.budget
         if budget.limited:
             ready = tuner.ahead // tuner.items
@@ -155,7 +155,7 @@ class MapStage(Stage):
         return min(2 * tuner.width + ready, shared.capacity)
 
     def _most_items(self, budget: Budget) -> int:
-        """The lister's cut stands, unless it is far off for this map stage."""
+        """Chunks keep the lister's size, unless that is far too large for this stage."""
         tuner = self.tuner
         return (
             min(2 * tuner.items, budget.most_items(tuner.peak_bytes, tuner.width)) if tuner.item_bytes else 1
@@ -168,19 +168,19 @@ class MapStage(Stage):
         start: int,
         context: Context,
         first_step: int = 0,
-        line: _Line | None = None,
+        turns: _Turns | None = None,
     ) -> _Pending:
         budget, tuner = context.shared.budget, self.tuner
         byte_limit = (
             budget.byte_limit(tuner.width, len(chunk) * tuner.peak_bytes) if self.cuts_chunks else None
         )
-        line = line if tuner.width == 1 else None
-        is_early = line.is_held_up if line else bool
+        turns = turns if tuner.width == 1 else None
+        is_early = turns.is_held_up if turns else bool
         slot = Slot(slab, start, len(chunk), byte_limit, budget.limited, first_step, is_early)
         future = context.shared.executors[self].submit(chunk.at(chunk.rows, NO_ROWS), slot)
-        if line:
-            line.futures.append(future)
-        # Without its data, which can then go as soon as the job is done.
+        if turns:
+            turns.futures.append(future)
+        # Keep no data here, so that it is freed as soon as the job is done.
         chunk = Chunk(chunk.rows, chunk.cursors, item_bytes=chunk.item_bytes)
         return _Pending(chunk, max(chunk.item_bytes, tuner.item_bytes), future)
 

@@ -15,7 +15,7 @@ from headrace.runtime.machine import is_machines
 class Failure:
     error: BaseException
     stage: str
-    fatal: bool = False  # It is a whole batch's, a store's or the machine's, so no policy lets it through.
+    fatal: bool = False  # A batch, a store or the machine failed, so `on_error` cannot let it through.
 
     def __post_init__(self) -> None:
         self.fatal = self.fatal or isinstance(self.error, StoreError) or is_machines(self.error)
@@ -35,7 +35,7 @@ class Failure:
         return Failure, (error, self.stage, self.fatal)
 
 
-# Marks for rows on their way to a cache. As Failures, they are passed over by every step, but none gets out.
+# Marks for rows on their way to a cache. Every step skips a Failure, and the cache removes these again.
 CACHED = Failure(Error("it is in the cache"), "cache")
 DROPPED = Failure(Error("a filter dropped it"), "cache")
 

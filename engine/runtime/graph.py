@@ -30,14 +30,14 @@ class Shared:
     arena: Arena
     executors: dict["Stage", Executor]
     capacity: int
-    """Chunks to a channel. The budget's limit in bytes is nearly always met first."""
+    """The most chunks in one channel. The budget's limit in bytes is nearly always reached first."""
     replays: bool
     """False for a one-shot stream, where what was delivered does not come again on resume."""
     timed: bool
     """The run has a timeout."""
     on_error: str
     tolerate: Callable[[SampleError, Hashable], None]
-    """Records a sample's error, or raises it if it is one too many."""
+    """Records a sample's error, or raises it if that passes `max_errors`."""
     stream_readers: dict[int, Executor]
     """For each stream that is read with seeded generators, by its `id`, the executor that reads it."""
 

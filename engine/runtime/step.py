@@ -32,7 +32,7 @@ class Stopped(BaseException):
 
 @dataclass
 class Job:
-    """What a step may ask of the place where it runs."""
+    """One trip of a chunk through a map stage's steps, and what the executor offers those steps."""
 
     place: Callable[[Hashable | None, tuple[int, ...], np.dtype[Any]], NDArray[Any]]
     slab_rows: int
@@ -40,11 +40,11 @@ class Job:
     """A step may stop short once it has made more bytes than this. It then sets `cut`."""
     progress: MutableSequence[int] = field(default_factory=lambda: [0, NO_ROW, 0, 0])
     strict: bool = False
-    """The allowance is kept to even where weighing is slow."""
+    """The byte limit is kept even where measuring sizes is slow."""
     owns_globals: bool = False
     """Nothing else uses the global random generators meanwhile, so they can be seeded."""
     owns_input: bool = False
-    """The chunk is a copy, so changing it in place spoils no second try."""
+    """The chunk is a copy, so a retry is safe even if a step changes it in place."""
     timed: bool = False
     """Each call is timed, so steps show which row they are at."""
     row_by_row: bool = False
@@ -54,7 +54,7 @@ class Job:
     cut: int | None = None
     """The first of its rows that a step left undone."""
     peak_bytes: int = 0
-    """What a row weighed, on average, after the step that made it heaviest."""
+    """The mean size of a row, after the step that made it largest."""
     _placed: dict[Hashable, NDArray[Any]] = field(default_factory=dict)
 
     @staticmethod
@@ -63,7 +63,7 @@ class Job:
         return Job(slot.place, slot.slab.rows, slot.byte_limit, strict=slot.strict, **settings)
 
     def only(self, chunk: Chunk, done: int, weight: int) -> Chunk:
-        """The rows that a step has done, and made `weight` bytes of. Any others are submitted again."""
+        """The first `done` rows, of which a step made `weight` bytes. The other rows are submitted again."""
         self.peak_bytes = max(self.peak_bytes, weight // done)
         if done == len(chunk):
             return chunk
@@ -124,7 +124,7 @@ class Step(ABC):
         return self(chunk, job)
 
     def skips(self, chunk: Chunk) -> bool:
-        """True if it would leave the chunk as it is, so that no executor need be troubled."""
+        """True if it would leave the chunk as it is, so that it need not be submitted."""
         return False
 
 
@@ -142,7 +142,7 @@ class Rest(NamedTuple):
 
 class Result(NamedTuple):
     chunk: Chunk
-    """Without rows or cursors. The map stage has kept those, and for quick steps they outweigh the data."""
+    """It lacks rows and cursors. The map stage keeps those, since they can be larger than the data."""
     kept: slice | Ints
     """Which of the submitted rows it has."""
     work: list[tuple[int, float]]
@@ -188,7 +188,7 @@ def run_steps(steps: Sequence[Step], chunk: Chunk, job: Job, first_step: int = 0
         chunk = step(given, job) if len(given) else given
         work.append((job.cut or len(given), time.perf_counter() - started))
         if job.cut is not None:
-            # What lies between two steps may not pickle, so another process's rows start again instead.
+            # Values between two steps may not pickle, so a worker process's rows start again instead.
             if not job.owns_input:
                 rests.insert(0, Rest(index, given[job.cut :]))
             taken, job.cut = int(given.cursors[job.cut, 0]), None

@@ -28,6 +28,14 @@ from headrace.runtime.step import Job, Step
 from headrace.steps import Call
 from headrace.transforms.fields import AllocateColumn, channels_unknown, holds_tensors, shows_layout
 
+Path = tuple[Hashable, ...]
+ImageFields = Mapping[Hashable, bool]
+"""The fields that later steps take for images, and whether each can stay a tensor until then."""
+_PACKED_AT_ONCE = 4096
+_NUMBERS = ((bool, np.bool_), (int, np.int64), (float, np.float64), (complex, np.complex128))
+_WHOLE_IN_FLOAT32 = 2**24  # Beyond this, float32 lacks even some whole numbers.
+_MOST_ROUNDING = 1 / 8  # The coarsest float's relative error. More is an overflow or an underflow.
+
 
 class _NeedsCopy(Exception):
     pass
@@ -73,7 +81,7 @@ class Batcher(Stage):
             await self._send([pending], outbox, context.shared.arena)
 
     def _split(self, chunk: Chunk) -> Chunk:
-        """Whole batches that lie in one packed chunk, with next to no work for each."""
+        """Cut a packed chunk into whole batches, by reshaping its columns."""
         started, size = time.perf_counter(), self._size
 
         def split(column: Any) -> Any:
@@ -156,16 +164,8 @@ def _join(parts: list[Columns], arena: Arena) -> Columns:
     raise _NeedsCopy
 
 
-Path = tuple[Hashable, ...]
-ImageFields = Mapping[Hashable, bool]
-"""The fields that later steps take for images, and whether each can stay a tensor until then."""
-
-_PACKED_AT_ONCE = 4096
-_NUMBERS = ((bool, np.bool_), (int, np.int64), (float, np.float64), (complex, np.complex128))
-
-
 class _Uneven(Exception):
-    """The samples differ in a way that only their own batch can settle."""
+    """The samples differ in dtype or shape, so they can be collated only as a whole batch."""
 
 
 @dataclass
@@ -178,7 +178,7 @@ class Pieces:
         return [sample for piece in self.columns for sample in to_samples(piece)]
 
     def lists(self) -> Columns:
-        """The same, but left field by field where they already are."""
+        """The samples, kept as a list for each field if they are in one piece."""
         if len(self.columns) > 1:
             return self.samples()
         return map_leaves(lambda leaf: leaf if type(leaf) is Ragged else to_samples(leaf), self.columns[0])
@@ -187,13 +187,13 @@ class Pieces:
 class Pack(Step):
     """Collates a chunk where it was made, straight into its batch's rows.
 
-    Only if its samples are all alike: the dtype or padding of a batch must not depend on where chunks end.
+    It leaves unlike samples alone, since a batch's dtype and padding must not depend on where chunks end.
     """
 
     name, light = "batcher(stack)", True
 
     adopts = False
-    """Nothing else holds the arrays that it gets, so whole batches stay where they are."""
+    """Nothing else holds the arrays that it gets, so a whole batch needs no copy."""
 
     def __init__(self, pad_value: Any, images: ImageFields) -> None:
         self._pad_value, self._images = pad_value, images
@@ -206,9 +206,11 @@ class Pack(Step):
             return chunk
         try:
             adopts = self.adopts and job.slab_rows == len(chunk)
-            collator = _Collator(job.allocate, self._pad_value, self._images, alike=True, adopts=adopts)
+            collator = _Collator(
+                job.allocate, self._pad_value, self._images, alike=True, adopts=adopts, kind=chunk.kind
+            )
             return replace(chunk, data=collator(chunk.data, ()), packed=True)
-        except Exception:  # If it is more than unevenness, `Collate` raises it in its turn.
+        except Exception:  # `Collate` tries again with the whole batch, and reports any real error.
             return chunk
 
 
@@ -256,6 +258,8 @@ class _Collator:
     images: ImageFields
     alike: bool = False
     adopts: bool = False
+    kind: type | None = None
+    """The type of every sample, if they are known to be scalars of one type."""
 
     def __call__(self, columns: Columns, path: Path) -> Columns:
         if isinstance(columns, list):
@@ -272,7 +276,7 @@ class _Collator:
         return column
 
     def _images(self, given: Any, column: NDArray[Any], path: Path) -> Columns:
-        name = path[0] if path else None  # A bare image answers to any name.
+        name = path[0] if path else None  # A bare image matches any field name.
         if (path and name not in self.images) or not holds_tensors(given, name):
             return column
         if self.images[name] if path else all(self.images.values()):
@@ -291,12 +295,12 @@ class _Collator:
         if self.adopts and columns.flags.carray:
             return columns
         column = self.allocate(path, columns.shape, columns.dtype)
-        if column is not columns:  # Else the last step wrote it there.
+        if column is not columns:  # They are the same if the last step wrote into the batch.
             column[...] = columns
         return column
 
     def _stack(self, values: list[Any], path: Path) -> Columns:
-        kinds, field = kinds_of(values), _named(path)
+        kinds, field = {self.kind} if self.kind else kinds_of(values), _named(path)
         if any(issubclass(kind, Mapping | tuple) for kind in kinds) and any(map(_has_fields, values)):
             layouts = {repr(_layout(value)) for value in values}
             raise ValueError(
@@ -310,7 +314,7 @@ class _Collator:
             raise ValueError(f"cannot batch {field}: numbers are mixed with other things ({names})")
         if kinds == {int}:  # Ids, labels and tokens. `struct` converts them in half of NumPy's time.
             column = self.allocate(path, (len(values),), np.dtype(np.int64))
-            with suppress(struct.error):  # NumPy's message for one that does not fit is the better.
+            with suppress(struct.error):  # For an integer that does not fit, `_numbers` has the message.
                 for start in range(0, len(values), _PACKED_AT_ONCE):
                     part = values[start : start + _PACKED_AT_ONCE]
                     struct.pack_into(f"{len(part)}q", column.data, 8 * start, *part)
@@ -354,7 +358,7 @@ class _Collator:
         return as_tensor(column).to(values[0].dtype)
 
     def _check_padding(self, column: Columns, path: Path) -> None:
-        """Refuse what can be told to be wrong whether or not this batch needs padding."""
+        """Refuse a wrong `pad_value` at the first batch, even if that batch needs no padding."""
         if (value := self._padding(path)) is None:
             return
         # One value for several fields may be meant for some of them only.
@@ -412,8 +416,8 @@ def _numbers(values: list[Any], field: str) -> NDArray[Any]:
             f"cannot batch {field}: int64 cannot hold {max(values, key=abs)}. "
             "Give the values as np.uint64, or as strings."
         ) from None
-    is_pythons = array.dtype.kind in "fc" and not isinstance(values[0], np.generic)
-    return narrowed(array, field) if is_pythons else array
+    python_floats = array.dtype.kind in "fc" and not isinstance(values[0], np.generic)
+    return narrowed(array, field) if python_floats else array
 
 
 def _as_arrays(values: list[Any], kinds: set[type], field: str) -> list[Any]:
@@ -460,10 +464,6 @@ def _number_dtype(kind: type) -> np.dtype[Any] | None:
     return next((np.dtype(dtype) for number, dtype in _NUMBERS if issubclass(kind, number)), None)
 
 
-_WHOLE_IN_FLOAT32 = 2**24  # Beyond this, float32 lacks even some whole numbers.
-_MOST_ROUNDING = 1 / 8  # That of the coarsest float. Any more is an overflow or an underflow.
-
-
 def narrowed(wide: NDArray[Any], field: str) -> NDArray[Any]:
     """Python's floats or complex numbers, in single precision. Only small ones may be rounded."""
     dtype = np.dtype(np.float32 if wide.dtype.kind == "f" else np.complex64)
@@ -497,7 +497,7 @@ def check_integers(integers: NDArray[Any], dtype: np.dtype[Any], field: str) -> 
 
 
 def padding_in(dtype: Any, value: Any, field: str) -> NDArray[Any]:
-    """`value` in a dtype of NumPy's or torch's. A float may be rounded, but an integer is a marker."""
+    """`value` in a dtype of NumPy's or torch's. A float may be rounded, but an integer must be exact."""
     given = as_array(value) if is_tensor(type(value)) else np.asarray(value)
     try:
         if (cast := _held(dtype, given)) is not None:

@@ -31,14 +31,21 @@ from headrace.transforms.random import Keys, derive
 from headrace.workers.inherited import worker_number
 from headrace.workers.seeding import Saved, Seeder, no_entropy
 
-_BLOCK_ROWS, _BLOCK_CHUNKS, _MOST_ROWS = 1024, 8, 16384  # Listed at once, since each time has a price.
+_BLOCK_ROWS, _BLOCK_CHUNKS, _MOST_ROWS = (
+    1024,
+    8,
+    16384,
+)  # Rows are listed ahead, since each call has a fixed cost.
+_CLEANUP_SECONDS = 0.5
+_TURN_ITEMS = 1024  # An iterator that never waits still gives the loop a turn this often.
+_REPLY_SECONDS = 0.02  # A slow stream's items are sent on after this long, however few they are.
 
 
 class Frontier(NamedTuple):
-    """For a source that is listed as if it were endless, until reading it finds its end."""
+    """For a source of unknown length. It is listed as if it were endless, until a scan finds its end."""
 
     covers: Callable[[int], bool]
-    """Scans on past an id. True if the end is not so near that the true order could differ up to there."""
+    """Scans past an id. True if the source goes on so far that the true order agrees up to that id."""
     true_order: Callable[[], Order]
 
 
@@ -90,12 +97,11 @@ class Lister(Stage):
         return block
 
 
-_CLEANUP_SECONDS = 0.5
-_TURN_ITEMS = 1024  # An iterator that never waits still gives the loop a turn this often.
-
-
 class Feed:
-    """Gathers a stream's items while the stage is busy. A slow stream's come one by one, with no delay."""
+    """The buffer that every stream is read through: an iterable, a worker's replies, or a custom stage.
+
+    It gathers items while the stage is busy: a quick stream makes large chunks, and a slow one has no delay.
+    """
 
     def __init__(self, skip: int, byte_limit: int, *, copies: bool) -> None:
         """It gathers no more once it holds `byte_limit` bytes.
@@ -105,25 +111,25 @@ class Feed:
         self._copies = copies
         self.reading = Stopwatch()
         self._skip, self._wanted = skip, 1
-        self._allowance, self._weight = byte_limit, 0
+        self._byte_limit, self._weight = byte_limit, 0
         self._loop = asyncio.get_running_loop()
         self._items: deque[Any] = deque()
         self._arrived, self._room, self._room_for_thread = asyncio.Event(), asyncio.Event(), threading.Event()
-        self._hungry = self._ended = self._stopped = False
+        self._waiting = self._ended = self._stopped = False
         self._error: Exception | None = None
 
     async def take(self, wanted: Callable[[], int]) -> list[Any]:
-        """Up to `wanted()` items. None only at the end."""
+        """Up to `wanted()` items. The list is empty only at the stream's end."""
         self._wanted = wanted()
         while True:
             self._arrived.clear()
-            self._hungry = True  # Before looking, so that a thread that adds one now will wake us.
+            self._waiting = True  # Set before the check, so that a thread that adds an item now wakes us.
             ended = self._ended
             if self._items or ended:
                 break
             await self._arrived.wait()
-        self._hungry = False
-        self._wanted = wanted()  # During the wait, a later stage may have found that they grow heavy.
+        self._waiting = False
+        self._wanted = wanted()  # During the wait, a later stage may have found the items large.
         items = [self._items.popleft() for _ in range(min(self._wanted, len(self._items)))]
         if not self._items:
             self._weight = 0
@@ -134,7 +140,7 @@ class Feed:
         return items
 
     def _is_full(self) -> bool:
-        return len(self._items) >= (1 if self._weight > self._allowance else self._wanted)
+        return len(self._items) >= (1 if self._weight > self._byte_limit else self._wanted)
 
     def _add(self, item: Any) -> None:
         if self._skip:
@@ -143,8 +149,8 @@ class Feed:
         if type(item) not in SCALARS:
             self._weight += size_of(item)
         self._items.append(detached(item) if self._copies else item)
-        if self._hungry:
-            self._hungry = False
+        if self._waiting:
+            self._waiting = False
             call_soon(self._loop, self._arrived.set)
 
     async def fill(self, open_stream: Callable[[], Any], *, asynchronous: bool) -> None:
@@ -228,7 +234,7 @@ class Feed:
 
 
 def numbered(items: list[Any], seed: Keys, epoch: int, first: int) -> Chunk:
-    """A chunk of a stream's items, numbered from `first`. Batches of a pipeline's keep their rows."""
+    """A chunk of a stream's items, numbered from `first`. Batches from a pipeline keep their rows."""
     ids = np.arange(first, first + len(items))
     chunk = Chunk(
         new_rows(seed, epoch, ids), ids[:, None] + 1, items, item_bytes=bytes_per_item(items, len(items))
@@ -252,7 +258,7 @@ class StreamLister(Stage):
         if reader := context.shared.stream_readers.get(id(self._source)):
             seed = int(derive(self._seed, context.epoch).item())
             feed, asynchronous = Feed(0, byte_limit, copies=False), True
-            opener = partial(pulled, reader, Request(id(self), seed, context.replayed), context.shared)
+            opener = partial(pulled, reader, PullRequest(id(self), seed, context.replayed), context.shared)
         else:
             feed, asynchronous = (
                 Feed(context.replayed, byte_limit, copies=True),
@@ -276,9 +282,6 @@ class StreamLister(Stage):
         context.listed.set()
 
 
-_REPLY_SECONDS = 0.02  # A slow stream's items are sent on after this long, however few they are.
-
-
 def stream_of(source: Any) -> Any:
     if is_pipeline(source):  # A plain loop over it would be its next epoch, which no state could name.
         return source._epoch(0)
@@ -293,11 +296,10 @@ def is_asynchronous(source: Any) -> bool:
     return hasattr(source, "__aiter__") or inspect.isasyncgenfunction(source)
 
 
-class Request(NamedTuple):
+class PullRequest(NamedTuple):
     lister: int
-    """Who asks. A mix may read one source in two places."""
+    """The `id` of the lister that asks, since a mix may read one source in two places."""
     seed: int
-    """The epoch's."""
     position: int
     wanted: int = 1
 
@@ -311,10 +313,11 @@ class _Bookmark:
 
 
 class Pull(Step):
-    """Answers a request with some items, whether the stream has ended, and the Failure that ended it.
+    """Reads a stream in a worker, where the global random generators can be seeded for it.
 
-    Asked for any other place than where it stopped, it starts the epoch again and reads up to there. So a
-    resumed run, and a worker that replaces a dead one, give the same items.
+    Its one row is a request. It answers with some items, whether the stream has ended, and any Failure.
+    Asked for another position than where it stopped, it starts the epoch again and reads up to there. A
+    resumed run, and a worker that replaces a dead one, therefore give the same items.
     """
 
     runs_user_code = True
@@ -337,16 +340,16 @@ class Pull(Step):
                 ended, failure = True, Failure(error, self.name)
         return chunk.holding([(items, ended, failure)])
 
-    def _read(self, request: Request, items: list[Any]) -> bool:
+    def _read(self, request: PullRequest, items: list[Any]) -> bool:
         mark = self._bookmarks.pop(request.lister, None)
         if mark is not None and (mark.seed, mark.position) == (request.seed, request.position):
             mark.generators.restore()
             iterator = mark.items
         else:
-            del mark  # Its clean-up may draw, so that comes before the seeding.
+            del mark  # The old iterator's clean-up may draw, so it must run before the seeding.
             self._seeder.seed(request.seed)
             if hasattr(stream := stream_of(self._source), "__aiter__") and not hasattr(stream, "__iter__"):
-                if worker_number() is None:  # It may belong to the caller's loop.
+                if worker_number() is None:  # The stream may belong to the caller's loop.
                     items.append(_OnLoop(stream))
                     return True
                 stream = _blocking(stream)
@@ -380,8 +383,8 @@ class _OnLoop(NamedTuple):
     stream: AsyncIterable[Any]
 
 
-async def pulled(reader: Executor, request: Request, shared: Shared) -> AsyncIterator[Any]:
-    """The items of the stream that `reader` pulls, from the place that `request` names."""
+async def pulled(reader: Executor, request: PullRequest, shared: Shared) -> AsyncIterator[Any]:
+    """The items of the stream that `reader` pulls, from the position that `request` names."""
 
     def submit() -> Future[Result]:
         chunk = Chunk(np.zeros((1, 4), np.int64), NO_ROWS, [request._replace(wanted=shared.budget.rows)])

@@ -14,10 +14,15 @@ from headrace.transforms.fields import AllocateColumn
 
 ABSENT = -1
 _CELLS_TO_A_KEY = 4  # At least. Each further probe is a round of NumPy calls.
+_MOST_ROWS = 1 << 27
+_TABLES_IN_A_ULIMIT = 32  # `ulimit -v` counts all that is reserved. Samples past that are pickled.
 
 
 class Slots:
-    """A key's row is the count of those added before it. One thread may add while others find."""
+    """A hash table from well-mixed keys to rows. It takes whole chunks, where a dict would hold the GIL.
+
+    A key's row is the count of the keys added before it. One thread may add while others find.
+    """
 
     def __init__(self) -> None:
         self.count = 0
@@ -51,10 +56,6 @@ class Slots:
             cells[taken] = rows[free][takers]
             rows, probe = rows[known[cells[places]] != known[rows]], probe + 1
         self._table, self.count = (known, cells), end
-
-
-_MOST_ROWS = 1 << 27
-_TABLES_IN_A_ULIMIT = 32  # `ulimit -v` counts all that is reserved. Samples past that are pickled.
 
 
 class _Unlike(Exception):

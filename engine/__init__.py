@@ -9,7 +9,7 @@ from headrace.loader import Loader
 from headrace.pipeline import Pipeline, concat, mix
 from headrace.pipeline import zip as zip
 from headrace.run import Run
-from headrace.workers.pool import Pool
+from headrace.workers.process import Pool
 
 if TYPE_CHECKING:
     from headrace.dataloader import DataLoader as DataLoader

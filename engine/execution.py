@@ -30,7 +30,7 @@ from headrace.stages.lister import Lister, StreamLister
 from headrace.stages.parser import Parse
 from headrace.stages.reader import Gather
 from headrace.workers.launchers import usable_cpus
-from headrace.workers.pool import Pool
+from headrace.workers.process import Pool
 
 _CHUNKS_PER_WORKER = 16
 

@@ -1,6 +1,6 @@
 """Starting and stopping the threads, processes and actors of a run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from typing import Any, NamedTuple
 
@@ -15,12 +15,12 @@ from headrace.runtime.graph import Stage
 from headrace.runtime.step import Executor, Step
 from headrace.runtime.tuning import Autoscaler, Resizable
 from headrace.stages.lister import Pull, is_asynchronous, is_pipeline
-from headrace.workers.actors import Actors
 from headrace.workers.local import Inline, OnLoop, Threads
-from headrace.workers.opened_files import OpenedFiles
-from headrace.workers.pool import InPool, Pool, Program
+from headrace.workers.overlay import OpenedFiles
+from headrace.workers.process import Pool, ProcessProgram
+from headrace.workers.ray import RayProgram
 from headrace.workers.snapshot import Snapshot
-from headrace.workers.supervision import Remote
+from headrace.workers.supervisor import Program, RemoteExecutor
 
 _MOST_WORKERS, _MOST_TASKS = 32, 128  # For an elastic map stage.
 
@@ -72,11 +72,11 @@ class Executors:
     def _start_processes(self, stages: list[MapStage], workers: int | Pool, elastic: bool) -> None:
         if not isinstance(pool := workers, Pool):
             pool = self._pool(0, _needed(stages, pool))
-        program = Program(pool, [stage.steps for stage in stages], self._arena, self._timeout)
+        program = ProcessProgram(pool, [stage.steps for stage in stages], self._arena, self._timeout)
         self._resources.callback(program.close)
-        self._sent(program.snapshot, program.stages)
+        self._sent(program)
         for index, stage in enumerate(stages):
-            processes = InPool(pool, program, index, stage.tuner.width)
+            processes = RemoteExecutor(program, index, stage.tuner.width)
             # Each process costs memory, so even our own steps have to ask for more.
             self.of_stages[stage] = _autoscaled(stage, processes) if elastic else processes
 
@@ -84,12 +84,12 @@ class Executors:
         """Hops share their actors, or the first could take every CPU of the cluster."""
         count = max(_needed(stages, share_of_cluster()), *(stage.tuner.width for stage in stages))
         steps, sources = [stage.steps for stage in stages], [stage.reads for stage in stages]
-        actors = Actors(steps, sources, count, self._timeout)
-        self._resources.callback(actors.close)
-        self._sent(actors.snapshot, steps)
-        self.of_stages |= {
-            stage: Remote(actors, index, stage.tuner.width) for index, stage in enumerate(stages)
-        }
+        program = RayProgram(steps, sources, self._timeout)
+        self._resources.callback(program.close)
+        program.supervisor.grow(count, program)
+        self._sent(program)
+        for index, stage in enumerate(stages):
+            self.of_stages[stage] = RemoteExecutor(program, index, stage.tuner.width)
 
     def _local(self, stage: MapStage, elastic: bool) -> Executor:
         if stage.on == "inline":
@@ -106,9 +106,9 @@ class Executors:
             self._pools[key] = Pool(workers)
         return self._pools[key]
 
-    def _sent(self, snapshot: Snapshot, stages: Sequence[Sequence[Step]]) -> None:
-        self.snapshots.append(snapshot)
-        self.copied += [step for steps in stages for step in steps]
+    def _sent(self, program: Program) -> None:
+        self.snapshots.append(program.snapshot)
+        self.copied += [step for steps in program.stages for step in steps]
 
     def watch_files(self) -> OpenedFiles:
         """Before any worker has loaded its steps."""
@@ -122,10 +122,10 @@ class Executors:
         steps, asynchronous = [Pull(stream.source)], is_asynchronous(stream.source)
         if workers or asynchronous:
             with suppress(Error):
-                program = Program(self._pool(id(stream.source), 1), [steps], self._arena, None)
+                program = ProcessProgram(self._pool(id(stream.source), 1), [steps], self._arena, None)
                 if not program.snapshot.lacks:
-                    self._sent(program.snapshot, program.stages)
-                    return Remote(program, 0, 1)
+                    self._sent(program)
+                    return RemoteExecutor(program, 0, 1)
                 program.close()
             self._pools.pop(id(stream.source)).close()
             if asynchronous or not stream.must:

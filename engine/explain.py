@@ -12,7 +12,7 @@ from headrace.runtime.dispatch import MapStage
 from headrace.runtime.graph import Stage
 from headrace.stages.lister import Lister
 from headrace.stages.transformer import Fused
-from headrace.workers.cluster import attached
+from headrace.workers.ray import attached
 
 _PLACES = {
     "process": "in processes, {} at once",

@@ -51,7 +51,7 @@ from headrace.source_epochs import SourceEpochs
 from headrace.transforms import Apply, DecodeImage
 from headrace.transforms.transform import Transform
 from headrace.workers.launchers import usable_cpus
-from headrace.workers.pool import Pool
+from headrace.workers.process import Pool
 
 On = Literal["process", "thread", "loop", "ray"]
 Concurrency = int | Literal["auto"] | None

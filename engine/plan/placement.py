@@ -11,8 +11,8 @@ from headrace.stages.reader import Gather, GetItem, Read, SourceStep
 from headrace.stages.transformer import Fused
 from headrace.steps import Call
 from headrace.transforms import DecodeImage
-from headrace.workers.cluster import cluster_cpus
 from headrace.workers.launchers import world
+from headrace.workers.ray import cluster_cpus
 
 _LOOP_WIDTH = 16
 _DEVICE_WIDTH = 2  # Streams: one copies while the other's thread is in Python. More only queue for the GIL.

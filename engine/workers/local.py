@@ -30,7 +30,7 @@ from headrace.runtime.step import (
     run_steps,
     with_rest,
 )
-from headrace.workers.task import StageQueue, TaskQueue, lower_priority
+from headrace.workers.task import StageQueue, Task, TaskQueue, lower_priority
 
 _JOIN_SECONDS = 0.5
 _EXIT_SECONDS = 5.0
@@ -43,23 +43,12 @@ class Inline:
         self._steps, self._call = steps, call
 
     def submit(self, chunk: Chunk, slot: Slot) -> Future[Result]:
-        future: Future[Result] = Future()
+        task = Task(chunk, slot)
+        self._call(lambda: task.run(self._work, caught=Exception))  # Ctrl-C must reach the consumer.
+        return task.future
 
-        def work() -> None:
-            if future.set_running_or_notify_cancel():
-                try:
-                    if slot.is_early():
-                        future.set_result(not_started(chunk, slot))
-                    else:
-                        job = Job.of(slot, owns_globals=True)
-                        future.set_result(run_steps(self._steps, chunk, job, slot.first_step))
-                except BaseException as error:
-                    future.set_exception(raisable(error))
-                    if not isinstance(error, Exception):  # Ctrl-C is the consumer's.
-                        raise
-
-        self._call(work)
-        return future
+    def _work(self, task: Task) -> Result:
+        return run_steps(self._steps, task.chunk, Job.of(task.slot, owns_globals=True), task.slot.first_step)
 
     def check(self) -> None:
         pass
@@ -139,14 +128,14 @@ class Threads:
         setting: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         self._steps, self._timeout, self._setting = steps, timeout, setting
-        self._queue: TaskQueue[None] = TaskQueue()
-        self._stage_queue = StageQueue(None, width)
+        self._queue: TaskQueue[Task] = TaskQueue()
+        self._tasks: StageQueue[Task] = StageQueue(width)
         self._threads: list[tuple[threading.Thread, list[int], Watch]] = []
         _alive.add(self)
 
     def submit(self, chunk: Chunk, slot: Slot) -> Future[Result]:
-        future = self._queue.add(self._stage_queue, chunk, slot)
-        if len(self._threads) < self._stage_queue.width:
+        future = self._queue.put(self._tasks, Task(chunk, slot))
+        if len(self._threads) < self._tasks.width:
             progress = [0, NO_ROW, 0, 0]
             # A daemon, because a function that never returns must not keep the program from ending.
             thread = threading.Thread(target=self._serve, args=[progress], name="headrace step", daemon=True)
@@ -155,20 +144,20 @@ class Threads:
         return future
 
     def resize(self, width: int) -> None:
-        self._queue.resize(self._stage_queue, width)
+        self._queue.resize(self._tasks, width)
 
     def native_ids(self) -> list[int]:
         return [thread.native_id for thread, _, _ in self._threads if thread.native_id]
 
     def _serve(self, progress: list[int]) -> None:
-        def work(_: None, chunk: Chunk, slot: Slot) -> Result:
-            job = Job.of(slot, progress=progress, timed=bool(self._timeout))
+        def work(task: Task) -> Result:
+            job = Job.of(task.slot, progress=progress, timed=bool(self._timeout))
             with self._setting():
-                return run_steps(self._steps, chunk, job, slot.first_step)
+                return run_steps(self._steps, task.chunk, job, task.slot.first_step)
 
         lower_priority()
         while not self._queue.closed:
-            self._queue.serve(work)
+            self._queue.run_next(work)
 
     def check(self) -> None:
         for thread, progress, watch in self._threads:

@@ -1,4 +1,4 @@
-"""One worker process, as its supervisor sees it."""
+"""Worker processes on this machine. Messages go over a socket, and arrays through the run's shared arena."""
 
 import contextlib
 import os
@@ -10,120 +10,231 @@ import struct
 import subprocess
 import sys
 import threading
-import time
-from collections.abc import Callable
+import weakref
+from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
-from typing import Any
+from typing import Any, Self
 
-from headrace.memory.region import Region, anonymous_file
-from headrace.runtime.failure import raisable
-from headrace.runtime.step import NO_ROW, ROW, STEP, Watch
+from headrace.formats.errors import Error
+from headrace.memory.arena import Arena
+from headrace.memory.region import anonymous_file
+from headrace.runtime.step import Result, Step, Watch
+from headrace.workers import wire
 from headrace.workers.inherited import worker_variables
-from headrace.workers.supervision import Lost
+from headrace.workers.launchers import usable_cpus
+from headrace.workers.supervisor import (
+    Message,
+    Program,
+    RemoteTask,
+    Supervisor,
+    Worker,
+    WorkerLost,
+    dump_stack,
+    map_progress,
+    read_status,
+    start_status,
+)
 
-_PROGRESS_BYTES = 32
 _POLL_SECONDS = 0.05
-_STALL = struct.pack("ll", 10, 0)  # A worker that is still for 10 s in the middle of a message is lost.
+_STALL = struct.pack("ll", 10, 0)  # A worker that stalls for 10 s in the middle of a message is lost.
 
 
-class Process:
+class Pool:
+    """Worker processes that several runs can share, so that each run need not start its own.
+
+    The workers start when the pool is entered or first used. A worker that dies is replaced.
+
+    Args:
+        workers: How many processes. The default is one for each CPU that this rank may use.
+
+    Raises:
+        ValueError: If `workers` is not a whole number of at least 1.
+
+    Example:
+        >>> with hr.Pool(2) as pool:
+        ...     list(hr.Pipeline([-1, -2]).map(abs).open(workers=pool))
+        ...     list(hr.Pipeline([3, 4]).map(str).open(workers=pool))
+        [1, 2]
+        ['3', '4']
+    """
+
+    def __init__(self, workers: int | None = None) -> None:
+        if workers is not None and (not isinstance(workers, int) or workers < 1):
+            raise ValueError(f"a Pool needs at least 1 worker, not {workers!r}")
+        self.workers = workers or usable_cpus()
+        self._supervisor, self._pid = Supervisor(Process), os.getpid()
+        self._close = weakref.finalize(self, _close, self._supervisor, self._pid)
+
+    def __enter__(self) -> Self:
+        _start(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End the workers. A run that still needs them fails."""
+        self._close()
+
+
+def _start(pool: Pool) -> Supervisor:
+    if os.getpid() != pool._pid:
+        raise Error("this Pool belongs to the process that made it. Make another in the forked one")
+    if pool._supervisor.queue.closed:
+        raise Error("the Pool is closed")
+    pool._supervisor.grow(pool.workers)
+    return pool._supervisor
+
+
+def _close(supervisor: Supervisor, owner: int) -> None:
+    if os.getpid() == owner:
+        supervisor.close()
+
+
+class ProcessProgram(Program):
+    """Its pickle is in a file that every worker maps, so the workers share a data set's arrays."""
+
+    recipient = "a worker process"
+
+    def __init__(
+        self, pool: Pool, stages: Sequence[Sequence[Step]], arena: Arena, timeout: float | None
+    ) -> None:
+        super().__init__(_start(pool), stages, timeout)  # The workers start while the steps are pickled.
+        self.arena, self._lock = arena, threading.Lock()
+        self._descriptor, self.spans = wire.write_program(self._pickle(local=True))
+
+    def descriptors(self, cleanup: contextlib.ExitStack) -> list[int]:
+        """Of the pickle and the arena. They are duplicates, since `close` may come while they are sent."""
+        copies = []
+        with self._lock:
+            if self.closed:
+                raise Error("the run is closed")
+            for descriptor in (self._descriptor, self.arena.descriptor):
+                copies.append(os.dup(descriptor))
+                cleanup.callback(os.close, copies[-1])
+        return copies
+
+    def close(self) -> None:
+        with self._lock:
+            if not self.closed:
+                super().close()
+                os.close(self._descriptor)
+
+
+class Process(Worker):
+    """A child process that runs `__main__.py`."""
+
+    pid: int
+
     def __init__(self, number: int) -> None:
-        with contextlib.ExitStack() as resources:
-            self._status = anonymous_file("status")
-            resources.callback(os.close, self._status)
-            os.write(self._status, bytes(_PROGRESS_BYTES))
-            self._progress = Region(self._status).view(0, _PROGRESS_BYTES).data.cast("q")
-            ours, theirs = socket.socketpair()
-            for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
-                ours.setsockopt(socket.SOL_SOCKET, option, _STALL)
-            for end in (ours, theirs):
-                end.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
-            self._connection = resources.enter_context(Connection(ours.detach()))
-            # The connection's own `poll` and `send` make a new selector and a new pickler's table each time.
-            self._replies = select.poll()
-            self._replies.register(self._connection, select.POLLIN)
-            with theirs, open(os.dup(2), "wb", buffering=0) as stderr:
-                descriptors = theirs.fileno(), self._status, stderr.fileno()
-                # Not multiprocessing, which would import the script again. In a group of its own, the worker
-                # gets no Ctrl-C, and its children can be ended with it.
-                self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "headrace.workers", *map(str, [*descriptors, number])],
-                    stdin=subprocess.DEVNULL,
-                    stderr=self._status,  # Until it has started, so that we can say why it could not.
-                    pass_fds=descriptors,
-                    process_group=0,
-                    env=_environment(),
-                )
-            self._resources = resources.pop_all()
+        super().__init__()
+        self._reaping, self._killed = threading.Lock(), False
+        try:
+            with contextlib.ExitStack() as resources:
+                self._spawn(number, resources)
+                self._resources = resources.pop_all()
+        except OSError as error:
+            raise Error(f"a worker process could not be started: {error}") from error
+
+    def _spawn(self, number: int, resources: contextlib.ExitStack) -> None:
+        self._status = anonymous_file("status")
+        resources.callback(os.close, self._status)
+        start_status(self._status)
+        self._progress = map_progress(self._status)
+        ours, theirs = socket.socketpair()
+        for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
+            ours.setsockopt(socket.SOL_SOCKET, option, _STALL)
+        for end in (ours, theirs):
+            end.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
+        self._connection = resources.enter_context(Connection(ours.detach()))
+        # The connection's own `poll` and `send` are slow: each call makes a selector or a pickler's table.
+        self._replies = select.poll()
+        self._replies.register(self._connection, select.POLLIN)
+        path = os.pathsep.join(map(os.path.abspath, sys.path))
+        with theirs, open(os.dup(2), "wb", buffering=0) as stderr:
+            descriptors = theirs.fileno(), self._status, stderr.fileno()
+            # `multiprocessing` would import the user's script again.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "headrace.workers", *map(str, [*descriptors, number])],
+                stdin=subprocess.DEVNULL,
+                stderr=self._status,  # Only during start-up, so that a failure to start can be reported.
+                pass_fds=descriptors,
+                process_group=0,  # The worker gets no Ctrl-C, and its children can be killed with it.
+                env={**os.environ, **worker_variables(), "PYTHONPATH": path},
+            )
         self.pid = self._process.pid
-        self._reaping = threading.Lock()
-        self._killed = False
 
-    def call(
-        self,
-        request: tuple[Any, ...],
-        *,
-        abandoned: Callable[[], bool],
-        descriptors: tuple[int, ...] = (),
-        answer: Callable[..., Any] = print,
-        timeout: float | None = None,
-    ) -> Any:
-        """Make a request, and `answer` the worker's own until it replies. Raises `Lost` if it never does."""
-        self._progress[ROW] = NO_ROW
-        watch = Watch(self._progress, timeout)
-        message: Any = request
-        refusal: Exception | None = None
-        while True:
-            try:
-                self._connection.send_bytes(pickle.dumps(message))
-                for descriptor in descriptors:
-                    send_handle(self._connection, descriptor, self.pid)
-                while not self._replies.poll(1000 * _POLL_SECONDS):
-                    if watch.overrun(frozen=self._is_frozen()):
-                        os.kill(self.pid, signal.SIGUSR1)
-                        time.sleep(_POLL_SECONDS)  # For it to dump its stack.
-                        raise self._lost(f"ran past the timeout of {timeout} s")
-                    if abandoned() or self._has_exited():  # A child of its own may hold its socket open.
-                        raise EOFError
-                kind, *content = self._connection.recv()
-            except (EOFError, OSError):
-                raise self._lost() from None
-            if kind == "done":
-                return content[0]
-            if kind == "failed":
-                raise refusal or raisable(content[0].error)
-            try:
-                message, descriptors = answer(kind, *content), ()
-            except Exception as error:  # Such as a closed run's arena. The worker may serve other runs yet.
-                message, descriptors, refusal = None, (), error
+    def load(self, program: ProcessProgram) -> None:
+        with contextlib.ExitStack() as cleanup:
+            request = "load", program.number, program.spans, program.snapshot.setup
+            self.call(program, request, attachments=program.descriptors(cleanup))
 
-    def _is_frozen(self) -> bool:
-        """True from SIGSTOP until SIGCONT."""
+    def run(self, program: ProcessProgram, task: RemoteTask) -> Result:
+        arena = program.arena
+        lent: list[Any] = []  # The worker may write to these arrays until it has replied or died.
+
+        def allocate(sizes: list[int]) -> list[Any]:
+            lent.extend(blocks := [arena.allocate(size) for size in sizes])
+            return blocks
+
+        def answer(kind: str, *question: Any) -> Any:
+            if kind == "region":
+                return arena.region_at(*question)
+            if kind == "place":
+                lent.append(array := task.slot.place(*question))
+                return arena.regions.offset_of(array), array.nbytes
+            return [(arena.regions.offset_of(block), len(block)) for block in allocate(*question)]
+
+        with program.sending_chunk(task.stage):
+            packed = wire.pack(task.chunk, arena.regions, allocate)
+        request = "run", program.number, task.stage, packed, task.job_options()
+        payload, spans = self.call(program, request, answer)
+        result: Result = wire.unpack(payload, spans, arena.view)
+        return result
+
+    def _send(self, request: Any, attachments: Sequence[int] = ()) -> None:
+        try:
+            self._connection.send_bytes(pickle.dumps(request))
+            for descriptor in attachments:
+                send_handle(self._connection, descriptor, self.pid)
+        except OSError:
+            raise self._lost() from None
+
+    def _send_answer(self, request: Message, question: Message, value: Any) -> None:
+        self._send(value)
+
+    def _receive(self) -> Message | None:
+        with contextlib.suppress(EOFError, OSError):
+            if self._replies.poll(1000 * _POLL_SECONDS):
+                message: Message = self._connection.recv()
+                return message
+            with self._reaping:  # A dead worker's child may hold the socket open, so check the process too.
+                if self._process.poll() is None:
+                    return None
+        raise self._lost()
+
+    def _has_overrun(self, watch: Watch, timeout: float) -> bool:
+        stopped = None  # By SIGSTOP.
         if sys.platform == "linux":
             with contextlib.suppress(ChildProcessError):
-                return os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
-        return False
+                stopped = os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT)
+        return watch.overrun(frozen=stopped is not None)
 
-    def _has_exited(self) -> bool:
-        with self._reaping:
-            return self._process.poll() is not None
-
-    def _lost(self, how: str = "") -> Lost:
-        at = self._progress[STEP], self._progress[ROW]
+    def _lost(self, how: str = "", *, dump: bool = False) -> WorkerLost:
+        if dump:
+            dump_stack(self.pid)
         if not how:
             with self._reaping, contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(2 * _POLL_SECONDS)  # Its socket closes a moment before it has a status.
+                self._process.wait(2 * _POLL_SECONDS)  # The socket closes just before the process ends.
         self.kill()
         code = self._process.returncode
         how = how or (f"exited with status {code}" if code >= 0 else f"died of {_signal_name(-code)}")
-        stack = os.pread(self._status, 1 << 16, _PROGRESS_BYTES).decode(errors="replace")
-        return Lost(f"{how}\n{stack}".rstrip(), at, by_signal=code < 0)
+        return WorkerLost(how, read_status(self._status), exited=code >= 0)
 
     def kill(self) -> None:
-        """From any thread."""
         with self._reaping:
-            if not self._killed:  # Even if it has exited, its children may not have.
+            if not self._killed:  # Even if the worker has exited, its children may not have.
                 self._killed = True
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(self.pid, signal.SIGKILL)
@@ -136,9 +247,5 @@ class Process:
 
 
 def _signal_name(number: int) -> str:
+    """Most real-time signals have no name."""
     return next((each.name for each in signal.Signals if each == number), f"signal {number}")
-
-
-def _environment() -> dict[str, str]:
-    path = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
-    return {**os.environ, **worker_variables(), "PYTHONPATH": path}

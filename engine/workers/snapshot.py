@@ -22,7 +22,8 @@ from headrace.workers import overlay, wire
 from headrace.workers.handles import Call, Handles, Replaced
 from headrace.workers.inherited import Settings
 from headrace.workers.overlay import ModuleFacts, Request, Route, Setup
-from headrace.workers.supervision import REMEDY
+
+REMEDY = "Have each process make its own on first use, or pass workers=0."
 
 _CODE = (types.FunctionType, types.ModuleType, type, *d.VALUES)
 _FUNCTION_ATTRIBUTES = (*functools.WRAPPER_ASSIGNMENTS, "__defaults__", "__kwdefaults__", "__dict__")

@@ -1,4 +1,4 @@
-"""Chunks that wait for a thread or a worker. Hops take turns, so that runs share a pool fairly."""
+"""The queue of chunks that wait for a thread or a worker."""
 
 import contextlib
 import os
@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, Self, TypeVar
 
 from headrace.formats.errors import Error
 from headrace.memory.arena import Slot
@@ -15,85 +15,99 @@ from headrace.runtime.chunk import Chunk
 from headrace.runtime.failure import raisable
 from headrace.runtime.step import Result, not_started
 
-H = TypeVar("H")
-
 WORKERS_CLOSED = "the workers were closed while the run still needed them"
 
 
-class Task(NamedTuple):
-    chunk: Chunk
-    slot: Slot
-    future: Future[Result]
+class Retry(Exception):
+    """Puts the task that raised it back at the front of its queue."""
 
-    def run(self, work: Callable[[Chunk, Slot], Result]) -> None:
-        if self.future.set_running_or_notify_cancel():
+
+class Task:
+    """A chunk to work on, and the future of its result."""
+
+    def __init__(self, chunk: Chunk, slot: Slot) -> None:
+        self.chunk, self.slot = chunk, slot
+        self.future: Future[Result] = Future()
+
+    def run(self, work: Callable[[Self], Result], caught: type[BaseException] = BaseException) -> None:
+        """Set the future, unless `work` raises `Retry`. An error that is not `caught` is also raised."""
+        if self.future.running() or self.future.set_running_or_notify_cancel():
             try:
-                self.future.set_result((not_started if self.slot.is_early() else work)(self.chunk, self.slot))
+                result = not_started(self.chunk, self.slot) if self.slot.is_early() else work(self)
+            except Retry:
+                pass
             except BaseException as error:
                 self.future.set_exception(raisable(error))
+                if not isinstance(error, caught):
+                    raise
+            else:
+                self.future.set_result(result)
 
 
-class StageQueue(Generic[H]):
-    """One map stage's tickets. At most `width` of them are served at once."""
-
-    def __init__(self, stage: H, width: int) -> None:
-        self.stage, self.width, self.serving = stage, width, 0
-        self.tasks: deque[Task] = deque()
-
-    @property
-    def has_room(self) -> bool:
-        return self.serving < self.width
+T = TypeVar("T", bound=Task)
 
 
-class TaskQueue(Generic[H]):
+class StageQueue(Generic[T]):
+    """One map stage's tasks. At most `width` of them run at once."""
+
+    def __init__(self, width: int) -> None:
+        self.width, self.running = width, 0
+        self.tasks: deque[T] = deque()
+
+
+class TaskQueue(Generic[T]):
+    """The tasks of several stages. The stages take turns, so that runs share a pool fairly."""
+
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._stage_queues: deque[StageQueue[H]] = deque()  # Those with tickets.
+        self._stages: deque[StageQueue[T]] = deque()  # Only the stages that have tasks waiting.
         self.closed = False
 
-    def add(self, stage_queue: StageQueue[H], chunk: Chunk, slot: Slot) -> Future[Result]:
-        task = Task(chunk, slot, Future())
+    def has_tasks(self) -> bool:
+        return bool(self._stages)
+
+    def put(self, stage: StageQueue[T], task: T, *, first: bool = False) -> Future[Result]:
         with self._changed:
             if self.closed:
-                raise Error(WORKERS_CLOSED)
-            if not stage_queue.tasks:
-                self._stage_queues.append(stage_queue)
-            stage_queue.tasks.append(task)
-            self._changed.notify()
+                task.run(_refuse)
+            else:
+                if not stage.tasks:
+                    self._stages.append(stage)
+                stage.tasks.insert(0 if first else len(stage.tasks), task)
+                self._changed.notify()
         return task.future
 
-    def serve(self, work: Callable[[H, Chunk, Slot], Result], called_away: Callable[[], bool] = bool) -> None:
-        """Wait for one ticket and fulfil it, unless the backlog closes or we are `called_away` first."""
+    def run_next(self, work: Callable[[T], Result], interrupted: Callable[[], bool] = bool) -> None:
+        """Wait for one task and run it. Return early if the queue closes, or `interrupted()` is true."""
         with self._changed:
-            while (
-                stage_queue := next(
-                    (stage_queue for stage_queue in self._stage_queues if stage_queue.has_room), None
-                )
-            ) is None:
-                if self.closed or called_away():
+            while (stage := next((each for each in self._stages if each.running < each.width), None)) is None:
+                if self.closed or interrupted():
                     return
                 self._changed.wait()
-            task = stage_queue.tasks.popleft()
-            stage_queue.serving += 1
-            self._stage_queues.remove(stage_queue)
-            if stage_queue.tasks:
-                self._stage_queues.append(stage_queue)
-        task.run(lambda chunk, slot: work(stage_queue.stage, chunk, slot))
+            task = stage.tasks.popleft()
+            stage.running += 1
+            self._stages.remove(stage)
+            if stage.tasks:
+                self._stages.append(stage)
+        task.run(work)
         with self._changed:
-            stage_queue.serving -= 1
-            if stage_queue.tasks and len(self._stage_queues) > 1:  # This thread may now turn to another lane.
+            stage.running -= 1
+            if not task.future.done():
+                self.put(stage, task, first=True)
+            elif stage.tasks and len(self._stages) > 1:  # This thread may take another stage's task next.
                 self._changed.notify()
 
-    def resize(self, stage_queue: StageQueue[H], width: int) -> None:
+    def resize(self, stage: StageQueue[T], width: int) -> None:
         with self._changed:
-            stage_queue.width = width
+            stage.width = width
             self._changed.notify_all()
 
-    def withdraw(self, stage_queue: StageQueue[H]) -> None:
+    def cancel(self, stage: StageQueue[T]) -> None:
+        """Fail the stage's waiting tasks, and wake every thread to check whether it is interrupted."""
         with self._changed:
-            if stage_queue.tasks:
-                self._stage_queues.remove(stage_queue)
-            tasks, stage_queue.tasks = stage_queue.tasks, deque()
+            if stage.tasks:
+                self._stages.remove(stage)
+            tasks, stage.tasks = stage.tasks, deque()
             self._changed.notify_all()
         for task in tasks:
             task.run(_refuse)
@@ -101,17 +115,17 @@ class TaskQueue(Generic[H]):
     def close(self) -> None:
         with self._changed:
             self.closed = True
-            for stage_queue in list(self._stage_queues):
-                self.withdraw(stage_queue)
+            for stage in list(self._stages):
+                self.cancel(stage)
             self._changed.notify_all()
 
 
-def _refuse(chunk: Chunk, slot: Slot) -> Result:
+def _refuse(task: Task) -> Result:
     raise Error(WORKERS_CLOSED)
 
 
 def lower_priority() -> None:
-    """Stop this thread from preempting others when it wakes, above all the one that just gave it work."""
+    """Stop this thread from preempting others when it wakes. It would delay the loop that gave it work."""
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

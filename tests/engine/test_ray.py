@@ -1,41 +1,17 @@
-"""`on="ray"`. What needs a cluster is in ray_cases.py, which runs where there is no network but loopback."""
+"""`on="ray"`. The tests that need a cluster are in test_ray_cluster.py."""
 
 import os
-import secrets
-import subprocess
 import sys
-import tempfile
 from importlib.util import find_spec
-from pathlib import Path
 
 import numpy as np
 import pytest
-from isolation import isolation
 
 import headrace as hr
 from headrace import formats
 from headrace import transforms as T
 
 needs_ray = pytest.mark.skipif(find_spec("ray") is None, reason="Ray is not installed")
-
-
-@pytest.mark.slow
-@needs_ray
-@pytest.mark.timeout(400)
-def test_on_a_cluster_of_two_nodes():
-    if not (prefix := isolation()):
-        pytest.skip("no network namespace can be made here")
-    cases = Path(__file__).with_name("ray_cases.py")
-    command = [sys.executable, "-m", "pytest", "-q", "-n0", "-m", "", cases]
-    with tempfile.TemporaryDirectory() as folder:  # Short, since Ray's sockets go there.
-        variables = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")} | {
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this keeps a node to loopback.
-            "RAY_AUTH_TOKEN": secrets.token_hex(),  # Or Ray saves one in the home folder.
-            "TMPDIR": folder,
-        }
-        assert subprocess.run([*prefix, *command], env=variables).returncode == 0
 
 
 def test_with_no_ray_installed_the_error_says_what_to_install(monkeypatch):

@@ -1,4 +1,4 @@
-"""`on="ray"` on a real cluster of two nodes. test_ray.py runs this, in a network namespace of its own."""
+"""`on="ray"` on a real cluster of two nodes. Run `.ci/test-ray`, which gives Ray no network but loopback."""
 
 import asyncio
 import json
@@ -30,11 +30,13 @@ from headrace import formats
 from headrace import transforms as T
 
 if [name for _, name in socket.if_nameindex()] != ["lo"] or os.environ.get("RAY_USAGE_STATS_ENABLED") != "0":
-    pytest.skip("Ray would probe the network. Run test_ray.py instead", allow_module_level=True)
+    pytest.skip("Ray would probe the network. Run .ci/test-ray instead", allow_module_level=True)
 
 import ray
 from ray.cluster_utils import Cluster
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+pytestmark = pytest.mark.slow
 
 MANUAL = Path(__file__).parents[2] / "docs/scaling.md"
 NODE = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "include_dashboard": False}

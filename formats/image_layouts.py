@@ -173,12 +173,14 @@ class ListFormat(_LabelledImages):
         return source
 
     def peek(self, samples: list[Any]) -> None:
-        self._has_masks = 2 * sum(_names_mask(sample.get("label")) for sample in samples) > len(samples)
+        # A caption may end like a file's name, so labels are masks only if most of them look so.
+        masks = sum(_names_mask(sample.get("label")) for sample in samples)
+        self._has_masks = 2 * masks > len(samples)
 
     def verify(self, fields: Fields, decode: Callable[[bytes], object]) -> None:
-        """A label that names a mask must name a good one."""
+        """Where the labels name masks, each must name a good one."""
         label = fields.get("label")
-        if isinstance(label, str) and (self._has_masks or _names_mask(label)):
+        if isinstance(label, str) and self._has_masks:
             mask = self._read_mask(label, fields["image"])
             try:
                 if _named_as_image(urls.public(label)):

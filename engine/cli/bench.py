@@ -18,11 +18,7 @@ import typer
 import headrace as hr
 from headrace import transforms as T
 from headrace.cli import options
-from headrace.cli.dataset import (
-    Dataset,
-    Skipped,
-    distinct_bad,
-)
+from headrace.cli.dataset import Dataset, Skipped, distinct_bad
 from headrace.cli.options import open_dataset
 from headrace.cli.output import (
     conclude,
@@ -33,9 +29,7 @@ from headrace.cli.output import (
     show_stats,
     show_table,
 )
-from headrace.cli.values import (
-    augmentation,
-)
+from headrace.cli.values import augmentation
 from headrace.formats.errors import unadvised
 
 _REFERENCE = re.compile(r"([\w./-]+|[^:]+\.py):[\w.]+")
@@ -140,8 +134,8 @@ def _usual_pipeline(data: Dataset, batch: int) -> hr.Pipeline:
     fields = next(fields for fields in data.peeked if data.image in fields)
     picture, stored = data.picture(fields), fields[data.image]
     encoded = isinstance(picture, bytes)
-    is_nested = source is data.source and key is not None and not any(key in it for it in data.samples)
-    if key is None or is_nested or type(picture) is not type(stored) or data.is_planar(stored):
+    has_key = source is not data.source or any(isinstance(it, dict) and key in it for it in data.samples)
+    if key is None or not has_key or type(picture) is not type(stored) or data.is_planar(stored):
         pipe = pipe.map(lambda sample: {"image": data.picture(data.format.fields(sample))}, on="thread")
     elif key != "image" or data.uneven:
         pipe = pipe.select(image=key)

@@ -10,20 +10,10 @@ import typer
 
 import headrace as hr
 from headrace.cli import options
-from headrace.cli.dataset import (
-    ROOT_ADVICE,
-    Dataset,
-    each,
-    reason,
-)
+from headrace.cli.dataset import ROOT_ADVICE, Dataset, each, reason
 from headrace.cli.options import open_dataset
-from headrace.cli.output import (
-    conclude,
-    say,
-)
-from headrace.cli.values import (
-    form_of,
-)
+from headrace.cli.output import conclude, say
+from headrace.cli.values import form_of
 from headrace.formats.description import Fields, counted, some
 
 _RARE = 0.1  # A label is a list of any length if more than this share of the records have another length.
@@ -82,8 +72,8 @@ def check(
         return layout
 
     good = sum(1 for _ in each(hr.Pipeline(data.source), examine, note, "Checking", count, keep))
-    if data.format.takes_root and not good:
-        data.notes.append(f"no listed sample could be read. {ROOT_ADVICE}")
+    if data.format.takes_root and not (good or data.samples):
+        data.notes.append(f"no listed image could be read. {ROOT_ADVICE}")
     if labels:
         data.format.label = min(labels)
     counts = dict(zip(layouts, np.bincount(layout_ids).tolist(), strict=True))

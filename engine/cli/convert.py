@@ -17,19 +17,9 @@ import headrace as hr
 from headrace import formats
 from headrace import transforms as T
 from headrace.cli import options
-from headrace.cli.dataset import (
-    Dataset,
-    Skipped,
-    each,
-)
+from headrace.cli.dataset import Dataset, Skipped, each
 from headrace.cli.options import open_dataset
-from headrace.cli.output import (
-    conclude,
-    drafting,
-    say,
-    shard_name,
-    show_table,
-)
+from headrace.cli.output import conclude, drafting, say, shard_name, show_table
 from headrace.cli.values import (
     SIZE_KEYS,
     Alike,

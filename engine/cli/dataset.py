@@ -12,15 +12,8 @@ import numpy as np
 
 import headrace as hr
 from headrace import formats
-from headrace.cli.output import (
-    progress,
-)
-from headrace.cli.values import (
-    SIZE_KEYS,
-    decode,
-    raw_image,
-    swap_red_and_blue,
-)
+from headrace.cli.output import progress
+from headrace.cli.values import SIZE_KEYS, decode, raw_image, swap_red_and_blue
 from headrace.formats import urls
 from headrace.formats.description import Fields, counted, flatten, some
 from headrace.formats.detect import DECODABLE_SUFFIXES, IMAGE_EXTENSIONS, is_decodable

@@ -19,13 +19,8 @@ import headrace as hr
 from headrace import formats
 from headrace import transforms as T
 from headrace.cli import options
-from headrace.cli.dataset import (
-    distinct_bad,
-)
-from headrace.cli.output import (
-    say,
-    show_stats,
-)
+from headrace.cli.dataset import distinct_bad
+from headrace.cli.output import say, show_stats
 from headrace.formats.description import some
 
 Array = NDArray[Any]

@@ -14,28 +14,10 @@ import typer
 import headrace as hr
 from headrace import transforms as T
 from headrace.cli import options
-from headrace.cli.dataset import (
-    QUICK_BYTES,
-    ROOT_ADVICE,
-    Dataset,
-    Skipped,
-    each,
-)
+from headrace.cli.dataset import QUICK_BYTES, ROOT_ADVICE, Dataset, Skipped, each
 from headrace.cli.options import open_dataset
-from headrace.cli.output import (
-    conclude,
-    drafting,
-    printable,
-    say,
-    show_table,
-)
-from headrace.cli.values import (
-    Survey,
-    augmentation,
-    bytes_in,
-    decode,
-    encoded_form_of,
-)
+from headrace.cli.output import conclude, drafting, printable, say, show_table
+from headrace.cli.values import Survey, augmentation, bytes_in, decode, encoded_form_of
 from headrace.formats import urls
 from headrace.formats.description import Fields, counted, inflated_head_of
 

@@ -10,9 +10,7 @@ import typer
 
 import headrace as hr
 from headrace import formats
-from headrace.cli.dataset import (
-    Dataset,
-)
+from headrace.cli.dataset import Dataset
 from headrace.formats import urls
 from headrace.formats.description import (
     EMPTY,

@@ -255,6 +255,7 @@ def test_check_needs_every_mask_of_a_list(tmp_path, monkeypatch, name, line, opt
     put(tmp_path / name, "\n".join(line.format(n=n) for n in range(3)).encode())
     found = result("check", name, *options, status=1)
     assert found["good"] == 0 and all("is missing" in bad["reason"] for bad in found["bad"])
+    assert not found["notes"]
     assert result("check", name, *options, "--label", "")["good"] == 3
     for n in range(3):
         put(tmp_path / f"masks/{n}{line[-4:]}", encoded(PIXELS[1]))
@@ -263,6 +264,12 @@ def test_check_needs_every_mask_of_a_list(tmp_path, monkeypatch, name, line, opt
         put(tmp_path / "masks/1.png", PNG[:100])
         (bad,) = result("check", name, *options, status=1)["bad"]
         assert "1.png' is bad" in bad["reason"]
+
+
+def test_check_takes_no_caption_for_a_mask(tmp_path):
+    put(tmp_path / "a.png", PNG)
+    table = put(tmp_path / "x.csv", b"image,label\na.png,a pug\na.png,IMG_1.jpg\na.png,an owl\n")
+    assert result("check", table)["good"] == 3
 
 
 def test_check_reads_the_masks_of_a_list_on_a_server(tmp_path):

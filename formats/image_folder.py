@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -18,8 +19,13 @@ from headrace.formats.source import Extent, Ids, Source, sampled_sizes
 
 _log = logging.getLogger("headrace")
 
-# Data sets keep one of these beside each image. Opening them all would take minutes on a network.
-_ANNOTATIONS = (".txt", ".json", ".xml", ".csv", ".yaml", ".xmp", ".cls", ".npy", ".npz", ".mat", ".pt")
+# Files with these endings are not images. Data sets often keep one beside each image, and opening them all
+# would take minutes on a network.
+_OTHER_FILES = (
+    *(".txt", ".json", ".xml", ".csv", ".yaml", ".xmp", ".cls", ".npy", ".npz", ".mat", ".pt", ".pkl"),
+    *(".mp4", ".mov", ".avi", ".mkv", ".webm", ".wav", ".mp3", ".flac", ".xlsx", ".docx", ".pdf"),
+)
+_BINARY = re.compile(rb"[\0-\x08]")
 _HEADS_AT_ONCE = 4096
 
 
@@ -32,12 +38,30 @@ class _Listing(NamedTuple):
 class ImageFolder(Source):
     """`{"image": bytes, "label": int}` for each image under `root/<class>/`, in torchvision's order.
 
-    An image is a file whose name or first bytes are those of any image type. With `extensions`, it is a file
-    whose name ends in one of those.
+    An image is a file whose name or first bytes are those of any image type.
+
+    Args:
+        root: The path or URL of the folder that holds a subfolder for each class.
+        extensions: List only the files whose names end in one of these, in any letter case.
+        storage_options: Credentials and settings for URLs.
+
+    Raises:
+        ValueError: `extensions` is not a list of endings of names.
+        FormatError: On first use, if the class folders hold no images, or if they hold binary files of an
+            unknown type and `extensions` is not given.
+
+    Example:
+        >>> from pathlib import Path
+        >>> Path("photos/cat").mkdir(parents=True)
+        >>> _ = Path("photos/cat/1.jpg").write_bytes(b"pixels")
+        >>> photos = formats.ImageFolder("photos")
+        >>> photos.classes, photos[0]
+        (['cat'], {'image': b'pixels', 'label': 0})
     """
 
     stateless = immutable = fresh_columns = small_files = True
-    _extensions: tuple[str, ...] | None = None  # Not on the object unless given: it would rename disk caches.
+    # The default is on the class, because an object's attributes are part of a disk cache's name.
+    _extensions: tuple[str, ...] | None = None
 
     def __init__(
         self, root: Path, *, extensions: Iterable[str] | None = None, storage_options: StorageOptions = None
@@ -89,21 +113,24 @@ class ImageFolder(Source):
             for name in names:
                 if name.lower().endswith(self._extensions or IMAGE_EXTENSIONS):
                     found.append(name)
-                elif not self._extensions and not name.lower().endswith(_ANNOTATIONS):
+                elif not self._extensions and not name.lower().endswith(_OTHER_FILES):
                     doubtful.append((f"{folder}/{name}", found))
         doubtful = [(path, found) for path, found in doubtful if self._file_access.is_file(path)]
-        others = []
+        unknown = []
         for start in range(0, len(doubtful), _HEADS_AT_ONCE):
             block = doubtful[start : start + _HEADS_AT_ONCE]
             heads = self._file_access.heads([path for path, _ in block])
             for (path, found), head in zip(block, heads, strict=True):
                 if image_type(head):
                     found.append(os.path.basename(path))
-                elif found is not images["."]:
-                    others.append(path)
-        if others:  # No table of image types is complete.
-            message = "%s: passing over %d file(s) of no known image type, such as %r. See `extensions`."
-            _log.warning(message, self._root, len(others), os.path.relpath(others[0], self._root))
+                elif found is not images["."] and _BINARY.search(head):
+                    unknown.append(os.path.relpath(path, self._root))
+        if unknown:  # No table of image types is complete: many microscopes have a format of their own.
+            raise FormatError(
+                f"{self._root}: {len(unknown)} binary file(s) are of no known type, and may be images: "
+                f"{', '.join(map(repr, sorted(unknown)[:5]))}{', ...' * (len(unknown) > 5)}. Move them away, "
+                "or give ImageFolder the endings of the files to list, such as extensions=['.jpg', '.png']."
+            )
         return {folder: sorted(names) for folder, names in images.items()}
 
     def _check(self, loose: list[str], classified: bool) -> None:

@@ -94,13 +94,14 @@ def test_bad_extensions_are_refused_at_once(extensions):
         formats.ImageFolder("photos", extensions=extensions)
 
 
-def test_a_file_of_no_known_type_is_not_passed_over_in_silence(tmp_path, caplog):
-    files = {"README.md": b"Cells", "a/0.png": encoded(PIXELS[0]), "a/0.json": b"{}"}
+def test_a_binary_file_of_no_known_type_is_refused_until_extensions_choose(tmp_path, caplog):
+    files = {"README.md": b"Cells", "a/0.png": encoded(PIXELS[0]), "a/0.json": b"{}", "a/LICENCE": b"MIT\r\n"}
     assert len(formats.ImageFolder(folder(tmp_path, files))) == 1 and not caplog.text
     put(tmp_path / "a/1.czi", b"ZISRAWFILE" + bytes(99))
     assert len(formats.ImageFolder(tmp_path, extensions=[".png", ".czi"])) == 2 and not caplog.text
-    assert len(formats.ImageFolder(tmp_path)) == 1
-    assert "passing over 1 file(s) of no known image type, such as 'a/1.czi'" in caplog.text
+    assert len(formats.ImageFolder(tmp_path, extensions=".png")) == 1 and not caplog.text
+    with pytest.raises(hr.FormatError, match=r"1 binary file\(s\) .*'a/1\.czi'.*extensions="):
+        len(formats.ImageFolder(tmp_path))
 
 
 def test_a_state_from_a_shorter_listing_is_refused_or_resumes_exactly(tmp_path):

@@ -3,7 +3,6 @@
 They are described together because one folder can fit more than one of them.
 """
 
-import io
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -32,7 +31,7 @@ from headrace.formats.errors import Error, FormatError
 from headrace.formats.files import Files
 from headrace.formats.image_folder import ImageFolder
 from headrace.formats.image_list import TABLE_SUFFIXES, ImageList
-from headrace.formats.label_table import PATHS, Column, LineError, Row, Table
+from headrace.formats.label_table import PATHS, Column, LineError, Row, Table, open_text
 from headrace.formats.paths import absolute, is_hidden, walk
 from headrace.formats.source import Extent, Source
 from headrace.formats.text_lines import TextFormat
@@ -266,7 +265,7 @@ def _tables_in(folder: str) -> Iterator[str]:
 def _open_table(file: str, **columns: Any) -> Iterator[Table]:
     """The table as `ImageList` would read it, given these `columns`."""
     access = FileAccess()
-    with io.TextIOWrapper(access.open(access.name(file, "PATH")), encoding="utf-8-sig") as text:
+    with open_text(access, access.name(file, "PATH")) as text:
         yield Table(text, **columns)
 
 
@@ -279,7 +278,7 @@ class _FirstRows(ImageList):
 
 def _lists_ids(file: str) -> bool:
     """Whether a text that names few image files or none still lists images, by its header or by its ids."""
-    with suppress(LineError), _open_table(file) as table:
+    with suppress(LineError, FormatError), _open_table(file) as table:
         if _has_id_heading(table) or _has_bare_ids(table):
             return True
     with suppress(FormatError):
@@ -312,7 +311,7 @@ def _columns(file: str, image: str | None, label: str | None) -> dict[str, Any]:
     """`ImageList`'s `path` and `label`, from --image and --label. Commas separate several labels."""
     header: list[str] = []
     if image or label:
-        with suppress(LineError), _open_table(file) as table:
+        with suppress(LineError, FormatError), _open_table(file) as table:
             header = table.header + table.names
 
     def column(text: str) -> Column:

@@ -1,6 +1,5 @@
 """Images that a text file or a table lists, with their labels."""
 
-import io
 import logging
 import os
 import re
@@ -18,28 +17,29 @@ from headrace.formats.access import FileAccess, StorageOptions, as_paths
 from headrace.formats.columns import Columns
 from headrace.formats.detect import IMAGE_EXTENSIONS
 from headrace.formats.errors import FormatError
-from headrace.formats.label_table import FLAGS, NUMBERS, Column, LineError, Row, Table, quoted
+from headrace.formats.label_table import FLAGS, NUMBERS, Column, LineError, Row, Table, open_text, quoted
 from headrace.formats.paths import PackedStrings, Path, digest, is_hidden, relative_names
 from headrace.formats.source import Extent, Ids, Source, sampled_sizes
 
 Labels: TypeAlias = NDArray[Any] | PackedStrings | None
 
 TABLE_SUFFIXES = (".csv", ".tsv")
+_COMPRESSED = re.compile(r"\.(gz|zst|bz2|xz)$")
 
 _FRACTION = re.compile(r"[.eE]")
 _COMMA_NUMBER = re.compile(r"[-+]?[0-9.]+,[0-9.]+")
-_TEXT = -1  # A label's width is the count of its numbers, or this.
+_TEXT = -1  # The width of a text label. Any other label's width is the count of its numbers.
 _STRAY_FLOATS = 0.02  # The share of lines up to which a fraction among integers is taken for a mistake.
 
 _EXTENSIONS = (*IMAGE_EXTENSIONS, *map(str.upper, IMAGE_EXTENSIONS))
-_URL_EXTENSIONS = (".jpg", ".png", ".jpeg", ".JPEG", ".tif")  # Each costs a request.
+_URL_EXTENSIONS = (".jpg", ".png", ".jpeg", ".JPEG", ".tif")  # Trying each costs a request.
 _SPLIT = re.compile("train|test|val|mask")
 
 _log = logging.getLogger("headrace")
 
 
 class _ListedURLError(FormatError, ValueError):
-    """A list has a URL that cannot be read. It is a ValueError too, as for such a URL in an argument."""
+    """A list has a URL that cannot be read. Such a URL in an argument is a ValueError, and so is this."""
 
 
 class _Listing(NamedTuple):
@@ -49,11 +49,29 @@ class _Listing(NamedTuple):
 
 
 class ImageList(Source):
-    """`{"image": bytes, "label": ...}` for each row of `file`, a list or a table of paths and labels.
+    """`{"image": bytes, "label": ...}` for each row of a list or a table of paths and labels.
 
-    Paths are appended to `root`. Without it, relative ones start at the folder of `file`. `path` and `label`
-    name the columns, by heading or position; `label` may be a list of them. The label is an int, a float,
-    an array if rows have several numbers, a string, or absent.
+    The label is an int, a float, an array if rows have several numbers, a string, or absent.
+
+    Args:
+        file: The path or URL of a list as Caffe reads it, or of a CSV or TSV table. It may be compressed.
+        root: The folder that the paths are appended to. By default, relative paths start at the folder of
+            `file`.
+        path: The heading or position of the images' column. By default it is found from the table.
+        label: The heading or position of the label's column, or a list of them. `[]` gives no label.
+        storage_options: Credentials and settings for URLs.
+
+    Raises:
+        ValueError: `path` or `label` is neither a heading nor a position.
+        FormatError: On first use, if a row cannot be read or the table's columns are ambiguous.
+
+    Example:
+        >>> with open("labels.csv", "w") as table:
+        ...     print("file,age,breed", "cat.jpg,3,tabby", sep="\\n", file=table)
+        >>> with open("cat.jpg", "wb") as image:
+        ...     _ = image.write(b"pixels")
+        >>> formats.ImageList("labels.csv", label="breed")[0]
+        {'image': b'pixels', 'label': 'tabby'}
     """
 
     stateless = immutable = fresh_columns = small_files = True
@@ -79,7 +97,7 @@ class ImageList(Source):
 
     @cached_property
     def _columns(self) -> tuple[Any, Any]:
-        """A cached property is no part of a disk cache's name. The fingerprint covers what these choose."""
+        """`path` and `label`. A disk cache's name leaves out cached properties, and has the fingerprint."""
         return None, None
 
     def __len__(self) -> int:
@@ -114,7 +132,7 @@ class ImageList(Source):
         return f"ImageList({self._file!r}, root={self._root!r}{columns})"
 
     def _rows(self) -> Iterator[Row]:
-        with io.TextIOWrapper(self._file_access.open(self._file), encoding="utf-8-sig") as text:
+        with open_text(self._file_access, self._file) as text:
             for number, path, label in Table(text, *self._columns).rows(self._file):
                 path = path[2:].lstrip("/") if path.startswith("./") else path
                 if "://" in path and urls.ANY_SCHEME.match(path):
@@ -147,14 +165,16 @@ class ImageList(Source):
             problem = f"line {error.args[0]}: {urls.scrubbed(error.args[1])}"
         else:
             return _Listing(self._image_files(names), labels, ids)
-        raise FormatError(f"{self._file}: {problem}")  # Out here, with no context that quotes a signed URL.
+        # Raised outside `except`, so that the traceback has no LineError, which may quote a signed URL.
+        raise FormatError(f"{self._file}: {problem}")
 
     def _image_files(self, names: PackedStrings) -> PackedStrings:
-        """`names`, with the subfolder and the extension that a table leaves out, unless they are files."""
+        """`names`, with the subfolder and the extensions that a table of ids leaves out."""
         prefix, is_file = self._prefix, self._file_access.is_file
         some = [names[at] for at in (0, len(names) // 2, len(names) - 1)]
         are_ids = not all(name.lower().endswith(IMAGE_EXTENSIONS) for name in some)
-        may_be_below = not self._root and urls.public(self._file).lower().endswith(TABLE_SUFFIXES)
+        table = _COMPRESSED.sub("", urls.public(self._file).lower())
+        may_be_below = not self._root and table.endswith(TABLE_SUFFIXES)
         if not (are_ids or may_be_below) or any(
             name.startswith(("/", *urls.SCHEMES)) or is_file(urls.resolve(prefix, name)) for name in some
         ):
@@ -176,7 +196,10 @@ class ImageList(Source):
         return names
 
     def _with_extensions(self, names: Iterable[str], folder: str, usual: str) -> Iterator[str]:
-        """A web server cannot be listed, so there every image has the `usual` one, as a missing image has."""
+        """Each name with the extension of its image in `folder`.
+
+        A missing image gets the `usual` extension. So does every image on a web server, which has no listing.
+        """
         endings: dict[str, str] = {}
         for place, files in () if folder.startswith(urls.WEB) else self._file_access.walk(folder[:-1] or "/"):
             for stem, ending in (os.path.splitext(f"{place}/{file}"[len(folder) :]) for file in files):
@@ -191,7 +214,7 @@ class ImageList(Source):
 
 
 def _subfolders(table: str) -> list[str]:
-    """Those beside a local table, less the masks' and another split's, which often have the same ids."""
+    """The folders beside a local table, except those of masks or another split, which often reuse its ids."""
     folder, name = os.path.split(table)
     own = set(_SPLIT.findall(name.lower())) or {"train", "test", "val"}
     names = [] if urls.is_url(table) else sorted(next(os.walk(folder))[1])
@@ -200,16 +223,16 @@ def _subfolders(table: str) -> list[str]:
 
 
 def _labels(file: str, texts: list[str], ids: Ids, line_of: Callable[[int], int]) -> Labels:
-    """The value of each of the distinct `texts`. `ids` says which of them each line has.
+    """The value of each distinct label in `texts`. `ids` has each line's index into `texts`.
 
-    Their kind is decided from all of them, so that one bad line cannot change the rest unnoticed.
+    Every line must have the same kind of label, so that one bad line cannot change the type of the others.
     """
-    texts = [_with_digits(text) if "\t" in text and "e" in text.lower() else text for text in texts]
+    texts = [_flags_as_digits(text) if "\t" in text and "e" in text.lower() else text for text in texts]
     widths = np.array([len(text.split()) if not text or NUMBERS.fullmatch(text) else _TEXT for text in texts])
     uses = np.bincount(ids)
     if uses[widths == _TEXT].sum() > uses[widths > 0].sum():
         widths[widths > 0] = _TEXT  # Among names, "747" is one more name.
-    # The commonest width is taken to be the right one, so the error names the odd line, even the first.
+    # The commonest width counts as right, so that an error names the odd line even if that is the first.
     usual = int(np.bincount(widths - _TEXT, uses)[widths - _TEXT].argmax())
     width = widths[usual]
 
@@ -234,7 +257,7 @@ def _labels(file: str, texts: list[str], ids: Ids, line_of: Callable[[int], int]
     return _numbers(texts, width, floats, line_of) if width else None
 
 
-def _with_digits(text: str) -> str:
+def _flags_as_digits(text: str) -> str:
     return "\t".join(FLAGS.get(cell.lower(), cell) for cell in text.split("\t"))
 
 

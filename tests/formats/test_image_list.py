@@ -5,6 +5,7 @@ import os
 import pickle
 import random
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,11 @@ from hypothesis import strategies as st
 
 import headrace as hr
 from headrace.formats import ImageList
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 
 def write(folder, content, name="list.txt"):
@@ -111,6 +117,12 @@ def test_a_list_reads_the_same_however_it_was_saved(tmp_path, text):
         ("name,kind\nrex,photo\nfile,no\ntom,cat", [("rex", "photo"), ("file", "no"), ("tom", "cat")]),
         ("Year,2024\nNotes,none\nBy,Ana\nID,Breed\n007,pug", [("007", "pug")]),
         ("Survey 2024\nfile\tbreed\na.jpg\tpug", [("a.jpg", "pug")]),
+        ("Name,Ana\nid,label\n007,pug", [("007", "pug")]),
+        ("Image labels\nfile\tbreed\na.jpg\tpug", [("a.jpg", "pug")]),
+        ("id,tags\n007,a;b\n008,c;d", [("007", "a;b"), ("008", "c;d")]),
+        ("n1 tench, Tinca\nn2 cod\nn3 eel", [("n1", "tench, Tinca"), ("n2", "cod"), ("n3", "eel")]),
+        ("style,id\nsketch,a_1\nphoto,a_2", [("a_1", "sketch"), ("a_2", "photo")]),
+        ("page,label,file\nweb/a.html,3,a.jpg", [("a.jpg", 3)]),
         ("id,segmentation\n2007_1,m/1.png", [("2007_1", "m/1.png")]),
         ("Width,Height,X1,ClassId,Path\n27,26,5,20,a.png", [("a.png", 20)]),
         ("path class name\na.jpg tabby cat", [("a.jpg", "tabby cat")]),
@@ -149,6 +161,7 @@ def test_several_labels_are_a_fresh_array(data, labels, dtype):
         ("a.jpg 0\nb.jpg,1", 2, "no label"),
         ("a.jpg 0 1\nb.jpg 0 1 1\nc.jpg 0 1", 2, "3 numbers"),
         ("a.jpg,,1\nb.jpg,,2", 1, "must all be numbers"),
+        ("path,x,y\na.jpg,nan,1\nb.jpg,0,1\nc.jpg,1,0", 2, "'nan 1'"),
         ("a.jpg,0,train", 1, "must all be numbers"),
         ("a.jpg;5,58\nb.jpg;0,88\nc.jpg;1", 1, "one number or two"),
         ("a.jpg 0\nb.jpg 99999999999999999999", 2, "64-bit"),
@@ -187,7 +200,7 @@ def test_several_labels_are_a_fresh_array(data, labels, dtype):
         pytest.param(("a.jpg 0\n" * 5000 + "café.jpg 1").encode("cp1252"), 5001, "UTF-8", id="cp1252"),
         ("a.jpg 0\n".encode("utf-16"), 1, "UTF-8"),
         ("a.jpg 0\n".encode("utf-16-le"), 1, "UTF-8"),
-        pytest.param(gzip.compress(b"a.jpg 0\n"), 1, "UTF-8", id="gzip"),
+        pytest.param(gzip.compress("a.jpg 0\ncafé.jpg 1".encode("cp1252")), 2, "UTF-8", id="gzip"),
         pytest.param("a.jpg 0\n" + "x" * 2_000_000, 2, "1,000,000", id="endless line"),
     ],
 )
@@ -410,6 +423,17 @@ def test_ids_find_their_images(tmp_path, table, ids, found, others):
     lay_out(tmp_path, f"{found} {others}")
     file = write(tmp_path, "id,label\n" + "".join(f"{name},7\n" for name in ids.split()), table)
     assert list(ImageList(file)) == [{"image": name.encode(), "label": 7} for name in found.split()]
+
+
+@pytest.mark.parametrize(("suffix", "codec"), [("gz", gzip), ("zst", zstd)])
+def test_a_compressed_table_is_read_whole_or_not_at_all(tmp_path, suffix, codec):
+    lay_out(tmp_path, "train/0.png")
+    table = codec.compress(b"id,label\n" + b"".join(b"%d,%d\n" % (n, n % 7) for n in range(50_000)))
+    source = ImageList(write(tmp_path, table, f"train.csv.{suffix}"))
+    assert (len(source), source[0]) == (50_000, {"image": b"train/0.png", "label": 0})
+    for length in (20, len(table) // 3, len(table) // 2, len(table) - 1):
+        with pytest.raises(hr.FormatError, match="data is cut short"):
+            len(ImageList(write(tmp_path, table[:length], f"train.csv.{suffix}")))
 
 
 def test_an_id_never_gets_another_splits_image_and_a_missing_one_fails_alone(tmp_path):

@@ -22,11 +22,11 @@ from headrace.workers.ray import RayProgram
 from headrace.workers.snapshot import Snapshot
 from headrace.workers.supervisor import Program, RemoteExecutor
 
-_MOST_WORKERS, _MOST_TASKS = 32, 128  # For an elastic map stage.
+_MOST_WORKERS, _MOST_TASKS = 32, 128  # The most that a map stage is autoscaled to.
 
 
 class Executors:
-    """One for each map stage, and one for each seeded stream."""
+    """A run's executors: one for each map stage, and one for each seeded stream."""
 
     def __init__(
         self,
@@ -36,23 +36,23 @@ class Executors:
         inline: Callable[[Callable[[], None]], None],
         pools: dict[int, Pool],
     ) -> None:
-        """`inline` hands work to the consumer. The caller closes `pools`, to which any new ones are added."""
+        """`inline` hands work to the consumer. New pools are added to `pools`, which the caller closes."""
         self._pools = pools
         self._arena, self._transfers, self._timeout, self._inline = arena, transfers, timeout, inline
         self._resources = ExitStack()
         self._on_loop: list[OnLoop] = []
         self.of_stages: dict[Stage, Executor] = {}
         self.of_streams: dict[int, Executor] = {}
-        """By each stream's `id`."""
+        """Keyed by the `id` of the stream."""
         self.snapshots: list[Snapshot] = []
         self.copied: list[Step] = []
-        """The steps that run on copies, in other processes."""
+        """The steps that are copied to other processes. The rest are in `local`."""
         self.local: list[Step] = []
 
     def start(
         self, stages: list[MapStage], streams: list["SeededStream"], workers: int | Pool, *, elastic: bool
     ) -> None:
-        """`elastic` says that the user left the number of workers to us."""
+        """`elastic` means that the user gave no number of workers, so stages may be autoscaled."""
         if in_processes := [stage for stage in stages if stage.on == "process"]:
             self._start_processes(in_processes, workers, elastic)
         if on_ray := [stage for stage in stages if stage.on == "ray"]:
@@ -71,18 +71,18 @@ class Executors:
 
     def _start_processes(self, stages: list[MapStage], workers: int | Pool, elastic: bool) -> None:
         if not isinstance(pool := workers, Pool):
-            pool = self._pool(0, _needed(stages, pool))
+            pool = self._pool(0, _workers_for(stages, pool))
         program = ProcessProgram(pool, [stage.steps for stage in stages], self._arena, self._timeout)
         self._resources.callback(program.close)
         self._sent(program)
         for index, stage in enumerate(stages):
             processes = RemoteExecutor(program, index, stage.tuner.width)
-            # Each process costs memory, so even our own steps have to ask for more.
+            # Processes cost memory, so they are autoscaled only with concurrency="auto".
             self.of_stages[stage] = _autoscaled(stage, processes) if elastic else processes
 
     def _start_actors(self, stages: list[MapStage]) -> None:
-        """Hops share their actors, or the first could take every CPU of the cluster."""
-        count = max(_needed(stages, share_of_cluster()), *(stage.tuner.width for stage in stages))
+        """The stages share their actors. Otherwise the first could take every CPU of the cluster."""
+        count = max(_workers_for(stages, share_of_cluster()), *(stage.tuner.width for stage in stages))
         steps, sources = [stage.steps for stage in stages], [stage.reads for stage in stages]
         program = RayProgram(steps, sources, self._timeout)
         self._resources.callback(program.close)
@@ -111,14 +111,14 @@ class Executors:
         self.copied += [step for steps in program.stages for step in steps]
 
     def watch_files(self) -> OpenedFiles:
-        """Before any worker has loaded its steps."""
+        """Log the files that local workers open. Call this before any worker loads its steps."""
         opened = self._resources.enter_context(closing(OpenedFiles()))
         for snapshot in self.snapshots:
             snapshot.setup.opened_files = opened.address if snapshot.local else None
         return opened
 
     def _reader(self, stream: "SeededStream", workers: int | Pool) -> Executor | None:
-        """A worker of its own, where it keeps its place. Else the consumer's thread, which is seeded too."""
+        """A process of the stream's own, which keeps its iterator, or failing that the consumer's thread."""
         steps, asynchronous = [Pull(stream.source)], is_asynchronous(stream.source)
         if workers or asynchronous:
             with suppress(Error):
@@ -128,7 +128,7 @@ class Executors:
                     return RemoteExecutor(program, 0, 1)
                 program.close()
             self._pools.pop(id(stream.source)).close()
-            if asynchronous or not stream.must:
+            if asynchronous or not stream.required:
                 return None
         self.local += steps
         return Inline(steps, self._inline)
@@ -144,8 +144,8 @@ class Executors:
 
 class SeededStream(NamedTuple):
     source: Any
-    must: bool
-    """If it cannot leave this process, it is worth the consumer's time to have it seeded."""
+    required: bool
+    """If the stream cannot go to a worker, read it in the consumer's thread, so that it is still seeded."""
 
 
 def seeded_streams(recipe: Recipe) -> list[SeededStream]:
@@ -174,5 +174,5 @@ def _autoscaled(stage: MapStage, executor: Resizable, *, by_default: bool = Fals
     return Autoscaler(executor, stage.tuner, _MOST_TASKS if stage.on == "loop" else _MOST_WORKERS)
 
 
-def _needed(stages: list[MapStage], workers: int) -> int:
+def _workers_for(stages: list[MapStage], workers: int) -> int:
     return min(sum(stage.tuner.width for stage in stages), workers)

@@ -133,7 +133,7 @@ class Run(Generic[T_co]):
                     self._fail(error)
             if self._items and not self._closed and (fetches or asked_at - self._yielded_at > _YIELD_SECONDS):
                 # The items are already in `_items`, so a cancellation here loses none.
-                await self._drive(OnCallersLoop).settle(asked_at - self._yielded_at)
+                await self._drive(OnCallersLoop).yield_to_stages()
                 self._yielded_at = time.perf_counter()
             with self._reading:
                 if self._items and not self._closed:

@@ -78,7 +78,6 @@ class Channel(Generic[T]):
         if not self._buffer:
             raise self._error or StopAsyncIteration
         cargo, self._last_weight = self._buffer.popleft()
-        self._budget.moved()
         wake(self._taken)
         return cargo
 

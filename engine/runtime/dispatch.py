@@ -151,7 +151,7 @@ class MapStage(Stage):
             ready = tuner.ahead // tuner.items
         else:
             items = max(min(tuner.items, budget.rows // tuner.scale), 1)
-            ready = math.ceil((tuner.ahead + budget.spare_batches * tuner.batch) / items)
+            ready = math.ceil(tuner.ahead / items)
         return min(2 * tuner.width + ready, shared.capacity)
 
     def _most_items(self, budget: Budget) -> int:

@@ -5,7 +5,6 @@ import contextlib
 import os
 import queue
 import threading
-import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
@@ -15,8 +14,6 @@ import anyio
 
 from headrace.formats.errors import Error
 from headrace.memory.region import anonymous_file
-from headrace.runtime import tuning
-from headrace.runtime.budget import Budget
 from headrace.runtime.chunk import Chunk
 from headrace.runtime.epochs import Output, Request
 from headrace.runtime.failure import raisable
@@ -30,7 +27,6 @@ _STOP_SECONDS = 1.0
 class Runtime(Protocol):
     """What a driver drives. `prepare` and `release` block, so they run off the loop."""
 
-    budget: Budget
     output: Output
 
     def prepare(self, inline: Callable[[Callable[[], None]], None]) -> None: ...
@@ -47,11 +43,11 @@ class Driver(ABC):
         self._runtime, self.pid = runtime, os.getpid()
 
     def close(self) -> None:
-        """From any thread. In a forked child it does nothing, since the run is the parent's."""
+        """Any thread may call this. It does nothing in a forked child, since the parent owns the run."""
         if os.getpid() != self.pid:
             return
         if threading.current_thread().name.startswith("headrace "):
-            # The garbage collector can call this on a thread of ours, which may hold a lock that we need.
+            # The garbage collector can call this on one of the run's threads, while that holds a lock.
             threading.Thread(target=self._close, name="headrace close", daemon=True).start()
         else:
             self._close()
@@ -64,21 +60,20 @@ class Driver(ABC):
                 except RuntimeError as error:
                     if not is_machines(error):
                         raise
-                    self._close()  # With no thread to spare, it is better to block than to leave workers.
+                    self._close()  # No thread can start. Blocking is better than leaking workers.
 
     @abstractmethod
     def _close(self) -> None: ...
 
 
 class OnCallersLoop(Driver):
-    """The stages have a task of their own, so any task may read or close, and no error cancels the caller."""
+    """For `async for`. The stages run in their own task, so any task may read or close the run."""
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
         self._loop = asyncio.get_running_loop()
         self._inline: deque[Callable[[], None]] = deque()
         self._scope = anyio.CancelScope()
-        self._put_off = False
         self._prepared = asyncio.Event()
         self._error: Exception | None = None
         self._task = self._loop.create_task(self._run(), name="headrace run")
@@ -92,7 +87,7 @@ class OnCallersLoop(Driver):
                 await self._runtime.run()
         except Exception as error:
             self._error = error
-        except asyncio.CancelledError:  # Not ours, which the scope absorbs: the loop is shutting down.
+        except asyncio.CancelledError:  # The loop is shutting down. The scope absorbs a cancel by `close`.
             self._error = Error("the run was cancelled, along with its event loop's other tasks")
             self._close()
             raise
@@ -120,21 +115,15 @@ class OnCallersLoop(Driver):
             raise self._error
 
     async def fetch(self) -> Chunk | None:
-        """The next chunk, or None at the end. If this is cancelled, the chunk is still there."""
+        """The next chunk, or None at the end. A cancelled call loses no chunk."""
         await self.started()
         output = self._runtime.output
         chunk = await output.fetch(output.request)
         output.release()
         return chunk
 
-    async def settle(self, step_seconds: float) -> None:
-        """Give the stages turns until they rest. The executors then have work, even if the loop blocks."""
-        budget = self._runtime.budget
-        budget.spare_batches = tuning.spare_batches(step_seconds)
-        # A refill costs as much for one chunk as for two, so skip every second one while a chunk is ready.
-        self._put_off = not self._put_off and budget.has_output()
-        if not self._put_off:
-            await tuning.spin_until_idle(lambda: budget.moves)
+    async def yield_to_stages(self) -> None:
+        await asyncio.sleep(0)
 
     async def aclose(self) -> None:
         try:
@@ -167,17 +156,16 @@ class _Reply(NamedTuple):
 
 
 class OnPrivateLoop(Driver):
-    """The loop's thread keeps one chunk waiting in the mail, so taking it needs nothing of that thread."""
+    """For `for`. The loop's thread keeps one chunk in a queue, so the consumer need not wait for it."""
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
-        self._mail: queue.SimpleQueue[_Reply | Callable[[], None]] = queue.SimpleQueue()
+        self._messages: queue.SimpleQueue[_Reply | Callable[[], None]] = queue.SimpleQueue()
         self._loop = _new_loop()
         with contextlib.ExitStack() as undo:
             undo.callback(self._loop.close)
-            runtime.prepare(inline=self._mail.put)
-            undo.callback(runtime.release)  # The process may have no thread to spare.
-            self._fetched_at = time.monotonic()
+            runtime.prepare(inline=self._messages.put)
+            undo.callback(runtime.release)  # Starting the thread may fail.
             self._taken, self._stopping = asyncio.Event(), asyncio.Event()
             self._thread = threading.Thread(target=self._serve, name="headrace loop", daemon=True)
             self._thread.start()
@@ -188,44 +176,40 @@ class OnPrivateLoop(Driver):
             with asyncio.Runner(debug=False, loop_factory=lambda: self._loop) as runner:
                 runner.run(self._run())
         except BaseException as error:
-            self._mail.put(_Reply(None, raisable(error)))
+            self._messages.put(_Reply(None, raisable(error)))
 
     async def _run(self) -> None:
         self._runtime.connect()
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._runtime.run)
-            tasks.start_soon(self._post, self._runtime.output)
+            tasks.start_soon(self._forward, self._runtime.output)
             await self._stopping.wait()
             tasks.cancel_scope.cancel()
 
-    async def _post(self, output: Output) -> None:
+    async def _forward(self, output: Output) -> None:
         while True:
             self._taken.clear()
             request = output.request
             try:
-                self._mail.put(_Reply(request, await output.fetch(request)))
+                self._messages.put(_Reply(request, await output.fetch(request)))
             except Exception as error:
-                self._mail.put(_Reply(request, error))
+                self._messages.put(_Reply(request, error))
             await self._taken.wait()
 
     def fetch(self) -> Chunk | None:
         """The next chunk, or None at the end. Meanwhile, this thread does any inline work."""
-        asked_at = time.monotonic()
         while True:
-            if callable(letter := self._mail.get()):
-                letter()
-            elif letter.request in (None, self._runtime.output.request):
+            if callable(message := self._messages.get()):
+                message()
+            elif message.request in (None, self._runtime.output.request):
                 break
             else:
                 call_soon(self._loop, self._taken.set)
-            del letter  # A chunk of an earlier request must not keep its buffers during the wait.
-        if isinstance(letter.value, Exception):
-            raise letter.value
-        # After an epoch's end, the consumer asks again at once.
-        delay = tuning.refill_delay(asked_at - self._fetched_at) if letter.value else 0
-        self._fetched_at = time.monotonic()
-        call_soon(self._loop, self._loop.call_later, delay, self._taken.set)
-        return letter.value
+            del message  # A chunk of an earlier request must not keep its buffers during the wait.
+        if isinstance(message.value, Exception):
+            raise message.value
+        call_soon(self._loop, self._taken.set)
+        return message.value
 
     def _close(self) -> None:
         call_soon(self._loop, self._stopping.set)
@@ -233,5 +217,5 @@ class OnPrivateLoop(Driver):
         self._runtime.release()
         with contextlib.suppress(queue.Empty):
             while True:
-                self._mail.get_nowait()
-        self._mail.put(_Reply(None, None))  # For a thread that is waiting.
+                self._messages.get_nowait()
+        self._messages.put(_Reply(None, None))  # Wakes a consumer that is waiting in `fetch`.

@@ -7,8 +7,8 @@ import re
 
 _CODES = frozenset(
     {
-        *(errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS),  # Disks.
-        *(errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN),  # The last is also too many processes.
+        *(errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS),  # Storage.
+        *(errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN),  # EAGAIN: too many processes.
     }
 )
 # Python and native libraries often give the system's reason only as text.
@@ -29,7 +29,7 @@ _AMPLE_BYTES = 1 << 30
 def is_machines(error: BaseException) -> bool:
     """Whether `error`, or one that led to it, says that the machine ran out of something.
 
-    An allocation that fails while there is ample memory was too large, which is its sample's fault.
+    If an allocation fails while there is ample memory, it was too large, and the sample is at fault.
     """
     errors, seen = [error], set()
     while errors:
@@ -47,7 +47,7 @@ def is_machines(error: BaseException) -> bool:
 
 
 def _systems_text(error: BaseException) -> str:
-    """Its message, if it is of a kind that reports the system's errors. Other kinds may quote a sample."""
+    """The message of an error whose type reports system errors. Other types may quote a sample's text."""
     if isinstance(error, OSError) and error.strerror:
         return str(error.strerror)
     native = type(error).__module__ in ("cv2", "lmdb") or isinstance(error, OSError | ImportError)

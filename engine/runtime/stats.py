@@ -1,4 +1,4 @@
-"""Where a run's time goes."""
+"""Where a run's time goes: its stages' meters, the summary and advice for the user, and the trace."""
 
 import json
 import os
@@ -9,10 +9,10 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
-_SATISFIED = 0.1  # A consumer that waits for less of its time than this is the bottleneck itself.
+_LEAST_WAIT = 0.1  # A consumer that waits for a smaller share of its time is the bottleneck itself.
 _MOSTLY = 0.5
 DATALOADER, DATALOADER_INLINE = "dataloader", "dataloader inline"
-"""The places of a DataLoader's work, with workers and without. Its options have torch's names."""
+"""`Meter.place` for a DataLoader, with workers and without. Its advice names torch's options."""
 _SLACK = 5  # Microseconds by which rounding may put a start before the last end.
 
 Span = tuple[str, int, float]
@@ -20,10 +20,10 @@ Span = tuple[str, int, float]
 
 
 class Stopwatch:
-    """The time for which at least one task has been inside it."""
+    """A context manager that adds up the time for which at least one task is inside it."""
 
     def __init__(self) -> None:
-        self._state = 0.0, 0, 0.0  # Total, tasks inside, since when: one value, so any thread can read it.
+        self._state = 0.0, 0, 0.0  # Total, tasks inside, start. One tuple, so any thread can read it.
 
     def __enter__(self) -> None:
         total, inside, since = self._state
@@ -41,6 +41,8 @@ class Stopwatch:
 
 @dataclass
 class Work:
+    """The totals of one step."""
+
     name: str
     runs_user_code: bool = False
     items: int = 0
@@ -49,7 +51,7 @@ class Work:
 
 @dataclass
 class Meter:
-    """A stage's accounts. Steps that share a stage each have their own work, and share its waits."""
+    """A stage's totals. Each of its steps has a `Work`, and the steps share the waiting times."""
 
     works: list[Work] = field(default_factory=list)
     width: int = 1
@@ -58,17 +60,17 @@ class Meter:
     place: str = ""
     cpu_seconds: float = 0.0
     load: float = 0.0
-    """Busy seconds for each of its workers."""
+    """Busy seconds, divided by the number of workers."""
     trace: Callable[[list[Span], float], None] | None = None
 
     def resume(self, earlier: "Meter") -> None:
-        """Go on from the accounts of the same stage in an earlier run."""
+        """Continue from the totals of the same stage in an earlier run."""
         if [work.name for work in self.works] == [work.name for work in earlier.works]:
             self.works, self.starved, self.blocked = earlier.works, earlier.starved, earlier.blocked
             self.cpu_seconds, self.load = earlier.cpu_seconds, earlier.load
 
     def add(self, *done: tuple[int, float], end: float | None = None) -> None:
-        """The items and seconds of each of its works, which ran in turn until `end`, or until now."""
+        """Add the items and seconds of each step. The steps ran one after another until `end`, or now."""
         for work, (items, seconds) in zip(self.works, done, strict=True):
             work.items += items
             work.seconds += seconds
@@ -80,7 +82,15 @@ class Meter:
 
 @dataclass(frozen=True)
 class StageStats:
-    """Busy time is summed over workers. Starved is waiting for input, and blocked is waiting for room."""
+    """One step's totals.
+
+    Attributes:
+        name: The step's name, as in `Pipeline.explain`.
+        items: How many items the step has taken.
+        busy_seconds: The time spent working, summed over the workers.
+        starved_seconds: The time spent waiting for input.
+        blocked_seconds: The time spent waiting for room downstream.
+    """
 
     name: str
     items: int
@@ -91,9 +101,18 @@ class StageStats:
 
 @dataclass(frozen=True)
 class Stats:
-    """A run's figures so far. `bottleneck` is a stage's name, or `"consumer"`. It prints as a table.
+    """A run's figures so far, from `Run.stats`. Printing them gives a table.
 
-    `advice` is one sentence on what would make the run faster.
+    Attributes:
+        stages: The totals of each step, in order.
+        bottleneck: The name of the slowest step, or `"consumer"`.
+        advice: One sentence on what would make the run faster.
+
+    Example:
+        >>> with hr.Pipeline(range(5)).map(abs, on="thread").open() as run:
+        ...     items = list(run)
+        >>> {stage.name: stage.items for stage in run.stats().stages}["transformer(abs)"]
+        5
     """
 
     stages: tuple[StageStats, ...]
@@ -101,6 +120,7 @@ class Stats:
     advice: str
 
     def as_dict(self) -> dict[str, Any]:
+        """The same figures as dicts and lists, ready for JSON."""
         return asdict(self) | {"stages": [asdict(stage) for stage in self.stages]}
 
     def __str__(self) -> str:
@@ -123,7 +143,7 @@ def summarise(meters: Sequence[Meter], waiting: float, working: float, cpus: int
     )
     elapsed, slowest = waiting + working, None
     meter = max((meter for meter in meters if meter.works), key=lambda meter: meter.load, default=None)
-    if meter is not None and waiting >= _SATISFIED * elapsed and meter.load >= working:
+    if meter is not None and waiting >= _LEAST_WAIT * elapsed and meter.load >= working:
         work, load = max(meter.works, key=lambda work: work.seconds), meter.load or 1e-9
         busy, cores = load / (elapsed or load), meter.cpu_seconds / load
         slowest = Slowest(work.name, meter.place, meter.width, busy, cores, work.runs_user_code)
@@ -132,22 +152,22 @@ def summarise(meters: Sequence[Meter], waiting: float, working: float, cpus: int
 
 
 class Slowest(NamedTuple):
-    """The stage that takes longest, and the step in it that does."""
+    """The busiest stage, and its slowest step."""
 
     step: str
     place: str
-    """Where it runs, as a map stage's `on`. Empty for a stage that is no map stage."""
+    """A map stage's `on`. It is empty for other stages."""
     width: int
     busy: float
-    """The share of the run for which its workers had work."""
+    """The share of the run for which the stage's workers had work."""
     cores: float
-    """The CPUs that they used meanwhile, in all."""
+    """How many CPUs the workers used together while they had work."""
     runs_user_code: bool
-    """The step is a function of the user's. Ours release the GIL."""
+    """The user's code may hold the GIL. Built-in steps release it."""
 
 
 def advise(slowest: Slowest | None, waited: float | None, cpus: int) -> str:
-    """`waited` is the share of its time that the consumer has waited, once that is known."""
+    """`waited` is the share of the time that the consumer has waited, or None if it is not known yet."""
     if waited is None:
         return "Too little has been delivered to tell what limits this run."
     if slowest is None:
@@ -212,36 +232,39 @@ def _for_dataloader(slowest: Slowest, cpus: int) -> str:
 
 
 class Timeline:
-    """Written as the run goes, so it takes no memory. Viewers accept one that a kill has left unclosed."""
+    """A trace in the JSON format that Perfetto and Chrome open.
+
+    It is written as the run goes, so it takes no memory. Viewers accept a file that was never closed.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._file = open(path, "w", encoding="ascii")  # noqa: SIM115
         self._lock = threading.Lock()
-        self._lanes: dict[str, dict[int, int]] = {}  # When each lane of each track is free.
+        self._rows: dict[str, dict[int, int]] = {}  # For each track, when each of its rows is free.
         self._file.write('[{"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "headrace"}}')
 
     def add(self, track: str, spans: Sequence[Span], end: float) -> None:
-        """Spans that followed each other up to `end`. Those that overlap others get a lane of their own."""
+        """Add spans that ran one after another until `end`. Overlapping spans go on separate rows."""
         # In whole microseconds, so that rounding never makes neighbours overlap.
         durations = [round(seconds * 1e6) for *_, seconds in spans]
         start = int(end * 1e6) - sum(durations)
-        # A full disk, or work that ends after the run has, must not cost the run anything.
+        # A full disk, or work that ends after the run has, must not raise an error.
         with self._lock, suppress(OSError, ValueError):
-            lane, start = self._lane(track, start, sum(durations))
+            row, start = self._free_row(track, start, sum(durations))
             for (name, items, _), duration in zip(spans, durations, strict=True):
-                self._write(ph="X", tid=lane, name=name, ts=start, dur=duration, args={"items": items})
+                self._write(ph="X", tid=row, name=name, ts=start, dur=duration, args={"items": items})
                 start += duration
 
-    def _lane(self, track: str, start: int, duration: int) -> tuple[int, int]:
-        """A lane's number, and when it can start."""
-        lanes = self._lanes.setdefault(track, {})
-        lane = next((lane for lane, free in lanes.items() if free <= start + _SLACK), None)
-        if lane is None:
-            lane = sum(map(len, self._lanes.values())) + 1
-            self._write(ph="M", tid=lane, name="thread_name", args={"name": track})
-        start = max(start, lanes.get(lane, 0))
-        lanes[lane] = start + duration
-        return lane, start
+    def _free_row(self, track: str, start: int, duration: int) -> tuple[int, int]:
+        """A free row of the track, and the time at which the spans can start on it."""
+        rows = self._rows.setdefault(track, {})
+        row = next((row for row, free in rows.items() if free <= start + _SLACK), None)
+        if row is None:
+            row = sum(map(len, self._rows.values())) + 1
+            self._write(ph="M", tid=row, name="thread_name", args={"name": track})
+        start = max(start, rows.get(row, 0))
+        rows[row] = start + duration
+        return row, start
 
     def _write(self, **event: Any) -> None:
         self._file.write(f",\n{json.dumps({'pid': 1, **event})}")

@@ -1,4 +1,4 @@
-"""Waiting on the loop for what a thread or a task is doing."""
+"""Helpers for asyncio: waking a task from any thread, and waiting for threads and tasks."""
 
 import asyncio
 import contextlib
@@ -21,13 +21,13 @@ def wake(waiter: asyncio.Future[None] | None) -> None:
 
 
 def call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *arguments: Any) -> None:
-    """From any thread. If the loop has closed, nobody is waiting."""
+    """Schedule a call from any thread. If the loop has closed, nothing is waiting for the call."""
     with contextlib.suppress(RuntimeError):
         loop.call_soon_threadsafe(callback, *arguments)
 
 
 def completion(future: Future[Any]) -> asyncio.Future[None]:
-    """Done when `future` is. Unlike `wrap_future`, it passes on no error and no cancellation."""
+    """A future that is done when `future` is. Unlike `wrap_future`, it passes on no error or cancel."""
     loop = asyncio.get_running_loop()
     done = loop.create_future()
     future.add_done_callback(lambda _: call_soon(loop, wake, done))
@@ -35,7 +35,7 @@ def completion(future: Future[Any]) -> asyncio.Future[None]:
 
 
 async def in_thread(function: Callable[[], T]) -> T:
-    """Call `function` on a thread that ends with it. A pool's would outlive the run."""
+    """Call `function` on a new thread. A thread pool's threads would outlive the run."""
     future: Future[T] = Future()
 
     def call() -> None:
@@ -52,6 +52,8 @@ async def in_thread(function: Callable[[], T]) -> T:
 
 
 class Tasks:
+    """An anyio task group that tracks the coroutines that have not started yet."""
+
     def __init__(self, group: TaskGroup) -> None:
         self._group = group
         self.unstarted: set[Coroutine[Any, Any, object]] = set()
@@ -73,7 +75,7 @@ class Tasks:
 
 @contextlib.asynccontextmanager
 async def task_group() -> AsyncIterator[Tasks]:
-    """anyio's, less its warning when a loop that is shutting down cancels a task before its first step."""
+    """Like anyio's, but with no "never awaited" warning if shutdown cancels a task before it starts."""
     group = anyio.create_task_group()
     tasks = Tasks(group)
     try:

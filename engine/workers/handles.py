@@ -1,4 +1,4 @@
-"""Pickling what is open: files, maps, databases and locks. Each worker opens its own, on the same file."""
+"""Pickling open handles: files, maps, databases and locks. Each worker opens the same file again."""
 
 import ctypes
 import fcntl
@@ -62,7 +62,7 @@ class Handles:
     def __init__(self, *, local: bool) -> None:
         """Only a `local` worker can reach a file that has no name, or share memory."""
         self.paths: set[str] = set()
-        """Of the files that workers are to open."""
+        """The files that workers will open."""
         self._local, self._maps = local, FileMaps()
         self._mapped: dict[tuple[str, int, str], Call | None] = {}
 
@@ -103,7 +103,7 @@ class Handles:
         return file or _File(link, status.st_ino)
 
     def _named(self, path: str) -> _File | None:
-        """`path` is the kernel's name for something open."""
+        """`path` is an open file's name in /proc. Returns None if the file has been deleted."""
         if os.path.exists(path):
             self.paths.add(path)
             return _File(path, os.stat(path).st_ino if self._local else None)
@@ -114,7 +114,7 @@ class Handles:
     def _mapped_file(self, mapped: FileMap) -> _File | None:
         if (file := self._named(mapped.path)) or not self._local:
             return file
-        for number in map(int, os.listdir("/proc/self/fd")):  # Whoever mapped it has usually kept it open.
+        for number in map(int, os.listdir("/proc/self/fd")):  # A mapped file is usually still open.
             with suppress(OSError):
                 if (os.readlink(f"/proc/self/fd/{number}"), os.fstat(number).st_ino) == (
                     mapped.path,
@@ -124,7 +124,7 @@ class Handles:
         return None
 
     def _in_file(self, data: Bytes) -> tuple[Call, int] | None:
-        """The worker's map of the whole file that `data` lies in, and where in it."""
+        """If `data` lies in a mapped file: the worker's map of that file, and the offset of `data`."""
         if not len(data) or (mapped := self._maps.behind(data)) is None:
             return None
         if (key := (mapped.path, mapped.inode, mapped.mode)) not in self._mapped:
@@ -137,7 +137,7 @@ class Handles:
         if array.base is None or array.dtype.hasobject or not array.size:
             return None
         data = span_of(array)
-        # Windows that overlap would be many times their memory if each were copied.
+        # A copy of overlapping windows would be many times larger than the memory that they view.
         buffer, start = self._in_file(data) or (data if len(data) < array.nbytes else None, 0)
         if buffer is None:
             return None
@@ -171,11 +171,11 @@ class Handles:
                 _newline(stream),
                 stream.tell(),
             )
-        # A worker is killed when it is done, so it buffers no write.
+        # Workers are killed without flushing, so their writes must not be buffered.
         return _open_buffered, (stream.raw, None if stream.writable() else type(stream), stream.tell())
 
     def _compressed(self, stream: Any) -> Reduced:
-        """It is inflated again from the start of its file, as it would be for a seek."""
+        """The worker inflates the file again from its start, as a seek would."""
         inner = stream.fileobj if hasattr(stream, "fileobj") else stream._fp
         return _open_compressed, (sys.modules[type(stream).__module__].open, inner, stream.tell())
 
@@ -215,7 +215,7 @@ class Handles:
             return _begin, (environment, name, type(handle.cursor().key()) is memoryview)
 
     def _shared(self, value: Any) -> Reduced | None:
-        """What `multiprocessing` shares only with the processes that it starts itself."""
+        """Shared values, locks and tensors, which `multiprocessing` gives only to its own children."""
         library, name = type(value).__module__, type(value).__name__
         if library == "multiprocessing.sharedctypes" and name.startswith("Synchronized"):
             return sys.modules[library].synchronized, (value.get_obj(), value.get_lock())
@@ -234,7 +234,7 @@ class Handles:
         return None
 
     def _shared_tensor(self, tensor: Any) -> Reduced | None:
-        """torch must know that it is shared, or a worker's `share_memory_` would swap it for a copy."""
+        """torch must know that the tensor is shared, or `share_memory_` in a worker would copy it."""
         dense = tensor.is_cpu and str(tensor.layout) == "torch.strided" and not tensor.is_nested
         if not dense or tensor.requires_grad or not tensor.numel() or not tensor.is_shared():
             return None
@@ -296,7 +296,7 @@ def _open_text(buffer: Any, encoding: str, errors: str, newline: str | None, pos
 
 
 def _newline(text: io.TextIOWrapper) -> str | None:
-    """What `open` was given. It has no attribute, but a file refers to it right after its codecs."""
+    """The `newline` that `open` was given. It has no attribute, but follows the codecs in the referents."""
     parts = gc.get_referents(text)
     codecs = [at for at, part in enumerate(parts) if hasattr(part, "setstate")]
     decoder, following = parts[codecs[-1]], parts[codecs[-1] + 1]
@@ -319,7 +319,7 @@ def _open_hdf5(file: _File, options: dict[str, Any]) -> Any:
 
     try:
         return h5py.File(file.checked(), "r", **options)
-    except OSError:  # This process has it open with other options, as the user's module may on its import.
+    except OSError:  # The import of the user's module may have opened the file with other options.
         return h5py.File(file.checked(), "r", **options | {"locking": "locking" in options})
 
 
@@ -340,7 +340,7 @@ def _open_lmdb(file: _File, path: str, options: dict[str, Any]) -> Any:
 
 
 def _pointed_to(handle: Any, kind: type) -> Any:
-    """py-lmdb does not say which environment a handle is of. Reading memory as a file cannot crash."""
+    """py-lmdb hides a handle's environment, so follow its pointers. Reading /proc/self/mem cannot crash."""
     words = (ctypes.c_size_t * (type(handle).__basicsize__ // 8)).from_address(id(handle))
     with open("/proc/self/mem", "rb", buffering=0) as memory:
         for address in words:
@@ -351,7 +351,7 @@ def _pointed_to(handle: Any, kind: type) -> Any:
 
 
 def _database_name(environment: Any, now: Any, transaction: Any, database: Any) -> bytes | None:
-    """Nor does it give a database's name, so this finds the only one that has the same size and ends."""
+    """py-lmdb hides a database's name, so find the only one with the same size, first and last records."""
 
     def marks(reader: Any, each: Any) -> Any:
         cursor = reader.cursor(each) if each is not None else reader.cursor()
@@ -375,7 +375,7 @@ def _ctypes_object(kind: Any, count: int | None, data: Bytes) -> Any:
 
 
 class _FileLock:
-    """Stands in for a lock of multiprocessing's, among the workers. A worker that dies lets go of it."""
+    """Replaces a `multiprocessing` lock among the workers. The lock is released if its holder dies."""
 
     def __init__(self, file: io.FileIO) -> None:
         self._file, self._threads, self._depth = file, threading.RLock(), 0

@@ -1,4 +1,4 @@
-"""The state of the process that a forked worker would inherit, and that can change a sample."""
+"""Process state that can change a sample. Workers are not forked, so it is sent to them."""
 
 import csv
 import fcntl
@@ -15,14 +15,15 @@ from pathlib import Path
 from typing import Any
 
 LOW_DESCRIPTORS = 256
-"""Below this, a worker has the parent's files under the same numbers, and keeps its own above."""
+"""A worker opens the parent's files under their numbers below this, and keeps its own files above."""
 
 # There is already a worker for each core, so a library's own threads would only get in the way.
 _ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
-# Each chunk needs the memory that the last one freed. Left alone, glibc returns it, to be faulted in again.
+# Each chunk needs the memory that the last one freed. By default glibc unmaps it, which costs page faults.
 _KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(64 << 20), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
-# Or `hash` of a string, and the order of a set of them, would depend on which worker had the sample.
+# Otherwise a string's hash, and the order of a set of strings, would depend on the worker.
 _ONE_HASH = {"PYTHONHASHSEED": "0"}
+# Libraries' global options, with their defaults.
 _SWITCHES = {
     ("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES"): False,
     ("PIL.Image", "MAX_IMAGE_PIXELS"): 1024**3 // 4 // 3,
@@ -35,7 +36,7 @@ _mirrored: set[int] = set()
 
 
 def worker_number() -> int | None:
-    """This worker's place in its pool, or None if this process is no worker."""
+    """This worker's number in its pool, or None outside a worker."""
     return _number
 
 
@@ -54,13 +55,13 @@ def worker_variables() -> dict[str, str]:
 class Settings:
     variables: dict[str, str]
     folder: str | None
-    """None for another machine, which keeps its own folder, and adds to its own variables and path."""
+    """The working folder. It is None for another machine, which also keeps its own variables and path."""
     path: list[str]
     arguments: list[str]
     manager_key: bytes
     switches: dict[tuple[str, str], Any]
     limits: tuple[int, int]
-    """On recursion, and on a CSV field."""
+    """The recursion limit, and the limit on a CSV field's size."""
     warning_filters: list[Any] = field(compare=False)  # Libraries add some whenever they are imported.
     dtype: str
     ranks: tuple[int, int] | None
@@ -77,13 +78,13 @@ class Settings:
             bytes(multiprocessing.current_process().authkey),
             {key: getattr(sys.modules.get(key[0]), key[1], usual) for key, usual in _SWITCHES.items()},
             (sys.getrecursionlimit(), csv.field_size_limit()),
-            list(filter(_travels, warnings.filters)),
+            list(filter(_is_sent, warnings.filters)),
             str(getattr(torch, "get_default_dtype", lambda: "torch.float32")()).removeprefix("torch."),
             (distributed.get_rank(), distributed.get_world_size()) if distributed and joined else None,
         )
 
     def apply(self) -> None:
-        """In a worker. A library is imported only if one of its switches is not as usual."""
+        """Set them in a worker. A library is imported only if one of its options is not the default."""
         if self.folder is None:
             sys.path += [folder for folder in self.path if folder not in sys.path]
         else:
@@ -111,13 +112,13 @@ class Settings:
                 torch.distributed.GroupMember.WORLD = group
 
     def filter_warnings(self) -> None:
-        own = [each for each in warnings.filters if not _travels(each)]
+        own = [each for each in warnings.filters if not _is_sent(each)]
         warnings.resetwarnings()
         warnings.filters += own + self.warning_filters  # type: ignore[operator]
 
 
-def _travels(warning_filter: Any) -> bool:
-    """A warning can be made an error, and so a bad sample. Other categories would cost a heavy import."""
+def _is_sent(warning_filter: Any) -> bool:
+    """Filters are sent since they can make warnings errors. Other categories would need heavy imports."""
     return warning_filter[2].__module__.partition(".")[0] in ("builtins", "PIL")
 
 

@@ -1,4 +1,4 @@
-"""Which rank this process is, as told by whatever launched it."""
+"""What the launcher and the container give this process: its rank, and its share of the CPUs."""
 
 import math
 import os
@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-# Each one's variables for the rank, the ranks in all, and the ranks on this machine.
+# Each MPI's variables for the rank, the world size, and the number of ranks on this machine.
 _MPI = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
     ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_SIZE"),
@@ -19,14 +19,14 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 class World(NamedTuple):
     rank: int | None
-    """None if the environment does not tell."""
+    """None if the environment does not give it."""
     size: int
     here: int
-    """The ranks that share this machine."""
+    """How many ranks share this machine."""
 
 
 def world() -> World:
-    """By torch.distributed, then RANK and WORLD_SIZE, then mpirun or srun, then Lightning's launcher."""
+    """Ask torch.distributed, then RANK and WORLD_SIZE, then mpirun or srun, then Lightning's launcher."""
     outer = _mpirun() or _srun() or World(0, 1, 1)
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
@@ -39,16 +39,16 @@ def world() -> World:
 
 
 def _mpirun() -> World | None:
-    """Before srun, since mpirun starts a daemon on each node with srun, and the ranks inherit its step."""
+    """This comes before srun: mpirun starts its daemons with srun, and ranks inherit those variables."""
     for rank, size_name, here_name in _MPI:
         size, here = _number(size_name), _number(here_name)
-        if size and (here or size != _number("SLURM_STEP_NUM_TASKS")):  # Else srun set it, and knows more.
+        if size and (here or size != _number("SLURM_STEP_NUM_TASKS")):  # Otherwise srun set the size.
             return World(_number(rank), size, here or 1)
     return None
 
 
 def _srun() -> World | None:
-    """Only a step has several tasks. A batch script and salloc's shell have SLURM_NTASKS, but run alone."""
+    """Only a job step has several tasks. A batch script or salloc's shell has SLURM_NTASKS, but is one."""
     rank, step = _number("SLURM_PROCID"), _number("SLURM_STEP_ID")
     size = _number("SLURM_STEP_NUM_TASKS")
     if size is None and (rank or step is not None):
@@ -56,8 +56,8 @@ def _srun() -> World | None:
     if not size or size == 1 or not 0 <= (step or 0) < _FIRST_SPECIAL_STEP:
         return None
     if rank == 0 and "SLURM_PTY_PORT" in os.environ and os.environ.get("SLURM_JOB_NAME") != "interactive":
-        # Of `srun --pty bash`, only the task with the terminal lives on. With no terminal, this may be a
-        # program that its shell detached, or the first task of a step that its shell started.
+        # Under `srun --pty bash`, only the task with the terminal survives. With no terminal, the rank is
+        # unknown: the shell may have detached this program, or started a new step.
         return None if any(map(os.isatty, range(3))) else World(None, size, 1)
     listed = os.environ.get("SLURM_STEP_TASKS_PER_NODE") or os.environ.get("SLURM_TASKS_PER_NODE", "")
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", listed)  # Such as "4(x2),3".
@@ -67,12 +67,12 @@ def _srun() -> World | None:
 
 
 def _lightning(size: int) -> World:
-    """It sets LOCAL_RANK, NODE_RANK and WORLD_SIZE, but not RANK, nor how many ranks a node has."""
+    """Lightning sets LOCAL_RANK, NODE_RANK and WORLD_SIZE, but not RANK or the ranks on a node."""
     local, node, here = _number("LOCAL_RANK"), _number("NODE_RANK"), _number("LOCAL_WORLD_SIZE")
     if local is None or "RANK" in os.environ:
         return World(None, size, 1)
     rank = None if node is None or (node and not here) else node * (here or 0) + local
-    # A guess will do for a worker count: one rank for each GPU, or else as few nodes as there can be.
+    # `here` only sets a worker count, so guess: one rank for each GPU, or as few nodes as possible.
     cuda, most = sys.modules.get("torch.cuda"), max(size // ((node or 0) + 1), 1)
     gpus = cuda.device_count() if cuda is not None and cuda.is_initialized() else most
     return World(rank, size, min(max(gpus, local + 1), most))
@@ -86,7 +86,7 @@ def _number(name: str) -> int | None:
 
 
 def usable_cpus() -> int:
-    """The affinity, cut to any cgroup quota, and to this rank's share of the machine."""
+    """The CPUs in this process's affinity, limited by any cgroup quota and by this rank's share."""
     machine = os.cpu_count() or 1
     affinity = len(os.sched_getaffinity(0)) if sys.platform == "linux" else machine
     ranks = max(world().here, 1)
@@ -96,7 +96,7 @@ def usable_cpus() -> int:
 
 
 def _quota() -> float:
-    """The lowest of this process's cgroup and those above it, in either version of cgroups."""
+    """The lowest CPU quota of this process's cgroup and its ancestors, under cgroups v1 or v2."""
     limits = []
     for line in _read(Path("/proc/self/cgroup")).splitlines():
         _, controllers, group = line.split(":", 2)
@@ -113,7 +113,7 @@ def _quota() -> float:
 
 
 def _folders(mount: Path, group: str) -> list[Path]:
-    """A group's, and those above it. A container's mount starts at its own group, part of the way down."""
+    """The folders of a cgroup and its ancestors. In a container, the mount starts part of the way down."""
     names = Path(group).parts[1:]
     while names and not os.path.isdir(mount.joinpath(*names)):
         names = names[1:]

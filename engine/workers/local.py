@@ -12,6 +12,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 
+import anyio
+
 from headrace.formats.errors import Error
 from headrace.memory.arena import Slot
 from headrace.runtime.chunk import Chunk
@@ -37,7 +39,7 @@ _EXIT_SECONDS = 5.0
 
 
 class Inline:
-    """Runs steps in the consumer's own thread, by way of `call`, so that a debugger can follow them."""
+    """Runs steps in the consumer's thread, where a debugger can follow them. `call` hands them over."""
 
     def __init__(self, steps: Sequence[Step], call: Callable[[Callable[[], None]], None]) -> None:
         self._steps, self._call = steps, call
@@ -58,12 +60,11 @@ class Inline:
 
 
 class OnLoop:
-    """Runs one step as tasks on the pipeline's loop: `width` chunks at once, each a call at a time."""
+    """Runs one step as tasks on the pipeline's loop: `width` chunks at once, and one call for each."""
 
     def __init__(self, step: Step, width: int, timeout: float | None) -> None:
         self._step, self._timeout = step, timeout
-        self._width = self._places = width  # After a narrowing, places are given up as they fall vacant.
-        self._vacancies = asyncio.Semaphore(width)
+        self._limiter = anyio.CapacityLimiter(width)
         self._tasks: set[asyncio.Task[None]] = set()
 
     def submit(self, chunk: Chunk, slot: Slot) -> Future[Result]:
@@ -75,29 +76,18 @@ class OnLoop:
         return future
 
     def resize(self, width: int) -> None:
-        for _ in range(self._places, width):
-            self._vacancies.release()
-        self._width, self._places = width, max(self._places, width)
+        self._limiter.total_tokens = width
 
     def native_ids(self) -> list[int]:
         return []
 
-    def _vacate(self) -> None:
-        if self._places > self._width:
-            self._places -= 1
-        else:
-            self._vacancies.release()
-
     async def _work(self, chunk: Chunk, slot: Slot, future: Future[Result]) -> None:
         try:
-            await self._vacancies.acquire()
-            try:
+            async with self._limiter:
                 if slot.is_early():
                     return future.set_result(not_started(chunk, slot))
                 job, started = Job.of(slot), time.perf_counter()
                 done = await self._step.on_loop(numbered(chunk), job, self._timeout)
-            finally:
-                self._vacate()
             taken = job.cut or len(chunk)
             work = [(taken, time.perf_counter() - started)]
             future.set_result(with_rest(result_of(done, work, taken, 0, job.peak_bytes), chunk))
@@ -106,7 +96,7 @@ class OnLoop:
                 future.set_exception(raisable(error))
 
     async def drain(self) -> None:
-        """Wait for the tasks, whose futures have all been cancelled, to run their clean-ups."""
+        """Wait for the cancelled tasks to run their clean-ups."""
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=_JOIN_SECONDS)
 
@@ -118,16 +108,16 @@ class OnLoop:
 
 
 class Threads:
-    """Runs steps on `width` threads of their own. Each chunk is worked on inside a `setting`."""
+    """Runs steps on `width` threads. Each chunk runs inside `context()`, such as a CUDA stream."""
 
     def __init__(
         self,
         steps: Sequence[Step],
         width: int,
         timeout: float | None,
-        setting: Callable[[], AbstractContextManager[object]] = nullcontext,
+        context: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
-        self._steps, self._timeout, self._setting = steps, timeout, setting
+        self._steps, self._timeout, self._context = steps, timeout, context
         self._queue: TaskQueue[Task] = TaskQueue()
         self._tasks: StageQueue[Task] = StageQueue(width)
         self._threads: list[tuple[threading.Thread, list[int], Watch]] = []
@@ -152,7 +142,7 @@ class Threads:
     def _serve(self, progress: list[int]) -> None:
         def work(task: Task) -> Result:
             job = Job.of(task.slot, progress=progress, timed=bool(self._timeout))
-            with self._setting():
+            with self._context():
                 return run_steps(self._steps, task.chunk, job, task.slot.first_step)
 
         lower_priority()
@@ -173,17 +163,17 @@ class Threads:
         self._queue.close()
         for _, progress, _ in self._threads:
             progress[STOP] = 1
-        # A thread that overstays is left to finish: its views keep the buffers that it writes alive.
+        # A slow thread is left to finish. That is safe, since its views keep its buffers alive.
         _join([thread for thread, _, _ in self._threads], _JOIN_SECONDS)
 
     def end_before_exit(self) -> None:
-        """Built-in steps soon end. One that came back from OpenCV during shutdown would abort Python."""
+        """Wait for built-in steps. A thread that returns from OpenCV during shutdown aborts Python."""
         if not any(step.runs_user_code for step in self._steps):
             self.close()
             _join([thread for thread, _, _ in self._threads], _EXIT_SECONDS)
 
 
-_alive: weakref.WeakSet[Threads] = weakref.WeakSet()  # Its threads keep each one alive.
+_alive: weakref.WeakSet[Threads] = weakref.WeakSet()  # An executor stays here while its threads run.
 os.register_at_fork(after_in_child=_alive.clear)
 
 

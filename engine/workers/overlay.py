@@ -1,7 +1,7 @@
 """The user's modules in a worker: its own import of each, with the parent's code and values laid over it.
 
-The import is for what a module does to libraries, and for the globals that cannot be pickled. It may fail, or
-find other code than the parent has. The functions here are what a snapshot's pickle calls.
+The import is needed for a module's side effects on libraries, and for globals that cannot be pickled. It may
+fail, or find other code than the parent has. A snapshot's pickle calls the functions in this file.
 """
 
 import builtins
@@ -30,9 +30,9 @@ from headrace.runtime.failure import describe
 from headrace.workers.inherited import Settings
 
 Request = tuple[str, ...]
-"""For what the snapshot lacks: ("global", module, name), ("class", token) or ("source", path)."""
+"""Names what the snapshot lacks: ("global", module, name), ("class", token) or ("source", path)."""
 Route = tuple[tuple[bool, Any], ...]
-"""From a global to a part of it: for each step, whether it is an item or an attribute, and which."""
+"""The path from a global to a part of it. Each step is (True, key) or (False, attribute name)."""
 Address = tuple[str, os.stat_result]
 """Where a worker finds the log of `OpenedFiles`."""
 
@@ -54,7 +54,7 @@ class Setup:
 
 
 class Unsent(BaseException):
-    """Not an Exception, so that it never passes for a bad sample."""
+    """The code used a global that could not be sent. It is no Exception, so `on_error` cannot skip it."""
 
 
 _OPEN = open
@@ -64,16 +64,16 @@ _log: int | None = None
 _hooked = False
 _active: "Overlay | None" = None
 _modules: dict[tuple[str, str | None], "_Module"] = {}
-_imports: dict["_Module", dict[str, Any]] = {}  # What this process's own import made of each.
+_imports: dict["_Module", dict[str, Any]] = {}  # Each module's globals after this process imported it.
 _tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
 _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 
 
 class Overlay:
-    """One run's view of the modules. Runs that share a worker take turns to have theirs in place."""
+    """One run's view of the modules. Runs that share a worker swap their overlays in and out."""
 
     def __init__(self, setup: Setup, fetch: Callable[[Request], Callable[[], Any]]) -> None:
-        """`fetch` asks the parent for more, and gives a function that unpickles it."""
+        """`fetch` asks the parent for more, and returns a function that unpickles the answer."""
         self.settings, self.modules, self.fetch = setup.settings, setup.modules, fetch
         self._recorder = Recorder(setup.opened_files)
         self.unsent = {name: set(facts.names) for name, facts in self.modules.items()}
@@ -83,7 +83,7 @@ class Overlay:
         self.absent: list[tuple[str, Route]] = []
         self.unpatched: dict[tuple[Any, str], Any] = {}
         self._values: dict[Any, dict[str, Any]] = {}  # By module or class.
-        self._entries: dict[str, types.ModuleType] = {}  # Of `sys.modules`, while another run has its turn.
+        self._entries: dict[str, types.ModuleType] = {}  # Its `sys.modules` entries, while swapped out.
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
@@ -107,9 +107,7 @@ class Overlay:
                 raise Error(self.refusal)
 
     def load(self, unpickle: Callable[[], Any]) -> Any:
-        warnings.simplefilter(
-            "ignore"
-        )  # The parent has had those of the imports, perhaps before its filters.
+        warnings.simplefilter("ignore")  # The parent has already shown or filtered the imports' warnings.
         loaded, self._loaded = unpickle(), True
         while self.absent:  # Handles that the parent opened on first use, as this process now will.
             module, (*route, (_, key)) = self.absent.pop()
@@ -124,7 +122,7 @@ class Overlay:
         self.restore(owner, {name: value})
 
     def values_in(self, owner: Any) -> dict[str, Any]:
-        """As this run's code has left them."""
+        """The current values of the names that were sent for `owner`."""
         now = vars(owner)
         return {name: now[name] for name in self._values.get(owner, ()) if name in now}
 
@@ -149,7 +147,7 @@ def _overlay() -> Overlay:
 
 
 class _Module(types.ModuleType):
-    """It fetches what is looked up in ways that no reading of the code shows, as by `getattr` or a pickle."""
+    """A module that fetches a global which the snapshot missed, such as one that `getattr` looks up."""
 
     def __getattribute__(self, name: str) -> Any:
         overlay, own = _overlay(), namespace_of(self)["__name__"]
@@ -184,7 +182,7 @@ class _Loader(SourceFileLoader):
     def exec_module(self, module: Any) -> None:
         overlay = _overlay()
         if (facts := overlay.modules.get(self.name)) is None:
-            # The parent has not imported it, but keeps its text, so that an edit reaches no later worker.
+            # The parent has not imported this module. It keeps the source, so all workers get one version.
             source = overlay.fetch(("source", self.path))()
             return exec(self.source_to_code(source or self.get_data(self.path), self.path), vars(module))
         if module in _imports:
@@ -207,7 +205,7 @@ class _Loader(SourceFileLoader):
 
 
 def _open(file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
-    """`open`, for an import that the parent has run already. What that wrote, such as a log, must stay."""
+    """`open` during an import. It must not truncate a file, such as a log, that the parent's import wrote."""
     with suppress(OSError, TypeError):
         if "w" in mode and _overlay().importing and os.path.getsize(os.fspath(file)) and os.path.isfile(file):
             file = os.devnull
@@ -221,7 +219,7 @@ def namespace(name: str, imported: bool) -> _Module:
         module = _modules[name, facts.file] = _Module(name)
         vars(module).update(__package__=facts.package, __builtins__=vars(builtins))
     if imported and name not in sys.modules:
-        with suppress(ImportError):  # It may be known by a name that no package has.
+        with suppress(ImportError):  # The module may have a name that cannot be imported.
             import_module(name)
     return _modules[name, facts.file]
 
@@ -259,7 +257,7 @@ def fill_function(function: types.FunctionType, state: tuple[dict[str, Any], dic
 
 
 def make_cache(function: Any, parameters: dict[str, Any], results: list[Any]) -> Any:
-    """A cache takes a result only from a call, so `fill_cache` has this answer with one from `results`."""
+    """An `lru_cache` is filled only by calls, so `fill_cache` makes calls that return from `results`."""
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
@@ -288,7 +286,7 @@ def shape_of(kind: type) -> tuple[Any, ...]:
 
 
 def make_class(token: str, where: tuple[str, str] | None, shape: Any, make: Any, arguments: Any) -> type:
-    """The imported class if it fits, since making one runs its metaclass and `__init_subclass__` again."""
+    """Use the imported class if it fits. A new one would run its metaclass and `__init_subclass__` again."""
     kind: Any = _classes.get(token)
     if kind is None and where is not None:
         namespace(where[0], True)
@@ -317,7 +315,7 @@ def fill_class(kind: Any, state: tuple[dict[str, Any], set[str], str, str, dict[
 
 
 def token_of(kind: type) -> str | None:
-    """What both sides call a class of the user's. A worker has one only for the classes that it was sent."""
+    """The id that parent and worker share for a user's class. A worker has it only if the class was sent."""
     if kind not in _tokens and _active is None:
         _classes[_tokens.setdefault(kind, uuid.uuid4().hex)] = kind
     return _tokens.get(kind)
@@ -341,7 +339,7 @@ def _own(module: str, route: Sequence[tuple[bool, Any]]) -> Any:
 
 
 def from_import(module: str, route: Route, kind: str, made_on_use: bool, refusal: str) -> Any:
-    """What this process's own import has in the place of something that cannot be pickled."""
+    """The value from this process's own import, for a global that cannot be pickled."""
     try:
         value = _own(module, route)
         if type(value).__name__ == kind or (value is None and made_on_use):
@@ -371,7 +369,10 @@ class _Unavailable:
 
 
 class OpenedFiles:
-    """A log of paths, each with its file's mark. Workers add to it only while it is not empty."""
+    """A log of the files that workers open while they read ahead, which the program may then rewrite.
+
+    Workers add to the log only while it is not empty, so `start` turns logging on.
+    """
 
     def __init__(self) -> None:
         self._file = io.FileIO(number := anonymous_file("opened"), "r+")
@@ -381,7 +382,7 @@ class OpenedFiles:
         os.pwrite(self._file.fileno(), pickle.dumps(("", file_mark(""))), 0)
 
     def have_changed(self) -> bool:
-        """Whether any is not as a worker found it. This also empties the log."""
+        """Whether any file has changed since a worker opened it. This also empties the log."""
         self._file.seek(0)
         log, entries = io.BytesIO(self._file.readall()), set()
         self._file.truncate(0)
@@ -395,7 +396,7 @@ class OpenedFiles:
 
 
 class Recorder:
-    """A worker's end of the log. It sees what Python opens, and not what a library's native code does."""
+    """A worker's end of `OpenedFiles`. It sees the files that Python opens, but not those of native code."""
 
     def __init__(self, address: Address | None = None) -> None:
         self._log: int | None = None
@@ -403,7 +404,7 @@ class Recorder:
             with suppress(OSError):
                 found = os.open(address[0], os.O_PATH)
                 weakref.finalize(self, os.close, found)
-                if os.path.samestat(os.fstat(found), address[1]):  # A closed run's number is used again.
+                if os.path.samestat(os.fstat(found), address[1]):  # Descriptors get reused.
                     self._log = os.open(f"/proc/self/fd/{found}", os.O_WRONLY | os.O_APPEND)
                     weakref.finalize(self, os.close, self._log)
 

@@ -121,7 +121,7 @@ class RayProgram(Program):
         if any(actor.node for actor in actors) or not self.supervisor.queue.has_tasks():
             self._starved_since = time.monotonic()
         starved = time.monotonic() - max(self._starved_since, waiting_since)
-        self._longest_starved = max(self._longest_starved, starved)  # So every actor comes to one verdict.
+        self._longest_starved = max(self._longest_starved, starved)  # Every waiting actor then acts alike.
         if self._longest_starved > self._patience:
             raise Error(
                 f"Ray has had no room for an actor for {self._patience:g} s, and each needs one free "

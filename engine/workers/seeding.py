@@ -24,8 +24,8 @@ from headrace.workers.inherited import worker_number
 T = TypeVar("T")
 
 _STEP, _MASK = 0x9E3779B97F4A7C15, 2**64 - 1
-# Code that calls these can depend on a generator without moving it, or draws from OpenCV's, which hides that.
-_PEEKS = frozenset(
+# Draws by these calls cannot be detected: they only read a generator's state, or use OpenCV's generator.
+_HIDDEN_DRAWS = frozenset(
     {"getstate", "get_state", "get_rng_state", "initial_seed", "fork_rng", "randu", "randn", "randShuffle"}
 )
 _DRAWS = frozenset(
@@ -35,9 +35,9 @@ _MODEL_LIBRARIES = ("kornia", "timm", "torchaudio", "torchvision", "transformers
 _locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _finding_locks = threading.Lock()
 _ENTROPY = random.SystemRandom().getrandbits
-_TWISTER_BYTES = 625 * 4  # Its words, and its position among them.
+_TWISTER_BYTES = 625 * 4  # A Mersenne Twister's 624 words, and its position.
 _copies: dict[Any, Any] = {}
-_MOST_COPIES = 8  # A stream and its consumer take turns with the global generators.
+_MOST_COPIES = 8  # Of recent states. A stream and its consumer keep swapping the global generators' states.
 
 
 def _seed_globals(key: int) -> None:
@@ -89,7 +89,7 @@ def set_state(generator: Any, state: Any) -> None:
 
 
 class Saved:
-    """Some generators as they were. Leaving it puts them back."""
+    """The states of some generators. As a context manager, it restores them on exit."""
 
     def __init__(self, generators: Sequence[Any]) -> None:
         self._states = [(each, *_marked_state(each)) for each in generators if each is not None]
@@ -110,12 +110,12 @@ class Saved:
 
 
 def _mark(generator: Any) -> Any:
-    """What is equal for equal states, and quick to compare."""
+    """A value that is equal for equal states, and quick to compare."""
     return _marked_state(generator)[0]
 
 
 def _marked_state(generator: Any) -> tuple[Any, Any]:
-    """Copying a Mersenne Twister's state is slow, so a recent copy serves if its words are the same."""
+    """A mark and a state. Copying a Mersenne Twister's state is slow, so an equal recent copy is reused."""
     if type(generator) is random.Random:
         spare = vars(generator)["gauss_next"]
         words = ctypes.string_at(id(generator) + object.__basicsize__, _TWISTER_BYTES), spare
@@ -133,7 +133,7 @@ def _marked_state(generator: Any) -> tuple[Any, Any]:
         if isinstance(state := state_of(generator), dict):
             state["state"]["key"] = state["state"]["key"].tolist()  # NumPy loads a list many times faster.
         _copies[generator, words] = state
-    if isinstance(state, dict) and state["has_gauss"]:  # It can be used up while the words stay.
+    if isinstance(state, dict) and state["has_gauss"]:  # Using the cached Gaussian changes no word.
         state = state_of(generator)
         return (words, state["has_gauss"]), state
     return (words, 0), state
@@ -141,7 +141,7 @@ def _marked_state(generator: Any) -> tuple[Any, Any]:
 
 @contextmanager
 def no_entropy() -> Iterator[None]:
-    """A NumPy generator that is made with no seed takes one from `random`, and so is seeded with it."""
+    """Inside this, a NumPy generator that is made with no seed takes its seed from `random`."""
     module: Any = np.random.bit_generator
     module.randbits = random.getrandbits
     try:
@@ -150,8 +150,8 @@ def no_entropy() -> Iterator[None]:
         module.randbits = _ENTROPY
 
 
-class _Vacancies:
-    """Where code may keep what it makes on first use. This is quick to check, and a whole look is not."""
+class _LazySlots:
+    """The places where code may keep what it makes on first use. Checking them is quicker than a search."""
 
     def __init__(self, found: Dependencies) -> None:
         self._namespaces, self._caches = found.namespaces, found.caches
@@ -173,7 +173,7 @@ class _Vacancies:
         self._caches = [cache for cache in self._caches if not cache.cache_info().currsize]
 
     def filled(self) -> list[Any]:
-        """What has been put in them since the last call."""
+        """The values that have been stored since the last call."""
         new = [*filter(None, self._empty), *(cache for cache in self._caches if cache.cache_info().currsize)]
         if len(values := self._values()) > len(self._known):
             known = set(map(id, self._known))
@@ -184,7 +184,7 @@ class _Vacancies:
 
 
 def _salts(found: Dependencies) -> list[int]:
-    """A generator goes by its name if it has one, so that it draws alike before and after another is made."""
+    """Each generator's salt comes from its name, so that making another does not change its draws."""
     if not found.generators:
         return []
     names = {id(value): name for each in found.namespaces for name, value in list(each.items())}
@@ -197,13 +197,13 @@ def _salts(found: Dependencies) -> list[int]:
 
 
 class Seeder:
-    """Seeds all that `code` can draw from. A copy of it looks for the held generators afresh."""
+    """Seeds the global generators, and those that `code` holds. An unpickled copy searches for them again."""
 
     def __init__(self, code: Any) -> None:
         self._code = code
         self._held: list[Any] | None = None
         self._salts: list[int] = []
-        self._draws = False  # It is known to need seeding.
+        self._draws = False  # The code is known to need seeding.
         self.is_new = True
         """The code has yet to run here, and may import torch or make a generator when it does."""
 
@@ -216,8 +216,11 @@ class Seeder:
 
     def look(self) -> list[Any]:
         found = Dependencies(self._code)
-        self._held, self._draws = found.generators, self._draws or not _PEEKS.isdisjoint(found.mentions)
-        self._salts, self._vacancies = _salts(found), _Vacancies(found)
+        self._held, self._draws = (
+            found.generators,
+            self._draws or not _HIDDEN_DRAWS.isdisjoint(found.mentions),
+        )
+        self._salts, self._lazy_slots = _salts(found), _LazySlots(found)
         return self._held
 
     def seed(self, key: int) -> None:
@@ -232,9 +235,9 @@ class Seeder:
         return Saved([*global_generators(), *self.held])
 
     def run(self, work: Callable[[bool], T], *, quick: bool, repeatable: bool) -> T:
-        """Call `work(seeded)`, again if it is `repeatable` and drew from a generator that was not seeded.
+        """Call `work(seeded)`. If it is `repeatable` and drew from an unseeded generator, call it again.
 
-        Seeding would cost more than `quick` work does, so that first goes without.
+        Seeding costs more than `quick` work does, so quick work is first tried without seeding.
         """
         saved, moved = self.saved(), True
         had_torch, seeded = "torch" in sys.modules, self._draws or not (quick and repeatable)
@@ -259,14 +262,14 @@ class Seeder:
 
     def _found_more(self) -> bool:
         """Look again for generators that the code made on first use."""
-        if not (self.is_new or ((new := self._vacancies.filled()) and Dependencies(new).generators)):
+        if not (self.is_new or ((new := self._lazy_slots.filled()) and Dependencies(new).generators)):
             return False
         self.is_new = False
         return len(self.held) < len(self.look())
 
     @contextmanager
     def turn(self) -> Iterator[None]:
-        """For threads, which share the held generators: have them alone, and leave them as they were."""
+        """Lock the held generators, which threads share, and restore their states on exit."""
         with _finding_locks:
             locks = [_locks.setdefault(each, threading.RLock()) for each in sorted(map(id, self.held))]
         with ExitStack() as stack:
@@ -276,7 +279,7 @@ class Seeder:
 
     @types.coroutine
     def seeding(self, call: Awaitable[T], key: int) -> Generator[Any, Any, T]:
-        """For tasks: the held generators are this call's own between any two of its waits."""
+        """Await `call` with its own states of the held generators, swapped in each time it resumes."""
         steps = call.__await__()
         resume: Callable[[Any], Any] = steps.send
         value: Any = None
@@ -297,7 +300,7 @@ class Seeder:
 
 
 def may_draw(function: Any) -> bool:
-    """Whether its code mentions random numbers, or it holds an object of a library that is likely to."""
+    """Whether the function's code mentions random numbers, or it holds an object of a model library."""
     found = Dependencies(function)
     return any("rand" in name.lower() or name in _DRAWS for name in found.mentions) or any(
         str(kind.__module__).startswith(_MODEL_LIBRARIES) for kind in found.kinds
@@ -305,7 +308,7 @@ def may_draw(function: Any) -> bool:
 
 
 def reseeder() -> Callable[[int], np.random.Generator]:
-    """A function from a key to a Generator. It resets the same one, at a tenth of the cost of making one."""
+    """A function from a key to a Generator. It reuses one Generator, which is ten times faster."""
     bits = np.random.Philox(0)
     generator, state = np.random.Generator(bits), bits.state
 

@@ -40,7 +40,7 @@ _SINGLETONS = (
 
 class Snapshot:
     def __init__(self, *, local: bool) -> None:
-        """`local` is for workers on this machine."""
+        """`local` means that the workers are on this machine."""
         self.local, self._handles = local, Handles(local=local)
         self.setup = Setup(Settings.of_this_process(local=local), _users_modules())
         self._answers: dict[Request, wire.Parcel] = {}
@@ -48,18 +48,18 @@ class Snapshot:
         self._lock = threading.Lock()
         self._sent: set[Any] = set()
         self.lacks: list[str] = []
-        """Why the workers cannot have each of some globals. That matters only if they use one."""
+        """An error for each global of the script that cannot be sent. Workers raise it only on use."""
 
     def dump(self, program: Any) -> wire.Parcel:
         return self._dump(program, d.Dependencies(program), self._sent)
 
     @property
     def paths(self) -> set[str]:
-        """Of the files that workers are to open."""
+        """The files that workers will open."""
         return self._handles.paths
 
     def answer(self, request: Request) -> wire.Parcel:
-        """What a worker found missing. Every worker gets it as it was when the first one asked."""
+        """Pickle what a worker lacks. Every worker gets the value from when the first one asked."""
         kind, *names = request
         with self._lock:
             if request not in self._answers:
@@ -77,7 +77,7 @@ class Snapshot:
         return settings != self.setup.settings or any(found.changed() for found in self._fetched[:])
 
     def _dump(self, value: Any, found: d.Dependencies, sent: set[Any]) -> wire.Parcel:
-        """`sent` holds the globals and the classes that the worker has, and gains these."""
+        """`sent` names the globals and classes that the worker has. Those pickled here are added."""
         # Code first and then the deepest values, so that a `__setstate__` finds the globals that it reads.
         wanted = [item for item in reversed(found.globals.items()) if item[0] not in sent]
         wanted.sort(key=lambda item: not issubclass(type(item[1]), _CODE))
@@ -117,7 +117,7 @@ def _users_modules() -> dict[str, ModuleFacts]:
 
 class _Pickler(wire.Pickler):
     def __init__(self, handles: Handles, sent: set[Any] | None, stored: set[str]) -> None:
-        """With no `sent`, it only tries whether something pickles, and follows no global and no class."""
+        """With `sent=None`, this only tests whether a value pickles, and follows no global or class."""
         super().__init__(inline=lambda array: not len(array))
         self._handles, self._sent, self._stored = handles, sent, stored
         self._scopes: dict[int, dict[str, Any]] = {}
@@ -125,16 +125,16 @@ class _Pickler(wire.Pickler):
         self.refusals: dict[str, list[str]] = {}
         self._plain: set[type] = set()
         self._cells: dict[int, Any] = {}
-        self._instead: dict[int, tuple[Any, ...]] = {}
+        self._substitutes: dict[int, tuple[Any, ...]] = {}
         for module, name in _SINGLETONS:
             if (value := getattr(sys.modules.get(module), name, None)) is not None:
-                self._instead[id(value)] = getattr, (sys.modules[module], name)
+                self._substitutes[id(value)] = getattr, (sys.modules[module], name)
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if id(value) in self._instead:
-            return self._instead[id(value)]
-        if kind in self._plain:  # A data set may have millions.
+        if id(value) in self._substitutes:
+            return self._substitutes[id(value)]
+        if kind in self._plain:  # A shortcut, since a data set may hold millions of objects.
             return value.__reduce_ex__(5)
         if kind is types.FunctionType and _is_users_function(value):
             return self._by_name(value) or self._function(value)
@@ -146,7 +146,7 @@ class _Pickler(wire.Pickler):
             return self._class(value)
         if d.is_users(value):
             return overlay.namespace, (value.__name__, True)
-        reduced = self._handles.reduce(value) or _sentinel(value) or _without_its_code(value)
+        reduced = self._handles.reduce(value) or _sentinel(value) or _without_hooks(value)
         reduced = reduced or super().reducer_override(value)
         alike = issubclass(kind, d.VALUES) or (d.is_users_class(kind) and not issubclass(kind, type))
         if alike and reduced is NotImplemented and kind not in self.dispatch_table:
@@ -154,15 +154,15 @@ class _Pickler(wire.Pickler):
         return reduced
 
     def setting(self, module: str, name: str, value: Any) -> Call:
-        self._sort_out(value, module, ((False, name),), set())
+        self._defer_unpicklable(value, module, ((False, name),), set())
         return Call(overlay.set_global, (module, name, value))
 
     def _by_name(self, function: types.FunctionType) -> tuple[Any, ...] | None:
         """A module's function is a global too, even if no other function mentions it."""
         name = function.__qualname__
         if self._sent is not None and "." not in name and _named(function.__module__, name) is function:
-            self._sort_out(function, function.__module__, ((False, name),), set())
-        return self._instead.get(id(function))
+            self._defer_unpicklable(function, function.__module__, ((False, name),), set())
+        return self._substitutes.get(id(function))
 
     def _function(self, function: types.FunctionType) -> tuple[Any, ...]:
         home, read = d.home_of(function), {} if self._sent is None else d.globals_read(function)
@@ -170,13 +170,13 @@ class _Pickler(wire.Pickler):
         if home is None:
             scope: Any = self._scopes.setdefault(id(function.__globals__), {"__name__": function.__module__})
         elif d.is_users(home):
-            # Only what has a name in a module makes a worker import it. A lambda's may be a whole service.
+            # Only a named function makes a worker import its module. A lambda's may be a whole service.
             scope = Call(overlay.namespace, (home.__name__, "<" not in function.__code__.co_qualname))
             for name, value in read.items():
                 if self._sent is not None and (home.__name__, name) not in self._sent:
                     self._sent.add((home.__name__, name))
                     settings.append(self.setting(home.__name__, name, value))
-        else:  # A library's decorator made it.
+        else:  # A library's decorator made the function.
             scope = Call(import_module, (home.__name__,))
         closure = function.__closure__ and tuple(map(self._cell, function.__closure__))
         attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
@@ -191,7 +191,7 @@ class _Pickler(wire.Pickler):
         )
 
     def _cache(self, cache: Any) -> tuple[Any, ...]:
-        """With its results, since the program may have changed one, such as its settings."""
+        """An `lru_cache` with its results, since the program may have changed one, such as a config."""
         calls = [] if self._sent is None else d.cached_calls(cache)
         results: list[Any] = []
         state = results, [call for call in calls if self.failure(call) is None]
@@ -199,7 +199,7 @@ class _Pickler(wire.Pickler):
         return overlay.make_cache, arguments, state, None, None, overlay.fill_cache
 
     def _cell(self, cell: types.CellType) -> Any:
-        """Functions that share a variable here share it there."""
+        """Functions that share a closure's variable here share it in the worker too."""
         return self._cells.setdefault(id(cell), _Cell(cell))
 
     def _class(self, kind: type) -> tuple[Any, ...]:
@@ -209,18 +209,16 @@ class _Pickler(wire.Pickler):
         self.classes.add(token)
         make, arguments, (members, _), *_ = _dynamic_class_reduce(kind)
         module, name = kind.__module__, kind.__qualname__
-        # After a reload, objects of the old class and of the new one may both be about.
+        # After a reload, objects of the old class and of the new one may both exist.
         importable = module != "__main__" and _named(module, name) is kind
         if (slots := vars(kind).get("__slots__")) and not issubclass(kind, enum.Enum):
             arguments[3]["__slots__"] = slots  # cloudpickle would give its objects a dict instead.
-        if importable and _library_base(type(kind)) not in (
-            type,
-            abc.ABCMeta,
-        ):  # The rest is that one's work.
+        # A library's metaclass makes the private members itself, when the worker imports the class.
+        if importable and _library_base(type(kind)) not in (type, abc.ABCMeta):
             members = {key: member for key, member in members.items() if key[0] != "_" or _is_method(member)}
         route = tuple((False, part) for part in name.split("."))
         for key, member in members.items():
-            self._sort_out(member, module, (*route, (False, key)), set())
+            self._defer_unpicklable(member, module, (*route, (False, key)), set())
         where = (module, name) if importable else None
         return (
             overlay.make_class,
@@ -231,18 +229,20 @@ class _Pickler(wire.Pickler):
             overlay.fill_class,
         )
 
-    def _sort_out(self, value: Any, module: str, route: Route, seen: set[int]) -> bool:
-        """Leave the parts of a global that do not pickle to the worker's own import. True if it has any."""
-        if id(value) in seen or id(value) in self._instead or (error := self.failure(value)) is None:
-            return id(value) in self._instead
+    def _defer_unpicklable(self, value: Any, module: str, route: Route, seen: set[int]) -> bool:
+        """Take a global's unpicklable parts from the worker's own import. Returns whether it has any."""
+        if id(value) in seen or id(value) in self._substitutes or (error := self.failure(value)) is None:
+            return id(value) in self._substitutes
         seen.add(id(value))
-        parts = [self._sort_out(part, module, (*route, step), seen) for step, part in _parts_of(value)]
+        parts = [
+            self._defer_unpicklable(part, module, (*route, step), seen) for step, part in _parts_of(value)
+        ]
         if not any(parts):
             name = ".".join([module, *(str(key) for _, key in route)])
             refusal = f"{name} cannot be sent to a worker: {describe(error)}. {REMEDY}"
             self.refusals.setdefault(module, []).append(refusal)
             arguments = module, route, type(value).__name__, route[-1][1] in self._stored, refusal
-            self._instead[id(value)] = overlay.from_import, arguments
+            self._substitutes[id(value)] = overlay.from_import, arguments
         return True
 
     def failure(self, value: Any) -> Exception | None:
@@ -263,7 +263,7 @@ class _Cell:
         self._cell = cell
 
     def __reduce__(self) -> tuple[Any, ...]:
-        with suppress(ValueError):  # It is empty.
+        with suppress(ValueError):  # The cell is empty.
             return _new_cell, (), [self._cell.cell_contents], None, None, overlay.fill_cell
         return _new_cell, ()
 
@@ -273,7 +273,7 @@ def _new_cell() -> types.CellType:
 
 
 def _is_users_function(function: types.FunctionType) -> bool:
-    """A library's decorator gives its wrapper the name of the module of what it wraps."""
+    """This includes a library's wrapper around the user's function, which has its `__module__`."""
     return d.is_users(d.home_of(function)) or d.is_users(sys.modules.get(function.__module__))
 
 
@@ -304,8 +304,8 @@ def _enum_attributes(kind: type) -> dict[str, dict[str, Any]]:
     }
 
 
-def _without_its_code(value: Any) -> tuple[Any, ...] | None:
-    """Pickle would call the user's `__new__` and `__setitem__`, which may refuse, or change what they get."""
+def _without_hooks(value: Any) -> tuple[Any, ...] | None:
+    """Rebuild an object without the user's `__new__` and `__setitem__`, which may fail or change values."""
     kind = type(value)
     if not d.is_users_class(kind) or (base := _library_base(kind)) not in (object, list, dict, OrderedDict):
         return None
@@ -328,7 +328,7 @@ def _fill(value: Any, state: tuple[Any, Any, Any]) -> None:
 
 
 def _parts_of(value: Any) -> Iterable[tuple[tuple[bool, Any], Any]]:
-    """Not those of a library's object, which would be half ours and half the import's."""
+    """Items and attributes. A library's object is not split, since it would be half sent, half imported."""
     parts: list[tuple[tuple[bool, Any], Any]] = []
     if isinstance(value, dict | list | tuple):
         items = value.items() if isinstance(value, dict) else enumerate(value)
@@ -340,7 +340,7 @@ def _parts_of(value: Any) -> Iterable[tuple[tuple[bool, Any], Any]]:
 
 
 def _sentinel(value: Any) -> tuple[Any, ...] | None:
-    """A library's object that has no state, such as `dataclasses.MISSING`, is only good for its identity."""
+    """Pickle a library's stateless object, such as `dataclasses.MISSING`, by name to keep its identity."""
     kind = type(value)
     if kind.__bases__ != (object,) or d.is_users_class(kind) or getattr(value, "__dict__", None) != {}:
         return None

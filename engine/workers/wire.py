@@ -25,15 +25,15 @@ Spans = list[tuple[int, int]]
 Parcel = tuple[bytes, list[Bytes]]
 """A pickle and its arrays' bytes, for a machine that shares no memory with this one."""
 
-# These go by name. To find that out, cloudpickle would look each one up in its module, on every trip.
+# These pickle by name. Without this shortcut, cloudpickle looks each one up in its module every time.
 _IN_EVERY_MESSAGE = frozenset(map(id, [Chunk, Result, slice, np.dtype, np.empty(0).__reduce_ex__(5)[0]]))
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Makes every array and CPU tensor into a contiguous array, whose bytes pickle can hand over whole."""
+    """Turns arrays and CPU tensors into contiguous arrays, whose bytes can stay out of the pickle."""
 
     def __init__(self, inline: Callable[[Bytes], bool]) -> None:
-        """The arrays that are `inline` stay in the pickle."""
+        """An array stays in the pickle if `inline` returns True for its bytes."""
         self._file = io.BytesIO()
         self._buffers = buffers = list[Bytes]()
 
@@ -59,26 +59,26 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if is_tensor(kind) and kind.__name__ == "Tensor" and not vars(value):
             try:
                 return _tensor, (value.numpy(),)
-            except (TypeError, RuntimeError):  # NumPy has no such array.
+            except (TypeError, RuntimeError):  # NumPy cannot represent this tensor.
                 return _as_bytes(value) or NotImplemented
-        if kind is types.CodeType and value.co_filename:  # cloudpickle drops it, and tracebacks need it.
+        if kind is types.CodeType and value.co_filename:  # cloudpickle drops the file's name.
             restore = operator.methodcaller("replace", co_filename=value.co_filename)
             return restore, (value.replace(co_filename=""),)
         if issubclass(kind, type) and is_users_class(value) and (token := token_of(value)):
             return class_of, (token,)
         if hasattr(kind, "__getattr__") and not hasattr(kind, "__setstate__") and is_users_class(kind):
-            # Pickle would ask the empty object for `__setstate__`, which few such classes can answer.
+            # Pickle would look up `__setstate__` on the empty object, where `__getattr__` often fails.
             reduced = value.__reduce_ex__(5)
             return (*reduced, set_attributes) if len(reduced) == 5 else reduced
         return super().reducer_override(value)
 
 
 def _as_bytes(tensor: Any) -> Any:
-    """For bfloat16 and float8. torch would pickle all that a view is cut from, and cannot unpickle float8."""
+    """For bfloat16 and float8. torch would pickle a view's whole storage, and cannot unpickle float8."""
     import torch
 
     if tensor.is_floating_point() and tensor.numel() and not (tensor.requires_grad or tensor.is_nested):
-        with suppress(TypeError, RuntimeError):  # It is sparse, or on a GPU.
+        with suppress(TypeError, RuntimeError):  # The tensor is sparse, or on a GPU.
             return _from_bytes, (
                 tensor.flatten().contiguous().view(torch.uint8).numpy(),
                 tensor.dtype,
@@ -128,13 +128,13 @@ def wrap(value: Any) -> Parcel:
 
 
 def unwrap(parcel: Parcel, *, copy: bool = True) -> Any:
-    """Copied, its arrays can be written even if the parcel's cannot."""
+    """With `copy`, the arrays are writable even if the parcel's buffers are not."""
     payload, buffers = parcel
     return pickle.loads(payload, buffers=[buffer.copy() for buffer in buffers] if copy else buffers)
 
 
 def write_program(parcel: Parcel) -> tuple[int, Spans]:
-    """Put pickled functions and data sets into a file that all the workers map, and so share."""
+    """Write pickled functions and data sets to a file in memory, which all the workers map."""
     payload, buffers = parcel
     descriptor, spans = anonymous_file("program"), []
     try:

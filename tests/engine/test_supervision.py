@@ -11,7 +11,7 @@ import types
 
 import numpy as np
 import pytest
-from watching import eventually, has_ended, marker
+from watching import eventually, has_ended, marker, marks
 
 import headrace as hr
 
@@ -66,6 +66,45 @@ def test_a_signal_that_has_no_name_is_a_death_like_any_other(pool, tmp_path, cap
 
     assert list(hr.Pipeline(range(5)).map(struck).open(workers=pool)) == list(range(5))
     assert f"died of signal {nameless}" in caplog.text
+
+
+def test_a_chunk_survives_meeting_many_workers_that_died_while_idle(tmp_path):
+    mark = marker(tmp_path)
+
+    def meet(_):
+        mark(os.getpid())
+        eventually(lambda: len(marks(tmp_path)) == 5)
+
+    with hr.Pool(5) as pool:
+        list(hr.Pipeline(range(20)).map(meet).open(workers=pool))
+        pids = [int(pid) for pid in marks(tmp_path)]
+        for pid in pids:
+            os.kill(pid, signal.SIGKILL)
+        eventually(lambda: all(map(has_ended, pids)))
+        assert list(hr.Pipeline([-1]).map(abs).open(workers=pool)) == [1]
+
+
+def test_a_lost_chunk_goes_to_a_free_worker_while_the_replacement_starts(tmp_path):
+    class LoadsTwice:
+        """A third worker never finishes loading it."""
+
+        def __init__(self):
+            self.loads, self.first_time = tmp_path / "loads", marker(tmp_path)
+            self.loads.mkdir()
+
+        def __setstate__(self, state):
+            vars(self).update(state)
+            marker(self.loads)(os.getpid())
+            if len(marks(self.loads)) > 2:
+                signal.pause()
+
+        def __call__(self, number):
+            eventually(lambda: len(marks(self.loads)) >= 2)
+            if number == 7 and self.first_time("death"):
+                os.kill(os.getpid(), signal.SIGKILL)
+            return number
+
+    assert list(hr.Pipeline(range(20)).map(LoadsTwice()).open(workers=2)) == list(range(20))
 
 
 def test_a_hung_worker_is_replaced_and_its_stack_logged(pool, tmp_path, caplog):

@@ -1,4 +1,4 @@
-"""Workers that mostly wait get company, if they are our own threads or were told to."""
+"""Stages gain workers while they wait for I/O: built-in threads by default, and others with "auto"."""
 
 import asyncio
 import itertools

@@ -271,7 +271,7 @@ class IndexedCombination(Combination):
         inputs = self.attach(planner, parts)
         # A chunk is shared out among the inputs, so it must be large enough to occupy their workers.
         width = max((tuner.width for input in inputs for tuner in input.tuners), default=1)
-        limits = USUAL._replace(stretch=len(inputs))
+        limits = USUAL._replace(time_factor=len(inputs))
         planner.add(_Router(self, lengths, inputs, planner.tuner(width, limits)))
 
 

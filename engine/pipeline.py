@@ -44,12 +44,11 @@ from headrace.ops.stage import Stage
 from headrace.ops.zip import Zip
 from headrace.plan.recipe import Op, Recipe, Start
 from headrace.plan.state import check_format, epoch_of
-from headrace.plan.text import is_async, name_of
+from headrace.plan.text import declared, is_async, name_of
 from headrace.run import Run, T_co
 from headrace.runtime.step import AUTO
 from headrace.source_epochs import SourceEpochs
-from headrace.transforms import Apply, DecodeImage
-from headrace.transforms.transform import Transform
+from headrace.transforms import Apply, Transform
 from headrace.workers.launchers import usable_cpus
 from headrace.workers.process import Pool
 
@@ -377,8 +376,8 @@ class Pipeline(Generic[T_co]):
         return self._then(self._function_op(FlatMap, fn, on, concurrency, rng))
 
     def _function_op(self, kind: Any, fn: Any, on: On | None, concurrency: Concurrency, rng: bool) -> Any:
-        if _decodes_images(fn):
-            self._refuse_on_device("DecodeImage")
+        if (decoder := _decoder_in(fn)) is not None:
+            self._refuse_on_device(name_of(decoder))
         _callable(fn)
         _choice("on", on, _ON_CHOICES)
         if is_async(fn) and on not in (None, "loop"):
@@ -703,13 +702,15 @@ def _safe_repr(value: Any) -> str:
     return scrubbed(repr(value)[:2000])[:200]
 
 
-def _decodes_images(fn: Any) -> bool:
-    """Whether `fn` is `DecodeImage`, or wraps one in a list, a partial, an `Apply` or a `Compose`."""
+def _decoder_in(fn: Any) -> Any:
+    """The step that declares `decodes_files`: `fn`, or one inside a list, partial, `Apply` or `Compose`."""
+    if declared(fn, "decodes_files", False):
+        return fn
     if isinstance(fn, list | tuple):
-        return any(map(_decodes_images, fn))
-    inner = fn.func if isinstance(fn, partial) else fn.fn if isinstance(fn, Apply) else None
-    inner = inner or getattr(fn, "__dict__", {}).get("transforms")
-    return isinstance(fn, DecodeImage) or (inner is not None and _decodes_images(inner))
+        return next(filter(None, map(_decoder_in, fn)), None)
+    held = getattr(fn, "__dict__", {})
+    inner = fn.func if isinstance(fn, partial) else held.get("fn", held.get("transforms"))
+    return None if inner is None else _decoder_in(inner)
 
 
 def _count(name: str, value: Any, least: int) -> int:

@@ -238,6 +238,21 @@ class ColumnStep(Step):
                     return _within(chunk, job, parts)
         return self._make(chunk, 0, job, allocate)
 
+    def one_by_one(self, chunk: Chunk, job: Job, before: Callable[[int], None]) -> Chunk:
+        """Make each item alone, after calling `before` with its row. A timeout applies to each item."""
+
+        def make(row: int) -> Chunk:
+            if job.progress[STOP]:
+                raise Stopped
+            job.progress[ROW], item = row, chunk[row : row + 1]
+            before(row)
+            if item.members is None:
+                return self._make(item, row, job)
+            return item.holding([self._apply_to_batch(item.data[0], item.members[0], self.allocator(job))])
+
+        job.progress[LAP] += 1
+        return _within(chunk, job, map(make, range(len(chunk))))
+
     def weights(self, chunk: Chunk) -> Ints | None:
         """`weigh`, with 0 for each row that has failed."""
         if not chunk.failed:

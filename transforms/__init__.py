@@ -1,4 +1,4 @@
-"""Image transforms. In a pipeline, neighbours are fused, so that each pixel is stored once."""
+"""Image transforms. A pipeline fuses neighbouring transforms, so that each pixel is stored once."""
 
 from headrace.transforms.apply import Apply
 from headrace.transforms.augment import ColorJitter, CutMix, MixUp, RandomErasing
@@ -18,6 +18,7 @@ from headrace.transforms.intensity import (
     Standardize,
     SubtractMean,
 )
+from headrace.transforms.transform import Transform
 
 __all__ = [
     "Apply",
@@ -37,4 +38,5 @@ __all__ = [
     "Resize",
     "Standardize",
     "SubtractMean",
+    "Transform",
 ]

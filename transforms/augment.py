@@ -1,4 +1,4 @@
-"""Transforms that mix each row of a batch with the one before it, as in torchvision."""
+"""Augmentations that change the rendered images in place: colour, erasing and mixing, as in torchvision."""
 
 import functools
 import math
@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,22 +23,43 @@ from headrace.transforms.transform import (
     is_number,
     is_range,
     items_of,
-    params_for,
 )
 
 Spread = float | Sequence[float] | None
 
-# For each change: the amount that does nothing, the least and the most.
+_ATTEMPTS = 10
+# For each change of colour: the amount that changes nothing, the least amount and the greatest.
 _FACTOR = (1, 0, math.inf)
 _CHANGES = {"brightness": _FACTOR, "contrast": _FACTOR, "saturation": _FACTOR, "hue": (0, -0.5, 0.5)}
 
 
-@dataclass(frozen=True)
-class ColorJitter(Transform):
-    """Scale the brightness, contrast and saturation, and turn the hue, in a random order for each sample.
+def _params_for(fields: Fields, field: Hashable, draws: Draws) -> FusedParams:
+    """The field's parameters. The in-place kernels check no bounds, so every image must have a draw."""
+    params = fields.params(field)
+    if len(params.sizes) != len(draws):
+        raise ValueError(f"the batch has {len(draws)} rows, but {field!r} holds {len(params.sizes)} images")
+    return params
 
-    Each is a `(low, high)`, or how far to go from no change; a hue of 0.5 is half a turn. The image is RGB or
-    grey, as uint8 or as floats from 0 to 1, and keeps its dtype.
+
+@dataclass(frozen=True)
+class ColorJitter(Transform, pure=True):
+    """Change the brightness, contrast, saturation and hue at random, in a random order.
+
+    The image is RGB or grey, as uint8 or as floats from 0 to 1, and keeps its dtype.
+
+    Args:
+        brightness: The range of a factor: `(low, high)`, or a number `d` for `(1 - d, 1 + d)`.
+        contrast: As `brightness`.
+        saturation: As `brightness`.
+        hue: The range of a shift in turns, from -0.5 to 0.5: `(low, high)`, or `d` for `(-d, d)`.
+        field: The name or position of the image in a sample.
+
+    Raises:
+        ValueError: A range is out of bounds, or the image has other channels or values.
+
+    Example:
+        >>> T.ColorJitter(brightness=(2, 2))(np.array([[[10, 20, 200]]], "u1")).tolist()
+        [[[20, 40, 255]]]
     """
 
     brightness: Spread = 0
@@ -64,7 +85,7 @@ class ColorJitter(Transform):
         return float(pair[0]), float(pair[1])
 
     def edit(self, fields: Fields, draws: Draws) -> None:
-        params = params_for(fields, self.field, draws)
+        params = _params_for(fields, self.field, draws)
         if params.channels not in (1, 3) or not (params.dtype == np.uint8 or params.dtype.kind == "f"):
             raise ValueError(
                 "ColorJitter takes 1 or 3 channels of uint8 or floats, but the image, indexed height, width, "
@@ -79,7 +100,9 @@ class ColorJitter(Transform):
         amounts[:, HUE] = amounts[:, HUE] % 1 * 6
         factors = amounts.astype(np.float32, order="C")
 
-        def jitter(kernels: Any, images: Any, rows: slice) -> None:
+        kernels = params.in_place_kernels
+
+        def jitter(images: Any, rows: slice) -> None:
             work = images if images.dtype == np.uint8 else images.astype(np.float32, copy=False)
             if work.dtype != np.uint8 and not kernels.in_range(work):
                 raise ValueError(
@@ -94,14 +117,24 @@ class ColorJitter(Transform):
             params.in_place(jitter)
 
 
-_ATTEMPTS = 10
-
-
 @dataclass(frozen=True)
-class RandomErasing(Transform):
-    """With probability `p`, fill a box: a random share of the area (`scale`) and height to width (`ratio`).
+class RandomErasing(Transform, pure=True):
+    """Fill a random box of an image. If ten random boxes do not fit, erase nothing.
 
-    `value` is one number, one for each channel, or `"random"` for standard normal noise.
+    Args:
+        p: The probability of erasing.
+        scale: The range of the box's share of the image's area.
+        ratio: The range of the box's height over its width.
+        value: One number, one for each channel, or `"random"` for standard normal noise.
+        field: The name or position of the image in a sample.
+
+    Raises:
+        ValueError: An argument is out of range, or the image's dtype cannot hold `value`.
+
+    Example:
+        >>> erase = T.RandomErasing(p=1, scale=(0.25, 0.25), ratio=(1, 1), value=1)
+        >>> int(erase(np.zeros((8, 8), "u1")).sum())
+        16
     """
 
     p: float = 0.5
@@ -128,16 +161,17 @@ class RandomErasing(Transform):
         return items_of(self.value) or (self.value,)
 
     def edit(self, fields: Fields, draws: Draws) -> None:
-        params, uniform = params_for(fields, self.field, draws), draws.uniform(2 * _ATTEMPTS + 4)
+        params, uniform = _params_for(fields, self.field, draws), draws.uniform(2 * _ATTEMPTS + 4)
         values, boxes = self._values(params.channels, params.dtype), self._boxes(params.sizes, uniform[1:])
         keys = (uniform[0] * 2.0**53).astype(np.uint64)
-        params.in_place(lambda kernels, images, rows: kernels.erase(images, boxes[rows], values, keys[rows]))
+        erase = params.in_place_kernels.erase
+        params.in_place(lambda images, rows: erase(images, boxes[rows], values, keys[rows]))
 
     def _boxes(self, whole: Ints, uniform: Floats) -> Ints:
-        """Empty for a row that is passed over, or where no attempt fits."""
-        (least, most), (flat, tall) = self.scale, self.ratio
+        """Each row's top, left, bottom and right. The box is empty if the row is not to be erased."""
+        (least, most), (wide, tall) = self.scale, self.ratio
         areas = whole.prod(axis=1) * (least + uniform[:_ATTEMPTS] * (most - least))
-        ratios = flat * np.exp(uniform[_ATTEMPTS:-3] * math.log(tall / flat))
+        ratios = wide * np.exp(uniform[_ATTEMPTS:-3] * math.log(tall / wide))
         heights, widths = attempts = np.rint(np.sqrt([areas * ratios, areas / ratios]))
         fits = (heights < whole[:, 0]) & (widths < whole[:, 1]) & (uniform[-3] < self.p)
         sizes = np.where(fits.any(axis=0), attempts[:, fits.argmax(axis=0), np.arange(len(whole))], 0)
@@ -145,7 +179,7 @@ class RandomErasing(Transform):
         return np.concatenate([starts, starts + sizes]).T.astype(np.int64, order="C")
 
     def _values(self, channels: int, dtype: np.dtype[Any]) -> NDArray[Any]:
-        """For each channel, what it may be filled with."""
+        """For each channel, its one fill value, or the table that its noise is picked from."""
         if self._is_noise:
             if dtype.kind != "f":
                 raise ValueError(
@@ -169,7 +203,7 @@ class RandomErasing(Transform):
 
 @functools.cache
 def _normal_quantiles() -> Floats:
-    """Picking from a table is quick, and gives the same bits on every device."""
+    """A table to pick noise from, which is quick and gives the same bits on every device."""
     from statistics import NormalDist  # Slow to import.
 
     count, quantile = 2**NOISE_BITS, NormalDist().inv_cdf
@@ -183,7 +217,7 @@ class _Mixing(Transform):
     num_classes: int
     label: Hashable = "label"
     p: float = 1.0
-    mixes_rows: ClassVar[bool] = True
+    mixes_rows = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -201,7 +235,7 @@ class _Mixing(Transform):
         name = type(self).__name__
         if fields.bare:
             raise ValueError(f"{name} needs images and labels, but the batch is a bare array")
-        params, labels = params_for(fields, self.field, draws), self._soft(fields[self.label], len(draws))
+        params, labels = _params_for(fields, self.field, draws), self._soft(fields[self.label], len(draws))
         if (params.sizes != params.sizes[0]).any():
             raise ValueError(f"{name} needs images of one size. Resize or crop them first")
         rows = np.arange(len(draws)) if fields.mask is None else np.flatnonzero(fields.mask)
@@ -215,7 +249,7 @@ class _Mixing(Transform):
         fields[self.label] = labels
 
     def _soft(self, column: Any, rows: int) -> Any:
-        """A new array of float32, rows by classes."""
+        """The labels as a new float32 array, rows by classes."""
         xp = module_of(column)
         labels = xp.asarray(column)
         if labels.dtype.kind not in "buif" or labels.shape not in ((rows,), (rows, self.num_classes)):
@@ -235,20 +269,33 @@ class _Mixing(Transform):
 
     @abstractmethod
     def _mix(self, params: FusedParams, rows: Ints, shares: Floats, uniform: Floats) -> NDArray[np.float32]:
-        """Have each of `rows` keep about its share of its own image, and return what it does keep."""
+        """Mix `rows` so that each keeps about its share of its own image. Return the exact shares."""
 
 
 @dataclass(frozen=True)
-class MixUp(_Mixing):
-    """Blend each row of a batch with the one before it, by a weight drawn from Beta(`alpha`, `alpha`).
+class MixUp(_Mixing, pure=True):
+    """Blend each row of a batch with the row before it. Integer images become float32.
 
-    `p` is each row's chance. Labels become float32, rows by `num_classes`, and integer images become float32.
+    Args:
+        alpha: Each row's weight is drawn from Beta(`alpha`, `alpha`).
+        num_classes: The number of classes. Labels become float32, rows by classes.
+        label: The name or position of the labels, which are class numbers or already soft.
+        p: The probability that a row is mixed.
+        field: The name or position of the image in a sample.
+
+    Raises:
+        ValueError: An argument is out of range, the input is not a batch, or its images differ in size.
+
+    Example:
+        >>> batch = {"image": np.zeros((2, 8, 8, 3), "u1"), "label": np.array([0, 2])}
+        >>> T.MixUp(0.2, num_classes=3)(batch)["label"].shape
+        (2, 3)
     """
 
     def _mix(self, params: FusedParams, rows: Ints, shares: Floats, uniform: Floats) -> NDArray[np.float32]:
-        weights = shares.astype(np.float32)
+        weights, kernels = shares.astype(np.float32), params.in_place_kernels
 
-        def mix(kernels: Any, images: Any, _: slice) -> None:
+        def mix(images: Any, _: slice) -> None:
             work = images.astype(np.float32, copy=False)
             kernels.mix(work, rows, weights)
             if work is not images:
@@ -262,10 +309,23 @@ class MixUp(_Mixing):
 
 
 @dataclass(frozen=True)
-class CutMix(_Mixing):
-    """Give each row of a batch a box from the one before it, of a share drawn from Beta(`alpha`, `alpha`).
+class CutMix(_Mixing, pure=True):
+    """Paste into each row of a batch a box from the row before it, and weight the labels by area.
 
-    `p` is each row's chance. Labels become float32, rows by `num_classes`, weighted by the box's true area.
+    Args:
+        alpha: The share that each row keeps is drawn from Beta(`alpha`, `alpha`).
+        num_classes: The number of classes. Labels become float32, rows by classes.
+        label: The name or position of the labels, which are class numbers or already soft.
+        p: The probability that a row is mixed.
+        field: The name or position of the image in a sample.
+
+    Raises:
+        ValueError: An argument is out of range, the input is not a batch, or its images differ in size.
+
+    Example:
+        >>> batch = {"image": np.zeros((2, 8, 8, 3), "u1"), "label": np.array([0, 2])}
+        >>> T.CutMix(num_classes=3)(batch)["label"].shape
+        (2, 3)
     """
 
     def _mix(self, params: FusedParams, rows: Ints, shares: Floats, uniform: Floats) -> NDArray[np.float32]:
@@ -274,15 +334,16 @@ class CutMix(_Mixing):
         starts, ends = np.maximum(centres - halves, 0), np.minimum(centres + halves, size)
         boxes = np.hstack([starts, ends]).astype(np.int64, order="C")
         if len(rows):
-            params.in_place(lambda kernels, images, _: kernels.paste(images, rows, boxes))
+            paste = params.in_place_kernels.paste
+            params.in_place(lambda images, _: paste(images, rows, boxes))
         weights: Floats = 1 - (ends - starts).prod(axis=1) / size.prod()
         return weights.astype(np.float32)
 
 
 def _symmetric_beta(alpha: float, first: Floats, second: Floats) -> Floats:
-    """Beta(alpha, alpha) from two uniform numbers, with no rejection.
+    """Beta(alpha, alpha) from two uniform numbers, with no rejection sampling.
 
-    If t is Student's with n = 2 alpha degrees, this is (1 + t / sqrt(n + t^2)) / 2. t is by Bailey's method.
+    Bailey's method gives Student's t with n = 2 alpha degrees. The result is (1 + t / sqrt(n + t^2)) / 2.
     """
     power, cosine = first ** (1 / alpha), np.cos(2 * np.pi * second)
     shares: Floats = (1 + cosine * np.sqrt((1 - power) / (power + (1 - power) * cosine**2))) / 2

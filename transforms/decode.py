@@ -1,4 +1,4 @@
-"""From an image file's bytes to its pixels."""
+"""Decoding an image file's bytes, as late as possible so that a crop can skip most of a JPEG."""
 
 import threading
 from collections.abc import Iterator
@@ -21,16 +21,29 @@ _MODES = ("RGB", "BGR", "GRAY", "UNCHANGED")
 
 
 @dataclass(frozen=True)
-class DecodeImage(Transform):
+class DecodeImage(Transform, pure=True):
     """Decode a JPEG, PNG, WebP, AVIF, JPEG 2000, GIF, BMP, TIFF or PNM to height, width, channel.
 
-    `"RGB"`, `"BGR"` and `"GRAY"` give uint8, dropping alpha and all but the top 8 bits. `"UNCHANGED"` keeps
-    the depth, the alpha, every band and a palette's indices. Of a JPEG, only the region that later crops need
-    is decoded.
+    Of a JPEG, only the region that later crops need is decoded.
+
+    Args:
+        mode: `"RGB"`, `"BGR"` and `"GRAY"` give uint8, dropping alpha and all but the top 8 bits.
+            `"UNCHANGED"` keeps the depth, the alpha, every band and a palette's indices.
+        apply_exif: Whether to turn the image as its EXIF orientation says.
+        field: The name or position of the file's bytes in a sample.
+
+    Raises:
+        ValueError: The mode is unknown, or the field does not hold bytes.
+        FormatError: A file is damaged, too large or of another type.
+
+    Example:
+        >>> T.DecodeImage()({"image": b"P5 1 1 255 A"})["image"].tolist()
+        [[[65, 65, 65]]]
     """
 
     mode: str = "RGB"
     apply_exif: bool = False
+    decodes_files = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -38,10 +51,9 @@ class DecodeImage(Transform):
             raise ValueError(f"mode must be one of {_MODES}, not {self.mode!r}")
 
     def edit(self, fields: Fields, draws: Draws) -> None:
-        column = fields[self.field]
-        if isinstance(column, FusedParams):
+        if fields.has_params(self.field):
             raise ValueError(f"the field {self.field!r} is already decoded")
-        files = [self._as_bytes(file) for file in column]
+        files = [self._as_bytes(file) for file in fields[self.field]]
         if self.mode == "UNCHANGED":
             fields[self.field] = [codecs.decode(file, self.mode, self.apply_exif) for file in files]
         else:
@@ -55,14 +67,14 @@ class DecodeImage(Transform):
         raise ValueError(f"the field {self.field!r} must hold a file's bytes, not {type(file).__name__}")
 
 
-_RUN_BYTES = 4 << 20  # Decoded at once, then drawn while it is still in the cache.
-_KEPT_BYTES = 48 << 20  # All of a 16-megapixel image.
-_MARGIN = 2  # Columns at a region's edge, where chroma upsampling lacks its neighbours.
-_scratch = threading.local()  # Kept, because faulting in fresh pages costs a tenth of a decode.
+_RUN_BYTES = 4 << 20  # This much is decoded at once, and rendered while it is still in the CPU's cache.
+_KEPT_BYTES = 48 << 20  # The size of a thread's buffer, which holds a whole 16-megapixel image.
+_MARGIN = 2  # Extra columns at a region's edge, where chroma upsampling lacks neighbouring pixels.
+_scratch = threading.local()  # Buffers are reused, because fresh pages add a tenth to a decode's time.
 
 
 class EncodedPixels:
-    """Ordinary JPEGs are decoded by region. Any other file, and any in doubt, is decoded whole."""
+    """The `Pixels` of image files. Ordinary JPEGs are decoded by region, and all other files whole."""
 
     dtype: np.dtype[Any] = np.dtype(np.uint8)
 
@@ -81,7 +93,7 @@ class EncodedPixels:
             headers = libjpeg.read_headers(self._api, self._located)
         self._whole = {}
         for row, (file, (height, width, _)) in enumerate(zip(files, headers.tolist(), strict=True)):
-            # A region's decoder stops at its last line, and would never notice a cut below it.
+            # Decoding a region stops at its last line, and would miss a file that is cut below it.
             complete = height > 0 and file.endswith(codecs.END_OF_JPEG)
             if complete and not (apply_exif and codecs.is_turned(file)):
                 check_pixel_limit(height, width)
@@ -142,5 +154,5 @@ def _buffer(size: int) -> Any:
     if size > _KEPT_BYTES:
         return np.empty(size, np.uint8)
     if not hasattr(_scratch, "buffer"):
-        _scratch.buffer = np.empty(_KEPT_BYTES, np.uint8)  # Only the pages that are written count.
+        _scratch.buffer = np.empty(_KEPT_BYTES, np.uint8)  # Pages take memory only once they are written.
     return _scratch.buffer

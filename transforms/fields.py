@@ -1,7 +1,11 @@
-"""The fields of a chunk while a run of transforms works on them."""
+"""The fields of a chunk while transforms work on them, and the layout of each field's images.
+
+An array is indexed channel last. A torch tensor is indexed channel first, as in torchvision.
+"""
 
 import sys
 from collections.abc import Callable, Collection, Hashable
+from functools import partial
 from itertools import repeat
 from typing import Any
 
@@ -13,53 +17,70 @@ from headrace.transforms.fused import FusedParams
 from headrace.transforms.kernels.pixels import ArrayPixels, Images, each, on_device
 
 AllocateColumn = Callable[[tuple[Hashable, ...] | None, tuple[int, ...], np.dtype[Any]], Any]
-"""Gives an array of a shape and dtype, for the column at a path of field names, or for no column."""
+"""Allocates an array by path, shape and dtype. The path names a column of the batch, or is None."""
 
 
 class Fields:
-    """Columns, and a form for each that a transform has touched. A bare image answers to any name."""
+    """The columns that transforms work on. A field of images is held as `FusedParams` until it is rendered.
+
+    A bare image, which is in no dict or tuple, is found under any name.
+
+    Args:
+        columns: Samples, as a list or as a column for each field.
+        planar: The fields that are already indexed channel first.
+        mask: Zero for each row that only pads a batch.
+        collated: The fields whose arrays may have been collated from tensors, and so may be channel first.
+    """
 
     def __init__(
         self,
         columns: Columns,
         planar: Collection[Hashable] = (),
         mask: NDArray[Any] | None = None,
-        doubted: Collection[Hashable] = (),
+        collated: Collection[Hashable] = (),
     ) -> None:
-        self.mask = mask  # Zero for each row that is only padding.
+        self.mask = mask
         self._tree = split_fields(columns) if isinstance(columns, list) and columns else columns
         self.bare = not isinstance(self._tree, dict | tuple)
-        self._columns: dict[Hashable, Any] = {None: self._tree}
+        self._inputs: dict[Hashable, Any] = {None: self._tree}
         if not self.bare:
-            self._columns = dict(enumerate(self._tree) if isinstance(self._tree, tuple) else self._tree)
-        self._planar, self._doubted = planar, doubted
+            self._inputs = dict(enumerate(self._tree) if isinstance(self._tree, tuple) else self._tree)
+        self._columns = self._inputs.copy()
+        self._planar, self._collated = planar, collated
         self.canvases: dict[Hashable, Ints] = {}  # For each field of boxes, the sizes of their images.
 
-    def __getitem__(self, field: Hashable) -> Any:
-        """The field's column, or its form if it has one."""
+    def _key(self, field: Hashable) -> Hashable:
         if not self.bare and field not in self._columns:
             raise ValueError(f"the sample has no field {field!r}; its fields are {list(self._columns)}")
-        return self._columns[None if self.bare else field]
+        return None if self.bare else field
+
+    def __getitem__(self, field: Hashable) -> Any:
+        """The field's values, as an array or a list. Images with pending edits are rendered first."""
+        if isinstance(params := self._columns[key := self._key(field)], FusedParams):
+            self._planar = {*self._planar, field} if params.planar else self._planar
+            self._collated = set(self._collated) - {field}
+            self._columns[key] = as_tensors_like(self._inputs.get(key), params.render())
+        return self._columns[key]
 
     def __setitem__(self, field: Hashable, column: Any) -> None:
         self._columns[None if self.bare else field] = column
 
+    def has_params(self, field: Hashable) -> bool:
+        return isinstance(self._columns[self._key(field)], FusedParams)
+
     def params(self, field: Hashable) -> FusedParams:
-        column = self[field]
-        if not isinstance(column, FusedParams):
-            column = self[field] = _params_of(column, field, field in self._planar, field in self._doubted)
+        """The fused parameters of a field of images, for a transform to edit."""
+        if not isinstance(column := self._columns[self._key(field)], FusedParams):
+            column = self[field] = _params_of(column, field, field in self._planar, field in self._collated)
         return column
 
     def finish(self, allocate: AllocateColumn | None = None) -> Columns:
-        """Draw the forms. What came as tensors leaves as tensors, so a later pass knows its layout too."""
+        """Render every field. Tensors stay tensors, so that a later step knows their layout too."""
         for field, column in self._columns.items():
             if isinstance(column, FusedParams):
                 path = () if self.bare else (field,)
-                column = self._columns[field] = column.render(
-                    allocate and (lambda shape, dtype, path=path: allocate(path, shape, dtype))
-                )
-            given = self._tree if self.bare else self._tree[field]
-            if column is not given:
+                column = self._columns[field] = column.render(allocate and partial(allocate, path))
+            if column is not (given := self._inputs.get(field)):
                 self._columns[field] = as_tensors_like(given, column, self.canvases.get(field))
         return self.columns()
 
@@ -69,7 +90,7 @@ class Fields:
         return like(self._tree, self._columns.values()) if isinstance(self._tree, tuple) else self._columns
 
 
-def _params_of(column: Any, field: Hashable, planar: bool, doubted: bool) -> FusedParams:
+def _params_of(column: Any, field: Hashable, planar: bool, collated: bool) -> FusedParams:
     images: Images = each(_as_array, column)
     if getattr(images, "ndim", 1) == 0 or len(images) == 0:
         raise ValueError(f"the field {field!r} holds no images")
@@ -86,7 +107,7 @@ def _params_of(column: Any, field: Hashable, planar: bool, doubted: bool) -> Fus
         return FusedParams(ArrayPixels(each(lambda image: image[..., None], images)), flat=True)
     if not planar and (planar := holds_tensors(column, field)):
         each(lambda image: check_channels_first(image.shape[-3:], field), images)
-    if doubted and not planar:
+    if collated and not planar:
         each(lambda image: check_channels_last(image.shape[-3:], field), images)
     if planar:
         images = each(lambda image: image.swapaxes(-3, -2).swapaxes(-2, -1), images)
@@ -124,7 +145,7 @@ def _looks_first(shape: tuple[int, ...]) -> bool:
 
 
 def shows_layout(shape: tuple[int, ...]) -> bool:
-    """Whether an image of this shape cannot be mistaken, should it stop being a tensor."""
+    """Whether the shape alone tells where the channels are, even after a tensor becomes an array."""
     return _looks_first(shape) or _looks_last(shape)
 
 
@@ -137,7 +158,7 @@ def check_channels_first(shape: tuple[int, ...], field: Hashable) -> None:
 
 
 def check_channels_last(shape: tuple[int, ...], field: Hashable) -> None:
-    """For an array that may have been collated from tensors."""
+    """Refuse an array that looks as if it was collated from tensors."""
     if _looks_first(shape):
         raise ValueError(
             f"the field {field!r} holds arrays, which must be indexed height, width, channel, but their "
@@ -159,7 +180,7 @@ def channels_unknown(field: Hashable, step: str) -> ValueError:
 
 
 def as_tensors_like(given: Any, column: Any, canvases: Any = None) -> Any:
-    """What a transform made of `given`, with a tensor for each tensor. torchvision's keep their class."""
+    """`column`, with a tensor wherever `given` has one. torchvision's tensors keep their class."""
     if isinstance(given, list):
         if not any(map(is_tensor, set(map(type, given)))):
             return column

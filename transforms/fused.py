@@ -1,9 +1,9 @@
-"""The normal form: decode(region) -> resample(box, size) -> store(window, flip, a*x + b, dtype, layout).
+"""Fused parameters: decode(region) -> resample(box, size) -> store(window, flip, a*x + b, dtype, layout).
 
-A transform edits the form's per-row parameters, and no pixel moves until it is drawn. An edit that the form
-cannot express draws what there is so far, and starts a new form on the result. A form that does not
-resample can also subtract a mean from x. What is no part of the form at all is a touch, which changes the
-drawn images in place.
+A transform edits these parameters for each row, and no pixel moves until they are rendered. An edit that they
+cannot express flushes them: the images so far are rendered, and become the source of new parameters. Without
+resampling, they can also subtract a mean from x. Any other change is an in-place operation on the rendered
+images.
 """
 
 import math
@@ -37,24 +37,24 @@ from headrace.transforms.kernels.pixels import (
     each,
 )
 
-InPlaceOp = Callable[[Any, Any, slice], None]
-"""Gets a backend's touches, new images indexed row, height, width, channel, and which rows those are."""
+InPlaceOp = Callable[[Any, slice], None]
+"""Changes rendered images, which are indexed row, height, width, channel. The slice says which rows."""
 
 _UINT8, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
 
 
 class FusedParams:
-    """What is to become of one field's images. Sizes and positions are (y, x) pairs, one for each row.
+    """The pending edits of one field's images. Sizes and positions are integer (y, x) pairs, one per row.
 
     Per-row arrays are stored with the rows innermost, because NumPy is slow over a short last axis.
     """
 
     def __init__(self, pixels: Pixels, *, planar: bool = False, flat: bool = False) -> None:
         self.planar = planar
-        self._flat = flat  # The images have no channel axis, and get none unless `planar`.
-        self._start(pixels)
+        self._flat = flat  # The images are 2-D, and stay so unless `planar` is set.
+        self._reset(pixels)
 
-    def _start(self, pixels: Pixels) -> None:
+    def _reset(self, pixels: Pixels) -> None:
         self._pixels = pixels
         self.dtype, self.channels = pixels.dtype, pixels.channels
         self._axes = np.zeros((2, 5, len(pixels.sizes)), np.int64).transpose(2, 0, 1)
@@ -62,28 +62,35 @@ class FusedParams:
         self._flip = np.zeros(len(pixels.sizes), bool)
         self._filter: tuple[int, bool] | None = None
         self._affine: Floats | None = None
-        self._mean: NDArray[np.float32] | None = None  # Planes that lie over the source, or a line of them.
+        self._mean: NDArray[np.float32] | None = None  # Planes of the source's size, or of one line.
         self._moments: tuple[Floats, Floats] | None = None  # Of the window, before `_affine`.
         self._in_place_ops: list[InPlaceOp] = []
 
-    def _restart(self) -> None:
-        self._start(ArrayPixels(self._render(planar=False)))
+    def _flush(self) -> None:
+        """Render the images so far, and start again with them as the source."""
+        self._reset(ArrayPixels(self._render(planar=False)))
 
-    def _settle(self) -> None:
+    def _flush_in_place_ops(self) -> None:
         if self._in_place_ops:
-            self._restart()
+            self._flush()
 
-    def _round(self) -> None:
-        """Draw now if the values so far have a rounding that a later change of intensity would lose."""
+    def _flush_before_scaling(self) -> None:
+        """Flush if a new gain and bias cannot be folded into the pending edits without changing values."""
         changed = self._filter is not None or self._affine is not None
         if self._in_place_ops or self._mean is not None or (changed and self.dtype not in (_UINT8, _FLOAT32)):
-            self._restart()
+            self._flush()
 
     @property
     def sizes(self) -> Ints:
+        """The height and width that each image has by now."""
         return self._axes[..., WINDOW_LENGTH].copy("F")
 
-    def _is_whole(self) -> bool:
+    @property
+    def in_place_kernels(self) -> Any:
+        """The `ArrayInPlace` methods, for the device that holds the images."""
+        return self._pixels.kernels.in_place
+
+    def _is_uncropped(self) -> bool:
         axes = self._axes
         return not axes[..., WINDOW_START].any() and (axes[..., WINDOW_LENGTH] == axes[..., SIZE]).all()
 
@@ -92,53 +99,58 @@ class FusedParams:
         return bool(starts.min() < 0 or (starts + self.sizes > self._axes[..., SIZE]).any())
 
     def crop(self, starts: Ints, sizes: Ints) -> None:
-        """Keep this window of each image, with zeros where it overhangs."""
-        _check_limit(sizes)
-        self._settle()
+        """Keep a window of each image. Any part of the window outside the image is filled with zeros."""
+        _check_sizes(sizes)
+        self._flush_in_place_ops()
         beyond = self._axes[..., WINDOW_LENGTH] - starts - sizes
         overhangs = np.minimum(starts, beyond).min() < 0
         if self._affine is not None:
-            # No later change folds into a subtraction, so a crop between the two rounds nothing.
+            # A crop between two scalings rounds to float32. A mean is never folded, so it need not flush.
             if overhangs or self._mean is None:
-                self._restart()
-        elif overhangs and not self._is_whole():
-            self._restart()
+                self._flush()
+        elif overhangs and not self._is_uncropped():
+            self._flush()
         self._moments = None
         self._axes[:, 0, WINDOW_START] += starts[:, 0]
         self._axes[:, 1, WINDOW_START] += np.where(self._flip, beyond[:, 1], starts[:, 1])
         self._axes[..., WINDOW_LENGTH] = sizes
 
     def resize(self, sizes: Ints, radius: int, antialias: bool) -> None:
-        _check_limit(sizes)
-        self._settle()
+        """Resample each image with the filter of this radius: NEAREST, BILINEAR or BICUBIC."""
+        _check_sizes(sizes)
+        self._flush_in_place_ops()
         if self._filter is not None or self._affine is not None or self._is_padded() or self._flip.any():
-            self._restart()
+            self._flush()
         axes = self._axes
         axes[..., BOX_START], axes[..., BOX_LENGTH] = axes[..., WINDOW_START], axes[..., WINDOW_LENGTH]
         axes[..., WINDOW_START], axes[..., SIZE], axes[..., WINDOW_LENGTH] = 0, sizes, sizes
         self._filter, self._moments = (radius, antialias), None
 
     def flip(self, rows: NDArray[np.bool_]) -> None:
-        self._settle()
+        """Mirror left to right the images for which `rows` is true."""
+        self._flush_in_place_ops()
         self._flip ^= rows
 
     def in_place(self, operation: InPlaceOp) -> None:
+        """Call `operation(images, rows)` after rendering. It may be called once for each image."""
         self._in_place_ops.append(operation)
 
     def scale(self, gain: ArrayLike, bias: ArrayLike, dtype: DTypeLike = _FLOAT32) -> None:
-        """`x * gain + bias`, where each broadcasts to rows by channels."""
-        self._round()
+        """`x * gain + bias`. Each is a number, or a 2-D array that broadcasts to rows by channels."""
+        if 1 in (np.ndim(gain), np.ndim(bias)):  # With as many rows as channels, either reading would fit.
+            raise ValueError("a gain or a bias must have shape (rows, 1) or (1, channels), not one axis")
+        self._flush_before_scaling()
         affine = self._gain_and_bias(self.channels)
         affine *= np.asarray(gain)
         affine[1] += bias
         self._affine, self.dtype = affine, np.dtype(dtype)
 
     def subtract(self, mean: NDArray[np.float32], gain: float) -> None:
-        """`(x - mean) * gain`, each step in float32. `mean` is planes: of the window's size, or 1 by 1."""
-        self._settle()
-        moved = mean.shape[1:] != (1, 1) and (not self._is_whole() or self._flip.any())
+        """`(x - mean) * gain`, rounded to float32 at each step. `mean` is planes: image-sized, or 1 by 1."""
+        self._flush_in_place_ops()
+        moved = mean.shape[1:] != (1, 1) and (not self._is_uncropped() or self._flip.any())
         if self._filter is not None or self._affine is not None or moved or self._is_padded():
-            self._restart()
+            self._flush()
         pixels = self._pixels
         if not pixels.kernels.READS_IN_PLACE:
             assert isinstance(pixels, ArrayPixels)
@@ -147,7 +159,7 @@ class FusedParams:
         elif mean.shape[1:] == (1, 1):
             mean = np.broadcast_to(mean, (self.channels, 1, pixels.sizes[:, 1].max())).copy()
         self.scale(gain, 0)
-        self._gain_and_bias(self.channels)[1] = -0.0  # Adding this zero keeps the sign of a zero.
+        self._gain_and_bias(self.channels)[1] = -0.0  # Unlike 0.0, adding -0.0 keeps the sign of a zero.
         self._mean = mean
 
     def _gain_and_bias(self, channels: int) -> Floats:
@@ -158,51 +170,49 @@ class FusedParams:
         return identity
 
     def moments(self) -> tuple[Floats, Floats]:
-        """The mean and the variance that each channel of each image would have, if it were drawn now."""
-        self._round()
+        """The mean and the variance of each channel of each image, with the edits so far."""
+        self._flush_before_scaling()
         mean, variance = self._moments = self._moments or self._measure()
         gain, bias = self._gain_and_bias(self.channels)
         return mean * gain + bias, variance * gain**2
 
     def _measure(self) -> tuple[Floats, Floats]:
-        in_place, whole = self._pixels.kernels.READS_IN_PLACE, self._is_whole()
+        in_place, whole = self._pixels.kernels.READS_IN_PLACE, self._is_uncropped()
         if self._filter or not isinstance(self._pixels, ArrayPixels) or not (in_place or whole):
             affine, dtype = self._affine, self.dtype
             self._affine, self.dtype = None, self._pixels.dtype
-            self._restart()
+            self._flush()
             self._affine, self.dtype = affine, dtype
         assert isinstance(self._pixels, ArrayPixels)
         pixels = self._pixels if self._pixels.dtype == _UINT8 else _as_float32(self._pixels)
         pixels, table = pixels if in_place else pixels.packed(), self._table()
         ((_, table[:, SOURCE], table[:, PITCH]),) = pixels.load(self._regions)
         if whole:
-            table[:, FLIP] = False  # Floats are then added as they are stored.
+            table[:, FLIP] = False  # Add floats in their stored order, as the CUDA kernel does.
         sums = pixels.kernels.moments(table, pixels.steps, self.channels, pixels.dtype)
         mean, square = sums / (self._axes[:, :1, WINDOW_LENGTH] * self._axes[:, 1:, WINDOW_LENGTH])
         return mean, np.maximum(square - mean**2, 0)
 
     def render(self, allocate: Allocate | None = None) -> Images:
-        """The finished images. If they have one size, they go into the array that `allocate` gives."""
+        """The finished images. Images of one size go into the array that `allocate` gives."""
         if self._flat and not self.planar:
             return each(lambda image: image[..., 0], self._render(planar=False))
         return self._render(self.planar, allocate)
 
     def _render(self, planar: bool, allocate: Allocate | None = None) -> Images:
-        images, kernels = self._render_fused(planar, allocate), self._pixels.kernels.in_place
+        images = self._render_fused(planar, allocate)
         for operation in self._in_place_ops:
             for row, block in enumerate([x[None] for x in images] if isinstance(images, list) else [images]):
-                operation(
-                    kernels, block.transpose(0, 2, 3, 1) if planar else block, slice(row, row + len(block))
-                )
+                operation(block.transpose(0, 2, 3, 1) if planar else block, slice(row, row + len(block)))
         return images
 
     def _render_fused(self, planar: bool, allocate: Allocate | None) -> Images:
-        """Draw any dtype, with kernels that know uint8 and float32."""
+        """Render any dtype, although the kernels read only uint8 and float32."""
         pixels, dtype, xp = self._pixels, self.dtype, self._pixels.kernels.xp
         if pixels.dtype not in (_UINT8, _FLOAT32):
             assert isinstance(pixels, ArrayPixels)
             if self._affine is None and (self._filter is None or self._filter[0] == NEAREST):
-                # Moved as bytes, values that float32 cannot hold come through exactly.
+                # Copy the values as bytes, because float32 cannot hold them all exactly.
                 as_bytes = ArrayPixels(each(lambda image: image.view(_UINT8), pixels.packed().images))
                 moved = each(lambda image: image.view(dtype), self._run_kernel(as_bytes, _UINT8, False))
                 return (
@@ -240,13 +250,13 @@ class FusedParams:
         return images
 
     def _table(self) -> Ints:
-        """A kernel's table, but for the addresses."""
+        """A kernel's table, with the addresses yet to be filled in."""
         table = np.empty((len(self._axes), COLUMNS), np.int64)
         table[:, FLIP], table[:, Y_AXIS:] = self._flip, self._axes.reshape(len(table), -1)
         return table
 
     def _regions(self) -> tuple[Ints, Ints]:
-        """The corners of a part of each source image that holds all the pixels that its window needs."""
+        """The corners of the region of each source image that rendering will read."""
         radius, antialias = self._filter or (NEAREST, False)
         box_start, box_length, size, window_start, window_length = self._axes.transpose(2, 0, 1).copy()
         scale = box_length / size
@@ -256,8 +266,10 @@ class FusedParams:
         return box_start + starts, box_start + ends
 
 
-def _check_limit(sizes: Ints) -> None:
-    """Every edit that sets a size passes here, so no later product of sizes can overflow."""
+def _check_sizes(sizes: Ints) -> None:
+    """Every edit that sets a size is checked, so the kernels meet no empty image and no overflow."""
+    if sizes.min() < 1:
+        raise ValueError(f"an image needs a height and a width of at least 1, not {sizes.min()}")
     areas = np.multiply(sizes[:, 0], sizes[:, 1], dtype=float)
     if areas.max() > MAX_PIXELS:
         height, width = sizes[areas.argmax()]
@@ -272,5 +284,5 @@ def _convert(xp: Any, image: Any, dtype: np.dtype[Any]) -> Any:
     if dtype.kind == "f":
         return image.astype(dtype)
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    # As a float, `high` can round up to a value that would wrap round.
+    # As a float, `high` can round up to a value that overflows the integer type.
     return xp.rint(image).astype(np.float64).clip(low, math.nextafter(high + 1, 0)).astype(dtype)

@@ -1,4 +1,4 @@
-"""Transforms that move pixels. They follow torchvision."""
+"""Transforms that move pixels, and masks and boxes with them. They follow torchvision."""
 
 import math
 from abc import abstractmethod
@@ -21,13 +21,11 @@ from headrace.transforms.transform import Transform, check_probability, is_range
 Size = int | Sequence[int]
 
 _ATTEMPTS = 10
+_KINDS = ("image", "mask", "masks", "xyxy")
 
 
-KINDS = ("image", "mask", "masks", "xyxy")
-
-
-class Joint:
-    """Makes each edit of a `FusedParams` to all the named fields."""
+class _JointFields:
+    """Applies each crop, resize and flip to all the fields that share a draw."""
 
     def __init__(self, fields: Fields, kinds: Mapping[Hashable, str]) -> None:
         if fields.bare and len(kinds) > 1:
@@ -80,7 +78,7 @@ class Joint:
             self._move_boxes(1 - 2 * mirrors, self.sizes * mirrors)
 
     def _move_stacks(self, edit: Callable[[FusedParams, Ints], None]) -> None:
-        """Their number varies, so a sample's masks are the rows of a form, which `edit` gets with its row."""
+        """Edit the `"masks"` fields. Each sample has its own count of masks, so it is rendered alone."""
         if not self._stacks:
             return
         sizes = self.sizes
@@ -92,7 +90,7 @@ class Joint:
                     params = FusedParams(ArrayPixels(masks[..., None]), flat=True)
                     edit(params, np.full(len(masks), row))
                     moved.append(params.render())
-                else:  # An empty list has no dtype. As bool, it takes that of whatever it is batched with.
+                else:  # An empty list has no dtype. Batching promotes bool to the dtype of the other rows.
                     dtype = bool if masks.ndim == 1 else masks.dtype
                     moved.append(module_of(masks).empty((0, *sizes[row].tolist()), dtype))
             self._fields[name] = np.stack(moved) if stacked and (sizes == sizes[0]).all() else moved
@@ -110,14 +108,14 @@ class Joint:
 
 
 def _check_corners(name: Hashable, column: Any) -> None:
-    """torchvision's boxes say what their numbers mean."""
+    """Refuse torchvision's boxes if they declare a format other than XYXY."""
     for boxes in column if isinstance(column, list) else [column]:
         if (layout := getattr(getattr(boxes, "format", None), "name", "XYXY")) != "XYXY":
             raise ValueError(f"the boxes in {name!r} are {layout}. Convert them to XYXY first")
 
 
 def _as_boxes(boxes: Any) -> Any:
-    """An empty list is no boxes, in a shape that can be padded to the others'."""
+    """An empty list becomes shape (0, 4), so that a batch can pad it to the other rows' shape."""
     boxes = module_of(boxes).asarray(boxes)
     return boxes.reshape(0, 4) if boxes.shape == (0,) else boxes
 
@@ -144,39 +142,40 @@ def _check_sides(name: str, value: Size, least: int = 1) -> None:
 
 @dataclass(frozen=True)
 class _Geometry(Transform):
-    """`field` may be a dict from names to `"image"`, `"mask"`, `"masks"` or `"xyxy"`; they share the draw."""
+    """A transform whose `field` may be a dict from names to `_KINDS`. Those fields share the draw."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.field, Mapping):
             super().__post_init__()
         kinds = self._kinds.values()
-        if any(kind not in KINDS for kind in kinds) or not any(kind in ("image", "mask") for kind in kinds):
-            raise ValueError(f"field must name an image or a mask, with kinds from {KINDS}: {self.field!r}")
+        if any(kind not in _KINDS for kind in kinds) or not any(kind in ("image", "mask") for kind in kinds):
+            raise ValueError(f"field must name an image or a mask, with kinds from {_KINDS}: {self.field!r}")
 
     @property
     def _kinds(self) -> Mapping[Hashable, str]:
         return self.field if isinstance(self.field, Mapping) else {self.field: "image"}
 
     @property
-    def _image_field(self) -> Hashable:
-        return min(self._kinds, key=lambda name: KINDS.index(self._kinds[name]))
+    def reads_images(self) -> list[Hashable]:
+        return [name for wanted in ("image", "mask") for name, kind in self._kinds.items() if kind == wanted]
 
     def edit(self, fields: Fields, draws: Draws) -> None:
-        self._move(Joint(fields, self._kinds), draws)
+        self._move(_JointFields(fields, self._kinds), draws)
 
     @abstractmethod
-    def _move(self, images: Joint, draws: Draws) -> None: ...
+    def _move(self, images: _JointFields, draws: Draws) -> None: ...
 
 
 @dataclass(frozen=True)
 class _Sized(_Geometry):
     size: Size
+    sets_size = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         _check_sides("size", self.size)
 
-    def _sizes(self, images: Joint) -> Ints:
+    def _sizes(self, images: _JointFields) -> Ints:
         return np.full_like(images.sizes, self.size)
 
 
@@ -190,15 +189,30 @@ class _Resampling(_Sized):
         if self.interpolation not in list(FILTERS):
             raise ValueError(f"interpolation must be one of {list(FILTERS)}, not {self.interpolation!r}")
 
-    def _resize(self, images: Joint, sizes: Ints) -> None:
+    def _resize(self, images: _JointFields, sizes: Ints) -> None:
         images.resize(sizes, FILTERS[self.interpolation], bool(self.antialias))
 
 
 @dataclass(frozen=True)
-class Resize(_Resampling):
-    """Resize to `(height, width)`, or so that the shorter side is `size`."""
+class Resize(_Resampling, pure=True):
+    """Resize an image.
 
-    def _move(self, images: Joint, draws: Draws) -> None:
+    Args:
+        size: `(height, width)`, or the length of the shorter side.
+        antialias: Whether to widen the filter when shrinking, as Pillow does.
+        interpolation: `"bilinear"`, `"bicubic"` or `"nearest"`.
+        field: The image's name or position, or a dict from fields to `"image"`, `"mask"`, `"masks"` or
+            `"xyxy"`. All the fields of a dict move together.
+
+    Raises:
+        ValueError: A side is not a positive integer, or the interpolation is unknown.
+
+    Example:
+        >>> T.Resize(30)(np.zeros((60, 80, 3), "u1")).shape
+        (30, 40, 3)
+    """
+
+    def _move(self, images: _JointFields, draws: Draws) -> None:
         sizes = self._sizes(images)
         if isinstance(self.size, Integral):
             sizes = sizes * images.sizes // images.sizes.min(axis=1, keepdims=True)
@@ -206,8 +220,25 @@ class Resize(_Resampling):
 
 
 @dataclass(frozen=True)
-class RandomResizedCrop(_Resampling):
-    """Crop a random share of the area (`scale`) at a random width to height (`ratio`), and resize it."""
+class RandomResizedCrop(_Resampling, pure=True):
+    """Crop a random box and resize it. If ten random boxes do not fit, crop the centre.
+
+    Args:
+        size: The result's `(height, width)`, or the side of a square.
+        scale: The range of the box's share of the image's area.
+        ratio: The range of the box's width over its height.
+        antialias: Whether to widen the filter when shrinking, as Pillow does.
+        interpolation: `"bilinear"`, `"bicubic"` or `"nearest"`.
+        field: The image's name or position, or a dict from fields to `"image"`, `"mask"`, `"masks"` or
+            `"xyxy"`. All the fields of a dict move together.
+
+    Raises:
+        ValueError: A side or a range is not positive, or the interpolation is unknown.
+
+    Example:
+        >>> T.RandomResizedCrop(24)(np.zeros((60, 80, 3), "u1")).shape
+        (24, 24, 3)
+    """
 
     scale: tuple[float, float] = (0.08, 1.0)
     ratio: tuple[float, float] = (3 / 4, 4 / 3)
@@ -218,7 +249,7 @@ class RandomResizedCrop(_Resampling):
             if not is_range(bounds, 0) or not bounds[0]:
                 raise ValueError(f"{name} must be (low, high) with 0 < low <= high, not {bounds!r}")
 
-    def _move(self, images: Joint, draws: Draws) -> None:
+    def _move(self, images: _JointFields, draws: Draws) -> None:
         whole, uniform = images.sizes, draws.uniform(2 * _ATTEMPTS + 2)
         (least, most), (narrow, wide) = self.scale, self.ratio
         areas = whole.prod(axis=1) * (least + uniform[:_ATTEMPTS] * (most - least))
@@ -236,10 +267,22 @@ class RandomResizedCrop(_Resampling):
 
 
 @dataclass(frozen=True)
-class CenterCrop(_Sized):
-    """Keep the centre. An image that is too small is padded with zeros.
+class CenterCrop(_Sized, pure=True):
+    """Keep the centre of an image. An image that is too small is padded with zeros.
 
-    A half-pixel offset goes to the even one, as in torchvision; with `round_down`, to `(side - size) // 2`.
+    Args:
+        size: `(height, width)`, or the side of a square.
+        round_down: Start at `(side - size) // 2`, as Caffe and TensorFlow do. By default half a pixel rounds
+            to even, as in torchvision.
+        field: The image's name or position, or a dict from fields to `"image"`, `"mask"`, `"masks"` or
+            `"xyxy"`. All the fields of a dict move together.
+
+    Raises:
+        ValueError: A side is not a positive integer.
+
+    Example:
+        >>> T.CenterCrop((1, 2))(np.array([[1, 2, 3, 4]], "u1")).tolist()
+        [[2, 3]]
     """
 
     round_down: bool = declare(default=False, kw_only=True)
@@ -249,10 +292,10 @@ class CenterCrop(_Sized):
         if not isinstance(self.round_down, bool | np.bool_):
             raise ValueError(f"round_down must be True or False, not {self.round_down!r}")
         if not self.round_down:
-            # Caches on disk are named after these attributes, and some were named without this one.
+            # A disk cache's name hashes the attributes, and must not depend on this one at its default.
             del vars(self)["round_down"]
 
-    def _move(self, images: Joint, draws: Draws) -> None:
+    def _move(self, images: _JointFields, draws: Draws) -> None:
         sizes = self._sizes(images)
         spare = images.sizes - sizes
         starts = spare // 2 if self.round_down else np.where(spare < 0, -(-spare // 2), np.rint(spare / 2))
@@ -260,8 +303,22 @@ class CenterCrop(_Sized):
 
 
 @dataclass(frozen=True)
-class RandomCrop(_Sized):
-    """Crop at a random place, after padding with zeros: on every side, or by `(across, down)`."""
+class RandomCrop(_Sized, pure=True):
+    """Pad an image with zeros, and crop it at a random place.
+
+    Args:
+        size: `(height, width)`, or the side of a square.
+        padding: The pixels to add on every side, or `(across, down)`.
+        field: The image's name or position, or a dict from fields to `"image"`, `"mask"`, `"masks"` or
+            `"xyxy"`. All the fields of a dict move together.
+
+    Raises:
+        ValueError: A side is not a positive integer, or a padded image is smaller than `size`.
+
+    Example:
+        >>> T.RandomCrop(32, padding=4)(np.zeros((32, 32, 3), "u1")).shape
+        (32, 32, 3)
+    """
 
     padding: Size = 0
 
@@ -269,7 +326,7 @@ class RandomCrop(_Sized):
         super().__post_init__()
         _check_sides("padding", self.padding, least=0)
 
-    def _move(self, images: Joint, draws: Draws) -> None:
+    def _move(self, images: _JointFields, draws: Draws) -> None:
         sizes = self._sizes(images)
         padding = np.array(self.padding, np.int64, ndmin=1)[::-1]
         places = images.sizes - sizes + (2 * padding + 1)
@@ -282,8 +339,21 @@ class RandomCrop(_Sized):
 
 
 @dataclass(frozen=True)
-class RandomFlip(_Geometry):
-    """Mirror left to right with probability `p`."""
+class RandomFlip(_Geometry, pure=True):
+    """Mirror an image left to right, at random.
+
+    Args:
+        p: The probability of mirroring.
+        field: The image's name or position, or a dict from fields to `"image"`, `"mask"`, `"masks"` or
+            `"xyxy"`. All the fields of a dict move together.
+
+    Raises:
+        ValueError: `p` is not between 0 and 1.
+
+    Example:
+        >>> T.RandomFlip(p=1)(np.array([[1, 2, 3]], "u1")).tolist()
+        [[3, 2, 1]]
+    """
 
     p: float = 0.5
 
@@ -291,13 +361,23 @@ class RandomFlip(_Geometry):
         super().__post_init__()
         check_probability(self.p)
 
-    def _move(self, images: Joint, draws: Draws) -> None:
+    def _move(self, images: _JointFields, draws: Draws) -> None:
         images.flip(draws.uniform(1)[0] < self.p)
 
 
 @dataclass(frozen=True)
-class ChannelsFirst(Transform):
-    """Store the image as channel, height, width. Later built-in transforms in the pipeline follow it."""
+class ChannelsFirst(Transform, pure=True):
+    """Store an image as channel, height, width. Later transforms in the pipeline keep that layout.
+
+    Args:
+        field: The name or position of the image in a sample.
+
+    Example:
+        >>> T.ChannelsFirst()(np.zeros((60, 80, 3), "u1")).shape
+        (3, 60, 80)
+    """
+
+    channels_first = True
 
     def edit(self, fields: Fields, draws: Draws) -> None:
-        fields.params(self.field).planar = True
+        """Do nothing: `fuse` sets the layout for any transform that declares `channels_first`."""

@@ -1,4 +1,4 @@
-"""Transforms that change values. They give floats, in the input's units, and clip nothing."""
+"""Transforms that scale and shift values. They give floats in the input's units, and clip nothing."""
 
 import functools
 import warnings
@@ -15,8 +15,21 @@ from headrace.transforms.transform import Transform, is_number
 
 
 @dataclass(frozen=True)
-class RandomBrightness(Transform):
-    """Add one number, drawn from `[-max_delta, max_delta)`, to every value."""
+class RandomBrightness(Transform, pure=True):
+    """Add one random number to every value of an image, giving float32.
+
+    Args:
+        max_delta: The number is drawn from `[-max_delta, max_delta)`, in the image's own units.
+        field: The name or position of the image in a sample.
+
+    Raises:
+        ValueError: `max_delta` is negative.
+
+    Example:
+        >>> image = T.RandomBrightness(20)(np.full((1, 1), 100, "u1"))
+        >>> 80 <= image.item() <= 120
+        True
+    """
 
     max_delta: float
 
@@ -30,8 +43,21 @@ class RandomBrightness(Transform):
 
 
 @dataclass(frozen=True)
-class RandomContrast(Transform):
-    """Scale each channel about its own mean, by one factor drawn from `[lower, upper)`."""
+class RandomContrast(Transform, pure=True):
+    """Scale each channel about its own mean by one random factor, giving float32.
+
+    Args:
+        lower: The least factor.
+        upper: The greatest factor.
+        field: The name or position of the image in a sample.
+
+    Raises:
+        ValueError: `lower` is negative, or above `upper`.
+
+    Example:
+        >>> T.RandomContrast(2, 2)(np.array([[10, 20]], "u1")).tolist()
+        [[5.0, 25.0]]
+    """
 
     lower: float
     upper: float
@@ -48,8 +74,18 @@ class RandomContrast(Transform):
 
 
 @dataclass(frozen=True)
-class Standardize(Transform):
-    """Give each image mean 0 and deviation 1. The divisor is at least 1/sqrt(values), for flat ones."""
+class Standardize(Transform, pure=True):
+    """Give each image mean 0 and standard deviation 1, in float32.
+
+    The divisor is at least 1 / sqrt(number of values), so that a flat image is not divided by zero.
+
+    Args:
+        field: The name or position of the image in a sample.
+
+    Example:
+        >>> T.Standardize()(np.array([[10, 14]], "u1")).tolist()
+        [[-1.0, 1.0]]
+    """
 
     def edit(self, fields: Fields, draws: Draws) -> None:
         params = fields.params(self.field)
@@ -62,7 +98,7 @@ class Standardize(Transform):
 
 
 def _across_channels(values: Floats) -> Floats:
-    """Each row's mean. NumPy adds eight or more neighbours pairwise, so there the layout decides the bits."""
+    """Each row's mean. NumPy sums eight or more adjacent values pairwise, so fix the layout for those."""
     channels = values.shape[1]
     mean: Floats = np.add.reduce(values if channels < 8 else values.copy("C"), 1, keepdims=True) / channels
     return mean
@@ -81,8 +117,23 @@ def _per_channel(name: str, value: ArrayLike) -> NDArray[Any]:
 
 
 @dataclass(frozen=True)
-class Normalize(Transform):
-    """`(x * scale - mean) / std`, where `mean` and `std` are one number, or one for each channel."""
+class Normalize(Transform, pure=True):
+    """Compute `(x * scale - mean) / std`.
+
+    Args:
+        mean: One number, or one for each channel.
+        std: One number, or one for each channel.
+        scale: Pass `1 / 255` if the image is uint8 and `mean` is for values from 0 to 1.
+        dtype: float16, float32 or float64.
+        field: The name or position of the image in a sample.
+
+    Raises:
+        ValueError: A number is not finite, `std` is zero, or the counts of channels differ.
+
+    Example:
+        >>> T.Normalize(mean=128, std=64)(np.array([[0, 192]], "u1")).tolist()
+        [[-2.0, 1.0]]
+    """
 
     mean: ArrayLike
     std: ArrayLike
@@ -117,14 +168,24 @@ class Normalize(Transform):
                 "Normalize's means are below 1, but the image runs from 0 to 255. Pass scale=1/255.",
                 stacklevel=1,
             )
-        params.scale(self.scale / std, -mean / std, self.dtype)
+        params.scale((self.scale / std).reshape(1, -1), (-mean / std).reshape(1, -1), self.dtype)
 
 
 @dataclass(frozen=True)
-class SubtractMean(Transform):
-    """`(x - mean) * scale`, with every value and each step in float32, as Caffe computes it.
+class SubtractMean(Transform, pure=True):
+    """Compute `(x - mean) * scale` as Caffe does, with every value and every step in float32.
 
-    `mean` is one number, one for each channel, or a mean image of the same height, width and channels.
+    Args:
+        mean: One number, one for each channel, or an image indexed height, width, channel.
+        scale: The factor to apply after subtracting.
+        field: The name or position of the image in a sample.
+
+    Raises:
+        ValueError: A number is not finite, or `mean` does not fit the image's shape.
+
+    Example:
+        >>> T.SubtractMean(100, scale=0.5)(np.array([[90, 120]], "u1")).tolist()
+        [[-5.0, 10.0]]
     """
 
     mean: ArrayLike

@@ -1,4 +1,4 @@
-"""Ordinary colour PNGs. Most of the work is inflating, which ISA-L does much faster than OpenCV's zlib."""
+"""A decoder for ordinary colour PNGs. Most of the work is inflating, where ISA-L beats OpenCV's zlib."""
 
 import struct
 from typing import Any
@@ -12,14 +12,26 @@ from headrace.transforms.codecs import LONGEST_PNG_SIDE
 from headrace.transforms.kernels.pixels import MAX_PIXELS
 
 _START = b"\x89PNG\r\n\x1a\n\0\0\0\x0dIHDR"
-# By the rest of the header: 8 bits, RGB or RGBA, and not interlaced.
+# The channels for each accepted end of the header: 8 bits, RGB or RGBA, and not interlaced.
 _CHANNELS = {b"\x08\x02\0\0\0": 3, b"\x08\x06\0\0\0": 4}
-_NOTES = {b"tEXt", b"zTXt", b"iTXt", b"tIME", b"pHYs", b"gAMA", b"cHRM", b"sRGB", b"iCCP", b"eXIf", b"bKGD"}
+_METADATA = {
+    b"tEXt",
+    b"zTXt",
+    b"iTXt",
+    b"tIME",
+    b"pHYs",
+    b"gAMA",
+    b"cHRM",
+    b"sRGB",
+    b"iCCP",
+    b"eXIf",
+    b"bKGD",
+}
 _NONE, _SUB, _UP, _AVERAGE, _PAETH = range(5)
 
 
 def decode_plain(file: bytes, mode: str) -> NDArray[np.uint8] | None:
-    """The image, or None for any other kind of file or any doubt. OpenCV then decodes it, or refuses it."""
+    """The image, or None for an unusual or damaged file, which OpenCV then decodes or refuses."""
     if not file.startswith(_START) or file[24:29] not in _CHANNELS or mode not in ("RGB", "BGR"):
         return None
     (width, height), channels = struct.unpack_from(">II", file, 16), _CHANNELS[file[24:29]]
@@ -37,7 +49,7 @@ def decode_plain(file: bytes, mode: str) -> NDArray[np.uint8] | None:
 
 
 def _deflated(file: memoryview) -> bytes:
-    """The image's data. None of it, unless every chunk is whole, in its place, and changes no pixel."""
+    """The compressed pixels. Empty if a chunk is damaged, is out of order, or could change a pixel."""
     parts: list[memoryview] = []
     at, before = 8, b""
     while before != b"IEND":
@@ -47,7 +59,7 @@ def _deflated(file: memoryview) -> bytes:
             return b""
         if kind == b"IDAT" and (before == kind or not parts):
             parts.append(file[at + 8 : end])
-        elif before and kind != b"IEND" and kind not in _NOTES:
+        elif before and kind != b"IEND" and kind not in _METADATA:
             return b""
         at, before = end + 4, kind
     return b"".join(parts)
@@ -64,21 +76,21 @@ def _predict(kind: int, left: int, up: int, corner: int) -> int:
 
 @kernel
 def _unfilter(lines: Any, channels: int, swap: bool, image: Any) -> bool:
-    """False if a line names no filter. Each channel is predicted from itself, so alpha can be passed over."""
+    """Undo the PNG filters, or return False for an unknown one. No colour depends on the skipped alpha."""
     height, width, _ = image.shape
     first, last = (2, 0) if swap else (0, 2)
     for y in range(height):
         line = pointer(np.int64(lines.ctypes.data) + y * (1 + width * channels), image)
         out = pointer(np.int64(image.ctypes.data) + y * width * 3, image)
         above = pointer(np.int64(image.ctypes.data) + max(y - 1, 0) * width * 3, image)
-        kind, seen = np.int64(line[0]), np.int64(-min(y, 1))  # The first line has zeros above it.
+        kind, up_mask = np.int64(line[0]), np.int64(-min(y, 1))  # The first line has zeros above it.
         if kind > _PAETH:
             return False
         red = green = blue = old_red = old_green = old_blue = np.int64(0)
         for x in range(width):
             at, to = 1 + x * channels, 3 * x
-            up_red, up_green = np.int64(above[to + first]) & seen, np.int64(above[to + 1]) & seen
-            up_blue = np.int64(above[to + last]) & seen
+            up_red, up_green = np.int64(above[to + first]) & up_mask, np.int64(above[to + 1]) & up_mask
+            up_blue = np.int64(above[to + last]) & up_mask
             red = (np.int64(line[at]) + _predict(kind, red, up_red, old_red)) & 255
             green = (np.int64(line[at + 1]) + _predict(kind, green, up_green, old_green)) & 255
             blue = (np.int64(line[at + 2]) + _predict(kind, blue, up_blue, old_blue)) & 255

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 Keys = NDArray[np.uint64]
 
-# As arrays, which NumPy takes in half the time of scalars. Small chunks spend most of theirs on such calls.
+# NumPy takes a 0-D array in half the time of a scalar, and call overhead dominates for small chunks.
 _1, _11, _27, _30, _31, _STEP, _FIRST, _SECOND = (
     np.array(value, np.uint64)
     for value in (1, 11, 27, 30, 31, 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
@@ -38,7 +38,7 @@ def _mix(bits: Keys) -> Keys:
 
 
 def salt_of(name: str, occurrence: int = 0) -> int:
-    """The salt of a recipe's nth operation of one kind. Operations of other kinds do not change it."""
+    """The salt of a recipe's nth operation of one kind, which other kinds of operation do not affect."""
     return zlib.crc32(name.encode()) << 16 | occurrence
 
 
@@ -53,7 +53,7 @@ class Draws:
         return len(self._keys)
 
     def uniform(self, count: int) -> NDArray[np.float64]:
-        """An array of `count` by rows, in [0, 1). A second call gives the same numbers."""
+        """Numbers in [0, 1), of shape `(count, rows)`. Ask once for all: every call starts the same."""
         own, each = _draw_steps(self._salt, count)
         bits = _mix(_mix(self._keys + own) + each) >> _11
         return bits.view(np.int64).astype(np.float64) * 2.0**-53

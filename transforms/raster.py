@@ -1,4 +1,4 @@
-"""What every image decoder gives, and how that becomes each mode of `DecodeImage`."""
+"""The result of every image decoder, and its conversion to each mode of `DecodeImage`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -47,7 +47,7 @@ class Raster(NamedTuple):
 
 
 def _as_bytes(pixels: NDArray[Any], white: int) -> NDArray[Any]:
-    """Deeper values give their top 8 bits, and shallower ones are stretched."""
+    """Convert to uint8. Values of over 8 bits keep their top 8, and values of fewer bits are stretched."""
     if white == 0xFFFF:
         pixels = pixels >> 8
     elif white != 0xFF:
@@ -77,7 +77,7 @@ def check_pixel_limit(height: int, width: int, channels: int = 1) -> None:
 
 @contextmanager
 def reading(kind: str) -> Iterator[None]:
-    """Turn a library's complaint about a file into a FormatError. Their parsers raise every type of error."""
+    """Turn a library's error into a FormatError. For a bad file, the parsers raise errors of every type."""
     try:
         yield
     except (FormatError, ImportError, MemoryError):
@@ -89,10 +89,10 @@ def reading(kind: str) -> Iterator[None]:
 
 
 def by_opencv(file: bytes, flags: int) -> NDArray[Any]:
-    """With red first. `flags` are those of `cv2.imread`."""
+    """Decode with the `flags` of `cv2.imread`, and put red first."""
     import cv2
 
-    flags |= cv2.IMREAD_IGNORE_ORIENTATION  # Every bit of IMREAD_UNCHANGED is set already.
+    flags |= cv2.IMREAD_IGNORE_ORIENTATION  # This leaves IMREAD_UNCHANGED, which is -1, as it is.
     try:
         pixels = cv2.imdecode(np.frombuffer(file, np.uint8), flags)
     except cv2.error as error:

@@ -1,4 +1,4 @@
-"""The base of the built-in transforms, and how a run of them is applied as one."""
+"""The base class of the transforms, and `fuse`, which applies several of them in one pass."""
 
 import math
 from abc import ABC, abstractmethod
@@ -13,46 +13,87 @@ from numpy.typing import NDArray
 
 from headrace.formats.columns import Columns, like, to_samples
 from headrace.transforms.fields import AllocateColumn, Fields
-from headrace.transforms.fused import FusedParams
 from headrace.transforms.random import Draws, Keys
 
 
 @dataclass(frozen=True)
 class Transform(ABC):
-    """An operation on one field of a sample or a batch, or on a bare image, with a draw for each sample."""
+    """The base class of the image transforms. A subclass defines `edit`, and fuses with its neighbours.
+
+    A subclass is run like any function of yours: in worker processes, seeded, and on a copy of its input.
+    Write `class Mine(T.Transform, pure=True)` to promise that `edit` changes no array that it is given, and
+    takes its random numbers only from `draws`. It then runs on threads, as the built-in transforms do.
+
+    Args:
+        field: The name or position of the image in a sample. A bare image needs none.
+
+    Attributes:
+        mixes_rows: A row's result depends on other rows, so the transform needs whole batches.
+        decodes_files: The field holds the bytes of image files, which `edit` decodes on the host.
+        sets_size: The transform crops or resizes, so its result is expected to be smaller than a photograph.
+        channels_first: The image is stored as channel, height, width from this transform on.
+
+    Example:
+        >>> class RandomInvert(T.Transform):
+        ...     def edit(self, fields, draws):
+        ...         inverted = draws.uniform(1).T < 0.5
+        ...         fields.params(self.field).scale(np.where(inverted, -1, 1), 255 * inverted)
+        >>> pipe = hr.Pipeline([np.zeros((4, 4), "u1")] * 50).map(T.CenterCrop(1), RandomInvert())
+        >>> with pipe.open(workers=0) as run:
+        ...     sorted({image.item() for image in run})
+        [0.0, 255.0]
+    """
 
     field: Any = declare(default="image", kw_only=True)
+    pure: ClassVar[bool] = False
     mixes_rows: ClassVar[bool] = False
-    """A row's result depends on the other rows, so it can only be given whole batches."""
+    decodes_files: ClassVar[bool] = False
+    sets_size: ClassVar[bool] = False
+    channels_first: ClassVar[bool] = False
+
+    def __init_subclass__(cls, pure: bool = False, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        cls.pure = vars(cls).get("pure", pure)  # Not inherited, because a subclass may add any code.
 
     def __post_init__(self) -> None:
         check_field(self.field)
 
     @property
-    def _image_field(self) -> Hashable:
-        """The field that tells a sample from a batch."""
-        name: Hashable = self.field
-        return name
+    def reads_images(self) -> list[Hashable]:
+        """The fields that the transform takes as images, and whose layout it must therefore know."""
+        return [] if self.decodes_files else [self.field]
 
     @abstractmethod
     def edit(self, fields: Fields, draws: Draws) -> None:
-        """For the engine: change the forms of a chunk's fields, with numbers from `draws` alone."""
+        """Transform some samples, each independently of the others unless `mixes_rows` is set.
+
+        Args:
+            fields: `fields.params(name)` gives the fused parameters of a field of images, to edit.
+                `fields[name]` gets or sets any field's values, with one for each sample.
+            draws: `draws.uniform(count)` gives `count` random numbers for each sample.
+        """
 
     def __call__(self, sample: Any, rng: np.random.Generator | None = None) -> Any:
-        """Transform a sample or a batch. With no `rng`, draws come from NumPy's global generator."""
-        columns = as_columns(sample)
-        image = Fields(columns)[self._image_field]
-        batched = is_batch(sample, image)
+        """Transform a sample or a batch outside a pipeline.
+
+        Args:
+            sample: A dict, a tuple or a bare image. A `Batch`, a 4-D array or a list of images is a batch.
+            rng: The source of the draws. The default is NumPy's global generator.
+
+        Raises:
+            ValueError: The field is missing, or does not hold an image that the transform can take.
+        """
+        columns, field = as_columns(sample), (self.reads_images or [self.field])[0]
+        image = Fields(columns)[field]
+        batched = hasattr(sample, "ids") or isinstance(image, list) or getattr(image, "ndim", 0) == 4
         if not batched:
             check_takes_samples(self)
         rows = len(image) if batched else 1
         keys = np.frombuffer((rng or np.random).bytes(8 * rows), np.uint64)
         mask = sample.mask if hasattr(sample, "ids") and len(sample.ids) == rows else None
-        doubted = [self._image_field] if batched and isinstance(image, np.ndarray) else []
-        result = fuse([(self, 0)], columns if batched else [sample], keys, mask=mask, doubted=doubted)
-        if not batched:
-            return to_samples(result)[0]
-        return with_fields(sample, result)
+        collated = [field] if batched and isinstance(image, np.ndarray) else []
+        result = fuse([(self, 0)], columns if batched else [sample], keys, mask=mask, collated=collated)
+        return with_fields(sample, result) if batched else to_samples(result)[0]
 
 
 def fuse(
@@ -62,17 +103,28 @@ def fuse(
     planar: Collection[Hashable] = (),
     allocate: AllocateColumn | None = None,
     mask: NDArray[Any] | None = None,
-    doubted: Collection[Hashable] = (),
+    collated: Collection[Hashable] = (),
 ) -> Columns:
-    """Apply each transform, with its salt, drawing as few times as the forms allow.
-
-    `planar` names the fields that are already indexed channel first, and `doubted` those whose arrays may
-    have been collated from tensors. `mask` is zero for rows of padding.
-    """
-    fields = Fields(columns, planar, mask, doubted)
+    """Apply each transform with its salt, in as few passes as possible. `Fields` explains the arguments."""
+    fields = Fields(columns, planar, mask, collated)
     for transform, salt in transforms:
         transform.edit(fields, Draws(keys, salt))
+        if transform.channels_first:
+            fields.params(transform.field).planar = True
     return fields.finish(allocate)
+
+
+def as_columns(sample: Any) -> Columns:
+    return dict(sample) if isinstance(sample, Mapping) else sample
+
+
+def with_fields(sample: Any, fields: Columns) -> Any:
+    """`fields` in the type of `sample`, so that a Batch keeps its ids."""
+    if isinstance(sample, dict):
+        sample = sample.copy()
+        sample.update(fields)
+        return sample
+    return like(sample, fields) if isinstance(sample, tuple) else fields
 
 
 def check_field(field: object) -> None:
@@ -93,8 +145,12 @@ def check_probability(p: Any) -> None:
         raise ValueError(f"p must be between 0 and 1, not {p!r}")
 
 
+def is_number(value: object) -> bool:
+    return isinstance(value, Real) and math.isfinite(value)
+
+
 def items_of(value: Any) -> tuple[Any, ...]:
-    """The items of a tuple, a list or an array. Anything else has none."""
+    """The items of a tuple, a list or an array. Any other value has no items."""
     listed = value.tolist() if isinstance(value, np.ndarray) and value.ndim else value
     return tuple(listed) if isinstance(listed, tuple | list) else ()
 
@@ -102,32 +158,3 @@ def items_of(value: Any) -> tuple[Any, ...]:
 def is_range(value: Any, least: float, most: float = math.inf) -> bool:
     pair = items_of(value)
     return len(pair) == 2 and all(map(is_number, pair)) and least <= pair[0] <= pair[1] <= most
-
-
-def params_for(fields: Fields, field: Hashable, draws: Draws) -> FusedParams:
-    """The field's form, for a touch. Its kernels check no bounds, so every image must have a draw."""
-    params = fields.params(field)
-    if len(params.sizes) != len(draws):
-        raise ValueError(f"the batch has {len(draws)} rows, but {field!r} holds {len(params.sizes)} images")
-    return params
-
-
-def is_number(value: object) -> bool:
-    return isinstance(value, Real) and math.isfinite(value)
-
-
-def as_columns(sample: Any) -> Columns:
-    return dict(sample) if isinstance(sample, Mapping) else sample
-
-
-def is_batch(sample: Any, image: Any) -> bool:
-    return hasattr(sample, "ids") or isinstance(image, list) or getattr(image, "ndim", 0) == 4
-
-
-def with_fields(sample: Any, fields: Columns) -> Any:
-    """`fields` in the type of `sample`, so that a Batch keeps its ids."""
-    if isinstance(sample, dict):
-        sample = sample.copy()
-        sample.update(fields)
-        return sample
-    return like(sample, fields) if isinstance(sample, tuple) else fields

@@ -1,25 +1,22 @@
 """`map` and `filter`: a function of each item."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Self
 
 from headrace.ops.batch import Batch
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import ImageFields, ItemOp, Op
-from headrace.plan.text import call_text, is_async, name_of, value_text
+from headrace.plan.text import call_text, declared, is_async, name_of, value_text
 from headrace.runtime.step import AUTO
 from headrace.stages import transformer
 from headrace.stages.pusher import Lend
 from headrace.stages.reader import Gather
 from headrace.stages.transformer import Fused
 from headrace.steps import Call
-from headrace.transforms import Apply, ChannelsFirst, DecodeImage
-from headrace.transforms.apply import apply_to_batch, apply_to_sample
+from headrace.transforms import Transform
 from headrace.transforms.random import salt_of
-from headrace.transforms.transform import Transform
 
 
 @dataclass(frozen=True)
@@ -58,9 +55,8 @@ class Function(Op):
         if planner.on_device and planner.transfers is not None:
             planner.steps.append(Lend(planner.transfers))  # The function may use other streams than ours.
         name, on, fn = f"{role}({name_of(self.fn)})", planner.place(planner.items_on), self.fn
-        if isinstance(fn, Apply):
-            applier = partial(apply_to_batch if planner.batched else apply_to_sample, fn)
-            fn = partial(applier, planar=True) if fn.pil and fn.field in planner.planar else applier
+        if for_items := declared(fn, "for_items", None):
+            fn = for_items(planner.batched, planner.planar)
         step = kind(name, fn, self.salt, on, self.concurrency, self.rng)
         step.gets_indices = [*map(type, planner.steps)] == [Gather] and isinstance(
             planner.recipe.source, range
@@ -76,16 +72,16 @@ class Map(Function, ItemOp):
     name = "map"
 
     def _salt_name(self) -> str:
-        """A built-in's draws do not change when other kinds of step come or go."""
+        """A transform's draws do not change when other kinds of step come or go."""
         return type(self.fn).__name__ if isinstance(self.fn, Transform) else "function"
 
     def placed_among(self, earlier: list[Op]) -> list[Op]:
-        """A built-in moves from just after a batch to just before it, where it fuses with those there."""
+        """A pure transform moves from just after a batch to just before it, to fuse with those there."""
         at, fn = len(earlier), self.fn
         while at and earlier[at - 1].commutes_with_maps:
             at -= 1
         # Not a decoder: after the batch, images of unequal sizes stay a list.
-        by_sample = isinstance(fn, Transform) and not fn.mixes_rows and not isinstance(fn, DecodeImage)
+        by_sample = isinstance(fn, Transform) and fn.pure and not (fn.mixes_rows or fn.decodes_files)
         batch = earlier[at - 1] if at else None
         if by_sample and self.on is None and isinstance(batch, Batch) and batch.only_stacks:
             return [*earlier[: at - 1], replace(self, moved=True), *earlier[at - 1 :]]
@@ -101,28 +97,28 @@ class Map(Function, ItemOp):
         transforms, planar, on = [(transform, self.salt)], planner.planar, planner.place(self.on)
         last, moved = planner.steps[-1] if planner.steps else None, int(self.moved)
         as_arrays: set[Hashable] = set()
-        if isinstance(last, Fused) and (last.on, last.concurrency) == (on, self.concurrency):
+        if isinstance(last, Fused) and (last.asked_on, last.concurrency) == (on, self.concurrency):
             transforms, planar = [*last.transforms, *transforms], frozenset(last.planar)
             moved, as_arrays = moved + last.moved, set(last.as_arrays)
             planner.steps.pop()
         planner.steps.append(step := Fused(transforms, planar, on, self.concurrency, moved))
-        if isinstance(transform, ChannelsFirst):
+        if not transform.pure:
+            planner.items_on, planner.may_have_tensors = self.on or "process", True
+        if transform.channels_first:
             planner.planar |= {transform.field}
         step.as_arrays = as_arrays | (planner.tensors - planner.later_images().keys())
         if planner.collated:
-            taken = {name for each, _ in transforms for name in _images_of(each)}
-            step.doubted = taken - planner.tensors - as_arrays
+            taken = {name for each, _ in transforms for name in each.reads_images}
+            step.collated = taken - planner.tensors - as_arrays
         planner.tensors -= step.as_arrays
 
     def image_fields(self, later: ImageFields) -> ImageFields:
-        match self.fn:
-            case ChannelsFirst(field=name):  # The plan knows the layout from here on.
-                return later | {name: True}
-            case Transform() as transform:
-                return dict.fromkeys(_images_of(transform), True) | later
-            case Apply(pil=True, field=name):
-                return dict.fromkeys([*later, name], False)
-        return super().image_fields(later)
+        fn = self.fn
+        if not isinstance(fn, Transform):
+            return dict.fromkeys([*later, *declared(fn, "reads_images", ())], False)
+        if fn.channels_first:  # The plan knows the layout from here on.
+            return later | {fn.field: True}
+        return dict.fromkeys(fn.reads_images, True) | later
 
     def written_with(self) -> Hashable:
         return self.on, self.concurrency, self.rng
@@ -135,9 +131,3 @@ class Filter(Function):
 
     def build(self, planner: Planner) -> None:
         self.add_call(planner, transformer.Filter, "filter")
-
-
-def _images_of(transform: Transform) -> list[Hashable]:
-    if isinstance(transform.field, Mapping):
-        return [name for name, kind in transform.field.items() if kind in ("image", "mask")]
-    return [] if isinstance(transform, DecodeImage) else [transform.field]

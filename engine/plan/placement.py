@@ -10,7 +10,6 @@ from headrace.stages.parser import Parse
 from headrace.stages.reader import Gather, GetItem, Read, SourceStep
 from headrace.stages.transformer import Fused
 from headrace.steps import Call
-from headrace.transforms import DecodeImage
 from headrace.workers.launchers import world
 from headrace.workers.ray import cluster_cpus
 
@@ -109,7 +108,7 @@ def spread_decoders(steps: list[Step], workers: int) -> None:
     ours = steps and isinstance(steps[0], Read) and not steps[0].runs_user_code
     if ours and workers > _MOST_DECODERS and _executor_of(steps[1:]) in (None, "device"):
         for step in (step for step in steps if isinstance(step, Fused) and step.on is None):
-            if any(isinstance(transform, DecodeImage) for transform, _ in step.transforms):
+            if any(transform.decodes_files for transform, _ in step.transforms):
                 step.on = "process"
 
 

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.transforms import Apply
-from headrace.transforms.transform import Transform
+from headrace.transforms import Transform
 
 
 def call_text(name: str, /, *arguments: str, **keywords: Any) -> str:
@@ -33,11 +32,14 @@ def value_text(value: Any) -> str:
 
 
 def name_of(fn: Any) -> str:
-    if isinstance(fn, Apply):
-        return f"Apply({name_of(fn.fn)})"
     if isinstance(fn, functools.partial):
         return name_of(fn.func)
     return str(getattr(fn, "__name__", type(fn).__name__))
+
+
+def declared(fn: Any, name: str, default: Any) -> Any:
+    """An attribute that the class of `fn` defines. A proxy's `__getattr__` declares nothing."""
+    return getattr(fn, name) if hasattr(type(fn), name) else default
 
 
 def is_async(fn: Any) -> bool:

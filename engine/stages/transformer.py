@@ -1,4 +1,4 @@
-"""The transformer's steps: fused built-ins, selections, filters and the first half of a flat map."""
+"""The transformer's steps: fused transforms, selections, filters and the first half of a flat map."""
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -12,16 +12,17 @@ from headrace.formats.detect import is_jpeg
 from headrace.runtime.chunk import Chunk, all_immutable, detached, is_tensor, keys_of
 from headrace.runtime.failure import DROPPED, Failure
 from headrace.runtime.step import Job, Step
-from headrace.steps import Call, ColumnStep
-from headrace.transforms import CenterCrop, DecodeImage, RandomCrop, RandomResizedCrop, Resize
+from headrace.steps import Call, ColumnStep, Seed
 from headrace.transforms.fields import AllocateColumn, Fields
 from headrace.transforms.headers import decoded_bytes
+from headrace.transforms.random import derive
 from headrace.transforms.transform import Transform, as_columns, check_takes_samples, fuse
-
-_SHRINKING = (CenterCrop, RandomCrop, RandomResizedCrop, Resize)
+from headrace.workers.seeding import Seeder
 
 
 class Fused(ColumnStep):
+    """Applies neighbouring transforms, each with its salt, in as few passes over the pixels as possible."""
+
     def __init__(
         self,
         transforms: Sequence[tuple[Transform, int]],
@@ -30,25 +31,32 @@ class Fused(ColumnStep):
         concurrency: int | None,
         moved: int = 0,
     ) -> None:
-        """The last `moved` of the transforms come after the batch, in the recipe."""
+        """The last `moved` of the transforms were written after the batch that this step now precedes."""
         self.name = f"transformer({', '.join(type(transform).__name__ for transform, _ in transforms)})"
-        self.transforms, self.planar, self.on, self.concurrency = transforms, planar, on, concurrency
-        self.moved = moved
-        self.doubted: Collection[Hashable] = ()
+        self.transforms, self.planar, self.concurrency, self.moved = transforms, planar, concurrency, moved
+        self._impure = [(transform, salt) for transform, salt in transforms if not transform.pure]
+        self._seeder = Seeder([transform for transform, _ in self._impure])
+        self.runs_user_code = bool(self._impure)
+        self.asked_on, self.on = on, on or ("process" if self._impure else None)
+        self.collated: Collection[Hashable] = ()
         """The fields whose arrays may have been collated from tensors."""
         self.as_arrays: Collection[Hashable] = ()
-        """The fields that their batch left as tensors for these transforms, and no later one."""
+        """The fields that the batch left as tensors only for these transforms. They leave as arrays."""
+
+    def prepare(self) -> None:
+        if self.runs_user_code:
+            self._seeder.look()
 
     def weigh(self, chunk: Chunk) -> Ints | None:
-        """Only decoding makes far more of some samples than of others that weigh the same."""
-        names = [transform.field for transform, _ in self.transforms if isinstance(transform, DecodeImage)]
+        """Each row's decoded size, from its files' headers. Files of one size can decode to any size."""
+        names = [transform.field for transform, _ in self.transforms if transform.decodes_files]
         if not names:
             return None
-        shrinks = any(isinstance(transform, _SHRINKING) for transform, _ in self.transforms)
+        shrinks = any(transform.sets_size for transform, _ in self.transforms)
         depth = 1 if shrinks or len(names) == len(self.transforms) else 4  # The result may be float32.
         try:
             fields = Fields(as_columns(chunk.data))
-            # A JPEG is drawn into its small result as it is decoded. Other types are all decoded first.
+            # A JPEG is rendered into its small result as it is decoded. Other types are all decoded first.
             sizes = [
                 [0 if shrinks and is_jpeg(file) else decoded_bytes(file) for file in fields[name]]
                 for name in names
@@ -56,28 +64,46 @@ class Fused(ColumnStep):
             weights: Ints = depth * np.array(sizes, np.int64).sum(0).reshape(len(chunk))
             return weights
         except (ValueError, TypeError):
-            return None  # The transform says what is wrong with them.
+            return None  # The decoder will report the bad input.
 
     def __call__(self, chunk: Chunk, job: Job) -> Chunk:
-        if chunk.members is None:  # Raised here, it is no sample's failure, so no policy lets it through.
+        if chunk.members is None:  # Raised here, the error belongs to no sample, so on_error cannot skip it.
             for transform, _ in self.transforms:
                 check_takes_samples(transform)
-        done = super().__call__(chunk, job)
+        if not self.runs_user_code:
+            return self._run(chunk, job, None)
+        seeder = self._seeder
+        if job.owns_globals:  # Seeding needs a pass for each item, so it starts only if a generator moves.
+            return seeder.run(
+                lambda seeded: self._run(chunk, job, seeder.seed if seeded else None),
+                quick=True,
+                repeatable=True,
+            )
+        with seeder.turn():
+            return self._run(chunk, job, seeder.seed_held if seeder.held else None)
+
+    def _run(self, chunk: Chunk, job: Job, seed: Seed | None) -> Chunk:
+        job.cut = None  # An unseeded first try may have set it.
+        if seed or (self.runs_user_code and job.timed):
+            keys = derive(keys_of(chunk.rows, by_epoch=not self.cached), self._impure[0][1]).tolist()
+            done = self.one_by_one(chunk, job, lambda row: seed(keys[row]) if seed else None)
+        else:
+            done = super().__call__(chunk, job)
         if self.moved and done.failed:
-            # A sample that gets through the others fails in a batch's map, which no policy lets through.
-            others = Fused(self.transforms[: -self.moved], self.planar, self.on, self.concurrency)
-            others.doubted = self.doubted
+            # A failure in a moved transform is a failure of the batch's map, which on_error must not skip.
+            unmoved = Fused(self.transforms[: -self.moved], self.planar, self.on, self.concurrency)
+            unmoved.collated = self.collated
             for row, item in enumerate(done.data):
-                if type(item) is Failure and not others._make(chunk.pick([row]), row, job).failed:
+                if type(item) is Failure and not unmoved._make(chunk.pick([row]), row, job).failed:
                     done.data[row] = replace(item, fatal=True)
         return done
 
     def apply(self, columns: Columns, rows: Rows, allocate: AllocateColumn | None) -> Columns:
-        allocate = None if self.on == "device" else allocate
+        allocate, columns = None if self.on == "device" else allocate, as_columns(columns)
+        if self.runs_user_code:  # It may change arrays that a source, or a second try, still needs.
+            columns = detached(columns)
         keys = keys_of(rows, by_epoch=not self.cached)
-        done = fuse(
-            self.transforms, as_columns(columns), keys, self.planar, allocate, rows[..., MASK], self.doubted
-        )
+        done = fuse(self.transforms, columns, keys, self.planar, allocate, rows[..., MASK], self.collated)
         if not self.as_arrays:
             return done
         fields = Fields(done)

@@ -251,4 +251,4 @@ def test_every_source_and_transform_is_pinned():
         n for n, kind in exported.items() if isinstance(kind, type) and issubclass(kind, formats.Source)
     }
     assert sources <= set(SOURCES)
-    assert set(T.__all__) == set(TRANSFORMS)
+    assert set(T.__all__) == {*TRANSFORMS, "Transform"}

@@ -180,11 +180,11 @@ def test_the_sums_of_a_large_bright_image_do_not_overflow(shape):
     assert_allclose(T.Standardize()(image), (image - image.mean()) / image.std(), atol=1e-5)
 
 
-@pytest.mark.parametrize("streams", [True, False])
+@pytest.mark.parametrize("nontemporal", [True, False])
 @pytest.mark.parametrize("first", [True, False])
 @pytest.mark.parametrize(("side", "padding"), [(5, 0), (24, 0), (227, 0), (227, 3)])
-def test_a_result_too_large_for_the_cache_is_stored_right(monkeypatch, side, padding, first, streams):
-    monkeypatch.setattr(windows, "STREAMS_FLOATS", streams)  # Both ways, whatever this processor is.
+def test_a_result_too_large_for_the_cache_is_stored_right(monkeypatch, side, padding, first, nontemporal):
+    monkeypatch.setattr(windows, "NONTEMPORAL", nontemporal)  # Both ways, whatever this processor is.
     images = planes(noise((400_000 // side**2 + 1, side + 2, side + 2, 3), "uint8"))
     geometry = T.RandomCrop(side, padding=padding), T.RandomFlip()
     expected = move(images, geometry) - np.float32([1, 2, 3])

@@ -25,7 +25,7 @@ class RandomInvert(T.Transform):
     p: float = 0.5
 
     def edit(self, fields, draws):
-        inverted = draws.uniform(1).T < self.p
+        inverted = draws.uniform(1)[0, :, None] < self.p
         fields.params(self.field).scale(np.where(inverted, -1, 1), 255 * inverted)
 
 

@@ -1,7 +1,7 @@
-"""The CPU kernel that resamples. Those that do not are in `windows`.
+"""The CPU backend, and its kernel that resamples. The kernels that only copy are in `windows`.
 
-Nothing here checks a bound: `Form` keeps every box inside its image. There is no fast-math, so the results
-are the same on every processor, and the CUDA kernels can match them.
+Nothing here checks a bound, because `FusedParams` keeps every box inside its image. There is no fast-math, so
+the results are the same on every processor, and the CUDA kernels can match them.
 """
 
 from typing import Any
@@ -59,7 +59,7 @@ def _weight(distance: float, radius: int, antialias: bool) -> float:
 
 @kernel
 def _taps(axis: Any, radius: int, antialias: bool) -> Any:
-    """For each position of the window: its first source pixel, how many it blends, and their weights."""
+    """For each position in the window: the first source pixel to blend, the count, and the weights."""
     scale = axis[BOX_LENGTH] / axis[SIZE]
     stretch = scale if antialias and scale > 1 else 1.0
     support = 0.0 if scale == 1 else radius * stretch
@@ -90,7 +90,7 @@ def _blend_rows(
     out: Any, first_row: int, pitch: int, weights: Any, count: int, items: int, like: Any
 ) -> None:
     """The vertical pass. It comes first because it runs over contiguous memory, so it vectorises fully."""
-    # The first pass takes one row or two, and leaves pairs. Each adds in order, as the CUDA kernel does.
+    # Start with one row or two, so that pairs remain. Rows are added in order, as in the CUDA kernel.
     upper, a = pointer(first_row, like), weights[0]
     if count % 2:
         for i in range(items):
@@ -160,7 +160,7 @@ def _render(
                 left, right = min(left, x_starts[x]), max(right, x_starts[x] + x_counts[x])
                 taps = max(taps, x_counts[x])
         span = max(right - left, 0) * channels
-        # The spare items are zeros: padding, and taps with no weight, read them.
+        # The zeros after the row are what padding pixels, and taps with no weight, read.
         buffers = np.zeros(span + taps * channels + 3 * items + 8, np.float32)
         row_at = np.int64(buffers.ctypes.data)
         line_at = row_at + 4 * (span + taps * channels + 4)

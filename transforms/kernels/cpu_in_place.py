@@ -1,6 +1,6 @@
-"""The CPU kernels that change drawn images in place. `ArrayInPlace` says what each function does.
+"""The in-place operations for the CPU. `ArrayInPlace` says what each function does.
 
-The images are packed, channel first or last. Nothing here checks a bound.
+The images are contiguous, channel first or last. Nothing here checks a bound.
 """
 
 from typing import Any
@@ -21,12 +21,12 @@ from headrace.transforms.kernels.in_place import (
     TO_LEVELS,
 )
 
-_grey, _blend, _turn, _noise = map(helper, (in_place.grey, in_place.blend, in_place.turn, in_place.noise))
+_grey, _blend, _turn, _noise = map(helper, (in_place.grey, in_place.blend, in_place.turn_hue, in_place.noise))
 _0, _1 = np.array([0, 1], np.float32)
 
 
 def _lines(images: Any) -> Any:
-    """The images as they are stored: by row, plane and line. Unless channel first, there is one plane."""
+    """A view of the images by row, plane and line, as they are stored. Channels last make one plane."""
     stored = images[:, None] if images.flags.c_contiguous else images.transpose(0, 3, 1, 2)
     return stored.reshape(*stored.shape[:3], -1)
 
@@ -56,7 +56,7 @@ def paste(images: Any, rows: Ints, boxes: Ints) -> None:
 
 @helper
 def _least(a: Any, b: Any) -> Any:
-    return a if a < b else b  # One instruction, which `min` is not.
+    return a if a < b else b  # This compiles to one instruction, and `min` does not.
 
 
 @helper
@@ -65,17 +65,17 @@ def _most(a: Any, b: Any) -> Any:
 
 
 @helper
-def _whole(value: Any, levels: bool) -> Any:
-    return np.floor(value) if levels else value
+def _whole(value: Any, is_uint8: bool) -> Any:
+    return np.floor(value) if is_uint8 else value
 
 
 @helper
-def _stored(value: Any, levels: bool) -> Any:
-    return _whole(_least(_most(value, _0), LEVELS if levels else _1), levels)
+def _stored(value: Any, is_uint8: bool) -> Any:
+    return _whole(_least(_most(value, _0), LEVELS if is_uint8 else _1), is_uint8)
 
 
 @kernel
-def _adjust(values: Any, channels: int, change: int, factor: Any, levels: bool) -> None:
+def _adjust(values: Any, channels: int, change: int, factor: Any, is_uint8: bool) -> None:
     """Make one change to the planes of one image."""
     pixels = len(values) // channels
     red, green, blue = values[:pixels], values[pixels : 2 * pixels], values[2 * pixels :]
@@ -83,25 +83,25 @@ def _adjust(values: Any, channels: int, change: int, factor: Any, levels: bool) 
         total = np.int64(0)
         if change == CONTRAST:
             for i in range(pixels):
-                grey = _whole(_grey(red[i], green[i], blue[i]), levels) if channels == 3 else red[i]
+                grey = _whole(_grey(red[i], green[i], blue[i]), is_uint8) if channels == 3 else red[i]
                 total += np.int32(grey * FIXED_POINT)
         mean = np.float32(total / pixels) / FIXED_POINT
         for i in range(len(values)):
-            values[i] = _stored(_blend(values[i], mean, factor), levels)
+            values[i] = _stored(_blend(values[i], mean, factor), is_uint8)
     elif change == HUE:
-        stretch = TO_LEVELS if levels else _1
+        stretch = TO_LEVELS if is_uint8 else _1
         for i in range(pixels):
             r, g, b = _turn(red[i], green[i], blue[i], factor, _least, _most)
-            red[i] = _stored(r * stretch, levels)
-            green[i] = _stored(g * stretch, levels)
-            blue[i] = _stored(b * stretch, levels)
+            red[i] = _stored(r * stretch, is_uint8)
+            green[i] = _stored(g * stretch, is_uint8)
+            blue[i] = _stored(b * stretch, is_uint8)
     else:
         for i in range(pixels):
             r, g, b = red[i], green[i], blue[i]
-            grey = _whole(_grey(r, g, b), levels)
-            red[i] = _stored(_blend(r, grey, factor), levels)
-            green[i] = _stored(_blend(g, grey, factor), levels)
-            blue[i] = _stored(_blend(b, grey, factor), levels)
+            grey = _whole(_grey(r, g, b), is_uint8)
+            red[i] = _stored(_blend(r, grey, factor), is_uint8)
+            green[i] = _stored(_blend(g, grey, factor), is_uint8)
+            blue[i] = _stored(_blend(b, grey, factor), is_uint8)
 
 
 @kernel
@@ -109,7 +109,7 @@ def _jitter(images: Any, channels: int, planar: bool, orders: Any, factors: Any)
     values, pixels = np.empty(images.shape[1], np.float32), images.shape[1] // channels
     red, green, blue = values[:pixels], values[pixels : 2 * pixels], values[2 * pixels :]
     for row in range(len(images)):
-        # Through a pointer, no index can be negative, and so the loops vectorise.
+        # A pointer has no check for negative indices, which would keep the loops from vectorising.
         image = pointer(np.int64(images[row].ctypes.data), images)
         if planar or channels == 1:
             for i in range(len(values)):
@@ -150,7 +150,8 @@ def _erase(lines: Any, boxes: Any, values: Any, keys: Any) -> None:
                         line[np.uint64(x * step)] = values[channel, _noise(keys[row], place)]
 
 
-# These two go backwards, so that each row is read before it is changed. The last is kept for the first.
+# These two kernels go backwards, so that each row is read before it is changed. The first row's partner is
+# the last row, which is therefore copied.
 
 
 @kernel

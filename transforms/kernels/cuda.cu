@@ -1,4 +1,4 @@
-// The CUDA twins of cpu.py's kernels. They do the same arithmetic in the same order, so the bits agree.
+// The CUDA versions of the CPU kernels. They do the same arithmetic in the same order, so the bits agree.
 //
 // Compiled for each case, with these defined: Source and Target (types), CHANNELS, PLANAR, RESAMPLES,
 // RADIUS and ANTIALIAS. There are no headers and no barriers, so a host compiler can run it too.
@@ -20,11 +20,11 @@ struct float16 {
     }
 };
 
-// A row of the table that table.py describes.
+// A row of the table that pixels.py describes.
 struct Axis { i64 box_start, box_length, size, window_start, window_length; };
 struct Entry { i64 source, pitch, target, flip; Axis y, x; };
 
-const int LANES = 4;  // Pixels to a thread, so that it can store whole vectors.
+const int LANES = 4;  // Pixels per thread, so that a thread can store whole vectors.
 struct alignas(LANES * sizeof(Target)) Vector { Target lane[LANES]; };
 
 __device__ inline double filter(double distance) {
@@ -83,7 +83,7 @@ __device__ inline void sample(const Entry& entry, int y, int x, float* pixel) {
         for (int c = 0; c < CHANNELS; ++c) pixel[c] = rintf(fminf(fmaxf(pixel[c], 0), 255));
 }
 
-// Draws LANES pixels, from the `start`th on.
+// Renders LANES pixels, from the `start`th on.
 __device__ inline void render_pixels(const Entry& entry, const float* gain, const float* bias, unsigned start) {
     unsigned width = entry.x.window_length, pixels = width * entry.y.window_length;
     if (start >= pixels) return;

@@ -1,4 +1,4 @@
-"""Launching the kernels of `cuda.cu` on CuPy's current stream. The functions are those of `cpu`."""
+"""Launches the kernels of `cuda.cu` on CuPy's current stream. It has the same interface as `cpu`."""
 
 import functools
 from pathlib import Path
@@ -38,7 +38,7 @@ def render(
     switches = {"PLANAR": planar, "RESAMPLES": resamples, "RADIUS": radius, "ANTIALIAS": antialias}
     pixels = int((table[:, Y_AXIS + WINDOW_LENGTH] * table[:, X_AXIS + WINDOW_LENGTH]).max())
     tiles = -(-pixels // (_THREADS * _LANES))
-    # One array, because each small copy delays the kernel by a good share of its own time.
+    # One upload for both, because each small copy adds much to the time of so short a kernel.
     parameters = xp.asarray(np.frombuffer(table.tobytes() + affine.tobytes(), np.uint8))
     _kernel("render", source, target, affine.shape[2], **switches)(
         (len(table) * tiles,), (_THREADS,), (parameters, len(table), tiles)

@@ -1,4 +1,8 @@
-"""Changing drawn images in place, in operations that CuPy shares with NumPy. The bits are `cpu_touches`'s."""
+"""In-place operations: the formulas for one pixel, and a version for whole arrays on a device.
+
+Numba compiles the same formulas for the CPU, so both give the same bits. The constants are typed, because
+Numba would otherwise widen each step to 64 bits.
+"""
 
 from typing import Any
 
@@ -10,9 +14,9 @@ BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
 
 LEVELS = np.float32(255)
 TO_LEVELS = np.float32(255.999 / 255)
-"""torchvision stretches a change of hue by this before it rounds down, so that whole numbers survive."""
+"""After a change of hue, torchvision multiplies by this and rounds down, so that whole numbers survive."""
 FIXED_POINT = np.float32(2**22)
-"""Greys are added as whole multiples of 1 over this, so that the order of the sum cannot show."""
+"""Grey values are summed as integers at this scale, so that the order of the sum does not matter."""
 LEAST, MOST = np.float32(-0.5), np.float32(1.5)
 """Floats beyond these were not meant to run from 0 to 1. A bicubic resize overshoots by less."""
 NOISE_BITS = 12
@@ -31,8 +35,8 @@ def blend(value: Any, other: Any, weight: Any) -> Any:
     return value * weight + other * (_1 - weight)
 
 
-def turn(red: Any, green: Any, blue: Any, sixths: Any, least: Any, most: Any) -> tuple[Any, Any, Any]:
-    """Add 0 to 6 sixths of a turn to the hue. `least` and `most` pick one of two values.
+def turn_hue(red: Any, green: Any, blue: Any, sixths: Any, least: Any, most: Any) -> tuple[Any, Any, Any]:
+    """Add 0 to 6 sixths of a turn to the hue. `least` and `most` are the minimum and maximum functions.
 
     The hue is kept in sixths times the chroma, which needs no division and no case for grey.
     """
@@ -57,9 +61,10 @@ def noise(key: Any, place: Any) -> Any:
 
 
 class ArrayInPlace:
-    """Images are indexed row, height, width, channel. A box is top, left, bottom, right.
+    """The in-place operations, in calls that CuPy shares with NumPy.
 
-    All the other arguments are on the host.
+    Images are indexed row, height, width, channel, and a box is top, left, bottom, right. All arguments but
+    the images are on the host.
     """
 
     def __init__(self, xp: Any) -> None:
@@ -70,7 +75,7 @@ class ArrayInPlace:
         return bool(((images >= LEAST) & (images <= MOST)).all())
 
     def jitter(self, images: Any, orders: Ints, factors: Any) -> None:
-        """Make the changes in each row's order, by its factor for each. Images are uint8 or float32."""
+        """Make each row's changes of colour in its order, by its factors. Images are uint8 or float32."""
         xp = self._xp
         planes = images.transpose(0, 3, 1, 2).astype(np.float32, order="C")
         for changes in orders.T:
@@ -80,13 +85,13 @@ class ArrayInPlace:
                 planes[rows] = self._adjust(planes[rows], change, factor, images.dtype == np.uint8)
         images[...] = planes.transpose(0, 2, 3, 1).astype(images.dtype, copy=False)
 
-    def _adjust(self, planes: Any, change: int, factor: Any, levels: bool) -> Any:
+    def _adjust(self, planes: Any, change: int, factor: Any, is_uint8: bool) -> Any:
         xp, factor = self._xp, factor.reshape(-1, 1, 1, 1)
         colours = planes[:, :1], planes[:, 1:2], planes[:, 2:]
-        whole = xp.floor if levels else xp.asarray
+        whole = xp.floor if is_uint8 else xp.asarray
         if change == HUE:
-            planes = xp.concatenate(turn(*colours, factor, xp.minimum, xp.maximum), axis=1)
-            planes = planes * TO_LEVELS if levels else planes
+            planes = xp.concatenate(turn_hue(*colours, factor, xp.minimum, xp.maximum), axis=1)
+            planes = planes * TO_LEVELS if is_uint8 else planes
         elif change == BRIGHTNESS:
             planes = planes * factor
         else:
@@ -95,10 +100,10 @@ class ArrayInPlace:
                 total = (luma * FIXED_POINT).astype(np.int32).sum((1, 2, 3), np.int64, keepdims=True)
                 luma = (total / luma[0].size).astype(np.float32) / FIXED_POINT
             planes = blend(planes, luma, factor)
-        return whole(planes.clip(0, LEVELS if levels else 1))
+        return whole(planes.clip(0, LEVELS if is_uint8 else 1))
 
     def erase(self, images: Any, boxes: Ints, values: Any, keys: Any) -> None:
-        """Fill each row's box. A channel has one of the `values`, or many that the row's key picks from."""
+        """Fill each row's box. A channel of `values` is one value, or a table for the key to pick from."""
         xp, (_, _, width, channels) = self._xp, images.shape
         row, y, x = self._inside(images, boxes)
         if values.shape[1] == 1:
@@ -110,20 +115,20 @@ class ArrayInPlace:
             images[row, y, x] = xp.asarray(values)[channel, picks]
 
     def mix(self, images: Any, rows: Ints, weights: Any) -> None:
-        """Blend each of `rows` with the one before it among them, keeping `weights` of its own. Float32."""
+        """Blend each of `rows` with the previous one, keeping `weights` of its own. Images are float32."""
         xp, chosen = self._xp, weights < 1
         own, other = xp.asarray(rows[chosen]), xp.asarray(np.roll(rows, 1)[chosen])
         weight = xp.asarray(weights[chosen].reshape(-1, 1, 1, 1))
         images[own] = blend(images[own], images[other], weight)
 
     def paste(self, images: Any, rows: Ints, boxes: Ints) -> None:
-        """Fill a box in each of `rows` from the one before it among them."""
+        """Fill a box in each of `rows` from the previous one."""
         at, y, x = self._inside(images, boxes)
         own, other = self._xp.asarray(rows)[at], self._xp.asarray(np.roll(rows, 1))[at]
         images[own, y, x] = images[other, y, x]
 
     def _inside(self, images: Any, boxes: Ints) -> Any:
-        """The box, line and column of each pixel that is in a box."""
+        """The box number, y and x of each pixel that is in a box."""
         xp = self._xp
         top, left, bottom, right = xp.asarray(boxes.T[..., None, None].copy())
         y, x = xp.arange(images.shape[1])[:, None], xp.arange(images.shape[2])

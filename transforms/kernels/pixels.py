@@ -1,4 +1,4 @@
-"""Where a form's pixels come from: arrays on the host or on a device, or images not yet decoded."""
+"""The kernels' input: source images, on the host or a device, and a table of what to do with each."""
 
 import importlib
 from collections.abc import Callable, Iterator
@@ -11,9 +11,9 @@ from headrace.formats.columns import Ints
 
 Floats = NDArray[np.float64]
 
-# The columns of a kernel's table, which has a row for each image. An axis is five numbers: where the box
-# starts in the source and its length, the length that it is resampled to, and where the window starts in
-# that and its length. The window may overhang; zeros fill it there.
+# The columns of a kernel's table, which has a row for each image. `cuda.cu` repeats this layout.
+# A box of the source is resampled to a size, and a window of the result is stored. Each axis has five
+# columns for these. Any part of the window outside the resampled image is filled with zeros.
 SOURCE, PITCH, TARGET, FLIP, Y_AXIS, X_AXIS, COLUMNS = 0, 1, 2, 3, 4, 9, 14
 BOX_START, BOX_LENGTH, SIZE, WINDOW_START, WINDOW_LENGTH = range(5)
 
@@ -32,9 +32,10 @@ MAX_PIXELS = 150_000_000
 
 
 class Pixels(Protocol):
-    """Images that agree in dtype and channels, indexed height, width, channel."""
+    """Source images of one dtype and channel count, indexed height, width, channel."""
 
     kernels: Any
+    """The module `cpu` or `cuda`."""
     dtype: np.dtype[Any]
     channels: int
     sizes: Ints
@@ -42,19 +43,20 @@ class Pixels(Protocol):
     """The bytes from a pixel to the next and from a channel to the next, for each image or for all."""
 
     def packed(self) -> "Pixels":
-        """The same images, with nothing between the values of a line."""
+        """The same images, with each line contiguous in memory."""
         ...
 
     def load(self, regions: Regions) -> Iterator[tuple[slice, Ints, Ints]]:
-        """Make a region of each image readable, a run of rows at a time.
+        """Make a region of each image readable, some rows at a time.
 
-        Yields the rows, the address that each one's pixel (0, 0) has or would have, and its bytes per line.
+        Yields those rows, the address of each image's pixel (0, 0), and each image's bytes per line. The
+        address is only a base for offsets, since pixel (0, 0) may lie outside the region.
         """
         ...
 
 
 def each(fn: Callable[[Any], Any], images: Images) -> Images:
-    """Apply `fn`, which must index its argument from the last axis."""
+    """Apply `fn` to the array, or to each image of a list. `fn` must count axes from the last."""
     return [fn(image) for image in images] if isinstance(images, list) else fn(images)
 
 
@@ -63,7 +65,7 @@ def on_device(array: Any) -> bool:
 
 
 def module_of(array: Any) -> Any:
-    """CuPy or NumPy."""
+    """CuPy for an array on a device, and otherwise NumPy."""
     return importlib.import_module("cupy") if on_device(array) else np
 
 
@@ -74,15 +76,17 @@ def addresses(kernels: Any, images: Images) -> Ints:
 
 
 class ArrayPixels:
+    """The `Pixels` of arrays, which the kernels read where they are."""
+
     def __init__(self, images: Images) -> None:
-        # Imported late: Numba and CuPy each take most of a second.
+        # Imported on first use, because Numba and CuPy each take most of a second to load.
         backend = "cuda" if on_device(images[0] if isinstance(images, list) else images) else "cpu"
         self.kernels: Any = importlib.import_module(f"headrace.transforms.kernels.{backend}")
         self._addresses = addresses(self.kernels, images)
         self.images = images
         if isinstance(images, list):
             shapes = [image.shape for image in images]
-            self.dtype, self.channels = one_kind({(image.dtype, image.shape[2]) for image in images})
+            self.dtype, self.channels = _one_kind({(image.dtype, image.shape[2]) for image in images})
             strides = np.array([image.strides for image in images])
         else:
             shapes, strides = [images.shape[1:]], np.array([images.strides[1:]])
@@ -100,7 +104,7 @@ class ArrayPixels:
         yield slice(None), self._addresses, self._pitches
 
 
-def one_kind(kinds: set[tuple[np.dtype[Any], int]]) -> tuple[np.dtype[Any], int]:
+def _one_kind(kinds: set[tuple[np.dtype[Any], int]]) -> tuple[np.dtype[Any], int]:
     if len(kinds) > 1:
         found = ", ".join(sorted(f"{channels} of {dtype}" for dtype, channels in kinds))
         raise ValueError(f"the images differ in their channels: {found}")

@@ -1,7 +1,7 @@
 """Vector arithmetic on a tile: eight neighbouring pixels, by up to eight of their channels.
 
-LLVM's vectorisers give up on rows as short as a thumbnail's, and on most changes of layout. So a tile is
-loaded as a few contiguous runs, put in the target's order by shuffles, and stored as runs again.
+LLVM's vectorisers do poorly on lines as short as a thumbnail's, and on most changes of layout. So a tile is
+loaded as a few contiguous runs, shuffled into the target's order, and stored as runs again.
 """
 
 from collections.abc import Callable
@@ -17,13 +17,12 @@ from headrace.formats.native import fetch_line, stream_store
 
 PIXELS, MOST_CHANNELS = 8, 8
 ALIGNMENT = 4 * PIXELS
-_AHEAD_BYTES = 4096  # A store waits for its line to be read, so that is asked for this long before.
+_AHEAD_BYTES = 4096  # A store waits for its cache line to be read, so prefetch the target this far ahead.
 
 # What is contiguous in a tile: all of it, each channel's pixels, each pixel's channels, or nothing.
 PACKED, PLANES, SPACED, SCATTERED = "packed", "planes", "spaced", "scattered"
 
 _BYTE, _INT, _LONG, _FLOAT = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
-_LANES = ir.VectorType(_INT, PIXELS)
 
 Place = tuple[int, int]
 """A pixel and a channel, within a tile."""
@@ -32,17 +31,17 @@ Place = tuple[int, int]
 class Tiling(types.Opaque):  # type: ignore[misc]
     """A tile's channels, the dtype and layout of its source and target, and whether it has a mean.
 
-    If it `streams`, each tile's target must be contiguous float32, at a multiple of ALIGNMENT.
+    Non-temporal stores need each tile's target to be contiguous float32, at a multiple of ALIGNMENT.
 
-    It is its own Numba type, so a kernel that takes one is compiled, and cached, for just that case.
+    Each instance is its own Numba type, so a kernel that takes one is compiled and cached for just that case.
     """
 
     def __init__(
-        self, channels: int, source: tuple[Any, str], target: tuple[Any, str], mean: bool, streams: bool
+        self, channels: int, source: tuple[Any, str], target: tuple[Any, str], mean: bool, nontemporal: bool
     ) -> None:
-        self.channels, self.mean, self.streams = channels, mean, streams
+        self.channels, self.mean, self.nontemporal = channels, mean, nontemporal
         self.source, self.target = ((from_dtype(dtype), layout) for dtype, layout in (source, target))
-        super().__init__(f"Tiling{channels, self.source, self.target, mean, streams}")
+        super().__init__(f"Tiling{channels, self.source, self.target, mean, nontemporal}")
 
 
 typeof_impl.register(Tiling)(lambda tiling, _: tiling)
@@ -94,7 +93,7 @@ def copy_tile(
                 values = builder.fmul(values, _spread(builder, gains, run))
                 values = builder.fadd(values, _spread(builder, biases, run))
             place = _pointer(builder, target_at, run[0], values.type)
-            if tiling.streams:
+            if tiling.nontemporal:
                 stream_store(builder, values, place, ALIGNMENT if pixels == PIXELS else 4)
             else:
                 builder.store(values, place, align=1)
@@ -106,76 +105,20 @@ def copy_tile(
 
 
 @intrinsic
-def streams(_: Any, tiling: Any) -> Any:
-    """`tiling.streams`, as a constant."""
-    return types.boolean(tiling), lambda *_: ir.IntType(1)(tiling.streams)
-
-
-@intrinsic
-def new_sums(_: Any, tiling: Any) -> Any:
-    """Zeroed lanes for `add_tile`, which LLVM keeps in registers: sums, and sums of squares."""
-    result = types.UniTuple(types.UniTuple(types.voidptr, tiling.channels), 2)
-
-    def generate(_: Any, builder: Any, __: Any, ___: Any) -> Any:
-        def slots() -> Any:
-            zeroed = [cgutils.alloca_once_value(builder, _LANES(None)) for _ in range(tiling.channels)]
-            return cgutils.pack_array(builder, [builder.bitcast(slot, cgutils.voidptr_t) for slot in zeroed])
-
-        return cgutils.pack_array(builder, [slots(), slots()])
-
-    return result(tiling), generate
-
-
-@intrinsic
-def add_tile(_: Any, tiling: Any, sums: Any, source: Any, skip: Any) -> Any:
-    """Add a tile of bytes, and their squares, but for its first `skip` pixels."""
-    shape = tiling.source[1], PIXELS, tiling.channels
-
-    def generate(_: Any, builder: Any, __: Any, arguments: Any) -> None:
-        tile = _load(builder, arguments[2], _BYTE, _runs(*shape))
-        skips = _vector(builder, [builder.trunc(arguments[3], _INT)] * PIXELS)
-        totals, squares = (_slots(builder, slots) for slots in cgutils.unpack_tuple(builder, arguments[1]))
-        for places, total, square in zip(_registers(*shape), totals, squares, strict=True):
-            kept = builder.icmp_signed(">=", _LANES([x for x, _ in places]), skips)
-            values = builder.select(kept, builder.zext(tile(places), _LANES), _LANES(None))
-            builder.store(builder.add(builder.load(total), values), total)
-            builder.store(builder.add(builder.load(square), builder.mul(values, values)), square)
-
-    return types.void(tiling, sums, source, types.int64), generate
-
-
-@intrinsic
-def take_sums(_: Any, tiling: Any, sums: Any) -> Any:
-    """Each channel's total in one half of `new_sums`, which starts again from zero."""
-
-    def generate(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
-        totals = [_LANES(None)] * tiling.channels
-        registers = _registers(tiling.source[1], PIXELS, tiling.channels)
-        for places, slot in zip(registers, _slots(builder, arguments[1]), strict=True):
-            values = builder.load(slot)
-            builder.store(_LANES(None), slot)
-            for channel in {c for _, c in places}:
-                own = builder.and_(values, _LANES([-(c == channel) for _, c in places]))
-                totals[channel] = builder.add(totals[channel], own)
-        name = f"llvm.vector.reduce.add.v{PIXELS}i32"
-        add = cgutils.get_or_insert_function(builder.module, ir.FunctionType(_INT, [_LANES]), name)
-        return cgutils.pack_array(builder, [builder.call(add, [total]) for total in totals])
-
-    return types.UniTuple(types.uint32, tiling.channels)(tiling, sums), generate
-
-
-def _slots(builder: Any, slots: Any) -> list[Any]:
-    return [builder.bitcast(slot, _LANES.as_pointer()) for slot in cgutils.unpack_tuple(builder, slots)]
+def is_nontemporal(_: Any, tiling: Any) -> Any:
+    """`tiling.nontemporal`, as a constant."""
+    return types.boolean(tiling), lambda *_: ir.IntType(1)(tiling.nontemporal)
 
 
 def _registers(layout: str, pixels: int, channels: int) -> list[list[Place]]:
-    """The tile in its own order, eight items at a time. Across a loop, LLVM takes odd lengths apart."""
+    """The tile's places in stored order, in groups of eight. LLVM splits vectors of other lengths."""
     places = [place for run in _runs(layout, pixels, channels) for place in run]
     length = pixels if layout == PLANES else PIXELS
     return [places[start : start + length] for start in range(0, len(places), length)]
 
 
 def _runs(layout: str, pixels: int, channels: int) -> list[list[Place]]:
+    """The tile's places, grouped into runs that are contiguous in memory."""
     if layout == PLANES:
         return [[(x, c) for x in range(pixels)] for c in range(channels)]
     places = [(x, c) for x in range(pixels) for c in range(channels)]
@@ -184,7 +127,7 @@ def _runs(layout: str, pixels: int, channels: int) -> list[list[Place]]:
 
 
 def _load(builder: Any, at: Any, item: Any, runs: list[list[Place]]) -> Callable[[list[Place]], Any]:
-    """Load a tile. The result gives a vector of any of its places."""
+    """Load a tile, and return a function that gathers any of its places into a vector."""
     kind = ir.VectorType(item, len(runs[0]))
     parts = [builder.load(_pointer(builder, at, run[0], kind), align=1) for run in runs]
     while len(parts) > 1:  # A shuffle joins two vectors of one length.

@@ -134,7 +134,7 @@ class Pipeline(Generic[T_co]):
             buffer: Shuffle within a window of this many items. By default all the items are permuted.
 
         Raises:
-            ValueError: There is no `buffer`, and the source is a stream or a mix, or an earlier step is
+            ValueError: There is no `buffer`, and the pipeline is not indexed, or an earlier step is
                 `repeat`, `batch`, `filter`, `flat_map` or `stage`.
 
         Example:

@@ -15,7 +15,7 @@ from headrace import transforms as T
 
 MODULES = ["headrace", "headrace.formats", "headrace.transforms", "headrace.caffe"]
 PUBLIC = [(module, name) for module in MODULES for name in importlib.import_module(module).__all__]
-PUBLIC.append(("headrace", "DataLoader"))  # It is not in `__all__`, since it needs torch.
+PUBLIC += [("headrace", "DataLoader"), ("headrace", "zip")]  # `import *` leaves these out.
 
 
 def is_ours(kind):

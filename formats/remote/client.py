@@ -196,6 +196,7 @@ class Client:
         self, url: str, span: Span | None, *, measure: bool = False, blocking: bool = False
     ) -> Answer:
         if url.startswith(urls.WEB):
+            self.stores.check_for_web()
             return await self.from_web(url, self.addresses.whole(url), span, measure, blocking)
         if url not in self.odd_keys:
             try:

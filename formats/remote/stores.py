@@ -107,6 +107,16 @@ class Stores:
 
         return await self.ask(url, request)
 
+    def check_for_web(self) -> None:
+        """Raise for an option that a web server would ignore. A bucket's own are allowed, to mix the two."""
+        names = [name for name in self.options if name not in ("client_options", "retry_config")]
+        if unknown := [name for name in names if not _is_bucket_option(name)]:
+            raise StoreError(
+                f"For a web server, storage_options has no key {', '.join(map(repr, unknown))}. It takes "
+                "'local_copy', 'retry_config' and 'client_options', as in "
+                "{'client_options': {'timeout': '60s', 'default_headers': {...}}}."
+            )
+
     def can_sign(self, url: str) -> bool:
         """Whether `signed` works for this URL's bucket."""
         return url.startswith("s3://") and not self._is_set(url, "virtual_hosted_style_request")
@@ -179,6 +189,27 @@ class Stores:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Stores, (self.options,)
+
+
+@cache
+def _is_bucket_option(name: Any) -> bool:
+    """obstore publishes no list of its keys, but it checks them as it makes a store, with no request."""
+    from obstore import store
+    from obstore.exceptions import UnknownConfigurationKeyError
+
+    def knows(make: Any, where: str, options: Any) -> bool:
+        try:
+            make(where, **options)
+        except Exception as error:  # Any other error is about the empty value.
+            return not isinstance(error, UnknownConfigurationKeyError)
+        return True
+
+    # A bucket also takes the keys of `client_options`, such as "timeout", which a web server would not see.
+    if not isinstance(name, str) or knows(store.HTTPStore, "https://server", {"client_options": {name: ""}}):
+        return False
+    return any(
+        knows(kind, "bucket", {name: ""}) for kind in (store.S3Store, store.GCSStore, store.AzureStore)
+    )
 
 
 def is_true(value: Any) -> bool:

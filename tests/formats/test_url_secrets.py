@@ -94,7 +94,7 @@ PLACES = {
 
 @pytest.fixture(autouse=True)
 def no_requests(tmp_path, monkeypatch):
-    """A process that has made one cannot fork. The errors of requests are tested in cloud_cases.py."""
+    """A process that has made one cannot fork. The errors of requests are tested in cloud/."""
 
     def refuse():
         raise hr.Error("a request")

@@ -1,118 +1,27 @@
-"""Sources over URLs, against moto's S3 server and a faulty web server. test_cloud.py runs this file."""
+"""Sources over URLs, against moto's S3 server and a faulty web server."""
 
 import base64
 import gzip
-import importlib
 import io
-import logging
 import os
 import pickle
-import struct
-import sys
 import tarfile
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
-from functools import partial
 
 import command
-import h5py
 import numpy as np
 import pytest
-import running
+from cloud import QUICK, SECRET, Pieces, collect, local_photos, noise, photos, same, write_records
 from command import put
-from faulty_server import Server
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import headrace as hr
 from headrace import caffe, formats
 
-SECRET = "hunter2hunter2"
-QUICK = {"retry_config": {"max_retries": 2, "backoff": {"init_backoff": timedelta(milliseconds=1)}}}
-ODD_NAMES = ["a b", "é%20#?+", "x-1", "x.1", "x/1", "x[1]/2", ".hidden", ".git/3", "__MACOSX/4", "Thumbs.db"]
-
-zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
-collect = partial(running.collect, workers=2)
-
-
-def noise(size, seed=0):
-    return np.random.default_rng(seed).bytes(size)
-
-
-def write_records(path, count, size, seed=0, compression=None):
-    with formats.TFRecordWriter(path, compression) as writer:
-        for index in range(count):
-            writer.write(noise(size + index, [seed, index]))
-
-
-@pytest.fixture(scope="module")
-def data(tmp_path_factory):
-    root = tmp_path_factory.mktemp("data")
-    images = [f"{kind}/{name}.jpg" for kind in ("cat", "cat-2", "cat/in") for name in ("1", "b #%2", "B")]
-    for seed, name in enumerate([*images, "cat/.x.jpg", ".junk/1.jpg", "cat/notes.txt"]):
-        put(root / "images" / name, noise(100 + seed, seed))
-    (root / "images" / "bat").mkdir()
-    (root / "list.txt").write_text("".join(f"images/{name}\t{at}\n" for at, name in enumerate(images)))
-    for seed, name in enumerate(ODD_NAMES):
-        put(root / "odd" / name, noise(seed * 7, seed))
-    for shard in range(2):
-        write_records(root / f"{shard}.tfrecord", 12, 100, shard)
-        write_records(root / f"{shard}.tfrecord.gz", 12, 100, shard, "gzip")
-        put(root / f"{shard}.txt", b"".join(b"line %d %d\r\n" % (shard, at) for at in range(20)))
-        with tarfile.open(root / f"{shard}.tar", "w") as archive:
-            for index in range(9):
-                (member := tarfile.TarInfo(f"{shard}{index}.bin")).size = 600
-                archive.addfile(member, io.BytesIO(noise(600, index)))
-        put(root / f"{shard}.tgz", gzip.compress((root / f"{shard}.tar").read_bytes()))
-        for ending in ("tar", "txt"):
-            put(root / f"0{shard}.{ending}.zst", zstd.compress((root / f"{shard}.{ending}").read_bytes()))
-        with h5py.File(root / f"{shard}.h5", "w") as file:
-            file["plain"] = np.arange(40).reshape(10, 4) + shard
-            file.create_dataset("packed", data=np.arange(10) * shard, chunks=(3,), compression="gzip")
-            file["text"] = [f"row {at}" for at in range(10)]
-            file["linked"] = h5py.ExternalLink("0.h5", "plain")
-    put(root / "cifar.bin", b"".join(b"\1\2" + noise(3072, at) for at in range(7)))
-    put(root / "cifar10.bin", b"".join(b"\3" + noise(3072, at) for at in range(7)))
-    put(root / "digits.gz", gzip.compress(struct.pack(">4I", 0x803, 9, 2, 2) + noise(36)))
-    put(root / "labels", struct.pack(">2I", 0x801, 9) + bytes(range(9)))
-    return root
-
-
-@pytest.fixture(scope="module")
-def s3(data):
-    """The options for a server whose bucket `data` is a copy of that folder, and whose `many` is large."""
-    import boto3
-    from moto.s3.models import s3_backends
-    from moto.server import ThreadedMotoServer
-
-    assert os.environ["AWS_EC2_METADATA_DISABLED"] == "true"
-    logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    (server := ThreadedMotoServer("127.0.0.1", 0, verbose=False)).start()
-    url = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    keys = {"aws_access_key_id": "made-up", "aws_secret_access_key": SECRET}
-    client = boto3.client("s3", "us-east-1", endpoint_url=url, **keys)
-    for bucket in ("data", "many"):
-        client.create_bucket(Bucket=bucket)
-    for path in data.rglob("*"):
-        key = str(path.relative_to(data))
-        if path.is_file():
-            client.put_object(Bucket="data", Key=key, Body=path.read_bytes())
-        elif path.name in ("bat", "cat"):  # As a console makes folders.
-            client.put_object(Bucket="data", Key=f"{key}/")
-    for index in range(1100):  # Requests would take seconds.
-        s3_backends["123456789012"]["aws"].put_object("many", f"all/{index:04}", b"%d" % index)
-    yield {"endpoint": url, "access_key_id": "made-up", "secret_access_key": SECRET}
-    server.stop()
-
-
-@pytest.fixture
-def web(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    with Server(tmp_path) as server:
-        yield server
-        server.shutdown()
+pytestmark = pytest.mark.slow
 
 
 def both(root, ending):
@@ -136,14 +45,6 @@ SOURCES = {
     "hdf5": lambda at, **o: formats.HDF5(both(at, "h5"), ["plain", "packed", "text", "linked"], **o),
     "folder": lambda at, **o: formats.ImageFolder(f"{at}/images/", **o),
 }
-
-
-def pathless(sample):
-    return {k: v for k, v in sample.items() if k != "path"} if isinstance(sample, dict) else sample
-
-
-def same(ours, theirs):
-    np.testing.assert_equal([*map(pathless, ours)], [*map(pathless, theirs)])
 
 
 def check_like_local(make, data, url, options):
@@ -220,20 +121,6 @@ def test_a_missing_source_is_not_found(s3, web):
         len(formats.ImageFolder(web.url))
 
 
-class Pieces(formats.Source):
-    def __init__(self, extents, storage_options=None):
-        self.extents, self.storage_options = [formats.Extent(*extent) for extent in extents], storage_options
-
-    def __len__(self):
-        return len(self.extents)
-
-    def locate(self, ids):
-        return [self.extents[index] for index in ids]
-
-    def parse(self, records, ids):
-        return list(records)
-
-
 EDGES = st.builds(lambda cell, by: max((cell << 21) + by, 0), st.integers(0, 2), st.integers(-70000, 70000))
 
 
@@ -250,18 +137,6 @@ def test_any_extents_of_a_source_of_your_own(copy, web):
         assert collect(hr.Pipeline(remote), on_error="skip") == collect(hr.Pipeline(local), on_error="skip")
 
     check()
-
-
-def photos(web, count, size=100, **options):
-    for index in range(count):
-        put(web.folder / f"{index}.jpg", noise(size, index))
-    (web.folder / "list").write_text("".join(f"{index}.jpg {index}\n" for index in range(count)))
-    len(source := formats.ImageList(web.folder / "list", root=web.url, storage_options=options))
-    return source
-
-
-def local_photos(web):
-    return formats.ImageList(web.folder / "list")
 
 
 @pytest.mark.parametrize("options", [{"on_error": "skip"}, {"on_error": "replace", "memory_limit": 2000}])
@@ -349,7 +224,7 @@ def test_403_is_a_bad_sample_until_all_are(web):
 def test_closing_a_run_ends_its_requests(compress, web):
     put(web.folder / "lines", compress(b"a\nb\n"))
     len(source := formats.TextLines(f"{web.url}/lines"))
-    collect(hr.Pipeline(source).take(1)), source.close()
+    collect(hr.Pipeline(source).take(1))
     web.always = "stall"
     with hr.Pipeline(source).take(1).open(workers=2):
         assert web.stalled.acquire(timeout=10)

@@ -1,4 +1,4 @@
-"""What web servers and CDNs really send. test_cloud.py runs this file."""
+"""What web servers and CDNs really send."""
 
 import asyncio
 import datetime
@@ -16,14 +16,14 @@ from functools import partial
 import h5py
 import numpy as np
 import pytest
-from cloud_cases import QUICK, SECRET, Pieces, collect, local_photos, noise, photos, same, web  # noqa: F401
+from cloud import QUICK, SECRET, Pieces, collect, local_photos, noise, photos, same
 from command import put
 from faulty_server import Server
 
 import headrace as hr
 from headrace import formats
 
-# ruff: noqa: F811
+pytestmark = pytest.mark.slow
 
 LINES = [f"line {at} {noise(40, at).hex()}" for at in range(2000)]
 TEXT = "".join(f"{line}\n" for line in LINES).encode()
@@ -336,6 +336,20 @@ def test_client_options_and_proxies_apply(web, monkeypatch):
     assert Pieces([(far,)])[0] == b"a"
     with pytest.raises(hr.Error, match="does not take these storage_options"):
         Pieces([(far,)], {"client_options": {"time_out": "1s"}})[0]
+
+
+@pytest.mark.parametrize("name", ["headers", "timeout", "verify_ssl", "localcopy", 7])
+def test_an_unknown_option_is_refused_by_name_before_any_request(name, web):
+    put(web.folder / "a", b"a")
+    options = {name: SECRET, "region": "eu-west-1", "account_name": "mock"}  # A bucket's keys are allowed.
+    for source in (
+        formats.Files(f"{web.url}/a", storage_options=options),
+        Pieces([(f"{web.url}/a",)], options),
+    ):
+        with pytest.raises(hr.Error, match=rf"has no key {name!r}\. .*client_options") as caught:
+            collect(hr.Pipeline(source), on_error="skip")
+        assert SECRET not in str(caught.value)
+    assert not web.asked
 
 
 def test_tls_is_verified(web):

@@ -1,4 +1,4 @@
-"""Odd keys, folders, regions and credentials in buckets. test_cloud.py runs this file.
+"""Odd keys, folders, regions and credentials in buckets.
 
 Every store has a loopback endpoint. Where it has no keys, so has its metadata service.
 """
@@ -8,13 +8,13 @@ import zlib
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
-from cloud_cases import QUICK, SECRET, collect, data, s3, web  # noqa: F401
+from cloud import QUICK, SECRET, collect
 from command import put
 
 import headrace as hr
 from headrace import formats
 
-# ruff: noqa: F811
+pytestmark = pytest.mark.slow
 
 DATE = "Thu, 01 Jan 2026 00:00:00 GMT"
 ONE_BYTE = "<Size>1</Size><LastModified>2026-01-01T00:00:00Z</LastModified>"

@@ -1,35 +1,13 @@
-"""URLs. What makes requests is in files of cases, which run where there is no network but loopback."""
+"""URLs that are refused. The tests that make requests are in cloud/."""
 
 import os
 import subprocess
 import sys
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 from command import image_folder, refusal
-from isolation import isolation
 
 from headrace import formats
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(
-    not all(map(find_spec, ["obstore", "aiohttp", "moto", "flask", "flask_cors"])),
-    reason="needs the cloud extra and moto",
-)
-@pytest.mark.timeout(400)
-@pytest.mark.parametrize("kind", ["cloud", "web", "bucket"])
-def test_against_servers_on_loopback(kind):
-    cases = Path(__file__).with_name(f"{kind}_cases.py")
-    command = [sys.executable, "-m", "pytest", "-q", "-n0", "-m", "", cases]
-    variables = {
-        name: value
-        for name, value in os.environ.items()
-        if not name.startswith(("AWS_", "AZURE_", "GOOGLE_")) and not name.lower().endswith("_proxy")
-    }
-    variables["AWS_EC2_METADATA_DISABLED"] = "true"
-    assert subprocess.run([*isolation(), *command], env=variables).returncode == 0
 
 
 @pytest.mark.parametrize("library", ["obstore", "aiohttp"])

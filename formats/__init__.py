@@ -1,4 +1,4 @@
-"""Sources: the files people already have, as indexed data sets. And writers for three of the formats."""
+"""Sources, which read common file formats as indexed data sets, and writers for three of those formats."""
 
 from headrace.formats import image_layouts  # noqa: F401  # Importing it adds its formats to the command.
 from headrace.formats.arrays import Arrays

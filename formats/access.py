@@ -30,9 +30,9 @@ _STAMPED_BYTES = 16 << 10
 
 
 class FileAccess:
-    """One source's way to its files, each as it was first found.
+    """Lists and reads one source's files, and holds each to the version that it first found.
 
-    It alone holds their secrets, and a disk cache's name leaves it out.
+    Only this object has the credentials and signatures of URLs, and a disk cache's name leaves it out.
     """
 
     def __init__(self, options: StorageOptions = None, title: str = "") -> None:
@@ -46,7 +46,7 @@ class FileAccess:
         self._addresses = Addresses()
         self.versions = Versions()
         self.remote = False
-        """One of the names is a URL."""
+        """Whether `name` has been given a URL."""
 
     def name(self, path: Path, argument: str) -> str:
         """What to call a path or a URL that the user gave: absolute, and with no secret in it."""
@@ -69,26 +69,26 @@ class FileAccess:
 
     def expand(self, patterns: Iterable[str]) -> Iterable[str]:
         """The files of each path, glob or folder in turn, sorted."""
-        self._learn(patterns)
+        self._stat_urls(patterns)
         for pattern in patterns:
             yield from (
                 local.with_braces(pattern, self._objects) if urls.is_url(pattern) else local.expand(pattern)
             )
 
     def _objects(self, patterns: list[str]) -> list[str]:
-        self._learn(patterns)
+        self._stat_urls(patterns)
         return [url for pattern in patterns for url in listing.expand(self._client, pattern)]
 
     def walk(self, folder: str) -> Iterable[tuple[str, list[str]]]:
-        """Each folder from `folder` down and the names of its files, in no order, less hidden ones."""
+        """Each folder from `folder` down and the names of its files, in no order, without hidden ones."""
         return listing.walk(self._client, folder) if urls.is_url(folder) else local.walk(folder)
 
     def is_file(self, path: str) -> bool:
         """Whether there is a file or an object of this name."""
-        return not self._learn([path]) if urls.is_url(path) else os.path.isfile(path)
+        return not self._stat_urls([path]) if urls.is_url(path) else os.path.isfile(path)
 
     def size(self, path: str) -> int:
-        """From now on, the file or object is held to the version that has this size."""
+        """The size of a file or an object, which from now on is held to this version."""
         if urls.is_url(path):
             return self._client.stamp(path).size
         return self._status(path).st_size
@@ -98,8 +98,8 @@ class FileAccess:
         return status
 
     def sizes(self, paths: Iterable[Any]) -> Ints:
-        """0 for one that is missing: the error comes when it is read, where it costs one sample."""
-        missing = self._learn(paths)
+        """The size of each file. A missing one gets 0, so that reading it fails only its own sample."""
+        missing = self._stat_urls(paths)
 
         def size(path: str) -> int:
             try:
@@ -110,8 +110,8 @@ class FileAccess:
         return np.fromiter(map(size, paths), np.int64)
 
     def dates(self, paths: Sequence[Any]) -> list[str]:
-        """For a disk cache's name: when each file that exists was written, or an object and its version."""
-        missing = self._learn(paths)
+        """For a disk cache's name: each existing file's mtime, or each object's identity and version."""
+        missing = self._stat_urls(paths)
         return [
             f"{self.identity(path)} {self._client.version(path)}"
             if urls.is_url(path)
@@ -121,27 +121,28 @@ class FileAccess:
         ]
 
     def identity(self, path: str) -> str:
-        """The same by whatever link or signature the file is reached."""
+        """A name for the file that does not depend on the symlink or signature that it is reached by."""
         return self._addresses.identity(path) if urls.is_url(path) else os.path.realpath(path)
 
     def version(self, path: str) -> bytes:
-        """For a saved index. Dates can miss a quick rewrite, which first bytes do not."""
+        """For a saved index. It covers the first bytes too, since dates can miss a quick rewrite."""
         if urls.is_url(path):
             return self._client.version(path).encode()
         contents = self.contents(path)
         status, head = contents.status, contents.read(0, _STAMPED_BYTES)
         return b"%d %d %d %d" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns, zlib.crc32(head))
 
-    def _learn(self, paths: Iterable[Any]) -> Mapping[str, OSError]:
+    def _stat_urls(self, paths: Iterable[Any]) -> Mapping[str, OSError]:
+        """Ask for the sizes and versions of the URLs among `paths`, side by side. Returns their errors."""
         found = [path for path in paths if urls.is_url(path)]
-        return self._client.learn(found) if found else {}
+        return self._client.ask_stamps(found) if found else {}
 
     def fetch(self, extents: Iterable[Extent]) -> Fetch:
         """The reads of these extents, ready to be run side by side on a loop."""
         return Fetch(self._client, self._copies, extents, self.versions)
 
     def read(self, extents: Sequence[Extent], *, here: bool = False) -> list[bytes]:
-        """With `here`, requests are made in turn by this thread, and need no other."""
+        """The bytes of each extent. With `here`, this thread makes the requests itself, one by one."""
         if not any(urls.is_url(extent[0]) for extent in extents):
             return [read_extent(extent, self.versions) for extent in extents]
         fetch = self.fetch(extents)
@@ -165,14 +166,14 @@ class FileAccess:
         return self.read([Extent(path, 0, min(self.size(path), _HEAD_BYTES)) for path in paths])
 
     def contents(self, path: str, *, here: bool = False) -> Contents:
-        """Its bytes by offset. `here` is as for `read`."""
+        """The file's bytes by offset. `here` is as for `read`."""
         if not urls.is_url(path):
             return Contents(path, self.versions)
 
         def fetch(offset: int, length: int) -> bytes:
             return self.read([Extent(path, offset, length)], here=here)[0]
 
-        return ObjectContents(path, self.size(path), fetch, hops=here)
+        return ObjectContents(path, self.size(path), fetch, random_access=here)
 
     def reader(self, path: str) -> Callable[[int, int], bytes]:
         """`contents(path).read`, with no file open between calls."""
@@ -182,7 +183,8 @@ class FileAccess:
 
     def open(self, path: str) -> BinaryIO:
         """A file object, for libraries that want one."""
-        # h5py reads under its lock, which any thread that we waited for might need, to collect garbage.
+        # h5py holds its lock while it reads. Another thread could need that lock to collect garbage, so
+        # waiting for one could deadlock.
         return io.BufferedReader(Stream(self.contents(path, here=True)))
 
 
@@ -220,7 +222,7 @@ class FileSet:
 
 
 def as_paths(names: PackedStrings, access: FileAccess) -> PackedStrings:
-    """With URLs spelt as paths, so that a bucket has the fingerprint of its local copy."""
+    """`names` with URLs spelt as paths, so that a bucket has the same fingerprint as its download."""
     return PackedStrings(map(urls.as_path, names)) if access.remote else names
 
 

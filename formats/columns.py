@@ -20,7 +20,7 @@ IMMUTABLE = SCALARS | {str, bytes}
 
 
 def like(branch: tuple[Any, ...], values: Iterable[Any]) -> tuple[Any, ...]:
-    """`values` as a tuple, named if `branch` is."""
+    """`values` as a tuple of the same kind as `branch`: named or plain."""
     return getattr(branch, "_make", tuple)(values)
 
 
@@ -65,7 +65,7 @@ def split_fields(samples: list[Any]) -> Columns:
 
 
 def concatenated(parts: list[Columns]) -> Columns:
-    """Field by field where they are alike, since taking columns apart into samples is slow."""
+    """All the rows of `parts`. They are joined field by field if alike, since making samples is slow."""
     first = parts[0]
     if all(type(part) is type(first) for part in parts):
         if type(first) is dict and all(list(part) == list(first) for part in parts):
@@ -79,7 +79,10 @@ def concatenated(parts: list[Columns]) -> Columns:
 
 @dataclass(frozen=True, eq=False)
 class Ragged:
-    """Row i is `values[bounds[i] : bounds[i + 1]]`. Only a batcher is ever given one."""
+    """A column of rows of unequal length, which a kernel can pad. Only the batcher is ever given one.
+
+    Row i is `values[bounds[i] : bounds[i + 1]]`.
+    """
 
     values: NDArray[Any]
     bounds: Ints

@@ -6,21 +6,45 @@ SKIP_ADVICE = "Pass on_error='skip' to go on without it."
 
 
 class Error(Exception):
-    """The base of every error that headrace defines."""
+    """The base of every error that headrace defines.
+
+    Example:
+        >>> issubclass(hr.FormatError, hr.Error) and issubclass(hr.SampleError, hr.Error)
+        True
+    """
 
 
 class FormatError(Error):
-    """A file is damaged, or is not what its source expects."""
+    """A file is damaged, or is not what its source expects.
+
+    Example:
+        >>> _ = open("rows.bin", "wb").write(bytes(10))
+        >>> try:
+        ...     len(formats.FixedLength("rows.bin", record_bytes=4))
+        ... except hr.FormatError as error:
+        ...     print(error)
+        /.../rows.bin: its 10 bytes are not a whole number of records of 4...
+    """
 
 
 class StoreError(Error):
-    """A store cannot be used. That is no sample's fault, so it ends a run under any `on_error`."""
+    """A bucket or a server cannot be used. No sample is at fault, so it ends a run under any `on_error`."""
 
 
 class SampleError(Error):
     """One sample could not be made. The original error is its `__cause__`.
 
-    `key` is the sample's file and record, or else its index; `stage` names the step that failed.
+    Args:
+        message: What went wrong.
+        key: The sample's file and record, or else its index. It is kept as an attribute.
+        stage: The name of the step that failed. It is kept as an attribute.
+
+    Example:
+        >>> try:
+        ...     list(hr.Pipeline(["1", "two"]).map(int).open(workers=0))
+        ... except hr.SampleError as error:
+        ...     print(error.key, error.stage, type(error.__cause__).__name__)
+        1 transformer(int) ValueError
     """
 
     def __init__(self, message: str, key: str | int, stage: str) -> None:
@@ -33,5 +57,5 @@ class SampleError(Error):
 
 
 def unadvised(error: SampleError) -> str:
-    """Its message, for a caller that has no `on_error` to offer."""
+    """The error's message without the advice on `on_error`, for a caller that has no such option."""
     return str(error).removesuffix(f" {SKIP_ADVICE}")

@@ -18,14 +18,14 @@ from headrace.formats.storage.blocks import BlockCache, Blocks
 from headrace.formats.storage.contents import CODECS, Contents, Inflated
 from headrace.formats.storage.extents import Extents, Records, groups_of
 
-_WINDOW_FILES = 32  # Twice as many are open at once.
-_FILES_IN_ORDER = 4
+_WINDOW_FILES = 32  # How many compressed files a shuffle mixes. Twice as many stay open.
+_FILES_IN_ORDER = 4  # How many stay open when there is no shuffle.
 _UNKNOWN, _PLAIN = -1, 0
-_FREE_RECORDS, _BYTES_PER_RECORD = 1 << 24, 2  # An index may pass one of these limits, but not both.
+_FREE_RECORDS, _BYTES_PER_RECORD = 1 << 24, 2  # An index is refused only if it passes both limits.
 
 
 class _Codecs:
-    """Each file's place in CODECS. A file is looked at when it is first asked about."""
+    """Each file's index into CODECS. A file's first bytes are read when it is first asked about."""
 
     def __init__(self, files: FileSet, tell: Callable[[bytes], str | None]) -> None:
         self._files, self._tell = files, tell
@@ -42,7 +42,7 @@ class _Codecs:
 
 
 class FileRecords(Source):
-    """Extents are in a file's contents: what it inflates to, if it is compressed."""
+    """The base of such formats. If a file is compressed, its extents count bytes of the inflated data."""
 
     _codec_of = staticmethod(codec_of)
 
@@ -121,7 +121,7 @@ class FileRecords(Source):
 
 
 class ScannedFiles(Indexed, FileRecords):
-    """Each file is a part, and an entry is a record's offset and length."""
+    """Files whose records are found by a scan. Each is a part of the index, with offsets and lengths."""
 
     def __init__(self, files: Path | Iterable[Path], *, storage_options: StorageOptions = None) -> None:
         super().__init__(files, storage_options=storage_options)
@@ -138,7 +138,7 @@ class ScannedFiles(Indexed, FileRecords):
 
     def _scan(self, part: int) -> Iterator[Ids | Damage]:
         contents = self._contents(part)
-        last: Damage | None = None  # Held back, since it may come of damage to the compression.
+        last: Damage | None = None  # Held back, since damaged compression may turn out to be its cause.
         count, size = 0, self._file_access.size(contents.path)
         for found in self._find(contents):
             if not isinstance(found, Damage) and len(found):
@@ -146,7 +146,7 @@ class ScannedFiles(Indexed, FileRecords):
             yield from [last] if last else []
             last = found if isinstance(found, Damage) else None
             yield from [] if last else [found]
-        # Only at its end does compressed data show that it is whole.
+        # Compressed data shows only at its end whether it is whole.
         entry = last.entry if last else (contents.size(), 0)
         if contents.damage is not None:
             yield Damage(entry, f"the rest of the file cannot be read: {contents.damage}. Copy it again.")
@@ -171,7 +171,7 @@ class ScannedFiles(Indexed, FileRecords):
         return self._key(file, index - self._index.starts[file], offset)
 
     def fingerprint(self) -> str:
-        # With no count to tell them apart, the same files read as another format must differ here.
+        # A state holds no length for these sources, so the same files in another format must differ here.
         return digest(self._kind.encode(), super().fingerprint().encode())
 
 

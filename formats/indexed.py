@@ -57,11 +57,11 @@ Check = Callable[[int], None]
 
 
 class _Scanners:
-    """Threads that scan whole parts. They are daemons: a pool's would hold up the exit until all was done."""
+    """Threads that scan whole parts. They are daemons, since a pool's threads would delay the exit."""
 
     def __init__(self, pieces: Pieces, parts: int) -> None:
         self.found = [0] * parts
-        """How many records each part has shown."""
+        """How many records have been found in each part so far."""
         self._pieces, self._closed = pieces, False
         self._waiting: deque[tuple[int, Future[list[Table]]]] = deque()
         self._threads: list[threading.Thread] = []
@@ -71,13 +71,13 @@ class _Scanners:
         self._waiting.extend((part, Future()) for part in range(first, len(self.found)))
         futures = deque(future for _, future in self._waiting)
         for _ in range(min(os.cpu_count() or 1, _MOST_SCANNERS, len(futures))):
-            work = partial(copy_context().run, self._work)  # So that closing a run ends its scans' requests.
+            work = partial(copy_context().run, self._work)  # Closing a run then ends its scans' requests.
             (thread := threading.Thread(target=work, name="headrace index", daemon=True)).start()
             self._threads.append(thread)
         return futures
 
     def _work(self) -> None:
-        with suppress(IndexError):  # None is left.
+        with suppress(IndexError):  # No part is left.
             while not self._closed:
                 part, future = self._waiting.popleft()
                 try:
@@ -104,13 +104,13 @@ class Index:
     """The tables of all parts, end to end. It only grows, so reading it takes no lock."""
 
     def __init__(self) -> None:
-        self.entries: Ids = np.empty((0, 0), np.int64)  # With room to spare after `count` rows.
+        self.entries: Ids = np.empty((0, 0), np.int64)  # Only the first `count` rows are in use.
         self.count = 0
         self.damage: dict[int, str] = {}
-        self._starts: Ids = np.zeros(1, np.int64)  # Likewise after the part being scanned.
+        self._starts: Ids = np.zeros(1, np.int64)  # In use up to the part that is being scanned.
         self._part = 0
         self._scan: Iterator[Table] | None = None
-        self._scanned = 0  # Of the part. Less than we have, when a paused scan has begun again.
+        self._scanned = 0  # Rows that this scan of the part has found. A restarted scan repeats some.
         self._lock = Lock()
 
     @property
@@ -126,7 +126,7 @@ class Index:
                     self._step(parts, pieces)
 
     def _step(self, parts: int, pieces: Pieces) -> None:
-        scan, self._scan = self._scan, None  # One that raises is over, and must not seem to have ended well.
+        scan, self._scan = self._scan, None  # A scan that raised would seem finished if it were resumed.
         if scan is None:
             scan, self._scanned = pieces(self._part), 0
         if (piece := next(scan, None)) is None:
@@ -183,10 +183,10 @@ class Index:
 
 
 class Indexed(Source):
-    """Its data comes in parts, each of which is scanned by itself, and has an index file of its own."""
+    """A source whose data comes in parts. Each part is scanned by itself, and has its own index file."""
 
     _kind: ClassVar[str]
-    """Names its index files. If the meaning of the entries ever changes, so must this."""
+    """The extension of its index files. It must change if the meaning of the entries does."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
@@ -272,7 +272,7 @@ def _load(place: str, stamp: str) -> Table | None:
 
 
 def _save(place: str, stamp: str, table: Table) -> None:
-    """Ranks may do this together: each publishes the same bytes, by a rename."""
+    """Several ranks may save at once, since each publishes the same bytes by a rename."""
     header = {
         "version": _FILE_VERSION,
         "stamp": stamp,

@@ -1,7 +1,7 @@
 """Compiled kernels in the user's cache folder. One that cannot be loaded is compiled again.
 
-Numba's own cache will not do. It writes beside the source, where its files outlive an install and hide the
-next one. It watches only a kernel's own file. And it raises on a full disk or a damaged file.
+Numba's own cache is not used, for three reasons. It writes beside the source, where its files outlive an
+install. It notices edits only in a kernel's own file. And it raises on a full disk or a damaged file.
 
 Each file holds one kernel for one signature: a pickle, led by the SHA-256 of the file's name and that pickle.
 """
@@ -90,7 +90,7 @@ def _checksum(name: str, payload: bytes) -> bytes:
 
 
 class KernelCache(NullCache):  # type: ignore[misc]
-    """What Numba asks before it compiles `fn`, and tells afterwards."""
+    """Numba calls `load_overload` before it compiles `fn`, and `save_overload` afterwards."""
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         self._kernel = f"{fn.__module__}.{fn.__qualname__}"
@@ -111,7 +111,7 @@ class KernelCache(NullCache):  # type: ignore[misc]
 
     def save_overload(self, signature: Any, result: Any) -> None:
         with _optional("saved"):
-            # An address holds only in this process. And after an edit, a kernel may be of either version.
+            # Addresses are valid only in this process. After an edit, a kernel may be of either version.
             if result.library.has_dynamic_globals or _code_version() != _IMPORTED:
                 return
             name, payload = self._name(signature, result.target_context), serialize.dumps(result._reduce())

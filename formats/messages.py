@@ -1,4 +1,4 @@
-"""Protobuf messages in a pool of our own, so that TensorFlow's and Caffe's can be loaded beside them."""
+"""Protobuf classes in a descriptor pool of our own, so that they never clash with TensorFlow's or Caffe's."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -13,18 +13,18 @@ from headrace.formats.kernel_cache import KernelCache
 
 
 def kernel(fn: Callable[..., Any]) -> Any:
-    """For a function that Python calls. It runs without the GIL, and its machine code is kept on disk."""
+    """Compile a function that Python calls. It runs without the GIL, and its machine code is kept on disk."""
     compiled = njit(fn, nogil=True, error_model="numpy")
     compiled._cache = KernelCache(fn)  # Numba's public settings would move the user's own kernels too.
     return compiled
 
 
 helper = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
-"""For a function that only kernels call."""
+"""Compile a function that only kernels call. It is inlined."""
 
 STREAMED_BYTES = 4 << 20
-"""A larger result would leave the cache before anyone read it. It is better streamed: stored past the
-caches, which spares reading what it replaces."""
+"""A larger result would be evicted from the CPU's caches before it was read. It is written with
+non-temporal ("streaming") stores, which do not first read the memory that they replace."""
 
 
 @intrinsic
@@ -62,7 +62,7 @@ def call(_: Any, function: Any, arguments: Any) -> Any:
 
 
 def fetch_line(builder: Any, address: Any, *, to_write: bool = False) -> None:
-    """For an intrinsic. Start to fetch the cache line at any address, valid or not."""
+    """Emit a prefetch of the cache line at `address`, which need not be valid."""
     word, place = ir.IntType(32), builder.inttoptr(address, cgutils.voidptr_t)
     signature = ir.FunctionType(ir.VoidType(), [place.type, word, word, word])
     instruction = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
@@ -87,14 +87,14 @@ def copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
 
 
 def stream_store(builder: Any, value: Any, place: Any, align: int) -> None:
-    """For an intrinsic. The kernel must end with `end_streams`."""
+    """Emit a non-temporal store. The kernel must end with `end_streams`."""
     store = builder.store(value, place, align=align)
     store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
 
 
 @intrinsic
 def end_streams(_: Any) -> Any:
-    """Without this, another core could see later stores before the streamed ones."""
+    """A memory fence. Without it, another core could see later stores before the non-temporal ones."""
 
     def generate(_: Any, builder: Any, __: Any, ___: Any) -> None:
         builder.fence("seq_cst")

@@ -18,7 +18,7 @@ from headrace.formats.errors import FormatError
 
 Path: TypeAlias = str | os.PathLike[str]
 
-# What operating systems and file servers leave among people's data, besides names that start with a dot.
+# Files that operating systems and file servers add to a folder, besides those that start with a dot.
 LITTER = frozenset({"__MACOSX", "Thumbs.db", "desktop.ini", "lost+found", "@eaDir"})
 
 _BRACES = re.compile(r"\{(\d{1,18}\.\.\d{1,18}(?:\.\.[1-9]\d{0,17})?|[^{},]*(?:,[^{},]*)+)\}")
@@ -44,7 +44,7 @@ def absolute(path: Path, argument: str) -> str:
         raise ValueError(f"{argument} must be a path, not {urls.scrubbed(repr(path))}.")
     urls.check_local(name, argument)
     name = os.path.expanduser(name)
-    # Not `abspath`: it folds "link/..", which is not where the system goes when `link` is a symlink.
+    # `abspath` would drop "link/..", which leads elsewhere if `link` is a symlink.
     parts = (name if name.startswith("/") else f"{os.getcwd()}/{name}").split("/")
     return "/" + "/".join([part for part in parts if part not in ("", ".")])
 
@@ -129,7 +129,7 @@ def _find(pattern: str) -> list[str]:
 
 
 def _match(folder: str, part: str, *rest: str) -> Iterator[str]:
-    """A glob, a part at a time: a folder named "[2024]" is then itself, and "**" ends on a symlink cycle."""
+    """Match a glob a part at a time, so that a folder "[2024]" matches itself and "**" survives a cycle."""
     if part == "**":
         found, rest = [path for path, _ in walk(folder)], rest or ("*",)
     elif os.path.exists(os.path.join(folder, part)):
@@ -159,7 +159,7 @@ class PackedStrings:
         return len(self._nuls) - 1
 
     def starts(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Where each is in `blob`, as a C string."""
+        """The offset in `blob` of each string, which ends in a NUL as C expects."""
         return self._nuls[ids] + 1
 
     def __getitem__(self, index: int) -> str:

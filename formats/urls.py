@@ -8,14 +8,14 @@ from urllib.parse import quote, unquote
 WEB = ("http://", "https://")
 SCHEMES = ("s3://", "gs://", "az://", *WEB)
 ANY_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+]+://")
-UNESCAPED = "/!$&'()*,;=:@[]|^"  # In a path, as obstore sends it.
+UNESCAPED = "/!$&'()*,;=:@[]|^"  # The characters that obstore leaves unescaped in a path.
 
 _ABSOLUTE = ("/", *SCHEMES)
 _SECRETS = re.compile(r"(?<=://)[^/?#]*@|[?#].*", re.DOTALL)
 _SERVER = re.compile(r"\w+://([^/?#]*@)?(\[[^\]]*\]|[^/?#:@]*)(:\d{1,5}|:(?!.*@))?([/?#]|$)")
-# Its "server" may be a user and the start of a password, as in "ftp://me:12/3@host".
+# A URL whose host and port may really be a user and the start of a password, as in "ftp://me:12/3@host".
 _UNCLEAR = re.compile(r"\w+://[^/?#:]*:[^/?#]*[/?#].*@")
-# A `Path` leaves one slash after the scheme. A URL may go on after a space, in a password or to a query.
+# A URL within text. A `Path` leaves it one slash, and it may have spaces in its password or before its query.
 _IN_TEXT = re.compile(r"\b(\w\w+:/)/?((?:[^\s/@]*:[^/@\n]*@)?(?:[^?\n]*\?(?=\S*=))?\S*)")
 _AROUND = "\ufeff\"'<> \t\r\n\xa0"
 _AS_PATH = re.compile(r"(https?|s3|gs|az):/", re.IGNORECASE)
@@ -27,12 +27,12 @@ def is_url(path: object) -> bool:
 
 
 def has_server(url: str) -> bool:
-    """False if its port is no number, as when a password has a character that ends the server's name."""
+    """False if the port is not a number, as happens when a password has an unescaped `/`, `?` or `#`."""
     return _SERVER.match(url) is not None
 
 
 def typed(path: object) -> str | None:
-    """The URL, if it is one, without the space or quotes that were pasted with it."""
+    """`path` without the spaces or quotes that were pasted with it, if it is a URL. Otherwise None."""
     if not isinstance(path, str) or not (scheme := ANY_SCHEME.match(url := path.lstrip(_AROUND))):
         return None
     url = scheme[0].lower() + url[scheme.end() :]
@@ -59,14 +59,14 @@ def check_local(path: str, argument: str) -> None:
 
 
 def public(path: str) -> str:
-    """What may be shown: a web address with no user, password or query."""
+    """`path` as errors may show it. A web address loses its user, password and query."""
     if path[:8].lower().startswith(WEB):
         return _SECRETS.sub("", path)
     return scrubbed(path) if _AS_PATH.search(path) and not is_url(path) else path
 
 
 def scrubbed(text: str) -> str:
-    """`text`, with the same taken out of all that looks like a URL. It may have been cut short."""
+    """`text` with the secrets taken out of everything that looks like a URL, even one that is cut short."""
 
     def shown(found: re.Match[str]) -> str:
         start, url = text[found.start() : found.start(2)], f"{found[1]}/{found[2]}"
@@ -78,7 +78,7 @@ def scrubbed(text: str) -> str:
 
 
 def split(url: str) -> tuple[str, str]:
-    """The bucket or the server, with its scheme; and the rest."""
+    """The scheme with the bucket or server, and the key or path that follows."""
     scheme, _, rest = url.partition("://")
     host, _, key = rest.partition("/")
     return f"{scheme}://{host}", key
@@ -92,14 +92,14 @@ def join(folder: str, name: str) -> str:
 
 
 def resolve(prefix: str, name: str) -> str:
-    """Where `name` is, if relative names start with `prefix`: a folder's path or URL, and a slash."""
+    """The full path or URL of `name`. `prefix` is the folder of relative names, and ends in a slash."""
     if name.startswith(_ABSOLUTE):
         return name
     return prefix + name if prefix.startswith("/") else join(prefix, name)
 
 
 def as_path(path: str) -> str:
-    """A URL spelt as a copy of its server would be, under `/`."""
+    """A URL as the path that it would have in a mirror at `/`, such as "/bucket/key"."""
     if not is_url(path):
         return path
     return "/" + (unquote(path) if path.startswith(WEB) else path).partition("://")[2]

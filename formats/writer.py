@@ -1,4 +1,4 @@
-"""What the writers share: nothing has its final name until it is whole."""
+"""The base of the writers. A file gets its final name only when it is complete."""
 
 import errno
 import logging
@@ -23,7 +23,7 @@ class Writer(ABC):
     """Writes a draft, a file or a folder, under a hidden name. Closing renames it; an error deletes it."""
 
     def __init__(self, path: Path, *, is_folder: bool = False) -> None:
-        """It makes the empty draft."""
+        """Make the empty draft."""
         self._path = absolute(path, "path")
         if os.path.exists(self._path) and not (os.path.isfile(self._path) or os.path.isdir(self._path)):
             raise ValueError(
@@ -33,7 +33,7 @@ class Writer(ABC):
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), self._path)
         folder, name = os.path.split(self._path)
         self._draft = os.path.join(folder, f".{name[:50]}.{uuid.uuid4().hex[:12]}.draft")
-        mode = 0o700 if os.path.exists(self._path) else 0o777  # What it replaces may be private.
+        mode = 0o700 if os.path.exists(self._path) else 0o777  # The file that it replaces may be private.
         with naming(self._path):
             os.makedirs(folder, exist_ok=True)
             if is_folder:
@@ -61,12 +61,16 @@ class Writer(ABC):
             raise
 
     def close(self) -> None:
-        """Publish what was written."""
+        """Finish the file and give it its name. Leaving a `with` block without an error does this.
+
+        Raises:
+            OSError: If it cannot be written, as on a full disk. Nothing is then published.
+        """
         if self._if_dropped.detach():
             try:
                 with naming(self._path):
                     self._finish()
-                    _sync(self._draft)  # Or a power cut could leave the name on half a file.
+                    _sync(self._draft)  # Otherwise a power cut could leave half a file under the name.
                     copy_permissions(self._path, self._draft)
                     os.replace(self._draft, self._path)
             finally:
@@ -79,14 +83,14 @@ class Writer(ABC):
         if error is None:
             self.close()
         elif self._if_dropped.detach():
-            with suppress(Exception):  # The block's own error says more.
+            with suppress(Exception):  # The error from the `with` block is the one to report.
                 self._finish()
             _remove(self._draft)
 
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """An OSError in the block gets `path` as its filename. A failed write has none, or a draft's."""
+    """An OSError in the block gets `path` as its filename. It would have none, or the draft's."""
     try:
         yield
     except OSError as error:
@@ -107,7 +111,7 @@ def copy_permissions(old: Path, new: Path) -> None:
     for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
         with suppress(OSError):  # Only root may give a file away, or to a group that it is not in.
             os.chown(new, owner, group)
-    if os.stat(new).st_gid != status.st_gid:  # The members of another group get no more than anyone.
+    if os.stat(new).st_gid != status.st_gid:  # Another group must get no more access than others had.
         mode &= ~0o070 | (mode & 0o007) << 3
     if sys.platform == "linux":
         with suppress(OSError):  # The folder's default ACL may let in users that `old` did not.

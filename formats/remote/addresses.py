@@ -1,4 +1,4 @@
-"""URLs go by names that may be shown and saved. Their secrets stay here, until a request is made."""
+"""Gives each URL a name that may be shown and saved, and adds its secrets back only for a request."""
 
 import re
 import zlib
@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from headrace.formats import urls
 from headrace.formats.paths import Path, braces, number_of
 
-# The parameters of S3's, Google's, CloudFront's and Azure's signatures. Any other may choose the object.
+# The parameters of S3's, Google's, CloudFront's and Azure's signatures. Others may select the object.
 _SIGNING = re.compile(
     r"(X-Amz-[\w-]+|X-Goog-[\w-]+|AWSAccessKeyId|GoogleAccessId|Key-Pair-Id|Policy|Expires|Signature"
     r"|sig|s[eiprstv]|sip|spr|srt|sdd|sk[estv]|sk[ot]id)=",
@@ -18,7 +18,7 @@ _LOGIN = re.compile(r"(?<=://)([^/?#]*@)?")
 
 
 def web_names(file: Path) -> list[Path]:
-    """What a web address's braces stand for, each with the secrets. Any other path is left as it is."""
+    """Expand the braces of a web address. Each result keeps the login and query. A path is unchanged."""
     if not (url := urls.typed(file)) or not url.startswith(urls.WEB):
         return [file]
     scheme, login, rest = _LOGIN.split(url, maxsplit=1)
@@ -32,8 +32,8 @@ class Addresses:
 
     def __init__(self) -> None:
         self._signed: dict[str, str] = {}  # The whole URL for each name that leaves a secret out.
-        self._bare: set[int] = set()  # Of addresses that are their own names. A false match is harmless.
-        self._doubled: dict[str, str] = {}  # For a folder whose key had `//`, that key.
+        self._bare: set[int] = set()  # Checksums of the addresses with no secret. A false match is harmless.
+        self._doubled: dict[str, str] = {}  # The original key of each folder that was given with `//`.
 
     def name(self, url: str, argument: str) -> str:
         """Check a URL that the user gave as `argument`, and note its secrets."""
@@ -48,7 +48,7 @@ class Addresses:
                 raise ValueError(
                     f"{argument} must name just a bucket. Put keys and endpoint in storage_options."
                 )
-            if _SIGNATURE.search(key.partition("?")[2]):  # Or it would be shown as a part of the key.
+            if _SIGNATURE.search(key.partition("?")[2]):  # It would otherwise be shown as part of the key.
                 raise ValueError(
                     f"{argument} has a signature, which a bucket's URL cannot carry. "
                     "Put it in storage_options, as Azure's 'sas_key', or give the https address."
@@ -57,7 +57,7 @@ class Addresses:
                 folder = key[: f"/{key}".rstrip("/").rindex("//")]
                 self._doubled[urls.join(root, folder).rstrip("/")] = f"{folder}/"
             return urls.join(root, key).rstrip("/")
-        if not urls.has_server(url):  # It is not quoted, since we cannot tell which part is secret.
+        if not urls.has_server(url):  # The URL is not quoted, since any part of it could be secret.
             raise ValueError(
                 f"{argument} has a port that is not a number. In a password, write / ? # as %2F %3F %23."
             )
@@ -66,7 +66,9 @@ class Addresses:
         if name == url and name not in self._signed:
             self._bare.add(checksum)
         elif checksum in self._bare or self._signed.setdefault(name, url) != url:
-            self._signed[name := f"{name}#{len(self._signed)}"] = url  # It differs only in what is left out.
+            self._signed[name := f"{name}#{len(self._signed)}"] = (
+                url  # Two URLs differ only in their secrets.
+            )
         if "@" in root and "?" not in root:  # A password is for the whole server.
             self._signed.setdefault(urls.public(root), root)
         return name
@@ -83,7 +85,7 @@ class Addresses:
         return url
 
     def written_key(self, url: str) -> str | None:
-        """The key with the `//` that it was given with. Most are slips, so it is tried only second."""
+        """The key as it was given, if that had `//`. That is usually a typo, so this key is tried second."""
         folder = url
         while self._doubled and "://" in folder:
             if folder in self._doubled:
@@ -92,7 +94,7 @@ class Addresses:
         return None
 
     def identity(self, url: str) -> str:
-        """Tells the object from others, however it is signed."""
+        """A name that tells the object from others, and does not depend on its signature."""
         query = urlsplit(self.whole(url)).query if url.startswith(urls.WEB) else ""
         if _SIGNATURE.search(query):
             query = "&".join(part for part in query.split("&") if not _SIGNING.match(part))

@@ -1,4 +1,4 @@
-"""One request at a time: made when there is room, tried again if it breaks, and checked against a stamp."""
+"""Makes each request: it waits for capacity, retries failures, and checks the object's version, or stamp."""
 
 import asyncio
 import errno
@@ -31,14 +31,12 @@ _SHARE_BYTES = 256 << 10  # A larger request counts as several, so at most 64 Mi
 _MOST_DENIED = 100
 _RECENT_OBJECTS = 4
 _MOST_UNRANGED_BYTES = 16 << 20
-_QUIET_DOWNLOADS = (
-    32  # The sample of the contents for a state takes fewer, even from a source of whole files.
-)
+_QUIET_DOWNLOADS = 32  # Before a warning. Sampling the contents for a state takes fewer.
 _log = logging.getLogger("headrace")
 
 
-class _Room:
-    """The requests that one loop may have under way. They get their shares in the order of asking."""
+class _Limiter:
+    """Limits the requests in flight on one loop, by number and size. They start in the order of asking."""
 
     def __init__(self) -> None:
         self._shares, self._queue = asyncio.Semaphore(MOST_REQUESTS), asyncio.Lock()
@@ -57,28 +55,28 @@ class _Room:
 
 
 class Client:
-    """What one source asks of stores."""
+    """Makes one source's requests to buckets and web servers."""
 
     def __init__(self, options: Mapping[str, Any], addresses: Addresses) -> None:
         self.stamps = VersionTable(Stamp, np.int64)
         self.addresses, self.stores = addresses, Stores(options)
         self.odd_keys: dict[str, str | None] = {}
-        """The key of each object that obstore cannot read. None if two keys go by one name."""
-        self._checksums = VersionTable(Stamp, np.int64)  # Of what web servers have sent whole.
+        """The key of each object that obstore cannot read. None if two keys have the same name."""
+        self._checksums = VersionTable(Stamp, np.int64)  # Of objects that a web server sent whole.
         self._served = False
         self._readable: deque[str] = deque(maxlen=_RECENT_OBJECTS)  # The last objects that were served.
-        self._rooms: weakref.WeakValueDictionary[object, _Room] = weakref.WeakValueDictionary()
+        self._limiters: weakref.WeakValueDictionary[object, _Limiter] = weakref.WeakValueDictionary()
         self._unranged: set[str] = set()
         self._downloads_for_parts = 0
-        self._denied = 0  # In a row.
+        self._denied = 0  # How many requests in a row got a 403.
         self._nonce = uuid.uuid4().hex
 
     def stamp(self, url: str) -> Stamp:
-        """The one that is known, or else wait for the store to give it."""
+        """The object's stamp. If it is not known, this blocks while the store is asked."""
         return self.stamps.get(url) or self.wait(self.ask_stamp, url)
 
-    def learn(self, many: Iterable[str]) -> dict[str, OSError]:
-        """Ask for the stamps that are not known, side by side. Gives the errors of those that have none."""
+    def ask_stamps(self, many: Iterable[str]) -> dict[str, OSError]:
+        """Ask for the stamps that are not known, side by side. Returns the errors, by URL."""
         errors = {}
 
         async def ask(url: str) -> None:
@@ -94,7 +92,7 @@ class Client:
         return errors
 
     def check_any_readable(self, error: PermissionError) -> None:
-        """If no object may be read, the fault is not that of their samples."""
+        """If every object is refused, raise an error that ends the run, since no sample is at fault."""
         if self._denied > 1 and not self._readable:
             raise failures.CredentialsError(f"{error}. It answered so for every object.")
 
@@ -104,12 +102,12 @@ class Client:
         return waiting.wait(function, *arguments)
 
     def version(self, url: str) -> str:
-        """For what is kept on disk. If the server would not show a change, no other source will match it."""
+        """For indexes and copies on disk. With no ETag or date, it is unique to this source."""
         size, mark = self.stamp(url)
         return f"{size} {mark or self._nonce}"
 
     async def ask_stamp(self, url: str) -> Stamp:
-        """Ask the store, but give the first stamp that it gave."""
+        """Ask the store for the object's stamp, and raise if it differs from the first one."""
         if not url.startswith(urls.WEB) and not urls.split(url)[1]:
             raise IsADirectoryError(errno.EISDIR, "It is a whole bucket", url)
 
@@ -154,7 +152,7 @@ class Client:
     async def _answer(
         self, request: Callable[[], Awaitable[Answer]], size: int = 0, blocking: bool = False
     ) -> Answer:
-        """A plain 403 does not tell one forbidden object from lost access. Asking for others does."""
+        """A plain 403 may mean one forbidden object or expired credentials. Asking for others tells which."""
         try:
             return await self.retried(request, size, blocking=blocking)
         except PermissionError as error:
@@ -182,7 +180,7 @@ class Client:
         first = known or self.stamps.add(url, answer.stamp)
         same = answer.stamp.mark == first.mark and answer.stamp.size in (first.size, -1)
         if answer.checksum is not None:
-            # Contents are the better test: a server may have no ETag, or another for each request.
+            # The checksum is the better test, since a server may send no ETag, or a new one each time.
             contents = Stamp(answer.stamp.size, answer.checksum)
             if earlier := self._checksums.get(url):
                 same = contents == earlier
@@ -231,12 +229,12 @@ class Client:
     async def retried(
         self, request: Callable[[], Awaitable[T]], size: int = 0, *, blocking: bool = False
     ) -> T:
-        """The answer to `request`, of `size` bytes. It is made again while its failure may pass."""
+        """The answer to `request`, of `size` bytes. A transient failure is retried."""
         check_usable()
         pauses, tries = _pauses(self.stores.options.get("retry_config") or {}), 1
         while True:
             try:
-                answer = await (request() if blocking else self._room().within(size, request))
+                answer = await (request() if blocking else self._limiter().within(size, request))
                 self._denied, self._served = 0, True
                 return answer
             except PermissionError as error:
@@ -255,13 +253,13 @@ class Client:
             time.sleep(pause) if blocking else await asyncio.sleep(pause)
             tries += 1
 
-    def _room(self) -> _Room:
+    def _limiter(self) -> _Limiter:
         loop = asyncio.get_running_loop()
-        return self._rooms.get(loop) or self._rooms.setdefault(loop, _Room())
+        return self._limiters.get(loop) or self._limiters.setdefault(loop, _Limiter())
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = vars(self) | {
-            "_rooms": None,
+            "_limiters": None,
             "_unranged": set(),
             "_readable": self._readable.copy(),
             "odd_keys": self.odd_keys.copy(),
@@ -270,7 +268,7 @@ class Client:
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _rooms=weakref.WeakValueDictionary())
+        vars(self).update(state, _limiters=weakref.WeakValueDictionary())
 
 
 def _pauses(config: Mapping[str, Any]) -> Iterator[float]:

@@ -1,8 +1,8 @@
 """Parts of objects on the local disk. The folder fills up to its cap, and then keeps what it has.
 
 Every epoch reads everything once, so evicting the oldest part would always evict the one that is due next.
-A file is 16 bytes that stand for the object's version, and then the part. `used` counts them, under a lock.
-It is written in `drafts`, where it has its full size and is counted from the start.
+Each file has a 16-byte hash of the object's version, and then the part. It is written in `drafts`, at its
+full size from the start, and then renamed. The file `used` holds the total size, and is updated under a lock.
 """
 
 import fcntl
@@ -20,7 +20,7 @@ _log = logging.getLogger("headrace")
 
 
 class Part(NamedTuple):
-    """A run of one version of an object, and the path that it has in the copy."""
+    """A byte range of one version of an object, and its path in the copy."""
 
     place: str
     version: bytes
@@ -33,7 +33,7 @@ class Copies:
     def __init__(self, folder: str, cap: int) -> None:
         self._folder, self._cap = folder, cap
         self._drafts, self._swept = f"{folder}/drafts", False
-        self._used = 0  # When we last looked.
+        self._used = 0  # As last read from the file `used`.
 
     def part(self, identity: str, version: str, start: int, stop: int) -> Part:
         """The part with these bytes of an object. Its place and version are a stored format."""
@@ -42,7 +42,7 @@ class Copies:
         return Part(place, digest(version.encode(), b"%d" % stop).encode(), stop - start)
 
     def has_room(self, part: Part) -> bool:
-        """Whether it would have fitted when we last looked."""
+        """Whether the part fits under the cap, by the total that was last read."""
         return self._used + _weight(_VERSION_BYTES + part.size) <= self._cap
 
     def has(self, part: Part) -> bool:
@@ -64,7 +64,7 @@ class Copies:
         return None
 
     def keep(self, part: Part, data: Any) -> None:
-        """Store the part if there is room. A disk that fails costs a warning, and nothing more is stored."""
+        """Store the part if there is room. After a disk error, warn once and store nothing more."""
         try:
             self._store(part, data)
         except OSError as error:
@@ -89,11 +89,11 @@ class Copies:
                 self._used += _weight(file.truncate(_VERSION_BYTES + part.size))
             file.writelines([part.version, data])
             file.flush()
-            os.fsync(file.fileno())  # Or a power cut could leave the name on other bytes.
+            os.fsync(file.fileno())  # Otherwise a power cut could leave other bytes under the name.
             os.replace(draft, part.place)
 
     def _sweep(self) -> None:
-        """Give back the room of drafts that nobody has locked: their writers failed, or were killed."""
+        """Delete the drafts that nobody has locked, since their writers failed or were killed."""
         for name in os.listdir(self._drafts):
             with suppress(OSError), open(draft := f"{self._drafts}/{name}", "r+b") as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

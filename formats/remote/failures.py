@@ -1,4 +1,4 @@
-"""What went wrong with a request, in our own words. Libraries quote signed URLs, and servers repeat them.
+"""Errors for failed requests. They are worded here, since libraries and servers quote signed URLs.
 
 An OSError is about one object alone, so its samples may be skipped. A StoreError ends the run.
 """
@@ -50,7 +50,7 @@ class CredentialsError(StoreError):
 
 
 class UnreachableCredentialsError(CredentialsError):
-    """The service that gives out credentials did not answer. Off a cloud there is none."""
+    """The service that gives out credentials did not answer. Outside a cloud there is none."""
 
 
 class RangeIgnoredError(StoreError):
@@ -84,7 +84,7 @@ def refused(url: str, status: int, body: str, *, signed: bool = False) -> Except
     answer = f"{status} {_PHRASES.get(status, 'Error')}" + (f" ({code})" if code else "")
     if status in (404, 410):
         return FileNotFoundError(errno.ENOENT, f"The store answered {answer}", name)
-    if status in (412, 416):  # We ask only for bytes that it had.
+    if status in (412, 416):  # Only bytes that the object once had are asked for.
         return changed(url)
     if status in (408, 429) or (status >= 500 and status != 501) or code == "RequestTimeout":
         return broken(url, f"the store answered {answer}")
@@ -106,7 +106,7 @@ def refused(url: str, status: int, body: str, *, signed: bool = False) -> Except
 
 
 def translated(error: Exception, url: str, secrets: Iterable[str]) -> Exception:
-    """One of obstore's errors, which tell their kind only in their text."""
+    """Our error for one of obstore's, whose kind shows only in its text."""
     text, _, details = str(error).partition("\n\nDebug source:")
     status = int(found[1]) if (found := _STATUS.search(text)) else 0
     service = os.environ.get("AWS_CONTAINER_CREDENTIALS_FULL_URI")
@@ -144,7 +144,7 @@ def translated(error: Exception, url: str, secrets: Iterable[str]) -> Exception:
 
 
 def said(error: Exception, secrets: Iterable[str]) -> str:
-    """The first line of an error that we do not know."""
+    """The first line of an unrecognised error, without any secrets."""
     text = urls.scrubbed(str(error).partition("\n")[0])
     for secret in secrets:
         text = text.replace(secret, "...")

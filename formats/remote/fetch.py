@@ -23,8 +23,8 @@ from headrace.formats.storage.contents import read_extent
 from headrace.formats.storage.extents import Extent, check_length
 from headrace.formats.storage.versions import Versions
 
-_CELL_BYTES = 2 << 20  # No request crosses from one cell of an object to the next. Copies are of whole cells.
-_GAP_BYTES = 64 << 10  # Fetching this much for nothing costs less than one more request.
+_CELL_BYTES = 2 << 20  # Objects are cut into cells. A request stays in one, and a copy holds whole ones.
+_GAP_BYTES = 64 << 10  # Downloading a gap of this size costs less than one more request.
 _LONG_BYTES = 4 << 20  # A shorter local read is not worth its own trips to a thread.
 _LONG_READS = 4  # At once, for each chunk.
 
@@ -47,7 +47,7 @@ class _Run:
 class _Request:
     url: str
     stamp: Stamp | None
-    """With none, it is for a whole object of unknown size."""
+    """None for a request for a whole object of unknown size."""
     cell: Span
     wanted: list[tuple[_Run, int, int]]
     copy: Part | None = None
@@ -60,7 +60,7 @@ class _Request:
         for run, start, stop in self.wanted:
             if span is None or span == (start, stop):
                 run.pieces[start] = data
-            else:  # A copy, so that what lies between the runs can go.
+            else:  # Copied, so that the bytes between the runs can be freed.
                 run.pieces[start] = bytes(memoryview(data)[start - span[0] : stop - span[0]])
 
 
@@ -85,8 +85,8 @@ class Fetch:
                 rows_of[extent[0]].append(row)
             else:
                 self._local[row] = extent
-        # One answer is of one version, so a whole object that is not to be kept needs no stamp.
-        errors = client.learn(
+        # A single answer cannot mix versions, so a whole object needs no stamp unless a copy is kept.
+        errors = client.ask_stamps(
             url
             for url, rows in rows_of.items()
             if copies or any(self._extents[r][1:] != (0, None) for r in rows)
@@ -102,7 +102,7 @@ class Fetch:
 
     def _plan(self, url: str, stamp: Stamp, rows: list[int]) -> None:
         runs, size = self._runs_of(rows, stamp.size), stamp.size
-        # A web server may not be able to send parts. A copy of the whole has the place of the first cell.
+        # A web server may not be able to send parts. A whole copy is stored as the first cell.
         whole = url.startswith(urls.WEB) and (
             (runs[0].start, runs[0].stop) == (0, size)
             or bool(self._copies and size > _CELL_BYTES and self._copies.has(self._part(url, (0, size))))
@@ -155,7 +155,7 @@ class Fetch:
         return found is not None
 
     async def run(self) -> None:
-        """An error that is not about one object alone is raised, and ends the other requests."""
+        """Do the reads. An error about one object is kept for `records`. Any other is raised at once."""
         await for_each(self._send, self._requests, MOST_REQUESTS)
         if long := [row for row, (_, _, length) in self._local.items() if (length or 0) >= _LONG_BYTES]:
             # The loop's default threads are the host program's, and would outlive the run.
@@ -184,7 +184,7 @@ class Fetch:
             self._client.wait(self.run)
 
     def run_here(self) -> None:
-        """A request at a time, with no help from any other Python thread."""
+        """Make the requests one by one, without waiting for any other Python thread."""
         for request in self._requests:
             check_wanted()
             with suppress(StopIteration):

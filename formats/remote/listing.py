@@ -1,4 +1,4 @@
-"""A bucket's keys as folders, so that they are found in the order and by the rules of a local copy."""
+"""Lists a bucket's keys as folders, in the same order and by the same rules as a download of it."""
 
 import errno
 import fnmatch
@@ -29,7 +29,7 @@ class _Folder(NamedTuple):
 
 
 def walk(client: Client, folder: str) -> list[tuple[str, list[str]]]:
-    """As `folders.walk`."""
+    """As `paths.walk`."""
     listing = _Listing(client)
     found: list[tuple[str, list[str]]] = client.wait(listing.walk, folder)
     client.stamps.add_rows(listing.stamps)
@@ -39,7 +39,7 @@ def walk(client: Client, folder: str) -> list[tuple[str, list[str]]]:
 
 
 def expand(client: Client, pattern: str) -> list[str]:
-    """As `folders.expand`."""
+    """As `paths.expand`."""
     if pattern.startswith(urls.WEB) and ("*" in pattern or pattern.endswith("/")):
         raise _unlistable(pattern)
     if pattern.startswith(urls.WEB):
@@ -62,11 +62,11 @@ class _Listing:
         self.stamps = array("q")
 
     async def expand(self, root: str, key: str) -> set[str]:
-        """A name that exists is never a pattern."""
+        """The objects that `key` stands for. It is taken as a glob only if nothing has that name."""
         url, refusal = f"{root}/{key}".rstrip("/"), None
         try:
             stamp = self._client.stamps.get(url) or await self._client.ask_stamp(url)
-        # Leave to list a prefix is no leave to ask for an object of its name.
+        # Permission to list a prefix does not imply permission to read an object of that name.
         except OSError as error:
             refusal = error if isinstance(error, PermissionError) else None
         else:
@@ -126,7 +126,7 @@ class _Listing:
                 raise
             return await self._odd_levels(top)
         self.folders |= tree
-        # The key "a/", by which a console keeps a folder, is listed like a file "a", which is mostly empty.
+        # A console marks a folder with the key "a/", which obstore lists as a file "a", usually empty.
         doubtful.update(folder for folder, (files, folders) in tree.items() if files & folders)
         await for_each(self._one_level, doubtful, MOST_REQUESTS)
         await self._as_written(top)
@@ -172,7 +172,7 @@ class _Listing:
             await self._odd_levels(folder, key if key.endswith("/") else f"{key}/")
 
     async def _odd_levels(self, top: str, prefix: str = "") -> None:
-        """One key with `//` fails obstore's whole listing. In a local copy, it would have a single slash."""
+        """List without obstore, which fails on any key with `//`. Such a key gets a single slash here."""
         (root, key), tree = urls.split(top), {top: _Folder(set(), set())}
         empty = []
         async for path, stamp in _any_keys(self._client, top, prefix or (key and f"{key}/")):

@@ -19,7 +19,7 @@ from headrace.formats.remote.waiting import note_cancelled, prepare_exit
 T = TypeVar("T")
 Span = tuple[int, int]
 
-# obstore's own limit of 30 s is on a whole request, which a large object may need more than.
+# obstore's default limits a whole request to 30 s, which is too short for a large object.
 TIMEOUTS: dict[str, Any] = {"connect_timeout": "5s", "read_timeout": "20s", "timeout": "1day"}
 ODD_KEY = re.compile(r"(^|/)\.{0,2}/|[\x00-\x1f\x7f]")  # obstore refuses these.
 
@@ -64,20 +64,20 @@ class Answer(NamedTuple):
 
 
 def mark_of(tag: str | None, date: int) -> int:
-    """Azure quotes an ETag in a header, but not in a listing."""
+    """A stamp's mark. Quotes are dropped, since Azure quotes an ETag in a header but not in a listing."""
     tag = (tag or "").removeprefix("W/").strip('"')
     return number_of(tag) if tag else date
 
 
 class Stores:
-    """Each has its own connections, and takes milliseconds to make, so they are kept."""
+    """obstore's store for each bucket. They are kept, since each has connections and is slow to make."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.options = options
         self._made: dict[tuple[str, str], Any] = {}
 
     async def ask(self, url: str, request: Callable[[Any, str], Awaitable[T]]) -> T:
-        """`request(store, key)`. Its errors leave here with nothing of obstore's chained to them."""
+        """Await `request(store, key)`. obstore's error is not chained to ours, since it may hold secrets."""
         root, key = urls.split(url)
         store = self.find(root)
         try:
@@ -161,7 +161,7 @@ class Stores:
     def _make(self, root: str, rest: str, public: bool) -> Any:
         from obstore import store
 
-        # `Client` tries again, for buckets and web servers alike.
+        # `Client` does the retrying, for buckets and web servers alike.
         options: Any = {**self.options, "retry_config": {"max_retries": 0}}
         endpoints = [str(options[name]) for name in options if "endpoint" in name or name == "base_url"]
         client: Any = dict(TIMEOUTS)
@@ -184,7 +184,7 @@ class Stores:
         raise StoreError(f"obstore does not take these storage_options: {reason}")
 
     def _secrets(self) -> list[str]:
-        """Whatever in the options might be one, so that errors can leave it out."""
+        """Every string in the options that might be a secret, so that errors can leave it out."""
         return [text for text in _texts(self.options) if len(text) >= _SHORTEST_SECRET]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -213,12 +213,12 @@ def _is_bucket_option(name: Any) -> bool:
 
 
 def is_true(value: Any) -> bool:
-    """As obstore reads an option."""
+    """Read a boolean option as obstore does."""
     return str(value).lower() in ("true", "1", "on", "yes", "y")
 
 
 def seconds(duration: Any) -> float:
-    """As obstore reads an option: a timedelta, or such as "1min 30s"."""
+    """Read a duration as obstore does: a timedelta, or text such as "1min 30s"."""
     if isinstance(duration, timedelta):
         return duration.total_seconds()
     if not (parts := re.findall(rf"([\d.]+)\s*({'|'.join(_UNITS)})", str(duration))):

@@ -1,4 +1,4 @@
-"""Where requests run. Those of callers that block are on one loop of ours, so that they can be cancelled."""
+"""The background loop that runs requests for blocking callers, so that closing a run can cancel them."""
 
 import asyncio
 import atexit
@@ -64,7 +64,7 @@ def check_wanted() -> None:
 
 
 def wait(function: Callable[..., Coroutine[Any, Any, T]], *arguments: Any) -> T:
-    """Run a coroutine function on that loop, until it ends or the run is closed."""
+    """Run a coroutine function on the background loop, and block until it ends or the run is closed."""
     check_wanted()
     waits, future = _current.get() or Waits(), asyncio.run_coroutine_threadsafe(function(*arguments), _loop())
     waits.futures.add(future)
@@ -72,9 +72,8 @@ def wait(function: Callable[..., Coroutine[Any, Any, T]], *arguments: Any) -> T:
         check_wanted()
         return future.result()
     except CancelledError:
-        while (
-            not waits.cancelled
-        ):  # Python is exiting. A daemon thread should end with it, and print nothing.
+        # Unless the run was closed, Python is exiting. A daemon thread should end with it, and print nothing.
+        while not waits.cancelled:
             time.sleep(0.05)
         raise StoreError("the run was closed") from None
     finally:
@@ -83,21 +82,21 @@ def wait(function: Callable[..., Coroutine[Any, Any, T]], *arguments: Any) -> T:
 
 
 async def on_our_loop(function: Callable[[], Coroutine[Any, Any, T]]) -> T:
-    """Await it there, where connections can outlast a run and its loop."""
+    """Await `function` on the background loop, where connections can outlast a run and its loop."""
     if (loop := _loop()) is asyncio.get_running_loop():
         return await function()
     return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(function(), loop))
 
 
 class _LoneLoop(asyncio.SelectorEventLoop):
-    """It needs no second thread, even to look up a server's name."""
+    """A loop that needs no second thread, even to look up a server's name."""
 
     async def getaddrinfo(self, *arguments: Any, **keywords: Any) -> Any:
         return socket.getaddrinfo(*arguments, **keywords)
 
 
 def run_here(function: Callable[[], Coroutine[Any, Any, T]]) -> T:
-    """Run it to its end in this thread. A loop that is running here, as in a notebook, is put aside."""
+    """Run `function` in this thread. A loop that is already running here, as in a notebook, is suspended."""
     try:
         loop = _idle_loops.pop()
     except IndexError:
@@ -123,7 +122,7 @@ def close_at_exit(close: Callable[[], Awaitable[None]]) -> None:
 
 
 async def for_each(function: Callable[[T], Awaitable[object]], items: Iterable[T], width: int) -> None:
-    """`width` at a time. The first error cancels the others, and comes out unwrapped."""
+    """Await `function` for each item, `width` at a time. The first error cancels the rest, and is raised."""
     left = list(items)[::-1]
 
     async def work() -> None:
@@ -154,7 +153,7 @@ def _loop() -> asyncio.AbstractEventLoop:
 
 @cache
 def _started_loop() -> asyncio.AbstractEventLoop:
-    """It lasts as long as the process, as obstore's own threads do."""
+    """The background loop lasts as long as the process, as obstore's own threads do."""
     loop = asyncio.SelectorEventLoop()
     threading.Thread(target=loop.run_forever, name="headrace requests", daemon=True).start()
     return loop
@@ -169,7 +168,7 @@ async def _end_requests() -> None:
 
 
 def note_cancelled() -> None:
-    """One of obstore's threads will now need the GIL to drop a request, and nothing shows when it has."""
+    """Delay an exit a little. obstore's thread needs the GIL to drop a request, and gives no sign of it."""
     global _cancelled_at
     _cancelled_at = time.monotonic()
 

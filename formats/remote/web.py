@@ -26,7 +26,7 @@ from headrace.formats.remote.failures import TransientError, broken, range_ignor
 from headrace.formats.remote.stores import TIMEOUTS, Answer, Span, Stamp, is_true, mark_of, seconds
 
 _MOST_REDIRECTS = 20
-_MOST_UNANNOUNCED_BYTES = 1 << 30  # Or a body that never ends, such as a camera's, would fill the memory.
+_MOST_UNANNOUNCED_BYTES = 1 << 30  # A body that never ends, such as a camera's, would fill the memory.
 _MOST_HEADER_BYTES = 256 << 10
 _MOST_HEADERS = 1000
 _MOST_KEPT_SERVERS = 64  # A list may name thousands, and each idle connection takes a descriptor.
@@ -35,7 +35,7 @@ _LONGEST_PAUSE = 60
 _REDIRECTS = (300, 301, 302, 303, 307, 308)
 _RANGE = re.compile(r"(\d+)-(\d+)/(\d+|\*)")
 _SIGNED = re.compile(r"^[^/]*//[^/?]*@|[?&][^&=]*(sig|signature|token)=", re.IGNORECASE)
-# Servers often label such a file as encoded, though its compressed bytes are what it is.
+# Servers often send such a file with a Content-Encoding, though the compressed bytes are the file itself.
 _COMPRESSED = (".gz", ".tgz", ".gzip", ".zst", ".zstd")
 _ENCODINGS = ("gzip", "deflate", "br", "zstd", "x-gzip", "compress")
 _PUBLIC_HEADERS = ("user-agent", "accept", "accept-encoding", "accept-language")
@@ -62,20 +62,20 @@ class Web:
         self._targets: dict[str, str] = {}
 
     async def get(self, name: str, address: str, span: Span | None, *, measure: bool = False) -> Answer:
-        """A part of the object, or all. To `measure` it is to ask for its stamp alone.
+        """A part of the object, or all. With `measure`, only its stamp.
 
-        That is a GET of one byte: many servers refuse HEAD, or answer it unlike GET.
+        Measuring is a GET of one byte, since many servers refuse HEAD or answer it differently.
         """
         span = (0, 1) if measure else span
         try:
             if target := self._targets.get(address):
-                with suppress(StoreError, OSError, aiohttp.ClientError):  # It may have expired.
+                with suppress(StoreError, OSError, aiohttp.ClientError):  # The target may have expired.
                     return await self._get(name, address, target, span, measure)
                 self._targets.pop(address, None)
             return await self._get(name, address, address, span, measure)
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError, ValueError) as error:
             failure = _translated(error, name)
-        raise failure  # Out here, with no context that quotes the address.
+        raise failure  # Outside the handler, so that no chained error quotes the address.
 
     async def _get(self, name: str, address: str, target: str, span: Span | None, measure: bool) -> Answer:
         decodes = name.startswith(urls.WEB) and not urls.public(name).lower().endswith(_COMPRESSED)
@@ -189,7 +189,7 @@ class Web:
 
 
 async def _part(name: str, response: Any, sent: Span, wanted: Span, stamp: Stamp) -> Answer:
-    """A cache may send more than is wanted, and a server with a limit less."""
+    """Read a range. A cache may send more than was asked for, and a server with a limit may send less."""
     if not sent[0] <= wanted[0] < sent[1]:
         raise broken(name, "the answer is not the part that was asked for")
     try:
@@ -262,7 +262,7 @@ def _translated(error: Exception, name: str) -> StoreError:
 
 
 def _session() -> aiohttp.ClientSession:
-    """Connections belong to a loop. All of ours last as long as the process."""
+    """The running loop's session. Each loop that gets here lasts as long as the process."""
     if (session := _sessions.get(loop := asyncio.get_running_loop())) is None or session.closed:
         session = _sessions[loop] = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),

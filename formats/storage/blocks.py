@@ -93,7 +93,7 @@ class BlockCache:
     def each(
         self, keys: Iterable[Key], make: Callable[[Key], Block], capacity: int
     ) -> Iterator[tuple[Key, Block]]:
-        """Each key and its block, with those that another thread is making last."""
+        """Each key with its block. The blocks that another thread is still making come last."""
         awaited = []
         for key in keys:
             with self._lock:
@@ -117,11 +117,11 @@ class BlockCache:
             future.set_result(make(key))
         except BaseException as error:
             with self._lock:
-                self._blocks.pop(key, None)  # It may go better next time.
+                self._blocks.pop(key, None)  # A later call tries again.
             future.set_exception(error)
 
     def clear(self) -> None:
-        """Let go of them all."""
+        """Drop every block."""
         with self._lock:
             self._blocks.clear()
 

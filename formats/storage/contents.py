@@ -1,4 +1,4 @@
-"""A file's bytes by offset. Those of a compressed file come from an inflated copy, which grows on demand."""
+"""Reading by offset: from a local file, from a compressed one as it is inflated, or from a remote object."""
 
 import errno
 import importlib
@@ -18,16 +18,16 @@ from headrace.formats.urls import check_local
 
 CODECS = (None, "gzip", "zlib", "bzip2", "xz", "zstd")
 
-_INFLATED_BYTES, _INFLATED_RATIO = 2 << 30, 250  # A file may pass one of these limits, but not both.
-_STEP_BYTES = 128 << 10  # Damage costs what was inflated in its own step, so steps are short.
+_INFLATED_BYTES, _INFLATED_RATIO = 2 << 30, 250  # A file is refused only if it passes both limits.
+_STEP_BYTES = 128 << 10  # Damage loses the output of its whole step, so steps are short.
 _HEADER_BYTES = 72 << 10  # A gzip header has up to 64 KiB of extra data, a name and a comment.
 _BLOCK_BYTES = 64 << 10
-_MOST_AHEAD = 64  # Blocks.
-_KEPT = _MOST_AHEAD + 32  # A scan steps back by a megabyte at most.
+_MOST_AHEAD = 64  # In blocks.
+_KEPT = _MOST_AHEAD + 32  # In blocks. A scan steps back by a megabyte at most.
 
 
 class Contents:
-    """A plain file, as its source first found it. It is closed with its last reference."""
+    """A local file, held to the version that its source first found. It closes with its last reference."""
 
     damage: str | None = None
     """Why the contents end early, once that has been found."""
@@ -42,7 +42,7 @@ class Contents:
         self._size = self.status.st_size
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        # There is one of these for each image, and `weakref.finalize` takes longer than reading a small one.
+        # Each image needs a Contents, and `weakref.finalize` takes longer than reading a small file.
         if self.descriptor >= 0:
             close(self.descriptor)
 
@@ -60,7 +60,7 @@ class Contents:
         return self.reach(1 << 62)
 
     def read(self, offset: int, length: int | None = None) -> bytes:
-        """Fewer than `length` only at the end. With no `length`, all that is left."""
+        """`length` bytes, or fewer at the end of the contents. With no `length`, all that is left."""
         end = self.size() if length is None else self.reach(offset + length)
         data = os.pread(self.descriptor, end - offset, offset) if offset < end else b""
         # One read returns at most 2 GiB.
@@ -79,9 +79,9 @@ def read_extent(extent: Extent, versions: Versions) -> bytes:
 
 
 class Inflated(Contents):
-    """The copy is a temporary file with no name, so it takes no memory, and nothing can be left behind.
+    """A compressed file, inflated on demand into a nameless temporary file, which is never left behind.
 
-    Forked processes share it. Each piece is written at its own place, so writing it again does no harm.
+    Forked processes share that file. Each piece has a fixed offset, so writing it twice does no harm.
     """
 
     def __init__(self, path: str, codec: str, size: int, read: Callable[[int, int], bytes]) -> None:
@@ -91,15 +91,15 @@ class Inflated(Contents):
         self._codec, self._limit = codec, max(_INFLATED_BYTES, _INFLATED_RATIO * size)
         self._read = read
         self._pieces: Generator[bytes, None, str | None] | None = None
-        self._size = self._at = 0  # The next piece goes short of the size when inflating has begun again.
+        self._size = self._at = 0  # `_at` is the next piece's offset. It lags after a restart.
         self._whole, self._lock = False, Lock()
 
     def check(self) -> None:
-        """The copy is ours alone. Its source was checked as it was inflated."""
+        """Nothing else can write the temporary file, and the compressed one was checked as it was read."""
 
     def reach(self, end: int) -> int:
         while self._size < end and not self._whole:
-            with self._lock.here():  # For a step at a time, so that those who need less need not wait.
+            with self._lock.here():  # Held for one step, so that a thread that needs less can go on.
                 if self._size < end and not self._whole:
                     self._grow()
         return min(end, self._size)
@@ -110,7 +110,7 @@ class Inflated(Contents):
                 f"{self.path} inflates past the limit of {_INFLATED_BYTES >> 30} GiB and "
                 f"{_INFLATED_RATIO} times its size. If that is as it should be, decompress it first."
             )
-        pieces, self._pieces = self._pieces, None  # A step that raises loses its piece, so we begin again.
+        pieces, self._pieces = self._pieces, None  # After an error, inflating has to start again.
         if pieces is None:
             pieces, self._at = _inflate(self._read, self._codec), 0
         try:
@@ -129,7 +129,7 @@ class Inflated(Contents):
 
 
 def _inflate(read: Callable[[int, int], bytes], codec: str) -> Generator[bytes, None, str | None]:
-    """All the members, one after another. It returns what is wrong, if anything, in place of raising it."""
+    """Yield the data of each member of the file. If the file is damaged, return what is wrong with it."""
     offset, pending, inflater, ended = 0, b"", None, False
     while True:
         if inflater is None:
@@ -175,12 +175,14 @@ def _inflater(codec: str) -> Any:
 
 
 class ObjectContents(Contents):
-    """Reading from front to back fetches further and further ahead, and each byte once. For one thread."""
+    """A remote object, for one thread. Reading in order fetches ever further ahead, and each byte once."""
 
-    def __init__(self, url: str, size: int, fetch: Callable[[int, int], bytes], *, hops: bool) -> None:
-        """A scan reads on when it has skipped a record. A reader that `hops` about has moved elsewhere."""
+    def __init__(
+        self, url: str, size: int, fetch: Callable[[int, int], bytes], *, random_access: bool
+    ) -> None:
+        """Reading ahead goes on after a skipped record. With `random_access`, only after a short skip."""
         self.path, self._size, self._fetch = url, size, fetch
-        self._gap = _MOST_AHEAD // 8 if hops else _MOST_AHEAD
+        self._gap = _MOST_AHEAD // 8 if random_access else _MOST_AHEAD
         self._blocks: OrderedDict[int, bytes] = OrderedDict()
         self._next, self._ahead = 0, 0
 

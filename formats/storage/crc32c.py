@@ -18,7 +18,7 @@ _HAS_INSTRUCTION = "+sse4.2" in cpu_target.target_context.codegen().magic_tuple(
 
 
 def _tables() -> Any:
-    """Row n has the effect of a byte that n more follow."""
+    """The tables for slicing-by-8. Row n has the effect of a byte that is followed by n more."""
     states, rows = np.arange(256, dtype=np.uint32), []
     for _ in range(8):
         for _ in range(8):
@@ -32,7 +32,7 @@ _TABLES = _tables()
 
 @helper
 def load(data: Any, at: int, size: int) -> Any:
-    """The little-endian integer of `size` bytes at `at`. Of eight, it may be negative."""
+    """The little-endian integer of `size` bytes at `at`. One of eight bytes may be negative."""
     value: Any = 0
     for index in range(size):  # Unsigned indices let this become one load.
         value |= np.int64(data[np.uint64(at) + np.uint64(index)]) << 8 * index
@@ -80,11 +80,11 @@ def checksum(data: Any, start: int, end: int) -> Any:
 
 @helper
 def checksums(data: Any, start: int, end: int, other_start: int, other_end: int) -> Any:
-    """Two at once, in about the time of one: each word of one has to wait for the word before."""
+    """Two checksums in about the time of one, since each step of a CRC waits for the step before."""
     state = other = np.int64(START)
     shared = min(end - start, other_end - other_start) // 8
     for index in range(shared):
-        if not index % 8:  # The processor takes two short runs for no stream at all.
+        if not index % 8:  # The hardware prefetcher does not follow two short runs.
             prefetch(np.int64(data.ctypes.data) + other_end + _AHEAD_BYTES + 16 * index)
             prefetch(np.int64(data.ctypes.data) + other_end + _AHEAD_BYTES + 16 * index + 64)
         state = _add_word(state, load(data, start + 8 * index, 8))

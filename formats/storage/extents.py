@@ -1,4 +1,4 @@
-"""A chunk's extents and records as a few arrays, so that reading them takes no Python for each."""
+"""Extents, and a whole chunk's extents and records as a few arrays, which a kernel can read in one call."""
 
 import os
 import threading
@@ -23,11 +23,22 @@ MAX_RECORD_BYTES = 1 << 30
 
 _RECYCLED_BYTES = 1 << 20
 _BYTE = np.dtype(np.uint8)
-_SLACK_BYTES = 16  # More than a label's length can vary.
+_SLACK_BYTES = 16  # How much the lengths of evenly spaced records may differ, as their labels do.
 
 
 class Extent(NamedTuple):
-    """A run of bytes in a file, which may be a URL. With no `length`, it runs to the file's end."""
+    """A run of bytes in a file. `Source.locate` returns one for each sample.
+
+    Args:
+        file: A path or a URL.
+        offset: Where the run starts.
+        length: How many bytes it has. With None, it runs to the end of the file.
+
+    Example:
+        >>> _ = open("greeting.txt", "w").write("hello, world")
+        >>> formats.Files("greeting.txt").read([formats.Extent("greeting.txt", 7, 5)])
+        [b'world']
+    """
 
     file: str | os.PathLike[str]
     offset: int = 0
@@ -35,7 +46,7 @@ class Extent(NamedTuple):
 
 
 def check_length(extent: Extent, data: bytes) -> bytes:
-    """`data`, if it is all that `extent` promised."""
+    """Return `data`, or raise if it is shorter than `extent`."""
     file, offset, length = extent
     if length is not None and len(data) < length:
         raise FormatError(
@@ -47,7 +58,7 @@ def check_length(extent: Extent, data: bytes) -> bytes:
 
 @dataclass(frozen=True, eq=False)
 class Extents(Sequence[Extent]):
-    """`files` are numbers into `paths`. Whoever makes these has checked the lengths against the files."""
+    """Many extents. `files` are indices into `paths`. The caller has checked that each fits in its file."""
 
     paths: PackedStrings
     files: Ints
@@ -87,7 +98,7 @@ class Records(Sequence[bytes]):
 
     @staticmethod
     def of(records: Sequence[bytes]) -> "Records":
-        """A parser is given a plain list once its chunk has been taken apart."""
+        """`records` in this form. A parser gets a plain list if its chunk was halved or partly cached."""
         if isinstance(records, Records):
             return records
         bounds = np.cumsum([0, *map(len, records)], dtype=np.int64)
@@ -118,7 +129,7 @@ def bytes_between(data: Bytes, starts: Ints, ends: Ints) -> list[bytes]:
 
 
 def groups_of(numbers: Ints) -> dict[int, Ints]:
-    """The rows that have each number."""
+    """For each distinct number, the indices at which it occurs."""
     order = numbers.argsort(kind="stable")
     ranked = numbers[order]
     cuts = [0, *(np.flatnonzero(ranked[1:] != ranked[:-1]) + 1).tolist(), len(order)]
@@ -133,7 +144,10 @@ _supply = _Supply()
 
 
 def new_bytes(size: int) -> Bytes:
-    """Unset bytes, which stay valid for as long as any view of them lives."""
+    """Uninitialised bytes, which stay valid for as long as any view of them lives.
+
+    Large buffers are recycled if possible, since `malloc` would return their pages to the system each time.
+    """
     if _supply.allocate is None or size < _RECYCLED_BYTES:
         return np.empty(size, _BYTE)
     recycled: Bytes = _supply.allocate((int(size),), _BYTE)

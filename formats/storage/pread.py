@@ -32,12 +32,12 @@ _thread = threading.local()
 def read_into(data: Bytes, starts: Ints, extents: Extents, versions: Versions) -> None:
     """Put each extent at its start in `data`. One file is open at a time."""
     columns, passed = _columns(starts, extents), versions.passed(extents.paths)
-    order = extents.files.astype(np.uint16).argsort(kind="stable")  # Keys so short get a radix sort.
+    order = extents.files.astype(np.uint16).argsort(kind="stable")  # NumPy radix-sorts 16-bit keys.
     read = partial(_read, _CALLS, extents.paths.blob, -1, passed, columns)
-    if _reaches_disk():  # Ask for them all at once, or the disk would be given one at a time.
+    if _reaches_disk():  # Announce every read first, so that the disk has many requests at once.
         read(order, data, True)
     while len(order := order[read(order, data, False) :]):
-        # The kernel stops at a file whose status is new to it, or that fails. Python says what is wrong.
+        # The kernel stops at a file that fails or whose status is new. Python checks and reads that file.
         ours = extents.files[order] == (file := extents.files[order[0]])
         contents, rows, order = Contents(extents.paths[file], versions), order[ours], order[~ours]
         read_contents(data, starts[rows], extents[rows], contents)
@@ -72,9 +72,9 @@ def _reaches_disk() -> bool:
 
 @kernel
 def _read(
-    calls: Any, names: Any, given: Any, passed: Any, columns: Any, order: Any, data: Any, only_ask: bool
+    calls: Any, names: Any, given: Any, passed: Any, columns: Any, order: Any, data: Any, advise_only: bool
 ) -> int:
-    """How many of the rows in `order` it read. Those that are neighbours at both ends take one call.
+    """Read the rows in `order`, and return how many were read. Adjacent extents share one call.
 
     Unless a descriptor is `given`, a file's rows count only if its status is then still as in `passed`.
     """
@@ -83,7 +83,7 @@ def _read(
     done, failed, status = 0, False, np.empty(_STATX_WORDS, np.int64)
     while done < len(order) and not failed:
         first, file, descriptor = done, files[order[done]], given
-        if given < 0 and (only_ask or passed[file, 1] >= 0):
+        if given < 0 and (advise_only or passed[file, 1] >= 0):
             descriptor = np.int32(call(open_file, (np.int64(names.ctypes.data) + paths[order[done]], _FLAGS)))
         failed = descriptor < 0
         while done < len(order) and files[order[done]] == file and not failed:
@@ -94,14 +94,14 @@ def _read(
                 if files[row] != file or offsets[row] != offset + size or starts[row] != start + size:
                     break
                 size, end = size + lengths[row], end + 1
-            if not only_ask:
+            if not advise_only:
                 failed = call(pread, (descriptor, np.int64(data.ctypes.data) + start, size, offset)) != size
-            elif size:  # No size would mean the rest of the file.
+            elif size:  # A size of 0 would mean the rest of the file.
                 call(advise, (descriptor, offset, size, _WILL_NEED))
             done = done if failed else end
         if given < 0 <= descriptor:
             # `names` starts with a NUL, which is the empty path that `statx` wants with a descriptor.
-            if not only_ask and (failed or not _is_as(passed[file], statx, descriptor, names, status)):
+            if not advise_only and (failed or not _is_as(passed[file], statx, descriptor, names, status)):
                 done, failed = first, True
             call(close, (descriptor,))
     return done

@@ -48,7 +48,6 @@ from headrace.plan.text import declared, is_async, name_of
 from headrace.run import Run, T_co
 from headrace.runtime.step import AUTO
 from headrace.source_epochs import SourceEpochs
-from headrace.transforms import Apply, Transform
 from headrace.workers.launchers import usable_cpus
 from headrace.workers.process import Pool
 
@@ -737,6 +736,6 @@ def _choice(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
 def _callable(fn: Any) -> Any:
     if not callable(fn):
         raise ValueError(f"expected a function, not {_safe_repr(fn)}")
-    if isinstance(fn, type) and issubclass(fn, Transform | Apply):
+    if isinstance(fn, type) and hasattr(fn, "reads_images"):  # A transform's class, and not an instance.
         raise ValueError(f"{fn.__name__} is a class. Pass {fn.__name__}(...)")
     return fn

@@ -22,10 +22,10 @@ PIPE = hr.Pipeline(formats.Arrays(image=IMAGES, label=np.arange(40)), seed=1)
 
 @dataclass(frozen=True)
 class RandomInvert(T.Transform):
-    p: float = 0.5
+    chance: float = 0.5
 
     def edit(self, fields, draws):
-        inverted = draws.uniform(1)[0, :, None] < self.p
+        inverted = draws.uniform(1).transpose() < self.chance
         fields.params(self.field).scale(np.where(inverted, -1, 1), 255 * inverted)
 
 

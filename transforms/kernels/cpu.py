@@ -7,11 +7,13 @@ the results are the same on every processor, and the CUDA kernels can match them
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
 
 from headrace.formats.columns import Ints
 from headrace.formats.native import helper, keep_alive, kernel, pointer
 from headrace.transforms.kernels import cpu_in_place, windows
-from headrace.transforms.kernels.native import add_to_pixel, blend_pixel
 from headrace.transforms.kernels.pixels import (
     BILINEAR,
     BOX_LENGTH,
@@ -33,6 +35,8 @@ TARGET_DTYPES = (np.uint8, np.float32)
 READS_IN_PLACE = True
 copy, moments = windows.copy, windows.moments
 in_place = cpu_in_place
+
+_LANES = ir.VectorType(ir.FloatType(), 4)
 
 
 def address(array: Any) -> int:
@@ -106,6 +110,48 @@ def _blend_rows(
             out[i] = out[i] + np.float32(upper[i]) * a + np.float32(lower[i]) * b
 
 
+@intrinsic
+def _blend_pixel(_: Any, target: Any, source: Any, step: Any, weights: Any, taps: Any) -> Any:
+    """Write four floats at `target`: the weighted sum of `taps` pixels that lie `step` bytes apart.
+
+    `target`, `source` and `weights` are addresses. The sum is unrolled, so `taps` must be a literal. LLVM's
+    vectorisers do not find this form by themselves.
+    """
+    if not isinstance(taps, types.IntegerLiteral):
+        return None
+
+    def generate(_: Any, builder: Any, __: Any, arguments: Any) -> None:
+        target, source, step, weights, _ = arguments
+        total = None
+        for tap in range(taps.literal_value):
+            term = _weighted(builder, source, step, weights, ir.IntType(64)(tap))
+            total = term if total is None else builder.fadd(total, term)
+        builder.store(total, builder.inttoptr(target, _LANES.as_pointer()), align=4)
+
+    return types.void(*[types.int64] * 4, taps), generate
+
+
+@intrinsic
+def _add_to_pixel(_: Any, target: Any, source: Any, step: Any, weights: Any, tap: Any) -> Any:
+    """Add one more tap to what `_blend_pixel` wrote."""
+
+    def generate(_: Any, builder: Any, __: Any, arguments: Any) -> None:
+        lanes = builder.inttoptr(arguments[0], _LANES.as_pointer())
+        term = _weighted(builder, *arguments[1:])
+        builder.store(builder.fadd(builder.load(lanes, align=4), term), lanes, align=4)
+
+    return types.void(*[types.int64] * 5), generate
+
+
+def _weighted(builder: Any, source: Any, step: Any, weights: Any, tap: Any) -> Any:
+    address = builder.add(source, builder.mul(step, tap))
+    pixel = builder.load(builder.inttoptr(address, _LANES.as_pointer()), align=4)
+    weight = builder.load(builder.gep(builder.inttoptr(weights, ir.FloatType().as_pointer()), [tap]))
+    first = builder.insert_element(_LANES(ir.Undefined), weight, ir.IntType(32)(0))
+    spread = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), 4)([0] * 4))
+    return builder.fmul(pixel, spread)
+
+
 @kernel
 def _blend_columns(
     line: int, step: int, row: int, offsets: int, weights: int, pitch: int, taps: int, count: int, like: Any
@@ -114,20 +160,20 @@ def _blend_columns(
     offset = pointer(offsets, like)
     if step <= 16 and taps == 2:
         for x in range(count):
-            blend_pixel(line + x * step, row + offset[x], step, weights + x * pitch, 2)
+            _blend_pixel(line + x * step, row + offset[x], step, weights + x * pitch, 2)
     elif step <= 16 and taps == 3:
         for x in range(count):
-            blend_pixel(line + x * step, row + offset[x], step, weights + x * pitch, 3)
+            _blend_pixel(line + x * step, row + offset[x], step, weights + x * pitch, 3)
     elif step <= 16 and taps == 4:
         for x in range(count):
-            blend_pixel(line + x * step, row + offset[x], step, weights + x * pitch, 4)
+            _blend_pixel(line + x * step, row + offset[x], step, weights + x * pitch, 4)
     else:
         for x in range(count):
             for lane in range(0, step, 16):
                 target, source = line + x * step + lane, row + offset[x] + lane
-                blend_pixel(target, source, step, weights + x * pitch, 1)
+                _blend_pixel(target, source, step, weights + x * pitch, 1)
                 for tap in range(1, taps):
-                    add_to_pixel(target, source, step, weights + x * pitch, tap)
+                    _add_to_pixel(target, source, step, weights + x * pitch, tap)
 
 
 @helper

@@ -27,7 +27,7 @@ class Event:
 class Stream:
     def __init__(self, delay):
         self.work, self.delay, self.dice = queue.SimpleQueue(), delay, random.Random(0)
-        self.thread = threading.Thread(target=self.run)
+        self.thread = threading.Thread(target=self.run, daemon=True)
         self.thread.start()
 
     def run(self):

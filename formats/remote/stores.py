@@ -200,8 +200,10 @@ def _is_bucket_option(name: Any) -> bool:
     def knows(make: Any, where: str, options: Any) -> bool:
         try:
             make(where, **options)
-        except Exception as error:  # Any other error is about the empty value.
-            return not isinstance(error, UnknownConfigurationKeyError)
+        except UnknownConfigurationKeyError:
+            return False
+        except Exception as error:  # Unless it is `client_options` refusing the key, it is about the value.
+            return not str(error).startswith("Invalid key")
         return True
 
     # A bucket also takes the keys of `client_options`, such as "timeout", which a web server would not see.

@@ -10,10 +10,9 @@ from headrace.plan.planner import Planner
 from headrace.plan.recipe import ImageFields, ItemOp, Op
 from headrace.plan.text import call_text, declared, is_async, name_of, value_text
 from headrace.runtime.step import AUTO
-from headrace.stages import transformer
 from headrace.stages.pusher import Lend
 from headrace.stages.reader import Gather
-from headrace.stages.transformer import Fused
+from headrace.stages.transformer import FilterStep, Fused
 from headrace.steps import Call
 from headrace.transforms import Transform
 from headrace.transforms.random import salt_of
@@ -58,10 +57,8 @@ class Function(Op):
         if for_items := declared(fn, "for_items", None):
             fn = for_items(planner.batched, planner.planar)
         step = kind(name, fn, self.salt, on, self.concurrency, self.rng)
-        step.gets_indices = [*map(type, planner.steps)] == [Gather] and isinstance(
-            planner.recipe.source, range
-        )
-        planner.steps.append(step)
+        gets_indices = [*map(type, planner.steps)] == [Gather] and isinstance(planner.recipe.source, range)
+        planner.steps.append(step.replace(gets_indices=gets_indices))
 
 
 @dataclass(frozen=True)
@@ -101,16 +98,15 @@ class Map(Function, ItemOp):
             transforms, planar = [*last.transforms, *transforms], frozenset(last.planar)
             moved, as_arrays = moved + last.moved, set(last.as_arrays)
             planner.steps.pop()
-        planner.steps.append(step := Fused(transforms, planar, on, self.concurrency, moved))
         if not transform.pure:
             planner.items_on, planner.may_have_tensors = self.on or "process", True
         if transform.channels_first:
             planner.planar |= {transform.field}
-        step.as_arrays = as_arrays | (planner.tensors - planner.later_images().keys())
-        if planner.collated:
-            taken = {name for each, _ in transforms for name in each.reads_images}
-            step.collated = taken - planner.tensors - as_arrays
-        planner.tensors -= step.as_arrays
+        images = {name for each, _ in transforms for name in each.reads_images}
+        collated = images - planner.tensors - as_arrays if planner.collated else set()
+        as_arrays |= planner.tensors - planner.later_images().keys()
+        planner.tensors -= as_arrays
+        planner.steps.append(Fused(transforms, planar, on, self.concurrency, moved, collated, as_arrays))
 
     def image_fields(self, later: ImageFields) -> ImageFields:
         fn = self.fn
@@ -130,4 +126,4 @@ class Filter(Function):
     keeps_items = True
 
     def build(self, planner: Planner) -> None:
-        self.add_call(planner, transformer.Filter, "filter")
+        self.add_call(planner, FilterStep, "filter")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import ImageFields, ItemOp
 from headrace.plan.text import call_text, value_text
-from headrace.stages import transformer
+from headrace.stages.transformer import SelectStep
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Select(ItemOp):
         return dict(self.fields.items() if isinstance(self.fields, Mapping) else enumerate(self.fields))
 
     def build(self, planner: Planner) -> None:
-        planner.steps.append(transformer.Select(self.fields, planner.place(None)))
+        planner.steps.append(SelectStep(self.fields, planner.place(None)))
         names = self._old_names
         planner.planar = frozenset(new for new, old in names.items() if old in planner.planar)
         planner.borrowed |= len(set(names.values())) < len(names)

@@ -23,9 +23,8 @@ from headrace.runtime.order import Order
 from headrace.runtime.step import Step
 from headrace.stages.lister import Frontier, StreamLister
 from headrace.stages.parser import Parse
-from headrace.stages.reader import Gather, GetItem, Read, ReadTable, SourceStep, is_plain_table, reads_urls
+from headrace.stages.reader import Gather, GetItem, Read, ReadTable, is_plain_table, reads_urls
 
-_SPARE_CHUNKS = 6  # That wait for a store, beyond one for each worker. A chunk waits for its slowest request.
 _DATED_SAMPLES = 10_000
 
 
@@ -99,9 +98,7 @@ class Indexed(_Read):
             order = order_of(len(source), blocks := blocks_of(source))
             reader = source if blocks is None else source._for_reading(in_order=in_order)
         shares = blocks is not None or frontier is not None
-        steps = _steps(planner, reader, waits, shares=shares)
-        if isinstance(steps[0], SourceStep):
-            steps[0].by_blocks = blocks is not None
+        steps = _steps(planner, reader, waits, by_blocks=blocks is not None, shares_state=shares)
         planner.plan.closers.append(partial(_close, reader if shares else None, waits))
         planner.add_lister(order, frontier)
         planner.steps, planner.items_on = steps, self.on or "process"
@@ -120,7 +117,7 @@ class Indexed(_Read):
 
 
 def _gives_no_tensors(source: Any) -> bool:
-    """The first item of a list speaks for them all, since they are to be batched together."""
+    """Only a list's first item is checked, since items that are batched together are alike."""
     if type(source) in (range, list, tuple):
         return all(type(item) in IMMUTABLE for item in source[:1])
     return promises(source, "fresh_columns") and not isinstance(source, Arrays)  # It may hold any objects.
@@ -132,25 +129,13 @@ def _close(reader: Any, waits: Waits) -> None:
         reader._end_reading()
 
 
-def _steps(planner: Planner, source: Any, waits: Waits, *, shares: bool = False) -> list[Step]:
-    """A source that `shares` inflated blocks or a growing index is read in this process, for all workers."""
-    recipe, workers = planner.recipe, planner.workers
-    on, kind = recipe.start.on, type(source)
+def _steps(planner: Planner, source: Any, waits: Waits, *, by_blocks: bool, shares_state: bool) -> list[Step]:
+    recipe, on, kind = planner.recipe, planner.recipe.start.on, type(source)
     if isinstance(source, Source) and not overrides(source, "__getitem__"):
-        first_on = on or ("thread" if shares and workers else None)
-        remote, width = on is None and reads_urls(source), max(workers, 2) + _SPARE_CHUNKS
-        if kind.locate is Source.locate and kind.read is Source.read:
-            parse = Parse(source, waits, first_on, reads=False)
-            if remote and workers:  # It reads as it parses.
-                parse.on, parse.concurrency, parse.remote = "thread", width, True
-            return [parse]
-        if remote:
-            read = Read(source, waits, "loop", width, remote=True)
-        elif source.long_reads and on is None:
-            read = Read(source, waits, "loop", max(workers, 2))
-        else:
-            read = Read(source, waits, first_on)
-        return [read, Parse(source, waits, on, reads=True)]
+        reads = kind.locate is not Source.locate or kind.read is not Source.read
+        first, *rest = [*([Read(source, waits, on)] if reads else []), Parse(source, waits, on, reads=reads)]
+        remote = on is None and reads_urls(source) and (reads or planner.workers > 0)
+        return [first.replace(by_blocks=by_blocks, shares_state=shares_state, remote=remote), *rest]
     if kind in (range, list, tuple, np.ndarray, np.memmap):
         return [Gather(source, on)]
     seen_apart = any(op.calls_function for op in planner.operations + planner.outer)

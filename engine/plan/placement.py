@@ -1,4 +1,4 @@
-"""Which steps share a map stage, and where and how wide it runs."""
+"""Placement: which steps share a map stage, on which executor it runs, and with how many workers."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,8 +14,9 @@ from headrace.workers.launchers import world
 from headrace.workers.ray import cluster_cpus
 
 _LOOP_WIDTH = 16
-_DEVICE_WIDTH = 2  # Streams: one copies while the other's thread is in Python. More only queue for the GIL.
-_MOST_DECODERS = 8  # On threads. Any more queue for the GIL, and are better off as processes.
+_DEVICE_WIDTH = 2  # One stream copies while the other's thread runs Python. More only queue for the GIL.
+_MOST_DECODERS = 8  # More decoding threads than this queue for the GIL, so processes take over.
+_SPARE_CHUNKS = 6  # Beyond one for each worker, since a chunk waits for its slowest request to a store.
 
 
 class Placed(NamedTuple):
@@ -32,8 +33,8 @@ class Placed(NamedTuple):
 
 def place_steps(steps: list[Step], source: Any, workers: int, *, join: bool) -> list[Placed]:
     """Group neighbouring steps into map stages. Without `join`, only those on a device are grouped."""
-    split_for_ray(steps, workers, source)
-    spread_decoders(steps, workers)
+    steps = [_place_reading(step, workers) for step in steps]
+    steps = _spread_decoders(_split_for_ray(steps, workers, source), workers)
     groups: list[list[Step]] = []
     for step in steps:
         if groups and _can_join(groups[-1], step) and (join or step.on == "device"):
@@ -44,18 +45,20 @@ def place_steps(steps: list[Step], source: Any, workers: int, *, join: bool) -> 
 
 
 def _placed(steps: list[Step], source: Any, workers: int) -> Placed:
-    on, width = place(steps, workers)
-    for at, step in enumerate(steps):
-        step.outlives_job |= any(later.runs_user_code for later in steps[at + 1 :])
+    on, width = _executor_and_width(steps, workers)
+    steps = [
+        step.replace(outlives_job=True) if any(later.runs_user_code for later in steps[at + 1 :]) else step
+        for at, step in enumerate(steps)
+    ]
     fills = isinstance(steps[-1], Pack) and not any(step.drops_rows for step in steps)
-    if fills and len(steps) > 1 and isinstance(pack := steps[-1], Pack):
-        steps[-2].fills_batch = True
-        pack.adopts = isinstance(steps[-2], Parse) and steps[-2].fresh_columns
+    if fills and len(steps) > 1:
+        adopts = isinstance(steps[-2], Parse) and steps[-2].fresh_columns
+        steps[-2:] = steps[-2].replace(fills_batch=True), steps[-1].replace(adopts=adopts)
     reads = any(isinstance(step, Read | Parse) for step in steps)
-    return Placed(steps, on, width, limits_of(steps, on), fills, source if reads else None)
+    return Placed(steps, on, width, _limits_of(steps, on), fills, source if reads else None)
 
 
-def place(steps: list[Step], workers: int) -> tuple[str, int]:
+def _executor_and_width(steps: list[Step], workers: int) -> tuple[str, int]:
     """A map stage's kind of executor, and how many chunks it works on at once."""
     on = _executor_of(steps)
     if on is None or (on in ("process", "ray") and not workers):
@@ -68,7 +71,7 @@ def place(steps: list[Step], workers: int) -> tuple[str, int]:
 
 
 def is_elastic(steps: Sequence[Step], *, by_default: bool) -> bool:
-    """Whether a map stage finds its own width. A user's code may rely on the usual one, so it has to ask."""
+    """Whether a map stage finds its own width. The user's code may rely on a fixed one, so it must ask."""
     asked = _concurrency_of(steps)
     return asked == AUTO or (by_default and asked is None and not any(step.runs_user_code for step in steps))
 
@@ -78,21 +81,34 @@ def share_of_cluster() -> int:
     return max(cluster_cpus() // world().size, 1)
 
 
-def split_for_ray(steps: list[Step], workers: int, source: object) -> None:
+def _place_reading(step: Step, workers: int) -> Step:
+    """Place the step that reads a source's files, unless the user has."""
+    if step.on or not (isinstance(step, Read) or (isinstance(step, Parse) and step.opaque)):
+        return step
+    if step.remote:
+        on = "loop" if isinstance(step, Read) else "thread"
+        return step.replace(on=on, concurrency=max(workers, 2) + _SPARE_CHUNKS)
+    if isinstance(step, Read) and step.long_reads:
+        return step.replace(on="loop", concurrency=max(workers, 2))
+    return step.replace(on="thread") if step.shares_state and workers else step
+
+
+def _split_for_ray(steps: list[Step], workers: int, source: object) -> list[Step]:
     """A source stays on this machine unless it was given on="ray". Built-ins go with the next step on Ray."""
-    if not workers:
-        return
+    placed: list[Step] = []
     following: Step | None = None  # The nearest later step that has a place.
     for step in reversed(steps):
-        if following is not None and following.on == "ray":
+        if workers and following is not None and following.on == "ray":
             if step.on is None and isinstance(step, Read | Parse | Gather) and not isinstance(source, range):
-                step.on = "thread"
+                step = step.replace(on="thread")
             elif step.on in (None, "ray") and (not isinstance(step, Call) or isinstance(step, GetItem)):
-                step.on, step.concurrency = "ray", step.concurrency or following.concurrency
+                step = step.replace(on="ray", concurrency=step.concurrency or following.concurrency)
+        placed.insert(0, step)
         following = step if step.on else following
+    return placed
 
 
-def limits_of(steps: list[Step], on: str) -> ChunkLimits:
+def _limits_of(steps: list[Step], on: str) -> ChunkLimits:
     if on == "ray" or any(isinstance(step, SourceStep) and step.remote for step in steps):
         return REMOTE
     fuses = on != "device" and any(isinstance(step, Fused) for step in steps)
@@ -103,13 +119,16 @@ def limits_of(steps: list[Step], on: str) -> ChunkLimits:
     return BULK if fuses or (quick and any(isinstance(step, Parse | Collate) for step in steps)) else USUAL
 
 
-def spread_decoders(steps: list[Step], workers: int) -> None:
-    """Decoding is long enough to repay starting processes, and with our own sources it is sure to pickle."""
-    ours = steps and isinstance(steps[0], Read) and not steps[0].runs_user_code
-    if ours and workers > _MOST_DECODERS and _executor_of(steps[1:]) in (None, "device"):
-        for step in (step for step in steps if isinstance(step, Fused) and step.on is None):
-            if any(transform.decodes_files for transform, _ in step.transforms):
-                step.on = "process"
+def _spread_decoders(steps: list[Step], workers: int) -> list[Step]:
+    """Decoding takes long enough to repay starting processes, and a stateless source is sure to pickle."""
+    stateless = steps and isinstance(steps[0], Read) and not steps[0].runs_user_code
+    if not stateless or workers <= _MOST_DECODERS or _executor_of(steps[1:]) not in (None, "device"):
+        return steps
+    return [step.replace(on="process") if step.on is None and _decodes(step) else step for step in steps]
+
+
+def _decodes(step: Step) -> bool:
+    return isinstance(step, Fused) and any(transform.decodes_files for transform, _ in step.transforms)
 
 
 def _executor_of(steps: list[Step]) -> str | None:

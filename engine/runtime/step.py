@@ -1,12 +1,13 @@
 """Steps, and how a map stage's steps are run on one chunk, wherever that happens."""
 
+import copy
 import math
 import time
-from abc import ABC, abstractmethod
+from abc import ABCMeta, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, MutableSequence, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from dataclasses import FrozenInstanceError, dataclass, field
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -90,18 +91,29 @@ class Job:
         return self._placed[path, shape, dtype]
 
 
-class Step(ABC):
-    """Chunk to chunk. A bad sample becomes a Failure in its row; any error that is raised ends the run."""
+class _FrozenWhenMade(ABCMeta):
+    def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
+        step = super().__call__(*arguments, **keywords)
+        step._frozen = True
+        return step
+
+
+class Step(metaclass=_FrozenWhenMade):
+    """Chunk to chunk. A bad sample becomes a Failure in its row; any error that is raised ends the run.
+
+    Its public attributes cannot change once it is made. `replace` gives a copy with other values.
+    """
 
     name: str
     on: str | None = None
-    """Where it must run. With None, it runs with its neighbours."""
+    """Where it asks to run. With None, it runs with its neighbours."""
     concurrency: int | None = None
     runs_user_code = False
     """It runs code of the user's."""
     cached = False
     """Its output is kept by sample, so it draws as in epoch 0, and marks the rows that it would drop."""
     drops_rows = False
+    """It may give fewer rows than it gets."""
     light = False
     """It is so cheap that it can join a map stage of any concurrency."""
     fills_batch = False
@@ -109,12 +121,24 @@ class Step(ABC):
     outlives_job = False
     """A source or a later function may keep what it makes."""
 
+    _frozen = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._frozen and not name.startswith("_"):
+            raise FrozenInstanceError(f"cannot assign to {name!r} of a step")
+        super().__setattr__(name, value)
+
+    def replace(self, **changes: Any) -> Self:
+        step = copy.copy(self)
+        vars(step).update(changes)
+        return step
+
     def allocator(self, job: Job) -> Callable[[Any, tuple[int, ...], np.dtype[Any]], NDArray[Any]]:
         if self.outlives_job and job.owns_input:  # A worker process has a block only until it replies.
             return lambda _, shape, dtype: np.empty(shape, dtype)
         return lambda path, shape, dtype: job.allocate(path if self.fills_batch else None, shape, dtype)
 
-    def prepare(self) -> None:  # noqa: B027
+    def prepare(self) -> None:
         """Before it runs in this process, off the loop: in a run, and in each of a Loader's epochs."""
 
     @abstractmethod

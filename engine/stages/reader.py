@@ -43,11 +43,13 @@ class SourceStep(ColumnStep):
     outlives_job = opaque = True
     by_blocks = False
     """Its source decodes blocks of samples."""
+    shares_state = False
+    """Its source keeps decoded blocks or a growing index, which threads can share and processes cannot."""
     remote = False
     """It waits for a store, which takes about as long for a chunk as for one sample."""
 
-    def __init__(self, source: Source, waits: Waits, on: str | None, concurrency: int | None = None) -> None:
-        self._source, self._waits, self.on, self.concurrency = source, waits, on, concurrency
+    def __init__(self, source: Source, waits: Waits, on: str | None) -> None:
+        self._source, self._waits, self.on = source, waits, on
         self.runs_user_code = not promises(source, "stateless")
 
     @abstractmethod
@@ -72,17 +74,9 @@ class Read(SourceStep):
 
     name = "reader"
 
-    def __init__(
-        self,
-        source: Source,
-        waits: Waits,
-        on: str | None,
-        concurrency: int | None = None,
-        *,
-        remote: bool = False,
-    ) -> None:
-        super().__init__(source, waits, on, concurrency)
-        self.remote, self._by_extents = remote, not overrides(source, "read")
+    def __init__(self, source: Source, waits: Waits, on: str | None) -> None:
+        super().__init__(source, waits, on)
+        self.long_reads, self._by_extents = source.long_reads, not overrides(source, "read")
         self._small_files = promises(source, "small_files") and not has_urls(source)
         if self._by_extents and not promises(source, "small_files"):
             _note_versions(source)

@@ -30,6 +30,8 @@ class Fused(ColumnStep):
         on: str | None,
         concurrency: int | None,
         moved: int = 0,
+        collated: Collection[Hashable] = (),
+        as_arrays: Collection[Hashable] = (),
     ) -> None:
         """The last `moved` of the transforms were written after the batch that this step now precedes."""
         self.name = f"transformer({', '.join(type(transform).__name__ for transform, _ in transforms)})"
@@ -38,9 +40,9 @@ class Fused(ColumnStep):
         self._seeder = Seeder([transform for transform, _ in self._impure])
         self.runs_user_code = bool(self._impure)
         self.asked_on, self.on = on, on or ("process" if self._impure else None)
-        self.collated: Collection[Hashable] = ()
+        self.collated = collated
         """The fields whose arrays may have been collated from tensors."""
-        self.as_arrays: Collection[Hashable] = ()
+        self.as_arrays = as_arrays
         """The fields that the batch left as tensors only for these transforms. They leave as arrays."""
 
     def prepare(self) -> None:
@@ -91,8 +93,9 @@ class Fused(ColumnStep):
             done = super().__call__(chunk, job)
         if self.moved and done.failed:
             # A failure in a moved transform is a failure of the batch's map, which on_error must not skip.
-            unmoved = Fused(self.transforms[: -self.moved], self.planar, self.on, self.concurrency)
-            unmoved.collated = self.collated
+            unmoved = Fused(
+                self.transforms[: -self.moved], self.planar, self.on, None, collated=self.collated
+            )
             for row, item in enumerate(done.data):
                 if type(item) is Failure and not unmoved._make(chunk.pick([row]), row, job).failed:
                     done.data[row] = replace(item, fatal=True)
@@ -113,7 +116,7 @@ class Fused(ColumnStep):
         return fields.columns()
 
 
-class Select(ColumnStep):
+class SelectStep(ColumnStep):
     light = True
 
     def __init__(self, fields: Sequence[Hashable] | Mapping[str, Hashable], on: str | None) -> None:
@@ -141,7 +144,7 @@ class Detach(Step):
         return chunk if self.skips(chunk) else chunk.holding(list(map(detached, chunk.items())))
 
 
-class Filter(Call):
+class FilterStep(Call):
     keep, drops_rows = bool, True
 
     def assemble(self, results: Chunk, inputs: list[Any]) -> Chunk:
@@ -153,6 +156,6 @@ class Filter(Call):
 
 
 class Expand(Call):
-    """Replaces each item with the list of its offspring, for `Flatten` to lay out."""
+    """Replaces each item with the list of the items made from it, for `Flatten` to lay out."""
 
     keep = list

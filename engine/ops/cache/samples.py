@@ -62,9 +62,7 @@ def cache_steps(store: Store, table: Table | None, planner: Planner, salt: int) 
     """Put the planner's waiting steps between a lookup in the cache and a write to it."""
     samples = Samples(store, table, salt)
     planner.add(Lookup(samples))
-    for step in planner.steps:
-        step.cached = True
-    planner.steps.append(StoreAndLoad(samples))
+    planner.steps = [*(step.replace(cached=True) for step in planner.steps), StoreAndLoad(samples)]
 
 
 class Samples:

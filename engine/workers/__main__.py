@@ -22,7 +22,7 @@ from headrace.workers import wire
 from headrace.workers.inherited import LOW_DESCRIPTORS, become_worker, mirror_descriptors
 from headrace.workers.overlay import Setup
 from headrace.workers.process import ProcessProgram
-from headrace.workers.supervisor import Server, map_progress, report_stacks
+from headrace.workers.supervisor import Server, StatusFile
 from headrace.workers.task import lower_priority
 
 _PR_SET_PDEATHSIG = 1
@@ -118,11 +118,11 @@ def main(socket: int, status: int, stderr: int, number: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     lower_priority()
     become_worker(number)
-    socket, status = _renumbered(socket), _renumbered(status)
+    socket, status_file = _renumbered(socket), StatusFile(_renumbered(status))
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    report_stacks(status)
+    status_file.take_stacks()
     try:
-        ProcessServer(Connection(socket), map_progress(status)).serve()
+        ProcessServer(Connection(socket), status_file.map_progress()).serve()
     except (EOFError, ConnectionError):
         os._exit(0)  # Without waiting for threads that a function may have started.
 

@@ -27,13 +27,10 @@ from headrace.workers.supervisor import (
     Message,
     Program,
     RemoteTask,
+    StatusFile,
     Supervisor,
     Worker,
     WorkerLost,
-    dump_stack,
-    map_progress,
-    read_status,
-    start_status,
 )
 
 _POLL_SECONDS = 0.05
@@ -93,7 +90,7 @@ def _close(supervisor: Supervisor, owner: int) -> None:
 
 
 class ProcessProgram(Program):
-    """Its pickle is in a file that every worker maps, so the workers share a data set's arrays."""
+    """A program whose pickle is in a file that every worker maps, so they share a data set's arrays."""
 
     recipient = "a worker process"
 
@@ -105,7 +102,7 @@ class ProcessProgram(Program):
         self._descriptor, self.spans = wire.write_program(self._pickle(local=True))
 
     def descriptors(self, cleanup: contextlib.ExitStack) -> list[int]:
-        """Of the pickle and the arena. They are duplicates, since `close` may come while they are sent."""
+        """Duplicates of the pickle's and the arena's descriptors, which `close` could close in mid-send."""
         copies = []
         with self._lock:
             if self.closed:
@@ -138,10 +135,10 @@ class Process(Worker):
             raise Error(f"a worker process could not be started: {error}") from error
 
     def _spawn(self, number: int, resources: contextlib.ExitStack) -> None:
-        self._status = anonymous_file("status")
-        resources.callback(os.close, self._status)
-        start_status(self._status)
-        self._progress = map_progress(self._status)
+        self._status = StatusFile(status := anonymous_file("status"))
+        resources.callback(os.close, status)
+        self._status.start()
+        self._progress = self._status.map_progress()
         ours, theirs = socket.socketpair()
         for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
             ours.setsockopt(socket.SOL_SOCKET, option, _STALL)
@@ -153,12 +150,12 @@ class Process(Worker):
         self._replies.register(self._connection, select.POLLIN)
         path = os.pathsep.join(map(os.path.abspath, sys.path))
         with theirs, open(os.dup(2), "wb", buffering=0) as stderr:
-            descriptors = theirs.fileno(), self._status, stderr.fileno()
+            descriptors = theirs.fileno(), status, stderr.fileno()
             # `multiprocessing` would import the user's script again.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "headrace.workers", *map(str, [*descriptors, number])],
                 stdin=subprocess.DEVNULL,
-                stderr=self._status,  # Only during start-up, so that a failure to start can be reported.
+                stderr=status,  # Only during start-up, so that a failure to start can be reported.
                 pass_fds=descriptors,
                 process_group=0,  # The worker gets no Ctrl-C, and its children can be killed with it.
                 env={**os.environ, **worker_variables(), "PYTHONPATH": path},
@@ -222,15 +219,14 @@ class Process(Worker):
         return watch.overrun(frozen=stopped is not None)
 
     def _lost(self, how: str = "", *, dump: bool = False) -> WorkerLost:
-        if dump:
-            dump_stack(self.pid)
         if not how:
             with self._reaping, contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(2 * _POLL_SECONDS)  # The socket closes just before the process ends.
+        status = self._status.read(self.pid if dump else None)
         self.kill()
         code = self._process.returncode
         how = how or (f"exited with status {code}" if code >= 0 else f"died of {_signal_name(-code)}")
-        return WorkerLost(how, read_status(self._status), exited=code >= 0)
+        return WorkerLost(how, status, exited=code >= 0)
 
     def kill(self) -> None:
         with self._reaping:

@@ -24,7 +24,7 @@ from headrace.memory.arena import Slot
 from headrace.memory.region import Bytes, address_of
 from headrace.runtime.chunk import Chunk
 from headrace.runtime.failure import Failure, describe
-from headrace.runtime.step import NO_ROW, Result, Step, Stopped, Watch
+from headrace.runtime.step import Result, Step, Stopped, Watch
 from headrace.workers import wire
 from headrace.workers.inherited import worker_variables
 from headrace.workers.overlay import Setup
@@ -35,14 +35,10 @@ from headrace.workers.supervisor import (
     RemoteTask,
     Server,
     Status,
+    StatusFile,
     Supervisor,
     Worker,
     WorkerLost,
-    dump_stack,
-    map_progress,
-    read_status,
-    report_stacks,
-    start_status,
 )
 from headrace.workers.task import WORKERS_CLOSED
 
@@ -86,7 +82,7 @@ def _remote(definition: Any) -> Any:
 
 
 class RayProgram(Program):
-    """Its pickle is in the object store. It has actors of its own, which end when it closes."""
+    """A program whose pickle is in the object store. It has its own actors, which end when it closes."""
 
     recipient = "a Ray actor"
 
@@ -100,9 +96,8 @@ class RayProgram(Program):
         parcel = self._pickle(local=False)
         # Every file of records bears on the ids, so all of them are checked before the first chunk.
         files = [os.fspath(file) for source in sources if source is not None for file in source.data_files()]
-        self.reference = connection().put(
-            (parcel, _stamps([*self.snapshot.paths, *files]), self.snapshot.setup)
-        )
+        stamps = _stamps([*self.snapshot.paths, *files])
+        self.reference = connection().put((parcel, stamps, self.snapshot.setup))
         self._group = group if group and any(each.get("CPU", 0) >= 1 for each in group.bundle_specs) else None
         self._patience = float(os.environ.get("HEADRACE_RAY_WAIT") or _WAIT_SECONDS)
         self._starved_since, self._longest_starved = time.monotonic(), 0.0
@@ -176,14 +171,10 @@ class Actor(Worker):
             if (group := program.spare_group(self.started_at)) and len(self._handles) == 1:
                 self._request_cpu(strategies.PlacementGroupSchedulingStrategy(group))
         if (error := (first := done.pop()).exception()) is not None:
-            raise WorkerLost(f"could not start: {describe(error)}")
+            raise WorkerLost(f"could not start: {describe(error)}", Status())
         for other in self._handles.keys() - {first}:
             connection().kill(self._handles[other])
-        self._handle, self._handles, self.node = (
-            self._handles[first],
-            {first: self._handles[first]},
-            first.result(),
-        )
+        self._handle, self.node = self._handles[first], first.result()
 
     def load(self, program: RayProgram) -> None:
         self._wait_for_cpu(program)
@@ -221,27 +212,25 @@ class Actor(Worker):
     def _has_overrun(self, watch: Watch, timeout: float) -> bool:
         if time.monotonic() - self._checked_at < timeout / _CHECKS_PER_TIMEOUT:
             return False
-        status = self._status(self._reply)
-        self._progress[:] = status.progress if status else [0, NO_ROW, 0, 0]
+        self._progress[:] = self._status(self._reply).progress
         self._checked_at = time.monotonic()
         return watch.overrun()
 
     def _lost(self, how: str, *, dump: bool = False) -> WorkerLost:
         return WorkerLost(how, self._status(Future(), dump=dump, remove=True))
 
-    def _status(self, unless: Future[Any], *, dump: bool = False, remove: bool = False) -> Status | None:
+    def _status(self, unless: Future[Any], *, dump: bool = False, remove: bool = False) -> Status:
         """A task on the actor's node reads the status file, since a stuck or dead actor cannot."""
         assert self.node is not None
-        there = connection().util.scheduling_strategies.NodeAffinitySchedulingStrategy(
-            self.node.id, soft=False
-        )
+        strategies = connection().util.scheduling_strategies
+        there = strategies.NodeAffinitySchedulingStrategy(self.node.id, soft=False)
         task = _remote(_read_status_file).options(num_cpus=0, max_retries=0, scheduling_strategy=there)
-        status: Future[Status | None] = task.remote(self._name, self.node.pid, dump, remove).future()
+        status: Future[Status] = task.remote(self._name, self.node.pid, dump, remove).future()
         deadline = time.monotonic() + _STATUS_SECONDS
         while not wait([status], _POLL_SECONDS).done:
             if self._killed or unless.done() or time.monotonic() > deadline:
-                return None
-        return None if status.exception() else status.result()
+                return Status()
+        return Status() if status.exception() else status.result()
 
     def kill(self) -> None:
         self._killed = True
@@ -327,11 +316,11 @@ def _status_file(name: str) -> Iterator[Any]:
     with open(path := os.path.join(tempfile.gettempdir(), name), "x+b", buffering=0) as file:
         try:
             try:
-                start_status(file.fileno())
+                (status := StatusFile(file.fileno())).start()
             except OSError as error:  # Name the folder that is full.
                 raise OSError(error.errno, error.strerror, tempfile.gettempdir()) from None
-            report_stacks(file.fileno())
-            yield map_progress(file.fileno())
+            status.take_stacks()
+            yield status.map_progress()
         finally:
             faulthandler.disable()
             faulthandler.unregister(signal.SIGUSR1)
@@ -340,16 +329,14 @@ def _status_file(name: str) -> Iterator[Any]:
                     os.unlink(path)
 
 
-def _read_status_file(name: str, pid: int, dump: bool, remove: bool) -> Status | None:
-    """None if the actor is between jobs."""
+def _read_status_file(name: str, pid: int, dump: bool, remove: bool) -> Status:
+    """There is no file while the actor is between jobs."""
     path = os.path.join(tempfile.gettempdir(), name)
     with contextlib.suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
         if remove:
             os.unlink(path)
-        if dump:
-            dump_stack(pid)
-        return read_status(file.fileno())
-    return None
+        return StatusFile(file.fileno()).read(pid if dump else None)
+    return Status()
 
 
 def _stamps(paths: Iterable[str]) -> Stamps:

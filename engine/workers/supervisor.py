@@ -58,14 +58,19 @@ _log = logging.getLogger("headrace")
 _program_numbers = itertools.count()
 
 
-class WorkerLost(Exception):
-    """The worker died, or must be killed. The message goes on from "It", as in "died of SIGKILL"."""
+class Status(NamedTuple):
+    progress: Sequence[int] = (0, NO_ROW, 0, 0)
+    stack: str = ""
 
-    def __init__(self, how: str, status: "Status | None" = None, *, exited: bool = False) -> None:
-        super().__init__(f"{how}\n{status.stack}".rstrip() if status else how)
-        self.step, self.row = (status.progress[STEP], status.progress[ROW]) if status else (0, NO_ROW)
+
+class WorkerLost(Exception):
+    """The worker died, or must be killed. The message says how, as in "died of SIGKILL"."""
+
+    def __init__(self, how: str, status: Status, *, exited: bool = False) -> None:
+        super().__init__(f"{how}\n{status.stack}".rstrip())
+        self.step, self.row = status.progress[STEP], status.progress[ROW]
         self.exited = exited
-        """The process ended by its own doing, and not by a signal."""
+        """The process exited by itself, and was not ended by a signal."""
 
 
 class Program:
@@ -389,39 +394,32 @@ class Server(ABC):
                 return pack(result)
 
 
-class Status(NamedTuple):
-    """What a worker keeps in its status file, which can be read even when the worker is stuck or dead."""
+class StatusFile:
+    """A worker's progress and then any dump of its stack. It can be read when the worker is stuck or dead."""
 
-    progress: list[int]
-    stack: str
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
 
+    def start(self) -> None:
+        os.write(self.descriptor, _PROGRESS.pack(0, NO_ROW, 0, 0))
 
-def start_status(descriptor: int) -> None:
-    os.write(descriptor, _PROGRESS.pack(0, NO_ROW, 0, 0))
+    def map_progress(self) -> Any:
+        return Region(self.descriptor).view(0, _PROGRESS.size).data.cast("q")
 
+    def take_stacks(self) -> None:
+        """In the worker: dump the stack here on a crash, or when `read` asks for it."""
+        faulthandler.enable(self.descriptor)
+        faulthandler.register(signal.SIGUSR1, self.descriptor)
 
-def map_progress(descriptor: int) -> Any:
-    return Region(descriptor).view(0, _PROGRESS.size).data.cast("q")
-
-
-def report_stacks(descriptor: int) -> None:
-    """In a worker: write its stack to its status file if it crashes, or on `dump_stack`."""
-    faulthandler.enable(descriptor)
-    faulthandler.register(signal.SIGUSR1, descriptor)
-
-
-def dump_stack(pid: int) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        os.kill(pid, signal.SIGUSR1)
-    time.sleep(_DUMP_SECONDS)
-
-
-def read_status(descriptor: int) -> Status | None:
-    """None if the worker has only just created the file."""
-    data = os.pread(descriptor, 1 << 16, 0)
-    if len(data) < _PROGRESS.size:
-        return None
-    return Status(list(_PROGRESS.unpack_from(data)), data[_PROGRESS.size :].decode(errors="replace"))
+    def read(self, dump_pid: int | None = None) -> Status:
+        """The process `dump_pid` is first made to dump its stack."""
+        if dump_pid is not None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(dump_pid, signal.SIGUSR1)
+            time.sleep(_DUMP_SECONDS)
+        if len(data := os.pread(self.descriptor, 1 << 16, 0)) < _PROGRESS.size:  # Not started yet.
+            return Status()
+        return Status(_PROGRESS.unpack_from(data), data[_PROGRESS.size :].decode(errors="replace"))
 
 
 @contextlib.contextmanager

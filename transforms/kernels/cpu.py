@@ -7,9 +7,6 @@ the results are the same on every processor, and the CUDA kernels can match them
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 
 from headrace.formats.columns import Ints
 from headrace.formats.native import helper, keep_alive, kernel, pointer
@@ -35,8 +32,6 @@ TARGET_DTYPES = (np.uint8, np.float32)
 READS_IN_PLACE = True
 copy, moments = windows.copy, windows.moments
 in_place = cpu_in_place
-
-_LANES = ir.VectorType(ir.FloatType(), 4)
 
 
 def address(array: Any) -> int:
@@ -110,70 +105,40 @@ def _blend_rows(
             out[i] = out[i] + np.float32(upper[i]) * a + np.float32(lower[i]) * b
 
 
-@intrinsic
-def _blend_pixel(_: Any, target: Any, source: Any, step: Any, weights: Any, taps: Any) -> Any:
-    """Write four floats at `target`: the weighted sum of `taps` pixels that lie `step` bytes apart.
-
-    `target`, `source` and `weights` are addresses. The sum is unrolled, so `taps` must be a literal. LLVM's
-    vectorisers do not find this form by themselves.
-    """
-    if not isinstance(taps, types.IntegerLiteral):
-        return None
-
-    def generate(_: Any, builder: Any, __: Any, arguments: Any) -> None:
-        target, source, step, weights, _ = arguments
-        total = None
-        for tap in range(taps.literal_value):
-            term = _weighted(builder, source, step, weights, ir.IntType(64)(tap))
-            total = term if total is None else builder.fadd(total, term)
-        builder.store(total, builder.inttoptr(target, _LANES.as_pointer()), align=4)
-
-    return types.void(*[types.int64] * 4, taps), generate
-
-
-@intrinsic
-def _add_to_pixel(_: Any, target: Any, source: Any, step: Any, weights: Any, tap: Any) -> Any:
-    """Add one more tap to what `_blend_pixel` wrote."""
-
-    def generate(_: Any, builder: Any, __: Any, arguments: Any) -> None:
-        lanes = builder.inttoptr(arguments[0], _LANES.as_pointer())
-        term = _weighted(builder, *arguments[1:])
-        builder.store(builder.fadd(builder.load(lanes, align=4), term), lanes, align=4)
-
-    return types.void(*[types.int64] * 5), generate
-
-
-def _weighted(builder: Any, source: Any, step: Any, weights: Any, tap: Any) -> Any:
-    address = builder.add(source, builder.mul(step, tap))
-    pixel = builder.load(builder.inttoptr(address, _LANES.as_pointer()), align=4)
-    weight = builder.load(builder.gep(builder.inttoptr(weights, ir.FloatType().as_pointer()), [tap]))
-    first = builder.insert_element(_LANES(ir.Undefined), weight, ir.IntType(32)(0))
-    spread = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), 4)([0] * 4))
-    return builder.fmul(pixel, spread)
+@helper
+def _blend_rgb(line: Any, row: Any, offsets: Any, weights: Any, taps: int, width: int) -> None:
+    for x in range(width):
+        at, weight = offsets[x], weights[x * taps]
+        red, green, blue = row[at] * weight, row[at + 1] * weight, row[at + 2] * weight
+        for tap in range(1, taps):
+            weight = weights[x * taps + tap]
+            red += row[at + 3 * tap] * weight
+            green += row[at + 3 * tap + 1] * weight
+            blue += row[at + 3 * tap + 2] * weight
+        line[3 * x], line[3 * x + 1], line[3 * x + 2] = red, green, blue
 
 
 @kernel
 def _blend_columns(
-    line: int, step: int, row: int, offsets: int, weights: int, pitch: int, taps: int, count: int, like: Any
+    line: Any, row: Any, offsets: Any, weights: Any, taps: int, width: int, channels: int
 ) -> None:
-    """The horizontal pass, four channels at a time. A spare lane lands on the next pixel, written later."""
-    offset = pointer(offsets, like)
-    if step <= 16 and taps == 2:
-        for x in range(count):
-            _blend_pixel(line + x * step, row + offset[x], step, weights + x * pitch, 2)
-    elif step <= 16 and taps == 3:
-        for x in range(count):
-            _blend_pixel(line + x * step, row + offset[x], step, weights + x * pitch, 3)
-    elif step <= 16 and taps == 4:
-        for x in range(count):
-            _blend_pixel(line + x * step, row + offset[x], step, weights + x * pitch, 4)
-    else:
-        for x in range(count):
-            for lane in range(0, step, 16):
-                target, source = line + x * step + lane, row + offset[x] + lane
-                _blend_pixel(target, source, step, weights + x * pitch, 1)
+    """The horizontal pass. A constant number of taps lets the compiler unroll the sum."""
+    if channels != 3:
+        for x in range(width):
+            for channel in range(channels):
+                at = offsets[x] + channel
+                total = row[at] * weights[x * taps]
                 for tap in range(1, taps):
-                    _add_to_pixel(target, source, step, weights + x * pitch, tap)
+                    total += row[at + tap * channels] * weights[x * taps + tap]
+                line[x * channels + channel] = total
+    elif taps == 2:
+        _blend_rgb(line, row, offsets, weights, 2, width)
+    elif taps == 3:
+        _blend_rgb(line, row, offsets, weights, 3, width)
+    elif taps == 4:
+        _blend_rgb(line, row, offsets, weights, 4, width)
+    else:
+        _blend_rgb(line, row, offsets, weights, taps, width)
 
 
 @helper
@@ -192,7 +157,6 @@ def _render(
     table: Any, affine: Any, radius: int, antialias: bool, planar: bool, source: Any, target: Any
 ) -> None:
     channels = affine.shape[2]
-    step = 4 * channels
     for image in range(len(table)):
         entry = table[image]
         y_starts, y_counts, y_weights = _taps(entry[Y_AXIS:], radius, antialias)
@@ -216,14 +180,15 @@ def _render(
         offsets, weights = np.empty(width, np.int64), np.empty((width, taps), np.float32)
         for x in range(width):
             unflipped = width - 1 - x if entry[FLIP] else x
-            offsets[x] = (x_starts[unflipped] - left) * step if x_counts[unflipped] else 4 * span
+            offsets[x] = (x_starts[unflipped] - left) * channels if x_counts[unflipped] else span
             for tap in range(taps):
                 weights[x, tap] = x_weights[unflipped, tap]
             for channel in range(channels):
                 gain[x * channels + channel] = affine[0, image, channel]
                 bias[x * channels + channel] = affine[1, image, channel]
         copies_rows = span == items and entry[X_AXIS + BOX_LENGTH] == entry[X_AXIS + SIZE] and not entry[FLIP]
-        offsets_at, weights_at = np.int64(offsets.ctypes.data), np.int64(weights.ctypes.data)
+        offsets_at = pointer(np.int64(offsets.ctypes.data), offsets)
+        weights_at = pointer(np.int64(weights.ctypes.data), weights)
 
         for y in range(height):
             if y_counts[y] and span:
@@ -231,9 +196,7 @@ def _render(
                 blended = line if copies_rows else row
                 _blend_rows(blended, first, entry[PITCH], y_weights[y], y_counts[y], span, source)
                 if not copies_rows:
-                    _blend_columns(
-                        line_at, step, row_at, offsets_at, weights_at, 4 * taps, taps, width, offsets
-                    )
+                    _blend_columns(line, row, offsets_at, weights_at, taps, width, channels)
             else:
                 for i in range(items):
                     line[i] = 0

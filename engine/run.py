@@ -17,6 +17,7 @@ from headrace.execution import Runtime
 from headrace.formats.errors import Error, SampleError
 from headrace.ops.shard import Shard
 from headrace.plan.recipe import Recipe
+from headrace.plan.state import run_state
 from headrace.plan.text import name_of
 from headrace.runtime.chunk import Chunk
 from headrace.runtime.driver import OnCallersLoop, OnPrivateLoop
@@ -217,7 +218,7 @@ class Run(Generic[T_co]):
         """
         runtime = self._started()
         epoch, cursor = self._position(self._last)
-        return {**runtime.identity, "cursor": list(cursor), **({"epoch": epoch} if epoch else {})}
+        return run_state(runtime.identity, cursor) | ({"epoch": epoch} if epoch else {})
 
     def _position(self, last: tuple[Chunk, int] | None) -> Position:
         """The position after the item `last`, or with None, the one where reading started."""

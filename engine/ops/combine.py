@@ -49,7 +49,7 @@ class Tap:
     def __init__(self, input: Input, output: Chunks, cursor: tuple[int, ...]) -> None:
         self._input, self._output = input, output
         self._chunk: Chunk | None = None
-        self.cursor = np.array(cursor or [0] * input.cursor_width, np.int64)
+        self.cursor = np.array(cursor) if cursor else np.zeros(input.cursor_width, np.int64)
         """The input's cursor after the last item that was taken."""
 
     @property

@@ -9,9 +9,12 @@ from typing import Any
 
 from headrace.plan.contents import sample_contents
 from headrace.plan.recipe import Op, Recipe
+from headrace.runtime.cursor import Cursor, decode, encode, needs_notes
 from headrace.runtime.epochs import Position
 
 VERSION = 1
+NEWER_VERSION = 2
+"""That of a state which a reader of version 1 alone would misread."""
 LOADER_VERSION = 1
 _EPOCHS = 2**40  # An endless repeat numbers a million epochs for each, and those must fit in an int64.
 _FIELDS = {"seed": int, "data": str, "recipe": str, "cursor": list}
@@ -51,18 +54,18 @@ def epoch_of(state: Mapping[str, Any] | None, wanted: Any) -> int:
 def check_format(state: Any) -> None:
     if not isinstance(state, Mapping) or "version" not in state:
         raise ValueError(f"state must be what Run.state_dict() gave, not {state!r:.200}")
-    if state["version"] != VERSION:
+    if state["version"] not in (VERSION, NEWER_VERSION):
         raise ValueError(
-            f"the state has format version {state['version']!r}, but this release reads {VERSION}"
+            f"the state has format version {state['version']!r}, "
+            f"but this release reads {VERSION} and {NEWER_VERSION}"
         )
     for name, kind in _FIELDS.items():
         if not isinstance(state.get(name), kind):
             raise ValueError(f"the state is damaged: its {name!r} is {state.get(name)!r:.200}")
-    if not all(type(number) is int and 0 <= number < 2**62 for number in state["cursor"]):
-        raise ValueError(f"the state is damaged: its cursor is {state['cursor']!r:.200}")
+    decode(state, needed=False)
 
 
-def cursor_of(state: Mapping[str, Any], ours: Mapping[str, Any], width: int) -> tuple[int, ...]:
+def cursor_of(state: Mapping[str, Any], ours: Mapping[str, Any], width: int) -> Cursor:
     for name in ("seed", "data", "recipe"):
         if state[name] != ours[name]:
             raise ValueError(
@@ -77,12 +80,15 @@ def cursor_of(state: Mapping[str, Any], ours: Mapping[str, Any], width: int) -> 
         raise ValueError(
             f"the state does not fit: its cursor has {len(state['cursor'])} numbers, not {width}"
         )
-    return tuple(state["cursor"])
+    return decode(state, needed=state["version"] == NEWER_VERSION)
+
+
+def run_state(identity: Mapping[str, Any], cursor: Cursor) -> dict[str, Any]:
+    return {**identity, **({"version": NEWER_VERSION} if needs_notes(cursor) else {}), **encode(cursor)}
 
 
 def loader_state(position: Position, identity: Mapping[str, Any]) -> dict[str, Any]:
-    run = {**identity, "cursor": list(position.cursor)}
-    return {"version": LOADER_VERSION, "epoch": position.epoch, "run": run}
+    return {"version": LOADER_VERSION, "epoch": position.epoch, "run": run_state(identity, position.cursor)}
 
 
 def loader_position(state: Any, identity: Mapping[str, Any]) -> Position:

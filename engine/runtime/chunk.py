@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from headrace.batch import EPOCH, ID, KEY, MASK, Batch, Rows, as_batch, rows_of
 from headrace.formats.columns import IMMUTABLE, SCALARS, Columns, Ints, like, map_leaves, to_samples
+from headrace.runtime.cursor import Noted
 from headrace.runtime.failure import Failure
 from headrace.transforms.fields import is_tensor as is_tensor
 from headrace.transforms.random import Keys, derive
@@ -29,7 +30,7 @@ class Chunk:
 
     rows: Rows
     cursors: Ints
-    """For each item, where each stage so far would resume to give the next one."""
+    """For each item, where each stage so far would resume to give the next one. See also `cursor.py`."""
     data: Columns = None
     members: list[Rows] | None = None
     """The rows of each batch."""
@@ -88,9 +89,10 @@ class Chunk:
         """The same items, with other rows and cursors. `dataclasses.replace` would be too slow here."""
         return Chunk(rows, cursors, self.data, self.members, self.failed, self.packed, self.item_bytes)
 
-    def counted(self, counts: ArrayLike) -> "Chunk":
-        """With one more number on each cursor."""
-        cursors = np.empty((len(self), self.cursors.shape[1] + 1), np.int64)
+    def counted(self, counts: ArrayLike | Noted) -> "Chunk":
+        """With one more entry on each cursor: numbers, a `Noted` for all, or a `cursor.column`."""
+        dtype = np.result_type(self.cursors, counts := np.asarray(counts))
+        cursors = np.empty((len(self), self.cursors.shape[1] + 1), dtype)
         cursors[:, :-1], cursors[:, -1] = self.cursors, counts
         return self.at(self.rows, cursors)
 

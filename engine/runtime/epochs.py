@@ -16,6 +16,7 @@ import anyio
 from headrace.formats.errors import Error
 from headrace.runtime.channel import Channel
 from headrace.runtime.chunk import Chunk
+from headrace.runtime.cursor import Cursor
 from headrace.runtime.graph import Chunks, Context, Shared, Stage, helpers, run_chain
 from headrace.runtime.stats import Meter
 from headrace.runtime.waiting import call_soon
@@ -92,7 +93,7 @@ async def run_epochs(
 
 class Position(NamedTuple):
     epoch: int
-    cursor: tuple[int, ...] = ()
+    cursor: Cursor = ()
 
 
 class Request(NamedTuple):

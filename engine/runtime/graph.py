@@ -14,6 +14,7 @@ from headrace.memory.arena import Arena
 from headrace.runtime.budget import Budget
 from headrace.runtime.channel import Channel
 from headrace.runtime.chunk import Chunk
+from headrace.runtime.cursor import Cursor, Noted, number_of
 from headrace.runtime.failure import raisable
 from headrace.runtime.stats import Meter, Work
 from headrace.runtime.step import Executor
@@ -51,7 +52,7 @@ class Context:
 
     shared: Shared
     epoch: int = 0
-    cursor: tuple[int, ...] = ()
+    cursor: Cursor = ()
     listed: anyio.Event = field(default_factory=anyio.Event)
     """Set when the lister has nothing more to send. The next epoch then starts, behind this one."""
     previous: anyio.Event | None = None
@@ -64,7 +65,12 @@ class Context:
     @property
     def count(self) -> int:
         """The number that this stage put on the cursor."""
-        return self.cursor[-1] if self.cursor else 0
+        return number_of(self.cursor[-1]) if self.cursor else 0
+
+    @property
+    def note(self) -> Any:
+        """The note on that number, or None. It may come from a damaged state, so check its form."""
+        return self.cursor[-1].saved() if self.cursor and isinstance(self.cursor[-1], Noted) else None
 
     @property
     def replayed(self) -> int:
@@ -102,7 +108,7 @@ async def run_chain(
     outboxes = [*inboxes[1:], outbox]
     scopes = [anyio.CancelScope() for _ in stages]
 
-    async def run_stage(index: int, cursor: tuple[int, ...]) -> None:
+    async def run_stage(index: int, cursor: Cursor) -> None:
         try:
             with scopes[index]:
                 await stages[index].run(inboxes[index], outboxes[index], replace(context, cursor=cursor))

@@ -159,7 +159,9 @@ def test_a_state_that_does_not_fit(saved, other):
 @pytest.mark.parametrize(
     "damage",
     [
-        {"version": 2},
+        {"version": 3},
+        {"notes": {"7": 1}},
+        {"notes": []},
         {"cursor": None},
         {"cursor": [-1]},
         {"cursor": [1.5]},

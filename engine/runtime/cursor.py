@@ -1,0 +1,63 @@
+"""Cursors whose numbers carry notes, and their form in a saved state.
+
+An array of cursors has the dtype `object` once it holds a `Noted`. A note therefore lives for just as long as
+some item's cursor refers to it. Code that builds such an array must take the dtype from the cursors it has.
+"""
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Cursor = tuple[Any, ...]
+"""Each entry is an int or a `Noted`."""
+
+
+@dataclass(slots=True)
+class Noted:
+    """A cursor's number, with a value that its stage gets back as `Context.note` on a resume."""
+
+    number: int
+    note: Any
+    """Fit for JSON, and never changed afterwards."""
+    needed: bool = True
+    """The number alone would resume wrongly, so the state gets format version 2."""
+
+    def saved(self) -> Any:
+        """The note for a state. A subclass can override this to do the work only when a state is taken."""
+        return self.note
+
+
+def column(entries: Sequence[Any]) -> NDArray[Any]:
+    """Entries as an array, such as `Chunk.counted` takes."""
+    return np.fromiter(entries, object, len(entries))
+
+
+def number_of(entry: Any) -> int:
+    return entry.number if isinstance(entry, Noted) else int(entry)
+
+
+def needs_notes(cursor: Iterable[Any]) -> bool:
+    return any(isinstance(entry, Noted) and entry.needed for entry in cursor)
+
+
+def encode(cursor: Sequence[Any]) -> dict[str, Any]:
+    """The keys of a state: the numbers, and any notes by their places."""
+    notes = {str(at): entry.saved() for at, entry in enumerate(cursor) if isinstance(entry, Noted)}
+    return {"cursor": list(map(number_of, cursor)), **({"notes": copy.deepcopy(notes)} if notes else {})}
+
+
+def decode(saved: Mapping[str, Any], *, needed: bool) -> Cursor:
+    """The inverse of `encode`. It raises ValueError if `saved` is damaged."""
+    numbers, notes = saved.get("cursor"), saved.get("notes", {})
+    if not isinstance(numbers, list) or not all(type(each) is int and 0 <= each < 2**62 for each in numbers):
+        raise ValueError(f"the state is damaged: its cursor is {numbers!r:.200}")
+    if not isinstance(notes, Mapping) or not notes.keys() <= set(map(str, range(len(numbers)))):
+        raise ValueError(f"the state is damaged: its notes are {notes!r:.200}")
+    return tuple(
+        Noted(number, copy.deepcopy(notes[str(at)]), needed) if str(at) in notes else number
+        for at, number in enumerate(numbers)
+    )

@@ -9,9 +9,11 @@ from headrace.formats.columns import Ints, map_leaves
 from headrace.transforms.kernels.pixels import on_device
 
 Rows = Ints
-"""Four integers for each row: its index in the source, its epoch, its random key, and its mask."""
+"""For each row: its index in the source, its epoch, its random key, its mask, and its pipeline in a mix."""
 
-ID, EPOCH, KEY, MASK = range(4)
+ROW_WIDTH = 5
+ID, EPOCH, KEY, MASK, SOURCE = range(ROW_WIDTH)
+NO_SOURCE = -1
 
 
 class Batch(dict[Any, Any]):
@@ -25,7 +27,7 @@ class Batch(dict[Any, Any]):
         (array([6, 7]), array([1, 2]), 0)
     """
 
-    _rows: Rows = np.zeros((0, 4), np.int64)
+    _rows: Rows = np.zeros((0, ROW_WIDTH), np.int64)
 
     @property
     def ids(self) -> NDArray[np.int64]:
@@ -38,6 +40,11 @@ class Batch(dict[Any, Any]):
         return self._rows[..., MASK].astype(bool)
 
     @property
+    def sources(self) -> NDArray[np.int64]:
+        """For each row, the number of its pipeline in the outermost `mix` or `concat`, or -1 for none."""
+        return self._rows[..., SOURCE].copy()
+
+    @property
     def epoch(self) -> int:
         """The epoch of the first row."""
         return int(self._rows[..., EPOCH].flat[0])
@@ -47,7 +54,7 @@ class Batch(dict[Any, Any]):
         return {field: map_leaves(as_tensor, column) for field, column in self.items()}
 
     def copy(self) -> Self:
-        """Return a shallow copy that keeps `ids`, `mask` and `epoch`."""
+        """Return a shallow copy that keeps `ids`, `mask`, `sources` and `epoch`."""
         batch = type(self)(self)
         batch._rows = self._rows
         return batch

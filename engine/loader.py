@@ -265,11 +265,17 @@ class Loader(Generic[T_co]):
         self._check_sized("mask")
         return self._convert(np.empty(0, bool) if self._run is None else self._run.mask)
 
+    @property
+    def sources(self) -> Any:
+        """For each row of the last batch, its pipeline's number in a `mix` or `concat`, on the CPU."""
+        self._check_sized("sources")
+        return self._convert(np.empty(0, np.int64) if self._run is None else self._run.sources)
+
     def _check_sized(self, name: str) -> None:
         if not self._recipe.has_length():
             raise Error(
                 f"frameworks read a Loader that has no len a batch ahead, so its {name} may be the next "
-                "batch's. Pass with_mask=True to get (batch, mask), and put any ids in the samples."
+                "batch's. Pass with_mask=True to get (batch, mask), and put such values in the samples."
             )
 
     @property

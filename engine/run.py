@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.batch import EPOCH, ID, MASK, Rows
+from headrace.batch import EPOCH, ID, MASK, ROW_WIDTH, SOURCE, Rows
 from headrace.execution import Runtime
 from headrace.formats.errors import Error, SampleError
 from headrace.ops.shard import Shard
@@ -260,13 +260,18 @@ class Run(Generic[T_co]):
         return self._rows()[..., MASK].astype(bool)
 
     @property
+    def sources(self) -> NDArray[np.int64]:
+        """For each row of the last item, its pipeline's number in the outermost `mix` or `concat`, or -1."""
+        return self._rows()[..., SOURCE].copy()
+
+    @property
     def epoch(self) -> int | None:
         """The epoch of the last item's first row, or None before the first item."""
         return None if self._last is None else int(self._rows()[..., EPOCH].flat[0])
 
     def _rows(self) -> Rows:
         if self._last is None:
-            return np.empty((0, 4), np.int64)
+            return np.empty((0, ROW_WIDTH), np.int64)
         chunk, index = self._last
         return chunk.rows[[index]] if chunk.members is None else chunk.members[index]
 

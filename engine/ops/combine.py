@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from headrace.batch import EPOCH, ID, KEY, MASK, Rows
+from headrace.batch import EPOCH, ID, KEY, MASK, ROW_WIDTH, SOURCE, Rows
 from headrace.formats.columns import Ints
 from headrace.formats.storage.blocks import Blocks
 from headrace.plan.planner import Planner
@@ -41,6 +41,8 @@ class Input:
     """The numbers of its sources, among those of all the inputs."""
     salt: int
     """Tells its samples' keys from those of other inputs, which may number their samples alike."""
+    number: int | None
+    """What `Batch.sources` gives for its rows. With None they keep what they have, as in a zip."""
 
 
 class Tap:
@@ -70,7 +72,12 @@ class Tap:
         rekey(rows, self._input.salt)
         inner = rows[:, KEY] % ORIGINS
         rows[:, KEY] += sources.start + inner * (len(sources) > 1) - inner
-        return taken.at(rows, taken.cursors)
+        taken = taken.at(rows, taken.cursors)
+        if self._input.number is not None:
+            taken.members = taken.members and [each.copy() for each in taken.members]
+            for each in (rows, *(taken.members or ())):
+                each[..., SOURCE] = self._input.number
+        return taken
 
 
 async def interleave(taps: Sequence[Tap], choices: Ints) -> Chunk | None:
@@ -94,7 +101,7 @@ async def interleave(taps: Sequence[Tap], choices: Ints) -> Chunk | None:
         cursors.append(history[chosen.cumsum()])
     if len(parts) == 1:
         return taken.at(taken.rows, np.hstack(cursors))
-    rows = np.empty((len(choices), 4), np.int64)
+    rows = np.empty((len(choices), ROW_WIDTH), np.int64)
     items: list[Any] = [None] * len(choices)
     members: list[Any] = [None] * len(choices)
     for places, taken in parts:
@@ -185,9 +192,8 @@ class Combination(Start):
             planner.borrowed |= part.borrowed
             planner.collated |= part.collated
             sources, salt = range(first, len(planner.namers)), self.salt(planner.recipe.seed, number)
-            inputs.append(
-                Input(plan.stages, plan.tuners, plan.cursor_width, not part.recipe.one_shot, sources, salt)
-            )
+            replays, shown = not part.recipe.one_shot, number if self.alike else None
+            inputs.append(Input(plan.stages, plan.tuners, plan.cursor_width, replays, sources, salt, shown))
         if len(planner.namers) > ORIGINS:
             raise ValueError(f"{self.name} takes at most {ORIGINS} sources, not {len(planner.namers)}")
         return inputs

@@ -15,7 +15,7 @@ import anyio.lowlevel
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.batch import ID, Rows
+from headrace.batch import ID, ROW_WIDTH, Rows
 from headrace.formats.columns import Columns, Ints, leaves, map_leaves
 from headrace.formats.storage.blocks import Blocks
 from headrace.formats.storage.extents import groups_of
@@ -31,7 +31,7 @@ from headrace.transforms.random import Keys, derive
 _FEW_BLOCKS = 10_000  # Laying out more blocks than this would hold up the loop.
 _IDS_AT_ONCE = 1 << 20
 _MOST_ITEMS = 1024  # In one chunk, when the buffer is emptied at the end.
-_ENTRY = np.dtype([("row", np.int64, 4), ("item", object), ("members", object)])
+_ENTRY = np.dtype([("row", np.int64, ROW_WIDTH), ("item", object), ("members", object)])
 
 Entries = NDArray[np.void]
 Shifts = Callable[[int, Ints | slice, Ints], Ints]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from headrace.batch import EPOCH, ID, KEY, MASK, Batch, Rows, as_batch, rows_of
+from headrace.batch import EPOCH, ID, KEY, MASK, NO_SOURCE, ROW_WIDTH, SOURCE, Batch, Rows, as_batch, rows_of
 from headrace.formats.columns import IMMUTABLE, SCALARS, Columns, Ints, like, map_leaves, to_samples
 from headrace.runtime.cursor import Noted
 from headrace.runtime.failure import Failure
@@ -109,8 +109,8 @@ def concatenate(first: Chunk, second: Chunk) -> Chunk:
 
 
 def new_rows(seed: Keys, epochs: ArrayLike, ids: Ints) -> Rows:
-    rows = np.empty((len(ids), 4), np.int64)
-    rows[:, ID], rows[:, EPOCH], rows[:, MASK] = ids, epochs, 1
+    rows = np.empty((len(ids), ROW_WIDTH), np.int64)
+    rows[:, ID], rows[:, EPOCH], rows[:, MASK], rows[:, SOURCE] = ids, epochs, 1, NO_SOURCE
     rows[:, KEY] = derive(seed, ids).view(np.int64)
     return rows
 

@@ -18,7 +18,7 @@ import anyio
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.batch import MASK, Rows, as_array, as_tensor, numpy_lacks
+from headrace.batch import MASK, ROW_WIDTH, Rows, as_array, as_tensor, numpy_lacks
 from headrace.formats.columns import Columns, Ragged, like, map_leaves, split_fields, to_samples
 from headrace.memory.arena import SMALL_BYTES, Arena
 from headrace.runtime.chunk import Chunk, detached, is_tensor, kinds_of
@@ -105,7 +105,7 @@ class Batcher(Stage):
                 cursors.append(pieces[-1].cursors[-1])
                 weight += sum(piece.weight for piece in good)
         if values:
-            first_rows = np.array([rows.reshape(-1, 4)[0] for rows in members])
+            first_rows = np.array([rows.reshape(-1, ROW_WIDTH)[0] for rows in members])
             self.meter.add((len(values), time.perf_counter() - started))
             await outbox.send(
                 Chunk(first_rows, np.array(cursors), values, members, item_bytes=weight // len(values))

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import anyio
 import numpy as np
 
-from headrace.batch import ID, Batch, rows_of
+from headrace.batch import ID, ROW_WIDTH, Batch, rows_of
 from headrace.formats.columns import SCALARS
 from headrace.memory.arena import Slab, Slot
 from headrace.runtime.chunk import Chunk, bytes_per_item, detached, new_rows, size_of
@@ -387,7 +387,8 @@ async def pulled(reader: Executor, request: PullRequest, shared: Shared) -> Asyn
     """The items of the stream that `reader` pulls, from the position that `request` names."""
 
     def submit() -> Future[Result]:
-        chunk = Chunk(np.zeros((1, 4), np.int64), NO_ROWS, [request._replace(wanted=shared.budget.rows)])
+        rows = np.zeros((1, ROW_WIDTH), np.int64)
+        chunk = Chunk(rows, NO_ROWS, [request._replace(wanted=shared.budget.rows)])
         return reader.submit(chunk, Slot(Slab(shared.arena, 1), 0, 1, None))
 
     future, ended = submit(), False

@@ -1,5 +1,7 @@
 import json
+import shutil
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,6 +10,8 @@ from hypothesis import strategies as st
 from running import collect_lists
 
 import headrace as hr
+
+DATA = Path(__file__).parents[1] / "data"
 
 
 def endless(start):
@@ -140,3 +144,66 @@ def test_max_errors_counts_the_samples_of_each_source_apart():
     assert collect_lists(pipe, on_error="skip", max_errors=6)
     with pytest.raises(hr.SampleError, match="of the mix"):
         collect_lists(pipe, on_error="skip", max_errors=5)
+
+
+def tagged(number, length=6):
+    return hr.Pipeline([{"tag": number}] * length)
+
+
+COMBINED = {
+    "mix": lambda pipes: hr.mix([pipe.repeat() for pipe in pipes], [1] * len(pipes)).take(30),
+    "concat": hr.concat,
+    "concat of streams": lambda pipes: hr.concat(pipe.filter(bool) for pipe in pipes),
+}
+SHAPES = {
+    "samples": lambda combine, pipes: combine(pipes),
+    "batched after": lambda combine, pipes: combine(pipes).shuffle(5).batch(4, last="pad"),
+    "batched before": lambda combine, pipes: combine([pipe.batch(2) for pipe in pipes]),
+    "batched twice": lambda combine, pipes: combine([pipe.batch(2) for pipe in pipes]).batch(3),
+    "nested": lambda combine, pipes: combine([combine([pipe, pipe]) for pipe in pipes]).batch(4),
+    "flat_map": lambda combine, pipes: combine(pipes).flat_map(lambda item: [item, item]).batch(4),
+    "cached": lambda combine, pipes: combine(pipes).batch(4).map(dict).cache().repeat(2),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("combine", COMBINED)
+def test_sources_number_the_pipelines_of_the_outermost_call(combine, shape):
+    pipe, seen = SHAPES[shape](COMBINED[combine], [*map(tagged, range(3))]), set()
+    with pipe.open(workers=0) as run:
+        for item in run:
+            assert run.sources.tolist() == np.atleast_1d(item["tag"]).tolist()
+            assert shape == "samples" or item.sources.tolist() == run.sources.tolist()
+            seen.update(run.sources.flat)
+    assert seen == {0, 1, 2}
+
+
+def test_a_worker_and_a_loader_see_the_sources(pool):
+    pipe = hr.concat([tagged(0, 3), tagged(1, 3)]).batch(2).map(lambda batch: batch.sources)
+    with hr.Loader(pipe, output="numpy", workers=pool) as loader:
+        seen = [(batch.tolist(), loader.sources.tolist()) for batch in loader]
+    assert seen == [(sources, sources) for sources in ([0, 0], [0, 1], [1, 1])]
+    with pytest.raises(hr.Error, match="its sources may be the next"):
+        _ = hr.Loader(pipe.filter(len), output="numpy").sources
+
+
+def test_sources_after_a_zip_a_stage_or_no_mix_at_all():
+    async def anew(items):
+        async for item in items:
+            yield item
+
+    def sources(pipe):
+        with pipe.open(workers=0) as run:
+            return [int(run.sources[0]) for _ in run]
+
+    both = hr.concat([tagged(0, 1), tagged(1, 2)])
+    assert sources(hr.zip([both, tagged(2)])) == [0, 1, 1]
+    assert sources(both.stage(anew)) == sources(tagged(0, 3)) == [-1] * 3
+
+
+def test_a_recording_of_the_first_release_plays_with_no_sources(tmp_path):
+    folder = shutil.copytree(DATA / "recording_v1", tmp_path / "cache")
+    pipe = hr.mix([hr.Pipeline(range(4)), hr.Pipeline(range(10, 14))], [1, 1]).batch(2).map(abs)
+    with pipe.cache(folder).open(workers=0) as run:
+        seen = [(batch.tolist(), run.ids.tolist(), run.sources.tolist()) for batch in run]
+    assert seen == [([10, 11], [0, 1], [-1, -1]), ([12, 13], [2, 3], [-1, -1])]

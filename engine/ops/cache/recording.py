@@ -9,7 +9,7 @@ from typing import Any
 import anyio
 import numpy as np
 
-from headrace.batch import EPOCH
+from headrace.batch import EPOCH, NO_SOURCE, ROW_WIDTH, Rows
 from headrace.formats.errors import SampleError
 from headrace.ops.cache.samples import pickled
 from headrace.ops.cache.stores import Store
@@ -102,12 +102,15 @@ class Recording(Stage):
         count = min(int(ends.searchsorted(byte_limit)) + 1, count)
         entries = map(pickle.loads, self._store.get(range(first, first + count)))
         rows, members, items = map(list, zip(*entries, strict=True))
-        chunk = Chunk(np.array(rows), np.empty((count, 0), np.int64), item_bytes=bytes_per_item(items, count))
-        return replace(chunk.holding(items), members=None if members[0] is None else members)
+        cursors, item_bytes = np.empty((count, 0), np.int64), bytes_per_item(items, count)
+        chunk = Chunk(_widened(np.array(rows)), cursors, item_bytes=item_bytes)
+        return replace(
+            chunk.holding(items), members=None if members[0] is None else [*map(_widened, members)]
+        )
 
     def _placed(self, chunk: Chunk, position: int, context: Context) -> Chunk:
         """In this epoch, with a count for a cursor."""
-        later = np.zeros(4, np.int64)
+        later = np.zeros(ROW_WIDTH, np.int64)
         later[EPOCH] = context.epoch
         self.meter.works[0].items += len(chunk)
         return replace(
@@ -116,3 +119,10 @@ class Recording(Stage):
             members=chunk.members and [rows + later for rows in chunk.members],
             cursors=position + 1 + np.arange(len(chunk))[:, None],
         )
+
+
+def _widened(rows: Rows) -> Rows:
+    """The first release recorded rows without their last column, the source."""
+    if rows.shape[-1] == ROW_WIDTH:
+        return rows
+    return np.concatenate([rows, np.full_like(rows[..., :1], NO_SOURCE)], axis=-1)

@@ -72,6 +72,7 @@ class _Indexed(Protocol[T_co]):
 class _Placement(TypedDict, total=False):
     on: On | None
     concurrency: Concurrency
+    retries: int
 
 
 class Pipeline(Generic[T_co]):
@@ -280,6 +281,7 @@ class Pipeline(Generic[T_co]):
         on: On | None = None,
         concurrency: Concurrency = None,
         rng: bool = False,
+        retries: int = 0,
     ) -> "Pipeline[Any]":
         """Apply functions to each item. The calls run in parallel, and the items keep their order.
 
@@ -290,6 +292,8 @@ class Pipeline(Generic[T_co]):
             concurrency: How many calls run at once, or with `on="ray"` the number of actors. With `"auto"`,
                 calls that mostly wait grow in number for as long as that speeds them up.
             rng: Call `fn(item, generator)`, with a NumPy generator that is seeded for the item.
+            retries: How many more times to call a function that raises, with the same item and draws, after
+                a wait that doubles each time.
 
         Raises:
             ValueError: A function cannot run where `on` says, or cannot run after `to_device`.
@@ -300,7 +304,7 @@ class Pipeline(Generic[T_co]):
         """
         if not fns:
             raise ValueError("map needs at least one function")
-        return self._then(*(self._function_op(Map, fn, on, concurrency, rng) for fn in fns))
+        return self._then(*(self._function_op(Map, fn, on, concurrency, rng, retries) for fn in fns))
 
     @overload
     def filter(
@@ -319,6 +323,7 @@ class Pipeline(Generic[T_co]):
         on: On | None = None,
         concurrency: Concurrency = None,
         rng: bool = False,
+        retries: int = 0,
     ) -> Self:
         """Keep only the items for which a function returns true.
 
@@ -327,12 +332,13 @@ class Pipeline(Generic[T_co]):
             on: As for `map`.
             concurrency: As for `map`.
             rng: As for `map`.
+            retries: As for `map`.
 
         Example:
             >>> list(hr.Pipeline(range(5)).filter(lambda n: n % 2))
             [1, 3]
         """
-        return self._then(self._function_op(Filter, fn, on, concurrency, rng))
+        return self._then(self._function_op(Filter, fn, on, concurrency, rng, retries))
 
     @overload
     def flat_map(
@@ -359,6 +365,7 @@ class Pipeline(Generic[T_co]):
         on: On | None = None,
         concurrency: Concurrency = None,
         rng: bool = False,
+        retries: int = 0,
     ) -> "Pipeline[Any]":
         """Replace each item with any number of items.
 
@@ -367,14 +374,17 @@ class Pipeline(Generic[T_co]):
             on: As for `map`.
             concurrency: As for `map`.
             rng: As for `map`.
+            retries: As for `map`.
 
         Example:
             >>> list(hr.Pipeline(["a b", "", "c"]).flat_map(str.split))
             ['a', 'b', 'c']
         """
-        return self._then(self._function_op(FlatMap, fn, on, concurrency, rng))
+        return self._then(self._function_op(FlatMap, fn, on, concurrency, rng, retries))
 
-    def _function_op(self, kind: Any, fn: Any, on: On | None, concurrency: Concurrency, rng: bool) -> Any:
+    def _function_op(
+        self, kind: Any, fn: Any, on: On | None, concurrency: Concurrency, rng: bool, retries: int
+    ) -> Any:
         if (decoder := _decoder_in(fn)) is not None:
             self._refuse_on_device(name_of(decoder))
         _callable(fn)
@@ -386,8 +396,10 @@ class Pipeline(Generic[T_co]):
         if isinstance(concurrency, str) and concurrency == "auto":
             if on == "ray":
                 raise ValueError("concurrency='auto' is not for on='ray': give a number of actors, or none")
-            return kind(fn, on, AUTO, bool(rng))
-        return kind(fn, on, None if concurrency is None else _count("concurrency", concurrency, 1), bool(rng))
+            concurrency = AUTO
+        elif concurrency is not None:
+            concurrency = _count("concurrency", concurrency, 1)
+        return kind(fn, on, concurrency, bool(rng), _count("retries", retries, 0))
 
     def select(self, *fields: Hashable, **renames: Hashable) -> "Pipeline[Any]":
         """Keep some fields of each item, as a tuple or as a dict with new names.

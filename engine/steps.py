@@ -1,15 +1,17 @@
 """The two kinds of step: one calls a function for each item, and one works on whole columns."""
 
+import asyncio
 import inspect
 import math
+import random
 import time
 import types
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import nullcontext, suppress
 from typing import Any, cast
 
 import anyio
-import anyio.lowlevel
 import numpy as np
 
 from headrace.batch import Rows
@@ -17,14 +19,16 @@ from headrace.formats.columns import SCALARS, Columns, Ints, concatenated, leave
 from headrace.formats.errors import Error
 from headrace.runtime.chunk import Chunk, all_immutable, detached, keys_of, kinds_of, size_of
 from headrace.runtime.failure import Failure
-from headrace.runtime.step import LAP, ROW, STOP, Job, Step, Stopped
+from headrace.runtime.step import LAP, NO_ROW, ROW, STOP, Calls, Job, Step, Stopped
 from headrace.transforms.fields import AllocateColumn
 from headrace.transforms.random import derive
 from headrace.workers.seeding import Seeder, reseeder
 
 Seed = Callable[[int], None]
 
-_TURN_SECONDS = 0.001
+_FIRST_BACKOFF, _MOST_BACKOFF = 0.05, 5.0  # In seconds. The wait doubles after each failure.
+_STOP_SECONDS = 0.05  # During a back-off, how often a worker looks whether the run has closed.
+_JITTER = random.SystemRandom().uniform  # A draw from the global generator would change the function's draws.
 _UNAWAITED = frozenset({types.CoroutineType, types.AsyncGeneratorType})
 _QUICK_ROWS = 1024
 _REPORTS = 256  # A chunk of more rows than this has a quick function, and reports its progress less often.
@@ -39,6 +43,8 @@ class Call(Step):
 
     gets_indices = False
     """Its inputs are known to be ints."""
+    retries = 0
+    """How many more times an item is tried, if the function raises."""
 
     def __init__(
         self, name: str, fn: Callable[..., Any], salt: int, on: str | None, concurrency: int | None, rng: bool
@@ -140,6 +146,8 @@ class Call(Step):
         weight, room = 0, job.byte_limit or math.inf
         caller = self._caller(chunk, results, seed)
         call = caller if self.keep is None else lambda item: self._kept(caller(item))
+        if self.retries:
+            call = self._retrying(call, inputs, results, job)
         stride = 1 if job.timed or job.row_by_row else len(inputs) // _REPORTS or 1
         progress[LAP] += 1
         for row in range(0, len(inputs), stride):
@@ -160,34 +168,89 @@ class Call(Step):
                     failed = True
         return results, failed, weight, scalar if changes == 1 and not failed else None
 
-    async def on_loop(self, chunk: Chunk, job: Job, timeout: float | None) -> Chunk:
+    def _retrying(
+        self, call: Callable[[Any], Any], inputs: list[Any], results: list[Any], job: Job
+    ) -> Callable[[Any], Any]:
+        """`call` seeds the generators anew each time, so every try makes the same draws."""
+
+        def retrying(item: Any) -> Any:
+            for tried in range(self.retries):
+                spare = detached(item)  # The function may change its input before it raises.
+                with suppress(Exception):
+                    return call(item)
+                item = inputs[len(results)] = spare
+                job.retries += 1
+                _back_off(job, _backoff_seconds(tried))
+            return call(item)
+
+        return retrying
+
+    def calls(self, chunk: Chunk, job: Job, timeout: float | None) -> Calls:
+        inputs, held = self.inputs(chunk), self._seeder.held
+        keys = self._keys(chunk) if self._rng or held else []
         results: list[Any] = []
-        inputs, call = self.inputs(chunk), self._caller(chunk, results, None)
-        keys = self._keys(chunk) if self._seeder.held else None
-        failed, weight, last_turn = chunk.failed, 0, time.perf_counter()
-        for item in inputs:
-            try:
-                outcome: Awaitable[Any] = _settled(call, item, timeout)
-                if keys:
-                    outcome = self._seeder.seeding(outcome, keys[len(results)])
-                results.append(self._kept(await outcome))
-            except Exception as error:
-                results.append(Failure(error, self.name, fatal=chunk.members is not None))
-                failed = True
-            if (weight := weight + size_of(results[-1])) > (job.byte_limit or math.inf):
-                break
-            if time.perf_counter() - last_turn > _TURN_SECONDS:
-                await anyio.lowlevel.checkpoint()
-                last_turn = time.perf_counter()
-        return self._finish(chunk, inputs, job, results, failed, weight)
+        idle: list[Callable[[int], np.random.Generator]] = []  # Calls that overlap need a generator each.
+        weight = 0
+
+        async def try_once(row: int) -> Any:
+            reseed = (idle.pop() if idle else reseeder()) if self._rng else None
+            arguments = (inputs[row], reseed(keys[row])) if reseed else (inputs[row],)
+            outcome: Awaitable[Any] = _settled(self._fn, arguments, timeout)
+            result = self._kept(await (self._seeder.seeding(outcome, keys[row]) if held else outcome))
+            if reseed:
+                idle.append(reseed)
+            return result
+
+        async def retrying(row: int) -> Any:
+            for tried in range(self.retries):
+                spare = detached(inputs[row])
+                with suppress(Exception):
+                    return await try_once(row)
+                inputs[row] = spare
+                job.retries += 1
+                await asyncio.sleep(_backoff_seconds(tried))
+            return await try_once(row)
+
+        async def make(row: int) -> bool:
+            nonlocal weight
+            results.append(inputs[row])
+            if type(inputs[row]) is not Failure:
+                try:
+                    results[row] = await (retrying(row) if self.retries else try_once(row))
+                except Exception as error:
+                    results[row] = Failure(error, self.name, fatal=chunk.members is not None)
+            weight += size_of(results[row])
+            return weight <= (job.byte_limit or math.inf)
+
+        def finish() -> Chunk:
+            return self._finish(chunk, inputs, job, results, Failure in map(type, results), weight)
+
+        return Calls(len(inputs), make, finish)
 
 
-async def _settled(call: Callable[[Any], Any], item: Any, timeout: float | None) -> Any:
+def _backoff_seconds(tried: int) -> float:
+    """The random part keeps calls that failed together from being retried together."""
+    return min(_FIRST_BACKOFF * 2.0 ** min(tried, 32), _MOST_BACKOFF) * _JITTER(0.5, 1)
+
+
+def _back_off(job: Job, seconds: float) -> None:
+    """Sleep between two tries. The run's timeout applies to each try, and not to this wait."""
+    progress, until = job.progress, time.monotonic() + seconds
+    row, progress[ROW] = progress[ROW], NO_ROW
+    while (left := until - time.monotonic()) > 0:
+        if progress[STOP]:
+            raise Stopped
+        time.sleep(min(left, _STOP_SECONDS))
+    progress[LAP] += 1
+    progress[ROW] = row
+
+
+async def _settled(fn: Callable[..., Any], arguments: tuple[Any, ...], timeout: float | None) -> Any:
     """What an `async def` returns, or the list of what it yields."""
-    result = call(item)
+    result = fn(*arguments)
     if not inspect.isawaitable(result) and not inspect.isasyncgen(result):
         return result
-    with anyio.move_on_after(timeout):
+    with nullcontext() if timeout is None else anyio.move_on_after(timeout):
         return [item async for item in result] if inspect.isasyncgen(result) else await result
     raise TimeoutError(f"the call ran past the timeout of {timeout} s")
 

@@ -26,6 +26,7 @@ class Function(Op):
     on: str | None
     concurrency: int | None
     rng: bool
+    retries: int = 0
     salt: int = 0
 
     per_item = calls_function = True
@@ -45,7 +46,8 @@ class Function(Op):
     def describe(self, *more: "Function") -> str:
         fns = (value_text(each.fn) for each in (self, *more))
         concurrency = "auto" if self.concurrency == AUTO else self.concurrency
-        return call_text(self.name, *fns, on=self.on, concurrency=concurrency, rng=self.rng or None)
+        options = {"rng": self.rng or None, "retries": self.retries or None}
+        return call_text(self.name, *fns, on=self.on, concurrency=concurrency, **options)
 
     def add_call(self, planner: Planner, kind: type[Call], role: str) -> None:
         """Add the step that calls `fn`. Errors and stats name it by its `role`."""
@@ -58,7 +60,7 @@ class Function(Op):
             fn = for_items(planner.batched, planner.planar)
         step = kind(name, fn, self.salt, on, self.concurrency, self.rng)
         gets_indices = [*map(type, planner.steps)] == [Gather] and isinstance(planner.recipe.source, range)
-        planner.steps.append(step.replace(gets_indices=gets_indices))
+        planner.steps.append(step.replace(gets_indices=gets_indices, retries=self.retries))
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,13 @@ class Map(Function, ItemOp):
     """It was written after the batch that now follows it."""
 
     name = "map"
+
+    def __post_init__(self) -> None:
+        if self.retries and isinstance(self.fn, Transform) and not self.fn.pure:
+            raise ValueError(
+                f"{name_of(self.fn)} works on many samples in one call, so it cannot take retries. "
+                "Write it as a function of one sample."
+            )
 
     def _salt_name(self) -> str:
         """A transform's draws do not change when other kinds of step come or go."""
@@ -117,7 +126,7 @@ class Map(Function, ItemOp):
         return dict.fromkeys(fn.reads_images, True) | later
 
     def written_with(self) -> Hashable:
-        return self.on, self.concurrency, self.rng
+        return self.on, self.concurrency, self.rng, self.retries
 
 
 @dataclass(frozen=True)

@@ -202,6 +202,7 @@ class MapStage(Stage):
         self.meter.width = self.tuner.width
         self.meter.add(*result.work, end=result.finished_at)
         self.meter.cpu_seconds += result.cpu_seconds
+        self.meter.retries += result.retries
         self.tuner.observe(result.taken, result.seconds, result.item_bytes, result.peak_bytes)
         if result.rests:
             self.tuner.items = min(self.tuner.items, result.taken)

@@ -62,12 +62,14 @@ class Meter:
     load: float = 0.0
     """Busy seconds, divided by the number of workers."""
     trace: Callable[[list[Span], float], None] | None = None
+    retries: int = 0
+    """How many times its functions were called again after an exception."""
 
     def resume(self, earlier: "Meter") -> None:
         """Continue from the totals of the same stage in an earlier run."""
         if [work.name for work in self.works] == [work.name for work in earlier.works]:
             self.works, self.starved, self.blocked = earlier.works, earlier.starved, earlier.blocked
-            self.cpu_seconds, self.load = earlier.cpu_seconds, earlier.load
+            self.cpu_seconds, self.load, self.retries = earlier.cpu_seconds, earlier.load, earlier.retries
 
     def add(self, *done: tuple[int, float], end: float | None = None) -> None:
         """Add the items and seconds of each step. The steps ran one after another until `end`, or now."""

@@ -4,7 +4,7 @@ import copy
 import math
 import time
 from abc import ABCMeta, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, MutableSequence, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Mapping, MutableSequence, Sequence
 from concurrent.futures import Future
 from dataclasses import FrozenInstanceError, dataclass, field
 from typing import Any, NamedTuple, Protocol, Self
@@ -56,6 +56,8 @@ class Job:
     """The first of its rows that a step left undone."""
     peak_bytes: int = 0
     """The mean size of a row, after the step that made it largest."""
+    retries: int = 0
+    """How many times a function was called again after an exception."""
     _placed: dict[Hashable, NDArray[Any]] = field(default_factory=dict)
 
     @staticmethod
@@ -89,6 +91,16 @@ class Job:
         if (path, shape, dtype) not in self._placed:
             self._placed[path, shape, dtype] = self.place(path, shape, dtype)
         return self._placed[path, shape, dtype]
+
+
+class Calls(NamedTuple):
+    """A step's work on one chunk, as calls that may wait side by side on the loop."""
+
+    total: int
+    make: Callable[[int], Awaitable[bool]]
+    """Makes the call with this number. The calls start in order, and no more start after one gives False."""
+    finish: Callable[[], Chunk]
+    """The step's output, once every call that started has ended."""
 
 
 class _FrozenWhenMade(ABCMeta):
@@ -147,6 +159,16 @@ class Step(metaclass=_FrozenWhenMade):
     async def on_loop(self, chunk: Chunk, job: Job, timeout: float | None) -> Chunk:
         return self(chunk, job)
 
+    def calls(self, chunk: Chunk, job: Job, timeout: float | None) -> Calls:
+        """Its work on the loop. By default that is one call of `on_loop`."""
+        made: list[Chunk] = []
+
+        async def make(_: int) -> bool:
+            made.append(await self.on_loop(chunk, job, timeout))
+            return True
+
+        return Calls(1, make, made.pop)
+
     def skips(self, chunk: Chunk) -> bool:
         """True if it would leave the chunk as it is, so that it need not be submitted."""
         return False
@@ -180,6 +202,7 @@ class Result(NamedTuple):
     peak_bytes: int = 0
     rests: Sequence[Rest] = ()
     """The other rows, in order. They must be submitted again."""
+    retries: int = 0
 
     @property
     def seconds(self) -> float:
@@ -218,7 +241,7 @@ def run_steps(steps: Sequence[Step], chunk: Chunk, job: Job, first_step: int = 0
             taken, job.cut = int(given.cursors[job.cut, 0]), None
         del given
     job.progress[ROW] = NO_ROW
-    return result_of(chunk, work, taken, time.thread_time() - cpu_before, job.peak_bytes, rests)
+    return result_of(chunk, work, taken, time.thread_time() - cpu_before, job.peak_bytes, rests, job.retries)
 
 
 def with_rest(result: Result, chunk: Chunk, first_step: int = 0) -> Result:
@@ -244,11 +267,12 @@ def result_of(
     cpu_seconds: float = 0,
     peak_bytes: int = 0,
     rests: Sequence[Rest] = (),
+    retries: int = 0,
 ) -> Result:
     kept = slice(taken) if len(chunk) == taken else chunk.cursors[:, 0]
     finished_at, item_bytes = time.perf_counter(), bytes_per_item(chunk.data, len(chunk))
     data = chunk.at(NO_ROWS, NO_ROWS)
-    return Result(data, kept, work, item_bytes, taken, finished_at, cpu_seconds, peak_bytes, rests)
+    return Result(data, kept, work, item_bytes, taken, finished_at, cpu_seconds, peak_bytes, rests, retries)
 
 
 class Watch:

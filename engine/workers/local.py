@@ -8,11 +8,12 @@ import threading
 import time
 import traceback
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
-
-import anyio
+from functools import partial
+from typing import Any
 
 from headrace.formats.errors import Error
 from headrace.memory.arena import Slot
@@ -22,6 +23,7 @@ from headrace.runtime.step import (
     NO_ROW,
     STEP,
     STOP,
+    Calls,
     Job,
     Result,
     Step,
@@ -36,6 +38,7 @@ from headrace.workers.task import StageQueue, Task, TaskQueue, lower_priority
 
 _JOIN_SECONDS = 0.5
 _EXIT_SECONDS = 5.0
+_TURN_SECONDS = 0.002  # Calls that never wait give the loop a turn this often.
 
 
 class Inline:
@@ -59,46 +62,103 @@ class Inline:
         pass
 
 
+class _LoopTask(Task):
+    """A chunk whose calls are shared out among the lanes of an `OnLoop`."""
+
+    def __init__(self, chunk: Chunk, slot: Slot, step: Step, timeout: float | None) -> None:
+        super().__init__(chunk, slot)
+        self._step, self._timeout, self._job = step, timeout, Job.of(slot)
+        self._calls: Calls | None = None
+        self._started, self._total, self._seconds = 0, 1, 0.0
+        self._lanes: set[asyncio.Task[Any]] = set()  # Those that are in one of its calls.
+        self.future.add_done_callback(partial(_cancel_all, self._lanes))
+
+    def has_calls_left(self) -> bool:
+        return self._started < self._total and not self.future.done()
+
+    async def call_next(self, lane: asyncio.Task[Any]) -> None:
+        """Make one call. The last call to end sets the future."""
+        try:
+            if self._calls is None:
+                if self.slot.is_early():
+                    return self.future.set_result(not_started(self.chunk, self.slot))
+                self._calls = self._step.calls(numbered(self.chunk), self._job, self._timeout)
+                self._total = self._calls.total
+            self._lanes.add(lane)
+            self._started, started_at = self._started + 1, time.perf_counter()
+            try:
+                if not await self._calls.make(self._started - 1):
+                    self._total = self._started
+            finally:
+                self._lanes.remove(lane)
+                if self.future.done():  # Only this chunk was cancelled, so the lane goes on to the others.
+                    lane.uncancel()
+            self._seconds += time.perf_counter() - started_at
+            if not self._lanes and self._started == self._total and not self.future.done():
+                self.future.set_result(self._result(self._calls.finish()))
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if not self.future.done():
+                self.future.set_exception(raisable(error))
+            if isinstance(error, asyncio.CancelledError) and lane.cancelling():
+                raise
+
+    def _result(self, done: Chunk) -> Result:
+        job = self._job
+        taken = job.cut or len(self.chunk)
+        result = result_of(done, [(taken, self._seconds)], taken, 0, job.peak_bytes, retries=job.retries)
+        return with_rest(result, self.chunk)
+
+
+def _cancel_all(lanes: set[asyncio.Task[Any]], _: Future[Result]) -> None:
+    for lane in lanes:
+        lane.cancel()
+
+
 class OnLoop:
-    """Runs one step as tasks on the pipeline's loop: `width` chunks at once, and one call for each."""
+    """Runs one step on the pipeline's loop, `width` calls at once, whatever chunks they belong to.
+
+    A lane is an asyncio task that makes one call after another, always the oldest that has not started.
+    """
 
     def __init__(self, step: Step, width: int, timeout: float | None) -> None:
-        self._step, self._timeout = step, timeout
-        self._limiter = anyio.CapacityLimiter(width)
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._step, self._width, self._timeout = step, width, timeout
+        self._waiting: deque[_LoopTask] = deque()
+        self._lanes: set[asyncio.Task[None]] = set()
 
     def submit(self, chunk: Chunk, slot: Slot) -> Future[Result]:
-        future: Future[Result] = Future()
-        task = asyncio.create_task(self._work(chunk, slot, future), name=f"headrace {self._step.name}")
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        future.add_done_callback(lambda future: future.cancelled() and task.cancel())
-        return future
+        self._waiting.append(task := _LoopTask(chunk, slot, self._step, self._timeout))
+        self._add_lanes(len(chunk))
+        return task.future
 
     def resize(self, width: int) -> None:
-        self._limiter.total_tokens = width
+        self._width = width
+        self._add_lanes(width)
 
     def native_ids(self) -> list[int]:
         return []
 
-    async def _work(self, chunk: Chunk, slot: Slot, future: Future[Result]) -> None:
-        try:
-            async with self._limiter:
-                if slot.is_early():
-                    return future.set_result(not_started(chunk, slot))
-                job, started = Job.of(slot), time.perf_counter()
-                done = await self._step.on_loop(numbered(chunk), job, self._timeout)
-            taken = job.cut or len(chunk)
-            work = [(taken, time.perf_counter() - started)]
-            future.set_result(with_rest(result_of(done, work, taken, 0, job.peak_bytes), chunk))
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
-            if not future.done():
-                future.set_exception(raisable(error))
+    def _add_lanes(self, wanted: int) -> None:
+        for _ in range(min(wanted, self._width - len(self._lanes))):
+            self._lanes.add(lane := asyncio.create_task(self._serve(), name=f"headrace {self._step.name}"))
+            lane.add_done_callback(self._lanes.discard)
+
+    async def _serve(self) -> None:
+        lane, last_turn = asyncio.current_task(), time.perf_counter()
+        assert lane is not None
+        while self._waiting and len(self._lanes) <= self._width:
+            if not self._waiting[0].has_calls_left():
+                self._waiting.popleft()
+                continue
+            await self._waiting[0].call_next(lane)
+            if (time.perf_counter() - last_turn) * len(self._lanes) > _TURN_SECONDS:
+                await asyncio.sleep(0)
+                last_turn = time.perf_counter()
+        self._lanes.discard(lane)  # At once, or a chunk that is submitted now would count on this lane.
 
     async def drain(self) -> None:
-        """Wait for the cancelled tasks to run their clean-ups."""
-        if self._tasks:
-            await asyncio.wait(self._tasks, timeout=_JOIN_SECONDS)
+        """Wait for the cancelled calls to run their clean-ups."""
+        if self._lanes:
+            await asyncio.wait(self._lanes, timeout=_JOIN_SECONDS)
 
     def check(self) -> None:
         pass

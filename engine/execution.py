@@ -17,6 +17,7 @@ from headrace.memory import devices
 from headrace.memory.arena import Arena
 from headrace.memory.devices import Transfers
 from headrace.ops.delivery import device_of
+from headrace.ops.mix import fitted
 from headrace.ops.stage import UserStage
 from headrace.plan import state as states
 from headrace.plan.planner import Plan, compile_recipe
@@ -72,6 +73,9 @@ class Runtime:
 
     def prepare(self, inline: Callable[[Callable[[], None]], None]) -> None:
         """List the data, check the state and start the workers. `inline` hands work to the consumer."""
+        state = self._options.state
+        if state is not None:
+            self.recipe, state = fitted(self.recipe, state)
         recipe, options = self.recipe, self._options
         workers = usable_cpus() if options.workers is None else options.workers
         count = workers.workers if isinstance(workers, Pool) else workers
@@ -92,8 +96,8 @@ class Runtime:
                 self.timeline = resources.enter_context(closing(Timeline(options.trace)))
                 for number, meter in enumerate(self.plan.meters, 1):  # As `explain` numbers them.
                     meter.trace = partial(self.timeline.add, f"{number}. {meter.place or 'loop'}")
-            if options.state is not None:
-                cursor = states.cursor_of(options.state, self.identity, self.plan.cursor_width)
+            if state is not None:
+                cursor = states.cursor_of(state, self.identity, self.plan.cursor_width)
                 self.output.seek(Position(options.epoch, cursor))
 
             self._executors = Executors(self._arena, self.transfers, options.timeout, inline, self.pools)

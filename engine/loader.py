@@ -20,8 +20,9 @@ from headrace.formats.errors import Error, SampleError
 from headrace.formats.storage.versions import Lock
 from headrace.ops.batch import Batch as BatchOp
 from headrace.ops.batch import ends_in_collate
+from headrace.ops.mix import fitted
 from headrace.pipeline import Pipeline
-from headrace.plan.state import checked_epoch, identity, loader_position, loader_state
+from headrace.plan.state import checked_epoch, cursor_of, identity, loader_parts, loader_state
 from headrace.run import Run, T_co
 from headrace.runtime.chunk import Chunk, is_tensor
 from headrace.runtime.epochs import Position
@@ -236,9 +237,14 @@ class Loader(Generic[T_co]):
         Raises:
             ValueError: The state is damaged, or was saved with other data, another seed or another order.
         """
-        position = loader_position(state, identity(self._recipe))
+        epoch, saved = loader_parts(state)
+        recipe, saved = fitted(self._recipe, saved)
+        # The cursor's length is checked later, once the plan is compiled.
+        position = Position(epoch, cursor_of(saved, identity(recipe), len(saved["cursor"])))
         if self._recipe.one_shot and self._run is not None:
             raise Error(_READ_ONCE)
+        self._pipe = copy.copy(self._pipe)
+        self._pipe._recipe = self._recipe = recipe
         self._from_lightning = None if (steps := fit_loop.trained_steps()) is None else (steps, position)
         self._restore(position)
 
@@ -343,7 +349,10 @@ class Loader(Generic[T_co]):
                     raise Error(_READ_ONCE)
                 return
             self._source_epochs.propagate(self._upcoming.epoch, named=self._named)
-            if old is not None and old.serves(loop) and not old.is_stale(self._upcoming):
+            same = (
+                old is not None and old._runtime.recipe is self._recipe
+            )  # A state may change a mix's draws.
+            if old is not None and same and old.serves(loop) and not old.is_stale(self._upcoming):
                 return
             run = _LoaderRun(self._pipe.open(**self._options), loop)
             if old is not None and old.serves(loop):

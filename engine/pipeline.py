@@ -32,7 +32,7 @@ from headrace.ops.concat import Concat
 from headrace.ops.delivery import Prefetch, ToDevice, device_of
 from headrace.ops.flat_map import FlatMap
 from headrace.ops.map import Filter, Map
-from headrace.ops.mix import Mix
+from headrace.ops.mix import UNTIL, Mix, are_weights
 from headrace.ops.repeat import Repeat
 from headrace.ops.sample import Sample, as_indices
 from headrace.ops.select import Select
@@ -628,14 +628,20 @@ class Pipeline(Generic[T_co]):
         return True
 
 
-def mix(pipes: Iterable[Pipeline[U]], weights: Iterable[float], *, seed: int = 0) -> Pipeline[U]:
+def mix(
+    pipes: Iterable[Pipeline[U]],
+    weights: Iterable[float],
+    *,
+    until: Literal["first", "all"] = "first",
+    seed: int = 0,
+) -> Pipeline[U]:
     """Make a pipeline that draws each item from one of several, at random.
-
-    The mix ends when it draws a pipeline that has ended, so `repeat` those that should not end it.
 
     Args:
         pipes: The pipelines. They must be all batched, or all not batched.
-        weights: The relative chance of drawing each pipeline.
+        weights: The relative chance of drawing each pipeline. They may change at a resume.
+        until: With `"first"`, the mix ends when it draws a pipeline that has ended, so `repeat` those that
+            should not end it. With `"all"`, it goes on until every pipeline with a weight above 0 has ended.
         seed: Fixes the draws, and those of later steps.
 
     Raises:
@@ -645,14 +651,15 @@ def mix(pipes: Iterable[Pipeline[U]], weights: Iterable[float], *, seed: int = 0
         >>> common, rare = hr.Pipeline(["a"]).repeat(), hr.Pipeline(["b"]).repeat()
         >>> round(list(hr.mix([common, rare], [4, 1]).take(10_000)).count("b") / 10_000, 1)
         0.2
+        >>> sorted(hr.mix([common.take(3), rare.take(1)], [1, 9], until="all"))
+        ['a', 'a', 'a', 'b']
     """
     recipes, weights = _recipes_of(pipes, "mix"), list(weights)
-    numbers = all(isinstance(weight, Real) and 0 <= float(weight) < math.inf for weight in weights)
-    if len(weights) != len(recipes) or not numbers or not any(weights):
+    if not are_weights(weights, len(recipes)):
         raise ValueError(
             f"mix needs {len(recipes)} weights, none negative and not all 0, not {_safe_repr(weights)}"
         )
-    start: Any = Mix(recipes, tuple(map(float, weights)))
+    start: Any = Mix(recipes, tuple(map(float, weights)), _choice("until", until, UNTIL))
     return Pipeline(start, seed=seed)
 
 

@@ -148,6 +148,10 @@ class Combiner(Stage):
         await outbox.send(chunk)
 
 
+Route = list[tuple[Ints, Ints]]
+"""For each input, which rows of a chunk need an item of it, and those items' positions in the input."""
+
+
 @dataclass(frozen=True)
 class Combination(Start):
     """An operation that starts a recipe from other recipes."""
@@ -198,6 +202,33 @@ class Combination(Start):
             raise ValueError(f"{self.name} takes at most {ORIGINS} sources, not {len(planner.namers)}")
         return inputs
 
+    def build_routed_inputs(self, planner: Planner) -> tuple[list[Planner], list["_Routed"]]:
+        """The planners of inputs that fold, and their orders. `add_router` then asks them for positions."""
+        parts = self.build_inputs(planner, [recipe.then(_Route()) for recipe in self.recipes])
+        orders = (lister.order for part in parts if isinstance(lister := part.plan.stages[0], Lister))
+        return parts, [order for order in orders if isinstance(order, _Routed)]
+
+    def add_router(self, planner: Planner, parts: list[Planner], orders: Sequence[Order], own: Order) -> None:
+        """Add the stage that makes the item for each listed row of the order `own`."""
+        lengths = [order.length for order in orders]
+        for part, inner in zip(parts, orders, strict=True):
+            part.plan.stages[0] = part.plan.all_stages[0] = _InputLister(inner, own)
+            part.plan.cursor_width = 0
+        inputs = self.attach(planner, parts)
+        # A chunk is shared out among the inputs, so it must be large enough to occupy their workers.
+        width = max((tuner.width for input in inputs for tuner in input.tuners), default=1)
+        limits = USUAL._replace(time_factor=len(inputs))
+        planner.add(_Router(self, lengths, inputs, planner.tuner(width, limits)))
+
+    @abstractmethod
+    def route(self, positions: Ints, lengths: Sequence[int | None]) -> Route: ...
+
+    @abstractmethod
+    async def gather(
+        self, taps: Sequence[Tap], positions: Ints, lengths: Sequence[int | None]
+    ) -> Chunk | None:
+        """The items at the first of these positions, and at as many of the next as are ready."""
+
     def salt(self, seed: int, number: int) -> int:
         return int(derive(seed, number).item())
 
@@ -217,10 +248,6 @@ class Combination(Start):
 
     def resuming(self, recipe: Recipe, before: Sequence[Op]) -> str:
         return "; ".join(f"pipeline {at} {part.resuming()}" for at, part in enumerate(self.recipes))
-
-
-Route = list[tuple[Ints, Ints]]
-"""For each input, which rows of a chunk need an item of it, and those items' positions in the input."""
 
 
 class IndexedCombination(Combination):
@@ -247,15 +274,6 @@ class IndexedCombination(Combination):
         """Given those of each input that is compressed and in its source's order."""
 
     @abstractmethod
-    def route(self, positions: Ints, lengths: Sequence[int | None]) -> Route: ...
-
-    @abstractmethod
-    async def gather(
-        self, taps: Sequence[Tap], positions: Ints, lengths: Sequence[int | None]
-    ) -> Chunk | None:
-        """The items at the first of these positions, and at as many of the next as are ready."""
-
-    @abstractmethod
     def build_sequential(self, planner: Planner, parts: list[Planner]) -> None:
         """Where it is not indexed, `attach` the inputs and add a Combiner that reads them in order."""
 
@@ -263,27 +281,18 @@ class IndexedCombination(Combination):
         if not self.indexed:
             self.build_sequential(planner, self.build_inputs(planner, self.recipes))
             return
-        parts = self.build_inputs(planner, [recipe.then(_Route()) for recipe in self.recipes])
-        listers = [part.plan.stages[0] for part in parts]
-        orders = [lister.order for lister in listers if isinstance(lister, Lister)]
+        parts, orders = self.build_routed_inputs(planner)
         lengths = [order.length for order in orders]
-        blocks = self.combined_blocks([order.blocks for order in orders if isinstance(order, _Routed)])
+        blocks = self.combined_blocks([order.blocks for order in orders])
         own = Order(self.combined_length(lengths), planner.seeds("source"))
         order = planner.fold(planner.take_order_ops(), own, blocks)
         planner.add_lister(order)
-        for part, inner in zip(parts, orders, strict=True):
-            part.plan.stages[0] = part.plan.all_stages[0] = _InputLister(inner, own)
-            part.plan.cursor_width = 0
-        inputs = self.attach(planner, parts)
-        # A chunk is shared out among the inputs, so it must be large enough to occupy their workers.
-        width = max((tuner.width for input in inputs for tuner in input.tuners), default=1)
-        limits = USUAL._replace(time_factor=len(inputs))
-        planner.add(_Router(self, lengths, inputs, planner.tuner(width, limits)))
+        self.add_router(planner, parts, orders, own)
 
 
 @dataclass(frozen=True)
 class _Route(OrderOp):
-    """Ends the input of an indexed combination, which may ask for its positions in any order."""
+    """Ends an input of a router, which may ask for its positions in any order."""
 
     name = "route"
     reorders = True
@@ -337,7 +346,7 @@ class _Router(Combiner):
 
     def __init__(
         self,
-        op: IndexedCombination,
+        op: Combination,
         lengths: Sequence[int | None],
         inputs: Sequence[Input],
         tuner: ChunkTuner,

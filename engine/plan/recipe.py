@@ -172,7 +172,11 @@ class Start(Op):
         return any(recipe.one_shot for recipe in self.inputs)
 
     def length(self, before: int | None, seed: int | None = None) -> int | None:
-        raise TypeError("a pipeline over a stream or a mix has no length")
+        raise TypeError("a pipeline over a stream has no length")
+
+    def settings(self) -> dict[str, Any] | None:
+        """What a saved state notes about it, so that a resume may change that."""
+        return None
 
     @abstractmethod
     def data_token(self) -> str:
@@ -216,12 +220,15 @@ class Recipe:
         """Whether each position still stands for a known sample, so that an operation can join the order."""
         return self.indexed and all(operation.folds for operation in self.operations)
 
-    def leaves(self, later: tuple[Op, ...] = ()) -> "Iterator[tuple[Recipe, tuple[Op, ...]]]":
-        """Each recipe that reads a source, with all the operations that its samples go through."""
-        if not self.inputs:
-            yield self, self.operations + later
+    def parts(self, later: tuple[Op, ...] = ()) -> "Iterator[tuple[Recipe, tuple[Op, ...]]]":
+        """Itself and each recipe within it, with all the operations that follow that recipe's start."""
+        yield self, self.operations + later
         for recipe in self.inputs:
-            yield from recipe.leaves(self.operations + later)
+            yield from recipe.parts(self.operations + later)
+
+    def leaves(self) -> "Iterator[tuple[Recipe, tuple[Op, ...]]]":
+        """The parts that read a source."""
+        return (part for part in self.parts() if not part[0].inputs)
 
     def arranged(self, *, on_device: bool = True) -> list[Op]:
         """The operations with their salts, in the order to run them."""

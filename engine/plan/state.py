@@ -23,7 +23,9 @@ _FIELDS = {"seed": int, "data": str, "recipe": str, "cursor": list}
 def identity(recipe: Recipe) -> dict[str, Any]:
     """A state, less its cursor."""
     known, contents = description(recipe), sample_contents(recipe)
-    return {"version": VERSION, **known, **({"contents": contents} if contents else {})}
+    mixes = [settings for part, _ in recipe.parts() if (settings := part.start.settings())]
+    optional = {"contents": contents, "mixes": mixes}
+    return {"version": VERSION, **known, **{name: value for name, value in optional.items() if value}}
 
 
 def description(recipe: Recipe) -> dict[str, Any]:
@@ -91,7 +93,8 @@ def loader_state(position: Position, identity: Mapping[str, Any]) -> dict[str, A
     return {"version": LOADER_VERSION, "epoch": position.epoch, "run": run_state(identity, position.cursor)}
 
 
-def loader_position(state: Any, identity: Mapping[str, Any]) -> Position:
+def loader_parts(state: Any) -> tuple[int, Mapping[str, Any]]:
+    """The epoch and the run's state."""
     if isinstance(state, Mapping) and state.get("version", LOADER_VERSION) != LOADER_VERSION:
         raise ValueError(
             f"the state has format version {state['version']!r}, but this release reads {LOADER_VERSION}"
@@ -99,5 +102,4 @@ def loader_position(state: Any, identity: Mapping[str, Any]) -> Position:
     if not isinstance(state, Mapping) or not {"version", "epoch", "run"} <= state.keys():
         raise ValueError(f"state must be what Loader.state_dict() gave, not {state!r:.200}")
     check_format(run := state["run"])
-    # The cursor's length is checked later, once the plan is compiled.
-    return Position(checked_epoch(state["epoch"]), cursor_of(run, identity, len(run["cursor"])))
+    return checked_epoch(state["epoch"]), run

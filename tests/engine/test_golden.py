@@ -169,6 +169,8 @@ def check_state(group, case, pipe, items):
         assert len(list(zip(range(items), run, strict=False))) == items
         state = run.state_dict()
     check("contents", case, state.pop("contents", None))  # The first release's states lack it.
+    assert ("mixes" in state) == (case == "mix")
+    state.pop("mixes", None)  # They lack this too.
     check(group, case, json.dumps(state))
 
 

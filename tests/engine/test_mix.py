@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 from collections import Counter
@@ -87,9 +88,14 @@ PARTS = {
 
 @pytest.mark.slow
 @settings(max_examples=20)
-@given(names=st.lists(st.sampled_from(sorted(PARTS)), min_size=1, max_size=3), size=st.integers(1, 4))
-def test_resume_equals_the_unbroken_run(names, size):
-    pipe = hr.mix([PARTS[name]() for name in names], range(1, len(names) + 1)).take(15).batch(size).repeat(2)
+@given(
+    names=st.lists(st.sampled_from(sorted(PARTS)), min_size=1, max_size=3),
+    size=st.integers(1, 4),
+    until=st.sampled_from(["first", "all"]),
+)
+def test_resume_equals_the_unbroken_run(names, size, until):
+    pipe = hr.mix([PARTS[name]() for name in names], range(1, len(names) + 1), until=until)
+    pipe = pipe.take(25).batch(size).repeat(2)
     with pipe.open(workers=0) as run:
         states = [run.state_dict()]
         whole = [states.append(run.state_dict()) or batch.tolist() for batch in run]
@@ -107,7 +113,7 @@ def test_resume_seeks_in_each_pipeline():
     assert collect_lists(hr.mix(parts, [1, 1]), state=state)
     assert not delivered & set(read)
     with pytest.raises(ValueError, match="does not fit"):
-        collect_lists(hr.mix(parts, [1, 2]), state=state)
+        collect_lists(hr.mix(parts, [1, 1], seed=1), state=state)
 
 
 @pytest.mark.parametrize("weights", [[1], [1, -1], [0, 0], [1, float("nan")], [1, "2"]])
@@ -207,3 +213,263 @@ def test_a_recording_of_the_first_release_plays_with_no_sources(tmp_path):
     with pipe.cache(folder).open(workers=0) as run:
         seen = [(batch.tolist(), run.ids.tolist(), run.sources.tolist()) for batch in run]
     assert seen == [([10, 11], [0, 1], [-1, -1]), ([12, 13], [2, 3], [-1, -1])]
+
+
+def trace(pipe, most=None, **options):
+    """Each item with its rows, and the state before each item and after the last."""
+    with pipe.open(**{"workers": 0, **options}) as run:
+        items, states = [], [run.state_dict()]
+        for item in itertools.islice(run, most):
+            rows = run.ids.tolist(), run.mask.tolist(), run.sources.tolist(), run.epoch
+            items.append((np.asarray(item).tolist(), *rows))
+            states.append(run.state_dict())
+    return items, json.loads(json.dumps(states))
+
+
+def values(pipe, most=None, **options):
+    return [item[0] for item in trace(pipe, most, **options)[0]]
+
+
+def corpora(*shard):
+    pipes = [hr.Pipeline(range(at, at + 20), seed=at).shuffle() for at in (0, 100)]
+    return [(pipe.shard(*shard) if shard else pipe).repeat() for pipe in pipes]
+
+
+async def pairs(items):
+    held = []
+    async for item in items:
+        held.append(item)
+        if len(held) == 2:
+            yield held
+            held = []
+
+
+def test_the_ranks_items_of_each_step_follow_the_weights():
+    drawn = np.array([values(hr.mix(corpora(rank, 8), [3, 1]), 400) for rank in range(8)]) // 100
+    assert set(drawn.sum(axis=0)) == {2}
+    assert drawn.mean(axis=1) == pytest.approx([0.25] * 8, abs=0.07)
+
+
+@pytest.mark.parametrize("around", [lambda pipe: pipe, lambda pipe: hr.zip([pipe]).stage(pairs)])
+def test_the_state_of_a_mix_of_shards_is_its_ranks_own(around):
+    def pipe(rank, world_size):
+        return around(hr.mix(corpora(rank, world_size), [3, 1]))
+
+    items, states = trace(pipe(1, 2), 20)
+    assert trace(pipe(1, 2), 12, state=states[8]) == (items[8:], states[8:])
+    for other in [(0, 2), (1, 3), (0, 1)]:
+        with pytest.raises(ValueError, match="does not fit"):
+            trace(pipe(*other), 1, state=states[8])
+
+
+RELEASED = json.loads((DATA / "mix_states_v1.json").read_text())
+RELEASED_RECIPES = {
+    "sharded inside": lambda *shard: hr.mix(corpora(*shard), [2, 1], seed=3),
+    "then a stage": lambda *shard: hr.mix(corpora(*shard), [2, 1], seed=3).stage(pairs),
+    "nested": lambda *shard: hr.mix([hr.mix(corpora(*shard), [2, 1]), corpora(*shard)[1]], [3, 1], seed=3),
+    "sharded after": lambda *shard: hr.mix(corpora(), [2, 1], seed=3).shard(*shard),
+}
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_state_of_the_first_release_goes_on_with_its_draws(name):
+    case = RELEASED[name]
+    pipe = RELEASED_RECIPES[name](case["rank"], case["world_size"])
+    assert values(pipe, 12, state=case["state"]) == case["rest"]
+    assert values(pipe, 7, state=trace(pipe, 5, state=case["state"])[1][-1]) == case["rest"][5:]
+    with hr.Loader(pipe, output="numpy", workers=0) as loader:
+        start, anew = loader.state_dict(), list(itertools.islice(loader, 12))
+        loader.load_state_dict({"version": 1, "epoch": 0, "run": case["state"]})
+        assert list(itertools.islice(loader, 5)) == case["rest"][:5]
+        assert values(pipe, 7, state=loader.state_dict()["run"]) == case["rest"][5:]
+        loader.load_state_dict(start)
+        assert list(itertools.islice(loader, 12)) == anew
+
+
+NOTHING = hr.Pipeline(range(3)).shard(3, 4, last="keep")
+STARVED = {
+    "an empty share": hr.mix([endless(0), NOTHING.repeat()], [1, 1]),
+    "a stage of an empty share": hr.mix([endless(0), NOTHING.repeat().stage(pairs)], [1, 1]),
+    "too few for a stage": hr.mix([endless(0), hr.Pipeline([1]).stage(pairs).repeat()], [1, 1], until="all"),
+    "a later epoch": hr.mix(
+        [endless(0), hr.Pipeline(range(9)).shuffle().take(1).filter(bool).repeat()], [1, 1]
+    ),
+    "repeated after": hr.mix([endless(0), NOTHING], [1, 1]).repeat(),
+    "sharded after": hr.mix([endless(0), hr.Pipeline([]).repeat()], [1, 1]).shard(0, 2),
+}
+
+
+@pytest.mark.parametrize("name", STARVED)
+def test_an_endless_mix_does_not_end_in_silence(name):
+    with pytest.raises(hr.Error, match="a whole epoch of its pipeline 1 gave no item"):
+        values(STARVED[name], 1000, on_error="skip")
+
+
+def test_a_take_or_a_stage_may_end_a_repeated_pipeline():
+    async def first(items):
+        yield await anext(items)
+
+    for ending, count in [
+        (endless(100).take(3), 3),
+        (endless(100).take(0), 0),
+        (endless(100).stage(first), 1),
+    ]:
+        assert sum(item >= 100 for item in values(hr.mix([endless(0), ending], [1, 1]))) == count
+
+
+def test_until_all_gives_every_item_and_shares_out_the_weight_of_those_that_ended():
+    parts = [
+        hr.Pipeline(range(at, at + length)) for at, length in [(0, 9), (1000, 0), (2000, 700), (3000, 5)]
+    ]
+    pipe = hr.mix([*parts, endless(4000)], [5, 1, 1e-9, 1e-12, 0], until="all")
+    assert values(pipe)[:9] == list(range(9))
+    assert sorted(values(pipe)) == values(hr.concat(parts))
+    assert len(pipe) == 714
+
+    def sources(until):
+        return [item // 100 for item in values(hr.mix(three, [6, 3, 1], until=until), 4000)]
+
+    three = [hr.Pipeline(range(30)), endless(100), endless(200)]
+    first, every = sources("first"), sources("all")
+    assert every[: len(first)] == first
+    assert every[100:].count(1) / 3900 == pytest.approx(0.75, abs=0.025)
+    with pytest.raises(ValueError, match="until must be one of 'first', 'all'"):
+        hr.mix(parts, [1] * 4, until="last")
+
+
+def test_a_mix_has_a_length_only_where_the_draws_do_not_decide_it():
+    assert len(hr.mix(corpora(), [1, 1]).take(10).batch(4)) == 3
+    for pipe in (hr.mix(corpora(), [1, 1]), hr.mix([endless(0), hr.Pipeline([1])], [1, 1]).take(9)):
+        with pytest.raises(TypeError, match="no length"):
+            len(pipe)
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda pipe: pipe,
+        lambda pipe: pipe.map(abs).filter(np.isfinite).take(9000).batch(1).repeat(),
+        lambda pipe: hr.concat([hr.Pipeline([]), pipe]),
+    ],
+)
+def test_the_weights_may_change_at_a_resume(after):
+    def pipe(weights, until="first"):
+        return after(hr.mix([endless(0), endless(100).stage(passed_on)], weights, until=until))
+
+    async def passed_on(items):
+        async for item in items:
+            yield item
+
+    before, state = values(pipe([1, 0]), 70), trace(pipe([1, 0]), 70)[1][-1]
+    middle, state = values(pipe([1, 4]), 500, state=state), trace(pipe([1, 4]), 500, state=state)[1][-1]
+    with hr.Loader(pipe([1, 1], "all"), output="numpy", workers=0) as loader:
+        loader.load_state_dict({"version": 1, "epoch": 0, "run": state})
+        items = np.ravel([*before, *middle, *itertools.islice(loader, 50)])
+    assert np.mean(np.ravel(middle) >= 100) == pytest.approx(0.8, abs=0.06)
+    for start in (0, 100):
+        own = items[items // 100 * 100 == start].tolist()
+        assert own == values(endless(start), len(own))
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda pipe: pipe.stage(pairs),
+        lambda pipe: pipe.shuffle(4),
+        lambda pipe: pipe.flat_map(lambda item: [item] * 3),
+        lambda pipe: pipe.cache(),
+        lambda pipe: hr.mix([pipe], [1]).stage(pairs),
+    ],
+)
+def test_the_weights_cannot_change_under_a_step_that_makes_items_again(after):
+    states, changed = trace(after(hr.mix(corpora(), [1, 2])), 4)[1], after(hr.mix(corpora(), [2, 1]))
+    assert values(changed, 9, state=states[0]) == values(changed, 9)
+    with pytest.raises(ValueError, match=r"does not fit: it was saved with the weights \[1.0, 2.0\]"):
+        values(changed, 1, state=states[-1])
+
+
+def test_other_weights_do_not_excuse_another_difference():
+    state = trace(hr.mix(corpora(), [1, 2]), 4)[1][-1]
+    for other in ([endless(0), endless(100)], corpora(0, 2), corpora()[:1]):
+        with pytest.raises(ValueError, match="does not fit"):
+            values(hr.mix(other, [5] * len(other)), 1, state=state)
+    (settings,) = state["mixes"]
+    for damaged in (None, [{}], [settings | {"weights": ["1", 2]}], [settings | {"recipes": []}]):
+        with pytest.raises(ValueError, match="damaged: its 'mixes'"):
+            values(hr.mix(corpora(), [1, 2]), 1, state=state | {"mixes": damaged})
+
+
+def jitter(item, rng):
+    return item * 1000 % 10**9 + int(rng.integers(1000))
+
+
+INDEXED = {
+    "plain": lambda: hr.Pipeline(range(9)),
+    "empty": lambda: hr.Pipeline([]),
+    "drawing": lambda: hr.Pipeline(range(10, 17)).shuffle().map(jitter, rng=True).repeat(2),
+    "endless": lambda: hr.Pipeline(range(20, 23)).shuffle().repeat(),
+    "sliced": lambda: hr.Pipeline(range(30, 36)).sample([1, 1, 4, 0]).repeat(3).skip(1).cache(),
+    "concat": lambda: hr.concat([hr.Pipeline(range(40, 43)), hr.Pipeline(range(50, 54))]).shuffle(),
+}
+BETWEEN = {
+    "map": lambda pipe: pipe.map(jitter, rng=True),
+    "take": lambda pipe: pipe.take(11),
+    "skip": lambda pipe: pipe.skip(2),
+    "repeat": lambda pipe: pipe.repeat(2),
+    "shard": lambda pipe: pipe.shard(1, 2),
+}
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(
+    names=st.lists(st.sampled_from(sorted(INDEXED)), min_size=1, max_size=3),
+    steps=st.lists(st.sampled_from(sorted(BETWEEN)), max_size=2),
+    until=st.sampled_from(["first", "all"]),
+    rank=st.integers(0, 2),
+    last=st.sampled_from(["pad", "drop", "keep"]),
+)
+def test_a_shard_after_the_mix_keeps_what_it_would_of_all_the_items(names, steps, until, rank, last):
+    def sharded(between):
+        pipe = between(hr.mix([INDEXED[name]() for name in names], range(1, len(names) + 1), until=until))
+        for step in steps:
+            pipe = BETWEEN[step](pipe)
+        return pipe.shard(rank, 3, last=last).map(jitter, rng=True)
+
+    # No operation after a prefetch is moved before the items are made.
+    pipe, wasteful = sharded(lambda pipe: pipe), sharded(lambda pipe: pipe.prefetch(1))
+    assert "only this rank's" in pipe.explain() and "only this rank's" not in wasteful.explain()
+    items, states = trace(pipe, 12, epoch=1)
+    assert (items, states) == trace(wasteful, 12, epoch=1)
+    for done, state in enumerate(states):
+        for plan in (pipe, wasteful):
+            assert trace(plan, 12 - done, state=state) == (items[done:], states[done:])
+
+
+def test_a_shard_after_the_mix_makes_only_its_own_items_and_resumes_at_any_world_size(pool):
+    made = []
+    parts = [hr.Pipeline(range(at, at + 600)).shuffle() for at in (0, 1000)]
+    mixed = hr.mix([part.map(lambda item: made.append(item) or item) for part in parts], [3, 1], until="all")
+    whole = values(hr.mix(parts, [3, 1], until="all"))
+    state = trace(mixed.shard(3, 4).batch(10), 5, workers=pool)[1][-1]
+    for rank in range(5):
+        made.clear()
+        assert values(mixed.shard(rank, 5), state=state) == whole[200 + rank :: 5]
+        assert sorted(made) == sorted(whole[200 + rank :: 5])
+    assert values(mixed.shard(0, 1), state=state) == whole[200:]
+
+
+def test_a_bad_sample_of_a_mix_that_is_sharded_after_costs_only_its_own_rank():
+    mixed = hr.mix(
+        [hr.Pipeline(range(8)), hr.Pipeline([5, 0, 5]).map(lambda n: 500 // n)], [1, 1], until="all"
+    )
+    ranks = [values(mixed.shard(rank, 2, last="keep"), on_error="skip") for rank in range(2)]
+    assert sorted(ranks[0] + ranks[1]) == [*range(8), 100, 100]
+    with pytest.raises(hr.SampleError, match="sample 1 of source 1 of the mix"):
+        for rank in range(2):
+            values(mixed.shard(rank, 2))
+
+
+def test_a_small_pipelines_bad_sample_is_not_taken_for_a_bad_epoch():
+    small = hr.Pipeline([5, 0]).shuffle().map(lambda n: 500 // n).repeat()
+    pipe = hr.mix([endless(0), small], [1, 9]).shard(0, 2)
+    assert len(values(pipe, 100, on_error="skip")) == 100

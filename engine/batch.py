@@ -9,11 +9,12 @@ from headrace.formats.columns import Ints, map_leaves
 from headrace.transforms.kernels.pixels import on_device
 
 Rows = Ints
-"""For each row: its index in the source, its epoch, its random key, its mask, and its pipeline in a mix."""
+"""For each row: its index in the source, its epoch, its random key, its mask, its pipeline in a mix, and
+its receipt in the run's ledger."""
 
-ROW_WIDTH = 5
-ID, EPOCH, KEY, MASK, SOURCE = range(ROW_WIDTH)
-NO_SOURCE = -1
+ROW_WIDTH = 6
+ID, EPOCH, KEY, MASK, SOURCE, RECEIPT = range(ROW_WIDTH)
+NO_SOURCE = NO_RECEIPT = -1
 
 
 class Batch(dict[Any, Any]):

@@ -22,12 +22,14 @@ from headrace.ops.stage import UserStage
 from headrace.plan import state as states
 from headrace.plan.planner import Plan, compile_recipe
 from headrace.plan.recipe import Recipe
+from headrace.runtime.backlog import Custody
 from headrace.runtime.budget import Budget
 from headrace.runtime.epochs import Output, Position
 from headrace.runtime.error_policy import ErrorLog
 from headrace.runtime.graph import Shared
+from headrace.runtime.ledger import Ledger
 from headrace.runtime.stats import Meter, Timeline
-from headrace.stages.lister import Lister, StreamLister
+from headrace.stages.lister import Lister, StreamLister, windows_of
 from headrace.stages.parser import Parse
 from headrace.stages.reader import Gather
 from headrace.workers.launchers import usable_cpus
@@ -47,6 +49,7 @@ class Options:
     join: bool
     trace: str | None
     epoch: int
+    max_ahead: int | None
 
 
 class Runtime:
@@ -66,6 +69,7 @@ class Runtime:
         self.earlier: list[Meter] = []
         """The meters of the run that it follows."""
         self.error_log = ErrorLog(options.max_errors)
+        self.ledger = Ledger({})
         self.transfers: Transfers | None = None
         self.timeline: Timeline | None = None
         self.for_loader = False
@@ -90,6 +94,9 @@ class Runtime:
             self.plan = compile_recipe(recipe, count, options.join, self.transfers)
             for closer in self.plan.closers:
                 resources.callback(closer)
+            self.ledger.windows = windows_of(self.plan.all_stages, options.max_ahead)
+            for custody in self.custodies:
+                resources.callback(custody.close)
             for opener in self.plan.openers:
                 opener()
             if options.trace is not None:
@@ -120,6 +127,11 @@ class Runtime:
                 if self._released:
                     raise Error("the run was closed while it was starting")
                 self._resources, self.prepared = resources.pop_all(), True
+
+    @property
+    def custodies(self) -> list[Custody]:
+        """One for each place where it reads a one-shot stream."""
+        return [window for window in self.ledger.windows.values() if isinstance(window, Custody)]
 
     def prepare_steps(self) -> None:
         for step in self._executors.local:
@@ -152,6 +164,7 @@ class Runtime:
             options.on_error,
             self.error_log,
             self._executors.of_streams,
+            self.ledger,
         )
         self.budget.has_output = self.output.is_ready
 

@@ -290,6 +290,11 @@ class Loader(Generic[T_co]):
         return [] if self._run is None else self._run.errors
 
     @property
+    def undelivered(self) -> list[Any]:
+        """The items that were taken from one-shot streams and not delivered. The next run gets them first."""
+        return [] if self._run is None else self._run.undelivered
+
+    @property
     def sampler(self) -> SimpleNamespace:
         """It has only `set_epoch`, which is what training loops and frameworks call on a sampler."""
         return SimpleNamespace(set_epoch=self.set_epoch)

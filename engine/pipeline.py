@@ -542,6 +542,7 @@ class Pipeline(Generic[T_co]):
         max_errors: int | None = 100,
         timeout: float | None = None,
         memory_limit: int | None = None,
+        max_ahead: int | None = None,
         join: bool = True,
         trace: str | os.PathLike[str] | None = None,
         epoch: int = 0,
@@ -557,6 +558,8 @@ class Pipeline(Generic[T_co]):
             max_errors: How many distinct bad samples may be skipped or replaced. None is no limit.
             timeout: The seconds allowed for each call of your function or `__getitem__`.
             memory_limit: Roughly the most bytes of data that may wait for delivery.
+            max_ahead: The most source items that may be taken and not yet delivered or dropped. The run
+                refuses to start if a batch or a shuffle buffer needs more.
             join: False runs each step as a separate stage, which is slower and gives the same output.
             trace: A file for a timeline of the run, which Perfetto opens.
             epoch: Give the items that a `Loader` gives in this epoch.
@@ -582,6 +585,7 @@ class Pipeline(Generic[T_co]):
             join,
             None if trace is None else absolute(trace, "trace"),
             epoch_of(state, epoch),
+            None if max_ahead is None else _count("max_ahead", max_ahead, 1),
         )
         return Run(Runtime(self._recipe, options))
 

@@ -22,6 +22,7 @@ from headrace.plan.text import name_of
 from headrace.runtime.chunk import Chunk
 from headrace.runtime.driver import OnCallersLoop, OnPrivateLoop
 from headrace.runtime.epochs import Position
+from headrace.runtime.ledger import receipts_of
 from headrace.runtime.stats import Stats, summarise
 from headrace.workers.launchers import usable_cpus, world
 
@@ -67,6 +68,7 @@ class Run(Generic[T_co]):
         self._reading, self._reading_async = threading.Lock(), asyncio.Lock()
         self._items: deque[T_co] = deque()  # The current chunk's undelivered items.
         self._chunk: Chunk | None = None  # Its rows and cursors only, so delivered items can be freed.
+        self._receipts: list[int] = []  # Its items' receipts, if the run keeps a ledger.
         self._last: tuple[Chunk, int] | None = None  # The chunk and index of the last item delivered.
         self._fetched_at = self._yielded_at = self._waiting = self._working = 0.0
 
@@ -150,6 +152,9 @@ class Run(Generic[T_co]):
     def _fail(self, error: Exception) -> None:
         if not self._closed:  # An error after `close` was most likely caused by it, so it is dropped.
             self._closed, self._error = True, error
+            for custody in self._runtime.custodies:
+                if custody.failure in (error, error.__cause__):
+                    custody.failure = None
 
     def _receive(self, chunk: Chunk | None, asked_at: float) -> None:
         now = time.perf_counter()
@@ -171,10 +176,13 @@ class Run(Generic[T_co]):
             )
         self._items, self._fetched_at = deque(chunk.items()), now
         self._chunk = Chunk(chunk.rows, chunk.cursors, members=chunk.members)
+        self._receipts = receipts_of(chunk.rows) if self._runtime.ledger.windows else []
 
     def _deliver(self) -> T_co:
         assert self._chunk is not None
         self._last = self._chunk, -len(self._items)
+        if self._receipts:
+            self._runtime.ledger.settle((self._receipts[-len(self._items)],))
         item = self._items.popleft()
         if self._runtime.transfers is not None:
             self._runtime.transfers.deliver(item)
@@ -248,6 +256,21 @@ class Run(Generic[T_co]):
     def errors(self) -> list[SampleError]:
         """The last 1,000 errors that `on_error` let through."""
         return list(self._runtime.error_log.errors)
+
+    @property
+    def undelivered(self) -> list[Any]:
+        """The items that were taken from one-shot streams and not delivered, as they were taken.
+
+        Once this run has closed, the next run on the same stream object gets them first.
+
+        Example:
+            >>> stream = iter(range(5))
+            >>> with hr.Pipeline(stream).batch(3, last="drop").open() as run:
+            ...     batches = list(run)
+            >>> run.undelivered, list(hr.Pipeline(stream))
+            ([3, 4], [3, 4])
+        """
+        return [item for custody in self._runtime.custodies for item in custody.undelivered()]
 
     @property
     def ids(self) -> NDArray[np.int64]:

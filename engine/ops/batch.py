@@ -46,6 +46,12 @@ class Batch(Op):
             return None
         return before // self.size if self.last == "drop" else -(-before // self.size)
 
+    def items_held(self, outputs: int) -> int:
+        return outputs * self.size if self.max_wait is None else (outputs - 1) * self.size + 1
+
+    def most_used(self, outputs: float) -> float:
+        return outputs * self.size
+
     def build(self, planner: Planner) -> None:
         images = planner.later_images()
         planner.collated |= planner.may_have_tensors or self.collate is not None

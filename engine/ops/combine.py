@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from headrace.batch import EPOCH, ID, KEY, MASK, ROW_WIDTH, SOURCE, Rows
+from headrace.batch import EPOCH, ID, KEY, MASK, RECEIPT, ROW_WIDTH, SOURCE, Rows
 from headrace.formats.columns import Ints
 from headrace.formats.storage.blocks import Blocks
 from headrace.plan.planner import Planner
@@ -21,6 +21,7 @@ from headrace.runtime.channel import Channel
 from headrace.runtime.chunk import ORIGINS, Chunk, new_rows, rekey
 from headrace.runtime.failure import raisable
 from headrace.runtime.graph import Chunks, Context, Stage, helpers, run_chain
+from headrace.runtime.ledger import Ledger
 from headrace.runtime.order import Derived, Order
 from headrace.runtime.stats import Meter
 from headrace.runtime.tuning import USUAL, ChunkTuner
@@ -48,8 +49,8 @@ class Input:
 class Tap:
     """Reads the output of a running input, any number of items at a time."""
 
-    def __init__(self, input: Input, output: Chunks, cursor: tuple[int, ...]) -> None:
-        self._input, self._output = input, output
+    def __init__(self, input: Input, output: Chunks, cursor: tuple[int, ...], ledger: Ledger) -> None:
+        self._input, self._output, self.ledger = input, output, ledger
         self._chunk: Chunk | None = None
         self.cursor = np.array(cursor) if cursor else np.zeros(input.cursor_width, np.int64)
         """The input's cursor after the last item that was taken."""
@@ -136,7 +137,7 @@ class Combiner(Stage):
                     output = shared.channel(input.stages[-1].meter, self.meter)
                     outputs.callback(output.close)
                     budget.has_output = output.has_cargo
-                    taps.append(Tap(input, output, own))
+                    taps.append(Tap(input, output, own, shared.ledger))
                     start = Context(shared, context.epoch, own, previous=context.previous)
                     tasks.start_soon(run_chain, input.stages, output, start, inbox)
                 yield taps
@@ -371,6 +372,7 @@ class _Router(Combiner):
                         part = await self._op.gather(taps, chunk.rows[done:, ID], self._lengths)
                         assert part is not None
                         done, item_bytes = done + len(part), max(item_bytes, part.item_bytes)
+                        part.rows[:, RECEIPT] = chunk.rows[done - len(part) : done, RECEIPT]
                         await outbox.send(part.at(part.rows, chunk.cursors[done - len(part) : done]))
                         del part
                     self.meter.works[0].items += done

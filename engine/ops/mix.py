@@ -15,6 +15,7 @@ import anyio.lowlevel
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.batch import RECEIPT
 from headrace.formats.columns import Ints
 from headrace.formats.errors import Error
 from headrace.ops.batch import Batch
@@ -94,12 +95,14 @@ class Mix(Combination):
 
         The cursors are those that a `Mixer` before the same operations gives, so states fit either plan.
         """
+        demand = planner.demand()
         planner.later[: len(dealing)] = [op for op in dealing if not isinstance(op, OrderOp)]
         parts, routed = self.build_routed_inputs(planner)
         orders = [order.inner for order in routed]
         own = Order(None, planner.seeds("source"))
         planner.plan.cursor_width = sum(order.cursor_width for order in orders)
-        planner.add(_DrawLister(chooser, orders, own, math.prod(world_sizes(dealing))))
+        planner.add(lister := _DrawLister(chooser, orders, own, math.prod(world_sizes(dealing))))
+        lister.demand = demand
         for operation in dealing:
             if isinstance(operation, OrderOp):
                 operation.build(planner)
@@ -245,14 +248,18 @@ class _DrawLister(Stage):
                 for order, cursor in zip(self._orders, np.split(last, edges[:-1]), strict=True)
             ]
         )
+        window = (ledger := context.shared.ledger).windows.get(self)
         while going.any():
             await budget.admit(self.meter.blocked)
-            numbers = drawn + np.arange(min(budget.rows * self._ranks, _MOST_ITEMS))
+            room = math.inf if window is None else await window.wait_for_room(self.meter.blocked)
+            numbers = drawn + np.arange(int(min(budget.rows * self._ranks, _MOST_ITEMS, room)))
             choices = self._chooser.choose(context.epoch, numbers, going)
             if not len(possible := self._possible(choices, positions)):
                 self._chooser.end(choices[0], going, empty=not positions[choices[0]])
                 continue
             chunk = self._list(possible, positions, np.split(last, edges[:-1]), context.epoch)
+            if window is not None:
+                chunk.rows[:, RECEIPT] = ledger.issue(window, len(chunk), context.shared.scopes)
             positions += np.bincount(possible, minlength=len(positions))
             drawn, last, chunk.item_bytes = drawn + len(chunk), chunk.cursors[-1], budget.row_bytes
             self.meter.works[0].items += len(chunk)

@@ -13,6 +13,7 @@ from headrace.plan.planner import Planner
 from headrace.plan.recipe import Op, OrderOp, Seeds
 from headrace.runtime.epochs import run_epochs
 from headrace.runtime.graph import Chunks, Context, Stage
+from headrace.runtime.ledger import receipts_of
 from headrace.runtime.order import Derived, Order
 
 _ENDLESS = 1_000_000
@@ -97,6 +98,8 @@ class RepeatStage(Stage):
                 empty = not (context.resumed and epoch.number == first)
                 async for chunk in epoch.output:
                     empty = False
+                    if (ledger := context.shared.ledger).windows:
+                        epoch.passed_on = ledger.still_open(epoch.passed_on) + receipts_of(chunk.rows)
                     await outbox.send(chunk.counted(epoch.number - zero))
                     del chunk
                 if empty and self._count is None:  # Repeating an empty epoch would spin for ever.

@@ -45,6 +45,9 @@ class Shard(OrderOp):
     def length(self, before: int | None, seed: int | None = None) -> int | None:
         return before if before is None or seed is None else _share(before, *self.resolved(), self.last)
 
+    def items_held(self, outputs: int) -> int:
+        return outputs + self.resolved()[1] - 1
+
     def fold(self, order: Order, seeds: Seeds, blocks: Blocks | None) -> Order:
         length = None if order.length is None else _share(order.length, *self.resolved(), self.last)
         return Sharded(length, order.seed, order, *self.resolved(), self.last)
@@ -132,7 +135,10 @@ class ShardStage(Stage):
             if whole:
                 ours = chunk.pick(range(rank, whole, size))
                 ours.cursors = chunk.cursors[size - 1 : whole : size]
+                context.shared.ledger.drop(chunk.rows[:whole], ours.rows)
                 await outbox.send(ours)
+        if rest and self._last != "drop":  # The other ranks deliver the rest of this round.
+            context.shared.ledger.drop(rest.rows, rest.rows[rank : rank + 1])
         if rest and self._last != "drop" and (rank < len(rest) or self._last == "pad"):
             ours = rest.pick([rank % len(rest)])
             ours.cursors = rest.cursors[-1:]

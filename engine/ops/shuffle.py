@@ -56,6 +56,9 @@ class Shuffle(OrderOp):
         """A buffer carries samples over into the next epoch."""
         return self.buffer is not None
 
+    def items_held(self, outputs: int) -> int:
+        return outputs + (self.buffer or 0)
+
     def fold(self, order: Order, seeds: Seeds, blocks: Blocks | None) -> Order:
         return _shuffled(order, blocks, seeds("Shuffle"))
 
@@ -164,7 +167,9 @@ class ShuffleBuffer(Stage):
         async def send(entries: Entries) -> None:
             nonlocal position
             position += len(entries)
-            if len(entries := entries[max(len(entries) - (position - context.count), 0) :]):
+            delivered = max(len(entries) - (position - context.count), 0)
+            context.shared.ledger.drop(entries["row"][:delivered])
+            if len(entries := entries[delivered:]):
                 cursors = np.arange(position - len(entries), position)[:, None] + 1
                 members = None if entries["members"][0] is None else entries["members"].tolist()
                 chunk = Chunk(entries["row"].copy(), cursors, members=members, item_bytes=item_bytes)

@@ -24,6 +24,9 @@ class Take(OrderOp):
     def length(self, before: int | None, seed: int | None = None) -> int:
         return self.count if before is None else min(self.count, before)
 
+    def most_used(self, outputs: float) -> float:
+        return min(outputs, self.count)
+
     def fold(self, order: Order, seeds: Seeds, blocks: Blocks | None) -> Order:
         return Sliced(self.length(order.length), order.seed, order, 0)
 
@@ -44,6 +47,9 @@ class Skip(OrderOp):
 
     def length(self, before: int | None, seed: int | None = None) -> int | None:
         return None if before is None else max(before - self.count, 0)
+
+    def most_used(self, outputs: float) -> float:
+        return outputs + self.count
 
     def fold(self, order: Order, seeds: Seeds, blocks: Blocks | None) -> Order:
         return Sliced(self.length(order.length), order.seed, order, self.count)
@@ -90,6 +96,7 @@ class SkipStage(Stage):
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
         left = 0 if context.resumed else self._count  # A resumed run has already skipped them.
         async for chunk in inbox:
+            context.shared.ledger.drop(chunk.rows[:left])
             if left < len(chunk):
                 await outbox.send(chunk[left:])
             left = max(left - len(chunk), 0)

@@ -21,7 +21,7 @@ from headrace.plan.recipe import ANY_LENGTH, Op, Recipe, Start
 from headrace.plan.text import call_text, is_async, value_text
 from headrace.runtime.order import Order
 from headrace.runtime.step import Step
-from headrace.stages.lister import Frontier, StreamLister
+from headrace.stages.lister import Frontier, StreamLister, is_one_shot
 from headrace.stages.parser import Parse
 from headrace.stages.reader import Gather, GetItem, Read, ReadTable, is_plain_table, reads_urls
 
@@ -57,11 +57,13 @@ class _Read(Start):
 class Stream(_Read):
     @property
     def one_shot(self) -> bool:
-        return hasattr(self.source, "__next__") or hasattr(self.source, "__anext__")
+        return is_one_shot(self.source)
 
     def build(self, planner: Planner) -> None:
         planner.items_on = self.on
-        planner.add(StreamLister(self.source, planner.seeds("source"), planner.tuner()))
+        planner.borrowed = self.one_shot  # The run keeps each item as it was taken, until it is delivered.
+        planner.add(lister := StreamLister(self.source, planner.seeds("source"), planner.tuner()))
+        lister.demand = planner.demand()
 
     def data_token(self) -> str:
         return "stream"

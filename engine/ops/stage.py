@@ -11,9 +11,10 @@ from headrace.plan.recipe import Op, Recipe
 from headrace.plan.text import name_of
 from headrace.runtime import graph
 from headrace.runtime.graph import Chunks, Context, helpers
+from headrace.runtime.ledger import Attribution
 from headrace.runtime.stats import Stopwatch
 from headrace.runtime.tuning import ChunkTuner
-from headrace.stages.lister import Feed, numbered
+from headrace.stages.lister import StageFeed, numbered
 from headrace.transforms.random import Keys
 
 
@@ -49,18 +50,21 @@ class UserStage(graph.Stage):
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
         waiting = Stopwatch()
         upstream_errors: list[Exception] = []
+        attribution, read_all = Attribution(context.shared.ledger), False
 
         async def items() -> AsyncGenerator[Any, None]:
+            nonlocal read_all
             while True:
                 try:
                     with waiting:
                         chunk = await anext(inbox)
                 except StopAsyncIteration:
+                    read_all = True
                     return
                 except Exception as error:
                     upstream_errors.append(error)
                     raise
-                for item in chunk.items():
+                for item in attribution.inputs(chunk.rows, chunk.items(), chunk.item_bytes):
                     yield item
 
         def call() -> Any:
@@ -73,7 +77,7 @@ class UserStage(graph.Stage):
 
         await context.previous_epoch()
         position, source = context.count, items()
-        feed = Feed(context.replayed, context.shared.budget.byte_limit(2), copies=False)
+        feed = StageFeed(context.replayed, context, attribution)
         tuner, counted = ChunkTuner(), 0.0
         try:
             async with helpers() as tasks:
@@ -82,6 +86,7 @@ class UserStage(graph.Stage):
                     lambda: min(tuner.items, context.shared.budget.most_items(tuner.item_bytes, 2))
                 ):
                     chunk = numbered(output, self._seed, context.epoch, position)
+                    attribution.stamp(chunk.rows)
                     tuner.observe(len(output), 0, chunk.item_bytes)
                     position += len(output)
                     seconds = max(feed.reading.seconds - waiting.seconds - counted, 0)
@@ -93,3 +98,4 @@ class UserStage(graph.Stage):
             await source.aclose()
         if upstream_errors:  # The function swallowed it, but the data did not end.
             raise upstream_errors[0]
+        attribution.returned(read_all=read_all)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from headrace.batch import KEY, MASK
+from headrace.batch import KEY, MASK, NO_RECEIPT, RECEIPT
 from headrace.formats.columns import Ints
 from headrace.formats.errors import SampleError
 from headrace.formats.storage.blocks import Blocks
@@ -91,6 +91,8 @@ async def _next_tuples(taps: Sequence[Tap], most: int) -> Chunk | None:
         for ours, theirs in zip(members or (), other.members or (), strict=False):
             if ours.shape == theirs.shape:
                 ours[..., MASK] &= theirs[..., MASK]
+    if any((part.rows[:, RECEIPT] != NO_RECEIPT).any() for part in parts):
+        rows = taps[0].ledger.joined(rows, np.stack([part.rows for part in parts], axis=1))
     cursors, item_bytes = np.hstack([part.cursors for part in parts]), sum(part.item_bytes for part in parts)
     chunk = Chunk(rows, cursors, members=members, item_bytes=item_bytes)
     if not any(part.failed or part.members for part in parts):
@@ -98,5 +100,5 @@ async def _next_tuples(taps: Sequence[Tap], most: int) -> Chunk | None:
     items: list[object] = list(zip(*(part.items() for part in parts), strict=True))
     for part in filter(lambda part: part.failed, reversed(parts)):
         for row in (row for row, item in enumerate(part.data) if type(item) is Failure):
-            items[row], rows[row] = part.data[row], part.rows[row]
+            items[row], rows[row, :RECEIPT] = part.data[row], part.rows[row, :RECEIPT]
     return chunk.holding(items)

@@ -1,5 +1,6 @@
 """Compiling a recipe: each operation in turn adds its steps or its stage to a Planner."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from headrace.plan.recipe import ImageFields, Op, OrderOp, Recipe
 from headrace.runtime.dispatch import MapStage
 from headrace.runtime.error_policy import ErrorPolicy
 from headrace.runtime.graph import Stage
+from headrace.runtime.ledger import Demand
 from headrace.runtime.order import Order
 from headrace.runtime.stats import Meter
 from headrace.runtime.step import Step
@@ -188,7 +190,15 @@ class Planner:
     def add_lister(self, order: Order, frontier: Frontier | None = None) -> None:
         group = next((op.group_size for op in self.later if not op.folds), 1)
         self.plan.cursor_width = order.cursor_width
-        self.add(Lister(order, group, frontier))
+        self.add(lister := Lister(order, group, frontier))
+        lister.demand = self.demand()
+
+    def demand(self) -> Demand:
+        """What the operations that are yet to be built ask of the source."""
+        least, most = 1, math.inf
+        for operation in reversed(self.later + self.outer):
+            least, most = operation.items_held(least), operation.most_used(most)
+        return Demand(least, most)
 
     def tuner(self, width: int = 1, limits: ChunkLimits = USUAL) -> ChunkTuner:
         tuner = ChunkTuner(width, scale=self.plan.item_rows, limits=limits)

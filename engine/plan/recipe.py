@@ -1,5 +1,6 @@
 """A recipe is what a Pipeline records: a chain of operations. `engine/ops/` has the operations themselves."""
 
+import math
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence, Sized
@@ -80,6 +81,14 @@ class Op:
             raise TypeError(f"a pipeline has no length after {self.name}")
         return before
 
+    def items_held(self, outputs: int) -> int:
+        """How many of its input's items must be in flight for `outputs` of its own to be, at worst."""
+        return outputs
+
+    def most_used(self, outputs: float) -> float:
+        """The most items that it uses up to give `outputs`, if no sample is skipped."""
+        return math.inf
+
     def salted(self, seen: Counter[str]) -> Self:
         """A copy with a salt for its draws. `seen` counts the salts of each kind before it."""
         return self
@@ -127,6 +136,9 @@ class ItemOp(Op):
 
     folds = True
     changes_count = drops_samples = merges_samples = False
+
+    def most_used(self, outputs: float) -> float:
+        return outputs
 
     def shapes_cursor(self, recipe: "Recipe", before: Sequence[Op]) -> bool:
         return False

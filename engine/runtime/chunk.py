@@ -110,7 +110,12 @@ def concatenate(first: Chunk, second: Chunk) -> Chunk:
 
 def new_rows(seed: Keys, epochs: ArrayLike, ids: Ints) -> Rows:
     rows = np.empty((len(ids), ROW_WIDTH), np.int64)
-    rows[:, ID], rows[:, EPOCH], rows[:, MASK], rows[:, SOURCE] = ids, epochs, 1, NO_SOURCE
+    rows[:, ID], rows[:, EPOCH], rows[:, MASK], rows[:, SOURCE:] = (
+        ids,
+        epochs,
+        1,
+        NO_SOURCE,
+    )  # And no receipt.
     rows[:, KEY] = derive(seed, ids).view(np.int64)
     return rows
 

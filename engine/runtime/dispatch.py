@@ -193,6 +193,9 @@ class MapStage(Stage):
             await self._wait_for(pending.future, context.shared)
         result = pending.future.result()
         due.popleft()
+        rows = pending.chunk.rows
+        undone = (rows[rest.cursors[:, 0]] for _, rest in result.rests)
+        context.shared.ledger.drop(rows, rows[result.kept], *undone)  # The rows that a filter left out.
         for first_step, rest in reversed(result.rests):
             numbers = rest.cursors[:, 0]
             rest = rest.at(pending.chunk.rows[numbers], pending.chunk.cursors[numbers])

@@ -8,7 +8,7 @@ import itertools
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import anyio
@@ -18,6 +18,7 @@ from headrace.runtime.channel import Channel
 from headrace.runtime.chunk import Chunk
 from headrace.runtime.cursor import Cursor
 from headrace.runtime.graph import Chunks, Context, Shared, Stage, helpers, run_chain
+from headrace.runtime.ledger import Scope
 from headrace.runtime.stats import Meter
 from headrace.runtime.waiting import call_soon
 
@@ -31,6 +32,9 @@ class Epoch:
     number: int
     output: Chunks
     scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
+    in_ledger: Scope = field(default_factory=Scope)
+    passed_on: list[int] = field(default_factory=list)
+    """The receipts of its items that later stages may still hold."""
     weight = 0
 
 
@@ -64,8 +68,9 @@ async def run_epochs(
             await started.room()
             if until_due is not None:
                 await until_due(number)
-            inner = Context(context.shared, number, cursor, previous=previous)
             unread.append(epoch := Epoch(number, context.shared.channel(stages[-1].meter, receiver)))
+            shared = replace(context.shared, scopes=(*context.shared.scopes, epoch.in_ledger))
+            inner = Context(shared, number, cursor, previous=previous)
             started.put(epoch)
             cursor, previous = (), anyio.Event()
             tasks.start_soon(run_one, epoch, inner, previous)
@@ -73,11 +78,15 @@ async def run_epochs(
         started.finish()
         context.listed.set()
 
+    def end(epoch: Epoch) -> None:
+        epoch.output.close()
+        context.shared.ledger.abandon(epoch.in_ledger, epoch.passed_on)
+
     async def next_epoch() -> Epoch | None:
         nonlocal current
         if current is not None:
             current.scope.cancel()
-            unread.popleft().output.close()
+            end(unread.popleft())
         current = await anext(started, None)
         return current
 
@@ -88,7 +97,7 @@ async def run_epochs(
     finally:
         started.close()
         for epoch in unread:
-            epoch.output.close()
+            end(epoch)
 
 
 class Position(NamedTuple):

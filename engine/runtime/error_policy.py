@@ -12,6 +12,7 @@ from headrace.runtime.budget import Budget
 from headrace.runtime.chunk import ORIGINS, Chunk, detached
 from headrace.runtime.failure import Failure, describe, flatten_traceback, raisable
 from headrace.runtime.graph import Chunks, Context, Stage, helpers, run_chain
+from headrace.runtime.ledger import Ledger
 from headrace.runtime.stats import Meter
 
 _KEPT_ERRORS = 1000
@@ -81,6 +82,7 @@ class ErrorPolicy(Stage):
                 if run.failed:
                     await context.previous_epoch()
                     error = self._report(run, context, epochs)
+                    context.shared.ledger.drop(run.rows)
                     if replacing:
                         unfilled.append((run, error))
                     elif self._leave_holes:
@@ -104,7 +106,7 @@ class ErrorPolicy(Stage):
 
     async def _read_first_good(self, context: Context) -> Chunk | None:
         # A separate budget, because the next epoch may hold all of the run's while it waits for this one.
-        shared = replace(context.shared, budget=Budget([], None))
+        shared = replace(context.shared, budget=Budget([], None), ledger=Ledger({}))
         again = shared.channel(Meter(), Meter())
         try:
             async with helpers() as tasks:

@@ -16,6 +16,7 @@ from headrace.runtime.channel import Channel
 from headrace.runtime.chunk import Chunk
 from headrace.runtime.cursor import Cursor, Noted, number_of
 from headrace.runtime.failure import raisable
+from headrace.runtime.ledger import Demand, Ledger, Scope
 from headrace.runtime.stats import Meter, Work
 from headrace.runtime.step import Executor
 from headrace.runtime.waiting import Tasks, task_group
@@ -41,6 +42,9 @@ class Shared:
     """Records a sample's error, or raises it if that passes `max_errors`."""
     stream_readers: dict[int, Executor]
     """For each stream that is read with seeded generators, by its `id`, the executor that reads it."""
+    ledger: Ledger
+    scopes: tuple[Scope, ...] = ()
+    """The epochs that these stages run in: the run's, and that of each `repeat` after them."""
 
     def channel(self, sender: Meter, receiver: Meter) -> Channel[Any]:
         return Channel(self.budget, self.capacity, sender, receiver)
@@ -88,6 +92,8 @@ class Stage(ABC):
     """Its line in `explain()`."""
     counts = False
     """It adds a number of its own to each cursor."""
+    demand: Demand | None = None
+    """For a lister that decides which source items are taken. It must keep within its window."""
 
     def __init__(self, name: str | None = None) -> None:
         self.meter = Meter([Work(name)] if name else [])

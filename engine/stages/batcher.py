@@ -23,7 +23,8 @@ from headrace.formats.columns import Columns, Ragged, like, map_leaves, split_fi
 from headrace.memory.arena import SMALL_BYTES, Arena
 from headrace.runtime.chunk import Chunk, detached, is_tensor, kinds_of
 from headrace.runtime.failure import Failure
-from headrace.runtime.graph import Chunks, Context, Stage
+from headrace.runtime.graph import Chunks, Context, Shared, Stage
+from headrace.runtime.ledger import Ledger
 from headrace.runtime.step import Job, Step
 from headrace.steps import Call
 from headrace.transforms.fields import AllocateColumn, channels_unknown, holds_tensors, shows_layout
@@ -64,7 +65,7 @@ class Batcher(Stage):
                 start = 0
                 if not pending and chunk.packed and len(chunk) >= self._size:
                     start = len(chunk) // self._size * self._size
-                    await outbox.send(self._split(chunk[:start]))
+                    await outbox.send(self._split(chunk[:start], context.shared.ledger))
                 while start < len(chunk):
                     pending.append(chunk[start : start + missing])
                     start, missing = start + missing, missing - len(pending[-1])
@@ -75,12 +76,12 @@ class Batcher(Stage):
                 deadline = math.inf
             if pending and deadline == math.inf and self._max_wait is not None:
                 deadline = anyio.current_time() + self._max_wait
-            await self._send(batches, outbox, context.shared.arena)
+            await self._send(batches, outbox, context.shared)
             del chunk, batches  # Or they would keep their buffers from reuse while we wait.
         if pending and self._last != "drop":
-            await self._send([pending], outbox, context.shared.arena)
+            await self._send([pending], outbox, context.shared)
 
-    def _split(self, chunk: Chunk) -> Chunk:
+    def _split(self, chunk: Chunk, ledger: Ledger) -> Chunk:
         """Cut a packed chunk into whole batches, by reshaping its columns."""
         started, size = time.perf_counter(), self._size
 
@@ -91,21 +92,24 @@ class Batcher(Stage):
 
         values, members = to_samples(map_leaves(split, chunk.data)), list(split(chunk.rows))
         self.meter.add((len(values), time.perf_counter() - started))
-        cursors = chunk.cursors[size - 1 :: size]
-        return Chunk(chunk.rows[::size], cursors, values, members, item_bytes=size * chunk.item_bytes)
+        rows, cursors = ledger.joined(chunk.rows[::size], members), chunk.cursors[size - 1 :: size]
+        return Chunk(rows, cursors, values, members, item_bytes=size * chunk.item_bytes)
 
-    async def _send(self, batches: list[list[Chunk]], outbox: Chunks, arena: Arena) -> None:
+    async def _send(self, batches: list[list[Chunk]], outbox: Chunks, shared: Shared) -> None:
         started = time.perf_counter()
-        values, members, cursors, weight = [], [], [], 0
+        values, members, cursors, parts, weight = [], [], [], [], 0
         for pieces in batches:
             if good := [piece for piece in pieces if not piece.failed or type(piece.data[0]) is not Failure]:
-                value, rows = self._assemble(good, arena)
+                value, rows = self._assemble(good, shared.arena)
                 values.append(value)
                 members.append(rows)
+                parts.append(good)
                 cursors.append(pieces[-1].cursors[-1])
                 weight += sum(piece.weight for piece in good)
         if values:
             first_rows = np.array([rows.reshape(-1, ROW_WIDTH)[0] for rows in members])
+            groups = (np.concatenate([piece.rows for piece in good]) for good in parts)
+            first_rows = shared.ledger.joined(first_rows, groups)
             self.meter.add((len(values), time.perf_counter() - started))
             await outbox.send(
                 Chunk(first_rows, np.array(cursors), values, members, item_bytes=weight // len(values))

@@ -4,24 +4,33 @@ import asyncio
 import functools
 import inspect
 import itertools
+import math
+import sys
 import threading
 import time
+import weakref
 from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from types import AsyncGeneratorType
+from typing import Any, NamedTuple, Self
 
 import anyio
 import numpy as np
 
-from headrace.batch import ID, ROW_WIDTH, Batch, rows_of
+from headrace.batch import ID, RECEIPT, ROW_WIDTH, Batch, rows_of
 from headrace.formats.columns import SCALARS
+from headrace.formats.errors import Error
 from headrace.memory.arena import Slab, Slot
+from headrace.runtime import backlog
+from headrace.runtime.backlog import Custody
 from headrace.runtime.chunk import Chunk, bytes_per_item, detached, new_rows, size_of
 from headrace.runtime.failure import Failure, raisable
 from headrace.runtime.graph import Chunks, Context, Shared, Stage, helpers
+from headrace.runtime.ledger import Attribution, Demand, Window
 from headrace.runtime.order import Order
 from headrace.runtime.stats import Stopwatch
 from headrace.runtime.step import NO_ROWS, Executor, Job, Result, Step
@@ -37,6 +46,7 @@ _BLOCK_ROWS, _BLOCK_CHUNKS, _MOST_ROWS = (
     16384,
 )  # Rows are listed ahead, since each call has a fixed cost.
 _CLEANUP_SECONDS = 0.5
+_UNUSED_SECONDS = 0.05  # How often a read that outlives its run checks whether the stream is still in use.
 _TURN_ITEMS = 1024  # An iterator that never waits still gives the loop a turn this often.
 _REPLY_SECONDS = 0.02  # A slow stream's items are sent on after this long, however few they are.
 
@@ -64,10 +74,12 @@ class Lister(Stage):
         budget, end, frontier = context.shared.budget, order.length, self.frontier
         position = block_start = start
         block: Chunk | None = None
+        window = (ledger := context.shared.ledger).windows.get(self)
         while end is None or position < end:
             await budget.admit(self.meter.blocked)
             await outbox.room()
-            count = next_cut(position - start, budget.rows, self._batch)
+            room = math.inf if window is None else await window.wait_for_room(self.meter.blocked)
+            count = next_cut(position - start, int(min(budget.rows, room)), self._batch)
             count = count if end is None else min(count, end - position)
             if block is None or position + count > block_start + len(block):
                 # A user's function may be slow, and should not be asked about epochs that are far off.
@@ -82,6 +94,8 @@ class Lister(Stage):
                     continue
             chunk = block[position - block_start : position - block_start + count]
             chunk.item_bytes = budget.row_bytes
+            if window is not None:
+                chunk.rows[:, RECEIPT] = ledger.issue(window, count, context.shared.scopes)
             outbox.put(chunk)
             self.meter.works[0].items += count
             position += count
@@ -130,14 +144,25 @@ class Feed:
             await self._arrived.wait()
         self._waiting = False
         self._wanted = wanted()  # During the wait, a later stage may have found the items large.
-        items = [self._items.popleft() for _ in range(min(self._wanted, len(self._items)))]
+        items = self._pop(self._wanted)
         if not self._items:
             self._weight = 0
-        self._room.set()
-        self._room_for_thread.set()
+        self._make_room()
         if not items and self._error is not None:
             raise self._error
         return items
+
+    def _pop(self, most: int) -> list[Any]:
+        return [self._items.popleft() for _ in range(min(most, len(self._items)))]
+
+    def _make_room(self) -> None:
+        self._room.set()
+        self._room_for_thread.set()
+
+    async def _wait_for_room(self) -> None:
+        while self._is_full() and not self._stopped:
+            self._room.clear()
+            await self._room.wait()
 
     def _is_full(self) -> bool:
         return len(self._items) >= (1 if self._weight > self._byte_limit else self._wanted)
@@ -156,22 +181,27 @@ class Feed:
     async def fill(self, open_stream: Callable[[], Any], *, asynchronous: bool) -> None:
         """Read the stream to its end. One that may block gets a thread, which opens it too."""
         try:
-            stream = open_stream() if asynchronous else await self._fill_on_thread(open_stream)
-            if stream is not None:
-                await self._fill_on_loop(stream)
+            await self._read(open_stream, asynchronous=asynchronous)
         except (Exception, SystemExit) as error:
             self._error = raisable(error)
         except asyncio.CancelledError as error:
-            self._error = raisable(error)  # Seen only if the stream cancelled itself.
+            if not self._stopped:  # Or a reader that outlives the run would keep the traceback's frames.
+                self._error = raisable(error)  # Seen only if the stream cancelled itself.
             raise
         finally:
             self._ended = True
             self._arrived.set()
 
+    async def _read(self, open_stream: Callable[[], Any], *, asynchronous: bool) -> None:
+        stream = open_stream() if asynchronous else await self._fill_on_thread(open_stream)
+        if stream is not None:
+            await self._fill_on_loop(stream)
+
     async def _fill_on_loop(self, stream: AsyncIterable[Any]) -> None:
         iterator, count = aiter(stream), 0
         try:
-            while True:
+            await self._wait_for_room()
+            while not self._stopped:
                 with self.reading:
                     try:
                         self._add(await anext(iterator))
@@ -179,9 +209,8 @@ class Feed:
                         return
                 if (count := count + 1) % _TURN_ITEMS == 0:
                     await asyncio.sleep(0)
-                while self._is_full():
-                    self._room.clear()
-                    await self._room.wait()
+                if self._is_full():
+                    await self._wait_for_room()
         finally:
             if inspect.isasyncgen(iterator):
                 with anyio.move_on_after(_CLEANUP_SECONDS, shield=True):
@@ -210,7 +239,7 @@ class Feed:
         try:
             await finished.wait()
         finally:
-            self._stopped = True
+            self._stopped |= not finished.is_set()
             self._room_for_thread.set()
             with anyio.move_on_after(_CLEANUP_SECONDS, shield=True):
                 await finished.wait()
@@ -233,6 +262,188 @@ class Feed:
                 self._room_for_thread.wait()
 
 
+class StageFeed(Feed):
+    """Reads the output of a custom stage, and tells the ledger when each item was yielded."""
+
+    def __init__(self, skip: int, context: Context, attribution: Attribution) -> None:
+        super().__init__(skip, context.shared.budget.byte_limit(2), copies=False)
+        self._yielded = attribution.yielded if context.shared.ledger.windows else None
+
+    def _add(self, item: Any) -> None:
+        if self._yielded is not None:
+            self._yielded(dropped=self._skip > 0)
+        super()._add(item)
+
+
+class _CountedFeed(Feed):
+    """Reads a source only while its window has room, and gives the items their receipts."""
+
+    def __init__(self, skip: int, context: Context, window: Window, *, copies: bool) -> None:
+        super().__init__(skip, context.shared.budget.byte_limit(2), copies=copies)
+        self._shared = weakref.proxy(context.shared)  # A reader that outlives the run must not keep it alive.
+        self._window, self._limited = window, window.limit < math.inf
+        self._on_room = partial(call_soon, self._loop, self._make_room)
+        self.receipts = np.empty(0, np.int64)
+        """Those of the items that `take` gave last."""
+
+    def room(self) -> float:
+        # In this order, an item that gets its receipt meanwhile is counted twice, and is never missed.
+        return -len(self._items) + self._window.room()
+
+    def _is_full(self) -> bool:
+        if self._limited and self.room() <= 0:
+            self._window.waiters.add(self._on_room)
+            if self.room() <= 0:  # The consumer's thread may have settled a receipt just now.
+                return True
+        return super()._is_full()
+
+    def _pop(self, most: int) -> list[Any]:
+        count = min(most, len(self._items))
+        self.receipts = self._shared.ledger.issue(self._window, count, self._shared.scopes)
+        return super()._pop(count)
+
+
+class _OneShotFeed(_CountedFeed):
+    """Reads a one-shot stream's backlog, then the stream. It leaves the stream fit for the next run."""
+
+    def __init__(self, context: Context, custody: Custody, most: float) -> None:
+        """It takes no more than `most` items."""
+        super().__init__(0, context, custody, copies=True)
+        self._custody, self._items, self._left = custody, custody.taken, most
+        self._stopped, self._is_generator = not most, False
+
+    def _pop(self, most: int) -> list[Any]:
+        with backlog.lock:
+            if self._custody.closed:
+                raise Error("the run was closed")
+            return super()._pop(most)
+
+    def _is_full(self) -> bool:
+        self._stopped |= self._custody.closed
+        return super()._is_full()
+
+    def _add(self, item: Any) -> None:
+        super()._add(item)
+        self._left -= 1
+        if self._left <= 0:
+            self._stopped = True
+
+    async def _read(self, open_stream: Callable[[], Any], *, asynchronous: bool) -> None:
+        await self._read_backlog()
+        if self._stopped:
+            return
+        stream, kept = open_stream(), self._custody.backlog
+        self._is_generator = inspect.isgenerator(stream) or inspect.isasyncgen(stream)
+        if (failure := kept.failure) is not None:
+            kept.failure, self._custody.failure = (
+                None,
+                Error(f"the stream failed in an earlier run: {failure}"),
+            )
+            raise self._custody.failure
+        if inspect.isasyncgen(stream):
+            await self._read_generator(stream)
+        else:
+            await super()._read(open_stream, asynchronous=asynchronous)
+
+    async def _read_backlog(self) -> None:
+        """Including what the readers of closed runs are about to receive, which keeps the items in order."""
+        while True:
+            await self._wait_for_room()
+            stragglers = self._custody.backlog.stragglers.copy()
+            with backlog.lock:  # Or the run could close while the item is in neither place.
+                if not (self._stopped or self._custody.closed) and (found := self._custody.backlog.pop()):
+                    self._add(found.pop())
+                    continue
+            if self._stopped or not stragglers:
+                return
+            await completion(stragglers.pop())
+
+    async def _read_generator(self, stream: "AsyncGeneratorType[Any, Any]") -> None:
+        """In a task that may outlive the run, since cancelling a generator's `anext` would end it."""
+        kept = self._custody.backlog
+        if kept.loop is not None and kept.loop.is_closed():
+            raise Error(
+                "this async generator was closed along with the event loop of an earlier run, so its other "
+                "items cannot be read. Open all its runs on one loop, with `async with`"
+            )
+        kept.loop, items = self._loop, _Unowned(stream)
+        task = self._loop.create_task(self._fill_on_loop(items), name="headrace stream")
+        try:
+            await asyncio.wait([task])
+            if stream.ag_frame is None and not task.cancelled():
+                kept.loop = None
+            task.result()
+        finally:
+            self._stopped |= not task.done()
+            self._make_room()
+            task.add_done_callback(lambda _: task.cancelled() or task.exception())  # `_calls` has noted it.
+            items.cancel_once_unused(task)
+
+    async def _fill_on_loop(self, stream: AsyncIterable[Any]) -> None:
+        with self._calls():
+            await super()._fill_on_loop(stream)
+
+    def _read_blocking(self, stream: Any) -> None:
+        with self._calls():
+            super()._read_blocking(stream)
+
+    @contextmanager
+    def _calls(self) -> Iterator[None]:
+        """Around all the calls of the stream. The last of them may return after the run has closed."""
+        custody = self._custody
+        custody.reader = reader = Future[None]()
+        try:
+            yield
+        except Exception as error:
+            if self._is_generator:  # It has now ended, which the next run must not take for the data's end.
+                custody.failure = error
+            raise
+        finally:
+            if custody.closed:
+                custody.hand_in_late()
+            reader.set_result(None)
+
+
+class _Unowned:
+    """Iterates over an async generator without keeping it alive, and without closing it."""
+
+    def __init__(self, generator: AsyncGenerator[Any, Any]) -> None:
+        self._generator: Callable[[], Any] = weakref.ref(generator)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    def __anext__(self) -> Any:
+        return anext(self._generator())
+
+    def cancel_once_unused(self, task: asyncio.Task[None]) -> None:
+        """Cancel the task that waits for the generator's next item, once no run could ever get that item."""
+        if sys.getrefcount(self._generator()) <= 2:  # The pending `anext`'s reference, and the argument.
+            task.cancel()
+        elif not task.done():
+            task.get_loop().call_later(_UNUSED_SECONDS, self.cancel_once_unused, task)
+
+
+def windows_of(stages: Sequence[Stage], max_ahead: int | None) -> dict[Any, Window]:
+    """The window of each lister that needs one. They share `max_ahead`, each getting at least its demand."""
+    needs = {stage: stage.demand.least for stage in stages if stage.demand is not None}
+    if max_ahead is not None and max_ahead < (least := sum(needs.values())):
+        whose = "the source" if len(needs) == 1 else f"the {len(needs)} sources together"
+        raise ValueError(
+            f"max_ahead={max_ahead} could stall this pipeline for ever: its batches, buffers and shards hold "
+            f"{least} items of {whose} before it delivers one. Raise max_ahead to {least}, make those "
+            "smaller, or give batch a max_wait."
+        )
+    windows: dict[Any, Window] = {}
+    for stage, need in needs.items():
+        limit = math.inf if max_ahead is None else need + (max_ahead - least) // len(needs)
+        if isinstance(stage, StreamLister) and is_one_shot(stage.source):
+            windows[stage] = Custody(stage.source, limit, need)
+        elif max_ahead is not None:
+            windows[stage] = Window(limit, need)
+    return windows
+
+
 def numbered(items: list[Any], seed: Keys, epoch: int, first: int) -> Chunk:
     """A chunk of a stream's items, numbered from `first`. Batches from a pipeline keep their rows."""
     ids = np.arange(first, first + len(items))
@@ -247,29 +458,29 @@ def numbered(items: list[Any], seed: Keys, epoch: int, first: int) -> Chunk:
 class StreamLister(Stage):
     summary = "lister: reads the stream in order"
     counts = True
+    demand: Demand
 
     def __init__(self, source: Any, seed: Keys, tuner: ChunkTuner) -> None:
         super().__init__("lister")
-        self._source, self._seed, self._tuner = source, seed, tuner
+        self.source, self._seed, self._tuner = source, seed, tuner
 
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
         budget, position, counted = context.shared.budget, context.count, 0.0
-        byte_limit = budget.byte_limit(2)
-        if reader := context.shared.stream_readers.get(id(self._source)):
-            seed = int(derive(self._seed, context.epoch).item())
-            feed, asynchronous = Feed(0, byte_limit, copies=False), True
-            opener = partial(pulled, reader, PullRequest(id(self), seed, context.replayed), context.shared)
+        if reader := context.shared.stream_readers.get(id(self.source)):
+            request = PullRequest(id(self), int(derive(self._seed, context.epoch).item()), context.replayed)
+            feed, asynchronous = self._feed(0, context, copies=False), True
+            room = feed.room if isinstance(feed, _CountedFeed) else None
+            opener = partial(pulled, reader, request, context.shared, room)
         else:
-            feed, asynchronous = (
-                Feed(context.replayed, byte_limit, copies=True),
-                is_asynchronous(self._source),
-            )
-            opener = partial(stream_of, self._source)
+            feed = self._feed(context.replayed, context, copies=True)
+            opener, asynchronous = partial(stream_of, self.source), is_asynchronous(self.source)
         await budget.admit(self.meter.blocked)
         async with helpers() as tasks:
             tasks.start_soon(lambda: feed.fill(opener, asynchronous=asynchronous))
             while items := await feed.take(lambda: budget.rows):
                 chunk = numbered(items, self._seed, context.epoch, position)
+                if isinstance(feed, _CountedFeed):
+                    chunk.rows[:, RECEIPT] = feed.receipts
                 self._tuner.observe(len(items), 0, chunk.item_bytes)
                 budget.revise()
                 chunk.item_bytes = budget.row_bytes
@@ -281,6 +492,14 @@ class StreamLister(Stage):
                 await budget.admit(self.meter.blocked)
         context.listed.set()
 
+    def _feed(self, skip: int, context: Context, *, copies: bool) -> Feed:
+        shared = context.shared
+        if (window := shared.ledger.windows.get(self)) is None:
+            return Feed(skip, shared.budget.byte_limit(2), copies=copies)
+        if isinstance(window, Custody):
+            return _OneShotFeed(context, window, self.demand.most if shared.on_error == "raise" else math.inf)
+        return _CountedFeed(skip, context, window, copies=copies)
+
 
 def stream_of(source: Any) -> Any:
     if is_pipeline(source):  # A plain loop over it would be its next epoch, which no state could name.
@@ -290,6 +509,10 @@ def stream_of(source: Any) -> Any:
 
 def is_pipeline(source: Any) -> bool:
     return any(kind.__module__ == "headrace.pipeline" for kind in type(source).__mro__)
+
+
+def is_one_shot(source: Any) -> bool:
+    return hasattr(source, "__next__") or hasattr(source, "__anext__")
 
 
 def is_asynchronous(source: Any) -> bool:
@@ -383,12 +606,18 @@ class _OnLoop(NamedTuple):
     stream: AsyncIterable[Any]
 
 
-async def pulled(reader: Executor, request: PullRequest, shared: Shared) -> AsyncIterator[Any]:
-    """The items of the stream that `reader` pulls, from the position that `request` names."""
+async def pulled(
+    reader: Executor, request: PullRequest, shared: Shared, room: Callable[[], float] | None
+) -> AsyncIterator[Any]:
+    """The items of the stream that `reader` pulls, from the position that `request` names.
+
+    Given a `room`, it pulls only when it is asked for an item, and no more items than that.
+    """
 
     def submit() -> Future[Result]:
         rows = np.zeros((1, ROW_WIDTH), np.int64)
-        chunk = Chunk(rows, NO_ROWS, [request._replace(wanted=shared.budget.rows)])
+        wanted = int(min(shared.budget.rows, max(room(), 1) if room else math.inf))
+        chunk = Chunk(rows, NO_ROWS, [request._replace(wanted=wanted)])
         return reader.submit(chunk, Slot(Slab(shared.arena, 1), 0, 1, None))
 
     future, ended = submit(), False
@@ -396,8 +625,9 @@ async def pulled(reader: Executor, request: PullRequest, shared: Shared) -> Asyn
         while not ended:
             await completion(future)
             items, ended, failure = future.result().chunk.data[0]
-            if not ended:  # The worker reads on while these are handed over.
+            if not ended:
                 request = request._replace(position=request.position + len(items))
+            if not ended and not room:  # The worker reads on while these are handed over.
                 future = submit()
             if items and type(items[0]) is _OnLoop:
                 numbers = itertools.count()
@@ -406,6 +636,8 @@ async def pulled(reader: Executor, request: PullRequest, shared: Shared) -> Asyn
                         yield detached(item)
             for item in items:
                 yield item
+            if not ended and room:
+                future = submit()
         if failure is not None:
             raise raisable(failure.error)
     finally:

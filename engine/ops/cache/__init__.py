@@ -1,5 +1,6 @@
 """`cache`: keeps items by sample, or else as a recording of one epoch."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -33,6 +34,10 @@ class Cache(ItemOp):
         while at and earlier[at - 1].commutes_with_cache:
             at -= 1
         return [*earlier[:at], self, *earlier[at:]]
+
+    def most_used(self, outputs: float) -> float:
+        """A recording would take a stream that is read no further for a whole one."""
+        return math.inf
 
     def prepare(self, planner: Planner, before: Sequence[Op]) -> None:
         """Every step before a cache by sample skips the samples that the cache has."""

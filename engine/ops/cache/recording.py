@@ -9,7 +9,7 @@ from typing import Any
 import anyio
 import numpy as np
 
-from headrace.batch import EPOCH, NO_SOURCE, ROW_WIDTH, Rows
+from headrace.batch import EPOCH, NO_SOURCE, RECEIPT, ROW_WIDTH, Rows
 from headrace.formats.errors import SampleError
 from headrace.ops.cache.samples import pickled
 from headrace.ops.cache.stores import Store
@@ -63,6 +63,7 @@ class Recording(Stage):
                     whole &= not any(item.fatal or context.shared.on_error == "raise" for item in failures)
                     clean &= not failures
                     delivered = min(max(context.count - position, 0), len(chunk))
+                    context.shared.ledger.drop(chunk.rows[:delivered])
                     if delivered < len(chunk):
                         await outbox.send(self._placed(chunk[delivered:], position + delivered, context))
                     position += len(chunk)
@@ -122,7 +123,7 @@ class Recording(Stage):
 
 
 def _widened(rows: Rows) -> Rows:
-    """The first release recorded rows without their last column, the source."""
-    if rows.shape[-1] == ROW_WIDTH:
-        return rows
-    return np.concatenate([rows, np.full_like(rows[..., :1], NO_SOURCE)], axis=-1)
+    """With no receipt, which was the recording run's. The first release recorded no source either."""
+    widened, width = np.full((*rows.shape[:-1], ROW_WIDTH), NO_SOURCE), min(rows.shape[-1], RECEIPT)
+    widened[..., :width] = rows[..., :width]
+    return widened

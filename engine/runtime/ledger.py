@@ -1,0 +1,257 @@
+"""The ledger: which source items a run has taken, and has neither delivered nor dropped.
+
+It is kept only for one-shot streams and under `max_ahead`. The lister then gives each row a receipt, which is
+a number in the row. Receipts are settled one by one, so a stage may reorder its rows freely. A stage that
+drops rows settles them, and one that makes new items from others joins or splits their receipts.
+"""
+
+import asyncio
+import math
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from headrace.batch import NO_RECEIPT, RECEIPT, Rows
+from headrace.formats.columns import Ints
+from headrace.runtime.stats import Stopwatch
+from headrace.runtime.waiting import call_soon
+
+_MOST_HELD_BYTES = 256 << 20  # Of the items that a custom stage has taken since it last yielded.
+_RECEIPT_BYTES = 256
+
+
+class Demand(NamedTuple):
+    """What the later stages ask of a source."""
+
+    least: int
+    """With fewer of its items in flight, they might never deliver one."""
+    most: float
+    """They use no more items than this in all, if no sample is skipped."""
+
+
+@dataclass(eq=False)
+class Scope:
+    """An epoch. When it ends, the items that are left in its stages will never be delivered."""
+
+    ended: bool = False
+
+
+class Window:
+    """One source's open receipts. Any thread may settle one, or ask for the room."""
+
+    def __init__(self, limit: float, needed: int) -> None:
+        """At most `limit` may be open. The later stages need `needed` items to deliver anything."""
+        self.limit, self._needed = limit, needed
+        self.open: dict[int, Any] = {}
+        """For each receipt, the scopes that it was issued in."""
+        self.absorbed: set[int] = set()
+        self.waiters: set[Callable[[], None]] = set()
+        """Each is called once, on any thread, when there may be more room."""
+
+    def room(self) -> float:
+        """How many more items may be taken.
+
+        A custom stage may have dropped the items that it absorbed. Those therefore stop counting where the
+        others are too few to deliver anything.
+        """
+        absorbed = len(self.absorbed)
+        return max(self.limit, self._needed + absorbed) - len(self.open)
+
+    async def wait_for_room(self, blocked: Stopwatch) -> float:
+        while self.room() <= 0:
+            changed = asyncio.Event()
+            self.waiters.add(partial(call_soon, asyncio.get_running_loop(), changed.set))
+            if self.room() <= 0:  # The consumer's thread may have settled a receipt just now.
+                with blocked:
+                    await changed.wait()
+        return self.room()
+
+    def record(self, receipts: range, scopes: tuple[Scope, ...]) -> None:
+        self.open.update(dict.fromkeys(receipts, scopes))
+
+    def settle(self, receipt: int) -> None:
+        self.absorbed.discard(receipt)
+        self.open.pop(receipt, None)
+        if self.waiters:
+            self._wake()
+
+    def absorb(self, receipt: int) -> None:
+        if self.limit < math.inf:
+            self.absorbed.add(receipt)
+            self._wake()
+
+    def left_in(self, scope: Scope) -> list[int]:
+        return [receipt for receipt, scopes in self.open.copy().items() if scope in scopes]
+
+    def _wake(self) -> None:
+        for waiter in self.waiters.copy():
+            self.waiters.discard(waiter)
+            waiter()
+
+
+class _Joint:
+    """The receipts of some items, `parts`, which are settled once those of all that came of them are."""
+
+    __slots__ = "_ledger", "busy", "open", "parts"
+
+    def __init__(self, ledger: "Ledger", parts: Collection[int]) -> None:
+        self._ledger, self.parts = ledger, parts
+        self.open: set[int] = set()
+        self.busy: set[int] = set()  # Open, and not absorbed.
+
+    def settle(self, receipt: int) -> None:
+        self.open.discard(receipt)
+        if self.open:
+            self.absorb(receipt)
+        else:
+            self._ledger.settle(self.parts)
+
+    def absorb(self, receipt: int) -> None:
+        self.busy.discard(receipt)
+        if not self.busy:
+            self._ledger.absorb(self.parts)
+
+
+class Ledger:
+    """Receipts are issued on the loop, and may be settled on any thread. Settling twice does nothing."""
+
+    def __init__(self, windows: dict[Any, Window]) -> None:
+        self.windows = windows
+        """By lister. With none, no row has a receipt."""
+        self._owners: dict[int, Window | _Joint] = {}
+        self._issued = 0
+
+    def _issue(self, owner: Window | _Joint, count: int) -> range:
+        receipts = range(self._issued, self._issued + count)
+        self._issued += count
+        self._owners.update(dict.fromkeys(receipts, owner))
+        return receipts
+
+    def issue(self, window: Window, count: int, scopes: tuple[Scope, ...]) -> Ints:
+        """Receipts for the next items of a source."""
+        if any(scope.ended for scope in scopes):  # The lister is about to meet its cancellation.
+            return np.full(count, NO_RECEIPT)
+        window.record(receipts := self._issue(window, count), scopes)
+        return np.arange(receipts.start, receipts.stop)
+
+    def share(self, joint: _Joint, count: int = 1) -> int:
+        """The first of `count` consecutive receipts, for items that came of the joint's parts."""
+        receipts = self._issue(joint, count)
+        joint.open.update(receipts)
+        joint.busy.update(receipts)
+        return receipts.start
+
+    def settle(self, receipts: Iterable[int]) -> None:
+        for receipt in receipts:
+            if (owner := self._owners.pop(receipt, None)) is not None:
+                owner.settle(receipt)
+
+    def absorb(self, receipts: Iterable[int]) -> None:
+        """Record that a custom stage took these items, and asked for another before it yielded any."""
+        for receipt in receipts:
+            if (owner := self._owners.get(receipt)) is not None:
+                owner.absorb(receipt)
+
+    def drop(self, rows: Rows, *kept: Rows) -> None:
+        """Settle rows that a stage leaves out on purpose: `rows`, except for those in `kept`."""
+        if self.windows and len(rows) > sum(map(len, kept)):
+            self.settle(set(receipts_of(rows)).difference(*map(receipts_of, kept)))
+
+    def joined(self, rows: Rows, groups: Iterable[Rows]) -> Rows:
+        """`rows`, each with a receipt that stands for those of its group."""
+        if not self.windows:
+            return rows
+        rows = rows.copy()
+        rows[:, RECEIPT] = [self.share(_Joint(self, receipts_of(group))) for group in groups]
+        return rows
+
+    def split(self, rows: Rows, counts: Sequence[int]) -> Ints | None:
+        """Receipts for `counts` new items in the place of each row, or None if no ledger is kept."""
+        if not self.windows:
+            return None
+        first = self._issued
+        for receipt, count in zip(receipts_of(rows), counts, strict=True):
+            if count:
+                self.share(_Joint(self, [receipt]), count)
+            else:
+                self.settle([receipt])
+        return np.arange(first, self._issued)
+
+    def still_open(self, receipts: Iterable[int]) -> list[int]:
+        return list(filter(self._owners.__contains__, receipts))
+
+    def abandon(self, scope: Scope, passed_on: Iterable[int]) -> None:
+        """End an epoch. Settle what it took, unless that is a part of the items that it has `passed_on`."""
+        scope.ended = True
+        if not self.windows:
+            return
+        kept, unseen = set(), list(passed_on)
+        while unseen:
+            if (receipt := unseen.pop()) not in kept:
+                kept.add(receipt)
+                unseen += getattr(self._owners.get(receipt), "parts", ())
+        for window in self.windows.values():
+            self.settle(set(window.left_in(scope)) - kept)
+        for receipt, owner in self._owners.copy().items():  # Each joint comes after its parts.
+            if isinstance(owner, _Joint) and self._owners.keys().isdisjoint(owner.parts):
+                self._owners.pop(receipt, None)
+
+
+def receipts_of(rows: Rows) -> list[int]:
+    return rows[:, RECEIPT].tolist()  # type: ignore[no-any-return]
+
+
+class Attribution:
+    """Tells which inputs of a custom stage its outputs come of, by the order in which it takes and yields.
+
+    An output comes of the inputs that were taken since the previous output or, if there are none, of the same
+    inputs as that one.
+    """
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._taken: deque[tuple[int, int]] = deque()  # Receipts and sizes, since the last output.
+        self._bytes = 0
+        self._joint: _Joint | None = None
+        self._hold = NO_RECEIPT  # Keeps the joint open while the stage may yield more.
+        self._outputs: deque[int] = deque()
+
+    def inputs(self, rows: Rows, items: Iterable[Any], item_bytes: int) -> Iterable[Any]:
+        """A chunk's items, to be handed to the stage one at a time."""
+        return self._inputs(rows, items, item_bytes + _RECEIPT_BYTES) if self._ledger.windows else items
+
+    def _inputs(self, rows: Rows, items: Iterable[Any], size: int) -> Iterator[Any]:
+        for receipt, item in zip(receipts_of(rows), items, strict=True):
+            self._taken.append((receipt, size))
+            self._bytes += size
+            yield item
+            self._ledger.settle([self._hold])  # The stage has asked for its next input.
+            self._joint = None
+            if self._taken:
+                self._ledger.absorb([receipt])
+            while self._bytes > _MOST_HELD_BYTES:  # A stage that adds up its inputs must not fill memory.
+                oldest, freed = self._taken.popleft()
+                self._bytes -= freed
+                self._ledger.settle([oldest])
+
+    def yielded(self, *, dropped: bool) -> None:
+        """Record an output, which is `dropped` if an earlier run has delivered it."""
+        if self._taken:
+            self._joint = _Joint(self._ledger, [receipt for receipt, _ in self._taken])
+            self._hold, self._bytes = self._ledger.share(self._joint), 0
+            self._taken.clear()
+        if not dropped:
+            self._outputs.append(NO_RECEIPT if self._joint is None else self._ledger.share(self._joint))
+
+    def stamp(self, rows: Rows) -> None:
+        """Give the next outputs their receipts."""
+        if self._ledger.windows:
+            rows[:, RECEIPT] = [self._outputs.popleft() for _ in range(len(rows))]
+
+    def returned(self, *, read_all: bool) -> None:
+        """The stage has ended. If it had `read_all` its input, it has dropped what it did not use."""
+        self._ledger.settle([self._hold, *(receipt for receipt, _ in self._taken if read_all)])

@@ -1,0 +1,379 @@
+"""One-shot streams lose nothing between runs, and `max_ahead` bounds what is taken and not delivered."""
+
+import asyncio
+import gc
+import itertools
+import queue
+import weakref
+
+import anyio
+import numpy as np
+import pytest
+from running import collect, collect_lists
+from watching import at_rest, eventually, soon
+
+import headrace as hr
+
+COUNT = 240
+
+
+async def same(items):
+    async for item in items:
+        yield item
+
+
+async def fours(items):
+    group = []
+    async for item in items:
+        group.append(item)
+        if len(group) == 4:
+            yield group
+            group = []
+
+
+async def rare(items):
+    async for item in items:
+        if item % 40 == 39:
+            yield item
+
+
+async def echo(item):
+    await asyncio.sleep(0)
+    return item
+
+
+def flat(value):
+    if isinstance(value, list | tuple | np.ndarray):
+        return [number for part in value for number in flat(part)]
+    return [int(value)] if value >= 0 else []
+
+
+def others():
+    return hr.Pipeline([-1] * 1000)
+
+
+# Each delivers every item of its source once, and needs this many of them in flight.
+KEEPING = {
+    "nothing": (lambda pipe: pipe, 1),
+    "maps": (lambda pipe: pipe.map(abs, on="thread").map(echo).batch(8), 8),
+    "batches of batches": (lambda pipe: pipe.batch(2).batch(3), 6),
+    "shuffle": (lambda pipe: pipe.shuffle(16).batch(4), 20),
+    "two shuffles": (lambda pipe: pipe.shuffle(5).batch(2).shuffle(3), 13),
+    "stage": (lambda pipe: pipe.stage(same).batch(4), 4),
+    "grouping stage": (lambda pipe: pipe.stage(fours).batch(2), 8),
+    "flat_map": (lambda pipe: pipe.flat_map(lambda n: [-1, n]), 1),
+    "mix": (lambda pipe: hr.mix([pipe, others().repeat()], [1, 1]).batch(4), 8),
+    "concat": (lambda pipe: hr.concat([others().take(2), pipe]).batch(4), 8),
+    "zip": (lambda pipe: hr.zip([others(), pipe]).batch(4), 8),
+}
+
+
+def channel(items):
+    send, receive = anyio.create_memory_object_stream(len(items))
+    with send:
+        for item in items:
+            send.send_nowait(item)
+    return receive
+
+
+async def agenerator(items):
+    for item in items:
+        await asyncio.sleep(0)
+        yield item
+
+
+STREAMS = {
+    "iterator": iter,
+    "generator": lambda items: (item for item in items),
+    "channel": channel,
+    "async generator": agenerator,
+}
+
+
+@pytest.mark.parametrize("kind", STREAMS)
+@pytest.mark.parametrize("name", KEEPING)
+def test_runs_that_close_early_deliver_each_item_once_between_them(name, kind):
+    async def main():
+        stream, seen = STREAMS[kind](range(COUNT)), []
+        pipe = KEEPING[name][0](hr.Pipeline(stream))
+        for count in (3, 0, 1, 5):
+            async with pipe.open(workers=0) as run:
+                for _ in range(count):
+                    seen += flat(await anext(run))
+                await asyncio.sleep(0.005)
+            left = run.undelivered
+            assert sorted(seen + left) == list(range(len(seen + left)))
+        async with hr.Pipeline(stream).open(workers=0) as run:
+            assert [item async for item in run] == sorted(set(range(COUNT)) - set(seen))
+        assert run.undelivered == []
+        if kind == "channel":
+            stream.close()
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("name", KEEPING)
+def test_blocking_runs_hand_on_what_they_read_ahead(name):
+    stream, seen = iter(range(COUNT)), []
+    for _ in range(3):
+        with KEEPING[name][0](hr.Pipeline(stream)).open(workers=0) as run:
+            seen += flat(list(itertools.islice(run, 3)))
+            eventually(lambda: run.undelivered)
+    assert sorted(seen + collect(hr.Pipeline(stream))) == list(range(COUNT))
+
+
+def test_take_leaves_in_a_channel_what_it_cannot_use():
+    async def main():
+        with channel(range(100)) as receive:
+            async with hr.Pipeline(receive).skip(1).map(echo).batch(8).take(2).open() as run:
+                assert flat([batch async for batch in run]) == list(range(1, 17))
+            assert (run.undelivered, receive.receive_nowait()) == ([], 17)
+
+    asyncio.run(main())
+
+
+def test_dropped_items_do_not_come_again():
+    stream = iter(range(COUNT))
+    pipe = hr.Pipeline(stream).skip(2).filter(lambda n: n % 2).map(lambda n: n // (n != 5)).take(4)
+    assert collect(pipe, on_error="skip") == [3, 7, 9]
+    assert [n for n in collect(hr.Pipeline(stream)) if n % 2 or n < 10] == list(range(11, COUNT, 2))
+
+
+def test_a_failed_run_gives_back_its_items_as_they_were_taken():
+    def refilled():
+        buffer = np.zeros(2, int)
+        for number in range(20):
+            buffer[:] = number
+            yield buffer
+
+    def spoil(array):
+        number, array[:] = array[0], -1
+        return 1 // int(number - 6)
+
+    stream = refilled()
+    with hr.Pipeline(stream).map(spoil, on="thread").batch(4).open() as run, pytest.raises(hr.SampleError):
+        list(run)
+    assert [array[0] for array in run.undelivered[:3]] == [4, 5, 6]
+    assert collect_lists(hr.Pipeline(stream)) == [[n, n] for n in range(4, 20)]
+
+
+def test_an_item_that_a_blocked_thread_gets_late_comes_first():
+    items = queue.Queue()
+    stream = iter(items.get, None)
+    items.put(0)
+    with hr.Pipeline(stream).open() as first:
+        assert next(first) == 0
+        eventually(lambda: items.not_empty._waiters)
+    with hr.Pipeline(stream).open() as second:
+        for item in (1, 2, 3, None):
+            items.put(item)
+        assert list(second) == [1, 2, 3]
+    assert first.undelivered == [1]
+
+
+@pytest.mark.parametrize("kind", ["async generator", "shielded"])
+def test_an_item_that_an_await_gets_late_comes_first(kind):
+    async def main():
+        items, waiting = asyncio.Queue(), asyncio.Event()
+
+        async def generator():
+            while waiting.set() or (item := await items.get()) is not None:
+                yield item
+
+        class Shielded:
+            def __aiter__(self):
+                return self
+
+            async def __anext__(self):
+                with anyio.CancelScope(shield=True):
+                    return await anext(inner)
+
+        async def consume():
+            async with hr.Pipeline(stream).open() as run:
+                await anext(run)
+
+        inner = generator()
+        stream = Shielded() if kind == "shielded" else inner
+        task = asyncio.create_task(consume())
+        await waiting.wait()
+        task.cancel()
+        await asyncio.wait([task])
+        async with hr.Pipeline(stream).open() as run:
+            for item in (1, 2, 3, None):
+                items.put_nowait(item)
+            assert [item async for item in run] == [1, 2, 3]
+
+    asyncio.run(main())
+
+
+def test_a_generator_that_failed_unseen_fails_the_next_run():
+    def failing():
+        yield from range(3)
+        raise KeyError("lost")
+
+    stream = failing()
+    with hr.Pipeline(stream).open() as run:
+        next(run)
+        eventually(lambda: stream.gi_frame is None)
+    with hr.Pipeline(stream).open() as run:
+        assert [next(run), next(run)] == [1, 2]
+        with pytest.raises(hr.Error, match="earlier run: KeyError"):
+            next(run)
+    assert collect(hr.Pipeline(stream)) == []
+
+
+class Item:
+    pass
+
+
+@pytest.mark.parametrize("kind", ["iterator", "generator"])
+def test_a_stream_that_is_dropped_frees_its_backlog(kind):
+    stream = STREAMS[kind](Item() for _ in itertools.count())
+    stream = map(lambda item: item, stream) if kind == "iterator" else stream  # noqa: C417
+    with hr.Pipeline(stream).open() as run:
+        next(run)
+        eventually(lambda: run.undelivered)  # noqa: F821
+    item = weakref.ref(run.undelivered[0])
+    del run
+    gc.collect()
+    assert item() is not None
+    del stream
+    gc.collect()
+    assert item() is None
+
+
+def test_a_waiting_async_generator_that_is_dropped_is_closed():
+    async def main():
+        items, closed = asyncio.Queue(), []
+
+        async def generator():
+            try:
+                yield 0
+                yield await items.get()
+            finally:
+                closed.append(True)
+
+        async with hr.Pipeline(generator()).open() as run:
+            await anext(run)
+            await asyncio.sleep(0.01)
+        del run
+        await soon(lambda: gc.collect() is None or closed)
+        assert asyncio.all_tasks() == {asyncio.current_task()}
+
+    asyncio.run(main())
+
+
+class Counted:
+    """An indexed source that counts its reads."""
+
+    def __init__(self, taken):
+        self.taken = taken
+
+    def __len__(self):
+        return COUNT
+
+    def __getitem__(self, index):
+        self.taken.append(index)
+        return index
+
+
+def counted(kind, taken):
+    def stream():
+        return (taken.append(number) or number for number in range(COUNT))
+
+    if kind == "indexed":
+        return hr.Pipeline(Counted(taken), on="thread")
+    return hr.Pipeline(stream if kind == "function" else stream())
+
+
+@pytest.mark.parametrize("kind", ["indexed", "function", "one-shot"])
+@pytest.mark.parametrize("name", KEEPING)
+def test_max_ahead_holds_at_the_least_that_works(name, kind):
+    (then, least), taken, seen = KEEPING[name], [], []
+    with then(counted(kind, taken)).open(workers=0, max_ahead=least) as run:
+        for number, item in enumerate(run):
+            seen += flat(item)
+            if number == 1 and kind == "one-shot":
+                at_rest(lambda: len(taken))
+            assert len(taken) - len(seen) <= least
+    assert sorted(seen) == list(range(COUNT))
+
+
+@pytest.mark.parametrize("kind", ["indexed", "function", "one-shot"])
+def test_max_ahead_is_used_to_the_full(kind):
+    taken = []
+    with hr.Loader(counted(kind, taken).batch(2), output="numpy", workers=1, max_ahead=5) as loader:
+        for number, _ in enumerate(itertools.islice(loader, 3), 1):
+            assert at_rest(lambda: len(taken)) == 2 * number + 5
+
+
+@pytest.mark.parametrize("kind", ["mix", "concat"])
+def test_an_indexed_combination_is_one_source(kind):
+    taken = []
+    pipes = [counted("indexed", taken)] * 2
+    pipe = (hr.mix(pipes, [1, 1]) if kind == "mix" else hr.concat(pipes)).shard(1, 2).batch(4)
+    with pipe.open(workers=1, max_ahead=5) as run:
+        first = next(run).tolist()
+        assert 8 <= at_rest(lambda: len(taken)) <= 9
+        assert [first, *(batch.tolist() for batch in run)] == collect_lists(pipe)
+
+
+def test_max_ahead_holds_for_a_stream_in_a_worker(tmp_path):
+    def stream():
+        for number in range(30):
+            (tmp_path / str(number)).touch()
+            yield number
+
+    with hr.Pipeline(stream, on="process").batch(2).open(workers=1, max_ahead=3) as run:
+        assert flat([next(run), next(run)]) == [0, 1, 2, 3]
+        assert at_rest(lambda: len(list(tmp_path.iterdir()))) == 7
+        assert flat(list(run)) == list(range(4, 30))
+
+
+DROPPING = {
+    "filter": lambda pipe: pipe.filter(lambda n: n % 40 == 39).batch(2),
+    "stage": lambda pipe: pipe.stage(rare).batch(2),
+    "stages": lambda pipe: pipe.flat_map(lambda n: [n, n]).stage(same).stage(rare).batch(2),
+    "flat_map": lambda pipe: pipe.flat_map(lambda n: [n] * 3 * (n % 40 == 39)).batch(4),
+    "skip": lambda pipe: pipe.filter(bool).skip(200).batch(4),
+    "shard": lambda pipe: pipe.filter(bool).shard(1, 3).batch(2),
+    "bad samples": lambda pipe: pipe.map(lambda n: n // (n % 40 > 9)).batch(4),
+    "take": lambda pipe: pipe.filter(bool).take(3).repeat(9).batch(4),
+    "last": lambda pipe: pipe.take(7).batch(4, last="drop").repeat(5),
+    "cache": lambda pipe: pipe.filter(bool).take(9).cache().repeat(3).batch(4),
+}
+
+
+@pytest.mark.parametrize("kind", ["indexed", "function"])
+@pytest.mark.parametrize("name", DROPPING)
+def test_dropped_items_make_room_also_on_a_resume(name, kind):
+    pipe = DROPPING[name](hr.Pipeline(range(COUNT) if kind == "indexed" else lambda: range(COUNT)))
+    on_error = "replace" if kind == "indexed" else "skip"
+    with pipe.open(workers=0, max_ahead=4, on_error=on_error) as run:
+        first, state = [next(run).tolist(), next(run).tolist()], run.state_dict()
+    rest = collect_lists(pipe, max_ahead=4, on_error=on_error, state=state)
+    assert first + rest == collect_lists(pipe, on_error=on_error)
+
+
+def test_a_loaders_broken_epochs_make_room():
+    pipe = hr.Pipeline(range(40)).shuffle().shuffle(4).batch(4)
+    with hr.Loader(pipe, output="numpy", workers=1, max_ahead=8) as loader:
+        for _ in range(4):
+            next(iter(loader))
+        state = loader.state_dict()
+        assert sorted(flat(list(loader))) == list(range(40))
+        loader.load_state_dict(state)
+        assert len(list(loader)) == 9
+
+
+@pytest.mark.parametrize("name", ["maps", "batches of batches", "shuffle", "two shuffles", "zip"])
+def test_a_max_ahead_that_would_stall_is_refused(name):
+    then, least = KEEPING[name]
+    with pytest.raises(ValueError, match=f"Raise max_ahead to {least}"):
+        collect(then(hr.Pipeline(iter(range(9)))), max_ahead=least - 1)
+
+
+def test_max_wait_allows_a_max_ahead_below_the_batch():
+    assert collect_lists(hr.Pipeline(range(4)).batch(8, max_wait=0.05), max_ahead=1) == [[0], [1], [2], [3]]
+    with pytest.raises(ValueError, match="max_ahead must be"):
+        hr.Pipeline(range(4)).open(max_ahead=0)

@@ -25,8 +25,9 @@ _JPEG_MARKER = re.compile(rb"\xff([^\0\x01\xd0-\xd8\xff])(..)", re.DOTALL)  # A 
 _JPEG_FRAMES = {*range(0xC0, 0xD0)} - {0xC4, 0xC8, 0xCC}
 _SEQUENTIAL_JPEG, _PROGRESSIVE_JPEG, _LOSSLESS_JPEG, _START_OF_SCAN = (0xC0, 0xC1), 0xC2, 0xC3, 0xDA
 _START_OF_JPEG = b"\xff\xd8"
-# Some encoders leave a few bytes of padding between the pixels and the end marker.
-_PADDED_END = re.compile(rb"(?:[^\xff]|\xff\0){0,16}\xff+\xd9")
+_PADDING = b"\0\xff\r\n "  # What cameras' buffers and uploads leave after the end marker.
+# Some encoders leave a few bytes of padding, or a restart marker, between the pixels and the end marker.
+_PADDED_END = re.compile(rb"(?:[^\xff]|\xff[\0\xd0-\xd7]){0,16}\xff+\xd9")
 # What may follow the pixels in place of the end marker: zeros, zeros and a block's name, or another JPEG.
 _TRAILER = re.compile(rb"\0{8}|\0\0+(?:\Z|\xff\xd9)|\0\0.{0,14}[A-Za-z_]{4}|\xff\xd8", re.DOTALL)
 _ZEROS = re.compile(rb"(?<!\xff)\0\0")  # The zero after 0xFF belongs to the coded pixels.
@@ -174,7 +175,8 @@ def whole_jpeg(file: bytes, frame: JpegFrame) -> bytes:
     Almost any bytes decode as pixels, so OpenCV would fill a cut image from whatever follows the cut. In a
     whole file, the pixels end at the end marker, or exactly at a trailer that some phones write in its place.
     """
-    if file.endswith(END_OF_JPEG) and file.find(_START_OF_JPEG, frame.scan) < 0:
+    is_closed = file.rstrip(_PADDING).endswith(END_OF_JPEG) and file.find(_START_OF_JPEG, frame.scan) < 0
+    if is_closed and file.endswith(END_OF_JPEG):
         return file
     from headrace.transforms import libjpeg  # Importing it loads Numba.
 
@@ -190,6 +192,8 @@ def whole_jpeg(file: bytes, frame: JpegFrame) -> bytes:
 
     read = bytes_read(len(file)) if frame.marker in (*_SEQUENTIAL_JPEG, _PROGRESSIVE_JPEG) else None
     if read is None and file.find(END_OF_JPEG, frame.scan) >= 0:  # libjpeg cannot check this kind of file.
+        return file
+    if read and is_closed:  # A comment or more padding may lie between the pixels and the end marker.
         return file
     if read and (marker := _PADDED_END.match(file, read - 2)) and not follows_zeros(marker.end() - 1):
         return file

@@ -290,6 +290,7 @@ def test_a_whole_jpeg_may_have_any_trailer(trailer, decoder):
         encode(image.convert("CMYK")),
         encode(image.crop((0, 0, 9, 1))),
         plain[:-2] + b"padding" + plain[-2:],
+        plain[:-2] + b"\xff\xd0" + plain[-2:],  # A last restart marker, as some webcams write.
         plain[:-2] + bytes(500) + plain[-2:],
         plain[: scan - 3] + bytes(3) + plain[scan:],  # Scan parameters as some Samsung phones write them.
         plain[:20] + b"stray" + plain[20:],
@@ -302,6 +303,15 @@ def test_a_whole_jpeg_may_have_any_trailer(trailer, decoder):
 def test_another_file_may_stand_in_place_of_the_end_marker(trailer):
     file = encode(noise(40, 56, 3))
     np.testing.assert_array_equal(T.DecodeImage("UNCHANGED")(file[:-2] + TRAILERS[trailer]), pillow(file))
+
+
+@pytest.mark.parametrize("padding", [b"\r\n", bytes(300)], ids=["line end", "zeros"])
+def test_a_padded_jpeg_may_have_a_comment_after_its_pixels_but_may_not_be_cut(padding):
+    file = encode(noise(40, 56, 3))
+    commented = file[:-2] + b"\xff\xfe\0\x05abc" + file[-2:]
+    np.testing.assert_array_equal(T.DecodeImage()(commented + padding), pillow(file))
+    with pytest.raises(hr.FormatError, match="cut short"):
+        T.DecodeImage()(file[:-200] + file[-2:] + padding)
 
 
 def test_a_trailer_is_found_after_zeros_among_the_pixels():

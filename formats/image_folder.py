@@ -24,8 +24,11 @@ _log = logging.getLogger("headrace")
 _OTHER_FILES = (
     *(".txt", ".json", ".xml", ".csv", ".yaml", ".xmp", ".cls", ".npy", ".npz", ".mat", ".pt", ".pkl"),
     *(".mp4", ".mov", ".avi", ".mkv", ".webm", ".wav", ".mp3", ".flac", ".xlsx", ".docx", ".pdf"),
+    *(".h5", ".hdf5", ".pth", ".ckpt", ".safetensors", ".pickle", ".cache", ".parquet", ".feather", ".arrow"),
+    *(".db", ".sqlite", ".tfrecord", ".tfrecords", ".pyc", ".lnk", ".xls", ".ods", ".doc", ".rtf", ".pptx"),
 )
-_BINARY = re.compile(rb"[\0-\x08]")
+_ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst", ".7z", ".rar")
+_BINARY = re.compile(rb"(?!\xff\xfe|\xfe\xff)[^\0-\x08]*[\0-\x08]")  # Text in UTF-16 has zeros too.
 _HEADS_AT_ONCE = 4096
 
 
@@ -113,21 +116,26 @@ class ImageFolder(Source):
             for name in names:
                 if name.lower().endswith(self._extensions or IMAGE_EXTENSIONS):
                     found.append(name)
-                elif not self._extensions and not name.lower().endswith(_OTHER_FILES):
+                elif not self._extensions and not name.lower().removesuffix(".gz").endswith(_OTHER_FILES):
                     doubtful.append((f"{folder}/{name}", found))
         doubtful = [(path, found) for path, found in doubtful if self._file_access.is_file(path)]
-        unknown = []
+        unknown: list[str] = []
         for start in range(0, len(doubtful), _HEADS_AT_ONCE):
             block = doubtful[start : start + _HEADS_AT_ONCE]
             heads = self._file_access.heads([path for path, _ in block])
             for (path, found), head in zip(block, heads, strict=True):
                 if image_type(head):
                     found.append(os.path.basename(path))
-                elif found is not images["."] and _BINARY.search(head):
+                elif found is not images["."] and _BINARY.match(head):
                     unknown.append(os.path.relpath(path, self._root))
+        # An archive is taken to have been unpacked, unless its class has no images.
+        filled = {folder.partition("/")[0] for folder, names in images.items() if names}
+        unknown = [
+            it for it in unknown if it.partition("/")[0] not in filled or not it.lower().endswith(_ARCHIVES)
+        ]
         if unknown:  # No table of image types is complete: many microscopes have a format of their own.
             raise FormatError(
-                f"{self._root}: {len(unknown)} binary file(s) are of no known type, and may be images: "
+                f"{self._root}: {len(unknown)} binary file(s) of no known image type may hold images: "
                 f"{', '.join(map(repr, sorted(unknown)[:5]))}{', ...' * (len(unknown) > 5)}. Move them away, "
                 "or give ImageFolder the endings of the files to list, such as extensions=['.jpg', '.png']."
             )

@@ -104,6 +104,24 @@ def test_a_binary_file_of_no_known_type_is_refused_until_extensions_choose(tmp_p
         len(formats.ImageFolder(tmp_path))
 
 
+def test_what_tools_leave_among_images_is_passed_over(tmp_path):
+    names = [
+        "n01.tar",
+        "all.ZIP",
+        "b.tar.gz",
+        "labels.cache",
+        "features.h5",
+        "__pycache__/x.pyc",
+        "Thumbs.db",
+        "a.csv.gz",
+    ]
+    files = {f"a/{name}": bytes(99) for name in names} | {"a/README": "Cells".encode("utf-16")}
+    assert len(formats.ImageFolder(folder(tmp_path, files | {"a/n01/0.png": encoded(PIXELS[0])}))) == 1
+    put(tmp_path / "b/n02.tar", bytes(99))  # This one was not unpacked.
+    with pytest.raises(hr.FormatError, match=r"1 binary file\(s\) .*'b/n02\.tar'"):
+        len(formats.ImageFolder(tmp_path))
+
+
 def test_a_state_from_a_shorter_listing_is_refused_or_resumes_exactly(tmp_path):
     files = ("a.jpg", "b.avif", "c.png", "d.heic", "e.jpg")
     root = folder(tmp_path, {f"cat/{name}": name.encode() for name in files})

@@ -256,7 +256,8 @@ def _has_classes(folder: str) -> bool:
 
 def _tables_in(folder: str) -> Iterator[str]:
     """The CSV and TSV files at the top of a folder. Kaggle's sample submission has no true labels."""
-    names = filter(_named_as_table, filterfalse(is_hidden, sorted(os.listdir(folder))))
+    tables = list(filter(_named_as_table, filterfalse(is_hidden, sorted(os.listdir(folder)))))
+    names = (name for name in tables if os.path.splitext(name)[0] not in tables)  # Not x.csv.gz beside x.csv.
     files = (os.path.join(folder, name) for name in names if "submission" not in name.lower())
     return filter(os.path.isfile, files)
 

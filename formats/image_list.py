@@ -23,8 +23,7 @@ from headrace.formats.source import Extent, Ids, Source, sampled_sizes
 
 Labels: TypeAlias = NDArray[Any] | PackedStrings | None
 
-TABLE_SUFFIXES = (".csv", ".tsv")
-_COMPRESSED = re.compile(r"\.(gz|zst|bz2|xz)$")
+TABLE_SUFFIXES = tuple(map("".join, product((".csv", ".tsv"), ("", ".gz", ".zst", ".bz2", ".xz"))))
 
 _FRACTION = re.compile(r"[.eE]")
 _COMMA_NUMBER = re.compile(r"[-+]?[0-9.]+,[0-9.]+")
@@ -173,8 +172,7 @@ class ImageList(Source):
         prefix, is_file = self._prefix, self._file_access.is_file
         some = [names[at] for at in (0, len(names) // 2, len(names) - 1)]
         are_ids = not all(name.lower().endswith(IMAGE_EXTENSIONS) for name in some)
-        table = _COMPRESSED.sub("", urls.public(self._file).lower())
-        may_be_below = not self._root and table.endswith(TABLE_SUFFIXES)
+        may_be_below = not self._root and urls.public(self._file).lower().endswith(TABLE_SUFFIXES)
         if not (are_ids or may_be_below) or any(
             name.startswith(("/", *urls.SCHEMES)) or is_file(urls.resolve(prefix, name)) for name in some
         ):

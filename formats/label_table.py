@@ -270,6 +270,10 @@ def _find_header(rows: dict[int, list[str]], separated: set[int], given: Sequenc
     top = [number for number in top if number in separated and len(rows[number]) > 1] or top  # Skip titles.
     if score(rows[best := max(top, key=lambda number: score(rows[number]))]) > 1:
         return best
+    # Titles such as "By,Ana" are followed by a wider row of headings.
+    wider = [n for n in top if len(rows[n]) > len(rows[top[0]]) and all(map(_WORD.fullmatch, rows[n]))]
+    if wider and _count_known(rows[wider[0]]):
+        return wider[0]
     first, *rest = rows[top[0]]
     are_words = _WORD.fullmatch(first) and not NUMBERS.fullmatch("\t".join(rest).strip())
     return top[0] if are_words or _count_known([first]) else 0
@@ -280,7 +284,12 @@ def _find_path(table: Table, labels: set[int]) -> int:
     free = table.headed(".*") - table.headed(f"{_LABELS}|.*(mask|seg).*") - labels
     images, named, is_pair = free & table.holding(_IMAGE), free & table.headed(PATHS), len(table.header) == 2
     found = images & named or images or named or free & table.headed("id")
-    found = found or {min(free - table.headed(""), default=0)}
+    if not found:
+        found = {at := min(free - table.headed(""), default=0)}
+        # In "fold,name,label", the folds 1 and 2 would find the images 1.jpg and 2.jpg.
+        cells = [*filter(None, table.columns[at])] if table.header else []
+        if len({*cells}) < len(cells) and at not in table.holding(_FILE):
+            raise table.refusal("no heading names the images' column, and the first column has repeats")
     # Read as a list, the table would have its path first, and perhaps a mask second.
     first = {0} & (table.holding(_FILE) | named) - labels if is_pair or not images else set()
     if len(found | first) > 1 and not (is_pair and 0 in found):

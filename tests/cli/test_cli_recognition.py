@@ -263,6 +263,15 @@ def test_an_ambiguous_table_names_its_columns_and_the_options(tmp_path):
     assert result("inspect", table, "--label", "")["label"] is None
 
 
+def test_a_folder_is_read_through_its_compressed_table(tmp_path):
+    (image_folder(tmp_path / "all") / "cat").rename(put(tmp_path / "data/README", b"").with_name("images"))
+    table = b"label,file\n5,0.png\n"
+    for name, content in [("labels.csv.gz", gzip.compress(table)), ("labels.csv", table)]:
+        put(tmp_path / "data" / name, content)
+        found = result("inspect", tmp_path / "data")
+        assert (found["format"], found["count"]) == ("list", 1) and f"{name} lists" in found["notes"][0]
+
+
 def test_class_folders_stay_classes_beside_a_table(tmp_path):
     put(image_folder(tmp_path) / "labels.csv", b"path,label\ncat/0.png,5\n")
     found = result("inspect", tmp_path)

@@ -54,6 +54,14 @@ def test_samples_are_the_listed_files_in_order(data):
     assert source.key(1) == str(data / "b.png")
 
 
+@pytest.mark.parametrize("ending", ["", ".jpg"])
+@pytest.mark.parametrize("separator", ",;\t|")
+def test_titles_of_two_cells_are_not_the_header(tmp_path, separator, ending):
+    text = f"By,Ana\nDate,2024-01-02\nfold,image_id,breed\n1,7{ending},pug\n1,8{ending},collie"
+    file = write(tmp_path, text.replace(",", separator))
+    assert rows(file) == [(f"7{ending}", "pug"), (f"8{ending}", "collie")]
+
+
 def test_paths_are_appended_to_root(data, tmp_path):
     source = ImageList(write(tmp_path, "/cats/a.jpg\n./b.png\ncats\\a.jpg\n"), root=data)
     assert list(source) == [{"image": b"a"}, {"image": b"bb"}, {"image": b"a"}]
@@ -188,6 +196,8 @@ def test_several_labels_are_a_fresh_array(data, labels, dtype):
         ("file,truth\nx_1,m/1.png", 1, "could be the image's path"),
         ("id\tbreed\n007\t\n008\t", 1, "every label is empty"),
         ("name,id,camera\na.npy,1,2", 1, "could be the image's path"),
+        ("fold,name,label\n1,7,0\n1,8,1", 1, "first column has repeats"),
+        ("breed,name\n0,7\n1,8\n0,9", 1, "first column has repeats"),
         ("mask,image\nm.png,a.jpg", 1, "could be the image's path"),
         ("scan,preview\na.npy,a.jpg", 1, "could be the image's path"),
         ("file\tlabel\n1\ta.jpg\t0", 2, "Its columns are 'file', 'label'. Choose with path="),

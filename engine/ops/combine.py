@@ -107,7 +107,11 @@ async def interleave(taps: Sequence[Tap], choices: Ints) -> Chunk | None:
 
 
 class Combiner(Stage):
-    """The stage that runs the inputs. Its cursor includes theirs, so that each resumes in its own way."""
+    """The stage that runs the inputs. Its cursor includes theirs, so that each resumes in its own way.
+
+    `run` takes items from the taps that `running` gives, and passes chunks to `send`. Each item's cursor must
+    hold the inputs' cursors, as `interleave` makes it, and then the stage's own number if it sets `counts`.
+    """
 
     def __init__(self, name: str, inputs: Sequence[Input], tuner: ChunkTuner) -> None:
         super().__init__(name)
@@ -135,6 +139,7 @@ class Combiner(Stage):
                 yield taps
 
     async def send(self, chunk: Chunk, outbox: Chunks, context: Context) -> None:
+        """Send a chunk on, and report its size to the stats and the budget."""
         self.meter.works[0].items += len(chunk)
         self.tuner.observe(len(chunk), 0, chunk.item_bytes)
         context.shared.budget.revise()
@@ -143,7 +148,11 @@ class Combiner(Stage):
 
 @dataclass(frozen=True)
 class Combination(Start):
-    """An operation that starts a recipe from other recipes."""
+    """An operation that starts a recipe from other recipes.
+
+    `build` calls `build_inputs`, then `attach`, and then adds a Combiner to the planner. To keep bad samples
+    from the Combiner, call `apply_error_policy` on each input's planner before `attach`.
+    """
 
     recipes: tuple[Recipe, ...]
 

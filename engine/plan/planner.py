@@ -138,6 +138,7 @@ class Planner:
         return part
 
     def add(self, stage: Stage) -> None:
+        """Append a stage to the chain. Steps that are still waiting will run after the stage."""
         self.plan.stages.append(stage)
         self.plan.all_stages.append(stage)
         self.plan.cursor_width += stage.counts
@@ -161,7 +162,7 @@ class Planner:
                 self.add(MapStage(placed.steps, placed.on, tuner, fills, placed.source))
 
     def flush_through_filters(self) -> None:
-        """Enough for a stage that only counts or picks items, since the other steps can as well follow it."""
+        """Flush only if a step drops rows. Other steps may follow a stage that only counts or picks items."""
         if any(step.drops_rows for step in self.steps):
             self.flush()
 
@@ -174,7 +175,7 @@ class Planner:
         self.add(ErrorPolicy(before, self.namers, start.name, leave_holes=batch > 0, whole_epochs=whole))
 
     def take_order_ops(self) -> list[OrderOp]:
-        """Those that fold into the order of an indexed start, and so are not built."""
+        """Remove from `later` the operations that fold into an indexed start's order, and return them."""
         count = next((at for at, op in enumerate(self.later) if not op.folds), len(self.later))
         folding, rest = self.later[:count], self.later[count:]
         self.later = [op for op in folding if not isinstance(op, OrderOp)] + rest
@@ -191,6 +192,7 @@ class Planner:
         self.add(Lister(order, group, frontier))
 
     def tuner(self, width: int = 1, limits: ChunkLimits = USUAL) -> ChunkTuner:
+        """A new tuner, known to the budget, for a stage that works on `width` chunks at once."""
         tuner = ChunkTuner(width, scale=self.plan.item_rows, limits=limits)
         self.plan.tuners.append(tuner)
         self.feeding.append(tuner)

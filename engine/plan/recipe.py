@@ -32,8 +32,8 @@ ANY_LENGTH = 1 << 40
 class Op:
     """An operation, as a frozen dataclass. The defaults are safe for one that may do anything to its items.
 
-    Its class's name and its fields go into the names of disk caches, unless it overrides `cache_key`.
-    So does its metaclass, which is why this is no ABC.
+    A subclass needs only `name` and `build`. Its class's name, its metaclass and its fields go into the names
+    of disk caches, unless it overrides `cache_key`. Making `Op` an ABC would therefore rename those caches.
     """
 
     name: ClassVar[str]
@@ -50,7 +50,7 @@ class Op:
     keeps_items: ClassVar[bool] = False
     """Its items are some of those before it, as they were."""
     per_item: ClassVar[bool] = False
-    """What it makes of an item depends on that item alone."""
+    """It changes or drops each item on its own. The name of a cache by sample covers only such operations."""
     calls_function: ClassVar[bool] = False
     """It hands single items to a function, which may change them in place."""
     counts_items: ClassVar[bool] = True
@@ -58,7 +58,9 @@ class Op:
     numbers_epochs: ClassVar[bool] = False
     """Its output depends on how an earlier repeat numbers the epochs."""
     commutes_with_maps: ClassVar[bool] = False
+    """A later transform may move past it, to stand before a batch."""
     commutes_with_cache: ClassVar[bool] = False
+    """A later cache may move before it."""
     needs_device: ClassVar[bool] = False
     """On the CPU it is left out."""
 
@@ -123,7 +125,10 @@ class Op:
 
 
 class ItemOp(Op):
-    """It gives one item for each that it gets, in their order."""
+    """It gives one item for each that it gets, in their order.
+
+    `build` appends a Step to `planner.steps`. If the step changes the items, set `per_item`.
+    """
 
     folds = True
     changes_count = drops_samples = merges_samples = False

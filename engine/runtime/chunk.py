@@ -76,6 +76,7 @@ class Chunk:
         return Chunk(self.rows, self.cursors, items, self.members, failed, False, self.item_bytes)
 
     def pick(self, indices: Sequence[int]) -> "Chunk":
+        """The items at these indices, with their rows and cursors."""
         items, index = self.items(), np.asarray(indices, np.int64)
         members = None if self.members is None else [self.members[i] for i in indices]
         picked = Chunk(self.rows[index], self.cursors[index], members=members, item_bytes=self.item_bytes)
@@ -89,7 +90,7 @@ class Chunk:
         return Chunk(rows, cursors, self.data, self.members, self.failed, self.packed, self.item_bytes)
 
     def counted(self, counts: ArrayLike) -> "Chunk":
-        """With one more number on each cursor."""
+        """With one more number on each cursor: where the stage would go on from, after that item."""
         cursors = np.empty((len(self), self.cursors.shape[1] + 1), np.int64)
         cursors[:, :-1], cursors[:, -1] = self.cursors, counts
         return self.at(self.rows, cursors)

@@ -63,7 +63,7 @@ class Context:
 
     @property
     def count(self) -> int:
-        """The number that this stage put on the cursor."""
+        """For a stage that sets `counts`: its number on the cursor that is resumed from, or else 0."""
         return self.cursor[-1] if self.cursor else 0
 
     @property
@@ -81,14 +81,18 @@ class Stage(ABC):
     summary = ""
     """Its line in `explain()`."""
     counts = False
-    """It adds a number of its own to each cursor."""
+    """It adds a number of its own to each cursor, with `Chunk.counted`."""
 
     def __init__(self, name: str | None = None) -> None:
         self.meter = Meter([Work(name)] if name else [])
 
     @abstractmethod
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
-        """Sole reader of `inbox`, which is empty for a source's lister, and sole writer of `outbox`."""
+        """Run one epoch, as the only reader of `inbox` and the only writer of `outbox`.
+
+        The first stage of a chain has an empty `inbox`. Epochs overlap, so keep an epoch's state in local
+        variables, and not on the stage.
+        """
 
 
 async def run_chain(

@@ -101,6 +101,9 @@ class _FrozenWhenMade(ABCMeta):
 class Step(metaclass=_FrozenWhenMade):
     """Chunk to chunk. A bad sample becomes a Failure in its row; any error that is raised ends the run.
 
+    If `chunk.failed`, some items are Failures, which a step must pass on as they are. They stand for bad
+    samples, and for rows that a later cache already has.
+
     Its public attributes cannot change once it is made. `replace` gives a copy with other values.
     """
 
@@ -109,7 +112,6 @@ class Step(metaclass=_FrozenWhenMade):
     """Where it asks to run. With None, it runs with its neighbours."""
     concurrency: int | None = None
     runs_user_code = False
-    """It runs code of the user's."""
     cached = False
     """Its output is kept by sample, so it draws as in epoch 0, and marks the rows that it would drop."""
     drops_rows = False

@@ -77,6 +77,7 @@ class Chunk:
         return Chunk(self.rows, self.cursors, items, self.members, failed, False, self.item_bytes)
 
     def pick(self, indices: Sequence[int]) -> "Chunk":
+        """The items at these indices, with their rows and cursors."""
         items, index = self.items(), np.asarray(indices, np.int64)
         members = None if self.members is None else [self.members[i] for i in indices]
         picked = Chunk(self.rows[index], self.cursors[index], members=members, item_bytes=self.item_bytes)

@@ -101,6 +101,9 @@ class Indexed(_Read):
             reader = source if blocks is None else source._for_reading(in_order=in_order)
         shares = blocks is not None or frontier is not None
         steps = _steps(planner, reader, waits, by_blocks=blocks is not None, shares_state=shares)
+        if blocks is not None and not in_order and len(blocks.starts) - 1 > 2 * blocks.window:
+            rows = len(source) * blocks.window / (len(blocks.starts) - 1) / math.prod(world_sizes(folded))
+            steps[0] = steps[0].replace(window_rows=rows)
         planner.plan.closers.append(partial(_close, reader if shares else None, waits))
         planner.add_lister(order, frontier)
         planner.steps, planner.items_on = steps, self.on or "process"

@@ -55,7 +55,10 @@ def _placed(steps: list[Step], source: Any, workers: int) -> Placed:
         adopts = isinstance(steps[-2], Parse) and steps[-2].fresh_columns
         steps[-2:] = steps[-2].replace(fills_batch=True), steps[-1].replace(adopts=adopts)
     reads = any(isinstance(step, Read | Parse) for step in steps)
-    return Placed(steps, on, width, _limits_of(steps, on), fills, source if reads else None)
+    limits = _limits_of(steps, on)
+    if isinstance(steps[0], SourceStep) and on == "thread":  # Or the threads would evict each other's blocks.
+        limits = limits._replace(total_rows=steps[0].window_rows)
+    return Placed(steps, on, width, limits, fills, source if reads else None)
 
 
 def _executor_and_width(steps: list[Step], workers: int) -> tuple[str, int]:

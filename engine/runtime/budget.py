@@ -41,7 +41,9 @@ class Budget:
             self.row_bytes, self.rows = self._memory_limit or 1 << 10, 1
             self._target = self._ceiling = self._memory_limit or 2 * width * self.row_bytes
             return
-        self.rows = min(*(tuner.items * tuner.scale for tuner in known), *self._caps.values())
+        rows = min(tuner.items * tuner.scale for tuner in known)
+        rows = max(rows, *(tuner.least_rows(self.row_bytes) for tuner in known))
+        self.rows = min(rows, *self._caps.values())
         if self._memory_limit:
             self.rows = min(self.rows, self.most_items(self.row_bytes, width))
         # A chunk for each worker, plus the prefetched batches or a second chunk each, whichever is more.

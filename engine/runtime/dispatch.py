@@ -206,6 +206,10 @@ class MapStage(Stage):
         self.meter.add(*result.work, end=result.finished_at)
         self.meter.cpu_seconds += result.cpu_seconds
         self.meter.retries += result.retries
+        if asking := sum(
+            work[1] for step, work in zip(self.steps, result.work, strict=True) if step.asks_source
+        ):
+            self.tuner.fixed_seconds = min(self.tuner.fixed_seconds, asking)
         self.tuner.observe(result.taken, result.seconds, result.item_bytes, result.peak_bytes)
         if result.rests:
             self.tuner.items = min(self.tuner.items, result.taken)

@@ -130,6 +130,8 @@ class Step(metaclass=_FrozenWhenMade):
     """It may give fewer rows than it gets."""
     light = False
     """It is so cheap that it can join a map stage of any concurrency."""
+    asks_source = False
+    """It makes one call of a source for many rows. Such a call may have a fixed cost."""
     fills_batch = False
     """Its output is the batch's, so it may write there."""
     outlives_job = False

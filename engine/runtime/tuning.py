@@ -17,6 +17,9 @@ _SECONDS_PER_WORKER = 0.004  # More workers get longer chunks, so that the loop'
 _LOOP_SECONDS = 0.004  # How long a stage may block the loop with one chunk.
 _MOST_BATCH_BYTES = 160 << 20  # The cap on `ChunkLimits.batches`, over all workers' chunks.
 _GROWTH = 4  # The most that chunks grow after one result.
+_FIXED_COSTS = 4  # A chunk may take this many times as long as its source's quickest call.
+_LEAST_FIXED_SECONDS = 0.002  # A quicker call costs no more than sending the chunk does.
+_LEAST_ROWS = 16  # `ChunkLimits.total_rows` never caps a chunk below this.
 MOST_ROWS = 65536
 FEW_ROWS = 256  # The consumer and the loop never cap a chunk below this.
 
@@ -37,6 +40,8 @@ class ChunkLimits(NamedTuple):
     """The cap over all workers' chunks. One batch for each worker is always allowed."""
     batches: int = 1
     """A chunk of this many batches may pass `total_bytes` too."""
+    total_rows: float = math.inf
+    """The cap on the rows of all workers' chunks."""
 
 
 USUAL = ChunkLimits()
@@ -65,6 +70,10 @@ class ChunkTuner:
     """The size of an item, or 0 until one has been seen."""
     peak_bytes: int = 0
     """The size of an item at its largest, which may be between two steps."""
+    least_items: int = 0
+    """The size of a chunk that repays the fixed cost of a call of its source."""
+    fixed_seconds: float = math.inf
+    """The quickest call of its source so far, which is the most that a call's fixed cost can be."""
 
     def observe(self, items: int, seconds: float, item_bytes: int, peak_bytes: int = 0) -> None:
         self.item_bytes = max(item_bytes, self.item_bytes * 15 // 16)
@@ -73,11 +82,20 @@ class ChunkTuner:
         by_time = items * wanted_seconds / max(seconds, 1e-9)
         # Slow samples still go several to a chunk. Their time may be a round trip that a chunk pays once.
         several = max(math.ceil(by_time), min(self.batch / (4 * self.width), 10 * by_time))
-        by_time = max(by_time, min(several, self.batch))
+        # If the quickest call was just one slow sample, this allows only a few samples.
+        has_fixed_cost = _LEAST_FIXED_SECONDS < self.fixed_seconds < math.inf
+        repaying = items * _FIXED_COSTS * self.fixed_seconds / max(seconds, 1e-9) if has_fixed_cost else 0
+        by_time = max(by_time, min(several, self.batch), repaying)
         items_per_byte = 1 / self.width / self.item_bytes
         batches = min(self.limits.batches * self.batch, _MOST_BATCH_BYTES * items_per_byte)
         by_bytes = max(self.limits.total_bytes * items_per_byte, self.batch, batches)
-        self.items = max(int(min(by_time, by_bytes, max(self.items, _GROWTH * items), MOST_ROWS)), 1)
+        by_rows = min(max(self.limits.total_rows / self.width, _LEAST_ROWS), MOST_ROWS)
+        self.items = max(int(min(by_time, by_bytes, max(self.items, _GROWTH * items), by_rows)), 1)
+        self.least_items = min(int(repaying), self.items)
+
+    def least_rows(self, row_bytes: int) -> int:
+        """The rows that the lister should send at once, even if a later stage cuts them into smaller chunks."""
+        return min(self.least_items * self.scale, self.limits.total_bytes // self.width // row_bytes)
 
 
 def next_cut(done: int, wanted: int, batch: int) -> int:

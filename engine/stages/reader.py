@@ -1,6 +1,7 @@
 """The reader: from a chunk's ids to its bytes, or to the items of a source that has no files."""
 
 import bisect
+import math
 import operator
 import re
 import sys
@@ -40,9 +41,11 @@ _OTHER_PLAIN_DTYPE = re.compile(r"bool|(large_)?(string|binary)")
 class SourceStep(ColumnStep):
     """The base of the reader and the parser. Both call a source, which may wait for a store."""
 
-    outlives_job = opaque = True
+    outlives_job = opaque = asks_source = True
     by_blocks = False
     """Its source decodes blocks of samples."""
+    window_rows = math.inf
+    """Under a shuffle by blocks, how many rows this rank takes from a window before the next one begins."""
     shares_state = False
     """Its source keeps decoded blocks or a growing index, which threads can share and processes cannot."""
     remote = False

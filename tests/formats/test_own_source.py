@@ -1,10 +1,12 @@
 """A user's Source gets what ours get: blocks, files and promises. It is trusted only as far as it says."""
 
+import asyncio
 import json
 import os
 import pickle
 import random
 import threading
+import time
 from collections import Counter
 from functools import cached_property
 
@@ -82,6 +84,18 @@ def test_a_shuffle_keeps_to_a_window_of_blocks_and_loads_each_once(path):
     assert [len(set(window[:ROWS])) for window in windows] == [4] * len(windows)
     assert [len(set(window)) for window in windows] == [4] * len(windows)
     assert Counter(LOADS) == Counter(range(GROUPS)) and sorted(LOADS) != LOADS
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_many_threads_load_each_block_about_once(path, world_size):
+    class Slow(RowGroups):
+        def load(self, number):
+            time.sleep(0.01)
+            return super().load(number)
+
+    pipe = hr.Pipeline(Slow(path)).shuffle().shard(0, world_size)
+    assert len(collect(pipe, 6)) == len(IDS) // world_size
+    assert len(LOADS) < 1.5 * GROUPS
 
 
 def test_batches_are_the_same_on_any_workers_and_after_a_resume(path, pool):
@@ -261,3 +275,38 @@ def test_the_code_of_a_subclass_of_ours_is_in_the_name_of_its_cache(tmp_path):
 
     (path := tmp_path / "lines.txt").write_text("a\n")
     assert [cached(lambda line: line + "!"), cached(lambda line: line + "?")] == [["a!"], ["a?"]]
+
+
+class Costly(formats.Source):
+    """It sleeps for each call and for each row, and notes how many rows it is asked for."""
+
+    def __init__(self, length, call_seconds, row_seconds):
+        self.length, self.call_seconds, self.row_seconds, self.asked = length, call_seconds, row_seconds, []
+
+    def __len__(self):
+        return self.length
+
+    def parse(self, records, ids):
+        self.asked.append(len(ids))
+        time.sleep(self.call_seconds + self.row_seconds * len(ids))
+        return ids.tolist()
+
+
+def test_a_source_with_a_fixed_cost_for_each_call_gets_large_chunks():
+    assert collect(hr.Pipeline(source := Costly(300, 0.07, 0)), 2) == [*range(300)]
+    assert len(source.asked) < 30
+
+
+def test_a_slow_step_after_such_a_source_does_not_keep_its_chunks_small():
+    async def slow(number):
+        await asyncio.sleep(0.07)
+        return number
+
+    pipe = hr.Pipeline(source := Costly(300, 0.03, 0)).map(slow)
+    assert collect(pipe, 2) == [*range(300)]
+    assert len(source.asked) < 100
+
+
+def test_a_source_that_is_slow_for_each_row_gets_small_chunks():
+    assert collect(hr.Pipeline(source := Costly(40, 0, 0.07)), 2) == [*range(40)]
+    assert max(source.asked) <= 6

@@ -94,3 +94,28 @@ def as_batch(value: Any, rows: Rows) -> Any:
 
 def rows_of(batch: Batch) -> Rows:
     return batch._rows
+
+
+def real_rows(batch: Any, rows: Rows, receiver: str) -> Any:
+    """A batch without its masked rows. A field that has no value for each row stays as it is."""
+    mask = rows[..., MASK].astype(bool)
+    real = mask.reshape(len(rows), -1).any(axis=1)
+    kept, has_rows = np.flatnonzero(real).tolist(), False
+
+    def picked(leaf: Any) -> Any:
+        nonlocal has_rows
+        if isinstance(leaf, list) and len(leaf) == len(rows):
+            has_rows = True
+            return [leaf[row] for row in kept]
+        if tuple(getattr(leaf, "shape", ()))[:1] == (len(rows),):
+            has_rows = True
+            return leaf[kept]
+        return leaf
+
+    result = map_leaves(picked, batch)
+    if not isinstance(batch, int | float | np.generic) and not (has_rows and mask[real].all()):
+        raise ValueError(
+            f"{receiver} would get a batch with padding or a stand-in for a bad sample, and those rows "
+            f"cannot be taken out of this {type(batch).__name__}. Use last='keep' or 'drop', and on_error='skip'."
+        )
+    return as_batch(result, rows[real])

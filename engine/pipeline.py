@@ -47,6 +47,7 @@ from headrace.plan.state import check_format, epoch_of
 from headrace.plan.text import declared, is_async, name_of
 from headrace.run import Run, T_co
 from headrace.runtime.step import AUTO
+from headrace.runtime.values import copied
 from headrace.source_epochs import SourceEpochs
 from headrace.workers.launchers import usable_cpus
 from headrace.workers.process import Pool
@@ -427,10 +428,11 @@ class Pipeline(Generic[T_co]):
         """Pass all the items, in order, through an async generator that runs on the loop.
 
         Args:
-            fn: An `async def` that takes an async iterator of the items, and yields new items.
+            fn: An `async def` that takes an async iterator of the items, and yields new items. If it is an
+                object with `state_dict` and `load_state_dict`, a resume goes on from a recent state of it.
 
         Raises:
-            ValueError: It comes after `to_device`.
+            ValueError: It comes after `to_device`, or the object's state is not fit for JSON.
 
         Example:
             >>> async def running_total(items):
@@ -577,7 +579,7 @@ class Pipeline(Generic[T_co]):
             check_format(state)
         options = Options(
             workers if workers is None or isinstance(workers, Pool) else _count("workers", workers, 0),
-            copy.deepcopy(state),
+            None if state is None else copied(dict(state)),
             _choice("on_error", on_error, ("raise", "skip", "replace")),
             None if max_errors is None else _count("max_errors", max_errors, 0),
             None if timeout is None else _seconds("timeout", timeout),

@@ -251,7 +251,7 @@ async def _settled(fn: Callable[..., Any], arguments: tuple[Any, ...], timeout: 
     if not inspect.isawaitable(result) and not inspect.isasyncgen(result):
         return result
     with nullcontext() if timeout is None else anyio.move_on_after(timeout):
-        return [item async for item in result] if inspect.isasyncgen(result) else await result
+        return [detached(item) async for item in result] if inspect.isasyncgen(result) else await result
     raise TimeoutError(f"the call ran past the timeout of {timeout} s")
 
 

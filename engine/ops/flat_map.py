@@ -4,14 +4,16 @@ import itertools
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
-from headrace.batch import RECEIPT
+from headrace.batch import KEY, MASK, RECEIPT, ROW_WIDTH, Rows
 from headrace.ops.map import Function
 from headrace.plan.planner import Planner
-from headrace.runtime.chunk import Chunk, bytes_per_item, rekey
+from headrace.runtime.chunk import ORIGINS, Chunk, bytes_per_item, rekey
+from headrace.runtime.cursor import Noted
 from headrace.runtime.failure import Failure
 from headrace.runtime.graph import Chunks, Context, Stage
-from headrace.stages.transformer import Expand
+from headrace.stages.transformer import Expand, ExpandBatches
 
 _MOST_ITEMS = 1024  # In one chunk.
 
@@ -21,9 +23,10 @@ class FlatMap(Function):
     name = "flat_map"
 
     def build(self, planner: Planner) -> None:
-        self.add_call(planner, Expand, "flat_map")
+        self.add_call(planner, ExpandBatches if planner.batched else Expand, "flat_map")
         planner.flush()
-        planner.add(Flatten())
+        replayable = [not leaf.one_shot for leaf, _ in planner.recipe.leaves()]
+        planner.add(Flatten(replayable if len(planner.namers) == len(replayable) > 1 else []))
         planner.start_new_items()
 
 
@@ -33,11 +36,23 @@ class Flatten(Stage):
     summary = "flat_map: lays out the new items"
     counts = True
 
+    def __init__(self, replayable: list[bool]) -> None:
+        """`replayable` says for each source of a combination whether a resume reads its items again."""
+        super().__init__()
+        self._replayable = replayable
+
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
-        before, delivered = context.cursor[:-1], context.replayed
-        ledger = context.shared.ledger
+        before, delivered, ledger = context.cursor[:-1], context.count, context.shared.ledger
         async for chunk in inbox:
             lists = [[item] if type(item) is Failure else item for item in chunk.data]
+            sources, gaps = _first_real_rows(chunk)
+            if delivered and not self._comes_again(sources[0], context):
+                delivered = 0
+            if delivered and gaps[0] and context.note is None:
+                raise ValueError(
+                    "the state counts the stand-ins for bad samples, which flat_map now leaves out"
+                )
+            delivered = min(delivered, len(lists[0]))  # The first release also counted a batch's padding.
             bounds = np.cumsum([0, *map(len, lists)])
             cursors = np.vstack([before or np.zeros_like(chunk.cursors[0]), chunk.cursors])
             item_bytes = chunk.weight // max(int(bounds[-1]), 1) + bytes_per_item([], 1)
@@ -49,10 +64,28 @@ class Flatten(Stage):
                 places = start + np.arange(len(items))
                 parents = bounds.searchsorted(places, "right") - 1
                 numbers, last = places - bounds[parents], places + 1 == bounds[parents + 1]
-                rows = chunk.rows[parents]
+                rows = sources[parents]
                 rekey(rows, numbers)
                 if receipts is not None:
                     rows[:, RECEIPT] = receipts[places]
                 flat = Chunk(rows, cursors[parents + last], item_bytes=item_bytes).holding(items)
-                await outbox.send(flat.counted(np.where(last, 0, numbers + 1)))
+                counts = np.where(last, 0, numbers + 1)
+                if len(noted := np.flatnonzero(gaps[parents] & ~last)):
+                    counts = counts.astype(object)
+                    counts[noted] = [Noted(count, "real rows") for count in counts[noted]]
+                await outbox.send(flat.counted(counts))
             before, delivered = tuple(cursors[-1].tolist()), 0
+
+    def _comes_again(self, row: Rows, context: Context) -> bool:
+        """Whether the first item after a resume is the one that was being laid out."""
+        return context.shared.replays or (bool(self._replayable) and self._replayable[row[KEY] % ORIGINS])
+
+
+def _first_real_rows(chunk: Chunk) -> tuple[Rows, NDArray[np.bool_]]:
+    """The row that each item passes on, and whether it is a batch with a masked row before a real one."""
+    rows, gaps = chunk.rows.copy(), np.zeros(len(chunk), bool)
+    for at, members in enumerate(chunk.members or ()):
+        real = np.flatnonzero(members[..., MASK])
+        if len(real) and real[-1] >= len(real):
+            rows[at], gaps[at] = members.reshape(-1, ROW_WIDTH)[real[0]], True
+    return rows, gaps

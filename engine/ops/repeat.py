@@ -10,7 +10,8 @@ from headrace.batch import Rows
 from headrace.formats.columns import Ints
 from headrace.formats.storage.blocks import Blocks
 from headrace.plan.planner import Planner
-from headrace.plan.recipe import Op, OrderOp, Seeds
+from headrace.plan.recipe import Op, OrderOp, Recipe, Seeds
+from headrace.runtime.cursor import Cursor, decode, needs_notes
 from headrace.runtime.epochs import run_epochs
 from headrace.runtime.graph import Chunks, Context, Stage
 from headrace.runtime.ledger import receipts_of
@@ -43,9 +44,44 @@ class Repeat(OrderOp):
         return f"repeat({self.count if any(op.numbers_epochs for op in later) else ''})"
 
 
-def replayed(before: Sequence[Op]) -> str:
-    """What an operation that cannot seek must make again on a resume, if it follows these."""
-    return "whole run" if any(isinstance(op, Repeat) for op in before) else "epoch"
+def replayed(recipe: Recipe, before: Sequence[Op]) -> str:
+    """What a stage with no state must make again on a resume, if it follows these."""
+    inner = (op for part in recipe.inputs for _, operations in part.leaves() for op in operations)
+    return "whole run" if any(isinstance(op, Repeat) for op in (*inner, *before)) else "epoch"
+
+
+def has_place(recipe: Recipe) -> bool:
+    """Whether any of its sources can be read again, and so needs a cursor to go on in its place."""
+    return not all(leaf.one_shot for leaf, _ in recipe.leaves())
+
+
+class Restarting(Stage):
+    """A stage whose cursor is only the count of its outputs, since it may hold items back.
+
+    On a resume the stages before it start from the cursor `"from"` in its note, or else from the beginning.
+    """
+
+    counts = True
+
+    def __init__(self, name: str, width: int, has_place: bool, *, metered: bool) -> None:
+        """`width` is that of the cursors that it gets."""
+        super().__init__(name if metered else None)
+        self.name, self._width, self.has_place = name, width, has_place
+
+    def cursor_before(self, context: Context) -> Cursor:
+        if (note := context.note) is None:
+            if context.resumed and self.has_place and not context.shared.replays:
+                raise ValueError(
+                    f"the state lacks the places of the pipelines before {self.name}, and the one-shot "
+                    "stream among them cannot be replayed. Open the pipeline without this state."
+                )
+            return ()
+        if not isinstance(note, dict) or not isinstance(note.get("from"), dict):
+            raise ValueError(f"the state is damaged: the note of {self.name} is {note!r:.200}")
+        cursor = decode(note["from"], needed=needs_notes(context.cursor))
+        if len(cursor) not in (0, self._width):
+            raise ValueError(f"the state does not fit the steps before {self.name}")
+        return cursor
 
 
 def _inner_epoch(outer: int, count: int | None) -> int:

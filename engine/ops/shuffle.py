@@ -4,26 +4,29 @@ Saved states point into these orders, so they must not change.
 """
 
 import functools
+import itertools
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import anyio.lowlevel
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.batch import ID, ROW_WIDTH, Rows
+from headrace.batch import ID, NO_RECEIPT, RECEIPT, ROW_WIDTH, Rows
 from headrace.formats.columns import Columns, Ints, leaves, map_leaves
 from headrace.formats.storage.blocks import Blocks
 from headrace.formats.storage.extents import groups_of
-from headrace.ops.repeat import replayed
+from headrace.ops.repeat import Restarting, has_place
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import Op, OrderOp, Recipe, Seeds
 from headrace.runtime.chunk import Chunk, detached
-from headrace.runtime.graph import Chunks, Context, Stage
+from headrace.runtime.cursor import Noted, encode, needs_notes, number_of
+from headrace.runtime.graph import Chunks, Context
 from headrace.runtime.order import Derived, Order
 from headrace.runtime.waiting import in_thread
 from headrace.transforms.random import Keys, derive
@@ -31,7 +34,10 @@ from headrace.transforms.random import Keys, derive
 _FEW_BLOCKS = 10_000  # Laying out more blocks than this would hold up the loop.
 _IDS_AT_ONCE = 1 << 20
 _MOST_ITEMS = 1024  # In one chunk, when the buffer is emptied at the end.
-_ENTRY = np.dtype([("row", np.int64, ROW_WIDTH), ("item", object), ("members", object)])
+_ENTRY = np.dtype(
+    [("row", np.int64, ROW_WIDTH), ("item", object), ("members", object), ("arrival", np.int64)]
+)
+_LEAST_STRIDE = 1024  # The items between two marks, unless the buffer is larger.
 
 Entries = NDArray[np.void]
 Shifts = Callable[[int, Ints | slice, Ints], Ints]
@@ -65,14 +71,22 @@ class Shuffle(OrderOp):
     def build(self, planner: Planner) -> None:
         assert self.buffer is not None
         planner.flush()
-        planner.plan.cursor_width = 0
-        planner.add(ShuffleBuffer(self.buffer, planner.seeds("Window")))
+        width, planner.plan.cursor_width = planner.plan.cursor_width, 0
+        planner.add(ShuffleBuffer(self.buffer, planner.seeds("Window"), width, has_place(planner.recipe)))
 
     def state_token(self, later: Sequence[Op]) -> str:
         return f"shuffle({self.buffer or ''})"
 
     def resuming(self, recipe: Recipe, before: Sequence[Op]) -> str | None:
-        return None if self.folds else f"replays the {replayed(before)} so far, because of {self.describe()}"
+        if self.buffer is None:
+            return None
+        earlier = replace(recipe, operations=tuple(before)).resuming()
+        if recipe.one_shot:
+            return f"{earlier}; {self.describe()} starts afresh, without the items that it held"
+        back = round(self.buffer * (math.log(self.buffer) + 1) + max(self.buffer, _LEAST_STRIDE), -2)
+        return (
+            f"{earlier}; {self.describe()} starts about {back:,.0f} items earlier, to fill its buffer again"
+        )
 
 
 @dataclass(frozen=True)
@@ -149,55 +163,118 @@ def _shuffled(inner: Order, blocks: Blocks | None, seed: Keys) -> Order:
     return BlockShuffled(length, seed, inner, layout, heavy=not whole or len(blocks.starts) > _FEW_BLOCKS)
 
 
-class ShuffleBuffer(Stage):
-    """Its cursor is a count of its output. To resume, it starts the epoch again and drops that many items."""
+class _Mark(NamedTuple):
+    """A place in a shuffle buffer's input."""
+
+    seen: int
+    cursor: Sequence[Any]
+
+
+class _Place(Noted):
+    """A count of outputs. Its note is the mark to resume from, the last mark, and whether the input ended."""
+
+    __slots__ = ()
+
+    def saved(self) -> Any:
+        start, latest, ended = self.note
+        return {"from": encode(start.cursor), "seen": start.seen, "place": _place(latest, ended)}
+
+
+def _place(mark: _Mark, ended: bool) -> list[int]:
+    return [mark.seen, int(ended), *map(number_of, mark.cursor)]
+
+
+class ShuffleBuffer(Restarting):
+    """Each arrival takes a slot that depends only on its number, and the item that was there goes out.
+
+    So the buffer can be filled again from any mark that is no later than its oldest item. To resume, it
+    starts from such a mark, and drops the outputs that were delivered.
+    """
 
     summary = "shuffle: through a buffer"
-    counts = True
 
-    def __init__(self, size: int, seed: Keys) -> None:
-        super().__init__()
+    def __init__(self, size: int, seed: Keys, width: int, has_place: bool) -> None:
+        super().__init__(f"shuffle({size})", width, has_place, metered=False)
         self._size, self._seed = size, seed
 
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
-        seed, seen, item_bytes = derive(self._seed, context.epoch), 0, 0
-        position = context.count - context.replayed
-        held = [np.empty(0, _ENTRY)]  # Grown in pieces, since `size` may be far more than the data has.
+        size, seed, replays = self._size, derive(self._seed, context.epoch), context.shared.replays
+        saved, stride, item_bytes = context.note, max(size, _LEAST_STRIDE), 0
+        seen = saved.get("seen") if saved and replays else 0
+        if type(seen) is not int or not 0 <= seen <= context.count + size or 0 < seen < size:
+            raise ValueError(f"the state is damaged: the note of {self.name} is {saved!r:.200}")
+        marks = deque([latest := _Mark(seen, self.cursor_before(context))])
+        position = max(seen - size, 0) if replays else context.count
+        # Grown in pieces, since `size` may be far more than the data has.
+        held = [np.zeros(min(seen, size), _ENTRY)]
+        held[0]["arrival"], held[0]["row"][:, RECEIPT], ended = seen, NO_RECEIPT, False
 
-        async def send(entries: Entries) -> None:
+        async def send(entries: Entries, cursors: Any) -> None:
+            """`cursors` are those of the arrivals that sent the entries out."""
             nonlocal position
-            position += len(entries)
-            delivered = max(len(entries) - (position - context.count), 0)
-            context.shared.ledger.drop(entries["row"][:delivered])
-            if len(entries := entries[delivered:]):
-                cursors = np.arange(position - len(entries), position)[:, None] + 1
+            first, position = max(position, context.count) + 1, position + len(entries)
+            arrives = position - len(entries) < context.count <= position
+            if arrives and saved and saved.get("place") != _place(marks[-1], ended):
+                raise self._misfit()
+            count = max(position + 1 - first, 0)
+            context.shared.ledger.drop(entries["row"][: len(entries) - count])
+            if count:
+                entries, numbers = entries[-count:], range(first, position + 1)
                 members = None if entries["members"][0] is None else entries["members"].tolist()
-                chunk = Chunk(entries["row"].copy(), cursors, members=members, item_bytes=item_bytes)
+                if not replays and self.has_place:  # Nothing comes again, so the input goes on where it was.
+                    notes = ((_Mark(0, cursor), latest, ended) for cursor in cursors.tolist())
+                    counts = np.fromiter(map(_Place, numbers, notes), object, count)
+                elif replays and (len(marks) > 1 or marks[0].seen or ended):
+                    note, needed = (marks[0], marks[-1], ended), needs_notes(marks[-1].cursor)
+                    places = map(_Place, numbers, itertools.repeat(note), itertools.repeat(needed))
+                    counts = np.fromiter(places, object, count)
+                else:
+                    counts = np.arange(first, position + 1)
+                chunk = Chunk(entries["row"].copy(), counts[:, None], members=members, item_bytes=item_bytes)
                 await outbox.send(chunk.holding(entries["item"].tolist()))
             await anyio.lowlevel.checkpoint()  # Or a channel's worth of chunks would hold up the loop.
 
         async for chunk in inbox:
             if _holds_views(chunk):  # One view in the buffer would keep its whole base array in memory.
                 chunk = chunk.holding(await in_thread(partial(map_leaves, _copied, chunk.data)), chunk.failed)
-            started = time.perf_counter()
-            entries, room = _entries(chunk), max(self._size - seen, 0)
-            numbers = np.arange(seen + room, seen + len(chunk))
-            seen, item_bytes = seen + len(chunk), chunk.item_bytes
-            if room:
-                held.append(entries[:room])
-                held = [np.concatenate(held)] if seen >= self._size else held
-            slots = derive(seed, numbers) % np.uint64(self._size)
-            entries = _swap(held[0], slots, entries[room:])
-            context.shared.budget.held_loop("window", len(chunk), time.perf_counter() - started)
-            await send(entries)
-            del chunk, entries
-        rest = np.concatenate(held)
+            item_bytes, seconds = chunk.item_bytes, 0.0
+            for start, stop in itertools.pairwise(
+                [0, *range(stride - seen % stride, len(chunk), stride), None]
+            ):
+                started, part = time.perf_counter(), chunk[start:stop]
+                entries, room = _entries(part, seen), max(size - seen, 0)
+                seen += len(part)
+                if room:
+                    held.append(entries[:room])
+                    held = [np.concatenate(held)] if seen >= size else held
+                slots = derive(seed, entries["arrival"][room:]) % np.uint64(size)
+                entries = _swap(held[0], slots, entries[room:])
+                seconds += time.perf_counter() - started
+                await send(entries, part.cursors[room:])
+                latest = _Mark(seen, part.cursors[-1].tolist())
+                if replays and seen % stride == 0:
+                    marks.append(latest)
+                    oldest = held[0]["arrival"].min()
+                    while len(marks) > 1 and marks[1].seen <= oldest:
+                        marks.popleft()
+            context.shared.budget.held_loop("window", len(chunk), seconds)
+            del chunk, part, entries
+        rest, ended = np.concatenate(held), True
+        marks.append(latest)
+        if position + len(rest) < context.count:
+            raise self._misfit()
         order = derive(seed, seen + np.arange(len(rest))).argsort()[::-1]
         del held
         for start in range(0, len(rest), _MOST_ITEMS):
             leaving = order[start : start + _MOST_ITEMS]
-            await send(rest[leaving])
+            await send(rest[leaving], np.array([latest.cursor] * len(leaving)))
             rest["item"][leaving] = None  # Free them now, since the next epoch's buffer is filling.
+
+    def _misfit(self) -> ValueError:
+        return ValueError(
+            f"the state does not fit: {self.name} was replayed, and did not arrive at the saved place. "
+            "The steps before it must give the same items as when the state was saved."
+        )
 
 
 def _holds_views(chunk: Chunk) -> bool:
@@ -215,8 +292,9 @@ def _copied(column: Columns) -> Columns:
     return detached(column)
 
 
-def _entries(chunk: Chunk) -> Entries:
+def _entries(chunk: Chunk, seen: int) -> Entries:
     entries = np.empty(len(chunk), _ENTRY)
+    entries["arrival"] = np.arange(seen, seen + len(chunk))
     entries["row"], entries["item"] = chunk.rows, np.fromiter(chunk.items(), object)
     if chunk.members is not None:
         entries["members"] = np.fromiter(chunk.members, object)

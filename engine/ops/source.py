@@ -69,6 +69,8 @@ class Stream(_Read):
         return "stream"
 
     def resuming(self, recipe: Recipe, before: Sequence[Op]) -> str:
+        if self.one_shot:
+            return "restores the counters only, since the stream can be read only once"
         return "replays the epoch so far, because the source is a stream"
 
 

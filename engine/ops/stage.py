@@ -1,21 +1,50 @@
-"""`stage`: an async generator that the user wrote, over single items."""
+"""`stage`: an async generator that the user wrote, over single items.
 
+Its cursor is a count of its outputs. A resume calls the function again, from its last checkpoint if it has
+state and else from the start, and drops the outputs that were delivered. The count's note holds that
+checkpoint, and the place in the input that the replay must arrive at.
+"""
+
+import asyncio
+import copy
 import inspect
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+import threading
+import time
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
 
-from headrace.ops.repeat import replayed
+import anyio
+import numpy as np
+
+from headrace.batch import EPOCH, MASK, real_rows
+from headrace.formats.errors import Error
+from headrace.ops.cache.digest import digest
+from headrace.ops.repeat import Restarting, has_place, replayed
+from headrace.ops.shard import Shard
 from headrace.plan.planner import Planner, namer_of
 from headrace.plan.recipe import Op, Recipe
-from headrace.plan.text import name_of
-from headrace.runtime import graph
+from headrace.plan.text import call_text, declared, name_of
+from headrace.runtime.chunk import Chunk
+from headrace.runtime.cursor import Noted, column, encode, needs_notes, number_of
 from headrace.runtime.graph import Chunks, Context, helpers
 from headrace.runtime.ledger import Attribution
 from headrace.runtime.stats import Stopwatch
 from headrace.runtime.tuning import ChunkTuner
-from headrace.stages.lister import StageFeed, numbered
-from headrace.transforms.random import Keys
+from headrace.runtime.values import from_json, to_json
+from headrace.stages.lister import Feed, numbered
+from headrace.transforms.random import Keys, derive
+
+_TURN_SECONDS = 0.002
+_CLEANUP_SECONDS = 0.5
+_LEAST_PAUSE, _PAUSE_PER_SECOND = 0.02, 25  # Between checkpoints. So they take at most 4% of the time.
+
+_SPENT: Iterator[Any] = iter(())
+_running: set[int] = set()  # The `id` of each object with state that a stage is using.
+_claiming = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -26,76 +55,352 @@ class Stage(Op):
     calls_function = True
     drops_samples = False  # `on_error` applies before the stage, where epochs are still whole.
 
+    def __post_init__(self) -> None:
+        _ = self.initial
+
+    @cached_property
+    def initial(self) -> list[Any]:
+        """The state that each epoch starts from, as JSON, if `fn` has one. No cache's name has it."""
+        has_state = all(declared(self.fn, name, None) for name in ("state_dict", "load_state_dict"))
+        return [_state_of(self.fn)] if has_state else []
+
     def build(self, planner: Planner) -> None:
         planner.detach()
         planner.apply_error_policy()
+        seed = planner.seeds("Stage")
+        for rank, size in _shards_before(planner):
+            seed = derive(derive(seed, size), rank) if size > 1 else seed
+        stage = UserStage(self, planner.plan.cursor_width, has_place(planner.recipe), seed)
         planner.plan.cursor_width = 0
-        planner.add(UserStage(f"stage({name_of(self.fn)})", self.fn, planner.seeds("Stage")))
+        planner.add(stage)
         planner.start_new_items()
-        planner.namers, planner.items_on = [namer_of(None)], None
+        planner.namers, planner.items_on, planner.borrowed = [namer_of(None)], None, False
+
+    def describe(self) -> str:
+        return call_text("stage", name_of(self.fn))
 
     def resuming(self, recipe: Recipe, before: Sequence[Op]) -> str | None:
-        return f"replays the {replayed(before)} so far, because of {self.describe()}"
+        earlier = replace(recipe, operations=tuple(before)).resuming()
+        if self.initial:
+            return f"{earlier}; {self.describe()} goes on from its last state"
+        if recipe.one_shot:
+            return f"{earlier}; {self.describe()} starts afresh, without any items that it held"
+        return f"replays the {replayed(recipe, before)} so far, because of {self.describe()}"
 
 
-class UserStage(graph.Stage):
-    """Its cursor is a count of its output. To resume, it starts the epoch again and drops that many items."""
+def _shards_before(planner: Planner) -> list[tuple[int, int]]:
+    """The rank and world size of each shard that the operation being built comes after."""
+    inner = (op for recipe in planner.recipe.inputs for _, ops in recipe.leaves() for op in ops)
+    own = planner.operations[: len(planner.operations) - len(planner.later)]
+    return [op.resolved() for op in (*inner, *own) if isinstance(op, Shard)]
 
-    counts = True
 
-    def __init__(self, name: str, fn: Callable[[AsyncIterator[Any]], Any], seed: Keys) -> None:
-        super().__init__(name)
-        self._fn, self._seed = fn, seed
+def _state_of(fn: Any) -> Any:
+    state = fn.state_dict()
+    try:
+        return to_json(state)
+    except TypeError as error:
+        raise ValueError(
+            f"the state of stage({name_of(fn)}) cannot be saved: {error}. Have its state_dict return dicts, "
+            "lists, tuples, strings, bytes, numbers and NumPy arrays."
+        ) from None
 
-    async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
-        waiting = Stopwatch()
-        upstream_errors: list[Exception] = []
-        attribution, read_all = Attribution(context.shared.ledger), False
 
-        async def items() -> AsyncGenerator[Any, None]:
-            nonlocal read_all
-            while True:
-                try:
-                    with waiting:
-                        chunk = await anext(inbox)
-                except StopAsyncIteration:
-                    read_all = True
-                    return
-                except Exception as error:
-                    upstream_errors.append(error)
-                    raise
-                for item in attribution.inputs(chunk.rows, chunk.items(), chunk.item_bytes):
-                    yield item
+@contextmanager
+def _exclusive(fn: Any) -> Iterator[Any]:
+    """`fn` itself, or a copy of it if another run, or another place in this run, is using it."""
+    with _claiming:
+        if id(fn) in _running:
+            try:
+                fn = copy.deepcopy(fn)
+            except Exception as error:
+                raise Error(
+                    f"stage({name_of(fn)}) is running elsewhere, and cannot be copied. "
+                    "Give each pipeline that runs at the same time an object of its own."
+                ) from error
+        _running.add(id(fn))
+    try:
+        yield fn
+    finally:
+        _running.discard(id(fn))
 
-        def call() -> Any:
-            stream = self._fn(source)
-            if hasattr(stream, "__aiter__"):
-                return stream
+
+@dataclass
+class _Checkpoint:
+    """Where a replay starts: the function is waiting for an item, or has yet to be called."""
+
+    cursor: Sequence[Any] = ()
+    """The cursor of the last item that the function had read."""
+    read: int = 0
+    made: int = 0
+    epoch: int = 0
+    checksum: int = 0
+    state: list[Any] = field(default_factory=list)
+    """As `Stage.initial`."""
+    items: list[Any] = field(default_factory=list)
+    """The items read since, as JSON, if a one-shot stream cannot give them again."""
+
+
+@dataclass(slots=True)
+class _Place(Noted):
+    """The count of outputs at one output. Its `note` is the last checkpoint."""
+
+    replays: bool = True
+    unmasked: int = 0
+    cursor: Sequence[Any] = ()
+    read: int = 0
+    length: int = 0
+    checksum: int = 0
+    ended: bool = False
+
+    def place(self) -> list[int]:
+        return [self.read, self.length, int(self.ended), *map(number_of, self.cursor)]
+
+    def saved(self) -> Any:
+        start: _Checkpoint = self.note
+        note = {"place": self.place(), "from": encode(start.cursor if self.replays else self.cursor)}
+        items = start.items[: self.read - start.read]
+        if unfit := [item for item in items if isinstance(item, ValueError)]:
+            raise ValueError(*unfit[0].args)
+        checkpoint = start.state and [
+            start.read,
+            start.made,
+            start.epoch,
+            start.checksum,
+            *start.state,
+            items,
+        ]
+        optional = {"checksum": self.checksum, "checkpoint": checkpoint, "unmasked": self.unmasked}
+        return note | {name: value for name, value in optional.items() if value}
+
+
+def _length(item: Any) -> int:
+    """Of a list or an array, or of the first one in a dict or tuple."""
+    for part in item.values() if isinstance(item, dict) else item if isinstance(item, tuple) else (item,):
+        if isinstance(part, list) or (isinstance(part, np.ndarray) and part.ndim):
+            return len(part)
+    return 0
+
+
+class _Call:
+    """One call of the function. It is the iterator that the function reads, and knows each output's place."""
+
+    def __init__(self, stage: "UserStage", fn: Any, inbox: Chunks, context: Context) -> None:
+        self._name, self._fn, self._inbox = stage.name, fn, inbox
+        self._replays, self._count, self._note = context.shared.replays, context.count, context.note or {}
+        self._start = start = stage.checkpoint(context)
+        self._cursor, self._read, self._checksum = start.cursor, start.read, start.checksum
+        self._made, self._logged = start.made, deque(start.items)
+        self._entries: Iterator[tuple[Any, list[Any], int, Any]] = _SPENT
+        self._first_epoch, self._epoch = context.epoch, start.epoch
+        self._needed = not self._replays and bool(start.state or stage.has_place)
+        self._needed |= bool(start.cursor) and needs_notes(context.cursor)
+        # The first release let masked rows in. A replay of its state must too, up to that state's count.
+        self._unmasked_until = self._note.get("unmasked", 0) if self._note else self._count
+        self._unmasked = self._note.get("unmasked", 0)
+        self._last_item: Any = None
+        self._receiving = asyncio.Lock()
+        self._task: asyncio.Task[Any] | None = None
+        self._is_running = self._reads_in_tasks = self._has_notes = self._ended = False
+        self._turn_at = self._checkpoint_at = 0.0
+        self.places: deque[_Place] = deque()
+        self.epochs: deque[int] = deque()
+        self.waiting = Stopwatch()
+        self.attribution = Attribution(
+            context.shared.ledger, saves_inputs=bool(start.state) and not self._replays
+        )
+        self._has_ledger = bool(context.shared.ledger.windows)
+        self._upstream_error: Exception | None = None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        if (now := time.perf_counter()) > self._turn_at:
+            await self._give_turn()
+        self._reads_in_tasks |= asyncio.current_task() is not self._task
+        if self._logged:
+            self._read, self._last_item = self._read + 1, from_json(self._logged.popleft())
+            return self._last_item
+        if self._start.state and now > self._checkpoint_at and self._is_running and not self._ended:
+            self._take_checkpoint()
+        while True:
+            for item, cursor, epoch, masked in self._entries:
+                if masked is not None and self._made < self._unmasked_until and self._replays:
+                    self._unmasked = self._unmasked_until
+                elif masked is not None:
+                    self._needed = True
+                    if not masked[..., MASK].any():
+                        continue
+                    item = real_rows(item, masked, self._name)
+                self._last_item, self._cursor, self._epoch = item, cursor, epoch
+                self._needed = self._needed or (self._has_notes and needs_notes(cursor))
+                self._read += 1
+                if not self._replays and self._start.state:
+                    self._start.items.append(self._loggable(item))
+                return item
+            self._entries, item = _SPENT, None  # The spent chunk must not stay in memory during the wait.
+            async with self._receiving:
+                if self._entries is _SPENT:  # Another of the function's tasks may have received a chunk.
+                    await self._receive()
+
+    async def aclose(self) -> None:
+        """A function may close its input, as it would an async generator."""
+
+    async def _receive(self) -> None:
+        self._last_item = None
+        try:
+            with self.waiting:
+                chunk: Chunk = await anext(self._inbox)
+        except StopAsyncIteration:
+            self._ended = True
+            raise
+        except Exception as error:
+            self._upstream_error = error
+            raise
+        masked: list[Any] = [None] * len(chunk)  # The rows of each item that has a masked one.
+        if chunk.members is not None:
+            masked = [None if rows[..., MASK].all() else rows for rows in chunk.members]
+        else:
+            for row in np.flatnonzero(chunk.rows[:, MASK] == 0).tolist():
+                masked[row] = chunk.rows[row]
+        self._has_notes = chunk.cursors.dtype == object
+        epochs = chunk.rows[:, EPOCH].tolist()
+        entries = zip(chunk.items(), chunk.cursors.tolist(), epochs, masked, strict=True)
+        self._entries = iter(self.attribution.inputs(chunk.rows, entries, chunk.item_bytes))
+
+    def _loggable(self, item: Any) -> Any:
+        """An item that cannot be saved is an error only if someone asks for a state."""
+        try:
+            return to_json(item)
+        except TypeError as error:
+            return ValueError(
+                f"a one-shot stream cannot give its items again, so the state of {self._name} includes the "
+                f"latest, but {error}. Map them to dicts, lists, strings, numbers and NumPy arrays first."
+            )
+
+    def _take_checkpoint(self) -> None:
+        started = time.perf_counter()
+        if self._read > self._start.read:
+            state = [_state_of(self._fn)]
+            self._start = _Checkpoint(
+                self._cursor, self._read, self._made, self._epoch, self._checksum, state
+            )
+        now = time.perf_counter()
+        self._checkpoint_at = now + max((now - started) * _PAUSE_PER_SECOND, _LEAST_PAUSE)
+
+    async def _give_turn(self) -> None:
+        with self.waiting:
+            await asyncio.sleep(0)
+        self._turn_at = time.perf_counter() + _TURN_SECONDS
+
+    async def outputs(self) -> AsyncGenerator[Any, None]:
+        """Those that were not delivered before. Each adds to `places` and `epochs`."""
+        for state in self._start.state:
+            self._fn.load_state_dict(from_json(state))
+        self._task, stream = asyncio.current_task(), self._fn(self)
+        if not hasattr(stream, "__aiter__"):
             if inspect.iscoroutine(stream):
                 stream.close()
-            raise ValueError(f"{self.meter.works[0].name} must be an `async def` that yields its items")
-
-        await context.previous_epoch()
-        position, source = context.count, items()
-        feed = StageFeed(context.replayed, context, attribution)
-        tuner, counted = ChunkTuner(), 0.0
+            raise ValueError(f"{self._name} must be an `async def` that yields its items")
         try:
+            self._is_running = True
+            async for item in stream:
+                self._is_running = False
+                place = self._place_of(item)
+                if self._has_ledger:
+                    self.attribution.yielded(dropped=place.number <= self._count)
+                if place.number > self._count:
+                    self.places.append(place)
+                    # What other tasks have read by now depends on timing, and draws must not.
+                    self.epochs.append(self._first_epoch if self._reads_in_tasks else self._epoch)
+                    yield item
+                elif place.number == self._count:
+                    self._check_arrival(place)
+                del item
+                if time.perf_counter() > self._turn_at:
+                    await self._give_turn()
+                self._is_running = True
+        finally:
+            if inspect.isasyncgen(stream):
+                with anyio.move_on_after(_CLEANUP_SECONDS, shield=True):
+                    await stream.aclose()
+        if self._upstream_error:  # The function swallowed it, but the data did not end.
+            raise self._upstream_error
+        if self._made < self._count:
+            raise self._misfit(f"it ended after {self._made} of the {self._count} items that were delivered")
+        self.attribution.returned(read_all=self._ended)
+
+    def _place_of(self, item: Any) -> _Place:
+        self._made += 1
+        # Where other tasks read ahead, only the outputs themselves can tell the place.
+        if self._reads_in_tasks and (self._replays or self._start.state):
+            with suppress(Exception):
+                self._checksum = (self._checksum + int(digest(item)[:12], 16)) % 2**48
+        # Rows of another length can end within the same input.
+        length = 0 if self._made == self._read or item is self._last_item else _length(item)
+        return _Place(
+            self._made,
+            self._start,
+            self._needed,
+            self._replays,
+            self._unmasked,
+            self._cursor,
+            self._read,
+            length,
+            self._checksum,
+            self._ended,
+        )
+
+    def _check_arrival(self, place: _Place) -> None:
+        saved = self._note
+        if saved and saved["place"] != place.place() and saved.get("checksum") != place.checksum:
+            raise self._misfit(f"its item {self._count} is not the one that was delivered")
+
+    def _misfit(self, why: str) -> ValueError:
+        return ValueError(
+            f"the state does not fit: {self._name} was replayed, and {why}. The stage, and the steps before "
+            "it, must give the same items as when the state was saved."
+        )
+
+
+class UserStage(Restarting):
+    def __init__(self, op: Stage, width: int, has_place: bool, seed: Keys) -> None:
+        super().__init__(op.describe(), width, has_place, metered=True)
+        self._op, self._seed = op, seed
+
+    def checkpoint(self, context: Context) -> _Checkpoint:
+        cursor, note = self.cursor_before(context), context.note or {"place": [0]}
+        match note.get("checkpoint"), note.get("place"), self._op.initial:
+            case [int(read), int(made), int(epoch), int(checksum), state, list(items)], list(), [_]:
+                return _Checkpoint(cursor, read, made, epoch, checksum, [state], items.copy())
+            case None, [int(read), *_], initial:
+                if context.shared.replays:
+                    return _Checkpoint(epoch=context.epoch, state=initial)
+                return _Checkpoint(cursor, read, context.count, context.epoch, state=initial)
+            case list(), _, []:
+                raise ValueError(f"the state does not fit: it has a state of {self.name}, which takes none")
+        raise ValueError(f"the state is damaged: the note of {self.name} is {note!r:.200}")
+
+    async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
+        await context.previous_epoch()
+        budget, position, tuner, counted = context.shared.budget, context.count, ChunkTuner(), 0.0
+        feed = Feed(0, budget.byte_limit(2), copies=True)
+        with _exclusive(self._op.fn) if self._op.initial else nullcontext(self._op.fn) as fn:
+            call = _Call(self, fn, inbox, context)
             async with helpers() as tasks:
-                tasks.start_soon(lambda: feed.fill(call, asynchronous=True))
-                while output := await feed.take(
-                    lambda: min(tuner.items, context.shared.budget.most_items(tuner.item_bytes, 2))
+                tasks.start_soon(lambda: feed.fill(call.outputs, asynchronous=True))
+                while items := await feed.take(
+                    lambda: min(tuner.items, budget.most_items(tuner.item_bytes, 2))
                 ):
-                    chunk = numbered(output, self._seed, context.epoch, position)
-                    attribution.stamp(chunk.rows)
-                    tuner.observe(len(output), 0, chunk.item_bytes)
-                    position += len(output)
-                    seconds = max(feed.reading.seconds - waiting.seconds - counted, 0)
-                    self.meter.add((len(output), seconds))
+                    epochs = [call.epochs.popleft() for _ in items]
+                    chunk = numbered(items, self._seed, epochs, position)
+                    chunk.cursors = column([call.places.popleft() for _ in items])[:, None]
+                    call.attribution.stamp(chunk.rows)
+                    tuner.observe(len(items), 0, chunk.item_bytes)
+                    position += len(items)
+                    seconds = max(feed.reading.seconds - call.waiting.seconds - counted, 0)
+                    self.meter.add((len(items), seconds))
                     counted += seconds
                     await outbox.send(chunk)
-                    del output, chunk
-        finally:
-            await source.aclose()
-        if upstream_errors:  # The function swallowed it, but the data did not end.
-            raise upstream_errors[0]
-        attribution.returned(read_all=read_all)
+                    del items, chunk

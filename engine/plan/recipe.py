@@ -283,8 +283,6 @@ class Recipe:
 
     def resuming(self) -> str:
         """How a run resumes, in words. The last operation that cannot seek decides."""
-        if self.one_shot:
-            return "restores the counters only, since the stream can be read only once"
         chain = [self.start, *self.arranged()]
         return next(
             filter(None, (chain[at].resuming(self, chain[1:at]) for at in reversed(range(len(chain)))))

@@ -4,13 +4,14 @@ An array of cursors has the dtype `object` once it holds a `Noted`. A note there
 some item's cursor refers to it. Code that builds such an array must take the dtype from the cursors it has.
 """
 
-import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from headrace.runtime.values import copied
 
 Cursor = tuple[Any, ...]
 """Each entry is an int or a `Noted`."""
@@ -30,6 +31,9 @@ class Noted:
         """The note for a state. A subclass can override this to do the work only when a state is taken."""
         return self.note
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Noted, (self.number, self.saved(), self.needed)
+
 
 def column(entries: Sequence[Any]) -> NDArray[Any]:
     """Entries as an array, such as `Chunk.counted` takes."""
@@ -47,7 +51,7 @@ def needs_notes(cursor: Iterable[Any]) -> bool:
 def encode(cursor: Sequence[Any]) -> dict[str, Any]:
     """The keys of a state: the numbers, and any notes by their places."""
     notes = {str(at): entry.saved() for at, entry in enumerate(cursor) if isinstance(entry, Noted)}
-    return {"cursor": list(map(number_of, cursor)), **({"notes": copy.deepcopy(notes)} if notes else {})}
+    return {"cursor": list(map(number_of, cursor)), **({"notes": copied(notes)} if notes else {})}
 
 
 def decode(saved: Mapping[str, Any], *, needed: bool) -> Cursor:
@@ -58,6 +62,6 @@ def decode(saved: Mapping[str, Any], *, needed: bool) -> Cursor:
     if not isinstance(notes, Mapping) or not notes.keys() <= set(map(str, range(len(numbers)))):
         raise ValueError(f"the state is damaged: its notes are {notes!r:.200}")
     return tuple(
-        Noted(number, copy.deepcopy(notes[str(at)]), needed) if str(at) in notes else number
+        Noted(number, copied(notes[str(at)]), needed) if str(at) in notes else number
         for at, number in enumerate(numbers)
     )

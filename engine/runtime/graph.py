@@ -98,6 +98,10 @@ class Stage(ABC):
     def __init__(self, name: str | None = None) -> None:
         self.meter = Meter([Work(name)] if name else [])
 
+    def cursor_before(self, context: Context) -> Cursor:
+        """The cursor that the stages before it resume from, or a ValueError."""
+        return context.cursor[:-1] if self.counts else context.cursor
+
     @abstractmethod
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
         """Run one epoch, as the only reader of `inbox` and the only writer of `outbox`.
@@ -111,6 +115,13 @@ async def run_chain(
     stages: Sequence[Stage], outbox: Chunks, context: Context, inbox: Chunks | None = None
 ) -> None:
     """Run until the last stage ends. An error is not raised here: it follows the chunks down the channels."""
+    cursors = [context.cursor]
+    try:
+        for stage in stages[:0:-1]:
+            cursors.append(stage.cursor_before(replace(context, cursor=cursors[-1])))
+    except ValueError as misfit:
+        outbox.finish(misfit)
+        return
     inboxes = [
         inbox or context.shared.channel(Meter(), stages[0].meter),
         *(context.shared.channel(sender.meter, stage.meter) for sender, stage in pairwise(stages)),
@@ -132,9 +143,6 @@ async def run_chain(
 
     try:
         async with task_group() as tasks:
-            cursors = [context.cursor]
-            for stage in stages[:0:-1]:
-                cursors.append(cursors[-1][:-1] if stage.counts else cursors[-1])
             for index, cursor in enumerate(reversed(cursors)):
                 tasks.start_soon(run_stage, index, cursor, name=f"headrace {type(stages[index]).__name__}")
     finally:

@@ -212,8 +212,9 @@ class Attribution:
     inputs as that one.
     """
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, ledger: Ledger, *, saves_inputs: bool) -> None:
+        """If the stage `saves_inputs` in the run's state, their first output settles them."""
+        self._ledger, self._saves_inputs = ledger, saves_inputs
         self._taken: deque[tuple[int, int]] = deque()  # Receipts and sizes, since the last output.
         self._bytes = 0
         self._joint: _Joint | None = None
@@ -246,6 +247,9 @@ class Attribution:
             self._taken.clear()
         if not dropped:
             self._outputs.append(NO_RECEIPT if self._joint is None else self._ledger.share(self._joint))
+        if self._saves_inputs:
+            self._ledger.settle([self._hold])
+            self._joint = None
 
     def stamp(self, rows: Rows) -> None:
         """Give the next outputs their receipts."""

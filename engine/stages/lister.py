@@ -30,7 +30,7 @@ from headrace.runtime.backlog import Custody
 from headrace.runtime.chunk import Chunk, bytes_per_item, detached, new_rows, size_of
 from headrace.runtime.failure import Failure, raisable
 from headrace.runtime.graph import Chunks, Context, Shared, Stage, helpers
-from headrace.runtime.ledger import Attribution, Demand, Window
+from headrace.runtime.ledger import Demand, Window
 from headrace.runtime.order import Order
 from headrace.runtime.stats import Stopwatch
 from headrace.runtime.step import NO_ROWS, Executor, Job, Result, Step
@@ -262,19 +262,6 @@ class Feed:
                 self._room_for_thread.wait()
 
 
-class StageFeed(Feed):
-    """Reads the output of a custom stage, and tells the ledger when each item was yielded."""
-
-    def __init__(self, skip: int, context: Context, attribution: Attribution) -> None:
-        super().__init__(skip, context.shared.budget.byte_limit(2), copies=False)
-        self._yielded = attribution.yielded if context.shared.ledger.windows else None
-
-    def _add(self, item: Any) -> None:
-        if self._yielded is not None:
-            self._yielded(dropped=self._skip > 0)
-        super()._add(item)
-
-
 class _CountedFeed(Feed):
     """Reads a source only while its window has room, and gives the items their receipts."""
 
@@ -444,7 +431,7 @@ def windows_of(stages: Sequence[Stage], max_ahead: int | None) -> dict[Any, Wind
     return windows
 
 
-def numbered(items: list[Any], seed: Keys, epoch: int, first: int) -> Chunk:
+def numbered(items: list[Any], seed: Keys, epoch: int | list[int], first: int) -> Chunk:
     """A chunk of a stream's items, numbered from `first`. Batches from a pipeline keep their rows."""
     ids = np.arange(first, first + len(items))
     chunk = Chunk(

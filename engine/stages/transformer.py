@@ -1,12 +1,13 @@
 """The transformer's steps: fused transforms, selections, filters and the first half of a flat map."""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from headrace.batch import MASK, Rows
+from headrace.batch import MASK, Rows, real_rows
 from headrace.formats.columns import Columns, Ints
 from headrace.formats.detect import is_jpeg
 from headrace.runtime.chunk import Chunk, all_immutable, detached, is_tensor, keys_of
@@ -158,4 +159,30 @@ class FilterStep(Call):
 class Expand(Call):
     """Replaces each item with the list of the items made from it, for `Flatten` to lay out."""
 
-    keep = list
+    @staticmethod
+    def keep(result: Any) -> list[Any]:
+        """An iterator may fill one array again and again."""
+        return list(map(detached, result) if hasattr(result, "__next__") else result)
+
+
+class ExpandBatches(Expand):
+    """The function gets no masked row, and is not called for a batch that has no other."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._fn = partial(_unless_padding, self._fn)
+
+    def inputs(self, chunk: Chunk) -> list[Any]:
+        batches = chunk.items()
+        for at, rows in enumerate(chunk.members or ()):
+            if type(batches[at]) is not Failure and not rows[..., MASK].all():
+                batches[at] = real_rows(batches[at], rows, self.name) if rows[..., MASK].any() else _Padding
+        return batches
+
+
+class _Padding:
+    """The class itself stands for a batch with no real row."""
+
+
+def _unless_padding(fn: Callable[..., Any], batch: Any, *rng: Any) -> Any:
+    return () if batch is _Padding else fn(batch, *rng)

@@ -86,7 +86,10 @@ def test_explain_says_what_fused_and_what_runs_where():
     ("pipe", "resumes"),
     [
         (hr.Pipeline(range(9)).shuffle().filter(bool).batch(2).repeat(), "seeks to its place"),
-        (hr.Pipeline(range(9)).shuffle(4).repeat(), "replays the epoch so far, because of shuffle(4)"),
+        (
+            hr.Pipeline(range(9)).repeat().shuffle(4),
+            "seeks to its place, and reads no earlier sample; shuffle(4) starts about 1,000 items earlier",
+        ),
         (
             hr.Pipeline(range(9)).repeat().stage(passing),
             "replays the whole run so far, because of stage(passing)",

@@ -67,6 +67,31 @@ async def running_sum(items):
             yield so_far
 
 
+class RunningSum:
+    so_far = 0
+
+    async def __call__(self, items):
+        async for item in items:
+            self.so_far += total(item)
+            if self.so_far % 5:
+                yield self.so_far
+
+    def state_dict(self):
+        return {"so_far": self.so_far}
+
+    def load_state_dict(self, state):
+        self.so_far = state["so_far"]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def checkpoint_before_every_item():
+    """Otherwise a state depends on when the engine found time for a checkpoint."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("headrace.ops.stage._LEAST_PAUSE", 0)
+        patch.setattr("headrace.ops.stage._PAUSE_PER_SECOND", 0)
+        yield
+
+
 def build(kind, length, steps, first=None):
     async def asynchronous():
         for value in range(length):
@@ -81,8 +106,8 @@ def build(kind, length, steps, first=None):
                 pipe = getattr(pipe, name)({"map": triple, "filter": keep, "flat_map": spread}[name], on=on)
             case "jitter", on:
                 pipe = pipe.map(jitter, on=on, rng=True)
-            case ("stage",):
-                pipe = pipe.stage(running_sum)
+            case "stage", has_state:
+                pipe = pipe.stage(RunningSum() if has_state else running_sum)
             case (("shard" | "batch"), *sizes, last):
                 pipe = getattr(pipe, name)(*sizes, last=last)
             case "gather", size, last:
@@ -119,10 +144,13 @@ def interpret(length, steps, epoch=0):
         case "filter", _:
             return [item for item in items if keep(item.value)]
         case "flat_map", _:
+            items = real(items) if is_batched(earlier) else items
             return [Item(value, *first_row(item)) for item in items for value in spread(item.value)]
-        case ("stage",):
-            sums = [value for value in itertools.accumulate(total(item.value) for item in items) if value % 5]
-            return [Item(value, index, True, epoch) for index, value in enumerate(sums)]
+        case "stage", _:
+            items = real(items)
+            totals = itertools.accumulate(total(item.value) for item in items)
+            sums = [(value, item.epoch) for value, item in zip(totals, items, strict=True) if value % 5]
+            return [Item(value, index, True, epoch) for index, (value, epoch) in enumerate(sums)]
         case "shard", rank, size, last:
             spare = len(items) % size
             if spare and last == "pad":
@@ -139,6 +167,22 @@ def interpret(length, steps, epoch=0):
                 groups = groups[:-1] if last == "drop" else groups
             return [collated(group) for group in groups]
     return items
+
+
+def is_batched(steps):
+    names = [step[0] for step in steps if step[0] in ("batch", "gather", "flat_map", "stage")]
+    return names[-1:] in (["batch"], ["gather"])
+
+
+def real(items):
+    """Without their masked rows. A number that a map made of a batch stays as it is."""
+    kept = []
+    for item in items:
+        if np.any(item.mask) and not np.all(item.mask) and isinstance(item.value, list):
+            assume(np.ndim(item.mask) == 1)  # The engine refuses padding inside a batch of batches.
+            item = item._replace(value=list(itertools.compress(item.value, item.mask)))
+        kept += [item] * bool(np.any(item.mask))
+    return kept
 
 
 def first_row(item):
@@ -199,7 +243,7 @@ def recipes(draw, *, random):
             case "take" | "skip" | "prefetch" as name:
                 steps.append((name, draw(st.integers(0, size + 1))))
             case "stage":
-                steps.append(("stage",))
+                steps.append(("stage", draw(st.booleans())))
             case "to_device" if "to_device" not in names:
                 steps.append(("to_device", "cpu"))
             case "sample" if size and folds(marked(kind, steps)):
@@ -278,5 +322,8 @@ def test_a_run_with_bad_samples_resumes_after_every_item(pool, recipe, on_error)
         trace(pipe, workers=0, on_error=on_error)
     except hr.SampleError as error:
         assume("Every sample" not in str(error))
+        raise
+    except ValueError as error:
+        assume("cannot be taken out" not in str(error))
         raise
     check_resumes(pipe, pool, on_error=on_error)

@@ -80,7 +80,7 @@ class Cache(ItemOp):
         return not _by_sample(recipe, before)
 
     def resuming(self, recipe: Recipe, before: Sequence[Op]) -> str | None:
-        if _by_sample(recipe, before):
+        if _by_sample(recipe, before) or recipe.one_shot:
             return None
         return f"seeks in the recording of {self.describe()} if that is whole, and else replays the epoch"
 

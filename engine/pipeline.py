@@ -14,6 +14,7 @@ from collections.abc import (
     Mapping,
 )
 from functools import partial
+from itertools import chain
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Generic, Literal, Protocol, Self, TypedDict, TypeVar, Unpack, cast, overload
@@ -41,6 +42,7 @@ from headrace.ops.shuffle import Shuffle
 from headrace.ops.slice import Skip, Take
 from headrace.ops.source import start_of
 from headrace.ops.stage import Stage
+from headrace.ops.unordered import Unordered, check_order, is_unordered
 from headrace.ops.zip import Zip
 from headrace.plan.recipe import Op, Recipe, Start
 from headrace.plan.state import check_format, epoch_of
@@ -73,6 +75,7 @@ class _Indexed(Protocol[T_co]):
 class _Placement(TypedDict, total=False):
     on: On | None
     concurrency: Concurrency
+    ordered: bool
     retries: int
 
 
@@ -116,6 +119,11 @@ class Pipeline(Generic[T_co]):
             )
         if isinstance(source, dict):
             raise ValueError("a dict is not a source. For a dict of arrays, use formats.Arrays(**arrays)")
+        if isinstance(source, Pipeline) and is_unordered(source._recipe):
+            raise ValueError(
+                "a pipeline with ordered=False cannot be a source, since a resume would replay it in another "
+                "order. Add the steps to that pipeline itself."
+            )
         if not isinstance(seed, Integral):
             raise ValueError(f"seed must be an integer, not {_safe_repr(seed)}")
         on = _choice("on", on, _ON_CHOICES)
@@ -125,7 +133,10 @@ class Pipeline(Generic[T_co]):
 
     def _then(self, *operations: Op) -> Self:
         pipeline = copy.copy(self)
-        pipeline._recipe, pipeline._loops = self._recipe.then(*operations), 0
+        pipeline._loops = 0
+        for operation in operations:
+            check_order(pipeline._recipe, operation)
+            pipeline._recipe = pipeline._recipe.then(operation)
         return pipeline
 
     def shuffle(self, buffer: int | None = None) -> Self:
@@ -142,6 +153,8 @@ class Pipeline(Generic[T_co]):
             >>> sorted(hr.Pipeline(range(5)).shuffle())
             [0, 1, 2, 3, 4]
         """
+        if buffer is None:
+            check_order(self._recipe, Shuffle(None))
         if buffer is None and (not self._recipe.folds or self._recipe.has(Repeat)):
             raise ValueError(
                 "shuffle needs a buffer on a stream, and after repeat, batch, filter, flat_map, stage or "
@@ -282,9 +295,10 @@ class Pipeline(Generic[T_co]):
         on: On | None = None,
         concurrency: Concurrency = None,
         rng: bool = False,
+        ordered: bool = True,
         retries: int = 0,
     ) -> "Pipeline[Any]":
-        """Apply functions to each item. The calls run in parallel, and the items keep their order.
+        """Apply functions to each item. The calls run in parallel, and by default the items keep their order.
 
         Args:
             *fns: Functions or built-in transforms, which are applied in turn.
@@ -293,6 +307,7 @@ class Pipeline(Generic[T_co]):
             concurrency: How many calls run at once, or with `on="ray"` the number of actors. With `"auto"`,
                 calls that mostly wait grow in number for as long as that speeds them up.
             rng: Call `fn(item, generator)`, with a NumPy generator that is seeded for the item.
+            ordered: With False, each item is delivered as soon as its call ends. A resume is still exact.
             retries: How many more times to call a function that raises, with the same item and draws, after
                 a wait that doubles each time.
 
@@ -305,7 +320,8 @@ class Pipeline(Generic[T_co]):
         """
         if not fns:
             raise ValueError("map needs at least one function")
-        return self._then(*(self._function_op(Map, fn, on, concurrency, rng, retries) for fn in fns))
+        calls = (self._function_ops(Map, fn, on, concurrency, rng, ordered, retries) for fn in fns)
+        return self._then(*chain.from_iterable(calls))
 
     @overload
     def filter(
@@ -324,6 +340,7 @@ class Pipeline(Generic[T_co]):
         on: On | None = None,
         concurrency: Concurrency = None,
         rng: bool = False,
+        ordered: bool = True,
         retries: int = 0,
     ) -> Self:
         """Keep only the items for which a function returns true.
@@ -333,13 +350,14 @@ class Pipeline(Generic[T_co]):
             on: As for `map`.
             concurrency: As for `map`.
             rng: As for `map`.
+            ordered: As for `map`.
             retries: As for `map`.
 
         Example:
             >>> list(hr.Pipeline(range(5)).filter(lambda n: n % 2))
             [1, 3]
         """
-        return self._then(self._function_op(Filter, fn, on, concurrency, rng, retries))
+        return self._then(*self._function_ops(Filter, fn, on, concurrency, rng, ordered, retries))
 
     @overload
     def flat_map(
@@ -366,6 +384,7 @@ class Pipeline(Generic[T_co]):
         on: On | None = None,
         concurrency: Concurrency = None,
         rng: bool = False,
+        ordered: bool = True,
         retries: int = 0,
     ) -> "Pipeline[Any]":
         """Replace each item with any number of items.
@@ -375,17 +394,25 @@ class Pipeline(Generic[T_co]):
             on: As for `map`.
             concurrency: As for `map`.
             rng: As for `map`.
+            ordered: As for `map`.
             retries: As for `map`.
 
         Example:
             >>> list(hr.Pipeline(["a b", "", "c"]).flat_map(str.split))
             ['a', 'b', 'c']
         """
-        return self._then(self._function_op(FlatMap, fn, on, concurrency, rng, retries))
+        return self._then(*self._function_ops(FlatMap, fn, on, concurrency, rng, ordered, retries))
 
-    def _function_op(
-        self, kind: Any, fn: Any, on: On | None, concurrency: Concurrency, rng: bool, retries: int
-    ) -> Any:
+    def _function_ops(
+        self,
+        kind: Any,
+        fn: Any,
+        on: On | None,
+        concurrency: Concurrency,
+        rng: bool,
+        ordered: bool,
+        retries: int,
+    ) -> list[Op]:
         if (decoder := _decoder_in(fn)) is not None:
             self._refuse_on_device(name_of(decoder))
         _callable(fn)
@@ -400,7 +427,10 @@ class Pipeline(Generic[T_co]):
             concurrency = AUTO
         elif concurrency is not None:
             concurrency = _count("concurrency", concurrency, 1)
-        return kind(fn, on, concurrency, bool(rng), _count("retries", retries, 0))
+        if not _choice("ordered", ordered, (True, False)):
+            self._refuse_on_device("a function with ordered=False")
+        call = kind(fn, on, concurrency, bool(rng), _count("retries", retries, 0), bool(ordered))
+        return [call] if ordered else [Unordered(), call]
 
     def select(self, *fields: Hashable, **renames: Hashable) -> "Pipeline[Any]":
         """Keep some fields of each item, as a tuple or as a dict with new names.
@@ -752,9 +782,8 @@ def _seconds(name: str, value: Any, *, allow_zero: bool = False) -> float:
 
 def _choice(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
     if value not in choices:
-        raise ValueError(
-            f"{name} must be one of {', '.join(map(repr, filter(None, choices)))}, not {_safe_repr(value)}"
-        )
+        listed = ", ".join(repr(choice) for choice in choices if choice is not None)
+        raise ValueError(f"{name} must be one of {listed}, not {_safe_repr(value)}")
     return value
 
 

@@ -27,6 +27,8 @@ class Function(Op):
     concurrency: int | None
     rng: bool
     retries: int = 0
+    ordered: bool = True
+    """If False, an `Unordered` stands just before it in the recipe."""
     salt: int = 0
 
     per_item = calls_function = True
@@ -46,7 +48,7 @@ class Function(Op):
     def describe(self, *more: "Function") -> str:
         fns = (value_text(each.fn) for each in (self, *more))
         concurrency = "auto" if self.concurrency == AUTO else self.concurrency
-        options = {"rng": self.rng or None, "retries": self.retries or None}
+        options = {"rng": self.rng or None, "ordered": self.ordered and None, "retries": self.retries or None}
         return call_text(self.name, *fns, on=self.on, concurrency=concurrency, **options)
 
     def add_call(self, planner: Planner, kind: type[Call], role: str) -> None:
@@ -126,7 +128,7 @@ class Map(Function, ItemOp):
         return dict.fromkeys(fn.reads_images, True) | later
 
     def written_with(self) -> Hashable:
-        return self.on, self.concurrency, self.rng, self.retries
+        return self.on, self.concurrency, self.rng, self.ordered, self.retries
 
 
 @dataclass(frozen=True)

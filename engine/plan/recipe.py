@@ -292,5 +292,6 @@ class Recipe:
         """As it would be written. It reads nothing."""
         parts = [self.start.describe_start(self.seed)]
         for _, (first, *more) in groupby(self.operations, lambda operation: operation.written_with()):
-            parts.append(f".{first.describe(*more)}")
+            if text := first.describe(*more):
+                parts.append(f".{text}")
         return ("" if sum(map(len, parts)) <= _LINE else "\n    ").join(parts)

@@ -107,6 +107,17 @@ class MapStage(Stage):
                 if unwanted.future is not None:
                     unwanted.future.cancel()
 
+    async def process_row(self, chunk: Chunk, context: Context) -> Chunk:
+        """Send one row to the executor, as a job of its own. For a stage that uses this one without `run`."""
+        if self._skips(chunk):
+            return chunk
+        pending = self._submit(chunk, Slab(context.shared.arena, 1), 0, context)
+        try:
+            return await self._collect(deque([pending]), context)
+        finally:
+            assert pending.future is not None
+            pending.future.cancel()
+
     async def _submit_all(
         self, inbox: Chunks, futures: Channel[_Pending], turns: _Turns, context: Context
     ) -> None:

@@ -94,7 +94,7 @@ class ChunkTuner:
         self.least_items = min(int(repaying), self.items)
 
     def least_rows(self, row_bytes: int) -> int:
-        """The rows that the lister should send at once, even if a later stage cuts them into smaller chunks."""
+        """The rows that the lister should send at once, even if a later stage cuts its chunks smaller."""
         return min(self.least_items * self.scale, self.limits.total_bytes // self.width // row_bytes)
 
 

@@ -32,7 +32,7 @@ def plan_text(recipe: Recipe, workers: int) -> str:
             transfers = Transfers(device, resources.enter_context(closing(Arena())))
             resources.callback(transfers.close)
         plan = compile_recipe(recipe, workers, True, transfers)
-        for closer in plan.closers:
+        for closer in reversed(plan.closers):
             closer()
     lines = [str(recipe), ""]
     for number, stage in enumerate(plan.all_stages, 1):

@@ -5,7 +5,7 @@ import copy
 import math
 import os
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sized
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from functools import partial
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -197,8 +197,7 @@ class Loader(Generic[T_co]):
 
     def __len__(self) -> int:
         """The batches in an epoch, as `len(pipe)`. A stream that has a length is taken at its word."""
-        source = self._recipe.source
-        return self._recipe.length(len(source) if isinstance(source, Sized) else None)
+        return self._recipe.length(claimed=True)
 
     def __bool__(self) -> bool:
         return True

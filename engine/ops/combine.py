@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,7 +18,7 @@ from headrace.plan.planner import Planner
 from headrace.plan.recipe import Op, OrderOp, Recipe, Seeds, Start
 from headrace.plan.state import description
 from headrace.runtime.channel import Channel
-from headrace.runtime.chunk import ORIGINS, Chunk, new_rows, rekey
+from headrace.runtime.chunk import ORIGINS, Chunk, concatenate, new_rows, rekey
 from headrace.runtime.failure import raisable
 from headrace.runtime.graph import Chunks, Context, Stage, helpers, run_chain
 from headrace.runtime.ledger import Ledger
@@ -28,6 +28,9 @@ from headrace.runtime.tuning import USUAL, ChunkTuner
 from headrace.runtime.waiting import in_thread
 from headrace.stages.lister import Lister
 from headrace.transforms.random import derive
+
+# An input that a shuffle still draws from is very unlikely to be left out of so many rows.
+_IDLE_ROWS, _IDLE_ROWS_PER_INPUT = 256, 16
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,8 @@ class Input:
     """Tells its samples' keys from those of other inputs, which may number their samples alike."""
     number: int | None
     """What `Batch.sources` gives for its rows. With None they keep what they have, as in a zip."""
+    free: Sequence[Callable[[], None]]
+    """These free what its sources keep in memory, such as decoded blocks. It can still be read afterwards."""
 
 
 class Tap:
@@ -60,10 +65,11 @@ class Tap:
         """How many items can be taken without waiting."""
         return len(self._chunk or ())
 
-    async def wait(self) -> bool:
-        """Wait for an item to be ready. False at the input's end."""
-        self._chunk = self._chunk or await anext(self._output, None)
-        return self._chunk is not None
+    async def wait(self, count: int = 1) -> bool:
+        """Wait for `count` items to be ready. False if the input ends first."""
+        while self.ready < count and (chunk := await anext(self._output, None)) is not None:
+            self._chunk = concatenate(self._chunk, chunk) if self._chunk else chunk
+        return self.ready >= count
 
     def take(self, count: int) -> Chunk:
         """Some of the ready items. Each row gets a key of its own, which also names the row's source."""
@@ -207,7 +213,9 @@ class Combination(Start):
             planner.collated |= part.collated
             sources, salt = range(first, len(planner.namers)), self.salt(planner.recipe.seed, number)
             replays, shown = not part.recipe.one_shot, number if self.alike else None
-            inputs.append(Input(plan.stages, plan.tuners, plan.cursor_width, replays, sources, salt, shown))
+            inputs.append(
+                Input(plan.stages, plan.tuners, plan.cursor_width, replays, sources, salt, shown, plan.free)
+            )
         if len(planner.namers) > ORIGINS:
             raise ValueError(f"{self.name} takes at most {ORIGINS} sources, not {len(planner.namers)}")
         return inputs
@@ -276,6 +284,11 @@ class IndexedCombination(Combination):
     def length(self, before: int | None, seed: int | None = None) -> int | None:
         return self.combined_length([recipe.count(exact=seed is not None) for recipe in self.recipes])
 
+    def claimed_length(self, seed: int | None) -> int | None:
+        return self.combined_length(
+            [each.count(exact=seed is not None, claimed=True) for each in self.recipes]
+        )
+
     @abstractmethod
     def combined_length(self, lengths: Sequence[int | None]) -> int | None: ...
 
@@ -293,7 +306,7 @@ class IndexedCombination(Combination):
             return
         parts, orders = self.build_routed_inputs(planner)
         lengths = [order.length for order in orders]
-        blocks = self.combined_blocks([order.blocks for order in orders])
+        blocks = self.combined_blocks([order.blocks for order in orders if order.length != 0])
         own = Order(self.combined_length(lengths), planner.seeds("source"))
         order = planner.fold(planner.take_order_ops(), own, blocks)
         planner.add_lister(order)
@@ -366,7 +379,8 @@ class _Router(Combiner):
         self._op, self._lengths = op, lengths
 
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
-        shared = context.shared
+        shared, gathered = context.shared, 0
+        last_asked: dict[int, int] = {}  # By input: the rows listed up to its last request.
         listed: Channel[Chunk] = shared.channel(self.meter, Meter())
         requests: list[Chunks] = [shared.channel(Meter(), input.stages[0].meter) for input in self.inputs]
         try:
@@ -374,9 +388,14 @@ class _Router(Combiner):
                 self.running(self.inputs, replace(context, cursor=()), requests) as taps,
                 helpers() as tasks,
             ):
-                tasks.start_soon(self._request_all, inbox, listed, requests)
+                tasks.start_soon(self._request_all, inbox, listed, requests, last_asked)
                 async for chunk in listed:
                     done, item_bytes = 0, 0
+                    counts = [len(rows) for rows, _ in self._op.route(chunk.ids, self._lengths)]
+                    if self._op.alike and max(counts) < len(chunk):
+                        # Taking only what is ready would cut the chunk at every change of input.
+                        for tap, count in zip(taps, counts, strict=True):
+                            await tap.wait(count)
                     while done < len(chunk):
                         part = await self._op.gather(taps, chunk.rows[done:, ID], self._lengths)
                         assert part is not None
@@ -387,22 +406,35 @@ class _Router(Combiner):
                     self.meter.works[0].items += done
                     self.tuner.observe(done, done * self._item_seconds(), item_bytes)
                     shared.budget.revise()
+                    gathered += done
+                    self._free_idle(last_asked, gathered)
         finally:
             listed.close()
 
-    async def _request_all(self, inbox: Chunks, listed: Chunks, requests: Sequence[Chunks]) -> None:
+    async def _request_all(
+        self, inbox: Chunks, listed: Chunks, requests: Sequence[Chunks], last_asked: dict[int, int]
+    ) -> None:
+        total = 0
         try:
             async for chunk in inbox:
                 await listed.send(chunk)  # This channel bounds the requests, and holds their budget.
                 inbox.release()
-                for channel, (rows, positions) in zip(
-                    requests, self._op.route(chunk.ids, self._lengths), strict=True
-                ):
-                    if len(rows) and not channel.finished:
-                        channel.put(Chunk(chunk.rows[rows], positions[:, None], item_bytes=0))
+                total += len(chunk)
+                for number, (rows, positions) in enumerate(self._op.route(chunk.ids, self._lengths)):
+                    if len(rows) and not requests[number].finished:
+                        last_asked[number] = total
+                        requests[number].put(Chunk(chunk.rows[rows], positions[:, None], item_bytes=0))
             listed.finish()
         except Exception as error:
             listed.finish(raisable(error))
+
+    def _free_idle(self, last_asked: dict[int, int], gathered: int) -> None:
+        """Or every input that was ever read would keep its decoded blocks."""
+        idle_rows = max(_IDLE_ROWS, _IDLE_ROWS_PER_INPUT * len(self.inputs))
+        for number in [number for number, total in last_asked.items() if gathered - total > idle_rows]:
+            del last_asked[number]
+            for free in self.inputs[number].free:
+                free()
 
     def _item_seconds(self) -> float:
         works = (work for input in self.inputs for stage in input.stages for work in stage.meter.works)

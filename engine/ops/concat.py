@@ -32,7 +32,7 @@ class Concat(IndexedCombination):
     def combined_blocks(self, blocks: Sequence[Blocks | None]) -> Blocks | None:
         """None unless every input has blocks, since a shuffle by blocks would mix the others poorly."""
         known = [each for each in blocks if each is not None]
-        if len(known) < len(blocks):
+        if not known or len(known) < len(blocks):
             return None
         sizes = np.concatenate([[0], *(np.diff(each.starts) for each in known)])
         return Blocks(sizes.cumsum(), min(each.window for each in known))
@@ -75,4 +75,6 @@ class ConcatStage(Combiner):
                     await self.send(chunk.at(chunk.rows, cursors).counted(number), outbox, context)
                     del chunk
                     await context.shared.budget.admit(self.meter.blocked)
+            for free in self.inputs[number].free:
+                free()
             context = replace(context, cursor=())

@@ -12,6 +12,7 @@ class Prefetch(ItemOp):
     count: int
 
     name = "prefetch"
+    per_item = False
     keeps_items = commutes_with_maps = commutes_with_cache = True
 
     def build(self, planner: Planner) -> None:
@@ -30,6 +31,7 @@ class ToDevice(ItemOp):
     device: str
 
     name = "to_device"
+    per_item = False
     commutes_with_cache = needs_device = True
 
     def build(self, planner: Planner) -> None:

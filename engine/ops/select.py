@@ -14,7 +14,6 @@ class Select(ItemOp):
     fields: Sequence[Hashable] | Mapping[str, Hashable]
 
     name = "select"
-    per_item = True
 
     @property
     def _old_names(self) -> dict[Hashable, Hashable]:

@@ -1,9 +1,8 @@
 """A pipeline's source, as its first operation: one that is indexed, or a stream."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -65,6 +64,11 @@ class Stream(_Read):
         planner.add(lister := StreamLister(self.source, planner.seeds("source"), planner.tuner()))
         lister.demand = planner.demand()
 
+    def claimed_length(self, seed: int | None) -> int | None:
+        if not isinstance(self.source, Sized):
+            return super().claimed_length(seed)
+        return ANY_LENGTH if seed is None else len(self.source)
+
     def data_token(self) -> str:
         return "stream"
 
@@ -106,7 +110,10 @@ class Indexed(_Read):
         if blocks is not None and not in_order and len(blocks.starts) - 1 > 2 * blocks.window:
             rows = len(source) * blocks.window / (len(blocks.starts) - 1) / math.prod(world_sizes(folded))
             steps[0] = steps[0].replace(window_rows=rows)
-        planner.plan.closers.append(partial(_close, reader if shares else None, waits))
+        if shares:
+            planner.plan.free.append(reader._end_reading)
+            planner.plan.closers.append(reader._end_reading)
+        planner.plan.closers.append(waits.cancel)
         planner.add_lister(order, frontier)
         planner.steps, planner.items_on = steps, self.on or "process"
         planner.may_have_tensors = not _gives_no_tensors(source)
@@ -128,12 +135,6 @@ def _gives_no_tensors(source: Any) -> bool:
     if type(source) in (range, list, tuple):
         return all(type(item) in IMMUTABLE for item in source[:1])
     return promises(source, "fresh_columns") and not isinstance(source, Arrays)  # It may hold any objects.
-
-
-def _close(reader: Any, waits: Waits) -> None:
-    waits.cancel()
-    if isinstance(reader, Source):
-        reader._end_reading()
 
 
 def _steps(planner: Planner, source: Any, waits: Waits, *, by_blocks: bool, shares_state: bool) -> list[Step]:

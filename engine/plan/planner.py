@@ -45,6 +45,8 @@ class Plan:
     """For a run to call as it starts, so that compiling writes no file."""
     closers: list[Callable[[], None]] = field(default_factory=list)
     """For a run to call when it has stopped, the last first."""
+    free: list[Callable[[], None]] = field(default_factory=list)
+    """To free the memory that its sources keep, while nothing reads them."""
     cursor_width: int = 0
     item_rows: int = 1
     """The samples in one item that the consumer gets."""
@@ -65,6 +67,7 @@ class Plan:
         self.input_tuners += part.tuners + part.input_tuners
         self.openers += part.openers
         self.closers += part.closers
+        self.free += part.free
         self.prefetch += part.prefetch
         self.prefetch_rows += part.prefetch_rows
 

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence, Sized
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -136,10 +136,10 @@ class Op:
 class ItemOp(Op):
     """It gives one item for each that it gets, in their order.
 
-    `build` appends a Step to `planner.steps`. If the step changes the items, set `per_item`.
+    `build` appends a Step to `planner.steps`.
     """
 
-    folds = True
+    folds = per_item = True
     changes_count = drops_samples = merges_samples = False
 
     def most_used(self, outputs: float) -> float:
@@ -194,6 +194,10 @@ class Start(Op):
     def settings(self) -> dict[str, Any] | None:
         """What a saved state notes about it, so that a resume may change that."""
         return None
+
+    def claimed_length(self, seed: int | None) -> int | None:
+        """As `length`, but a stream's own `len` is believed."""
+        return self.length(None, seed)
 
     @abstractmethod
     def data_token(self) -> str:
@@ -256,22 +260,22 @@ class Recipe:
                 result = operation.salted(seen).placed_among(result)
         return result
 
-    def length(self, source_length: int | None = None) -> int:
-        """How many items it yields, or a TypeError. `source_length` stands in for the source's own."""
-        if (length := self.count(source_length)) is None:
+    def length(self, *, claimed: bool = False) -> int:
+        """How many items it yields, or a TypeError. With `claimed`, a stream's own `len` is believed."""
+        if (length := self.count(claimed=claimed)) is None:
             raise TypeError("a pipeline that repeats for ever has no length")
         return length
 
     def has_length(self) -> bool:
         """Without asking the source for its own, or calling a function of the user's."""
         with suppress(TypeError):
-            return self.count(ANY_LENGTH if isinstance(self.source, Sized) else None, exact=False) is not None
+            return self.count(exact=False, claimed=True) is not None
         return False
 
-    def count(self, source_length: int | None = None, *, exact: bool = True) -> int | None:
+    def count(self, *, exact: bool = True, claimed: bool = False) -> int | None:
         """As `length`, but None for no end. Unless `exact`, any number stands for a finite length."""
         seed = self.seed if exact else None
-        length = self.start.length(None, seed) if source_length is None else source_length
+        length = self.start.claimed_length(seed) if claimed else self.start.length(None, seed)
         for operation in self.operations:
             length = operation.length(length, seed)
         return length

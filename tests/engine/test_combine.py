@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import weakref
 
 import numpy as np
 import pytest
@@ -262,3 +263,44 @@ def test_a_loader_gives_the_epochs_of_repeat():
     with hr.Loader(pipe, output="numpy", workers=2) as loader:
         epochs = [batch.tolist() for _ in range(3) for batch in loader]
     assert epochs == [batch.tolist() for batch in read(pipe.repeat(3))]
+
+
+def test_many_inputs_are_shuffled_together():
+    pipes = [hr.Pipeline(np.arange(at, at + 100)) for at in range(0, 5000, 100)]
+    assert sorted(read(hr.concat(pipes).shuffle(), workers=2)) == list(range(5000))
+
+
+class Pages(formats.Source):
+    def __len__(self):
+        return 2000
+
+    def blocks(self):
+        return formats.Blocks([0, 1000, 2000], window=1)
+
+    def parse(self, records, ids):
+        return self.from_blocks(ids, self.load)
+
+    def load(self, number):
+        rows = np.zeros((1000, 4096), np.uint8)
+        self.loaded.append(weakref.ref(rows))
+        return rows
+
+
+@pytest.mark.parametrize("prepare", [lambda pipe: pipe, lambda pipe: pipe.batch(10)])
+def test_a_finished_input_frees_its_blocks(prepare):
+    Pages.loaded = loaded = []
+    with hr.concat([prepare(hr.Pipeline(Pages())) for _ in range(20)]).open(workers=0) as run:
+        held = [sum(ref() is not None for ref in loaded) for at, _ in enumerate(run) if at % 100 == 0]
+    assert len(loaded) == 40
+    assert max(held) <= 16
+
+
+def test_an_empty_input_keeps_the_shuffle_by_blocks():
+    assert "block shuffled" in hr.concat([hr.Pipeline(Pages()), hr.Pipeline([])]).shuffle().explain()
+    assert read(hr.concat([hr.Pipeline([])]).shuffle()) == []
+
+
+def test_a_loader_believes_the_lengths_of_streams():
+    pipes = [hr.Pipeline(set(range(5))), hr.Pipeline(set(range(3)))]
+    assert len(hr.Loader(hr.concat(pipes).batch(2), output="numpy")) == 4
+    assert len(hr.Loader(hr.zip(pipes), output="numpy")) == 3

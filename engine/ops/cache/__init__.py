@@ -26,6 +26,7 @@ class Cache(ItemOp):
     """Without a path, the samples that need not be pickled."""
 
     name = "cache"
+    per_item = False
     keeps_items = True
 
     def placed_among(self, earlier: list[Op]) -> list[Op]:

@@ -18,10 +18,12 @@ from headrace.memory.arena import Arena
 from headrace.memory.devices import Transfers
 from headrace.ops.delivery import device_of
 from headrace.ops.mix import fitted
+from headrace.ops.ranks import agreeing_group, as_kept, common_name, with_agreement
 from headrace.ops.stage import UserStage
 from headrace.plan import state as states
 from headrace.plan.planner import Plan, compile_recipe
 from headrace.plan.recipe import Recipe
+from headrace.runtime.agreement import Agreement, numbered
 from headrace.runtime.backlog import Custody
 from headrace.runtime.budget import Budget
 from headrace.runtime.epochs import Output, Position
@@ -72,14 +74,34 @@ class Runtime:
         self.ledger = Ledger({})
         self.transfers: Transfers | None = None
         self.timeline: Timeline | None = None
+        self._agreement: Agreement | None = None
         self.for_loader = False
         """It will serve many epochs, so it must notice changes between them."""
+
+    def begin(self, position: Position, loader: str = "") -> None:
+        """Start one of the consumer's loops. `loader` is the name that all ranks give its Loader.
+
+        Raises:
+            ValueError: The ranks would not end together.
+        """
+        self.leave()
+        if (group := agreeing_group(self.recipe)) is not None:
+            name = numbered(loader or common_name(self.recipe))
+            self._agreement = Agreement(group, name, position.epoch, self._agreement)
+        elif self._agreement is not None:
+            raise Error("this Loader's process group has been destroyed. Make another Loader")
+        self.output.seek(position, self._agreement)
+
+    def leave(self) -> None:
+        """Tell the other ranks that this one has left its loop."""
+        if self._agreement is not None:
+            self._agreement.leave()
 
     def prepare(self, inline: Callable[[Callable[[], None]], None]) -> None:
         """List the data, check the state and start the workers. `inline` hands work to the consumer."""
         state = self._options.state
         if state is not None:
-            self.recipe, state = fitted(self.recipe, state)
+            self.recipe, state = as_kept(*fitted(self.recipe, state))
         recipe, options = self.recipe, self._options
         workers = usable_cpus() if options.workers is None else options.workers
         count = workers.workers if isinstance(workers, Pool) else workers
@@ -91,7 +113,8 @@ class Runtime:
             if device := devices.open_device(self._device, self._current_device):
                 self.transfers = Transfers(device, self._arena)
                 resources.callback(self.transfers.close)
-            self.plan = compile_recipe(recipe, count, options.join, self.transfers)
+            whole = recipe if self._agreement is None else with_agreement(recipe, self.output)
+            self.plan = compile_recipe(whole, count, options.join, self.transfers)
             for closer in self.plan.closers:
                 resources.callback(closer)
             self.ledger.windows = windows_of(self.plan.all_stages, options.max_ahead)
@@ -180,6 +203,8 @@ class Runtime:
             self._released = True
             self._resources.close()
             self._close_pools()
+        if self._agreement is not None:
+            self._agreement.close()
 
 
 class Changes:

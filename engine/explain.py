@@ -1,14 +1,16 @@
 """The plan that a recipe compiles to, in words."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 from headrace.memory.arena import Arena
 from headrace.memory.devices import Transfers, current_index, open_device
 from headrace.ops.delivery import device_of
+from headrace.ops.ranks import agreeing_group, with_agreement
 from headrace.plan.planner import compile_recipe
 from headrace.plan.recipe import Recipe
 from headrace.runtime.dispatch import MapStage
+from headrace.runtime.epochs import Output, Position
 from headrace.runtime.graph import Stage
 from headrace.stages.lister import Lister
 from headrace.stages.transformer import Fused
@@ -31,7 +33,10 @@ def plan_text(recipe: Recipe, workers: int) -> str:
         if name != "cpu" and (device := open_device(name, current_index())):
             transfers = Transfers(device, resources.enter_context(closing(Arena())))
             resources.callback(transfers.close)
-        plan = compile_recipe(recipe, workers, True, transfers)
+        whole = recipe
+        with suppress(ValueError):  # A run would be refused here, but its plan can still be shown.
+            whole = recipe if agreeing_group(recipe) is None else with_agreement(recipe, Output(Position(0)))
+        plan = compile_recipe(whole, workers, True, transfers)
         for closer in reversed(plan.closers):
             closer()
     lines = [str(recipe), ""]

@@ -21,9 +21,11 @@ from headrace.formats.storage.versions import Lock
 from headrace.ops.batch import Batch as BatchOp
 from headrace.ops.batch import ends_in_collate
 from headrace.ops.mix import fitted
+from headrace.ops.ranks import as_kept, common_name
 from headrace.pipeline import Pipeline
 from headrace.plan.state import checked_epoch, cursor_of, identity, loader_parts, loader_state
 from headrace.run import Run, T_co
+from headrace.runtime.agreement import numbered
 from headrace.runtime.chunk import Chunk, is_tensor
 from headrace.runtime.epochs import Position
 from headrace.runtime.stats import Stats
@@ -86,8 +88,8 @@ class _LoaderRun(Run):
         self._runtime.follow(stale._runtime)
         self._waiting, self._working = stale._waiting, stale._working
 
-    def seek(self, position: Position) -> None:
-        self._runtime.output.seek(position)
+    def seek(self, position: Position, loader: str) -> None:
+        self._runtime.begin(position, loader)
         self._items, self._before, self._fresh = deque(), None, True
 
     @property
@@ -170,6 +172,7 @@ class Loader(Generic[T_co]):
         self._convert = as_tensor if output == "torch" else _as_array
         self._with_mask, self._as_collated = with_mask, output == "torch" and ends_in_collate(self._recipe)
         self._source_epochs, self._named = SourceEpochs(self._recipe), epoch > 0
+        self._name = numbered(f"loader/{common_name(self._recipe)}")  # The same on every rank.
         self._run: _LoaderRun | None = None
         self._renewing = Lock()
         self._upcoming = Position(epoch)  # Where the next `for` starts.
@@ -237,7 +240,7 @@ class Loader(Generic[T_co]):
             ValueError: The state is damaged, or was saved with other data, another seed or another order.
         """
         epoch, saved = loader_parts(state)
-        recipe, saved = fitted(self._recipe, saved)
+        recipe, saved = as_kept(*fitted(self._recipe, saved))
         # The cursor's length is checked later, once the plan is compiled.
         position = Position(epoch, cursor_of(saved, identity(recipe), len(saved["cursor"])))
         if self._recipe.one_shot and self._run is not None:
@@ -370,9 +373,9 @@ class Loader(Generic[T_co]):
         run, self._generation = self._started(), self._generation + 1
         # A one-shot stream cannot start again, so it goes on from where the last loop broke off.
         if self._generation == 1 or not self._recipe.one_shot:
+            run.seek(self._upcoming, self._name)
             self._position, self._upcoming = self._upcoming, Position(self._upcoming.epoch + 1)
             self._restored = self._named = False
-            run.seek(self._position)
         return run
 
 

@@ -189,10 +189,12 @@ class Pipeline(Generic[T_co]):
             rank: This process's rank. The default comes from `torch.distributed` or the launcher.
             world_size: The number of ranks, with its default from the same place.
             last: How to give all ranks equally many items. `"pad"` adds repeats whose mask is False,
-                `"drop"` leaves the remainder out, and `"keep"` lets the counts differ.
+                `"drop"` leaves the remainder out, and `"keep"` lets the counts differ. If a later step
+                changes the count, the ranks agree on the end through `torch.distributed`.
 
         Raises:
-            ValueError: `rank` is not less than `world_size`.
+            ValueError: `rank` is not less than `world_size`. Ranks that must agree, and have no
+                `torch.distributed`, are refused when the run starts.
 
         Example:
             >>> list(hr.Pipeline(range(5)).shard(rank=1, world_size=2, last="keep"))

@@ -95,7 +95,13 @@ class Run(Generic[T_co]):
             if self._closed:
                 raise Error("this run is closed. Open the pipeline again")
             _warn_if_unsharded(self._runtime.recipe)
-            driver = kind(self._runtime)
+            if not self._runtime.for_loader:
+                self._runtime.begin(self._runtime.output.request.position)
+            try:
+                driver = kind(self._runtime)
+            except BaseException:
+                self._runtime.leave()
+                raise
             # The finalizer holds the user's functions, which may hold this run, so `close` detaches it.
             self._if_dropped = weakref.finalize(self, driver.close)
             self._driver = driver

@@ -28,6 +28,10 @@ class Batch(Op):
         return self.size
 
     @property
+    def varies_count(self) -> bool:
+        return self.max_wait is not None
+
+    @property
     def only_stacks(self) -> bool:
         return self.pad_value is None and self.collate is None
 

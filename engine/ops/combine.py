@@ -281,6 +281,13 @@ class IndexedCombination(Combination):
     def changes_count(self) -> bool:  # type: ignore[override]
         return not self.indexed
 
+    @property
+    def varies_count(self) -> bool:
+        return False
+
+    def is_endless(self, inputs: Sequence[bool]) -> bool:
+        return self.combined_length([None if endless else 1 for endless in inputs]) is None
+
     def length(self, before: int | None, seed: int | None = None) -> int | None:
         return self.combined_length([recipe.count(exact=seed is not None) for recipe in self.recipes])
 

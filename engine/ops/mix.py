@@ -61,6 +61,14 @@ class Mix(Combination):
             places.append((rank, size))
         return max(places, key=lambda place: place[1]) if self.ranks_apart else places[0]
 
+    @property
+    def varies_count(self) -> bool:
+        return self.until == "first"
+
+    def is_endless(self, inputs: Sequence[bool]) -> bool:
+        drawn = [endless for endless, weight in zip(inputs, self.weights, strict=True) if weight]
+        return all(drawn) if self.until == "first" else any(drawn)
+
     def length(self, before: int | None, seed: int | None = None) -> int | None:
         drawn = (recipe for recipe, weight in zip(self.recipes, self.weights, strict=True) if weight)
         lengths = [recipe.count(exact=seed is not None) for recipe in drawn]

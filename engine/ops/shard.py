@@ -1,16 +1,19 @@
 """`shard`: one rank's share of the items."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
 from headrace.batch import MASK, Rows
 from headrace.formats.columns import Ints
+from headrace.formats.source import Source
 from headrace.formats.storage.blocks import Blocks
 from headrace.plan.planner import Planner
-from headrace.plan.recipe import Op, OrderOp, Seeds
+from headrace.plan.recipe import Op, OrderOp, Recipe, Seeds, Start
 from headrace.plan.text import call_text
 from headrace.runtime.chunk import Chunk, concatenate
 from headrace.runtime.graph import Chunks, Context, Stage
@@ -42,6 +45,21 @@ class Shard(OrderOp):
             raise ValueError(f"rank must be from 0 to world_size - 1, but it is {rank} of {size}")
         return rank, size
 
+    @property
+    def evens_ranks(self) -> bool:
+        return self.last != "keep" and self.resolved()[1] > 1
+
+    def divides(self, before: Recipe) -> bool:
+        """Whether every rank is known to get equally many real items. No file is scanned to find out."""
+        if (size := self.resolved()[1]) == 1:
+            return True
+        scans = any(
+            isinstance(leaf.source, Source) and leaf.source.lazy_length for leaf, _ in before.leaves()
+        )
+        with suppress(TypeError):
+            return not scans and (before.count() or 0) % size == 0
+        return False
+
     def length(self, before: int | None, seed: int | None = None) -> int | None:
         return before if before is None or seed is None else _share(before, *self.resolved(), self.last)
 
@@ -62,6 +80,13 @@ class Shard(OrderOp):
         if not any(op.counts_items for op in later):
             return f"shard({self.last})"
         return f"shard({self.last},{rank if any(op.changes_count for op in later) else ''}/{size})"
+
+    def rank_token(self, before: Recipe, later: Sequence[Op]) -> str | None:
+        if any(op.changes_count for op in takewhile(lambda op: not isinstance(op, Start), later)):
+            return None
+        # Under "keep", the ranks with fewer items get further ahead with each epoch.
+        drifts = self.last == "keep" and any(op.numbers_epochs for op in later) and not self.divides(before)
+        return "{} of {}".format(*self.resolved()) if drifts or any(op.varies_count for op in later) else None
 
     def cache_key(self) -> Any:
         return self.last, *self.resolved()

@@ -98,7 +98,8 @@ class Planner:
         self.later = list(self.operations)
         """The operations that are yet to be built."""
         self.outer: list[Op] = []
-        """The operations that follow, if this recipe is the input of another."""
+        """The combination and the operations that follow, if this recipe is the input of another."""
+        self._building: list[Op] = []
         self.steps: list[Step] = []
         self.caches: list[CacheSteps] = []
         """One for each cache by sample that is yet to be built."""
@@ -132,12 +133,14 @@ class Planner:
         while self.later:
             operation = self.later.pop(0)
             self.functions += operation.per_item
+            self._building = [operation]
             operation.build(self)
+        self._building = []
 
     def build_input(self, recipe: Recipe, number: int, images: Collection[Hashable]) -> "Planner":
         """Build a recipe that this one combines. Later steps take the fields `images` for images."""
         part = Planner(recipe, self.workers, self.join, None)
-        part.outer, part._outer_images = self.operations + self.outer, images
+        part.outer, part._outer_images = [self.recipe.start, *self.operations, *self.outer], images
         # A later cache also stands before the input's steps, and keeps each input's samples apart.
         part.build([partial(_for_input, cache, number) for cache in self.caches[:1]])
         return part
@@ -176,8 +179,21 @@ class Planner:
         self.flush(max(batch, 1))
         start = self.recipe.start
         whole = not any(operation.drops_samples for operation in [start, *self.operations])
-        before = self.plan.stages.copy()
-        self.add(ErrorPolicy(before, self.namers, start.name, leave_holes=batch > 0, whole_epochs=whole))
+        policy = ErrorPolicy(
+            self.plan.stages.copy(),
+            self.namers,
+            start.name,
+            leave_holes=batch > 0,
+            whole_epochs=whole,
+            step_rows=max(batch, 1) if self._holds_steps() else 0,
+        )
+        self.add(policy)
+
+    def _holds_steps(self) -> bool:
+        """Whether a rank that lost an item or a batch here would fall out of step with the others."""
+        rest = [*self._building, *self.later]
+        dealt = sum(op.evens_ranks for op, _, _ in self.recipe.walk()) > sum(op.evens_ranks for op in rest)
+        return dealt and not any(op.varies_count for op in rest + self.outer)
 
     def take_order_ops(self) -> list[OrderOp]:
         """Remove from `later` the operations that fold into an indexed start's order, and return them."""

@@ -70,6 +70,16 @@ class Op:
         """How many items it takes at a time. Earlier stages cut their chunks to line up with that."""
         return 1
 
+    @property
+    def varies_count(self) -> bool:
+        """Ranks that give it equally many items may get different numbers from it."""
+        return self.changes_count
+
+    @property
+    def evens_ranks(self) -> bool:
+        """It deals the items out to several ranks, and promises each equally many."""
+        return False
+
     @abstractmethod
     def build(self, planner: "Planner") -> None:
         """Add its steps or its stage to the plan."""
@@ -113,6 +123,10 @@ class Op:
     def state_token(self, later: "Sequence[Op]") -> str:
         """Its text in a saved state: all that the cursor's meaning depends on. It must not change."""
         return type(self).__name__.lower()
+
+    def rank_token(self, before: "Recipe", later: "Sequence[Op]") -> str | None:
+        """The rank and world size, if the cursor fits no others and `state_token` does not name them."""
+        return None
 
     def cache_key(self) -> Any:
         """All that decides its output, for the name of a disk cache after it. None leaves it out."""
@@ -199,6 +213,10 @@ class Start(Op):
         """As `length`, but a stream's own `len` is believed."""
         return self.length(None, seed)
 
+    def is_endless(self, inputs: Sequence[bool]) -> bool:
+        """Whether it is known to have no end, given that for each of its inputs."""
+        return bool(inputs) and all(inputs)
+
     @abstractmethod
     def data_token(self) -> str:
         """The data's text in a saved state. It must not change."""
@@ -250,6 +268,13 @@ class Recipe:
     def leaves(self) -> "Iterator[tuple[Recipe, tuple[Op, ...]]]":
         """The parts that read a source."""
         return (part for part in self.parts() if not part[0].inputs)
+
+    def walk(self, outer: tuple[Op, ...] = ()) -> "Iterator[tuple[Op, Recipe, tuple[Op, ...]]]":
+        """Each operation here or in an input, with the recipe before it and all that follows it."""
+        for recipe in self.inputs:
+            yield from recipe.walk((self.start, *self.operations, *outer))
+        for at, operation in enumerate(self.operations):
+            yield operation, replace(self, operations=self.operations[:at]), self.operations[at + 1 :] + outer
 
     def arranged(self, *, on_device: bool = True) -> list[Op]:
         """The operations with their salts, in the order to run them."""

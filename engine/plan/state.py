@@ -24,7 +24,8 @@ def identity(recipe: Recipe) -> dict[str, Any]:
     """A state, less its cursor."""
     known, contents = description(recipe), sample_contents(recipe)
     mixes = [settings for part, _ in recipe.parts() if (settings := part.start.settings())]
-    optional = {"contents": contents, "mixes": mixes}
+    ranks = dict.fromkeys(filter(None, (op.rank_token(before, later) for op, before, later in recipe.walk())))
+    optional = {"contents": contents, "mixes": mixes, "ranks": ", ".join(ranks)}
     return {"version": VERSION, **known, **{name: value for name, value in optional.items() if value}}
 
 
@@ -68,6 +69,11 @@ def check_format(state: Any) -> None:
 
 
 def cursor_of(state: Mapping[str, Any], ours: Mapping[str, Any], width: int) -> Cursor:
+    if state["cursor"] and state.get("ranks", ours.get("ranks")) != ours.get("ranks"):
+        raise ValueError(
+            f"the state does not fit: it was saved on rank {state['ranks']!s:.200}, and the ranks are not at "
+            "the same place in the data. Load each rank's own state, at the same world size."
+        )
     for name in ("seed", "data", "recipe"):
         if state[name] != ours[name]:
             raise ValueError(

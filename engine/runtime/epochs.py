@@ -14,6 +14,7 @@ from typing import NamedTuple
 import anyio
 
 from headrace.formats.errors import Error
+from headrace.runtime.agreement import Agreement
 from headrace.runtime.channel import Channel
 from headrace.runtime.chunk import Chunk
 from headrace.runtime.cursor import Cursor
@@ -111,6 +112,8 @@ class Request(NamedTuple):
     generation: int
     """Tells two requests for the same position apart."""
     position: Position
+    agreement: Agreement | None = None
+    """Where the ranks must agree on the end."""
 
 
 class Output:
@@ -128,9 +131,9 @@ class Output:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._changed = asyncio.Event()
 
-    def seek(self, position: Position) -> None:
+    def seek(self, position: Position, agreement: Agreement | None = None) -> None:
         """From any thread. If `position` starts the next epoch, the work done on that epoch is kept."""
-        self.request = Request(self.request.generation + 1, position)
+        self.request = Request(self.request.generation + 1, position, agreement or self.request.agreement)
         if self._loop is not None:
             call_soon(self._loop, self._notify)
 
@@ -141,6 +144,12 @@ class Output:
         if chunk is None and self._stopped:  # A cancellation must not look like the end of the data.
             raise Error("the run was cancelled")
         return chunk
+
+    async def request_for(self, epoch: int) -> Request:
+        """For a running stage to wait until the consumer reads its epoch."""
+        await self._until(lambda: self._served is self.request and self.request.position.epoch == epoch)
+        assert self._served is not None
+        return self._served
 
     def release(self) -> None:
         """Stop counting the last chunk against the budget."""

@@ -64,17 +64,23 @@ class ErrorPolicy(Stage):
         *,
         leave_holes: bool,
         whole_epochs: bool,
+        step_rows: int,
     ) -> None:
-        """With `leave_holes`, skipped samples keep their rows, so the batcher cuts where it always does."""
+        """With `leave_holes`, skipped samples keep their rows, so the batcher cuts where it always does.
+
+        Unless `step_rows` is 0, so many rows make a step that other ranks also take. If all of them are bad,
+        they are replaced even under "skip".
+        """
         super().__init__()
+        self._step_rows = step_rows
         self._before, self._namers, self._combination = before, namers, combination
         self._leave_holes, self._whole_epochs = leave_holes, whole_epochs
 
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
-        epochs, replacing = (
-            _BadEpochCheck(context.resumed, self._whole_epochs),
-            context.shared.on_error == "replace",
-        )
+        epochs, on_error = _BadEpochCheck(context.resumed, self._whole_epochs), context.shared.on_error
+        # The bad rows of a group are replaced if it has no good one.
+        group = {"replace": 1, "skip": self._step_rows}.get(on_error, 0)
+        seen = last_good = 0
         unfilled: list[tuple[Chunk, SampleError]] = []
         first_good: Chunk | None = None
         async for chunk in inbox:
@@ -83,40 +89,28 @@ class ErrorPolicy(Stage):
                     await context.previous_epoch()
                     error = self._report(run, context, epochs)
                     context.shared.ledger.drop(run.rows)
-                    if replacing:
+                    if group and last_good <= seen - seen % group:
                         unfilled.append((run, error))
                     elif self._leave_holes:
                         await outbox.send(run)
+                    seen += 1
                     continue
                 epochs.good(int(run.rows[0, EPOCH]), int(run.rows[-1, EPOCH]))
-                if replacing and first_good is None:
+                if group and first_good is None:
                     first_good = _filled(run[:1], run[:1])  # A copy: once sent, it can be changed in place.
-                for hole, _ in unfilled:
-                    await outbox.send(_filled(hole, run[:1]))
+                for at, (hole, _) in enumerate(unfilled, seen - len(unfilled)):
+                    await outbox.send(_filled(hole, run[:1]) if at < seen - seen % group else hole)
                 unfilled.clear()
+                seen = last_good = seen + len(run)
                 await outbox.send(run)
             del chunk, run
         epochs.end()
         if unfilled and context.resumed and context.shared.replays:
-            first_good = await self._read_first_good(context)
+            first_good = await read_first_good(self._before, context)
         for hole, error in unfilled:
             if first_good is None:
                 raise amended(error, "There is no good sample to take its place.")
             await outbox.send(_filled(hole, first_good))
-
-    async def _read_first_good(self, context: Context) -> Chunk | None:
-        # A separate budget, because the next epoch may hold all of the run's while it waits for this one.
-        shared = replace(context.shared, budget=Budget([], None), ledger=Ledger({}))
-        again = shared.channel(Meter(), Meter())
-        try:
-            async with helpers() as tasks:
-                tasks.start_soon(run_chain, self._before, again, Context(shared, context.epoch))
-                async for chunk in again:
-                    if good := [run for run in _runs(chunk) if not run.failed]:
-                        return good[0][:1]
-        finally:
-            again.close()
-        return None
 
     def _report(self, row: Chunk, context: Context, epochs: "_BadEpochCheck") -> SampleError:
         failure: Failure = row.data[0]
@@ -134,6 +128,22 @@ class ErrorPolicy(Stage):
         epochs.bad(int(row.rows[0, EPOCH]), error)
         context.shared.tolerate(error, (self._namers[origin], key))
         return error
+
+
+async def read_first_good(stages: Sequence[Stage], context: Context) -> Chunk | None:
+    """Run `stages` again from the start of the epoch, up to their first good item."""
+    # A separate budget, because the next epoch may hold all of the run's while it waits for this one.
+    shared = replace(context.shared, budget=Budget([], None), ledger=Ledger({}))
+    again = shared.channel(Meter(), Meter())
+    try:
+        async with helpers() as tasks:
+            tasks.start_soon(run_chain, stages, again, Context(shared, context.epoch))
+            async for chunk in again:
+                if good := [run for run in _runs(chunk) if len(run) and not run.failed]:
+                    return good[0][:1]
+    finally:
+        again.close()
+    return None
 
 
 def _runs(chunk: Chunk) -> list[Chunk]:

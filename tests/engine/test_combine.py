@@ -36,6 +36,7 @@ STEPS = {
     "take": lambda pipe: pipe.take(5),
     "skip": lambda pipe: pipe.skip(2),
     "shard": lambda pipe: pipe.shard(1, 3),
+    "uneven shard": lambda pipe: pipe.shard(1, 3, last="keep"),
     "repeat": lambda pipe: pipe.repeat(2),
     "filter": lambda pipe: pipe.filter(lambda item: len(repr(item)) % 3, on="thread"),
     "flat_map": lambda pipe: pipe.flat_map(lambda item: [item, item], on="thread"),
@@ -55,7 +56,8 @@ def leaves(start, length, stream):
 
 def with_steps(pipe, names):
     for name in names:
-        pipe = STEPS[name](pipe)
+        if name not in ("filter", "flat_map") or "world_size=3)" not in repr(pipe):  # That would be refused.
+            pipe = STEPS[name](pipe)
     return pipe
 
 

@@ -223,8 +223,8 @@ def _files(tmp_path, monkeypatch):
         os.utime(path, (10**9, 10**9))
 
 
-def cache_name(pipe, folder):
-    collect(pipe.cache(folder))
+def cache_name(pipe, folder, then=lambda pipe: pipe):
+    collect(then(pipe.cache(folder)))
     (name,) = os.listdir(folder)
     return name
 
@@ -246,7 +246,8 @@ def test_the_cache_name_of_a_transform(name, tmp_path):
 def test_the_cache_name_of_operations(tmp_path):
     labels = images().sample([3, 1, 2]).shuffle().shard(0, 2).select("label").filter(bool).flat_map(tuple)
     pipe = hr.mix([labels.repeat(3), NUMBERS.map(abs)], [1, 2]).skip(1).take(4).shuffle(2).batch(2).take(2)
-    check("caches of operations", "mix", cache_name(pipe, tmp_path))
+    # Without an endless repeat, these ranks could end apart, and the run would be refused.
+    check("caches of operations", "mix", cache_name(pipe, tmp_path, lambda pipe: pipe.repeat().take(3)))
 
 
 def test_every_source_and_transform_is_pinned():

@@ -378,10 +378,10 @@ def test_ranks_without_a_shard_are_warned_once(monkeypatch):
     assert warnings_of(ROWS.batch(2)) == []
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    for pipe in (ROWS.batch(2), hr.mix([ROWS.shard(), STREAM], [1, 1])):
+    for pipe in (ROWS.batch(2), hr.mix([ROWS.shard(last="keep"), STREAM], [1, 1])):
         [message] = warnings_of(pipe)
         assert message.startswith("2 ranks are running")
-    for pipe in (ROWS.shard(0, 1), hr.mix([ROWS.shard()], [1]), hr.mix([ROWS], [1]).shard()):
+    for pipe in (ROWS.shard(0, 1), hr.mix([ROWS.shard(last="keep")], [1]), hr.mix([ROWS], [1]).shard()):
         assert warnings_of(pipe) == []
 
 

@@ -201,6 +201,10 @@ def folds(steps):
     return not any(step[0] in regrouping or (step[0] == "shuffle" and step[1]) for step in steps)
 
 
+def promises_equal_counts(step):
+    return step[0] == "shard" and step[2] > 1 and step[3] != "keep"
+
+
 def marked(kind, steps):
     return [("stream",), *steps] if kind in ("stream", "async") else steps
 
@@ -238,6 +242,10 @@ def recipes(draw, *, random):
             case "shard":
                 world_size = draw(st.integers(1, 4))
                 steps.append(("shard", draw(st.integers(0, world_size - 1)), world_size, draw(LASTS)))
+            case "filter" | "flat_map" | "stage" as name if any(map(promises_equal_counts, steps)):
+                if ("repeat", None) not in steps:  # A finite run would be refused, as leaving ranks uneven.
+                    steps.append((name,) if name == "stage" else (name, draw(PLACES)))
+                    steps += [("repeat", None), ("take", draw(st.integers(0, 20)))]
             case "map" | "filter" | "flat_map" | "jitter" as name:
                 steps.append((name, draw(PLACES)))
             case "take" | "skip" | "prefetch" as name:

@@ -148,7 +148,7 @@ TEN = hr.Pipeline(range(10))
         (TEN.repeat(2), TEN),
         (TEN.batch(2).take(3), TEN.batch(3).take(3)),
         (TEN.shard(0, 2).take(3), TEN.shard(0, 3).take(3)),
-        (TEN.shard(0, 2).filter(bool), TEN.shard(1, 2).filter(bool)),
+        (TEN.shard(0, 2, last="keep").filter(bool), TEN.shard(1, 2, last="keep").filter(bool)),
     ],
 )
 def test_a_state_that_does_not_fit(saved, other):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from released_stages import RELEASED, Totals, fragile, pairs
+from released_stages import RELEASED, TEN, Totals, fragile, pairs
 from running import collect
 
 import headrace as hr
@@ -133,7 +133,7 @@ def values(pipe, count=None, **options):
 NUMBERS = hr.Pipeline([n * n % 11 for n in range(13)]).shuffle()
 SHAPES = {
     "before repeat": lambda kind: NUMBERS.stage(kind()).repeat(2),
-    "after repeat": lambda kind: NUMBERS.shard(1, 2).repeat(3).stage(kind()).batch(2),
+    "after repeat": lambda kind: NUMBERS.shard(1, 2, last="keep").repeat(3).stage(kind()).batch(2),
     "after another": lambda kind: NUMBERS.stage(Totals()).flat_map(lambda n: [n, n % 3]).stage(kind()),
     "in a mix of streams": lambda kind: hr.mix([hr.Pipeline(lambda: range(9)).stage(kind())] * 2, [1, 1]),
 }
@@ -399,6 +399,8 @@ SAVED = json.loads((Path(__file__).parents[1] / "data" / "states_v1_stages.json"
 @pytest.mark.parametrize("name", list(RELEASED)[:4])
 def test_a_state_of_the_first_release_resumes_and_saves_again(name):
     pipe, state, expected = RELEASED[name][0], SAVED[name]["state"], SAVED[name]["next"]
+    if name == "stage after padding":  # Its ranks could end apart, which is now refused under "pad".
+        pipe = TEN.shuffle().shard(2, 3, last="keep").repeat(4).stage(pairs)
     rest = values(pipe, state=state)
     assert rest[: len(expected)] == expected
     assert values(pipe, state=state_after(pipe, 1, state=state)) == rest[1:]
@@ -416,7 +418,7 @@ def test_each_rank_draws_its_own_numbers_after_a_stage():
     def draws(pipe):
         return values(pipe.stage(passing).map(lambda _, rng: rng.random(), rng=True))
 
-    shards = [hr.Pipeline(range(40)).shard(rank, 4) for rank in range(4)]
+    shards = [hr.Pipeline(range(40)).shard(rank, 4, last="keep") for rank in range(4)]
     assert len({draw for shard in shards for draw in draws(shard)}) == 40
     assert len({draw for shard in shards for draw in draws(hr.concat([shard]))}) == 40
     assert draws(hr.Pipeline(range(9)).shard(0, 1)) == draws(hr.Pipeline(range(9)))
@@ -512,6 +514,8 @@ SEVEN = hr.Pipeline(range(7))
 )
 def test_masked_rows_stay_out(split, batches, expected):
     pipe = split(batches)
+    if "shard" in repr(pipe):  # A finite run would be refused, since the ranks could end apart.
+        pipe = pipe.repeat().take(len(expected))
     with pipe.open(workers=0, on_error="replace") as run:
         assert [(n, *run.mask) for n in run] == [(n, True) for n in expected]
     for done, state in enumerate(trace(pipe, on_error="replace")[1]):

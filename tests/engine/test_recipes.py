@@ -244,7 +244,7 @@ def recipes(draw, *, random):
                 steps.append(("shard", draw(st.integers(0, world_size - 1)), world_size, draw(LASTS)))
             case "filter" | "flat_map" | "stage" as name if any(map(promises_equal_counts, steps)):
                 if ("repeat", None) not in steps:  # A finite run would be refused, as leaving ranks uneven.
-                    steps.append((name,) if name == "stage" else (name, draw(PLACES)))
+                    steps.append((name, draw(st.booleans() if name == "stage" else PLACES)))
                     steps += [("repeat", None), ("take", draw(st.integers(0, 20)))]
             case "map" | "filter" | "flat_map" | "jitter" as name:
                 steps.append((name, draw(PLACES)))

@@ -116,6 +116,7 @@ def real_rows(batch: Any, rows: Rows, receiver: str) -> Any:
     if not isinstance(batch, int | float | np.generic) and not (has_rows and mask[real].all()):
         raise ValueError(
             f"{receiver} would get a batch with padding or a stand-in for a bad sample, and those rows "
-            f"cannot be taken out of this {type(batch).__name__}. Use last='keep' or 'drop', and on_error='skip'."
+            f"cannot be taken out of this {type(batch).__name__}. "
+            "Use last='keep' or 'drop', and on_error='skip'."
         )
     return as_batch(result, rows[real])

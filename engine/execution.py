@@ -19,6 +19,7 @@ from headrace.memory.devices import Transfers
 from headrace.ops.delivery import device_of
 from headrace.ops.mix import fitted
 from headrace.ops.ranks import agreeing_group, as_kept, common_name, with_agreement
+from headrace.ops.slice import with_larger_takes
 from headrace.ops.stage import UserStage
 from headrace.plan import state as states
 from headrace.plan.planner import Plan, compile_recipe
@@ -101,7 +102,7 @@ class Runtime:
         """List the data, check the state and start the workers. `inline` hands work to the consumer."""
         state = self._options.state
         if state is not None:
-            self.recipe, state = as_kept(*fitted(self.recipe, state))
+            self.recipe, state = as_kept(*fitted(self.recipe, with_larger_takes(self.recipe, state)))
         recipe, options = self.recipe, self._options
         workers = usable_cpus() if options.workers is None else options.workers
         count = workers.workers if isinstance(workers, Pool) else workers

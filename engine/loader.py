@@ -22,6 +22,7 @@ from headrace.ops.batch import Batch as BatchOp
 from headrace.ops.batch import ends_in_collate
 from headrace.ops.mix import fitted
 from headrace.ops.ranks import as_kept, common_name
+from headrace.ops.slice import with_larger_takes
 from headrace.pipeline import Pipeline
 from headrace.plan.state import checked_epoch, cursor_of, identity, loader_parts, loader_state
 from headrace.run import Run, T_co
@@ -240,7 +241,7 @@ class Loader(Generic[T_co]):
             ValueError: The state is damaged, or was saved with other data, another seed or another order.
         """
         epoch, saved = loader_parts(state)
-        recipe, saved = as_kept(*fitted(self._recipe, saved))
+        recipe, saved = as_kept(*fitted(self._recipe, with_larger_takes(self._recipe, saved)))
         # The cursor's length is checked later, once the plan is compiled.
         position = Position(epoch, cursor_of(saved, identity(recipe), len(saved["cursor"])))
         if self._recipe.one_shot and self._run is not None:

@@ -231,8 +231,8 @@ class Run(Generic[T_co]):
             [1, 2, 3]
         """
         runtime = self._started()
-        epoch, cursor = self._position(self._last)
-        return run_state(runtime.identity, cursor) | ({"epoch": epoch} if epoch else {})
+        position = self._position(self._last)
+        return run_state(runtime.identity, position) | ({"epoch": position.epoch} if position.epoch else {})
 
     def _position(self, last: tuple[Chunk, int] | None) -> Position:
         """The position after the item `last`, or with None, the one where reading started."""

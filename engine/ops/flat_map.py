@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from headrace.batch import KEY, MASK, RECEIPT, ROW_WIDTH, Rows
 from headrace.ops.map import Function
+from headrace.ops.repeat import replayable_sources
 from headrace.plan.planner import Planner
 from headrace.runtime.chunk import ORIGINS, Chunk, bytes_per_item, rekey
 from headrace.runtime.cursor import Noted
@@ -25,8 +26,7 @@ class FlatMap(Function):
     def build(self, planner: Planner) -> None:
         self.add_call(planner, ExpandBatches if planner.batched else Expand, "flat_map")
         planner.flush()
-        replayable = [not leaf.one_shot for leaf, _ in planner.recipe.leaves()]
-        planner.add(Flatten(replayable if len(planner.namers) == len(replayable) > 1 else []))
+        planner.add(Flatten(replayable_sources(planner.built())))
         planner.start_new_items()
 
 
@@ -37,7 +37,7 @@ class Flatten(Stage):
     counts = True
 
     def __init__(self, replayable: list[bool]) -> None:
-        """`replayable` says for each source of a combination whether a resume reads its items again."""
+        """`replayable` is from `replayable_sources`."""
         super().__init__()
         self._replayable = replayable
 

@@ -55,6 +55,23 @@ def has_place(recipe: Recipe) -> bool:
     return not all(leaf.one_shot for leaf, _ in recipe.leaves())
 
 
+def replayable_sources(recipe: Recipe) -> list[bool]:
+    """Which sources can be read again, where only some can and each row's key still names its source.
+
+    Otherwise the list is empty.
+    """
+    mixed = [part for part, _ in recipe.parts() if part.one_shot and has_place(part)]
+    merged = any(
+        not getattr(part.start, "alike", True) or any(op.merges_samples for op in part.operations)
+        for part in mixed
+    )
+    # A custom stage gives its items new keys, which count as one source's.
+    renumbered = any(
+        part.inputs and any(op.name == "stage" for op in part.operations) for part, _ in recipe.parts()
+    )
+    return [not leaf.one_shot for leaf, _ in recipe.leaves()] if mixed and not (merged or renumbered) else []
+
+
 class Restarting(Stage):
     """A stage whose cursor is only the count of its outputs, since it may hold items back.
 

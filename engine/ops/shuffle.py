@@ -6,6 +6,7 @@ Saved states point into these orders, so they must not change.
 import functools
 import itertools
 import math
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -17,15 +18,15 @@ import anyio.lowlevel
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.batch import ID, NO_RECEIPT, RECEIPT, ROW_WIDTH, Rows
+from headrace.batch import EPOCH, ID, KEY, NO_RECEIPT, RECEIPT, ROW_WIDTH, Rows
 from headrace.formats.columns import Columns, Ints, leaves, map_leaves
 from headrace.formats.storage.blocks import Blocks
 from headrace.formats.storage.extents import groups_of
-from headrace.ops.repeat import Restarting, has_place
+from headrace.ops.repeat import Restarting, has_place, replayable_sources
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import Op, OrderOp, Recipe, Seeds
-from headrace.runtime.chunk import Chunk, detached
-from headrace.runtime.cursor import Noted, encode, needs_notes, number_of
+from headrace.runtime.chunk import ORIGINS, Chunk, detached
+from headrace.runtime.cursor import Noted, column, encode, needs_notes, number_of
 from headrace.runtime.graph import Chunks, Context
 from headrace.runtime.order import Derived, Order
 from headrace.runtime.waiting import in_thread
@@ -72,7 +73,7 @@ class Shuffle(OrderOp):
         assert self.buffer is not None
         planner.flush()
         width, planner.plan.cursor_width = planner.plan.cursor_width, 0
-        planner.add(ShuffleBuffer(self.buffer, planner.seeds("Window"), width, has_place(planner.recipe)))
+        planner.add(ShuffleBuffer(self.buffer, planner.seeds("Window"), width, planner.built()))
 
     def state_token(self, later: Sequence[Op]) -> str:
         return f"shuffle({self.buffer or ''})"
@@ -80,10 +81,11 @@ class Shuffle(OrderOp):
     def resuming(self, recipe: Recipe, before: Sequence[Op]) -> str | None:
         if self.buffer is None:
             return None
-        earlier = replace(recipe, operations=tuple(before)).resuming()
-        if recipe.one_shot:
+        earlier = (recipe := replace(recipe, operations=tuple(before))).resuming()
+        if recipe.one_shot and not replayable_sources(recipe):
             return f"{earlier}; {self.describe()} starts afresh, without the items that it held"
-        back = round(self.buffer * (math.log(self.buffer) + 1) + max(self.buffer, _LEAST_STRIDE), -2)
+        stride = self.buffer if recipe.one_shot else max(self.buffer, _LEAST_STRIDE)
+        back = float(f"{self.buffer * (math.log(self.buffer) + 1) + stride:.2g}")
         return (
             f"{earlier}; {self.describe()} starts about {back:,.0f} items earlier, to fill its buffer again"
         )
@@ -169,112 +171,201 @@ class _Mark(NamedTuple):
     seen: int
     cursor: Sequence[Any]
 
+    def place(self, ended: bool) -> list[int]:
+        return [self.seen, int(ended), *map(number_of, self.cursor)]
 
-class _Place(Noted):
-    """A count of outputs. Its note is the mark to resume from, the last mark, and whether the input ended."""
+
+class _Lazy(Noted):
+    """Its note is a function from the number to the note."""
 
     __slots__ = ()
 
     def saved(self) -> Any:
-        start, latest, ended = self.note
-        return {"from": encode(start.cursor), "seen": start.seen, "place": _place(latest, ended)}
+        return self.note(self.number)
 
 
-def _place(mark: _Mark, ended: bool) -> list[int]:
-    return [mark.seen, int(ended), *map(number_of, mark.cursor)]
+class _Replay:
+    """How a buffer resumes: it is filled again from a mark that is no later than its oldest item.
+
+    An arrival's slot depends only on its number, so the same items go out. The delivered ones are dropped.
+    """
+
+    def __init__(self, stage: "ShuffleBuffer", context: Context) -> None:
+        self._stage, self._saved, self._count = stage, context.note or {}, context.count
+        self.marks = deque([_Mark(0, stage.cursor_before(context))])
+        """From the last one that the oldest item comes after."""
+        self.ended = False
+        self._begin()
+
+    def _begin(self) -> None:
+        """Set `stride`, the arrivals between marks, and `position`, the outputs before the first mark."""
+        size, seen = self._stage.size, self._saved.get("seen", 0)
+        if type(seen) is not int or not (seen == 0 or size <= seen <= self._count + size):
+            raise ValueError(f"the state is damaged: the note of {self._stage.name} is {self._saved!r:.200}")
+        self.marks[0] = self.marks[0]._replace(seen=seen)
+        self.stride, self.position = max(size, _LEAST_STRIDE), max(seen - size, 0)
+
+    def admitted(self, chunk: Chunk, seen: int) -> Chunk:
+        return chunk
+
+    def mark(self, mark: _Mark, oldest: int) -> None:
+        self.marks.append(mark)
+        while len(self.marks) > 1 and self.marks[1].seen <= oldest:
+            self.marks.popleft()
+
+    def counts(self, entries: Entries, cursors: Any) -> NDArray[Any]:
+        """The counts for the last of these outputs, which are those that were not delivered before.
+
+        `cursors` are those of the arrivals that sent them out.
+        """
+        before, start, last, ended = self.position, self.marks[0], self.marks[-1], self.ended
+        self.position += len(entries)
+        if before < self._count <= self.position and self._saved:
+            self.check(self._saved.get("place") == last.place(ended))
+        numbers = np.arange(max(before, self._count), self.position) + 1
+        if not last.seen:
+            return numbers
+
+        def note(_: int) -> Any:
+            return {"from": encode(start.cursor), "seen": start.seen, "place": last.place(ended)}
+
+        needed = itertools.repeat(needs_notes(last.cursor))
+        return np.fromiter(map(_Lazy, numbers.tolist(), itertools.repeat(note), needed), object, len(numbers))
+
+    def check(self, arrived: bool) -> None:
+        if not arrived:
+            raise ValueError(
+                f"the state does not fit: {self._stage.name} was replayed, and did not arrive at the saved "
+                "place. The steps before it must give the same items as when the state was saved."
+            )
+
+
+class _Restart(_Replay):
+    """After a one-shot stream, the buffer starts empty and its input goes on from where it was."""
+
+    def _begin(self) -> None:
+        self.stride, self.position = sys.maxsize, self._count
+
+    def counts(self, entries: Entries, cursors: Any) -> NDArray[Any]:
+        first, self.position = self.position + 1, self.position + len(entries)
+        if not self._stage.has_place:
+            return np.arange(first, self.position + 1)
+        return column([_Lazy(first + at, partial(_from, cursor)) for at, cursor in enumerate(cursors)])
+
+
+def _from(cursor: Sequence[Any], _: int) -> Any:
+    return {"from": encode(cursor)}
+
+
+class _Refill(_Replay):
+    """After a mix with a one-shot stream, which gives other items the second time.
+
+    The input goes back to a mark all the same. The note names the other sources' rows that have gone out
+    since, by key and epoch, and those are not let in again.
+    """
+
+    def _begin(self) -> None:
+        self.stride, self.position = self._stage.size, self._count
+        try:
+            rows = [(int(key), int(epoch)) for key, epoch in self._saved.get("delivered", ())]
+        except (TypeError, ValueError):
+            raise ValueError(f"the state is damaged: the note of {self._stage.name} has bad rows") from None
+        self._earlier = dict.fromkeys(rows, math.inf)
+        """The rows that earlier runs delivered, and once they have come again, the arrivals before them."""
+        self._gone: dict[int, list[list[int]]] = {0: []}
+        """For each mark's arrivals: the count that each went out at, its key and its epoch."""
+
+    def admitted(self, chunk: Chunk, seen: int) -> Chunk:
+        kept: list[int] = []
+        for at, row in enumerate(map(tuple, chunk.rows[:, [KEY, EPOCH]].tolist())):
+            if self._earlier.get(row) == math.inf:
+                self._earlier[row] = seen + len(kept)
+            else:
+                kept.append(at)
+        return chunk if len(kept) == len(chunk) else chunk.pick(kept)
+
+    def mark(self, mark: _Mark, oldest: int) -> None:
+        super().mark(mark, oldest)
+        self._gone = {each.seen: self._gone.get(each.seen, []) for each in self.marks}
+
+    def counts(self, entries: Entries, cursors: Any) -> NDArray[Any]:
+        start, gone, earlier, numbers = self.marks[0], self._gone, self._earlier, []
+        for row, arrival in zip(entries["row"].tolist(), entries["arrival"].tolist(), strict=True):
+            self.position += 1
+            numbers.append(self.position)
+            if self._stage.replayable[row[KEY] % ORIGINS]:
+                gone[arrival - arrival % self.stride].append([self.position, row[KEY], row[EPOCH]])
+
+        def note(count: int) -> Any:
+            rows = [list(row) for row, arrival in earlier.items() if arrival >= start.seen]
+            rows += [row for each in gone.values() for number, *row in each.copy() if number <= count]
+            return {"from": encode(start.cursor), "delivered": rows}
+
+        return column([_Lazy(number, note) for number in numbers])
 
 
 class ShuffleBuffer(Restarting):
-    """Each arrival takes a slot that depends only on its number, and the item that was there goes out.
-
-    So the buffer can be filled again from any mark that is no later than its oldest item. To resume, it
-    starts from such a mark, and drops the outputs that were delivered.
-    """
+    """Each arrival takes a random slot, and the item that was there goes out."""
 
     summary = "shuffle: through a buffer"
 
-    def __init__(self, size: int, seed: Keys, width: int, has_place: bool) -> None:
-        super().__init__(f"shuffle({size})", width, has_place, metered=False)
-        self._size, self._seed = size, seed
+    def __init__(self, size: int, seed: Keys, width: int, before: Recipe) -> None:
+        super().__init__(f"shuffle({size})", width, has_place(before), metered=False)
+        self.size, self._seed, self.replayable = size, seed, replayable_sources(before)
 
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
-        size, seed, replays = self._size, derive(self._seed, context.epoch), context.shared.replays
-        saved, stride, item_bytes = context.note, max(size, _LEAST_STRIDE), 0
-        seen = saved.get("seen") if saved and replays else 0
-        if type(seen) is not int or not 0 <= seen <= context.count + size or 0 < seen < size:
-            raise ValueError(f"the state is damaged: the note of {self.name} is {saved!r:.200}")
-        marks = deque([latest := _Mark(seen, self.cursor_before(context))])
-        position = max(seen - size, 0) if replays else context.count
-        # Grown in pieces, since `size` may be far more than the data has.
+        size, seed, ledger = self.size, derive(self._seed, context.epoch), context.shared.ledger
+        replay = (_Replay if context.shared.replays else _Refill if self.replayable else _Restart)(
+            self, context
+        )
+        (seen, cursor), stride, item_bytes = replay.marks[0], replay.stride, 0
+        # Grown in pieces, since `size` may be far more than the data has. A replay starts with blanks.
         held = [np.zeros(min(seen, size), _ENTRY)]
-        held[0]["arrival"], held[0]["row"][:, RECEIPT], ended = seen, NO_RECEIPT, False
+        held[0]["arrival"], held[0]["row"][:, RECEIPT] = seen, NO_RECEIPT
 
-        async def send(entries: Entries, cursors: Any) -> None:
-            """`cursors` are those of the arrivals that sent the entries out."""
-            nonlocal position
-            first, position = max(position, context.count) + 1, position + len(entries)
-            arrives = position - len(entries) < context.count <= position
-            if arrives and saved and saved.get("place") != _place(marks[-1], ended):
-                raise self._misfit()
-            count = max(position + 1 - first, 0)
-            context.shared.ledger.drop(entries["row"][: len(entries) - count])
-            if count:
-                entries, numbers = entries[-count:], range(first, position + 1)
+        async def send(parts: list[tuple[Entries, NDArray[Any]]]) -> None:
+            entries, counts = map(np.concatenate, zip(*parts, strict=True))
+            parts.clear()
+            ledger.drop(entries["row"][: (delivered := len(entries) - len(counts))])
+            if len(entries := entries[delivered:]):
                 members = None if entries["members"][0] is None else entries["members"].tolist()
-                if not replays and self.has_place:  # Nothing comes again, so the input goes on where it was.
-                    notes = ((_Mark(0, cursor), latest, ended) for cursor in cursors.tolist())
-                    counts = np.fromiter(map(_Place, numbers, notes), object, count)
-                elif replays and (len(marks) > 1 or marks[0].seen or ended):
-                    note, needed = (marks[0], marks[-1], ended), needs_notes(marks[-1].cursor)
-                    places = map(_Place, numbers, itertools.repeat(note), itertools.repeat(needed))
-                    counts = np.fromiter(places, object, count)
-                else:
-                    counts = np.arange(first, position + 1)
                 chunk = Chunk(entries["row"].copy(), counts[:, None], members=members, item_bytes=item_bytes)
                 await outbox.send(chunk.holding(entries["item"].tolist()))
             await anyio.lowlevel.checkpoint()  # Or a channel's worth of chunks would hold up the loop.
 
-        async for chunk in inbox:
+        async for arrived in inbox:
+            chunk = replay.admitted(arrived, seen)
+            if chunk is not arrived:
+                ledger.drop(arrived.rows, chunk.rows)
             if _holds_views(chunk):  # One view in the buffer would keep its whole base array in memory.
                 chunk = chunk.holding(await in_thread(partial(map_leaves, _copied, chunk.data)), chunk.failed)
-            item_bytes, seconds = chunk.item_bytes, 0.0
-            for start, stop in itertools.pairwise(
-                [0, *range(stride - seen % stride, len(chunk), stride), None]
-            ):
-                started, part = time.perf_counter(), chunk[start:stop]
+            item_bytes, started, done, parts = chunk.item_bytes, time.perf_counter(), 0, []
+            while done < len(chunk):
+                part = chunk[done : done + stride - seen % stride]
                 entries, room = _entries(part, seen), max(size - seen, 0)
-                seen += len(part)
+                seen, done, cursor = seen + len(part), done + len(part), part.cursors[-1].tolist()
                 if room:
                     held.append(entries[:room])
                     held = [np.concatenate(held)] if seen >= size else held
                 slots = derive(seed, entries["arrival"][room:]) % np.uint64(size)
                 entries = _swap(held[0], slots, entries[room:])
-                seconds += time.perf_counter() - started
-                await send(entries, part.cursors[room:])
-                latest = _Mark(seen, part.cursors[-1].tolist())
-                if replays and seen % stride == 0:
-                    marks.append(latest)
-                    oldest = held[0]["arrival"].min()
-                    while len(marks) > 1 and marks[1].seen <= oldest:
-                        marks.popleft()
-            context.shared.budget.held_loop("window", len(chunk), seconds)
-            del chunk, part, entries
-        rest, ended = np.concatenate(held), True
-        marks.append(latest)
-        if position + len(rest) < context.count:
-            raise self._misfit()
+                parts.append((entries, replay.counts(entries, part.cursors[room:])))
+                if seen % stride == 0:
+                    replay.mark(_Mark(seen, cursor), held[0]["arrival"].min())
+                del part, entries
+            context.shared.budget.held_loop("window", len(chunk), time.perf_counter() - started)
+            if parts:
+                await send(parts)
+            del arrived, chunk
+        rest, replay.ended = np.concatenate(held), True
+        replay.mark(_Mark(seen, cursor), -1)
+        replay.check(replay.position + len(rest) >= context.count)
         order = derive(seed, seen + np.arange(len(rest))).argsort()[::-1]
         del held
         for start in range(0, len(rest), _MOST_ITEMS):
             leaving = order[start : start + _MOST_ITEMS]
-            await send(rest[leaving], np.array([latest.cursor] * len(leaving)))
+            await send([(rest[leaving], replay.counts(rest[leaving], [cursor] * len(leaving)))])
             rest["item"][leaving] = None  # Free them now, since the next epoch's buffer is filling.
-
-    def _misfit(self) -> ValueError:
-        return ValueError(
-            f"the state does not fit: {self.name} was replayed, and did not arrive at the saved place. "
-            "The steps before it must give the same items as when the state was saved."
-        )
 
 
 def _holds_views(chunk: Chunk) -> bool:

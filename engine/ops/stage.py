@@ -40,6 +40,7 @@ from headrace.transforms.random import Keys, derive
 
 _TURN_SECONDS = 0.002
 _CLEANUP_SECONDS = 0.5
+_WATCHED_READS = 16  # Only a call's first reads are checked for the task that makes them, which is slow.
 _LEAST_PAUSE, _PAUSE_PER_SECOND = 0.02, 25  # Between checkpoints. So they take at most 4% of the time.
 
 _SPENT: Iterator[Any] = iter(())
@@ -68,7 +69,10 @@ class Stage(Op):
         planner.detach()
         planner.apply_error_policy()
         seed = planner.seeds("Stage")
-        for rank, size in _shards_before(planner):
+        shards = (
+            op for part, _ in planner.built().parts() for op in part.operations if isinstance(op, Shard)
+        )
+        for rank, size in map(Shard.resolved, shards):
             seed = derive(derive(seed, size), rank) if size > 1 else seed
         stage = UserStage(self, planner.plan.cursor_width, has_place(planner.recipe), seed)
         planner.plan.cursor_width = 0
@@ -86,13 +90,6 @@ class Stage(Op):
         if recipe.one_shot:
             return f"{earlier}; {self.describe()} starts afresh, without any items that it held"
         return f"replays the {replayed(recipe, before)} so far, because of {self.describe()}"
-
-
-def _shards_before(planner: Planner) -> list[tuple[int, int]]:
-    """The rank and world size of each shard that the operation being built comes after."""
-    inner = (op for recipe in planner.recipe.inputs for _, ops in recipe.leaves() for op in ops)
-    own = planner.operations[: len(planner.operations) - len(planner.later)]
-    return [op.resolved() for op in (*inner, *own) if isinstance(op, Shard)]
 
 
 def _state_of(fn: Any) -> Any:
@@ -162,14 +159,8 @@ class _Place(Noted):
         items = start.items[: self.read - start.read]
         if unfit := [item for item in items if isinstance(item, ValueError)]:
             raise ValueError(*unfit[0].args)
-        checkpoint = start.state and [
-            start.read,
-            start.made,
-            start.epoch,
-            start.checksum,
-            *start.state,
-            items,
-        ]
+        numbers = start.read, start.made, start.epoch, start.checksum
+        checkpoint = start.state and [*numbers, *start.state, items]
         optional = {"checksum": self.checksum, "checkpoint": checkpoint, "unmasked": self.unmasked}
         return note | {name: value for name, value in optional.items() if value}
 
@@ -191,7 +182,7 @@ class _Call:
         self._start = start = stage.checkpoint(context)
         self._cursor, self._read, self._checksum = start.cursor, start.read, start.checksum
         self._made, self._logged = start.made, deque(start.items)
-        self._entries: Iterator[tuple[Any, list[Any], int, Any]] = _SPENT
+        self._entries: Iterator[tuple[Any, Sequence[Any], int, Any]] = _SPENT
         self._first_epoch, self._epoch = context.epoch, start.epoch
         self._needed = not self._replays and bool(start.state or stage.has_place)
         self._needed |= bool(start.cursor) and needs_notes(context.cursor)
@@ -199,12 +190,13 @@ class _Call:
         self._unmasked_until = self._note.get("unmasked", 0) if self._note else self._count
         self._unmasked = self._note.get("unmasked", 0)
         self._last_item: Any = None
+        self._watched = start.read + _WATCHED_READS
         self._receiving = asyncio.Lock()
         self._task: asyncio.Task[Any] | None = None
         self._is_running = self._reads_in_tasks = self._has_notes = self._ended = False
         self._turn_at = self._checkpoint_at = 0.0
-        self.places: deque[_Place] = deque()
-        self.epochs: deque[int] = deque()
+        self.places: list[_Place] = []
+        self.epochs: list[int] = []
         self.waiting = Stopwatch()
         self.attribution = Attribution(
             context.shared.ledger, saves_inputs=bool(start.state) and not self._replays
@@ -218,7 +210,8 @@ class _Call:
     async def __anext__(self) -> Any:
         if (now := time.perf_counter()) > self._turn_at:
             await self._give_turn()
-        self._reads_in_tasks |= asyncio.current_task() is not self._task
+        if self._read < self._watched:
+            self._reads_in_tasks |= asyncio.current_task() is not self._task
         if self._logged:
             self._read, self._last_item = self._read + 1, from_json(self._logged.popleft())
             return self._last_item
@@ -266,7 +259,8 @@ class _Call:
                 masked[row] = chunk.rows[row]
         self._has_notes = chunk.cursors.dtype == object
         epochs = chunk.rows[:, EPOCH].tolist()
-        entries = zip(chunk.items(), chunk.cursors.tolist(), epochs, masked, strict=True)
+        cursors = zip(*chunk.cursors.T.tolist(), strict=True)  # Lists would keep the garbage collector busy.
+        entries = zip(chunk.items(), cursors, epochs, masked, strict=True)
         self._entries = iter(self.attribution.inputs(chunk.rows, entries, chunk.item_bytes))
 
     def _loggable(self, item: Any) -> Any:
@@ -393,9 +387,9 @@ class UserStage(Restarting):
                 while items := await feed.take(
                     lambda: min(tuner.items, budget.most_items(tuner.item_bytes, 2))
                 ):
-                    epochs = [call.epochs.popleft() for _ in items]
-                    chunk = numbered(items, self._seed, epochs, position)
-                    chunk.cursors = column([call.places.popleft() for _ in items])[:, None]
+                    chunk = numbered(items, self._seed, call.epochs[: len(items)], position)
+                    chunk.cursors = column(call.places[: len(items)])[:, None]
+                    del call.epochs[: len(items)], call.places[: len(items)]
                     call.attribution.stamp(chunk.rows)
                     tuner.observe(len(items), 0, chunk.item_bytes)
                     position += len(items)

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from headrace.formats.source import Source
@@ -144,6 +144,10 @@ class Planner:
         # A later cache also stands before the input's steps, and keeps each input's samples apart.
         part.build([partial(_for_input, cache, number) for cache in self.caches[:1]])
         return part
+
+    def built(self) -> Recipe:
+        """The recipe before the operation that is being built, which must be one that does not fold."""
+        return replace(self.recipe, operations=tuple(self.operations[: -len(self.later) - 1]))
 
     def add(self, stage: Stage) -> None:
         """Append a stage to the chain. Steps that are still waiting will run after the stage."""

@@ -25,18 +25,24 @@ def identity(recipe: Recipe) -> dict[str, Any]:
     known, contents = description(recipe), sample_contents(recipe)
     mixes = [settings for part, _ in recipe.parts() if (settings := part.start.settings())]
     ranks = dict.fromkeys(filter(None, (op.rank_token(before, later) for op, before, later in recipe.walk())))
-    optional = {"contents": contents, "mixes": mixes, "ranks": ", ".join(ranks)}
+    repeats = " ".join(op.describe() for op, _, _ in recipe.walk() if op.name == "repeat")
+    optional = {"contents": contents, "mixes": mixes, "ranks": ", ".join(ranks), "repeats": repeats}
     return {"version": VERSION, **known, **{name: value for name, value in optional.items() if value}}
 
 
 def description(recipe: Recipe) -> dict[str, Any]:
     """What the cursor's meaning depends on. Maps may change, as may a size that nothing later counts in."""
+    shaping = shaping_operations(recipe)
+    tokens = (operation.state_token(shaping[at + 1 :]) for at, operation in enumerate(shaping))
+    return {"seed": recipe.seed, "data": recipe.start.data_token(), "recipe": " ".join(filter(None, tokens))}
+
+
+def shaping_operations(recipe: Recipe) -> list[Op]:
     shaping: list[Op] = []
     for operation in recipe.arranged():
         if operation.shapes_cursor(recipe, shaping):
             shaping.append(operation)
-    tokens = (operation.state_token(shaping[at + 1 :]) for at, operation in enumerate(shaping))
-    return {"seed": recipe.seed, "data": recipe.start.data_token(), "recipe": " ".join(filter(None, tokens))}
+    return shaping
 
 
 def checked_epoch(epoch: Any) -> int:
@@ -84,6 +90,11 @@ def cursor_of(state: Mapping[str, Any], ours: Mapping[str, Any], width: int) -> 
             "the state does not fit: it was saved with other data of the same size, or in another order. "
             "If every sample still has its place, delete the state's key 'contents'."
         )
+    if state["cursor"] and state.get("repeats", ours.get("repeats")) != ours.get("repeats"):
+        raise ValueError(
+            f"the state does not fit: it was saved with {state['repeats']!s:.200}, and after the first epoch "
+            "the order depends on that count. Change the count between two epochs."
+        )
     if len(state["cursor"]) not in (0, width):
         raise ValueError(
             f"the state does not fit: its cursor has {len(state['cursor'])} numbers, not {width}"
@@ -91,12 +102,16 @@ def cursor_of(state: Mapping[str, Any], ours: Mapping[str, Any], width: int) -> 
     return decode(state, needed=state["version"] == NEWER_VERSION)
 
 
-def run_state(identity: Mapping[str, Any], cursor: Cursor) -> dict[str, Any]:
-    return {**identity, **({"version": NEWER_VERSION} if needs_notes(cursor) else {}), **encode(cursor)}
+def run_state(identity: Mapping[str, Any], position: Position) -> dict[str, Any]:
+    """Less the epoch. In epoch 0 a repeat numbers its passes alike whatever its count, so that may change."""
+    known = {name: value for name, value in identity.items() if position.epoch or name != "repeats"}
+    return (
+        known | ({"version": NEWER_VERSION} if needs_notes(position.cursor) else {}) | encode(position.cursor)
+    )
 
 
 def loader_state(position: Position, identity: Mapping[str, Any]) -> dict[str, Any]:
-    return {"version": LOADER_VERSION, "epoch": position.epoch, "run": run_state(identity, position.cursor)}
+    return {"version": LOADER_VERSION, "epoch": position.epoch, "run": run_state(identity, position)}
 
 
 def loader_parts(state: Any) -> tuple[int, Mapping[str, Any]]:

@@ -116,6 +116,39 @@ def test_maps_and_the_number_of_epochs_may_change():
     assert values(hr.Pipeline(range(3)).map(lambda n: -n).repeat(2).prefetch(2), state) == [-2, 0, -1, -2]
 
 
+@pytest.mark.parametrize("source", [range(20), lambda: range(20)], ids=["indexed", "stream"])
+@pytest.mark.parametrize(
+    "later",
+    [
+        lambda pipe: pipe,
+        lambda pipe: pipe.batch(4),
+        lambda pipe: pipe.skip(1).take(15).flat_map(lambda n: [n, n]).batch(3).repeat(1),
+        lambda pipe: pipe.shard(0, 1).filter(bool),
+    ],
+)
+def test_a_take_may_grow(source, later):
+    small, large = (later(hr.Pipeline(source).take(count)) for count in (6, 11))
+    for count in range(len(values(small)) + 1):
+        first, state = stop_after(small, count)
+        assert np.hstack(first + values(large, state)).tolist() == np.hstack(values(large)).tolist()
+
+
+def test_a_loader_takes_a_larger_take():
+    pipe = hr.Pipeline(range(9)).shuffle().repeat()
+    with hr.Loader(pipe.take(5), output="numpy", workers=0, epoch=1) as loader:
+        first, state = list(itertools.islice(loader, 3)), loader.state_dict()
+    with hr.Loader(pipe.take(9), output="numpy", workers=0, state=state) as loader:
+        assert sorted(first + list(loader)) == list(range(9))
+
+
+def test_after_the_first_epoch_a_repeat_keeps_its_count():
+    pipe = hr.Pipeline(range(9)).shuffle()
+    with pipe.repeat(2).open(workers=0, epoch=1) as run:
+        _, state = next(run), run.state_dict()
+    with pytest.raises(ValueError, match=r"saved with repeat\(2\)"):
+        values(pipe.repeat(3), state)
+
+
 def test_data_is_recognised_by_names_and_sizes_wherever_it_lies(tmp_path):
     (tmp_path / "here").mkdir()
     for name in "abc":
@@ -146,6 +179,10 @@ TEN = hr.Pipeline(range(10))
         (TEN.sample([1, 2]), TEN.sample([2, 1])),
         (TEN.skip(1), TEN.skip(2)),
         (TEN.repeat(2), TEN),
+        (TEN.take(5), TEN.take(4)),
+        (TEN.take(5).shuffle(), TEN.take(6).shuffle()),
+        (TEN.take(5).repeat(2).skip(6), TEN.take(6).repeat(2).skip(6)),
+        (TEN.take(5).repeat(2).shard(0, 2), TEN.take(6).repeat(2).shard(0, 2)),
         (TEN.batch(2).take(3), TEN.batch(3).take(3)),
         (TEN.shard(0, 2).take(3), TEN.shard(0, 3).take(3)),
         (TEN.shard(0, 2, last="keep").filter(bool), TEN.shard(1, 2, last="keep").filter(bool)),

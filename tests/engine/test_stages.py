@@ -372,14 +372,36 @@ def test_a_corpus_beside_a_one_shot_stream_goes_on_in_its_place(step):
         assert [n for n in rest if n >= 0][:8] == [n for n in whole[done:] if n >= 0][:8]
 
 
-def test_a_shuffled_corpus_beside_a_one_shot_stream_repeats_nothing():
-    state = state_after(with_live().shuffle(16), 500)
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda pipe: pipe.shuffle(16),
+        lambda pipe: pipe.filter(lambda n: n % 5).shuffle(3).shuffle(9),
+        lambda pipe: pipe.flat_map(lambda n: [n, n]).shuffle(7),
+    ],
+)
+def test_a_shuffled_mix_with_a_one_shot_stream_loses_and_repeats_nothing(step):
+    def mixed():
+        live = hr.Pipeline(-n for n in range(1, 150))
+        return step(hr.mix([live, hr.Pipeline(range(200)).shuffle()], [1, 1], until="all"))
+
+    pipe, items, state = mixed(), [], None
+    for count in (40, 1, 2, 90, 3, 100, 20, None):
+        more, states = trace(pipe, count, state=state)
+        items, state = items + [item for item, *_ in more], states[-1]
+    whole = values(mixed())
+    assert sorted(n for n in items if n >= 0) == sorted(n for n in whole if n >= 0)
+    assert set(items) == set(whole)
     assert state["version"] == 2
-    before, after = values(with_live().shuffle(16), 500), values(with_live().shuffle(16), 500, state=state)
-    assert set(before) & set(after) == {-1}
+
+
+def test_shuffled_batches_of_a_mix_with_a_one_shot_stream_repeat_nothing():
+    state = state_after(with_live().batch(2).shuffle(16), 200)
+    before, after = (values(with_live().batch(2).shuffle(16), 200, state=each) for each in (None, state))
+    assert set(np.ravel(before)) & set(np.ravel(after)) == {-1}
     del state["notes"]  # As the first release saved it.
     with pytest.raises(ValueError, match="cannot be replayed"):
-        values(with_live().shuffle(16), 1, state=state)
+        values(with_live().batch(2).shuffle(16), 1, state=state)
 
 
 @pytest.mark.parametrize("size", [1, 50, 1500])

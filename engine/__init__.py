@@ -9,6 +9,7 @@ from headrace.loader import Loader
 from headrace.pipeline import Pipeline, concat, mix
 from headrace.pipeline import zip as zip
 from headrace.run import Run
+from headrace.runtime.stats import Stats
 from headrace.workers.process import Pool
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ __all__ = [
     "Pool",
     "Run",
     "SampleError",
+    "Stats",
     "concat",
     "formats",
     "mix",

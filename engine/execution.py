@@ -71,6 +71,7 @@ class Runtime:
         """Its own worker processes. A run that follows it may take them over."""
         self.earlier: list[Meter] = []
         """The meters of the run that it follows."""
+        self._replaced_earlier = 0
         self.error_log = ErrorLog(options.max_errors)
         self.ledger = Ledger({})
         self.transfers: Transfers | None = None
@@ -157,6 +158,11 @@ class Runtime:
         """One for each place where it reads a one-shot stream."""
         return [window for window in self.ledger.windows.values() if isinstance(window, Custody)]
 
+    @property
+    def replaced_workers(self) -> int:
+        programs = self._executors.programs if self.prepared else []
+        return self._replaced_earlier + sum(program.replaced_workers for program in programs)
+
     def prepare_steps(self) -> None:
         for step in self._executors.local:
             step.prepare()
@@ -165,6 +171,7 @@ class Runtime:
         """Before this starts and `other` is released, take over its workers, errors and stats."""
         self.pools, other.pools = other.pools, {}
         self.error_log, self.earlier = other.error_log, other.plan.meters
+        self._replaced_earlier = other.replaced_workers
 
     def _close_pools(self) -> None:
         while self.pools:

@@ -41,6 +41,7 @@ class Executors:
         self._arena, self._transfers, self._timeout, self._inline = arena, transfers, timeout, inline
         self._resources = ExitStack()
         self._on_loop: list[OnLoop] = []
+        self.programs: list[Program] = []
         self.of_stages: dict[Stage, Executor] = {}
         self.of_streams: dict[int, Executor] = {}
         """Keyed by the `id` of the stream."""
@@ -107,6 +108,7 @@ class Executors:
         return self._pools[key]
 
     def _sent(self, program: Program) -> None:
+        self.programs.append(program)
         self.snapshots.append(program.snapshot)
         self.copied += [step for steps in program.stages for step in steps]
 

@@ -251,7 +251,16 @@ class Run(Generic[T_co]):
             ...     run.stats().stages[-1].items
             4
         """
-        return summarise(self._started().plan.meters, self._waiting, self._working, usable_cpus())
+        runtime = self._started()
+        return summarise(
+            runtime.plan.meters,
+            self._waiting,
+            self._working,
+            usable_cpus(),
+            fetched=len(self._items) + (self._driver.queued if self._driver else 0),
+            errors=runtime.error_log.total,
+            replaced_workers=runtime.replaced_workers,
+        )
 
     def _started(self) -> Runtime:
         if not self._runtime.prepared:

@@ -9,6 +9,7 @@ import copy
 import time
 import weakref
 from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, Self, TypeVar
 
@@ -117,7 +118,16 @@ class DataLoader(torch.utils.data.DataLoader[T]):  # type: ignore[misc]
     def stats(self) -> Stats:
         """Return the time spent reading and collating in all epochs so far, the bottleneck and advice."""
         history = self._history
-        return summarise([history.meter], history.waiting, history.working, usable_cpus())
+        ready = history.poll_workers()
+        return summarise(
+            [history.meter],
+            history.waiting,
+            history.working,
+            usable_cpus(),
+            fetched=ready,
+            errors=0,  # As in torch, every error is raised.
+            replaced_workers=history.replaced_workers,
+        )
 
     def close(self) -> None:
         """Stop the workers, for good. Batches that were delivered stay valid, and so does `state_dict`."""
@@ -166,6 +176,7 @@ class _History:
         stage = "__iter__" if self.sampling.streams else "__getitem__"
         self.meter = Meter([Work(stage, True), Work(COLLATE, True)])
         self.waiting = self.working = 0.0
+        self.replaced_workers = 0
         self.__setstate__({})
 
     def __getstate__(self) -> dict[str, Any]:
@@ -224,6 +235,16 @@ class _History:
         self.meter.width = loader.num_workers or 1
         self.meter.place = DATALOADER if loader.num_workers else DATALOADER_INLINE
         return epoch
+
+    def poll_workers(self) -> int:
+        """Count the workers that were replaced since the last call. Return how many batches are ready."""
+        ready = 0
+        for group in list(self.all_groups):
+            with suppress(Error):  # The group's run has not started.
+                stats = group.loader.stats()
+                self.replaced_workers += stats.replaced_workers - group.replaced_workers
+                group.replaced_workers, ready = stats.replaced_workers, ready + stats.stages[-1].depth
+        return ready
 
     def close(self) -> list[WorkerGroup]:
         self.closed = True
@@ -315,6 +336,7 @@ class _Iterator:
         history.latest, epoch.paused = epoch, False
         if (queue := epoch.next_queue()) is None:
             epoch.ended = True
+            history.poll_workers()  # Before any group is dropped.
             self._groups.clear()
         elif queue.reader.workers:
             if len(self._groups) < len(epoch.queues):  # Start every replica before waiting for any.
@@ -326,6 +348,7 @@ class _Iterator:
     def _assign_workers(self, queue: TaskQueue, number: int) -> None:
         """Give a queue its workers. A new loop takes the warm ones, and an older loop then gets new ones."""
         loader, history = self._loader, self._history
+        history.poll_workers()  # Before any group is dropped.
         workers = 1 if history.sampling.streams else queue.reader.workers
         ready, signals_start = (loader.prefetch_factor or 2) * workers, workers < queue.reader.workers
         settings = workers, ready, loader.timeout, self._device, signals_start

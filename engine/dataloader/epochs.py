@@ -108,6 +108,8 @@ class WorkerGroup:
         pipe = pipe.stage(_with_start_signal) if signals_start else pipe
         self.loader = Loader(pipe.prefetch(ready), workers=workers, timeout=timeout or None)
         self.results: Any = None
+        self.replaced_workers = 0
+        """How many the DataLoader has counted."""
         self.queue: TaskQueue | None = None
         self.last_iterator: Callable[[], Any] = lambda: None
         """A weak reference to the iterator that these workers last served."""

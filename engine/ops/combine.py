@@ -388,7 +388,7 @@ class _Router(Combiner):
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
         shared, gathered = context.shared, 0
         last_asked: dict[int, int] = {}  # By input: the rows listed up to its last request.
-        listed: Channel[Chunk] = shared.channel(self.meter, Meter())
+        listed: Channel[Chunk] = shared.channel(Meter(blocked=self.meter.blocked), Meter())
         requests: list[Chunks] = [shared.channel(Meter(), input.stages[0].meter) for input in self.inputs]
         try:
             async with (

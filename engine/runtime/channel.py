@@ -7,6 +7,7 @@ from typing import Generic, Protocol, Self, TypeVar
 import anyio
 
 from headrace.runtime.budget import Budget
+from headrace.runtime.chunk import Chunk
 from headrace.runtime.stats import Meter
 from headrace.runtime.waiting import wake
 
@@ -57,6 +58,7 @@ class Channel(Generic[T]):
         weight = cargo.weight
         self._buffer.append((cargo, weight))
         self._budget.hold(weight)
+        self._sender.depth += _items_in(cargo)
         wake(self._sent)
 
     def finish(self, error: Exception | None = None) -> None:
@@ -78,6 +80,7 @@ class Channel(Generic[T]):
         if not self._buffer:
             raise self._error or StopAsyncIteration
         cargo, self._last_weight = self._buffer.popleft()
+        self._sender.depth -= _items_in(cargo)
         wake(self._taken)
         return cargo
 
@@ -95,5 +98,11 @@ class Channel(Generic[T]):
         self.release()
         left, self._buffer = self._buffer, deque()
         self._budget.release(sum(weight for _, weight in left))
+        self._sender.depth -= sum(_items_in(cargo) for cargo, _ in left)
         self.finish()
         return [cargo for cargo, _ in left]
+
+
+def _items_in(cargo: Cargo) -> int:
+    """Other cargo than chunks stands for work that is still under way."""
+    return len(cargo) if isinstance(cargo, Chunk) else 0

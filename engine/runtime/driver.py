@@ -39,6 +39,9 @@ class Runtime(Protocol):
 
 
 class Driver(ABC):
+    queued = 0
+    """How many items have left the last channel, and are yet to be fetched."""
+
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self.pid = runtime, os.getpid()
 
@@ -191,19 +194,24 @@ class OnPrivateLoop(Driver):
             self._taken.clear()
             request = output.request
             try:
-                self._messages.put(_Reply(request, await output.fetch(request)))
+                self._messages.put(self._counted(request, await output.fetch(request)))
             except Exception as error:
                 self._messages.put(_Reply(request, error))
             await self._taken.wait()
+
+    def _counted(self, request: Request, chunk: Chunk | None) -> _Reply:
+        self.queued = 0 if chunk is None else len(chunk)
+        return _Reply(request, chunk)
 
     def fetch(self) -> Chunk | None:
         """The next chunk, or None at the end. Meanwhile, this thread does any inline work."""
         while True:
             if callable(message := self._messages.get()):
                 message()
-            elif message.request in (None, self._runtime.output.request):
-                break
             else:
+                self.queued = 0
+                if message.request in (None, self._runtime.output.request):
+                    break
                 call_soon(self._loop, self._taken.set)
             del message  # A chunk of an earlier request must not keep its buffers during the wait.
         if isinstance(message.value, Exception):
@@ -215,6 +223,7 @@ class OnPrivateLoop(Driver):
         call_soon(self._loop, self._stopping.set)
         self._thread.join(_STOP_SECONDS)
         self._runtime.release()
+        self.queued = 0
         with contextlib.suppress(queue.Empty):
             while True:
                 self._messages.get_nowait()

@@ -26,6 +26,7 @@ class ErrorLog:
 
     def __init__(self, max_errors: int | None) -> None:
         self.errors: deque[SampleError] = deque(maxlen=_KEPT_ERRORS)
+        self.total = 0
         self._max_errors = max_errors
         self._samples: set[Hashable] = set()
 
@@ -37,6 +38,7 @@ class ErrorLog:
         if error.__cause__ is not None:
             flatten_traceback(error.__cause__)
         self.errors.append(error)
+        self.total += 1
         # A file's name must not forge a line of the log, or act on the terminal that shows it.
         text = _CONTROLS.sub(lambda control: ascii(control[0])[1:-1], str(error))
         _log.warning("Going on without a bad sample. %s", text, extra={"sample_error": error})

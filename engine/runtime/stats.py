@@ -4,9 +4,10 @@ import json
 import os
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 _LEAST_WAIT = 0.1  # A consumer that waits for a smaller share of its time is the bottleneck itself.
@@ -64,6 +65,8 @@ class Meter:
     trace: Callable[[list[Span], float], None] | None = None
     retries: int = 0
     """How many times its functions were called again after an exception."""
+    depth: int = 0
+    """How many of its items wait in channels now."""
 
     def resume(self, earlier: "Meter") -> None:
         """Continue from the totals of the same stage in an earlier run."""
@@ -87,11 +90,12 @@ class StageStats:
     """One step's totals.
 
     Attributes:
-        name: The step's name, as in `Pipeline.explain`.
+        name: The step's name, as in `Pipeline.explain`. Later steps of the same name end in " #2" and so on.
         items: How many items the step has taken.
         busy_seconds: The time spent working, summed over the workers.
         starved_seconds: The time spent waiting for input.
         blocked_seconds: The time spent waiting for room downstream.
+        depth: How many of the step's results wait in the channel after it now.
     """
 
     name: str
@@ -99,6 +103,7 @@ class StageStats:
     busy_seconds: float
     starved_seconds: float
     blocked_seconds: float
+    depth: int
 
 
 @dataclass(frozen=True)
@@ -109,6 +114,9 @@ class Stats:
         stages: The totals of each step, in order.
         bottleneck: The name of the slowest step, or `"consumer"`.
         advice: One sentence on what would make the run faster.
+        errors: How many times `on_error` has let a bad sample through.
+        retries: How many times a function was called again, under `retries`.
+        replaced_workers: How many worker processes or actors were replaced, because they died or hung.
 
     Example:
         >>> with hr.Pipeline(range(5)).map(abs, on="thread").open() as run:
@@ -120,6 +128,9 @@ class Stats:
     stages: tuple[StageStats, ...]
     bottleneck: str
     advice: str
+    errors: int
+    retries: int
+    replaced_workers: int
 
     def as_dict(self) -> dict[str, Any]:
         """The same figures as dicts and lists, ready for JSON."""
@@ -127,30 +138,56 @@ class Stats:
 
     def __str__(self) -> str:
         width = max(len(name) for name in ["stage", *(stage.name for stage in self.stages)])
-        lines = [f"{'stage':<{width}} {'items':>11} {'busy s':>9} {'starved s':>9} {'blocked s':>9}"]
+        lines = [f"{'stage':<{width}} {'items':>11} {'busy s':>9} starved s blocked s {'depth':>9}"]
         lines += [
             f"{stage.name:<{width}} {stage.items:>11,} {stage.busy_seconds:>9.2f} "
-            f"{stage.starved_seconds:>9.2f} {stage.blocked_seconds:>9.2f}"
+            f"{stage.starved_seconds:>9.2f} {stage.blocked_seconds:>9.2f} {stage.depth:>9,}"
             for stage in self.stages
         ]
+        if self.errors or self.retries or self.replaced_workers:
+            lines.append(
+                f"errors: {self.errors:,}, retries: {self.retries:,}, "
+                f"replaced workers: {self.replaced_workers:,}"
+            )
         return "\n".join([*lines, f"bottleneck: {self.bottleneck}", self.advice])
 
 
-def summarise(meters: Sequence[Meter], waiting: float, working: float, cpus: int) -> Stats:
-    """`waiting` and `working` are the consumer's seconds since its first item."""
-    stages = tuple(
-        StageStats(work.name, work.items, work.seconds, meter.starved.seconds, meter.blocked.seconds)
-        for meter in meters
-        for work in meter.works
-    )
+def summarise(
+    meters: Sequence[Meter],
+    waiting: float,
+    working: float,
+    cpus: int,
+    *,
+    fetched: int,
+    errors: int,
+    replaced_workers: int,
+) -> Stats:
+    """`waiting` and `working` are the consumer's seconds since its first item.
+
+    `fetched` is the number of finished items that are in no channel of `meters`, and not yet delivered.
+    """
+    stages: list[StageStats] = []
+    names: dict[int, str] = {}  # By the `id` of each Work.
+    uses: Counter[str] = Counter()
+    for each in meters:
+        for work in each.works:
+            uses[work.name] += 1
+            names[id(work)] = name = work.name + (f" #{uses[work.name]}" if uses[work.name] > 1 else "")
+            waits = each.starved.seconds, each.blocked.seconds
+            stages.append(StageStats(name, work.items, work.seconds, *waits, 0))
+        # A stage with no row of its own, such as the error policy, passes on the previous step's results.
+        stages[-1] = replace(stages[-1], depth=stages[-1].depth + each.depth)
+    stages[-1] = replace(stages[-1], depth=stages[-1].depth + fetched)
     elapsed, slowest = waiting + working, None
     meter = max((meter for meter in meters if meter.works), key=lambda meter: meter.load, default=None)
     if meter is not None and waiting >= _LEAST_WAIT * elapsed and meter.load >= working:
         work, load = max(meter.works, key=lambda work: work.seconds), meter.load or 1e-9
         busy, cores = load / (elapsed or load), meter.cpu_seconds / load
-        slowest = Slowest(work.name, meter.place, meter.width, busy, cores, work.runs_user_code)
+        slowest = Slowest(names[id(work)], meter.place, meter.width, busy, cores, work.runs_user_code)
     advice = advise(slowest, waiting / elapsed if elapsed else None, cpus)
-    return Stats(stages, "consumer" if slowest is None else slowest.step, advice)
+    bottleneck = "consumer" if slowest is None else slowest.step
+    retries = sum(meter.retries for meter in meters)
+    return Stats(tuple(stages), bottleneck, advice, errors, retries, replaced_workers)
 
 
 class Slowest(NamedTuple):

@@ -84,7 +84,13 @@ class Program:
     ) -> None:
         self.supervisor, self.stages, self.timeout = supervisor, stages, timeout
         self.number = next(_program_numbers)
+        self.replaced_workers = 0
+        self._counting = threading.Lock()
         self._closed_at: float | None = None
+
+    def count_replacement(self) -> None:
+        with self._counting:
+            self.replaced_workers += 1
 
     def _pickle(self, *, local: bool) -> wire.Parcel:
         names = ", ".join(map(name_of, self.stages))
@@ -281,6 +287,7 @@ class _WorkerThread(threading.Thread):
             started_at = self.worker.started_at if self.worker else 0
             self._end_worker()
             self._check_open(task.program)
+            task.program.count_replacement()
             task.record_death(lost, started_at)
             self._needs_start, self._preload = True, task.program
             raise Retry from None

@@ -1038,6 +1038,22 @@ def test_stats_count_the_samples(workers):
     assert stats.advice and all(stage.busy_seconds > 0 for stage in stats.stages)
 
 
+def test_stats_count_replaced_workers_and_ready_batches(tmp_path):
+    first_time = marker(tmp_path)
+
+    def collate(samples):
+        if first_time("death"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return samples
+
+    with hr.DataLoader(range(4), 2, num_workers=1, collate_fn=collate) as loader:
+        batches = iter(loader)
+        assert next(batches) == [0, 1]
+        eventually(lambda: loader.stats().stages[-1].depth == 1)
+        assert list(batches) == [[2, 3]] and len(list(loader)) == 2
+        assert loader.stats().replaced_workers == 1
+
+
 @pytest.mark.parametrize("workers", WORKERS)
 def test_advice_names_a_dataloaders_options(workers):
     with hr.DataLoader([0.02] * 12, None, collate_fn=time.sleep, num_workers=workers) as loader:

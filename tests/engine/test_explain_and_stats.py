@@ -1,11 +1,16 @@
 """Why is it slow? A pipeline's repr and explanation, a run's advice, and its timeline."""
 
+import asyncio
 import json
+import os
+import signal
+import threading
 import time
 from itertools import pairwise
 
 import numpy as np
 import pytest
+from watching import eventually, marker
 
 import headrace as hr
 from headrace import formats
@@ -121,6 +126,77 @@ def test_advice_follows_from_where_the_time_goes(ready_pool):
     assert advice_for(items.map(wait), workers=ready_pool).startswith("transformer(wait) waits for")
     assert "workers=0" in advice_for(items.map(spin), workers=0)
     assert "one item at a time" in advice_for(hr.Pipeline(map(wait, range(30))))
+
+
+def test_every_step_has_a_name_of_its_own_and_the_bottleneck_is_one_of_them():
+    quick, slow = (hr.Pipeline(range(10)).map(fn) for fn in (lambda item: item, lambda item: wait(item)))
+    with hr.zip([quick, slow]).open(workers=0) as run:
+        list(run)
+    stats = run.stats()
+    busy = {stage.name: stage.busy_seconds for stage in stats.stages}
+    assert isinstance(stats, hr.Stats) and len(busy) == len(stats.stages)
+    assert stats.bottleneck == max(busy, key=busy.get) == "transformer(<lambda>) #2"
+    assert stats.advice.startswith(stats.bottleneck)
+
+
+def test_depth_is_what_waits_after_each_step():
+    def depths():
+        return {stage.name: stage.depth for stage in run.stats().stages if stage.depth}
+
+    with hr.Pipeline(range(20)).map(abs, on="thread").batch(4).prefetch(5).open() as run:
+        for left in range(4, 0, -1):
+            next(run)
+            eventually(lambda left=left: depths() == {"pusher": left})
+    assert depths() == {}
+
+
+def test_depth_shows_the_queue_before_a_stage_that_is_stuck():
+    go = threading.Event()
+
+    def depths():
+        return {stage.name: stage.depth for stage in run.stats().stages}
+
+    async def stuck(items):
+        await asyncio.to_thread(go.wait)
+        async for item in items:
+            yield item
+
+    with hr.Pipeline(range(100)).stage(stuck).open() as run:
+        try:
+            eventually(lambda: depths()["reader"])
+            assert depths()["stage(stuck)"] == depths()["pusher"] == 0
+        finally:
+            go.set()
+        assert len(list(run)) == 100 and not any(depths().values())
+
+
+def test_the_total_of_errors_goes_past_those_that_are_kept():
+    pipe = hr.Pipeline(range(2400)).map(lambda number: 1 / (number % 2))
+    with pipe.open(workers=0, on_error="skip", max_errors=None) as run:
+        list(run)
+    assert (run.stats().errors, len(run.errors)) == (1200, 1000)
+    assert "errors: 1,200, retries: 0, replaced workers: 0" in str(run.stats())
+
+
+def test_a_loader_adds_up_errors_retries_and_replaced_workers_over_its_runs(tmp_path, pool):
+    first_time, data = marker(tmp_path), [0, 1, 2, 3]
+
+    def unlucky(number):
+        if number == 0 and first_time("death"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        if number == 3:
+            raise ValueError("always")
+        return number
+
+    pipe = hr.Pipeline(data).map(unlucky, retries=1).map(abs, on="thread")
+    with hr.Loader(pipe, output="numpy", workers=pool, on_error="skip") as loader:
+        assert len(list(loader)) == 3
+        data.append(4)  # The next epoch needs a new run.
+        assert len(list(loader)) == 4
+        stats = loader.stats()
+    assert (stats.errors, stats.retries, stats.replaced_workers) == (2, 2, 1)
+    with hr.Pipeline([1]).map(abs).open(workers=pool) as run:
+        assert list(run) == [1] and run.stats().replaced_workers == 0
 
 
 def test_the_trace_has_each_steps_work_in_lanes_that_never_overlap(tmp_path, pool):

@@ -191,7 +191,7 @@ def test_stats_count_items_and_go_into_json(pool):
     stages = {stage.pop("name"): stage for stage in json.loads(json.dumps(stats.as_dict()))["stages"]}
     assert [stages[name]["items"] for name in ("lister", "transformer(slow)", "batcher")] == [10, 10, 3]
     assert stages["transformer(slow)"]["busy_seconds"] >= 0.2
-    assert set(stages["lister"]) == {"items", "busy_seconds", "starved_seconds", "blocked_seconds"}
+    assert set(stages["lister"]) == {"items", "busy_seconds", "starved_seconds", "blocked_seconds", "depth"}
     assert all(name in str(stats) for name in stages)
 
 

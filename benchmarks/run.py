@@ -18,7 +18,7 @@ def parse_arguments() -> argparse.Namespace:
         "workloads",
         nargs="*",
         metavar="WORKLOAD",
-        help=f"of {', '.join(workload.names())}, or the group {', '.join(groups)} "
+        help=f"of {', '.join(workload.names())}, the group {', '.join(groups)}, or a .py file "
         "(default: all that need no GPU)",
     )
     add("--only", type=lambda text: text.split(","), metavar="NAMES", help="contenders, as in headrace,torch")
@@ -36,10 +36,16 @@ def parse_arguments() -> argparse.Namespace:
         options.seconds = 1.5 if options.quick else 6
     options.workloads = [name for given in options.workloads for name in groups.get(given, [given])]
 
-    fitting = [name for name in workload.names() if options.scale == 1 or workload.load(name).scalable]
+    known = [*workload.names(), *(name for name in options.workloads if name.endswith(".py"))]
+    try:
+        fitting = [name for name in known if workload.load(name).scalable or options.scale == 1]
+    except workload.NoWorkloadError as error:
+        parser.error(str(error))
     options.workloads = options.workloads or [name for name in fitting if not workload.load(name).gpu]
-    if unknown := set(options.workloads) - set(workload.names()):
-        parser.error(f"no workload {sorted(unknown)}; choose from {workload.names()}")
+    if unknown := set(options.workloads) - set(known):
+        parser.error(f"no workload {sorted(unknown)}; choose from {workload.names()}, or give a .py file")
+    if len(set(map(workload.title, options.workloads))) < len(set(options.workloads)):
+        parser.error("two of the workloads have one name, so one's results would replace the other's")
     if fixed := set(options.workloads) - set(fitting):
         parser.error(f"--scale does not apply to {sorted(fixed)}, only to {fitting}")
     entries = {entry for name in options.workloads for entry in workload.load(name).entries}
@@ -65,7 +71,7 @@ def main() -> int:
     suffix = "" if options.scale == 1 else f"-x{options.scale}"
     failed = False
     for name in options.workloads:
-        tables = []
+        tables, stem = [], workload.title(name) + suffix
         for cores in options.cores:
             table = schedule.run(name, cores, settings)
             if not table.results:
@@ -74,8 +80,8 @@ def main() -> int:
             failed |= any(result.status == "failed" for result in table.results)
             # Written after every table, so that a long run cut short keeps what it has measured.
             document = report.document(name, tables, settings)
-            (options.out / f"{name}{suffix}.json").write_text(json.dumps(document, indent=2) + "\n")
-            (options.out / f"{name}{suffix}.md").write_text(report.markdown(document))
+            (options.out / f"{stem}.json").write_text(json.dumps(document, indent=2) + "\n")
+            (options.out / f"{stem}.md").write_text(report.markdown(document))
         if tables:
             print(report.markdown(document))
     return int(failed)

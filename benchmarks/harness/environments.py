@@ -35,7 +35,7 @@ def interpreter(name: str | None) -> Path:
     if name in (None, "caffe"):  # Caffe's Python 3.6 cannot load the harness, so its contender starts it.
         return Path(sys.executable)
     if name not in PACKAGES:
-        raise InstallError(f"no environment {name!r}: add its packages to PACKAGES in {Path(__file__).name}")
+        raise InstallError(f"no environment {name!r}: add its packages to harness.PACKAGES")
     folder = CACHE / "envs" / name
     python, marker, wanted = folder / "bin" / "python", folder / "installed.txt", "\n".join(PACKAGES[name])
     if not python.exists():

@@ -29,7 +29,23 @@ def opened(batches: Iterable[Any]) -> Iterator[Iterator[Any]]:
 
 
 def rows(batch: Any) -> int:
-    return len(next(iter(batch.values())) if hasattr(batch, "keys") else batch)
+    """The length of the batch's first field."""
+    if hasattr(batch, "keys"):
+        return rows(next(iter(batch.values())))
+    return rows(batch[0]) if _is_tuple(batch) else len(batch)
+
+
+def _is_tuple(batch: Any) -> bool:
+    """Whether it holds fields, and not samples. torch's DataLoader gives a tuple's fields as a list."""
+    if not isinstance(batch, list):
+        return isinstance(batch, tuple)
+    return bool(batch) and _starts_with_tensor(batch[0])
+
+
+def _starts_with_tensor(field: Any) -> bool:
+    if hasattr(field, "keys") or isinstance(field, tuple | list):
+        return any(map(_starts_with_tensor, islice(field.values() if hasattr(field, "keys") else field, 1)))
+    return type(field).__module__ == "torch" and field.ndim > 0
 
 
 def rate(batches: Iterator[Any], seconds: float) -> float:
@@ -120,6 +136,8 @@ def first_batches(workload: Workload, batches: Iterator[Any]) -> Any:
 def _copy(batch: Any) -> Any:
     if hasattr(batch, "keys"):
         return {key: _copy(batch[key]) for key in batch}
+    if _is_tuple(batch):
+        return tuple(map(_copy, batch))
     if hasattr(batch, "__cuda_array_interface__"):
         return batch.cpu().numpy() if hasattr(batch, "cpu") else batch.get()
     return np.asarray(batch).copy()
@@ -128,6 +146,8 @@ def _copy(batch: Any) -> Any:
 def _join(batches: list[Any]) -> Any:
     if isinstance(batches[0], dict):
         return {key: _join([batch[key] for batch in batches]) for key in batches[0]}
+    if isinstance(batches[0], tuple):
+        return tuple(_join(list(field)) for field in zip(*batches, strict=True))
     return np.concatenate(batches)
 
 

@@ -11,18 +11,18 @@ from typing import Any
 
 from harness import environments
 from harness.schedule import Result, Settings, Table
-from harness.workload import cores, load
+from harness.workload import cores, load, title
 
 Json = dict[str, Any]
 
-# The Markdown names these; the JSON lists every package.
-HEADLINE_PACKAGES = {"caffe", "headrace", "numba", "numpy", "pillow"}.union(*environments.PACKAGES.values())
+# The Markdown names these and the peers' packages. The JSON lists every package.
+HEADLINE_PACKAGES = {"caffe", "headrace", "numba", "numpy", "pillow"}
 
 
 def document(name: str, tables: list[Table], settings: Settings) -> Json:
     used = dict.fromkeys(result.environment for table in tables for result in table.results)
     return {
-        "workload": name,
+        "workload": title(name),
         "description": load(name).description,
         "date": datetime.now(UTC).isoformat(timespec="seconds"),
         "settings": asdict(settings),
@@ -87,8 +87,9 @@ def markdown(document: Json) -> str:
         f"- {machine['cpu']}, {machine['cores']} cores, Python {machine['python']}, {document['date']}",
         f"- Rounds: {settings['rounds']}, of {document['window_seconds']:g} s each",
     ]
+    headline = HEADLINE_PACKAGES.union(*environments.PACKAGES.values())
     for environment, versions in document["versions"].items():
-        named = [f"{name} {version}" for name, version in versions.items() if name in HEADLINE_PACKAGES]
+        named = [f"{name} {version}" for name, version in versions.items() if name in headline]
         lines.append(f"- Environment `{environment}`: {', '.join(named)}")
     return "\n".join(lines) + "\n"
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from harness import environments
 from harness.launch import Job, MeasurementError, Task, launch
-from harness.workload import Role, load
+from harness.workload import Role, load, title
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def run(name: str, cores: int, settings: Settings) -> Table:
     data = workload.data(settings.scale) if workload.scalable else workload.data()
 
     def progress(result: Result, text: str) -> None:
-        print(f"{name}, cores={cores}, {result.name}: {text}", file=sys.stderr)
+        print(f"{title(name)}, cores={cores}, {result.name}: {text}", file=sys.stderr)
 
     def attempt(result: Result, task: Task, seconds: float) -> dict[str, Any]:
         """Measure, or record why not and return no figures. A contender that has failed stays out."""

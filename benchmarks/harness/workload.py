@@ -1,7 +1,8 @@
-"""What a file in `workloads/` declares, and how it is found."""
+"""What a workload's file declares, and how it is found."""
 
-import importlib
+import importlib.util
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,6 +16,10 @@ CHECKED_BATCHES = 2
 
 Role = Literal["headrace", "peer", "variant", "limit", "probe"]
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+class NoWorkloadError(Exception):
+    """A file cannot be loaded as a workload."""
 
 
 def cores() -> int:
@@ -72,8 +77,8 @@ class Entry:
 class Workload:
     """One job, and the contenders that do it.
 
-    A contender is a function from the data's path to an endless iterable of batches, each an array or a
-    mapping of arrays. It imports its library itself, because no environment has them all.
+    A contender is a function from the data's path to an endless iterable of batches, each an array, or a
+    mapping or tuple of arrays. It imports its library itself, because no environment has them all.
     """
 
     description: str
@@ -129,6 +134,27 @@ def groups() -> dict[str, list[str]]:
     return found
 
 
+def title(name: str) -> str:
+    """What a workload's results are called."""
+    return Path(name).stem.replace("_", "-")
+
+
 def load(name: str) -> Workload:
-    workload: Workload = importlib.import_module(f"workloads.{name.replace('-', '_')}").workload
+    """`name` is one of `names()`, or the path of a `.py` file in any folder."""
+    module = _module_at(Path(name)) if name.endswith(".py") else f"workloads.{name.replace('-', '_')}"
+    workload = getattr(importlib.import_module(module), "workload", None)
+    if not isinstance(workload, Workload):
+        raise NoWorkloadError(f"{name} does not define `workload = Workload(...)`")
     return workload
+
+
+def _module_at(file: Path) -> str:
+    """Make the file importable by name, as workers need it to be, and with it the modules beside it."""
+    if not (file := file.resolve()).is_file():
+        raise NoWorkloadError(f"there is no file {file}")
+    if str(file.parent) not in sys.path:
+        sys.path.append(str(file.parent))  # Last, so that nothing in the folder hides a library.
+    found = None if "." in file.stem else importlib.util.find_spec(file.stem)
+    if found is None or found.origin is None or Path(found.origin).resolve() != file:
+        raise NoWorkloadError(f"`import {file.stem}` does not give {file}. Rename the file")
+    return file.stem

@@ -109,6 +109,85 @@ def test_scale_reaches_the_data_and_gets_results_of_its_own(copy):
     assert (table["data"], table["fastest_peer"]) == ("Times 10.", None)
 
 
+OUTSIDE = """
+import itertools
+import time
+
+from beside import square
+from harness import Workload
+
+# Each reading of the clock is a second after the last, so a rate is the size of a batch.
+ticks = itertools.count()
+
+
+def check(path, output):
+    numbers, fields = output
+    assert numbers.tolist() == [*range(5)] * 2 and fields["square"].tolist() == [0, 1, 4, 9, 16] * 2
+
+
+def pair(number):
+    return number, {"square": square(number)}
+
+
+def timed(batches):
+    batches = iter(batches)
+    yield next(batches)
+    time.perf_counter = lambda: next(ticks)
+    yield from batches
+
+
+workload = Workload("Tuples.", check)
+
+
+@workload.headrace
+def headrace(path):
+    import headrace as hr
+
+    return timed(itertools.cycle(list(hr.Pipeline(range(5)).map(pair).batch(5))))
+
+
+@workload.peer("torch")
+def torch(path):
+    from torch.utils.data import DataLoader
+
+    return timed(itertools.cycle(list(DataLoader(list(map(pair, range(5))), 5))))
+"""
+
+
+@pytest.mark.parametrize("contender", ["headrace", pytest.param("torch", marks=pytest.mark.slow)])
+def test_a_workload_in_another_folder_with_batches_that_are_tuples(tmp_path, contender):
+    pytest.importorskip(contender)
+    (tmp_path / "my_tuples.py").write_text(OUTSIDE)
+    (tmp_path / "beside.py").write_text("def square(number): return number * number")
+
+    arguments = f"--only={contender}", "--quick", "--no-install", f"--out={tmp_path}"
+    done = run(ROOT / "benchmarks", tmp_path / "my_tuples.py", *arguments, XDG_CACHE_HOME=str(tmp_path))
+
+    assert done.returncode == 0, done.stderr
+    document = json.loads((tmp_path / "my-tuples.json").read_text())
+    assert document["workload"] == "my-tuples"
+    assert document["tables"][0]["results"][contender]["rounds"] == [5]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("absent.py", None, "there is no file"),
+        ("empty.py", "", "does not define `workload"),
+        ("json.py", WORKLOAD, "Rename the file"),
+        ("noop.py", WORKLOAD, "have one name"),
+    ],
+    ids=["absent", "empty", "hidden", "twice"],
+)
+def test_a_file_that_cannot_be_a_workload_is_refused(copy, tmp_path, name, text, message):
+    if text is not None:
+        (tmp_path / name).write_text(text)
+
+    done = run(copy, "noop", tmp_path / name)
+
+    assert done.returncode == 2 and message in done.stderr
+
+
 def test_scale_is_refused_for_data_of_a_fixed_size(copy):
     done = run(copy, "noop", "--scale=10")
 

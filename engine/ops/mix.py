@@ -15,7 +15,7 @@ import anyio.lowlevel
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.batch import RECEIPT
+from headrace.batch import RECEIPT, ROW_WIDTH
 from headrace.formats.columns import Ints
 from headrace.formats.errors import Error
 from headrace.ops.batch import Batch
@@ -32,11 +32,14 @@ from headrace.runtime.chunk import Chunk, new_rows
 from headrace.runtime.graph import Chunks, Context, Stage
 from headrace.runtime.order import Order
 from headrace.runtime.tuning import ChunkTuner
-from headrace.transforms.random import Draws, derive
+from headrace.transforms.random import Draws, Keys, derive
 
 UNTIL = ("first", "all")
 
 _MOST_ITEMS = 4096
+_MOST_INTEGERS = (
+    1 << 18
+)  # In the rows and cursors of draws that are only listed. They take a few milliseconds.
 
 
 @dataclass(frozen=True)
@@ -114,6 +117,7 @@ class Mix(Combination):
         for operation in dealing:
             if isinstance(operation, OrderOp):
                 operation.build(planner)
+                planner.plan.stages[-1].summary = f"{operation.name}: of the draws, before any item is made"
         self.add_router(planner, parts, orders, own)
 
     def route(self, positions: Ints, lengths: Sequence[int | None]) -> Route:
@@ -173,15 +177,18 @@ class _Chooser:
     def choose(self, epoch: int, numbers: Ints, going: NDArray[np.bool_]) -> Ints:
         """The pipeline for each of these draws, among those that are `going`."""
         keys, bounds = derive(derive(self._seed, epoch), numbers), self._weights.cumsum()
-        # The ranks' numbers are evenly spaced, so that even one step's items follow the weights.
-        uniform = (Draws(keys, 0).uniform(1)[0] + self._offset) % 1
-        choices: Ints = bounds.searchsorted(uniform * bounds[-1], "right")
+        choices: Ints = bounds.searchsorted(self._uniform(keys, 0, 1)[0] * bounds[-1], "right")
         if (again := ~going[choices]).any():
             # The shortest of exponential waits wins. Removing a loser changes no winner, so the result does
             # not depend on which ends have been found so far, and a state need not list them.
-            waits = -np.log1p(-((Draws(keys[again], 1).uniform(len(going))[going] + self._offset) % 1))
+            waits = -np.log1p(-self._uniform(keys[again], 1, len(going))[going])
             choices[again] = np.flatnonzero(going)[(waits / self._weights[going, None]).argmin(axis=0)]
         return choices
+
+    def _uniform(self, keys: Keys, salt: int, count: int) -> NDArray[np.float64]:
+        """The ranks' numbers are evenly spaced, so that even one step's items follow the weights."""
+        shifted = Draws(keys, salt).uniform(count) + self._offset
+        return np.asarray(shifted - np.floor(shifted))
 
     def end(self, number: int, going: NDArray[np.bool_], *, empty: bool) -> None:
         """Update `going`, now that a draw has found a pipeline at its end."""
@@ -257,10 +264,11 @@ class _DrawLister(Stage):
             ]
         )
         window = (ledger := context.shared.ledger).windows.get(self)
+        most = max(_MOST_ITEMS, _MOST_INTEGERS // (ROW_WIDTH + len(last)))
         while going.any():
             await budget.admit(self.meter.blocked)
             room = math.inf if window is None else await window.wait_for_room(self.meter.blocked)
-            numbers = drawn + np.arange(int(min(budget.rows * self._ranks, _MOST_ITEMS, room)))
+            numbers = drawn + np.arange(int(min(budget.rows * self._ranks, most, room)))
             choices = self._chooser.choose(context.epoch, numbers, going)
             if not len(possible := self._possible(choices, positions)):
                 self._chooser.end(choices[0], going, empty=not positions[choices[0]])
@@ -315,7 +323,7 @@ def fitted(recipe: Recipe, state: Mapping[str, Any]) -> tuple[Recipe, Mapping[st
         if replaying and state["cursor"] and (mix.weights, mix.until) != (old["weights"], old["until"]):
             raise ValueError(
                 f"the state does not fit: it was saved with the weights {list(old['weights'])} and "
-                f"until={old['until']!r}, and {replaying[0].describe()} needs those to make earlier items "
+                f"until={old['until']!r}, and {replaying[0].name} needs those to make earlier items "
                 "again. To change them within an epoch, put that step inside the pipelines of the mix."
             )
     return recipe, {**state, "data": recipe.start.data_token()}

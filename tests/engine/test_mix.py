@@ -378,6 +378,7 @@ def test_the_weights_may_change_at_a_resume(after):
         lambda pipe: pipe.shuffle(4),
         lambda pipe: pipe.flat_map(lambda item: [item] * 3),
         lambda pipe: pipe.cache(),
+        lambda pipe: pipe.map(abs, on="thread", concurrency=1, ordered=False),
         lambda pipe: hr.mix([pipe], [1]).stage(pairs),
     ],
 )

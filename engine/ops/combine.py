@@ -176,6 +176,8 @@ class Combination(Start):
 
     alike: ClassVar[bool] = True
     """Each of its items is one input's. Otherwise it is a tuple, with a field for each input."""
+    frees_idle: ClassVar[bool] = True
+    """Its router may take an input that has not been asked for a while to be finished."""
 
     @property
     def inputs(self) -> tuple[Recipe, ...]:
@@ -414,7 +416,8 @@ class _Router(Combiner):
                     self.tuner.observe(done, done * self._item_seconds(), item_bytes)
                     shared.budget.revise()
                     gathered += done
-                    self._free_idle(last_asked, gathered)
+                    if self._op.frees_idle:
+                        self._free_idle(last_asked, gathered)
         finally:
             listed.close()
 

@@ -50,6 +50,7 @@ class Mix(Combination):
     """False only to go on from a state of the first release, in which all ranks drew alike."""
 
     name = "mix"
+    frees_idle = False  # A pipeline that is seldom drawn would decode its block again for each item.
     drops_samples = (
         True  # Each pipeline is at an epoch of its own, so epochs arrive neither whole nor in order.
     )

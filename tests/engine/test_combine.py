@@ -297,6 +297,14 @@ def test_a_finished_input_frees_its_blocks(prepare):
     assert max(held) <= 16
 
 
+def test_a_pipeline_that_a_mix_seldom_draws_keeps_its_block():
+    Pages.loaded = loaded = []
+    pipe = hr.mix([hr.Pipeline(Pages()), hr.Pipeline([-1]).repeat()], [1, 600]).take(12_000).shard(0, 2)
+    with pipe.open(workers=0, max_ahead=200) as run:
+        assert sum(run.sources[0] == 0 for _ in run) > 3
+    assert len(loaded) == 1
+
+
 def test_an_empty_input_keeps_the_shuffle_by_blocks():
     assert "block shuffled" in hr.concat([hr.Pipeline(Pages()), hr.Pipeline([])]).shuffle().explain()
     assert read(hr.concat([hr.Pipeline([])]).shuffle()) == []

@@ -335,3 +335,20 @@ def test_a_run_with_bad_samples_resumes_after_every_item(pool, recipe, on_error)
         assume("cannot be taken out" not in str(error))
         raise
     check_resumes(pipe, pool, on_error=on_error)
+
+
+@settings(max_examples=50)
+@given(recipe=recipes(random=False), weight=st.sampled_from([1, 5, 1e-6]), cut=st.integers(0, 100))
+def test_a_mix_until_all_end_gives_each_recipe_whole_and_resumes_with_other_weights(recipe, weight, cut):
+    kind, length, steps = recipe
+    steps = [(*step[:3], "keep") if step[0] == "shard" else step for step in steps]
+    assume(all(step[0] != "sample" for step in steps) or steps == recipe[2])
+    expected = [as_delivered(item) for item in interpret(length, marked(kind, steps))]
+    pipe, state, seen = build(kind, length, steps), None, ([], [])
+    for weights, count in [([1, weight], cut % (2 * len(expected) + 1)), ([weight, 2], None)]:
+        with hr.mix([pipe, pipe], weights, until="all").open(workers=0, state=state) as run:
+            for value in itertools.islice(run, count):
+                item = Item(plain(value), run.ids.tolist(), run.mask.tolist(), run.epoch)
+                seen[run.sources.flat[0]].append(item)
+            state = json.loads(json.dumps(run.state_dict()))
+    assert seen == (expected, expected)

@@ -1,7 +1,9 @@
 """What a run owns: its plan, its executors and its buffers."""
 
+import asyncio
+import math
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
@@ -22,17 +24,18 @@ from headrace.ops.ranks import agreeing_group, as_kept, common_name, with_agreem
 from headrace.ops.slice import with_larger_takes
 from headrace.ops.stage import UserStage
 from headrace.plan import state as states
+from headrace.plan.contents import item_contents
 from headrace.plan.planner import Plan, compile_recipe
 from headrace.plan.recipe import Recipe
 from headrace.runtime.agreement import Agreement, numbered
-from headrace.runtime.backlog import Custody
+from headrace.runtime.backlog import Custody, backlog_of
 from headrace.runtime.budget import Budget
 from headrace.runtime.epochs import Output, Position
 from headrace.runtime.error_policy import ErrorLog
-from headrace.runtime.graph import Shared
-from headrace.runtime.ledger import Ledger
+from headrace.runtime.graph import Shared, Stage
+from headrace.runtime.ledger import Ledger, Window
 from headrace.runtime.stats import Meter, Timeline
-from headrace.stages.lister import Lister, StreamLister, windows_of
+from headrace.stages.lister import Lister, StreamLister, is_one_shot
 from headrace.stages.parser import Parse
 from headrace.stages.reader import Gather
 from headrace.workers.launchers import usable_cpus
@@ -74,6 +77,7 @@ class Runtime:
         self._replaced_earlier = 0
         self.error_log = ErrorLog(options.max_errors)
         self.ledger = Ledger({})
+        self.saved_heads = states.heads_of(options.state)
         self.transfers: Transfers | None = None
         self.timeline: Timeline | None = None
         self._agreement: Agreement | None = None
@@ -119,9 +123,11 @@ class Runtime:
             self.plan = compile_recipe(whole, count, options.join, self.transfers)
             for closer in self.plan.closers:
                 resources.callback(closer)
-            self.ledger.windows = windows_of(self.plan.all_stages, options.max_ahead)
+            self.ledger.windows = _windows(self.plan.all_stages, options.max_ahead)
             for custody in self.custodies:
                 resources.callback(custody.close)
+            for custody, head in zip(self.custodies, self.saved_heads, strict=False):
+                custody.resume(head)
             for opener in self.plan.openers:
                 opener()
             if options.trace is not None:
@@ -162,6 +168,14 @@ class Runtime:
     def replaced_workers(self) -> int:
         programs = self._executors.programs if self.prepared else []
         return self._replaced_earlier + sum(program.replaced_workers for program in programs)
+
+    def heads(self) -> list[str]:
+        return [custody.head() for custody in self.custodies]
+
+    def generator_loops(self) -> list[asyncio.AbstractEventLoop]:
+        """The loops on which earlier runs began to read its async generators."""
+        kept = (backlog_of(leaf.source) for leaf, _ in self.recipe.leaves() if leaf.one_shot)
+        return [each.loop for each in kept if each.loop is not None]
 
     def prepare_steps(self) -> None:
         for step in self._executors.local:
@@ -213,6 +227,26 @@ class Runtime:
             self._close_pools()
         if self._agreement is not None:
             self._agreement.close()
+
+
+def _windows(stages: Sequence[Stage], max_ahead: int | None) -> dict[Any, Window]:
+    """The window of each lister that needs one. They share `max_ahead`, each getting at least its demand."""
+    needs = {stage: stage.demand.least for stage in stages if stage.demand is not None}
+    if max_ahead is not None and max_ahead < (least := sum(needs.values())):
+        whose = "the source" if len(needs) == 1 else f"the {len(needs)} sources together"
+        raise ValueError(
+            f"max_ahead={max_ahead} could stall this pipeline for ever: its batches, buffers and shards hold "
+            f"{least} items of {whose} before it delivers one. Raise max_ahead to {least}, make those "
+            "smaller, or give batch a max_wait."
+        )
+    windows: dict[Any, Window] = {}
+    for stage, need in needs.items():
+        limit = math.inf if max_ahead is None else need + (max_ahead - least) // len(needs)
+        if isinstance(stage, StreamLister) and is_one_shot(stage.source):
+            windows[stage] = Custody(stage.source, limit, need, item_contents)
+        elif max_ahead is not None:
+            windows[stage] = Window(limit, need)
+    return windows
 
 
 class Changes:

@@ -24,7 +24,15 @@ from headrace.ops.mix import fitted
 from headrace.ops.ranks import as_kept, common_name
 from headrace.ops.slice import with_larger_takes
 from headrace.pipeline import Pipeline
-from headrace.plan.state import checked_epoch, cursor_of, identity, loader_parts, loader_state
+from headrace.plan.state import (
+    checked_epoch,
+    cursor_of,
+    heads_of,
+    identity,
+    loader_parts,
+    loader_state,
+    with_heads,
+)
 from headrace.run import Run, T_co
 from headrace.runtime.agreement import numbered
 from headrace.runtime.chunk import Chunk, is_tensor
@@ -175,6 +183,7 @@ class Loader(Generic[T_co]):
         self._source_epochs, self._named = SourceEpochs(self._recipe), epoch > 0
         self._name = numbered(f"loader/{common_name(self._recipe)}")  # The same on every rank.
         self._run: _LoaderRun | None = None
+        self._heads: list[str] = []  # Those of the state that was loaded.
         self._renewing = Lock()
         self._upcoming = Position(epoch)  # Where the next `for` starts.
         # What a state saves. None stands for the position after the run's last item.
@@ -232,7 +241,8 @@ class Loader(Generic[T_co]):
             position = self._upcoming
         elif progress is not None and progress.unused and run is not None:
             position = run.position_before
-        return loader_state(position, known)
+        heads = run._runtime.heads() if run is not None and run._runtime.prepared else self._heads
+        return loader_state(position, with_heads(known, heads if position.cursor else []))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next batch the one that followed when `state` was saved.
@@ -246,7 +256,7 @@ class Loader(Generic[T_co]):
         position = Position(epoch, cursor_of(saved, identity(recipe), len(saved["cursor"])))
         if self._recipe.one_shot and self._run is not None:
             raise Error(_READ_ONCE)
-        self._pipe = copy.copy(self._pipe)
+        self._pipe, self._heads = copy.copy(self._pipe), heads_of(saved)
         self._pipe._recipe = self._recipe = recipe
         self._from_lightning = None if (steps := fit_loop.trained_steps()) is None else (steps, position)
         self._restore(position)
@@ -363,6 +373,7 @@ class Loader(Generic[T_co]):
             if old is not None and same and old.serves(loop) and not old.is_stale(self._upcoming):
                 return
             run = _LoaderRun(self._pipe.open(**self._options), loop)
+            run._runtime.saved_heads = self._heads if self._upcoming.cursor else []
             if old is not None and old.serves(loop):
                 run.follow(old)
             self._position, self._run = self._here(), run

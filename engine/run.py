@@ -17,7 +17,7 @@ from headrace.execution import Runtime
 from headrace.formats.errors import Error, SampleError
 from headrace.ops.shard import Shard
 from headrace.plan.recipe import Recipe
-from headrace.plan.state import run_state
+from headrace.plan.state import run_state, with_heads
 from headrace.plan.text import name_of
 from headrace.runtime.chunk import Chunk
 from headrace.runtime.driver import OnCallersLoop, OnPrivateLoop
@@ -231,8 +231,9 @@ class Run(Generic[T_co]):
             [1, 2, 3]
         """
         runtime = self._started()
+        known = with_heads(runtime.identity, runtime.heads())
         position = self._position(self._last)
-        return run_state(runtime.identity, position) | ({"epoch": position.epoch} if position.epoch else {})
+        return run_state(known, position) | ({"epoch": position.epoch} if position.epoch else {})
 
     def _position(self, last: tuple[Chunk, int] | None) -> Position:
         """The position after the item `last`, or with None, the one where reading started."""

@@ -50,6 +50,11 @@ def sample_contents(recipe: Recipe) -> str:
         return ""
 
 
+def item_contents(item: Any) -> str:
+    """A short hash of a sample of one item's values."""
+    return _of_values([[item]])[:8]
+
+
 def _of_recipe(recipe: Recipe) -> str:
     parts = [*map(_of_recipe, recipe.inputs)]
     return digest(*map(str.encode, parts)) if any(parts) else _of_source(recipe.source)

@@ -6,9 +6,12 @@ import sys
 import threading
 import weakref
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
+
+from anyio.abc import ByteReceiveStream, UnreliableObjectReceiveStream
 
 from headrace.runtime.failure import describe
 from headrace.runtime.ledger import Scope, Window
@@ -17,6 +20,9 @@ lock = threading.RLock()  # The garbage collector may close a run on a thread th
 _backlogs: dict[int, "Backlog"] = {}
 _pinned: dict[int, Any] = {}  # Streams that allow no weak reference. Holding them keeps their ids unique.
 _MISSING = object()
+_HEAD_ITEMS = 8
+# These cannot start again. The last is the type of `iter(queue.get, None)`.
+_CHANNELS = UnreliableObjectReceiveStream, ByteReceiveStream, asyncio.StreamReader, type(iter(int, 0))
 
 
 @dataclass
@@ -31,6 +37,10 @@ class Backlog:
     """Why the stream stopped early, if no consumer has been told."""
     loop: asyncio.AbstractEventLoop | None = None
     """The loop of an async generator that has started and not ended."""
+    head: dict[int, str] = field(default_factory=dict)
+    """A hash of each of the stream's first items, by its place."""
+    head_left: list[int] = field(default_factory=lambda: list(range(_HEAD_ITEMS)))
+    """The places of those that no run has delivered or dropped. The next run takes them first."""
 
     def pop(self) -> list[Any]:
         """The first item, in a list that is empty if there is none."""
@@ -60,6 +70,11 @@ def backlog_of(stream: Any) -> Backlog:
         return _backlogs[key]
 
 
+def awaited_on(loop: asyncio.AbstractEventLoop) -> bool:
+    """Whether an async generator that is still in use would end with this loop."""
+    return any(backlog.loop is loop for backlog in _backlogs.copy().values())
+
+
 def _forget_unused() -> None:
     for key in list(_pinned):
         if sys.getrefcount(_pinned.get(key)) <= 2:  # The dict's reference, and the argument.
@@ -77,9 +92,14 @@ def _after_collection(phase: str, details: dict[str, int]) -> None:
 class Custody(Window):
     """A one-shot stream's window. It keeps the items themselves, and puts them in the backlog at the end."""
 
-    def __init__(self, stream: Any, limit: float, needed: int) -> None:
+    def __init__(self, stream: Any, limit: float, needed: int, hash: Callable[[Any], str]) -> None:
         super().__init__(limit, needed)
-        self.backlog = backlog_of(stream)
+        self.backlog, self.hash = backlog_of(stream), hash
+        self._is_channel = isinstance(stream, _CHANNELS)
+        self._head_receipts: dict[int, int] = {}  # By place.
+        self._saved_head: list[str] = []
+        self.restart: list[str] = []
+        """If the stream's first items have these hashes, it has started again since the state was saved."""
         self.taken: deque[Any] = deque()
         """The items that have no receipt yet. The reader appends them."""
         self.reader: Future[None] | None = None
@@ -92,6 +112,28 @@ class Custody(Window):
     def record(self, receipts: range, scopes: tuple[Scope, ...]) -> None:
         """The first of `taken` get the receipts."""
         self.open.update(zip(receipts, list(self.taken), strict=False))
+        for place, receipt in zip(self.backlog.head_left[len(self._head_receipts) :], receipts, strict=False):
+            self._head_receipts[place], self.backlog.head[place] = receipt, self.hash(self.open[receipt])
+
+    def resume(self, head: str) -> None:
+        """Go on from a state with this `head`. A stream that has already given items is going on too."""
+        self._saved_head = head.split()
+        if not self._is_channel and len(self.backlog.head_left) == _HEAD_ITEMS:
+            self.restart = self._saved_head
+
+    def head(self) -> str:
+        """For a state: the hashes of the first items, up to the last of them that will not come again."""
+        with lock:
+            gone = set(range(_HEAD_ITEMS)).difference(self._head_left())
+            head = self._saved_head or [self.backlog.head[at] for at in range(max(gone, default=-1) + 1)]
+        # A stream that gives one value again and again looks the same wherever it starts.
+        return "" if self._is_channel or len(head) > len(set(head)) == 1 else " ".join(head)
+
+    def _head_left(self) -> list[int]:
+        if self.closed:
+            return self._head_left_at_close
+        gone = {place for place, receipt in self._head_receipts.items() if receipt not in self.open}
+        return [place for place in self.backlog.head_left if place not in gone]
 
     def left_in(self, scope: Scope) -> list[int]:
         return []
@@ -104,7 +146,9 @@ class Custody(Window):
 
     def close(self) -> None:
         with lock:
-            self.closed, backlog = True, self.backlog
+            backlog = self.backlog
+            backlog.head_left = self._head_left_at_close = self._head_left()
+            self.closed = True
             if (reader := self.reader) is not None:
                 backlog.stragglers.add(reader)
                 reader.add_done_callback(backlog.stragglers.discard)

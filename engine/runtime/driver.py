@@ -8,12 +8,15 @@ import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import anyio
 
 from headrace.formats.errors import Error
 from headrace.memory.region import anonymous_file
+from headrace.runtime import backlog
+from headrace.runtime.backlog import awaited_on
 from headrace.runtime.chunk import Chunk
 from headrace.runtime.epochs import Output, Request
 from headrace.runtime.failure import raisable
@@ -22,6 +25,7 @@ from headrace.runtime.waiting import call_soon, in_thread
 
 _LOOP_DESCRIPTORS = 12
 _STOP_SECONDS = 1.0
+_LINGER_SECONDS = 0.1
 
 
 class Runtime(Protocol):
@@ -36,6 +40,8 @@ class Runtime(Protocol):
     async def run(self) -> None: ...
 
     def release(self) -> None: ...
+
+    def generator_loops(self) -> list[asyncio.AbstractEventLoop]: ...
 
 
 class Driver(ABC):
@@ -152,6 +158,35 @@ def _new_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
+_lingering: dict[asyncio.AbstractEventLoop, set[threading.Event]] = {}
+"""The private loops that have outlasted their runs, each with the `stopped` events of later runs on it."""
+os.register_at_fork(after_in_child=_lingering.clear)
+
+
+def _serve(loop: asyncio.AbstractEventLoop, drivers: "list[OnPrivateLoop]", stopped: threading.Event) -> None:
+    """A private loop's thread. It empties `drivers`, so that a lingering loop does not keep the run alive."""
+    with asyncio.Runner(debug=False, loop_factory=lambda: loop) as runner:
+        drivers.pop().serve(runner)
+        if awaited_on(loop):
+            _lingering[loop] = set()
+            stopped.set()
+            runner.run(_linger(loop))
+    stopped.set()
+
+
+async def _linger(loop: asyncio.AbstractEventLoop) -> None:
+    """Closing the loop would end the async generators that began on it, which a later run may go on with."""
+    while True:
+        await asyncio.sleep(_LINGER_SECONDS)
+        with backlog.lock:
+            if not awaited_on(loop) and not _lingering[loop]:
+                del _lingering[loop]
+                break
+    await asyncio.sleep(_LINGER_SECONDS)  # A generator that was just dropped gets a task for its clean-up.
+    if cleaning := asyncio.all_tasks() - {asyncio.current_task()}:
+        await asyncio.wait(cleaning, timeout=_STOP_SECONDS)
+
+
 class _Reply(NamedTuple):
     request: Request | None
     """None answers any request."""
@@ -164,22 +199,38 @@ class OnPrivateLoop(Driver):
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
         self._messages: queue.SimpleQueue[_Reply | Callable[[], None]] = queue.SimpleQueue()
-        self._loop = _new_loop()
+        self._taken, self._stopping, self._stopped = asyncio.Event(), asyncio.Event(), threading.Event()
+        self._thread: threading.Thread | None = None
         with contextlib.ExitStack() as undo:
-            undo.callback(self._loop.close)
+            with backlog.lock:
+                borrowed = next((loop for loop in runtime.generator_loops() if loop in _lingering), None)
+                (guests := set() if borrowed is None else _lingering[borrowed]).add(self._stopped)
+            self._loop = borrowed or _new_loop()
+            undo.callback(partial(guests.discard, self._stopped) if borrowed else self._loop.close)
             runtime.prepare(inline=self._messages.put)
             undo.callback(runtime.release)  # Starting the thread may fail.
-            self._taken, self._stopping = asyncio.Event(), asyncio.Event()
-            self._thread = threading.Thread(target=self._serve, name="headrace loop", daemon=True)
-            self._thread.start()
+            if borrowed:
+                asyncio.run_coroutine_threadsafe(self._serve_as_guest(guests), borrowed)
+            else:
+                arguments = self._loop, [self], self._stopped
+                self._thread = threading.Thread(None, _serve, "headrace loop", arguments, daemon=True)
+                self._thread.start()
             undo.pop_all()
 
-    def _serve(self) -> None:
+    def serve(self, runner: asyncio.Runner) -> None:
         try:
-            with asyncio.Runner(debug=False, loop_factory=lambda: self._loop) as runner:
-                runner.run(self._run())
+            runner.run(self._run())
         except BaseException as error:
             self._messages.put(_Reply(None, raisable(error)))
+
+    async def _serve_as_guest(self, guests: set[threading.Event]) -> None:
+        try:
+            await self._run()
+        except BaseException as error:
+            self._messages.put(_Reply(None, raisable(error)))
+        finally:
+            guests.discard(self._stopped)
+            self._stopped.set()
 
     async def _run(self) -> None:
         self._runtime.connect()
@@ -221,7 +272,8 @@ class OnPrivateLoop(Driver):
 
     def _close(self) -> None:
         call_soon(self._loop, self._stopping.set)
-        self._thread.join(_STOP_SECONDS)
+        if self._stopped.wait(_STOP_SECONDS) and self._thread and self._loop.is_closed():
+            self._thread.join()
         self._runtime.release()
         self.queued = 0
         with contextlib.suppress(queue.Empty):

@@ -10,12 +10,11 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from types import AsyncGeneratorType
 from typing import Any, NamedTuple, Self
 
 import anyio
@@ -135,14 +134,7 @@ class Feed:
     async def take(self, wanted: Callable[[], int]) -> list[Any]:
         """Up to `wanted()` items. The list is empty only at the stream's end."""
         self._wanted = wanted()
-        while True:
-            self._arrived.clear()
-            self._waiting = True  # Set before the check, so that a thread that adds an item now wakes us.
-            ended = self._ended
-            if self._items or ended:
-                break
-            await self._arrived.wait()
-        self._waiting = False
+        await self._wait_for_items(1)
         self._wanted = wanted()  # During the wait, a later stage may have found the items large.
         items = self._pop(self._wanted)
         if not self._items:
@@ -151,6 +143,17 @@ class Feed:
         if not items and self._error is not None:
             raise self._error
         return items
+
+    async def _wait_for_items(self, count: int) -> None:
+        """Or for the stream's end."""
+        while True:
+            self._arrived.clear()
+            self._waiting = True  # Set before the check, so that a thread that adds an item now wakes us.
+            ended = self._ended
+            if len(self._items) >= count or ended:
+                break
+            await self._arrived.wait()
+        self._waiting = False
 
     def _pop(self, most: int) -> list[Any]:
         return [self._items.popleft() for _ in range(min(most, len(self._items)))]
@@ -298,6 +301,28 @@ class _OneShotFeed(_CountedFeed):
         super().__init__(0, context, custody, copies=True)
         self._custody, self._items, self._left = custody, custody.taken, most
         self._stopped, self._is_generator = not most, False
+        self._restart = custody.restart[: int(min(len(custody.restart), custody.limit, most))]
+
+    async def take(self, wanted: Callable[[], int]) -> list[Any]:
+        if self._restart:
+            await self._refuse_restart()
+        return await super().take(wanted)
+
+    async def _refuse_restart(self) -> None:
+        """Hold the first items back for as long as they are those that the stream began with before."""
+        hashes, self._restart = self._restart, []
+        for count, expected in enumerate(hashes, 1):
+            self._wanted, self._weight = count, 0
+            self._make_room()
+            await self._wait_for_items(count)
+            with backlog.lock:
+                if len(self._items) < count or self._custody.hash(self._items[count - 1]) != expected:
+                    return
+        raise ValueError(
+            "the state does not fit: this one-shot stream begins with items that were delivered before the "
+            "state was saved, so it seems to have started again. Give Pipeline the function that makes the "
+            "stream, which a resume replays. If these are the remaining items, delete the key 'heads'."
+        )
 
     def _pop(self, most: int) -> list[Any]:
         with backlog.lock:
@@ -345,25 +370,28 @@ class _OneShotFeed(_CountedFeed):
                 return
             await completion(stragglers.pop())
 
-    async def _read_generator(self, stream: "AsyncGeneratorType[Any, Any]") -> None:
+    async def _read_generator(self, stream: AsyncGenerator[Any, Any]) -> None:
         """In a task that may outlive the run, since cancelling a generator's `anext` would end it."""
         kept = self._custody.backlog
         if kept.loop is not None and kept.loop.is_closed():
             raise Error(
                 "this async generator was closed along with the event loop of an earlier run, so its other "
-                "items cannot be read. Open all its runs on one loop, with `async with`"
+                "items cannot be read. Open all its runs on one loop"
             )
-        kept.loop, items = self._loop, _Unowned(stream)
+        kept.loop, items = kept.loop or self._loop, _Unowned(stream)
         task = self._loop.create_task(self._fill_on_loop(items), name="headrace stream")
+
+        def finished(_: object) -> None:
+            if not task.cancelled() and (task.exception() or items.has_ended()):
+                kept.loop = None
+
+        task.add_done_callback(finished)
         try:
             await asyncio.wait([task])
-            if stream.ag_frame is None and not task.cancelled():
-                kept.loop = None
             task.result()
         finally:
             self._stopped |= not task.done()
             self._make_room()
-            task.add_done_callback(lambda _: task.cancelled() or task.exception())  # `_calls` has noted it.
             items.cancel_once_unused(task)
 
     async def _fill_on_loop(self, stream: AsyncIterable[Any]) -> None:
@@ -403,32 +431,15 @@ class _Unowned:
     def __anext__(self) -> Any:
         return anext(self._generator())
 
+    def has_ended(self) -> bool:
+        return getattr(self._generator(), "ag_frame", None) is None
+
     def cancel_once_unused(self, task: asyncio.Task[None]) -> None:
         """Cancel the task that waits for the generator's next item, once no run could ever get that item."""
         if sys.getrefcount(self._generator()) <= 2:  # The pending `anext`'s reference, and the argument.
             task.cancel()
         elif not task.done():
             task.get_loop().call_later(_UNUSED_SECONDS, self.cancel_once_unused, task)
-
-
-def windows_of(stages: Sequence[Stage], max_ahead: int | None) -> dict[Any, Window]:
-    """The window of each lister that needs one. They share `max_ahead`, each getting at least its demand."""
-    needs = {stage: stage.demand.least for stage in stages if stage.demand is not None}
-    if max_ahead is not None and max_ahead < (least := sum(needs.values())):
-        whose = "the source" if len(needs) == 1 else f"the {len(needs)} sources together"
-        raise ValueError(
-            f"max_ahead={max_ahead} could stall this pipeline for ever: its batches, buffers and shards hold "
-            f"{least} items of {whose} before it delivers one. Raise max_ahead to {least}, make those "
-            "smaller, or give batch a max_wait."
-        )
-    windows: dict[Any, Window] = {}
-    for stage, need in needs.items():
-        limit = math.inf if max_ahead is None else need + (max_ahead - least) // len(needs)
-        if isinstance(stage, StreamLister) and is_one_shot(stage.source):
-            windows[stage] = Custody(stage.source, limit, need)
-        elif max_ahead is not None:
-            windows[stage] = Window(limit, need)
-    return windows
 
 
 def numbered(items: list[Any], seed: Keys, epoch: int | list[int], first: int) -> Chunk:

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import itertools
+import json
 import queue
 import weakref
 
@@ -10,7 +11,7 @@ import anyio
 import numpy as np
 import pytest
 from running import collect, collect_lists
-from watching import at_rest, eventually, soon
+from watching import at_rest, eventually, leaving_nothing, soon
 
 import headrace as hr
 
@@ -220,6 +221,93 @@ def test_a_generator_that_failed_unseen_fails_the_next_run():
         with pytest.raises(hr.Error, match="earlier run: KeyError"):
             next(run)
     assert collect(hr.Pipeline(stream)) == []
+
+
+def test_blocking_runs_go_on_with_an_async_generator_until_it_is_dropped():
+    closed = []
+
+    async def generator():
+        loop = asyncio.get_running_loop()
+        try:
+            for number in itertools.count():
+                await asyncio.sleep(0.001)
+                assert asyncio.get_running_loop() is loop
+                yield number
+        finally:
+            await asyncio.sleep(0.001)
+            closed.append(True)
+
+    with leaving_nothing():
+        pipe = hr.Pipeline(generator()).filter(bool).take(3)
+        assert [collect(pipe) for _ in range(3)] == [[1, 2, 3], [4, 5, 6], [7, 8, 9]]
+        assert not closed
+        del pipe
+        eventually(lambda: gc.collect() is None or closed)
+    with leaving_nothing():
+        pipe = hr.Pipeline(agenerator(range(5))).take(3)
+        assert [collect(pipe), collect(pipe)] == [[0, 1, 2], [3, 4]]
+
+
+def test_an_async_generator_whose_loop_has_closed_does_not_just_end():
+    async def two(pipe):
+        async with pipe.open() as run:
+            return [await anext(run), await anext(run)]
+
+    pipe = hr.Pipeline(agenerator(range(1000))).take(2)
+    assert asyncio.run(two(pipe)) == [0, 1]
+    with pytest.raises(hr.Error, match="closed along with the event loop"):
+        asyncio.run(two(pipe))
+
+
+def saved_after(pipe, count, **options):
+    with pipe.open(workers=0, **options) as run:
+        seen = flat(list(itertools.islice(run, count)))
+    return seen, json.loads(json.dumps(run.state_dict())), run.undelivered
+
+
+@pytest.mark.parametrize("count", [1, 3, 30])
+@pytest.mark.parametrize("name", ["nothing", "maps", "shuffle", "stage", "zip"])
+def test_a_state_goes_on_with_the_remaining_items_and_refuses_a_restart(name, count):
+    then, stream = KEEPING[name][0], STREAMS["generator"](range(999))
+    seen, state, left = saved_after(then(hr.Pipeline(stream)), count)
+    restarted = STREAMS["generator"](range(999))
+    for _ in range(2):
+        with pytest.raises(ValueError, match="started again"):
+            collect(then(hr.Pipeline(restarted)), state=state)
+    for rest in (stream, iter([*left, *range(len(seen + left), 999)])):
+        assert sorted(seen + flat(collect(then(hr.Pipeline(rest)), state=state))) == list(range(999))
+
+
+def test_a_restart_is_refused_after_several_runs_and_through_a_loader():
+    stream = iter(range(99))
+    saved_after(hr.Pipeline(stream), 3)
+    _, state, _ = saved_after(hr.Pipeline(stream), 20)
+    _, state, _ = saved_after(hr.Pipeline(iter(range(23, 99))), 20, state=state)
+    with pytest.raises(ValueError, match="started again"):
+        collect(hr.Pipeline(iter(range(99))), state=state, max_ahead=2)
+    with hr.Loader(hr.Pipeline(iter(range(9))), output="numpy") as loader:
+        next(iter(loader))
+        state = loader.state_dict()
+        list(loader)
+        at_end = loader.state_dict()
+    loader = hr.Loader(hr.Pipeline(iter(range(9))), output="numpy", state=state)
+    assert loader.state_dict() == state
+    with pytest.raises(ValueError, match="started again"):
+        list(loader)
+    assert list(hr.Loader(hr.Pipeline(iter(range(9))), output="numpy", state=at_end)) == list(range(9))
+
+
+def test_a_queue_may_give_the_same_items_after_a_resume():
+    def pipe():
+        items = queue.Queue()
+        for item in (0, 1, 2, None):
+            items.put(item)
+        return hr.Pipeline(iter(items.get, None))
+
+    _, state, _ = saved_after(pipe(), 2)
+    assert collect(pipe(), state=state) == [0, 1, 2]
+    with pytest.raises(ValueError, match="damaged"):
+        pipe().open(state=state | {"heads": [1]})
 
 
 class Item:

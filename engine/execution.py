@@ -125,7 +125,7 @@ class Runtime:
                 resources.callback(closer)
             self.ledger.windows = _windows(self.plan.all_stages, options.max_ahead)
             for custody in self.custodies:
-                resources.callback(custody.close)
+                resources.callback(custody.close, self.ledger)
             for custody, head in zip(self.custodies, self.saved_heads, strict=False):
                 custody.resume(head)
             for opener in self.plan.openers:

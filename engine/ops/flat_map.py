@@ -47,7 +47,8 @@ class Flatten(Stage):
             lists = [[item] if type(item) is Failure else item for item in chunk.data]
             sources, gaps = _first_real_rows(chunk)
             if delivered and not self._comes_again(sources[0], context):
-                delivered = 0
+                # A one-shot stream gives that item again only from its backlog.
+                delivered = min(delivered, ledger.pieces_settled(int(chunk.rows[0, RECEIPT])))
             if delivered and gaps[0] and context.note is None:
                 raise ValueError(
                     "the state counts the stand-ins for bad samples, which flat_map now leaves out"

@@ -30,12 +30,13 @@ from headrace.plan.recipe import Op, Recipe
 from headrace.plan.text import call_text, declared, name_of
 from headrace.runtime.chunk import Chunk
 from headrace.runtime.cursor import Noted, column, encode, needs_notes, number_of
+from headrace.runtime.feed import Feed
 from headrace.runtime.graph import Chunks, Context, helpers
 from headrace.runtime.ledger import Attribution
 from headrace.runtime.stats import Stopwatch
 from headrace.runtime.tuning import ChunkTuner
 from headrace.runtime.values import from_json, to_json
-from headrace.stages.lister import Feed, numbered
+from headrace.stages.lister import numbered
 from headrace.transforms.random import Keys, derive
 
 _TURN_SECONDS = 0.002
@@ -260,8 +261,8 @@ class _Call:
         self._has_notes = chunk.cursors.dtype == object
         epochs = chunk.rows[:, EPOCH].tolist()
         cursors = zip(*chunk.cursors.T.tolist(), strict=True)  # Lists would keep the garbage collector busy.
-        entries = zip(chunk.items(), cursors, epochs, masked, strict=True)
-        self._entries = iter(self.attribution.inputs(chunk.rows, entries, chunk.item_bytes))
+        items = self.attribution.inputs(chunk.rows, chunk.items(), chunk.item_bytes)
+        self._entries = zip(items, cursors, epochs, masked, strict=True)
 
     def _loggable(self, item: Any) -> Any:
         """An item that cannot be saved is an error only if someone asks for a state."""
@@ -303,7 +304,8 @@ class _Call:
                 self._is_running = False
                 place = self._place_of(item)
                 if self._has_ledger:
-                    self.attribution.yielded(dropped=place.number <= self._count)
+                    dropped = place.number <= self._count
+                    self.attribution.yielded(item, dropped=dropped, reads_ahead=self._reads_in_tasks)
                 if place.number > self._count:
                     self.places.append(place)
                     # What other tasks have read by now depends on timing, and draws must not.

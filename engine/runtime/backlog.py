@@ -14,7 +14,7 @@ from typing import Any
 from anyio.abc import ByteReceiveStream, UnreliableObjectReceiveStream
 
 from headrace.runtime.failure import describe
-from headrace.runtime.ledger import Scope, Window
+from headrace.runtime.ledger import Ledger, Scope, Window
 
 lock = threading.RLock()  # The garbage collector may close a run on a thread that holds the lock.
 _backlogs: dict[int, "Backlog"] = {}
@@ -37,6 +37,8 @@ class Backlog:
     """Why the stream stopped early, if no consumer has been told."""
     loop: asyncio.AbstractEventLoop | None = None
     """The loop of an async generator that has started and not ended."""
+    begun: int = 0
+    """How many of the items that `flat_map` made of the first waiting item were delivered or dropped."""
     head: dict[int, str] = field(default_factory=dict)
     """A hash of each of the stream's first items, by its place."""
     head_left: list[int] = field(default_factory=lambda: list(range(_HEAD_ITEMS)))
@@ -106,12 +108,16 @@ class Custody(Window):
         """Done when the reader has made its last call of the stream."""
         self.failure: BaseException | None = None
         """The error that ended a generator, until the consumer has had it."""
+        self.begun: dict[int, int] = {}
+        """The backlog's `begun`, by the receipt of that item."""
         self.closed = False
         self._left: list[Any] = []
 
     def record(self, receipts: range, scopes: tuple[Scope, ...]) -> None:
         """The first of `taken` get the receipts."""
         self.open.update(zip(receipts, list(self.taken), strict=False))
+        if receipts and self.backlog.begun:
+            self.begun[receipts[0]], self.backlog.begun = self.backlog.begun, 0
         for place, receipt in zip(self.backlog.head_left[len(self._head_receipts) :], receipts, strict=False):
             self._head_receipts[place], self.backlog.head[place] = receipt, self.hash(self.open[receipt])
 
@@ -144,11 +150,13 @@ class Custody(Window):
                 return self._left.copy()
             return [*self.open.copy().values(), *self.taken.copy(), *self.backlog.items()]
 
-    def close(self) -> None:
+    def close(self, ledger: Ledger) -> None:
         with lock:
             backlog = self.backlog
             backlog.head_left = self._head_left_at_close = self._head_left()
             self.closed = True
+            if first := list(self.open)[:1]:
+                backlog.begun = ledger.pieces_settled(*first)
             if (reader := self.reader) is not None:
                 backlog.stragglers.add(reader)
                 reader.add_done_callback(backlog.stragglers.discard)

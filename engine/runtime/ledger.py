@@ -79,8 +79,10 @@ class Window:
         if self.waiters:
             self._wake()
 
-    def absorb(self, receipt: int) -> None:
-        if self.limit < math.inf:
+    def mark(self, receipt: int, *, absorbed: bool) -> None:
+        if not absorbed:
+            self.absorbed.discard(receipt)
+        elif self.limit < math.inf:
             self.absorbed.add(receipt)
             self._wake()
 
@@ -96,24 +98,27 @@ class Window:
 class _Joint:
     """The receipts of some items, `parts`, which are settled once those of all that came of them are."""
 
-    __slots__ = "_ledger", "busy", "open", "parts"
+    __slots__ = "_ledger", "busy", "counted", "open", "parts", "pieces"
 
-    def __init__(self, ledger: "Ledger", parts: Collection[int]) -> None:
-        self._ledger, self.parts = ledger, parts
+    def __init__(self, ledger: "Ledger", parts: Collection[int], pieces: int = 0) -> None:
+        """`pieces` is how many items its one part was split into, if it was."""
+        self._ledger, self.parts, self.pieces = ledger, parts, pieces
+        self.counted = parts  # Those that are not absorbed while the joint is busy.
         self.open: set[int] = set()
         self.busy: set[int] = set()  # Open, and not absorbed.
 
     def settle(self, receipt: int) -> None:
         self.open.discard(receipt)
         if self.open:
-            self.absorb(receipt)
+            self.mark(receipt, absorbed=True)
         else:
             self._ledger.settle(self.parts)
 
-    def absorb(self, receipt: int) -> None:
-        self.busy.discard(receipt)
-        if not self.busy:
-            self._ledger.absorb(self.parts)
+    def mark(self, receipt: int, *, absorbed: bool) -> None:
+        was_busy = bool(self.busy)
+        (self.busy.discard if absorbed else self.busy.add)(receipt)
+        if bool(self.busy) != was_busy:
+            self._ledger.mark(self.parts if absorbed else self.counted, absorbed=absorbed)
 
 
 class Ledger:
@@ -150,11 +155,11 @@ class Ledger:
             if (owner := self._owners.pop(receipt, None)) is not None:
                 owner.settle(receipt)
 
-    def absorb(self, receipts: Iterable[int]) -> None:
-        """Record that a custom stage took these items, and asked for another before it yielded any."""
+    def mark(self, receipts: Iterable[int], *, absorbed: bool) -> None:
+        """An item is `absorbed` if a custom stage has taken it, and may have dropped it."""
         for receipt in receipts:
             if (owner := self._owners.get(receipt)) is not None:
-                owner.absorb(receipt)
+                owner.mark(receipt, absorbed=absorbed)
 
     def drop(self, rows: Rows, *kept: Rows) -> None:
         """Settle rows that a stage leaves out on purpose: `rows`, except for those in `kept`."""
@@ -176,10 +181,20 @@ class Ledger:
         first = self._issued
         for receipt, count in zip(receipts_of(rows), counts, strict=True):
             if count:
-                self.share(_Joint(self, [receipt]), count)
+                self.share(_Joint(self, [receipt], count), count)
             else:
                 self.settle([receipt])
         return np.arange(first, self._issued)
+
+    def pieces_settled(self, receipt: int) -> int:
+        """How many of the pieces of an item that was split are settled, in this run or an earlier."""
+        owners = self._owners.copy()
+        now = (
+            joint.pieces - len(joint.open)
+            for joint in set(owners.values())
+            if isinstance(joint, _Joint) and joint.pieces and receipt in joint.parts
+        )
+        return max(next(now, 0), getattr(owners.get(receipt), "begun", {}).get(receipt, 0))
 
     def still_open(self, receipts: Iterable[int]) -> list[int]:
         return list(filter(self._owners.__contains__, receipts))
@@ -209,13 +224,13 @@ class Attribution:
     """Tells which inputs of a custom stage its outputs come of, by the order in which it takes and yields.
 
     An output comes of the inputs that were taken since the previous output or, if there are none, of the same
-    inputs as that one.
+    inputs as that one. An output that is one of those inputs does not come of any later input.
     """
 
     def __init__(self, ledger: Ledger, *, saves_inputs: bool) -> None:
         """If the stage `saves_inputs` in the run's state, their first output settles them."""
         self._ledger, self._saves_inputs = ledger, saves_inputs
-        self._taken: deque[tuple[int, int]] = deque()  # Receipts and sizes, since the last output.
+        self._taken: deque[tuple[int, int, Any]] = deque()  # The receipt, size and item of each unused input.
         self._bytes = 0
         self._joint: _Joint | None = None
         self._hold = NO_RECEIPT  # Keeps the joint open while the stage may yield more.
@@ -227,27 +242,38 @@ class Attribution:
 
     def _inputs(self, rows: Rows, items: Iterable[Any], size: int) -> Iterator[Any]:
         for receipt, item in zip(receipts_of(rows), items, strict=True):
-            self._taken.append((receipt, size))
+            self._taken.append((receipt, size, item))
             self._bytes += size
             yield item
             self._ledger.settle([self._hold])  # The stage has asked for its next input.
             self._joint = None
             if self._taken:
-                self._ledger.absorb([receipt])
+                self._ledger.mark([receipt], absorbed=True)
             while self._bytes > _MOST_HELD_BYTES:  # A stage that adds up its inputs must not fill memory.
-                oldest, freed = self._taken.popleft()
+                oldest, freed, _ = self._taken.popleft()
                 self._bytes -= freed
                 self._ledger.settle([oldest])
 
-    def yielded(self, *, dropped: bool) -> None:
-        """Record an output, which is `dropped` if an earlier run has delivered it."""
-        if self._taken:
-            self._joint = _Joint(self._ledger, [receipt for receipt, _ in self._taken])
-            self._hold, self._bytes = self._ledger.share(self._joint), 0
-            self._taken.clear()
+    def yielded(self, item: Any, *, dropped: bool, reads_ahead: bool) -> None:
+        """Record an output, which is `dropped` if an earlier run has delivered it.
+
+        A stage `reads_ahead` if other tasks take its inputs. Each output then comes of one input alone.
+        """
+        count = len(self._taken)
+        if count > 1 and not self._saves_inputs:  # It may be passing on an item that it has held back.
+            same = (count - at for at, taken in enumerate(reversed(self._taken)) if taken[2] is item)
+            count = 1 if reads_ahead else next(same, count)
+        if count:
+            self._ledger.settle([self._hold])
+            used = [self._taken.popleft() for _ in range(count)]
+            self._bytes -= sum(size for _, size, _ in used)
+            self._joint = _Joint(self._ledger, [receipt for receipt, _, _ in used])
+            self._joint.counted = used[-1][:1]
+            self._ledger.mark(self._joint.counted, absorbed=False)
+            self._hold = self._ledger.share(self._joint)
         if not dropped:
             self._outputs.append(NO_RECEIPT if self._joint is None else self._ledger.share(self._joint))
-        if self._saves_inputs:
+        if self._saves_inputs or reads_ahead:
             self._ledger.settle([self._hold])
             self._joint = None
 
@@ -258,4 +284,4 @@ class Attribution:
 
     def returned(self, *, read_all: bool) -> None:
         """The stage has ended. If it had `read_all` its input, it has dropped what it did not use."""
-        self._ledger.settle([self._hold, *(receipt for receipt, _ in self._taken if read_all)])
+        self._ledger.settle([self._hold, *(receipt for receipt, _, _ in self._taken if read_all)])

@@ -32,6 +32,32 @@ async def fours(items):
             group = []
 
 
+async def one_behind(items):
+    held = []
+    async for item in items:
+        held.append(item)
+        if len(held) > 1:
+            yield held.pop(0)
+    for item in held:
+        yield item
+
+
+async def with_a_reader(items):
+    held = asyncio.Queue(3)
+
+    async def read():
+        async for item in items:
+            await held.put(item)
+        await held.put(None)
+
+    reader = asyncio.create_task(read())
+    try:
+        while (item := await held.get()) is not None:
+            yield [item]
+    finally:
+        reader.cancel()
+
+
 async def rare(items):
     async for item in items:
         if item % 40 == 39:
@@ -40,6 +66,11 @@ async def rare(items):
 
 async def echo(item):
     await asyncio.sleep(0)
+    return item
+
+
+async def uneven(item):
+    await asyncio.sleep(0.004 if item % 7 == 0 else 0)
     return item
 
 
@@ -62,6 +93,10 @@ KEEPING = {
     "two shuffles": (lambda pipe: pipe.shuffle(5).batch(2).shuffle(3), 13),
     "stage": (lambda pipe: pipe.stage(same).batch(4), 4),
     "grouping stage": (lambda pipe: pipe.stage(fours).batch(2), 8),
+    "stage that holds one back": (lambda pipe: pipe.stage(one_behind), 2),
+    "stage with a reader": (lambda pipe: pipe.stage(with_a_reader), 5),
+    "unordered": (lambda pipe: pipe.map(uneven, ordered=False).batch(4), 4),
+    "unordered flat_map": (lambda pipe: pipe.flat_map(lambda n: [-1, n], on="thread", ordered=False), 1),
     "flat_map": (lambda pipe: pipe.flat_map(lambda n: [-1, n]), 1),
     "mix": (lambda pipe: hr.mix([pipe, others().repeat()], [1, 1]).batch(4), 8),
     "concat": (lambda pipe: hr.concat([others().take(2), pipe]).batch(4), 8),
@@ -237,6 +272,7 @@ def test_blocking_runs_go_on_with_an_async_generator_until_it_is_dropped():
             await asyncio.sleep(0.001)
             closed.append(True)
 
+    collect(others())  # The process's first loop opens a pipe that stays.
     with leaving_nothing():
         pipe = hr.Pipeline(generator()).filter(bool).take(3)
         assert [collect(pipe) for _ in range(3)] == [[1, 2, 3], [4, 5, 6], [7, 8, 9]]
@@ -276,6 +312,20 @@ def test_a_state_goes_on_with_the_remaining_items_and_refuses_a_restart(name, co
             collect(then(hr.Pipeline(restarted)), state=state)
     for rest in (stream, iter([*left, *range(len(seen + left), 999)])):
         assert sorted(seen + flat(collect(then(hr.Pipeline(rest)), state=state))) == list(range(999))
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 4])
+def test_an_item_whose_new_items_were_partly_delivered_comes_again(count):
+    def pipe():
+        return hr.Pipeline(iter(range(0, 60, 3))).flat_map(lambda n: range(n, n + 3))
+
+    seen, _, _ = saved_after(again := pipe(), count)
+    assert collect(again) == list(range(count // 3 * 3, 60))
+    state, seen, exact = None, [], pipe()
+    for step in (count, 0, 1, count, 99):
+        more, state, _ = saved_after(exact, step, state=state)
+        seen += more
+    assert seen == list(range(60))
 
 
 def test_a_restart_is_refused_after_several_runs_and_through_a_loader():
@@ -406,6 +456,25 @@ def test_an_indexed_combination_is_one_source(kind):
         assert [first, *(batch.tolist() for batch in run)] == collect_lists(pipe)
 
 
+def test_max_ahead_bounds_the_items_behind_a_slow_unordered_call():
+    async def main():
+        taken, released = [], asyncio.Event()
+
+        async def score(item):
+            if item == 0:
+                await released.wait()
+            return item
+
+        pipe = counted("one-shot", taken).map(score, ordered=False)
+        async with pipe.open(max_ahead=3) as run:
+            for count in range(1, 21):
+                assert await anext(run) == count
+                assert len(taken) <= count + 3
+        assert run.undelivered == [0, *range(21, len(taken))]
+
+    asyncio.run(main())
+
+
 def test_max_ahead_holds_for_a_stream_in_a_worker(tmp_path):
     def stream():
         for number in range(30):
@@ -423,6 +492,7 @@ DROPPING = {
     "stage": lambda pipe: pipe.stage(rare).batch(2),
     "stages": lambda pipe: pipe.flat_map(lambda n: [n, n]).stage(same).stage(rare).batch(2),
     "flat_map": lambda pipe: pipe.flat_map(lambda n: [n] * 3 * (n % 40 == 39)).batch(4),
+    "unordered": lambda pipe: pipe.filter(lambda n: n % 40 == 39, ordered=False, concurrency=1).batch(2),
     "skip": lambda pipe: pipe.filter(bool).skip(200).batch(4),
     "shard": lambda pipe: pipe.filter(bool).shard(1, 3).batch(2),
     "bad samples": lambda pipe: pipe.map(lambda n: n // (n % 40 > 9)).batch(4),

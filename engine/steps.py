@@ -37,7 +37,7 @@ _REPORTS = 256  # A chunk of more rows than this has a quick function, and repor
 class Call(Step):
     """Replaces each item with what the function returns for it."""
 
-    runs_user_code = True
+    runs_user_code = calls_by_row = True
     keep: Callable[[Any], Any] | None = None
     """Turns a result into what is kept of it. This counts as part of the call."""
 
@@ -93,7 +93,7 @@ class Call(Step):
         weight: int,
         kind: type | None = None,
     ) -> Chunk:
-        """Scalars are left out of the `weight` of the results."""
+        """Scalars are left out of the `weight` of the results, so 0 means that all are scalars."""
         if weight and any(map(self._needs_awaiting, kinds_of(results))):
             for result in filter(inspect.iscoroutine, results):
                 result.close()
@@ -219,11 +219,20 @@ class Call(Step):
                     results[row] = await (retrying(row) if self.retries else try_once(row))
                 except Exception as error:
                     results[row] = Failure(error, self.name, fatal=chunk.members is not None)
+            if job.byte_limit is None:
+                return True
             weight += size_of(results[row])
-            return weight <= (job.byte_limit or math.inf)
+            return weight <= job.byte_limit
 
-        def finish() -> Chunk:
-            return self._finish(chunk, inputs, job, results, Failure in map(type, results), weight)
+        def finish(rows: list[int] | None) -> Chunk:
+            if rows is None:
+                return self._finish(chunk, inputs, job, results, Failure in map(type, results), weight or 1)
+            members = chunk.members and [chunk.members[row] for row in rows]
+            part = Chunk(chunk.rows[rows], chunk.cursors[: len(rows)], members=members)
+            made = [results[row] for row in rows]
+            for row in rows:  # Or a slow call would keep the others' results in memory.
+                results[row] = None
+            return self._finish(part, [inputs[row] for row in rows], job, made, Failure in map(type, made), 1)
 
         return Calls(len(inputs), make, finish)
 

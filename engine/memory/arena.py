@@ -292,6 +292,8 @@ class Slot(NamedTuple):
     """The chunk has been through the steps before this one."""
     is_early: Callable[[], bool] = bool
     """Returns True if the chunk must not start yet. The chunk then comes back with no work done."""
+    report: Callable[[Any], None] | None = None
+    """On the loop, it is called as rows finish, with a function that takes their numbers and result."""
 
     def place(self, path: Hashable | None, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         """This slot's rows of the column at `path`. With no path, or if they do not fit, a new array."""

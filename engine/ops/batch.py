@@ -60,7 +60,8 @@ class Batch(Op):
         images = planner.later_images()
         planner.collated |= planner.may_have_tensors or self.collate is not None
         if self.collate is None:
-            planner.steps.append(Pack(self.pad_value, images))
+            if planner.steps or not planner.plan.stages[-1].trickles:  # Or each item would cost a trip.
+                planner.steps.append(Pack(self.pad_value, images))
             planner.tensors = {name for name, stays in images.items() if stays}
             planner.borrowed = False
         else:

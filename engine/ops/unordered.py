@@ -3,12 +3,17 @@
 import asyncio
 from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from itertools import takewhile
-from typing import Any, cast
+from functools import partial
+from itertools import chain, count, repeat, takewhile
+from operator import itemgetter
+from typing import Any, NamedTuple, cast
 
+import anyio
 import numpy as np
 
+from headrace.batch import Rows
 from headrace.ops.batch import Batch
 from headrace.ops.delivery import Prefetch, ToDevice
 from headrace.ops.flat_map import FlatMap, Flatten
@@ -20,19 +25,17 @@ from headrace.ops.slice import Skip, Take
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import ImageFields, Op, Recipe
 from headrace.runtime.budget import Budget
-from headrace.runtime.chunk import Chunk
+from headrace.runtime.chunk import Chunk, bytes_per_item
 from headrace.runtime.cursor import Noted, column
-from headrace.runtime.dispatch import MapStage
-from headrace.runtime.failure import Failure, raisable
+from headrace.runtime.dispatch import CHECK_SECONDS, Collect, MapStage
+from headrace.runtime.failure import raisable
 from headrace.runtime.graph import Chunks, Context, Stage, helpers
 from headrace.runtime.stats import Meter
+from headrace.runtime.step import Result
 from headrace.runtime.tuning import ChunkTuner
-from headrace.runtime.waiting import Tasks, task_group
 
 _Path = tuple[int, ...]
 """Which of an item's outputs this is: its number in the list of each `flat_map`."""
-_Outputs = list[tuple[_Path, Chunk]]
-"""What came of one item, in order, as chunks of one row."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ class Unordered(Op):
                 operation.build(planner)
         planner.flush()
         parts = plan.stages[first_stage:]
-        del plan.stages[first_stage:], plan.tuners[first_tuner:]  # Their jobs always have one row.
+        del plan.stages[first_stage:], plan.tuners[first_tuner:]  # Their chunks are not tuned.
         plan.cursor_width = width
         planner.add(UnorderedStage(parts, tuner))
 
@@ -175,7 +178,7 @@ class _Progress:
             raise ValueError("the state is damaged: it lacks the note of ordered=False")
 
     def take(self, cursor: Sequence[Any]) -> int | None:
-        """The position of the next item, which has this cursor. None if it was delivered before the resume."""
+        """The position of the next item, which has this cursor. None if an earlier run delivered it."""
         at, before = self._position, self._cursor or [0] * len(cursor)
         self._position, self._cursor = at + 1, cursor
         if at < self._taken and at not in self._undone:
@@ -204,21 +207,21 @@ class _Progress:
 
 
 class UnorderedStage(Stage):
-    """Takes each item through its `parts`, which are map stages and `Flatten`s that do not run themselves."""
+    """Takes each item through its `parts`: map stages and `Flatten`s, which do not run by themselves."""
 
-    summary = "ordered=False: takes each item alone through the functions above, and sends it on when done"
-    counts = True
+    summary = "ordered=False: sends each item on as soon as the functions above are done with it"
+    counts = trickles = True
 
     def __init__(self, parts: Sequence[Stage], tuner: ChunkTuner) -> None:
         super().__init__()
         self.parts, self.tuner = parts, tuner
-        self.map_stages = [part for part in parts if isinstance(part, MapStage)]
+        self.map_stages = {at: part for at, part in enumerate(parts) if isinstance(part, MapStage)}
         for part in parts:
             part.meter.starved, part.meter.blocked = self.meter.starved, self.meter.blocked
 
     @property
     def width(self) -> int:
-        return sum(stage.tuner.width for stage in self.map_stages)
+        return sum(stage.tuner.width for stage in self.map_stages.values())
 
     def most_open(self, budget: Budget) -> int:
         """A current and a next item for each worker, unless those would pass the memory limit."""
@@ -227,132 +230,191 @@ class UnorderedStage(Stage):
         return min(2 * self.width, budget.most_items(self.tuner.item_bytes, 1))
 
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
-        async with helpers() as tasks:
-            await _Flow(self, context, tasks).run(inbox, outbox)
-
-    async def outputs_of(self, item: Chunk, context: Context, first: int = 0, path: _Path = ()) -> _Outputs:
-        """What the parts from `first` on make of a chunk of one row."""
-        for at, part in enumerate(self.parts[first:], first):
-            if item.all_failed:
-                break
-            if isinstance(part, Flatten):
-                items = await _laid_out(part, item, context)
-                return await self._outputs_of_each(items, context, at + 1, path)
-            assert isinstance(part, MapStage)
-            try:
-                item = await part.process_row(item, context)
-            except Exception as error:
-                return [(path, item.holding([Failure(error, part.steps[0].name, fatal=True)]))]
-            if not len(item):
-                return []
-        return [(path, item)]
-
-    async def _outputs_of_each(
-        self, items: list[Chunk], context: Context, first: int, path: _Path
-    ) -> _Outputs:
-        if first == len(self.parts):
-            return [((*path, number), item) for number, item in enumerate(items)]
-        made: list[_Outputs] = [[] for _ in items]
-        waiting = enumerate(items)
-
-        async def work() -> None:
-            for number, item in waiting:
-                made[number] = await self.outputs_of(item, context, first, (*path, number))
-
-        async with task_group() as tasks:
-            for _ in range(min(len(items), self.width)):
-                tasks.start_soon(work)
-        return [output for outputs in made for output in outputs]
+        flow = _Flow(self, context)
+        try:
+            async with helpers() as tasks:
+                tasks.start_soon(flow.admit_all, inbox)
+                await flow.send_all(outbox)
+        finally:
+            for future in flow.futures.copy():
+                future.cancel()
 
 
-class _Rows(list[Chunk]):
-    async def send(self, chunk: Chunk) -> None:
-        self.extend(chunk[row : row + 1] for row in range(len(chunk)))
+class _Output(NamedTuple):
+    path: _Path
+    row: list[int]
+    value: Any
+    members: Rows | None
 
 
-async def _laid_out(flatten: Flatten, item: Chunk, context: Context) -> list[Chunk]:
-    """The new items in one item's list, as chunks of one row."""
-    inbox = context.shared.channel(Meter(), Meter())
-    inbox.put(item)
-    inbox.finish()
-    await flatten.run(inbox, cast(Chunks, rows := _Rows()), replace(context, cursor=()))
-    return rows
+@dataclass(slots=True)
+class _Item:
+    """One of the stage's inputs. In the stage, a row's cursor is the item that it came of, and its path."""
+
+    position: int
+    outputs: list[_Output]
+    rows_left: int = 1
+    """How many rows that came of it are still among the parts."""
 
 
 class _Flow:
-    """One epoch of an `UnorderedStage`. One task admits the items, many await them, and one sends them on."""
+    """One epoch of an `UnorderedStage`."""
 
-    def __init__(self, stage: UnorderedStage, context: Context, tasks: Tasks) -> None:
-        self._stage, self._context, self._tasks = stage, context, tasks
-        self._progress = _Progress(context)
-        self._admitted: asyncio.Queue[tuple[int, Chunk]] = asyncio.Queue()
-        self._finished: deque[tuple[int, _Outputs]] = deque()
+    def __init__(self, stage: UnorderedStage, context: Context) -> None:
+        self._stage, self._context, self._progress = stage, context, _Progress(context)
+        self._waiting: dict[int, deque[Chunk]] = {at: deque() for at in stage.map_stages}
+        self._submitted = dict.fromkeys(stage.map_stages, 0)  # The rows that each one's executor has.
+        self.futures: set[Future[Result]] = set()
+        self._collectable: deque[tuple[int, Collect]] = deque()
+        self._finished: list[_Item] = []
         self._has_news, self._has_room = asyncio.Event(), asyncio.Event()
         self._ended = False
         self._error: Exception | None = None
 
-    async def run(self, inbox: Chunks, outbox: Chunks) -> None:
-        self._tasks.start_soon(self._admit_all, inbox)
-        while self._progress.open or not self._ended:
-            await self._has_news.wait()
-            await outbox.room()
-            self._has_news.clear()
-            self._send_finished(outbox)
-            self._has_room.set()
-        if self._error is not None:
-            raise self._error
-
-    async def _admit_all(self, inbox: Chunks) -> None:
-        progress, budget, workers = self._progress, self._context.shared.budget, 0
+    async def admit_all(self, inbox: Chunks) -> None:
         try:
             async for chunk in inbox:
-                for row, cursor in enumerate(chunk.cursors.tolist()):
-                    while len(progress.open) >= self._stage.most_open(budget):
+                while len(chunk):
+                    while not (room := self._room()):
                         self._has_room.clear()
                         await self._has_room.wait()
-                    if (at := progress.take(cursor)) is None:
-                        self._context.shared.ledger.drop(chunk.rows[row : row + 1])
-                        continue
-                    self._admitted.put_nowait((at, chunk[row : row + 1]))
-                    if workers < len(progress.open):
-                        self._tasks.start_soon(self._work)
-                        workers += 1
+                    self._admit(chunk[:room])
+                    chunk = chunk[room:]
                 del chunk
         except Exception as error:  # It follows the items that came before it.
             self._error = raisable(error)
         self._ended = True
         self._has_news.set()
 
-    async def _work(self) -> None:
-        while True:
-            at, item = await self._admitted.get()
-            self._finished.append((at, await self._stage.outputs_of(item, self._context)))
+    def _room(self) -> int:
+        """How many items to admit. Admitting several at a time shares the cost of a job among them."""
+        most = self._stage.most_open(self._context.shared.budget)
+        return room if (room := most - len(self._progress.open)) > most // 4 else 0
+
+    def _admit(self, chunk: Chunk) -> None:
+        positions = list(map(self._progress.take, chunk.cursors.tolist()))
+        if None in positions:
+            rows, chunk = chunk.rows, chunk.pick([row for row, at in enumerate(positions) if at is not None])
+            self._context.shared.ledger.drop(rows, chunk.rows)
+        if tickets := [(_Item(at, []), ()) for at in positions if at is not None]:
+            self._waiting[0].append(chunk.at(chunk.rows, column(tickets)[:, None]))
             self._has_news.set()
-            del item
 
-    def _send_finished(self, outbox: Chunks) -> None:
-        stage, progress, pieces, cursors = self._stage, self._progress, [], []
-        while self._finished:
-            at, outputs = self._finished.popleft()
-            paths = []
-            for path, piece in outputs:
-                if progress.was_delivered(at, path):
-                    self._context.shared.ledger.drop(piece.rows)
+    async def send_all(self, outbox: Chunks) -> None:
+        while self._progress.open or not self._ended:
+            await self._wait_for_news()
+            await outbox.room()
+            self._has_news.clear()
+            while self._collectable:
+                await self._collect(*self._collectable.popleft())
+            self._submit()
+            if self._finished:
+                self._send(outbox)
+        if self._error is not None:
+            raise self._error
+
+    async def _wait_for_news(self) -> None:
+        shared = self._context.shared
+        if not shared.timed:
+            await self._has_news.wait()
+            return
+        with anyio.move_on_after(CHECK_SECONDS):
+            await self._has_news.wait()
+        for stage in self._stage.map_stages.values():
+            shared.executors[stage].check()
+
+    def _submit(self) -> None:
+        for at, stage in self._stage.map_stages.items():
+            waiting = self._waiting[at]
+            while waiting and (room := 2 * stage.tuner.width - self._submitted[at]) > 0:
+                taken, future = stage.submit_unordered(
+                    waiting[0][:room], self._context, partial(self._notify, at)
+                )
+                self._submitted[at] += taken
+                if len(rest := waiting.popleft()[taken:]):
+                    waiting.appendleft(rest)
+                if future is not None:
+                    self.futures.add(future)
+                    future.add_done_callback(self.futures.discard)
+
+    def _notify(self, at: int, collect: Collect) -> None:
+        self._collectable.append((at, collect))
+        self._has_news.set()
+
+    async def _collect(self, at: int, collect: Collect) -> None:
+        given, made = collect()
+        self._submitted[at] -= len(given)
+        await self._pass_on(made, at + 1)
+        self._leave(given)
+
+    async def _pass_on(self, chunk: Chunk, at: int) -> None:
+        """Give new rows to the part `at`. Past the last part, they are outputs."""
+        tickets, parts = chunk.cursors[:, 0].tolist(), self._stage.parts
+        if at == len(parts):
+            entries = zip(chunk.rows.tolist(), chunk.items(), chunk.members or repeat(None), strict=False)
+            for (item, path), entry in zip(tickets, entries, strict=True):
+                item.outputs.append(_Output(path, *entry))
+        elif isinstance(flatten := parts[at], Flatten):
+            for row, (item, path) in enumerate(tickets):
+                if (parent := chunk[row : row + 1]).all_failed:
+                    await self._pass_on(parent, len(parts))
+                    continue
+                numbers = count()
+                for new in await _laid_out(flatten, parent, self._context):
+                    paths = column([(item, (*path, next(numbers))) for _ in range(len(new))])
+                    await self._pass_on(new.at(new.rows, paths[:, None]), at + 1)
+        elif tickets:
+            for item, _ in tickets:
+                item.rows_left += 1
+            self._waiting[at].append(chunk)
+
+    def _leave(self, given: Chunk) -> None:
+        for item, _ in given.cursors[:, 0].tolist():
+            item.rows_left -= 1
+            if not item.rows_left:
+                self._finished.append(item)
+
+    def _send(self, outbox: Chunks) -> None:
+        stage, progress, shared = self._stage, self._progress, self._context.shared
+        outputs: list[_Output] = []
+        cursors: list[list[Any]] = []
+        for item in self._finished:
+            first = len(outputs)
+            for output in sorted(item.outputs, key=itemgetter(0)):
+                if progress.was_delivered(item.position, output.path):
+                    shared.ledger.drop(np.array([output.row]))
                 else:
-                    paths.append(path)
-                    pieces.append(piece)
-            cursors += progress.finish(at, paths)
-        if item_bytes := max(each.tuner.item_bytes for each in stage.map_stages):
+                    outputs.append(output)
+            cursors += progress.finish(item.position, [output.path for output in outputs[first:]])
+            item.outputs.clear()  # A job that is still under way may refer to the item.
+        self._finished.clear()
+        item_bytes = max(each.tuner.item_bytes for each in stage.map_stages.values())
+        if item_bytes != stage.tuner.item_bytes:
             stage.tuner.observe(stage.width, 0, item_bytes)
-            self._context.shared.budget.revise()
-        if pieces:
-            outbox.put(_joined(pieces, cursors))
+            shared.budget.revise()
+        if outputs:
+            outbox.put(_chunk_of(outputs, cursors))
+        if self._room():
+            self._has_room.set()
 
 
-def _joined(pieces: list[Chunk], cursors: list[list[Any]]) -> Chunk:
-    rows = np.concatenate([piece.rows for piece in pieces])
-    entries = column([entry for cursor in cursors for entry in cursor]).reshape(len(rows), -1)
-    chunk = Chunk(rows, entries, item_bytes=max(piece.item_bytes for piece in pieces))
-    if all(piece.members is not None for piece in pieces):
-        chunk.members = [rows for piece in pieces for rows in piece.members or ()]
-    return chunk.holding([piece.items()[0] for piece in pieces])
+class _Sent(list[Chunk]):
+    async def send(self, chunk: Chunk) -> None:
+        self.append(chunk)
+
+
+async def _laid_out(flatten: Flatten, parent: Chunk, context: Context) -> list[Chunk]:
+    """The new items in the list of one row. It never waits."""
+    inbox = context.shared.channel(Meter(), Meter())
+    inbox.put(parent.at(parent.rows, np.zeros((1, 1), np.int64)))
+    inbox.finish()
+    await flatten.run(inbox, cast(Chunks, sent := _Sent()), replace(context, cursor=()))
+    return sent
+
+
+def _chunk_of(outputs: list[_Output], cursors: list[list[Any]]) -> Chunk:
+    _, rows, values, members = map(list, zip(*outputs, strict=True))
+    entries = column([*chain.from_iterable(cursors)]).reshape(len(rows), -1)
+    chunk = Chunk(np.array(rows, np.int64), entries, item_bytes=bytes_per_item(values, len(values)))
+    chunk.members = None if any(each is None for each in members) else members
+    return chunk.holding(values)

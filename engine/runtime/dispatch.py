@@ -3,9 +3,10 @@
 import asyncio
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 
 from headrace.formats.source import Source
 from headrace.memory.arena import Slab, Slot
@@ -15,11 +16,15 @@ from headrace.runtime.chunk import Chunk
 from headrace.runtime.failure import raisable
 from headrace.runtime.graph import Chunks, Context, Shared, Stage, helpers
 from headrace.runtime.stats import Meter, Work
-from headrace.runtime.step import NO_ROWS, Result, Step
+from headrace.runtime.step import AUTO, NO_ROWS, Result, Step
 from headrace.runtime.tuning import ChunkTuner, next_cut
-from headrace.runtime.waiting import completion
+from headrace.runtime.waiting import call_soon, completion
 
-_CHECK_SECONDS = 0.1
+CHECK_SECONDS = 0.1
+"""How often a stage that waits asks its executor about the run's timeout."""
+
+Collect = Callable[[], tuple[Chunk, Chunk]]
+"""Gives some submitted rows that are done, and what the steps made of them. It raises a job's error."""
 
 
 @dataclass
@@ -107,16 +112,37 @@ class MapStage(Stage):
                 if unwanted.future is not None:
                     unwanted.future.cancel()
 
-    async def process_row(self, chunk: Chunk, context: Context) -> Chunk:
-        """Send one row to the executor, as a job of its own. For a stage that uses this one without `run`."""
+    def submit_unordered(
+        self, chunk: Chunk, context: Context, notify: Callable[[Collect], None]
+    ) -> tuple[int, Future[Result] | None]:
+        """For a stage that uses this one without `run`: submit the first rows, and return their count.
+
+        `notify` is called on the loop whenever some of them are done. So that no row waits for another, a job
+        has just one row, unless its executor can report each row by itself.
+        """
+        step, loop = self.steps[0], asyncio.get_running_loop()
+        # An autoscaler learns from whole jobs.
+        reports = self.on == "loop" and step.calls_by_row and step.concurrency != AUTO
+        chunk = chunk if reports else chunk[:1]
         if self._skips(chunk):
-            return chunk
-        pending = self._submit(chunk, Slab(context.shared.arena, 1), 0, context)
-        try:
-            return await self._collect(deque([pending]), context)
-        finally:
-            assert pending.future is not None
-            pending.future.cancel()
+            notify(lambda: (chunk, chunk))
+            return len(chunk), None
+        bare = Chunk(chunk.rows, chunk.cursors)
+
+        def collect(take: Callable[[], tuple[list[int], Result]]) -> tuple[Chunk, Chunk]:
+            rows, result = take()
+            given = Chunk(bare.rows[rows], bare.cursors[rows])
+            return given, self._accept(_Pending(given, 0), result, context)
+
+        def ended(future: Future[Result]) -> None:
+            if not future.cancelled() and (not reports or future.exception()):
+                call_soon(loop, notify, partial(collect, lambda: ([0], future.result())))
+
+        report = (lambda take: notify(partial(collect, take))) if reports else None
+        slot = Slot(Slab(context.shared.arena, len(chunk)), 0, len(chunk), None, report=report)
+        future = context.shared.executors[self].submit(chunk.at(chunk.rows, NO_ROWS), slot)
+        future.add_done_callback(ended)
+        return len(chunk), future
 
     async def _submit_all(
         self, inbox: Chunks, futures: Channel[_Pending], turns: _Turns, context: Context
@@ -197,20 +223,24 @@ class MapStage(Stage):
 
     async def _collect(self, due: deque[_Pending], context: Context) -> Chunk:
         """Take the first of `due`, when it is done. Rows that its job left undone take its place."""
-        pending, budget = due[0], context.shared.budget
+        pending = due[0]
         if pending.future is None:
             return due.popleft().chunk
         if not pending.future.done():
             await self._wait_for(pending.future, context.shared)
         result = pending.future.result()
         due.popleft()
-        rows = pending.chunk.rows
-        undone = (rows[rest.cursors[:, 0]] for _, rest in result.rests)
-        context.shared.ledger.drop(rows, rows[result.kept], *undone)  # The rows that a filter left out.
         for first_step, rest in reversed(result.rests):
             numbers = rest.cursors[:, 0]
             rest = rest.at(pending.chunk.rows[numbers], pending.chunk.cursors[numbers])
             due.appendleft(_Pending(rest, pending.item_bytes, first_step=first_step))
+        return self._accept(pending, result, context)
+
+    def _accept(self, pending: _Pending, result: Result, context: Context) -> Chunk:
+        """Account for a job's result, and give its chunk back its rows and cursors."""
+        rows = pending.chunk.rows
+        undone = (rows[rest.cursors[:, 0]] for _, rest in result.rests)
+        context.shared.ledger.drop(rows, rows[result.kept], *undone)  # The rows that a filter left out.
         if not result.taken:
             return pending.chunk[:0]
         self.meter.width = self.tuner.width
@@ -224,7 +254,7 @@ class MapStage(Stage):
         self.tuner.observe(result.taken, result.seconds, result.item_bytes, result.peak_bytes)
         if result.rests:
             self.tuner.items = min(self.tuner.items, result.taken)
-        budget.revise()
+        context.shared.budget.revise()
         chunk = result.chunk.at(pending.chunk.rows[result.kept], pending.chunk.cursors[result.kept])
         chunk.item_bytes = max(result.item_bytes, pending.item_bytes)
         return chunk
@@ -232,7 +262,7 @@ class MapStage(Stage):
     async def _wait_for(self, future: Future[Result], shared: Shared) -> None:
         done = completion(future)
         while shared.timed and not future.done():
-            await asyncio.wait([done], timeout=_CHECK_SECONDS)
+            await asyncio.wait([done], timeout=CHECK_SECONDS)
             shared.executors[self].check()
         await done
 

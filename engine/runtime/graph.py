@@ -94,6 +94,8 @@ class Stage(ABC):
     """It adds a number of its own to each cursor, with `Chunk.counted`."""
     demand: Demand | None = None
     """For a lister that decides which source items are taken. It must keep within its window."""
+    trickles = False
+    """It sends a few items at a time, as they become ready."""
 
     def __init__(self, name: str | None = None) -> None:
         self.meter = Meter([Work(name)] if name else [])

@@ -99,8 +99,8 @@ class Calls(NamedTuple):
     total: int
     make: Callable[[int], Awaitable[bool]]
     """Makes the call with this number. The calls start in order, and no more start after one gives False."""
-    finish: Callable[[], Chunk]
-    """The step's output, once every call that started has ended."""
+    finish: Callable[[list[int] | None], Chunk]
+    """The output of these calls, which have ended. With None, that of every call that started."""
 
 
 class _FrozenWhenMade(ABCMeta):
@@ -130,6 +130,8 @@ class Step(metaclass=_FrozenWhenMade):
     """It may give fewer rows than it gets."""
     light = False
     """It is so cheap that it can join a map stage of any concurrency."""
+    calls_by_row = False
+    """On the loop, it makes one call for each row."""
     asks_source = False
     """It makes one call of a source for many rows. Such a call may have a fixed cost."""
     fills_batch = False
@@ -171,7 +173,7 @@ class Step(metaclass=_FrozenWhenMade):
             made.append(await self.on_loop(chunk, job, timeout))
             return True
 
-        return Calls(1, make, made.pop)
+        return Calls(1, make, lambda _: made.pop())
 
     def skips(self, chunk: Chunk) -> bool:
         """True if it would leave the chunk as it is, so that it need not be submitted."""

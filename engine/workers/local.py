@@ -70,6 +70,7 @@ class _LoopTask(Task):
         self._step, self._timeout, self._job = step, timeout, Job.of(slot)
         self._calls: Calls | None = None
         self._started, self._total, self._seconds = 0, 1, 0.0
+        self._reported: list[int] = []  # Rows that are done, and that `slot.report` has yet to take.
         self._lanes: set[asyncio.Task[Any]] = set()  # Those that are in one of its calls.
         self.future.add_done_callback(partial(_cancel_all, self._lanes))
 
@@ -85,28 +86,42 @@ class _LoopTask(Task):
                 self._calls = self._step.calls(numbered(self.chunk), self._job, self._timeout)
                 self._total = self._calls.total
             self._lanes.add(lane)
-            self._started, started_at = self._started + 1, time.perf_counter()
+            number, self._started, started_at = self._started, self._started + 1, time.perf_counter()
             try:
-                if not await self._calls.make(self._started - 1):
+                if not await self._calls.make(number):
                     self._total = self._started
             finally:
                 self._lanes.remove(lane)
                 if self.future.done():  # Only this chunk was cancelled, so the lane goes on to the others.
                     lane.uncancel()
             self._seconds += time.perf_counter() - started_at
+            if report := self.slot.report:
+                self._reported.append(number)
+                if len(self._reported) == 1:
+                    report(self._take_reported)
             if not self._lanes and self._started == self._total and not self.future.done():
-                self.future.set_result(self._result(self._calls.finish()))
+                self.future.set_result(result_of(self.chunk[:0], [], 0) if report else self._whole_result())
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             if not self.future.done():
                 self.future.set_exception(raisable(error))
             if isinstance(error, asyncio.CancelledError) and lane.cancelling():
                 raise
 
-    def _result(self, done: Chunk) -> Result:
-        job = self._job
-        taken = job.cut or len(self.chunk)
+    def _whole_result(self) -> Result:
+        return with_rest(self._result(None), self.chunk)
+
+    def _take_reported(self) -> tuple[list[int], Result]:
+        rows, self._reported = self._reported, []
+        return rows, self._result(rows)
+
+    def _result(self, rows: list[int] | None) -> Result:
+        """It has the seconds and the retries since the last one."""
+        assert self._calls is not None
+        done, job = self._calls.finish(rows), self._job
+        taken = job.cut or len(rows or self.chunk)
         result = result_of(done, [(taken, self._seconds)], taken, 0, job.peak_bytes, retries=job.retries)
-        return with_rest(result, self.chunk)
+        self._seconds = job.retries = 0
+        return result
 
 
 def _cancel_all(lanes: set[asyncio.Task[Any]], _: Future[Result]) -> None:
@@ -124,6 +139,7 @@ class OnLoop:
         self._step, self._width, self._timeout = step, width, timeout
         self._waiting: deque[_LoopTask] = deque()
         self._lanes: set[asyncio.Task[None]] = set()
+        self._turn_ends: float | None = None  # When the lanes must yield, in this pass of the loop.
 
     def submit(self, chunk: Chunk, slot: Slot) -> Future[Result]:
         self._waiting.append(task := _LoopTask(chunk, slot, self._step, self._timeout))
@@ -143,16 +159,18 @@ class OnLoop:
             lane.add_done_callback(self._lanes.discard)
 
     async def _serve(self) -> None:
-        lane, last_turn = asyncio.current_task(), time.perf_counter()
+        lane = asyncio.current_task()
         assert lane is not None
         while self._waiting and len(self._lanes) <= self._width:
             if not self._waiting[0].has_calls_left():
                 self._waiting.popleft()
                 continue
+            if self._turn_ends is None:
+                self._turn_ends = time.perf_counter() + _TURN_SECONDS
+                asyncio.get_running_loop().call_soon(setattr, self, "_turn_ends", None)
             await self._waiting[0].call_next(lane)
-            if (time.perf_counter() - last_turn) * len(self._lanes) > _TURN_SECONDS:
+            if self._turn_ends is not None and time.perf_counter() > self._turn_ends:
                 await asyncio.sleep(0)
-                last_turn = time.perf_counter()
         self._lanes.discard(lane)  # At once, or a chunk that is submitted now would count on this lane.
 
     async def drain(self) -> None:

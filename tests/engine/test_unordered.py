@@ -284,3 +284,30 @@ def test_what_could_not_be_exact_is_refused(build, message):
 def test_it_is_shown_as_written_and_explained():
     assert repr(UNORDERED.map(abs)).endswith(".shuffle().map(jumble, ordered=False).map(abs)")
     assert "skips the delivered ones" in UNORDERED.explain(workers=1)
+
+
+def test_a_thread_that_is_late_ends_the_run():
+    released = threading.Event()
+    pipe = hr.Pipeline(range(10**9)).map(
+        lambda n: n or released.wait(), on="thread", concurrency=2, ordered=False
+    )
+    with pytest.raises(hr.Error, match="ran past its timeout"):
+        collect(pipe, timeout=0.1)
+    released.set()
+
+
+def test_waiting_calls_multiply_with_auto():
+    active, most = set(), 0
+
+    async def wait(number):
+        nonlocal most
+        active.add(number)
+        most = max(most, len(active))
+        await asyncio.sleep(0.1)
+        active.remove(number)
+
+    deadline = time.monotonic() + DEADLINE
+    with hr.Pipeline(range(10**6)).map(wait, concurrency="auto", ordered=False).open() as run:
+        while most <= 16 and time.monotonic() < deadline:
+            next(run)
+    assert most > 16

@@ -98,26 +98,25 @@ async def interleave(taps: Sequence[Tap], choices: Ints) -> Chunk | None:
     for index in np.unique(choices).tolist():
         if len(unready := np.flatnonzero(choices == index)[taps[index].ready :]):
             choices = choices[: unready[0]]
-    parts: list[tuple[list[int], Chunk]] = []
+    parts: list[tuple[Ints, Chunk]] = []
     cursors = []
     for index, tap in enumerate(taps):
         chosen, history = choices == index, tap.cursor[None]
-        if places := np.flatnonzero(chosen).tolist():
+        if len(places := np.flatnonzero(chosen)):
             parts.append((places, taken := tap.take(len(places))))
             history = np.vstack([history, taken.cursors])
         cursors.append(history[chosen.cumsum()])
     if len(parts) == 1:
         return taken.at(taken.rows, np.hstack(cursors))
     rows = np.empty((len(choices), ROW_WIDTH), np.int64)
-    items: list[Any] = [None] * len(choices)
-    members: list[Any] = [None] * len(choices)
+    items, members = np.empty((2, len(choices)), object)
     for places, taken in parts:
-        rows[places] = taken.rows
-        for number, (place, item) in enumerate(zip(places, taken.items(), strict=True)):
-            items[place], members[place] = item, taken.members and taken.members[number]
+        rows[places], items[places] = taken.rows, np.fromiter(taken.items(), object, len(places))
+        if taken.members is not None:
+            members[places] = np.fromiter(taken.members, object, len(places))
     chunk = Chunk(rows, np.hstack(cursors), item_bytes=max(taken.item_bytes for _, taken in parts))
-    chunk.members = None if any(each is None for each in members) else members
-    return chunk.holding(items, any(taken.failed for _, taken in parts))
+    chunk.members = None if any(taken.members is None for _, taken in parts) else members.tolist()
+    return chunk.holding(items.tolist(), any(taken.failed for _, taken in parts))
 
 
 class Combiner(Stage):

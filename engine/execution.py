@@ -27,7 +27,7 @@ from headrace.plan import state as states
 from headrace.plan.contents import item_contents
 from headrace.plan.planner import Plan, compile_recipe
 from headrace.plan.recipe import Recipe
-from headrace.runtime.agreement import Agreement, numbered
+from headrace.runtime.agreement import Agreement
 from headrace.runtime.backlog import Custody, backlog_of
 from headrace.runtime.budget import Budget
 from headrace.runtime.epochs import Output, Position
@@ -90,18 +90,17 @@ class Runtime:
         Raises:
             ValueError: The ranks would not end together.
         """
-        self.leave()
         if (group := agreeing_group(self.recipe)) is not None:
-            name = numbered(loader or common_name(self.recipe))
+            name = loader or common_name(self.recipe)
             self._agreement = Agreement(group, name, position.epoch, self._agreement)
         elif self._agreement is not None:
             raise Error("this Loader's process group has been destroyed. Make another Loader")
         self.output.seek(position, self._agreement)
 
     def leave(self) -> None:
-        """Tell the other ranks that this one has left its loop."""
+        """Tell the other ranks that this one has left its loop, and will start no other."""
         if self._agreement is not None:
-            self._agreement.leave()
+            self._agreement.close()
 
     def prepare(self, inline: Callable[[Callable[[], None]], None]) -> None:
         """List the data, check the state and start the workers. `inline` hands work to the consumer."""
@@ -225,8 +224,7 @@ class Runtime:
             self._released = True
             self._resources.close()
             self._close_pools()
-        if self._agreement is not None:
-            self._agreement.close()
+        self.leave()
 
 
 def _windows(stages: Sequence[Stage], max_ahead: int | None) -> dict[Any, Window]:

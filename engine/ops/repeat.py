@@ -8,9 +8,11 @@ import numpy as np
 
 from headrace.batch import Rows
 from headrace.formats.columns import Ints
+from headrace.formats.errors import Error
 from headrace.formats.storage.blocks import Blocks
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import Op, OrderOp, Recipe, Seeds
+from headrace.runtime.agreement import default_group
 from headrace.runtime.cursor import Cursor, decode, needs_notes
 from headrace.runtime.epochs import run_epochs
 from headrace.runtime.graph import Chunks, Context, Stage
@@ -38,7 +40,13 @@ class Repeat(OrderOp):
 
     def build(self, planner: Planner) -> None:
         planner.flush_through_filters()
-        planner.add(RepeatStage(planner.take_stages(), self.count))
+        before = tuple(planner.operations[: -len(planner.later) - 1])
+        uneven = any(
+            op.evens_ranks and any(each.varies_count for each in later)
+            for op, _, later in replace(planner.recipe, operations=before).walk()
+        )
+        awaited = uneven and default_group() is not None
+        planner.add(RepeatStage(planner.take_stages(), self.count, awaited=awaited))
 
     def state_token(self, later: Sequence[Op]) -> str:
         return f"repeat({self.count if any(op.numbers_epochs for op in later) else ''})"
@@ -137,9 +145,10 @@ class RepeatStage(Stage):
     summary = "repeat: runs all the above again for each epoch, with no pause between"
     counts = True
 
-    def __init__(self, stages: Sequence[Stage], count: int | None) -> None:
+    def __init__(self, stages: Sequence[Stage], count: int | None, *, awaited: bool) -> None:
+        """It is `awaited` if other ranks would go on after an epoch that is empty on this one."""
         super().__init__()
-        self.stages, self._count = stages, count
+        self.stages, self._count, self._awaited = stages, count, awaited
 
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
         zero = _inner_epoch(context.epoch, self._count)
@@ -156,4 +165,9 @@ class RepeatStage(Stage):
                     await outbox.send(chunk.counted(epoch.number - zero))
                     del chunk
                 if empty and self._count is None:  # Repeating an empty epoch would spin for ever.
+                    if self._awaited:
+                        raise Error(
+                            f"epoch {epoch.number} gave this rank no item, so it cannot repeat for ever as "
+                            "the other ranks do. Put repeat() before shard() and the steps that drop items."
+                        )
                     break

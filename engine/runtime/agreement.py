@@ -1,7 +1,8 @@
 """How ranks learn each other's item counts, through torch.distributed's key-value store.
 
 For each loop over a pipeline, every rank writes its status to a key of its own. A rank reads the others' keys
-only while it waits for them. Every call to the store blocks, so a thread makes them all.
+only while it waits for them. One more key shows that a rank whose Loader is between loops still lives.
+Every call to the store blocks, so a thread makes them all.
 """
 
 import os
@@ -27,6 +28,7 @@ T = TypeVar("T")
 
 _BEAT_SECONDS = 0.5  # A rank writes its status at least this often, as a sign of life.
 _SILENCE_SECONDS = 60.0  # After this, or the process group's timeout if shorter, a rank is taken for dead.
+_BETWEEN_LOOPS_SECONDS = 1800.0  # The least wait for a living rank's next loop. It is gloo's default timeout.
 _LEAST_PAUSE, _MOST_PAUSE = 0.0005, 0.05
 _STOP_SECONDS = 2.0
 _PIECE_BYTES = 4 << 20  # A TCPStore refuses a value of over 8 MB.
@@ -80,17 +82,22 @@ class Status(NamedTuple):
 
 
 class Agreement:
-    """One rank's part in one loop. It holds a thread until `leave`."""
+    """One rank's part in one loop. It holds a thread until it is closed, or another follows it."""
 
     def __init__(self, group: Group, name: str, epoch: int, previous: "Agreement | None") -> None:
-        """It starts once `previous` has left, so that `close` waits for both."""
+        """The next loop of that `name`. It starts once `previous` has ended, so `close` waits for both."""
         self._store, self._rank, self._size = group
-        self._prefix, self._previous = f"headrace/{name}/", previous
+        self._prefix, self._pulse_prefix = f"headrace/{numbered(name)}/", f"headrace/{name}/pulse"
+        self._previous = previous
+        if previous is not None:
+            previous.end()
         self.epoch, self.items, self.dry = epoch, 0, False
         self.sample: Any = None
         """An item that a rank with none may borrow."""
-        self._done, self._leaving, self._lent = False, False, 0
+        self._done = self._leaving = self._ending = False
+        self._lent = 0
         self._known = {rank: Status(epoch) for rank in range(group.size) if rank != group.rank}
+        self._pulses = dict.fromkeys(self._known, 0)  # Of ranks that have yet to start this loop.
         self._posted, self._beat_at = Status(epoch), -_BEAT_SECONDS
         self._question: tuple[Callable[[], Any], Future[Any]] | None = None
         self._failure: Error | None = None
@@ -123,9 +130,14 @@ class Agreement:
         self._leaving = True
         self._wake.set()
 
-    def close(self) -> None:
-        """Leave, and wait until the others have been told."""
+    def end(self) -> None:
+        """Leave, and give no more signs of life."""
+        self._ending = True
         self.leave()
+
+    def close(self) -> None:
+        """End, and wait until the others have been told."""
+        self.end()
         self._thread.join(_STOP_SECONDS)
 
     async def _ask(self, question: Callable[[], T]) -> T:
@@ -154,7 +166,9 @@ class Agreement:
                 answer.set_exception(self._failure)
         self._failure = None
         self._attempt(self._depart)
-        self.sample = self._store = self._failure = None  # The store must be able to end with its group.
+        self.sample = None
+        self._attempt(self._linger)
+        self._store = self._failure = None  # The store must be able to end with its group.
 
     def _pause(self, seconds: float) -> None:
         self._wake.wait(seconds)
@@ -184,9 +198,21 @@ class Agreement:
     def _key(self, name: object) -> str:
         return f"{self._prefix}{name}"
 
+    def _pulse(self, rank: int) -> str:
+        return f"{self._pulse_prefix}{rank}"
+
+    def _linger(self) -> None:
+        """Between a Loader's loops, show that this rank is slow and not dead."""
+        while not self._ending:
+            self._pause(_BEAT_SECONDS)
+            self._store.add(self._pulse(self._rank), 1)
+        self._store.delete_key(self._pulse(self._rank))
+
     def _post(self, *, left: bool = False) -> None:
         if beats := left or time.monotonic() - self._beat_at >= _BEAT_SECONDS:
             self._beat_at = time.monotonic()
+            self._store.add(self._pulse(self._rank), 1)
+        if beats or self._done:
             self._lend_if_asked()
         dry = self.dry  # It is read first, since the count is final once it is set.
         status = Status(self.epoch, self.items, dry, self._done, left, self._lent, self._posted.beat)
@@ -259,7 +285,7 @@ class Agreement:
         waited, pause, heard_at = 0.0, 0.0, dict.fromkeys(self._known, 0.0)
         while (ranks := awaited()) and not self._leaving:
             for rank in ranks:
-                self._check_alive(rank, waited - heard_at[rank])
+                self._check_alive(rank, waited, waited - heard_at[rank])
             started = time.monotonic()
             self._pause(pause)
             self._post()
@@ -275,8 +301,10 @@ class Agreement:
         """Update what is known of them, and return those that have written since."""
         # To get a key that is absent would block.
         new = {rank: self._key(rank) for rank in ranks if not self._known[rank].beat}
+        absent: set[int] = set()
         if new and not self._store.check(list(new.values())):
-            ranks = [rank for rank in ranks if rank not in new or self._store.check([new[rank]])]
+            absent = {rank for rank, key in new.items() if not self._store.check([key])}
+        ranks = [rank for rank in ranks if rank not in absent]
         values = self._store.multi_get([self._key(rank) for rank in ranks]) if ranks else []
         statuses = dict(zip(ranks, map(Status.parse, values), strict=True))
         for rank, status in statuses.items():
@@ -286,19 +314,28 @@ class Agreement:
                 )
         changed = [rank for rank, status in statuses.items() if status != self._known[rank]]
         self._known |= statuses
-        return changed
+        return changed + list(filter(self._has_new_pulse, absent))
 
-    def _check_alive(self, rank: int, silence: float) -> None:
+    def _has_new_pulse(self, rank: int) -> bool:
+        key, before = self._pulse(rank), self._pulses[rank]
+        # Unlike `get`, `add` does not block if the key has just been deleted. It makes the key anew.
+        self._pulses[rank] = self._store.add(key, 0) if (exists := self._store.check([key])) else 0
+        if exists and not self._pulses[rank]:
+            self._store.delete_key(key)
+        return self._pulses[rank] != before
+
+    def _check_alive(self, rank: int, waited: float, silence: float) -> None:
         status = self._known[rank]
         if status.left:
             raise Error(
                 f"rank {rank} failed, or left this loop before its end, so the ranks cannot end together. "
                 + _SAME_LOOPS
             )
-        if not status.beat and silence > self._timeout:
+        patience = max(self._timeout, _BETWEEN_LOOPS_SECONDS) if self._pulses[rank] else self._timeout
+        if not status.beat and (waited if self._pulses[rank] else silence) > patience:
             raise Error(
-                f"rank {rank} has not started this loop within the process group's timeout of "
-                f"{self._timeout:g} s. {_SAME_LOOPS}"
+                f"rank {rank} has not started this loop within {patience:g} s. {_SAME_LOOPS} "
+                "To wait longer, pass a timeout to init_process_group."
             )
-        if status.beat and silence > (most := min(_SILENCE_SECONDS, self._timeout)):
+        if (status.beat or self._pulses[rank]) and silence > (most := min(_SILENCE_SECONDS, self._timeout)):
             raise Error(f"rank {rank} has given no sign of life for {most:g} s, so it has most likely died")

@@ -8,10 +8,14 @@ import sys
 from importlib.util import find_spec
 from itertools import islice
 
+import numpy as np
 import pytest
 import rank_cases
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
 from rank_cases import fragile, keep, most, shapes, spread
 from running import collect
+from test_recipes import as_delivered, interpret, marked, recipes
 
 import headrace as hr
 from headrace import execution
@@ -229,7 +233,12 @@ def launch(folder, part, size, *, torchrun=True):
                 subprocess.Popen(
                     [sys.executable, *arguments],
                     cwd=folder,
-                    env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", **variables},
+                    env={
+                        **os.environ,
+                        "GLOO_SOCKET_IFNAME": "lo",
+                        "PYTHONPATH": os.path.dirname(__file__),
+                        **variables,
+                    },
                     stderr=log,
                 )
                 for arguments, variables in starts
@@ -299,6 +308,9 @@ def test_ranks_end_together_under_torchrun(tmp_path, size):
     check_epoch(of("skip"), good)
     check_epoch(of("skip, filter"), filter(keep, good))
     check_epoch(of("one-shot"), train)
+    check_epoch(of("unordered"), train)
+    for notes in ranks:
+        assert [notes["device"], *notes["cached"]] == [notes["filter, pad"]["steps"]] * 3
     assert all("ranks: pads to the longest" in text for text in of("explain"))
     assert all(f"has a world size of {size}" in text for text in of("too few"))
     assert of("large") == [[[5, [False]]] * 2] * (size - 1) + [[[5, [True]], [11, [True]]]]
@@ -318,7 +330,9 @@ def test_ranks_end_together_under_torchrun(tmp_path, size):
 
     assert len({slow["steps"] for slow in of("slow")}) == 1
     assert ranks[0]["slow"]["steps"] > 0 < ranks[0]["slow"]["ticks"] - 20
+    assert len(set(of("slow between loops"))) == 1
     for rank, notes in enumerate(ranks):
+        assert notes["empty epoch"] is None if rank == size - 1 else "no item" in notes["empty epoch"]
         assert ("ZeroDivisionError" if rank == 1 else "failed, or left this loop") in notes["fails"]
         assert rank == 1 or "rank 1 has not started" in notes["absent"] or "left" in notes["absent"]
         assert "is in epoch" in notes["epochs"]
@@ -339,7 +353,39 @@ def test_ranks_are_killed_and_resume(tmp_path, size):
 
 
 @under_torch
-def test_a_rank_that_dies_gives_the_other_an_error(tmp_path):
-    [survivor], log = launch(tmp_path, "dies", 2, torchrun=False)
-    assert survivor["whole"] == 10, log[-5000:]
+@pytest.mark.parametrize("part", ["dies", "dies_between_loops"])
+def test_a_rank_that_dies_gives_the_other_an_error(tmp_path, part):
+    [survivor], log = launch(tmp_path, part, 2, torchrun=False)
+    assert survivor.get("whole", 10) == 10, log[-5000:]
     assert "rank 1 has given no sign of life" in survivor["dead"]
+
+
+@under_torch
+def test_random_recipes_end_together_and_resume(tmp_path):
+    drawn, size = [], 3
+
+    @settings(
+        max_examples=80, database=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
+    )
+    @given(recipes(random=False), st.sampled_from(["pad", "drop"]))
+    def draw(recipe, last):
+        kind, length, steps = recipe
+        steps = [step for step in steps if step[0] not in ("shard", "sample") and step != ("repeat", None)]
+        steps = [("filter", "thread"), *steps] if len(drawn) % 2 else [("stage", True), *steps]
+        shards = [("shard", rank, size, last) for rank in range(size)]
+        own = [interpret(2 * length, marked(kind, [shard, *steps])) for shard in shards]
+        drawn.append(((kind, 2 * length, steps, last), [list(map(as_delivered, items)) for items in own]))
+
+    draw()
+    (tmp_path / "recipes.json").write_text(json.dumps(dict(enumerate(recipe for recipe, _ in drawn))))
+    ranks, log = launch(tmp_path, "random_recipes", size)
+    assert len(ranks) == size, log[-5000:]
+    for number, (recipe, own) in enumerate(drawn):
+        steps = (max if recipe[-1] == "pad" else min)(map(len, own))
+        for notes, expected in zip(ranks, own, strict=True):
+            items, resumed = notes[str(number)]
+            assert len(items) == steps, recipe
+            assert items[: len(expected)] == list(map(list, expected[:steps])), recipe
+            assert not any(np.any(mask) for _, _, mask, _ in items[len(expected) :]), recipe
+            for done, rest in zip(range(steps, -1, -2), resumed, strict=True):
+                assert rest == items[done:] if expected else len(rest) == steps - done, recipe

@@ -13,8 +13,10 @@ import time
 from datetime import timedelta
 from itertools import islice
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
+from thread_device import ThreadDevice
 
 import headrace as hr
 
@@ -113,6 +115,15 @@ def whole_runs(notes):
     skipping = hr.Pipeline(range(61)).shard().map(fragile, on="thread")
     notes["skip"] = trace(skipping.batch(2), on_error="skip")[0]
     notes["skip, filter"] = trace(skipping.filter(keep, on="thread").batch(2), on_error="skip")[0]
+    cached = shapes()["filter"].batch(3).cache()
+    notes["cached"] = [trace(cached)[0] for _ in range(2)]
+    unordered = hr.Pipeline(range(61)).shard().filter(keep, on="thread", ordered=False)
+    notes["unordered"] = trace(unordered.batch(3), workers=2)[0]
+    with patch("headrace.memory.devices.open_device", return_value=(device := ThreadDevice())):
+        with shapes()["filter"].batch(3).to_device("cuda").open(workers=1) as run:
+            on_device = [(batch, run.mask) for batch in run]
+        device.consumer.finish()
+    notes["device"] = [step_of(batch.memory, mask) for batch, mask in on_device]
     notes["explain"] = uneven().explain()
     notes["too few"] = failure(lambda: trace(shapes(0, 5)["filter"]))
     notes["one-shot"] = trace(hr.Pipeline(iter(range(61))).shard().filter(keep, on="thread").batch(3))[0]
@@ -177,6 +188,14 @@ def troubles(notes):
 
     notes["slow"] = asyncio.run(slow())
     dist.barrier()
+
+    with loader_of(uneven(), workers=0) as loader:
+        list(loader)
+        time.sleep((TIMEOUT + 1.5) * (rank == 1))
+        notes["slow between loops"] = len(list(loader))
+    dist.barrier()
+    endless = shapes()["empty rank"].repeat().take(5)
+    notes["empty epoch"] = failure(lambda: list(endless.open(workers=0)))
 
     def fails(n):
         return 1 / (rank != 1)
@@ -245,6 +264,27 @@ def dies(notes):
         return True
 
     notes["dead"] = failure(lambda: list(hr.Pipeline(range(60)).shard().filter(deadly).open(workers=0)))
+
+
+def dies_between_loops(notes):
+    dist.distributed_c10d._get_default_store().set_timeout(timedelta(seconds=TIMEOUT))
+    with loader_of(uneven(), workers=0) as loader:
+        loop(loader)
+        if dist.get_rank() == 1:
+            time.sleep(0.5)
+            os.kill(os.getpid(), signal.SIGKILL)
+        notes["dead"] = failure(lambda: list(loader))
+
+
+def random_recipes(notes):
+    """The test has drawn them, and has an interpreter for them."""
+    from test_recipes import build
+    from test_recipes import trace as items_and_states
+
+    for name, (kind, length, steps, last) in json.loads(Path("recipes.json").read_text()).items():
+        pipe = build(kind, length, [("shard", dist.get_rank(), dist.get_world_size(), last), *steps])
+        items, states = items_and_states(pipe, workers=0)
+        notes[name] = [items, [items_and_states(pipe, workers=0, state=state)[0] for state in states[::-2]]]
 
 
 def save(part, notes):

@@ -9,11 +9,12 @@ from pathlib import Path
 from harness.workload import CACHE
 
 PACKAGES = {
+    "asyncio": ["aiohttp", "numpy", "uvloop"],
     "dali": ["nvidia-dali-cuda130", "numpy"],
     "grain": ["grain", "opencv-python-headless"],
     "h5py": ["h5py"],
     "ray.data": ["ray[data]"],
-    "spdl": ["spdl", "opencv-python-headless"],
+    "spdl": ["spdl", "opencv-python-headless", "aiohttp", "uvloop"],
     "tf.data": ["tensorflow-cpu"],
     "torch": ["torch", "torchvision", "opencv-python-headless", "h5py"],
 }

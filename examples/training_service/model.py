@@ -1,29 +1,32 @@
-"""What is trained, and on what. Put your own transforms and model here."""
+"""The policy, which has a distribution over tokens for each prompt. Put your own model here."""
+
+from typing import Annotated
 
 import numpy as np
+from pydantic import BaseModel, Field
 
-from headrace import transforms as T
-
-TRANSFORMS = (
-    T.DecodeImage(),
-    T.RandomResizedCrop(224, antialias=False),
-    T.RandomFlip(),
-    T.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225), scale=1 / 255),
-    T.ChannelsFirst(),
-)
+PROMPTS = TOKENS = 16
 
 
-def new_weights(classes):
-    return np.zeros((3 * 4 * 4, classes), np.float32)
+class Rollout(BaseModel, extra="forbid"):
+    version: int = Field(ge=0)  # Of the policy that made it.
+    prompt: int = Field(ge=0, lt=PROMPTS)
+    tokens: list[Annotated[int, Field(ge=0, lt=TOKENS)]] = Field(min_length=1)
 
 
-def step(weights, images, labels):
-    """One step of softmax regression on 4 by 4 of each image's pixels. Returns new weights, and the loss."""
-    x, rows = images[:, :, 28::56, 28::56].reshape(len(labels), -1), np.arange(len(labels))
-    # Not `@`, whose BLAS threads would spin between steps on the cores that are decoding.
-    scores = np.einsum("nf,fc->nc", x, weights)
-    scores -= scores.max(1, keepdims=True)
-    scores -= np.log(np.exp(scores).sum(1, keepdims=True))
-    error = np.exp(scores)
-    error[rows, labels] -= 1
-    return weights - 0.01 * np.einsum("nf,nc->fc", x, error) / len(x), float(-scores[rows, labels].mean())
+def new_weights():
+    return np.zeros((PROMPTS, TOKENS))
+
+
+def probabilities(weights):
+    odds = np.exp(weights - weights.max(1, keepdims=True))
+    return odds / odds.sum(1, keepdims=True)
+
+
+def step(weights, rollouts):
+    """One step of REINFORCE. It returns new weights, since the old ones are still being served."""
+    policy, gradient = probabilities(weights), np.zeros_like(weights)
+    for rollout in rollouts:
+        shares = np.bincount(rollout["tokens"], minlength=TOKENS) / len(rollout["tokens"])
+        gradient[rollout["prompt"]] += rollout["reward"] * (shares - policy[rollout["prompt"]])
+    return weights + gradient

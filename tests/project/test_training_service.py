@@ -1,12 +1,15 @@
-"""The example service, as a real server on a loopback port."""
+"""The example service, as a real server on a loopback port, beside a reward server that the tests control."""
 
-import io
+import json
 import re
 import signal
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+import threading
+from collections import Counter
+from contextlib import contextmanager, suppress
 from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import httpx
@@ -14,55 +17,88 @@ import numpy as np
 import psutil
 import pytest
 import watching
-from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
 
 pytestmark = pytest.mark.slow
 
 SERVICE = Path(__file__).parents[2] / "examples/training_service"
-WORKERS = 2
+MAX_AHEAD, QUEUED = 128, 64
+TRAINED, STALE, UNSCORABLE = (f"trainer_rollouts_total:{name}" for name in ("trained", "stale", "unscorable"))
+WAITING = "trainer_rollouts_waiting"
 
-# The server may have kernels to compile, and each look is a request to it.
-eventually = partial(watching.eventually, seconds=120, pause=0.05)
+# Each look is a request to the server.
+eventually = partial(watching.eventually, seconds=90, pause=0.05)
 
 
-def picture(label, seed=0):
-    """Noise, with more red for label 0 and more green for 1."""
-    pixels = np.random.default_rng(seed).integers(0, 128, (24, 32, 3), np.uint8)
-    pixels[..., label] += 127
-    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG")
-    return file.getvalue()
+def rollout(number, version=0):
+    """Its tokens spell its number."""
+    return {"version": version, "prompt": number % 16, "tokens": list(divmod(number, 16))}
+
+
+def number_of(rollout):
+    return 16 * rollout["tokens"][0] + rollout["tokens"][1]
+
+
+class Rewards(ThreadingHTTPServer):
+    """`answer(number, tries)` gives a status and a reward, and may block."""
+
+    request_queue_size = 128
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Scoring)
+        self.url, self.tries = f"http://127.0.0.1:{self.server_port}/score", Counter()
+        self.answer, self.released = lambda number, tries: (200, 1.0), threading.Event()
+
+    def held(self):
+        self.released.wait()
+        return 200, 1.0
+
+
+class Scoring(BaseHTTPRequestHandler):
+    def do_POST(self):
+        number = number_of(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        self.server.tries[number] += 1
+        status, reward = self.server.answer(number, self.server.tries[number])
+        with suppress(OSError):  # The service has stopped.
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps({"reward": reward}).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def rewards():
+    with Rewards() as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.released.set()
+        server.shutdown()
 
 
 class Server:
-    def __init__(self, process, http, state):
-        self.process, self.http, self.state = process, http, state
+    def __init__(self, process, http, log):
+        self.process, self.http, self.log = process, http, log
 
-    def create(self, name, **spec):
-        assert self.http.put(f"/jobs/{name}", json=spec).status_code == 201
+    def push(self, number, version=0):
+        return self.http.post("/rollouts", json=rollout(number, version))
 
-    def upload(self, name, body, label=0):
-        return self.http.post(f"/jobs/{name}/uploads", params={"label": label}, content=body)
+    def accept(self, numbers):
+        for number in numbers:
+            assert self.push(number).status_code == 202
 
-    def job(self, name):
-        return self.http.get(f"/jobs/{name}").raise_for_status().json()
+    def metrics(self):
+        """By name and label, as in `trainer_rollouts_total:stale`."""
+        families = text_string_to_metric_families(self.http.get("/metrics").raise_for_status().text)
+        samples = [sample for family in families for sample in family.samples]
+        figures = {":".join([sample.name, *sample.labels.values()]): sample.value for sample in samples}
+        assert len(figures) == len(samples), "Prometheus refuses a series that comes twice"
+        return figures
 
-    def order(self, name, verb):
-        return self.http.post(f"/jobs/{name}/{verb}").raise_for_status().json()
-
-    def reach(self, name, field, least):
-        def look():
-            job = self.job(name)
-            assert job["status"] != "failed", job["error"]
-            return job[field] >= least
-
-        eventually(look)
-
-    def weights(self, name):
-        with np.load(self.state / f"{name}.npz") as saved:
-            return saved["weights"]
-
-    def workers(self):
-        return psutil.Process(self.process.pid).children()
+    def reach(self, name, least):
+        return eventually(lambda: (figures := self.metrics())[name] >= least and figures)
 
     def end(self, how):
         self.process.send_signal(how)
@@ -70,187 +106,158 @@ class Server:
 
 
 @contextmanager
-def serving(data, state):
-    log = state.with_suffix(".log")
-    command = [sys.executable, SERVICE, data, state, "--port=0", f"--workers={WORKERS}"]
-
+def listening(log, *arguments):
     def address():
         assert process.poll() is None, log.read_text()
         return re.search(r"running on (\S+)", log.read_text())
 
+    command = [sys.executable, *arguments]
     with open(log, "w") as file, subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=file) as process:
         try:
-            with httpx.Client(base_url=eventually(address)[1], timeout=120, trust_env=False) as http:
-                yield Server(process, http, state)
+            with httpx.Client(base_url=eventually(address)[1], timeout=90, trust_env=False) as http:
+                yield Server(process, http, log)
         finally:
             process.kill()
 
 
-@contextmanager
-def frozen(processes):
-    with ExitStack() as stack:
-        for process in processes:
-            process.suspend()
-            stack.callback(process.resume)
-        yield
+def serving(folder, url, max_lag=1000):
+    options = "--port=0", f"--rewards={url}", f"--max-lag={max_lag}"
+    return listening(folder / "service.log", SERVICE, folder / "state", *options)
 
 
-@pytest.fixture(scope="module")
-def data(tmp_path_factory):
-    top = tmp_path_factory.mktemp("service")
-    for folder, count in ("data/colours", 150), ("private", 2):
-        for index in range(count):
-            file = top / folder / ("red", "verdant")[index % 2] / f"{index}.jpg"
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_bytes(picture(index % 2, index))
-    (top / "data/colours/red/torn\udce9.jpg").write_bytes(b"torn")  # Its name is Latin-1.
-    (top / "data/link").symlink_to(top / "private")
-    (top / "data/empty").mkdir()
-    return top / "data"
+def saved(folder):
+    """The checkpoint's weights, its outcomes, and the numbers of its waiting rollouts."""
+    with np.load(folder / "state/checkpoint.npz") as file:
+        _, outcomes, waiting = json.loads(file["record"].item())
+        return file["weights"], outcomes, list(map(number_of, waiting))
 
 
-@pytest.fixture(scope="module")
-def server(data):
-    with serving(data, data.parent / "state") as server:
-        yield server
+def test_it_listens_on_loopback_alone_and_checks_what_is_pushed(tmp_path, rewards):
+    with serving(tmp_path, rewards.url) as server:
+        assert server.http.get("/health").json() == "ok"
+        sockets = psutil.Process(server.process.pid).net_connections()
+        assert [each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN] == ["127.0.0.1"]
+
+        post, limit = partial(server.http.post, "/rollouts"), 2**18
+        for field, value in (
+            ("prompt", 16),
+            ("tokens", []),
+            ("tokens", [-1]),
+            ("version", "new"),
+            ("reward", 1),
+        ):
+            reply = post(json=rollout(0) | {field: value})
+            assert reply.status_code == 422 and field in reply.json()["detail"]
+        assert [post(content=body).status_code for body in (b"", b"[]", b"\xff")] == [422] * 3
+        assert post(content=bytes(limit + 1)).status_code == 413
+        assert post(content=iter([bytes(limit), b"0"])).status_code == 413  # With no Content-Length.
+        assert server.push(0, version=1).status_code == 409
+        assert post(content=json.dumps(rollout(5)).ljust(limit)).status_code == 202
+        assert server.reach(TRAINED, 1)[WAITING] == 0  # Far short of a batch, so max_wait sent it.
+        assert rewards.tries == {5: 1}
 
 
-def test_it_listens_on_loopback_alone(server):
-    assert server.http.get("/health").json() == "ok"
-    sockets = psutil.Process(server.process.pid).net_connections()
-    assert [each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN] == ["127.0.0.1"]
+def test_failed_calls_are_retried_and_the_metrics_count_them(tmp_path, rewards):
+    first_answers = {1: (503, None), 2: (404, None), 3: (200, float("nan")), 4: (200, "high"), 5: (422, None)}
+    rewards.answer = lambda number, tries: first_answers.get(number, (200, 1.0)) if tries < 3 else (200, 1.0)
+    with serving(tmp_path, rewards.url) as server:
+        server.accept(range(40))
+        figures = server.reach(TRAINED, 39)
+        assert server.http.get("/metrics").headers["Content-Type"].startswith("text/plain; version=")
+        assert "503" in server.log.read_text()
+    assert [figures[name] for name in (TRAINED, UNSCORABLE, STALE, WAITING)] == [39, 1, 0, 0]
+    assert figures["headrace_retries_total"] == rewards.tries.total() - 40 == 8
+    assert figures["headrace_stage_items_total:lister"] == 40
+    assert (figures["headrace_stage_depth:pusher"], figures["trainer_reward"]) == (0, 1)
 
 
-def test_a_bad_upload_is_named_and_training_goes_on(server):
-    server.create("mixed", classes=2)
-    server.upload("mixed", picture(0))
-    server.reach("mixed", "samples", 1)  # Far short of a batch, so max_wait sent it.
-
-    bodies = b"not an image", b"", picture(0)[:-40]
-    bad = {server.upload("mixed", body).json()["id"] for body in bodies}
-    eventually(lambda: set(server.job("mixed")["bad"]) == bad)
-    server.upload("mixed", picture(1), label=1)
-    server.reach("mixed", "samples", 2)
-
-    job = server.order("mixed", "stop")
-    assert (job["status"], job["samples"], set(job["bad"])) == ("stopped", 2, bad)
-    assert "empty" in job["bad"]["1-2"]
-
-
-def test_a_job_that_got_only_bad_uploads_stops_cleanly(server):
-    server.create("unlucky", classes=2)
-    bad = server.upload("unlucky", b"not an image").json()["id"]
-    job = server.order("unlucky", "stop")
-    assert (job["status"], list(job["bad"]), job["lost_from"]) == ("stopped", [bad], [])
+def test_a_slow_rollout_is_overtaken_and_never_trained_on_once_it_is_stale(tmp_path, rewards):
+    rewards.answer = lambda number, tries: (500 if number == 1 else 200, 1.0) if number else rewards.held()
+    with serving(tmp_path, rewards.url, max_lag=2) as server:
+        server.accept([0, 1])
+        for step in range(3):
+            server.accept([2 + step])
+            server.reach(TRAINED, step + 1)
+        assert (server.push(5, version=0).status_code, server.http.get("/policy").json()["version"]) == (
+            409,
+            3,
+        )
+        rewards.released.set()
+        figures = server.reach(STALE, 2)
+    assert (figures[TRAINED], figures[WAITING]) == (3, 0)
+    assert figures["trainer_lag_steps_bucket:2.0"] == figures["trainer_lag_steps_count"] == 3
 
 
-def test_a_full_queue_answers_429_and_a_stop_trains_all_that_was_accepted(server):
-    server.create("busy", classes=2)
-    server.upload("busy", body := picture(0))
-    server.reach("busy", "samples", 1)
-    accepted = 1
-    with frozen(server.workers()):
-        while (reply := server.upload("busy", body)).status_code == 202:
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])
+def test_an_outage_holds_producers_back_and_a_restart_loses_nothing(tmp_path, rewards, how):
+    with serving(tmp_path, rewards.url) as server:
+        server.accept(range(10))
+        server.reach(TRAINED, 10)
+        rewards.answer = lambda number, tries: rewards.held() if number % 2 else (503, None)
+        accepted = 10
+        while (reply := server.push(accepted)).status_code == 202:
             accepted += 1
-            assert accepted < 1000
+            assert accepted <= 10 + MAX_AHEAD + QUEUED
         assert (reply.status_code, reply.headers["Retry-After"]) == (429, "1")
-        assert server.http.get("/health").status_code == 200
-    assert server.order("busy", "stop")["samples"] == accepted
-    assert server.upload("busy", body).status_code == 409
+        assert server.metrics()[WAITING] == accepted - 10
+        policy = server.http.get("/policy").json()
+        server.end(how)
+    assert saved(tmp_path)[2] == list(range(10, accepted))
 
-    assert server.order("busy", "resume")["status"] == "running"
-    assert server.upload("busy", body).json() == {"id": "2-0"}
-    assert server.order("busy", "stop")["samples"] == accepted + 1
-
-
-def test_two_jobs_share_the_workers_and_have_stats_of_their_own(server):
-    counts = {"left": 3, "right": 5}
-    for name, count in counts.items():
-        server.create(name, classes=2)
-        for _ in range(count):
-            server.upload(name, picture(0))
-    for name, count in counts.items():
-        server.reach(name, "samples", count)
-    assert 1 <= len(server.workers()) <= WORKERS
-    stats = server.http.get("/stats").json()
-    assert {name: stats[name]["stages"][0]["items"] for name in counts} == counts
-
-    server.order("left", "stop")
-    server.upload("right", picture(0))
-    assert server.order("right", "stop")["samples"] == 6
+    with serving(tmp_path, rewards.url) as server:
+        assert server.http.get("/policy").json() == policy
+        rewards.answer = lambda number, tries: (200, 1.0)
+        rewards.released.set()
+        server.reach(TRAINED, accepted)
+        server.end(how)
+    weights, outcomes, waiting = saved(tmp_path)
+    assert (outcomes, waiting) == ({"trained": accepted, "stale": 0, "unscorable": 0}, [])
+    assert np.isfinite(weights).all()
 
 
-def test_uploads_are_checked(server):
-    server.create("strict", classes=2)
-    limit = 8 * 2**20
-    assert server.upload("strict", bytes(limit + 1)).status_code == 413
-    assert server.upload("strict", iter([bytes(limit), b"0"])).status_code == 413  # With no Content-Length.
-    assert [server.upload("strict", b"0", label).status_code for label in (-1, 2, "cat")] == [422] * 3
-    assert server.upload("absent", b"0").status_code == 404
-    assert server.http.put("/jobs/strict", json={"classes": 2}).status_code == 409
-    assert server.upload("strict", picture(0).ljust(limit, b"\0")).json() == {"id": "1-0"}
-    assert server.order("strict", "stop")["samples"] == 1
+def test_sigterm_in_mid_flow_accounts_for_every_accepted_rollout(tmp_path, rewards):
+    accepted = []
+
+    def produce():
+        with suppress(httpx.TransportError):
+            while True:
+                if server.push(len(accepted) % 256).status_code == 202:
+                    accepted.append(True)
+
+    for _ in range(2):
+        with serving(tmp_path, rewards.url) as server:
+            (producer := threading.Thread(target=produce)).start()
+            server.reach(TRAINED, len(accepted) + 100)
+            server.end(signal.SIGTERM)
+            producer.join()
+        _, outcomes, waiting = saved(tmp_path)
+        assert outcomes["trained"] + len(waiting) == len(accepted)
 
 
-def test_a_client_is_kept_inside_the_two_folders(server, data):
-    before = sorted(data.parent.rglob("*"))
-    outside = "../private", "colours/../../private", "link", str(data.parent / "private")
-    unusable = "absent", "empty", "", "a\0b", "a" * 5000
-    for status, folders in (403, outside), (422, unusable):
-        for folder in folders:
-            assert server.http.put("/jobs/nosy", json={"folder": folder}).status_code == status, folder
-    for name in "..%2Fout", "%2E%2E", "out%0A", "a" * 65:
-        assert server.http.put(f"/jobs/{name}", json={"classes": 2}).status_code in (404, 422), name
-    assert sorted(data.parent.rglob("*")) == before
-
-
-def test_jobs_outlive_a_stop_sigterm_and_sigkill(data, tmp_path):
-    state = tmp_path / "state"
-    with serving(data, state) as server:
-        server.create("folder", folder="colours")
-        server.reach("folder", "steps", 1)
-        steps = server.order("folder", "stop")["steps"]
-        server.order("folder", "resume")
-        server.reach("folder", "steps", steps + 1)
-        server.create("idle", classes=2)
-        server.order("idle", "stop")
-        server.create("live", classes=2)
-        replies = [server.upload("live", body) for body in [b"bad", *[picture(0)] * 5]]
-        assert [reply.status_code for reply in replies] == [202] * 6
-        steps, workers = server.job("folder")["steps"], server.workers()
+def test_a_step_that_fails_is_reported_and_its_rollouts_are_kept(tmp_path, rewards):
+    (tmp_path / "state").mkdir()
+    np.savez(tmp_path / "state/checkpoint.npz", weights=np.zeros((1, 16)), record=b'[0, {"trained": 0}, []]')
+    with serving(tmp_path, rewards.url) as server:
+        server.accept([3])  # Those weights have no row for its prompt.
+        eventually(lambda: server.http.get("/health").status_code == 503)
+        assert server.push(4).status_code == 503 and "IndexError" in server.log.read_text()
         server.end(signal.SIGTERM)
-        assert not any(worker.is_running() for worker in workers)
-
-    with serving(data, state) as server:
-        assert server.job("folder")["steps"] >= steps
-        assert server.job("idle")["status"] == "stopped"
-        live = server.job("live")
-        assert (live["status"], live["samples"], live["lost_from"]) == ("running", 5, [])
-        assert list(live["bad"]) == ["1-0"]
-        last = server.upload("live", picture(0)).json()["id"]
-        server.end(signal.SIGKILL)
-
-    with serving(data, state) as server:
-        assert server.job("live")["lost_from"] == [last]
-        server.reach("folder", "steps", max(steps + 1, 12))
-        job = server.order("folder", "stop")
-        server.create("unbroken", folder="colours", max_steps=job["steps"])
-        eventually(lambda: server.job("unbroken")["status"] != "running")
-        assert server.order("unbroken", "stop") == {**job, "status": "done", "max_steps": job["steps"]}
-        assert np.array_equal(server.weights("folder"), server.weights("unbroken"))
-        assert job["loss"] < 0.3
-        assert [Path(file).name for file in job["bad"]] == [r"torn\udce9.jpg"]
+    assert saved(tmp_path)[2] == [3]
 
 
-def test_a_job_that_fails_says_why_and_can_be_resumed(server, data):
-    (file := data / "ruined/red/0.jpg").parent.mkdir(parents=True)
-    file.write_bytes(picture(0)[:-40])
-    server.create("ruined", folder="ruined", max_steps=2)
-    eventually(lambda: server.job("ruined")["status"] == "failed")
-    assert "ruined/red/0.jpg" in server.order("ruined", "stop")["error"]
-
-    file.write_bytes(picture(0))
-    server.order("ruined", "resume")
-    eventually(lambda: server.job("ruined")["status"] != "running")
-    job = server.job("ruined")
-    assert (job["status"], job["error"], job["steps"]) == ("done", None, 2)
+def test_the_three_programs_learn_together_and_sigkill_goes_back_to_a_checkpoint(tmp_path):
+    with listening(tmp_path / "rewards.log", SERVICE / "rewards.py", "0") as rewards:
+        url = rewards.http.base_url.join("/score")
+        with serving(tmp_path, url, max_lag=16) as server:
+            command = [sys.executable, SERVICE / "producer.py", str(server.http.base_url)]
+            with subprocess.Popen(command) as producer:
+                try:
+                    figures = server.reach("trainer_reward", 0.5)  # By chance it would be 1/16.
+                    eventually((tmp_path / "state/checkpoint.npz").exists)
+                finally:
+                    producer.kill()
+            server.end(signal.SIGKILL)
+        assert figures["headrace_retries_total"] > 0
+        _, outcomes, waiting = saved(tmp_path)
+        with serving(tmp_path, url) as server:
+            assert outcomes["trained"] > 0 and server.reach(TRAINED, outcomes["trained"] + len(waiting))

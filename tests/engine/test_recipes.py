@@ -89,6 +89,7 @@ def checkpoint_before_every_item():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("headrace.ops.stage._LEAST_PAUSE", 0)
         patch.setattr("headrace.ops.stage._PAUSE_PER_SECOND", 0)
+        patch.setattr("headrace.ops.shuffle._LEAST_STRIDE", 1)  # So that even these few items have marks.
         yield
 
 

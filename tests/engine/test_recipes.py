@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -99,7 +100,9 @@ def build(kind, length, steps, first=None):
             yield value
 
     sources = {"range": range(length), "list": list(range(length)), "array": np.arange(length)}
-    pipe = hr.Pipeline({**sources, "stream": lambda: range(length), "async": asynchronous}[kind], seed=5)
+    pipe = hr.Pipeline(
+        {**sources, "stream": lambda: range(length), "async": asynchronous}.get(kind, kind), seed=5
+    )
     pipe = pipe.map(first, on="thread") if first else pipe
     for name, *arguments in steps:
         match name, *arguments:
@@ -300,6 +303,40 @@ def test_a_shuffle_only_reorders(recipe, buffer):
     pipe = build(*recipe)
     shuffled, unshuffled = trace(pipe.shuffle(buffer), workers=0)[0], trace(pipe, workers=0)[0]
     assert sorted(shuffled, key=repr) == sorted(unshuffled, key=repr)
+
+
+@settings(max_examples=150)
+@given(
+    recipe=recipes(random=True), on_error=st.sampled_from([None, "skip", "replace"]), done=st.integers(0, 9)
+)
+def test_the_least_max_ahead_that_is_allowed_changes_nothing(recipe, on_error, done):
+    pipe = build(*recipe, first=on_error and fragile)
+    run, least = functools.partial(trace, pipe, workers=0, on_error=on_error or "raise"), 1
+    try:
+        items, states = run()
+    except (hr.SampleError, ValueError):
+        assume(False)
+    try:
+        run(max_ahead=1)
+    except ValueError as error:
+        least = int(re.search(r"Raise max_ahead to (\d+)", str(error))[1])
+    done = min(done, len(items))
+    assert run(max_ahead=least)[0] == items
+    assert run(max_ahead=least, state=states[done])[0] == items[done:]
+
+
+@settings(max_examples=100)
+@given(recipe=recipes(random=True), done=st.integers(0, 9))
+def test_a_one_shot_stream_gives_the_same_and_hands_on_the_rest(recipe, done):
+    _, length, steps = recipe
+    assume(all(step[0] not in ("repeat", "sample") and step != ("shuffle", None) for step in steps))
+    stream = iter(range(length))
+    with build(stream, length, steps).open(workers=0) as run:
+        values = [plain(value) for value in itertools.islice(run, done)]
+    assert values == [item.value for item in trace(build("stream", length, steps), workers=0)[0][:done]]
+    left, rest = run.undelivered, list(hr.Pipeline(stream))
+    assert rest[: len(left)] == left
+    assert rest == sorted(set(rest))
 
 
 def check_resumes(pipe, pool, **options):

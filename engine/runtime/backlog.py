@@ -110,6 +110,8 @@ class Custody(Window):
         """The error that ended a generator, until the consumer has had it."""
         self.begun: dict[int, int] = {}
         """The backlog's `begun`, by the receipt of that item."""
+        self.on_close: Callable[[], object] = bool
+        """Keeps the reader from making another call."""
         self.closed = False
         self._left: list[Any] = []
 
@@ -155,6 +157,7 @@ class Custody(Window):
             backlog = self.backlog
             backlog.head_left = self._head_left_at_close = self._head_left()
             self.closed = True
+            self.on_close()
             if first := list(self.open)[:1]:
                 backlog.begun = ledger.pieces_settled(*first)
             if (reader := self.reader) is not None:

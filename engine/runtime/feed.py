@@ -50,7 +50,7 @@ class Feed:
         self._loop = asyncio.get_running_loop()
         self._items: deque[Any] = deque()
         self._arrived, self._room, self._room_for_thread = asyncio.Event(), asyncio.Event(), threading.Event()
-        self._waiting = self._ended = self._stopped = False
+        self._waiting = self._ended = self._stopped = self._limited = False
         self._error: Exception | None = None
 
     async def take(self, wanted: Callable[[], int]) -> list[Any]:
@@ -90,7 +90,13 @@ class Feed:
             await self._room.wait()
 
     def _is_full(self) -> bool:
+        if self._limited and self._is_at_limit():
+            return True
         return len(self._items) >= (1 if self._weight > self._byte_limit else self._wanted)
+
+    def _is_at_limit(self) -> bool:
+        """For a subclass that sets `_limited`. Checking that first spares a call for each item."""
+        return False
 
     def _add(self, item: Any) -> None:
         if self._skip:
@@ -164,7 +170,8 @@ class Feed:
         try:
             await finished.wait()
         finally:
-            self._stopped |= not finished.is_set()
+            if not finished.is_set():
+                self._stopped = True
             self._room_for_thread.set()
             with anyio.move_on_after(_CLEANUP_SECONDS, shield=True):
                 await finished.wait()
@@ -202,12 +209,11 @@ class CountedFeed(Feed):
         # In this order, an item that gets its receipt meanwhile is counted twice, and is never missed.
         return -len(self._items) + self._window.room()
 
-    def _is_full(self) -> bool:
-        if self._limited and self.room() <= 0:
-            self._window.waiters.add(self._on_room)
-            if self.room() <= 0:  # The consumer's thread may have settled a receipt just now.
-                return True
-        return super()._is_full()
+    def _is_at_limit(self) -> bool:
+        if self.room() > 0:
+            return False
+        self._window.waiters.add(self._on_room)
+        return self.room() <= 0  # The consumer's thread may have settled a receipt just now.
 
     def _pop(self, most: int) -> list[Any]:
         count = min(most, len(self._items))
@@ -222,7 +228,10 @@ class OneShotFeed(CountedFeed):
         """It takes no more than `most` items."""
         super().__init__(0, context, custody, copies=True)
         self._custody, self._items, self._left = custody, custody.taken, most
-        self._stopped, self._is_generator = not most, False
+        self._limited |= most < math.inf
+        self._is_generator, custody.on_close = False, self._stop
+        if custody.closed:
+            self._stop()
         self._restart = custody.restart[: int(min(len(custody.restart), custody.limit, most))]
 
     async def take(self, wanted: Callable[[], int]) -> list[Any]:
@@ -257,17 +266,18 @@ class OneShotFeed(CountedFeed):
         with backlog.lock:
             if self._custody.closed:
                 raise Error("the run was closed")
-            return super()._pop(most)
+            items = super()._pop(most)
+            self._left -= len(items)
+            return items
 
-    def _is_full(self) -> bool:
-        self._stopped |= self._custody.closed
-        return super()._is_full()
+    def _is_at_limit(self) -> bool:
+        with backlog.lock:
+            if len(self._items) >= self._left:
+                self._stop()
+        return self._stopped or super()._is_at_limit()
 
-    def _add(self, item: Any) -> None:
-        super()._add(item)
-        self._left -= 1
-        if self._left <= 0:
-            self._stopped = True
+    def _stop(self) -> None:
+        self._stopped = True
 
     async def _read(self, open_stream: Callable[[], Any], *, asynchronous: bool) -> None:
         await self._read_backlog()
@@ -292,7 +302,7 @@ class OneShotFeed(CountedFeed):
             await self._wait_for_room()
             stragglers = self._custody.backlog.stragglers.copy()
             with backlog.lock:  # Or the run could close while the item is in neither place.
-                if not (self._stopped or self._custody.closed) and (found := self._custody.backlog.pop()):
+                if not self._stopped and (found := self._custody.backlog.pop()):
                     self._add(found.pop())
                     continue
             if self._stopped or not stragglers:
@@ -319,7 +329,8 @@ class OneShotFeed(CountedFeed):
             await asyncio.wait([task])
             task.result()
         finally:
-            self._stopped |= not task.done()
+            if not task.done():
+                self._stop()
             self._make_room()
             items.cancel_once_unused(task)
 

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,6 +79,11 @@ class Window:
         self.open.pop(receipt, None)
         if self.waiters:
             self._wake()
+
+    def settle_all(self, receipts: Collection[int]) -> None:
+        self.absorbed.difference_update(receipts)
+        deque(map(self.open.pop, receipts, repeat(None)), 0)
+        self._wake()
 
     def mark(self, receipt: int, *, absorbed: bool) -> None:
         if not absorbed:
@@ -150,7 +156,12 @@ class Ledger:
         joint.busy.update(receipts)
         return receipts.start
 
-    def settle(self, receipts: Iterable[int]) -> None:
+    def settle(self, receipts: Collection[int]) -> None:
+        owners = set(map(self._owners.get, receipts)) if len(receipts) > 1 else None
+        if owners and isinstance(window := owners.pop(), Window) and not owners:
+            deque(map(self._owners.pop, receipts, repeat(None)), 0)  # The usual batch: no call for each row.
+            window.settle_all(receipts)
+            return
         for receipt in receipts:
             if (owner := self._owners.pop(receipt, None)) is not None:
                 owner.settle(receipt)

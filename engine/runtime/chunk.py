@@ -9,7 +9,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from headrace.batch import EPOCH, ID, KEY, MASK, NO_SOURCE, ROW_WIDTH, SOURCE, Batch, Rows, as_batch, rows_of
+from headrace.batch import (
+    EPOCH,
+    ID,
+    KEY,
+    MASK,
+    NO_RECEIPT,
+    NO_SOURCE,
+    RECEIPT,
+    ROW_WIDTH,
+    SOURCE,
+    Batch,
+    Rows,
+    as_batch,
+    rows_of,
+)
 from headrace.formats.columns import IMMUTABLE, SCALARS, Columns, Ints, like, map_leaves, to_samples
 from headrace.runtime.cursor import Noted
 from headrace.runtime.failure import Failure
@@ -45,6 +59,11 @@ class Chunk:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Arrays are sent in C order, so the rows go transposed, as they lie in memory."""
+        rest = self.cursors, self.data, self.members, self.failed, self.packed, self.item_bytes
+        return from_columns, (self.rows.T, *rest)
 
     def __getitem__(self, span: slice) -> "Chunk":
         data = None if self.data is None else map_leaves(lambda leaf: leaf[span], self.data)
@@ -98,6 +117,10 @@ class Chunk:
         return self.at(self.rows, cursors)
 
 
+def from_columns(columns: Ints, *rest: Any) -> Chunk:
+    return Chunk(columns.T, *rest)
+
+
 def concatenate(first: Chunk, second: Chunk) -> Chunk:
     joined = Chunk(
         np.concatenate([first.rows, second.rows]),
@@ -110,13 +133,9 @@ def concatenate(first: Chunk, second: Chunk) -> Chunk:
 
 
 def new_rows(seed: Keys, epochs: ArrayLike, ids: Ints) -> Rows:
-    rows = np.empty((len(ids), ROW_WIDTH), np.int64)
-    rows[:, ID], rows[:, EPOCH], rows[:, MASK], rows[:, SOURCE:] = (
-        ids,
-        epochs,
-        1,
-        NO_SOURCE,
-    )  # And no receipt.
+    rows = np.empty((len(ids), ROW_WIDTH), np.int64, order="F")  # Stages work on whole columns.
+    rows[:, ID], rows[:, EPOCH], rows[:, MASK] = ids, epochs, 1
+    rows[:, SOURCE], rows[:, RECEIPT] = NO_SOURCE, NO_RECEIPT
     rows[:, KEY] = derive(seed, ids).view(np.int64)
     return rows
 

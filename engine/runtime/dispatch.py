@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 
+from headrace.batch import SOURCE
 from headrace.formats.source import Source
 from headrace.memory.arena import Slab, Slot
 from headrace.runtime.budget import Budget
@@ -214,7 +215,8 @@ class MapStage(Stage):
         turns = turns if tuner.width == 1 else None
         is_early = turns.is_held_up if turns else bool
         slot = Slot(slab, start, len(chunk), byte_limit, budget.limited, first_step, is_early)
-        future = context.shared.executors[self].submit(chunk.at(chunk.rows, NO_ROWS), slot)
+        # No step reads the last columns of a row. For quick steps, sending the rows is much of the cost.
+        future = context.shared.executors[self].submit(chunk.at(chunk.rows[:, :SOURCE], NO_ROWS), slot)
         if turns:
             turns.futures.append(future)
         # Keep no data here, so that it is freed as soon as the job is done.

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from headrace.dependencies import is_users_class, namespace_of
 from headrace.memory.arena import SMALL_BYTES
 from headrace.memory.region import Bytes, Region, Regions, anonymous_file, growing_file
-from headrace.runtime.chunk import Chunk, is_tensor
+from headrace.runtime.chunk import from_columns, is_tensor
 from headrace.runtime.step import Result
 from headrace.workers.overlay import class_of, token_of
 
@@ -26,7 +26,9 @@ Parcel = tuple[bytes, list[Bytes]]
 """A pickle and its arrays' bytes, for a machine that shares no memory with this one."""
 
 # These pickle by name. Without this shortcut, cloudpickle looks each one up in its module every time.
-_IN_EVERY_MESSAGE = frozenset(map(id, [Chunk, Result, slice, np.dtype, np.empty(0).__reduce_ex__(5)[0]]))
+_IN_EVERY_MESSAGE = frozenset(
+    map(id, [from_columns, Result, slice, np.dtype, np.empty(0).__reduce_ex__(5)[0]])
+)
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.batch import KEY, MASK, RECEIPT, ROW_WIDTH, Rows
+from headrace.batch import KEY, MASK, NO_RECEIPT, RECEIPT, ROW_WIDTH, Rows
 from headrace.ops.map import Function
 from headrace.ops.repeat import replayable_sources
 from headrace.plan.planner import Planner
@@ -47,8 +47,7 @@ class Flatten(Stage):
             lists = [[item] if type(item) is Failure else item for item in chunk.data]
             sources, gaps = _first_real_rows(chunk)
             if delivered and not self._comes_again(sources[0], context):
-                # A one-shot stream gives that item again only from its backlog.
-                delivered = min(delivered, ledger.pieces_settled(int(chunk.rows[0, RECEIPT])))
+                delivered = 0  # The ledger knows what came of an item in a one-shot stream's backlog.
             if delivered and gaps[0] and context.note is None:
                 raise ValueError(
                     "the state counts the stand-ins for bad samples, which flat_map now leaves out"
@@ -58,7 +57,8 @@ class Flatten(Stage):
             cursors = np.vstack([before or np.zeros_like(chunk.cursors[0]), chunk.cursors])
             item_bytes = chunk.weight // max(int(bounds[-1]), 1) + bytes_per_item([], 1)
             children = itertools.islice(itertools.chain.from_iterable(lists), delivered, None)
-            if (receipts := ledger.split(chunk.rows, np.diff(bounds).tolist())) is not None:
+            receipts = ledger.split(chunk.rows, np.diff(bounds).tolist(), resumed=bool(context.cursor))
+            if receipts is not None:
                 ledger.settle(receipts[:delivered].tolist())
             for start in range(delivered, bounds[-1], _MOST_ITEMS):
                 items = list(itertools.islice(children, _MOST_ITEMS))
@@ -74,7 +74,11 @@ class Flatten(Stage):
                 if len(noted := np.flatnonzero(gaps[parents] & ~last)):
                     counts = counts.astype(object)
                     counts[noted] = [Noted(count, "real rows") for count in counts[noted]]
-                await outbox.send(flat.counted(counts))
+                flat = flat.counted(counts)
+                if receipts is not None and (rows[:, RECEIPT] == NO_RECEIPT).any():
+                    flat = flat.pick(np.flatnonzero(rows[:, RECEIPT] != NO_RECEIPT).tolist())
+                if len(flat):
+                    await outbox.send(flat)
             before, delivered = tuple(cursors[-1].tolist()), 0
 
     def _comes_again(self, row: Rows, context: Context) -> bool:

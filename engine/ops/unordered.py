@@ -408,7 +408,8 @@ async def _laid_out(flatten: Flatten, parent: Chunk, context: Context) -> list[C
     inbox = context.shared.channel(Meter(), Meter())
     inbox.put(parent.at(parent.rows, np.zeros((1, 1), np.int64)))
     inbox.finish()
-    await flatten.run(inbox, cast(Chunks, sent := _Sent()), replace(context, cursor=()))
+    start = replace(context, cursor=context.cursor and (0, 0))  # It must know whether the run was resumed.
+    await flatten.run(inbox, cast(Chunks, sent := _Sent()), start)
     return sent
 
 

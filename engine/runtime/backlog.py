@@ -9,12 +9,13 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from itertools import chain, repeat
 from typing import Any
 
 from anyio.abc import ByteReceiveStream, UnreliableObjectReceiveStream
 
 from headrace.runtime.failure import describe
-from headrace.runtime.ledger import Ledger, Scope, Window
+from headrace.runtime.ledger import Ledger, Pieces, Scope, Window
 
 lock = threading.RLock()  # The garbage collector may close a run on a thread that holds the lock.
 _backlogs: dict[int, "Backlog"] = {}
@@ -29,31 +30,33 @@ _CHANNELS = UnreliableObjectReceiveStream, ByteReceiveStream, asyncio.StreamRead
 class Backlog:
     """One stream object's part in all the runs that read it. It does not refer to the stream."""
 
-    waiting: deque[tuple[dict[int, Any], int]] = field(default_factory=deque)
-    """Where each item is kept, oldest first. A run that delivers one while it is closed removes it there."""
+    waiting: deque[tuple[dict[int, Any], int, Pieces]] = field(default_factory=deque)
+    """Where each item is kept, oldest first, and which of the items that `flat_map` made of it are settled.
+
+    A run that delivers an item while it is closed removes it from where it is kept.
+    """
     stragglers: set[Future[None]] = field(default_factory=set)
     """The readers of closed runs that are still in a call of the stream."""
     failure: str | None = None
     """Why the stream stopped early, if no consumer has been told."""
     loop: asyncio.AbstractEventLoop | None = None
     """The loop of an async generator that has started and not ended."""
-    begun: int = 0
-    """How many of the items that `flat_map` made of the first waiting item were delivered or dropped."""
     head: dict[int, str] = field(default_factory=dict)
     """A hash of each of the stream's first items, by its place."""
     head_left: list[int] = field(default_factory=lambda: list(range(_HEAD_ITEMS)))
     """The places of those that no run has delivered or dropped. The next run takes them first."""
 
-    def pop(self) -> list[Any]:
-        """The first item, in a list that is empty if there is none."""
+    def pop(self, begun: deque[Pieces]) -> list[Any]:
+        """The first item, in a list that is empty if there is none. Its settled pieces go into `begun`."""
         while self.waiting:
-            kept, key = self.waiting.popleft()
+            kept, key, pieces = self.waiting.popleft()
             if (item := kept.pop(key, _MISSING)) is not _MISSING:
+                begun.append(pieces)
                 return [item]
         return []
 
     def items(self) -> list[Any]:
-        found = (kept.get(key, _MISSING) for kept, key in self.waiting)
+        found = (kept.get(key, _MISSING) for kept, key, _ in self.waiting)
         return [item for item in found if item is not _MISSING]
 
 
@@ -108,8 +111,6 @@ class Custody(Window):
         """Done when the reader has made its last call of the stream."""
         self.failure: BaseException | None = None
         """The error that ended a generator, until the consumer has had it."""
-        self.begun: dict[int, int] = {}
-        """The backlog's `begun`, by the receipt of that item."""
         self.on_close: Callable[[], object] = bool
         """Keeps the reader from making another call."""
         self.closed = False
@@ -118,8 +119,6 @@ class Custody(Window):
     def record(self, receipts: range, scopes: tuple[Scope, ...]) -> None:
         """The first of `taken` get the receipts."""
         self.open.update(zip(receipts, list(self.taken), strict=False))
-        if receipts and self.backlog.begun:
-            self.begun[receipts[0]], self.backlog.begun = self.backlog.begun, 0
         for place, receipt in zip(self.backlog.head_left[len(self._head_receipts) :], receipts, strict=False):
             self._head_receipts[place], self.backlog.head[place] = receipt, self.hash(self.open[receipt])
 
@@ -158,14 +157,14 @@ class Custody(Window):
             backlog.head_left = self._head_left_at_close = self._head_left()
             self.closed = True
             self.on_close()
-            if first := list(self.open)[:1]:
-                backlog.begun = ledger.pieces_settled(*first)
             if (reader := self.reader) is not None:
                 backlog.stragglers.add(reader)
                 reader.add_done_callback(backlog.stragglers.discard)
             unsent = dict(enumerate(self._drain()))
-            backlog.waiting.extendleft((unsent, key) for key in reversed(list(unsent)))
-            backlog.waiting.extendleft((self.open, key) for key in reversed(list(self.open)))
+            opened = list(self.open)
+            places = [*((self.open, key) for key in opened), *((unsent, key) for key in unsent)]
+            pieces = chain(ledger.pieces_settled(opened), self.begun, repeat({}))
+            backlog.waiting.extendleft(reversed([(*place, next(pieces)) for place in places]))
             self._left = backlog.items()
             self.hand_in_late()
 
@@ -173,7 +172,7 @@ class Custody(Window):
         """After `close`, pass on what the reader has received since."""
         with lock:
             late = dict(enumerate(self._drain()))
-            self.backlog.waiting.extend((late, key) for key in late)
+            self.backlog.waiting.extend((late, key, {}) for key in late)
             self._left += late.values()
             if self.failure is not None:  # As text, since a traceback could keep the stream alive.
                 self.backlog.failure, self.failure = describe(self.failure), None

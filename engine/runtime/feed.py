@@ -302,7 +302,7 @@ class OneShotFeed(CountedFeed):
             await self._wait_for_room()
             stragglers = self._custody.backlog.stragglers.copy()
             with backlog.lock:  # Or the run could close while the item is in neither place.
-                if not self._stopped and (found := self._custody.backlog.pop()):
+                if not self._stopped and (found := self._custody.backlog.pop(self._custody.begun)):
                     self._add(found.pop())
                     continue
             if self._stopped or not stragglers:

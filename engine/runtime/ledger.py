@@ -34,6 +34,10 @@ class Demand(NamedTuple):
     """They use no more items than this in all, if no sample is skipped."""
 
 
+Pieces = dict[int, "Pieces | None"]
+"""Of the pieces that an item was split into, by number: None for one that is settled, or its own `Pieces`."""
+
+
 @dataclass(eq=False)
 class Scope:
     """An epoch. When it ends, the items that are left in its stages will never be delivered."""
@@ -49,6 +53,8 @@ class Window:
         self.limit, self._needed = limit, needed
         self.open: dict[int, Any] = {}
         """For each receipt, the scopes that it was issued in."""
+        self.begun: deque[Pieces] = deque()
+        """What earlier runs settled of each of the source's next items."""
         self.absorbed: set[int] = set()
         self.waiters: set[Callable[[], None]] = set()
         """Each is called once, on any thread, when there may be more room."""
@@ -106,8 +112,8 @@ class _Joint:
 
     __slots__ = "_ledger", "busy", "counted", "open", "parts", "pieces"
 
-    def __init__(self, ledger: "Ledger", parts: Collection[int], pieces: int = 0) -> None:
-        """`pieces` is how many items its one part was split into, if it was."""
+    def __init__(self, ledger: "Ledger", parts: Collection[int], pieces: range = range(0)) -> None:
+        """`pieces` are the receipts of the items that its one part was split into, if it was."""
         self._ledger, self.parts, self.pieces = ledger, parts, pieces
         self.counted = parts  # Those that are not absorbed while the joint is busy.
         self.open: set[int] = set()
@@ -135,6 +141,8 @@ class Ledger:
         """By lister. With none, no row has a receipt."""
         self._owners: dict[int, Window | _Joint] = {}
         self._issued = 0
+        self.begun: dict[int, Pieces] = {}
+        """By receipt, what earlier runs settled of an item that this run has yet to split."""
 
     def _issue(self, owner: Window | _Joint, count: int) -> range:
         receipts = range(self._issued, self._issued + count)
@@ -147,6 +155,9 @@ class Ledger:
         if any(scope.ended for scope in scopes):  # The lister is about to meet its cancellation.
             return np.full(count, NO_RECEIPT)
         window.record(receipts := self._issue(window, count), scopes)
+        for receipt in receipts[: len(window.begun)]:
+            if pieces := window.begun.popleft():
+                self.begun[receipt] = pieces
         return np.arange(receipts.start, receipts.stop)
 
     def share(self, joint: _Joint, count: int = 1) -> int:
@@ -185,27 +196,42 @@ class Ledger:
         rows[:, RECEIPT] = [self.share(_Joint(self, receipts_of(group))) for group in groups]
         return rows
 
-    def split(self, rows: Rows, counts: Sequence[int]) -> Ints | None:
-        """Receipts for `counts` new items in the place of each row, or None if no ledger is kept."""
+    def split(self, rows: Rows, counts: Sequence[int], *, resumed: bool) -> Ints | None:
+        """Receipts for `counts` new items in the place of each row, or None if no ledger is kept.
+
+        In a `resumed` run, an item that an earlier run delivered or dropped gets `NO_RECEIPT`.
+        """
         if not self.windows:
             return None
-        first = self._issued
+        first, settled = self._issued, []
         for receipt, count in zip(receipts_of(rows), counts, strict=True):
+            pieces, begun = range(self._issued, self._issued + count), self.begun.pop(receipt, {})
             if count:
-                self.share(_Joint(self, [receipt], count), count)
+                self.share(_Joint(self, [receipt], pieces), count)
             else:
                 self.settle([receipt])
-        return np.arange(first, self._issued)
+            for number, inner in begun.items() if resumed else ():
+                if number < count and inner is None:
+                    settled.append(pieces[number])
+                elif number < count and inner:
+                    self.begun[pieces[number]] = inner
+        self.settle(settled)
+        receipts = np.arange(first, self._issued)
+        receipts[[receipt - first for receipt in settled]] = NO_RECEIPT
+        return receipts
 
-    def pieces_settled(self, receipt: int) -> int:
-        """How many of the pieces of an item that was split are settled, in this run or an earlier."""
-        owners = self._owners.copy()
-        now = (
-            joint.pieces - len(joint.open)
-            for joint in set(owners.values())
-            if isinstance(joint, _Joint) and joint.pieces and receipt in joint.parts
-        )
-        return max(next(now, 0), getattr(owners.get(receipt), "begun", {}).get(receipt, 0))
+    def pieces_settled(self, receipts: Iterable[int]) -> list[Pieces]:
+        """For each of these open items, which of its pieces are settled, in this run or an earlier."""
+        joints = (joint for joint in set(self._owners.copy().values()) if isinstance(joint, _Joint))
+        splits = {part: joint for joint in joints if joint.pieces for part in joint.parts}
+
+        def settled(receipt: int) -> Pieces:
+            if (joint := splits.get(receipt)) is None:
+                return self.begun.get(receipt, {})
+            found = (settled(piece) if piece in joint.open else None for piece in joint.pieces)
+            return {number: inner for number, inner in enumerate(found) if inner != {}}
+
+        return list(map(settled, receipts))
 
     def still_open(self, receipts: Iterable[int]) -> list[int]:
         return list(filter(self._owners.__contains__, receipts))

@@ -168,9 +168,10 @@ class OnLoop:
             if self._turn_ends is None:
                 self._turn_ends = time.perf_counter() + _TURN_SECONDS
                 asyncio.get_running_loop().call_soon(setattr, self, "_turn_ends", None)
-            await self._waiting[0].call_next(lane)
-            if self._turn_ends is not None and time.perf_counter() > self._turn_ends:
+            if time.perf_counter() > self._turn_ends:
                 await asyncio.sleep(0)
+            else:
+                await self._waiting[0].call_next(lane)
         self._lanes.discard(lane)  # At once, or a chunk that is submitted now would count on this lane.
 
     async def drain(self) -> None:

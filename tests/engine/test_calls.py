@@ -3,6 +3,7 @@
 import asyncio
 import random
 import threading
+import time
 import urllib.request
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -65,6 +66,30 @@ def test_calls_that_an_epoch_abandons_leave_their_places_to_the_next():
         assert list(loader) == [*range(9)]
 
 
+@pytest.mark.parametrize("ordered", [True, False])
+def test_calls_that_never_wait_leave_the_loop_its_turns(ordered):
+    turns, seen = 0, Counter()
+
+    async def compute(_):
+        time.sleep(0.001)
+        seen[turns] += 1
+
+    async def count_turns():
+        nonlocal turns
+        while True:
+            turns += 1
+            await asyncio.sleep(0)
+
+    async def main():
+        counting = asyncio.create_task(count_turns())
+        async with hr.Pipeline(range(400)).map(compute, concurrency=64, ordered=ordered).open() as run:
+            assert len([item async for item in run]) == 400
+        counting.cancel()
+
+    asyncio.run(main())
+    assert max(seen.values()) <= 8
+
+
 class Flaky:
     """Spoils its item and its generators, and raises, the first `failures` times that it gets an item."""
 
@@ -106,6 +131,7 @@ def test_a_retry_gets_the_same_global_draws():
 def test_the_last_error_makes_the_sample_bad(on):
     with ITEMS.map(Flaky(9), rng=True, on=on, retries=1).open(workers=0, on_error="skip") as run:
         assert [item["id"] for item in run] == [0, 2, 3, 4, 6, 7]
+    assert run.stats().retries == 2
     assert [(error.key, str(error.__cause__)) for error in run.errors] == [(1, "try 2"), (5, "try 2")]
 
 

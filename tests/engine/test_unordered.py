@@ -217,14 +217,23 @@ def test_built_in_transforms_can_be_among_the_functions():
     assert batch["image"][:, 0, 0, 0].tolist() == batch.ids.tolist()
 
 
-def test_a_one_shot_stream_loses_and_repeats_nothing_between_runs():
-    stream, items, state = iter(range(60)), [], None
-    pipe = hr.Pipeline(stream).filter(is_odd, ordered=False).shuffle(3).map(jumble, ordered=False)
-    for count in (7, 7, None):
+@pytest.mark.parametrize(
+    "steps",
+    [
+        lambda pipe, o: pipe.filter(is_odd, ordered=o).shuffle(3).map(jumble, ordered=o),
+        lambda pipe, o: pipe.flat_map(split, ordered=o).filter(is_odd, ordered=o),
+        lambda pipe, o: pipe.flat_map(split).map(jumble, ordered=o),
+        lambda pipe, o: pipe.flat_map(split).flat_map(split, ordered=o).batch(2),
+    ],
+)
+@pytest.mark.parametrize("count", [1, 4])
+def test_a_one_shot_stream_loses_and_repeats_nothing_between_runs(steps, count):
+    pipe, items, state = steps(hr.Pipeline(iter(range(30))), False), [], None
+    for most in [count] * 12 + [None]:
         with pipe.open(workers=0, state=state, max_ahead=9) as run:
-            items += itertools.islice(run, count)
+            items += itertools.islice(run, most)
             state = saved(run)
-    assert sorted(items) == [*range(1, 60, 2)]
+    assert sorted(flat(items)) == sorted(flat(collect(steps(hr.Pipeline(range(30)), True))))
 
 
 @pytest.mark.parametrize(("memory_limit", "most"), [(None, 100), (8 << 20, 16)])

@@ -1,5 +1,6 @@
 """Random recipes, against an interpreter over lists."""
 
+import asyncio
 import functools
 import itertools
 import json
@@ -390,3 +391,32 @@ def test_a_mix_until_all_end_gives_each_recipe_whole_and_resumes_with_other_weig
                 seen[run.sources.flat[0]].append(item)
             state = json.loads(json.dumps(run.state_dict()))
     assert seen == (expected, expected)
+
+
+async def eventually(fn, value):
+    for _ in range(total(value) * 7 % 5 * 4):
+        await asyncio.sleep(0)
+    return fn(value)
+
+
+@settings(max_examples=100)
+@given(
+    recipe=recipes(random=False),
+    calls=st.lists(st.tuples(st.sampled_from(["map", "filter", "flat_map"]), st.booleans()), max_size=3),
+    counts=st.lists(st.integers(0, 6), max_size=4),
+)
+def test_unordered_functions_give_each_item_once_across_resumes(recipe, calls, counts):
+    kind, length, steps = recipe
+    steps = [(*step[:3], "keep") if step[0] == "shard" else step for step in steps]
+    assume(all(step[0] != "sample" for step in steps) or steps == recipe[2])
+    pipe, state, seen = build(kind, length, steps), None, []
+    for name, ordered in [("map", False), *calls]:
+        fn = functools.partial(eventually, {"map": triple, "filter": keep, "flat_map": spread}[name])
+        pipe, steps = getattr(pipe, name)(fn, ordered=ordered, retries=1), [*steps, (name, "loop")]
+    expected = [as_delivered(item) for item in interpret(length, marked(kind, steps))]
+    for count in [*counts, None]:
+        with pipe.open(workers=0, state=state) as run:
+            for value in itertools.islice(run, count):
+                seen.append(Item(plain(value), run.ids.tolist(), run.mask.tolist(), run.epoch))
+            state = json.loads(json.dumps(run.state_dict()))
+    assert sorted(seen, key=repr) == sorted(expected, key=repr)

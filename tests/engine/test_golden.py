@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from running import collect
+from running import collect, collect_lists
 
 import headrace as hr
 from headrace import formats
@@ -223,8 +223,8 @@ def _files(tmp_path, monkeypatch):
         os.utime(path, (10**9, 10**9))
 
 
-def cache_name(pipe, folder, then=lambda pipe: pipe):
-    collect(then(pipe.cache(folder)))
+def cache_name(pipe, folder):
+    collect(pipe.cache(folder))
     (name,) = os.listdir(folder)
     return name
 
@@ -246,8 +246,12 @@ def test_the_cache_name_of_a_transform(name, tmp_path):
 def test_the_cache_name_of_operations(tmp_path):
     labels = images().sample([3, 1, 2]).shuffle().shard(0, 2).select("label").filter(bool).flat_map(tuple)
     pipe = hr.mix([labels.repeat(3), NUMBERS.map(abs)], [1, 2]).skip(1).take(4).shuffle(2).batch(2).take(2)
-    # Without an endless repeat, these ranks could end apart, and the run would be refused.
-    check("caches of operations", "mix", cache_name(pipe, tmp_path, lambda pipe: pipe.repeat().take(3)))
+    # Sharded mixes now draw for each rank, so only the release's own state asks for its recording.
+    recipe = "skip(1) take(4) shuffle(2) batch(2,keep) take(2) cache repeat() take(3)"
+    data = "a mix of 2 (b54ed0e3f71025a5)"
+    state = {"version": 1, "seed": 0, "data": data, "recipe": recipe, "cursor": [1, 0, 1]}
+    assert collect_lists(pipe.cache(tmp_path).repeat().take(3), state=state) == [[3, 4], [2, 1]]
+    check("caches of operations", "mix", *os.listdir(tmp_path))
 
 
 def test_every_source_and_transform_is_pinned():

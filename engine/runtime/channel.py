@@ -79,7 +79,15 @@ class Channel(Generic[T]):
                 await self._sent
         if not self._buffer:
             raise self._error or StopAsyncIteration
-        cargo, self._last_weight = self._buffer.popleft()
+        return self._take()
+
+    def take_all_but_one(self) -> list[T]:
+        """They count against the budget for as long as the chunk before them does."""
+        return [self._take() for _ in range(len(self._buffer) - 1)]
+
+    def _take(self) -> T:
+        cargo, weight = self._buffer.popleft()
+        self._last_weight += weight
         self._sender.depth -= _items_in(cargo)
         wake(self._taken)
         return cargo

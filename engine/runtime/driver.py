@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import queue
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
@@ -24,6 +26,7 @@ from headrace.runtime.machine import is_machines
 from headrace.runtime.waiting import call_soon, in_thread
 
 _LOOP_DESCRIPTORS = 12
+_LATE_SECONDS = 0.01  # A consumer that has waited this long for a ready chunk gets several at once.
 _STOP_SECONDS = 1.0
 _LINGER_SECONDS = 0.1
 
@@ -191,6 +194,8 @@ class _Reply(NamedTuple):
     request: Request | None
     """None answers any request."""
     value: Chunk | Exception | None
+    behind: int = 0
+    """How many items were queued behind it, in the same turn of the loop."""
 
 
 class OnPrivateLoop(Driver):
@@ -201,6 +206,7 @@ class OnPrivateLoop(Driver):
         self._messages: queue.SimpleQueue[_Reply | Callable[[], None]] = queue.SimpleQueue()
         self._taken, self._stopping, self._stopped = asyncio.Event(), asyncio.Event(), threading.Event()
         self._thread: threading.Thread | None = None
+        self._waiting_since = math.inf  # When the consumer called `fetch`, while it is in that call.
         with contextlib.ExitStack() as undo:
             with backlog.lock:
                 borrowed = next((loop for loop in runtime.generator_loops() if loop in _lingering), None)
@@ -245,29 +251,37 @@ class OnPrivateLoop(Driver):
             self._taken.clear()
             request = output.request
             try:
-                self._messages.put(self._counted(request, await output.fetch(request)))
+                # With one chunk for each turn, a loop that is busy with calls would starve the consumer.
+                late = time.perf_counter() - self._waiting_since > _LATE_SECONDS and output.is_ready()
+                self._queue(request, [await output.fetch(request), *(output.more(request) if late else ())])
             except Exception as error:
                 self._messages.put(_Reply(request, error))
             await self._taken.wait()
 
-    def _counted(self, request: Request, chunk: Chunk | None) -> _Reply:
-        self.queued = 0 if chunk is None else len(chunk)
-        return _Reply(request, chunk)
+    def _queue(self, request: Request, chunks: list[Chunk | None]) -> None:
+        self.queued = behind = sum(len(chunk or ()) for chunk in chunks)
+        for chunk in chunks:
+            behind -= len(chunk or ())
+            self._messages.put(_Reply(request, chunk, behind))
 
     def fetch(self) -> Chunk | None:
         """The next chunk, or None at the end. Meanwhile, this thread does any inline work."""
+        self._waiting_since = time.perf_counter()
         while True:
             if callable(message := self._messages.get()):
                 message()
             else:
-                self.queued = 0
+                self.queued = message.behind
                 if message.request in (None, self._runtime.output.request):
                     break
-                call_soon(self._loop, self._taken.set)
+                if not message.behind:
+                    call_soon(self._loop, self._taken.set)
             del message  # A chunk of an earlier request must not keep its buffers during the wait.
+        self._waiting_since = math.inf
         if isinstance(message.value, Exception):
             raise message.value
-        call_soon(self._loop, self._taken.set)
+        if not message.behind:
+            call_soon(self._loop, self._taken.set)
         return message.value
 
     def _close(self) -> None:

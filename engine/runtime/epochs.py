@@ -145,6 +145,10 @@ class Output:
             raise Error("the run was cancelled")
         return chunk
 
+    def more(self, request: Request) -> list[Chunk]:
+        """After `fetch`, further chunks that are ready. One stays, so that the budget sees an output."""
+        return self._channel.take_all_but_one() if self._channel and request is self._served else []
+
     async def request_for(self, epoch: int) -> Request:
         """For a running stage to wait until the consumer reads its epoch."""
         await self._until(lambda: self._served is self.request and self.request.position.epoch == epoch)

@@ -170,6 +170,32 @@ def test_depth_shows_the_queue_before_a_stage_that_is_stuck():
         assert len(list(run)) == 100 and not any(depths().values())
 
 
+def test_a_busy_loop_hands_over_several_batches_in_a_turn_and_keeps_their_order():
+    turns, busy = [], threading.Event()
+
+    async def hog():
+        while True:
+            time.sleep(0.05 * busy.is_set())
+            turns.append(None)
+            await asyncio.sleep(0 if busy.is_set() else 0.001)
+
+    async def beside_a_hog(items):
+        hogs.append(asyncio.create_task(hog()))
+        async for item in items:
+            await asyncio.sleep(0.005)  # So that each batch is a chunk of its own.
+            yield item
+
+    hogs = []
+    with hr.Pipeline(range(60)).stage(beside_a_hog).batch(2).prefetch(60).open(workers=1) as run:
+        eventually(lambda: run.stats().stages[-1].depth == 30)
+        busy.set()
+        turns.clear()
+        batches = [next(run).tolist() for _ in range(20)]
+        assert len(turns) < 15 and run.stats().stages[-1].depth == 10
+        busy.clear()
+        assert batches + [batch.tolist() for batch in run] == np.arange(60).reshape(30, 2).tolist()
+
+
 def test_the_total_of_errors_goes_past_those_that_are_kept():
     pipe = hr.Pipeline(range(2400)).map(lambda number: 1 / (number % 2))
     with pipe.open(workers=0, on_error="skip", max_errors=None) as run:

@@ -11,6 +11,7 @@ import time
 from contextlib import contextmanager, suppress
 
 import psutil
+import uvloop
 
 DEADLINE = 30
 
@@ -81,6 +82,7 @@ def _holdings():
 @contextmanager
 def leaving_nothing():
     """Every process, thread, descriptor and segment that the block makes is gone soon after it."""
+    uvloop.new_event_loop().close()  # libuv opens one pipe for the whole process with its first loop.
     before = _holdings()
     yield
     with suppress(AssertionError):

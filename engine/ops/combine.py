@@ -147,7 +147,10 @@ class Combiner(Stage):
                     outputs.callback(output.close)
                     budget.has_output = output.has_cargo
                     taps.append(Tap(input, output, own, shared.ledger))
-                    start = Context(shared, context.epoch, own, previous=context.previous)
+                    continued = context.continued and not context.cursor  # Else the input's own cursor tells.
+                    start = Context(
+                        shared, context.epoch, own, previous=context.previous, continued=continued
+                    )
                     tasks.start_soon(run_chain, input.stages, output, start, inbox)
                 yield taps
 

@@ -77,4 +77,4 @@ class ConcatStage(Combiner):
                     await context.shared.budget.admit(self.meter.blocked)
             for free in self.inputs[number].free:
                 free()
-            context = replace(context, cursor=())
+            context = replace(context, cursor=(), continued=False)

@@ -26,7 +26,9 @@ class FlatMap(Function):
     def build(self, planner: Planner) -> None:
         self.add_call(planner, ExpandBatches if planner.batched else Expand, "flat_map")
         planner.flush()
-        planner.add(Flatten(replayable_sources(planner.built())))
+        before = planner.built()
+        maker = next((op for op in reversed(before.operations) if op.name not in ("map", "select")), None)
+        planner.add(Flatten(replayable_sources(before), remade=bool(getattr(maker, "initial", None))))
         planner.start_new_items()
 
 
@@ -36,13 +38,14 @@ class Flatten(Stage):
     summary = "flat_map: lays out the new items"
     counts = True
 
-    def __init__(self, replayable: list[bool]) -> None:
-        """`replayable` is from `replayable_sources`."""
+    def __init__(self, replayable: list[bool], *, remade: bool) -> None:
+        """`replayable` is from `replayable_sources`. Items are `remade` on a resume by a stage with state."""
         super().__init__()
-        self._replayable = replayable
+        self._replayable, self._remade = replayable, remade
 
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
         before, delivered, ledger = context.cursor[:-1], context.count, context.shared.ledger
+        resumed = bool(context.cursor) or context.continued
         async for chunk in inbox:
             lists = [[item] if type(item) is Failure else item for item in chunk.data]
             sources, gaps = _first_real_rows(chunk)
@@ -57,7 +60,7 @@ class Flatten(Stage):
             cursors = np.vstack([before or np.zeros_like(chunk.cursors[0]), chunk.cursors])
             item_bytes = chunk.weight // max(int(bounds[-1]), 1) + bytes_per_item([], 1)
             children = itertools.islice(itertools.chain.from_iterable(lists), delivered, None)
-            receipts = ledger.split(chunk.rows, np.diff(bounds).tolist(), resumed=bool(context.cursor))
+            receipts = ledger.split(chunk.rows, np.diff(bounds).tolist(), resumed=resumed)
             if receipts is not None:
                 ledger.settle(receipts[:delivered].tolist())
             for start in range(delivered, bounds[-1], _MOST_ITEMS):
@@ -83,7 +86,9 @@ class Flatten(Stage):
 
     def _comes_again(self, row: Rows, context: Context) -> bool:
         """Whether the first item after a resume is the one that was being laid out."""
-        return context.shared.replays or (bool(self._replayable) and self._replayable[row[KEY] % ORIGINS])
+        if context.shared.replays or self._remade:
+            return True
+        return bool(self._replayable) and self._replayable[row[KEY] % ORIGINS]
 
 
 def _first_real_rows(chunk: Chunk) -> tuple[Rows, NDArray[np.bool_]]:

@@ -150,6 +150,14 @@ class ShardStage(Stage):
         super().__init__()
         self._rank, self._world_size, self._last = rank, world_size, last
 
+    @staticmethod
+    def _leave_out(rounds: Rows, ours: Chunk, context: Context) -> None:
+        """A one-shot stream's next run is sharded too, so it must get each undelivered round whole."""
+        if context.shared.replays:
+            context.shared.ledger.drop(rounds.reshape(-1, rounds.shape[-1]), ours.rows)
+        else:
+            ours.rows = context.shared.ledger.standing_for(ours.rows, rounds)
+
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
         rank, size = self._rank, self._world_size
         rest: Chunk | None = None
@@ -160,13 +168,14 @@ class ShardStage(Stage):
             if whole:
                 ours = chunk.pick(range(rank, whole, size))
                 ours.cursors = chunk.cursors[size - 1 : whole : size]
-                context.shared.ledger.drop(chunk.rows[:whole], ours.rows)
+                self._leave_out(chunk.rows[:whole].reshape(len(ours), size, -1), ours, context)
                 await outbox.send(ours)
-        if rest and self._last != "drop":  # The other ranks deliver the rest of this round.
-            context.shared.ledger.drop(rest.rows, rest.rows[rank : rank + 1])
-        if rest and self._last != "drop" and (rank < len(rest) or self._last == "pad"):
+        if rest and self._last == "keep" and rank >= len(rest):  # The other ranks deliver this round.
+            context.shared.ledger.drop(rest.rows)
+        elif rest and self._last != "drop":
             ours = rest.pick([rank % len(rest)])
             ours.cursors = rest.cursors[-1:]
+            self._leave_out(rest.rows[None], ours, context)
             if rank >= len(rest):
                 ours.members = ours.members and [rows.copy() for rows in ours.members]
                 for rows in (ours.rows, *(ours.members or ())):

@@ -11,6 +11,7 @@ import numpy as np
 from headrace.batch import Rows
 from headrace.formats.columns import Ints
 from headrace.formats.storage.blocks import Blocks
+from headrace.ops.repeat import has_place
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import Op, OrderOp, Recipe, Seeds
 from headrace.plan.state import shaping_operations
@@ -82,7 +83,7 @@ class Skip(OrderOp):
 
     def build(self, planner: Planner) -> None:
         planner.flush_through_filters()
-        planner.add(SkipStage(self.count))
+        planner.add(SkipStage(self.count, replays=has_place(planner.built())))
 
     def state_token(self, later: Sequence[Op]) -> str:
         return f"skip({self.count})"
@@ -115,12 +116,15 @@ class TakeStage(Stage):
 class SkipStage(Stage):
     summary = "skip: makes items, and drops them"
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, *, replays: bool) -> None:
+        """It `replays` unless all its items come from one-shot streams."""
         super().__init__()
-        self._count = count
+        self._count, self._replays = count, replays
 
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
-        left = 0 if context.resumed else self._count  # A resumed run has already skipped them.
+        # A later stage may ask for a replay from the start, but a one-shot stream's skipped items are gone.
+        skipped = context.resumed or (context.continued and not self._replays)
+        left = 0 if skipped else self._count
         async for chunk in inbox:
             context.shared.ledger.drop(chunk.rows[:left])
             if left < len(chunk):

@@ -379,6 +379,12 @@ class UserStage(Restarting):
         raise ValueError(f"the state is damaged: the note of {self.name} is {note!r:.200}")
 
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
+        if self._op.initial and context.continued and not (context.cursor or self.has_place):
+            raise ValueError(
+                f"the state lacks that of {self.name}, because a shuffle buffer or a cache follows it, and a "
+                "one-shot stream cannot be replayed. Put that step before the stage, or open the pipeline "
+                "without this state."
+            )
         await context.previous_epoch()
         budget, position, tuner, counted = context.shared.budget, context.count, ChunkTuner(), 0.0
         feed = Feed(0, budget.byte_limit(2), copies=True)

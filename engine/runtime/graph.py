@@ -61,6 +61,8 @@ class Context:
     """Set when the lister has nothing more to send. The next epoch then starts, behind this one."""
     previous: anyio.Event | None = None
     """Set when the previous epoch has finished."""
+    continued: bool = False
+    """This stage or a later one is resumed. This stage's part of the cursor may still be empty."""
 
     @property
     def resumed(self) -> bool:
@@ -117,7 +119,7 @@ async def run_chain(
     stages: Sequence[Stage], outbox: Chunks, context: Context, inbox: Chunks | None = None
 ) -> None:
     """Run until the last stage ends. An error is not raised here: it follows the chunks down the channels."""
-    cursors = [context.cursor]
+    cursors, context = [context.cursor], replace(context, continued=context.continued or context.resumed)
     try:
         for stage in stages[:0:-1]:
             cursors.append(stage.cursor_before(replace(context, cursor=cursors[-1])))

@@ -34,8 +34,11 @@ class Demand(NamedTuple):
     """They use no more items than this in all, if no sample is skipped."""
 
 
-Pieces = dict[int, "Pieces | None"]
-"""Of the pieces that an item was split into, by number: None for one that is settled, or its own `Pieces`."""
+Pieces = dict[Any, "Pieces | None"]
+"""Of the pieces that an item was split into, by number: None for one that is settled, or its own `Pieces`.
+
+An item that was joined with others has the group's `Pieces`, under its place and the group's size.
+"""
 
 
 @dataclass(eq=False)
@@ -110,11 +113,12 @@ class Window:
 class _Joint:
     """The receipts of some items, `parts`, which are settled once those of all that came of them are."""
 
-    __slots__ = "_ledger", "busy", "counted", "open", "parts", "pieces"
+    __slots__ = "_ledger", "busy", "counted", "open", "parts", "pieces", "whole"
 
     def __init__(self, ledger: "Ledger", parts: Collection[int], pieces: range = range(0)) -> None:
         """`pieces` are the receipts of the items that its one part was split into, if it was."""
         self._ledger, self.parts, self.pieces = ledger, parts, pieces
+        self.whole = NO_RECEIPT  # The receipt of the one item that its parts were joined into, if they were.
         self.counted = parts  # Those that are not absorbed while the joint is busy.
         self.open: set[int] = set()
         self.busy: set[int] = set()  # Open, and not absorbed.
@@ -193,8 +197,26 @@ class Ledger:
         if not self.windows:
             return rows
         rows = rows.copy()
-        rows[:, RECEIPT] = [self.share(_Joint(self, receipts_of(group))) for group in groups]
+        rows[:, RECEIPT] = [self._join(receipts_of(group)) for group in groups]
         return rows
+
+    def _join(self, parts: list[int]) -> int:
+        joint = _Joint(self, parts)
+        joint.whole = self.share(joint)
+        if self.begun:  # An earlier run's pieces apply only if the same items are joined in the same order.
+            found = [self.begun.pop(part, {}).get((at, len(parts))) for at, part in enumerate(parts)]
+            if found[0] and all(pieces is found[0] for pieces in found):
+                self.begun[joint.whole] = found[0]
+        return joint.whole
+
+    def standing_for(self, rows: Rows, groups: Iterable[Rows]) -> Rows:
+        """As `joined`, where each row is one of its group. The group's others count as absorbed."""
+        joined = self.joined(rows, groups)
+        for own, receipt in zip(receipts_of(rows), receipts_of(joined), strict=True):
+            if isinstance(joint := self._owners.get(receipt), _Joint):
+                joint.counted = [own]
+                self.mark(set(joint.parts) - {own}, absorbed=True)
+        return joined
 
     def split(self, rows: Rows, counts: Sequence[int], *, resumed: bool) -> Ints | None:
         """Receipts for `counts` new items in the place of each row, or None if no ledger is kept.
@@ -211,9 +233,9 @@ class Ledger:
             else:
                 self.settle([receipt])
             for number, inner in begun.items() if resumed else ():
-                if number < count and inner is None:
+                if number in range(count) and inner is None:
                     settled.append(pieces[number])
-                elif number < count and inner:
+                elif number in range(count) and inner:
                     self.begun[pieces[number]] = inner
         self.settle(settled)
         receipts = np.arange(first, self._issued)
@@ -222,10 +244,22 @@ class Ledger:
 
     def pieces_settled(self, receipts: Iterable[int]) -> list[Pieces]:
         """For each of these open items, which of its pieces are settled, in this run or an earlier."""
-        joints = (joint for joint in set(self._owners.copy().values()) if isinstance(joint, _Joint))
+        joints = [joint for joint in set(self._owners.copy().values()) if isinstance(joint, _Joint)]
         splits = {part: joint for joint in joints if joint.pieces for part in joint.parts}
+        joins = {
+            part: ((at, len(joint.parts)), joint.whole)
+            for joint in joints
+            if joint.whole != NO_RECEIPT
+            for at, part in enumerate(joint.parts)
+        }
+        groups: dict[int, Pieces] = {}  # The members of a group share one object, which `_join` checks.
 
         def settled(receipt: int) -> Pieces:
+            if receipt in joins:
+                place, whole = joins[receipt]
+                if whole not in groups:
+                    groups[whole] = settled(whole)
+                return {place: groups[whole]} if groups[whole] else {}
             if (joint := splits.get(receipt)) is None:
                 return self.begun.get(receipt, {})
             found = (settled(piece) if piece in joint.open else None for piece in joint.pieces)

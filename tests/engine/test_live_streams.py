@@ -535,3 +535,71 @@ def test_max_wait_allows_a_max_ahead_below_the_batch():
     assert collect_lists(hr.Pipeline(range(4)).batch(8, max_wait=0.05), max_ahead=1) == [[0], [1], [2], [3]]
     with pytest.raises(ValueError, match="max_ahead must be"):
         hr.Pipeline(range(4)).open(max_ahead=0)
+
+
+class Threes:
+    def __init__(self):
+        self.group = []
+
+    async def __call__(self, items):
+        async for item in items:
+            self.group.append(item)
+            if len(self.group) == 3:
+                group, self.group = self.group, []
+                yield group
+
+    def state_dict(self):
+        return {"group": self.group}
+
+    def load_state_dict(self, state):
+        self.group = state["group"]
+
+
+def twice(number):
+    return [2 * number, 2 * number + 1]
+
+
+RESUMED = {
+    "shard": lambda pipe: pipe.shard(1, 3),
+    "shard, flat_map": lambda pipe: pipe.shard(0, 2, last="keep").flat_map(twice),
+    "skip, flat_map": lambda pipe: pipe.skip(2).flat_map(twice),
+    "skip, shuffle": lambda pipe: pipe.skip(2).shuffle(4),
+    "skip, stage, cache": lambda pipe: pipe.skip(2).stage(same).cache(),
+    "flat_map, shuffle": lambda pipe: pipe.flat_map(twice).shuffle(4),
+    "flat_map, mix, shuffle": lambda pipe: hr.mix([pipe.flat_map(twice)], [1]).shuffle(4),
+    "batch, flat_map": lambda pipe: pipe.batch(4).flat_map(np.ndarray.tolist),
+    "stage with state, flat_map": lambda pipe: pipe.stage(Threes()).flat_map(list),
+}
+
+
+@pytest.mark.parametrize("name", RESUMED)
+def test_resumes_on_the_same_stream_lose_and_repeat_nothing(name):
+    whole = collect(RESUMED[name](hr.Pipeline(iter(range(40)))), workers=0)
+    pipe, seen, state = RESUMED[name](hr.Pipeline(iter(range(40)))), [], None
+    for count in (1, 2, 4, 100):
+        with pipe.open(workers=0, state=state) as run:
+            seen += itertools.islice(run, count)
+            at_rest(lambda: len(run.undelivered))
+            state = json.loads(json.dumps(run.state_dict()))
+    assert sorted(seen) == sorted(whole)
+
+
+def test_a_shard_of_a_one_shot_stream_goes_on_under_the_least_max_ahead():
+    pipe = hr.Pipeline(iter(range(60))).shard(1, 3).batch(4)
+    assert flat(collect(pipe, workers=0, max_ahead=6)) == list(range(1, 60, 3))
+
+
+def test_a_resume_that_would_lose_a_stages_state_behind_a_shuffle_buffer_is_refused():
+    pipe = hr.Pipeline(iter(range(40))).stage(Threes()).shuffle(4)
+    with pipe.open(workers=0) as run:
+        seen, state = next(run), run.state_dict()
+    with pytest.raises(ValueError, match="Put that step before the stage"):
+        collect(pipe, workers=0, state=state)
+    assert sorted(seen + flat(collect(pipe, workers=0))) == list(range(39))
+
+
+def test_a_resumed_concat_starts_a_later_one_shot_stream_afresh():
+    pipe = hr.concat([hr.Pipeline(iter([[0], [1]])), hr.Pipeline(iter(range(8))).skip(2).stage(Threes())])
+    with pipe.open(workers=0, max_ahead=2) as run:
+        first, state = next(run), run.state_dict()
+    assert [first, *collect(pipe, workers=0, state=state)] == [[0], [1], [2, 3, 4], [5, 6, 7]]

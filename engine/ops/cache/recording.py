@@ -56,7 +56,9 @@ class Recording(Stage):
         await in_thread(self._store.discard)  # An epoch that was cut short may have left records.
         try:
             async with helpers() as tasks:
-                tasks.start_soon(run_chain, self._stages, output, Context(watched))
+                tasks.start_soon(
+                    run_chain, self._stages, output, Context(watched, continued=context.continued)
+                )
                 async for chunk in output:
                     await in_thread(partial(self._write, chunk, position))
                     failures = [item for item in chunk.data if type(item) is Failure] if chunk.failed else []

@@ -71,3 +71,10 @@ def test_the_examples_in_docstrings_give_what_they_show(module, name, tmp_path, 
     for examples in doctest.DocTestFinder().find(value, name, globs=names):
         runner.run(examples, out=report.append)
     assert not report, "".join(report)
+
+
+@pytest.mark.parametrize(("module", "name"), PUBLIC)
+def test_each_public_class_and_function_has_an_example(module, name):
+    value = value_of(module, name)
+    if inspect.isclass(value) or inspect.isfunction(value):  # Not a submodule, or a member of an enum.
+        assert doctest.DocTestParser().get_examples(value.__doc__ or "")

@@ -20,6 +20,7 @@ from headrace.memory.arena import Arena
 from headrace.memory.devices import Transfers
 from headrace.ops.delivery import device_of
 from headrace.ops.mix import fitted
+from headrace.ops.one_shot import check_resume
 from headrace.ops.ranks import agreeing_group, as_kept, common_name, with_agreement
 from headrace.ops.slice import with_larger_takes
 from headrace.ops.stage import UserStage
@@ -76,7 +77,7 @@ class Runtime:
         """The meters of the run that it follows."""
         self._replaced_earlier = 0
         self.error_log = ErrorLog(options.max_errors)
-        self.ledger = Ledger({})
+        self.ledger = Ledger({}, resumed=options.state is not None)
         self.saved_heads = states.heads_of(options.state)
         self.transfers: Transfers | None = None
         self.timeline: Timeline | None = None
@@ -135,6 +136,8 @@ class Runtime:
                     meter.trace = partial(self.timeline.add, f"{number}. {meter.place or 'loop'}")
             if state is not None:
                 cursor = states.cursor_of(state, self.identity, self.plan.cursor_width)
+                if cursor:
+                    check_resume(recipe)
                 self.output.seek(Position(options.epoch, cursor))
 
             self._executors = Executors(self._arena, self.transfers, options.timeout, inline, self.pools)

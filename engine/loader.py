@@ -21,6 +21,7 @@ from headrace.formats.storage.versions import Lock
 from headrace.ops.batch import Batch as BatchOp
 from headrace.ops.batch import ends_in_collate
 from headrace.ops.mix import fitted
+from headrace.ops.one_shot import check_resume
 from headrace.ops.ranks import as_kept, common_name
 from headrace.ops.slice import with_larger_takes
 from headrace.pipeline import Pipeline
@@ -256,6 +257,8 @@ class Loader(Generic[T_co]):
         position = Position(epoch, cursor_of(saved, identity(recipe), len(saved["cursor"])))
         if self._recipe.one_shot and self._run is not None:
             raise Error(_READ_ONCE)
+        if position.cursor:
+            check_resume(recipe)
         self._pipe, self._heads = copy.copy(self._pipe), heads_of(saved)
         self._pipe._recipe = self._recipe = recipe
         self._from_lightning = None if (steps := fit_loop.trained_steps()) is None else (steps, position)

@@ -10,6 +10,7 @@ from headrace.batch import KEY, MASK, NO_RECEIPT, RECEIPT, ROW_WIDTH, Rows
 from headrace.ops.map import Function
 from headrace.ops.repeat import replayable_sources
 from headrace.plan.planner import Planner
+from headrace.plan.recipe import Recipe
 from headrace.runtime.chunk import ORIGINS, Chunk, bytes_per_item, rekey
 from headrace.runtime.cursor import Noted
 from headrace.runtime.failure import Failure
@@ -28,8 +29,14 @@ class FlatMap(Function):
         planner.flush()
         before = planner.built()
         maker = next((op for op in reversed(before.operations) if op.name not in ("map", "select")), None)
-        planner.add(Flatten(replayable_sources(before), remade=bool(getattr(maker, "initial", None))))
+        remade = bool(getattr(maker, "initial", None))
+        planner.add(Flatten(replayable_sources(before), remade=remade, hidden=hides_pieces(before)))
         planner.start_new_items()
+
+
+def hides_pieces(before: Recipe) -> bool:
+    """Whether a custom stage keeps the ledger from tracing new items back to a one-shot stream's items."""
+    return any(op.name == "stage" and earlier.one_shot for op, earlier, _ in before.walk())
 
 
 class Flatten(Stage):
@@ -38,18 +45,26 @@ class Flatten(Stage):
     summary = "flat_map: lays out the new items"
     counts = True
 
-    def __init__(self, replayable: list[bool], *, remade: bool) -> None:
-        """`replayable` is from `replayable_sources`. Items are `remade` on a resume by a stage with state."""
+    def __init__(self, replayable: list[bool], *, remade: bool, hidden: bool) -> None:
+        """`replayable` is from `replayable_sources`. Items are `remade` on a resume by a stage with state.
+
+        `hidden` is from `hides_pieces`.
+        """
         super().__init__()
-        self._replayable, self._remade = replayable, remade
+        self._replayable, self._remade, self._hidden = replayable, remade, hidden
 
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
         before, delivered, ledger = context.cursor[:-1], context.count, context.shared.ledger
-        resumed = bool(context.cursor) or context.continued
         async for chunk in inbox:
             lists = [[item] if type(item) is Failure else item for item in chunk.data]
             sources, gaps = _first_real_rows(chunk)
             if delivered and not self._comes_again(sources[0], context):
+                if self._hidden and int(chunk.rows[0, RECEIPT]) not in ledger.begun:
+                    raise ValueError(
+                        "a one-shot stream cannot be replayed, and the state is partway through the items "
+                        "that flat_map made of one output of a stage, so some would be repeated. Put "
+                        "flat_map directly after a stage with state, or open the pipeline without this state."
+                    )
                 delivered = 0  # The ledger knows what came of an item in a one-shot stream's backlog.
             if delivered and gaps[0] and context.note is None:
                 raise ValueError(
@@ -60,7 +75,7 @@ class Flatten(Stage):
             cursors = np.vstack([before or np.zeros_like(chunk.cursors[0]), chunk.cursors])
             item_bytes = chunk.weight // max(int(bounds[-1]), 1) + bytes_per_item([], 1)
             children = itertools.islice(itertools.chain.from_iterable(lists), delivered, None)
-            receipts = ledger.split(chunk.rows, np.diff(bounds).tolist(), resumed=resumed)
+            receipts = ledger.split(chunk.rows, np.diff(bounds).tolist())
             if receipts is not None:
                 ledger.settle(receipts[:delivered].tolist())
             for start in range(delivered, bounds[-1], _MOST_ITEMS):

@@ -14,7 +14,8 @@ from headrace.formats.storage.blocks import Blocks
 from headrace.ops.repeat import has_place
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import Op, OrderOp, Recipe, Seeds
-from headrace.plan.state import shaping_operations
+from headrace.plan.state import description, shaping_operations
+from headrace.runtime.backlog import Custody, backlog_of
 from headrace.runtime.graph import Chunks, Context, Stage
 from headrace.runtime.order import Derived, Order
 
@@ -37,7 +38,7 @@ class Take(OrderOp):
 
     def build(self, planner: Planner) -> None:
         planner.flush_through_filters()
-        planner.add(TakeStage(self.count))
+        planner.add(TakeStage(self.count, one_shot=not has_place(planner.built())))
 
     def state_token(self, later: Sequence[Op]) -> str:
         return f"take({self.count})"
@@ -83,7 +84,7 @@ class Skip(OrderOp):
 
     def build(self, planner: Planner) -> None:
         planner.flush_through_filters()
-        planner.add(SkipStage(self.count, replays=has_place(planner.built())))
+        planner.add(SkipStage(self.count, planner.built()))
 
     def state_token(self, later: Sequence[Op]) -> str:
         return f"skip({self.count})"
@@ -101,11 +102,17 @@ class TakeStage(Stage):
     summary = "take: counts items"
     counts = True
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, *, one_shot: bool) -> None:
         super().__init__()
-        self._count = count
+        self._count, self._one_shot = count, one_shot
 
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
+        if self._one_shot and context.continued and not context.cursor:
+            raise ValueError(
+                f"a one-shot stream cannot be replayed, and the state lacks the count of take({self._count}) "
+                "because a cache follows it. Put take after that step, or open the pipeline without this "
+                "state."
+            )
         taken = context.count
         while taken < self._count and (chunk := await anext(inbox, None)) is not None:
             chunk = chunk[: self._count - taken]
@@ -116,17 +123,47 @@ class TakeStage(Stage):
 class SkipStage(Stage):
     summary = "skip: makes items, and drops them"
 
-    def __init__(self, count: int, *, replays: bool) -> None:
-        """It `replays` unless all its items come from one-shot streams."""
+    def __init__(self, count: int, before: Recipe) -> None:
         super().__init__()
-        self._count, self._replays = count, replays
+        self._count, self._before = count, before
 
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
-        # A later stage may ask for a replay from the start, but a one-shot stream's skipped items are gone.
-        skipped = context.resumed or (context.continued and not self._replays)
-        left = 0 if skipped else self._count
+        left = 0 if context.resumed else self._count
+        tally: dict[str, int] = {}
+        name = ""
+        if custody := self._custody(context):
+            tally, name = custody.skipped, repr(description(self._before.then(Skip(self._count))))
+            if left and context.shared.ledger.resumed:
+                left -= self._dropped_earlier(custody, name, context)
+        tally[name] = self._count - left
         async for chunk in inbox:
+            tally[name] += min(left, len(chunk))
             context.shared.ledger.drop(chunk.rows[:left])
             if left < len(chunk):
                 await outbox.send(chunk[left:])
             left = max(left - len(chunk), 0)
+
+    def _custody(self, context: Context) -> Custody | None:
+        """That of its first stream, if all its items come from one-shot streams."""
+        if has_place(self._before):
+            return None
+        backlog = backlog_of(next(self._before.leaves())[0].source)
+        windows = context.shared.ledger.windows.values()
+        return next((each for each in windows if isinstance(each, Custody) and each.backlog is backlog), None)
+
+    def _dropped_earlier(self, custody: Custody, name: str, context: Context) -> int:
+        """How many items earlier runs dropped here, where the state has no place in the stream."""
+        dropped = custody.backlog.skipped.get(name)
+        if context.continued and dropped in (None, self._count):  # A later stage has forgotten the place.
+            return self._count
+        # Without its place in the state, a step that counts or holds items would give other ones.
+        restarts = self._before.inputs or any(
+            op.name in ("take", "stage", "cache") for op in self._before.operations
+        )
+        if (dropped and restarts) or (dropped is None and custody.began_elsewhere):
+            raise ValueError(
+                f"a one-shot stream cannot be replayed, and the state is from before skip({self._count}) "
+                "passed on an item, so more items would be skipped. Skip them in the stream itself, or open "
+                "the pipeline without this state."
+            )
+        return dropped or 0

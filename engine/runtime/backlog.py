@@ -45,6 +45,8 @@ class Backlog:
     """A hash of each of the stream's first items, by its place."""
     head_left: list[int] = field(default_factory=lambda: list(range(_HEAD_ITEMS)))
     """The places of those that no run has delivered or dropped. The next run takes them first."""
+    skipped: dict[str, int] = field(default_factory=dict)
+    """How many items each `skip` has dropped, in the last run and in those that it resumed."""
 
     def pop(self, begun: deque[Pieces]) -> list[Any]:
         """The first item, in a list that is empty if there is none. Its settled pieces go into `begun`."""
@@ -113,6 +115,8 @@ class Custody(Window):
         """The error that ended a generator, until the consumer has had it."""
         self.on_close: Callable[[], object] = bool
         """Keeps the reader from making another call."""
+        self.skipped: dict[str, int] = {}
+        """This run's entries for `Backlog.skipped`."""
         self.closed = False
         self._left: list[Any] = []
 
@@ -127,6 +131,11 @@ class Custody(Window):
         self._saved_head = head.split()
         if not self._is_channel and len(self.backlog.head_left) == _HEAD_ITEMS:
             self.restart = self._saved_head
+
+    @property
+    def began_elsewhere(self) -> bool:
+        """Whether the state shows that some items are gone, and no run has had any from this object."""
+        return bool(self._saved_head and self.restart)
 
     def head(self) -> str:
         """For a state: the hashes of the first items, up to the last of them that will not come again."""
@@ -155,6 +164,9 @@ class Custody(Window):
         with lock:
             backlog = self.backlog
             backlog.head_left = self._head_left_at_close = self._head_left()
+            for name, count in backlog.skipped.items() if ledger.resumed else ():
+                self.skipped.setdefault(name, count)
+            backlog.skipped = self.skipped  # Shared, since a `skip` may drop more before it is cancelled.
             self.closed = True
             self.on_close()
             if (reader := self.reader) is not None:

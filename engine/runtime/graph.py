@@ -120,6 +120,7 @@ async def run_chain(
 ) -> None:
     """Run until the last stage ends. An error is not raised here: it follows the chunks down the channels."""
     cursors, context = [context.cursor], replace(context, continued=context.continued or context.resumed)
+    context.shared.ledger.resumed |= context.continued  # A Loader gives its run a position, and no state.
     try:
         for stage in stages[:0:-1]:
             cursors.append(stage.cursor_before(replace(context, cursor=cursors[-1])))

@@ -140,9 +140,11 @@ class _Joint:
 class Ledger:
     """Receipts are issued on the loop, and may be settled on any thread. Settling twice does nothing."""
 
-    def __init__(self, windows: dict[Any, Window]) -> None:
+    def __init__(self, windows: dict[Any, Window], *, resumed: bool = False) -> None:
         self.windows = windows
         """By lister. With none, no row has a receipt."""
+        self.resumed = resumed
+        """The run goes on from a state, even if that state has no place yet for some of its streams."""
         self._owners: dict[int, Window | _Joint] = {}
         self._issued = 0
         self.begun: dict[int, Pieces] = {}
@@ -218,10 +220,10 @@ class Ledger:
                 self.mark(set(joint.parts) - {own}, absorbed=True)
         return joined
 
-    def split(self, rows: Rows, counts: Sequence[int], *, resumed: bool) -> Ints | None:
+    def split(self, rows: Rows, counts: Sequence[int]) -> Ints | None:
         """Receipts for `counts` new items in the place of each row, or None if no ledger is kept.
 
-        In a `resumed` run, an item that an earlier run delivered or dropped gets `NO_RECEIPT`.
+        In a resumed run, an item that an earlier run delivered or dropped gets `NO_RECEIPT`.
         """
         if not self.windows:
             return None
@@ -232,7 +234,7 @@ class Ledger:
                 self.share(_Joint(self, [receipt], pieces), count)
             else:
                 self.settle([receipt])
-            for number, inner in begun.items() if resumed else ():
+            for number, inner in begun.items() if self.resumed else ():
                 if number in range(count) and inner is None:
                     settled.append(pieces[number])
                 elif number in range(count) and inner:

@@ -603,3 +603,88 @@ def test_a_resumed_concat_starts_a_later_one_shot_stream_afresh():
     with pipe.open(workers=0, max_ahead=2) as run:
         first, state = next(run), run.state_dict()
     assert [first, *collect(pipe, workers=0, state=state)] == [[0], [1], [2, 3, 4], [5, 6, 7]]
+
+
+async def unchanged(item):
+    return item
+
+
+def stopped(pipe, count):
+    """The first items and the state after them, once the run has read as far ahead as it will."""
+    with pipe.open(workers=0) as run:
+        seen = list(itertools.islice(run, count))
+        at_rest(lambda: len(run.undelivered))
+        return seen, json.loads(json.dumps(run.state_dict()))
+
+
+def beside_a_list(pipe):
+    return hr.mix([pipe, hr.Pipeline([100, 101])], [1, 9], until="all")
+
+
+REFUSED = {
+    "state, filter": (lambda pipe: pipe.stage(Threes()).filter(bool), "filter follows stage"),
+    "state, mix, filter": (lambda pipe: beside_a_list(pipe.stage(Threes())).filter(bool), "filter follows"),
+    "state, unordered": (lambda pipe: pipe.stage(Threes()).map(unchanged, ordered=False), "False follows"),
+    "take, filter": (lambda pipe: pipe.take(7).filter(bool), "filter follows take"),
+    "take, shuffle": (lambda pipe: pipe.take(7).shuffle(3), "shuffle follows take"),
+    "take, unordered": (lambda pipe: pipe.take(7).map(unchanged, ordered=False), "False follows take"),
+    "stage, flat_map": (lambda pipe: pipe.stage(same).flat_map(twice), "partway through"),
+    "stage, mix, flat_map": (lambda pipe: hr.mix([pipe.stage(same)], [1]).flat_map(twice), "partway through"),
+    "stage, flat_map, shuffle": (lambda pipe: pipe.stage(same).flat_map(twice).shuffle(3), "would repeat"),
+    "stage, unordered": (lambda pipe: pipe.stage(same).flat_map(twice, ordered=False), "would repeat"),
+    "stage, skip, mix": (lambda pipe: beside_a_list(pipe.stage(same).skip(2)), "before skip"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_resume_that_would_lose_or_repeat_items_is_refused(name):
+    steps, message = REFUSED[name]
+    pipe = steps(hr.Pipeline(iter(range(40))))
+    _, state = stopped(pipe, 1)
+    with pytest.raises(ValueError, match=message):
+        collect(pipe, workers=0, state=state)
+
+
+def test_a_loader_refuses_a_state_that_would_give_too_many_items():
+    loader, other = (
+        hr.Loader(hr.Pipeline(iter(range(9))).take(7).filter(bool), output="numpy") for _ in "ab"
+    )
+    next(iter(loader))
+    state = loader.state_dict()
+    loader.close()
+    with pytest.raises(ValueError, match="filter follows take"):
+        other.load_state_dict(state)
+
+
+def test_flat_map_after_a_stage_resumes_between_two_outputs_of_the_stage():
+    pipe = hr.Pipeline(iter(range(5))).stage(same).flat_map(twice)
+    seen, state = stopped(pipe, 4)
+    assert seen + collect(pipe, workers=0, state=state) == list(range(10))
+
+
+def test_skip_does_not_run_again_before_its_streams_first_delivery():
+    pipe = beside_a_list(hr.Pipeline(iter(range(8))).skip(2))
+    seen, state = stopped(pipe, 1)
+    assert seen == [100]
+    with pytest.raises(ValueError, match="before skip"):
+        collect(beside_a_list(hr.Pipeline(iter(range(2, 8))).skip(2)), workers=0, state=state)
+    assert sorted(collect(pipe, workers=0, state=state)) == [*range(2, 8), 101]
+
+
+def test_take_resumes_before_a_cache_only_if_the_cache_is_complete():
+    pipe = hr.Pipeline(iter(range(40))).take(7).cache()
+    seen, state = stopped(pipe, 1)
+    assert seen + collect(pipe, workers=0, state=state) == list(range(7))
+    with pytest.raises(ValueError, match="lacks the count of take"):
+        collect(hr.Pipeline(iter(range(1, 40))).take(7).cache(), workers=0, state=state)
+
+
+def test_flat_map_repeats_nothing_where_the_state_has_no_place_in_its_stream():
+    async def first_is_slow(number):
+        await asyncio.sleep(0.2 * (number == 0))
+        return number
+
+    pieces = hr.Pipeline(iter(range(4))).flat_map(twice).stage(same)
+    pipe = hr.concat([pieces]).map(first_is_slow, ordered=False)
+    seen, state = stopped(pipe, 1)
+    assert sorted(seen + collect(pipe, workers=0, state=state)) == list(range(8))

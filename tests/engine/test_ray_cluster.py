@@ -181,7 +181,7 @@ def test_actors_read_urls(tmp_path):
 
 
 def test_the_manuals_example(cluster, tmp_path):
-    (code,) = re.findall(r"```py\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+    (code,) = re.findall(r"```py\n(.*?)```", MANUAL.read_text().partition("\n## Ray\n")[2], re.DOTALL)
     (folder := tmp_path / "photos" / "cat").mkdir(parents=True)
     for index in range(70):
         Image.new("RGB", (64, 48), (index, 100, 200)).save(folder / f"{index}.jpg")

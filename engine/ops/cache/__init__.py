@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from headrace.ops.cache.digest import digest
+from headrace.ops.cache.lookup import cache_steps
 from headrace.ops.cache.recording import Recording
-from headrace.ops.cache.samples import cache_steps
 from headrace.ops.cache.stores import DiskStore, MemoryStore, Store
 from headrace.ops.cache.table import Table
 from headrace.plan.planner import Planner

@@ -4,29 +4,24 @@ import io
 import operator
 import pickle
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import repeat
 from typing import Any
 
-import anyio
 import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.batch import KEY
 from headrace.formats.columns import Columns, Ints, to_samples
 from headrace.formats.errors import Error
 from headrace.ops.cache.stores import Store
 from headrace.ops.cache.table import ABSENT, Table
-from headrace.plan.planner import Planner
 from headrace.runtime.chunk import Chunk, detached, is_tensor
 from headrace.runtime.failure import CACHED, DROPPED, Failure, describe
-from headrace.runtime.graph import Chunks, Context, Stage
 from headrace.runtime.step import Job, Step
 from headrace.transforms.fields import AllocateColumn
-from headrace.transforms.random import derive
 
-_POLL_SECONDS = 0.005
 _NOTHING = b"-"  # The record of a sample that a filter dropped. No pickle is so short.
 
 
@@ -58,23 +53,13 @@ def _unpickled(record: bytes) -> Any:
     return DROPPED if record == _NOTHING else pickle.loads(record)
 
 
-def cache_steps(store: Store, table: Table | None, planner: Planner, salt: int) -> None:
-    """Put the planner's waiting steps between a lookup in the cache and a write to it."""
-    samples = Samples(store, table, salt)
-    planner.add(Lookup(samples))
-    planner.steps = [*(step.replace(cached=True) for step in planner.steps), StoreAndLoad(samples)]
-
-
 class Samples:
     """What one sequence of steps has made of each sample, by the sample's key."""
 
-    def __init__(self, store: Store, table: Table | None, salt: int) -> None:
-        """What the table does not take is pickled into the store."""
-        self._store, self._table, self._salt = store, table, salt
+    def __init__(self, store: Store, table: Table | None, keys: Callable[[Chunk], Ints]) -> None:
+        """What the table does not take is pickled into the store. `keys` gives a chunk's 64-bit keys."""
+        self._store, self._table, self.keys = store, table, keys
         self.pending: set[int] = set()
-
-    def keys(self, chunk: Chunk) -> Ints:
-        return derive(chunk.rows[:, KEY], self._salt).view(np.int64)
 
     def _slots(self, keys: Ints) -> Ints:
         return self._table.slots.find(keys) if self._table else np.full(len(keys), ABSENT)
@@ -113,44 +98,6 @@ class Samples:
 
 def _new_column(_: object, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     return np.empty(shape, dtype)
-
-
-class Lookup(Stage):
-    """Marks the rows that are cached, so that every step up to `StoreAndLoad` skips them."""
-
-    summary = "cache: marks the samples that it has, which the next steps pass over"
-
-    def __init__(self, samples: Samples) -> None:
-        super().__init__()
-        self._samples = samples
-
-    async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
-        samples, pending, waited = self._samples, self._samples.pending, False
-        async for chunk in inbox:
-            if samples.has(keys := samples.keys(chunk)).all():
-                await outbox.send(chunk.holding([CACHED] * len(chunk), failed=True))
-                continue
-            if not waited:
-                await context.previous_epoch()  # That epoch may be making these very samples.
-                pending.clear()
-                waited = True
-            while len(keys):
-                count, found, listed = 0, samples.has(keys).tolist(), keys.tolist()
-                while count < len(keys) and (found[count] or listed[count] not in pending):
-                    if not found[count]:
-                        pending.add(listed[count])
-                    count += 1
-                if count:
-                    await outbox.send(_marked(chunk[:count], found[:count]))
-                    chunk, keys = chunk[count:], keys[count:]
-                else:  # A sample is wanted again while it is still being made.
-                    await anyio.sleep(_POLL_SECONDS)
-
-
-def _marked(chunk: Chunk, found: list[bool]) -> Chunk:
-    if not any(found):
-        return chunk
-    return chunk.holding([CACHED if hit else item for hit, item in zip(found, chunk.items(), strict=True)])
 
 
 class StoreAndLoad(Step):

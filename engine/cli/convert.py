@@ -239,10 +239,12 @@ class _LmdbTarget(_Target):
         if data.format.classes:
             self.notes.add("the classes' names are left out. A label is a name's place in sorted order")
         label = data.label_of(fields)
-        if not isinstance(label, int) or not -(2**31) <= label < 2**31:
-            what = "a record has no label" if label is None else f"{data.label!r} is not one 32-bit integer"
-            self.notes.add(f"where {what}, the Datum's label is 0. See --label")
+        if not data.label:
+            self.notes.add("the records have no label, so each Datum's label is 0. See --label")
             label = 0
+        elif not isinstance(label, int) or not -(2**31) <= label < 2**31:
+            problem = "is missing" if label is None else "is not one 32-bit integer, as a Datum's must be"
+            raise ValueError(f"the label {data.label!r} {problem}. To write no labels, pass --label ''")
         picture = self._picture(fields)
         if isinstance(picture, np.ndarray):
             picture = self._as_uint8_or_float32(picture)

@@ -95,8 +95,19 @@ def test_fields_are_kept_or_named(tmp_path):
     with h5py.File(tmp_path / "h5") as file:
         assert [row.tolist() for row in file["boxes"][39:]] == [[1, 2], []]
         assert (file["label"][40], "tags" in file) == (1.5, False)
-    notes = " ".join(result("convert", source, tmp_path / "db", "--to", "lmdb")["notes"])
-    assert "'boxes' is left out" in notes and "'label' is not one 32-bit integer" in notes
+    to_lmdb = "convert", source, tmp_path / "db", "--to", "lmdb"
+    assert "'label' is not one 32-bit integer" in refusal(*to_lmdb)
+    assert not (tmp_path / "db").exists()
+    notes = " ".join(result(*to_lmdb, "--label", "")["notes"])
+    assert "'boxes' is left out" in notes and "'label' is left out" in notes and "label is 0" in notes
+
+
+def test_a_missing_label_never_becomes_class_0(tmp_path):
+    rows = [{"image": encoded(PIXELS[0]), "label": 3}] * 40 + [{"image": encoded(PIXELS[1])}]
+    to_lmdb = "convert", examples(tmp_path / "in", rows), tmp_path / "db", "--to", "lmdb"
+    assert "'label' is missing" in refusal(*to_lmdb)
+    assert result(*to_lmdb, "--skip-bad")["skipped"] == 1
+    assert [sample["label"] for sample in formats.Datums(tmp_path / "db")] == [3] * 40
 
 
 def test_shards_and_a_seeded_shuffle(tmp_path):

@@ -221,8 +221,9 @@ def _normalised(heading: str) -> str:
 _IMAGE = re.compile(rf'\.{_EXTENSION}"?( *[,;|]|\s|$)')  # An image's extension, and what follows it.
 _FILE = re.compile(r"\.[A-Za-z]\w{1,3}$")
 _NUMBER_CELL = re.compile(f"(?i)^(?:{NUMBERS.pattern}|true|false)$")
-_WORD = re.compile(r"[^./\d]*+")
-_STRAY = re.compile(f"{_WORD.pattern}|{NUMBERS.pattern}")  # Among images' names, a heading or a total.
+_WORD = r"[^./\d]*+"
+_is_word = re.compile(_WORD).fullmatch
+_STRAY = re.compile(f"{_WORD}|{NUMBERS.pattern}")  # Among images' names, a heading or a total.
 
 # Normalised headings.
 PATHS = re.compile(r"(image|img|photo|picture|file)(file)?(path|name|url|id)?|path")
@@ -241,52 +242,48 @@ def _count_known(cells: Iterable[str]) -> int:
 
 
 def _find_separator(lines: list[str], path: Column | None) -> str:
-    """What follows the images' names, or else the punctuation that most lines have, or else a tab."""
+    """The mark that most lines have after an image's name, or share with a line of no image. Else a tab."""
     first, second = (line.split() for line in [*lines, "", ""][:2])
     is_spaced = 2 < len({*first}) == len(second) and not re.search(r"(?i)[\t,;|]| name", lines[0])
     if is_spaced and _count_known(first) > 1:  # As "file label split", but not "file class name".
         return " "
-    following = [found[1].strip() or "\t" for found in map(_IMAGE.search, lines) if found and found[1]]
     # Punctuation before an image's extension may be part of its name, unless the path's position is given.
-    others = [line for line in lines if isinstance(path, int) or not _IMAGE.search(line)]
-    if following and len(following) >= len(others):
-        return mode(following)
-    counts = {mark: sum(mark in line for line in lines) for mark in "\t;,|" if mark in "".join(others)}
-    common = [mark for mark in counts if 2 * counts[mark] >= len(lines)]
-    return max(common, key=counts.__getitem__, default="\t")
+    others = "".join(line for line in lines if isinstance(path, int) or not _IMAGE.search(line))
+    votes = [found[1].strip() or "\t" for found in map(_IMAGE.search, lines) if found and found[1]]
+    votes += [mark for mark in "\t;,|" if mark in others for line in lines if mark in line]
+    return mode(votes) if votes and 2 * votes.count(mode(votes)) >= len(lines) else "\t"
 
 
 def _find_header(rows: dict[int, list[str]], separated: set[int], given: Sequence[Column | None]) -> int:
     """The line of the row with most known headings, or else of the first row if it is words, or else 0."""
     named = {_normalised(column) for column in given if isinstance(column, str)}
+    below = dict(zip(rows, list(rows.values())[1:], strict=False))
 
-    def score(row: list[str]) -> int:
-        """One known word is not enough if it may be a label, as in "rex,photo" or "photo,img_1"."""
-        starts_header = _count_known(row[:1]) and not re.search(r"\d", "".join(row))
-        return _count_known(row) + starts_header + 2 * len(named.intersection(map(_normalised, row)))
+    def score(number: int) -> int:
+        """One known word may be a label, as in "rex,photo", unless it is first or stands above an id."""
+        row = rows[number]
+        heads = [cell for cell, under in zip(row, below.get(number, ()), strict=False) if not _is_word(under)]
+        is_header = _count_known(row[:1] + heads) and all(map(_is_word, row))
+        return _count_known(row) + is_header + 2 * len(named.intersection(map(_normalised, row)))
 
     if not (top := list(takewhile(lambda number: not _has_image(rows[number]), rows))):
         return 0
     top = [number for number in top if number in separated and len(rows[number]) > 1] or top  # Skip titles.
-    if score(rows[best := max(top, key=lambda number: score(rows[number]))]) > 1:
+    if score(best := max(top, key=score)) > 1:
         return best
-    # Titles such as "By,Ana" are followed by a wider row of headings.
-    wider = [n for n in top if len(rows[n]) > len(rows[top[0]]) and all(map(_WORD.fullmatch, rows[n]))]
-    if wider and _count_known(rows[wider[0]]):
-        return wider[0]
     first, *rest = rows[top[0]]
-    are_words = _WORD.fullmatch(first) and not NUMBERS.fullmatch("\t".join(rest).strip())
+    are_words = _is_word(first) and not NUMBERS.fullmatch("\t".join(rest).strip())
     return top[0] if are_words or _count_known([first]) else 0
 
 
 def _find_path(table: Table, labels: set[int]) -> int:
-    """The column of images' names, or else with a path's heading, or "id", or the first with a heading."""
+    """The column of images' names, or else with a path's heading, or "id", or "name", or else the first."""
     free = table.headed(".*") - table.headed(f"{_LABELS}|.*(mask|seg).*") - labels
     images, named, is_pair = free & table.holding(_IMAGE), free & table.headed(PATHS), len(table.header) == 2
-    found = images & named or images or named or free & table.headed("id")
+    found = images & named or images or named or free & table.headed("id") or free & table.headed("name")
     if not found:
         found = {at := min(free - table.headed(""), default=0)}
-        # In "fold,name,label", the folds 1 and 2 would find the images 1.jpg and 2.jpg.
+        # In "fold,sample,label", the folds 1 and 2 would find the images 1.jpg and 2.jpg.
         cells = [*filter(None, table.columns[at])] if table.header else []
         if len({*cells}) < len(cells) and at not in table.holding(_FILE):
             raise table.refusal("no heading names the images' column, and the first column has repeats")

@@ -387,11 +387,11 @@ class UserStage(Restarting):
             )
         await context.previous_epoch()
         budget, position, tuner, counted = context.shared.budget, context.count, ChunkTuner(), 0.0
-        feed = Feed(0, budget.byte_limit(2), copies=True)
+        feed = Feed(context)
         with _exclusive(self._op.fn) if self._op.initial else nullcontext(self._op.fn) as fn:
             call = _Call(self, fn, inbox, context)
             async with helpers() as tasks:
-                tasks.start_soon(lambda: feed.fill(call.outputs, asynchronous=True))
+                tasks.start_soon(lambda: feed.fill(feed.read_stream(call.outputs())))
                 while items := await feed.take(
                     lambda: min(tuner.items, budget.most_items(tuner.item_bytes, 2))
                 ):

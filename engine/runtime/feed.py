@@ -1,22 +1,22 @@
-"""Reading a stream, on the loop or on a thread, into a buffer that a stage takes its chunks from."""
+"""Reading a stream: a `Reader` takes its items, and a `Feed` holds them for a stage to make chunks of."""
 
 import asyncio
 import inspect
-import math
 import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from concurrent.futures import Future
-from contextlib import contextmanager
 from functools import partial
+from itertools import repeat
+from time import perf_counter
 from typing import Any, Self
 
 import anyio
-import numpy as np
 
-from headrace.formats.columns import SCALARS
+from headrace.batch import NO_RECEIPT
+from headrace.formats.columns import SCALARS, Ints
 from headrace.formats.errors import Error
 from headrace.runtime import backlog
 from headrace.runtime.backlog import Custody
@@ -25,32 +25,64 @@ from headrace.runtime.failure import raisable
 from headrace.runtime.graph import Context
 from headrace.runtime.ledger import Window
 from headrace.runtime.stats import Stopwatch
-from headrace.runtime.waiting import call_soon, completion
+from headrace.runtime.waiting import call_soon, completion, without_loop
 
 _CLEANUP_SECONDS = 0.5
 _UNUSED_SECONDS = 0.05  # How often a read that outlives its run checks whether the stream is still in use.
-_TURN_ITEMS = 1024  # An iterator that never waits still gives the loop a turn this often.
+_TURN_SECONDS = 0.002  # An iterator that never waits still gives the loop a turn this often.
 
 
-class Feed:
-    """The buffer that every stream is read through: an iterable, a worker's replies, or a custom stage.
+class Reader:
+    """Takes a stream's items, whether on the loop, on a thread or in a worker. It drops the first `skip`."""
 
-    It gathers items while the stage is busy: a quick stream makes large chunks, and a slow one has no delay.
-    """
+    def __init__(self, skip: int, byte_limit: float) -> None:
+        self.items: deque[Any] = deque()
+        self.skip, self.byte_limit, self._weight = skip, byte_limit, 0
+        self._stopped = False
+        self._on_item: Callable[[], None] | None = None  # Called once, for the next item.
 
-    def __init__(self, skip: int, byte_limit: int, *, copies: bool) -> None:
-        """It gathers no more once it holds `byte_limit` bytes.
+    async def read(self, iterator: Any, most: float, *, seconds: float, awaited: bool) -> bool:
+        """Add up to `most` items, or fewer once `seconds` or the byte limit are passed. False at the end."""
+        until, end = perf_counter() + seconds, StopAsyncIteration if awaited else StopIteration
+        while most > 0 and not self._stopped:
+            try:
+                item = await anext(iterator) if awaited else next(iterator)
+            except end:
+                return False
+            if self.skip:
+                self.skip -= 1
+            else:
+                if type(item) not in SCALARS:
+                    self._weight += size_of(item)
+                    item = detached(item)  # The stream may fill one array again, or keep what it yields.
+                self.items.append(item)
+                most -= 1
+                if (on_item := self._on_item) is not None:
+                    self._on_item = None
+                    on_item()
+            del item
+            if self._weight > self.byte_limit or perf_counter() > until:
+                break
+        return True
 
-        It `copies` the items of a source, which may fill one array again and again, or keep what it yields.
-        """
-        self._copies = copies
+
+class Feed(Reader):
+    """Reads ahead while its stage is busy: a quick stream makes large chunks, and a slow one has no delay."""
+
+    def __init__(self, context: Context, skip: int = 0, window: Window | None = None) -> None:
+        """Given a source's `window`, it reads only while that has room, and gives the items receipts."""
+        super().__init__(skip, context.shared.budget.byte_limit(2))
         self.reading = Stopwatch()
-        self._skip, self._wanted = skip, 1
-        self._byte_limit, self._weight = byte_limit, 0
-        self._loop = asyncio.get_running_loop()
-        self._items: deque[Any] = deque()
-        self._arrived, self._room, self._room_for_thread = asyncio.Event(), asyncio.Event(), threading.Event()
-        self._waiting = self._ended = self._stopped = self._limited = False
+        self.receipts: Ints | int = NO_RECEIPT
+        """Those of the items that `take` gave last."""
+        self._shared = weakref.proxy(context.shared)  # A reader that outlives the run must not keep it alive.
+        self._loop, self._window, self._wanted = asyncio.get_running_loop(), window, 1
+        self._arrived, self._freed, self._freed_for_thread = (
+            asyncio.Event(),
+            asyncio.Event(),
+            threading.Event(),
+        )
+        self._ended = False
         self._error: Exception | None = None
 
     async def take(self, wanted: Callable[[], int]) -> list[Any]:
@@ -59,7 +91,7 @@ class Feed:
         await self._wait_for_items(1)
         self._wanted = wanted()  # During the wait, a later stage may have found the items large.
         items = self._pop(self._wanted)
-        if not self._items:
+        if not self.items:
             self._weight = 0
         self._make_room()
         if not items and self._error is not None:
@@ -70,49 +102,55 @@ class Feed:
         """Or for the stream's end."""
         while True:
             self._arrived.clear()
-            self._waiting = True  # Set before the check, so that a thread that adds an item now wakes us.
-            ended = self._ended
-            if len(self._items) >= count or ended:
+            # Set before the check, so that a thread that adds an item now wakes this task.
+            self._on_item = partial(call_soon, self._loop, self._arrived.set)
+            if self._ended or len(self.items) >= count:
                 break
             await self._arrived.wait()
-        self._waiting = False
+        self._on_item = None
 
     def _pop(self, most: int) -> list[Any]:
-        return [self._items.popleft() for _ in range(min(most, len(self._items)))]
+        count = min(most, len(self.items))
+        if self._window is not None:
+            self.receipts = self._shared.ledger.issue(self._window, count, self._shared.scopes)
+        return list(map(deque.popleft, repeat(self.items, count)))
+
+    def put(self, items: list[Any]) -> None:
+        """On the loop, add items that another reader took."""
+        self._weight += size_of(items)
+        self.items += items
+        self._arrived.set()
+
+    def _room(self) -> float:
+        """How many more items may be read."""
+        held = len(self.items)  # First, so that an item that gets its receipt meanwhile is never missed.
+        most: float = 1 if self._weight > self.byte_limit else self._wanted
+        if (window := self._window) is not None:
+            if (room := window.room()) <= held:
+                window.waiters.add(self._on_room)
+                room = window.room()  # The consumer's thread may have settled a receipt just now.
+            most = min(most, room)
+        return most - held
+
+    def _on_room(self) -> None:
+        call_soon(self._loop, self._make_room)
 
     def _make_room(self) -> None:
-        self._room.set()
-        self._room_for_thread.set()
+        self._freed.set()
+        self._freed_for_thread.set()
 
-    async def _wait_for_room(self) -> None:
-        while self._is_full() and not self._stopped:
-            self._room.clear()
-            await self._room.wait()
+    async def _wait_for_room(self, *, on_loop: bool = True) -> float:
+        """The room, or 0 once the feed has stopped."""
+        while True:
+            (self._freed if on_loop else self._freed_for_thread).clear()
+            if (room := self._room()) > 0 or self._stopped:
+                return 0 if self._stopped else room
+            await self._freed.wait() if on_loop else self._freed_for_thread.wait()
 
-    def _is_full(self) -> bool:
-        if self._limited and self._is_at_limit():
-            return True
-        return len(self._items) >= (1 if self._weight > self._byte_limit else self._wanted)
-
-    def _is_at_limit(self) -> bool:
-        """For a subclass that sets `_limited`. Checking that first spares a call for each item."""
-        return False
-
-    def _add(self, item: Any) -> None:
-        if self._skip:
-            self._skip -= 1
-            return
-        if type(item) not in SCALARS:
-            self._weight += size_of(item)
-        self._items.append(detached(item) if self._copies else item)
-        if self._waiting:
-            self._waiting = False
-            call_soon(self._loop, self._arrived.set)
-
-    async def fill(self, open_stream: Callable[[], Any], *, asynchronous: bool) -> None:
-        """Read the stream to its end. One that may block gets a thread, which opens it too."""
+    async def fill(self, reading: Awaitable[None]) -> None:
+        """Await the `reading` of the whole stream. `take` raises its error, after the items before it."""
         try:
-            await self._read(open_stream, asynchronous=asynchronous)
+            await reading
         except (Exception, SystemExit) as error:
             self._error = raisable(error)
         except asyncio.CancelledError as error:
@@ -123,112 +161,71 @@ class Feed:
             self._ended = True
             self._arrived.set()
 
-    async def _read(self, open_stream: Callable[[], Any], *, asynchronous: bool) -> None:
-        stream = open_stream() if asynchronous else await self._fill_on_thread(open_stream)
-        if stream is not None:
-            await self._fill_on_loop(stream)
+    async def pump(self, read: Callable[[float], Awaitable[bool]], *, on_loop: bool = True) -> None:
+        """Call `read` with the room whenever there is some, until it returns False."""
+        while room := await self._wait_for_room(on_loop=on_loop):
+            with self.reading:
+                if not await read(room):
+                    return
+            if on_loop and self._room() > 0:
+                await asyncio.sleep(0)
 
-    async def _fill_on_loop(self, stream: AsyncIterable[Any]) -> None:
-        iterator, count = aiter(stream), 0
+    async def read_stream(self, stream: Any, *, on_loop: bool = True) -> None:
+        iterator = aiter(stream) if on_loop else iter(stream)
         try:
-            await self._wait_for_room()
-            while not self._stopped:
-                with self.reading:
-                    try:
-                        self._add(await anext(iterator))
-                    except StopAsyncIteration:
-                        return
-                if (count := count + 1) % _TURN_ITEMS == 0:
-                    await asyncio.sleep(0)
-                if self._is_full():
-                    await self._wait_for_room()
+            await self.pump(
+                partial(self.read, iterator, seconds=_TURN_SECONDS, awaited=on_loop), on_loop=on_loop
+            )
         finally:
             if inspect.isasyncgen(iterator):
                 with anyio.move_on_after(_CLEANUP_SECONDS, shield=True):
                     await iterator.aclose()
 
-    async def _fill_on_thread(self, open_stream: Callable[[], Any]) -> Any:
+    async def read_source(self, open_stream: Callable[[], Any], *, asynchronous: bool) -> None:
+        """A stream that may block gets a thread, which opens it too."""
+        stream = open_stream() if asynchronous else await self._read_on_thread(open_stream)
+        if stream is not None:
+            await self.read_stream(stream)
+
+    async def _read_on_thread(self, open_stream: Callable[[], Any]) -> Any:
         """Returns the stream unread if it turns out to be asynchronous."""
-        outcome: list[Any] = []
-        finished = asyncio.Event()
+        outcome = Future[Any]()
 
         def read() -> None:
             try:
                 with self.reading:
                     stream = open_stream()
                 if not hasattr(stream, "__aiter__"):
-                    self._read_blocking(stream)
-                    stream = None
-                outcome.append(stream)
+                    stream = without_loop(self.read_stream(stream, on_loop=False))
+                outcome.set_result(stream)
             except BaseException as error:
-                outcome.append(raisable(error))
-            call_soon(self._loop, finished.set)
+                outcome.set_exception(raisable(error))
 
         # A daemon, because a stream that blocks for ever must not keep the program from ending.
         thread = threading.Thread(target=read, name="headrace stream", daemon=True)
         thread.start()
         try:
-            await finished.wait()
+            await completion(outcome)
         finally:
-            if not finished.is_set():
-                self._stopped = True
-            self._room_for_thread.set()
             with anyio.move_on_after(_CLEANUP_SECONDS, shield=True):
-                await finished.wait()
+                if not outcome.done():
+                    self._stop()
+                    self._make_room()
+                    await completion(outcome)
                 thread.join()
-        if isinstance(outcome[0], Exception):
-            raise outcome[0]
-        return outcome[0]
+        return outcome.result()
 
-    def _read_blocking(self, stream: Any) -> None:
-        iterator, end = iter(stream), object()
-        while not self._stopped:
-            with self.reading:
-                while not self._is_full() and not self._stopped:
-                    if (item := next(iterator, end)) is end:
-                        return
-                    self._add(item)
-                    del item
-            self._room_for_thread.clear()
-            if self._is_full() and not self._stopped:
-                self._room_for_thread.wait()
+    def _stop(self) -> None:
+        self._stopped = True
 
 
-class CountedFeed(Feed):
-    """Reads a source only while its window has room, and gives the items their receipts."""
-
-    def __init__(self, skip: int, context: Context, window: Window, *, copies: bool) -> None:
-        super().__init__(skip, context.shared.budget.byte_limit(2), copies=copies)
-        self._shared = weakref.proxy(context.shared)  # A reader that outlives the run must not keep it alive.
-        self._window, self._limited = window, window.limit < math.inf
-        self._on_room = partial(call_soon, self._loop, self._make_room)
-        self.receipts = np.empty(0, np.int64)
-        """Those of the items that `take` gave last."""
-
-    def room(self) -> float:
-        # In this order, an item that gets its receipt meanwhile is counted twice, and is never missed.
-        return -len(self._items) + self._window.room()
-
-    def _is_at_limit(self) -> bool:
-        if self.room() > 0:
-            return False
-        self._window.waiters.add(self._on_room)
-        return self.room() <= 0  # The consumer's thread may have settled a receipt just now.
-
-    def _pop(self, most: int) -> list[Any]:
-        count = min(most, len(self._items))
-        self.receipts = self._shared.ledger.issue(self._window, count, self._shared.scopes)
-        return super()._pop(count)
-
-
-class OneShotFeed(CountedFeed):
+class OneShotFeed(Feed):
     """Reads a one-shot stream's backlog, then the stream. It leaves the stream fit for the next run."""
 
     def __init__(self, context: Context, custody: Custody, most: float) -> None:
         """It takes no more than `most` items."""
-        super().__init__(0, context, custody, copies=True)
-        self._custody, self._items, self._left = custody, custody.taken, most
-        self._limited |= most < math.inf
+        super().__init__(context, 0, custody)
+        self._custody, self.items, self._left = custody, custody.taken, most
         self._is_generator, custody.on_close = False, self._stop
         if custody.closed:
             self._stop()
@@ -246,7 +243,7 @@ class OneShotFeed(CountedFeed):
             self._make_room()
             await self._wait_for_items(place + 1)
         with backlog.lock:
-            return self._custody.hash(self._items[place]) if place < len(self._items) else None
+            return self._custody.hash(self.items[place]) if place < len(self.items) else None
 
     async def _refuse_restart(self) -> None:
         """Hold the first items back for as long as they are those that the stream began with before."""
@@ -270,31 +267,26 @@ class OneShotFeed(CountedFeed):
             self._left -= len(items)
             return items
 
-    def _is_at_limit(self) -> bool:
+    def _room(self) -> float:
         with backlog.lock:
-            if len(self._items) >= self._left:
+            if (left := self._left - len(self.items)) <= 0:
                 self._stop()
-        return self._stopped or super()._is_at_limit()
+        return min(left, super()._room())
 
-    def _stop(self) -> None:
-        self._stopped = True
-
-    async def _read(self, open_stream: Callable[[], Any], *, asynchronous: bool) -> None:
+    async def read_source(self, open_stream: Callable[[], Any], *, asynchronous: bool) -> None:
         await self._read_backlog()
         if self._stopped:
             return
         stream, kept = open_stream(), self._custody.backlog
         self._is_generator = inspect.isgenerator(stream) or inspect.isasyncgen(stream)
         if (failure := kept.failure) is not None:
-            kept.failure, self._custody.failure = (
-                None,
-                Error(f"the stream failed in an earlier run: {failure}"),
-            )
+            kept.failure = None
+            self._custody.failure = Error(f"the stream failed in an earlier run: {failure}")
             raise self._custody.failure
         if inspect.isasyncgen(stream):
             await self._read_generator(stream)
         else:
-            await super()._read(open_stream, asynchronous=asynchronous)
+            await super().read_source(open_stream, asynchronous=asynchronous)
 
     async def _read_backlog(self) -> None:
         """Including what the readers of closed runs are about to receive, which keeps the items in order."""
@@ -303,7 +295,7 @@ class OneShotFeed(CountedFeed):
             stragglers = self._custody.backlog.stragglers.copy()
             with backlog.lock:  # Or the run could close while the item is in neither place.
                 if not self._stopped and (found := self._custody.backlog.pop(self._custody.begun)):
-                    self._add(found.pop())
+                    self.put([detached(found.pop())])
                     continue
             if self._stopped or not stragglers:
                 return
@@ -318,7 +310,7 @@ class OneShotFeed(CountedFeed):
                 "items cannot be read. Open all its runs on one loop"
             )
         kept.loop, items = kept.loop or self._loop, _Unowned(stream)
-        task = self._loop.create_task(self._fill_on_loop(items), name="headrace stream")
+        task = self._loop.create_task(self.read_stream(items), name="headrace stream")
 
         def finished(_: object) -> None:
             if not task.cancelled() and (task.exception() or items.has_ended()):
@@ -334,21 +326,12 @@ class OneShotFeed(CountedFeed):
             self._make_room()
             items.cancel_once_unused(task)
 
-    async def _fill_on_loop(self, stream: AsyncIterable[Any]) -> None:
-        with self._calls():
-            await super()._fill_on_loop(stream)
-
-    def _read_blocking(self, stream: Any) -> None:
-        with self._calls():
-            super()._read_blocking(stream)
-
-    @contextmanager
-    def _calls(self) -> Iterator[None]:
-        """Around all the calls of the stream. The last of them may return after the run has closed."""
+    async def read_stream(self, stream: Any, *, on_loop: bool = True) -> None:
+        """The last call of the stream may return after the run has closed."""
         custody = self._custody
         custody.reader = reader = Future[None]()
         try:
-            yield
+            await super().read_stream(stream, on_loop=on_loop)
         except Exception as error:
             if self._is_generator:  # It has now ended, which the next run must not take for the data's end.
                 custody.failure = error

@@ -51,6 +51,16 @@ async def in_thread(function: Callable[[], T]) -> T:
     return future.result()
 
 
+def without_loop(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine that never suspends, so that blocking and async callers can share its code."""
+    try:
+        coroutine.send(None)
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
+    raise RuntimeError(f"{coroutine} needs an event loop")
+
+
 class Tasks:
     """An anyio task group that tracks the coroutines that have not started yet."""
 

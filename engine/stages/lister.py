@@ -1,14 +1,10 @@
 """The lister, the first stage: it lists the ids of an indexed source, or reads the items of a stream."""
 
 import asyncio
-import functools
 import inspect
-import itertools
 import math
 import time
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
-from concurrent.futures import Future
-from dataclasses import dataclass
+from collections.abc import AsyncIterable, Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,24 +13,21 @@ import numpy as np
 from headrace.batch import ID, RECEIPT, ROW_WIDTH, Batch, rows_of
 from headrace.memory.arena import Slab, Slot
 from headrace.runtime.backlog import Custody
-from headrace.runtime.chunk import Chunk, bytes_per_item, detached, new_rows
+from headrace.runtime.chunk import Chunk, bytes_per_item, new_rows
 from headrace.runtime.failure import Failure, raisable
-from headrace.runtime.feed import CountedFeed, Feed, OneShotFeed
-from headrace.runtime.graph import Chunks, Context, Shared, Stage, helpers
+from headrace.runtime.feed import Feed, OneShotFeed, Reader
+from headrace.runtime.graph import Chunks, Context, Stage, helpers
 from headrace.runtime.ledger import Demand
 from headrace.runtime.order import Order
-from headrace.runtime.step import NO_ROWS, Executor, Job, Result, Step
+from headrace.runtime.step import NO_ROWS, Job, Step
 from headrace.runtime.tuning import ChunkTuner, next_cut
-from headrace.runtime.waiting import completion, in_thread
+from headrace.runtime.waiting import completion, in_thread, without_loop
 from headrace.transforms.random import Keys, derive
 from headrace.workers.inherited import worker_number
 from headrace.workers.seeding import Saved, Seeder, no_entropy
 
-_BLOCK_ROWS, _BLOCK_CHUNKS, _MOST_ROWS = (
-    1024,
-    8,
-    16384,
-)  # Rows are listed ahead, since each call has a fixed cost.
+# Rows are listed ahead, since each call has a fixed cost.
+_BLOCK_ROWS, _BLOCK_CHUNKS, _MOST_ROWS = 1024, 8, 16384
 _REPLY_SECONDS = 0.02  # A slow stream's items are sent on after this long, however few they are.
 
 
@@ -72,10 +65,10 @@ class Lister(Stage):
                 # A user's function may be slow, and should not be asked about epochs that are far off.
                 ahead = 0 if order.calls_user else max(_BLOCK_ROWS, min(_BLOCK_CHUNKS * count, _MOST_ROWS))
                 stop = position + max(ahead // count, 1) * count
-                work = functools.partial(self._list, order, context, position, min(stop, end or stop))
+                work = partial(self._list, order, context, position, min(stop, end or stop))
                 block, block_start = await in_thread(work) if order.slow else work(), position
                 last = int(block.rows[:, ID].max()) if frontier else 0
-                if frontier and not await in_thread(functools.partial(frontier.covers, last)):
+                if frontier and not await in_thread(partial(frontier.covers, last)):
                     order, frontier, block = await in_thread(frontier.true_order), None, None
                     self.order, self.frontier, end = order, None, order.length
                     continue
@@ -120,21 +113,17 @@ class StreamLister(Stage):
 
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
         budget, position, counted = context.shared.budget, context.count, 0.0
-        if reader := context.shared.stream_readers.get(id(self.source)):
-            request = PullRequest(id(self), int(derive(self._seed, context.epoch).item()), context.replayed)
-            feed, asynchronous = self._feed(0, context, copies=False), True
-            room = feed.room if isinstance(feed, CountedFeed) else None
-            opener = partial(pulled, reader, request, context.shared, room)
+        if isinstance(window := context.shared.ledger.windows.get(self), Custody):
+            most = self.demand.most if context.shared.on_error == "raise" else math.inf
+            feed: Feed = OneShotFeed(context, window, most)
         else:
-            feed = self._feed(context.replayed, context, copies=True)
-            opener, asynchronous = partial(stream_of, self.source), is_asynchronous(self.source)
+            feed = Feed(context, context.replayed, window)
         await budget.admit(self.meter.blocked)
         async with helpers() as tasks:
-            tasks.start_soon(lambda: feed.fill(opener, asynchronous=asynchronous))
+            tasks.start_soon(lambda: feed.fill(self._read(feed, context)))
             while items := await feed.take(lambda: budget.rows):
                 chunk = numbered(items, self._seed, context.epoch, position)
-                if isinstance(feed, CountedFeed):
-                    chunk.rows[:, RECEIPT] = feed.receipts
+                chunk.rows[:, RECEIPT] = feed.receipts
                 self._tuner.observe(len(items), 0, chunk.item_bytes)
                 budget.revise()
                 chunk.item_bytes = budget.row_bytes
@@ -146,13 +135,31 @@ class StreamLister(Stage):
                 await budget.admit(self.meter.blocked)
         context.listed.set()
 
-    def _feed(self, skip: int, context: Context, *, copies: bool) -> Feed:
-        shared = context.shared
-        if (window := shared.ledger.windows.get(self)) is None:
-            return Feed(skip, shared.budget.byte_limit(2), copies=copies)
-        if isinstance(window, Custody):
-            return OneShotFeed(context, window, self.demand.most if shared.on_error == "raise" else math.inf)
-        return CountedFeed(skip, context, window, copies=copies)
+    async def _read(self, feed: Feed, context: Context) -> None:
+        if (worker := context.shared.stream_readers.get(id(self.source))) is None:
+            opener = partial(stream_of, self.source)
+            return await feed.read_source(opener, asynchronous=is_asynchronous(self.source))
+        seed, position = int(derive(self._seed, context.epoch).item()), context.replayed
+        rest: Any = None
+
+        async def pull(most: float) -> bool:
+            nonlocal position, rest
+            request = Chunk(np.zeros((1, ROW_WIDTH), np.int64), NO_ROWS, [(id(self), seed, position, most)])
+            future = worker.submit(request, Slot(Slab(context.shared.arena, 1), 0, 1, int(feed.byte_limit)))
+            try:
+                await completion(future)
+            finally:
+                future.cancel()
+            items, rest = future.result().chunk.data[0]
+            feed.put(items)
+            position += len(items)
+            return rest is True
+
+        await feed.pump(pull)
+        if isinstance(rest, Failure):
+            raise raisable(rest.error)
+        if hasattr(rest, "__aiter__"):
+            await feed.read_stream(rest)
 
 
 def stream_of(source: Any) -> Any:
@@ -173,26 +180,10 @@ def is_asynchronous(source: Any) -> bool:
     return hasattr(source, "__aiter__") or inspect.isasyncgenfunction(source)
 
 
-class PullRequest(NamedTuple):
-    lister: int
-    """The `id` of the lister that asks, since a mix may read one source in two places."""
-    seed: int
-    position: int
-    wanted: int = 1
-
-
-@dataclass
-class _Bookmark:
-    seed: int
-    position: int
-    items: Iterator[Any]
-    generators: Saved
-
-
 class Pull(Step):
-    """Reads a stream in a worker, where the global random generators can be seeded for it.
+    """Runs a `Reader` in a worker, where the global random generators can be seeded for the stream.
 
-    Its one row is a request. It answers with some items, whether the stream has ended, and any Failure.
+    Its one row is a request, with the arguments of `_read`. The reply is the items and that method's result.
     Asked for another position than where it stopped, it starts the epoch again and reads up to there. A
     resumed run, and a worker that replaces a dead one, therefore give the same items.
     """
@@ -201,44 +192,40 @@ class Pull(Step):
 
     def __init__(self, source: Any) -> None:
         self.name = f"the stream {getattr(source, '__name__', type(source).__name__)}"
-        self._source = source
-        self._seeder = Seeder(source)
-        self._bookmarks: dict[int, _Bookmark] = {}
+        self._source, self._seeder = source, Seeder(source)
+        # By lister, since a mix may read one source twice: the seed, position, iterator and generators.
+        self._paused: dict[int, tuple[int, int, Iterator[Any], Saved]] = {}
 
     def prepare(self) -> None:
         self._seeder.look()
 
     def __call__(self, chunk: Chunk, job: Job) -> Chunk:
-        items: list[Any] = []
+        reader = Reader(0, job.byte_limit or math.inf)
         with self._seeder.saved(), no_entropy():
             try:
-                ended, failure = self._read(chunk.data[0], items), None
+                rest = self._read(reader, *chunk.data[0])
             except Exception as error:
-                ended, failure = True, Failure(error, self.name)
-        return chunk.holding([(items, ended, failure)])
+                rest = Failure(error, self.name)
+        return chunk.holding([(list(reader.items), rest)])
 
-    def _read(self, request: PullRequest, items: list[Any]) -> bool:
-        mark = self._bookmarks.pop(request.lister, None)
-        if mark is not None and (mark.seed, mark.position) == (request.seed, request.position):
-            mark.generators.restore()
-            iterator = mark.items
+    def _read(self, reader: Reader, lister: int, seed: int, position: int, most: float) -> Any:
+        """Whether the stream goes on. An async stream that only the loop can read is returned unread."""
+        paused = self._paused.pop(lister, None)
+        if paused and paused[:2] == (seed, position):
+            iterator, generators = paused[2:]
+            generators.restore()
         else:
-            del mark  # The old iterator's clean-up may draw, so it must run before the seeding.
-            self._seeder.seed(request.seed)
+            del paused  # The old iterator's clean-up may draw, so it must run before the seeding.
+            self._seeder.seed(seed)
             if hasattr(stream := stream_of(self._source), "__aiter__") and not hasattr(stream, "__iter__"):
                 if worker_number() is None:  # The stream may belong to the caller's loop.
-                    items.append(_OnLoop(stream))
-                    return True
+                    return stream
                 stream = _blocking(stream)
-            iterator = itertools.islice(stream, request.position, None)
-        deadline = time.monotonic() + _REPLY_SECONDS
-        for item in iterator:
-            items.append(detached(item))  # The stream may fill one array again and again.
-            if len(items) == request.wanted or time.monotonic() > deadline:
-                position = request.position + len(items)
-                generators = self._seeder.saved()
-                self._bookmarks[request.lister] = _Bookmark(request.seed, position, iterator, generators)
+            iterator, reader.skip = iter(stream), position
+        while not reader.items:  # An empty reply would restart the count of a worker's deaths at one item.
+            if not without_loop(reader.read(iterator, most, seconds=_REPLY_SECONDS, awaited=False)):
                 return False
+        self._paused[lister] = seed, position + len(reader.items), iterator, self._seeder.saved()
         return True
 
 
@@ -252,47 +239,3 @@ def _blocking(stream: AsyncIterable[Any]) -> Iterator[Any]:
     finally:
         loop.run_until_complete(loop.shutdown_asyncgens())
         loop.close()
-
-
-class _OnLoop(NamedTuple):
-    """In place of the items, a stream that turned out to be asynchronous."""
-
-    stream: AsyncIterable[Any]
-
-
-async def pulled(
-    reader: Executor, request: PullRequest, shared: Shared, room: Callable[[], float] | None
-) -> AsyncIterator[Any]:
-    """The items of the stream that `reader` pulls, from the position that `request` names.
-
-    Given a `room`, it pulls only when it is asked for an item, and no more items than that.
-    """
-
-    def submit() -> Future[Result]:
-        rows = np.zeros((1, ROW_WIDTH), np.int64)
-        wanted = int(min(shared.budget.rows, max(room(), 1) if room else math.inf))
-        chunk = Chunk(rows, NO_ROWS, [request._replace(wanted=wanted)])
-        return reader.submit(chunk, Slot(Slab(shared.arena, 1), 0, 1, None))
-
-    future, ended = submit(), False
-    try:
-        while not ended:
-            await completion(future)
-            items, ended, failure = future.result().chunk.data[0]
-            if not ended:
-                request = request._replace(position=request.position + len(items))
-            if not ended and not room:  # The worker reads on while these are handed over.
-                future = submit()
-            if items and type(items[0]) is _OnLoop:
-                numbers = itertools.count()
-                async for item in items.pop().stream:
-                    if next(numbers) >= request.position:
-                        yield detached(item)
-            for item in items:
-                yield item
-            if not ended and room:
-                future = submit()
-        if failure is not None:
-            raise raisable(failure.error)
-    finally:
-        future.cancel()

@@ -3,30 +3,54 @@
 import io
 import os
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import compress, islice
 from numbers import Real
-from typing import Any, BinaryIO, TypeAlias
+from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from headrace.formats import paths as local
 from headrace.formats import urls
 from headrace.formats.columns import Ints
-from headrace.formats.paths import PackedStrings, Path, digest, relative_names
+from headrace.formats.paths import PackedStrings, Path, digest, number_of, relative_names
 from headrace.formats.remote import listing
 from headrace.formats.remote.addresses import Addresses, web_names
 from headrace.formats.remote.client import Client
 from headrace.formats.remote.copies import Copies
 from headrace.formats.remote.fetch import Fetch, all_read
-from headrace.formats.storage.contents import Contents, ObjectContents, Stream, read_extent
+from headrace.formats.remote.waiting import check_wanted
+from headrace.formats.storage.contents import Contents, ObjectContents, Stream, read_local
 from headrace.formats.storage.extents import Bytes, Extent, Extents, Records
-from headrace.formats.storage.versions import Versions
+from headrace.formats.storage.statuses import stamps_of, statuses_of
+from headrace.formats.storage.versions import Status, Versions
 
 StorageOptions: TypeAlias = Mapping[str, Any] | None
 
 _HEAD_BYTES = 512  # Enough to tell the kind of a file, except for HDF5 with a user block.
 _STAMPED_BYTES = 16 << 10
+_FILES_AT_ONCE = 1 << 17  # Bounds the memory that looking at millions of files takes.
+_MISSING = 0, 0o777, -1  # The stamp, the mode and the group of a missing file.
+
+
+class FileStamps(NamedTuple):
+    """The present state of a source's files, for a disk cache. Each array has an item for each path."""
+
+    paths: PackedStrings
+    """A path may occur more than once."""
+    stamps: Ints
+    """A hash of the inode, size and dates, or of an object's identity and version. 0 for a missing file."""
+    modes: Ints
+    """The permission bits. An object has 0o600, and a missing file 0o777."""
+    groups: Ints
+    """-1 for an object or a missing file."""
+    files_of: Callable[[Ints], Ints] | None = None
+    """Gives, for each id, the index of the one file that it comes from. It may scan the files.
+
+    None means that any file may bear on any sample.
+    """
 
 
 class FileAccess:
@@ -91,31 +115,53 @@ class FileAccess:
         """The size of a file or an object, which from now on is held to this version."""
         if urls.is_url(path):
             return self._client.stamp(path).size
-        return self._status(path).st_size
+        self.versions.note(path, status := os.stat(path))
+        return status.st_size
 
-    def _status(self, path: Path) -> os.stat_result:
-        self.versions.note(os.fsdecode(path), status := os.stat(path))
-        return status
+    def hold(self, paths: Iterable[str]) -> None:
+        """From now on, hold each local file to this version, unless it has been seen before."""
+        for _ in self._statuses(paths):
+            pass
+
+    def _statuses(self, paths: Iterable[str]) -> Iterator[tuple[NDArray[np.bool_], list[str], Status[Ints]]]:
+        """`hold`, a batch at a time. Yields which paths are URLs, those URLs, and the others' statuses."""
+        paths = iter(paths)
+        while batch := list(islice(paths, _FILES_AT_ONCE)):
+            is_url = np.array([path.startswith(urls.SCHEMES) for path in batch])
+            objects, files = (list(compress(batch, which.tolist())) for which in (is_url, ~is_url))
+            self.versions.hold(files, statuses := statuses_of(files, check_wanted))
+            yield is_url, objects, statuses
 
     def sizes(self, paths: Iterable[Any]) -> Ints:
         """The size of each file. A missing one gets 0, so that reading it fails only its own sample."""
-        missing = self._stat_urls(paths)
+        batches = [np.empty(0, np.int64)]
+        for is_url, objects, statuses in self._statuses(map(os.fsdecode, paths)):
+            batches.append(sizes := np.empty(len(is_url), np.int64))
+            sizes[~is_url], missing = statuses.size, self._stat_urls(objects)
+            sizes[is_url] = [0 if url in missing else self._client.stamp(url).size for url in objects]
+        return np.concatenate(batches)
 
-        def size(path: str) -> int:
-            try:
-                return 0 if path in missing else self.size(path)
-            except OSError:
-                return 0
-
-        return np.fromiter(map(size, paths), np.int64)
+    def stamps(self, paths: PackedStrings) -> FileStamps:
+        """Look at every file now, and `hold` it, so that no later version is read under its stamp."""
+        batches = [np.empty((0, 3), np.int64)]
+        for is_url, objects, found in self._statuses(paths):
+            batches.append(rows := np.full((len(is_url), 3), _MISSING))
+            stamped = np.stack([stamps_of(found), found.mode & 0o777, found.group], 1)
+            rows[~is_url] = np.where(found.mode[:, None] != 0, stamped, _MISSING)
+            missing = self._stat_urls(objects)
+            for at, url in zip(np.flatnonzero(is_url), objects, strict=True):
+                if url not in missing:
+                    rows[at, :2] = number_of(f"{self.identity(url)} {self._client.version(url)}"), 0o600
+        return FileStamps(paths, *np.concatenate(batches).T.copy())
 
     def dates(self, paths: Sequence[Any]) -> list[str]:
         """For a disk cache's name: each existing file's mtime, or each object's identity and version."""
         missing = self._stat_urls(paths)
+        self.hold(map(os.fsdecode, paths))
         return [
             f"{self.identity(path)} {self._client.version(path)}"
             if urls.is_url(path)
-            else str(self._status(path).st_mtime_ns)
+            else str(os.stat(path).st_mtime_ns)
             for path in paths
             if (path not in missing if urls.is_url(path) else os.path.exists(path))
         ]
@@ -144,7 +190,7 @@ class FileAccess:
     def read(self, extents: Sequence[Extent], *, here: bool = False) -> list[bytes]:
         """The bytes of each extent. With `here`, this thread makes the requests itself, one by one."""
         if not any(urls.is_url(extent[0]) for extent in extents):
-            return [read_extent(extent, self.versions) for extent in extents]
+            return all_read(read_local(extents, self.versions))
         fetch = self.fetch(extents)
         fetch.run_here() if here else fetch.wait()
         return all_read(fetch.records())

@@ -8,12 +8,12 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.formats.access import FileAccess, FileSet, StorageOptions, read_extents
+from headrace.formats.access import FileAccess, FileSet, FileStamps, StorageOptions, read_extents
 from headrace.formats.detect import codec_of
 from headrace.formats.errors import FormatError
 from headrace.formats.indexed import Damage, Indexed
 from headrace.formats.paths import Path, digest
-from headrace.formats.source import Extent, Ids, Source
+from headrace.formats.source import Extent, Ids, Source, keeps_samples
 from headrace.formats.storage.blocks import BlockCache, Blocks
 from headrace.formats.storage.contents import CODECS, Contents, Inflated
 from headrace.formats.storage.extents import Extents, Records, groups_of
@@ -76,6 +76,12 @@ class FileRecords(Source):
         reader = super()._for_reading(in_order=in_order)
         reader._in_order = in_order
         return reader
+
+    def _file_stamps(self) -> FileStamps:
+        stamps = super()._file_stamps()
+        if not keeps_samples(self):
+            return stamps
+        return stamps._replace(files_of=lambda ids: self._starts.searchsorted(ids, "right") - 1)
 
     def _is_raw(self, extents: Sequence[Extent]) -> bool:
         own_read = type(self).read is not FileRecords.read

@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from headrace.formats.access import FileAccess, StorageOptions
+from headrace.formats.access import FileAccess, FileStamps, StorageOptions
 from headrace.formats.columns import Columns
 from headrace.formats.description import Format, head_of, inflated_head_of, some
 from headrace.formats.errors import Error, FormatError
@@ -254,6 +254,9 @@ class Mnist(FileRecords):
     @property
     def _starts(self) -> Ids:
         return np.array([0, len(self)])
+
+    def _file_stamps(self) -> FileStamps:
+        return super()._file_stamps()._replace(files_of=None)  # Each sample comes from both files.
 
     def __len__(self) -> int:
         return len(self._listing.labels)

@@ -15,7 +15,7 @@ from headrace.formats.columns import Columns
 from headrace.formats.detect import IMAGE_EXTENSIONS, image_type
 from headrace.formats.errors import FormatError
 from headrace.formats.paths import PackedStrings, Path, digest
-from headrace.formats.source import Extent, Ids, Source, sampled_sizes
+from headrace.formats.source import Extent, Ids, Source, hold_files, sampled_sizes
 
 _log = logging.getLogger("headrace")
 
@@ -103,6 +103,7 @@ class ImageFolder(Source):
         label_of = {name: label for label, name in enumerate(classes)}
         folders = sorted((label_of[folder.partition("/")[0]], folder) for folder in images)
         names = PackedStrings(f"{folder}/{name}" for _, folder in folders for name in images[folder])
+        hold_files(self, (f"{self._root}/{name}" for name in names))
         labels = np.array([label for label, _ in folders], np.int32)
         counts = [len(images[folder]) for _, folder in folders]
         return _Listing(names, labels.repeat(counts), PackedStrings(classes))

@@ -6,20 +6,20 @@ import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import product
+from itertools import chain, product
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headrace.formats import urls
-from headrace.formats.access import FileAccess, StorageOptions, as_paths
+from headrace.formats.access import FileAccess, FileStamps, StorageOptions, as_paths
 from headrace.formats.columns import Columns
 from headrace.formats.detect import IMAGE_EXTENSIONS
 from headrace.formats.errors import FormatError
 from headrace.formats.label_table import FLAGS, NUMBERS, Column, LineError, Row, Table, open_text, quoted
 from headrace.formats.paths import PackedStrings, Path, digest, is_hidden, relative_names
-from headrace.formats.source import Extent, Ids, Source, sampled_sizes
+from headrace.formats.source import Extent, Ids, Source, hold_files, sampled_sizes
 
 Labels: TypeAlias = NDArray[Any] | PackedStrings | None
 
@@ -125,6 +125,16 @@ class ImageList(Source):
             sampled_sizes(self),
         )
 
+    def _file_stamps(self) -> FileStamps:
+        """The table comes last, for its permissions. Its stamp is 0, as the fingerprint covers its rows."""
+        images, table = super()._file_stamps(), self._file_access.stamps(PackedStrings([self._file]))
+        return images._replace(
+            paths=PackedStrings(chain(images.paths, table.paths)),
+            stamps=np.append(images.stamps, 0),
+            modes=np.append(images.modes, table.modes),
+            groups=np.append(images.groups, table.groups),
+        )
+
     def __repr__(self) -> str:
         given = zip(("path", "label"), self._columns, strict=True)
         columns = "".join(f", {name}={value!r}" for name, value in given if value is not None)
@@ -163,7 +173,9 @@ class ImageList(Source):
         except LineError as error:
             problem = f"line {error.args[0]}: {urls.scrubbed(error.args[1])}"
         else:
-            return _Listing(self._image_files(names), labels, ids)
+            names = self._image_files(names)
+            hold_files(self, (urls.resolve(self._prefix, name) for name in names))
+            return _Listing(names, labels, ids)
         # Raised outside `except`, so that the traceback has no LineError, which may quote a signed URL.
         raise FormatError(f"{self._file}: {problem}")
 

@@ -23,6 +23,7 @@ LITTER = frozenset({"__MACOSX", "Thumbs.db", "desktop.ini", "lost+found", "@eaDi
 
 _BRACES = re.compile(r"\{(\d{1,18}\.\.\d{1,18}(?:\.\.[1-9]\d{0,17})?|[^{},]*(?:,[^{},]*)+)\}")
 _MAX_NAMES = 1_000_000
+_STRINGS_AT_ONCE = 4096
 
 
 def is_hidden(name: str) -> bool:
@@ -149,7 +150,7 @@ class PackedStrings:
 
     def __init__(self, strings: Iterable[str]) -> None:
         blob, strings = bytearray(b"\0"), iter(strings)
-        while block := list(islice(strings, 4096)):
+        while block := list(islice(strings, _STRINGS_AT_ONCE)):
             # A name that is not UTF-8 on disk holds lone surrogates, which must come back as they were.
             blob += ("\0".join(block) + "\0").encode("utf-8", "surrogatepass")
         self.blob = np.frombuffer(blob, np.uint8)
@@ -173,7 +174,9 @@ class PackedStrings:
         return [str(blob[start + 1 : end], "utf-8", "surrogatepass") for start, end in bounds]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.take(np.arange(len(self))))
+        for start in range(0, len(self), _STRINGS_AT_ONCE):
+            first, last = self._nuls[[start, min(start + _STRINGS_AT_ONCE, len(self))]].tolist()
+            yield from str(self.blob.data[first + 1 : last], "utf-8", "surrogatepass").split("\0")
 
 
 def relative_names(paths: PackedStrings) -> bytes:

@@ -11,9 +11,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from headrace.formats.access import FileAccess
+from headrace.formats.access import FileAccess, FileStamps
 from headrace.formats.columns import Columns, Ints, to_samples
 from headrace.formats.errors import FormatError
+from headrace.formats.paths import PackedStrings
 from headrace.formats.storage.blocks import BlockCache, Blocks
 from headrace.formats.storage.extents import Extent as Extent
 from headrace.formats.urls import public
@@ -22,6 +23,7 @@ Ids = Ints
 
 _CHUNK_SECONDS, _REMOTE_CHUNK_SECONDS = 0.005, 0.5  # How long a chunk of a plain `for` loop may take.
 _SIZES_SAMPLED = 1000
+_LOCATED_AT_ONCE = 1 << 16
 
 
 class Source(ABC):
@@ -217,6 +219,25 @@ class Source(ABC):
         """Let go of cached blocks and open files. The source can still be read."""
         self._block_cache.clear()
 
+    def _file_stamps(self) -> FileStamps:
+        """For a disk cache: the state of the `data_files`, or else of every file that `locate` names."""
+        if overrides(self, "data_files") or not overrides(self, "locate"):
+            return self._file_access.stamps(PackedStrings(map(os.fsdecode, self.data_files())))
+        files: list[Ints] = [np.empty(0, np.int64)]
+
+        def paths() -> Iterator[str]:
+            count = 0
+            for start in range(0, len(self), _LOCATED_AT_ONCE):
+                numbers: dict[Any, int] = {}
+                extents = self.locate(np.arange(start, min(start + _LOCATED_AT_ONCE, len(self))))
+                found = [numbers.setdefault(extent[0], len(numbers)) for extent in extents]
+                files.append(np.array(found, np.int64) + count)
+                count += len(numbers)
+                yield from map(os.fsdecode, numbers)
+
+        stamps, owners = self._file_access.stamps(PackedStrings(paths())), np.concatenate(files)
+        return stamps._replace(files_of=owners.take) if len(owners) == len(self) else stamps
+
     def _is_raw(self, extents: Sequence[Extent]) -> bool:
         """Whether `read` would return these bytes as they are stored, so that the engine may fetch them."""
         return not overrides(self, "read")
@@ -242,6 +263,12 @@ def overrides(source: Source, method: str) -> bool:
     return getattr(type(source), method) is not getattr(Source, method)
 
 
+def keeps_samples(source: Source) -> bool:
+    """Whether a built-in format's ids and files are as that format made them, and not a subclass's own."""
+    methods = "__len__", "__getitem__", "locate", "read", "parse", "data_files"
+    return all(getattr(type(source), name).__module__.startswith("headrace.") for name in methods)
+
+
 def blocks_of(source: Source) -> Blocks | None:
     """`source.blocks()`, checked. It is looked up on the class, since `blocks` is a natural name for data."""
     blocks = type(source).blocks(source)
@@ -261,13 +288,14 @@ def has_urls(source: Source) -> bool:
     return "_file_access" in vars(source) and source._file_access.remote
 
 
-def sampled_sizes(source: Source) -> Ids:
-    """The sizes of evenly spaced files of `source`. Asking for millions would take minutes on a network.
-
-    The other files are checked by their dates, unless a subclass may be writing them as it goes.
-    """
+def hold_files(source: Source, paths: Iterable[str]) -> None:
+    """Hold a source to its files as they are when it lists them, unless a subclass may be writing them."""
     if promises(source, "immutable", "locate", "read"):
-        source._file_access.versions.begin()
+        source._file_access.hold(paths)
+
+
+def sampled_sizes(source: Source) -> Ids:
+    """The sizes of evenly spaced files of `source`. Asking a store for millions would take minutes."""
     count = min(len(source), _SIZES_SAMPLED)
     extents = source.locate(np.arange(count) * len(source) // count)
     return source._file_access.sizes([extent.file for extent in extents])

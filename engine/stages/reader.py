@@ -3,6 +3,7 @@
 import bisect
 import math
 import operator
+import os
 import re
 import sys
 from abc import abstractmethod
@@ -181,6 +182,7 @@ def _note_versions(source: Source) -> None:
     count = min(len(source), _SAMPLES_LOCATED)
     with suppress(Exception):  # Reading then finds the sample that is at fault.
         access, extents = source._file_access, source.locate(np.arange(count) * len(source) // count)
+        access.hold(map(os.fsdecode, source.data_files()))
         access.sizes({file for file, offset, _ in extents if offset and not is_url(file)})
 
 

@@ -9,14 +9,14 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.formats.access import FileAccess, FileSet, StorageOptions
+from headrace.formats.access import FileAccess, FileSet, FileStamps, StorageOptions
 from headrace.formats.columns import Columns
 from headrace.formats.description import Format, counted, some
 from headrace.formats.errors import Error
 from headrace.formats.hdf5.index import RowIndex, index_of
 from headrace.formats.hdf5.types import to_columns
 from headrace.formats.paths import Path, digest
-from headrace.formats.source import Ids, Source
+from headrace.formats.source import Ids, Source, keeps_samples
 from headrace.formats.storage.blocks import BlockCache, Blocks
 
 
@@ -93,6 +93,13 @@ class HDF5(Source):
     def _end_reading(self) -> None:
         super()._end_reading()
         self._long_runs.clear()
+
+    def _file_stamps(self) -> FileStamps:
+        stamps, own = super()._file_stamps(), list(self._files.paths)
+        has_links = any(list(column.files()) != own for column in self._index.columns.values())
+        if has_links or len(stamps.paths) != len(own) or not keeps_samples(self):
+            return stamps
+        return stamps._replace(files_of=lambda ids: self._index.place(ids)[0])
 
     def key(self, index: int) -> str | int:
         (file,), (row,) = self._index.place(np.array([index]))

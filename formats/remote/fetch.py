@@ -19,7 +19,7 @@ from headrace.formats.remote.client import MOST_REQUESTS, Client
 from headrace.formats.remote.copies import Copies, Part
 from headrace.formats.remote.stores import Span, Stamp
 from headrace.formats.remote.waiting import check_wanted, for_each, on_disk
-from headrace.formats.storage.contents import read_extent
+from headrace.formats.storage.contents import read_local
 from headrace.formats.storage.extents import Extent, check_length
 from headrace.formats.storage.versions import Versions
 
@@ -215,11 +215,8 @@ class Fetch:
 
     def records(self) -> list[Any]:
         """For each extent, its bytes or its error."""
-        for row, extent in self._local.items():
-            try:
-                self._records[row] = read_extent(extent, self._versions)
-            except Exception as error:
-                self._records[row] = error
+        for row, found in zip(self._local, read_local([*self._local.values()], self._versions), strict=True):
+            self._records[row] = found
         while self._runs:
             run = self._runs.pop()
             if isinstance(run.error, PermissionError):

@@ -8,7 +8,7 @@ import stat
 import sys
 import tempfile
 from collections import OrderedDict
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 from headrace.formats.errors import FormatError
@@ -42,7 +42,7 @@ class Contents:
         self._size = self.status.st_size
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        # Each image needs a Contents, and `weakref.finalize` takes longer than reading a small file.
+        # There is a Contents for each file, and `weakref.finalize` takes longer than reading a small one.
         if self.descriptor >= 0:
             close(self.descriptor)
 
@@ -70,8 +70,19 @@ class Contents:
         return data
 
 
-def read_extent(extent: Extent, versions: Versions) -> bytes:
-    """The bytes of an extent in a local file."""
+def read_local(extents: Sequence[Extent], versions: Versions) -> list[Any]:
+    """For each extent in a local file, its bytes or its error."""
+    records: list[Any] = versions.read_unchanged(extents)
+    for at, record in enumerate(records):
+        if record is None:
+            try:
+                records[at] = _read_checked(extents[at], versions)
+            except Exception as error:
+                records[at] = error
+    return records
+
+
+def _read_checked(extent: Extent, versions: Versions) -> bytes:
     file, offset, length = extent
     check_local(path := os.fsdecode(file), "an extent's file")
     data = Contents(path, versions).read(offset, length)

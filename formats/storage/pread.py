@@ -1,4 +1,4 @@
-"""Reading many extents in one call, without the GIL."""
+"""Reading many extents, or the status of many files, in one call, without the GIL."""
 
 import ctypes
 import os
@@ -23,8 +23,10 @@ def _address(name: str) -> int:
 
 _CALLS = tuple(map(_address, ("open", "pread", "posix_fadvise", "close", "statx")))
 _FLAGS = os.O_RDONLY | os.O_CLOEXEC
-_WILL_NEED, _AT_EMPTY_PATH, _BASIC_STATS = 3, 0x1000, 0x7FF
+_WILL_NEED, _AT_FDCWD, _AT_EMPTY_PATH, _BASIC_STATS = 3, -100, 0x1000, 0x7FF
 _INODE, _SIZE, _CTIME, _MTIME, _STATX_WORDS = 4, 5, 12, 14, 32  # In `struct statx`, on every architecture.
+_LINKS, _OWNER, _GROUP, _MODE, _DEVICE = 4, 5, 6, 14, 34  # In its units of 32 bits, but 16 for the mode.
+_INT63 = 2**63 - 1
 _NOTHING_PASSED = np.empty((0, 4), np.int64)
 _thread = threading.local()
 
@@ -56,6 +58,12 @@ def read_contents(data: Bytes, starts: Ints, extents: Extents, contents: Content
         extent, start, order = extents[order[0]], starts[order[0]], order[1:]
         record = check_length(extent, contents.read(extent.offset, extent.length))
         data[start : start + len(record)] = np.frombuffer(record, np.uint8)
+
+
+def stat_into(table: Ints, names: Bytes, starts: Ints) -> int:
+    """Put the `Status` of each path at `starts` in a row of `table`. Returns the rows before any failure."""
+    done: int = _stat(_CALLS[-1], names, starts, table)
+    return done
 
 
 def _columns(starts: Ints, extents: Extents) -> Ints:
@@ -112,7 +120,26 @@ def _is_as(row: Any, statx: int, descriptor: int, empty: Any, status: Any) -> bo
     path, place = np.int64(empty.ctypes.data), np.int64(status.ctypes.data)
     if not statx or np.int32(call(statx, (descriptor, path, _AT_EMPTY_PATH, _BASIC_STATS, place))):
         return False
-    mtime = status[_MTIME] * 1_000_000_000 + (status[_MTIME + 1] & 0xFFFFFFFF)
-    ctime = status[_CTIME] * 1_000_000_000 + (status[_CTIME + 1] & 0xFFFFFFFF)
+    mtime, ctime = _date(status, _MTIME), _date(status, _CTIME)
     differences = (status[_INODE] ^ row[0]) | (status[_SIZE] ^ row[1]) | (mtime ^ row[2]) | (ctime ^ row[3])
     return bool(differences << 1 == 0)  # `row_of` drops the top bit.
+
+
+@helper
+def _date(status: Any, at: int) -> Any:
+    return (status[at] * 1_000_000_000 + status.view(np.uint32)[2 * at + 2]) & _INT63
+
+
+@kernel
+def _stat(statx: int, names: Any, starts: Any, table: Any) -> int:
+    status = np.empty(_STATX_WORDS, np.int64)
+    fields, place = status.view(np.uint32), np.int64(status.ctypes.data)
+    for at in range(len(starts)):
+        path, row = np.int64(names.ctypes.data) + starts[at], table[at]
+        if not statx or np.int32(call(statx, (_AT_FDCWD, path, 0, _BASIC_STATS, place))):
+            return at
+        row[0], row[1] = status[_INODE] & _INT63 if fields[_DEVICE] else 0, status[_SIZE]
+        row[2], row[3] = _date(status, _MTIME), _date(status, _CTIME)
+        row[4] = status.view(np.uint16)[_MODE]
+        row[5], row[6], row[7] = fields[_OWNER], fields[_GROUP], fields[_LINKS]
+    return len(starts)

@@ -262,6 +262,22 @@ def test_a_source_of_ones_own_is_held_to_its_files_from_the_start_of_a_run(tmp_p
         next(run)
 
 
+def test_a_source_of_ones_own_is_held_to_its_data_files_before_it_reads_them(tmp_path):
+    class Whole(Own):
+        def locate(self, ids):
+            return [formats.Extent(self.path)] * len(ids)
+
+        def data_files(self):
+            return paths
+
+    paths = images(tmp_path, 100)
+    source = Whole(paths[0])
+    assert read(source)
+    paths[1].write_bytes(b"other")
+    with pytest.raises(hr.Error, match=r"0001\.png has changed"):
+        source.read([formats.Extent(paths[1])])
+
+
 def test_a_disk_cache_takes_nothing_from_a_file_that_is_newer_than_its_name(tmp_path):
     (folder := tmp_path / "data/cat").mkdir(parents=True)
     for n in range(2500):
@@ -395,27 +411,89 @@ def test_contents_are_the_same_in_any_container_and_process(tmp_path):
     assert b"contents" in next(iter(outputs := set(runs))) and len(outputs) == 1
 
 
+def move_link(path, new):
+    path.unlink()
+    path.symlink_to(new)
+
+
+LISTERS = {
+    "folder": formats.ImageFolder,
+    "list": lambda root: formats.ImageList(root / "list.txt"),
+    "files": lambda root: formats.Files(f"{root}/*/*.png"),
+}
+
+
+def images(root, count):
+    (root / "cat").mkdir(parents=True)
+    for path in (paths := [root / f"cat/{n:04}.png" for n in range(count)]):
+        path.write_bytes(b"first")
+    (root / "list.txt").write_text("".join(f"{path} 0\n" for path in paths))
+    return paths
+
+
 @pytest.mark.parametrize("on", ["thread", "process"])
-@pytest.mark.parametrize("listed", [False, True])
-def test_an_image_that_no_one_has_looked_at_is_held_to_the_start_of_the_first_run(tmp_path, pool, on, listed):
-    if not os.major(tmp_path.stat().st_dev):
-        pytest.skip("this file system may have a clock of its own")
-    (tmp_path / "cat").mkdir()
-    for path in (paths := [tmp_path / f"cat/{n:04}.png" for n in range(2000)]):
-        path.write_bytes(b"whole")
-    (table := tmp_path / "list.txt").write_text("".join(f"{path} 0\n" for path in paths))
-    source = formats.ImageList(table) if listed else formats.ImageFolder(tmp_path)
-    assert len(source) == 2000
-    paths[1].write_bytes(b"mended")
+@pytest.mark.parametrize("lister", LISTERS)
+@pytest.mark.parametrize("kernel_files", [1, 10**6])
+def test_an_unread_image_is_held_to_its_version_when_it_was_listed(
+    tmp_path, pool, monkeypatch, on, lister, kernel_files
+):
+    monkeypatch.setattr("headrace.formats.storage.statuses._KERNEL_FILES", kernel_files)
+    paths, others = images(tmp_path / "data", 200), images(tmp_path / "other", 200)
     os.utime(paths[3], (2**32, 2**32))
-    with hr.Pipeline(source).take(1).open(workers=0) as run:
-        next(run)
-    time.sleep(0.02)  # Files are dated by a coarser clock.
+    os.utime(paths[4], (-5, -5))
+    source = LISTERS[lister](tmp_path / "data")
+    assert len(source) == 200
     paths[3].chmod(0o600)
-    paths[5].write_bytes(b"cut")
-    with hr.Pipeline(source, on=on).take(7).open(workers=pool, on_error="skip") as run:
-        assert [sample["image"] for sample in run] == [b"whole", b"mended", *[b"whole"] * 4]
-        assert ["0005.png has changed" in str(error) for error in run.errors] == [True]
+    os.link(paths[5], tmp_path / "backup")
+    changes = [move_link, *(change for change in CHANGES.values() if change is not swap_folders)]
+    for at, change in enumerate(changes, 101):
+        others[at].write_bytes(b"other")
+        change(paths[at], others[at])
+    with hr.Pipeline(source, on=on).open(workers=pool, on_error="skip") as run:
+        assert [sample.get("image") or sample["data"] for sample in run] == [b"first"] * 194
+        assert [f"{at:04}.png has changed" in str(e) for at, e in enumerate(run.errors, 101)] == [True] * 6
+
+
+@pytest.mark.parametrize("lister", LISTERS)
+def test_a_swapped_symlink_above_unread_images_is_an_error(tmp_path, lister):
+    for version in "12":
+        images(tmp_path / version, 3)
+        (tmp_path / version / "list.txt").write_text("cat/0000.png 0\ncat/0001.png 0\ncat/0002.png 0\n")
+        time.sleep(0.02)  # Without inode numbers, only the dates tell the two versions apart.
+    (latest := tmp_path / "latest").symlink_to("1")
+    source = LISTERS[lister](latest)
+    assert len(source) == 3
+    move_link(latest, "2")
+    with pytest.raises(hr.Error, match=r"0001\.png has changed"):
+        source[1]
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_files_stamp_stays_until_it_changes(tmp_path, kind, change):
+    path, new = made(tmp_path / "old", kind, 1), made(tmp_path / "new", kind, 2)
+    path.chmod(0o640)
+    source = KINDS[kind][1](path)
+    paths, stamps, modes, groups, files_of = source._file_stamps()
+    assert ([*paths], [*modes], [*groups]) == ([str(path)], [0o640], [path.stat().st_gid])
+    assert kind == "lmdb" or not files_of(np.arange(len(source))).any()
+    assert KINDS[kind][1](path)._file_stamps().stamps == stamps
+    CHANGES[change](path, new)
+    assert source._file_stamps().stamps != stamps
+
+
+@pytest.mark.parametrize("lister", [*LISTERS.values(), lambda root: formats.TextLines(f"{root}/cat")])
+def test_stamps_name_the_samples_of_a_changed_file(tmp_path, monkeypatch, lister):
+    paths = images(tmp_path, 300)
+    before = lister(tmp_path)._file_stamps()
+    paths[250].write_bytes(b"other")
+    monkeypatch.setattr("headrace.formats.storage.statuses._KERNEL_FILES", 1)
+    monkeypatch.setattr("headrace.formats.storage.statuses._SLOW_SECONDS", 0)
+    monkeypatch.setattr("headrace.formats.access._FILES_AT_ONCE", 200)
+    monkeypatch.setattr("headrace.formats.source._LOCATED_AT_ONCE", 70)
+    after = lister(tmp_path)._file_stamps()
+    assert np.flatnonzero((before.stamps != after.stamps)[after.files_of(np.arange(300))]).tolist() == [250]
+    assert np.array_equal([before.modes, before.groups], [after.modes, after.groups])
 
 
 def test_a_file_that_was_missing_when_it_was_measured_does_not_come_out_empty(tmp_path):
@@ -432,22 +510,3 @@ def test_a_state_is_refused_on_a_database_that_only_starts_alike(tmp_path):
             for n in range(8):
                 writer.write(np.full((256, 256, 3), n * version, np.uint8), n)
     check_refused(lambda: formats.Datums(tmp_path / "1"), lambda: formats.Datums(tmp_path / "2"))
-
-
-@pytest.mark.parametrize("listed", [False, True])
-def test_an_older_file_that_is_moved_over_an_unread_image_is_an_error(tmp_path, listed):
-    if not os.major(tmp_path.stat().st_dev):
-        pytest.skip("this file system may have a clock of its own")
-    (tmp_path / "data/cat").mkdir(parents=True)
-    (older := tmp_path / "older.png").write_bytes(b"other")
-    for path in (paths := [tmp_path / f"data/cat/{n:04}.png" for n in range(2000)]):
-        path.write_bytes(b"first")
-    (table := tmp_path / "list.txt").write_text("".join(f"{path} 0\n" for path in paths))
-    source = formats.ImageList(table) if listed else formats.ImageFolder(tmp_path / "data")
-    with hr.Pipeline(source).take(1).open(workers=0) as run:
-        next(run)
-    time.sleep(0.02)  # Files are dated by a coarser clock.
-    older.replace(paths[5])
-    with hr.Pipeline(source).take(7).open(workers=0, on_error="skip") as run:
-        assert [sample["image"] for sample in run] == [b"first"] * 6
-        assert ["0005.png has changed" in str(error) for error in run.errors] == [True]

@@ -11,6 +11,7 @@ from harness.workload import CACHE
 PACKAGES = {
     "asyncio": ["aiohttp", "numpy", "uvloop"],
     "dali": ["nvidia-dali-cuda130", "numpy"],
+    "ffcv": ["ffcv", "numba", "torch", "torchvision"],
     "grain": ["grain", "opencv-python-headless"],
     "h5py": ["h5py"],
     "ray.data": ["ray[data]"],
@@ -18,6 +19,8 @@ PACKAGES = {
     "tf.data": ["tensorflow-cpu"],
     "torch": ["torch", "torchvision", "opencv-python-headless", "h5py"],
 }
+# FFCV has no wheels, and is compiled against these libraries, by their names in pkg-config.
+FFCV_LIBRARIES = ["opencv4", "libturbojpeg"]
 CAFFE = CACHE / "envs" / "caffe"
 
 
@@ -26,7 +29,7 @@ class InstallError(Exception):
 
 
 class NoInstallerError(Exception):
-    """The program that installs a peer is not on this machine."""
+    """A program or a library that a peer's installation needs is not on this machine."""
 
 
 def interpreter(name: str | None) -> Path:
@@ -42,6 +45,8 @@ def interpreter(name: str | None) -> Path:
     if not python.exists():
         _run(sys.executable, "-m", "venv", "--clear", folder)
     if not marker.exists() or marker.read_text() != wanted:
+        if name == "ffcv":
+            _require_ffcv_libraries()
         print(f"Installing {name} in {folder}", file=sys.stderr)
         _run(python, "-m", "pip", "install", "--no-compile", "--disable-pip-version-check", *PACKAGES[name])
         marker.write_text(wanted)
@@ -56,6 +61,11 @@ def versions(name: str | None) -> dict[str, str]:
     # Reversed, so that of two copies the one that gets imported is listed.
     found = metadata.distributions(path=list(folders)[::-1])
     return dict(sorted({each.name.lower().replace("_", "-"): each.version for each in found}.items()))
+
+
+def _require_ffcv_libraries() -> None:
+    if not shutil.which("pkg-config") or subprocess.call(["pkg-config", "--exists", *FFCV_LIBRARIES]):
+        raise NoInstallerError(f"it is built from source, and pkg-config does not find {FFCV_LIBRARIES}")
 
 
 def _install_caffe() -> None:

@@ -45,20 +45,26 @@ def published(path: Path) -> Iterator[Path]:
         folder.rename(path)
 
 
+def _files(path: Path) -> list[Path]:
+    """The file, or the files at any depth of the folder. Links to folders are not followed."""
+    return [each for each in [path, *path.rglob("*")] if each.is_file()]
+
+
 def warm(folder: Path) -> int:
-    """Read the folder's files into the page cache, and return their bytes."""
+    """Read the folder's files, or one file, into the page cache, and return their bytes."""
     total = 0
-    for path in folder.iterdir():
+    for path in _files(folder):
         with open(path, "rb") as file:
-            while block := file.read(2**24):
+            while block := file.read(2**20):
                 total += len(block)
     return total
 
 
 def evict(folder: Path) -> None:
     """Drop the folder's files, and no others, from the page cache."""
-    for path in folder.iterdir():
+    for path in _files(folder):
         with open(path, "rb") as file:
+            os.fsync(file.fileno())  # A page that is not yet written cannot be evicted.
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 

@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 
-from workloads import _photos
+from workloads import _loaders, _photos
 
 SIZE = 224
 BATCH = 64
@@ -61,20 +61,48 @@ def random_box(width, height):
     return (width - w) // 2, (height - h) // 2, w, h
 
 
+def crops_with_opencv(pictures):
+    """The bare crop, resize and flip on one core, for ever, of (image, label) pairs in memory."""
+    import cv2
+
+    cv2.setNumThreads(1)
+    shuffled = _loaders.endless(pictures, shuffle=True)
+    images, labels = np.empty((BATCH, SIZE, SIZE, 3), np.uint8), np.empty(BATCH, np.int64)
+    while True:
+        for row, out in enumerate(images):
+            image, labels[row] = next(shuffled)
+            left, top, width, height = random_box(image.shape[1], image.shape[0])
+            cv2.resize(image[top : top + height, left : left + width], (SIZE, SIZE), out)
+            if random.random() < 0.5:
+                cv2.flip(out, 1, out)
+        yield {"image": images, "label": labels}
+
+
 def check(root, output):
+    """Check normalised crops of the photographs in `root`."""
+    images, labels = output["image"], output["label"].ravel()
+    assert images.dtype == np.float32, f"images are {images.dtype}"
+    assert images.shape == (len(labels), 3, SIZE, SIZE), f"images have the shape {images.shape}"
+    levels = levels_of(images)
+    assert levels.min() > -1 and levels.max() < 256, "pixels are out of range"
+    _check_colours(_photos.listing(root), levels, labels)
+
+
+def check_crops(photos, output):
+    """Check uint8 crops of `photos`, which are paths with labels."""
+    images, labels = output["image"], output["label"].ravel()
+    assert images.dtype == np.uint8, f"images are {images.dtype}"
+    assert images.shape == (len(labels), SIZE, SIZE, 3), f"images have the shape {images.shape}"
+    _check_colours(photos, images, labels)
+
+
+def _check_colours(photos, levels, labels):
     """Wherever a crop falls, its colours occur in a photograph with its label.
 
     A wrong label, channel order, layout or normalisation breaks that.
     """
-    images, labels = output["image"], output["label"].ravel()
-    photos = _photos.listing(root)
-    assert images.dtype == np.float32, f"images are {images.dtype}"
-    assert images.shape == (len(labels), 3, SIZE, SIZE), f"images have the shape {images.shape}"
     assert set(labels.tolist()) <= {label for _, label in photos}, "labels are out of range"
     assert (np.diff(labels[:BATCH]) < 0).any(), "samples are not shuffled"
-    levels = levels_of(images)
-    assert levels.min() > -1 and levels.max() < 256, "pixels are out of range"
-
     shares = []
     for image, label in zip(levels[:24], labels, strict=False):
         known = np.zeros(16**3, bool)

@@ -46,8 +46,6 @@ def _build(suffix, write):
                 photos = [(Path(path).read_bytes(), label) for path, label in chosen[number::FILES]]
                 places = zip(photos, write(folder / name, photos), strict=True)
                 extents += [(name, label, len(data), offset) for (data, label), offset in places]
-                with open(folder / name, "rb") as file:
-                    os.fsync(file.fileno())  # A page that is not yet written cannot be evicted.
             (folder / "extents.json").write_text(json.dumps(extents))
     return Data(root, f"{source.note} Packed: {sum(map(os.path.getsize, files(root))) / 1e6:,.0f} MB.")
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from headrace.formats.columns import Ints
 from headrace.formats.storage.blocks import Blocks
-from headrace.ops.combine import Combiner, IndexedCombination, Route, Tap, interleave
+from headrace.ops.combine import Combiner
+from headrace.ops.router import IndexedCombination, Route
 from headrace.plan.planner import Planner
-from headrace.runtime.chunk import Chunk
 from headrace.runtime.graph import Chunks, Context
 
 
@@ -38,25 +38,14 @@ class Concat(IndexedCombination):
         return Blocks(sizes.cumsum(), min(each.window for each in known))
 
     def route(self, positions: Ints, lengths: Sequence[int | None]) -> Route:
-        owners, inner = _locate(positions, lengths)
-        return [(rows := np.flatnonzero(owners == number), inner[rows]) for number in range(len(lengths))]
-
-    async def gather(
-        self, taps: Sequence[Tap], positions: Ints, lengths: Sequence[int | None]
-    ) -> Chunk | None:
-        return await interleave(taps, _locate(positions, lengths)[0])
+        starts = np.cumsum([0, *(length or 0 for length in lengths)])
+        owners = starts.searchsorted(positions, "right") - 1
+        return Route(owners, positions - starts[owners])
 
     def build_sequential(self, planner: Planner, parts: list[Planner]) -> None:
         inputs = self.attach(planner, parts)
         planner.plan.cursor_width = max(input.cursor_width for input in inputs)
         planner.add(ConcatStage(self.name, inputs, planner.tuner()))
-
-
-def _locate(positions: Ints, lengths: Sequence[int | None]) -> tuple[Ints, Ints]:
-    """Which input each position lies in, and where in that input."""
-    starts = np.cumsum([0, *(length or 0 for length in lengths)])
-    owners = starts.searchsorted(positions, "right") - 1
-    return owners, positions - starts[owners]
 
 
 class ConcatStage(Combiner):

@@ -19,9 +19,10 @@ from headrace.batch import RECEIPT, ROW_WIDTH
 from headrace.formats.columns import Ints
 from headrace.formats.errors import Error
 from headrace.ops.batch import Batch
-from headrace.ops.combine import Combination, Combiner, Input, Route, Tap, interleave
+from headrace.ops.combine import Combiner, Input, interleave
 from headrace.ops.map import Filter
 from headrace.ops.repeat import Repeat
+from headrace.ops.router import Route, RoutedCombination
 from headrace.ops.shard import Shard, world_sizes
 from headrace.ops.slice import Take
 from headrace.ops.stage import Stage as StageOp
@@ -43,7 +44,7 @@ _MOST_INTEGERS = (
 
 
 @dataclass(frozen=True)
-class Mix(Combination):
+class Mix(RoutedCombination):
     weights: tuple[float, ...]
     until: str = "first"
     ranks_apart: bool = True
@@ -123,12 +124,7 @@ class Mix(Combination):
 
     def route(self, positions: Ints, lengths: Sequence[int | None]) -> Route:
         inner, owners = np.divmod(positions, len(lengths))
-        return [(rows := np.flatnonzero(owners == number), inner[rows]) for number in range(len(lengths))]
-
-    async def gather(
-        self, taps: Sequence[Tap], positions: Ints, lengths: Sequence[int | None]
-    ) -> Chunk | None:
-        return await interleave(taps, positions % len(taps))
+        return Route(owners, inner)
 
     def salt(self, seed: int, number: int) -> int:
         return number

@@ -9,7 +9,8 @@ from headrace.batch import KEY, MASK, NO_RECEIPT, RECEIPT
 from headrace.formats.columns import Ints
 from headrace.formats.errors import SampleError
 from headrace.formats.storage.blocks import Blocks
-from headrace.ops.combine import Combiner, IndexedCombination, Route, Tap
+from headrace.ops.combine import Combiner, Tap
+from headrace.ops.router import IndexedCombination, Route
 from headrace.plan.planner import Planner
 from headrace.runtime.chunk import Chunk, rekey
 from headrace.runtime.error_policy import amended
@@ -39,12 +40,10 @@ class Zip(IndexedCombination):
         return max(known, key=lambda each: each.starts[-1] / (len(each.starts) - 1), default=None)
 
     def route(self, positions: Ints, lengths: Sequence[int | None]) -> Route:
-        return [(np.arange(len(positions)), positions)] * len(lengths)
+        return Route(None, positions)
 
-    async def gather(
-        self, taps: Sequence[Tap], positions: Ints, lengths: Sequence[int | None]
-    ) -> Chunk | None:
-        return await _next_tuples(taps, len(positions))
+    async def gather(self, taps: Sequence[Tap], rows: Chunk) -> Chunk | None:
+        return await _next_tuples(taps, len(rows))
 
     def build_sequential(self, planner: Planner, parts: list[Planner]) -> None:
         for part in parts:

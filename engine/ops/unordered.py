@@ -146,8 +146,10 @@ class _Place(Noted):
     __slots__ = ()
 
     def saved(self) -> Any:
-        taken, undone, partly = self.note
-        return {"taken": taken, "undone": [[at, *path] for at, path in (undone | partly).items()]}
+        taken, undone, finished, count, partly = self.note
+        gone = set(finished[:count])
+        left = [[at, *path] for at, path in (undone | partly).items() if at not in gone]
+        return {"taken": taken, "undone": left}
 
 
 class _Progress:
@@ -166,6 +168,8 @@ class _Progress:
         """The cursor before each item that this run has started and not sent on."""
         self._undone: dict[int, _Path] = {}
         """Those items and the ones that a saved state left undone, each with its last delivered output."""
+        self._snapshot: tuple[dict[int, _Path], list[int]] | None = None
+        """A copy of `_undone`, and the items finished since. Cursors share it, since a copy each is slow."""
         if self._replays and (note := context.note) is not None:
             try:
                 self._taken, self._undone = note["taken"], {at: tuple(path) for at, *path in note["undone"]}
@@ -185,6 +189,7 @@ class _Progress:
             return None
         self._taken, self.open[at] = max(self._taken, at + 1), before
         self._undone.setdefault(at, ())
+        self._snapshot = None
         return at
 
     def was_delivered(self, at: int, path: _Path) -> bool:
@@ -194,16 +199,15 @@ class _Progress:
 
     def finish(self, at: int, paths: Sequence[_Path]) -> list[list[Any]]:
         """The cursors of an item's outputs, which are about to be sent on."""
-        cursors = []
-        if len(paths) > 1:
-            undone = self._undone.copy()
-            cursors = [self._place(undone, {at: path}) for path in paths[:-1]]
+        undone, finished = self._snapshot = self._snapshot or (self._undone.copy(), [])
+        cursors = [self._place(undone, finished, {at: path}) for path in paths[:-1]]
         del self._undone[at], self.open[at]
-        return [*cursors, self._place(self._undone.copy(), {})] if paths else []
+        finished.append(at)
+        return [*cursors, self._place(undone, finished, {})] if paths else []
 
-    def _place(self, undone: dict[int, _Path], partly: dict[int, _Path]) -> list[Any]:
+    def _place(self, undone: dict[int, _Path], finished: list[int], partly: dict[int, _Path]) -> list[Any]:
         oldest, before = next(iter(self.open.items()), (self._position, self._cursor))
-        return [*before, _Place(oldest, (self._taken, undone, partly))]
+        return [*before, _Place(oldest, (self._taken, undone, finished, len(finished), partly))]
 
 
 class UnorderedStage(Stage):

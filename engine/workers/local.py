@@ -39,6 +39,7 @@ from headrace.workers.task import StageQueue, Task, TaskQueue, lower_priority
 _JOIN_SECONDS = 0.5
 _EXIT_SECONDS = 5.0
 _TURN_SECONDS = 0.002  # Calls that never wait give the loop a turn this often.
+_LANE_SECONDS = 0.00005  # A turn wakes every lane that has yielded, so many lanes make it this long for each.
 
 
 class Inline:
@@ -166,7 +167,7 @@ class OnLoop:
                 self._waiting.popleft()
                 continue
             if self._turn_ends is None:
-                self._turn_ends = time.perf_counter() + _TURN_SECONDS
+                self._turn_ends = time.perf_counter() + max(_TURN_SECONDS, _LANE_SECONDS * len(self._lanes))
                 asyncio.get_running_loop().call_soon(setattr, self, "_turn_ends", None)
             if time.perf_counter() > self._turn_ends:
                 await asyncio.sleep(0)

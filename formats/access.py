@@ -53,6 +53,16 @@ class FileStamps(NamedTuple):
     """
 
 
+class _Batch(NamedTuple):
+    """Some paths and URLs."""
+
+    is_url: NDArray[np.bool_]
+    objects: list[str]
+    """The URLs."""
+    statuses: Status[Ints]
+    """Of the others."""
+
+
 class FileAccess:
     """Lists and reads one source's files, and holds each to the version that it first found.
 
@@ -123,34 +133,35 @@ class FileAccess:
         for _ in self._statuses(paths):
             pass
 
-    def _statuses(self, paths: Iterable[str]) -> Iterator[tuple[NDArray[np.bool_], list[str], Status[Ints]]]:
-        """`hold`, a batch at a time. Yields which paths are URLs, those URLs, and the others' statuses."""
+    def _statuses(self, paths: Iterable[str], *, hold: bool = True) -> Iterator[_Batch]:
         paths = iter(paths)
         while batch := list(islice(paths, _FILES_AT_ONCE)):
             is_url = np.array([path.startswith(urls.SCHEMES) for path in batch])
             objects, files = (list(compress(batch, which.tolist())) for which in (is_url, ~is_url))
-            self.versions.hold(files, statuses := statuses_of(files, check_wanted))
-            yield is_url, objects, statuses
+            statuses = statuses_of(files, check_wanted)
+            if hold:
+                self.versions.hold(files, statuses)
+            yield _Batch(is_url, objects, statuses)
 
-    def sizes(self, paths: Iterable[Any]) -> Ints:
-        """The size of each file. A missing one gets 0, so that reading it fails only its own sample."""
+    def sizes(self, paths: Iterable[Any], missing: int = 0) -> Ints:
+        """The size of each file. A missing one is no error, so that reading it fails only its own sample."""
         batches = [np.empty(0, np.int64)]
-        for is_url, objects, statuses in self._statuses(map(os.fsdecode, paths)):
+        for is_url, objects, found in self._statuses(map(os.fsdecode, paths)):
             batches.append(sizes := np.empty(len(is_url), np.int64))
-            sizes[~is_url], missing = statuses.size, self._stat_urls(objects)
-            sizes[is_url] = [0 if url in missing else self._client.stamp(url).size for url in objects]
+            sizes[~is_url], errors = np.where(found.mode, found.size, missing), self._stat_urls(objects)
+            sizes[is_url] = [missing if url in errors else self._client.stamp(url).size for url in objects]
         return np.concatenate(batches)
 
-    def stamps(self, paths: PackedStrings) -> FileStamps:
-        """Look at every file now, and `hold` it, so that no later version is read under its stamp."""
+    def stamps(self, paths: PackedStrings, *, hold: bool = True) -> FileStamps:
+        """Look at every file now. With `hold`, no later version can be read under a file's stamp."""
         batches = [np.empty((0, 3), np.int64)]
-        for is_url, objects, found in self._statuses(paths):
+        for is_url, objects, found in self._statuses(paths, hold=hold):
             batches.append(rows := np.full((len(is_url), 3), _MISSING))
             stamped = np.stack([stamps_of(found), found.mode & 0o777, found.group], 1)
-            rows[~is_url] = np.where(found.mode[:, None] != 0, stamped, _MISSING)
-            missing = self._stat_urls(objects)
+            rows[~is_url] = np.where(found.mode[:, None], stamped, _MISSING)
+            errors = self._stat_urls(objects)
             for at, url in zip(np.flatnonzero(is_url), objects, strict=True):
-                if url not in missing:
+                if url not in errors:
                     rows[at, :2] = number_of(f"{self.identity(url)} {self._client.version(url)}"), 0o600
         return FileStamps(paths, *np.concatenate(batches).T.copy())
 
@@ -225,7 +236,12 @@ class FileAccess:
         """`contents(path).read`, with no file open between calls."""
         if urls.is_url(path):
             return self.contents(path).read
-        return lambda offset, length: self.contents(path).read(offset, length)
+
+        def read(offset: int, length: int) -> bytes:
+            (data,) = self.versions.read_unchanged([(path, offset, length)])
+            return self.contents(path).read(offset, length) if data is None else data
+
+        return read
 
     def open(self, path: str) -> BinaryIO:
         """A file object, for libraries that want one."""
@@ -254,9 +270,14 @@ class FileSet:
         return PackedStrings(self.access.expand(self._patterns))
 
     @cached_property
+    def lengths(self) -> Ints:
+        """The size of each of `paths`, or -1 for a missing file."""
+        return self.access.sizes(self.paths, missing=-1)
+
+    @cached_property
     def sizes(self) -> Ints:
-        """The size of each of `paths`."""
-        return self.access.sizes(self.paths)
+        """As `lengths`, with 0 for a missing file."""
+        return self.lengths.clip(0) if self.lengths.min() < 0 else self.lengths
 
     def fingerprint(self) -> str:
         """A hash of the relative names and the sizes."""

@@ -1,14 +1,11 @@
 """Whole files, whatever is in them."""
 
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 
-import numpy as np
-
-from headrace.formats.access import FileAccess, FileSet, StorageOptions
+from headrace.formats.access import FileAccess, FileSet, FileStamps, StorageOptions
 from headrace.formats.columns import Columns
 from headrace.formats.paths import Path
-from headrace.formats.source import Extent, Ids, Source
+from headrace.formats.source import Extent, Ids, Source, listed_stamps
 
 
 class Files(Source):
@@ -35,20 +32,13 @@ class Files(Source):
         self._file_access = FileAccess(storage_options)
         self._files = FileSet(files, self._file_access)
 
-    @cached_property
-    def _lengths(self) -> Ids:
-        """Each file's size. A missing file gets -1, so that it is read whole if it appears later."""
-        lengths = self._files.sizes.copy()
-        for at in np.flatnonzero(lengths == 0).tolist():
-            lengths[at] = 0 if self._file_access.is_file(self._files.paths[at]) else -1
-        return lengths
-
     def __len__(self) -> int:
         # Measuring the files now means that `locate` does no I/O, here or in a pickled copy.
-        return len(self._lengths)
+        return len(self._files.lengths)
 
     def locate(self, ids: Ids) -> Sequence[Extent]:
-        paths, lengths = self._files.paths.take(ids), self._lengths[ids].tolist()
+        paths, lengths = self._files.paths.take(ids), self._files.lengths[ids].tolist()
+        # A missing file is read whole if it appears later.
         return [Extent(path, 0, None if n < 0 else n) for path, n in zip(paths, lengths, strict=True)]
 
     def parse(self, records: Sequence[bytes], ids: Ids) -> Columns:
@@ -56,6 +46,10 @@ class Files(Source):
 
     def fingerprint(self) -> str:
         return self._files.fingerprint()
+
+    def _file_stamps(self) -> FileStamps:
+        len(self)
+        return listed_stamps(self, self._files.paths)
 
     def __repr__(self) -> str:
         return f"Files({self._files!r})"

@@ -3,19 +3,19 @@
 import logging
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.formats.access import FileAccess, StorageOptions
+from headrace.formats.access import FileAccess, FileStamps, StorageOptions
 from headrace.formats.columns import Columns
 from headrace.formats.detect import IMAGE_EXTENSIONS, image_type
 from headrace.formats.errors import FormatError
 from headrace.formats.paths import PackedStrings, Path, digest
-from headrace.formats.source import Extent, Ids, Source, hold_files, sampled_sizes
+from headrace.formats.source import Extent, Ids, Source, hold_files, listed_stamps, sampled_sizes
 
 _log = logging.getLogger("headrace")
 
@@ -83,13 +83,19 @@ class ImageFolder(Source):
         return len(self._listing.names)
 
     def locate(self, ids: Ids) -> Sequence[Extent]:
-        return [Extent(f"{self._root}/{name}") for name in self._listing.names.take(ids)]
+        return list(map(Extent, self._paths(self._listing.names.take(ids))))
 
     def parse(self, records: Sequence[bytes], ids: Ids) -> Columns:
         return {"image": list(records), "label": self._listing.labels[ids].tolist()}
 
     def fingerprint(self) -> str:
         return digest(self._listing.names.blob, self._listing.labels, sampled_sizes(self))
+
+    def _paths(self, names: Iterable[str]) -> Iterator[str]:
+        return (f"{self._root}/{name}" for name in names)
+
+    def _file_stamps(self) -> FileStamps:
+        return listed_stamps(self, self._paths(self._listing.names))
 
     def __repr__(self) -> str:
         return f"ImageFolder({self._root!r})"
@@ -103,7 +109,7 @@ class ImageFolder(Source):
         label_of = {name: label for label, name in enumerate(classes)}
         folders = sorted((label_of[folder.partition("/")[0]], folder) for folder in images)
         names = PackedStrings(f"{folder}/{name}" for _, folder in folders for name in images[folder])
-        hold_files(self, (f"{self._root}/{name}" for name in names))
+        hold_files(self, self._paths(names))
         labels = np.array([label for label, _ in folders], np.int32)
         counts = [len(images[folder]) for _, folder in folders]
         return _Listing(names, labels.repeat(counts), PackedStrings(classes))

@@ -19,7 +19,7 @@ from headrace.formats.detect import IMAGE_EXTENSIONS
 from headrace.formats.errors import FormatError
 from headrace.formats.label_table import FLAGS, NUMBERS, Column, LineError, Row, Table, open_text, quoted
 from headrace.formats.paths import PackedStrings, Path, digest, is_hidden, relative_names
-from headrace.formats.source import Extent, Ids, Source, hold_files, sampled_sizes
+from headrace.formats.source import Extent, Ids, Source, hold_files, listed_stamps, sampled_sizes
 
 Labels: TypeAlias = NDArray[Any] | PackedStrings | None
 
@@ -103,8 +103,7 @@ class ImageList(Source):
         return len(self._listing.names)
 
     def locate(self, ids: Ids) -> Sequence[Extent]:
-        names = self._listing.names.take(ids)
-        return [Extent(urls.resolve(self._prefix, name)) for name in names]
+        return list(map(Extent, self._paths(self._listing.names.take(ids))))
 
     def parse(self, records: Sequence[bytes], ids: Ids) -> Columns:
         _, labels, label_ids = self._listing
@@ -125,9 +124,13 @@ class ImageList(Source):
             sampled_sizes(self),
         )
 
+    def _paths(self, names: Iterable[str]) -> Iterator[str]:
+        return (urls.resolve(self._prefix, name) for name in names)
+
     def _file_stamps(self) -> FileStamps:
         """The table comes last, for its permissions. Its stamp is 0, as the fingerprint covers its rows."""
-        images, table = super()._file_stamps(), self._file_access.stamps(PackedStrings([self._file]))
+        images = listed_stamps(self, self._paths(self._listing.names))
+        table = self._file_access.stamps(PackedStrings([self._file]))
         return images._replace(
             paths=PackedStrings(chain(images.paths, table.paths)),
             stamps=np.append(images.stamps, 0),
@@ -174,7 +177,7 @@ class ImageList(Source):
             problem = f"line {error.args[0]}: {urls.scrubbed(error.args[1])}"
         else:
             names = self._image_files(names)
-            hold_files(self, (urls.resolve(self._prefix, name) for name in names))
+            hold_files(self, self._paths(names))
             return _Listing(names, labels, ids)
         # Raised outside `except`, so that the traceback has no LineError, which may quote a signed URL.
         raise FormatError(f"{self._file}: {problem}")

@@ -294,6 +294,13 @@ def hold_files(source: Source, paths: Iterable[str]) -> None:
         source._file_access.hold(paths)
 
 
+def listed_stamps(source: Source, paths: Iterable[str]) -> FileStamps:
+    """A quicker `_file_stamps`, for a source whose samples are these files, which it already holds."""
+    if not promises(source, "immutable", "__len__", "__getitem__", "locate", "read", "data_files"):
+        return Source._file_stamps(source)
+    return source._file_access.stamps(PackedStrings(paths), hold=False)._replace(files_of=np.asarray)
+
+
 def sampled_sizes(source: Source) -> Ids:
     """The sizes of evenly spaced files of `source`. Asking a store for millions would take minutes."""
     count = min(len(source), _SIZES_SAMPLED)

@@ -72,7 +72,10 @@ class Contents:
 
 def read_local(extents: Sequence[Extent], versions: Versions) -> list[Any]:
     """For each extent in a local file, its bytes or its error."""
-    records: list[Any] = versions.read_unchanged(extents)
+    try:
+        records: list[Any] = versions.read_unchanged(extents)
+    except Exception:  # A malformed extent must fail only its own sample.
+        records = [None] * len(extents)
     for at, record in enumerate(records):
         if record is None:
             try:

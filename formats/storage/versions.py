@@ -199,13 +199,13 @@ class Versions:
             if known is None:
                 continue
             (size, mtime, ctime, inode, _), (_, offset, length) = known, extents[at]
-            length = size - offset if length is None else length
-            if not 0 <= length <= size - offset:
+            wanted = size - offset if length is None else length
+            if not 0 <= wanted <= size:  # A false length must allocate nothing large.
                 continue
             try:
                 descriptor = os.open(paths[at], os.O_RDONLY)
                 try:
-                    data, status = os.pread(descriptor, length, offset), os.fstat(descriptor)
+                    data, status = os.pread(descriptor, wanted, offset), os.fstat(descriptor)
                 finally:
                     os.close(descriptor)
             except OSError:
@@ -213,9 +213,9 @@ class Versions:
             if (
                 status.st_ctime_ns % _PRIME == ctime
                 and status.st_mtime_ns % _PRIME == mtime
-                and status.st_size == size
+                and status.st_size % _PRIME == size
                 and (status.st_ino % _PRIME == inode or not inode)
-                and len(data) == length
+                and len(data) == (status.st_size - offset if length is None else length)
             ):
                 records[at] = data
         return records

@@ -482,7 +482,14 @@ def test_a_files_stamp_stays_until_it_changes(tmp_path, kind, change):
     assert source._file_stamps().stamps != stamps
 
 
-@pytest.mark.parametrize("lister", [*LISTERS.values(), lambda root: formats.TextLines(f"{root}/cat")])
+class Backwards(formats.ImageFolder):
+    def locate(self, ids):
+        return super().locate(len(self) - 1 - ids)
+
+
+@pytest.mark.parametrize(
+    "lister", [*LISTERS.values(), Backwards, lambda root: formats.TextLines(f"{root}/cat")]
+)
 def test_stamps_name_the_samples_of_a_changed_file(tmp_path, monkeypatch, lister):
     paths = images(tmp_path, 300)
     before = lister(tmp_path)._file_stamps()
@@ -492,8 +499,26 @@ def test_stamps_name_the_samples_of_a_changed_file(tmp_path, monkeypatch, lister
     monkeypatch.setattr("headrace.formats.access._FILES_AT_ONCE", 200)
     monkeypatch.setattr("headrace.formats.source._LOCATED_AT_ONCE", 70)
     after = lister(tmp_path)._file_stamps()
-    assert np.flatnonzero((before.stamps != after.stamps)[after.files_of(np.arange(300))]).tolist() == [250]
+    changed = (before.stamps != after.stamps)[after.files_of(np.arange(300))]
+    assert np.flatnonzero(changed).tolist() == [49 if lister is Backwards else 250]
     assert np.array_equal([before.modes, before.groups], [after.modes, after.groups])
+
+
+def test_a_file_of_over_4_gib_is_read_rightly_and_held(tmp_path):
+    with open(path := tmp_path / "sparse", "wb") as file:
+        file.seek(2**32)
+        file.write(b"the end of it")
+    source = formats.Files(path)
+    assert len(source) == 1
+    extents = [
+        formats.Extent(path, 2**32 + 4, 3),
+        formats.Extent(path, 2**32 + 8),
+        formats.Extent(path, 0, 2),
+    ]
+    assert source.read(extents) == [b"end", b"of it", b"\0\0"]
+    os.truncate(path, 2**32 + 12)
+    with pytest.raises(hr.Error, match="sparse has changed"):
+        source.read(extents[:1])
 
 
 def test_a_file_that_was_missing_when_it_was_measured_does_not_come_out_empty(tmp_path):

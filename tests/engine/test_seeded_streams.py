@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -50,6 +51,26 @@ def test_a_dead_worker_changes_nothing(tmp_path):
     first_time = marker(tmp_path)
     dying = drawing(before=lambda n: n == 150 and first_time(n) and os._exit(1))
     assert collect_lists(dying, workers=1) == collect_lists(drawing(), workers=0)
+
+
+def test_an_item_that_always_kills_the_worker_ends_the_run_however_long_the_replay_takes():
+    dying = drawing(before=lambda n: os._exit(1) if n == 3 else time.sleep(0.03))
+    with dying.open(workers=1) as run:
+        assert [item[0] for item in itertools.islice(run, 3)] == [0, 1, 2]
+        with pytest.raises(hr.Error, match="worker"):
+            next(run)
+
+
+@pytest.mark.parametrize("state_after", [0, 5])
+def test_a_function_that_returns_an_async_stream_is_read_on_the_loop_at_no_workers(state_after):
+    async def numbers():
+        for number in range(9):
+            yield number
+
+    pipe = hr.Pipeline(lambda: numbers(), on="process")
+    with pipe.open(workers=0) as run:
+        first, state = list(itertools.islice(run, state_after)), run.state_dict()
+    assert first + list(pipe.open(workers=0, state=state)) == [*range(9)]
 
 
 def test_a_mix_may_read_one_stream_twice():

@@ -134,3 +134,14 @@ def pad(values: int, bounds: Any, padding: Any, column: Any) -> None:
         )
         copy_bytes(to, values + bounds[row] * column.itemsize, size)
         copy_bytes(to + size, np.int64(padding.ctypes.data) + size, width - size)
+
+
+@kernel
+def copy_pieces(targets: Any, sources: Any, sizes: Any) -> None:
+    """Copy between these addresses."""
+    total = 0
+    for size in sizes:
+        total += size
+    for row in range(len(sizes)):
+        copy_row(targets[row], sources[row], sizes[row], total, sources[min(row + 1, len(sizes) - 1)])
+    end_streams()

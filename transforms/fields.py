@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.formats.columns import Columns, Ints, like, split_fields
-from headrace.transforms.fused import FusedParams
+from headrace.formats.storage.stored import StoredArrays
+from headrace.transforms.fused import FusedParams, StoredPixels
 from headrace.transforms.kernels.pixels import ArrayPixels, Images, each, on_device
 
 AllocateColumn = Callable[[tuple[Hashable, ...] | None, tuple[int, ...], np.dtype[Any]], Any]
@@ -60,6 +61,8 @@ class Fields:
             self._planar = {*self._planar, field} if params.planar else self._planar
             self._collated = set(self._collated) - {field}
             self._columns[key] = as_tensors_like(self._inputs.get(key), params.render())
+        elif isinstance(params, StoredArrays):
+            self._columns[key] = params.read()
         return self._columns[key]
 
     def __setitem__(self, field: Hashable, column: Any) -> None:
@@ -80,6 +83,8 @@ class Fields:
             if isinstance(column, FusedParams):
                 path = () if self.bare else (field,)
                 column = self._columns[field] = column.render(allocate and partial(allocate, path))
+            elif isinstance(column, StoredArrays):
+                column = self._columns[field] = column.read()
             if column is not (given := self._inputs.get(field)):
                 self._columns[field] = as_tensors_like(given, column, self.canvases.get(field))
         return self.columns()
@@ -91,6 +96,10 @@ class Fields:
 
 
 def _params_of(column: Any, field: Hashable, planar: bool, collated: bool) -> FusedParams:
+    if isinstance(column, StoredArrays):
+        if not (planar or collated) and StoredPixels.can_read(column):
+            return FusedParams(StoredPixels(column), flat=len(column.shapes) == 2)
+        column = column.read()
     images: Images = each(_as_array, column)
     if getattr(images, "ndim", 1) == 0 or len(images) == 0:
         raise ValueError(f"the field {field!r} holds no images")

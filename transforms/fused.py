@@ -7,7 +7,7 @@ images.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from headrace.formats.columns import Ints
 from headrace.formats.storage.extents import Allocate
+from headrace.formats.storage.stored import StoredArrays
 from headrace.transforms.kernels.pixels import (
     BOX_LENGTH,
     BOX_START,
@@ -33,6 +34,7 @@ from headrace.transforms.kernels.pixels import (
     Floats,
     Images,
     Pixels,
+    Regions,
     addresses,
     each,
 )
@@ -177,6 +179,8 @@ class FusedParams:
         return mean * gain + bias, variance * gain**2
 
     def _measure(self) -> tuple[Floats, Floats]:
+        if isinstance(self._pixels, StoredPixels):  # Sums of floats would change with a flush.
+            self._pixels = self._pixels.whole()
         in_place, whole = self._pixels.kernels.READS_IN_PLACE, self._is_uncropped()
         if self._filter or not isinstance(self._pixels, ArrayPixels) or not (in_place or whole):
             affine, dtype = self._affine, self.dtype
@@ -264,6 +268,39 @@ class FusedParams:
         starts = np.clip(window_start * scale - reach, 0, box_length - 1).astype(np.int64)
         ends = np.clip((window_start + window_length) * scale + reach + 1, 1, box_length).astype(np.int64)
         return box_start + starts, box_start + ends
+
+
+class StoredPixels:
+    """The `Pixels` of images in a cache. Of each, only the lines that rendering needs are read."""
+
+    def __init__(self, images: StoredArrays) -> None:
+        from headrace.transforms.kernels import cpu  # Importing it loads Numba.
+
+        self.kernels: Any = cpu
+        self.dtype, self.channels = images.dtype, int(images.shapes[2:, 0].prod())
+        self.sizes: Ints = images.shapes[:2].T
+        self.steps = np.array([[self.channels, 1]]) * self.dtype.itemsize
+        self._images = images
+
+    @staticmethod
+    def can_read(images: StoredArrays) -> bool:
+        """Whether the kernels take their dtype, and they all have pixels with one number of channels."""
+        channels = images.shapes[2:]
+        alike = images.shapes.min() > 0 and (channels == channels[:, :1]).all()
+        return images.dtype in (_UINT8, _FLOAT32) and bool(alike)
+
+    def packed(self) -> "StoredPixels":
+        return self
+
+    def whole(self) -> ArrayPixels:
+        images = self._images.read()
+        return ArrayPixels(images if len(self._images.shapes) == 3 else each(lambda x: x[..., None], images))
+
+    def load(self, regions: Regions) -> Iterator[tuple[slice, Ints, Ints]]:
+        pitches, starts = self.sizes[:, 1] * self.steps[0, 0], self._images.starts
+        above, below = (corners[:, 0] * pitches for corners in regions())
+        for rows, lines in self._images.payloads.spans(starts + above, starts + below):
+            yield rows, lines - above[rows], pitches[rows]
 
 
 def _check_sizes(sizes: Ints) -> None:

@@ -50,6 +50,9 @@ def _placed(steps: list[Step], source: Any, workers: int) -> Placed:
         step.replace(outlives_job=True) if any(later.runs_user_code for later in steps[at + 1 :]) else step
         for at, step in enumerate(steps)
     ]
+    for at, later in enumerate(steps[1:]):
+        if later.takes_unread:
+            steps[at] = steps[at].replace(leaves_unread=later.takes_unread)
     fills = isinstance(steps[-1], Pack) and not any(step.drops_rows for step in steps)
     if fills and len(steps) > 1:
         adopts = isinstance(steps[-2], Parse) and steps[-2].fresh_columns

@@ -4,7 +4,7 @@ import copy
 import math
 import time
 from abc import ABCMeta, abstractmethod
-from collections.abc import Awaitable, Callable, Hashable, Mapping, MutableSequence, Sequence
+from collections.abc import Awaitable, Callable, Collection, Hashable, Mapping, MutableSequence, Sequence
 from concurrent.futures import Future
 from dataclasses import FrozenInstanceError, dataclass, field
 from typing import Any, NamedTuple, Protocol, Self
@@ -138,6 +138,10 @@ class Step(metaclass=_FrozenWhenMade):
     """Its output is the batch's, so it may write there."""
     outlives_job = False
     """A source or a later function may keep what it makes."""
+    takes_unread: Collection[Hashable] = ()
+    """The fields of images that it can take as `StoredArrays`, to read only the pixels that it needs."""
+    leaves_unread: Collection[Hashable] = ()
+    """The fields that the next step of its job can take so."""
 
     _frozen = False
 

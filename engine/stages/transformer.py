@@ -41,6 +41,8 @@ class Fused(ColumnStep):
         self._seeder = Seeder([transform for transform, _ in self._impure])
         self.runs_user_code = bool(self._impure)
         self.asked_on, self.on = on, on or ("process" if self._impure else None)
+        if not self._impure:
+            self.takes_unread = {name for transform, _ in transforms for name in transform.reads_images}
         self.collated = collated
         """The fields whose arrays may have been collated from tensors."""
         self.as_arrays = as_arrays
@@ -98,7 +100,7 @@ class Fused(ColumnStep):
                 self.transforms[: -self.moved], self.planar, self.on, None, collated=self.collated
             )
             for row, item in enumerate(done.data):
-                if type(item) is Failure and not unmoved._make(chunk.pick([row]), row, job).failed:
+                if type(item) is Failure and not unmoved._make(chunk[row : row + 1], row, job).failed:
                     done.data[row] = replace(item, fatal=True)
         return done
 

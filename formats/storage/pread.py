@@ -21,9 +21,9 @@ def _address(name: str) -> int:
     return ctypes.cast(getattr(ctypes.CDLL(None), name, 0), ctypes.c_void_p).value or 0
 
 
-_CALLS = tuple(map(_address, ("open", "pread", "posix_fadvise", "close", "statx")))
-_FLAGS = os.O_RDONLY | os.O_CLOEXEC
-_WILL_NEED, _AT_FDCWD, _AT_EMPTY_PATH, _BASIC_STATS = 3, -100, 0x1000, 0x7FF
+CALLS = tuple(map(_address, ("open", "pread", "posix_fadvise", "close", "statx")))
+OPEN_FLAGS = os.O_RDONLY | os.O_CLOEXEC
+WILL_NEED, _AT_FDCWD, _AT_EMPTY_PATH, _BASIC_STATS = 3, -100, 0x1000, 0x7FF
 _INODE, _SIZE, _CTIME, _MTIME, _STATX_WORDS = 4, 5, 12, 14, 32  # In `struct statx`, on every architecture.
 _LINKS, _OWNER, _GROUP, _MODE, _DEVICE = 4, 5, 6, 14, 34  # In its units of 32 bits, but 16 for the mode.
 _INT63 = 2**63 - 1
@@ -35,8 +35,8 @@ def read_into(data: Bytes, starts: Ints, extents: Extents, versions: Versions) -
     """Put each extent at its start in `data`. One file is open at a time."""
     columns, passed = _columns(starts, extents), versions.passed(extents.paths)
     order = extents.files.astype(np.uint16).argsort(kind="stable")  # NumPy radix-sorts 16-bit keys.
-    read = partial(_read, _CALLS, extents.paths.blob, -1, passed, columns)
-    if _reaches_disk():  # Announce every read first, so that the disk has many requests at once.
+    read = partial(_read, CALLS, extents.paths.blob, -1, passed, columns)
+    if reaches_disk():  # Announce every read first, so that the disk has many requests at once.
         read(order, data, True)
     while len(order := order[read(order, data, False) :]):
         # The kernel stops at a file that fails or whose status is new. Python checks and reads that file.
@@ -50,8 +50,8 @@ def read_into(data: Bytes, starts: Ints, extents: Extents, versions: Versions) -
 def read_contents(data: Bytes, starts: Ints, extents: Extents, contents: Contents) -> None:
     """As `read_into`, from one file that is open. The caller checks its version afterwards."""
     columns, order = _columns(starts, extents), np.arange(len(extents))
-    read = partial(_read, _CALLS, extents.paths.blob, contents.descriptor, _NOTHING_PASSED, columns)
-    if _reaches_disk():
+    read = partial(_read, CALLS, extents.paths.blob, contents.descriptor, _NOTHING_PASSED, columns)
+    if reaches_disk():
         read(order, data, True)
     while len(order := order[read(order, data, False) :]):
         # Python raises the error, or gets past it, as when a signal interrupted the call.
@@ -62,7 +62,7 @@ def read_contents(data: Bytes, starts: Ints, extents: Extents, contents: Content
 
 def stat_into(table: Ints, names: Bytes, starts: Ints) -> int:
     """Put the `Status` of each path at `starts` in a row of `table`. Returns the rows before any failure."""
-    done: int = _stat(_CALLS[-1], names, starts, table)
+    done: int = _stat(CALLS[-1], names, starts, table)
     return done
 
 
@@ -71,7 +71,7 @@ def _columns(starts: Ints, extents: Extents) -> Ints:
     return np.array([extents.files, names, extents.offsets, extents.lengths, starts])
 
 
-def _reaches_disk() -> bool:
+def reaches_disk() -> bool:
     """Whether this thread has read anything that was not in the page cache, since it last asked."""
     blocks = resource.getrusage(resource.RUSAGE_THREAD).ru_inblock if sys.platform == "linux" else 0
     before, _thread.blocks = getattr(_thread, "blocks", 0), blocks
@@ -92,7 +92,9 @@ def _read(
     while done < len(order) and not failed:
         first, file, descriptor = done, files[order[done]], given
         if given < 0 and (advise_only or passed[file, 1] >= 0):
-            descriptor = np.int32(call(open_file, (np.int64(names.ctypes.data) + paths[order[done]], _FLAGS)))
+            descriptor = np.int32(
+                call(open_file, (np.int64(names.ctypes.data) + paths[order[done]], OPEN_FLAGS))
+            )
         failed = descriptor < 0
         while done < len(order) and files[order[done]] == file and not failed:
             offset, start, size = offsets[order[done]], starts[order[done]], lengths[order[done]]
@@ -105,7 +107,7 @@ def _read(
             if not advise_only:
                 failed = call(pread, (descriptor, np.int64(data.ctypes.data) + start, size, offset)) != size
             elif size:  # A size of 0 would mean the rest of the file.
-                call(advise, (descriptor, offset, size, _WILL_NEED))
+                call(advise, (descriptor, offset, size, WILL_NEED))
             done = done if failed else end
         if given < 0 <= descriptor:
             # `names` starts with a NUL, which is the empty path that `statx` wants with a descriptor.

@@ -9,8 +9,7 @@ from pathlib import Path
 from headrace.ops.cache.digest import digest
 from headrace.ops.cache.lookup import cache_steps
 from headrace.ops.cache.recording import Recording
-from headrace.ops.cache.stores import DiskStore, MemoryStore, Store
-from headrace.ops.cache.table import Table
+from headrace.ops.cache.stores import DiskStore, Memory, MemoryStore, Store
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import ItemOp, Op, Recipe
 from headrace.plan.text import call_text
@@ -20,10 +19,8 @@ from headrace.runtime.failure import describe
 @dataclass(frozen=True, eq=False)
 class Cache(ItemOp):
     path: Path | None
-    memory: dict[int, bytes] = field(default_factory=dict)
+    memory: Memory = field(default_factory=Memory)
     """Without a path, the records. They last as long as a pipeline that has this step."""
-    table: Table = field(default_factory=Table)
-    """Without a path, the samples that need not be pickled."""
 
     name = "cache"
     per_item = False
@@ -45,9 +42,9 @@ class Cache(ItemOp):
         if _by_sample(planner.recipe, before):
             # The order is no part of the cache's name, so every rank can use every sample.
             store = self._store(planner.recipe, [op for op in before if op.per_item])
-            planner.caches.append(partial(cache_steps, store, None if self.path else self.table))
+            planner.caches.append(partial(cache_steps, store))
             planner.plan.openers.append(store.open)
-            planner.plan.closers += [store.discard, store.publish]
+            planner.plan.closers += [store.close, store.publish]
 
     def build(self, planner: Planner) -> None:
         before = planner.operations[: planner.operations.index(self)]
@@ -55,7 +52,7 @@ class Cache(ItemOp):
             planner.flush()
             store = self._store(planner.recipe, before)
             planner.plan.openers.append(store.open)
-            planner.plan.closers.append(store.discard)
+            planner.plan.closers.append(store.close)
             planner.plan.cursor_width = 0
             planner.add(Recording(planner.take_stages(), store, planner.tuner()))
         elif len(planner.caches) == 1 and planner.steps:

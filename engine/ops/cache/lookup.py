@@ -9,7 +9,6 @@ from headrace.batch import KEY
 from headrace.formats.columns import Ints
 from headrace.ops.cache.samples import Samples, StoreAndLoad
 from headrace.ops.cache.stores import Store
-from headrace.ops.cache.table import Table
 from headrace.plan.planner import Planner
 from headrace.runtime.chunk import Chunk
 from headrace.runtime.failure import CACHED
@@ -19,9 +18,9 @@ from headrace.transforms.random import derive
 _POLL_SECONDS = 0.005
 
 
-def cache_steps(store: Store, table: Table | None, planner: Planner, salt: int) -> None:
+def cache_steps(store: Store, planner: Planner, salt: int) -> None:
     """Put the planner's waiting steps between a lookup in the cache and a write to it."""
-    samples = Samples(store, table, partial(_keys, salt))
+    samples = Samples(store, partial(_keys, salt))
     planner.add(Lookup(samples))
     planner.steps = [*(step.replace(cached=True) for step in planner.steps), StoreAndLoad(samples)]
 

@@ -1,17 +1,18 @@
 """Caching items that cannot be asked for by sample: a recording of one whole epoch."""
 
-import pickle
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import anyio
 import numpy as np
 
-from headrace.batch import EPOCH, NO_SOURCE, RECEIPT, ROW_WIDTH, Rows
+from headrace.batch import EPOCH, NO_SOURCE, RECEIPT, ROW_WIDTH, Batch, Rows
+from headrace.formats.columns import split_fields, to_samples
 from headrace.formats.errors import SampleError
-from headrace.ops.cache.samples import pickled
+from headrace.ops.cache import segments
+from headrace.ops.cache.layouts import Wanted
 from headrace.ops.cache.stores import Store
 from headrace.runtime.chunk import Chunk, bytes_per_item
 from headrace.runtime.failure import Failure
@@ -19,7 +20,8 @@ from headrace.runtime.graph import Chunks, Context, Stage, helpers, run_chain
 from headrace.runtime.tuning import ChunkTuner
 from headrace.runtime.waiting import in_thread
 
-_LENGTH = -1  # The key of a recording's length.
+LENGTH = np.array([-1])
+"""The key of a recording's length. Each item is under its position, with its row and its batch's rows."""
 
 
 class Recording(Stage):
@@ -37,7 +39,7 @@ class Recording(Stage):
 
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
         await context.previous_epoch()
-        if self._store.has([_LENGTH])[0]:
+        if self._store.has(LENGTH)[0]:
             await self._play(outbox, context)
         else:
             await self._record(outbox, context)
@@ -73,25 +75,26 @@ class Recording(Stage):
         finally:
             output.close()
         if whole:
-            await in_thread(partial(self._store.put, {_LENGTH: b"%d" % position}))
+            await in_thread(partial(self._store.put, LENGTH, [position]))
             if clean:
                 await in_thread(self._store.publish)
 
     def _write(self, chunk: Chunk, first: int) -> None:
-        members: Sequence[Any] = chunk.members or [None] * len(chunk)
-        items = chunk.items() if chunk.members is None else chunk.data
-        entries = zip(chunk.rows.tolist(), members, items, strict=True)
-        self._store.put({first + index: pickled(entry) for index, entry in enumerate(entries)})
+        items = chunk.items() if chunk.data is None else chunk.data
+        if chunk.members is not None:  # A batch gets its rows back from the chunk.
+            items = [dict(item) if type(item) is Batch else item for item in items]
+        members: Sequence[Rows | None] = chunk.members or [None] * len(chunk)
+        self._store.put(first + np.arange(len(chunk)), (chunk.rows, members, items))
 
     async def _play(self, outbox: Chunks, context: Context) -> None:
         budget, position = context.shared.budget, context.count
-        length = int((await in_thread(partial(self._store.get, [_LENGTH])))[0])
+        length = (await in_thread(partial(self._store.get, LENGTH)))[0]
         while position < length:
             await budget.admit(self.meter.blocked)
             count = min(self._tuner.items, budget.most_items(self._tuner.item_bytes, 1), length - position)
             byte_limit = budget.byte_limit(1, count * self._tuner.item_bytes)
             started = anyio.current_time()
-            chunk = await in_thread(partial(self._read, position, count, byte_limit))
+            chunk = await in_thread(partial(read, self._store, position, count, byte_limit))
             count = len(chunk)
             self._tuner.observe(count, seconds := anyio.current_time() - started, chunk.item_bytes)
             self.meter.add((0, seconds))
@@ -99,17 +102,6 @@ class Recording(Stage):
             await outbox.send(self._placed(chunk, position, context))
             position += count
             del chunk
-
-    def _read(self, first: int, count: int, byte_limit: int) -> Chunk:
-        ends = self._store.lengths(range(first, first + count)).cumsum()
-        count = min(int(ends.searchsorted(byte_limit)) + 1, count)
-        entries = map(pickle.loads, self._store.get(range(first, first + count)))
-        rows, members, items = map(list, zip(*entries, strict=True))
-        cursors, item_bytes = np.empty((count, 0), np.int64), bytes_per_item(items, count)
-        chunk = Chunk(_widened(np.array(rows)), cursors, item_bytes=item_bytes)
-        return replace(
-            chunk.holding(items), members=None if members[0] is None else [*map(_widened, members)]
-        )
 
     def _placed(self, chunk: Chunk, position: int, context: Context) -> Chunk:
         """In this epoch, with a count for a cursor."""
@@ -122,6 +114,19 @@ class Recording(Stage):
             members=chunk.members and [rows + later for rows in chunk.members],
             cursors=position + 1 + np.arange(len(chunk))[:, None],
         )
+
+
+def read(store: Store, first: int, count: int, byte_limit: float = math.inf) -> Chunk:
+    """The recorded items from `first` on: `count` of them, or fewer if those pass the byte limit."""
+    entries = store.find(first + np.arange(count))
+    count = min(int(entries[segments.LENGTH].cumsum().searchsorted(byte_limit)) + 1, count)
+    columns = store.load(entries[:, :count], Wanted())
+    rows, members, items = split_fields(columns) if isinstance(columns, list) else columns
+    batches = None if members[0] is None else [*map(_widened, members)]
+    items = items if batches is None else to_samples(items)
+    failed = isinstance(items, list) and Failure in map(type, items)
+    rows, cursors = _widened(np.asarray(rows)), np.empty((count, 0), np.int64)
+    return Chunk(rows, cursors, items, batches, failed, item_bytes=bytes_per_item(items, count))
 
 
 def _widened(rows: Rows) -> Rows:

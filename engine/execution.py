@@ -18,11 +18,10 @@ from headrace.formats.source import Source, is_copied, promises
 from headrace.memory import devices
 from headrace.memory.arena import Arena
 from headrace.memory.devices import Transfers
+from headrace.ops.changes import fitted
 from headrace.ops.delivery import device_of
-from headrace.ops.mix import fitted
 from headrace.ops.one_shot import check_resume
-from headrace.ops.ranks import agreeing_group, as_kept, common_name, with_agreement
-from headrace.ops.slice import with_larger_takes
+from headrace.ops.ranks import agreeing_group, common_name, with_agreement
 from headrace.ops.stage import UserStage
 from headrace.plan import state as states
 from headrace.plan.contents import item_contents
@@ -107,7 +106,7 @@ class Runtime:
         """List the data, check the state and start the workers. `inline` hands work to the consumer."""
         state = self._options.state
         if state is not None:
-            self.recipe, state = as_kept(*fitted(self.recipe, with_larger_takes(self.recipe, state)))
+            self.recipe, state = fitted(self.recipe, state, self._options.epoch)
         recipe, options = self.recipe, self._options
         workers = usable_cpus() if options.workers is None else options.workers
         count = workers.workers if isinstance(workers, Pool) else workers

@@ -23,6 +23,9 @@ from headrace.workers.snapshot import Snapshot
 from headrace.workers.supervisor import Program, RemoteExecutor
 
 _MOST_WORKERS, _MOST_TASKS = 32, 128  # The most that a map stage is autoscaled to.
+_THREAD_SETS = (
+    8  # Further map stages of one kind, as in a concat of many inputs, share these sets of threads.
+)
 
 
 class Executors:
@@ -41,6 +44,7 @@ class Executors:
         self._arena, self._transfers, self._timeout, self._inline = arena, transfers, timeout, inline
         self._resources = ExitStack()
         self._on_loop: list[OnLoop] = []
+        self._on_threads: dict[tuple[int, bool], list[Threads]] = {}
         self.programs: list[Program] = []
         self.of_stages: dict[Stage, Executor] = {}
         self.of_streams: dict[int, Executor] = {}
@@ -100,7 +104,11 @@ class Executors:
         if stage.on == "loop":
             self._on_loop.append(tasks := OnLoop(stage.steps[0], stage.tuner.width, self._timeout))
             return _autoscaled(stage, tasks)
-        return _autoscaled(stage, Threads(stage.steps, stage.tuner.width, self._timeout), by_default=elastic)
+        width = stage.tuner.width  # A function with concurrency=1 thus stays on one thread.
+        alike = self._on_threads.setdefault((width, any(step.runs_user_code for step in stage.steps)), [])
+        sharing = alike[-_THREAD_SETS] if len(alike) >= _THREAD_SETS else None
+        alike.append(Threads(stage.steps, width, self._timeout, sharing=sharing))
+        return _autoscaled(stage, alike[-1], by_default=elastic)
 
     def _pool(self, key: int, workers: int) -> Pool:
         if key not in self._pools:

@@ -20,10 +20,9 @@ from headrace.formats.errors import Error, SampleError
 from headrace.formats.storage.versions import Lock
 from headrace.ops.batch import Batch as BatchOp
 from headrace.ops.batch import ends_in_collate
-from headrace.ops.mix import fitted
+from headrace.ops.changes import fitted
 from headrace.ops.one_shot import check_resume
-from headrace.ops.ranks import as_kept, common_name
-from headrace.ops.slice import with_larger_takes
+from headrace.ops.ranks import common_name
 from headrace.pipeline import Pipeline
 from headrace.plan.state import (
     checked_epoch,
@@ -252,7 +251,7 @@ class Loader(Generic[T_co]):
             ValueError: The state is damaged, or was saved with other data, another seed or another order.
         """
         epoch, saved = loader_parts(state)
-        recipe, saved = as_kept(*fitted(self._recipe, with_larger_takes(self._recipe, saved)))
+        recipe, saved = fitted(self._recipe, saved, epoch)
         # The cursor's length is checked later, once the plan is compiled.
         position = Position(epoch, cursor_of(saved, identity(recipe), len(saved["cursor"])))
         if self._recipe.one_shot and self._run is not None:

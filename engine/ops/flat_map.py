@@ -12,7 +12,7 @@ from headrace.ops.repeat import replayable_sources
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import Recipe
 from headrace.runtime.chunk import ORIGINS, Chunk, bytes_per_item, rekey
-from headrace.runtime.cursor import Noted
+from headrace.runtime.cursor import Reaching
 from headrace.runtime.failure import Failure
 from headrace.runtime.graph import Chunks, Context, Stage
 from headrace.stages.transformer import Expand, ExpandBatches
@@ -89,9 +89,11 @@ class Flatten(Stage):
                     rows[:, RECEIPT] = receipts[places]
                 flat = Chunk(rows, cursors[parents + last], item_bytes=item_bytes).holding(items)
                 counts = np.where(last, 0, numbers + 1)
-                if len(noted := np.flatnonzero(gaps[parents] & ~last)):
+                if len(noted := np.flatnonzero((gaps[parents] | (cursors.dtype == object)) & ~last)):
                     counts = counts.astype(object)
-                    counts[noted] = [Noted(count, "real rows") for count in counts[noted]]
+                    counts[noted] = list(
+                        map(Reaching, counts[noted], cursors[parents[noted] + 1], gaps[parents[noted]])
+                    )
                 flat = flat.counted(counts)
                 if receipts is not None and (rows[:, RECEIPT] == NO_RECEIPT).any():
                     flat = flat.pick(np.flatnonzero(rows[:, RECEIPT] != NO_RECEIPT).tolist())

@@ -4,12 +4,11 @@ Saved states point into these draws, so they must not change.
 """
 
 import math
-import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import takewhile
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import repeat, takewhile
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio.lowlevel
 import numpy as np
@@ -21,15 +20,15 @@ from headrace.formats.errors import Error
 from headrace.ops.batch import Batch
 from headrace.ops.combine import Combiner, Input, interleave
 from headrace.ops.map import Filter
-from headrace.ops.repeat import Repeat
+from headrace.ops.repeat import Repeat, starved_mix
 from headrace.ops.router import Route, RoutedCombination
 from headrace.ops.shard import Shard, world_sizes
 from headrace.ops.slice import Take
-from headrace.ops.stage import Stage as StageOp
 from headrace.plan.planner import Planner
-from headrace.plan.recipe import Op, OrderOp, Recipe
+from headrace.plan.recipe import Op, OrderOp, Start
 from headrace.plan.state import description
 from headrace.runtime.chunk import Chunk, new_rows
+from headrace.runtime.cursor import ALL_DRAWS, Noted
 from headrace.runtime.graph import Chunks, Context, Stage
 from headrace.runtime.order import Order
 from headrace.runtime.tuning import ChunkTuner
@@ -43,18 +42,34 @@ _MOST_INTEGERS = (
 )  # In the rows and cursors of draws that are only listed. They take a few milliseconds.
 
 
+class Phase(NamedTuple):
+    """Settings that hold up to a draw of an epoch."""
+
+    weights: tuple[float, ...]
+    until: str
+    epoch: int
+    stop: int
+
+
 @dataclass(frozen=True)
 class Mix(RoutedCombination):
     weights: tuple[float, ...]
     until: str = "first"
     ranks_apart: bool = True
     """False only to go on from a state of the first release, in which all ranks drew alike."""
+    phases: tuple[Phase, ...] = ()
+    """The settings from before each resume that changed them, where later steps make those draws again."""
 
     name = "mix"
     frees_idle = False  # A pipeline that is seldom drawn would decode its block again for each item.
     drops_samples = (
         True  # Each pipeline is at an epoch of its own, so epochs arrive neither whole nor in order.
     )
+
+    @staticmethod
+    def key(path: Sequence[int]) -> str:
+        """The name, in a state's notes, of the mix at that `Planner.path`."""
+        return ".".join(map(str, ["mix", *path]))
 
     def place(self) -> tuple[int, int]:
         """The rank and the world size that it draws for: those of the pipeline with the most shards."""
@@ -84,7 +99,7 @@ class Mix(RoutedCombination):
         return None
 
     def build(self, planner: Planner) -> None:
-        chooser = _Chooser(self, planner)
+        chooser = _Chooser.of(self, planner)
         if dealing := self._dealing(planner.later):
             self._build_routed(planner, chooser, dealing)
             return
@@ -130,7 +145,9 @@ class Mix(RoutedCombination):
         return number
 
     def settings(self) -> dict[str, Any]:
-        return {"weights": list(self.weights), "until": self.until, "ranks_apart": self.ranks_apart}
+        settings = {"weights": list(self.weights), "until": self.until, "ranks_apart": self.ranks_apart}
+        phases = [[list(weights), *rest] for weights, *rest in self.phases]
+        return settings | ({"phases": phases} if phases else {})
 
     def _options(self) -> list[str]:
         """What else decides the draws. It is empty where the first release drew the same."""
@@ -156,24 +173,60 @@ def are_weights(weights: Sequence[Any], count: int) -> bool:
     return len(weights) == count and numbers and any(weights)
 
 
-class _Chooser:
-    """Tells which pipeline each draw takes from, and what the end of a pipeline means."""
+class _Chooser(NamedTuple):
+    """What decides a mix's draws, in any epoch."""
 
-    def __init__(self, mix: Mix, planner: Planner) -> None:
-        self._mix, self._weights, self._seed = mix, np.array(mix.weights), planner.seeds("Mixture")
-        rank, size = mix.place()
-        self._offset = rank / size
-        self._repeated = any(
-            isinstance(op, Repeat) and op.count is None for op in planner.later + planner.outer
-        )
+    mix: Mix
+    seed: Keys
+    offset: float
+    """The ranks' numbers are evenly spaced by this, so that even one step's items follow the weights."""
+    repeated: bool
+    """An endless repeat follows."""
+    key: str | None
+    """Its name, if a later step must note how far it has read."""
 
-    def start(self) -> NDArray[np.bool_]:
-        """Which pipelines may be drawn as an epoch starts or resumes. Their ends are then found anew."""
-        return self._weights > 0
+    @classmethod
+    def of(cls, mix: Mix, planner: Planner) -> "_Chooser":
+        (rank, size), later = mix.place(), planner.later + planner.outer
+        repeated = any(isinstance(op, Repeat) and op.count is None for op in later)
+        replayed = any(op.shapes_cursor(planner.recipe, ()) and not seeks(op) for op in later)
+        key = Mix.key(planner.path) if replayed else None
+        return cls(mix, planner.seeds("Mixture"), rank / size, repeated, key)
 
-    def choose(self, epoch: int, numbers: Ints, going: NDArray[np.bool_]) -> Ints:
-        """The pipeline for each of these draws, among those that are `going`."""
-        keys, bounds = derive(derive(self._seed, epoch), numbers), self._weights.cumsum()
+
+class _Drawn(Noted):
+    """A count of draws. Its `note` is the name of the mix, and the epoch."""
+
+    __slots__ = ()
+
+    def saved(self) -> Any:
+        key, epoch = self.note
+        return {"reach": {key: [epoch, self.number]}}
+
+
+class _Drawing:
+    """One epoch of a mix: which pipeline each draw takes from, and what the end of a pipeline means."""
+
+    def __init__(self, chooser: _Chooser, context: Context) -> None:
+        self._chooser, self._epoch, self._drawn = chooser, context.epoch, context.count
+        self._enter_phase()
+
+    def _enter_phase(self) -> None:
+        """The ends of the pipelines are then found anew."""
+        mix = self._chooser.mix
+        ahead = (each for each in mix.phases if (each.epoch, each.stop) > (self._epoch, self._drawn))
+        weights, self._until, epoch, stop = next(ahead, (mix.weights, mix.until, self._epoch, ALL_DRAWS))
+        self._weights, self._stop = np.array(weights), stop if epoch == self._epoch else ALL_DRAWS
+        self._going = self._weights > 0
+
+    @property
+    def has_ended(self) -> bool:
+        return not self._going.any()
+
+    def choose(self, most: int) -> Ints:
+        """The pipeline for each of the next draws, among those that have not ended."""
+        numbers, going = np.arange(self._drawn, min(self._drawn + most, self._stop)), self._going
+        keys, bounds = derive(derive(self._chooser.seed, self._epoch), numbers), self._weights.cumsum()
         choices: Ints = bounds.searchsorted(self._uniform(keys, 0, 1)[0] * bounds[-1], "right")
         if (again := ~going[choices]).any():
             # The shortest of exponential waits wins. Removing a loser changes no winner, so the result does
@@ -183,32 +236,35 @@ class _Chooser:
         return choices
 
     def _uniform(self, keys: Keys, salt: int, count: int) -> NDArray[np.float64]:
-        """The ranks' numbers are evenly spaced, so that even one step's items follow the weights."""
-        shifted = Draws(keys, salt).uniform(count) + self._offset
+        shifted = Draws(keys, salt).uniform(count) + self._chooser.offset
         return np.asarray(shifted - np.floor(shifted))
 
-    def end(self, number: int, going: NDArray[np.bool_], *, empty: bool) -> None:
-        """Update `going`, now that a draw has found a pipeline at its end."""
-        recipe, first = self._mix.recipes[number], self._mix.until == "first"
-        if _is_endless(recipe.operations, Take, StageOp) or (
-            empty
-            and (any(_is_endless(ops, Take) for _, ops in recipe.leaves()) or (first and self._repeated))
-        ):
-            raise Error(
-                f"this mix should go on for ever, but a whole epoch of its pipeline {number} gave no item. "
-                "A rank's share of a small source may be empty, or too little for a filter, a stage or a "
-                f"batch. Put repeat() before shard() and those steps. The pipeline is {recipe}"
-            )
-        going[slice(None) if first else number] = False
+    def counted(self, chunk: Chunk) -> Chunk:
+        """Count the draws that gave these items, and add the counts to their cursors."""
+        first, self._drawn = self._drawn + 1, self._drawn + len(chunk)
+        if self._drawn == self._stop:
+            self._enter_phase()
+        if (key := self._chooser.key) is None:
+            return chunk.counted(np.arange(first, self._drawn + 1))
+        counts = map(_Drawn, range(first, self._drawn + 1), repeat((key, self._epoch)), repeat(False))
+        return chunk.counted(np.fromiter(counts, object, len(chunk)))
+
+    def end(self, number: int, *, empty: bool) -> None:
+        """A draw has found that pipeline at its end. An endless repeat within it raises an error instead."""
+        recipe, first = self._chooser.mix.recipes[number], self._until == "first"
+        endless = any(_is_endless(operations) for _, operations in recipe.leaves())
+        if empty and (endless or (first and self._chooser.repeated)):
+            raise Error(starved_mix(number, recipe))
+        self._going[slice(None) if first else number] = False
 
 
-def _is_endless(operations: Iterable[Op], *may_stop: type[Op]) -> bool:
-    """Whether they have an endless repeat, with no operation of the kinds `may_stop` after it."""
+def _is_endless(operations: Iterable[Op]) -> bool:
+    """Whether they have an endless repeat, with no `take` after it."""
     endless = False
     for operation in operations:
         if isinstance(operation, Repeat) and not operation.count:
             endless = operation.count is None
-        endless &= not isinstance(operation, may_stop)
+        endless &= not isinstance(operation, Take)
     return endless
 
 
@@ -223,17 +279,15 @@ class Mixer(Combiner):
         self._chooser = chooser
 
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
-        budget, drawn, going = context.shared.budget, context.count, self._chooser.start()
+        budget, drawing = context.shared.budget, _Drawing(self._chooser, context)
         async with self.running(self.inputs, context) as taps:
-            while going.any():
+            while not drawing.has_ended:
                 await budget.admit(self.meter.blocked)
-                numbers = drawn + np.arange(min(budget.rows, _MOST_ITEMS))
-                choices = self._chooser.choose(context.epoch, numbers, going)
+                choices = drawing.choose(min(budget.rows, _MOST_ITEMS))
                 if (chunk := await interleave(taps, choices)) is None:
-                    self._chooser.end(choices[0], going, empty=not any(taps[choices[0]].cursor))
+                    drawing.end(choices[0], empty=not any(taps[choices[0]].cursor))
                     continue
-                drawn += len(chunk)
-                await self.send(chunk.counted(numbers[: len(chunk)] + 1), outbox, context)
+                await self.send(drawing.counted(chunk), outbox, context)
                 del chunk
 
 
@@ -251,7 +305,7 @@ class _DrawLister(Stage):
         self._chooser, self._orders, self._own, self._ranks = chooser, orders, own, ranks
 
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
-        budget, drawn, going = context.shared.budget, context.count, self._chooser.start()
+        budget, drawing = context.shared.budget, _Drawing(self._chooser, context)
         edges = np.cumsum([order.cursor_width for order in self._orders])
         last = np.array(context.cursor[:-1] or [0] * edges[-1], np.int64)
         positions = np.array(
@@ -262,21 +316,20 @@ class _DrawLister(Stage):
         )
         window = (ledger := context.shared.ledger).windows.get(self)
         most = max(_MOST_ITEMS, _MOST_INTEGERS // (ROW_WIDTH + len(last)))
-        while going.any():
+        while not drawing.has_ended:
             await budget.admit(self.meter.blocked)
             room = math.inf if window is None else await window.wait_for_room(self.meter.blocked)
-            numbers = drawn + np.arange(int(min(budget.rows * self._ranks, most, room)))
-            choices = self._chooser.choose(context.epoch, numbers, going)
+            choices = drawing.choose(int(min(budget.rows * self._ranks, most, room)))
             if not len(possible := self._possible(choices, positions)):
-                self._chooser.end(choices[0], going, empty=not positions[choices[0]])
+                drawing.end(choices[0], empty=not positions[choices[0]])
                 continue
             chunk = self._list(possible, positions, np.split(last, edges[:-1]), context.epoch)
             if window is not None:
                 chunk.rows[:, RECEIPT] = ledger.issue(window, len(chunk), context.shared.scopes)
             positions += np.bincount(possible, minlength=len(positions))
-            drawn, last, chunk.item_bytes = drawn + len(chunk), chunk.cursors[-1], budget.row_bytes
+            last, chunk.item_bytes = chunk.cursors[-1], budget.row_bytes
             self.meter.works[0].items += len(chunk)
-            await outbox.send(chunk.counted(numbers[: len(chunk)] + 1))
+            await outbox.send(drawing.counted(chunk))
             await anyio.lowlevel.checkpoint()  # A long `skip` drops every chunk, and so never makes us wait.
         context.listed.set()
 
@@ -300,57 +353,8 @@ class _DrawLister(Stage):
         return Chunk(new_rows(self._own.seed, epoch, ids), np.hstack(cursors))
 
 
-def fitted(recipe: Recipe, state: Mapping[str, Any]) -> tuple[Recipe, Mapping[str, Any]]:
-    """The recipe that goes on from `state`, and the state as if it had been saved with that recipe's weights.
-
-    A state that differs in anything else is left for `cursor_of` to refuse.
-    """
-    mixes = [(part.start, later) for part, later in recipe.parts() if isinstance(part.start, Mix)]
-    if "mixes" not in state:
-        return _changed(recipe, iter([{"ranks_apart": False}] * len(mixes))), state
-    saved = _saved_settings(state["mixes"])
-    if [len(each["weights"]) for each in saved] != [len(mix.weights) for mix, _ in mixes]:
-        return recipe, state
-    recipe = _changed(recipe, ({"ranks_apart": each["ranks_apart"]} for each in saved))
-    earlier = _changed(recipe, iter(saved))
-    if earlier is recipe or earlier.start.data_token() != state["data"]:
-        return recipe, state
-    for (mix, later), old in zip(mixes, saved, strict=True):
-        replaying = [op for op in later if not _seeks(op, recipe)]
-        if replaying and state["cursor"] and (mix.weights, mix.until) != (old["weights"], old["until"]):
-            raise ValueError(
-                f"the state does not fit: it was saved with the weights {list(old['weights'])} and "
-                f"until={old['until']!r}, and {replaying[0].name} needs those to make earlier items "
-                "again. To change them within an epoch, put that step inside the pipelines of the mix."
-            )
-    return recipe, {**state, "data": recipe.start.data_token()}
-
-
-def _saved_settings(saved: Any) -> list[dict[str, Any]]:
-    def is_valid(each: Any) -> bool:
-        match each:
-            case {"weights": list(weights), "until": until, "ranks_apart": bool(), **others}:
-                return not others and until in UNTIL and are_weights(weights, len(weights))
-        return False
-
-    if not isinstance(saved, list) or not all(map(is_valid, saved)):
-        raise ValueError(f"the state is damaged: its 'mixes' is {saved!r:.200}")
-    return [{**each, "weights": tuple(map(float, each["weights"]))} for each in saved]
-
-
-def _changed(recipe: Recipe, changes: Iterator[dict[str, Any]]) -> Recipe:
-    """With new fields for each mix, in the order of `Recipe.parts`. If none differs, `recipe` itself."""
-    start: Any = recipe.start
-    fields = next(changes) if isinstance(start, Mix) else {}
-    fields = {name: value for name, value in fields.items() if value != getattr(start, name)}
-    inputs = tuple(_changed(each, changes) for each in recipe.inputs)
-    if not fields and all(map(operator.is_, inputs, recipe.inputs)):
-        return recipe
-    return replace(recipe, start=replace(start, recipes=inputs, **fields))
-
-
-def _seeks(operation: Op, recipe: Recipe) -> bool:
-    """Whether it resumes without seeing any item a second time."""
-    if isinstance(operation, OrderOp):
-        return operation.folds
-    return isinstance(operation, Batch | Filter) or not operation.shapes_cursor(recipe, ())
+def seeks(operation: Op) -> bool:
+    """Whether an operation that shapes the cursor resumes without seeing any item a second time."""
+    return (
+        operation.folds if isinstance(operation, OrderOp) else isinstance(operation, Start | Batch | Filter)
+    )

@@ -143,7 +143,7 @@ class AgreeStage(Stage):
         assert ranks is not None
         try:
             await (self._pad(inbox, outbox, context, ranks) if self._pads else _trim(inbox, outbox, ranks))
-            await ranks.finish()
+            await ranks.finish(lends=self._pads)
         finally:
             ranks.leave()
 

@@ -2,7 +2,9 @@
 
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import numpy as np
 
@@ -10,9 +12,9 @@ from headrace.batch import Rows
 from headrace.formats.columns import Ints
 from headrace.formats.errors import Error
 from headrace.formats.storage.blocks import Blocks
+from headrace.ops.shard import Shard
 from headrace.plan.planner import Planner
-from headrace.plan.recipe import Op, OrderOp, Recipe, Seeds
-from headrace.runtime.agreement import default_group
+from headrace.plan.recipe import Op, OrderOp, Recipe, Seeds, Start
 from headrace.runtime.cursor import Cursor, decode, needs_notes
 from headrace.runtime.epochs import run_epochs
 from headrace.runtime.graph import Chunks, Context, Stage
@@ -20,6 +22,10 @@ from headrace.runtime.ledger import receipts_of
 from headrace.runtime.order import Derived, Order
 
 _ENDLESS = 1_000_000
+_ADVICE = (
+    "A rank's share of a small source may be empty, or too little for a filter, a stage or a batch. "
+    "Put repeat() before shard() and those steps."
+)
 
 
 @dataclass(frozen=True)
@@ -29,27 +35,92 @@ class Repeat(OrderOp):
     name = "repeat"
     counts_items = False
     numbers_epochs = commutes_with_maps = commutes_with_cache = True
+    # These are fields of `AdjustedRepeat` alone, since the fields here go into the names of caches.
+    renumbered = cast("tuple[int, int | None] | None", None)
+    if_empty = ""
 
     def length(self, before: int | None, seed: int | None = None) -> int | None:
         if self.count == 0 or before == 0:
             return 0
         return None if self.count is None or before is None else before * self.count
 
+    def prepare(self, planner: Planner, before: Sequence[Op]) -> None:
+        recipe = replace(planner.recipe, operations=tuple(before))
+        if self.count is None and (error := _if_empty(recipe, planner)):
+            planner.later[len(before)] = AdjustedRepeat(None, self.renumbered, error)
+
     def fold(self, order: Order, seeds: Seeds, blocks: Blocks | None) -> Order:
-        return Repeated(self.length(order.length), order.seed, order, self.count)
+        length = None if self.if_empty else self.length(order.length)
+        return Repeated(length, order.seed, order, self)
 
     def build(self, planner: Planner) -> None:
         planner.flush_through_filters()
-        before = tuple(planner.operations[: -len(planner.later) - 1])
-        uneven = any(
-            op.evens_ranks and any(each.varies_count for each in later)
-            for op, _, later in replace(planner.recipe, operations=before).walk()
-        )
-        awaited = uneven and default_group() is not None
-        planner.add(RepeatStage(planner.take_stages(), self.count, awaited=awaited))
+        planner.add(RepeatStage(planner.take_stages(), self))
+
+    def count_in(self, outer: int) -> int | None:
+        """The count by which it numbers its passes in that epoch."""
+        return self.renumbered[1] if self.renumbered and self.renumbered[0] == outer else self.count
+
+    def first_epochs(self, outer: Any) -> Any:
+        """Of its first pass within each epoch `outer` of a later repeat. An endless repeat gets a million."""
+        first = outer * (self.count or _ENDLESS)
+        if self.renumbered is None:
+            return first
+        epoch, count = self.renumbered
+        return first + (outer == epoch) * (epoch * (count or _ENDLESS) - first)
+
+    def saved_count(self) -> Any:
+        return self.count if self.renumbered is None else [self.count, *self.renumbered]
 
     def state_token(self, later: Sequence[Op]) -> str:
         return f"repeat({self.count if any(op.numbers_epochs for op in later) else ''})"
+
+
+@dataclass(frozen=True)
+class AdjustedRepeat(Repeat):
+    """A repeat with what a resume or the planner has added."""
+
+    renumbered: tuple[int, int | None] | None = None
+    """An epoch that was started with another count, and that count."""
+    if_empty: str = ""
+    """The error for an empty epoch. Without one, that epoch ends an endless repeat."""
+
+    def cache_key(self) -> Any:
+        return Repeat(self.count)
+
+    def describe(self) -> str:
+        return Repeat(self.count).describe()
+
+
+def _if_empty(before: Recipe, planner: Planner) -> str | None:
+    """The error for an empty epoch, if a mix or other ranks rely on an endless repeat after `before`."""
+    with suppress(TypeError):
+        if before.count(exact=False) == 0:  # As after `take(0)`. The planner takes it for finite.
+            return None
+    starts = (op.name for op in planner.outer if isinstance(op, Start))
+    for name, number in zip(starts, reversed(planner.path), strict=True):
+        if name == "mix":
+            return starved_mix(number, before.then(Repeat(None)))
+    uneven = any(
+        isinstance(op, Shard)
+        and op.resolved()[1] > 1
+        and (op.last == "keep" or any(each.varies_count for each in later))
+        for op, _, later in before.walk()
+    )
+    if uneven:
+        return (
+            f"a whole epoch gave this rank no item, so it cannot repeat for ever as the others do. {_ADVICE}"
+        )
+    if any(part.start.name == "mix" for part, _ in before.parts()):
+        return f"this mix should go on for ever, but a whole epoch gave no item. {_ADVICE}"
+    return None
+
+
+def starved_mix(number: int, recipe: Recipe) -> str:
+    return (
+        f"this mix should go on for ever, but a whole epoch of its pipeline {number} gave no item. "
+        f"{_ADVICE} The pipeline is {recipe}"
+    )
 
 
 def replayed(recipe: Recipe, before: Sequence[Op]) -> str:
@@ -109,21 +180,18 @@ class Restarting(Stage):
         return cursor
 
 
-def _inner_epoch(outer: int, count: int | None) -> int:
-    """The first epoch of a repeat within epoch `outer` of a later one. An endless repeat gets a million."""
-    return outer * (count or _ENDLESS)
-
-
 @dataclass(frozen=True)
 class Repeated(Derived):
-    count: int | None
+    op: Repeat
 
     def _split(self, epochs: Ints, positions: Ints) -> tuple[Ints, Ints, Ints]:
         """The number of the pass, its epoch, and the position in it."""
         if self.inner.length is None:
-            return np.zeros_like(positions), epochs * _inner_epoch(1, self.count), positions
+            return np.zeros_like(positions), self.op.first_epochs(epochs), positions
+        if self.inner.length == 0 and len(positions):
+            raise Error(self.op.if_empty)
         passes, positions = np.divmod(positions, self.inner.length)
-        return passes, epochs * _inner_epoch(1, self.count) + passes, positions
+        return passes, self.op.first_epochs(epochs) + passes, positions
 
     def rows(self, epochs: Ints, positions: Ints) -> Rows:
         return self.inner.rows(*self._split(epochs, positions)[1:])
@@ -133,7 +201,7 @@ class Repeated(Derived):
         return [*self.inner.cursors(epochs, positions), passes]
 
     def resume(self, epoch: int, cursor: tuple[int, ...]) -> tuple[Order, int]:
-        inner, position = self.inner.resume(_inner_epoch(epoch, self.count) + cursor[-1], cursor[:-1])
+        inner, position = self.inner.resume(self.op.first_epochs(epoch) + cursor[-1], cursor[:-1])
         return replace(self, inner=inner), cursor[-1] * (self.inner.length or 0) + position
 
     @property
@@ -145,15 +213,14 @@ class RepeatStage(Stage):
     summary = "repeat: runs all the above again for each epoch, with no pause between"
     counts = True
 
-    def __init__(self, stages: Sequence[Stage], count: int | None, *, awaited: bool) -> None:
-        """It is `awaited` if other ranks would go on after an epoch that is empty on this one."""
+    def __init__(self, stages: Sequence[Stage], op: Repeat) -> None:
         super().__init__()
-        self.stages, self._count, self._awaited = stages, count, awaited
+        self.stages, self._op = stages, op
 
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
-        zero = _inner_epoch(context.epoch, self._count)
+        count, zero = self._op.count, self._op.first_epochs(context.epoch)
         first = zero + context.count
-        epochs = itertools.count(first) if self._count is None else range(first, zero + self._count)
+        epochs = itertools.count(first) if count is None else range(first, zero + count)
         inner = replace(context, cursor=context.cursor[:-1])
         async with run_epochs(self.stages, epochs, self.meter, inner) as next_epoch:
             while epoch := await next_epoch():
@@ -164,10 +231,7 @@ class RepeatStage(Stage):
                         epoch.passed_on = ledger.still_open(epoch.passed_on) + receipts_of(chunk.rows)
                     await outbox.send(chunk.counted(epoch.number - zero))
                     del chunk
-                if empty and self._count is None:  # Repeating an empty epoch would spin for ever.
-                    if self._awaited:
-                        raise Error(
-                            f"epoch {epoch.number} gave this rank no item, so it cannot repeat for ever as "
-                            "the other ranks do. Put repeat() before shard() and the steps that drop items."
-                        )
+                if empty and count is None:  # Repeating an empty epoch would spin for ever.
+                    if self._op.if_empty:
+                        raise Error(self._op.if_empty)
                     break

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 from typing import Any
 
 import numpy as np
@@ -84,9 +84,15 @@ class Shard(OrderOp):
     def rank_token(self, before: Recipe, later: Sequence[Op]) -> str | None:
         if any(op.changes_count for op in takewhile(lambda op: not isinstance(op, Start), later)):
             return None
-        # Under "keep", the ranks with fewer items get further ahead with each epoch.
-        drifts = self.last == "keep" and any(op.numbers_epochs for op in later) and not self.divides(before)
-        return "{} of {}".format(*self.resolved()) if drifts or any(op.varies_count for op in later) else None
+        own = any(op.varies_count for op in later)
+        if self.last == "keep" and not own:
+            # The ranks with fewer items get further ahead with each epoch.
+            drifts = any(op.numbers_epochs for op in later)
+            # A count of items ends lower on a shorter rank, whose last batch may still be the others' last.
+            counted = dropwhile(lambda op: not (op.counts_items and op.shapes_cursor(before, ())), later)
+            lags = self.resolved()[0] > 0 and any(op.group_size > 1 for op in counted)
+            own = (drifts or lags) and not self.divides(before)
+        return "{} of {}".format(*self.resolved()) if own else None
 
     def cache_key(self) -> Any:
         return self.last, *self.resolved()
@@ -126,6 +132,10 @@ class Sharded(Derived):
     def cursors(self, epochs: Ints, positions: Ints) -> list[Ints]:
         rounds = self._rounds(epochs, positions + 1)
         return [rounds if self.inner.length is None else np.minimum(rounds, self.inner.length)]
+
+    @property
+    def end_cursor(self) -> list[int] | None:
+        return [self.inner.length] if self.last == "keep" and self.inner.length else None
 
     def resume(self, epoch: int, cursor: tuple[int, ...]) -> tuple[Order, int]:
         position = cursor[0] // self.world_size
@@ -172,6 +182,7 @@ class ShardStage(Stage):
                 await outbox.send(ours)
         if rest and self._last == "keep" and rank >= len(rest):  # The other ranks deliver this round.
             context.shared.ledger.drop(rest.rows)
+            outbox.end_cursor = rest.cursors[-1].tolist()
         elif rest and self._last != "drop":
             ours = rest.pick([rank % len(rest)])
             ours.cursors = rest.cursors[-1:]

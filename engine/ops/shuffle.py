@@ -26,7 +26,7 @@ from headrace.ops.repeat import Restarting, has_place, replayable_sources
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import Op, OrderOp, Recipe, Seeds
 from headrace.runtime.chunk import ORIGINS, Chunk, detached
-from headrace.runtime.cursor import Noted, column, encode, needs_notes, number_of
+from headrace.runtime.cursor import Noted, column, encode, needs_notes, number_of, reach
 from headrace.runtime.graph import Chunks, Context
 from headrace.runtime.order import Derived, Order
 from headrace.runtime.waiting import in_thread
@@ -223,11 +223,12 @@ class _Replay:
         if before < self._count <= self.position and self._saved:
             self.check(self._saved.get("place") == last.place(ended))
         numbers = np.arange(max(before, self._count), self.position) + 1
-        if not last.seen:
+        if not last.seen and not (len(cursors) and reach(cursors[-1])):
             return numbers
 
-        def note(_: int) -> Any:
-            return {"from": encode(start.cursor), "seen": start.seen, "place": last.place(ended)}
+        def note(number: int) -> Any:
+            place = {"from": encode(start.cursor), "seen": start.seen, "place": last.place(ended)}
+            return place | reach(cursors[number - before - 1], ended=ended)
 
         needed = itertools.repeat(needs_notes(last.cursor))
         return np.fromiter(map(_Lazy, numbers.tolist(), itertools.repeat(note), needed), object, len(numbers))
@@ -254,7 +255,7 @@ class _Restart(_Replay):
 
 
 def _from(cursor: Sequence[Any], _: int) -> Any:
-    return {"from": encode(cursor)}
+    return {"from": encode(cursor), **reach(cursor)}
 
 
 class _Refill(_Replay):
@@ -299,7 +300,7 @@ class _Refill(_Replay):
         def note(count: int) -> Any:
             rows = [list(row) for row, arrival in earlier.items() if arrival >= start.seen]
             rows += [row for each in gone.values() for number, *row in each.copy() if number <= count]
-            return {"from": encode(start.cursor), "delivered": rows}
+            return {"from": encode(start.cursor), "delivered": rows, **reach(start.cursor)}
 
         return column([_Lazy(number, note) for number in numbers])
 

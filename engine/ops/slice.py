@@ -1,9 +1,7 @@
 """`take` and `skip`."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import dropwhile
 from typing import Any
 
 import numpy as np
@@ -14,7 +12,7 @@ from headrace.formats.storage.blocks import Blocks
 from headrace.ops.repeat import has_place
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import Op, OrderOp, Recipe, Seeds
-from headrace.plan.state import description, shaping_operations
+from headrace.plan.state import description
 from headrace.runtime.backlog import Custody, backlog_of
 from headrace.runtime.graph import Chunks, Context, Stage
 from headrace.runtime.order import Derived, Order
@@ -43,27 +41,8 @@ class Take(OrderOp):
     def state_token(self, later: Sequence[Op]) -> str:
         return f"take({self.count})"
 
-
-def with_larger_takes(recipe: Recipe, state: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The state as if it had been saved with each count of `take` that has grown, where it still fits."""
-    shaping = shaping_operations(recipe)
-    takes = ((op, shaping[at + 1 :]) for at, op in enumerate(shaping) if isinstance(op, Take))
-
-    def grown(saved: re.Match[str]) -> str:
-        take, later = next(takes, (None, []))
-        fits = take is not None and int(saved[1]) < take.count and _allow_more(later)
-        return take.state_token(later) if take and fits else saved[0]
-
-    return {**state, "recipe": re.sub(r"\btake\((\d+)\)", grown, state["recipe"])}
-
-
-def _allow_more(later: Sequence[Op]) -> bool:
-    """Whether the cursors of these operations keep their meaning when more items come to them."""
-    if any(isinstance(op, OrderOp) and op.reorders for op in later):
-        return False
-    # What these three give changes where their input used to end, so nothing after them may count it.
-    rest = list(dropwhile(lambda op: op.name not in ("repeat", "shard", "batch"), later))[1:]
-    return not any(op.counts_items and not op.per_item for op in rest)
+    def saved_count(self) -> Any:
+        return self.count
 
 
 @dataclass(frozen=True)

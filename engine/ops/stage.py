@@ -29,7 +29,7 @@ from headrace.plan.planner import Planner, namer_of
 from headrace.plan.recipe import Op, Recipe
 from headrace.plan.text import call_text, declared, name_of
 from headrace.runtime.chunk import Chunk
-from headrace.runtime.cursor import Noted, column, encode, needs_notes, number_of
+from headrace.runtime.cursor import Noted, column, encode, needs_notes, number_of, reach
 from headrace.runtime.feed import Feed
 from headrace.runtime.graph import Chunks, Context, helpers
 from headrace.runtime.ledger import Attribution
@@ -163,6 +163,7 @@ class _Place(Noted):
         numbers = start.read, start.made, start.epoch, start.checksum
         checkpoint = start.state and [*numbers, *start.state, items]
         optional = {"checksum": self.checksum, "checkpoint": checkpoint, "unmasked": self.unmasked}
+        note |= reach(self.cursor, ended=self.ended)
         return note | {name: value for name, value in optional.items() if value}
 
 

@@ -26,7 +26,7 @@ from headrace.plan.planner import Planner
 from headrace.plan.recipe import ImageFields, Op, Recipe
 from headrace.runtime.budget import Budget
 from headrace.runtime.chunk import Chunk, bytes_per_item
-from headrace.runtime.cursor import Noted, column
+from headrace.runtime.cursor import Noted, column, reach
 from headrace.runtime.dispatch import CHECK_SECONDS, Collect, MapStage
 from headrace.runtime.failure import raisable
 from headrace.runtime.graph import Chunks, Context, Stage, helpers
@@ -146,10 +146,10 @@ class _Place(Noted):
     __slots__ = ()
 
     def saved(self) -> Any:
-        taken, undone, finished, count, partly = self.note
+        taken, undone, finished, count, partly, read = self.note
         gone = set(finished[:count])
         left = [[at, *path] for at, path in (undone | partly).items() if at not in gone]
-        return {"taken": taken, "undone": left}
+        return {"taken": taken, "undone": left, **reach(chain(*read))}
 
 
 class _Progress:
@@ -164,6 +164,7 @@ class _Progress:
         self._position = self._taken = context.count
         self._cursor: Sequence[Any] = context.cursor[:-1]
         """That of the earlier stages, before the item at `_position`."""
+        self._resumed_from = context.cursor[-1:]  # An earlier run may have read further than this one has.
         self.open: dict[int, Sequence[Any]] = {}
         """The cursor before each item that this run has started and not sent on."""
         self._undone: dict[int, _Path] = {}
@@ -207,7 +208,8 @@ class _Progress:
 
     def _place(self, undone: dict[int, _Path], finished: list[int], partly: dict[int, _Path]) -> list[Any]:
         oldest, before = next(iter(self.open.items()), (self._position, self._cursor))
-        return [*before, _Place(oldest, (self._taken, undone, finished, len(finished), partly))]
+        read = self._resumed_from, self._cursor
+        return [*before, _Place(oldest, (self._taken, undone, finished, len(finished), partly, read))]
 
 
 class UnorderedStage(Stage):

@@ -99,6 +99,8 @@ class Planner:
         """The operations that are yet to be built."""
         self.outer: list[Op] = []
         """The combination and the operations that follow, if this recipe is the input of another."""
+        self.path: tuple[int, ...] = ()
+        """The number of this recipe among the inputs of each such combination, the outermost first."""
         self._building: list[Op] = []
         self.steps: list[Step] = []
         self.caches: list[CacheSteps] = []
@@ -141,6 +143,7 @@ class Planner:
         """Build a recipe that this one combines. Later steps take the fields `images` for images."""
         part = Planner(recipe, self.workers, self.join, None)
         part.outer, part._outer_images = [self.recipe.start, *self.operations, *self.outer], images
+        part.path = (*self.path, number)
         # A later cache also stands before the input's steps, and keeps each input's samples apart.
         part.build([partial(_for_input, cache, number) for cache in self.caches[:1]])
         return part

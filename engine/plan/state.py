@@ -25,9 +25,12 @@ def identity(recipe: Recipe) -> dict[str, Any]:
     known, contents = description(recipe), sample_contents(recipe)
     mixes = [settings for part, _ in recipe.parts() if (settings := part.start.settings())]
     ranks = dict.fromkeys(filter(None, (op.rank_token(before, later) for op, before, later in recipe.walk())))
-    repeats = " ".join(op.describe() for op, _, _ in recipe.walk() if op.name == "repeat")
-    optional = {"contents": contents, "mixes": mixes, "ranks": ", ".join(ranks), "repeats": repeats}
-    return {"version": VERSION, **known, **{name: value for name, value in optional.items() if value}}
+    counts = [op.saved_count() for op, _, _ in recipe.walk() if hasattr(op, "saved_count")]
+    optional = {"contents": contents, "mixes": mixes, "ranks": ", ".join(ranks), "counts": counts}
+    # After a change at a resume, the items depend on the earlier weights or count too.
+    changed = any("phases" in each for each in mixes) or any(isinstance(each, list) for each in counts)
+    version = NEWER_VERSION if changed else VERSION
+    return {"version": version, **known, **{name: value for name, value in optional.items() if value}}
 
 
 def description(recipe: Recipe) -> dict[str, Any]:
@@ -102,11 +105,6 @@ def cursor_of(state: Mapping[str, Any], ours: Mapping[str, Any], width: int) -> 
             "the state does not fit: it was saved with other data of the same size, or in another order. "
             "If every sample still has its place, delete the state's key 'contents'."
         )
-    if state["cursor"] and state.get("repeats", ours.get("repeats")) != ours.get("repeats"):
-        raise ValueError(
-            f"the state does not fit: it was saved with {state['repeats']!s:.200}, and after the first epoch "
-            "the order depends on that count. Change the count between two epochs."
-        )
     if len(state["cursor"]) not in (0, width):
         raise ValueError(
             f"the state does not fit: its cursor has {len(state['cursor'])} numbers, not {width}"
@@ -115,11 +113,9 @@ def cursor_of(state: Mapping[str, Any], ours: Mapping[str, Any], width: int) -> 
 
 
 def run_state(identity: Mapping[str, Any], position: Position) -> dict[str, Any]:
-    """Less the epoch. In epoch 0 a repeat numbers its passes alike whatever its count, so that may change."""
-    known = {name: value for name, value in identity.items() if position.epoch or name != "repeats"}
-    return (
-        known | ({"version": NEWER_VERSION} if needs_notes(position.cursor) else {}) | encode(position.cursor)
-    )
+    """Less the epoch."""
+    version = {"version": NEWER_VERSION} if needs_notes(position.cursor) else {}
+    return {**identity, **version, **encode(position.cursor)}
 
 
 def loader_state(position: Position, identity: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 For each loop over a pipeline, every rank writes its status to a key of its own. A rank reads the others' keys
 only while it waits for them. One more key shows that a rank whose Loader is between loops still lives.
+To stop with the shortest, every step needs every count, so rank 0 reads them all for the other ranks.
 Every call to the store blocks, so a thread makes them all.
 """
 
@@ -11,7 +12,7 @@ import sys
 import threading
 import time
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -33,6 +34,7 @@ _LEAST_PAUSE, _MOST_PAUSE = 0.0005, 0.05
 _STOP_SECONDS = 2.0
 _PIECE_BYTES = 4 << 20  # A TCPStore refuses a value of over 8 MB.
 _SAME_LOOPS = "Every rank must start the same loops over this pipeline, in the same order."
+_LEFT = "the loop was left while it waited for the other ranks"
 
 _names: Counter[str] = Counter()
 _numbering = threading.Lock()
@@ -75,6 +77,10 @@ class Status(NamedTuple):
     lent: int = 0
     """The number of keys that hold its `sample`."""
     beat: int = 0
+    fewest: int = 0
+    """On rank 0: how many items all the others are known to have."""
+    failed: int = False
+    """On rank 0: it has left because of another rank, and the key "failure" says why."""
 
     @classmethod
     def parse(cls, value: bytes) -> "Status":
@@ -95,7 +101,8 @@ class Agreement:
         self.sample: Any = None
         """An item that a rank with none may borrow."""
         self._done = self._leaving = self._ending = False
-        self._lent = 0
+        self._lent = self._least = 0
+        self._relayed = False
         self._known = {rank: Status(epoch) for rank in range(group.size) if rank != group.rank}
         self._pulses = dict.fromkeys(self._known, 0)  # Of ranks that have yet to start this loop.
         self._posted, self._beat_at = Status(epoch), -_BEAT_SECONDS
@@ -111,7 +118,7 @@ class Agreement:
 
     async def fewest(self, step: int) -> int:
         """How many items all the others are known to have. It exceeds `step` unless one has no more."""
-        return await self._ask(partial(self._fewest, step))
+        return await self._ask(partial(self._follow if self._rank else self._fewest, step))
 
     async def most(self, step: int) -> int:
         """The most items that another is known to have. It exceeds `step` unless none has more."""
@@ -121,10 +128,11 @@ class Agreement:
         """The `sample` of the first rank that has an item. One must be known to have."""
         return await self._ask(self._borrow)
 
-    async def finish(self) -> None:
+    async def finish(self, *, lends: bool) -> None:
         """At the agreed end, wait for the ranks that may still need this one."""
         self._done = True
-        await self._ask(partial(self._wait, self._dependents))
+        if lends or self._rank == 0:
+            await self._ask(partial(self._wait, self._dependents))
 
     def leave(self) -> None:
         self._leaving = True
@@ -164,8 +172,8 @@ class Agreement:
                 answer.set_result(result)
             else:
                 answer.set_exception(self._failure)
-        self._failure = None
-        self._attempt(self._depart)
+        failure, self._failure = self._failure, None
+        self._attempt(partial(self._depart, failure))
         self.sample = None
         self._attempt(self._linger)
         self._store = self._failure = None  # The store must be able to end with its group.
@@ -214,19 +222,24 @@ class Agreement:
             self._store.add(self._pulse(self._rank), 1)
         if beats or self._done:
             self._lend_if_asked()
-        dry = self.dry  # It is read first, since the count is final once it is set.
-        status = Status(self.epoch, self.items, dry, self._done, left, self._lent, self._posted.beat)
+        dry, done = self.dry, self._done  # They are read first, since the count is final once one is set.
+        status = Status(
+            self.epoch, self.items, dry, done, left, self._lent, self._posted.beat, self._least, self._relayed
+        )
         if beats or status != self._posted:
             self._posted = status._replace(beat=status.beat + 1)
             self._store.set(self._key(self._rank), " ".join(f"{number:d}" for number in self._posted))
 
-    def _depart(self) -> None:
+    def _depart(self, failure: Error | None) -> None:
         """The last rank to leave deletes the loop's keys."""
+        if self._rank == 0 and failure is not None and failure.args != (_LEFT,):
+            self._store.set(self._key("failure"), str(failure))
+            self._relayed = True
         self._post(left=True)
         if self._store.add(self._key("left"), 1) == self._size:
             keys = [self._key(rank) for rank in range(self._size)]
             lent = max(Status.parse(value).lent for value in self._store.multi_get(keys))
-            for key in (*keys, *self._pieces(lent), self._key("lender"), self._key("left")):
+            for key in (*keys, *self._pieces(lent), *map(self._key, ("lender", "failure", "left"))):
                 self._store.delete_key(key)
 
     def _those(self, test: Callable[[Status], object]) -> list[int]:
@@ -238,7 +251,17 @@ class Agreement:
             return [] if any(self._known[rank].dry for rank in short) else short
 
         self._wait(undecided)
-        return min(status.items for status in self._known.values())
+        self._least = min(status.items for status in self._known.values())
+        return self._least
+
+    def _follow(self, step: int) -> int:
+        """As `_fewest`, from what rank 0 has found."""
+
+        def allowed() -> int:
+            return min(self._known[0].items, self._known[0].fewest)
+
+        self._wait(lambda: [] if allowed() > step or self._known[0].done else [0])
+        return allowed()
 
     def _most(self, step: int) -> int:
         def undecided() -> list[int]:
@@ -282,7 +305,7 @@ class Agreement:
 
     def _wait(self, awaited: Callable[[], list[int]]) -> None:
         """Read the statuses of the ranks that `awaited` names, until it names none."""
-        waited, pause, heard_at = 0.0, 0.0, dict.fromkeys(self._known, 0.0)
+        waited, pause, heard_at = 0.0, 0.0, defaultdict[int, float](float)
         while (ranks := awaited()) and not self._leaving:
             for rank in ranks:
                 self._check_alive(rank, waited, waited - heard_at[rank])
@@ -295,7 +318,7 @@ class Agreement:
             waited += min(time.monotonic() - started, 2 * _BEAT_SECONDS)
             pause = min(max(waited / 8, _LEAST_PAUSE), _MOST_PAUSE)
         if self._leaving:
-            raise Error("the loop was left while it waited for the other ranks")
+            raise Error(_LEFT)
 
     def _read(self, ranks: list[int]) -> list[int]:
         """Update what is known of them, and return those that have written since."""
@@ -326,6 +349,8 @@ class Agreement:
 
     def _check_alive(self, rank: int, waited: float, silence: float) -> None:
         status = self._known[rank]
+        if status.failed:
+            raise Error(f"rank 0 has left this loop: {self._store.get(self._key('failure')).decode()}")
         if status.left:
             raise Error(
                 f"rank {rank} failed, or left this loop before its end, so the ranks cannot end together. "

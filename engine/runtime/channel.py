@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import deque
-from typing import Generic, Protocol, Self, TypeVar
+from collections.abc import Sequence
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 import anyio
 
@@ -35,6 +36,8 @@ class Channel(Generic[T]):
         self._sent: asyncio.Future[None] | None = None
         self.finished = False
         self._error: Exception | None = None
+        self.end_cursor: Sequence[Any] | None = None
+        """The cursor at the end of the data, where that lies past the last item's, as on a shorter rank."""
         self.capacity = capacity  # May be lowered for a while.
 
     def has_cargo(self, least: int = 1) -> bool:

@@ -6,7 +6,7 @@ some item's cursor refers to it. Code that builds such an array must take the dt
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from headrace.runtime.values import copied
 
 Cursor = tuple[Any, ...]
 """Each entry is an int or a `Noted`."""
+ALL_DRAWS = 2**53  # More than a mix makes in an epoch, and still exact in any reader of JSON.
 
 
 @dataclass(slots=True)
@@ -33,6 +34,35 @@ class Noted:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Noted, (self.number, self.saved(), self.needed)
+
+
+class Reaching(Noted):
+    """Its `note` is the cursor of the furthest item that its stage has read."""
+
+    __slots__ = ()
+
+    def saved(self) -> Any:
+        return reach(self.note)
+
+
+def reach(cursor: Iterable[Any], *, ended: bool = False) -> dict[str, Any]:
+    """For the note of a stage that reads its input again on a resume, and has read up to `cursor`.
+
+    Under "reach" it has the epoch and the count of draws of each mix before the stage, so that new weights
+    can start after those draws. If the input has `ended`, they start after that epoch.
+    """
+    found: dict[str, list[int]] = {}
+    for entry in cursor:
+        note = entry.saved() if isinstance(entry, Noted) else None
+        for mix, place in note["reach"].items() if _has_reach(note) else ():
+            match place:
+                case [int(epoch), int(draws)]:
+                    found[mix] = max(found.get(mix, []), [epoch, ALL_DRAWS if ended else draws])
+    return {"reach": found} if found else {}
+
+
+def _has_reach(note: Any) -> TypeGuard[dict[str, Any]]:
+    return isinstance(note, dict) and isinstance(note.get("reach"), dict)
 
 
 def column(entries: Sequence[Any]) -> NDArray[Any]:

@@ -138,6 +138,8 @@ async def run_chain(
         try:
             with scopes[index]:
                 await stages[index].run(inboxes[index], outboxes[index], replace(context, cursor=cursor))
+                if outboxes[index].end_cursor is None and not stages[index].counts:
+                    outboxes[index].end_cursor = inboxes[index].end_cursor
                 outboxes[index].finish()  # Only here: a crash must not look like the end of the data.
         except Exception as error:
             outboxes[index].finish(raisable(inboxes[index].as_sent(error)))

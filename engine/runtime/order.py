@@ -42,6 +42,11 @@ class Order:
         return self, cursor[0]
 
     @property
+    def end_cursor(self) -> list[int] | None:
+        """See `Channel.end_cursor`."""
+        return None
+
+    @property
     def cursor_width(self) -> int:
         return 1
 

@@ -79,6 +79,9 @@ class Batcher(Stage):
             await self._send(batches, outbox, context.shared)
             del chunk, batches  # Or they would keep their buffers from reuse while we wait.
         if pending and self._last != "drop":
+            if inbox.end_cursor is not None:  # A longer rank's batch of this step has its last item too.
+                last = pending.pop()
+                pending.append(last.at(last.rows, np.vstack([last.cursors[:-1], [inbox.end_cursor]])))
             await self._send([pending], outbox, context.shared)
 
     def _split(self, chunk: Chunk, ledger: Ledger) -> Chunk:

@@ -79,6 +79,7 @@ class Lister(Stage):
             outbox.put(chunk)
             self.meter.works[0].items += count
             position += count
+        outbox.end_cursor = order.end_cursor
         context.listed.set()
 
     def _list(self, order: Order, context: Context, start: int, stop: int) -> Chunk:

@@ -187,6 +187,12 @@ class OnLoop:
         pass
 
 
+class _ThreadTask(Task):
+    def __init__(self, chunk: Chunk, slot: Slot, steps: Sequence[Step]) -> None:
+        super().__init__(chunk, slot)
+        self.steps = steps
+
+
 class Threads:
     """Runs steps on `width` threads. Each chunk runs inside `context()`, such as a CUDA stream."""
 
@@ -196,15 +202,18 @@ class Threads:
         width: int,
         timeout: float | None,
         context: Callable[[], AbstractContextManager[object]] = nullcontext,
+        sharing: "Threads | None" = None,
     ) -> None:
+        """It takes turns on the threads of `sharing`, if that is given. The two must be closed together."""
         self._steps, self._timeout, self._context = steps, timeout, context
-        self._queue: TaskQueue[Task] = TaskQueue()
-        self._tasks: StageQueue[Task] = StageQueue(width)
-        self._threads: list[tuple[threading.Thread, list[int], Watch]] = []
+        self._queue: TaskQueue[_ThreadTask] = sharing._queue if sharing else TaskQueue()
+        self._tasks: StageQueue[_ThreadTask] = StageQueue(width)
+        self._threads: list[tuple[threading.Thread, list[int], Watch]] = sharing._threads if sharing else []
+        self._last_steps: dict[threading.Thread, Sequence[Step]] = sharing._last_steps if sharing else {}
         _alive.add(self)
 
     def submit(self, chunk: Chunk, slot: Slot) -> Future[Result]:
-        future = self._queue.put(self._tasks, Task(chunk, slot))
+        future = self._queue.put(self._tasks, _ThreadTask(chunk, slot, self._steps))
         if len(self._threads) < self._tasks.width:
             progress = [0, NO_ROW, 0, 0]
             # A daemon, because a function that never returns must not keep the program from ending.
@@ -220,10 +229,11 @@ class Threads:
         return [thread.native_id for thread, _, _ in self._threads if thread.native_id]
 
     def _serve(self, progress: list[int]) -> None:
-        def work(task: Task) -> Result:
+        def work(task: _ThreadTask) -> Result:
+            self._last_steps[threading.current_thread()] = task.steps
             job = Job.of(task.slot, progress=progress, timed=bool(self._timeout))
             with self._context():
-                return run_steps(self._steps, task.chunk, job, task.slot.first_step)
+                return run_steps(task.steps, task.chunk, job, task.slot.first_step)
 
         lower_priority()
         while not self._queue.closed:
@@ -233,13 +243,16 @@ class Threads:
         for thread, progress, watch in self._threads:
             if watch.overrun():
                 stack = traceback.format_stack(sys._current_frames().get(thread.ident or 0))
+                step = self._last_steps[thread][progress[STEP]]
                 raise Error(
-                    f"{self._steps[progress[STEP]].name} ran past its timeout of {self._timeout} s "
+                    f"{step.name} ran past its timeout of {self._timeout} s "
                     "on a thread, which cannot be stopped. Use on='process' to have it retried. "
                     f"It was at:\n{stack[-1]}"
                 )
 
     def close(self) -> None:
+        if self._queue.closed:
+            return
         self._queue.close()
         for _, progress, _ in self._threads:
             progress[STOP] = 1

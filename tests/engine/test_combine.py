@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import threading
 import weakref
 
 import numpy as np
@@ -314,3 +315,19 @@ def test_a_loader_believes_the_lengths_of_streams():
     pipes = [hr.Pipeline(set(range(5))), hr.Pipeline(set(range(3)))]
     assert len(hr.Loader(hr.concat(pipes).batch(2), output="numpy")) == 4
     assert len(hr.Loader(hr.zip(pipes), output="numpy")) == 3
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_many_inputs_share_a_few_threads(shuffled):
+    def part(number):
+        def tagged(item):
+            return number, item, threading.get_ident()
+
+        return hr.Pipeline(range(4)).map(tagged, on="thread", concurrency=1)
+
+    pipe = hr.concat(map(part, range(60)))
+    with (pipe.shuffle() if shuffled else pipe).open(workers=2) as run:
+        items = list(run)
+    assert sorted(item[:2] for item in items) == [(number, n) for number in range(60) for n in range(4)]
+    assert len({thread for _, _, thread in items}) == 8
+    assert len({(number, thread) for number, _, thread in items}) == 60  # Each function keeps its one thread.

@@ -171,6 +171,7 @@ def check_state(group, case, pipe, items):
     check("contents", case, state.pop("contents", None))  # The first release's states lack it.
     assert ("mixes" in state) == (case == "mix")
     state.pop("mixes", None)  # They lack this too.
+    state.pop("counts", None)  # They lack this too.
     if "notes" in state:  # They lack this too.
         check("notes", case, state.pop("notes"))
     check(group, case, json.dumps(state))

@@ -1,3 +1,4 @@
+import asyncio
 import itertools
 import json
 import shutil
@@ -235,6 +236,11 @@ def corpora(*shard):
     return [(pipe.shard(*shard) if shard else pipe).repeat() for pipe in pipes]
 
 
+async def passed_on(items):
+    async for item in items:
+        yield item
+
+
 async def pairs(items):
     held = []
     async for item in items:
@@ -286,6 +292,13 @@ def test_a_state_of_the_first_release_goes_on_with_its_draws(name):
         assert list(itertools.islice(loader, 12)) == anew
 
 
+async def headed(items):
+    yield -1
+    async for item in items:
+        yield item
+
+
+RUNS_DRY = hr.Pipeline(range(9)).shuffle().take(1).filter(bool).repeat()
 NOTHING = hr.Pipeline(range(3)).shard(3, 4, last="keep")
 STARVED = {
     "an empty share": hr.mix([endless(0), NOTHING.repeat()], [1, 1]),
@@ -294,6 +307,11 @@ STARVED = {
     "a later epoch": hr.mix(
         [endless(0), hr.Pipeline(range(9)).shuffle().take(1).filter(bool).repeat()], [1, 1]
     ),
+    "a later epoch, then a stage": hr.mix([endless(0), RUNS_DRY.stage(pairs)], [1, 1]),
+    "then flat_map and filter": hr.mix([endless(0), RUNS_DRY.flat_map(range).filter(bool)], [1, 1]),
+    "then a take": hr.mix([endless(0), RUNS_DRY.take(10**6)], [1, 1]),
+    "in a zip": hr.mix([endless(0), hr.zip([endless(0), RUNS_DRY]).map(sum)], [1, 1]),
+    "a stage that needs no item": hr.mix([endless(0), hr.Pipeline([]).repeat().stage(headed)], [1, 1]),
     "repeated after": hr.mix([endless(0), NOTHING], [1, 1]).repeat(),
     "sharded after": hr.mix([endless(0), hr.Pipeline([]).repeat()], [1, 1]).shard(0, 2),
 }
@@ -303,6 +321,12 @@ STARVED = {
 def test_an_endless_mix_does_not_end_in_silence(name):
     with pytest.raises(hr.Error, match="a whole epoch of its pipeline 1 gave no item"):
         values(STARVED[name], 1000, on_error="skip")
+
+
+def test_nor_does_a_repeated_mix_whose_epoch_is_filtered_away():
+    with pytest.raises(hr.Error, match="this mix should go on for ever"):
+        values(hr.mix([hr.Pipeline([0, 0])], [1]).filter(bool).repeat())
+    assert values(hr.mix([endless(0), NOTHING.repeat()], [1, 0]), 9) == values(endless(0), 9)
 
 
 def test_a_take_or_a_stage_may_end_a_repeated_pipeline():
@@ -356,10 +380,6 @@ def test_the_weights_may_change_at_a_resume(after):
     def pipe(weights, until="first"):
         return after(hr.mix([endless(0), endless(100).stage(passed_on)], weights, until=until))
 
-    async def passed_on(items):
-        async for item in items:
-            yield item
-
     before, state = values(pipe([1, 0]), 70), trace(pipe([1, 0]), 70)[1][-1]
     middle, state = values(pipe([1, 4]), 500, state=state), trace(pipe([1, 4]), 500, state=state)[1][-1]
     with hr.Loader(pipe([1, 1], "all"), output="numpy", workers=0) as loader:
@@ -371,22 +391,101 @@ def test_the_weights_may_change_at_a_resume(after):
         assert own == values(endless(start), len(own))
 
 
+class Packer:
+    def __init__(self):
+        self.held = []
+
+    async def __call__(self, items):
+        async for item in items:
+            self.held.append(item)
+            if len(self.held) == 3:
+                row, self.held = self.held, []
+                yield row
+
+    def state_dict(self):
+        return {"held": self.held}
+
+    def load_state_dict(self, state):
+        self.held = state["held"]
+
+
+async def after_a_while(item):
+    await asyncio.sleep(0.001 * (item % 7 == 0))
+    return [item, item]
+
+
+def counting(weights, length):
+    return hr.mix([hr.Pipeline(range(at, at + length)) for at in (0, 10**6)], weights, until="all")
+
+
+REPLAYING = {  # With the number of times that each gives an item.
+    "stage": (lambda pipe: pipe.stage(pairs), 1),
+    "stage with state": (lambda pipe: pipe.stage(Packer()).batch(2), 1),
+    "buffer": (lambda pipe: pipe.shuffle(4), 1),
+    "flat_map": (lambda pipe: pipe.filter(np.isfinite).flat_map(lambda item: [item] * 3), 3),
+    "unordered": (lambda pipe: pipe.flat_map(after_a_while, concurrency=4, ordered=False), 2),
+    "chain": (lambda pipe: pipe.shuffle(3).stage(Packer()).shuffle(2).flat_map(list).stage(passed_on), 1),
+    "nested": (lambda pipe: hr.zip([hr.mix([pipe.stage(Packer())], [1])]).stage(passed_on), 1),
+}
+
+
+@pytest.mark.parametrize("name", REPLAYING)
+def test_the_weights_may_change_under_steps_that_make_items_again(name):
+    (after, copies), seen, state = REPLAYING[name], [], None
+    for weights, count in [([1, 0], 7), ([1, 1], 0), ([1, 3], 1), ([0, 1], 40), ([0, 1], 2), ([1, 0], 50)]:
+        items, states = trace(after(counting(weights, 450)), count, state=state)
+        seen, state = seen + [item[0] for item in items], states[-1]
+        if count >= 40:
+            assert set(np.ravel(seen[-5:]) // 10**6) == {weights[1]}
+    assert state["version"] == 2  # The first release would replay with the last weights alone.
+    rest = values(after(counting([2, 1], 450)), state=state)
+    every = np.concatenate([np.ravel(item) for item in seen + rest])
+    assert sorted(every) == sorted([*range(450), *range(10**6, 10**6 + 450)] * copies)
+
+
+@pytest.mark.parametrize("after", [lambda pipe: pipe.repeat(2).stage(pairs), lambda pipe: pipe.shuffle(4)])
+def test_new_weights_resume_after_every_item_and_last_into_the_next_epoch(after):
+    old, new = (after(counting(weights, 6)) for weights in ([1, 3], [3, 1]))
+    before, states = trace(old, epoch=1)
+    for done, state in enumerate(states):
+        rest, later = trace(new, state=state)
+        assert sorted(np.ravel([item[0] for item in before[:done] + rest])) == sorted(np.ravel(values(old)))
+        assert trace(new, state=later[len(rest) // 2])[0] == rest[len(rest) // 2 :]
+    with hr.Loader(new, output="numpy", workers=0) as loader:
+        loader.load_state_dict({"version": 1, "epoch": 1, "run": states[3]})
+        assert [list(loader), list(loader)] == [values(new, state=states[3]), values(new, epoch=2)]
+
+
+def test_ranks_that_share_a_buffers_state_change_weights_at_the_same_draw():
+    def ranks(weights, most, state=None):
+        pipes = (counting(weights, 30).shard(rank, 2).shuffle(4) for rank in range(2))
+        return [trace(pipe, most, state=state) for pipe in pipes]
+
+    first = ranks([1, 5], 9)
+    both = first + ranks([5, 1], None, first[1][1][-1])
+    assert sorted(item[0] for items, _ in both for item in items) == sorted(values(counting([1, 1], 30)))
+
+
 @pytest.mark.parametrize(
-    "after",
+    ("after", "why"),
     [
-        lambda pipe: pipe.stage(pairs),
-        lambda pipe: pipe.shuffle(4),
-        lambda pipe: pipe.flat_map(lambda item: [item] * 3),
-        lambda pipe: pipe.cache(),
-        lambda pipe: pipe.map(abs, on="thread", concurrency=1, ordered=False),
-        lambda pipe: hr.mix([pipe], [1]).stage(pairs),
+        (lambda pipe: pipe.cache(), "cache needs those"),
+        (lambda pipe: pipe.shard(0, 2).stage(pairs), "the ranks are at different places"),
+        (lambda pipe: pipe.shard(0, 2).filter(bool), "the ranks are at different places"),
     ],
 )
-def test_the_weights_cannot_change_under_a_step_that_makes_items_again(after):
+def test_where_the_weights_cannot_change(after, why):
     states, changed = trace(after(hr.mix(corpora(), [1, 2])), 4)[1], after(hr.mix(corpora(), [2, 1]))
     assert values(changed, 9, state=states[0]) == values(changed, 9)
-    with pytest.raises(ValueError, match=r"does not fit: it was saved with the weights \[1.0, 2.0\]"):
+    with pytest.raises(ValueError, match=rf"does not fit: it was saved with the weights \[1.0, 2.0\].*{why}"):
         values(changed, 1, state=states[-1])
+
+
+def test_a_stages_state_of_the_first_release_needs_its_weights():
+    case = RELEASED["then a stage"]
+    with pytest.raises(ValueError, match="does not fit"):
+        pipe = hr.mix(corpora(case["rank"], case["world_size"]), [1, 2], seed=3).stage(pairs)
+        values(pipe, 1, state=case["state"])
 
 
 def test_other_weights_do_not_excuse_another_difference():

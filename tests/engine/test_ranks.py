@@ -5,6 +5,10 @@ import os
 import socket
 import subprocess
 import sys
+import threading
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from importlib.util import find_spec
 from itertools import islice
 
@@ -19,6 +23,7 @@ from test_recipes import as_delivered, interpret, marked, recipes
 
 import headrace as hr
 from headrace import execution
+from headrace.runtime.agreement import Group
 
 SHAPES = list(shapes(0, 2))
 
@@ -166,6 +171,95 @@ def test_under_keep_a_state_fits_all_if_the_ranks_have_equal_shares():
     assert collect(sharded(1, 2, "keep", 6).repeat(2), state=state) == [3, 5]
 
 
+@pytest.mark.parametrize("source", [range(11), lambda: range(11)], ids=["indexed", "stream"])
+@pytest.mark.parametrize(
+    ("then", "fits_all"),
+    [
+        (lambda pipe: pipe.batch(2), True),
+        (lambda pipe: pipe.batch(3), True),
+        (lambda pipe: pipe.map(abs, on="thread").batch(1).batch(2).take(9), True),
+        (lambda pipe: pipe.take(9).batch(2), False),
+        (lambda pipe: pipe.skip(1).batch(3), False),
+    ],
+)
+def test_under_keep_a_shorter_ranks_state_repeats_nothing(source, then, fits_all):
+    pipes = [then(hr.Pipeline(source).shard(rank, 3, last="keep")) for rank in range(3)]
+    ranks = [steps_of(pipe) for pipe in pipes]
+    for saver, steps in enumerate(ranks):
+        for done in range(1, len(steps) + 1):
+            state = state_after(pipes[saver], done)
+            for rank, pipe in enumerate(pipes):
+                if fits_all or saver in (0, rank):
+                    assert steps_of(pipe, state=state) == ranks[rank][done:]
+                else:
+                    with pytest.raises(ValueError, match="each rank's own state"):
+                        steps_of(pipe, state=state)
+
+
+@pytest.mark.parametrize(
+    "pipe",
+    [
+        sharded(1, 2, length=8).filter(lambda n: n % 2 == 0, on="thread"),
+        sharded(2, 3, "keep", 2),
+        sharded(2, 3, "keep", 5).batch(2, last="drop"),
+        hr.Pipeline(lambda: range(2)).shard(2, 3, last="keep"),
+        hr.concat([sharded(2, 3, "keep", 2)] * 2),
+    ],
+)
+def test_an_endless_repeat_does_not_end_on_one_rank(pipe):
+    with pytest.raises(hr.Error, match="a whole epoch gave this rank no item"):
+        collect(pipe.repeat().take(5))
+
+
+def test_an_empty_epoch_ends_a_repeat_where_all_ranks_have_it():
+    assert collect(sharded(0, 3, "drop", 2).repeat()) == []
+    assert collect(hr.Pipeline([0]).filter(bool, on="thread").repeat().shard(0, 2)) == []
+
+
+class CountingStore:
+    """What the ranks use of a torch store, for ranks that are threads."""
+
+    timeout = timedelta(seconds=60)
+
+    def __init__(self):
+        self.values, self.readers, self.lock = {}, defaultdict(set), threading.Lock()
+
+    def set(self, key, value):
+        self.values[key] = value.encode()
+
+    def add(self, key, amount):
+        with self.lock:
+            self.values[key] = self.values.get(key, 0) + amount
+            return self.values[key]
+
+    def check(self, keys):
+        return all(key in self.values for key in keys)
+
+    def multi_get(self, keys):
+        for key in keys:
+            self.readers[key].add(threading.get_ident())
+        return [self.values[key] for key in keys]
+
+    def delete_key(self, key):
+        self.values.pop(key, None)
+
+
+def test_under_drop_the_stores_work_is_linear_in_the_ranks(monkeypatch):
+    size, store, local = 12, CountingStore(), threading.local()
+    monkeypatch.setattr("headrace.ops.ranks.default_group", lambda: Group(store, local.rank, size))
+    monkeypatch.setattr("headrace.runtime.agreement.numbered", lambda name: name)
+
+    def steps(rank):
+        local.rank = rank
+        return len(collect(sharded(rank, size, "drop", 600).filter(lambda n: n % 60 != 7, on="thread")))
+
+    with ThreadPoolExecutor(size) as threads:
+        assert list(threads.map(steps, range(size))) == [40] * size
+    # Rank 0 reads the others' keys and they read its key. The last to leave reads all of them.
+    assert sum(map(len, store.readers.values())) <= 3 * size
+    assert store.values == {}
+
+
 def saved_under_pad(recipe, cursor, length=31):
     """As the first release wrote it."""
     return {"version": 1, "seed": 0, "data": f"{length} samples", "recipe": recipe, "cursor": cursor}
@@ -309,6 +403,13 @@ def test_ranks_end_together_under_torchrun(tmp_path, size):
     check_epoch(of("skip, filter"), filter(keep, good))
     check_epoch(of("one-shot"), train)
     check_epoch(of("unordered"), train)
+    spread_out = sorted(value for n in train for value in spread(n))
+    for done in range(len(ranks[0]["unordered, pad"])):
+        check_epoch([resumed[done] for resumed in of("unordered, pad")], spread_out)
+    for resumed in zip(*of("unordered, drop"), strict=True):
+        values = [value for steps in resumed for value in real(steps)]
+        assert len(set(map(len, resumed))) == 1
+        assert 0 < len(values) == len(set(values) & set(spread_out))
     for notes in ranks:
         assert [notes["device"], *notes["cached"]] == [notes["filter, pad"]["steps"]] * 3
     assert all("ranks: pads to the longest" in text for text in of("explain"))
@@ -335,6 +436,9 @@ def test_ranks_end_together_under_torchrun(tmp_path, size):
         assert notes["empty epoch"] is None if rank == size - 1 else "no item" in notes["empty epoch"]
         assert ("ZeroDivisionError" if rank == 1 else "failed, or left this loop") in notes["fails"]
         assert rank == 1 or "rank 1 has not started" in notes["absent"] or "left" in notes["absent"]
+        assert ("ZeroDivisionError" if rank == size - 1 else f"rank {size - 1} failed") in notes[
+            "fails, drop"
+        ]
         assert "is in epoch" in notes["epochs"]
         assert (notes["new keys"], notes["threads"]) == (0, [])
 
@@ -350,6 +454,8 @@ def test_ranks_are_killed_and_resume(tmp_path, size):
         for old, new in zip(before, after, strict=True):
             steps = old[name]["steps"] + new[name]
             assert (len(steps), real(steps)) == (len(old[name]["unbroken"]), real(old[name]["unbroken"]))
+    steps = [old["unordered"]["steps"] + new["unordered"] for old, new in zip(before, after, strict=True)]
+    check_epoch(steps, sorted(value for n in filter(keep, range(61)) for value in spread(n)))
 
 
 @under_torch

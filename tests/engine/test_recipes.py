@@ -278,12 +278,31 @@ def trace(pipe, **options):
     return items, json.loads(json.dumps(states))
 
 
+def unless_starved(test):
+    """An empty epoch of an endless repeat is an error in a mix or on a rank, as `test_ranks.py` checks."""
+
+    @functools.wraps(test)
+    def checked(*args, recipe, **options):
+        try:
+            test(*args, recipe=recipe, **options)
+        except hr.Error as error:
+            if not re.search("a whole epoch.* no item", str(error)):
+                raise
+            kind, length, steps = recipe
+            earlier = steps[: steps.index(("repeat", None))]
+            is_random = any(step[0] in ("shuffle", "jitter") for step in earlier) or options.get("on_error")
+            assert is_random or not interpret(length, marked(kind, earlier))
+
+    return checked
+
+
 def as_delivered(item):
     return item._replace(ids=np.atleast_1d(item.ids).tolist(), mask=np.atleast_1d(item.mask).tolist())
 
 
 @settings(max_examples=300)
 @given(recipe=recipes(random=False), in_pool=st.booleans(), join=st.booleans())
+@unless_starved
 def test_a_recipe_gives_what_the_interpreter_does(pool, recipe, in_pool, join):
     kind, length, steps = recipe
     expected = [as_delivered(item) for item in interpret(length, marked(kind, steps))]
@@ -298,6 +317,7 @@ def test_a_recipe_gives_what_the_interpreter_does(pool, recipe, in_pool, join):
 
 @settings(max_examples=60)
 @given(recipe=recipes(random=False), buffer=st.none() | st.integers(1, 30))
+@unless_starved
 def test_a_shuffle_only_reorders(recipe, buffer):
     kind, _, steps = recipe
     assume(buffer or (folds(marked(kind, steps)) and all(step[0] != "repeat" for step in steps)))
@@ -310,6 +330,7 @@ def test_a_shuffle_only_reorders(recipe, buffer):
 @given(
     recipe=recipes(random=True), on_error=st.sampled_from([None, "skip", "replace"]), done=st.integers(0, 9)
 )
+@unless_starved
 def test_the_least_max_ahead_that_is_allowed_changes_nothing(recipe, on_error, done):
     pipe = build(*recipe, first=on_error and fragile)
     run, least = functools.partial(trace, pipe, workers=0, on_error=on_error or "raise"), 1
@@ -354,6 +375,7 @@ def check_resumes(pipe, pool, **options):
 @pytest.mark.slow
 @settings(max_examples=100)
 @given(recipe=recipes(random=True))
+@unless_starved
 def test_a_run_resumes_after_every_item(pool, recipe):
     check_resumes(build(*recipe), pool)
 
@@ -363,6 +385,7 @@ def test_a_run_resumes_after_every_item(pool, recipe):
 @given(recipe=recipes(random=True), on_error=st.sampled_from(["skip", "replace"]))
 @example(recipe=("range", 5, [("batch", 3, "keep"), ("repeat", 3)]), on_error="replace")
 @example(recipe=("stream", 10, [("jitter", "process")]), on_error="replace")
+@unless_starved
 def test_a_run_with_bad_samples_resumes_after_every_item(pool, recipe, on_error):
     pipe = build(*recipe, first=fragile)
     try:
@@ -378,6 +401,7 @@ def test_a_run_with_bad_samples_resumes_after_every_item(pool, recipe, on_error)
 
 @settings(max_examples=50)
 @given(recipe=recipes(random=False), weight=st.sampled_from([1, 5, 1e-6]), cut=st.integers(0, 100))
+@unless_starved
 def test_a_mix_until_all_end_gives_each_recipe_whole_and_resumes_with_other_weights(recipe, weight, cut):
     kind, length, steps = recipe
     steps = [(*step[:3], "keep") if step[0] == "shard" else step for step in steps]
@@ -405,6 +429,7 @@ async def eventually(fn, value):
     calls=st.lists(st.tuples(st.sampled_from(["map", "filter", "flat_map"]), st.booleans()), max_size=3),
     counts=st.lists(st.integers(0, 6), max_size=4),
 )
+@unless_starved
 def test_unordered_functions_give_each_item_once_across_resumes(recipe, calls, counts):
     kind, length, steps = recipe
     steps = [(*step[:3], "keep") if step[0] == "shard" else step for step in steps]

@@ -141,12 +141,80 @@ def test_a_loader_takes_a_larger_take():
         assert sorted(first + list(loader)) == list(range(9))
 
 
-def test_after_the_first_epoch_a_repeat_keeps_its_count():
-    pipe = hr.Pipeline(range(9)).shuffle()
-    with pipe.repeat(2).open(workers=0, epoch=1) as run:
-        _, state = next(run), run.state_dict()
-    with pytest.raises(ValueError, match=r"saved with repeat\(2\)"):
-        values(pipe.repeat(3), state)
+@pytest.mark.parametrize(
+    "source", [hr.Pipeline(range(9)).shuffle(), hr.Pipeline(lambda: range(9)).shuffle(4)]
+)
+@pytest.mark.parametrize("around", [lambda pipe: pipe, lambda pipe: hr.mix([pipe], [1]).flat_map(range)])
+def test_a_repeat_may_grow_in_any_epoch(source, around):
+    small, large = (around(source.repeat(count)) for count in (2, 3))
+    passes = [collect(around(source), epoch=epoch) for epoch in range(9)]
+    with small.open(workers=0, epoch=1) as run:
+        first, state = list(itertools.islice(run, 5)), run.state_dict()
+    more, state = stop_after(large, 7, state)
+    assert first + more + values(large, state) == passes[2] + passes[3] + passes[4]
+    with hr.Loader(
+        large, output="numpy", workers=0, state={"version": 1, "epoch": 1, "run": state}
+    ) as loader:
+        assert [list(loader), list(loader)] == [values(large, state), passes[6] + passes[7] + passes[8]]
+
+
+async def passed(items):
+    async for item in items:
+        yield item
+
+
+OTHER = hr.Pipeline(range(100, 130))
+AROUND = {
+    "mix": lambda pipe: hr.mix([pipe, OTHER], [1, 1]).batch(2),
+    "mix, stage": lambda pipe: hr.mix([OTHER, pipe], [1, 1]).stage(passed).shuffle(1),
+    "mix, shard": lambda pipe: hr.mix([OTHER, pipe], [1, 1]).shard(0, 1).take(99),
+    "zip": lambda pipe: hr.zip([pipe, OTHER]),
+    "zip of streams": lambda pipe: hr.zip([pipe, OTHER.filter(bool)]),
+    "concat, last": lambda pipe: hr.concat([OTHER.take(3), pipe]).batch(2),
+    "concat, first": lambda pipe: hr.concat([pipe, OTHER.take(3)]),
+    "concat of streams, first": lambda pipe: hr.concat([pipe, OTHER.filter(bool).take(3)]).take(99),
+}
+
+
+@pytest.mark.parametrize("step", ["take", "repeat"])
+@pytest.mark.parametrize("name", AROUND)
+def test_a_count_may_grow_inside_a_combination(name, step):
+    source = hr.Pipeline(range(9 if step == "take" else 2)).shuffle()
+    small, large = (AROUND[name](getattr(source, step)(count)) for count in (2, 5))
+    whole = values(small)
+    for count in range(len(whole) + 1):
+        first, state = stop_after(small, count)
+        past_concat = "first" in name and count > len(whole) - 3
+        past_stage = "stage" in name and count == len(whole)  # The buffer had been emptied.
+        if past_concat or past_stage:
+            with pytest.raises(ValueError, match="does not fit"):
+                values(large, state)
+        else:
+            assert np.hstack(first + values(large, state)).tolist() == np.hstack(values(large)).tolist()
+
+
+def test_a_repeated_part_of_a_mix_may_grow():
+    small, large = (hr.mix([OTHER.take(count).repeat()], [1]).shard(0, 1) for count in (3, 5))
+    assert stop_after(large, 6, stop_after(small, 4)[1])[0] == [101, 102, 103, 104, 100, 101]
+
+
+@pytest.mark.parametrize(
+    ("make", "why"),
+    [
+        (lambda n: hr.mix([OTHER.take(n).shuffle()], [1]), "the order of shuffle"),
+        (lambda n: hr.concat([OTHER, OTHER.repeat(n)]).shuffle(), "the order of shuffle"),
+        (lambda n: hr.mix([OTHER.shuffle().repeat(n)], [1]).repeat(), "a later repeat"),
+        (lambda n: hr.zip([OTHER.take(n).repeat(2)]), "zip finds its place"),
+        (lambda n: OTHER.take(n).repeat().flat_map(range), "flat_map finds its place"),
+        (lambda n: hr.mix([OTHER.take(n).repeat()], [1]).shard(0, 2).filter(bool), "different places"),
+        (lambda n: OTHER.take(n).shard(0, 2, last="keep").filter(bool), "different places"),
+        (lambda n: hr.mix([OTHER.take(9 - n)], [1]), "cannot shrink"),
+    ],
+)
+def test_a_count_that_the_place_depends_on_changes_only_between_epochs(make, why):
+    with pytest.raises(ValueError, match=f"does not fit.*{why}"):
+        stop_after(make(5), 1, stop_after(make(3), 2)[1])
+    assert stop_after(make(5), 2, stop_after(make(3), 0)[1]) == stop_after(make(5), 2)
 
 
 def test_data_is_recognised_by_names_and_sizes_wherever_it_lies(tmp_path):
@@ -204,6 +272,7 @@ def test_a_state_that_does_not_fit(saved, other):
         {"cursor": [1.5]},
         {"cursor": [1, 1]},
         {"seed": "0"},
+        {"counts": 3},
     ],
 )
 def test_a_damaged_state(damage):

@@ -62,6 +62,16 @@ def shapes(rank=None, size=None, last="pad"):
     }
 
 
+async def spread_slowly(n):
+    await asyncio.sleep(0.01 * (n % 5 == 0))
+    return spread(n) * keep(n)
+
+
+def unordered(last="pad"):
+    """Its order differs from run to run."""
+    return hr.Pipeline(range(61)).shard(last=last).flat_map(spread_slowly, ordered=False).batch(3)
+
+
 def step_of(batch, mask):
     return [batch.tolist(), mask.tolist()]
 
@@ -117,8 +127,13 @@ def whole_runs(notes):
     notes["skip, filter"] = trace(skipping.filter(keep, on="thread").batch(2), on_error="skip")[0]
     cached = shapes()["filter"].batch(3).cache()
     notes["cached"] = [trace(cached)[0] for _ in range(2)]
-    unordered = hr.Pipeline(range(61)).shard().filter(keep, on="thread", ordered=False)
-    notes["unordered"] = trace(unordered.batch(3), workers=2)[0]
+    on_threads = hr.Pipeline(range(61)).shard().filter(keep, on="thread", ordered=False)
+    notes["unordered"] = trace(on_threads.batch(3), workers=2)[0]
+    for last in ("pad", "drop"):
+        steps, states = trace(unordered(last))
+        notes[f"unordered, {last}"] = [
+            steps[:done] + trace(unordered(last), state=state)[0] for done, state in enumerate(states)
+        ]
     with patch("headrace.memory.devices.open_device", return_value=(device := ThreadDevice())):
         with shapes()["filter"].batch(3).to_device("cuda").open(workers=1) as run:
             on_device = [(batch, run.mask) for batch in run]
@@ -167,6 +182,7 @@ def loaders(notes):
 
 def troubles(notes):
     rank, store = dist.get_rank(), dist.distributed_c10d._get_default_store()
+    size = dist.get_world_size()
     store.set_timeout(timedelta(seconds=TIMEOUT))
 
     async def slow():
@@ -202,6 +218,11 @@ def troubles(notes):
 
     notes["fails"] = failure(lambda: list(hr.Pipeline(range(9)).shard().filter(fails, on="thread").open()))
     dist.barrier()
+    last_fails = (
+        hr.Pipeline(range(9)).shard(last="drop").filter(lambda _: 1 / (rank != size - 1), on="thread")
+    )
+    notes["fails, drop"] = failure(lambda: list(last_fails.open()))
+    dist.barrier()
     notes["epochs"] = failure(lambda: list(shapes()["stage"].open(epoch=rank)))
     dist.barrier()
 
@@ -236,6 +257,8 @@ def killed(notes):
         with loader_of(pipe.batch(3), workers=0) as loader:
             steps = loop(islice(loader, max(len(unbroken) - 1, 0)))
             notes[name] = {"unbroken": unbroken, "steps": steps, "state": loader.state_dict()}
+    with loader_of(unordered(), workers=0) as loader:
+        notes["unordered"] = {"steps": loop(islice(loader, 3)), "state": loader.state_dict()}
     save("killed", notes)
     for _ in loader_of(uneven()):
         in_step()
@@ -248,6 +271,8 @@ def resumed(notes):
     for name, pipe in shapes().items():
         with loader_of(pipe.batch(3), workers=0, state=saved[name]["state"]) as loader:
             notes[name] = loop(loader)
+    with loader_of(unordered(), workers=0, state=saved["unordered"]["state"]) as loader:
+        notes["unordered"] = loop(loader)
 
 
 def dies(notes):

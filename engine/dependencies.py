@@ -1,7 +1,7 @@
 """Finds what the user's code depends on: the globals that it reads, and the objects that it holds.
 
-The result decides what is sent to workers, which generators are seeded, and whether anything has changed
-between two epochs.
+The result decides what is sent to workers, which generators are seeded, whether anything has changed
+between two epochs, and whether a disk cache is stale.
 """
 
 import asyncio
@@ -36,6 +36,7 @@ from headrace.formats.source import promises
 from headrace.formats.storage.blocks import BlockCache
 from headrace.memory.region import Bytes, FileMaps, Span, span_of
 from headrace.runtime.chunk import is_tensor
+from headrace.runtime.witness import Witness
 
 Global = tuple[str, str]
 """The name of a module, and a name in it."""
@@ -49,7 +50,14 @@ _MANY_OBJECTS, _SAMPLE_SIZE = 10_000, 64
 _MAX_CALLS = 128  # A larger `lru_cache` probably holds samples, which a worker can make again.
 _CONTAINERS = (list, tuple, set, frozenset, deque, dict)
 # These refer to much of the process, and to nothing that affects a sample.
-_NOT_FOLLOWED = (logging.Filterer, threading.Thread, asyncio.AbstractEventLoop, types.FrameType, Waits)
+_NOT_FOLLOWED = (
+    logging.Filterer,
+    threading.Thread,
+    asyncio.AbstractEventLoop,
+    types.FrameType,
+    Waits,
+    Witness,
+)
 _FILE_CACHES = (FileAccess, Index, BlockCache)  # Our caches inside a user's source, which grow as it reads.
 _OWN_RUNS = frozenset({"headrace.pipeline", "headrace.loader", "headrace.run"})
 _REFLECTION = frozenset({"globals", "eval", "exec", "vars", "dir", "getattr"})
@@ -91,6 +99,17 @@ def is_users_file(module: str, path: str) -> bool:
     if folders := [at for at, part in enumerate(parts) if part in _PACKAGE_FOLDERS]:
         return package in _installed_from_folders(os.sep.join(parts[: folders[-1] + 1]))
     return not path.startswith(_LIBRARY_FOLDERS)
+
+
+def package_at(path: str) -> str | None:
+    """The top-level package that a file belongs to, if the file is a library's or Python's own."""
+    parts = path.split(os.sep)
+    if folders := [at for at, part in enumerate(parts[:-1]) if part in _PACKAGE_FOLDERS]:
+        return parts[folders[-1] + 1].partition(".")[0]
+    for folder in _LIBRARY_FOLDERS:
+        if path.startswith(folder):
+            return path.removeprefix(folder).partition(os.sep)[0].partition(".")[0]
+    return None
 
 
 @functools.cache
@@ -204,6 +223,10 @@ class Dependencies:
         self.mentions: dict[str, None] = {}
         """Every global and attribute that the code names."""
         self.kinds: set[type] = set()
+        self.modules: set[str] = set()
+        """The modules that the code holds, and those of the functions and classes from libraries."""
+        self.imports: set[str] = set()
+        """The modules that the user's functions import in their bodies, whether or not they are loaded."""
         self.generators: list[Any] = []
         """The random generators that are held, other than the global ones."""
         self.namespaces: list[Mapping[str, Any]] = []
@@ -256,11 +279,14 @@ class Dependencies:
             return ()
         if issubclass(kind, types.ModuleType):
             self._modules += [(module, set()) for module in values]
+            self.modules.update(str(namespace_of(module).get("__name__")) for module in values)
             return ()
         if kind is types.FunctionType:
             return list(chain.from_iterable(map(self._function_parts, values)))
         if issubclass(kind, type):
             return list(chain.from_iterable(map(self._class_parts, values)))
+        if kind is types.BuiltinFunctionType:
+            self.modules.update(str(function.__module__) for function in values)
         if is_generator(kind):
             self.generators += values
             return ()
@@ -296,6 +322,7 @@ class Dependencies:
     def _class_parts(self, kind: type) -> Iterator[Any]:
         yield from kind.__bases__
         if not is_users_class(kind):
+            self.modules.add(str(kind.__module__))
             ours = str(kind.__module__).startswith("headrace.")
             for name, member in () if ours else list(vars(kind).items()):
                 # A library's class may hold one generator for all its objects, as MONAI's transforms do.
@@ -317,6 +344,7 @@ class Dependencies:
     def _function_parts(self, function: types.FunctionType) -> Iterator[Any]:
         yield from (*(function.__closure__ or ()), vars(function))
         if (home := home_of(function)) is not None and not is_users(home):
+            self.modules.add(home.__name__)
             return
         names, read = names_in(function.__code__), globals_read(function)
         self.mentions |= dict.fromkeys(names.every)
@@ -334,6 +362,7 @@ class Dependencies:
         for name in imports:
             with suppress(ImportError):
                 name = importlib.util.resolve_name(name, function.__globals__.get("__package__"))
+            self.imports.add(name)
             if name.partition(".")[0] == "torch" and "torch" in sys.modules:
                 self.libraries["torch"] = None  # A worker must import it before the call, to seed it.
             while name:

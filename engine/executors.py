@@ -15,8 +15,8 @@ from headrace.runtime.graph import Stage
 from headrace.runtime.step import Executor, Step
 from headrace.runtime.tuning import Autoscaler, Resizable
 from headrace.stages.lister import Pull, is_asynchronous, is_pipeline
+from headrace.workers.audit import OpenedFiles
 from headrace.workers.local import Inline, OnLoop, Threads
-from headrace.workers.overlay import OpenedFiles
 from headrace.workers.process import Pool, ProcessProgram
 from headrace.workers.ray import RayProgram
 from headrace.workers.snapshot import Snapshot

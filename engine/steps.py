@@ -20,6 +20,7 @@ from headrace.formats.errors import Error
 from headrace.runtime.chunk import Chunk, all_immutable, detached, keys_of, kinds_of, size_of
 from headrace.runtime.failure import Failure
 from headrace.runtime.step import LAP, NO_ROW, ROW, STOP, Calls, Job, Step, Stopped
+from headrace.runtime.witness import note_draw, witnessed
 from headrace.transforms.fields import AllocateColumn
 from headrace.transforms.random import derive
 from headrace.workers.seeding import Seeder, reseeder
@@ -115,6 +116,8 @@ class Call(Step):
         if not (seed or self._rng or chunk.failed):
             return fn
         keys, reseed = self._keys(chunk), reseeder() if self._rng else None
+        if reseed:
+            note_draw()
 
         def call(item: Any) -> Any:
             if type(item) is Failure:
@@ -199,6 +202,7 @@ class Call(Step):
             result = self._kept(await (self._seeder.seeding(outcome, keys[row]) if held else outcome))
             if reseed:
                 idle.append(reseed)
+                note_draw()
             return result
 
         async def retrying(row: int) -> Any:
@@ -234,7 +238,11 @@ class Call(Step):
                 results[row] = None
             return self._finish(part, [inputs[row] for row in rows], job, made, Failure in map(type, made), 1)
 
-        return Calls(len(inputs), make, finish)
+        async def make_witnessed(row: int) -> bool:
+            with witnessed(self.witnesses):
+                return await make(row)
+
+        return Calls(len(inputs), make_witnessed if self.witnesses else make, finish)
 
 
 def _backoff_seconds(tried: int) -> float:

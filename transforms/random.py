@@ -5,11 +5,16 @@ Saved run states rely on these exact values. Changing one changes every seed's b
 
 import functools
 import zlib
+from collections.abc import Callable
+from contextvars import ContextVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Keys = NDArray[np.uint64]
+
+on_draw: ContextVar[Callable[[], None]] = ContextVar("on_draw", default=lambda: None)
+"""Called whenever a transform draws. A disk cache learns from it that its samples depend on the seed."""
 
 # NumPy takes a 0-D array in half the time of a scalar, and call overhead dominates for small chunks.
 _1, _11, _27, _30, _31, _STEP, _FIRST, _SECOND = (
@@ -54,6 +59,7 @@ class Draws:
 
     def uniform(self, count: int) -> NDArray[np.float64]:
         """Numbers in [0, 1), of shape `(count, rows)`. Ask once for all: every call starts the same."""
+        on_draw.get()()
         own, each = _draw_steps(self._salt, count)
         bits = _mix(_mix(self._keys + own) + each) >> _11
         return bits.view(np.int64).astype(np.float64) * 2.0**-53

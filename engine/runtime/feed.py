@@ -26,6 +26,7 @@ from headrace.runtime.graph import Context
 from headrace.runtime.ledger import Window
 from headrace.runtime.stats import Stopwatch
 from headrace.runtime.waiting import call_soon, completion, without_loop
+from headrace.runtime.witness import keeping_witnesses
 
 _CLEANUP_SECONDS = 0.5
 _UNUSED_SECONDS = 0.05  # How often a read that outlives its run checks whether the stream is still in use.
@@ -202,7 +203,7 @@ class Feed(Reader):
                 outcome.set_exception(raisable(error))
 
         # A daemon, because a stream that blocks for ever must not keep the program from ending.
-        thread = threading.Thread(target=read, name="headrace stream", daemon=True)
+        thread = threading.Thread(target=keeping_witnesses(read), name="headrace stream", daemon=True)
         thread.start()
         try:
             await completion(outcome)

@@ -6,6 +6,7 @@ import time
 from abc import ABCMeta, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Hashable, Mapping, MutableSequence, Sequence
 from concurrent.futures import Future
+from contextlib import nullcontext
 from dataclasses import FrozenInstanceError, dataclass, field
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -17,6 +18,7 @@ from headrace.formats.errors import Error
 from headrace.memory.arena import SMALL_BYTES, Slot
 from headrace.runtime.chunk import Chunk, bytes_per_item
 from headrace.runtime.failure import Failure
+from headrace.runtime.witness import Seen, Witnesses, witnessed
 
 # A job's progress: which step and row it is at, and how many runs of rows it has begun. With STOP set,
 # it gives up at the next row.
@@ -126,6 +128,8 @@ class Step(metaclass=_FrozenWhenMade):
     runs_user_code = False
     cached = False
     """Its output is kept by sample, so it draws as in epoch 0, and marks the rows that it would drop."""
+    witnesses = Witnesses()
+    """Those of the disk caches that keep its output by sample."""
     drops_rows = False
     """It may give fewer rows than it gets."""
     light = False
@@ -213,6 +217,8 @@ class Result(NamedTuple):
     rests: Sequence[Rest] = ()
     """The other rows, in order. They must be submitted again."""
     retries: int = 0
+    seen: Seen | None = None
+    """What a worker saw of the steps, if their task has witnesses."""
 
     @property
     def seconds(self) -> float:
@@ -242,7 +248,8 @@ def run_steps(steps: Sequence[Step], chunk: Chunk, job: Job, first_step: int = 0
                 items[row] = Failure(Error(reason), step.name, fatal=chunk.members is not None)
                 chunk = chunk.holding(items)
         given, started = chunk, time.perf_counter()
-        chunk = step(given, job) if len(given) else given
+        with witnessed(step.witnesses) if step.witnesses else nullcontext():
+            chunk = step(given, job) if len(given) else given
         work.append((job.cut or len(given), time.perf_counter() - started))
         if job.cut is not None:
             # Values between two steps may not pickle, so a worker process's rows start again instead.

@@ -11,6 +11,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from headrace.runtime.failure import raisable
+from headrace.runtime.witness import keeping_witnesses
 
 T = TypeVar("T")
 
@@ -44,7 +45,7 @@ async def in_thread(function: Callable[[], T]) -> T:
         except BaseException as error:
             future.set_exception(raisable(error))
 
-    thread = threading.Thread(target=call, name="headrace call", daemon=True)
+    thread = threading.Thread(target=keeping_witnesses(call), name="headrace call", daemon=True)
     thread.start()
     await completion(future)
     thread.join()

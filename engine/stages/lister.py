@@ -207,6 +207,7 @@ class Pull(Step):
                 rest = self._read(reader, *chunk.data[0])
             except Exception as error:
                 rest = Failure(error, self.name)
+            self._seeder.report_draws()
         return chunk.holding([(list(reader.items), rest)])
 
     def _read(self, reader: Reader, lister: int, seed: int, position: int, most: float) -> Any:
@@ -215,6 +216,7 @@ class Pull(Step):
         if paused and paused[:2] == (seed, position):
             iterator, generators = paused[2:]
             generators.restore()
+            self._seeder.watch_draws()
         else:
             del paused  # The old iterator's clean-up may draw, so it must run before the seeding.
             self._seeder.seed(seed)

@@ -10,7 +10,6 @@ import functools
 import inspect
 import io
 import os
-import pickle
 import sys
 import types
 import uuid
@@ -23,18 +22,16 @@ from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from typing import Any, NamedTuple, NoReturn
 
-from headrace.dependencies import file_mark, is_users_file, namespace_of
+from headrace.dependencies import is_users_file, namespace_of
 from headrace.formats.errors import Error
-from headrace.memory.region import anonymous_file
 from headrace.runtime.failure import describe
+from headrace.workers.audit import Address, Recorder
 from headrace.workers.inherited import Settings
 
 Request = tuple[str, ...]
 """Names what the snapshot lacks: ("global", module, name), ("class", token) or ("source", path)."""
 Route = tuple[tuple[bool, Any], ...]
 """The path from a global to a part of it. Each step is (True, key) or (False, attribute name)."""
-Address = tuple[str, os.stat_result]
-"""Where a worker finds the log of `OpenedFiles`."""
 
 
 class ModuleFacts(NamedTuple):
@@ -58,10 +55,7 @@ class Unsent(BaseException):
 
 
 _OPEN = open
-_EVENTS = frozenset({"open", "os.listdir", "os.scandir", "sqlite3.connect"})
 
-_log: int | None = None
-_hooked = False
 _active: "Overlay | None" = None
 _modules: dict[tuple[str, str | None], "_Module"] = {}
 _imports: dict["_Module", dict[str, Any]] = {}  # Each module's globals after this process imported it.
@@ -366,64 +360,3 @@ class _Unavailable:
 
     __getattr__ = __call__ = __bool__ = __enter__ = __exit__ = __iter__ = __next__ = __len__ = _refuse
     __getitem__ = __setitem__ = __contains__ = __str__ = _refuse
-
-
-class OpenedFiles:
-    """A log of the files that workers open while they read ahead, which the program may then rewrite.
-
-    Workers add to the log only while it is not empty, so `start` turns logging on.
-    """
-
-    def __init__(self) -> None:
-        self._file = io.FileIO(number := anonymous_file("opened"), "r+")
-        self.address: Address = f"/proc/{os.getpid()}/fd/{number}", os.fstat(number)
-
-    def start(self) -> None:
-        os.pwrite(self._file.fileno(), pickle.dumps(("", file_mark(""))), 0)
-
-    def have_changed(self) -> bool:
-        """Whether any file has changed since a worker opened it. This also empties the log."""
-        self._file.seek(0)
-        log, entries = io.BytesIO(self._file.readall()), set()
-        self._file.truncate(0)
-        with suppress(EOFError, pickle.UnpicklingError):
-            while True:
-                entries.add(pickle.load(log))
-        return any(file_mark(path) != mark for path, mark in entries)
-
-    def close(self) -> None:
-        self._file.close()
-
-
-class Recorder:
-    """A worker's end of `OpenedFiles`. It sees the files that Python opens, but not those of native code."""
-
-    def __init__(self, address: Address | None = None) -> None:
-        self._log: int | None = None
-        if address is not None:
-            with suppress(OSError):
-                found = os.open(address[0], os.O_PATH)
-                weakref.finalize(self, os.close, found)
-                if os.path.samestat(os.fstat(found), address[1]):  # Descriptors get reused.
-                    self._log = os.open(f"/proc/self/fd/{found}", os.O_WRONLY | os.O_APPEND)
-                    weakref.finalize(self, os.close, self._log)
-
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        global _log, _hooked
-        if self._log is not None and os.fstat(self._log).st_size:
-            if not _hooked:  # A hook cannot be removed, so a worker that never reads ahead has none.
-                sys.addaudithook(_audit)
-            _log, _hooked = self._log, True
-        try:
-            yield
-        finally:
-            _log = None
-
-
-def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if event in _EVENTS and (log := _log) is not None and isinstance(arguments[0], str | bytes | os.PathLike):
-        writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-        imports = sys._getframe(1).f_code.co_filename.startswith("<frozen importlib")
-        if not (writes or imports) and os.fstat(log).st_size:
-            os.write(log, pickle.dumps((path := os.fsdecode(arguments[0]), file_mark(path))))

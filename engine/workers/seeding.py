@@ -19,6 +19,7 @@ import numpy as np
 
 from headrace.dependencies import Dependencies, global_generators, is_module
 from headrace.formats.errors import Error
+from headrace.runtime.witness import awaits_draw, note_draw
 from headrace.workers.inherited import worker_number
 
 T = TypeVar("T")
@@ -114,17 +115,26 @@ def _mark(generator: Any) -> Any:
     return _marked_state(generator)[0]
 
 
-def _marked_state(generator: Any) -> tuple[Any, Any]:
-    """A mark and a state. Copying a Mersenne Twister's state is slow, so an equal recent copy is reused."""
+def _twister_words(generator: Any) -> Any:
+    """The state of a Mersenne Twister, read from its memory. Any other generator gives None."""
     if type(generator) is random.Random:
         spare = vars(generator)["gauss_next"]
-        words = ctypes.string_at(id(generator) + object.__basicsize__, _TWISTER_BYTES), spare
-    elif (
+        return ctypes.string_at(id(generator) + object.__basicsize__, _TWISTER_BYTES), spare
+    if (
         type(generator) is np.random.RandomState
         and type(bits := generator._bit_generator) is np.random.MT19937
     ):
-        words = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES), None
-    else:
+        return ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES), None
+    return None
+
+
+def _global_marks() -> list[Any]:
+    return [_twister_words(each) or _mark(each) for each in global_generators() if each is not None]
+
+
+def _marked_state(generator: Any) -> tuple[Any, Any]:
+    """A mark and a state. Copying a Mersenne Twister's state is slow, so an equal recent copy is reused."""
+    if (words := _twister_words(generator)) is None:
         state = state_of(generator)
         return state.tobytes() if isinstance(state, np.ndarray) else pickle.dumps(state), state
     if (state := _copies.get((generator, words))) is None:
@@ -204,6 +214,8 @@ class Seeder:
         self._held: list[Any] | None = None
         self._salts: list[int] = []
         self._draws = False  # The code is known to need seeding.
+        self._hides_draws = False
+        self._watched: list[Any] = []  # The marks of the global generators, while a witness waits for a draw.
         self.is_new = True
         """The code has yet to run here, and may import torch or make a generator when it does."""
 
@@ -216,20 +228,32 @@ class Seeder:
 
     def look(self) -> list[Any]:
         found = Dependencies(self._code)
-        self._held, self._draws = (
-            found.generators,
-            self._draws or not _HIDDEN_DRAWS.isdisjoint(found.mentions),
-        )
+        self._held, self._hides_draws = found.generators, not _HIDDEN_DRAWS.isdisjoint(found.mentions)
+        self._draws |= self._hides_draws
         self._salts, self._lazy_slots = _salts(found), _LazySlots(found)
         return self._held
 
     def seed(self, key: int) -> None:
+        self.report_draws()
         _seed_globals(key)
         self.seed_held(key)
+        self.watch_draws()
 
     def seed_held(self, key: int) -> None:
         for generator, salt in zip(self.held, self._salts, strict=False):
             _seed(generator, (key + salt + 1) * _STEP & _MASK)
+            note_draw()
+
+    def watch_draws(self) -> None:
+        if awaits_draw():
+            self._watched = _global_marks()
+
+    def report_draws(self) -> None:
+        """Tell the witnesses if a global generator was drawn from since `watch_draws`."""
+        if marks := self._watched:
+            self._watched = []
+            if self._hides_draws or marks != _global_marks()[: len(marks)]:  # Torch may be new.
+                note_draw()
 
     def saved(self) -> Saved:
         return Saved([*global_generators(), *self.held])
@@ -246,6 +270,7 @@ class Seeder:
                 result = work(seeded)
             moved = seeded or saved.have_moved()
         finally:
+            self.report_draws()
             if moved:
                 saved.restore()
         if (found_more := self._found_more()) and not repeatable:
@@ -258,7 +283,10 @@ class Seeder:
             return result
         self._draws = True
         with self.saved(), no_entropy():
-            return work(True)
+            try:
+                return work(True)
+            finally:
+                self.report_draws()
 
     def _found_more(self) -> bool:
         """Look again for generators that the code made on first use."""

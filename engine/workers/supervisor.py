@@ -41,7 +41,8 @@ from headrace.runtime.step import (
     run_steps,
     with_rest,
 )
-from headrace.workers import wire
+from headrace.runtime.witness import Seen, Witness, witnessed
+from headrace.workers import audit, wire
 from headrace.workers.overlay import Overlay, Setup
 from headrace.workers.snapshot import REMEDY, Snapshot
 from headrace.workers.task import WORKERS_CLOSED, Retry, StageQueue, Task, TaskQueue, lower_priority
@@ -119,6 +120,7 @@ class RemoteTask(Task):
     def __init__(self, chunk: Chunk, slot: Slot, program: Program, stage: int) -> None:
         super().__init__(chunk, slot)
         self.program, self.stage = program, stage
+        self._told = self.witnesses + program.stages[stage][0].witnesses
         self._first_death_at: float | None = None
         self._deaths: Counter[tuple[int, int]] = Counter()
         self._poisoned: dict[tuple[int, int], str] = {}
@@ -131,7 +133,15 @@ class RemoteTask(Task):
             "timed": bool(self.program.timeout),
             "row_by_row": self._first_death_at is not None,
             "poisoned": self._poisoned,
+            "has_witnesses": bool(self._told),
         }
+
+    def report(self, seen: Seen) -> None:
+        """Tell its witnesses what the worker saw. A cache checks its stamps on this machine."""
+        if not self.program.snapshot.local:
+            seen = seen._replace(files={path: it and audit.stamp_of(path) for path, it in seen.files.items()})
+        for witness in self._told:
+            witness.tell(seen)
 
     def record_death(self, lost: WorkerLost, worker_started_at: float) -> None:
         """Raises if the task should not be tried again."""
@@ -282,7 +292,10 @@ class _WorkerThread(threading.Thread):
     def _work(self, task: RemoteTask) -> Result:
         try:
             self._check_open(task.program)
-            return with_rest(self._ready_worker(task.program).run(task.program, task), task.chunk)
+            result = self._ready_worker(task.program).run(task.program, task)
+            if result.seen is not None:
+                task.report(result.seen)
+            return with_rest(result, task.chunk)
         except WorkerLost as lost:
             started_at = self.worker.started_at if self.worker else 0
             self._end_worker()
@@ -391,14 +404,22 @@ class Server(ABC):
         stage: int,
         unpack: Callable[[], Chunk],
         pack: Callable[[Result], Any],
+        has_witnesses: bool,
         **options: Any,
     ) -> Any:
         stages, overlay = self._programs[number]
         with overlay.in_place():
-            result = run_steps(stages[stage], unpack(), Job(owns_globals=True, owns_input=True, **options))
+            run = partial(run_steps, stages[stage], job=Job(owns_globals=True, owns_input=True, **options))
+            result = _with_what_was_seen(run, unpack()) if has_witnesses else run(unpack())
             problem = f"what {name_of(stages[stage])} returned cannot leave {self.name}"
             with _explained(problem, "Return something that pickles, or pass workers=0."):
                 return pack(result)
+
+
+def _with_what_was_seen(run: Callable[[Chunk], Result], chunk: Chunk) -> Result:
+    audit.install()
+    with witnessed([witness := Witness()]):
+        return run(chunk)._replace(seen=witness.take())
 
 
 class StatusFile:

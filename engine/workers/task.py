@@ -14,6 +14,7 @@ from headrace.memory.arena import Slot
 from headrace.runtime.chunk import Chunk
 from headrace.runtime.failure import raisable
 from headrace.runtime.step import Result, not_started
+from headrace.runtime.witness import current, witnessed
 
 WORKERS_CLOSED = "the workers were closed while the run still needed them"
 
@@ -28,12 +29,16 @@ class Task:
     def __init__(self, chunk: Chunk, slot: Slot) -> None:
         self.chunk, self.slot = chunk, slot
         self.future: Future[Result] = Future()
+        self.witnesses = current.get()
 
     def run(self, work: Callable[[Self], Result], caught: type[BaseException] = BaseException) -> None:
         """Set the future, unless `work` raises `Retry`. An error that is not `caught` is also raised."""
         if self.future.running() or self.future.set_running_or_notify_cancel():
             try:
-                result = not_started(self.chunk, self.slot) if self.slot.is_early() else work(self)
+                # Inline work on the caller's loop starts in the context of an earlier task.
+                same = self.witnesses == current.get()
+                with contextlib.nullcontext() if same else witnessed(self.witnesses, alone=True):
+                    result = not_started(self.chunk, self.slot) if self.slot.is_early() else work(self)
             except Retry:
                 pass
             except BaseException as error:

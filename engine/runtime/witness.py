@@ -1,0 +1,115 @@
+"""What the steps before a disk cache are seen to do: the files that they open, and whether they draw.
+
+Code that runs inside `witnessed` reports to its witnesses. `engine/workers/audit.py` reports the files.
+"""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar
+
+from headrace.transforms.random import on_draw
+
+T = TypeVar("T")
+
+
+class Opened(NamedTuple):
+    """A file, as it was when it was opened."""
+
+    stamp: int
+    ctime_ns: int
+
+
+class Seen(NamedTuple):
+    files: dict[str, Opened | None]
+    """A file that the code wrote has None. Such a file is an output, even if the code also reads it."""
+    packages: set[str]
+    """The libraries that were imported."""
+    drew: bool
+
+
+class Witness:
+    """Collects what it is told, from any thread. Each file is kept once."""
+
+    def __init__(self) -> None:
+        self.drew = False
+        self._lock = threading.RLock()  # A finalizer that opens a file may run while it is held.
+        self._files: dict[str, Opened | None] = {}
+        self._packages: set[str] = set()
+        self._known: set[int] = set()  # Hashes, since there may be millions of paths.
+
+    def knows(self, path: str) -> bool:
+        return hash(path) in self._known
+
+    def tell(self, seen: Seen) -> None:
+        with self._lock:
+            for path, opened in seen.files.items():
+                if opened is None or not self.knows(path):
+                    self._known.add(hash(path))
+                    self._files[path] = opened
+            self._packages |= seen.packages
+            self.drew |= seen.drew
+
+    def take(self) -> Seen:
+        """What is new since the last call."""
+        with self._lock:
+            seen, self._files, self._packages = Seen(self._files, self._packages, self.drew), {}, set()
+        return seen
+
+
+class Witnesses(tuple[Witness, ...]):
+    """A step's witnesses. They stay in this process, and a worker sends what it saw with each result."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Witnesses, ()
+
+
+current: ContextVar[tuple[Witness, ...]] = ContextVar("witnesses", default=())
+_busy: Counter[Witness] = Counter()
+_busy_lock = threading.Lock()
+
+
+@contextmanager
+def witnessed(witnesses: Sequence[Witness], *, alone: bool = False) -> Iterator[None]:
+    """Add witnesses for this block and the asyncio tasks that it starts. `alone` sets the others aside."""
+    tokens = current.set((*(() if alone else current.get()), *witnesses)), on_draw.set(note_draw)
+    with _busy_lock:
+        _busy.update(witnesses)
+    try:
+        yield
+    finally:
+        with _busy_lock:
+            _busy.subtract(witnesses)
+            for witness in {witness for witness in witnesses if not _busy[witness]}:
+                del _busy[witness]
+        current.reset(tokens[0])
+        on_draw.reset(tokens[1])
+
+
+def busy() -> tuple[Witness, ...]:
+    """The witnesses of every thread."""
+    return tuple(_busy)
+
+
+def keeping_witnesses(function: Callable[..., T]) -> Callable[..., T]:
+    """`function`, for another thread to call with the witnesses that this one has now."""
+    if not (witnesses := current.get()):
+        return function
+
+    def call(*arguments: Any) -> T:
+        with witnessed(witnesses):
+            return function(*arguments)
+
+    return call
+
+
+def note_draw() -> None:
+    for witness in current.get():
+        witness.drew = True
+
+
+def awaits_draw() -> bool:
+    """Whether any witness has yet to see a draw."""
+    return not all(witness.drew for witness in current.get())

@@ -4,7 +4,7 @@ import io
 import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import compress, islice
 from numbers import Real
 from typing import Any, BinaryIO, NamedTuple, TypeAlias
@@ -236,12 +236,15 @@ class FileAccess:
         """`contents(path).read`, with no file open between calls."""
         if urls.is_url(path):
             return self.contents(path).read
+        return lambda offset, length: self.contents(path).read(offset, length)
 
-        def read(offset: int, length: int) -> bytes:
-            (data,) = self.versions.read_unchanged([(path, offset, length)])
-            return self.contents(path).read(offset, length) if data is None else data
+    def chunk_reader(self, paths: PackedStrings, file: int) -> Callable[[int, int], bytes | Bytes]:
+        """A quicker `reader`, for lengths that are known to fit in the file. It loads Numba."""
+        if self.remote:
+            return self.contents(paths[file]).read
+        from headrace.formats.storage.pread import read_one
 
-        return read
+        return partial(read_one, paths, file, self.versions)
 
     def open(self, path: str) -> BinaryIO:
         """A file object, for libraries that want one."""

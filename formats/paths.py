@@ -159,7 +159,7 @@ class PackedStrings:
     def __len__(self) -> int:
         return len(self._nuls) - 1
 
-    def starts(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
+    def starts(self, ids: int | NDArray[np.int64]) -> NDArray[np.int64]:
         """The offset in `blob` of each string, which ends in a NUL as C expects."""
         return self._nuls[ids] + 1
 

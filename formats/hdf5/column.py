@@ -18,7 +18,7 @@ from headrace.formats.paths import PackedStrings
 from headrace.formats.source import Ids
 from headrace.formats.storage.extents import Extents, groups_of, new_bytes
 
-_Read = Callable[[int, int], bytes]
+_Read = Callable[[int, int], Any]
 
 _BAD_ENTRY = "its size or its place is false"
 
@@ -149,9 +149,8 @@ class Column:
 
     def _decoded(self, layout: Layout, file: int, number: int, rows: slice | Ids) -> NDArray[Any]:
         """Decode the chunks at position `number` along the rows, and return `rows` of them."""
-        first, path, whole = self._firsts.item(file), self._paths[file], layout.tile == layout.row
-        read = self._access.reader(path) if whole else self._access.contents(path).read  # One read, or many.
-        if whole and (tile := self._tile(layout, file, read, first + number)) is not None:
+        first, read = self._firsts.item(file), self._access.chunk_reader(self._paths, file)
+        if layout.tile == layout.row and (tile := self._tile(layout, file, read, first + number)) is not None:
             found = tile[rows]
             return found if len(found) == len(tile) else found.copy()  # A view would keep the whole chunk.
         count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)

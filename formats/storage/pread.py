@@ -12,6 +12,7 @@ import numpy as np
 
 from headrace.formats.columns import Ints
 from headrace.formats.native import call, helper, kernel
+from headrace.formats.paths import PackedStrings
 from headrace.formats.storage.contents import Contents
 from headrace.formats.storage.extents import Bytes, Extents, check_length
 from headrace.formats.storage.versions import Versions, row_of
@@ -28,6 +29,7 @@ _INODE, _SIZE, _CTIME, _MTIME, _STATX_WORDS = 4, 5, 12, 14, 32  # In `struct sta
 _LINKS, _OWNER, _GROUP, _MODE, _DEVICE = 4, 5, 6, 14, 34  # In its units of 32 bits, but 16 for the mode.
 _INT63 = 2**63 - 1
 _NOTHING_PASSED = np.empty((0, 4), np.int64)
+_FIRST_ROW = np.zeros(1, np.int64)
 _thread = threading.local()
 
 
@@ -58,6 +60,16 @@ def read_contents(data: Bytes, starts: Ints, extents: Extents, contents: Content
         extent, start, order = extents[order[0]], starts[order[0]], order[1:]
         record = check_length(extent, contents.read(extent.offset, extent.length))
         data[start : start + len(record)] = np.frombuffer(record, np.uint8)
+
+
+def read_one(paths: PackedStrings, file: int, versions: Versions, offset: int, length: int) -> Bytes:
+    """`read_into` for a single extent, without the NumPy calls that cost more than a short read."""
+    data, name = np.empty(length, np.uint8), paths.starts(file)
+    columns = np.array([[file], [name], [offset], [length], [0]])
+    if not _read(_CALLS, paths.blob, -1, versions.passed(paths), columns, _FIRST_ROW, data, False):
+        files, _, offsets, lengths, starts = columns
+        read_into(data, starts, Extents(paths, files, offsets, lengths), versions)
+    return data
 
 
 def stat_into(table: Ints, names: Bytes, starts: Ints) -> int:

@@ -242,7 +242,7 @@ class FusedParams:
         table, affine = self._table(), self._gain_and_bias(channels)
         table[:, TARGET] = addresses(kernels, images)
         copies = self._filter is None and kernels.READS_IN_PLACE
-        pixels = pixels if copies else pixels.packed()
+        pixels = pixels if kernels.READS_IN_PLACE else pixels.packed()
         radius, antialias = self._filter or (NEAREST, False)
         for rows, sources, pitches in pixels.load(self._regions):
             table[rows, SOURCE], table[rows, PITCH] = sources, pitches
@@ -250,7 +250,9 @@ class FusedParams:
             if copies:
                 kernels.copy(table[rows], pixels.steps, self._mean, factors, planar, pixels.dtype, dtype)
             else:
-                kernels.render(table[rows], factors, radius, antialias, planar, pixels.dtype, dtype)
+                kernels.render(
+                    table[rows], pixels.steps, factors, radius, antialias, planar, pixels.dtype, dtype
+                )
         return images
 
     def _table(self) -> Ints:

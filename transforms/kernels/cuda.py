@@ -12,7 +12,7 @@ from headrace.transforms.kernels.in_place import ArrayInPlace
 from headrace.transforms.kernels.pixels import BOX_LENGTH, SIZE, SOURCE, WINDOW_LENGTH, X_AXIS, Y_AXIS, Floats
 
 TARGET_DTYPES = (np.uint8, np.float16, np.float32)
-READS_IN_PLACE = False  # There is no `copy`, and `moments` needs whole, packed images.
+READS_IN_PLACE = False  # There is no `copy`, the images must be packed, and `moments` needs them whole.
 in_place = ArrayInPlace(xp)
 
 _THREADS, _LANES = 256, 4
@@ -32,7 +32,14 @@ def address(array: Any) -> int:
 
 
 def render(
-    table: Ints, affine: Any, radius: int, antialias: bool, planar: bool, source: Any, target: Any
+    table: Ints,
+    steps: Ints,
+    affine: Any,
+    radius: int,
+    antialias: bool,
+    planar: bool,
+    source: Any,
+    target: Any,
 ) -> None:
     resamples = any((table[:, axis + BOX_LENGTH] != table[:, axis + SIZE]).any() for axis in (Y_AXIS, X_AXIS))
     switches = {"PLANAR": planar, "RESAMPLES": resamples, "RADIUS": radius, "ANTIALIAS": antialias}

@@ -4,7 +4,6 @@
 for all. As in `cpu`, nothing checks a bound and there is no fast-math.
 """
 
-import functools
 import math
 from typing import Any
 
@@ -39,8 +38,10 @@ from headrace.transforms.kernels.tiles import (
     ALIGNMENT,
     MOST_CHANNELS,
     PIXELS,
+    along,
     channels_at,
     copy_tile,
+    fetch,
     is_nontemporal,
 )
 
@@ -49,7 +50,6 @@ NONTEMPORAL = bool(get_host_cpu_features().get("sse4a"))
 much slower on Xeons."""
 
 _BYTES_PER_SUM = 2**16  # The squares of many more could overflow 32 bits.
-_tiling = functools.cache(tiles.Tiling)
 _ZEROS = np.zeros(PIXELS * MOST_CHANNELS, np.float32)
 
 
@@ -59,8 +59,8 @@ def copy(table: Ints, steps: Ints, mean: Any, affine: Any, planar: bool, source:
     `mean` is None, or contiguous float32 planes of the source's size. Planes of one line apply to every line.
     """
     channels = affine.shape[2]
-    pair = (target.itemsize, 0) if planar else (channels * target.itemsize, target.itemsize)
-    kinds = _kind(source, channels, steps.tolist()), _kind(target, channels, [pair])
+    step = target.itemsize if planar else channels * target.itemsize
+    kinds = tiles.kinds_of(source, steps, target, planar, channels)
     means = (0, 0, 0)
     if mean is not None:
         means = mean.ctypes.data, mean.strides[1] if mean.shape[1] > 1 else 0, mean.strides[0]
@@ -68,8 +68,8 @@ def copy(table: Ints, steps: Ints, mean: Any, affine: Any, planar: bool, source:
     group_size = 1 if kinds[0][1] == kinds[1][1] == tiles.PLANES else min(channels, MOST_CHANNELS)
     # Non-temporal stores to several planes at once are slower than plain stores.
     bypass = NONTEMPORAL and target == np.float32 and (group_size == 1 or kinds[1][1] == tiles.PACKED)
-    bypass = bypass and _aligned_pixels(table, pair[0]) * channels * target.itemsize > STREAMED_BYTES
-    tiling = _tiling(group_size, *kinds, mean is not None, bypass)
+    bypass = bypass and _aligned_pixels(table, step) * channels * target.itemsize > STREAMED_BYTES
+    tiling = tiles.tiling_of(group_size, *kinds, mean is not None, bypass)
     _copy(table, steps, means, affine, planar, target.itemsize, _ZEROS, tiling)
 
 
@@ -78,17 +78,6 @@ def moments(table: Ints, steps: Ints, channels: int, dtype: Any) -> Floats:
     sums = np.zeros((2, channels, len(table)))
     (_sum_bytes if dtype == np.uint8 else _sum_floats)(table, steps, sums, _ZEROS.view(dtype))
     return sums.transpose(0, 2, 1)
-
-
-def _kind(dtype: Any, channels: int, steps: list[Any]) -> tuple[Any, str]:
-    """The dtype, and the most contiguous tile layout that all these steps fit."""
-    size = dtype.itemsize
-    if all(across == size for across, _ in steps):
-        return dtype, tiles.PLANES
-    if any(deep != size for _, deep in steps):
-        return dtype, tiles.SCATTERED
-    packed = channels <= MOST_CHANNELS and all(across == channels * size for across, _ in steps)
-    return dtype, tiles.PACKED if packed else tiles.SPACED
 
 
 @helper
@@ -122,18 +111,6 @@ def _ahead(table: Any, image: int) -> Any:
 
 
 @helper
-def _at(place: Any, x: int) -> Any:
-    """Move `x` pixels along. A place is an address, and the bytes to the next pixel and the next channel."""
-    return place[0] + x * place[1], place[1], place[2]
-
-
-@helper
-def _fetch(place: Any, ahead: int, channels: int) -> None:
-    for channel in range(channels):
-        prefetch(place[0] + channel * place[2] + ahead)
-
-
-@helper
 def _copy_line(tiling: Any, source: Any, mean: Any, gain: Any, bias: Any, target: Any, span: Any) -> None:
     """Store the pixels of a line from `x` to `end`, by tiles where they fit."""
     x, end, width, flip, ahead = span
@@ -141,20 +118,20 @@ def _copy_line(tiling: Any, source: Any, mean: Any, gain: Any, bias: Any, target
     while x < end:
         if overlaps:
             x = min(x, end - PIXELS)  # The last tile overlaps the one before.
-        if x + PIXELS > end or (is_nontemporal(tiling) and _at(target, x)[0] % ALIGNMENT):
+        if x + PIXELS > end or (is_nontemporal(tiling) and along(target, x)[0] % ALIGNMENT):
             read = width - 1 - x if flip else x
-            copy_tile(tiling, 0, _at(source, read), _at(mean, read), gain, bias, _at(target, x))
+            copy_tile(tiling, 0, along(source, read), along(mean, read), gain, bias, along(target, x))
             x += 1
         elif flip:
             while x + PIXELS <= end:
                 read = width - PIXELS - x
-                _fetch(_at(source, read), ahead, len(gain))
-                copy_tile(tiling, -1, _at(source, read), _at(mean, read), gain, bias, _at(target, x))
+                fetch(along(source, read), ahead, len(gain))
+                copy_tile(tiling, -1, along(source, read), along(mean, read), gain, bias, along(target, x))
                 x += PIXELS
         else:
             while x + PIXELS <= end:
-                _fetch(_at(source, x), ahead, len(gain))
-                copy_tile(tiling, 1, _at(source, x), _at(mean, x), gain, bias, _at(target, x))
+                fetch(along(source, x), ahead, len(gain))
+                copy_tile(tiling, 1, along(source, x), along(mean, x), gain, bias, along(target, x))
                 x += PIXELS
 
 

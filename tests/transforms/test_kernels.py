@@ -1,4 +1,4 @@
-"""Transforms that do not resample, against plain NumPy, however the images lie in memory."""
+"""The kernels that copy and resample, against plain NumPy, however the images lie in memory."""
 
 import io
 
@@ -122,6 +122,34 @@ def test_intensity_is_that_of_the_window(layout, dtype, channels, first, data):
     deviation = np.maximum(x.std(axis=(1, 2, 3), keepdims=True), x[0].size ** -0.5)
     expected = (x - x.mean(axis=(1, 2, 3), keepdims=True)) / deviation
     assert_allclose(transform(*geometry, T.RandomContrast(1.5, 1.5), T.Standardize()), expected, atol=1e-3)
+
+
+def bilinear(x, axis, size, antialias):
+    """Resize along one axis, adding the float32 terms in order."""
+    x, scale, lines = np.moveaxis(x, axis, 0).astype("f4"), x.shape[axis] / size, []
+    support = max(scale, 1) if antialias else 1
+    for centre in (np.arange(size) + 0.5) * scale:
+        taps = np.arange(max(int(centre - support + 0.5), 0), min(int(centre + support + 0.5), len(x)))
+        weights = np.maximum(1 - abs((taps + 0.5 - centre) / support), 0)
+        weights = (weights / sum(weights)).astype("f4")
+        lines.append(sum(x[tap] * weight for tap, weight in zip(taps, weights, strict=True)))
+    return np.moveaxis(np.array(lines), 0, axis)
+
+
+@cases
+@settings(max_examples=25)
+@given(st.data(), st.tuples(st.integers(1, 9), st.integers(1, 35)), st.booleans())
+def test_a_resize_is_exact(layout, dtype, channels, first, data, size, antialias):
+    images, transform = draw_case(data, layout, dtype, channels, first)
+    resized = bilinear(bilinear(images, 1, size[0], antialias), 2, size[1], antialias)
+    resized = np.rint(resized).astype(dtype) if dtype == "uint8" else resized
+    geometry = draw_geometry(data, resized)
+    steps, expected = [T.Resize(size, antialias=antialias), *geometry], move(resized, geometry)
+    if first:
+        mean = np.arange(channels) + 1.5
+        steps.append(T.Normalize(mean, 3))
+        expected = expected.astype("f4") * np.float32(1 / 3) + (-mean / 3).astype("f4")
+    assert_same_bits(transform(*steps), expected)
 
 
 @cases

@@ -17,19 +17,19 @@ from headrace.formats.detect import IMAGE_TYPES, image_type
 from headrace.formats.errors import FormatError
 from headrace.transforms.raster import TURNS, Raster, by_opencv, check_pixel_limit, from_cmyk, reading, turned
 
-END_OF_JPEG = b"\xff\xd9"
 LONGEST_PNG_SIDE = 1_000_000  # As in libpng.
 
 _ORIENTATION_TAG = 0x0112
 _JPEG_MARKER = re.compile(rb"\xff([^\0\x01\xd0-\xd8\xff])(..)", re.DOTALL)  # A marker and its length.
 _JPEG_FRAMES = {*range(0xC0, 0xD0)} - {0xC4, 0xC8, 0xCC}
-_SEQUENTIAL_JPEG, _PROGRESSIVE_JPEG, _LOSSLESS_JPEG, _START_OF_SCAN = (0xC0, 0xC1), 0xC2, 0xC3, 0xDA
-_START_OF_JPEG = b"\xff\xd8"
-_PADDING = b"\0\xff\r\n "  # What cameras' buffers and uploads leave after the end marker.
-# Some encoders leave a few bytes of padding, or a restart marker, between the pixels and the end marker.
-_PADDED_END = re.compile(rb"(?:[^\xff]|\xff[\0\xd0-\xd7]){0,16}\xff+\xd9")
-# What may follow the pixels in place of the end marker: zeros, zeros and a block's name, or another JPEG.
-_TRAILER = re.compile(rb"\0{8}|\0\0+(?:\Z|\xff\xd9)|\0\0.{0,14}[A-Za-z_]{4}|\xff\xd8", re.DOTALL)
+_LOSSLESS_JPEG, _START_OF_SCAN, _END_OF_JPEG = 0xC3, 0xDA, b"\xff\xd9"
+# What may follow a JPEG's pixels in place of its end marker.
+_TRAILER = re.compile(
+    rb"(?P<padding>(.)\2*+\xff+\xd9)"  # One byte repeated, and then the marker.
+    rb"|\xff*\Z|\0+\Z|\xff\xd8"  # Nothing, zeros, or another JPEG.
+    rb"|\0{8}|\0\0.{0,14}[A-Za-z_]{4}",  # Zeros, and perhaps a block's name, as some phones write.
+    re.DOTALL,
+)
 _ZEROS = re.compile(rb"(?<!\xff)\0\0")  # The zero after 0xFF belongs to the coded pixels.
 _ZEROS_DISTANCE = 64
 _CODESTREAM = re.compile(rb"(?:\A|jp2c(?:.{8})??)(?=\xff\x4f\xff\x51)", re.DOTALL)
@@ -134,7 +134,6 @@ class JpegFrame(NamedTuple):
     width: int
     components: int
     scan: int  # Where the first scan starts.
-    one_scan: bool  # Whether that scan holds all the pixels.
 
 
 def jpeg_frame(file: bytes) -> JpegFrame | None:
@@ -145,63 +144,79 @@ def jpeg_frame(file: bytes) -> JpegFrame | None:
         if marker in _JPEG_FRAMES and not frame and found.end() + 6 <= len(file):
             frame = (marker, *struct.unpack_from(">BHHB", file, found.end()))
         elif marker == _START_OF_SCAN:
-            if not frame:
-                break
-            one_scan = frame[0] in _SEQUENTIAL_JPEG and file.startswith(bytes(frame[-1:]), found.end())
-            return JpegFrame._make((*frame, at, one_scan))
+            return JpegFrame._make((*frame, at)) if frame else None
     return None
 
 
 def _jpeg(file: bytes, mode: str, indices: bool) -> Raster:
     import cv2
 
-    if (frame := jpeg_frame(file)) is None:
-        raise ValueError("its header is not whole")
-    check_pixel_limit(frame.height, frame.width, frame.components)
-    if frame.marker & 4 or frame.components not in (1, 3, 4):
-        raise NotImplementedError("it is hierarchical, or has neither 1, 3 nor 4 components")
-    file = whole_jpeg(file, frame)
+    from headrace.transforms import libjpeg  # Importing it loads Numba.
+
+    if (frame := _checked_frame(file)).components not in (1, 3, 4):
+        raise NotImplementedError("it has neither 1, 3 nor 4 components")
+    grey = mode == "GRAY" or frame.components == 1  # "GRAY" is the stored luma, as in a region decode.
+    if (pixels := libjpeg.decode(file, "GRAY" if grey else "RGB")) is not None:
+        return Raster(pixels)
+    file = whole_jpeg(file)
     if frame.bits != 8 or frame.marker == _LOSSLESS_JPEG:
         import imagecodecs
 
         return Raster(imagecodecs.jpeg8_decode(file), 2**frame.bits - 1)
-    grey = mode == "GRAY" or frame.components == 1  # "GRAY" is the stored luma, as in a region decode.
     return Raster(by_opencv(file, cv2.IMREAD_GRAYSCALE if grey else cv2.IMREAD_COLOR))
 
 
-def whole_jpeg(file: bytes, frame: JpegFrame) -> bytes:
-    """The JPEG, ready for OpenCV, or an error if it is cut short.
+def _checked_frame(file: bytes) -> JpegFrame:
+    if (frame := jpeg_frame(file)) is None:
+        raise ValueError("its header is not whole")
+    check_pixel_limit(frame.height, frame.width, frame.components)
+    if frame.marker & 4:
+        raise NotImplementedError("it is hierarchical")
+    return frame
 
-    Almost any bytes decode as pixels, so OpenCV would fill a cut image from whatever follows the cut. In a
-    whole file, the pixels end at the end marker, or exactly at a trailer that some phones write in its place.
+
+@reading("JPEG")
+def whole_jpeg(file: bytes) -> bytes:
+    """The JPEG, ready for a decoder that ignores libjpeg's warnings, or an error if it is not whole.
+
+    libjpeg decides, except in one case. Almost any bytes decode as pixels, so a cut file that other data
+    follows gets the same warnings as a whole one with a trailer in place of its end marker. The file is whole
+    if its pixels end exactly where a known trailer starts.
     """
-    is_closed = file.rstrip(_PADDING).endswith(END_OF_JPEG) and file.find(_START_OF_JPEG, frame.scan) < 0
-    if is_closed and file.endswith(END_OF_JPEG):
-        return file
-    from headrace.transforms import libjpeg  # Importing it loads Numba.
+    from headrace.transforms import libjpeg
 
-    if frame.one_scan:  # Some phones write wrong scan parameters, which libjpeg ignores with a warning.
-        file = b"".join([file[: frame.scan - 3], b"\0\x3f\0", memoryview(file)[frame.scan :]])
-
-    def bytes_read(end: int) -> int | None:
-        return libjpeg.bytes_read(file[:end] + END_OF_JPEG)
-
-    def follows_zeros(end: int) -> bool:
-        """Zeros are rare among coded pixels and common in binary data, which could end there by chance."""
-        return frame.one_scan and bool(_ZEROS.search(file, max(end - _ZEROS_DISTANCE, frame.scan), end + 1))
-
-    read = bytes_read(len(file)) if frame.marker in (*_SEQUENTIAL_JPEG, _PROGRESSIVE_JPEG) else None
-    if read is None and file.find(END_OF_JPEG, frame.scan) >= 0:  # libjpeg cannot check this kind of file.
+    scan = _checked_frame(file).scan
+    if (read := libjpeg.unmarked_end(file)) is None:
         return file
-    if read and is_closed:  # A comment or more padding may lie between the pixels and the end marker.
-        return file
-    if read and (marker := _PADDED_END.match(file, read - 2)) and not follows_zeros(marker.end() - 1):
-        return file
-    for end in range(read - libjpeg.READ_AHEAD, read + 1) if read and frame.one_scan else ():
-        is_end = file.startswith(END_OF_JPEG, end) or (_TRAILER.match(file, end) and not follows_zeros(end))
-        if is_end and bytes_read(end) and not bytes_read(end - 1):
-            return file[:end] + END_OF_JPEG
-    raise FormatError("the JPEG is cut short or damaged: it has no end marker where its pixels end")
+    for end in range(max(read - libjpeg.READ_AHEAD, scan + 1), read + 1):
+        if _starts_trailer(file, end) and _holds_pixels(file[:end]) and not _holds_pixels(file[: end - 1]):
+            return file[:end] + _END_OF_JPEG
+    raise FormatError("the JPEG has no end marker where its pixels end, as if it were cut short or damaged")
+
+
+def _holds_pixels(start: bytes) -> bool:
+    """Whether the start of a JPEG holds all of its pixels."""
+    from headrace.transforms import libjpeg
+
+    with suppress(FormatError):
+        return libjpeg.unmarked_end(start + _END_OF_JPEG) is None
+    return False
+
+
+def _starts_trailer(file: bytes, at: int) -> bool:
+    """Whether a trailer starts here, and is not the rest of something that libjpeg took for pixels."""
+    if not (trailer := _TRAILER.match(file, at)):
+        return False
+    # Zeros are rare among coded pixels and common in binary data, which could end here by chance.
+    nearby = max(at - _ZEROS_DISTANCE, file.rfind(bytes([0xFF, _START_OF_SCAN]), 0, at))
+    if file.startswith(b"\0", at) and not trailer["padding"] and _ZEROS.search(file, nearby, at):
+        return False
+    if file[at - 1 : at] != trailer[0][:1] or file[at - 2 : at] == b"\xff\0":
+        return True
+    # The last byte is like the trailer's first. Flat colour ends in one zero byte, and needs its every bit.
+    # But if only zeros follow, the file is likelier to be a download that stopped.
+    is_lone_zero = file[at - 1] == 0 and file[at - 2] != 0 and any(memoryview(file)[at:])
+    return is_lone_zero and not _holds_pixels(file[: at - 1] + b"\1")
 
 
 def _png_chunks(file: bytes, wanted: Callable[[bytes], bool]) -> list[memoryview]:

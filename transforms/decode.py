@@ -87,15 +87,10 @@ class EncodedPixels:
         self.steps = np.array([[self.channels, 1]])
         self._files, self._mode = files, mode
         self._located = libjpeg.locate(files)
-        self._api = libjpeg.functions()
-        headers = np.zeros((len(files), 3), np.int64)
-        if self._api is not None:
-            headers = libjpeg.read_headers(self._api, self._located)
+        headers = libjpeg.read_headers(self._located)
         self._whole = {}
         for row, (file, (height, width, _)) in enumerate(zip(files, headers.tolist(), strict=True)):
-            # Decoding a region stops at its last line, and would miss a file that is cut below it.
-            complete = height > 0 and file.endswith(codecs.END_OF_JPEG)
-            if complete and not (apply_exif and codecs.is_turned(file)):
+            if height and not (apply_exif and codecs.is_turned(file)):
                 check_pixel_limit(height, width)
             else:
                 plain = None if apply_exif else png.decode_plain(file, mode)
@@ -125,16 +120,9 @@ class EncodedPixels:
             rows = slice(first, last)
             buffer = _buffer(offsets[last] - offsets[first])
             targets = offsets[rows] + (buffer.ctypes.data - offsets[first])
-            if self._api is not None:
-                libjpeg.decode_regions(
-                    self._api,
-                    self._located[rows],
-                    starts[rows],
-                    sizes[rows],
-                    targets,
-                    self._mode,
-                    whole[rows],
-                )
+            libjpeg.decode_regions(
+                self._located[rows], starts[rows], sizes[rows], targets, self._mode, whole[rows]
+            )
             sources = targets - corners[rows]
             for row in np.flatnonzero(whole[rows]).tolist():
                 image = self._decode_whole(first + row)

@@ -1,4 +1,6 @@
-"""Region decoding with libjpeg-turbo. One call handles many images, so the GIL is seldom needed.
+"""Region decoding with libjpeg-turbo, and its verdict on whether a JPEG is whole.
+
+One call handles many images, so the GIL is seldom needed.
 
 libjpeg reports an error by calling a handler that must not return. Each call into libjpeg is therefore made
 under `setjmp`, and the handler calls `longjmp`, as in a C program.
@@ -6,7 +8,8 @@ under `setjmp`, and the handler calls `longjmp`, as in a C program.
 
 import ctypes
 import functools
-from contextlib import suppress
+import importlib
+import re
 from typing import Any
 
 import numpy as np
@@ -17,47 +20,64 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from headrace.formats.columns import Ints
+from headrace.formats.errors import FormatError
 from headrace.formats.native import call, helper, kernel, pointer
 
 _OUTPUTS = {"RGB": (6, 3), "BGR": (8, 3), "GRAY": (1, 1)}  # libjpeg's colour space, and its channels.
 
 _FUNCTIONS = (
-    *("std_error", "CreateDecompress", "destroy_decompress", "mem_src", "read_header"),
-    *("start_decompress", "crop_scanline", "skip_scanlines", "read_scanlines"),
+    *("std_error", "CreateDecompress", "destroy_decompress", "mem_src", "read_header", "start_decompress"),
+    *("crop_scanline", "skip_scanlines", "read_scanlines", "consume_input", "finish_decompress"),
 )
-_STD_ERROR, _CREATE, _DESTROY, _SOURCE, _HEADER, _START, _CROP, _SKIP, _READ, _VERSION, _SIZE = range(11)
-_SYSTEM_LIBRARIES = ("libjpeg.so.8", "libjpeg.so.62")
+_STD_ERROR, _CREATE, _DESTROY, _SOURCE, _HEADER, _START, _CROP, _SKIP, _READ, _CONSUME, _FINISH = range(11)
+_VERSION, _SIZE, _ADOBE_CODE, _EXTRANEOUS_CODE = range(11, 15)
+_LINKED_MODULES = ("PIL._imaging", "imagecodecs._jpeg8")
 
-# The size of `jpeg_decompress_struct` in each version of the ABI. libjpeg refuses any pair but its own.
-_ABIS = ((62, 632), (80, 656))
+# Each version of the ABI, its size of `jpeg_decompress_struct`, and its codes for JWRN_ADOBE_XFORM and
+# JWRN_EXTRANEOUS_DATA. libjpeg refuses any version and size but its own.
+_ABIS = ((62, 632, 114, 116), (80, 656, 116, 119))
 # The offsets of that struct's members, in ints. They are the same in both versions.
-_WIDTH, _HEIGHT, _COMPONENTS, _OUT_COLOUR_SPACE, _PRECISION, _MAX_H_SAMP_FACTOR = 12, 13, 14, 16, 74, 102
-_SOURCE_MANAGER = 5  # The offset of the member `src`, in words. `err` is word 0.
-# A decoder's state is one array of words: that struct, a `jpeg_error_mgr`, a `jmp_buf`, and two ints.
-_ERROR_EXIT, _EMIT_MESSAGE, _JUMP_BUFFER, _COLUMNS, _STATE_WORDS = 96, 97, 128, 255, 256
+_WIDTH, _HEIGHT, _COMPONENTS, _COLOUR_SPACE, _OUT_COLOUR_SPACE, _BUFFERED_IMAGE = 12, 13, 14, 15, 16, 22
+_SCAN_NUMBER, _PRECISION, _MAX_H_SAMP_FACTOR = 43, 74, 102
+_SOURCE_MANAGER, _COEF_BITS, _COMP_INFO = 5, 24, 38  # These offsets are in words. `err` is word 0.
+_MARKER_READER, _DISCARDED_BYTES = -6, 9  # `marker`, in words from the struct's end, and its member, in ints.
+_COMPONENT_WORDS, _QUANT_TABLE = 12, 10  # The size of `jpeg_component_info`, and its member, in words.
+# A decoder's state is one array of words: that struct, a `jpeg_error_mgr`, a `jmp_buf`, and our own values.
+_ERROR_EXIT, _EMIT_MESSAGE, _FORMAT_MESSAGE, _JUMP_BUFFER, _STATE_WORDS = 96, 97, 99, 128, 256
+_API, _FILE, _NO_END_MARKER, _COLUMNS = range(252, 256)
+_MESSAGE_CODE = 2 * _ERROR_EXIT + 10  # In ints. The message's parameters follow it.
+
+# The warnings that need not mean damage, as distances from JWRN_EXTRANEOUS_DATA in libjpeg's list.
+_EXTRANEOUS_DATA, _JFIF_MAJOR, _JPEG_EOF, _NOT_SEQUENTIAL = 0, 3, 4, 6
+_RESTART_LEVEL = 3  # The level of the message that traces a restart marker.
+_STRAY_BYTES = 16  # Some encoders leave a few bytes between coded pixels and the next marker.
+_START_MARKER, _END_MARKER = 0xD8, 0xD9
+_REACHED_END, _SCAN_COMPLETED = 2, 4  # Results of `jpeg_consume_input`.
 
 READ_AHEAD = 18  # libjpeg buffers 64 bits. A file stores 0xFF in two bytes, and a marker may follow.
 
-_LONGEST_LINE_BYTES = 16 << 16  # 65,535 pixels of at most 10 components.
-_FAILED = -1
+_LONGEST_LINE_BYTES = 3 << 16
+_MESSAGE_BYTES = 200  # JMSG_LENGTH_MAX.
+_FAILED, _WHOLE, _SCANS_MISSING, _NOT_STARTED = -1, -2, -3, -4
 _WORD, _INT = ir.IntType(64), ir.IntType(32)
+
+# The checksums of files that libjpeg has found whole, in buckets. Later epochs need not read past a region.
+# Threads share the table without a lock: a lost entry only means that a file is read to its end again.
+_found_whole = np.zeros((1 << 19, 4), np.uint64)
 
 
 @functools.cache
-def functions() -> Ints | None:
-    """The addresses of libjpeg-turbo 3's functions, then its ABI. Pillow's copy comes before the system's."""
-    from PIL import _imaging
-
-    # A symbol that is looked up in Pillow's module is found in the library that the module links to.
-    for path in (_imaging.__file__, *_SYSTEM_LIBRARIES):
-        with suppress(OSError):
-            library = ctypes.CDLL(path)
-            if hasattr(library, "jpeg12_crop_scanline") and ctypes.sizeof(ctypes.c_void_p) == 8:  # From 3.0.
-                found = [ctypes.cast(library[f"jpeg_{name}"], ctypes.c_void_p).value for name in _FUNCTIONS]
-                for abi in _ABIS:
-                    if _abi_matches(api := np.array([*found, *abi]), _new_state()[0]):
-                        return api
-    return None
+def functions() -> Ints:
+    """The addresses of libjpeg-turbo 3's functions, then its ABI."""
+    for module in _LINKED_MODULES:
+        # A symbol that is looked up in a module is found in the library that the module links to.
+        library = ctypes.CDLL(importlib.import_module(module).__file__)
+        if hasattr(library, "jpeg12_crop_scanline") and ctypes.sizeof(ctypes.c_void_p) == 8:  # From 3.0.
+            found = [ctypes.cast(library[f"jpeg_{name}"], ctypes.c_void_p).value for name in _FUNCTIONS]
+            for abi in _ABIS:
+                if _abi_matches(api := np.array([*found, *abi]), _new_state()[0]):
+                    return api
+    raise ImportError("neither Pillow nor imagecodecs is linked to libjpeg-turbo 3. Install their wheels")
 
 
 def _new_state() -> tuple[Any, Any]:
@@ -72,32 +92,57 @@ def locate(files: list[bytes]) -> Ints:
     return np.stack([starts, np.array([len(file) for file in files])], axis=1)
 
 
-def read_headers(api: Ints, files: Ints) -> Ints:
+def read_headers(files: Ints) -> Ints:
     """The height, width and MCU width of each file whose regions can be decoded, and zeros for the others."""
-    _read_headers(api, *_new_state(), files, headers := np.zeros((len(files), 3), np.int64))
+    _read_headers(functions(), *_new_state(), files, headers := np.zeros((len(files), 3), np.int64))
     return headers
 
 
 def decode_regions(
-    api: Ints, files: Ints, starts: Ints, sizes: Ints, targets: Ints, mode: str, failed: NDArray[np.bool_]
+    files: Ints, starts: Ints, sizes: Ints, targets: Ints, mode: str, failed: NDArray[np.bool_]
 ) -> None:
-    """Decode a region of each file that has not yet `failed` to an address. A warning counts as a failure."""
-    lines = np.empty(sizes[:, 0].max(), np.int64)
-    _decode_regions(api, *_new_state(), lines, files, (starts, sizes, targets), _OUTPUTS[mode], failed)
+    """Decode a region of each file that has not yet `failed` to an address. Only a whole file succeeds."""
+    buffers = np.empty(sizes[:, 0].max(), np.int64), np.empty(_LONGEST_LINE_BYTES, np.uint8), _found_whole
+    regions = starts, sizes, targets
+    _decode_regions(functions(), *_new_state(), buffers, files, regions, _OUTPUTS[mode], failed)
 
 
-def bytes_read(file: bytes) -> int | None:
-    """How many bytes libjpeg reads to decode every pixel, or 0 if it warns or fails among the pixels.
+def decode(file: bytes, mode: str) -> NDArray[np.uint8] | None:
+    """All the pixels, or None unless the file is whole and its regions can be decoded."""
+    files = locate([file])
+    sizes = read_headers(files)[:, :2]
+    image, failed = np.empty((*sizes[0], _OUTPUTS[mode][1]), np.uint8), sizes[:, 0] == 0
+    decode_regions(
+        files, np.zeros((1, 2), np.int64), sizes.copy(), np.array([image.ctypes.data]), mode, failed
+    )
+    return None if failed[0] else image
 
-    The count includes up to `READ_AHEAD` bytes after the pixels. It is None if there is no library, or if
-    libjpeg does not take the header for that of an 8-bit image.
+
+def unmarked_end(file: bytes) -> int | None:
+    """Read every scan of a JPEG of any kind. Give None if the end marker follows the last one.
+
+    If something else follows it, give how many bytes libjpeg had read by then, which includes up to
+    `READ_AHEAD` bytes after the pixels. If pixels are missing or corrupt, raise libjpeg's reason.
     """
-    if (api := functions()) is None:
+    state, ints = _new_state()
+    result: int = _read_scans(functions(), state, ints, locate([file])[0])
+    if result == _WHOLE:
         return None
-    line, lines = np.empty(_LONGEST_LINE_BYTES, np.uint8), np.empty(1, np.int64)
-    lines[0] = line.ctypes.data
-    count: int = _bytes_read(api, *_new_state(), lines, locate([file])[0])
-    return None if count == _FAILED else count
+    if result >= 0:
+        return result
+    reason = "some of its scans are missing" if result == _SCANS_MISSING else _last_message(state)
+    if reason.startswith("Insufficient memory"):
+        raise MemoryError(reason)
+    # libjpeg calls a marker unsupported that damage has made, so its wording counts only before the pixels.
+    if result == _NOT_STARTED and re.search("implemented|supported (?!marker)", reason):
+        raise NotImplementedError(reason)
+    raise FormatError(f"the JPEG data is damaged or cut short: {reason}")
+
+
+def _last_message(state: Any) -> str:
+    format_message = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p)(int(state[_FORMAT_MESSAGE]))
+    format_message(state.ctypes.data, text := ctypes.create_string_buffer(_MESSAGE_BYTES))
+    return text.value.decode()
 
 
 def _define(module: Any, name: str, result: Any, arguments: list[Any]) -> tuple[Any, Any]:
@@ -119,8 +164,60 @@ def _jump_buffer(builder: Any, decoder: Any) -> Any:
 
 
 @intrinsic
+def _at(_: Any, address: Any, kind: Any) -> Any:
+    """`address` as a pointer to items of a NumPy type."""
+    result = types.CPointer(kind.instance_type)
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(result))
+
+    return result(types.int64, kind), generate
+
+
+@helper
+def _is_inside_another_jpeg(file: Any, at: int) -> bool:
+    """If a header is cut and another JPEG follows, libjpeg skips that one's start and decodes its pixels."""
+    for index in range(at - 2, 1, -1):
+        if file[index] == 0xFF and file[index + 1] == _END_MARKER:  # The end of a thumbnail.
+            break
+        if file[index] == 0xFF and file[index + 1] == _START_MARKER and file[index + 2] == 0xFF:
+            return True
+    return False
+
+
+def _means_damage(decoder: int, level: int) -> bool:
+    """Whether the message that libjpeg is emitting says that pixels are missing or corrupt."""
+    state, ints = _at(decoder, np.int64), _at(decoder, np.int32)
+    api = _at(state[_API], np.int64)
+    if level == _RESTART_LEVEL:  # libjpeg would add this interval's stray bytes to those of later ones.
+        _at(state[api[_SIZE] // 8 + _MARKER_READER], np.int32)[_DISCARDED_BYTES] = 0
+    if level >= 0 or ints[_MESSAGE_CODE] == api[_ADOBE_CODE]:
+        return False
+    warning = ints[_MESSAGE_CODE] - api[_EXTRANEOUS_CODE]
+    if (
+        warning == _JPEG_EOF
+    ):  # libjpeg goes on as if the end marker were here, and warns again if it is early.
+        state[_NO_END_MARKER] = 1
+        return False
+    if warning != _EXTRANEOUS_DATA:
+        return warning not in (_JFIF_MAJOR, _NOT_SEQUENTIAL)
+    count, marker = ints[_MESSAGE_CODE + 1], ints[_MESSAGE_CODE + 2]
+    at = _at(state[_SOURCE_MANAGER], np.int64)[0]  # `next_input_byte`, which is at the marker.
+    if state[_NO_END_MARKER]:
+        return True
+    if ints[_SCAN_NUMBER] == 0:
+        return bool(_is_inside_another_jpeg(_at(state[_FILE], np.uint8), at - state[_FILE]))
+    # Corrupt data often makes the decoder finish early, and the rest of the coded pixels is then left over.
+    # Zeros are padding. But before the end marker they may fill a cut file, which the caller looks into.
+    stray, zeros = _at(at - count, np.uint8), 0
+    while zeros < count and stray[count - 1 - zeros] == 0:
+        zeros += 1
+    return bool(marker == _END_MARKER if zeros == count else count > _STRAY_BYTES)
+
+
+@intrinsic
 def _handlers(_: Any) -> Any:
-    """The addresses of an `error_exit`, and of an `emit_message` that takes a warning for an error."""
+    """The addresses of an `error_exit`, and of an `emit_message` that calls it if `_means_damage`."""
     result = types.UniTuple(types.int64, 2)
 
     def generate(context: Any, builder: Any, _: Any, __: Any) -> Any:
@@ -130,9 +227,11 @@ def _handlers(_: Any) -> Any:
         body.call(longjmp, [_jump_buffer(body, error_exit.args[0]), _INT(1)])
         body.unreachable()
         emit_message, body = _define(module, "emit_message", void, [_WORD, _INT])
-        decoder, level = emit_message.args
-        with body.if_then(body.icmp_signed("<", level, _INT(0))):
-            body.call(error_exit, [decoder])
+        signature = types.boolean(types.int64, types.int32)
+        compiled = context.compile_subroutine(body, _means_damage, signature, caching=False)
+        _, is_damage = context.call_internal_no_propagate(body, compiled.fndesc, signature, emit_message.args)
+        with body.if_then(is_damage):
+            body.call(error_exit, emit_message.args[:1])
         body.ret_void()
         addresses = [builder.ptrtoint(handler, _WORD) for handler in (error_exit, emit_message)]
         return context.make_tuple(builder, result, addresses)
@@ -166,6 +265,7 @@ def _create(api: Any, state: Any) -> bool:
     decoder = np.int64(state.ctypes.data)
     state[0] = call(api[_STD_ERROR], (decoder + 8 * _ERROR_EXIT,))
     state[_ERROR_EXIT], state[_EMIT_MESSAGE] = _handlers()
+    state[_API] = api.ctypes.data
     return bool(_guarded(api[_CREATE], decoder, api[_VERSION], api[_SIZE]) != _FAILED)
 
 
@@ -173,6 +273,7 @@ def _create(api: Any, state: Any) -> bool:
 def _open(api: Any, state: Any, file: Any) -> bool:
     """Read the header. Call `_close` afterwards, even if this fails."""
     decoder = np.int64(state.ctypes.data)
+    state[_FILE], state[_NO_END_MARKER] = file[0], 0
     return bool(
         _create(api, state)
         and _guarded(api[_SOURCE], decoder, file[0], file[1]) != _FAILED
@@ -201,27 +302,83 @@ def _read_headers(api: Any, state: Any, ints: Any, files: Any, headers: Any) -> 
         _close(api, state)
 
 
+@helper
+def _has_every_scan(state: Any, ints: Any) -> bool:
+    """libjpeg does not warn of a file that ends between two scans."""
+    components, whole = pointer(state[_COMP_INFO], state), True
+    for index in range(ints[_COMPONENTS]):
+        # A component gets its quantization table at its first scan. In a lossless file, none gets one.
+        whole &= (components[index * _COMPONENT_WORDS + _QUANT_TABLE] == 0) == (components[_QUANT_TABLE] == 0)
+    for index in range(64 * ints[_COMPONENTS] if state[_COEF_BITS] else 0):
+        whole &= pointer(state[_COEF_BITS], ints)[index] == 0  # How many low bits are yet to come.
+    return whole
+
+
 @kernel
-def _bytes_read(api: Any, state: Any, ints: Any, lines: Any, file: Any) -> int:
-    decoder, count = np.int64(state.ctypes.data), _FAILED
-    if _open(api, state, file) and ints[_PRECISION] == 8:
-        last = ints[_HEIGHT] - 1
-        good = (
-            _guarded(api[_START], decoder, 0, 0) == 1
-            and _guarded(api[_SKIP], decoder, last, 0) == last
-            and _guarded(api[_READ], decoder, np.int64(lines.ctypes.data), 1) == 1
-        )
-        unread = pointer(state[_SOURCE_MANAGER], state)[1]  # `bytes_in_buffer`.
-        count = file[1] - unread if good else 0
+def _read_scans(api: Any, state: Any, ints: Any, file: Any) -> int:
+    decoder, good = np.int64(state.ctypes.data), _open(api, state, file)
+    ints[_BUFFERED_IMAGE], ints[_OUT_COLOUR_SPACE] = 1, ints[_COLOUR_SPACE]
+    status = _guarded(api[_START], decoder, 0, 0) if good else _FAILED
+    result = _NOT_STARTED if status == _FAILED else _FAILED
+    while status not in (_FAILED, _REACHED_END):
+        status = _guarded(api[_CONSUME], decoder, 0, 0)
+        if status == _SCAN_COMPLETED and _has_every_scan(state, ints):
+            unread = 0 if state[_NO_END_MARKER] else pointer(state[_SOURCE_MANAGER], state)[1]
+            result = file[1] - unread
+        elif status == _REACHED_END and result == _FAILED:
+            result = _SCANS_MISSING
+        elif status == _REACHED_END and not state[_NO_END_MARKER]:
+            result = _WHOLE
     _close(api, state)
-    return count
+    return result
+
+
+@helper
+def _checksum(file: Any) -> Any:
+    """A nonzero 64-bit sum in the manner of XXH3's inner loop, which the compiler vectorises."""
+    words, total, key = _at(file[0], np.uint64), np.uint64(file[1]), np.uint64(0)
+    for index in range(file[1] // 8):
+        key += np.uint64(0x9E3779B97F4A7C15)
+        keyed = words[index] ^ key
+        total += (keyed & np.uint64(0xFFFFFFFF)) * (keyed >> np.uint64(32)) + words[index]
+    for index in range(file[1] & ~7, file[1]):
+        total = (total ^ np.uint64(_at(file[0], np.uint8)[index])) * np.uint64(0x9E3779B97F4A7C15)
+    return total | np.uint64(not total)
+
+
+@helper
+def _is_whole(api: Any, state: Any, ints: Any, buffers: Any, file: Any, lines_left: int) -> bool:
+    """Read on from a region to the end marker. Often libjpeg notices damage only there, far below it."""
+    decoder, (lines, spare_line, found_whole) = np.int64(state.ctypes.data), buffers
+    checksum = _checksum(file)
+    bucket, slot = found_whole[checksum % np.uint64(len(found_whole))], 0
+    while slot < len(bucket) - 1 and bucket[slot] != checksum and bucket[slot] != 0:
+        slot += 1
+    if bucket[slot] == checksum:
+        return True
+    lines[0] = spare_line.ctypes.data
+    # The last line is read, because libjpeg decodes nothing when it is asked to skip to the very end.
+    if lines_left and (
+        _guarded(api[_SKIP], decoder, lines_left - 1, 0) != lines_left - 1
+        or _guarded(api[_READ], decoder, np.int64(lines.ctypes.data), 1) != 1
+    ):
+        return False
+    if (
+        not _has_every_scan(state, ints)
+        or _guarded(api[_FINISH], decoder, 0, 0) != 1
+        or state[_NO_END_MARKER]
+    ):
+        return False
+    bucket[slot] = checksum
+    return True
 
 
 @kernel
 def _decode_regions(
-    api: Any, state: Any, ints: Any, lines: Any, files: Any, regions: Any, output: Any, failed: Any
+    api: Any, state: Any, ints: Any, buffers: Any, files: Any, regions: Any, output: Any, failed: Any
 ) -> None:
     decoder, (starts, sizes, targets), (colour_space, channels) = np.int64(state.ctypes.data), regions, output
+    lines = buffers[0]
     for row in range(len(files)):
         if failed[row]:
             continue
@@ -241,5 +398,7 @@ def _decode_regions(
         while good and done < height:
             count = _guarded(api[_READ], decoder, np.int64(lines.ctypes.data) + 8 * done, height - done)
             good, done = count > 0, done + count
-        failed[row] = not good
+        failed[row] = not (
+            good and _is_whole(api, state, ints, buffers, files[row], ints[_HEIGHT] - top - height)
+        )
         _close(api, state)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
 from headrace.formats.errors import FormatError
+from headrace.transforms.codecs import whole_jpeg
 from headrace.transforms.raster import Raster, by_opencv, check_pixel_limit, from_cmyk, turned
 
 _GREY = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MASK, PHOTOMETRIC.CFA)
@@ -67,6 +68,12 @@ def _check_data(file: bytes, page: Any) -> None:
         raise ValueError("some of its strips or tiles are not listed")
     if any(offset + size > len(file) for offset, size in zip(offsets, sizes, strict=False)):
         raise ValueError("a strip or a tile runs past the end of the file")
+    if page.keyframe.compression == COMPRESSION.JPEG and page.keyframe.jpegheader is None:
+        # tifffile and libtiff ignore libjpeg's warnings.
+        start = page.jpegtables[:-2] if page.jpegtables else b"\xff\xd8"
+        for offset, size in zip(offsets, sizes, strict=False):
+            if offset and size:
+                whole_jpeg(start + file[offset + 2 : offset + size])
 
 
 def _check_chain(file: bytes, layout: Any, offset: int) -> None:
@@ -99,10 +106,10 @@ def _bands_in_pages(file: bytes, tiff: Any, page: Any) -> NDArray[Any] | None:
     _check_chain(file, tiff.tiff, page.offset)
     series = tiff.series[0]
     axes, shape = series.axes, series.shape
-    if axes == "QYX":
+    if axes == "QYX" or (axes == "IYX" and not (page.is_shaped or page.is_imagej)):
         axes = _unnamed_axes(*shape)
-    elif axes == "IYX" and _unnamed_axes(*shape) == "YXC":  # Each page is one line, and not a frame.
-        axes = "YXC"
+    elif "Q" in axes and "C" not in axes and series.size > page.size:
+        raise _unknown_bands(shape)
     if not {*"YXC"} <= {*axes}:
         return None
     height, width = (shape[axes.index(axis)] for axis in "YX")
@@ -123,9 +130,13 @@ def _unnamed_axes(first: int, middle: int, last: int) -> str:
         return "YXC"
     if first != middle == last or first < min(middle, last):
         return "CYX"
-    raise FormatError(
-        f"the TIFF holds an array of shape {first, middle, last}, and does not say which axis is the bands. "
-        "Save it with metadata={'axes': 'YXC'} or 'CYX', or 'TYX' for frames"
+    raise _unknown_bands((first, middle, last))
+
+
+def _unknown_bands(shape: tuple[int, ...]) -> FormatError:
+    return FormatError(
+        f"the TIFF holds an array of shape {shape}, and does not say which axis is the bands. "
+        "Save it with its axes named, as in metadata={'axes': 'YXC'} or 'CYX', or 'TYX' for frames"
     )
 
 

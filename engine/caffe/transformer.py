@@ -37,8 +37,10 @@ def decode_image(file: bytes, mode: Mode) -> NDArray[Any]:
     flags = {"BGR": cv2.IMREAD_COLOR, "GRAY": cv2.IMREAD_GRAYSCALE, None: cv2.IMREAD_UNCHANGED}[mode]
     if not is_jpeg(file):
         flags |= cv2.IMREAD_IGNORE_ORIENTATION
-    elif frame := codecs.jpeg_frame(file):
-        file = codecs.whole_jpeg(file, frame)
+    elif mode and (frame := codecs.jpeg_frame(file)) and frame.bits == 8 and frame.marker in _JPEG_FRAMES:
+        return codecs.decode(file, mode, apply_exif=True)  # It gives the same pixels, and checks in one pass.
+    else:
+        file = codecs.whole_jpeg(file)
     try:
         image = cv2.imdecode(np.frombuffer(file, np.uint8), flags)
     except cv2.error as error:

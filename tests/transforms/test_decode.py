@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import io
 import os
 import re
@@ -18,14 +19,18 @@ from PIL import Image, ImageOps
 import headrace as hr
 from headrace import formats
 from headrace import transforms as T
+from headrace.transforms import libjpeg
 
 SUBSAMPLINGS = ["444", "422", "420", "440", "411"]
+END = b"\xff\xd9"
 
 
-@pytest.fixture(params=["libjpeg", "opencv"])
+@pytest.fixture(params=["PIL._imaging", "imagecodecs._jpeg8"])
 def decoder(request, monkeypatch):
-    if request.param == "opencv":
-        monkeypatch.setattr("headrace.transforms.libjpeg.functions", lambda: None)
+    """The two wheels' copies of libjpeg-turbo have different versions of the ABI."""
+    monkeypatch.setattr(libjpeg, "_LINKED_MODULES", [request.param])
+    monkeypatch.setattr(libjpeg, "functions", functools.cache(libjpeg.functions.__wrapped__))
+    libjpeg._found_whole[:] = 0
 
 
 def files_in(variable, pattern):
@@ -187,11 +192,11 @@ def test_bytes_after_the_end_marker_are_ignored(tail, decoder):
 @pytest.mark.parametrize("progressive", [False, True])
 def test_a_jpeg_cut_anywhere_is_an_error_wherever_the_crop_falls(progressive, decoder):
     file = with_thumbnail(encode(noise(48, 16, 3), quality=20, optimize=True, progressive=progressive))
-    cuts = [file[:length] for length in range(len(file))]
+    cuts = [file[:length] + end for length in range(len(file) - 2) for end in (b"", END)]
     for cut in cuts:
         with pytest.raises(hr.FormatError):
             T.DecodeImage()(cut)
-    pipe = hr.Pipeline([file, cuts[-1], cuts[-2], cuts[-30]]).map(T.DecodeImage(), T.RandomCrop(2)).repeat(15)
+    pipe = hr.Pipeline([file, cuts[-1], cuts[-2], cuts[-59]]).map(T.DecodeImage(), T.RandomCrop(2)).repeat(15)
     with pipe.open(workers=0, on_error="skip") as items:
         assert [items.ids.tolist() for _ in items] == [[0]] * 15
 
@@ -341,11 +346,112 @@ def test_damage_inside_jpegs_leaves_their_neighbours_whole():
         size = slice(at := re.search(rb"\xff[\xc0\xc2]", file).start() + 5, at + 4)
         damaged[size] = list(file[size])  # A huge image would only be slow.
         files += [damaged.tobytes(), file]
-    with hr.Pipeline(files).map(T.DecodeImage(), T.CenterCrop(8)).open(workers=0, on_error="skip") as items:
+    pipe = hr.Pipeline(files).map(T.DecodeImage(), T.CenterCrop(8))
+    with pipe.open(workers=0, on_error="skip", max_errors=None) as items:
         crops = {items.ids.item(): crop for crop in items}
     assert len(files) // 2 < len(crops) < len(files)
     for index in range(1, len(files), 2):
         np.testing.assert_array_equal(crops[index], pillow(files[index])[16:24, 24:32])
+
+
+def kinds_of_jpeg():
+    image = Image.fromarray(cv2.resize(noise(24, 8, 3), (24, 96)))
+    deep = np.asarray(image).astype("u2") << 4
+    return {
+        "baseline": encode(image),
+        "grey": encode(image.convert("L"), optimize=True),
+        "progressive": encode(image, progressive=True),
+        "restarts": encode(image, restart_marker_rows=1),
+        "CMYK": encode(image.convert("CMYK")),
+        "12 bits": imagecodecs.jpeg8_encode(deep, bitspersample=12),
+        "lossless": imagecodecs.jpeg8_encode(np.asarray(image), lossless=True),
+    }
+
+
+KINDS = kinds_of_jpeg()
+
+
+def assert_refused_on_every_path(file):
+    for mode in ("RGB", "GRAY", "UNCHANGED"):
+        with pytest.raises(hr.FormatError, match="cut short"):
+            T.DecodeImage(mode)(file)
+    pipe = hr.Pipeline([KINDS["baseline"], *[file] * 6]).map(T.DecodeImage(), T.RandomCrop(2))
+    with pipe.open(workers=0, on_error="skip") as items:
+        assert [items.ids.tolist() for _ in items] == [[0]]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_damage_that_libjpeg_sees_is_refused_wherever_the_crop_falls(kind, decoder):
+    file = KINDS[kind]
+    T.DecodeImage()(file)  # That the sound file was found whole must not count for its damaged copies.
+    scan = file.rindex(b"\xff\xda") + 16
+    at = (scan + len(file)) // 2
+    for damaged in [
+        file[:at] + END,
+        file[:at] + END + bytes(99),
+        file[:at] + bytes(5000) + END,
+        file[:at] + b"502 Bad Gateway " * 500 + END,
+        file[:scan] + file[at:],
+        file[:at] + file[scan:],
+        file[:at] + b"\xff\xd5" + file[at + 2 :],
+        file[:at] + b"\xff\0" * 8 + file[at + 16 :],
+        file[:30] + encode(noise(96, 24, 3), comment=bytes(99)),
+    ]:
+        assert_refused_on_every_path(damaged)
+
+
+def test_a_jpeg_that_lacks_a_scan_is_refused(decoder):
+    file = KINDS["progressive"]
+    scans = [found.start() for found in re.finditer(rb"\xff\xda", file)]
+    for at in scans[1:]:
+        assert_refused_on_every_path(file[:at] + END)
+    assert_refused_on_every_path(file[: scans[1]] + file[file.index(b"\xff\xc4", scans[1]) :])
+    # A sequential file may have a scan for each component. This one has only the first of three.
+    grey = KINDS["grey"]
+    frame = grey.index(b"\xff\xc0")
+    colour = b"\xff\xc0\0\x11" + grey[frame + 4 : frame + 9] + b"\3\1\x11\0\2\x11\0\3\x11\0"
+    assert_refused_on_every_path(grey[:frame] + colour + grey[frame + 13 :])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_harmless_warnings_do_not_refuse_a_jpeg(kind, decoder):
+    file = KINDS[kind]
+    scan = file.index(b"\xff\xda")
+    for odd in [
+        file[:-2],
+        file[:-1],
+        file[:-2] + b"stray bytes" + END,
+        *(file[:-2] + bytes(count) + END + bytes(count) for count in (1, 9, 17, 30, 500)),
+        file[:-2] + b" " * 500 + END + b"\r\n",
+        file[:scan] + b"stray" * 99 + file[scan:],
+        with_thumbnail(file[:scan] + b"stray" + file[scan:]),
+        file.replace(b"JFIF\0\1", b"JFIF\0\3"),
+        *(re.sub(rb"(?=\xff[\xd0-\xd7])", stray, file) for stray in (b"abc", b"a" * 12, bytes(60))),
+    ]:
+        np.testing.assert_array_equal(T.DecodeImage("UNCHANGED")(odd), T.DecodeImage("UNCHANGED")(file))
+        crops = run([odd, file], T.DecodeImage(), T.CenterCrop(8))
+        np.testing.assert_array_equal(*crops)
+
+
+def test_stray_bytes_of_many_restart_intervals_do_not_add_up(decoder):
+    file = encode(noise(320, 16, 3), restart_marker_rows=1)
+    odd = re.sub(rb"(?=\xff[\xd0-\xd7])", b"ab", file)[:-2] + b"stray bytes" + END
+    np.testing.assert_array_equal(T.DecodeImage()(odd), pillow(file))
+
+
+def test_padding_may_follow_pixels_that_end_in_a_zero_byte():
+    files = [encode(Image.fromarray(noise(16, 16) // scale).convert("RGB")) for scale in range(1, 60)]
+    files = [file for file in files if file[-3] == 0]
+    assert files
+    for file in files:
+        for tail in (TRAILERS["notes"], bytes(99) + END):
+            np.testing.assert_array_equal(T.DecodeImage()(file[:-2] + tail), pillow(file))
+
+
+def test_jpegs_are_refused_without_a_library_that_can_check_them(decoder, monkeypatch):
+    monkeypatch.setattr(libjpeg, "_LINKED_MODULES", ["PIL._imagingmath"])
+    with pytest.raises(ImportError, match="libjpeg-turbo 3"):
+        T.DecodeImage()(KINDS["baseline"])
 
 
 def palette_image(indices, kind, **options):

@@ -71,6 +71,7 @@ PAGES = {
     "one band, first": ((1, 12, 10), (1, 2, 0), {}),
     "a line in each page, with no shape stored": ((12, 10, 5), (0, 1, 2), {"metadata": None}),
     "a square of many bands, with no shape stored": ((9, 9, 30), (0, 1, 2), {"metadata": None}),
+    "a band in each page, with no shape stored": ((5, 12, 10), (1, 2, 0), {"metadata": None}),
     "named axes": ((5, 12, 10), (1, 2, 0), {"metadata": {"axes": "CYX"}}),
     "ImageJ": ((5, 12, 10), (1, 2, 0), {"imagej": True, "metadata": {"axes": "CYX"}}),
     "OME": ((5, 12, 10), (1, 2, 0), {"ome": True, "metadata": {"axes": "CYX"}}),
@@ -93,9 +94,22 @@ def test_an_array_whose_bands_could_be_either_end_is_refused(shape, metadata):
     assert_array_equal(unchanged(tiff(values(shape), metadata={"axes": "YXC"})), values(shape))
 
 
+def test_an_array_of_four_unnamed_axes_is_refused():
+    with pytest.raises(hr.FormatError, match="does not say which axis is the bands"):
+        unchanged(tiff(values((2, 5, 12, 10))))
+
+
+def test_a_damaged_jpeg_inside_a_tiff_is_refused():
+    Image.fromarray(values((40, 36, 3), "u1")).save(by_libtiff := io.BytesIO(), "TIFF", compression="jpeg")
+    for file in (by_libtiff.getvalue(), tiff(values((40, 36, 3), "u1"), compression="jpeg")):
+        at = file.index(b"\xff\xda") + 99
+        with pytest.raises(hr.FormatError, match="damaged or cut short"):
+            unchanged(file[:at] + b"\xff\xd9" + file[at + 2 :])
+
+
 def test_a_stack_gives_its_first_frame():
     stack = values((2, 5, 12, 10))
-    for metadata in (None, {"axes": "TYX"}, {"axes": "ZYX"}):
+    for metadata in ({"axes": "IYX"}, {"axes": "TYX"}, {"axes": "ZYX"}):
         assert_array_equal(unchanged(tiff(stack[0], metadata=metadata)), stack[0, 0, ..., None])
     assert_array_equal(unchanged(tiff(stack[0], volumetric=True, tile=(16, 16))), stack[0, 0, ..., None])
     movie = tiff(stack, imagej=True, metadata={"axes": "TCYX"})

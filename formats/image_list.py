@@ -18,7 +18,7 @@ from headrace.formats.columns import Columns
 from headrace.formats.detect import IMAGE_EXTENSIONS
 from headrace.formats.errors import FormatError
 from headrace.formats.label_table import FLAGS, NUMBERS, Column, LineError, Row, Table, open_text, quoted
-from headrace.formats.paths import PackedStrings, Path, digest, is_hidden, relative_names
+from headrace.formats.paths import PackedStrings, Path, digest, is_hidden, number_of, relative_names
 from headrace.formats.source import Extent, Ids, Source, hold_files, listed_stamps, sampled_sizes
 
 Labels: TypeAlias = NDArray[Any] | PackedStrings | None
@@ -128,12 +128,15 @@ class ImageList(Source):
         return (urls.resolve(self._prefix, name) for name in names)
 
     def _file_stamps(self) -> FileStamps:
-        """The table comes last, for its permissions. Its stamp is 0, as the fingerprint covers its rows."""
-        images = listed_stamps(self, self._paths(self._listing.names))
+        """The table comes last. Its stamp is a hash of its rows, so writing the same ones is no change."""
+        names, labels, label_ids = self._listing
+        values = labels.blob if isinstance(labels, PackedStrings) else labels
+        rows = digest(names.blob, b"" if values is None else values, label_ids)
+        images = listed_stamps(self, self._paths(names))
         table = self._file_access.stamps(PackedStrings([self._file]))
         return images._replace(
             paths=PackedStrings(chain(images.paths, table.paths)),
-            stamps=np.append(images.stamps, 0),
+            stamps=np.append(images.stamps, number_of(rows)),
             modes=np.append(images.modes, table.modes),
             groups=np.append(images.groups, table.groups),
         )

@@ -482,6 +482,15 @@ def test_a_files_stamp_stays_until_it_changes(tmp_path, kind, change):
     assert source._file_stamps().stamps != stamps
 
 
+def test_a_tables_stamp_changes_with_its_labels_alone(tmp_path):
+    def stamp(label):
+        (tmp_path / "list.txt").write_text(f"cat/0000.png {label}\n")
+        return LISTERS["list"](tmp_path)._file_stamps().stamps[-1]
+
+    images(tmp_path, 1)
+    assert stamp(1) == stamp(1) != stamp(2) and stamp("/a/x") != stamp("/b/x")
+
+
 class Backwards(formats.ImageFolder):
     def locate(self, ids):
         return super().locate(len(self) - 1 - ids)

@@ -105,6 +105,7 @@ def names(count):
 
 
 def image_list(folder, count):
+    image_folder(folder, count)
     (folder / "data").write_text("".join(f"{name} 1\n" for name in names(count)))
     return lambda: formats.ImageList(folder / "data")
 
@@ -148,9 +149,8 @@ def index_cost(write, count):
 
 def index_costs():
     print(f"{'For a record':<14}{'first us':>10}{'later us':>10}{'kept B':>10}{'peak B':>10}")
-    quick, slow = (fixed_length, hdf5, tfrecord, text_lines, image_list), (tar, datums, image_folder, files)
-    for write in (*quick, *slow):
-        count = 200_000 if write in quick else 20_000
+    for write in (fixed_length, hdf5, tfrecord, text_lines, tar, datums, image_list, image_folder, files):
+        count = 20_000 if write in (tar, datums) else 200_000
         # The difference between two sizes leaves out what does not grow.
         costs = (index_cost(write, 2 * count) - index_cost(write, count)) / count * [1e6, 1e6, 1, 1]
         print(f"{write.__name__:<14}", *(f"{abs(cost):9.2f}" for cost in costs), flush=True)

@@ -66,7 +66,7 @@ def read_one(paths: PackedStrings, file: int, versions: Versions, offset: int, l
     """`read_into` for a single extent, without the NumPy calls that cost more than a short read."""
     data, name = np.empty(length, np.uint8), paths.starts(file)
     columns = np.array([[file], [name], [offset], [length], [0]])
-    if not _read(_CALLS, paths.blob, -1, versions.passed(paths), columns, _FIRST_ROW, data, False):
+    if not _read(CALLS, paths.blob, -1, versions.passed(paths), columns, _FIRST_ROW, data, False):
         files, _, offsets, lengths, starts = columns
         read_into(data, starts, Extents(paths, files, offsets, lengths), versions)
     return data

@@ -74,7 +74,7 @@ _scratch = threading.local()  # Buffers are reused, because fresh pages add a te
 
 
 class EncodedPixels:
-    """The `Pixels` of image files. Ordinary JPEGs are decoded by region, and all other files whole."""
+    """The `Pixels` of image files. Ordinary JPEGs and PNGs are decoded by region, and others whole."""
 
     dtype: np.dtype[Any] = np.dtype(np.uint8)
 
@@ -88,13 +88,15 @@ class EncodedPixels:
         self._files, self._mode = files, mode
         self._located = libjpeg.locate(files)
         headers = libjpeg.read_headers(self._located)
-        self._whole = {}
+        self._whole: dict[int, Any] = {}
+        self._pngs: dict[int, png.Lines] = {}
         for row, (file, (height, width, _)) in enumerate(zip(files, headers.tolist(), strict=True)):
             if height and not (apply_exif and codecs.is_turned(file)):
                 check_pixel_limit(height, width)
+            elif not apply_exif and (lines := png.inflate(file, mode)):
+                self._pngs[row], headers[row] = lines, (len(lines.data), lines.width, 1)
             else:
-                plain = None if apply_exif else png.decode_plain(file, mode)
-                self._whole[row] = codecs.decode(file, mode, apply_exif) if plain is None else plain
+                self._whole[row] = codecs.decode(file, mode, apply_exif)
                 headers[row] = *self._whole[row].shape[:2], 1
         self.sizes: Ints = headers[:, :2]
         self._mcu_widths = headers[:, 2]
@@ -108,8 +110,10 @@ class EncodedPixels:
         starts, ends = regions()
         starts[:, 1] = np.maximum(starts[:, 1] - _MARGIN, 0) // self._mcu_widths * self._mcu_widths
         ends[:, 1] = np.minimum(ends[:, 1] + _MARGIN, self.sizes[:, 1])
+        whole, is_png = np.zeros((2, len(starts)), bool)
+        is_png[list(self._pngs)] = True
+        starts[is_png] = 0
         sizes = ends - starts
-        whole = np.zeros(len(sizes), bool)
         whole[list(self._whole)] = True
         pitches = sizes[:, 1] * self.channels
         offsets = np.concatenate([[0], np.cumsum(sizes[:, 0] * pitches * ~whole)])
@@ -120,11 +124,17 @@ class EncodedPixels:
             rows = slice(first, last)
             buffer = _buffer(offsets[last] - offsets[first])
             targets = offsets[rows] + (buffer.ctypes.data - offsets[first])
+            undone = whole[rows] | is_png[rows]
             libjpeg.decode_regions(
-                self._located[rows], starts[rows], sizes[rows], targets, self._mode, whole[rows]
+                self._located[rows], starts[rows], sizes[rows], targets, self._mode, undone
             )
             sources = targets - corners[rows]
-            for row in np.flatnonzero(whole[rows]).tolist():
+            for row in np.flatnonzero(undone).tolist():
+                if lines := self._pngs.get(first + row):
+                    lines.unfilter(
+                        sizes[first + row, 0], sizes[first + row, 1], self._mode, int(targets[row])
+                    )
+                    continue
                 image = self._decode_whole(first + row)
                 sources[row], pitches[first + row] = image.ctypes.data, image.shape[1] * self.channels
             yield rows, sources, pitches[rows]

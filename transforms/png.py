@@ -1,7 +1,7 @@
 """A decoder for ordinary colour PNGs. Most of the work is inflating, where ISA-L beats OpenCV's zlib."""
 
 import struct
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from isal import isal_zlib
@@ -30,8 +30,20 @@ _METADATA = {
 _NONE, _SUB, _UP, _AVERAGE, _PAETH = range(5)
 
 
-def decode_plain(file: bytes, mode: str) -> NDArray[np.uint8] | None:
-    """The image, or None for an unusual or damaged file, which OpenCV then decodes or refuses."""
+class Lines(NamedTuple):
+    """A PNG that is inflated and checked. Its filters are undone later, and only as far as a crop needs."""
+
+    data: NDArray[np.uint8]  # A row for each line: the kind of its filter, and then its pixels.
+    width: int
+    channels: int
+
+    def unfilter(self, height: int, width: int, mode: str, target: int) -> None:
+        """Write the top left corner to an address. Each pixel depends on those above it and to its left."""
+        _unfilter(self.data, self.channels, mode == "BGR", height, width, target)
+
+
+def inflate(file: bytes, mode: str) -> Lines | None:
+    """The lines, or None for an unusual or damaged file, which OpenCV then decodes or refuses."""
     if not file.startswith(_START) or file[24:29] not in _CHANNELS or mode not in ("RGB", "BGR"):
         return None
     (width, height), channels = struct.unpack_from(">II", file, 16), _CHANNELS[file[24:29]]
@@ -44,8 +56,8 @@ def decode_plain(file: bytes, mode: str) -> NDArray[np.uint8] | None:
         return None
     if len(lines) != size or not inflater.eof:
         return None
-    image = np.empty((height, width, 3), np.uint8)
-    return image if _unfilter(np.frombuffer(lines, np.uint8), channels, mode == "BGR", image) else None
+    data = np.frombuffer(lines, np.uint8).reshape(height, -1)
+    return Lines(data, width, channels) if data[:, 0].max() <= _PAETH else None
 
 
 def _deflated(file: memoryview) -> bytes:
@@ -75,17 +87,14 @@ def _predict(kind: int, left: int, up: int, corner: int) -> int:
 
 
 @kernel
-def _unfilter(lines: Any, channels: int, swap: bool, image: Any) -> bool:
-    """Undo the PNG filters, or return False for an unknown one. No colour depends on the skipped alpha."""
-    height, width, _ = image.shape
+def _unfilter(lines: Any, channels: int, swap: bool, height: int, width: int, target: int) -> None:
+    """Undo the PNG filters. No colour depends on the skipped alpha."""
     first, last = (2, 0) if swap else (0, 2)
     for y in range(height):
-        line = pointer(np.int64(lines.ctypes.data) + y * (1 + width * channels), image)
-        out = pointer(np.int64(image.ctypes.data) + y * width * 3, image)
-        above = pointer(np.int64(image.ctypes.data) + max(y - 1, 0) * width * 3, image)
+        line = pointer(np.int64(lines.ctypes.data) + y * lines.shape[1], lines)
+        out = pointer(target + y * width * 3, lines)
+        above = pointer(target + max(y - 1, 0) * width * 3, lines)
         kind, up_mask = np.int64(line[0]), np.int64(-min(y, 1))  # The first line has zeros above it.
-        if kind > _PAETH:
-            return False
         red = green = blue = old_red = old_green = old_blue = np.int64(0)
         for x in range(width):
             at, to = 1 + x * channels, 3 * x
@@ -96,4 +105,3 @@ def _unfilter(lines: Any, channels: int, swap: bool, image: Any) -> bool:
             blue = (np.int64(line[at + 2]) + _predict(kind, blue, up_blue, old_blue)) & 255
             out[to + first], out[to + 1], out[to + last] = red, green, blue
             old_red, old_green, old_blue = up_red, up_green, up_blue
-    return True

@@ -45,6 +45,16 @@ def test_every_filter_agrees_with_pillow(filters, width, channels, seed, piece, 
     np.testing.assert_array_equal(T.DecodeImage("BGR")(file), expected[..., ::-1])
 
 
+def test_a_crop_of_the_file_equals_that_crop_of_the_image():
+    Image.new("RGB", (30, 20), "teal").save(jpeg := io.BytesIO(), "JPEG")
+    files = [png([4, 3, 2, 1, 0] * 4, 23, 3), jpeg.getvalue(), png([0, 4, 1, 3, 2] * 5, 17, 4)] * 20
+    crop = T.RandomResizedCrop(8, scale=(0.01, 1))
+    fused = hr.Pipeline(files).map(T.DecodeImage(), crop)
+    unfused = hr.Pipeline([np.asarray(Image.open(io.BytesIO(file)))[..., :3] for file in files]).map(crop)
+    with fused.open(workers=0) as crops, unfused.open(workers=0) as expected:
+        np.testing.assert_array_equal(list(crops), list(expected))
+
+
 def test_a_cut_or_a_changed_byte_never_gives_other_pixels():
     file = png([4, 3, 2, 1, 0], 3, 3)
     expected = cv2.imdecode(np.frombuffer(file, np.uint8), cv2.IMREAD_COLOR)

@@ -4,6 +4,7 @@ import operator
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from headrace.ops.batch import Batch
@@ -14,7 +15,7 @@ from headrace.ops.ranks import as_kept
 from headrace.ops.repeat import AdjustedRepeat, Repeat
 from headrace.ops.shard import Shard
 from headrace.ops.shuffle import Shuffle
-from headrace.ops.slice import Take
+from headrace.ops.slice import Skip, Take
 from headrace.ops.stage import Stage
 from headrace.plan.recipe import Op, OrderOp, Recipe, Start
 from headrace.plan.state import description, shaping_operations
@@ -202,6 +203,7 @@ def _obstacle(site: _Site, state: State) -> str | None:
     """Why the cursor would mean another place if the operation at `site` gave more items."""
     op, before, later, path = site
     before, numbers, folding = before.then(op), list(path), before.folds
+    ended = reach(decode(state, needed=False)).get("ended", ())
     moved = False  # Items before the cursor may differ from those that were delivered.
     for at, each in enumerate(later):
         rest = later[at + 1 :]
@@ -211,22 +213,47 @@ def _obstacle(site: _Site, state: State) -> str | None:
             return f"the order of {each.name} depends on that count"
         if isinstance(each, Repeat) and isinstance(op, Repeat):
             return "the epochs of a later repeat are numbered by that count"
-        checks_itself = isinstance(each, Stage) and "notes" in state
+        if isinstance(each, Stage | Shuffle) and each.describe() in ended:
+            return f"{each.describe()} has begun to give the items that it held at the end"
+        checks_itself = isinstance(each, Stage) and "notes" in state and all(map(seeks, rest))
         if moved and not isinstance(each, Repeat) and (folding or not (seeks(each) or checks_itself)):
             return f"{each.name} finds its place by counting items that would now be others"
         if isinstance(each, Concat) and number < len(each.recipes) - 1:
             if numbers or not _is_within(each, number, rest, state["cursor"]):
                 return f"the concat may have gone on past its pipeline {number}"
-        elif isinstance(each, Shard) and _leaves_ranks_apart([each, *rest]):
-            # A rank that is past a short last round would start its next round where that one ended.
-            replays = any(isinstance(other, Stage | Shuffle) for other in rest)
-            within = folding and not numbers and state["cursor"][0] % each.resolved()[1] == 0
-            if moved or not (replays or within or each.divides(before)):
-                return _APART
+        elif isinstance(each, Shard) and not _keeps_rounds(
+            each, before, rest, state["cursor"][0] if folding and not numbers else None, moved=moved
+        ):
+            return _APART
+        # A short last batch or round would now be whole. Of several stages, only the last checks its place.
+        cut = isinstance(op, Take) or sum(isinstance(other, Stage) for other in rest) > 1
         moved |= isinstance(each, Repeat) or (isinstance(each, Mix) and each.until == "all")
-        moved |= isinstance(op, Take) and isinstance(each, Shard | Batch)  # Their last round is cut short.
+        moved |= cut and isinstance(each, Shard | Batch)
         before = Recipe(each, before.seed) if isinstance(each, Start) else before.then(each)
     return None
+
+
+def _keeps_rounds(
+    shard: Shard, before: Recipe, later: Sequence[Op], first: int | None, *, moved: bool
+) -> bool:
+    """Whether the ranks still share one order if more items come to `shard`.
+
+    A rank that is past a short last round starts its next round where that one ended, so all must be past it
+    or none. `first` is the cursor's first number, if the shard folds into the outermost order.
+    """
+    apart, size = _leaves_ranks_apart([shard, *later]), shard.resolved()[1]
+    if moved and apart:
+        return False
+    slices = [op for op in takewhile(lambda op: op.folds, later) if isinstance(op, Take | Skip)]
+    by_rank = first is not None and bool(slices)  # The number is then a position in this rank's share.
+    if not (apart or by_rank or shard.last == "keep") or shard.divides(before):
+        return True
+    if any(isinstance(op, Stage | Shuffle) for op in later):  # They tell when they are near the end.
+        return True
+    if first is None:
+        return False
+    position = (first + sum(op.count for op in slices if isinstance(op, Skip))) * size if by_rank else first
+    return position <= before.length() // size * size
 
 
 def _is_within(concat: Concat, number: int, later: Sequence[Op], cursor: Sequence[int]) -> bool:

@@ -228,7 +228,7 @@ class _Replay:
 
         def note(number: int) -> Any:
             place = {"from": encode(start.cursor), "seen": start.seen, "place": last.place(ended)}
-            return place | reach(cursors[number - before - 1], ended=ended)
+            return place | reach(cursors[number - before - 1], ended=self._stage.name if ended else None)
 
         needed = itertools.repeat(needs_notes(last.cursor))
         return np.fromiter(map(_Lazy, numbers.tolist(), itertools.repeat(note), needed), object, len(numbers))

@@ -150,6 +150,7 @@ class _Place(Noted):
     length: int = 0
     checksum: int = 0
     ended: bool = False
+    name: str = ""
 
     def place(self) -> list[int]:
         return [self.read, self.length, int(self.ended), *map(number_of, self.cursor)]
@@ -163,7 +164,7 @@ class _Place(Noted):
         numbers = start.read, start.made, start.epoch, start.checksum
         checkpoint = start.state and [*numbers, *start.state, items]
         optional = {"checksum": self.checksum, "checkpoint": checkpoint, "unmasked": self.unmasked}
-        note |= reach(self.cursor, ended=self.ended)
+        note |= reach(self.cursor, ended=self.name if self.ended else None)
         return note | {name: value for name, value in optional.items() if value}
 
 
@@ -347,6 +348,7 @@ class _Call:
             length,
             self._checksum,
             self._ended,
+            self._name,
         )
 
     def _check_arrival(self, place: _Place) -> None:

@@ -6,7 +6,7 @@ some item's cursor refers to it. Code that builds such an array must take the dt
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,24 +45,26 @@ class Reaching(Noted):
         return reach(self.note)
 
 
-def reach(cursor: Iterable[Any], *, ended: bool = False) -> dict[str, Any]:
+def reach(cursor: Iterable[Any], *, ended: str | None = None) -> dict[str, Any]:
     """For the note of a stage that reads its input again on a resume, and has read up to `cursor`.
 
-    Under "reach" it has the epoch and the count of draws of each mix before the stage, so that new weights
-    can start after those draws. If the input has `ended`, they start after that epoch.
+    "reach" has the epoch and the count of draws of each earlier mix, so that new weights can start after
+    those draws. "ended" names the stages that have met the end of their input, so that no more items may come
+    to them. A stage that has met it passes its own name.
     """
-    found: dict[str, list[int]] = {}
-    for entry in cursor:
-        note = entry.saved() if isinstance(entry, Noted) else None
-        for mix, place in note["reach"].items() if _has_reach(note) else ():
-            match place:
-                case [int(epoch), int(draws)]:
-                    found[mix] = max(found.get(mix, []), [epoch, ALL_DRAWS if ended else draws])
-    return {"reach": found} if found else {}
-
-
-def _has_reach(note: Any) -> TypeGuard[dict[str, Any]]:
-    return isinstance(note, dict) and isinstance(note.get("reach"), dict)
+    draws: dict[str, list[int]] = {}
+    names = [ended] if ended else []
+    for note in (entry.saved() for entry in cursor if isinstance(entry, Noted)):
+        match note:
+            case {"ended": list(earlier)}:
+                names += [name for name in earlier if name not in names]
+        match note:
+            case {"reach": dict(mixes)}:
+                for mix, place in mixes.items():
+                    match place:
+                        case [int(epoch), int(count)]:
+                            draws[mix] = max(draws.get(mix, []), [epoch, ALL_DRAWS if ended else count])
+    return {key: value for key, value in [("reach", draws), ("ended", names)] if value}
 
 
 def column(entries: Sequence[Any]) -> NDArray[Any]:

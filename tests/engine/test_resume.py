@@ -193,6 +193,37 @@ def test_a_count_may_grow_inside_a_combination(name, step):
             assert np.hstack(first + values(large, state)).tolist() == np.hstack(values(large)).tolist()
 
 
+@pytest.mark.parametrize("step", ["take", "repeat"])
+@pytest.mark.parametrize(
+    "later",
+    [
+        lambda pipe, rank: pipe.shard(rank, 2, last="keep"),
+        lambda pipe, rank: pipe.shard(rank, 2).take(99),
+        lambda pipe, rank: pipe.shard(rank, 2, last="keep").filter(np.isfinite),
+        lambda pipe, rank: pipe.shuffle(3).stage(passed).take(99 * rank),
+        lambda pipe, rank: pipe.shuffle(3).flat_map(lambda n: [n, -n]).take(99 * rank),
+        lambda pipe, rank: pipe.batch(2).stage(passed).stage(passed).take(99 * rank),
+    ],
+)
+def test_near_its_old_end_a_larger_count_is_exact_or_refused(step, later):
+    source = OTHER if step == "take" else hr.Pipeline(range(1, 2)).map(lambda _, rng: rng.random(), rng=True)
+
+    def real(count, rank, most=None, state=None):
+        with later(getattr(source, step)(count), rank).open(workers=0, state=state) as run:
+            items = [n for item in itertools.islice(run, most) if run.mask.all() for n in np.ravel(item)]
+            return items, run.state_dict()
+
+    whole, outcomes = sorted(real(12, 0)[0] + real(12, 1)[0]), []
+    for done in range(15):
+        starts = [real(7, rank, done) for rank in range(2)]
+        try:
+            rests = [real(12, rank, state=state)[0] for rank, (_, state) in enumerate(starts)]
+            outcomes.append(sorted(starts[0][0] + starts[1][0] + rests[0] + rests[1]) == whole)
+        except ValueError as error:
+            assert "does not fit" in str(error)
+    assert outcomes and all(outcomes)
+
+
 def test_a_repeated_part_of_a_mix_may_grow():
     small, large = (hr.mix([OTHER.take(count).repeat()], [1]).shard(0, 1) for count in (3, 5))
     assert stop_after(large, 6, stop_after(small, 4)[1])[0] == [101, 102, 103, 104, 100, 101]

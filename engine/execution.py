@@ -20,7 +20,6 @@ from headrace.memory.arena import Arena
 from headrace.memory.devices import Transfers
 from headrace.ops.changes import fitted
 from headrace.ops.delivery import device_of
-from headrace.ops.one_shot import check_resume
 from headrace.ops.ranks import agreeing_group, common_name, with_agreement
 from headrace.ops.stage import UserStage
 from headrace.plan import state as states
@@ -34,6 +33,7 @@ from headrace.runtime.epochs import Output, Position
 from headrace.runtime.error_policy import ErrorLog
 from headrace.runtime.graph import Shared, Stage
 from headrace.runtime.ledger import Ledger, Window
+from headrace.runtime.progress import Progress
 from headrace.runtime.stats import Meter, Timeline
 from headrace.stages.lister import Lister, StreamLister, is_one_shot
 from headrace.stages.parser import Parse
@@ -76,8 +76,8 @@ class Runtime:
         """The meters of the run that it follows."""
         self._replaced_earlier = 0
         self.error_log = ErrorLog(options.max_errors)
-        self.ledger = Ledger({}, resumed=options.state is not None)
-        self.saved_heads = states.heads_of(options.state)
+        self.ledger = Ledger({})
+        self.progress = Progress(options.state)
         self.transfers: Transfers | None = None
         self.timeline: Timeline | None = None
         self._agreement: Agreement | None = None
@@ -122,11 +122,7 @@ class Runtime:
             self.plan = compile_recipe(whole, count, options.join, self.transfers)
             for closer in self.plan.closers:
                 resources.callback(closer)
-            self.ledger.windows = _windows(self.plan.all_stages, options.max_ahead)
-            for custody in self.custodies:
-                resources.callback(custody.close, self.ledger)
-            for custody, head in zip(self.custodies, self.saved_heads, strict=False):
-                custody.resume(head)
+            self.ledger = Ledger(_windows(self.plan.all_stages, options.max_ahead))
             for opener in self.plan.openers:
                 opener()
             if options.trace is not None:
@@ -135,9 +131,9 @@ class Runtime:
                     meter.trace = partial(self.timeline.add, f"{number}. {meter.place or 'loop'}")
             if state is not None:
                 cursor = states.cursor_of(state, self.identity, self.plan.cursor_width)
-                if cursor:
-                    check_resume(recipe)
                 self.output.seek(Position(options.epoch, cursor))
+            resources.callback(self.progress.close)
+            self.progress.start(self.ledger, self.plan.all_stages)
 
             self._executors = Executors(self._arena, self.transfers, options.timeout, inline, self.pools)
             resources.callback(self._executors.close)
@@ -161,17 +157,9 @@ class Runtime:
                 self._resources, self.prepared = resources.pop_all(), True
 
     @property
-    def custodies(self) -> list[Custody]:
-        """One for each place where it reads a one-shot stream."""
-        return [window for window in self.ledger.windows.values() if isinstance(window, Custody)]
-
-    @property
     def replaced_workers(self) -> int:
         programs = self._executors.programs if self.prepared else []
         return self._replaced_earlier + sum(program.replaced_workers for program in programs)
-
-    def heads(self) -> list[str]:
-        return [custody.head() for custody in self.custodies]
 
     def generator_loops(self) -> list[asyncio.AbstractEventLoop]:
         """The loops on which earlier runs began to read its async generators."""
@@ -211,6 +199,7 @@ class Runtime:
             self.error_log,
             self._executors.of_streams,
             self.ledger,
+            self.progress,
         )
         self.budget.has_output = self.output.is_ready
 

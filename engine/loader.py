@@ -21,22 +21,20 @@ from headrace.formats.storage.versions import Lock
 from headrace.ops.batch import Batch as BatchOp
 from headrace.ops.batch import ends_in_collate
 from headrace.ops.changes import fitted
-from headrace.ops.one_shot import check_resume
 from headrace.ops.ranks import common_name
 from headrace.pipeline import Pipeline
 from headrace.plan.state import (
     checked_epoch,
     cursor_of,
-    heads_of,
     identity,
     loader_parts,
     loader_state,
-    with_heads,
 )
 from headrace.run import Run, T_co
 from headrace.runtime.agreement import numbered
 from headrace.runtime.chunk import Chunk, is_tensor
 from headrace.runtime.epochs import Position
+from headrace.runtime.progress import Progress, keys_of
 from headrace.runtime.stats import Stats
 from headrace.runtime.waiting import in_thread
 from headrace.source_epochs import SourceEpochs
@@ -183,7 +181,7 @@ class Loader(Generic[T_co]):
         self._source_epochs, self._named = SourceEpochs(self._recipe), epoch > 0
         self._name = numbered(f"loader/{common_name(self._recipe)}")  # The same on every rank.
         self._run: _LoaderRun | None = None
-        self._heads: list[str] = []  # Those of the state that was loaded.
+        self._loaded: tuple[Position, Mapping[str, Any]] | None = None  # A run's state, and its position.
         self._renewing = Lock()
         self._upcoming = Position(epoch)  # Where the next `for` starts.
         # What a state saves. None stands for the position after the run's last item.
@@ -220,7 +218,9 @@ class Loader(Generic[T_co]):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts workers of its own. Models that hold a Loader get copied and pickled."""
-        return vars(self) | {"_run": None, "_generation": 0, "_position": self._here()}
+        here = self._here()
+        loaded = here, {"cursor": list(here.cursor), **self._progress_at(here)}
+        return vars(self) | {"_run": None, "_generation": 0, "_position": here, "_loaded": loaded}
 
     def set_epoch(self, epoch: int) -> None:
         """Set the epoch of the next `for`. A restored position in that epoch is kept."""
@@ -241,8 +241,21 @@ class Loader(Generic[T_co]):
             position = self._upcoming
         elif progress is not None and progress.unused and run is not None:
             position = run.position_before
-        heads = run._runtime.heads() if run is not None and run._runtime.prepared else self._heads
-        return loader_state(position, with_heads(known, heads if position.cursor else []))
+        return loader_state(position, known | self._progress_at(position))
+
+    def _progress_at(self, position: Position) -> dict[str, Any]:
+        """A state's keys about one-shot streams. The next epoch expects each stream to start again."""
+        run = self._run
+        if run is None or not run._runtime.prepared:
+            return keys_of(self._loaded_at(position) or {})
+        if position.epoch != run._runtime.output.request.position.epoch:
+            return {}
+        return run._runtime.progress.saved(before_last=position != self._here())
+
+    def _loaded_at(self, position: Position) -> Mapping[str, Any] | None:
+        """The state that was loaded, if it has this position and is not that of an epoch's start."""
+        at, state = self._loaded or (None, {})
+        return state if at == position and (position.cursor or "progress" in state) else None
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next batch the one that followed when `state` was saved.
@@ -256,9 +269,8 @@ class Loader(Generic[T_co]):
         position = Position(epoch, cursor_of(saved, identity(recipe), len(saved["cursor"])))
         if self._recipe.one_shot and self._run is not None:
             raise Error(_READ_ONCE)
-        if position.cursor:
-            check_resume(recipe)
-        self._pipe, self._heads = copy.copy(self._pipe), heads_of(saved)
+        Progress(saved)  # It refuses the state now, and not at the first batch.
+        self._pipe, self._loaded = copy.copy(self._pipe), (position, saved)
         self._pipe._recipe = self._recipe = recipe
         self._from_lightning = None if (steps := fit_loop.trained_steps()) is None else (steps, position)
         self._restore(position)
@@ -375,7 +387,8 @@ class Loader(Generic[T_co]):
             if old is not None and same and old.serves(loop) and not old.is_stale(self._upcoming):
                 return
             run = _LoaderRun(self._pipe.open(**self._options), loop)
-            run._runtime.saved_heads = self._heads if self._upcoming.cursor else []
+            run._runtime.progress = progress = Progress(self._loaded_at(self._upcoming))
+            progress.remembers_last = fit_loop.trained_steps() is not None  # Lightning reads a batch ahead.
             if old is not None and old.serves(loop):
                 run.follow(old)
             self._position, self._run = self._here(), run

@@ -17,7 +17,7 @@ from headrace.execution import Runtime
 from headrace.formats.errors import Error, SampleError
 from headrace.ops.shard import Shard
 from headrace.plan.recipe import Recipe
-from headrace.plan.state import run_state, with_heads
+from headrace.plan.state import run_state
 from headrace.plan.text import name_of
 from headrace.runtime.chunk import Chunk
 from headrace.runtime.driver import OnCallersLoop, OnPrivateLoop
@@ -158,7 +158,7 @@ class Run(Generic[T_co]):
     def _fail(self, error: Exception) -> None:
         if not self._closed:  # An error after `close` was most likely caused by it, so it is dropped.
             self._closed, self._error = True, error
-            for custody in self._runtime.custodies:
+            for custody in self._runtime.progress.custodies:
                 if custody.failure in (error, error.__cause__):
                     custody.failure = None
 
@@ -188,7 +188,7 @@ class Run(Generic[T_co]):
         assert self._chunk is not None
         self._last = self._chunk, -len(self._items)
         if self._receipts:
-            self._runtime.ledger.settle((self._receipts[-len(self._items)],))
+            self._runtime.progress.deliver(self._receipts[-len(self._items)])
         item = self._items.popleft()
         if self._runtime.transfers is not None:
             self._runtime.transfers.deliver(item)
@@ -231,8 +231,7 @@ class Run(Generic[T_co]):
             [1, 2, 3]
         """
         runtime = self._started()
-        known = with_heads(runtime.identity, runtime.heads())
-        position = self._position(self._last)
+        known, position = runtime.identity | runtime.progress.saved(), self._position(self._last)
         return run_state(known, position) | ({"epoch": position.epoch} if position.epoch else {})
 
     def _position(self, last: tuple[Chunk, int] | None) -> Position:
@@ -279,6 +278,9 @@ class Run(Generic[T_co]):
 
         Once this run has closed, the next run on the same stream object gets them first.
 
+        Raises:
+            ValueError: They no longer fit the last state. Call `state_dict` again.
+
         Example:
             >>> stream = iter(range(5))
             >>> with hr.Pipeline(stream).batch(3, last="drop").open() as run:
@@ -286,7 +288,7 @@ class Run(Generic[T_co]):
             >>> run.undelivered, list(hr.Pipeline(stream))
             ([3, 4], [3, 4])
         """
-        return [item for custody in self._runtime.custodies for item in custody.undelivered()]
+        return self._runtime.progress.undelivered()
 
     @property
     def ids(self) -> NDArray[np.int64]:

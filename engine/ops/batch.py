@@ -43,6 +43,10 @@ class Batch(Op):
     def commutes_with_cache(self) -> bool:  # type: ignore[override]
         return self.collate is None
 
+    @property
+    def depends_on_timing(self) -> bool:
+        return self.max_wait is not None
+
     def length(self, before: int | None, seed: int | None = None) -> int | None:
         if self.max_wait is not None:
             raise TypeError("a pipeline has no length after max_wait")

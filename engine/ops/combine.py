@@ -11,6 +11,7 @@ import numpy as np
 
 from headrace.batch import KEY, ROW_WIDTH, SOURCE
 from headrace.formats.columns import Ints
+from headrace.ops.one_shot import Bookmark
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import Op, Recipe, Start
 from headrace.plan.state import description
@@ -190,6 +191,8 @@ class Combination(Start):
         inputs, planner.namers = [], []
         for number, part in enumerate(parts):
             part.flush()
+            if planner.recipe.one_shot and not part.recipe.one_shot:
+                part.add(Bookmark(part.recipe, part.outer))
             plan, first = part.plan, len(planner.namers)
             planner.plan.add_input(plan)
             planner.plan.cursor_width += plan.cursor_width

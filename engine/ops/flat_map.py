@@ -6,12 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.batch import KEY, MASK, NO_RECEIPT, RECEIPT, ROW_WIDTH, Rows
+from headrace.batch import MASK, NO_RECEIPT, RECEIPT, ROW_WIDTH, Rows
 from headrace.ops.map import Function
-from headrace.ops.repeat import replayable_sources
+from headrace.ops.repeat import has_place
 from headrace.plan.planner import Planner
-from headrace.plan.recipe import Recipe
-from headrace.runtime.chunk import ORIGINS, Chunk, bytes_per_item, rekey
+from headrace.runtime.chunk import Chunk, bytes_per_item, rekey
 from headrace.runtime.cursor import Reaching
 from headrace.runtime.failure import Failure
 from headrace.runtime.graph import Chunks, Context, Stage
@@ -27,16 +26,8 @@ class FlatMap(Function):
     def build(self, planner: Planner) -> None:
         self.add_call(planner, ExpandBatches if planner.batched else Expand, "flat_map")
         planner.flush()
-        before = planner.built()
-        maker = next((op for op in reversed(before.operations) if op.name not in ("map", "select")), None)
-        remade = bool(getattr(maker, "initial", None))
-        planner.add(Flatten(replayable_sources(before), remade=remade, hidden=hides_pieces(before)))
+        planner.add(Flatten(has_place=has_place(planner.built())))
         planner.start_new_items()
-
-
-def hides_pieces(before: Recipe) -> bool:
-    """Whether a custom stage keeps the ledger from tracing new items back to a one-shot stream's items."""
-    return any(op.name == "stage" and earlier.one_shot for op, earlier, _ in before.walk())
 
 
 class Flatten(Stage):
@@ -45,27 +36,18 @@ class Flatten(Stage):
     summary = "flat_map: lays out the new items"
     counts = True
 
-    def __init__(self, replayable: list[bool], *, remade: bool, hidden: bool) -> None:
-        """`replayable` is from `replayable_sources`. Items are `remade` on a resume by a stage with state.
-
-        `hidden` is from `hides_pieces`.
-        """
+    def __init__(self, *, has_place: bool) -> None:
         super().__init__()
-        self._replayable, self._remade, self._hidden = replayable, remade, hidden
+        self._has_place = has_place
 
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
-        before, delivered, ledger = context.cursor[:-1], context.count, context.shared.ledger
+        # After a one-shot stream, the ledger knows which new items were delivered.
+        before, delivered, ledger = context.cursor[:-1], context.replayed, context.shared.ledger
+        if delivered != context.count and self._has_place:
+            context.shared.progress.require("the new items of flat_map that were delivered")
         async for chunk in inbox:
             lists = [[item] if type(item) is Failure else item for item in chunk.data]
             sources, gaps = _first_real_rows(chunk)
-            if delivered and not self._comes_again(sources[0], context):
-                if self._hidden and int(chunk.rows[0, RECEIPT]) not in ledger.begun:
-                    raise ValueError(
-                        "a one-shot stream cannot be replayed, and the state is partway through the items "
-                        "that flat_map made of one output of a stage, so some would be repeated. Put "
-                        "flat_map directly after a stage with state, or open the pipeline without this state."
-                    )
-                delivered = 0  # The ledger knows what came of an item in a one-shot stream's backlog.
             if delivered and gaps[0] and context.note is None:
                 raise ValueError(
                     "the state counts the stand-ins for bad samples, which flat_map now leaves out"
@@ -100,12 +82,6 @@ class Flatten(Stage):
                 if len(flat):
                     await outbox.send(flat)
             before, delivered = tuple(cursors[-1].tolist()), 0
-
-    def _comes_again(self, row: Rows, context: Context) -> bool:
-        """Whether the first item after a resume is the one that was being laid out."""
-        if context.shared.replays or self._remade:
-            return True
-        return bool(self._replayable) and self._replayable[row[KEY] % ORIGINS]
 
 
 def _first_real_rows(chunk: Chunk) -> tuple[Rows, NDArray[np.bool_]]:

@@ -134,23 +134,6 @@ def has_place(recipe: Recipe) -> bool:
     return not all(leaf.one_shot for leaf, _ in recipe.leaves())
 
 
-def replayable_sources(recipe: Recipe) -> list[bool]:
-    """Which sources can be read again, where only some can and each row's key still names its source.
-
-    Otherwise the list is empty.
-    """
-    mixed = [part for part, _ in recipe.parts() if part.one_shot and has_place(part)]
-    merged = any(
-        not getattr(part.start, "alike", True) or any(op.merges_samples for op in part.operations)
-        for part in mixed
-    )
-    # A custom stage gives its items new keys, which count as one source's.
-    renumbered = any(
-        part.inputs and any(op.name == "stage" for op in part.operations) for part, _ in recipe.parts()
-    )
-    return [not leaf.one_shot for leaf, _ in recipe.leaves()] if mixed and not (merged or renumbered) else []
-
-
 class Restarting(Stage):
     """A stage whose cursor is only the count of its outputs, since it may hold items back.
 
@@ -167,10 +150,7 @@ class Restarting(Stage):
     def cursor_before(self, context: Context) -> Cursor:
         if (note := context.note) is None:
             if context.resumed and self.has_place and not context.shared.replays:
-                raise ValueError(
-                    f"the state lacks the places of the pipelines before {self.name}, and the one-shot "
-                    "stream among them cannot be replayed. Open the pipeline without this state."
-                )
+                context.shared.progress.require(f"the places of the pipelines before {self.name}")
             return ()
         if not isinstance(note, dict) or not isinstance(note.get("from"), dict):
             raise ValueError(f"the state is damaged: the note of {self.name} is {note!r:.200}")

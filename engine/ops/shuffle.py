@@ -6,7 +6,6 @@ Saved states point into these orders, so they must not change.
 import functools
 import itertools
 import math
-import sys
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -18,15 +17,15 @@ import anyio.lowlevel
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.batch import EPOCH, ID, KEY, NO_RECEIPT, RECEIPT, ROW_WIDTH, Rows
+from headrace.batch import ID, NO_RECEIPT, RECEIPT, ROW_WIDTH, Rows
 from headrace.formats.columns import Columns, Ints, leaves, map_leaves
 from headrace.formats.storage.blocks import Blocks
 from headrace.formats.storage.extents import groups_of
-from headrace.ops.repeat import Restarting, has_place, replayable_sources
+from headrace.ops.repeat import Restarting, has_place
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import Op, OrderOp, Recipe, Seeds
-from headrace.runtime.chunk import ORIGINS, Chunk, detached
-from headrace.runtime.cursor import Noted, column, encode, needs_notes, number_of, reach
+from headrace.runtime.chunk import Chunk, detached
+from headrace.runtime.cursor import Noted, encode, needs_notes, number_of, reach
 from headrace.runtime.graph import Chunks, Context
 from headrace.runtime.order import Derived, Order
 from headrace.runtime.waiting import in_thread
@@ -82,9 +81,9 @@ class Shuffle(OrderOp):
         if self.buffer is None:
             return None
         earlier = (recipe := replace(recipe, operations=tuple(before))).resuming()
-        if recipe.one_shot and not replayable_sources(recipe):
-            return f"{earlier}; {self.describe()} starts afresh, without the items that it held"
-        stride = self.buffer if recipe.one_shot else max(self.buffer, _LEAST_STRIDE)
+        if recipe.one_shot:
+            return f"{earlier}; {self.describe()} gets the items that it held again, in another order"
+        stride = max(self.buffer, _LEAST_STRIDE)
         back = float(f"{self.buffer * (math.log(self.buffer) + 1) + stride:.2g}")
         return (
             f"{earlier}; {self.describe()} starts about {back:,.0f} items earlier, to fill its buffer again"
@@ -205,25 +204,22 @@ class _Replay:
         self.marks[0] = self.marks[0]._replace(seen=seen)
         self.stride, self.position = max(size, _LEAST_STRIDE), max(seen - size, 0)
 
-    def admitted(self, chunk: Chunk, seen: int) -> Chunk:
-        return chunk
-
     def mark(self, mark: _Mark, oldest: int) -> None:
         self.marks.append(mark)
         while len(self.marks) > 1 and self.marks[1].seen <= oldest:
             self.marks.popleft()
 
-    def counts(self, entries: Entries, cursors: Any) -> NDArray[Any]:
-        """The counts for the last of these outputs, which are those that were not delivered before.
+    def counts(self, cursors: Any) -> NDArray[Any]:
+        """The counts for the last of the next outputs, which are those that were not delivered before.
 
         `cursors` are those of the arrivals that sent them out.
         """
         before, start, last, ended = self.position, self.marks[0], self.marks[-1], self.ended
-        self.position += len(entries)
+        self.position += len(cursors)
         if before < self._count <= self.position and self._saved:
             self.check(self._saved.get("place") == last.place(ended))
         numbers = np.arange(max(before, self._count), self.position) + 1
-        if not last.seen and not (len(cursors) and reach(cursors[-1])):
+        if not (last.seen or start.cursor or (len(cursors) and reach(cursors[-1]))):
             return numbers
 
         def note(number: int) -> Any:
@@ -242,67 +238,13 @@ class _Replay:
 
 
 class _Restart(_Replay):
-    """After a one-shot stream, the buffer starts empty and its input goes on from where it was."""
+    """After a one-shot stream the buffer starts empty, since the items that it held come again.
 
-    def _begin(self) -> None:
-        self.stride, self.position = sys.maxsize, self._count
-
-    def counts(self, entries: Entries, cursors: Any) -> NDArray[Any]:
-        first, self.position = self.position + 1, self.position + len(entries)
-        if not self._stage.has_place:
-            return np.arange(first, self.position + 1)
-        return column([_Lazy(first + at, partial(_from, cursor)) for at, cursor in enumerate(cursors)])
-
-
-def _from(cursor: Sequence[Any], _: int) -> Any:
-    return {"from": encode(cursor), **reach(cursor)}
-
-
-class _Refill(_Replay):
-    """After a mix with a one-shot stream, which gives other items the second time.
-
-    The input goes back to a mark all the same. The note names the other sources' rows that have gone out
-    since, by key and epoch, and those are not let in again.
+    The earlier stages still go back to the mark, so that a `concat` or a `repeat` has not passed those items.
     """
 
     def _begin(self) -> None:
-        self.stride, self.position = self._stage.size, self._count
-        try:
-            rows = [(int(key), int(epoch)) for key, epoch in self._saved.get("delivered", ())]
-        except (TypeError, ValueError):
-            raise ValueError(f"the state is damaged: the note of {self._stage.name} has bad rows") from None
-        self._earlier = dict.fromkeys(rows, math.inf)
-        """The rows that earlier runs delivered, and once they have come again, the arrivals before them."""
-        self._gone: dict[int, list[list[int]]] = {0: []}
-        """For each mark's arrivals: the count that each went out at, its key and its epoch."""
-
-    def admitted(self, chunk: Chunk, seen: int) -> Chunk:
-        kept: list[int] = []
-        for at, row in enumerate(map(tuple, chunk.rows[:, [KEY, EPOCH]].tolist())):
-            if self._earlier.get(row) == math.inf:
-                self._earlier[row] = seen + len(kept)
-            else:
-                kept.append(at)
-        return chunk if len(kept) == len(chunk) else chunk.pick(kept)
-
-    def mark(self, mark: _Mark, oldest: int) -> None:
-        super().mark(mark, oldest)
-        self._gone = {each.seen: self._gone.get(each.seen, []) for each in self.marks}
-
-    def counts(self, entries: Entries, cursors: Any) -> NDArray[Any]:
-        start, gone, earlier, numbers = self.marks[0], self._gone, self._earlier, []
-        for row, arrival in zip(entries["row"].tolist(), entries["arrival"].tolist(), strict=True):
-            self.position += 1
-            numbers.append(self.position)
-            if self._stage.replayable[row[KEY] % ORIGINS]:
-                gone[arrival - arrival % self.stride].append([self.position, row[KEY], row[EPOCH]])
-
-        def note(count: int) -> Any:
-            rows = [list(row) for row, arrival in earlier.items() if arrival >= start.seen]
-            rows += [row for each in gone.values() for number, *row in each.copy() if number <= count]
-            return {"from": encode(start.cursor), "delivered": rows, **reach(start.cursor)}
-
-        return column([_Lazy(number, note) for number in numbers])
+        self.stride, self.position, self._saved = max(self._stage.size, _LEAST_STRIDE), self._count, {}
 
 
 class ShuffleBuffer(Restarting):
@@ -312,13 +254,11 @@ class ShuffleBuffer(Restarting):
 
     def __init__(self, size: int, seed: Keys, width: int, before: Recipe) -> None:
         super().__init__(f"shuffle({size})", width, has_place(before), metered=False)
-        self.size, self._seed, self.replayable = size, seed, replayable_sources(before)
+        self.size, self._seed = size, seed
 
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
         size, seed, ledger = self.size, derive(self._seed, context.epoch), context.shared.ledger
-        replay = (_Replay if context.shared.replays else _Refill if self.replayable else _Restart)(
-            self, context
-        )
+        replay = (_Replay if context.shared.replays else _Restart)(self, context)
         (seen, cursor), stride, item_bytes = replay.marks[0], replay.stride, 0
         # Grown in pieces, since `size` may be far more than the data has. A replay starts with blanks.
         held = [np.zeros(min(seen, size), _ENTRY)]
@@ -334,10 +274,7 @@ class ShuffleBuffer(Restarting):
                 await outbox.send(chunk.holding(entries["item"].tolist()))
             await anyio.lowlevel.checkpoint()  # Or a channel's worth of chunks would hold up the loop.
 
-        async for arrived in inbox:
-            chunk = replay.admitted(arrived, seen)
-            if chunk is not arrived:
-                ledger.drop(arrived.rows, chunk.rows)
+        async for chunk in inbox:
             if _holds_views(chunk):  # One view in the buffer would keep its whole base array in memory.
                 chunk = chunk.holding(await in_thread(partial(map_leaves, _copied, chunk.data)), chunk.failed)
             item_bytes, started, done, parts = chunk.item_bytes, time.perf_counter(), 0, []
@@ -350,14 +287,14 @@ class ShuffleBuffer(Restarting):
                     held = [np.concatenate(held)] if seen >= size else held
                 slots = derive(seed, entries["arrival"][room:]) % np.uint64(size)
                 entries = _swap(held[0], slots, entries[room:])
-                parts.append((entries, replay.counts(entries, part.cursors[room:])))
+                parts.append((entries, replay.counts(part.cursors[room:])))
                 if seen % stride == 0:
                     replay.mark(_Mark(seen, cursor), held[0]["arrival"].min())
                 del part, entries
             context.shared.budget.held_loop("window", len(chunk), time.perf_counter() - started)
             if parts:
                 await send(parts)
-            del arrived, chunk
+            del chunk
         rest, replay.ended = np.concatenate(held), True
         replay.mark(_Mark(seen, cursor), -1)
         replay.check(replay.position + len(rest) >= context.count)
@@ -365,7 +302,7 @@ class ShuffleBuffer(Restarting):
         del held
         for start in range(0, len(rest), _MOST_ITEMS):
             leaving = order[start : start + _MOST_ITEMS]
-            await send([(rest[leaving], replay.counts(rest[leaving], [cursor] * len(leaving)))])
+            await send([(rest[leaving], replay.counts([cursor] * len(leaving)))])
             rest["item"][leaving] = None  # Free them now, since the next epoch's buffer is filling.
 
 

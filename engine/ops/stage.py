@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import anyio
@@ -23,19 +23,22 @@ import numpy as np
 from headrace.batch import EPOCH, MASK, real_rows
 from headrace.formats.errors import Error
 from headrace.ops.cache.digest import digest
+from headrace.ops.one_shot import bookmark
 from headrace.ops.repeat import Restarting, has_place, replayed
 from headrace.ops.shard import Shard
 from headrace.plan.planner import Planner, namer_of
 from headrace.plan.recipe import Op, Recipe
 from headrace.plan.text import call_text, declared, name_of
+from headrace.runtime.attribution import Attribution
 from headrace.runtime.chunk import Chunk
 from headrace.runtime.cursor import Noted, column, encode, needs_notes, number_of, reach
 from headrace.runtime.feed import Feed
 from headrace.runtime.graph import Chunks, Context, helpers
-from headrace.runtime.ledger import Attribution
+from headrace.runtime.ledger import receipts_of
 from headrace.runtime.stats import Stopwatch
 from headrace.runtime.tuning import ChunkTuner
 from headrace.runtime.values import from_json, to_json
+from headrace.runtime.waiting import in_thread
 from headrace.stages.lister import numbered
 from headrace.transforms.random import Keys, derive
 
@@ -64,7 +67,7 @@ class Stage(Op):
     def initial(self) -> list[Any]:
         """The state that each epoch starts from, as JSON, if `fn` has one. No cache's name has it."""
         has_state = all(declared(self.fn, name, None) for name in ("state_dict", "load_state_dict"))
-        return [_state_of(self.fn)] if has_state else []
+        return [_as_json(self.fn, self.fn.state_dict())] if has_state else []
 
     def build(self, planner: Planner) -> None:
         planner.detach()
@@ -78,6 +81,10 @@ class Stage(Op):
         stage = UserStage(self, planner.plan.cursor_width, has_place(planner.recipe), seed)
         planner.plan.cursor_width = 0
         planner.add(stage)
+        if self.initial:
+            bookmark(planner, self)
+        else:  # Its record is empty, but a state then counts on what the run drops later.
+            stage.saves_progress = planner.recipe.one_shot
         planner.start_new_items()
         planner.namers, planner.items_on, planner.borrowed = [namer_of(None)], None, False
 
@@ -89,12 +96,11 @@ class Stage(Op):
         if self.initial:
             return f"{earlier}; {self.describe()} goes on from its last state"
         if recipe.one_shot:
-            return f"{earlier}; {self.describe()} starts afresh, without any items that it held"
+            return f"{earlier}; {self.describe()} starts afresh, with the items that it held, or refuses"
         return f"replays the {replayed(recipe, before)} so far, because of {self.describe()}"
 
 
-def _state_of(fn: Any) -> Any:
-    state = fn.state_dict()
+def _as_json(fn: Any, state: Any) -> Any:
     try:
         return to_json(state)
     except TypeError as error:
@@ -185,7 +191,7 @@ class _Call:
         self._start = start = stage.checkpoint(context)
         self._cursor, self._read, self._checksum = start.cursor, start.read, start.checksum
         self._made, self._logged = start.made, deque(start.items)
-        self._entries: Iterator[tuple[Any, Sequence[Any], int, Any]] = _SPENT
+        self._entries: Iterator[tuple[Any, Sequence[Any], int, Any, int]] = _SPENT
         self._first_epoch, self._epoch = context.epoch, start.epoch
         self._needed = not self._replays and bool(start.state or stage.has_place)
         self._needed |= bool(start.cursor) and needs_notes(context.cursor)
@@ -198,19 +204,22 @@ class _Call:
         self._task: asyncio.Task[Any] | None = None
         self._is_running = self._reads_in_tasks = self._has_notes = self._ended = False
         self._turn_at = self._checkpoint_at = 0.0
+        self._is_large = bool(start.state)  # Until a checkpoint shows otherwise.
         self.places: list[_Place] = []
         self.epochs: list[int] = []
         self.waiting = Stopwatch()
-        self.attribution = Attribution(
-            context.shared.ledger, saves_inputs=bool(start.state) and not self._replays
-        )
-        self._has_ledger = bool(context.shared.ledger.windows)
+        self.attribution: Attribution | None = None
+        if context.shared.ledger.windows:
+            self.attribution = Attribution(context.shared, stage.name, has_state=bool(start.state))
+        self._item_bytes, self._before_held = 0, start.cursor
         self._upstream_error: Exception | None = None
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Any:
+        if (attribution := self.attribution) is not None:
+            attribution.asked()
         if (now := time.perf_counter()) > self._turn_at:
             await self._give_turn()
         if self._read < self._watched:
@@ -219,19 +228,23 @@ class _Call:
             self._read, self._last_item = self._read + 1, from_json(self._logged.popleft())
             return self._last_item
         if self._start.state and now > self._checkpoint_at and self._is_running and not self._ended:
-            self._take_checkpoint()
+            await self._take_checkpoint()
         while True:
-            for item, cursor, epoch, masked in self._entries:
+            for item, cursor, epoch, masked, receipt in self._entries:
                 if masked is not None and self._made < self._unmasked_until and self._replays:
                     self._unmasked = self._unmasked_until
                 elif masked is not None:
                     self._needed = True
                     if not masked[..., MASK].any():
+                        if attribution is not None:
+                            attribution.left_out(receipt)
                         continue
                     item = real_rows(item, masked, self._name)
                 self._last_item, self._cursor, self._epoch = item, cursor, epoch
                 self._needed = self._needed or (self._has_notes and needs_notes(cursor))
                 self._read += 1
+                if attribution is not None:
+                    attribution.took(receipt, item, self._item_bytes)
                 if not self._replays and self._start.state:
                     self._start.items.append(self._loggable(item))
                 return item
@@ -263,8 +276,8 @@ class _Call:
         self._has_notes = chunk.cursors.dtype == object
         epochs = chunk.rows[:, EPOCH].tolist()
         cursors = zip(*chunk.cursors.T.tolist(), strict=True)  # Lists would keep the garbage collector busy.
-        items = self.attribution.inputs(chunk.rows, chunk.items(), chunk.item_bytes)
-        self._entries = zip(items, cursors, epochs, masked, strict=True)
+        self._entries = zip(chunk.items(), cursors, epochs, masked, receipts_of(chunk.rows), strict=True)
+        self._item_bytes = chunk.item_bytes
 
     def _loggable(self, item: Any) -> Any:
         """An item that cannot be saved is an error only if someone asks for a state."""
@@ -276,15 +289,26 @@ class _Call:
                 f"latest, but {error}. Map them to dicts, lists, strings, numbers and NumPy arrays first."
             )
 
-    def _take_checkpoint(self) -> None:
+    async def _take_checkpoint(self) -> None:
         started = time.perf_counter()
         if self._read > self._start.read:
-            state = [_state_of(self._fn)]
+            state = [await self._copied(self._fn.state_dict())]
             self._start = _Checkpoint(
                 self._cursor, self._read, self._made, self._epoch, self._checksum, state
             )
         now = time.perf_counter()
         self._checkpoint_at = now + max((now - started) * _PAUSE_PER_SECOND, _LEAST_PAUSE)
+
+    async def _copied(self, state: Any) -> Any:
+        """As JSON. A large state is copied on a thread, unless the function's other tasks could change it."""
+        started, convert = time.perf_counter(), partial(_as_json, self._fn, state)
+        copies = []
+        if self._is_large and not self._reads_in_tasks:
+            with suppress(RuntimeError):  # Other code on the loop has resized a dict in the state.
+                copies = [await in_thread(convert)]
+        copies = copies or [convert()]
+        self._is_large = time.perf_counter() - started > _TURN_SECONDS
+        return copies[0]
 
     async def _give_turn(self) -> None:
         with self.waiting:
@@ -305,9 +329,12 @@ class _Call:
             async for item in stream:
                 self._is_running = False
                 place = self._place_of(item)
-                if self._has_ledger:
+                if (attribution := self.attribution) is not None:
                     dropped = place.number <= self._count
-                    self.attribution.yielded(item, dropped=dropped, reads_ahead=self._reads_in_tasks)
+                    attribution.yielded(item, dropped=dropped, reads_ahead=self._reads_in_tasks)
+                    if not (self._replays or self._start.state):  # The inputs that it holds must come again.
+                        place.cursor = self._before_held if attribution.holds_inputs else place.cursor
+                        self._before_held = place.cursor
                 if place.number > self._count:
                     self.places.append(place)
                     # What other tasks have read by now depends on timing, and draws must not.
@@ -327,7 +354,8 @@ class _Call:
             raise self._upstream_error
         if self._made < self._count:
             raise self._misfit(f"it ended after {self._made} of the {self._count} items that were delivered")
-        self.attribution.returned(read_all=self._ended)
+        if self.attribution is not None:
+            self.attribution.returned(read_all=self._ended)
 
     def _place_of(self, item: Any) -> _Place:
         self._made += 1
@@ -382,12 +410,8 @@ class UserStage(Restarting):
         raise ValueError(f"the state is damaged: the note of {self.name} is {note!r:.200}")
 
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
-        if self._op.initial and context.continued and not (context.cursor or self.has_place):
-            raise ValueError(
-                f"the state lacks that of {self.name}, because a shuffle buffer or a cache follows it, and a "
-                "one-shot stream cannot be replayed. Put that step before the stage, or open the pipeline "
-                "without this state."
-            )
+        if self._op.initial and context.continued and not (context.cursor or context.shared.replays):
+            context.shared.progress.require(f"that of {self.name}")
         await context.previous_epoch()
         budget, position, tuner, counted = context.shared.budget, context.count, ChunkTuner(), 0.0
         feed = Feed(context)
@@ -401,7 +425,8 @@ class UserStage(Restarting):
                     chunk = numbered(items, self._seed, call.epochs[: len(items)], position)
                     chunk.cursors = column(call.places[: len(items)])[:, None]
                     del call.epochs[: len(items)], call.places[: len(items)]
-                    call.attribution.stamp(chunk.rows)
+                    if call.attribution is not None:
+                        call.attribution.stamp(chunk.rows)
                     tuner.observe(len(items), 0, chunk.item_bytes)
                     position += len(items)
                     seconds = max(feed.reading.seconds - call.waiting.seconds - counted, 0)

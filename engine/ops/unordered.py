@@ -50,6 +50,10 @@ class Unordered(Op):
     def varies_count(self) -> bool:
         return False
 
+    @property
+    def depends_on_timing(self) -> bool:
+        return True
+
     def length(self, before: int | None, seed: int | None = None) -> int | None:
         return before
 

@@ -76,6 +76,11 @@ class Op:
         return self.changes_count
 
     @property
+    def depends_on_timing(self) -> bool:
+        """Two runs may order or group its items differently."""
+        return False
+
+    @property
     def evens_ranks(self) -> bool:
         """It deals the items out to several ranks, and promises each equally many."""
         return False

@@ -80,15 +80,6 @@ def check_format(state: Any) -> None:
         raise ValueError(f"the state is damaged: its 'heads' is {heads!r:.200}")
 
 
-def heads_of(state: Mapping[str, Any] | None) -> list[str]:
-    """How each one-shot stream began. A state at the start of an epoch expects it to begin so again."""
-    return list(state.get("heads", [])) if state is not None and state["cursor"] else []
-
-
-def with_heads(identity: Mapping[str, Any], heads: list[str]) -> Mapping[str, Any]:
-    return {**identity, "heads": heads} if any(heads) else identity
-
-
 def cursor_of(state: Mapping[str, Any], ours: Mapping[str, Any], width: int) -> Cursor:
     if state["cursor"] and state.get("ranks", ours.get("ranks")) != ours.get("ranks"):
         raise ValueError(

@@ -3,25 +3,29 @@
 import asyncio
 import gc
 import sys
-import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from itertools import chain, repeat
+from itertools import chain
 from typing import Any
 
 from anyio.abc import ByteReceiveStream, UnreliableObjectReceiveStream
 
+from headrace.runtime.chunk import size_of
 from headrace.runtime.failure import describe
-from headrace.runtime.ledger import Ledger, Pieces, Scope, Window
+from headrace.runtime.ledger import Pieces, Scope, Window
+from headrace.runtime.ledger import lock as lock
 
-lock = threading.RLock()  # The garbage collector may close a run on a thread that holds the lock.
 _backlogs: dict[int, "Backlog"] = {}
 _pinned: dict[int, Any] = {}  # Streams that allow no weak reference. Holding them keeps their ids unique.
 _MISSING = object()
-_HEAD_ITEMS = 8
+_HEAD_ITEMS, _MOST_HEAD_ITEMS = 8, 64  # A state has more than the first count only while all are equal.
+MOST_KEPT_BYTES = 256 << 20
+"""Of items that may be of no further use: those that a step has dropped, or that a stage has passed over."""
+ITEM_BYTES = 256
+"""What keeping an item costs, beside its own size."""
 # These cannot start again. The last is the type of `iter(queue.get, None)`.
 _CHANNELS = UnreliableObjectReceiveStream, ByteReceiveStream, asyncio.StreamReader, type(iter(int, 0))
 
@@ -30,8 +34,8 @@ _CHANNELS = UnreliableObjectReceiveStream, ByteReceiveStream, asyncio.StreamRead
 class Backlog:
     """One stream object's part in all the runs that read it. It does not refer to the stream."""
 
-    waiting: deque[tuple[dict[int, Any], int, Pieces]] = field(default_factory=deque)
-    """Where each item is kept, oldest first, and which of the items that `flat_map` made of it are settled.
+    waiting: deque[tuple[dict[int, Any], int, bool]] = field(default_factory=deque)
+    """Where each item is kept, oldest first, and whether only a run that resumes from a state needs it.
 
     A run that delivers an item while it is closed removes it from where it is kept.
     """
@@ -43,17 +47,18 @@ class Backlog:
     """The loop of an async generator that has started and not ended."""
     head: dict[int, str] = field(default_factory=dict)
     """A hash of each of the stream's first items, by its place."""
-    head_left: list[int] = field(default_factory=lambda: list(range(_HEAD_ITEMS)))
+    head_left: list[int] = field(default_factory=lambda: list(range(_MOST_HEAD_ITEMS)))
     """The places of those that no run has delivered or dropped. The next run takes them first."""
-    skipped: dict[str, int] = field(default_factory=dict)
-    """How many items each `skip` has dropped, in the last run and in those that it resumed."""
+    head_spent: set[int] = field(default_factory=set)
+    """Those of the places that only a run with a state takes."""
+    refusals: dict[bool, str] = field(default_factory=dict)
+    """Why the next run would lose items, by whether that run has a state."""
 
-    def pop(self, begun: deque[Pieces]) -> list[Any]:
-        """The first item, in a list that is empty if there is none. Its settled pieces go into `begun`."""
+    def pop(self) -> list[Any]:
+        """The first item, in a list that is empty if there is none."""
         while self.waiting:
-            kept, key, pieces = self.waiting.popleft()
+            kept, key, _ = self.waiting.popleft()
             if (item := kept.pop(key, _MISSING)) is not _MISSING:
-                begun.append(pieces)
                 return [item]
         return []
 
@@ -104,6 +109,7 @@ class Custody(Window):
         self.backlog, self.hash = backlog_of(stream), hash
         self._is_channel = isinstance(stream, _CHANNELS)
         self._head_receipts: dict[int, int] = {}  # By place.
+        self._head_left_at_close: list[int] | None = None
         self._saved_head: list[str] = []
         self.restart: list[str] = []
         """If the stream's first items have these hashes, it has started again since the state was saved."""
@@ -115,41 +121,83 @@ class Custody(Window):
         """The error that ended a generator, until the consumer has had it."""
         self.on_close: Callable[[], object] = bool
         """Keeps the reader from making another call."""
-        self.skipped: dict[str, int] = {}
-        """This run's entries for `Backlog.skipped`."""
+        self.begun: dict[int, tuple[str, Pieces]] = {}
+        """From a state: the hash of an item and what is settled of it, by its place among the next items."""
+        self.spent: dict[int, Any] | None = None
+        """While the last state counts on them, the items that were settled since that state was taken."""
+        self.spent_bytes = 0
         self.closed = False
+        self._recorded = 0
+        self._kept: dict[int, Any] = {}  # After `close`, those of `open` and `spent` that are in the backlog.
         self._left: list[Any] = []
 
-    def record(self, receipts: range, scopes: tuple[Scope, ...]) -> None:
+    def record(self, receipts: range, scopes: tuple[Scope, ...]) -> dict[int, Pieces]:
         """The first of `taken` get the receipts."""
         self.open.update(zip(receipts, list(self.taken), strict=False))
         for place, receipt in zip(self.backlog.head_left[len(self._head_receipts) :], receipts, strict=False):
             self._head_receipts[place], self.backlog.head[place] = receipt, self.hash(self.open[receipt])
+        due = [at for at in self.begun if at - self._recorded < len(receipts)]
+        begun = {receipts[at - self._recorded]: self.begun.pop(at) for at in due}
+        self._recorded += len(receipts)
+        # A caller that has lost the undelivered items gives others, and nothing of those is settled.
+        return {each: pieces for each, (hash, pieces) in begun.items() if self.hash(self.open[each]) == hash}
 
-    def resume(self, head: str) -> None:
-        """Go on from a state with this `head`. A stream that has already given items is going on too."""
+    def settle_all(self, receipts: Collection[int]) -> None:
+        if self.spent is not None:
+            for receipt in receipts:
+                self.spent[receipt] = item = self.open[receipt]
+                self.spent_bytes += size_of(item) + ITEM_BYTES
+            if self.spent_bytes > MOST_KEPT_BYTES and not self.closed:
+                self.spent = None
+        elif self.closed:
+            for receipt in receipts:
+                self._kept.pop(receipt, None)
+        super().settle_all(receipts)
+
+    def keep_spent(self, *, keep: bool) -> None:
+        """Let go of the items settled since the last state. `keep` says whether to keep later ones."""
+        for receipt in self.spent or ():
+            self._kept.pop(receipt, None)
+        self.spent, self.spent_bytes = {} if keep else None, 0
+
+    def saved_pieces(self, settled: Callable[[int], Pieces | None]) -> list[Any]:
+        """For a state: the place, hash and settled pieces of each undelivered item that has any."""
+        found = ((at, item, settled(receipt)) for at, (receipt, item) in enumerate(self.open.items()))
+        later = ([at - self._recorded + len(self.open), *each] for at, each in self.begun.items())
+        return [*([at, self.hash(item), pieces] for at, item, pieces in found if pieces), *later]
+
+    def start(self, head: str | None) -> None:
+        """Go on from a state with this `head`, or from none. A stream that has given items goes on too."""
+        backlog = self.backlog
+        if head is None:
+            with lock:
+                backlog.waiting = deque(each for each in backlog.waiting if not each[2])
+                backlog.head_left = [at for at in backlog.head_left if at not in backlog.head_spent]
+            return
         self._saved_head = head.split()
-        if not self._is_channel and len(self.backlog.head_left) == _HEAD_ITEMS:
+        if not self._is_channel and len(backlog.head_left) == _MOST_HEAD_ITEMS:
             self.restart = self._saved_head
-
-    @property
-    def began_elsewhere(self) -> bool:
-        """Whether the state shows that some items are gone, and no run has had any from this object."""
-        return bool(self._saved_head and self.restart)
 
     def head(self) -> str:
         """For a state: the hashes of the first items, up to the last of them that will not come again."""
         with lock:
-            gone = set(range(_HEAD_ITEMS)).difference(self._head_left())
+            gone = set(range(_MOST_HEAD_ITEMS)).difference(self._head_left())
             head = self._saved_head or [self.backlog.head[at] for at in range(max(gone, default=-1) + 1)]
         # A stream that gives one value again and again looks the same wherever it starts.
-        return "" if self._is_channel or len(head) > len(set(head)) == 1 else " ".join(head)
+        other = next((at for at, hash in enumerate(head) if hash != head[0]), None)
+        if self._is_channel or (other is None and len(head) > 1):
+            return ""
+        return " ".join(head[: max(_HEAD_ITEMS, (other or 0) + 1)])
 
     def _head_left(self) -> list[int]:
-        if self.closed:
+        if self._head_left_at_close is not None:
             return self._head_left_at_close
-        gone = {place for place, receipt in self._head_receipts.items() if receipt not in self.open}
+        spent = self.spent or {}
+        gone = self._head_places(lambda receipt: receipt not in self.open and receipt not in spent)
         return [place for place in self.backlog.head_left if place not in gone]
+
+    def _head_places(self, chosen: Callable[[int], bool]) -> set[int]:
+        return {place for place, receipt in self._head_receipts.items() if chosen(receipt)}
 
     def left_in(self, scope: Scope) -> list[int]:
         return []
@@ -158,25 +206,26 @@ class Custody(Window):
         with lock:
             if self.closed:
                 return self._left.copy()
-            return [*self.open.copy().values(), *self.taken.copy(), *self.backlog.items()]
+            return [*self._unsettled().values(), *self.taken.copy(), *self.backlog.items()]
 
-    def close(self, ledger: Ledger) -> None:
+    def _unsettled(self) -> dict[int, Any]:
+        return dict(sorted(chain(self.open.items(), self.spent.items()))) if self.spent else self.open.copy()
+
+    def close(self) -> None:
+        """Call it once `closed` is set."""
         with lock:
             backlog = self.backlog
             backlog.head_left = self._head_left_at_close = self._head_left()
-            for name, count in backlog.skipped.items() if ledger.resumed else ():
-                self.skipped.setdefault(name, count)
-            backlog.skipped = self.skipped  # Shared, since a `skip` may drop more before it is cancelled.
-            self.closed = True
+            spent = self.spent or {}
+            backlog.head_spent = self._head_places(spent.__contains__)
             self.on_close()
             if (reader := self.reader) is not None:
                 backlog.stragglers.add(reader)
                 reader.add_done_callback(backlog.stragglers.discard)
-            unsent = dict(enumerate(self._drain()))
-            opened = list(self.open)
-            places = [*((self.open, key) for key in opened), *((unsent, key) for key in unsent)]
-            pieces = chain(ledger.pieces_settled(opened), self.begun, repeat({}))
-            backlog.waiting.extendleft(reversed([(*place, next(pieces)) for place in places]))
+            kept, unsent = self._unsettled(), dict(enumerate(self._drain()))
+            places = [*((kept, key, key in spent) for key in kept), *((unsent, key, False) for key in unsent)]
+            backlog.waiting.extendleft(reversed(places))
+            self._kept = kept
             self._left = backlog.items()
             self.hand_in_late()
 
@@ -184,7 +233,7 @@ class Custody(Window):
         """After `close`, pass on what the reader has received since."""
         with lock:
             late = dict(enumerate(self._drain()))
-            self.backlog.waiting.extend((late, key, {}) for key in late)
+            self.backlog.waiting.extend((late, key, False) for key in late)
             self._left += late.values()
             if self.failure is not None:  # As text, since a traceback could keep the stream alive.
                 self.backlog.failure, self.failure = describe(self.failure), None

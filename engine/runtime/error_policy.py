@@ -12,7 +12,7 @@ from headrace.runtime.budget import Budget
 from headrace.runtime.chunk import ORIGINS, Chunk, detached
 from headrace.runtime.failure import Failure, describe, flatten_traceback, raisable
 from headrace.runtime.graph import Chunks, Context, Stage, helpers, run_chain
-from headrace.runtime.ledger import Ledger
+from headrace.runtime.ledger import ABSORBED, Ledger, receipts_of
 from headrace.runtime.stats import Meter
 
 _KEPT_ERRORS = 1000
@@ -79,7 +79,9 @@ class ErrorPolicy(Stage):
         self._leave_holes, self._whole_epochs = leave_holes, whole_epochs
 
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
-        epochs, on_error = _BadEpochCheck(context.resumed, self._whole_epochs), context.shared.on_error
+        ledger, on_error = context.shared.ledger, context.shared.on_error
+        resumed = context.resumed or (context.shared.progress.resumed and not context.shared.replays)
+        epochs = _BadEpochCheck(resumed, self._whole_epochs)
         # The bad rows of a group are replaced if it has no good one.
         group = {"replace": 1, "skip": self._step_rows}.get(on_error, 0)
         seen = last_good = 0
@@ -90,11 +92,13 @@ class ErrorPolicy(Stage):
                 if run.failed:
                     await context.previous_epoch()
                     error = self._report(run, context, epochs)
-                    context.shared.ledger.drop(run.rows)
                     if group and last_good <= seen - seen % group:
+                        ledger.mark(receipts_of(run.rows), ABSORBED)  # It waits for a good row.
                         unfilled.append((run, error))
                     elif self._leave_holes:
                         await outbox.send(run)
+                    else:
+                        ledger.drop(run.rows)
                     seen += 1
                     continue
                 epochs.good(int(run.rows[0, EPOCH]), int(run.rows[-1, EPOCH]))
@@ -110,9 +114,12 @@ class ErrorPolicy(Stage):
         if unfilled and context.resumed and context.shared.replays:
             first_good = await read_first_good(self._before, context)
         for hole, error in unfilled:
-            if first_good is None:
+            if first_good is not None:
+                await outbox.send(_filled(hole, first_good))
+            elif resumed and not context.shared.replays:  # The good samples went to an earlier run.
+                ledger.drop(hole.rows)
+            else:
                 raise amended(error, "There is no good sample to take its place.")
-            await outbox.send(_filled(hole, first_good))
 
     def _report(self, row: Chunk, context: Context, epochs: "_BadEpochCheck") -> SampleError:
         failure: Failure = row.data[0]

@@ -295,7 +295,7 @@ class OneShotFeed(Feed):
             await self._wait_for_room()
             stragglers = self._custody.backlog.stragglers.copy()
             with backlog.lock:  # Or the run could close while the item is in neither place.
-                if not self._stopped and (found := self._custody.backlog.pop(self._custody.begun)):
+                if not self._stopped and (found := self._custody.backlog.pop()):
                     self.put([detached(found.pop())])
                     continue
             if self._stopped or not stragglers:

@@ -17,6 +17,7 @@ from headrace.runtime.chunk import Chunk
 from headrace.runtime.cursor import Cursor, Noted, number_of
 from headrace.runtime.failure import raisable
 from headrace.runtime.ledger import Demand, Ledger, Scope
+from headrace.runtime.progress import Progress
 from headrace.runtime.stats import Meter, Work
 from headrace.runtime.step import Executor
 from headrace.runtime.waiting import Tasks, task_group
@@ -43,6 +44,7 @@ class Shared:
     stream_readers: dict[int, Executor]
     """For each stream that is read with seeded generators, by its `id`, the executor that reads it."""
     ledger: Ledger
+    progress: Progress
     scopes: tuple[Scope, ...] = ()
     """The epochs that these stages run in: the run's, and that of each `repeat` after them."""
 
@@ -96,6 +98,8 @@ class Stage(ABC):
     """It adds a number of its own to each cursor, with `Chunk.counted`."""
     demand: Demand | None = None
     """For a lister that decides which source items are taken. It must keep within its window."""
+    saves_progress = False
+    """It has a record of its own in the state of a run over a one-shot stream. See `progress.py`."""
     trickles = False
     """It sends a few items at a time, as they become ready."""
 
@@ -120,7 +124,6 @@ async def run_chain(
 ) -> None:
     """Run until the last stage ends. An error is not raised here: it follows the chunks down the channels."""
     cursors, context = [context.cursor], replace(context, continued=context.continued or context.resumed)
-    context.shared.ledger.resumed |= context.continued  # A Loader gives its run a position, and no state.
     try:
         for stage in stages[:0:-1]:
             cursors.append(stage.cursor_before(replace(context, cursor=cursors[-1])))

@@ -1,12 +1,15 @@
 """The user's values in a saved state: as JSON, and back again with no change."""
 
 import base64
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 _ATOMS = frozenset({int, float, bool, str, type(None)})
 _TAG = "$"
+_AT_ONCE = 1 << 14  # Values in one call of C code, during which no other thread runs.
+_BYTES_AT_ONCE = 3 << 18  # A multiple of 3, so that the pieces of base64 can be joined.
 
 
 def copied(value: Any) -> Any:
@@ -20,7 +23,7 @@ def to_json(value: Any) -> Any:
     """A copy that is fit for JSON, or a TypeError. What JSON lacks or would change becomes a tagged dict."""
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OVT":
         shape = list(value.shape) if isinstance(value, np.ndarray) else None
-        return {_TAG: "array", "value": [value.dtype.str, shape, base64.b64encode(value.tobytes()).decode()]}
+        return {_TAG: "array", "value": [value.dtype.str, shape, _base64(value.tobytes())]}
     if value is None or isinstance(value, int | float | str):
         return value
     if isinstance(value, list):
@@ -32,7 +35,7 @@ def to_json(value: Any) -> Any:
     if type(value) is tuple:
         return {_TAG: "tuple", "value": _each(to_json, value)}
     if isinstance(value, bytes):
-        return {_TAG: "bytes", "value": base64.b64encode(value).decode()}
+        return {_TAG: "bytes", "value": _base64(value)}
     raise TypeError(f"a value of type {type(value).__name__} is not fit for JSON")
 
 
@@ -54,5 +57,15 @@ def from_json(value: Any) -> Any:
     return value
 
 
+def _base64(data: bytes) -> str:
+    starts = range(0, len(data), _BYTES_AT_ONCE)
+    return "".join(base64.b64encode(data[start : start + _BYTES_AT_ONCE]).decode() for start in starts)
+
+
 def _each(convert: Any, values: Any) -> list[Any]:
-    return list(values if _ATOMS.issuperset(map(type, values)) else map(convert, values))
+    if len(values) <= _AT_ONCE:
+        return list(values if _ATOMS.issuperset(map(type, values)) else map(convert, values))
+    converted, rest = [], iter(values)
+    while some := list(islice(rest, _AT_ONCE)):
+        converted += _each(convert, some)
+    return converted

@@ -106,12 +106,14 @@ class Batcher(Stage):
                 value, rows = self._assemble(good, shared.arena)
                 values.append(value)
                 members.append(rows)
-                parts.append(good)
+                parts.append(pieces)  # A bad sample holds its place until its batch is delivered.
                 cursors.append(pieces[-1].cursors[-1])
                 weight += sum(piece.weight for piece in good)
+            else:
+                shared.ledger.drop(np.concatenate([piece.rows for piece in pieces]))
         if values:
             first_rows = np.array([rows.reshape(-1, ROW_WIDTH)[0] for rows in members])
-            groups = (np.concatenate([piece.rows for piece in good]) for good in parts)
+            groups = (np.concatenate([piece.rows for piece in pieces]) for pieces in parts)
             first_rows = shared.ledger.joined(first_rows, groups)
             self.meter.add((len(values), time.perf_counter() - started))
             await outbox.send(

@@ -1,6 +1,7 @@
 """One-shot streams lose nothing between runs, and `max_ahead` bounds what is taken and not delivered."""
 
 import asyncio
+import copy
 import gc
 import itertools
 import json
@@ -14,6 +15,7 @@ from running import collect, collect_lists
 from watching import at_rest, eventually, leaving_nothing, soon
 
 import headrace as hr
+from headrace.runtime import backlog
 
 COUNT = 240
 
@@ -589,13 +591,11 @@ def test_a_shard_of_a_one_shot_stream_goes_on_under_the_least_max_ahead():
     assert flat(collect(pipe, workers=0, max_ahead=6)) == list(range(1, 60, 3))
 
 
-def test_a_resume_that_would_lose_a_stages_state_behind_a_shuffle_buffer_is_refused():
+@pytest.mark.parametrize("resumes", [True, False])
+def test_a_stage_with_state_before_a_shuffle_buffer_goes_on_with_the_state_or_without(resumes):
     pipe = hr.Pipeline(iter(range(40))).stage(Threes()).shuffle(4)
-    with pipe.open(workers=0) as run:
-        seen, state = next(run), run.state_dict()
-    with pytest.raises(ValueError, match="Put that step before the stage"):
-        collect(pipe, workers=0, state=state)
-    assert sorted(seen + flat(collect(pipe, workers=0))) == list(range(39))
+    seen, state = stopped(pipe, 2)
+    assert sorted(flat(seen + collect(pipe, workers=0, state=state if resumes else None))) == list(range(39))
 
 
 def test_a_resumed_concat_starts_a_later_one_shot_stream_afresh():
@@ -621,18 +621,54 @@ def beside_a_list(pipe):
     return hr.mix([pipe, hr.Pipeline([100, 101])], [1, 9], until="all")
 
 
+AHEAD_OF_THE_CURSOR = {
+    "state, filter": lambda pipe: pipe.stage(Threes()).filter(lambda row: row[0] % 2),
+    "state, mix, filter": lambda pipe: beside_a_list(pipe.stage(Threes())).filter(bool),
+    "state, unordered": lambda pipe: pipe.stage(Threes()).map(unchanged, ordered=False),
+    "take, filter": lambda pipe: pipe.take(7).filter(lambda n: n % 2),
+    "take, shuffle": lambda pipe: pipe.take(7).shuffle(3),
+    "take, unordered": lambda pipe: pipe.take(7).map(unchanged, ordered=False),
+    "stage, flat_map": lambda pipe: pipe.stage(same).flat_map(twice),
+    "stage, mix, flat_map": lambda pipe: hr.mix([pipe.stage(same)], [1]).flat_map(twice),
+    "stage, flat_map, shuffle": lambda pipe: pipe.stage(same).flat_map(twice).shuffle(3),
+    "stage, unordered": lambda pipe: pipe.stage(same).flat_map(twice, ordered=False),
+    "stage, skip, mix": lambda pipe: beside_a_list(pipe.stage(same).skip(2)),
+    "mix, skip": lambda pipe: beside_a_list(pipe).skip(1).shuffle(3),
+    "cache, shuffle": lambda pipe: pipe.cache().shuffle(3),
+    "zip, shuffle": lambda pipe: hr.zip([pipe, hr.Pipeline(range(100, 140))]).map(sum).shuffle(3),
+}
+
+
+@pytest.mark.parametrize("name", AHEAD_OF_THE_CURSOR)
+def test_a_resume_is_exact_where_steps_settle_items_ahead_of_the_cursor(name):
+    pipe, other = (AHEAD_OF_THE_CURSOR[name](hr.Pipeline(iter(range(40)))) for _ in "ab")
+    seen, state = stopped(pipe, 1)
+    assert sorted(flat(seen + collect(pipe, workers=0, state=state))) == sorted(flat(collect(other)))
+
+
+def test_a_loader_and_its_copy_keep_the_count_of_take():
+    def pipe(items):
+        return hr.Pipeline(iter(items)).take(7).filter(lambda n: n % 2)
+
+    with hr.Loader(pipe(range(20)), output="numpy", workers=0) as loader:
+        assert next(iter(loader)) == 1
+        state = loader.state_dict()
+        assert copy.copy(loader).state_dict() == state
+    rest = hr.Loader(pipe([*loader.undelivered, *range(20, 30)]), output="numpy", workers=0, state=state)
+    assert rest.state_dict() == state
+    assert list(rest) == [3, 5]
+
+
+async def sums(items):
+    async for group in fours(items):
+        yield sum(group) + 1000
+
+
 REFUSED = {
-    "state, filter": (lambda pipe: pipe.stage(Threes()).filter(bool), "filter follows stage"),
-    "state, mix, filter": (lambda pipe: beside_a_list(pipe.stage(Threes())).filter(bool), "filter follows"),
-    "state, unordered": (lambda pipe: pipe.stage(Threes()).map(unchanged, ordered=False), "False follows"),
-    "take, filter": (lambda pipe: pipe.take(7).filter(bool), "filter follows take"),
-    "take, shuffle": (lambda pipe: pipe.take(7).shuffle(3), "shuffle follows take"),
-    "take, unordered": (lambda pipe: pipe.take(7).map(unchanged, ordered=False), "False follows take"),
-    "stage, flat_map": (lambda pipe: pipe.stage(same).flat_map(twice), "partway through"),
-    "stage, mix, flat_map": (lambda pipe: hr.mix([pipe.stage(same)], [1]).flat_map(twice), "partway through"),
-    "stage, flat_map, shuffle": (lambda pipe: pipe.stage(same).flat_map(twice).shuffle(3), "would repeat"),
-    "stage, unordered": (lambda pipe: pipe.stage(same).flat_map(twice, ordered=False), "would repeat"),
-    "stage, skip, mix": (lambda pipe: beside_a_list(pipe.stage(same).skip(2)), "before skip"),
+    "a stage that cannot be traced": (lambda pipe: pipe.stage(sums), "Give the stage state_dict"),
+    "a group of other items": (lambda pipe: pipe.shuffle(9).batch(4).flat_map(list), "Put flat_map before"),
+    "take of other items": (lambda pipe: pipe.shuffle(9).take(4).flat_map(twice), "Put flat_map before take"),
+    "a state between shuffles": (lambda pipe: pipe.shuffle(9).stage(Threes()).shuffle(9), "only one side"),
 }
 
 
@@ -641,19 +677,107 @@ def test_a_resume_that_would_lose_or_repeat_items_is_refused(name):
     steps, message = REFUSED[name]
     pipe = steps(hr.Pipeline(iter(range(40))))
     _, state = stopped(pipe, 1)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=f"cannot resume exactly.*{message}"):
         collect(pipe, workers=0, state=state)
 
 
-def test_a_loader_refuses_a_state_that_would_give_too_many_items():
-    loader, other = (
-        hr.Loader(hr.Pipeline(iter(range(9))).take(7).filter(bool), output="numpy") for _ in "ab"
-    )
-    next(iter(loader))
-    state = loader.state_dict()
-    loader.close()
-    with pytest.raises(ValueError, match="filter follows take"):
-        other.load_state_dict(state)
+@pytest.mark.parametrize("damage", [1, {"steps": [], "begun": []}, {"steps": [{"count": ""}], "begun": [[]]}])
+def test_damaged_progress(damage):
+    _, state = stopped(pipe := hr.Pipeline(iter(range(9))).take(5), 1)
+    with pytest.raises(ValueError, match="damaged"):
+        collect(pipe, workers=0, state=state | {"progress": damage})
+
+
+def test_the_next_run_is_told_of_a_stage_that_may_have_held_items():
+    stream = iter(range(40))
+    assert collect(hr.Pipeline(stream).take(8).stage(sums)) == [1006, 1022]
+    assert collect(hr.Pipeline(stream).stage(sums).take(1)) == [1038]
+    with pytest.raises(ValueError, match=r"may have lost items when it closed: stage\(sums\)"):
+        collect(hr.Pipeline(stream))
+    assert collect(hr.Pipeline(stream))[0] == 12
+
+
+def test_the_items_that_a_stage_has_passed_over_come_again():
+    async def evens_first(items):
+        odds = []
+        async for item in items:
+            if item % 2:
+                odds.append(item)
+            else:
+                yield item
+        for item in odds:
+            yield item
+
+    stream = iter(range(99))
+    seen = collect(hr.Pipeline(stream).stage(evens_first).take(5), max_ahead=2)
+    assert sorted(seen + collect(hr.Pipeline(stream))) == list(range(99))
+
+
+class Rare(Threes):
+    async def __call__(self, items):
+        async for item in rare(items):
+            yield item
+
+
+@pytest.fixture
+def little_is_kept(monkeypatch):
+    monkeypatch.setattr(backlog, "MOST_KEPT_BYTES", 10 * backlog.ITEM_BYTES)
+
+
+def test_a_stage_whose_unused_inputs_were_let_go_resumes_only_from_a_state_that_has_them(little_is_kept):
+    pipe = hr.Pipeline(iter(range(81))).stage(Rare())
+    with pytest.raises(ValueError, match="over 256 MB"):
+        collect(pipe, state=stopped(pipe, 1)[1])
+    pipe = hr.Pipeline(iter(range(81))).stage(Rare())
+    seen, state = stopped(pipe, 2)
+    assert seen + collect(pipe, state=state) == [39, 79]
+    pipe = hr.Pipeline(iter(range(999))).stage(rare)
+    with pytest.raises(ValueError, match="over 256 MB"):
+        collect(pipe, state=stopped(pipe, 2)[1])
+
+
+def test_a_state_that_the_run_has_dropped_too_much_past_is_taken_again(little_is_kept):
+    items, dropped = queue.Queue(), []
+    pipe = hr.Pipeline(iter(items.get, None)).take(50)
+    pipe = pipe.filter(lambda n: n < 0 or dropped.append(n), on="thread")
+    with pipe.open(workers=1) as run:
+        early = run.state_dict()
+        for number in range(40):
+            items.put(number)
+        eventually(lambda: len(dropped) == 40)
+        at_rest(lambda: len(dropped))
+    with pytest.raises(ValueError, match="Call state_dict again"):
+        _ = run.undelivered
+    with pytest.raises(ValueError, match="Call state_dict again"):
+        collect(pipe, state=early)
+    state = run.state_dict()
+    for number in range(-30, 0):
+        items.put(number)
+    assert collect(pipe, state=state) == list(range(-30, -20))
+
+
+def test_max_ahead_counts_all_but_the_items_that_a_stage_has_gone_past():
+    taken, read = [], []
+
+    async def sieve(items):
+        async for item in items:
+            read.append(item)
+            if item % 10 == 9:
+                yield item
+
+    with counted("one-shot", taken).stage(sieve).open(workers=0, max_ahead=3) as run:
+        assert next(run) == 9
+        at_rest(lambda: len(taken))
+        assert taken == read == list(range(len(taken)))
+        assert 1 <= sum(item % 10 == 9 for item in taken[10:]) <= 3
+
+
+def test_a_restart_is_noticed_after_many_equal_items():
+    def pipe():
+        return hr.Pipeline(iter([0] * 20 + [1, 2, 3]))
+
+    with pytest.raises(ValueError, match="started again"):
+        collect(pipe(), state=stopped(pipe(), 22)[1])
 
 
 def test_flat_map_after_a_stage_resumes_between_two_outputs_of_the_stage():
@@ -666,15 +790,18 @@ def test_skip_does_not_run_again_before_its_streams_first_delivery():
     pipe = beside_a_list(hr.Pipeline(iter(range(8))).skip(2))
     seen, state = stopped(pipe, 1)
     assert seen == [100]
-    with pytest.raises(ValueError, match="before skip"):
-        collect(beside_a_list(hr.Pipeline(iter(range(2, 8))).skip(2)), workers=0, state=state)
+    rest = collect(beside_a_list(hr.Pipeline(iter(range(2, 8))).skip(2)), workers=0, state=state)
+    assert sorted(rest) == [*range(2, 8), 101]
     assert sorted(collect(pipe, workers=0, state=state)) == [*range(2, 8), 101]
 
 
-def test_take_resumes_before_a_cache_only_if_the_cache_is_complete():
+def test_take_resumes_before_a_cache_whether_or_not_the_cache_is_complete():
     pipe = hr.Pipeline(iter(range(40))).take(7).cache()
     seen, state = stopped(pipe, 1)
     assert seen + collect(pipe, workers=0, state=state) == list(range(7))
+    again = hr.Pipeline(iter(range(1, 40))).take(7).cache()
+    assert seen + collect(again, workers=0, state=state) == list(range(7))
+    del state["progress"]  # As the first release saved it.
     with pytest.raises(ValueError, match="lacks the count of take"):
         collect(hr.Pipeline(iter(range(1, 40))).take(7).cache(), workers=0, state=state)
 

@@ -183,6 +183,26 @@ def test_a_costly_state_is_taken_rarely(monkeypatch):
     assert 0.03 < 0.01 * len(taken) / now[0] < 0.05
 
 
+def test_a_large_state_is_copied_off_the_loop(every_item):
+    threads = []
+
+    class Watched(list):
+        def __iter__(self):
+            threads.append(threading.current_thread().name)
+            time.sleep(0.005)
+            return super().__iter__()
+
+    class Large(Totals):
+        def state_dict(self):
+            return super().state_dict() | {"rest": Watched(range(20_000))}
+
+    pipe = hr.Pipeline(range(4)).stage(Large())
+    threads.clear()
+    state = state_after(pipe, 3)
+    assert set(threads) == {"headrace call"}
+    assert state["notes"]["0"]["checkpoint"][4]["rest"] == list(range(20_000))
+
+
 def test_each_epoch_and_run_starts_from_the_state_that_stage_was_given():
     distinct = Distinct()
     distinct.seen = {1}
@@ -335,7 +355,7 @@ def test_a_stage_with_state_goes_on_exactly_over_a_one_shot_stream(kind):
 
     items, states = trace(rollouts(0))
     for done, state in enumerate(states[1:], 1):
-        taken = state["notes"]["0"]["from"]["cursor"][0]
+        taken = state["progress"]["steps"][0]["notes"]["0"]["from"]["cursor"][0]
         assert trace(rollouts(taken), state=state)[0] == items[done:]
 
 
@@ -395,11 +415,13 @@ def test_a_shuffled_mix_with_a_one_shot_stream_loses_and_repeats_nothing(step):
     assert state["version"] == 2
 
 
-def test_shuffled_batches_of_a_mix_with_a_one_shot_stream_repeat_nothing():
+def test_shuffled_batches_of_a_mix_with_a_one_shot_stream_lose_and_repeat_nothing():
     state = state_after(with_live().batch(2).shuffle(16), 200)
     before, after = (values(with_live().batch(2).shuffle(16), 200, state=each) for each in (None, state))
     assert set(np.ravel(before)) & set(np.ravel(after)) == {-1}
-    del state["notes"]  # As the first release saved it.
+    assert set(values(with_live(), 420)) <= set(np.ravel(before + after))
+    del state["progress"]  # As the first release saved it.
+    state.pop("notes", None)
     with pytest.raises(ValueError, match="cannot be replayed"):
         values(with_live().batch(2).shuffle(16), 1, state=state)
 

@@ -10,6 +10,7 @@ from headrace.ops.cache.digest import digest
 from headrace.ops.cache.lookup import cache_steps
 from headrace.ops.cache.recording import Recording
 from headrace.ops.cache.stores import DiskStore, Memory, MemoryStore, Store
+from headrace.ops.one_shot import bookmark
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import ItemOp, Op, Recipe
 from headrace.plan.text import call_text
@@ -55,6 +56,7 @@ class Cache(ItemOp):
             planner.plan.closers.append(store.close)
             planner.plan.cursor_width = 0
             planner.add(Recording(planner.take_stages(), store, planner.tuner()))
+            bookmark(planner, self)
         elif len(planner.caches) == 1 and planner.steps:
             # Without a flush, later steps can join the map stage of the last cache.
             planner.caches.pop()(planner, planner.functions)

@@ -1,0 +1,217 @@
+"""What a state says about one-shot streams, so that it and the undelivered items are the remaining work.
+
+A cursor is the place of the last delivered item, but the ledger also settles items past that place, where a
+step drops or reorders them. Over a one-shot stream, each stage whose position matters therefore saves a
+record of which of its items are settled. All the records are taken at one moment. Until the next delivery,
+whatever the run drops after that moment stays among the undelivered items.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+from headrace.runtime.backlog import Custody
+from headrace.runtime.cursor import encode
+from headrace.runtime.ledger import Ledger, Pieces, lock, refusal
+from headrace.runtime.values import copied
+
+Settled = Callable[[int], Pieces | None]
+"""From `Ledger.tracer`."""
+
+_VERSION = 2  # That of a state with records, which a reader of version 1 would ignore.
+_STALE = (
+    "the run dropped more than 256 MB of items after its last state was taken, and did not keep them. Call "
+    "state_dict again once the run has closed"
+)
+
+
+class Recorder(Protocol):
+    """One epoch of a stage that saves a record."""
+
+    @property
+    def has_progress(self) -> bool: ...
+
+    def record(self, settled: Settled) -> dict[str, Any]:
+        """Its key `"cursor"` is encoded later. With a key `"refusal"`, the state cannot resume."""
+
+    def let_go(self) -> None:
+        """Settle the items that it keeps open only for the sake of a state."""
+
+
+class Holder(Protocol):
+    """One call of a custom stage."""
+
+    @property
+    def is_done(self) -> bool: ...
+
+    def doubt(self, *, resumes: bool) -> str | None:
+        """Why a later run might lose items that it holds, and the remedy. That run `resumes` or not."""
+
+
+def keys_of(state: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys of a state that `Progress.saved` made."""
+    keys = {name: copied(state[name]) for name in ("heads", "progress") if name in state}
+    return keys | ({"version": _VERSION} if "progress" in keys else {})
+
+
+class Progress:
+    """A run's part in its one-shot streams. It reads the state that the run resumes, and makes later ones."""
+
+    def __init__(self, state: Mapping[str, Any] | None) -> None:
+        """Raises ValueError if the state cannot resume exactly."""
+        self.resumed, self._state = state is not None, state or {}
+        match self._state.get("progress", {"steps": [], "begun": []}):
+            case {"refusal": str(cause)}:
+                raise refusal(cause)
+            case {"steps": [*steps], "begun": [*begun]} if all(isinstance(each, dict) for each in steps):
+                self._steps, self._begun = copied(steps), copied(begun)
+            case other:
+                raise _damaged(other)
+        self.custodies: list[Custody] = []
+        """One for each place where the run reads a one-shot stream."""
+        self.remembers_last = False
+        """`saved` may be asked for the moment before the last delivery."""
+        self._ledger = Ledger({})
+        self._earlier: dict[Any, dict[str, Any]] = {}  # By stage, its record in the state.
+        self._recorders: dict[Any, list[tuple[int, Recorder]]] = {}  # By stage, with their epochs.
+        self._holders: list[Holder] = []
+        self._moment: dict[str, Any] | None = None  # Unless an item has been delivered since it was taken.
+        self._before_last: dict[str, Any] | None = None
+
+    def start(self, ledger: Ledger, stages: Sequence[Any]) -> None:
+        stages = [stage for stage in stages if stage.saves_progress]
+        custodies = [window for window in ledger.windows.values() if isinstance(window, Custody)]
+        for backlog in (custody.backlog for custody in custodies):
+            if (cause := backlog.refusals.get(self.resumed)) and self.resumed:
+                raise refusal(cause)
+            if cause:
+                del backlog.refusals[False]
+                raise ValueError(
+                    f"an earlier run on this one-shot stream may have lost items when it closed: {cause}. To "
+                    "go on without those items, open the pipeline again."
+                )
+        steps = self._steps if "progress" in self._state else [{}] * len(stages)
+        if len(steps) != len(stages):
+            raise _damaged(steps)
+        heads = self._state.get("heads", []) if self._state.get("cursor") or any(self._steps) else []
+        for at, custody in enumerate(custodies):
+            try:
+                begun = self._begun[at] if self._begun else ()
+                custody.begun = {int(place): (hash, dict(pieces)) for place, hash, pieces in begun}
+            except (IndexError, TypeError, ValueError):
+                raise _damaged(self._begun) from None
+            custody.start("".join(heads[at : at + 1]) if self.resumed else None)
+        self._ledger, self.custodies = ledger, custodies
+        self._earlier = dict(zip(stages, steps, strict=True))
+        self._recorders = {stage: [] for stage in stages}
+
+    def require(self, what: str) -> None:
+        """Refuse a state of the first release, which has no records, where its cursor lacks `what`."""
+        if self.resumed and "progress" not in self._state:
+            raise refusal(f"it lacks {what}. Use a state that this release saved")
+
+    def earlier(self, stage: Any, epoch: int) -> dict[str, Any] | None:
+        """The stage's record for this epoch, which may be empty. With None, the cursor alone tells."""
+        if "progress" not in self._state:
+            return None
+        record = self._earlier[stage]
+        if type(last := record.get("epoch", epoch)) is not int:
+            raise _damaged(record)
+        if last > epoch:
+            raise refusal(
+                "a step has dropped or reordered items across the end of an epoch of repeat. Put repeat last"
+            )
+        return record if last == epoch else {}
+
+    def follow(self, stage: Any, epoch: int, recorder: Recorder) -> None:
+        """A state has the record of the latest epoch that has made progress."""
+        with lock:
+            recorders = self._recorders[stage]
+            del recorders[: max((at for at, each in enumerate(recorders) if each[1].has_progress), default=0)]
+            recorders.append((epoch, recorder))
+
+    def watch(self, holder: Holder) -> None:
+        with lock:
+            self._holders = [*(each for each in self._holders if not each.is_done), holder]
+
+    def deliver(self, receipt: int) -> None:
+        with lock:
+            if self.remembers_last and self.custodies:
+                self._before_last = self._now()
+            if self._moment is not None:
+                self._moment = None
+                for custody in self.custodies:
+                    custody.keep_spent(keep=False)
+            self._ledger.settle((receipt,))
+
+    def _is_stale(self) -> bool:
+        """Whether the undelivered items lack some that the last moment counts on."""
+        counts_on_them = self._moment is not None and "progress" in self._moment
+        return counts_on_them and any(custody.spent is None for custody in self.custodies)
+
+    def _now(self) -> dict[str, Any]:
+        """The last moment while that still holds, so that all states between two deliveries are equal."""
+        refused = self._moment is not None and "refusal" in self._moment.get("progress", ())
+        if self._moment is None or self._is_stale() or (refused and not self.custodies[0].closed):
+            settled = self._ledger.tracer()
+            steps = [self._record(stage, settled) for stage in self._recorders]
+            begun = [custody.saved_pieces(settled) for custody in self.custodies]
+            causes = [*(each.get("refusal") for each in steps), self._doubt(resumes=True)]
+            progress: dict[str, Any] = {"steps": steps, "begun": begun}
+            if cause := next(filter(None, causes), None):
+                progress = {"refusal": cause}
+            needed = bool(cause or steps or any(begun))
+            for custody in self.custodies:
+                custody.keep_spent(keep=needed)
+            self._moment = {"progress": progress} if needed else {}
+        return self._moment
+
+    def _record(self, stage: Any, settled: Settled) -> dict[str, Any]:
+        for epoch, recorder in reversed(self._recorders[stage]):
+            if record := recorder.record(settled):
+                return record | {"epoch": epoch}
+        return self._earlier[stage]
+
+    def _doubt(self, *, resumes: bool) -> str | None:
+        return next(filter(None, (holder.doubt(resumes=resumes) for holder in self._holders)), None)
+
+    def saved(self, *, before_last: bool = False) -> dict[str, Any]:
+        """The keys for a state. `before_last` needs `remembers_last`."""
+        if not self.custodies:
+            return {}
+        with lock:
+            keys = self._before_last if before_last and self._before_last is not None else self._now()
+            heads = [custody.head() for custody in self.custodies]
+            for custody in self.custodies:
+                if custody.backlog.refusals.get(True) == _STALE and custody.closed:
+                    del custody.backlog.refusals[True]
+        keys = keys_of(keys | ({"heads": heads} if any(heads) else {}))
+        for record in keys.get("progress", {}).get("steps", ()):
+            if isinstance(record.get("cursor"), tuple):
+                record |= encode(record["cursor"])
+        return keys
+
+    def undelivered(self) -> list[Any]:
+        with lock:
+            if self._is_stale() or any(each.backlog.refusals.get(True) == _STALE for each in self.custodies):
+                raise ValueError(f"the undelivered items do not fit the state: {_STALE}.")
+            return [item for custody in self.custodies for item in custody.undelivered()]
+
+    def close(self) -> None:
+        """Leave the undelivered items to the next run, which may resume from a state or not."""
+        if not self.custodies:
+            return
+        with lock:
+            refusals = {True: _STALE if self._is_stale() else None, False: self._doubt(resumes=False)}
+            self._now()
+            for custody in self.custodies:
+                custody.closed = True  # The spent items have no limit now.
+            for recorders in reversed(self._recorders.values()):
+                for _, recorder in recorders:
+                    recorder.let_go()
+            for custody in self.custodies:
+                custody.backlog.refusals = {resumes: cause for resumes, cause in refusals.items() if cause}
+                custody.close()
+
+
+def _damaged(part: Any) -> ValueError:
+    return ValueError(f"the state is damaged: its 'progress' has {part!r:.200}")

@@ -66,8 +66,9 @@ class Stage(Op):
     @cached_property
     def initial(self) -> list[Any]:
         """The state that each epoch starts from, as JSON, if `fn` has one. No cache's name has it."""
-        has_state = all(declared(self.fn, name, None) for name in ("state_dict", "load_state_dict"))
-        return [_as_json(self.fn, self.fn.state_dict())] if has_state else []
+        fn: Any = self.fn
+        has_state = all(declared(fn, name, None) for name in ("state_dict", "load_state_dict"))
+        return [_as_json(fn, fn.state_dict())] if has_state else []
 
     def build(self, planner: Planner) -> None:
         planner.detach()
@@ -325,7 +326,7 @@ class _Call:
                 stream.close()
             raise ValueError(f"{self._name} must be an `async def` that yields its items")
         try:
-            self._is_running = True
+            self._is_running, read = True, self._read
             async for item in stream:
                 self._is_running = False
                 place = self._place_of(item)
@@ -343,9 +344,9 @@ class _Call:
                 elif place.number == self._count:
                     self._check_arrival(place)
                 del item
-                if time.perf_counter() > self._turn_at:
+                if self._read == read and time.perf_counter() > self._turn_at:  # A read gives turns too.
                     await self._give_turn()
-                self._is_running = True
+                self._is_running, read = True, self._read
         finally:
             if inspect.isasyncgen(stream):
                 with anyio.move_on_after(_CLEANUP_SECONDS, shield=True):

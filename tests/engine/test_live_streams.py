@@ -676,7 +676,7 @@ REFUSED = {
 def test_a_resume_that_would_lose_or_repeat_items_is_refused(name):
     steps, message = REFUSED[name]
     pipe = steps(hr.Pipeline(iter(range(40))))
-    _, state = stopped(pipe, 1)
+    _, state = stopped(pipe, 5)
     with pytest.raises(ValueError, match=f"cannot resume exactly.*{message}"):
         collect(pipe, workers=0, state=state)
 

@@ -1,4 +1,4 @@
-"""Over a one-shot stream, a state and the undelivered items are exactly the remaining work, or it is refused."""
+"""Over a one-shot stream, a state and the undelivered items are the remaining work, or it is refused."""
 
 import asyncio
 import json
@@ -181,7 +181,7 @@ async def refusals(names, seed):
                 items += more
                 stream = stream if rng.random() < 0.5 else Stream(undelivered + stream.left)
         except ValueError as error:
-            assert "cannot resume exactly" in str(error), (names, done)  # noqa: PT017
+            assert "cannot resume exactly" in str(error), (names, done)
             refused += 1
         else:
             assert outcome(names, items) == outcome(names, whole), (names, seed, done)
@@ -207,12 +207,10 @@ def may_be_refused(names):
         return True
     for at, name in enumerate(names):
         before, later = set(names[:at]), set(names[at + 1 :])
-        if name == "state" and before & {*REORDERING, "state", "copying", "sieve", "concat"}:
-            if later - {"filter", "bad", "batch", "mix", "concat"}:
-                return True
-        elif name in ("batch", "shard", "take") and "flat_map" in later:
-            if before & {*REORDERING, "state", "copying", "sieve", "concat"}:
-                return True
+        splits = name in ("batch", "shard", "take") and "flat_map" in later
+        counts = name == "state" and later - {"filter", "bad", "batch", "mix", "concat"}
+        if (splits or counts) and before & {*REORDERING, "state", "copying", "sieve", "concat"}:
+            return True
     return False
 
 

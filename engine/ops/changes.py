@@ -20,6 +20,7 @@ from headrace.ops.stage import Stage
 from headrace.plan.recipe import Op, OrderOp, Recipe, Start
 from headrace.plan.state import description, shaping_operations
 from headrace.runtime.cursor import decode, reach
+from headrace.runtime.progress import cursors_in
 
 State = Mapping[str, Any]
 Settings = dict[str, Any]
@@ -166,10 +167,15 @@ def _reweighted(old: _Site, new: Mix, state: State) -> Settings:
         return settings
     if _leaves_ranks_apart(old.later):
         why = f"{_APART}. Shard inside the pipelines of the mix"
+    elif mix.one_shot:  # It makes no draw again.
+        return settings
+    elif _has_gaps(state):
+        why = "some of its later items were used out of turn. Take the state at another time"
     elif (replaying := next((op for op in old.later if not seeks(op)), None)) is None:
         return settings
     else:
-        match reach(decode(state, needed=False)).get("reach", {}).get(Mix.key(old.path)):
+        entries = (entry for each in [state, *cursors_in(state)] for entry in decode(each, needed=False))
+        match reach(entries).get("reach", {}).get(Mix.key(old.path)):
             case [int(epoch), int(stop)]:
                 return settings | {"phases": (*mix.phases, Phase(mix.weights, mix.until, epoch, stop))}
         why = (
@@ -180,6 +186,11 @@ def _reweighted(old: _Site, new: Mix, state: State) -> Settings:
         f"the state does not fit: it was saved with the weights {list(mix.weights)} and until={mix.until!r}, "
         f"and {why}, or change the weights between two epochs."
     )
+
+
+def _has_gaps(state: State) -> bool:
+    """Whether a pipeline beside a one-shot stream will leave out some of its next items, by their places."""
+    return any(record.get("begun") for record in cursors_in(state))
 
 
 def _recounted(old: _Site, new: Take | Repeat, state: State, epoch: int) -> Op:
@@ -218,6 +229,8 @@ def _obstacle(site: _Site, state: State) -> str | None:
         checks_itself = isinstance(each, Stage) and "notes" in state and all(map(seeks, rest))
         if moved and not isinstance(each, Repeat) and (folding or not (seeks(each) or checks_itself)):
             return f"{each.name} finds its place by counting items that would now be others"
+        if moved and isinstance(each, Start) and each.one_shot and _has_gaps(state):
+            return "some of its later items were used out of turn, and would now be others"
         if isinstance(each, Concat) and number < len(each.recipes) - 1:
             if numbers or not _is_within(each, number, rest, state["cursor"]):
                 return f"the concat may have gone on past its pipeline {number}"

@@ -152,7 +152,7 @@ class _Queue:
         while self._open and self._open[0][0] in self._settled:
             receipt, self._cursor = self._open.popleft()
             self._settled.remove(receipt)
-            self._ledger.settle((self._parts.pop(receipt),))
+            self._ledger.settle_one(self._parts.pop(receipt))
 
     def mark(self, receipt: int, weight: int) -> None:
         self._ledger.mark(self.parts_of(receipt), weight)

@@ -72,7 +72,7 @@ class Attribution:
 
     def _release(self) -> None:
         self._joint = None
-        self._ledger.settle((self._hold,))
+        self._ledger.settle([self._hold])
 
     def _traced(self, item: Any) -> list[int]:
         """The unused inputs that are this output or all its parts, if there are such."""

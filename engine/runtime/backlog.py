@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import math
 import sys
 import weakref
 from collections import deque
@@ -141,6 +142,12 @@ class Custody(Window):
         self._recorded += len(receipts)
         # A caller that has lost the undelivered items gives others, and nothing of those is settled.
         return {each: pieces for each, (hash, pieces) in begun.items() if self.hash(self.open[each]) == hash}
+
+    def settle(self, receipt: int) -> None:
+        if self.spent is None and not self.closed and self.limit == math.inf:  # The usual case, for speed.
+            del self.open[receipt]
+        else:
+            self.settle_all((receipt,))
 
     def settle_all(self, receipts: Collection[int]) -> None:
         if self.spent is not None:

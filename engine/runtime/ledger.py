@@ -8,11 +8,9 @@ drops rows settles them, and one that makes new items from others joins or split
 import asyncio
 import math
 import threading
-from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import repeat
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -187,7 +185,7 @@ class Ledger:
         self.windows = windows
         """By lister. With none, no row has a receipt."""
         self.limited = any(window.limit < math.inf for window in windows.values())
-        self._owners: dict[int, Owner] = {}
+        self._owners: dict[int, Owner] = {}  # A window's receipts are only in its own `open`, for speed.
         self._issued = 0
         self.begun: dict[int, Pieces] = {}
         """By receipt, what earlier runs settled of an item that this run has yet to split or join."""
@@ -198,30 +196,43 @@ class Ledger:
         self._owners.update(dict.fromkeys(receipts, owner))
         return receipts
 
+    def _owner(self, receipt: int) -> Owner | None:
+        if (owner := self._owners.get(receipt)) is not None:
+            return owner
+        for window in self.windows.values():
+            if receipt in window.open:
+                return window
+        return None
+
     def issue(self, window: Window, count: int, scopes: tuple[Scope, ...]) -> Ints:
         """Receipts for the next items of a source."""
         if any(scope.ended for scope in scopes):  # The lister is about to meet its cancellation.
             return np.full(count, NO_RECEIPT)
         with lock:
-            self.begun |= window.record(receipts := self.receipts(window, count), scopes)
+            receipts = range(self._issued, self._issued + count)
+            self._issued += count
+            self.begun |= window.record(receipts, scopes)
         return np.arange(receipts.start, receipts.stop)
 
     def settle(self, receipts: Collection[int]) -> None:
         with lock:
-            owners = set(map(self._owners.get, receipts)) if len(receipts) > 1 else None
-            if owners and isinstance(window := owners.pop(), Window) and not owners:
-                deque(map(self._owners.pop, receipts, repeat(None)), 0)  # The usual batch.
-                window.settle_all(receipts)
-                return
+            for window in self.windows.values() if len(receipts) > 1 else ():
+                if all(map(window.open.__contains__, receipts)):  # The usual batch: no call for each row.
+                    window.settle_all(receipts)
+                    return
             for receipt in receipts:
-                if (owner := self._owners.pop(receipt, None)) is not None:
-                    owner.settle(receipt)
+                self.settle_one(receipt)
+
+    def settle_one(self, receipt: int) -> None:
+        """Hold the lock."""
+        if (owner := self._owners.pop(receipt, None) or self._owner(receipt)) is not None:
+            owner.settle(receipt)
 
     def mark(self, receipts: Iterable[int], weight: int) -> None:
         if self.limited:
             with lock:
                 for receipt in receipts:
-                    if (owner := self._owners.get(receipt)) is not None:
+                    if (owner := self._owner(receipt)) is not None:
                         owner.mark(receipt, weight)
 
     def drop(self, rows: Rows, *kept: Rows) -> None:
@@ -301,7 +312,7 @@ class Ledger:
 
         @cache
         def settled(receipt: int) -> Pieces | None:
-            if receipt not in self._owners:
+            if not self.is_open(receipt):
                 return None
             if receipt not in made:
                 return self.begun.get(receipt, {})
@@ -316,10 +327,10 @@ class Ledger:
         return settled
 
     def is_open(self, receipt: int) -> bool:
-        return receipt in self._owners
+        return self._owner(receipt) is not None
 
     def still_open(self, receipts: Iterable[int]) -> list[int]:
-        return list(filter(self._owners.__contains__, receipts))
+        return list(filter(self.is_open, receipts))
 
     def abandon(self, scope: Scope, passed_on: Iterable[int]) -> None:
         """End an epoch. Settle what it took, unless that is a part of the items that it has `passed_on`."""
@@ -334,7 +345,7 @@ class Ledger:
         for window in self.windows.values():
             self.settle(set(window.left_in(scope)) - kept)
         for receipt, owner in self._owners.copy().items():  # Each joint comes after its parts.
-            if isinstance(owner, Joint) and owner.parts and self._owners.keys().isdisjoint(owner.parts):
+            if isinstance(owner, Joint) and owner.parts and not any(map(self.is_open, owner.parts)):
                 self._owners.pop(receipt, None)
 
 

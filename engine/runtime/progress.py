@@ -53,6 +53,14 @@ def keys_of(state: Mapping[str, Any]) -> dict[str, Any]:
     return keys | ({"version": _VERSION} if "progress" in keys else {})
 
 
+def cursors_in(state: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """The records in a state that have a cursor of their own."""
+    match state.get("progress"):
+        case {"steps": [*steps]}:
+            return [each for each in steps if isinstance(each, dict) and "cursor" in each]
+    return []
+
+
 class Progress:
     """A run's part in its one-shot streams. It reads the state that the run resumes, and makes later ones."""
 
@@ -141,7 +149,7 @@ class Progress:
                 self._moment = None
                 for custody in self.custodies:
                     custody.keep_spent(keep=False)
-            self._ledger.settle((receipt,))
+            self._ledger.settle_one(receipt)
 
     def _is_stale(self) -> bool:
         """Whether the undelivered items lack some that the last moment counts on."""

@@ -40,14 +40,14 @@ class Tally:
     def __init__(self, stage: Stage, context: Context, count: int, *, in_order: bool) -> None:
         """`count` is what the cursor says. Unless they come `in_order`, other items may take their places."""
         self._ledger, progress = context.shared.ledger, context.shared.progress
-        if (record := progress.earlier(stage, context.epoch)) is not None:
+        if (record := progress.earlier(stage)) is not None:
             count = record.get("count", 0)
         if type(count) is not int or count < 0:
             raise ValueError(f"the state is damaged: its 'progress' has the count {count!r:.200}")
         self.count, self._in_order = count, in_order
         self._open: list[int] = []  # Some of them may be settled by now.
         self._prune_at = _LEAST_PRUNED
-        progress.follow(stage, context.epoch, self)
+        progress.follow(stage, self)
 
     def add(self, rows: Rows) -> None:
         with lock:
@@ -56,10 +56,6 @@ class Tally:
             if len(self._open) > self._prune_at:
                 self._open = self._ledger.still_open(self._open)
                 self._prune_at = 2 * len(self._open) + _LEAST_PRUNED
-
-    @property
-    def has_progress(self) -> bool:
-        return self.count > len(self._ledger.still_open(self._open))
 
     def record(self, settled: Settled) -> dict[str, Any]:
         unsettled = self._ledger.still_open(self._open)
@@ -97,7 +93,7 @@ class Bookmark(Stage):
         """An item is settled out of turn only if it is dropped, so it may as well come again."""
 
     def cursor_before(self, context: Context) -> Cursor:
-        record = context.shared.progress.earlier(self, context.epoch)
+        record = context.shared.progress.earlier(self)
         return context.cursor if record is None else decode(record or {"cursor": []}, needed=True)
 
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
@@ -109,7 +105,7 @@ class Bookmark(Stage):
 
 
 class _Queue:
-    """One epoch of a `Bookmark`. It owns the receipts of its items, and moves the cursor as they are settled.
+    """A running `Bookmark`. It owns the receipts of its items, and moves the cursor as they are settled.
 
     What came of a one-shot stream stays open until the cursor has passed it, so that it can be made again.
     """
@@ -120,14 +116,14 @@ class _Queue:
         self._open: deque[tuple[int, Sequence[Any]]] = deque()  # The receipt and cursor of each later item.
         self._parts: dict[int, int] = {}  # The receipt that each came with.
         self._settled: set[int] = set()
-        record = context.shared.progress.earlier(stage, context.epoch) or {}
+        record = context.shared.progress.earlier(stage) or {}
         try:
             begun = {int(at): pieces and dict(pieces) for at, pieces in record.get("begun", ())}
         except (TypeError, ValueError):
             raise ValueError(f"the state is damaged: its 'progress' has {record!r:.200}") from None
         self._begun: dict[int, Pieces | None] = begun  # From the state, by place among the next items.
         self._admitted = 0
-        context.shared.progress.follow(stage, context.epoch, self)
+        context.shared.progress.follow(stage, self)
 
     def admit(self, chunk: Chunk) -> Chunk:
         """Give the items new receipts, and leave out those that an earlier run settled."""
@@ -159,10 +155,6 @@ class _Queue:
 
     def parts_of(self, receipt: int) -> Collection[int]:
         return (self._parts[receipt],)
-
-    @property
-    def has_progress(self) -> bool:
-        return bool(self._cursor or self._settled)
 
     def record(self, settled: Settled) -> dict[str, Any]:
         stage, passed = self._stage, self._admitted - len(self._open)

@@ -204,7 +204,7 @@ class RepeatStage(Stage):
         inner = replace(context, cursor=context.cursor[:-1])
         async with run_epochs(self.stages, epochs, self.meter, inner) as next_epoch:
             while epoch := await next_epoch():
-                empty = not (context.may_be_begun and epoch.number == first)
+                empty = not (context.resumed and epoch.number == first)
                 async for chunk in epoch.output:
                     empty = False
                     if (ledger := context.shared.ledger).windows:

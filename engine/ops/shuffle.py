@@ -240,7 +240,7 @@ class _Replay:
 class _Restart(_Replay):
     """After a one-shot stream the buffer starts empty, since the items that it held come again.
 
-    The earlier stages still go back to the mark, so that a `concat` or a `repeat` has not passed those items.
+    The earlier stages still go back to the mark, so that a `concat` has not passed those items.
     """
 
     def _begin(self) -> None:

@@ -149,12 +149,8 @@ class Attribution:
             self._ledger.settle([self._use(number) for number in list(self._unused) if read_all])
             self._returned = True
 
-    @property
-    def is_done(self) -> bool:
-        return self._returned and not self._unstamped and not self._ledger.still_open(self._outputs)
-
     def doubt(self, *, resumes: bool) -> str | None:
-        if self.is_done:
+        if self._returned and not self._unstamped and not self._ledger.still_open(self._outputs):
             return None
         covered = self._saves_inputs and self._covering != NO_RECEIPT
         if self._forgotten and not (covered and not self._ledger.is_open(self._covering)):

@@ -80,7 +80,8 @@ class ErrorPolicy(Stage):
 
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
         ledger, on_error = context.shared.ledger, context.shared.on_error
-        epochs = _BadEpochCheck(context.may_be_begun, self._whole_epochs)
+        resumed = context.resumed or (context.shared.progress.resumed and not context.shared.replays)
+        epochs = _BadEpochCheck(resumed, self._whole_epochs)
         # The bad rows of a group are replaced if it has no good one.
         group = {"replace": 1, "skip": self._step_rows}.get(on_error, 0)
         seen = last_good = 0
@@ -115,9 +116,7 @@ class ErrorPolicy(Stage):
         for hole, error in unfilled:
             if first_good is not None:
                 await outbox.send(_filled(hole, first_good))
-            elif (
-                context.may_be_begun and not context.shared.replays
-            ):  # The good samples went to an earlier run.
+            elif resumed and not context.shared.replays:  # The good samples went to an earlier run.
                 ledger.drop(hole.rows)
             else:
                 raise amended(error, "There is no good sample to take its place.")

@@ -71,11 +71,6 @@ class Context:
         return any(self.cursor)
 
     @property
-    def may_be_begun(self) -> bool:
-        """An earlier run may have used some of this epoch. Over a one-shot stream, no cursor need say so."""
-        return self.resumed or (self.shared.progress.resumed and not self.shared.replays)
-
-    @property
     def count(self) -> int:
         """For a stage that sets `counts`: its number on the cursor that is resumed from, or else 0."""
         return number_of(self.cursor[-1]) if self.cursor else 0

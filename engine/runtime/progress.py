@@ -25,10 +25,7 @@ _STALE = (
 
 
 class Recorder(Protocol):
-    """One epoch of a stage that saves a record."""
-
-    @property
-    def has_progress(self) -> bool: ...
+    """Keeps a stage's record."""
 
     def record(self, settled: Settled) -> dict[str, Any]:
         """Its key `"cursor"` is encoded later. With a key `"refusal"`, the state cannot resume."""
@@ -39,9 +36,6 @@ class Recorder(Protocol):
 
 class Holder(Protocol):
     """One call of a custom stage."""
-
-    @property
-    def is_done(self) -> bool: ...
 
     def doubt(self, *, resumes: bool) -> str | None:
         """Why a later run might lose items that it holds, and the remedy. That run `resumes` or not."""
@@ -80,7 +74,7 @@ class Progress:
         """`saved` may be asked for the moment before the last delivery."""
         self._ledger = Ledger({})
         self._earlier: dict[Any, dict[str, Any]] = {}  # By stage, its record in the state.
-        self._recorders: dict[Any, list[tuple[int, Recorder]]] = {}  # By stage, with their epochs.
+        self._recorders: dict[Any, Recorder] = {}  # By stage. A one-shot stream has only one epoch.
         self._holders: list[Holder] = []
         self._moment: dict[str, Any] | None = None  # Unless an item has been delivered since it was taken.
         self._before_last: dict[str, Any] | None = None
@@ -110,36 +104,23 @@ class Progress:
             custody.start("".join(heads[at : at + 1]) if self.resumed else None)
         self._ledger, self.custodies = ledger, custodies
         self._earlier = dict(zip(stages, steps, strict=True))
-        self._recorders = {stage: [] for stage in stages}
 
     def require(self, what: str) -> None:
         """Refuse a state of the first release, which has no records, where its cursor lacks `what`."""
         if self.resumed and "progress" not in self._state:
             raise refusal(f"it lacks {what}. Use a state that this release saved")
 
-    def earlier(self, stage: Any, epoch: int) -> dict[str, Any] | None:
-        """The stage's record for this epoch, which may be empty. With None, the cursor alone tells."""
-        if "progress" not in self._state:
-            return None
-        record = self._earlier[stage]
-        if type(last := record.get("epoch", epoch)) is not int:
-            raise _damaged(record)
-        if last > epoch:
-            raise refusal(
-                "a step has dropped or reordered items across the end of an epoch of repeat. Put repeat last"
-            )
-        return record if last == epoch else {}
+    def earlier(self, stage: Any) -> dict[str, Any] | None:
+        """The stage's record in the state, which may be empty. With None, the cursor alone tells."""
+        return self._earlier[stage] if "progress" in self._state else None
 
-    def follow(self, stage: Any, epoch: int, recorder: Recorder) -> None:
-        """A state has the record of the latest epoch that has made progress."""
+    def follow(self, stage: Any, recorder: Recorder) -> None:
         with lock:
-            recorders = self._recorders[stage]
-            del recorders[: max((at for at, each in enumerate(recorders) if each[1].has_progress), default=0)]
-            recorders.append((epoch, recorder))
+            self._recorders[stage] = recorder
 
     def watch(self, holder: Holder) -> None:
         with lock:
-            self._holders = [*(each for each in self._holders if not each.is_done), holder]
+            self._holders.append(holder)
 
     def deliver(self, receipt: int) -> None:
         with lock:
@@ -161,7 +142,7 @@ class Progress:
         refused = self._moment is not None and "refusal" in self._moment.get("progress", ())
         if self._moment is None or self._is_stale() or (refused and not self.custodies[0].closed):
             settled = self._ledger.tracer()
-            steps = [self._record(stage, settled) for stage in self._recorders]
+            steps = [self._record(stage, settled) for stage in self._earlier]
             begun = [custody.saved_pieces(settled) for custody in self.custodies]
             causes = [*(each.get("refusal") for each in steps), self._doubt(resumes=True)]
             progress: dict[str, Any] = {"steps": steps, "begun": begun}
@@ -174,10 +155,7 @@ class Progress:
         return self._moment
 
     def _record(self, stage: Any, settled: Settled) -> dict[str, Any]:
-        for epoch, recorder in reversed(self._recorders[stage]):
-            if record := recorder.record(settled):
-                return record | {"epoch": epoch}
-        return self._earlier[stage]
+        return self._recorders[stage].record(settled) if stage in self._recorders else self._earlier[stage]
 
     def _doubt(self, *, resumes: bool) -> str | None:
         return next(filter(None, (holder.doubt(resumes=resumes) for holder in self._holders)), None)
@@ -213,9 +191,8 @@ class Progress:
             self._now()
             for custody in self.custodies:
                 custody.closed = True  # The spent items have no limit now.
-            for recorders in reversed(self._recorders.values()):
-                for _, recorder in recorders:
-                    recorder.let_go()
+            for recorder in self._recorders.values():
+                recorder.let_go()
             for custody in self.custodies:
                 custody.backlog.refusals = {resumes: cause for resumes, cause in refusals.items() if cause}
                 custody.close()

@@ -633,7 +633,6 @@ AHEAD_OF_THE_CURSOR = {
     "stage, flat_map, shuffle": lambda pipe: pipe.stage(same).flat_map(twice).shuffle(3),
     "stage, unordered": lambda pipe: pipe.stage(same).flat_map(twice, ordered=False),
     "stage, skip, mix": lambda pipe: beside_a_list(pipe.stage(same).skip(2)),
-    "take, repeat": lambda pipe: pipe.take(1).repeat().shuffle(1),
     "mix, skip": lambda pipe: beside_a_list(pipe).skip(1).shuffle(3),
     "cache, shuffle": lambda pipe: pipe.cache().shuffle(3),
     "zip, shuffle": lambda pipe: hr.zip([pipe, hr.Pipeline(range(100, 140))]).map(sum).shuffle(3),

@@ -1,6 +1,7 @@
 """What Numba kernels need and Numba lacks: raw pointers and C calls."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,15 @@ from numba.extending import intrinsic
 from headrace.formats.kernel_cache import KernelCache
 
 
-def kernel(fn: Callable[..., Any]) -> Any:
+def kernel(fn: Callable[..., Any], *, nogil: bool = True) -> Any:
     """Compile a function that Python calls. It runs without the GIL, and its machine code is kept on disk."""
-    compiled = njit(fn, nogil=True, error_model="numpy")
+    compiled = njit(fn, nogil=nogil, error_model="numpy")
     compiled._cache = KernelCache(fn)  # Numba's public settings would move the user's own kernels too.
     return compiled
 
+
+brief_kernel = partial(kernel, nogil=False)
+"""Compile a function that takes less time than it would to give up the GIL and get it back."""
 
 helper = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
 """Compile a function that only kernels call. It is inlined."""
@@ -102,14 +106,21 @@ def end_streams(_: Any) -> Any:
     return types.void(), generate
 
 
-@intrinsic
-def _stream_16(_: Any, target: Any, source: Any) -> Any:
-    def generate(_: Any, builder: Any, __: Any, arguments: Any) -> None:
-        kind = ir.VectorType(ir.IntType(32), 4).as_pointer()
-        to, origin = (builder.inttoptr(address, kind) for address in arguments)
-        stream_store(builder, builder.load(origin, align=1), to, 16)
+def _streamer(size: int) -> Any:
+    """An intrinsic that copies `size` bytes to an address that is a multiple of `size`, past the caches."""
 
-    return types.void(types.int64, types.int64), generate
+    def stream(_: Any, target: Any, source: Any) -> Any:
+        def generate(_: Any, builder: Any, __: Any, arguments: Any) -> None:
+            kind = ir.VectorType(ir.IntType(32), size // 4).as_pointer()
+            to, origin = (builder.inttoptr(address, kind) for address in arguments)
+            stream_store(builder, builder.load(origin, align=1), to, size)
+
+        return types.void(types.int64, types.int64), generate
+
+    return intrinsic(stream)
+
+
+_stream_16, _stream_64 = _streamer(16), _streamer(64)
 
 
 @helper
@@ -117,10 +128,14 @@ def copy_row(target: int, source: int, size: int, total: int, following: int) ->
     """Copy a part of a result of `total` bytes, and fetch the `following` source. Then call `end_streams`."""
     if total <= STREAMED_BYTES or (target | size) & 15:
         copy_bytes(target, source, size)
-        return
-    for at in range(0, size, 16):
-        prefetch(following + at)
-        _stream_16(target + at, source + at)
+    elif (target | size) & 63:
+        for at in range(0, size, 16):
+            prefetch(following + at)
+            _stream_16(target + at, source + at)
+    else:
+        for at in range(0, size, 64):
+            prefetch(following + at)
+            _stream_64(target + at, source + at)
 
 
 @kernel
@@ -137,11 +152,14 @@ def pad(values: int, bounds: Any, padding: Any, column: Any) -> None:
 
 
 @kernel
-def copy_pieces(targets: Any, sources: Any, sizes: Any) -> None:
-    """Copy between these addresses."""
-    total = 0
-    for size in sizes:
-        total += size
-    for row in range(len(sizes)):
-        copy_row(targets[row], sources[row], sizes[row], total, sources[min(row + 1, len(sizes) - 1)])
+def gather(target: int, sources: Any, starts: Any, ends: Any, total: int) -> int:
+    """Copy `end - start` bytes from each address, back to back into a result of `total` bytes.
+
+    Returns the address after the last byte.
+    """
+    for row in range(len(sources)):
+        size = ends[row] - starts[row]
+        copy_row(target, sources[row], size, total, sources[min(row + 1, len(sources) - 1)])
+        target += size
     end_streams()
+    return target

@@ -18,7 +18,7 @@ from headrace.runtime.failure import raisable
 from headrace.runtime.graph import Chunks, Context, Shared, Stage, helpers
 from headrace.runtime.stats import Meter, Work
 from headrace.runtime.step import AUTO, NO_ROWS, Result, Step
-from headrace.runtime.tuning import ChunkTuner, next_cut
+from headrace.runtime.tuning import BULK, ChunkTuner, next_cut
 from headrace.runtime.waiting import call_soon, completion
 
 CHECK_SECONDS = 0.1
@@ -80,6 +80,7 @@ class MapStage(Stage):
     ) -> None:
         """Its chunks go straight into batches of `fills` rows. `reads` is any source that its steps use."""
         self.steps, self.on, self.tuner, self._fills, self.reads = steps, on, tuner, fills, reads
+        self._limits = tuner.limits
         self.meter = Meter([Work(step.name, step.runs_user_code) for step in steps], tuner.width, place=on)
 
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
@@ -157,6 +158,8 @@ class MapStage(Stage):
         try:
             async for chunk in inbox:
                 inbox.release()
+                # Rows that a cache has are not read from their source, so the source's limits do not hold.
+                self.tuner.limits = BULK if self.on == "thread" and chunk.all_failed else self._limits
                 if self._skips(chunk):
                     if self.tuner.item_bytes:  # Or this idle stage would keep every stage's chunks small.
                         self.tuner.observe(len(chunk), 0, self.tuner.item_bytes)

@@ -3,17 +3,18 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headrace.formats.columns import Ints
-from headrace.formats.native import call, copy_pieces, helper, kernel, pointer
+from headrace.formats.native import brief_kernel, call, copy_bytes, helper, kernel, pointer
 from headrace.formats.storage.crc32c import checksums
 from headrace.formats.storage.extents import Bytes, new_bytes
 from headrace.formats.storage.pread import CALLS, OPEN_FLAGS, WILL_NEED, reaches_disk
-from headrace.formats.storage.stored import BAND, InMemory, part_bounds, starts_of, sums_size
+from headrace.formats.storage.stored import BAND, InMemory, Payloads, StoredArrays, sums_size
 
 FILE, OFFSET, LENGTH, START, END = range(5)
 """A span: its record's file and offset, the length of the payload, and the span's bounds in the payload."""
@@ -23,20 +24,50 @@ _scratch = threading.local()
 _sums_size = helper(sums_size)
 
 
-def pack(parts: Sequence[tuple[NDArray[Any], Ints]]) -> tuple[Bytes, Ints, Ints]:
+def pack(columns: Sequence[tuple[NDArray[Any], Ints]]) -> tuple[Bytes, Ints, Ints]:
     """Records back to back, with their offsets and their payloads' lengths.
 
-    Each part is a contiguous array of one piece for each record, with the bytes of each piece.
+    A column has one array for each record. It is given as all their elements, contiguous, and their shapes.
     """
-    *starts, lengths = part_bounds([sizes for _, sizes in parts])
-    sums = sums_size(lengths)
-    offsets = starts_of(sums + lengths)
-    data = np.zeros(offsets[-1] + sums[-1] + lengths[-1], np.uint8)
-    payloads = data.ctypes.data + offsets + sums
-    for (values, sizes), start in zip(parts, starts, strict=True):
-        copy_pieces(payloads + start, values.ctypes.data + starts_of(sizes), sizes)
-    _seal(data, offsets, lengths)
+    heads = np.hstack([shapes for _, shapes in columns]).astype(np.int64, order="C")
+    starts, ends, lengths, _, _ = _lay_out(
+        heads, [(values.dtype, shapes.shape[1]) for values, shapes in columns]
+    )
+    sizes = sums_size(lengths) + lengths
+    offsets, data = sizes.cumsum() - sizes, np.zeros(sizes.sum(), np.uint8)
+    sources = np.array([heads.ctypes.data, *(values.ctypes.data for values, _ in columns)])
+    _write(data, offsets, lengths, sources, starts, ends)
     return data, offsets, lengths
+
+
+def unpack(payloads: Payloads, count: int, kinds: Sequence[tuple[np.dtype[Any], int]]) -> list[StoredArrays]:
+    """The columns of `count` payloads, given the dtype and the number of axes of each."""
+    bounds = list(accumulate((axes for _, axes in kinds), initial=0))
+    zeros, words = np.zeros(count, np.int64), np.array([[bounds[-1]]])
+    heads = StoredArrays(payloads, zeros, zeros + 8 * bounds[-1], words, np.dtype(np.int64), True).read()
+    starts, ends, _, shapes, evens = _lay_out(heads, kinds)
+    return [
+        StoredArrays(payloads, starts[at], ends[at], shapes[bounds[at - 1] : bounds[at]], dtype, evens[at])
+        for at, (dtype, _) in enumerate(kinds, 1)
+    ]
+
+
+def _lay_out(
+    heads: Any, kinds: Sequence[tuple[np.dtype[Any], int]]
+) -> tuple[Ints, Ints, Ints, Ints, list[bool]]:
+    """Where the parts of payloads with these heads lie. Part 0 is the head, and the arrays follow.
+
+    Returns each part's starts and ends, the payloads' lengths, a row of lengths for each axis, and whether
+    each part has one shape in all the payloads.
+    """
+    parts = np.array([(heads.shape[1] * 8, 0), *((dtype.itemsize, axes) for dtype, axes in kinds)])
+    starts, ends = (
+        np.empty((len(parts) + 1, len(heads)), np.int64),
+        np.empty((len(parts), len(heads)), np.int64),
+    )
+    shapes, evens = np.empty(heads.shape[::-1], np.int64), np.ones(len(parts), np.int64)
+    _measure(heads, parts, starts, ends, shapes, evens)
+    return starts, ends, starts[-1], shapes, list(map(bool, evens))
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,12 +128,31 @@ def _sum_bands(data: Any, start: int, end: int, sums_at: int) -> bool:
     return same
 
 
+@brief_kernel
+def _measure(heads: Any, parts: Any, starts: Any, ends: Any, shapes: Any, evens: Any) -> None:
+    for row in range(len(heads)):
+        start = axis = 0
+        for part in range(len(parts)):
+            size = parts[part, 0]
+            for _ in range(parts[part, 1]):
+                shapes[axis, row] = heads[row, axis]
+                evens[part] &= heads[row, axis] == heads[0, axis]
+                size, axis = size * heads[row, axis], axis + 1
+            starts[part, row], ends[part, row] = start, start + size
+            start += size + 7 & -8
+        starts[len(parts), row] = start
+
+
 @kernel
-def _seal(data: Any, offsets: Any, lengths: Any) -> None:
-    """Fill in the checksums of the records at these offsets."""
+def _write(data: Any, offsets: Any, lengths: Any, sources: Any, starts: Any, ends: Any) -> None:
+    """Fill each record from the address of each part in `sources`, which moves on."""
     for row in range(len(offsets)):
-        start = offsets[row] + _sums_size(lengths[row])
-        _sum_bands(data, start, start + lengths[row], offsets[row])
+        payload = offsets[row] + _sums_size(lengths[row])
+        for part in range(len(sources)):
+            size = ends[part, row] - starts[part, row]
+            copy_bytes(np.int64(data.ctypes.data) + payload + starts[part, row], sources[part], size)
+            sources[part] += size
+        _sum_bands(data, payload, payload + lengths[row], offsets[row])
 
 
 @helper

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from headrace.formats.columns import Ints
-from headrace.formats.native import helper, kernel, prefetch
+from headrace.formats.native import brief_kernel, helper, kernel, prefetch
 
 ABSENT = -1
 
@@ -37,9 +37,8 @@ class HashTable:
     def find(self, keys: Ints) -> Ints:
         """Each key's entry. A key with none has ABSENT for the other numbers."""
         found = np.empty((self._rows.shape[1], len(keys)), np.int64)
-        found[0] = keys
         with self._lock:
-            _find(self._rows, self._cells, found)
+            _find(self._rows, self._cells, np.ascontiguousarray(keys, np.int64), found)
         return found
 
     def add(self, entries: Ints) -> None:
@@ -75,15 +74,16 @@ def _cell_of(key: int, rows: Any, cells: Any) -> Any:
     return cell
 
 
-@kernel
-def _find(rows: Any, cells: Any, found: Any) -> None:
-    keys, last = found[0], found.shape[1] - 1
+@brief_kernel
+def _find(rows: Any, cells: Any, keys: Any, found: Any) -> None:
+    last = len(keys) - 1
     for at in range(len(keys)):
         prefetch(np.int64(cells.ctypes.data) + 4 * _hash(keys[min(at + 2 * _AHEAD, last)], cells))
         prefetch(
             np.int64(rows.ctypes.data) + rows.strides[0] * cells[_hash(keys[min(at + _AHEAD, last)], cells)]
         )
         row = cells[_cell_of(keys[at], rows, cells)]
+        found[0, at] = keys[at]
         for column in range(1, len(found)):
             found[column, at] = ABSENT if row == ABSENT else rows[row, column]
 

@@ -1,10 +1,11 @@
 """Banded records, and columns of arrays that are still in such records.
 
 A record is a checksum for each band of its payload, and then the payload. A reader takes any span of the
-payload, and checks only the bands that hold the span. Both parts are multiples of 8 bytes.
+payload, and checks only the bands that hold the span. A payload holds some arrays: the lengths of all their
+axes, as 64-bit integers, and then the elements of each. Every part is padded to a multiple of 8 bytes.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -19,21 +20,7 @@ BAND = 4096
 
 def sums_size(lengths: Any) -> Any:
     """The bytes of the checksums of payloads of these lengths."""
-    return (lengths + 2 * BAND - 1) // (2 * BAND) * 8
-
-
-def part_bounds(sizes: Sequence[Ints]) -> Ints:
-    """Where each part starts in payloads whose parts have these sizes. The last row has their lengths."""
-    bounds = np.zeros((len(sizes) + 1, len(sizes[0])), np.int64)
-    for at, part in enumerate(sizes):
-        bounds[at + 1] = bounds[at] + (part + 7 & -8)
-    return bounds
-
-
-def starts_of(sizes: Ints) -> Ints:
-    """Where pieces of these sizes start, if they lie back to back."""
-    starts: Ints = sizes.cumsum() - sizes
-    return starts
+    return (lengths + (2 * BAND - 1)) // (2 * BAND) * 8
 
 
 class Payloads(Protocol):
@@ -73,41 +60,37 @@ class StoredArrays:
 
     payloads: Payloads
     starts: Ints
+    ends: Ints
     shapes: Ints
     """A row for each axis."""
     dtype: np.dtype[Any]
+    is_even: bool
+    """The shapes are known to be equal."""
 
     def __len__(self) -> int:
         return len(self.starts)
 
     def __getitem__(self, rows: slice) -> "StoredArrays":
-        return StoredArrays(self.payloads[rows], self.starts[rows], self.shapes[:, rows], self.dtype)
+        spans = self.starts[rows], self.ends[rows]
+        return StoredArrays(self.payloads[rows], *spans, self.shapes[:, rows], self.dtype, self.is_even)
 
     def __iter__(self) -> Iterator[NDArray[Any]]:
         return iter(self.read())
-
-    @property
-    def is_even(self) -> bool:
-        return bool((self.shapes == self.shapes[:, :1]).all())
 
     def read(self, allocate: Allocate = np.empty) -> NDArray[Any] | list[NDArray[Any]]:
         """One array from `allocate` if the shapes are equal, and otherwise a list."""
         if not self.is_even:
             return list(map(np.ndarray.reshape, self.flattened(), self.shapes.T.tolist()))
-        column: NDArray[Any] = allocate((len(self), *self.shapes[:, 0].tolist()), self.dtype)
-        self._copy_to(column, np.full(len(self), column.nbytes // len(self)))
-        return column
+        return self._copy_to(allocate((len(self), *self.shapes[:, 0].tolist()), self.dtype))
 
     def flattened(self) -> Ragged:
-        counts = self.shapes.prod(0)
-        bounds = np.concatenate([[0], counts.cumsum()])
-        values = new_bytes(bounds[-1] * self.dtype.itemsize).view(self.dtype)
-        self._copy_to(values, counts * self.dtype.itemsize)
-        return Ragged(values, bounds)
+        bounds = np.concatenate([[0], (self.ends - self.starts).cumsum()])
+        return Ragged(self._copy_to(new_bytes(bounds[-1]).view(self.dtype)), bounds // self.dtype.itemsize)
 
-    def _copy_to(self, values: NDArray[Any], sizes: Ints) -> None:
-        from headrace.formats.native import copy_pieces  # It loads Numba.
+    def _copy_to(self, values: NDArray[Any]) -> NDArray[Any]:
+        from headrace.formats.native import gather  # It loads Numba.
 
-        targets = values.ctypes.data + starts_of(sizes)
-        for rows, sources in self.payloads.spans(self.starts, self.starts + sizes):
-            copy_pieces(targets[rows], sources, sizes[rows])
+        target = values.ctypes.data
+        for rows, sources in self.payloads.spans(self.starts, self.ends):
+            target = gather(target, sources, self.starts[rows], self.ends[rows], values.nbytes)
+        return values

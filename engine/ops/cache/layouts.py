@@ -1,8 +1,8 @@
 """Samples as the payloads of records, and back again with no change.
 
 A layout is a sample without its values: a tree of dicts and tuples, with a kind, a dtype and a number of
-axes for each leaf. A payload has the lengths of all the leaves' axes, as 64-bit integers, and then the
-bytes of each leaf. Leaves with fewer axes come first, so that the small ones share the first band.
+axes for each leaf. A payload has an array for each leaf. Those with fewer axes come first, so that the small
+ones share the first band.
 """
 
 import io
@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from headrace.formats.columns import Columns, Ints, like, to_samples
 from headrace.formats.errors import Error
 from headrace.formats.storage.extents import Bytes, bytes_between
-from headrace.formats.storage.stored import Payloads, StoredArrays, part_bounds
+from headrace.formats.storage.stored import Payloads, StoredArrays
 from headrace.runtime.chunk import is_tensor
 from headrace.runtime.failure import DROPPED, describe
 from headrace.transforms.fields import AllocateColumn
@@ -140,10 +140,7 @@ def encode(layout: Layout, columns: Columns) -> tuple[Bytes, Ints, Ints]:
     """The records of samples that have this layout, as `pack` gives them."""
     from headrace.formats.storage.bands import pack  # It loads Numba.
 
-    leaves = [_flattened(leaf, _column_at(path, columns)) for path, leaf in _stored_order(layout)]
-    axes = np.hstack([shapes for _, shapes in leaves]).astype("<i8", order="C")
-    parts = [(values, shapes.prod(1) * values.itemsize) for values, shapes in leaves]
-    return pack([(axes, np.full(len(axes), axes[0].nbytes)), *parts])
+    return pack([_flattened(leaf, _column_at(path, columns)) for path, leaf in _stored_order(layout)])
 
 
 def _column_at(path: Path, columns: Columns) -> Columns:
@@ -172,18 +169,15 @@ def _flattened(leaf: Layout, column: Columns) -> tuple[NDArray[Any], Ints]:
 
 def decode(layout: Layout, payloads: Payloads, lengths: Ints, wanted: Wanted) -> Columns:
     """Copies of the samples in payloads of this layout, which have these lengths."""
-    leaves, count = _stored_order(layout), len(lengths)
-    if lengths.sum() <= _SMALL_BYTES * len(leaves) * count:
+    from headrace.formats.storage.bands import unpack  # It loads Numba.
+
+    leaves = _stored_order(layout)
+    if lengths.sum() <= _SMALL_BYTES * len(leaves) * len(lengths):
         payloads = payloads.in_memory()
-    ends = np.cumsum([axes for _, (_, _, axes) in leaves]).tolist()
-    head = StoredArrays(payloads, np.zeros(count, np.int64), np.full((1, count), ends[-1]), np.dtype("<i8"))
-    shapes = np.split(np.ascontiguousarray(np.transpose(head.read())), ends[:-1])
-    dtypes = [np.dtype(dtype) for _, (_, dtype, _) in leaves]
-    sizes = [shape.prod(0) * dtype.itemsize for shape, dtype in zip(shapes, dtypes, strict=True)]
-    starts = part_bounds([np.full(count, 8 * ends[-1]), *sizes])[1:]
+    stored = unpack(payloads, len(lengths), [(np.dtype(dtype), axes) for _, (_, dtype, axes) in leaves])
     columns = {
-        path: _column(leaf[0], StoredArrays(payloads, starts[at], shapes[at], dtypes[at]), path, wanted)
-        for at, (path, leaf) in enumerate(leaves)
+        path: _column(kind, arrays, path, wanted)
+        for (path, (kind, _, _)), arrays in zip(leaves, stored, strict=True)
     }
     return _tree(layout, columns, ())
 

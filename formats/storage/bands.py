@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
 
@@ -80,6 +80,8 @@ class InFiles:
     """For each file, the address of its path as a C string. The owner may change it, if it renames a file."""
     recover: Callable[[int, bool], Ints]
     """Takes a file that failed, and whether that was a second try. It raises, or gives the latest names."""
+    cold: bool = field(default_factory=reaches_disk)
+    """The thread's last reads missed the page cache, and so these are expected to."""
 
     def __getitem__(self, rows: slice) -> "InFiles":
         return replace(self, places=self.places[:, rows])
@@ -102,7 +104,7 @@ class InFiles:
 
     def _read(self, spans: Ints, data: Bytes) -> Iterator[tuple[slice, Ints]]:
         spans, names, addresses = np.ascontiguousarray(spans), self.names, np.empty(spans.shape[1], np.int64)
-        if reaches_disk():  # Announce every read first, so that the disk has many requests at once.
+        if self.cold:  # Announce every read first, so that the disk has many requests at once.
             _read(CALLS, names, spans, 0, data, addresses, True)
         first, retried = 0, -1
         while first < len(addresses):

@@ -26,7 +26,6 @@ from headrace.transforms.kernels.pixels import (
 )
 from headrace.transforms.kernels.tiles import (
     MOST_CHANNELS,
-    PIXELS,
     along,
     blend_columns,
     blend_rows,
@@ -38,6 +37,7 @@ from headrace.transforms.kernels.tiles import (
 )
 
 _AHEAD_LINES = 4  # Source lines are prefetched this many lines of the result before they are blended.
+_TILE = 16  # One channel of this many pixels fills the widest vector registers.
 _CACHE_LINE = 16  # In floats.
 
 
@@ -83,22 +83,23 @@ def _taps(axis: Any, radius: int, antialias: bool, flip: bool, lanes: int) -> An
     starts, counts = np.zeros(length, np.int64), np.zeros(length, np.int64)
     weights = np.zeros((int(2 * support) + 2, length * lanes + _CACHE_LINE), np.float32)
     weights = weights[:, -np.int64(weights.ctypes.data) // 4 % _CACHE_LINE :]  # Aligned vectors load faster.
+    unscaled = np.zeros(len(weights), np.float64)
     low, high, most = 1 << 62, 0, 1
     for index in range(length):
         position = axis[WINDOW_START] + (length - 1 - index if flip else index)
         if position < 0 or position >= axis[SIZE]:
             continue
         centre = (position + 0.5) * scale
-        first, count, total = int(centre), 1, 0.0
+        first, count, total, unscaled[0] = int(centre), 1, 1.0, 1.0
         if support != NEAREST:
             first = max(int(centre - support + 0.5), 0)
             count = min(int(centre + support + 0.5), axis[BOX_LENGTH]) - first
+            total = 0.0
             for tap in range(count):
-                total += _weight((first + tap + 0.5 - centre) / stretch, radius, antialias)
+                unscaled[tap] = _weight((first + tap + 0.5 - centre) / stretch, radius, antialias)
+                total += unscaled[tap]
         for tap in range(count):
-            weight = 1.0
-            if support != NEAREST:
-                weight = _weight((first + tap + 0.5 - centre) / stretch, radius, antialias) / total
+            weight = unscaled[tap] / total
             for lane in range(lanes):
                 weights[tap, index * lanes + lane] = weight
         starts[index], counts[index] = axis[BOX_START] + first, count
@@ -109,19 +110,19 @@ def _taps(axis: Any, radius: int, antialias: bool, flip: bool, lanes: int) -> An
 @helper
 def _blend_lines(tiling: Any, source: Any, pitch: int, taps: int, weights: Any, row: Any, span: Any) -> None:
     pixels, channels, ahead = span
-    for start in range(0, pixels, PIXELS):
-        x = min(start, pixels - PIXELS)  # The last tile overlaps the one before.
+    for start in range(0, pixels, _TILE):
+        x = min(start, pixels - _TILE)  # The last tile overlaps the one before.
         fetch(along(source, x), ahead, channels)
-        blend_rows(tiling, PIXELS, along(source, x), pitch, taps, weights, along(row, x))
+        blend_rows(tiling, _TILE, along(source, x), pitch, taps, weights, along(row, x))
 
 
 @helper
 def _blend_pixels(
     tiling: Any, row: int, offsets: int, taps: int, weights: Any, affine: Any, target: Any, width: int
 ) -> None:
-    for start in range(0, width, PIXELS):
-        x = min(start, width - PIXELS)
-        blend_columns(tiling, PIXELS, row, offsets + 8 * x, taps, along(weights, x), affine, along(target, x))
+    for start in range(0, width, _TILE):
+        x = min(start, width - _TILE)
+        blend_columns(tiling, _TILE, row, offsets + 8 * x, taps, along(weights, x), affine, along(target, x))
 
 
 @kernel
@@ -173,7 +174,7 @@ def _render(
                 if not taps:
                     for i in range(span * group_size):
                         pointer(row[0], floats)[i] = 0
-                elif span < PIXELS:
+                elif span < _TILE:
                     for x in range(span):
                         blend_rows(tiling, 1, along(source, x), pitch, taps, weights, along(row, x))
                 elif taps == 2:  # The usual count. As a constant, it lets the compiler unroll the sum.
@@ -182,7 +183,7 @@ def _render(
                     _blend_lines(tiling, source, pitch, taps, weights, row, reach)
 
                 out = entry[TARGET] + channel * plane + y * width * step, step, plane
-                if width < PIXELS:
+                if width < _TILE:
                     for x in range(width):
                         weights, at = along(across_weights, x), offsets_at + 8 * x
                         blend_columns(tiling, 1, row[0], at, x_taps, weights, (gain, bias), along(out, x))

@@ -1,4 +1,4 @@
-"""Vector arithmetic on a tile: eight neighbouring pixels, by up to eight of their channels.
+"""Vector arithmetic on a tile: eight or sixteen neighbouring pixels, by up to eight of their channels.
 
 LLVM's vectorisers do poorly on lines as short as a thumbnail's, and on most changes of layout. So a tile is
 loaded as a few contiguous runs, shuffled into the target's order, and stored as runs again.
@@ -133,7 +133,7 @@ def blend_rows(
 ) -> Any:
     """Store in `row`, as packed float32, the weighted sum of `taps` tiles that lie `pitch` bytes apart.
 
-    `pixels` is a literal, PIXELS or 1. `source`, `weights` and `row` are places as in `copy_tile`, with a tap
+    `pixels` is a literal power of two. `source`, `weights` and `row` are places as in `copy_tile`, with a tap
     for a channel in `weights`.
     """
     if not isinstance(pixels, types.IntegerLiteral):
@@ -220,9 +220,9 @@ def is_nontemporal(_: Any, tiling: Any) -> Any:
 
 
 def _registers(layout: str, pixels: int, channels: int) -> list[list[Place]]:
-    """The tile's places in stored order, in groups of eight. LLVM splits vectors of other lengths."""
+    """The tile's places in stored order, in groups of a power of two. LLVM splits vectors of other lengths."""
     places = [place for run in _runs(layout, pixels, channels) for place in run]
-    length = pixels if layout == PLANES else PIXELS
+    length = pixels if layout == PLANES else max(pixels, PIXELS)
     return [places[start : start + length] for start in range(0, len(places), length)]
 
 
@@ -264,7 +264,7 @@ def _store(builder: Any, tiling: Tiling, pixels: int, tile: Tile, gains: Any, bi
             stream_store(builder, values, place, ALIGNMENT if pixels == PIXELS else 4)
         else:
             builder.store(values, place, align=1)
-            if pixels == PIXELS:
+            if pixels > 1:
                 ahead = builder.add(builder.ptrtoint(place, _LONG), _LONG(_AHEAD_BYTES))
                 fetch_line(builder, ahead, to_write=True)
 

@@ -241,9 +241,11 @@ def test_a_state_of_other_pipelines_is_refused(combine):
     with combine([ten, other.repeat(2)]).open(workers=0) as run:
         next(run)
         state = run.state_dict()
-    for pipes in [other, ten.repeat(2)], [ten, other.repeat(3)], [ten.shuffle(), other.repeat(2)], [ten]:
+    for pipes in [other, ten.repeat(2)], [ten, other.take(20)], [ten.shuffle(), other.repeat(2)], [ten]:
         with pytest.raises(ValueError, match="does not fit"):
             read(combine(pipes), state=state)
+    longer = combine([ten, other.repeat(3)])
+    assert list(longer.open(workers=0, state=state)) == list(longer.open(workers=0))[1:]
 
 
 def test_compressed_files_are_shuffled_by_blocks(tmp_path):

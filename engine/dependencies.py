@@ -225,6 +225,8 @@ class Dependencies:
         self.kinds: set[type] = set()
         self.modules: set[str] = set()
         """The modules that the code holds, and those of the functions and classes from libraries."""
+        self.homes: set[str] = set()
+        """The modules that define the user's functions and classes."""
         self.imports: set[str] = set()
         """The modules that the user's functions import in their bodies, whether or not they are loaded."""
         self.generators: list[Any] = []
@@ -329,6 +331,7 @@ class Dependencies:
                 if is_generator(type(member)) or self._note_patch(kind, name, member):
                     yield member
             return
+        self.homes.add(kind.__module__)
         self.namespaces.append(vars(kind))
         for name, member in list(vars(kind).items()):
             # Python itself adds data under such names, for example on the first pickling.
@@ -351,6 +354,7 @@ class Dependencies:
         self.stored |= names.stored
         yield from (function.__code__, function.__defaults__, function.__kwdefaults__, *read.values())
         if home is not None:
+            self.homes.add(home.__name__)
             self.globals |= {(home.__name__, name): value for name, value in read.items()}
         modules = [*read.values(), *(imported := list(self._imported(function, names.imports)))]
         yield from imported

@@ -512,17 +512,20 @@ class Pipeline(Generic[T_co]):
             Batch(_count("size", size, 1), _choice("last", last, _LAST_CHOICES), max_wait, pad_value, collate)
         )
 
-    def cache(self, path: str | os.PathLike[str] | None = None) -> Self:
+    def cache(self, path: str | os.PathLike[str] | None = None, key: str | None = None) -> Self:
         """Keep the items as they are at this step, so that later epochs skip the earlier steps.
 
         The earlier steps draw their random numbers as in epoch 0, so put augmentation after the cache.
 
         Args:
             path: A folder in which to keep the items, for later programs too. By default they stay in memory
-                for as long as the pipeline lives.
+                for as long as the pipeline lives. A cache on disk is rebuilt when its files, its code or its
+                libraries change, and each run makes a few dozen of its samples again to compare them.
+            key: With a key, that string alone names the cache in `path`, and nothing is checked. It is for
+                steps that do not give the same result twice.
 
         Raises:
-            ValueError: It comes after `to_device`.
+            ValueError: It comes after `to_device`, or has a `key` and no `path`.
 
         Example:
             >>> noise = hr.Pipeline(range(3)).map(lambda n, rng: rng.random(), rng=True, on="thread").cache()
@@ -532,7 +535,11 @@ class Pipeline(Generic[T_co]):
         self._refuse_on_device("cache")
         if path is not None and not isinstance(path, str | os.PathLike):
             raise ValueError(f"path must name a folder, not {_safe_repr(path)}")
-        return self._then(Cache(None if path is None else Path(absolute(path or ".", "path"))))
+        if not isinstance(key, str | None):
+            raise ValueError(f"key must be a string, not a {type(key).__name__}")
+        if key is not None and path is None:
+            raise ValueError("key names a cache on disk, so it needs a path")
+        return self._then(Cache(None if path is None else Path(absolute(path or ".", "path")), key))
 
     def prefetch(self, n: int) -> Self:
         """Keep more items ready than the few that always are.

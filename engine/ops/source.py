@@ -1,7 +1,7 @@
 """A pipeline's source, as its first operation: one that is indexed, or a stream."""
 
 import math
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from headrace.formats.source import Source, blocks_of, overrides, promises
 from headrace.formats.storage.blocks import Blocks
 from headrace.ops.batch import Batch
 from headrace.ops.cache import Cache
+from headrace.ops.cache.digest import Dates
 from headrace.ops.shard import world_sizes
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import ANY_LENGTH, Op, Recipe, Start
@@ -23,8 +24,6 @@ from headrace.runtime.step import Step
 from headrace.stages.lister import Frontier, StreamLister, is_one_shot
 from headrace.stages.parser import Parse
 from headrace.stages.reader import Gather, GetItem, Read, ReadTable, is_plain_table, reads_urls
-
-_DATED_SAMPLES = 10_000
 
 
 def start_of(source: Any, on: str | None) -> Start:
@@ -47,7 +46,7 @@ class _Read(Start):
     name = "Pipeline"
 
     def cache_key(self) -> Any:
-        return self.source, _marks(self.source) if isinstance(self.source, Source) else ""
+        return self.source, Dates(self.source)
 
     def describe_start(self, seed: int) -> str:
         return call_text("Pipeline", _source_text(self.source), seed=seed, on=self.on)
@@ -152,16 +151,6 @@ def _steps(planner: Planner, source: Any, waits: Waits, *, by_blocks: bool, shar
         return [ReadTable(source, on, only_stacked=only_stacked)]
     on = on or ("loop" if is_async(source.__getitem__) else "process")
     return [GetItem(source, on, protect=seen_apart)]
-
-
-def _marks(source: Source) -> str:
-    """Its fingerprint, and the dates of its files: of a large source, those of evenly spaced samples."""
-    files: Iterable[Any] = source.data_files()
-    if not overrides(source, "data_files"):
-        ids = np.arange(0, len(source), len(source) // _DATED_SAMPLES + 1)
-        files = dict.fromkeys(file for file, _, _ in source.locate(ids))
-    dates = source._file_access.dates(files) if (files := list(files)) else []
-    return " ".join([source.fingerprint(), *dates])
 
 
 def _source_text(source: Any) -> str:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from headrace.formats.source import Source
 from headrace.formats.storage.blocks import Blocks
@@ -105,6 +106,10 @@ class Planner:
         self.steps: list[Step] = []
         self.caches: list[CacheSteps] = []
         """One for each cache by sample that is yet to be built."""
+        self.all_caches: list[Any] = []
+        """Every cache of the run so far, also in the recipes that this one combines or is combined with."""
+        self.row_seeds: list[Keys] = []
+        """The seeds from which the source and each custom stage derive their rows' keys."""
         self.functions = 0
         """How many operations have changed the samples so far. A cache keeps each count's results apart."""
         self.feeding: list[ChunkTuner] = []
@@ -112,6 +117,8 @@ class Planner:
         self.namers = [namer_of(recipe.source)]
         """For each source, what an error calls a sample."""
         self.on_device = self.batched = False
+        self.has_new_items = False
+        """A stage has made items of its own, so an id no longer stands for one sample."""
         self.items_on: str | None = None
         """Where the user's code last had the items, or would have."""
         self.borrowed = False
@@ -144,6 +151,7 @@ class Planner:
         part = Planner(recipe, self.workers, self.join, None)
         part.outer, part._outer_images = [self.recipe.start, *self.operations, *self.outer], images
         part.path = (*self.path, number)
+        part.all_caches = self.all_caches
         # A later cache also stands before the input's steps, and keeps each input's samples apart.
         part.build([partial(_for_input, cache, number) for cache in self.caches[:1]])
         return part
@@ -237,7 +245,10 @@ class Planner:
     def seeds(self, kind: str) -> Keys:
         """The next seed of this kind. Batches depend on the kinds' names, so those must not change."""
         self._seeds[kind] += 1
-        return derive(self.recipe.seed, salt_of(kind, self._seeds[kind] - 1))
+        seed = derive(self.recipe.seed, salt_of(kind, self._seeds[kind] - 1))
+        if kind == "source":
+            self.row_seeds.append(seed)
+        return seed
 
     def place(self, wanted: str | None) -> str | None:
         """The `on` for a step that asks for `wanted`. After `to_device`, every step runs on the device."""
@@ -259,6 +270,7 @@ class Planner:
     def start_new_items(self) -> None:
         """Call it after a stage that makes items of its own."""
         self.feeding, self.plan.item_rows, self.batched, self.borrowed = [], 1, False, True
+        self.has_new_items = True
 
 
 def _for_input(cache: CacheSteps, number: int, planner: Planner, salt: int) -> None:

@@ -30,6 +30,10 @@ _LINE = 100
 ANY_LENGTH = 1 << 40
 
 
+class Seed(int):
+    """A recipe's seed in its `cache_key`. A cache is named without it, since its steps may draw nothing."""
+
+
 class Op:
     """An operation, as a frozen dataclass. The defaults are safe for one that may do anything to its items.
 
@@ -313,7 +317,7 @@ class Recipe:
     def cache_key(self) -> list[Any]:
         """All that decides what it yields, and nothing about where it runs."""
         keys = (operation.cache_key() for operation in self.operations)
-        return [self.seed, *self.start.cache_key(), *(key for key in keys if key is not None)]
+        return [Seed(self.seed), *self.start.cache_key(), *(key for key in keys if key is not None)]
 
     def resuming(self) -> str:
         """How a run resumes, in words. The last operation that cannot seek decides."""

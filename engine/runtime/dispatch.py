@@ -146,6 +146,17 @@ class MapStage(Stage):
         future.add_done_callback(ended)
         return len(chunk), future
 
+    async def run_apart(self, chunk: Chunk, context: Context) -> Chunk:
+        """What the steps make of rows that are no part of the run. No meter or tuner learns of them."""
+        slot = Slot(Slab(context.shared.arena, len(chunk)), 0, len(chunk), None)
+        future = context.shared.executors[self].submit(chunk.at(chunk.rows[:, :SOURCE], NO_ROWS), slot)
+        try:
+            await self._wait_for(future, context.shared)
+        finally:
+            future.cancel()
+        result = future.result()
+        return result.chunk.at(chunk.rows[result.kept], chunk.cursors[result.kept])
+
     async def _submit_all(
         self, inbox: Chunks, futures: Channel[_Pending], turns: _Turns, context: Context
     ) -> None:

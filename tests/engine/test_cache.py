@@ -49,6 +49,11 @@ def place(request, tmp_path):
     return tmp_path / "cache" if request.param == "disk" else None
 
 
+def made_again(place, count):
+    """A later run compares a few dozen of a disk cache's samples, so all those of a small one."""
+    return list(range(count)) if place else []
+
+
 @pytest.mark.parametrize("repeat_first", [True, False])
 @pytest.mark.parametrize("on", ["process", "thread"])
 def test_each_sample_is_made_once_and_every_epoch_reshuffles(place, tmp_path, pool, repeat_first, on):
@@ -59,8 +64,10 @@ def test_each_sample_is_made_once_and_every_epoch_reshuffles(place, tmp_path, po
 
     samples = hr.Pipeline(range(10)).shuffle()
     cached = recipe(samples.map(calls, on=on).cache(place))
-    assert collect_lists(cached, pool) == collect_lists(cached, pool) == collect_lists(recipe(samples))
+    assert collect_lists(cached, pool) == collect_lists(recipe(samples))
     assert calls.seen() == list(range(10))
+    assert collect_lists(cached, pool) == collect_lists(recipe(samples))
+    assert calls.seen() == sorted(made_again(place, 10) + list(range(10)))
 
 
 def test_steps_before_it_draw_as_in_epoch_0_and_those_after_as_ever(place, pool):
@@ -106,8 +113,9 @@ def test_a_stream_is_read_once(place, tmp_path):
     epochs = [[item for item, at in seen if at == epoch] for epoch in range(3)]
     assert all(sorted(epoch) == list(range(20)) for epoch in epochs)
     assert epochs[0] != epochs[1]
-    assert list(pipe) == [item for item, _ in seen]
     assert calls.seen() == list(range(20))
+    assert list(pipe) == [item for item, _ in seen]
+    assert calls.seen() == sorted(made_again(place, 20) + list(range(20)))
 
 
 def test_a_stream_that_was_cut_short_is_not_taken_for_the_whole(place):
@@ -174,7 +182,8 @@ def test_files_are_not_read_again(place, tmp_path):
     (folder := tmp_path / "files").mkdir()
     for name in "abc":
         (folder / name).write_text(name)
-    pipe = hr.Pipeline(formats.Files(folder)).map(lambda sample: sample["data"], on="thread").cache(place)
+    pipe = hr.Pipeline(formats.Files(folder)).map(lambda sample: sample["data"], on="thread")
+    pipe = pipe.cache(place, key=place and "unchecked")
     assert collect_lists(pipe.take(2), 2) == [b"a", b"b"]
     for name in "ab":
         status = (folder / name).stat()
@@ -219,14 +228,16 @@ def test_ranks_share_a_disk_cache_and_may_change_in_number(tmp_path):
         return await asyncio.gather(read(rank(0, 2)), read(rank(1, 2)))
 
     first, second = asyncio.run(side_by_side())
-    assert sorted(first + second) == list(range(12))
+    assert sorted(first + second) == sorted(set(calls.seen())) == list(range(12))
+    segments = sorted(tmp_path.glob("cache/*/*.segment"))
     with rank(0, 2).open() as run:
         next(run)
         state = run.state_dict()
     rest = [
         item for number in range(4) for batch in collect_lists(rank(number, 4), state=state) for item in batch
     ]
-    assert sorted(first[:2] + second[:2] + rest) == calls.seen() == list(range(12))
+    assert sorted(first[:2] + second[:2] + rest) == list(range(12))
+    assert sorted(tmp_path.glob("cache/*/*.segment")) == segments
 
 
 FACTOR = 2
@@ -359,10 +370,10 @@ def test_a_kill_in_mid_write_spoils_nothing_and_the_next_process_finds_the_cache
     with monkeypatch.context() as patch:
         patch.setenv("DIE", "399")
         assert run_script().returncode == -signal.SIGKILL
-    assert [path.suffix for path in tmp_path.glob("*/*")] == [".draft"]
+    assert [len(list(tmp_path.glob(f"*/*.{kind}"))) for kind in ("draft", "segment")] == [1, 0]
     total = str(sum(index * index for index in range(400)))
     assert run_script().stdout.split() == ["made"] * 400 + [total]
-    assert run_script().stdout.split() == [total]
+    assert run_script().stdout.split() == ["made"] * 32 + [total]  # Those that are compared.
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-3], lambda data: b"x" + data[1:], lambda data: b""])
@@ -402,7 +413,8 @@ def test_a_cache_of_format_version_1_is_still_served(tmp_path):
         (3, 123),
     ]
     assert collect_lists(recorded) == [5]
-    assert sorted(p.name for p in path.rglob("*")) == sorted(p.name for p in FIXTURE.rglob("*"))
+    for pattern in ("*", "*/*.segment"):
+        assert sorted(p.name for p in path.glob(pattern)) == sorted(p.name for p in FIXTURE.glob(pattern))
 
 
 def test_a_file_that_is_rewritten_at_the_same_size_is_read_again(tmp_path):

@@ -145,7 +145,8 @@ def test_a_cached_image_that_a_transform_refuses_is_a_bad_sample(place):
 
 
 def test_a_crop_reads_only_its_lines(tmp_path):
-    pipe = hr.Pipeline(range(20)).map(lambda n: photo(n, side=600), on="thread").cache(tmp_path)
+    pipe = hr.Pipeline(range(20)).map(lambda n: photo(n, side=600), on="thread")
+    pipe = pipe.cache(tmp_path, key="so that no sample is read to be compared")
     crops = pipe.map(T.CenterCrop(30))
     for _ in range(2):  # The second run loads the kernels that read.
         read_all(crops)

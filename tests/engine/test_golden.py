@@ -224,16 +224,25 @@ def _files(tmp_path, monkeypatch):
         os.utime(path, (10**9, 10**9))
 
 
-def cache_name(pipe, folder):
-    collect(pipe.cache(folder))
-    (name,) = os.listdir(folder)
-    return name
+def check_cache_name(group, case, folder, run):
+    """A folder that has only segments is taken over if it has the name that the release gave it."""
+    run()
+    (made,) = folder.iterdir()
+    (released := folder / GOLDEN[group][case]).mkdir()
+    for segment in made.glob("*.segment"):
+        segment.rename(released / segment.name)
+    shutil.rmtree(made)
+    run()
+    assert list(folder.iterdir()) == [released] and (released / "manifest.json").exists()
 
 
 @pytest.mark.usefixtures("_files")
 @pytest.mark.parametrize("name", SOURCES)
 def test_the_cache_name_and_the_state_of_a_source(name, tmp_path):
-    check("caches of sources", name, cache_name(hr.Pipeline(SOURCES[name]()), tmp_path / "cache"))
+    folder = tmp_path / "cache"
+    check_cache_name(
+        "caches of sources", name, folder, lambda: collect(hr.Pipeline(SOURCES[name]()).cache(folder))
+    )
     check_state("states of sources", name, hr.Pipeline(SOURCES[name]()), 1)
 
 
@@ -241,7 +250,8 @@ def test_the_cache_name_and_the_state_of_a_source(name, tmp_path):
 def test_the_cache_name_of_a_transform(name, tmp_path):
     pipe = hr.Pipeline([{"image": PICTURE}]) if name == "DecodeImage" else images()
     pipe = pipe.batch(4) if "Mix" in name else pipe
-    check("caches of transforms", name, cache_name(pipe.map(TRANSFORMS[name]), tmp_path))
+    cached = pipe.map(TRANSFORMS[name]).cache(tmp_path)
+    check_cache_name("caches of transforms", name, tmp_path, lambda: collect(cached))
 
 
 def test_the_cache_name_of_operations(tmp_path):
@@ -251,8 +261,11 @@ def test_the_cache_name_of_operations(tmp_path):
     recipe = "skip(1) take(4) shuffle(2) batch(2,keep) take(2) cache repeat() take(3)"
     data = "a mix of 2 (b54ed0e3f71025a5)"
     state = {"version": 1, "seed": 0, "data": data, "recipe": recipe, "cursor": [1, 0, 1]}
-    assert collect_lists(pipe.cache(tmp_path).repeat().take(3), state=state) == [[3, 4], [2, 1]]
-    check("caches of operations", "mix", *os.listdir(tmp_path))
+
+    def run():
+        assert collect_lists(pipe.cache(tmp_path).repeat().take(3), state=state) == [[3, 4], [2, 1]]
+
+    check_cache_name("caches of operations", "mix", tmp_path, run)
 
 
 def test_every_source_and_transform_is_pinned():

@@ -409,9 +409,11 @@ def test_numbers_that_are_left_out_or_made_floats_are_logged(tmp_path, caplog, t
 
 def test_a_cache_is_named_after_the_samples_and_not_how_their_columns_were_chosen(data, tmp_path):
     file = write(data, "path,x,y\nb.png,1,2\n")
+    seen = set()
     for label, caches, expected in [(None, 1, [1, 2]), (["x", "y"], 1, [1, 2]), ("y", 2, 2)]:
         (sample,) = hr.Pipeline(ImageList(file, label=label)).cache(tmp_path / "cache").open(workers=0)
-        assert (np.array(sample["label"]).tolist(), len(os.listdir(tmp_path / "cache"))) == (expected, caches)
+        seen.update(os.listdir(tmp_path / "cache"))
+        assert (np.array(sample["label"]).tolist(), len(seen)) == (expected, caches)
 
 
 def lay_out(folder, names):

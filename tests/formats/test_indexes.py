@@ -227,7 +227,8 @@ def test_a_state_or_a_cache_of_other_files_is_not_taken(tmp_path):
 
     for each in (source, source, TextLines(folder)):
         assert numbers(hr.Pipeline(each).map(noted).cache(tmp_path / "kept")) == [1] * 5
-    assert calls.read_text() == "01234"
+    assert len(list(tmp_path.glob("kept/*/*.segment"))) == 1
+    assert sorted(calls.read_text()) == sorted("01234" * 3)  # The later runs only compare them.
     moved = folder.rename(tmp_path / "moved")
     assert numbers(hr.Pipeline(TextLines(moved)), state=state) == list(range(5))
     with pytest.raises(ValueError, match="does not fit"):

@@ -141,7 +141,8 @@ def test_its_files_go_into_its_state_and_the_name_of_its_cache(path, tmp_path):
         state = run.state_dict()
     assert cached() == 0
     LOADS.clear()
-    assert cached() == 0 and not LOADS
+    segments = list(tmp_path.glob("cache/*/*.segment"))
+    assert cached() == 0 and list(tmp_path.glob("cache/*/*.segment")) == segments
     os.utime(write(path, first=5), (10**9, 10**9))
     assert cached() == 5
     with pytest.raises(ValueError, match="does not fit"), batched(RowGroups(path)).open(state=state) as run:

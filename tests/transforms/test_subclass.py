@@ -156,10 +156,12 @@ with hr.Pipeline([np.zeros((1, 1))]).map(Add()).cache("cache").open(workers=0) a
 
 
 def test_its_code_is_part_of_a_caches_name(tmp_path):
-    for number, caches in [(1, 1), (1, 1), (2, 2)]:
+    names = []
+    for number in (1, 1, 2):
         (tmp_path / "main.py").write_text(PROGRAM.format(number))
         assert float(subprocess.check_output([sys.executable, "main.py"], cwd=tmp_path)) == number
-        assert len(list((tmp_path / "cache").iterdir())) == caches
+        names += (tmp_path / "cache").iterdir()
+    assert len(names) == 3 and names[0] == names[1] != names[2]
 
 
 def test_any_callable_may_declare_that_it_decodes_or_ask_what_its_items_are():

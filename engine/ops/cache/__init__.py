@@ -6,20 +6,21 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from headrace.ops.cache.digest import digest
+from headrace.ops.cache.base import RunCache
+from headrace.ops.cache.compare import CheckedRecording
+from headrace.ops.cache.disk import DiskCache
 from headrace.ops.cache.lookup import cache_steps
-from headrace.ops.cache.recording import Recording
-from headrace.ops.cache.stores import DiskStore, Memory, MemoryStore, Store
+from headrace.ops.cache.stores import Memory, MemoryStore
 from headrace.ops.one_shot import bookmark
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import ItemOp, Op, Recipe
 from headrace.plan.text import call_text
-from headrace.runtime.failure import describe
 
 
 @dataclass(frozen=True, eq=False)
 class Cache(ItemOp):
     path: Path | None
+    key: str | None = None
     memory: Memory = field(default_factory=Memory)
     """Without a path, the records. They last as long as a pipeline that has this step."""
 
@@ -40,22 +41,34 @@ class Cache(ItemOp):
 
     def prepare(self, planner: Planner, before: Sequence[Op]) -> None:
         """Every step before a cache by sample skips the samples that the cache has."""
-        if _by_sample(planner.recipe, before):
-            # The order is no part of the cache's name, so every rank can use every sample.
-            store = self._store(planner.recipe, [op for op in before if op.per_item])
-            planner.caches.append(partial(cache_steps, store))
-            planner.plan.openers.append(store.open)
-            planner.plan.closers += [store.close, store.publish]
+        recipe, by_sample = (
+            replace(planner.recipe, operations=tuple(before)),
+            _by_sample(planner.recipe, before),
+        )
+        if self.path is None:
+            cache = RunCache(self, recipe, MemoryStore(self.memory), by_sample=by_sample)
+        else:
+            cache = DiskCache(self, recipe, self.path, self.key, by_sample=by_sample)
+        for other in planner.all_caches:
+            _connect(other, cache)
+            _connect(cache, other)
+        planner.all_caches.append(cache)
+        if by_sample:
+            _open_with_run(cache, planner)
+            planner.caches.append(partial(cache_steps, cache))
 
     def build(self, planner: Planner) -> None:
         before = planner.operations[: planner.operations.index(self)]
         if not _by_sample(planner.recipe, before):
             planner.flush()
-            store = self._store(planner.recipe, before)
-            planner.plan.openers.append(store.open)
-            planner.plan.closers.append(store.close)
+            cache = next(each for each in reversed(planner.all_caches) if each.op is self)
+            _open_with_run(cache, planner)
+            if isinstance(cache, DiskCache):
+                cache.row_seeds = planner.row_seeds.copy()
+            if cache.witness is not None and _draws_order(cache.before):
+                cache.witness.drew = True
             planner.plan.cursor_width = 0
-            planner.add(Recording(planner.take_stages(), store, planner.tuner()))
+            planner.add(CheckedRecording(planner.take_stages(), cache, planner.tuner()))
             bookmark(planner, self)
         elif len(planner.caches) == 1 and planner.steps:
             # Without a flush, later steps can join the map stage of the last cache.
@@ -63,18 +76,6 @@ class Cache(ItemOp):
         else:
             planner.flush()
             planner.caches.pop(0)
-
-    def _store(self, recipe: Recipe, before: Sequence[Op]) -> Store:
-        if self.path is None:
-            return MemoryStore(self.memory)
-        try:
-            name = digest(replace(recipe, operations=tuple(before)).cache_key())
-        except Exception as error:
-            raise ValueError(
-                f"a cache on disk is named after its source and steps, and these cannot be examined: "
-                f"{describe(error)}. Open such handles when they are first used, or cache in memory."
-            ) from error
-        return DiskStore(self.path / name)
 
     def shapes_cursor(self, recipe: Recipe, before: Sequence[Op]) -> bool:
         return not _by_sample(recipe, before)
@@ -88,9 +89,30 @@ class Cache(ItemOp):
         return None
 
     def describe(self) -> str:
-        return call_text("cache", *([repr(str(self.path))] if self.path else []))
+        return call_text("cache", *([repr(str(self.path))] if self.path else []), key=self.key)
 
 
 def _by_sample(recipe: Recipe, before: Sequence[Op]) -> bool:
     """Whether each item that reaches the cache comes of one sample that can be asked for again."""
     return recipe.indexed and not any(op.merges_samples for op in before)
+
+
+def _open_with_run(cache: RunCache, planner: Planner) -> None:
+    if isinstance(cache, DiskCache):
+        cache.identify()
+    planner.plan.openers.append(cache.open)
+    planner.plan.closers.append(cache.close)
+
+
+def _connect(earlier: RunCache, later: RunCache) -> None:
+    """A later cache's witness does not see the making of the samples that an earlier cache already has."""
+    if later.witness is not None and later.follows(earlier):
+        if isinstance(earlier, DiskCache):
+            earlier.later.append(later.witness)
+        else:
+            later.witness.drew = True
+
+
+def _draws_order(recipe: Recipe) -> bool:
+    """Whether the seed decides which items come, or their order."""
+    return bool(recipe.inputs) or any(op.name in ("shuffle", "sample") for op in recipe.operations)

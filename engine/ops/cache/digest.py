@@ -8,42 +8,71 @@ import random
 import sys
 import sysconfig
 import types
-from typing import Any
+from collections import Counter
+from itertools import chain
+from pathlib import PurePath
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from headrace.formats.access import FileAccess
 from headrace.formats.indexed import Index
-from headrace.formats.source import Source
+from headrace.formats.source import Source, overrides
+from headrace.plan.recipe import Seed
 from headrace.runtime.chunk import is_tensor
 
 _PLAIN = (type(None), type(...), bool, int, float, complex, str, range)
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _PACKAGE_FOLDERS = frozenset({"site-packages", "dist-packages"})  # The user's and the system's too.
 _GLOBAL_GENERATORS = tuple(getattr(draw, "__self__", None) for draw in (random.random, np.random.rand))
+_DATED_SAMPLES = 10_000
+_MANY_VALUES = 64
+
+Kind = Literal["exact", "outline", "release"]
+"""An outline has the user's functions and classes by name, so it stays when they are edited. The first
+release's names have the seeds, and the dates of some files."""
 
 
-def digest(value: Any) -> str:
+class Dates(NamedTuple):
+    """In a cache's key, the place where the first release had the dates of a source's files."""
+
+    source: Any
+
+
+def digest(value: Any, kind: Kind = "exact") -> str:
     """The user's functions and classes count by their code and all it refers to; installed ones by name."""
-    walk = _Walk()
-    walk.add(value)
-    return walk.hash.hexdigest()[:32]
+    return Walk(value, kind).digest
 
 
-class _Walk:
-    def __init__(self) -> None:
-        self.hash = hashlib.sha256()
+class Walk:
+    """Computes a digest, and notes what it meets on the way."""
+
+    def __init__(self, value: Any, kind: Kind = "exact") -> None:
+        self.sources: dict[int, Source] = {}
+        self.visits: Counter[int] = Counter()
+        """How often it met each source, by its `id`."""
+        self.globals: set[int] = set()
+        """The `id` of each global's value that the digest covers."""
+        self._kind, self._hash = kind, hashlib.sha256()
         self._open: dict[int, int] = {}  # What we are inside, by depth, so that a cycle ends.
+        self.add(value)
+        self.digest = self._hash.hexdigest()[:32]
 
     def _write(self, *words: object) -> None:
-        self.hash.update(ascii(words).encode())
+        self._hash.update(ascii(words).encode())
 
     def add(self, value: Any) -> None:
         if type(value) in _PLAIN:
             self._write(value)
+        elif type(value) is Seed:
+            self._write(int(value) if self._kind == "release" else "seed")
+        elif type(value) is Dates:
+            self._write(_dates(value.source) if self._kind == "release" else "")
+        elif self._kind != "release" and _is_plain_table(value):
+            self._write(value)
         elif type(value) in (bytes, bytearray):
             self._write("bytes", len(value))
-            self.hash.update(value)
+            self._hash.update(value)
         elif any(value is generator for generator in _GLOBAL_GENERATORS):
             self._write("global", type(value).__name__)  # It is seeded for each sample.
         elif id(value) in self._open:
@@ -62,11 +91,14 @@ class _Walk:
         if type(value) in (dict, types.MappingProxyType):
             return list(value.items())
         if isinstance(value, set | frozenset):
-            return sorted(map(digest, value))
+            return sorted(digest(each, self._kind) for each in value)
         if isinstance(value, np.ndarray | np.generic):
             return self._array_parts(value)
         if is_tensor(type(value)):
-            return [value.detach().cpu().numpy()]
+            return _tensor_parts(value.detach().cpu())
+        if isinstance(value, Source):
+            self.sources[id(value)] = value
+            self.visits[id(value)] += 1
         if isinstance(value, Index):  # It follows from the files, and grows as they are read.
             return []
         if isinstance(value, types.ModuleType):
@@ -82,7 +114,13 @@ class _Walk:
                 # Ours count by name alone, so that a cache outlives a move of their modules.
                 module = "headrace" if value.__module__.startswith("headrace.") else value.__module__
                 return [module, value.__qualname__]
-            return _class_parts(value) if isinstance(value, type) else _function_parts(value)
+            if self._kind == "outline":
+                return [
+                    value.__module__,
+                    value.__qualname__,
+                    [] if isinstance(value, type) else _cells(value),
+                ]
+            return _class_parts(value) if isinstance(value, type) else self._function_parts(value)
         # Such as `lru_cache`. A partial, or a wrapper of the user's, has more to it than what it wraps.
         adds_nothing = _is_installed(type(value).__module__) and not isinstance(value, functools.partial)
         if adds_nothing and hasattr(value, "__wrapped__"):
@@ -95,6 +133,15 @@ class _Walk:
             kept = {name: part for name, part in state.items() if _counts(value, name, part)}
             reduced = (*reduced[:2], kept, *reduced[3:])
         return [list(part) if hasattr(part, "__next__") else part for part in reduced]
+
+    def _function_parts(self, fn: types.FunctionType) -> list[Any]:
+        if _is_installed(fn.__module__):  # A closure that a library made.
+            return [fn.__qualname__, _cells(fn)]
+        names = sorted(_names(fn.__code__))
+        used = {name: fn.__globals__[name] for name in names if name in fn.__globals__}
+        through = _members([*used.values(), *_cells(fn)], names, set())
+        self.globals.update(map(id, [*used.values(), *through]))
+        return [fn.__code__, fn.__defaults__, fn.__kwdefaults__, _cells(fn), used, through]
 
     def _array_parts(self, array: Any) -> Any:
         if hasattr(array, "filled"):  # A masked array.
@@ -111,8 +158,42 @@ class _Walk:
                 str(array.filename),
                 status.st_mtime_ns,
             ]
-        self.hash.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        self._hash.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         return [str(array.dtype), array.shape]
+
+
+def _is_plain_table(value: Any) -> bool:
+    """Whether it is a long list of values or of flat records, whose `repr` is quicker than a walk."""
+    if type(value) not in (list, tuple) or len(value) < _MANY_VALUES:
+        return False
+    if (kinds := set(map(type, value))) <= {list, tuple}:
+        kinds = set(map(type, chain.from_iterable(value)))
+    elif kinds == {dict}:
+        kinds = set(map(type, chain.from_iterable(chain(value, map(dict.values, value)))))
+    return all(kind in _PLAIN or issubclass(kind, PurePath) for kind in kinds)
+
+
+def _tensor_parts(tensor: Any) -> list[Any]:
+    try:
+        return [tensor.numpy()]
+    except TypeError:  # The tensor is sparse, or NumPy lacks its dtype.
+        if str(tensor.layout) != "torch.strided":
+            entries = tensor.to_sparse().coalesce()
+            return [tuple(tensor.shape), entries.indices(), entries.values()]
+        data = tensor.contiguous().reshape(-1).view(sys.modules["torch"].uint8)
+        return [str(tensor.dtype), tuple(tensor.shape), data]
+
+
+def _dates(source: Any) -> str:
+    """A fingerprint, and the dates of the files: of a large source, those of evenly spaced samples."""
+    if not isinstance(source, Source):
+        return ""
+    files: Any = source.data_files()
+    if not overrides(source, "data_files"):
+        ids = np.arange(0, len(source), len(source) // _DATED_SAMPLES + 1)
+        files = dict.fromkeys(file for file, _, _ in source.locate(ids))
+    dates = source._file_access.dates(files) if (files := list(files)) else []
+    return " ".join([source.fingerprint(), *dates])
 
 
 def _counts(owner: Any, name: str, value: Any) -> bool:
@@ -140,15 +221,6 @@ def _class_parts(kind: type) -> list[Any]:
         or not (name.startswith(("__", "_abc_")) or type(member).__name__.endswith(("_descriptor", "getter")))
     }
     return [kind.__qualname__, kind.__bases__, members]
-
-
-def _function_parts(fn: types.FunctionType) -> list[Any]:
-    if _is_installed(fn.__module__):  # A closure that a library made.
-        return [fn.__qualname__, _cells(fn)]
-    names = sorted(_names(fn.__code__))
-    used = {name: fn.__globals__[name] for name in names if name in fn.__globals__}
-    through = _members([*used.values(), *_cells(fn)], names, set())
-    return [fn.__code__, fn.__defaults__, fn.__kwdefaults__, _cells(fn), used, through]
 
 
 def _members(values: list[Any], names: list[str], seen: set[str]) -> list[Any]:

@@ -156,7 +156,7 @@ def _flattened(leaf: Layout, column: Columns) -> tuple[NDArray[Any], Ints]:
         return np.ascontiguousarray(column), np.full((len(column), axes), column.shape[1:], np.int64)
     values = to_samples(column)
     if kind in ("bytes", "str", "pickle"):
-        blobs = values if kind == "bytes" else list(map(_utf8 if kind == "str" else _pickled, values))
+        blobs = values if kind == "bytes" else list(map(_utf8 if kind == "str" else pickled, values))
         return np.frombuffer(b"".join(blobs), dtype), np.fromiter(map(len, blobs), np.int64)[:, None]
     if kind.startswith("torch."):
         integers = getattr(sys.modules["torch"], np.dtype(dtype).name)  # NumPy lacks some of torch's dtypes.
@@ -237,7 +237,7 @@ class _TensorPickler(pickle.Pickler):
         return copy.__reduce_ex__(5)
 
 
-def _pickled(item: Any) -> bytes:
+def pickled(item: Any) -> bytes:
     try:
         try:
             if "torch" not in sys.modules:
@@ -250,4 +250,4 @@ def _pickled(item: Any) -> bytes:
         raise Error(f"a sample cannot be cached, since it does not pickle: {describe(error)}") from error
 
 
-_pickled_class: Callable[[Any], bytes] = lru_cache(maxsize=64)(_pickled)
+_pickled_class: Callable[[Any], bytes] = lru_cache(maxsize=64)(pickled)

@@ -24,7 +24,6 @@ class Samples:
     def __init__(self, store: Store, keys: Callable[[Chunk], Ints]) -> None:
         """`keys` gives a chunk's 64-bit keys."""
         self.store, self.keys = store, keys
-        self.pending: set[int] = set()
 
     def has(self, keys: Ints) -> NDArray[np.bool_]:
         return self.store.has(keys)
@@ -38,7 +37,6 @@ class Samples:
             self.store.put(keys[rows], [chunk.data[row] for row in rows])
         else:
             self.store.put(keys, chunk.items() if chunk.data is None else chunk.data)
-        self.pending.difference_update(keys.tolist())
 
 
 class StoreAndLoad(Step):

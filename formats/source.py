@@ -117,7 +117,7 @@ class Source(ABC):
     def data_files(self) -> Iterable[str]:
         """The files that hold the data, for a source that has many samples to a file.
 
-        A disk cache's name then covers their dates, and a saved state a small sample of their contents.
+        A disk cache then watches them, and a saved state covers a small sample of their contents.
         """
         return ()
 

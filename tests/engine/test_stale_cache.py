@@ -104,6 +104,7 @@ def test_a_file_that_a_step_opened_is_watched(kind, on, cache, tmp_path, pool, c
 @pytest.mark.parametrize(
     "where", ["stream", "stream in a worker", "stage", "earlier cache", "listing", "absent"]
 )
+@pytest.mark.slow
 def test_other_ways_to_read_a_file_are_watched(where, cache, tmp_path):
     (folder := tmp_path / "data").mkdir()
     (file := folder / "rare").write_text("old")
@@ -209,7 +210,7 @@ def test_a_new_class_or_label_is_noticed(cache, tmp_path):
 
     def labels():
         sources = (
-            formats.ImageList(table),
+            formats.ImageList(table, tmp_path),
             formats.ImageFolder(tmp_path / "photos"),
         )
         return [collect(hr.Pipeline(source).cache(cache))[RARE]["label"] for source in sources]
@@ -244,6 +245,7 @@ def forget(name):
         "return importlib.import_module('{0}.outer').rare(n)",
     ],
 )
+@pytest.mark.slow
 def test_an_edit_to_a_module_is_noticed_however_it_is_imported(kind, loaded, body, project, cache, caplog):
     folder, name = project
     (package := folder / name).mkdir()
@@ -320,6 +322,7 @@ def from_the_environment(n):
 
 @pytest.mark.parametrize("shape", ["samples", "recording", "after flat_map", "after concat", "batches"])
 @pytest.mark.parametrize("in_workers", [False, True])
+@pytest.mark.slow
 def test_what_cannot_be_seen_is_found_by_comparing(shape, in_workers, cache, monkeypatch, pool, caplog):
     pipe = {
         "after flat_map": numbers("samples").flat_map(lambda n: [n]),
@@ -413,6 +416,7 @@ BEFORE = {
 
 @KINDS
 @pytest.mark.parametrize("name", BEFORE)
+@pytest.mark.slow
 def test_seeds_share_a_cache_unless_its_steps_draw(kind, name, cache, pool):
     before, draws = BEFORE[name]
 
@@ -425,6 +429,7 @@ def test_seeds_share_a_cache_unless_its_steps_draw(kind, name, cache, pool):
     assert len(segments(cache)) == len(list(cache.iterdir())) == 1 + draws
 
 
+@pytest.mark.slow
 def test_a_seeded_stream_has_a_recording_for_each_seed(cache):
     def stream():
         return (random.random() if n == RARE else n for n in range(COUNT))
@@ -455,6 +460,7 @@ def test_a_run_keeps_its_cache_while_another_replaces_it(kind, cache, tmp_path):
 
 
 @pytest.mark.parametrize("change", ["file", "environment"])
+@pytest.mark.slow
 def test_ranks_that_find_a_cache_stale_together_fill_one_new_one(change, cache, tmp_path, monkeypatch):
     folder, calls = texts(tmp_path / "texts"), Counted(tmp_path)
 
@@ -527,6 +533,7 @@ def test_the_releases_cache_is_served_but_for_the_files_that_changed(changed, ca
 
 
 @pytest.mark.parametrize("terminal", [True, False])
+@pytest.mark.slow
 def test_filling_shows_progress_on_a_terminal_only(terminal, tmp_path):
     code = """if True:
         import headrace as hr, headrace.formats.indexed

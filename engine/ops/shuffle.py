@@ -6,6 +6,7 @@ Saved states point into these orders, so they must not change.
 import functools
 import itertools
 import math
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -240,11 +241,12 @@ class _Replay:
 class _Restart(_Replay):
     """After a one-shot stream the buffer starts empty, since the items that it held come again.
 
-    The earlier stages still go back to the mark, so that a `concat` has not passed those items.
+    A combination before it still goes back to a mark, so that a `concat` has not passed those items.
     """
 
     def _begin(self) -> None:
-        self.stride, self.position, self._saved = max(self._stage.size, _LEAST_STRIDE), self._count, {}
+        self.position, self._saved = self._count, {}
+        self.stride = max(self._stage.size, _LEAST_STRIDE) if self._stage.combines else sys.maxsize
 
 
 class ShuffleBuffer(Restarting):
@@ -254,7 +256,7 @@ class ShuffleBuffer(Restarting):
 
     def __init__(self, size: int, seed: Keys, width: int, before: Recipe) -> None:
         super().__init__(f"shuffle({size})", width, has_place(before), metered=False)
-        self.size, self._seed = size, seed
+        self.size, self._seed, self.combines = size, seed, bool(before.inputs)
 
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
         size, seed, ledger = self.size, derive(self._seed, context.epoch), context.shared.ledger

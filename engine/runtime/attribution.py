@@ -71,8 +71,9 @@ class Attribution:
         return receipt
 
     def _release(self) -> None:
-        self._joint = None
-        self._ledger.settle([self._hold])
+        with lock:
+            self._joint = None
+            self._ledger.settle_one(self._hold)
 
     def _traced(self, item: Any) -> list[int]:
         """The unused inputs that are this output or all its parts, if there are such."""
@@ -107,11 +108,12 @@ class Attribution:
             if numbers or self._joint is None:
                 if self._joint is not None:
                     self._release()
-                parts = [self._use(number) for number in numbers]
+                parts = list(map(self._use, numbers))
                 joint = Joint(ledger, parts) if self._saves_inputs else ledger.join(parts)
                 receipt = joint.share() if self._saves_inputs else joint.whole
-                joint.counted = parts[-1:] if numbers and numbers[-1] >= self._passed else []
-                ledger.mark(joint.counted, COUNTED)
+                if ledger.limited:
+                    joint.counted = parts[-1:] if numbers and numbers[-1] >= self._passed else []
+                    ledger.mark(joint.counted, COUNTED)
                 if numbers:
                     self._pass_over(numbers[-1] + 1)
                 if not (self._saves_inputs or reads_ahead):

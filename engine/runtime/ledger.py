@@ -149,15 +149,20 @@ class Joint:
         self.open: dict[int, int] = {}  # With the weight of each.
         self._weights = [0, 0, 0]  # How many of those have each weight.
 
-    def share(self, count: int = 1) -> int:
-        """The first of `count` consecutive receipts, for items that came of the parts."""
-        receipts = self._ledger.receipts(self, count)
-        self.open.update(dict.fromkeys(receipts, COUNTED))
-        self._weights[COUNTED] += count
-        return receipts.start
+    def share(self) -> int:
+        """A receipt for an item that came of the parts."""
+        self.open[receipt := self._ledger.receipt(self)] = COUNTED
+        self._weights[COUNTED] += 1
+        return receipt
+
+    def share_pieces(self) -> None:
+        self.open = dict.fromkeys(self._ledger.receipts(self, len(self.pieces)), COUNTED)
+        self._weights[COUNTED] = len(self.pieces)
 
     def settle(self, receipt: int) -> None:
-        if len(self.open) == 1:
+        if len(self.open) == len(self.parts) == 1:
+            self._ledger.settle_one(*self.parts)
+        elif len(self.open) == 1:
             self._ledger.settle(self.parts)
         elif self._ledger.limited:
             self.mark(receipt, ASIDE)
@@ -189,6 +194,11 @@ class Ledger:
         self._issued = 0
         self.begun: dict[int, Pieces] = {}
         """By receipt, what earlier runs settled of an item that this run has yet to split or join."""
+
+    def receipt(self, owner: Owner) -> int:
+        self._owners[receipt := self._issued] = owner
+        self._issued += 1
+        return receipt
 
     def receipts(self, owner: Owner, count: int) -> range:
         receipts = range(self._issued, self._issued + count)
@@ -284,7 +294,7 @@ class Ledger:
             for receipt, count in zip(receipts_of(rows), counts, strict=True):
                 pieces, begun = range(self._issued, self._issued + count), self.begun.pop(receipt, None)
                 if count:
-                    Joint(self, [receipt], pieces).share(count)
+                    Joint(self, [receipt], pieces).share_pieces()
                 else:
                     self.settle([receipt])
                 if begun:

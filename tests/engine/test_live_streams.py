@@ -15,6 +15,7 @@ from running import collect, collect_lists
 from watching import at_rest, eventually, leaving_nothing, soon
 
 import headrace as hr
+from headrace import fit_loop
 from headrace.runtime import backlog
 
 COUNT = 240
@@ -657,6 +658,19 @@ def test_a_loader_and_its_copy_keep_the_count_of_take():
     rest = hr.Loader(pipe([*loader.undelivered, *range(20, 30)]), output="numpy", workers=0, state=state)
     assert rest.state_dict() == state
     assert list(rest) == [3, 5]
+
+
+def test_a_batch_that_lightning_has_only_read_ahead_comes_again_from_a_corpus(monkeypatch):
+    monkeypatch.setattr(fit_loop, "trained_steps", lambda: 0)
+    monkeypatch.setattr(fit_loop, "progress", lambda: fit_loop.Progress(None, unused=1, trained=2))
+
+    def pipe():
+        return hr.concat([hr.Pipeline(range(5)), hr.Pipeline(iter([]))])
+
+    with hr.Loader(pipe(), output="numpy", workers=0) as loader:
+        assert list(itertools.islice(loader, 3)) == [0, 1, 2]
+        state = loader.state_dict()
+    assert collect(pipe(), state=state["run"]) == [2, 3, 4]
 
 
 async def sums(items):

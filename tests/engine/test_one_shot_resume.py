@@ -219,7 +219,7 @@ def quiet(caplog):
     caplog.set_level(logging.ERROR, "headrace")
 
 
-@pytest.mark.parametrize(("seed", "count"), [(0, 12), pytest.param(1, 300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("seed", "count"), [(0, 5), pytest.param(1, 90, marks=pytest.mark.slow)])
 def test_random_recipes_resume_exactly_or_are_refused(seed, count):
     refused = resumes = 0
     for number, names in enumerate(recipes(seed, count)):

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from headrace.formats.access import FileAccess, FileStamps
 from headrace.formats.columns import Columns, Ints, to_samples
@@ -154,6 +155,16 @@ class Source(ABC):
             raise ValueError(f"{type(self).__name__} calls from_blocks, so it must define blocks().")
         return self._block_cache.gather(blocks, ids, load)
 
+    def list_lengths(self, field: str) -> NDArray[Any] | None:
+        """The length of `field` in every sample, or None if only reading the samples would tell.
+
+        `pack` plans its rows from these integers, so that its result is indexed. It is called off the loop.
+
+        Args:
+            field: The name of a field whose values are arrays.
+        """
+        return None
+
     @property
     def lazy_length(self) -> bool:
         """Whether finding the length takes a scan, so that `reach` answers long before `len` does."""
@@ -276,6 +287,14 @@ def blocks_of(source: Source) -> Blocks | None:
         name, found = type(source).__name__, type(blocks).__name__
         raise ValueError(f"{name}.blocks() must return a formats.Blocks or None, not a {found}.")
     return blocks
+
+
+def knows_lengths(source: Any) -> bool:
+    """Whether it has a `list_lengths`, and no subclass has changed the samples since. This reads nothing."""
+    for members in map(vars, type(source).__mro__ if isinstance(source, Source) else ()):
+        if not members.keys().isdisjoint(("list_lengths", "parse", "__getitem__")):
+            return "list_lengths" in members and overrides(source, "list_lengths")
+    return False
 
 
 def is_copied(source: Source) -> bool:

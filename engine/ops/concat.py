@@ -35,7 +35,9 @@ class Concat(IndexedCombination):
         if not known or len(known) < len(blocks):
             return None
         sizes = np.concatenate([[0], *(np.diff(each.starts) for each in known)])
-        return Blocks(sizes.cumsum(), min(each.window for each in known))
+        groups = np.concatenate([[0], *(np.diff(each.group_starts) for each in known)]).cumsum()
+        window, lanes = min(each.window for each in known), min(each.lanes for each in known)
+        return Blocks(sizes.cumsum(), window, lanes, groups)
 
     def route(self, positions: Ints, lengths: Sequence[int | None]) -> Route:
         starts = np.cumsum([0, *(length or 0 for length in lengths)])

@@ -145,6 +145,11 @@ class _Routed(Derived):
     blocks: Blocks | None
 
     @property
+    def lanes(self) -> int:
+        """A shuffle after the combination may read all of the source's lanes."""
+        return self.inner.lanes if self.blocks is None else self.blocks.lanes
+
+    @property
     def steps(self) -> list[str]:
         return self.inner.steps
 

@@ -1,5 +1,6 @@
 """`shard`: one rank's share of the items."""
 
+import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -117,6 +118,10 @@ class Sharded(Derived):
     shifted_epoch: int = -1
     shift: int = 0
     """In the epoch where it resumed, rounds may start at other positions than multiples of the world size."""
+
+    @property
+    def lanes(self) -> int:
+        return self.inner.lanes // math.gcd(self.inner.lanes, self.world_size)
 
     def _rounds(self, epochs: Ints, positions: Ints) -> Ints:
         return np.asarray(positions * self.world_size + self.shift * (epochs == self.shifted_epoch))

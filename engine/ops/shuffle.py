@@ -108,6 +108,12 @@ class _Layout(NamedTuple):
     """The inner order's positions, sorted by block. None if they already are."""
     windows: Ints
     """Where each window starts, and then the end."""
+    lanes: Ints
+    """Where each lane starts."""
+
+    def inner_positions(self, places: Ints) -> Ints:
+        places = places + self.shifts[self.starts.searchsorted(places, "right") - 1]
+        return places if self.members is None else self.members[places]
 
 
 @dataclass(frozen=True)
@@ -135,8 +141,27 @@ class BlockShuffled(Derived):
             places[rows] = start + permute(
                 seed, np.full(len(rows), epoch), positions[rows] - start, end - start
             )
-        places += layout.shifts[layout.starts.searchsorted(places, "right") - 1]
-        return places if layout.members is None else layout.members[places]
+        return layout.inner_positions(places)
+
+
+@dataclass(frozen=True)
+class LaneShuffled(BlockShuffled):
+    """The layout is cut into lanes, which take turns to give a sample from a window of their own."""
+
+    lane_count: int
+
+    @property
+    def lanes(self) -> int:
+        return self.lane_count
+
+    def _places(self, epoch: int, positions: Ints) -> Ints:
+        layout, turns = self.layout(epoch), positions // self.lanes
+        places = layout.lanes[positions - turns * self.lanes] + turns
+        windows = layout.windows.searchsorted(places, "right") - 1
+        starts = layout.windows[windows]
+        keys = derive(derive(derive(self.seed, -1), epoch), windows)
+        places = starts + _permute_each(keys, places - starts, layout.windows[windows + 1] - starts)
+        return layout.inner_positions(places)
 
 
 def _shuffled(inner: Order, blocks: Blocks | None, seed: Keys) -> Order:
@@ -153,16 +178,54 @@ def _shuffled(inner: Order, blocks: Blocks | None, seed: Keys) -> Order:
             pieces = np.array_split(np.arange(length), length // _IDS_AT_ONCE + 1)
             ids = (inner.rows(np.full(len(piece), epoch), piece)[:, ID] for piece in pieces)
             numbers = np.concatenate([blocks.starts.searchsorted(piece, "right") - 1 for piece in ids])
-            members, sizes = numbers.argsort(kind="stable"), np.bincount(numbers)
-        sizes = sizes[sizes > 0]
-        count = len(sizes)
-        turns = permute(seed, np.full(count, epoch), np.arange(count), count)
+            members, sizes = numbers.argsort(kind="stable"), np.bincount(numbers, minlength=len(sizes))
+        turns = _block_order(seed, epoch, sizes, blocks.group_starts)
         starts = np.concatenate([[0], sizes[turns].cumsum()])
-        windows = -(-count // blocks.window)  # Of equal sizes, so that the last mixes as well as the rest.
         shifts = (sizes.cumsum() - sizes)[turns] - starts[:-1]
-        return _Layout(starts, shifts, members, starts[np.arange(windows + 1) * count // windows])
+        lanes = _lane_starts(length, int(blocks.lanes))
+        return _Layout(starts, shifts, members, _windows(starts, lanes, blocks.window), lanes)
 
-    return BlockShuffled(length, seed, inner, layout, heavy=not whole or len(blocks.starts) > _FEW_BLOCKS)
+    heavy = not whole or len(blocks.starts) > _FEW_BLOCKS
+    if blocks.lanes > 1:
+        return LaneShuffled(length, seed, inner, layout, heavy, blocks.lanes)
+    return BlockShuffled(length, seed, inner, layout, heavy)
+
+
+def _block_order(seed: Keys, epoch: int, sizes: Ints, groups: Ints) -> Ints:
+    """The blocks that have samples: their groups in a random order, and each group from front to back."""
+    numbers = np.flatnonzero(sizes)
+    firsts = np.flatnonzero(np.diff(groups.searchsorted(numbers, "right"), prepend=0))
+    count = len(firsts)
+    turns = permute(seed, np.full(count, epoch), np.arange(count), count)
+    counts = np.diff(firsts, append=len(numbers))[turns]
+    return numbers[firsts[turns].repeat(counts) + _ranks_within(counts)]
+
+
+def _ranks_within(counts: Ints) -> Ints:
+    """`range(count)` for each count, end to end."""
+    return np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
+
+
+def _lane_starts(length: int, count: int) -> Ints:
+    """Lanes lie in the order of their reversed bits, so that the lanes of one rank are neighbours.
+
+    Two ranks then share a block only at the two ends of each one's part of the layout.
+    """
+    lanes = np.arange(count)
+    laid = np.lexsort(lanes >> np.arange(count.bit_length())[::-1, None] & 1)
+    sizes, starts = (length - laid + count - 1) // count, np.empty(count, np.int64)
+    starts[laid] = sizes.cumsum() - sizes
+    return starts
+
+
+def _windows(starts: Ints, lanes: Ints, window: int) -> Ints:
+    """A lane's windows have equally many blocks, so that its last mixes as well as the rest."""
+    pieces = np.union1d(starts, lanes)
+    firsts = pieces.searchsorted(np.sort(lanes))
+    blocks = np.diff(firsts, append=len(pieces) - 1)
+    counts = -(-blocks // window)
+    within = _ranks_within(counts) * blocks.repeat(counts) // counts.repeat(counts)
+    return np.append(pieces[firsts.repeat(counts) + within], starts[-1])
 
 
 class _Mark(NamedTuple):
@@ -357,6 +420,15 @@ def permute(seed: Keys, epochs: Ints, positions: Ints, length: int) -> Ints:
     return result
 
 
+def _permute_each(keys: Keys, positions: Ints, lengths: Ints) -> Ints:
+    """As `permute`, where each position has a key and a length of its own."""
+    sides = np.sqrt(lengths - 1).astype(np.int64) + 1
+    result = _feistel(lambda number, _, at: _hashed(keys, number, at, sides), slice(None), positions, sides)
+    if len(outside := np.flatnonzero(result >= lengths)):
+        result[outside] = _permute_each(keys[outside], result[outside], lengths[outside])
+    return result
+
+
 def _shifter(seed: Keys, epochs: Ints, side: int) -> Shifts:
     if side < len(epochs) and (epochs == epochs[0]).all():  # Then a table of them all is less work.
         table = _hashed(derive(seed, epochs[0]), np.arange(_ROUNDS)[:, None], np.arange(side), side)
@@ -365,12 +437,12 @@ def _shifter(seed: Keys, epochs: Ints, side: int) -> Shifts:
     return lambda round_number, rows, coordinates: _hashed(keys[rows], round_number, coordinates, side)
 
 
-def _hashed(keys: Keys, round_numbers: Ints | int, coordinates: Ints, side: int) -> Ints:
+def _hashed(keys: Keys, round_numbers: Ints | int, coordinates: Ints, side: Any) -> Ints:
     bits = derive(keys, coordinates * _ROUNDS + round_numbers) >> np.uint64(32)
     return (bits * np.uint64(side) >> np.uint64(32)).view(np.int64)
 
 
-def _feistel(shifts: Shifts, rows: Ints | slice, values: Ints, side: int) -> Ints:
+def _feistel(shifts: Shifts, rows: Ints | slice, values: Ints, side: Any) -> Ints:
     """A permutation of a square grid: each round adds a hash of one coordinate to the other."""
     left = values // side
     right = values - left * side

@@ -104,10 +104,13 @@ class Indexed(_Read):
         else:
             order = order_of(len(source), blocks := blocks_of(source))
             reader = source if blocks is None else source._for_reading(in_order=in_order)
+            if blocks is not None and blocks.lanes > 1:
+                reader._block_cache.lanes = order.lanes
         shares = blocks is not None or frontier is not None
         steps = _steps(planner, reader, waits, by_blocks=blocks is not None, shares_state=shares)
         if blocks is not None and not in_order and len(blocks.starts) - 1 > 2 * blocks.window:
-            rows = len(source) * blocks.window / (len(blocks.starts) - 1) / math.prod(world_sizes(folded))
+            mixed = blocks.window * blocks.lanes
+            rows = len(source) * mixed / (len(blocks.starts) - 1) / math.prod(world_sizes(folded))
             steps[0] = steps[0].replace(window_rows=rows)
         if shares:
             planner.plan.free.append(reader._end_reading)

@@ -1,7 +1,7 @@
 """`zip`: tuples with one item of each of several pipelines, up to the end of the shortest."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, replace, replace
 
 import numpy as np
 
@@ -36,8 +36,13 @@ class Zip(IndexedCombination):
 
     def combined_blocks(self, blocks: Sequence[Blocks | None]) -> Blocks | None:
         """The largest, since a run of positions in one input is a run in the others too."""
-        known = (each for each in blocks if each is not None and len(each.starts) > 1)
-        return max(known, key=lambda each: each.starts[-1] / (len(each.starts) - 1), default=None)
+        known = [each for each in blocks if each is not None and len(each.starts) > 1]
+        largest = max(known, key=lambda each: each.starts[-1] / (len(each.starts) - 1), default=None)
+        if largest is None or all(each.lanes == 1 for each in known):
+            return largest
+        # Each input's cache holds only as many lanes and blocks as its own shuffle would use.
+        window, lanes = min(each.window for each in known), min(each.lanes for each in known)
+        return replace(largest, window=window, lanes=lanes)
 
     def route(self, positions: Ints, lengths: Sequence[int | None]) -> Route:
         return Route(None, positions)

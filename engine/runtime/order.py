@@ -30,6 +30,11 @@ class Order:
         """What was folded into it, in words."""
         return []
 
+    @property
+    def lanes(self) -> int:
+        """Positions that are equal modulo this number take their samples from the same few blocks."""
+        return 1
+
     def rows(self, epochs: Ints, positions: Ints) -> Rows:
         return new_rows(self.seed, epochs, positions)
 
@@ -62,6 +67,10 @@ class Derived(Order):
     @property
     def slow(self) -> bool:
         return self.calls_user or self.inner.slow
+
+    @property
+    def lanes(self) -> int:
+        return self.inner.lanes
 
     @property
     def steps(self) -> list[str]:

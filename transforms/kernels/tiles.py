@@ -220,7 +220,7 @@ def is_nontemporal(_: Any, tiling: Any) -> Any:
 
 
 def _registers(layout: str, pixels: int, channels: int) -> list[list[Place]]:
-    """The tile's places in stored order, in groups of a power of two. LLVM splits vectors of other lengths."""
+    """The tile's places in stored order, in groups of a power of two. LLVM splits other vectors."""
     places = [place for run in _runs(layout, pixels, channels) for place in run]
     length = pixels if layout == PLANES else max(pixels, PIXELS)
     return [places[start : start + length] for start in range(0, len(places), length)]

@@ -185,10 +185,12 @@ def whole_jpeg(file: bytes) -> bytes:
     """
     from headrace.transforms import libjpeg
 
-    scan = _checked_frame(file).scan
+    frame = _checked_frame(file)
     if (read := libjpeg.unmarked_end(file)) is None:
         return file
-    for end in range(max(read - libjpeg.READ_AHEAD, scan + 1), read + 1):
+    # Arithmetic coding may stop before the last pixel, so only the end marker shows that the file is whole.
+    ends = () if frame.marker & 8 else range(max(read - libjpeg.READ_AHEAD, frame.scan + 1), read + 1)
+    for end in ends:
         if _starts_trailer(file, end) and _holds_pixels(file[:end]) and not _holds_pixels(file[: end - 1]):
             return file[:end] + _END_OF_JPEG
     raise FormatError("the JPEG has no end marker where its pixels end, as if it were cut short or damaged")

@@ -130,8 +130,12 @@ def unmarked_end(file: bytes) -> int | None:
         return None
     if result >= 0:
         return result
-    reason = "some of its scans are missing" if result == _SCANS_MISSING else _last_message(state)
-    if reason.startswith("Insufficient memory"):
+    if result == _SCANS_MISSING:  # A shorter scan script gives the same bytes as a cut between two scans.
+        raise FormatError(
+            "the JPEG lacks some of its scans: it was cut short, or saved without its finer detail. "
+            "If it looks right, save it again"
+        )
+    if (reason := _last_message(state)).startswith("Insufficient memory"):
         raise MemoryError(reason)
     # libjpeg calls a marker unsupported that damage has made, so its wording counts only before the pixels.
     if result == _NOT_STARTED and re.search("implemented|supported (?!marker)", reason):

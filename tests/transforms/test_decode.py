@@ -413,6 +413,23 @@ def test_a_jpeg_that_lacks_a_scan_is_refused(decoder):
     assert_refused_on_every_path(grey[:frame] + colour + grey[frame + 13 :])
 
 
+def test_a_shorter_scan_script_is_not_called_damage():
+    file = KINDS["progressive"]
+    with pytest.raises(hr.FormatError, match="saved without its finer detail") as error:
+        T.DecodeImage()(file[: file.rindex(b"\xff\xc4")] + END)
+    assert "damaged" not in str(error.value)
+
+
+def test_an_arithmetic_jpeg_cut_anywhere_is_an_error(decoder):
+    # The file is `noise(33, 47, 3)`, saved by `cjpeg -arithmetic`.
+    file = (Path(__file__).parents[1] / "data" / "arithmetic.jpg").read_bytes()
+    np.testing.assert_array_equal(T.DecodeImage()(file), pillow(file))
+    for length in range(file.index(b"\xff\xda") + 14, len(file) - 2):
+        for trailer in (b"", TRAILERS["notes"], TRAILERS["a JPEG"]):
+            with pytest.raises(hr.FormatError, match="cut short"):
+                T.DecodeImage()(file[:length] + trailer)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_harmless_warnings_do_not_refuse_a_jpeg(kind, decoder):
     file = KINDS[kind]

@@ -12,6 +12,7 @@ from typing import Annotated
 import typer
 
 import headrace as hr
+from headrace.cli import cache
 from headrace.cli.bench import bench
 from headrace.cli.check import check
 from headrace.cli.convert import convert, mean
@@ -23,6 +24,7 @@ from headrace.cli.output import quiet_decoders, warn
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 for _command in (inspect, preview, check, bench, convert, mean, demo):
     app.command()(_command)
+app.add_typer(cache.app, name="cache")
 
 
 @app.callback(invoke_without_command=True)

@@ -41,7 +41,13 @@ class _Entry(NamedTuple):
     """When a file in it was last written. A run touches a cache's lock when it opens the cache."""
 
     def as_json(self) -> dict[str, Any]:
-        return {"kind": self.kind, "path": str(self.path), "of": self.of, "bytes": self.size, "used": self.used}
+        return {
+            "kind": self.kind,
+            "path": str(self.path),
+            "of": self.of,
+            "bytes": self.size,
+            "used": self.used,
+        }
 
 
 @app.command("list")
@@ -76,9 +82,6 @@ def clean(
             failed = True
         else:
             removed.append(entry)
-    for link in _links():
-        if not link.exists():
-            link.unlink(missing_ok=True)
     _report(removed, "Removed", notes, as_json)
     if failed:
         raise typer.Exit(1)
@@ -100,17 +103,12 @@ def _entries(where: list[Path] | None) -> list[_Entry]:
     for folder in where or ():
         if not folder.is_dir():
             raise hr.Error(f"{folder} is not a folder. Give the path that was given to cache().")
-    parents = where or [link.resolve().parent for link in _links()]
-    inside = (each for parent in {*parents} if parent.is_dir() for each in (parent, *parent.iterdir()))
+    inside = [each for folder in where or () for each in (folder, *folder.iterdir())] or folders.registered()
     found = dict.fromkeys(sorted(each.resolve() for each in inside if _is_cache(each)), _CACHE)
     for pattern, kind in () if where else _SHARED.items():
         found |= dict.fromkeys(sorted(Path(cache_folder()).glob(pattern)), kind)
     counted: set[tuple[int, int]] = set()
     return [_measured(kind, path, counted) for path, kind in found.items()]
-
-
-def _links() -> list[Path]:
-    return list(Path(cache_folder("caches")).glob("*"))
 
 
 def _is_cache(folder: Path) -> bool:

@@ -209,6 +209,7 @@ class DiskCache(RunCache):
         store.seeded = self._seeds in folder.seeds()
         self.stores.append(store)
         folder.note_use()
+        folders.register(folder.path)
         if self.witness is not None:
             self.witness.drew |= store.seeded
             if folder.project() != (project := inputs.project_stamps()):

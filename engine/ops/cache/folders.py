@@ -22,6 +22,7 @@ import numpy as np
 
 from headrace.formats.columns import Ints
 from headrace.formats.errors import FormatError
+from headrace.formats.paths import cache_folder, digest
 
 VERSION = 1
 
@@ -50,6 +51,26 @@ def caches_in(path: Path) -> dict[Path, dict[str, Any]]:
     """The manifest of each cache in the folder that was given to `cache`."""
     found = ((each, read_manifest(each)) for each in path.iterdir() if each.suffix != ".tmp")
     return {each: manifest for each, manifest in found if manifest is not None}
+
+
+def register(folder: Path) -> None:
+    """Leave a link to a cache in the user's cache folder, by which `headrace cache list` finds it."""
+    link = Path(cache_folder("caches", digest(os.fsencode(folder := folder.absolute()))))
+    with suppress(OSError):
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(folder)
+
+
+def registered() -> list[Path]:
+    """The caches that this user has opened. The links of those that are gone are removed."""
+    found = []
+    for link in Path(cache_folder("caches")).glob("*"):
+        with suppress(OSError):
+            if link.exists():
+                found.append(link.readlink())
+            else:
+                link.unlink()
+    return found
 
 
 def number_of(folder: Path) -> int:

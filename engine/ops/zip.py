@@ -1,7 +1,7 @@
 """`zip`: tuples with one item of each of several pipelines, up to the end of the shortest."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 

@@ -26,7 +26,7 @@ from headrace.batch import (
 )
 from headrace.formats.columns import IMMUTABLE, SCALARS, Columns, Ints, like, map_leaves, to_samples
 from headrace.runtime.cursor import Noted
-from headrace.runtime.failure import Failure
+from headrace.runtime.failure import AllCached, Failure
 from headrace.transforms.fields import is_tensor as is_tensor
 from headrace.transforms.random import Keys, derive
 
@@ -88,7 +88,7 @@ class Chunk:
 
     @property
     def all_failed(self) -> bool:
-        return self.failed and kinds_of(self.data) == {Failure}
+        return self.failed and (type(self.data) is AllCached or kinds_of(self.data) == {Failure})
 
     def holding(self, items: Columns, failed: bool | None = None) -> "Chunk":
         """The same rows, with other items. By default it looks through their list for a Failure."""

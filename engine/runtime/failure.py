@@ -40,6 +40,14 @@ CACHED = Failure(Error("it is in the cache"), "cache")
 DROPPED = Failure(Error("a filter dropped it"), "cache")
 
 
+class AllCached(list[Failure]):
+    """The data of a chunk whose every row is CACHED. Its type spares each step a look at each row."""
+
+    def __getitem__(self, rows: Any) -> Any:
+        found = super().__getitem__(rows)
+        return AllCached(found) if isinstance(found, list) else found
+
+
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 

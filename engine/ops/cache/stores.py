@@ -88,9 +88,9 @@ class Store(ABC):
     def load(self, entries: Ints, wanted: Wanted) -> Columns:
         """Copies of the samples: as columns if they have one layout, and otherwise as a list."""
         numbers = entries[LAYOUT]
-        if len(numbers) and numbers.min() < 0:
-            raise KeyError(int(entries[KEY, numbers.argmin()]))
-        if len(numbers) and numbers.max() == numbers.min():
+        if len(numbers) and (numbers == numbers[0]).all():
+            if numbers[0] < 0:
+                raise KeyError(int(entries[KEY, 0]))
             return self._decode(self._layouts[numbers[0]], entries, wanted)
         samples: list[Any] = [None] * len(numbers)
         for rows in groups_of(numbers).values():

@@ -74,7 +74,9 @@ class RunCache:
         return level
 
     def keys(self, level: Level, store: Store, rows: Rows) -> Ints:
-        return level.seeded_keys(rows[:, KEY])
+        """No file holds these keys, so they can be quicker to derive than a disk cache's."""
+        keys: Ints = rows[:, KEY] ^ derive(level.salt, 0).view(np.int64)
+        return keys
 
     def open(self) -> None:
         self.store.open()

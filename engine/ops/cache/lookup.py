@@ -16,7 +16,7 @@ from headrace.ops.cache.stores import Store
 from headrace.plan.planner import Planner
 from headrace.runtime.chunk import Chunk
 from headrace.runtime.dispatch import MapStage
-from headrace.runtime.failure import CACHED
+from headrace.runtime.failure import CACHED, AllCached
 from headrace.runtime.graph import Chunks, Context, Stage
 from headrace.runtime.step import Job
 from headrace.runtime.witness import Witnesses
@@ -81,7 +81,7 @@ class Lookup(Stage):
                 await self.comparison.run(chunk, context)
             if self._has(chunk).all():
                 cache.progress.add(0)
-                await outbox.send(chunk.holding([CACHED] * len(chunk), failed=True))
+                await outbox.send(chunk.holding(AllCached([CACHED] * len(chunk)), failed=True))
                 continue
             if not waited:
                 await context.previous_epoch()  # That epoch may be making these very samples.

@@ -14,7 +14,7 @@ from headrace.ops.cache.layouts import Wanted
 from headrace.ops.cache.segments import LENGTH
 from headrace.ops.cache.stores import Store
 from headrace.runtime.chunk import Chunk
-from headrace.runtime.failure import CACHED, DROPPED, Failure
+from headrace.runtime.failure import CACHED, DROPPED, AllCached, Failure
 from headrace.runtime.step import Job, Step
 
 
@@ -53,7 +53,7 @@ class StoreAndLoad(Step):
         if not chunk.failed:
             self._samples.put(keys, chunk)
             return chunk
-        if all(map(operator.is_, chunk.data, repeat(CACHED))):
+        if type(chunk.data) is AllCached or all(map(operator.is_, chunk.data, repeat(CACHED))):
             return self._load(chunk, keys, job)
         store, hits = self._samples.store, np.array([item is CACHED for item in chunk.data])
         entries = store.find(keys)

@@ -2,6 +2,7 @@
 
 from headrace.formats import image_layouts  # noqa: F401  # Importing it adds its formats to the command.
 from headrace.formats.arrays import Arrays
+from headrace.formats.arrow import Arrow
 from headrace.formats.datums.source import Datums
 from headrace.formats.datums.writer import DatumWriter
 from headrace.formats.description import Format
@@ -11,6 +12,7 @@ from headrace.formats.hdf5.source import HDF5
 from headrace.formats.hdf5.writer import HDF5Writer
 from headrace.formats.image_folder import ImageFolder
 from headrace.formats.image_list import ImageList
+from headrace.formats.parquet import Parquet
 from headrace.formats.source import Extent, Source
 from headrace.formats.storage.blocks import Blocks
 from headrace.formats.tar import Tar
@@ -28,6 +30,7 @@ from headrace.formats.tfrecord.source import TFRecord, TFRecordWriter
 __all__ = [
     "HDF5",
     "Arrays",
+    "Arrow",
     "Blocks",
     "Cifar10",
     "Cifar100",
@@ -42,6 +45,7 @@ __all__ = [
     "ImageFolder",
     "ImageList",
     "Mnist",
+    "Parquet",
     "Raw",
     "Source",
     "TFRecord",

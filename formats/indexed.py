@@ -23,6 +23,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from headrace.formats.access import FileAccess
 from headrace.formats.errors import FormatError
 from headrace.formats.paths import cache_folder, digest
 from headrace.formats.source import Ids, Source
@@ -259,6 +260,14 @@ class Indexed(Source):
                 yield piece
         if entries:
             _save(place, stamp, Table(np.concatenate(entries), damage))
+
+
+def saved_entries(access: FileAccess, path: str, kind: str, make: Callable[[], Ids], part: str = "") -> Ids:
+    """What `make` finds in a file, saved as an index. `part` tells apart a file's indexes of one `kind`."""
+    place = cache_folder("indexes", f"{digest(os.fsencode(access.identity(path)), part.encode())}.{kind}")
+    if (table := _load(place, stamp := digest(access.version(path)))) is None:
+        _save(place, stamp, table := Table(make(), {}))
+    return table.entries
 
 
 def _load(place: str, stamp: str) -> Table | None:

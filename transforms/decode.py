@@ -3,11 +3,12 @@
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from headrace.formats.columns import Ints
+from headrace.formats.columns import Ints, to_samples
 from headrace.formats.errors import FormatError
 from headrace.transforms import codecs
 from headrace.transforms.fields import Fields
@@ -53,13 +54,17 @@ class DecodeImage(Transform, pure=True):
     def edit(self, fields: Fields, draws: Draws) -> None:
         if fields.has_params(self.field):
             raise ValueError(f"the field {self.field!r} is already decoded")
-        files = [self._as_bytes(file) for file in fields[self.field]]
+        files = [self._as_bytes(file) for file in to_samples(fields[self.field])]
         if self.mode == "UNCHANGED":
             fields[self.field] = [codecs.decode(file, self.mode, self.apply_exif) for file in files]
         else:
             fields[self.field] = FusedParams(EncodedPixels(files, self.mode, self.apply_exif))
 
     def _as_bytes(self, file: object) -> bytes:
+        if isinstance(file, dict) and file.keys() == {"bytes", "path"}:  # Hugging Face's image struct.
+            file = (
+                Path(file["path"]).read_bytes() if file["bytes"] is None and file["path"] else file["bytes"]
+            )
         if isinstance(file, bytes | bytearray | memoryview) or (
             isinstance(file, np.ndarray) and file.ndim == 1 and file.dtype == np.uint8
         ):

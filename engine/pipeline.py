@@ -34,6 +34,9 @@ from headrace.ops.delivery import Prefetch, ToDevice, device_of
 from headrace.ops.flat_map import FlatMap
 from headrace.ops.map import Filter, Map
 from headrace.ops.mix import UNTIL, Mix, are_weights
+from headrace.ops.pack.bucket import Bucket
+from headrace.ops.pack.rows import Packing
+from headrace.ops.pack.windows import WINDOW
 from headrace.ops.repeat import Repeat
 from headrace.ops.sample import Sample, as_indices
 from headrace.ops.select import Select
@@ -512,6 +515,73 @@ class Pipeline(Generic[T_co]):
             Batch(_count("size", size, 1), _choice("last", last, _LAST_CHOICES), max_wait, pad_value, collate)
         )
 
+    def pack(
+        self,
+        length: int,
+        *,
+        field: Hashable = "input_ids",
+        how: Literal["best_fit", "concat"] = "best_fit",
+        long: Literal["split", "truncate", "error"] = "split",
+        pad_value: Any = 0,
+        window: int = WINDOW,
+    ) -> "Pipeline[dict[Any, Any]]":
+        """Lay documents side by side in rows of one length, with `segment_ids` and `position_ids`.
+
+        Segments count from 1, and 0 is padding. Other arrays as long as `field` are packed beside it, and the
+        remaining fields are left out. Items whose mask is False are not packed.
+
+        Args:
+            length: The number of tokens in a row.
+            field: The name of each document's array or list of tokens.
+            how: `"best_fit"` keeps a document whole if it fits in a row. `"concat"` fills every row but the
+                last, by cutting documents where a row ends.
+            long: For a document that is longer than a row: `"split"` it, `"truncate"` it, or `"error"`,
+                which makes it a bad sample.
+            pad_value: The token that pads a row, or a dict with a value for each field. The default for any
+                other field is 0.
+            window: The most documents that wait to be packed together. Lower it for a slow stream.
+
+        Raises:
+            ValueError: It comes after `to_device`. After `batch`, it is refused when the run starts.
+
+        Example:
+            >>> documents = [{"input_ids": [5, 6, 7]}, {"input_ids": [8, 9]}]
+            >>> [row] = hr.Pipeline(documents).pack(6)
+            >>> row["input_ids"].tolist(), row["segment_ids"].tolist(), row["position_ids"].tolist()
+            ([5, 6, 7, 8, 9, 0], [1, 1, 1, 2, 2, 0], [0, 1, 2, 0, 1, 0])
+        """
+        self._refuse_on_device("pack")
+        packing = Packing(
+            *_window_options(field, pad_value, window),
+            _count("length", length, 1),
+            _choice("how", how, ("best_fit", "concat")),
+            _choice("long", long, ("split", "truncate", "error")),
+        )
+        return cast("Pipeline[Any]", self._then(packing))
+
+    def bucket(
+        self, budget: int, *, field: Hashable = "input_ids", pad_value: Any = 0, window: int = WINDOW
+    ) -> "Pipeline[Any]":
+        """In place of `batch`: collate items of like lengths into padded batches, which have `lengths`.
+
+        Args:
+            budget: The most that a batch's rows times its longest row may be. A longer item goes alone.
+            field: The name of the array or list whose length counts.
+            pad_value: The value that pads `field`, or a dict with a value for each field. The default for any
+                other field is 0.
+            window: The most items that wait to be sorted together. Lower it for a slow stream.
+
+        Raises:
+            ValueError: It comes after `to_device`. After `batch`, it is refused when the run starts.
+
+        Example:
+            >>> items = [{"input_ids": [1] * length} for length in (2, 6, 3, 5)]
+            >>> sorted(batch["lengths"].tolist() for batch in hr.Pipeline(items).bucket(12))
+            [[3, 2], [6, 5]]
+        """
+        self._refuse_on_device("bucket")
+        return self._then(Bucket(*_window_options(field, pad_value, window), _count("budget", budget, 1)))
+
     def cache(self, path: str | os.PathLike[str] | None = None, key: str | None = None) -> Self:
         """Keep the items as they are at this step, so that later epochs skip the earlier steps.
 
@@ -781,6 +851,19 @@ def _count(name: str, value: Any, least: int) -> int:
     if not whole or isinstance(value, bool) or not least <= int(value) < _COUNT_LIMIT:
         raise ValueError(f"{name} must be a whole number, at least {least}, not {_safe_repr(value)}")
     return int(value)
+
+
+def _window_options(field: Any, pad_value: Any, window: Any) -> tuple[Hashable, Any, int]:
+    if not isinstance(field, Hashable):
+        raise ValueError(f"field must be one name, not {_safe_repr(field)}")
+    values = pad_value.values() if isinstance(pad_value, Mapping) else [pad_value]
+    if not all(isinstance(value, Real | np.bool_) for value in values):
+        raise ValueError(f"pad_value must be a number, or a dict of numbers, not {_safe_repr(pad_value)}")
+    return (
+        field,
+        dict(pad_value) if isinstance(pad_value, Mapping) else pad_value,
+        _count("window", window, 1),
+    )
 
 
 def _seconds(name: str, value: Any, *, allow_zero: bool = False) -> float:

@@ -1,4 +1,4 @@
-"""Image transforms. A pipeline fuses neighbouring transforms, so that each pixel is stored once."""
+"""Transforms of images and tokens. A pipeline fuses neighbours, so that each pixel is stored once."""
 
 from headrace.transforms.apply import Apply
 from headrace.transforms.augment import ColorJitter, CutMix, MixUp, RandomErasing
@@ -18,10 +18,12 @@ from headrace.transforms.intensity import (
     Standardize,
     SubtractMean,
 )
+from headrace.transforms.tokens import CausalLabels, PaddingFree
 from headrace.transforms.transform import Transform
 
 __all__ = [
     "Apply",
+    "CausalLabels",
     "CenterCrop",
     "ChannelsFirst",
     "ColorJitter",
@@ -29,6 +31,7 @@ __all__ = [
     "DecodeImage",
     "MixUp",
     "Normalize",
+    "PaddingFree",
     "RandomBrightness",
     "RandomContrast",
     "RandomCrop",

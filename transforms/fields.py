@@ -4,7 +4,7 @@ An array is indexed channel last. A torch tensor is indexed channel first, as in
 """
 
 import sys
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterator
 from functools import partial
 from itertools import repeat
 from typing import Any
@@ -67,6 +67,13 @@ class Fields:
 
     def __setitem__(self, field: Hashable, column: Any) -> None:
         self._columns[None if self.bare else field] = column
+
+    def __delitem__(self, field: Hashable) -> None:
+        del self._columns[self._key(field)]
+
+    def __iter__(self) -> Iterator[Hashable]:
+        """The fields' names."""
+        return iter(self._columns)
 
     def has_params(self, field: Hashable) -> bool:
         return isinstance(self._columns[self._key(field)], FusedParams)

@@ -11,6 +11,7 @@ from headrace.ops.batch import Batch
 from headrace.ops.concat import Concat
 from headrace.ops.map import Filter
 from headrace.ops.mix import UNTIL, Mix, Phase, are_weights, seeks
+from headrace.ops.pack.windows import Windowed
 from headrace.ops.ranks import as_kept
 from headrace.ops.repeat import AdjustedRepeat, Repeat
 from headrace.ops.shard import Shard
@@ -224,7 +225,7 @@ def _obstacle(site: _Site, state: State) -> str | None:
             return f"the order of {each.name} depends on that count"
         if isinstance(each, Repeat) and isinstance(op, Repeat):
             return "the epochs of a later repeat are numbered by that count"
-        if isinstance(each, Stage | Shuffle) and each.describe() in ended:
+        if isinstance(each, Stage | Shuffle | Windowed) and each.describe() in ended:
             return f"{each.describe()} has begun to give the items that it held at the end"
         checks_itself = isinstance(each, Stage) and "notes" in state and all(map(seeks, rest))
         if moved and not isinstance(each, Repeat) and (folding or not (seeks(each) or checks_itself)):
@@ -261,7 +262,9 @@ def _keeps_rounds(
     by_rank = first is not None and bool(slices)  # The number is then a position in this rank's share.
     if not (apart or by_rank or shard.last == "keep") or shard.divides(before):
         return True
-    if any(isinstance(op, Stage | Shuffle) for op in later):  # They tell when they are near the end.
+    if any(
+        isinstance(op, Stage | Shuffle | Windowed) for op in later
+    ):  # They tell when they are near the end.
         return True
     if first is None:
         return False

@@ -14,6 +14,7 @@ import numpy as np
 from headrace.batch import MASK, NO_RECEIPT, RECEIPT, Batch, rows_of
 from headrace.ops.delivery import ToDevice
 from headrace.ops.flat_map import FlatMap
+from headrace.ops.pack.bucket import Bucket
 from headrace.ops.repeat import Repeat
 from headrace.ops.shard import Shard
 from headrace.ops.shuffle import Shuffle
@@ -262,7 +263,9 @@ def _moved_by_padding(later: Sequence[Op]) -> bool:
     for op in later:
         if isinstance(op, Start):  # Some combinations go on past the end of an input.
             within |= op.is_endless([True] + [False] * (len(op.inputs) - 1))
-        elif op.changes_count and op.merges_samples:  # A stage, whose output has no padding.
+        elif isinstance(op, Bucket):  # Padding takes a place in its batches.
+            return True
+        elif op.changes_count and op.merges_samples:  # A stage or a packer, whose output has no padding.
             return within
         elif not op.folds if isinstance(op, Shuffle) else within and isinstance(op, _COUNTING):
             return True

@@ -8,7 +8,7 @@ drops rows settles them, and one that makes new items from others joins or split
 import asyncio
 import math
 import threading
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
@@ -41,7 +41,8 @@ Pieces = dict[str, Any]
 
 An item that was split has, by each piece's number, None if the piece is settled or else its own `Pieces`. One
 that was joined has `"joined"`: the group's name, its place in the group and the group's size. The group's own
-`Pieces` are under `"group"`, in the first member alone.
+`Pieces` are under `"group"`, in the first member alone. One that was cut has spans, such as `"0:512"`, in
+place of the numbers.
 """
 
 
@@ -139,11 +140,12 @@ class Window:
 class Joint:
     """The receipts of some items, `parts`, which are settled once those of all that came of them are."""
 
-    __slots__ = "_ledger", "_weights", "counted", "open", "parts", "pieces", "whole"
+    __slots__ = "_ledger", "_weights", "counted", "names", "open", "parts", "pieces", "whole"
 
     def __init__(self, ledger: "Ledger", parts: Collection[int], pieces: range = range(0)) -> None:
         """`pieces` are the receipts of the items that its one part was split into, if it was."""
         self._ledger, self.parts, self.pieces = ledger, parts, pieces
+        self.names: Sequence[Any] = range(len(pieces))  # As text, their keys in `Pieces`.
         self.whole = NO_RECEIPT  # The receipt of the one item that its parts were joined into, if they were.
         self.counted = parts  # Those that count again when an item that came of them does.
         self.open: dict[int, int] = {}  # With the weight of each.
@@ -303,6 +305,25 @@ class Ledger:
         receipts[[receipt - first for receipt in settled]] = NO_RECEIPT
         return receipts
 
+    def cut(self, receipt: int, spans: Sequence[tuple[int, int]]) -> range:
+        """Receipts for spans of one item's tokens. Unlike with `split`, a later run may cut elsewhere."""
+        with lock:
+            joint = Joint(self, [receipt], range(self._issued, self._issued + len(spans)))
+            joint.names = [f"{start}:{stop}" for start, stop in spans]
+            joint.share(len(spans))
+        return joint.pieces
+
+    def spans_left(self, receipt: int, length: int) -> list[tuple[int, int, int]]:
+        """The receipt, start and stop of each span of an item's tokens that no earlier run has settled."""
+        with lock:
+            if not (done := sorted(_settled_spans(self.begun.pop(receipt, {})))):
+                return [(receipt, 0, length)]
+            starts, stops = zip(*done, strict=True)
+            left = [gap for gap in zip([0, *stops], [*starts, length], strict=True) if gap[0] < gap[1]]
+            receipts = self.cut(receipt, left + done)
+            self.settle(receipts[len(left) :])
+        return [(own, *span) for own, span in zip(receipts, left, strict=False)]
+
     def go_on(self, receipts: Iterable[int], earlier: Iterable[Pieces | None]) -> list[int]:
         """Take over what an earlier run settled of these items. Returns those that it settled whole."""
         pairs = list(zip(receipts, earlier, strict=False))
@@ -328,8 +349,8 @@ class Ledger:
                 return self.begun.get(receipt, {})
             joint, at = made[receipt]
             if joint.pieces:
-                found = enumerate(map(settled, joint.pieces))
-                return {str(number): inner for number, inner in found if inner != {}}
+                found = zip(joint.names, map(settled, joint.pieces), strict=True)
+                return {str(name): inner for name, inner in found if inner != {}}
             if not (group := settled(joint.whole)):
                 return {}
             return {"joined": [joint.whole, at, len(joint.parts)], **({} if at else {"group": group})}
@@ -357,6 +378,17 @@ class Ledger:
         for receipt, owner in self._owners.copy().items():  # Each joint comes after its parts.
             if isinstance(owner, Joint) and owner.parts and not any(map(self.is_open, owner.parts)):
                 self._owners.pop(receipt, None)
+
+
+def _settled_spans(pieces: Pieces) -> Iterator[tuple[int, int]]:
+    for name, inner in pieces.items():
+        if ":" not in name:
+            raise refusal(
+                "it is partway through the new items that were made of a packed row, and other documents may "
+                "now make up that row. Split the items before pack"
+            )
+        start, stop = map(int, name.split(":"))
+        yield from [(start, stop)] if inner is None else _settled_spans(inner)
 
 
 def receipts_of(rows: Rows) -> list[int]:

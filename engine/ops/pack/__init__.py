@@ -1,0 +1,1 @@
+"""Packing by length: `pack` on windows (`rows.py`) or indexed (`indexed.py`), and `bucket`."""

@@ -1,0 +1,79 @@
+"""`CausalLabels` and `PaddingFree`."""
+
+import numpy as np
+import pytest
+from documents import plain
+from running import collect
+
+import headrace as hr
+from headrace import transforms as T
+
+ITEMS = [{"input_ids": np.array(tokens, np.uint16)} for tokens in ([5, 6, 7], [8, 9], [1, 2, 3, 4, 5])]
+
+
+def test_labels_are_the_same_for_rows_and_batches():
+    rows = hr.Pipeline(ITEMS).pack(6)
+    labels = [[-100, 6, 7, -100, 9, -100], [-100, 2, 3, 4, 5, -100]]
+    for pipe in (rows.map(T.CausalLabels()).batch(2), rows.batch(2, pad_value=0).map(T.CausalLabels())):
+        [batch] = collect(pipe)
+        assert (batch["labels"].tolist(), batch["labels"].dtype) == (labels, np.int64)
+    assert T.CausalLabels()(collect(rows.batch(2))[0])["labels"].tolist() == labels
+    assert T.CausalLabels()(collect(rows)[0])["labels"].tolist() == labels[0]
+
+
+def test_labels_that_hide_a_prompt_are_kept():
+    items = [{"input_ids": [5, 6, 7], "labels": [-100, -100, 7]}, {"input_ids": [8, 9], "labels": [8, 9]}]
+    [row] = collect(hr.Pipeline(items).pack(6).map(T.CausalLabels()))
+    assert row["labels"].tolist() == [-100, -100, 7, -100, 9, -100]
+    [batch] = collect(hr.Pipeline(items).bucket(6).map(T.CausalLabels()))
+    assert batch["labels"].tolist() == [[-100, -100, 7], [-100, 9, -100]]
+
+
+def test_padding_free_has_the_form_that_transformers_expects():
+    items = [{**item, "attention_mask": np.ones_like(item["input_ids"])} for item in ITEMS]
+    [batch] = collect(hr.Pipeline(items).pack(6).batch(3, last="pad").map(T.PaddingFree()))
+    assert plain([batch]) == [
+        {
+            "input_ids": [[5, 6, 7, 8, 9, 1, 2, 3, 4, 5]],
+            "labels": [[-100, 6, 7, -100, 9, -100, 2, 3, 4, 5]],
+            "position_ids": [[0, 1, 2, 0, 1, 0, 1, 2, 3, 4]],
+            "seq_idx": [[0, 0, 0, 1, 1, 2, 2, 2, 2, 2]],
+            "cu_seq_lens_q": [0, 3, 5, 10],
+            "cu_seq_lens_k": [0, 3, 5, 10],
+            **dict.fromkeys(["max_length_q", "max_length_k"], 5),
+        }
+    ]
+    assert {batch[name].dtype.name for name in ("input_ids", "labels", "position_ids")} == {"int64"}
+    assert {batch[name].dtype.name for name in ("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k")} == {"int32"}
+    assert type(batch["max_length_q"]) is int
+
+
+def test_other_inputs_are_refused():
+    with pytest.raises(hr.SampleError, match="needs the segment_ids of pack"):
+        collect(hr.Pipeline(ITEMS).map(T.CausalLabels()))
+    with pytest.raises(ValueError, match=r"Put it after \.batch"):
+        collect(hr.Pipeline(ITEMS).pack(6).map(T.PaddingFree()))
+
+
+def test_the_loss_on_packed_rows_is_that_on_the_documents_one_by_one():
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    # Large weights make the loss depend on what each token attends to. A cache would join the documents.
+    config = transformers.LlamaConfig(vocab_size=50, initializer_range=0.5, use_cache=False, **sizes)
+    model, rng = transformers.LlamaForCausalLM(config).eval(), np.random.default_rng(0)
+    items = [{"input_ids": rng.integers(1, 50, length)} for length in rng.integers(2, 20, 12)]
+
+    @torch.no_grad()
+    def total_loss(**inputs):
+        return model(**inputs).loss.item() * int((inputs["labels"][:, 1:] != -100).sum())
+
+    alone = (torch.from_numpy(item["input_ids"])[None] for item in items)
+    expected = pytest.approx(sum(total_loss(input_ids=tokens, labels=tokens) for tokens in alone), rel=1e-5)
+    batches = hr.Pipeline(items).pack(32).batch(2)
+    for pipe in (batches, hr.Pipeline(items).bucket(64)):
+        assert sum(total_loss(**batch.torch()) for batch in collect(pipe.map(T.PaddingFree()))) == expected
+    rows = [batch.torch() for batch in collect(batches.map(T.CausalLabels()))]
+    names = "input_ids", "labels", "position_ids"
+    assert sum(total_loss(**{name: batch[name] for name in names}) for batch in rows) == expected
+    assert sum(total_loss(**{name: batch[name] for name in names[:2]}) for batch in rows) != expected

@@ -35,6 +35,7 @@ from headrace.ops.flat_map import FlatMap
 from headrace.ops.map import Filter, Map
 from headrace.ops.mix import UNTIL, Mix, are_weights
 from headrace.ops.pack.bucket import Bucket
+from headrace.ops.pack.indexed import indexed_pack
 from headrace.ops.pack.rows import Packing
 from headrace.ops.pack.windows import WINDOW
 from headrace.ops.repeat import Repeat
@@ -528,7 +529,8 @@ class Pipeline(Generic[T_co]):
         """Lay documents side by side in rows of one length, with `segment_ids` and `position_ids`.
 
         Segments count from 1, and 0 is padding. Other arrays as long as `field` are packed beside it, and the
-        remaining fields are left out. Items whose mask is False are not packed.
+        remaining fields are left out. Items whose mask is False are not packed. Straight after a source that
+        knows its lengths, or after its `shuffle()`, the result is indexed.
 
         Args:
             length: The number of tokens in a row.
@@ -557,7 +559,9 @@ class Pipeline(Generic[T_co]):
             _choice("how", how, ("best_fit", "concat")),
             _choice("long", long, ("split", "truncate", "error")),
         )
-        return cast("Pipeline[Any]", self._then(packing))
+        pipeline = cast("Pipeline[Any]", self._then(packing))
+        pipeline._recipe = indexed_pack(self._recipe, packing) or pipeline._recipe
+        return pipeline
 
     def bucket(
         self, budget: int, *, field: Hashable = "input_ids", pad_value: Any = 0, window: int = WINDOW

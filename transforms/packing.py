@@ -86,7 +86,8 @@ def _best_fit(sizes: Any, length: int) -> Any:
     heads, links = np.full(length + 64, -1, np.int64), np.empty(count, np.int64)
     open_rows = np.zeros(length // 64 + 2, np.int64)  # For each 64 sizes of room, to pass over them at once.
     row_of, members = np.empty(count, np.int64), np.zeros(count, np.int64)
-    for piece in longest_first:
+    for turn in range(count):
+        piece = int(longest_first[turn])
         room = sizes[piece]
         while room < length and heads[room] < 0:
             room = room + 1 if open_rows[room >> 6] else (room | 63) + 1

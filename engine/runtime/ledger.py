@@ -310,7 +310,7 @@ class Ledger:
         with lock:
             joint = Joint(self, [receipt], range(self._issued, self._issued + len(spans)))
             joint.names = [f"{start}:{stop}" for start, stop in spans]
-            joint.share(len(spans))
+            joint.share_pieces()
         return joint.pieces
 
     def spans_left(self, receipt: int, length: int) -> list[tuple[int, int, int]]:

@@ -68,7 +68,7 @@ class Packing(Windowed):
 
     def used(self, lengths: Ints) -> Ints:
         """How many tokens of each document are packed."""
-        return lengths if self.long == "split" else np.minimum(lengths, self.size)
+        return lengths if self.long == "split" else np.minimum(lengths, np.int64(self.size))
 
     def check_length(self, length: int) -> None:
         if self.long == "error" and length > self.size:

@@ -31,6 +31,20 @@ def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in LITTER
 
 
+def is_file_struct(value: object) -> bool:
+    """Whether it is Hugging Face's struct for an image or an audio file."""
+    return isinstance(value, dict) and value.keys() == {"bytes", "path"}
+
+
+def file_in(struct: Any) -> bytes | None:
+    """The file in such a struct: its `bytes`, or else those at its `path`."""
+    data: bytes | None = struct["bytes"]
+    if data is not None or not struct["path"]:
+        return data
+    with open(struct["path"], "rb") as file:
+        return file.read()
+
+
 def cache_folder(*names: str) -> str:
     """A path in our part of the user's cache folder. It may not exist yet."""
     return os.path.join(

@@ -20,7 +20,7 @@ from headrace.formats.columns import Columns, Ints
 from headrace.formats.description import Fields, Format, flatten, some
 from headrace.formats.errors import FormatError
 from headrace.formats.indexed import saved_entries
-from headrace.formats.paths import PackedStrings, Path, digest
+from headrace.formats.paths import PackedStrings, Path, digest, file_in, is_file_struct
 from headrace.formats.source import Ids, Source, keeps_samples
 from headrace.formats.storage.blocks import BlockCache, Blocks, check_lanes, in_lanes
 
@@ -295,14 +295,10 @@ class TableFormat(Format):
 
     def fields(self, sample: Any) -> Fields:
         """Hugging Face's image struct is shown as its file, under the column's own name."""
-        return flatten({name: value["bytes"] if _is_file(value) else value for name, value in sample.items()})
+        return flatten({name: file_in(it) if is_file_struct(it) else it for name, it in sample.items()})
 
     def for_training(self) -> tuple[Source, str | None]:
         return self.source, self.image if self.image and "/" not in self.image else None
-
-
-def _is_file(value: Any) -> bool:
-    return isinstance(value, dict) and value.keys() == {"bytes", "path"} and value["bytes"] is not None
 
 
 def _names_of(columns: Any) -> list[str] | None:

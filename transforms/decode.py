@@ -3,13 +3,13 @@
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from headrace.formats.columns import Ints, to_samples
 from headrace.formats.errors import FormatError
+from headrace.formats.paths import file_in, is_file_struct
 from headrace.transforms import codecs
 from headrace.transforms.fields import Fields
 from headrace.transforms.fused import FusedParams
@@ -61,10 +61,8 @@ class DecodeImage(Transform, pure=True):
             fields[self.field] = FusedParams(EncodedPixels(files, self.mode, self.apply_exif))
 
     def _as_bytes(self, file: object) -> bytes:
-        if isinstance(file, dict) and file.keys() == {"bytes", "path"}:  # Hugging Face's image struct.
-            file = (
-                Path(file["path"]).read_bytes() if file["bytes"] is None and file["path"] else file["bytes"]
-            )
+        if is_file_struct(file):
+            file = file_in(file)
         if isinstance(file, bytes | bytearray | memoryview) or (
             isinstance(file, np.ndarray) and file.ndim == 1 and file.dtype == np.uint8
         ):

@@ -11,8 +11,9 @@ from harness.workload import CACHE
 PACKAGES = {
     "asyncio": ["aiohttp", "numpy", "uvloop"],
     "dali": ["nvidia-dali-cuda130", "numpy"],
+    "datasets": ["datasets"],
     "ffcv": ["ffcv", "numba", "torch", "torchvision"],
-    "grain": ["grain", "opencv-python-headless"],
+    "grain": ["grain", "opencv-python-headless", "pyarrow"],
     "h5py": ["h5py"],
     "ray.data": ["ray[data]"],
     "spdl": ["spdl", "opencv-python-headless", "aiohttp", "uvloop"],

@@ -3,7 +3,7 @@
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from functools import cached_property
 from itertools import islice
@@ -31,12 +31,15 @@ from headrace.cli.values import (
     form_of,
     swap_red_and_blue,
 )
+from headrace.formats.arrow_values import arrow_type, common_type, pyarrow, to_arrow
 from headrace.formats.description import Fields, counted
 from headrace.formats.detect import is_decodable, is_jpeg
+from headrace.formats.tables import Table
 from headrace.formats.writer import naming
 
 _KEY_BYTES = 511  # The longest key that LMDB takes.
 _BLOCK_ROWS, _BLOCK_BYTES = 1024, 16 << 20  # The most that is written to HDF5 at once.
+_GROUP_ROWS, _GROUP_BYTES = 65536, 4 << 20  # Small row groups shuffle well, and divide among many ranks.
 
 
 def convert(
@@ -48,7 +51,7 @@ def convert(
         ),
     ],
     to: Annotated[
-        Literal["tfrecord", "lmdb", "hdf5"], typer.Option(case_sensitive=False, help="The format.")
+        Literal["tfrecord", "lmdb", "hdf5", "parquet"], typer.Option(case_sensitive=False, help="The format.")
     ],
     resize: options.Resize = None,
     encoded: Annotated[bool, typer.Option("--encoded", help="Store image files, not raw pixels.")] = False,
@@ -66,9 +69,9 @@ def convert(
     root: options.Root = None,
     channels: options.Channels = None,
 ) -> None:
-    """Write a source as TFRecords, a Caffe LMDB or HDF5."""
+    """Write a source as TFRecords, a Caffe LMDB, HDF5 or Parquet."""
     data = open_dataset(paths, format, image, label, root, channels)
-    kind = {kind.format: kind for kind in (_TFRecordTarget, _LmdbTarget, _Hdf5Target)}[to]
+    kind = {kind.format: kind for kind in (_TFRecordTarget, _LmdbTarget, _Hdf5Target, _ParquetTarget)}[to]
     if resize or encoded or kind.needs_image:
         data.need_image()
     skipped, counts, parts = Skipped(), list[int](), shards or 1
@@ -333,15 +336,8 @@ class _Hdf5Target(_Target):
         return super().finish(row, index)
 
     def write(self, path: Path, rows: Iterable[Any]) -> None:
-        block, size = list[Fields](), 0
         with formats.HDF5Writer(path) as writer:
-            for row in rows:
-                block.append(row)
-                size += bytes_in(row)
-                if len(block) == _BLOCK_ROWS or size > _BLOCK_BYTES:
-                    writer.write(self._columns(block))
-                    block, size = [], 0
-            if block:
+            for block in _in_blocks(rows, _BLOCK_ROWS, _BLOCK_BYTES):
                 writer.write(self._columns(block))
 
     def _columns(self, rows: list[Fields]) -> Fields:
@@ -352,8 +348,83 @@ class _Hdf5Target(_Target):
         return columns
 
 
+class _ParquetTarget(_Target):
+    """A column for each field. Every record is read once beforehand, since all shards need one schema."""
+
+    format, suffix = "parquet", ".parquet"
+
+    def __init__(self, data: Dataset, side: int | None, encoded: bool, shuffled: bool) -> None:
+        super().__init__(data, side, encoded, shuffled)
+        try:
+            pa = pyarrow()
+        except ImportError as error:
+            raise hr.Error(str(error)) from None
+        self._kinds: dict[str, Any] = {}
+        # A table's rows are copied, with their nesting and their types.
+        self._copies = isinstance(data.source, Table) and not (side or encoded or data.bgr)
+        stored = data.source._arrow_types() if self._copies and isinstance(data.source, Table) else {}
+        found: dict[str, set[Any]] = {}
+
+        def look(record: Any) -> Fields:
+            return {
+                name: stored[name] if name in stored else arrow_type(it)
+                for name, it in self._fields(record).items()
+            }
+
+        for kinds in each(hr.Pipeline(data.source), look, Skipped(), "Surveying", len(data.source)):
+            for name, kind in kinds.items():
+                found.setdefault(name, set()).add(kind)
+        for name, seen in found.items():
+            if data.format.examples and any(kind is not None and pa.types.is_list(kind) for kind in seen):
+                # An Example's list of one value is shown as that value.
+                seen = {kind if kind is None or pa.types.is_list(kind) else pa.list_(kind) for kind in seen}
+            if (kind := common_type(seen)) is None:
+                self._drop(name, "no column can hold all its values")
+            else:
+                self._kinds[name] = kind
+        if found and not self._kinds:
+            raise hr.Error(f"no field of {data.name} has values that one column can hold")
+
+    def _fields(self, record: Any) -> Fields:
+        fields = record if self._copies else self._with_image(self._data.format.fields(record), as_file=True)
+        return {name: _as_utf8(value) for name, value in fields.items()}
+
+    def prepare(self, record: Any) -> Fields:
+        fields = self._fields(record)
+        return {name: to_arrow(fields.get(name), kind) for name, kind in self._kinds.items()}
+
+    def write(self, path: Path, rows: Iterable[Any]) -> None:
+        import pyarrow.parquet as pq
+
+        pa = pyarrow()
+        schema = pa.schema(self._kinds)
+        path.parent.mkdir(exist_ok=True)
+        with (
+            naming(path),
+            pq.ParquetWriter(path, schema, compression="zstd", write_page_checksum=True) as writer,
+        ):
+            for block in _in_blocks(rows, _GROUP_ROWS, _GROUP_BYTES):
+                try:
+                    table = pa.Table.from_pylist(block, schema)
+                except (pa.ArrowException, OverflowError) as error:
+                    raise ValueError(f"{path} cannot hold one of the values: {error}") from None
+                writer.write_table(table)
+
+
+def _in_blocks(rows: Iterable[Fields], most_rows: int, most_bytes: int) -> Iterator[list[Fields]]:
+    block, size = list[Fields](), 0
+    for row in rows:
+        block.append(row)
+        size += bytes_in(row)
+        if len(block) == most_rows or size > most_bytes:
+            yield block
+            block, size = [], 0
+    if block:
+        yield block
+
+
 def _as_utf8(value: Any) -> Any:
-    """HDF5's strings are UTF-8, so other bytes in a name are escaped."""
+    """Strings in HDF5 and Parquet are UTF-8, so other bytes in a name are escaped."""
     return _as_bytes(value).decode(errors="backslashreplace") if isinstance(value, str) else value
 
 

@@ -106,9 +106,11 @@ class Survey:
         return self.samples - sum(count for (kind, _), count in self.forms[name].items() if kind)
 
 
-def bytes_in(fields: Fields) -> int:
-    """About how much memory the values take."""
-    return sum(len(v) if isinstance(v, bytes | str) else getattr(v, "nbytes", 8) for v in fields.values())
+def bytes_in(value: Any) -> int:
+    """About how much memory a value takes, with all that is nested in it."""
+    if isinstance(value, dict | list | tuple):
+        return sum(map(bytes_in, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, bytes | str) else getattr(value, "nbytes", 8)
 
 
 def raw_image(value: bytes, fields: Fields) -> np.ndarray | None:

@@ -198,12 +198,14 @@ def _block_order(seed: Keys, epoch: int, sizes: Ints, groups: Ints) -> Ints:
     count = len(firsts)
     turns = permute(seed, np.full(count, epoch), np.arange(count), count)
     counts = np.diff(firsts, append=len(numbers))[turns]
-    return numbers[firsts[turns].repeat(counts) + _ranks_within(counts)]
+    blocks: Ints = numbers[firsts[turns].repeat(counts) + _ranks_within(counts)]
+    return blocks
 
 
 def _ranks_within(counts: Ints) -> Ints:
     """`range(count)` for each count, end to end."""
-    return np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
+    ranks: Ints = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
+    return ranks
 
 
 def _lane_starts(length: int, count: int) -> Ints:
@@ -437,12 +439,12 @@ def _shifter(seed: Keys, epochs: Ints, side: int) -> Shifts:
     return lambda round_number, rows, coordinates: _hashed(keys[rows], round_number, coordinates, side)
 
 
-def _hashed(keys: Keys, round_numbers: Ints | int, coordinates: Ints, side: Any) -> Ints:
+def _hashed(keys: Keys, round_numbers: Ints | int, coordinates: Ints, side: Ints | int) -> Ints:
     bits = derive(keys, coordinates * _ROUNDS + round_numbers) >> np.uint64(32)
     return (bits * np.uint64(side) >> np.uint64(32)).view(np.int64)
 
 
-def _feistel(shifts: Shifts, rows: Ints | slice, values: Ints, side: Any) -> Ints:
+def _feistel(shifts: Shifts, rows: Ints | slice, values: Ints, side: Ints | int) -> Ints:
     """A permutation of a square grid: each round adds a hash of one coordinate to the other."""
     left = values // side
     right = values - left * side

@@ -1,0 +1,82 @@
+"""The command reads Parquet and Arrow, and writes Parquet."""
+
+import datetime as dt
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet as pq
+import pytest
+from command import LABELS, PIXELS, decoded, encoded, examples, hdf5, image_folder, result, run
+
+from headrace import formats
+
+
+def photos(folder, write):
+    images = [{"bytes": encoded(pixels), "path": f"{at}.png"} for at, pixels in enumerate(PIXELS)]
+    folder.mkdir()
+    write(pa.table({"image": images, "label": LABELS}), folder / "part-0")
+    (folder / "_SUCCESS").touch()
+    (folder / "state.json").write_text("{}")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "write"), [("parquet", pq.write_table), ("arrow", pa.feather.write_feather)]
+)
+def test_every_command_takes_a_table(tmp_path, name, write):
+    folder = photos(tmp_path / "data", write)
+    found = result("inspect", folder)
+    assert (found["format"], found["count"], found["image"], found["label"]) == (name, 6, "image", "label")
+    assert run("check", folder).status == 0
+    assert run("preview", folder, tmp_path / "sheet.png").status == 0
+    assert (tmp_path / "sheet.png").exists()
+    assert run("bench", folder, "--workers", "0", "--seconds", "0.05", "--batch", "2").status == 0
+
+
+def test_a_folder_becomes_shards_with_one_schema(tmp_path):
+    done = result(
+        "convert", image_folder(tmp_path / "in"), tmp_path / "out", "--to", "parquet", "--shards", 2
+    )
+    rows = list(formats.Parquet(tmp_path / "out"))
+    assert done["count"] == len(rows) == 6
+    assert [(row["label"], row["class"]) for row in rows] == [(at, ["cat", "dog"][at]) for at in LABELS]
+    assert np.array_equal([decoded(row["image"]) for row in rows], PIXELS)
+
+
+def test_raw_pixels_keep_their_shape_and_dtype(tmp_path):
+    source = hdf5(tmp_path / "in.h5", image=PIXELS, label=np.array(LABELS, np.int16))
+    result("convert", source, tmp_path / "out", "--to", "parquet")
+    row = formats.Parquet(tmp_path / "out")[4]
+    assert (row["image"].dtype, row["label"].dtype) == (np.uint8, np.int16)
+    assert np.array_equal(row["image"], PIXELS[4])
+
+
+def test_uneven_examples_get_nulls_and_lists(tmp_path):
+    source = examples(tmp_path / "in", [{"n": 1, "odd": 1}, {"n": [2, 3], "odd": b"a", "late": 0.5}])
+    done = run("convert", source, tmp_path / "out", "--to", "parquet")
+    assert "'odd' is left out" in done.err + done.out
+    assert pq.read_table(tmp_path / "out").to_pylist() == [
+        {"n": [1], "late": None},
+        {"n": [2, 3], "late": 0.5},
+    ]
+
+
+def test_a_table_is_copied_with_its_types(tmp_path):
+    table = pa.table(
+        {
+            "n": pa.array([1, None], pa.int8()),
+            "point": [{"x": [[1.5]], "day": dt.date(2024, 1, 2)}, None],
+            "pairs": pa.array([[("k", 1)], []], pa.map_(pa.string(), pa.int32())),
+            "when": pa.array([1, 2], pa.timestamp("ns")),
+            "word": pa.array(["a", "b"]).dictionary_encode(),
+        }
+    )
+    pa.feather.write_feather(table, tmp_path / "in")
+    assert run("inspect", tmp_path / "in").status == 0
+    (bad,) = result("check", tmp_path / "in", status=1)["bad"]  # Its nulls could not be batched.
+    assert bad["key"].endswith("record batch 0, row 1")
+    result("convert", tmp_path / "in", tmp_path / "out", "--to", "parquet")
+    written = pq.read_table(tmp_path / "out")
+    assert written.to_pylist() == table.to_pylist()
+    assert written.schema.field("n").type == pa.int8()

@@ -20,7 +20,7 @@ from headrace.memory.arena import Arena
 from headrace.memory.devices import Transfers
 from headrace.ops.changes import fitted
 from headrace.ops.delivery import device_of
-from headrace.ops.ranks import agreeing_group, common_name, with_agreement
+from headrace.ops.ranks import agreeing_group, check_return, common_name, with_agreement
 from headrace.ops.stage import UserStage
 from headrace.plan import state as states
 from headrace.plan.contents import item_contents
@@ -200,6 +200,7 @@ class Runtime:
             self._executors.of_streams,
             self.ledger,
             self.progress,
+            partial(check_return, self.recipe, []),
         )
         self.budget.has_output = self.output.is_ready
 

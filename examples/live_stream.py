@@ -7,13 +7,22 @@ import headrace as hr
 BURSTS = [[1, 1, 2, 3, 3, 4, 5, 6], [6, 7, 7, 8]]
 
 
-async def changes(readings):
-    """A stage can remember earlier items, which a map cannot."""
+class Changes:
+    """A stage can remember earlier items, which a map cannot. With a state, it also resumes exactly."""
+
     previous = None
-    async for reading in readings:
-        if reading != previous:
-            yield reading
-        previous = reading
+
+    async def __call__(self, readings):
+        async for reading in readings:
+            if reading != self.previous:
+                self.previous = reading
+                yield reading
+
+    def state_dict(self):
+        return {"previous": self.previous}
+
+    def load_state_dict(self, state):
+        self.previous = state["previous"]
 
 
 async def sensor(send):
@@ -26,7 +35,7 @@ async def sensor(send):
 
 async def main():
     send, receive = anyio.create_memory_object_stream(16)
-    pipe = hr.Pipeline(receive).stage(changes).batch(4, max_wait=0.4)
+    pipe = hr.Pipeline(receive).stage(Changes()).batch(4, max_wait=0.4)
     async with receive, pipe.open() as run, anyio.create_task_group() as tasks:
         tasks.start_soon(sensor, send)
         async for batch in run:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headrace.batch import MASK, NO_RECEIPT, RECEIPT, Batch, rows_of
+from headrace.formats.errors import Error
 from headrace.ops.delivery import ToDevice
 from headrace.ops.flat_map import FlatMap
 from headrace.ops.pack.bucket import Bucket
@@ -45,14 +46,16 @@ class _Ends(NamedTuple):
     endless: bool
 
 
-def _ends(recipe: Recipe) -> _Ends:
-    inputs = list(map(_ends, recipe.inputs))
+def _ends(recipe: Recipe, returned: Sequence[Op] = ()) -> _Ends:
+    """A stage is taken to go on for as long as its input does, unless it is among those that `returned`."""
+    inputs = [_ends(each, returned) for each in recipe.inputs]
     shards = tuple(shard for each in inputs for shard in each.shards)
     cause = next((each.cause for each in inputs if each.cause is not None), None)
     endless = recipe.start.is_endless([each.endless for each in inputs])
     for op in (recipe.start, *recipe.operations):
         if op.varies_count:
             cause = cause or (op if shards else None)
+            endless &= not any(op is each for each in returned)
         elif op is not recipe.start:
             endless = op.length(None if endless else 1) is None
         if isinstance(op, Shard) and op.evens_ranks:
@@ -81,6 +84,23 @@ def agreeing_group(recipe: Recipe) -> Group | None:
             '.repeat().take(n), or pass last="keep" to let the numbers differ.'
         )
     return group
+
+
+def check_return(recipe: Recipe, returned: list[Op], stage: Op) -> None:
+    """Add `stage` to those that have `returned` in this run.
+
+    Raises:
+        Error: The ranks do not agree on the end, since they counted on that stage to go on for ever.
+    """
+    if any(stage is each for each in returned):
+        return
+    if _ends(recipe, [*returned, stage]).cause is not None and _ends(recipe).cause is None:
+        raise Error(
+            f"{stage.describe()} returned although its input repeats for ever, so this rank may have fewer "
+            "steps than the others. End the run with take(n) instead, or give repeat a count, or shard after "
+            'the stage, or pass last="keep" to let the numbers differ.'
+        )
+    returned.append(stage)
 
 
 def with_agreement(recipe: Recipe, output: Output) -> Recipe:

@@ -184,6 +184,13 @@ def _length(item: Any) -> int:
     return 0
 
 
+def _hash(item: Any) -> str:
+    """It is empty for an item that cannot be hashed."""
+    with suppress(Exception):
+        return digest(item)[:12]
+    return ""
+
+
 class _Call:
     """One call of the function. It is the iterator that the function reads, and knows each output's place."""
 
@@ -212,7 +219,7 @@ class _Call:
         self.waiting = Stopwatch()
         self.attribution: Attribution | None = None
         if context.shared.ledger.windows:
-            self.attribution = Attribution(context.shared, stage.name, has_state=bool(start.state))
+            self.attribution = Attribution(context.shared, stage.name, _hash, has_state=bool(start.state))
         self._item_bytes, self._before_held = 0, start.cursor
         self._upstream_error: Exception | None = None
 
@@ -363,8 +370,7 @@ class _Call:
         self._made += 1
         # Where other tasks read ahead, only the outputs themselves can tell the place.
         if self._reads_in_tasks and (self._replays or self._start.state):
-            with suppress(Exception):
-                self._checksum = (self._checksum + int(digest(item)[:12], 16)) % 2**48
+            self._checksum = (self._checksum + int(_hash(item) or "0", 16)) % 2**48
         # Rows of another length can end within the same input.
         length = 0 if self._made == self._read or item is self._last_item else _length(item)
         return _Place(
@@ -436,3 +442,4 @@ class UserStage(Restarting):
                     counted += seconds
                     await outbox.send(chunk)
                     del items, chunk
+        context.shared.stage_returned(self._op)

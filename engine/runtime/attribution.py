@@ -3,9 +3,14 @@
 An output that is one of the unused inputs, or a list, tuple or dict of them, comes of just those. So does the
 one new item that a stage yields for each input. Any other output is taken to come of the unused inputs, or of
 the same inputs as the previous output. That is exact if the stage has state, and is otherwise a guess.
+
+A stage with no state is called afresh by the next run. Two signs show that it remembered earlier inputs: it
+yields an input a second time, or its next call yields an input that this call passed over.
 """
 
 from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import Any
 
 from headrace.batch import NO_RECEIPT, RECEIPT, Rows
@@ -14,12 +19,14 @@ from headrace.runtime.graph import Shared
 from headrace.runtime.ledger import ABSORBED, ASIDE, COUNTED, Joint, lock
 
 _REMEDY = "Give the stage state_dict and load_state_dict (with an empty state if it keeps nothing) and resume"
+_SHARED = int, float, str, bytes, type(None)  # Unrelated equal values of these types may be one object.
 
 
 class Attribution:
     """Follows one call of a stage."""
 
-    def __init__(self, shared: Shared, name: str, *, has_state: bool) -> None:
+    def __init__(self, shared: Shared, name: str, hash: Callable[[Any], str], *, has_state: bool) -> None:
+        """`hash` identifies an input, or gives an empty string."""
         self._ledger, self._name, self._replays = shared.ledger, name, shared.replays
         # A state has the inputs up to its output, so the first output that comes of an input settles it.
         self._saves_inputs = has_state and not shared.replays
@@ -33,6 +40,15 @@ class Attribution:
         self._guessed = self._returned = False
         self._forgotten = 0  # How many inputs were settled unused, to bound the memory.
         self._covering = NO_RECEIPT  # The first output after those, whose state would have them.
+        self._hash, self._afresh = hash, not (has_state or shared.replays)
+        self._previous = self._latest = None  # The last two inputs, if the stage is called afresh.
+        self._made = self._made_again = 0  # Its outputs, and those that have an input for the second time.
+        self._remembers = False
+        self._asked_after = 0  # How many inputs the stage had when it last asked for one.
+        self._filters = True  # Each output was the latest input, before the stage asked for another.
+        self._last_output = self._before_unused = NO_RECEIPT  # The second came before all unused inputs.
+        self._oldest = -1, ""  # The number and hash of the oldest unused input, when it was last asked for.
+        self._passed_earlier = shared.progress.passed_over.get(name) if self._afresh else None
         if not shared.replays:
             shared.progress.watch(self)
 
@@ -44,6 +60,7 @@ class Attribution:
         """The stage wants its next input."""
         if self._joint is not None:
             self._release()
+        self._asked_after = self._taken
         if self._unused:
             self._ledger.mark(self._unused.get(self._taken - 1, ())[:1], ABSORBED)
             while self._bytes > backlog.MOST_KEPT_BYTES:  # A stage that adds up its inputs keeps none.
@@ -52,7 +69,14 @@ class Attribution:
                     self._ledger.settle([self._use(next(iter(self._unused)))])
 
     def took(self, receipt: int, item: Any, size: int) -> None:
-        self._unused[self._taken] = receipt, (size := size + backlog.ITEM_BYTES), item
+        if self._afresh:
+            self._previous, self._latest = self._latest, item
+            if not self._unused:
+                self._before_unused = self._last_output
+            if self._passed_earlier and (self._taken or self._hash(item) != self._passed_earlier):
+                self._passed_earlier = None
+        with lock:  # A state may be reading the unused inputs.
+            self._unused[self._taken] = receipt, (size := size + backlog.ITEM_BYTES), item
         self._numbers.setdefault(id(item), []).append(self._taken)
         self._taken += 1
         self._bytes += size
@@ -79,10 +103,9 @@ class Attribution:
         """The unused inputs that are this output or all its parts, if there are such."""
         if id(item) in self._numbers:
             return self._numbers[id(item)][-1:]
-        parts = item.values() if isinstance(item, dict) else item if isinstance(item, list | tuple) else ()
         found: list[int] = []
         uses: dict[int, int] = {}
-        for part in map(id, parts):
+        for part in map(id, _parts(item)):
             uses[part] = uses.get(part, 0) + 1
             if uses[part] > len(self._numbers.get(part, ())):
                 return []
@@ -104,6 +127,8 @@ class Attribution:
         """
         ledger = self._ledger
         with lock:
+            if self._afresh:
+                self._look_for_memory(item, reads_ahead=reads_ahead)
             numbers = self._sources(item, reads_ahead=reads_ahead)
             if numbers or self._joint is None:
                 if self._joint is not None:
@@ -122,10 +147,40 @@ class Attribution:
                 receipt = self._joint.share()
             if self._forgotten and self._covering == NO_RECEIPT:
                 self._covering = receipt
+            self._last_output = receipt
             if dropped:
                 ledger.settle((receipt,))
             else:
                 self._unstamped.append(receipt)
+
+    def _look_for_memory(self, output: Any, *, reads_ahead: bool) -> None:
+        self._made += 1
+        if output is not self._latest or self._asked_after == self._taken or reads_ahead:
+            self._filters = False
+            used = self._taken > 1 and self._taken - 2 not in self._unused
+            previous = self._previous
+            if used and previous is not self._latest and id(previous) in map(id, (output, *_parts(output))):
+                self._made_again += 1
+                self._remembers |= not isinstance(previous, _SHARED)
+        elif self._passed_earlier:
+            raise ValueError(
+                f"{self._name} now yields an item of a one-shot stream that it left out in an earlier run, "
+                "so it has forgotten the items before that one, and would repeat them. Give the stage "
+                "state_dict and load_state_dict."
+            )
+
+    def passed_over(self) -> dict[str, str]:
+        if self._passed_earlier:
+            return {self._name: self._passed_earlier}
+        if not (self._afresh and self._filters and self._made and self._unused):
+            return {}
+        number, (_, _, item) = next(iter(self._unused.items()))
+        earlier = (each for each in chain(self._outputs, self._unstamped) if each <= self._before_unused)
+        if number >= self._asked_after or self._ledger.still_open(earlier):
+            return {}
+        if self._oldest[0] != number:
+            self._oldest = number, self._hash(item)
+        return {self._name: self._oldest[1]}
 
     def _pass_over(self, end: int) -> None:
         """The stage has dropped the unused inputs before `end`, or keeps them for later."""
@@ -160,6 +215,12 @@ class Attribution:
             return f"{self._name} took over 256 MB of items without yielding, and may hold some. {remedy}"
         if self._guessed:
             return f"{self._name} has no state, and may hold items that it has not yielded. {_REMEDY}"
+        if resumes and (self._remembers or 0 < self._made_again == self._made - 1):
+            return f"{self._name} has no state, and keeps items that it has yielded. {_REMEDY}"
         if resumes and (joint := self._joint) is not None and not self._ledger.is_open(joint.whole):
             return f"{self._name} has no state, and was still at work on a delivered item. {_REMEDY}"
         return None
+
+
+def _parts(item: Any) -> Iterable[Any]:
+    return item.values() if isinstance(item, dict) else item if isinstance(item, list | tuple) else ()

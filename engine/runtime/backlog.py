@@ -54,6 +54,8 @@ class Backlog:
     """Those of the places that only a run with a state takes."""
     refusals: dict[bool, str] = field(default_factory=dict)
     """Why the next run would lose items, by whether that run has a state."""
+    passed_over: dict[str, str] = field(default_factory=dict)
+    """As `Progress.passed_over`, for the next run."""
 
     def pop(self) -> list[Any]:
         """The first item, in a list that is empty if there is none."""

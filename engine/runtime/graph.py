@@ -45,6 +45,8 @@ class Shared:
     """For each stream that is read with seeded generators, by its `id`, the executor that reads it."""
     ledger: Ledger
     progress: Progress
+    stage_returned: Callable[[Any], None]
+    """Takes the operation of a custom stage that has returned. Raises if the ranks would now end apart."""
     scopes: tuple[Scope, ...] = ()
     """The epochs that these stages run in: the run's, and that of each `repeat` after them."""
 

@@ -40,6 +40,9 @@ class Holder(Protocol):
     def doubt(self, *, resumes: bool) -> str | None:
         """Why a later run might lose items that it holds, and the remedy. That run `resumes` or not."""
 
+    def passed_over(self) -> dict[str, str]:
+        """Its entry in the next run's `Progress.passed_over`, if it has one."""
+
 
 def keys_of(state: Mapping[str, Any]) -> dict[str, Any]:
     """The keys of a state that `Progress.saved` made."""
@@ -68,6 +71,10 @@ class Progress:
                 self._steps, self._begun = copied(steps), copied(begun)
             case other:
                 raise _damaged(other)
+        self.passed_over: dict[str, str] = copied(self._state.get("progress", {}).get("passed_over", {}))
+        """By the name of a stage with no state, the hash of its next input, if a call has left that out."""
+        if not isinstance(self.passed_over, dict):
+            raise _damaged(self.passed_over)
         self.custodies: list[Custody] = []
         """One for each place where the run reads a one-shot stream."""
         self.remembers_last = False
@@ -83,6 +90,7 @@ class Progress:
         stages = [stage for stage in stages if stage.saves_progress]
         custodies = [window for window in ledger.windows.values() if isinstance(window, Custody)]
         for backlog in (custody.backlog for custody in custodies):
+            self.passed_over |= backlog.passed_over
             if (cause := backlog.refusals.get(self.resumed)) and self.resumed:
                 raise refusal(cause)
             if cause:
@@ -146,6 +154,8 @@ class Progress:
             begun = [custody.saved_pieces(settled) for custody in self.custodies]
             causes = [*(each.get("refusal") for each in steps), self._doubt(resumes=True)]
             progress: dict[str, Any] = {"steps": steps, "begun": begun}
+            if passed_over := self._passed_over():
+                progress["passed_over"] = passed_over
             if cause := next(filter(None, causes), None):
                 progress = {"refusal": cause}
             needed = bool(cause or steps or any(begun))
@@ -156,6 +166,11 @@ class Progress:
 
     def _record(self, stage: Any, settled: Settled) -> dict[str, Any]:
         return self._recorders[stage].record(settled) if stage in self._recorders else self._earlier[stage]
+
+    def _passed_over(self) -> dict[str, str]:
+        if not self._holders:  # No stage has been called yet.
+            return self.passed_over.copy()
+        return {name: hash for holder in self._holders for name, hash in holder.passed_over().items()}
 
     def _doubt(self, *, resumes: bool) -> str | None:
         return next(filter(None, (holder.doubt(resumes=resumes) for holder in self._holders)), None)
@@ -189,7 +204,9 @@ class Progress:
         with lock:
             refusals = {True: _STALE if self._is_stale() else None, False: self._doubt(resumes=False)}
             self._now()
+            passed_over = self._passed_over()
             for custody in self.custodies:
+                custody.backlog.passed_over = passed_over
                 custody.closed = True  # The spent items have no limit now.
             for recorder in self._recorders.values():
                 recorder.let_go()

@@ -829,3 +829,52 @@ def test_flat_map_repeats_nothing_where_the_state_has_no_place_in_its_stream():
     pipe = hr.concat([pieces]).map(first_is_slow, ordered=False)
     seen, state = stopped(pipe, 1)
     assert sorted(seen + collect(pipe, workers=0, state=state)) == list(range(8))
+
+
+async def distinct(items):
+    seen = set()
+    async for item in items:
+        if item not in seen:
+            seen.add(item)
+            yield item
+
+
+async def sliding(items):
+    window = []
+    async for item in items:
+        if len(window := [*window[-1:], item]) == 2:
+            yield window
+
+
+async def replaying(items):
+    seen = []
+    async for item in items:
+        seen.append(item)
+        yield seen[len(seen) // 2]
+
+
+def closed_after(pipe, count):
+    with pipe.open(workers=0, max_ahead=8) as run:
+        assert len(list(itertools.islice(run, count))) == count
+        return json.loads(json.dumps(run.state_dict())), run
+
+
+def test_a_stage_that_forgets_what_it_dropped_does_not_deliver_it_in_the_next_run():
+    stream = (n // 2 for n in range(COUNT))
+    pipe = hr.Pipeline(stream).stage(distinct)
+    state, run = closed_after(pipe, 5)
+    anew = hr.Pipeline(iter(run.undelivered)).stage(distinct)
+    for each, options in [(anew, {"state": state}), (pipe, {"state": state}), (pipe, {}), (pipe, {})]:
+        with pytest.raises(ValueError, match="left out in an earlier run"):
+            collect(each, **options)
+    assert collect(hr.Pipeline(stream))[-1] == COUNT // 2 - 1
+
+
+@pytest.mark.parametrize(
+    ("stage", "make"), [(sliding, int), (sliding, lambda n: [n]), (replaying, lambda n: [n])]
+)
+def test_a_stage_that_yields_an_input_again_needs_a_state(stage, make):
+    pipe = hr.Pipeline(map(make, range(COUNT))).stage(stage)
+    state, _ = closed_after(pipe, 5)
+    with pytest.raises(ValueError, match="keeps items that it has yielded"):
+        collect(pipe, state=state)

@@ -211,6 +211,40 @@ def test_an_endless_repeat_does_not_end_on_one_rank(pipe):
         collect(pipe.repeat().take(5))
 
 
+async def up_to_twenty(items):
+    async for item in items:
+        if item > 20:
+            return
+        yield item
+
+
+def returning(last="pad"):
+    return sharded(1, 3, last).repeat().stage(up_to_twenty)
+
+
+@pytest.mark.parametrize(
+    "pipe",
+    [
+        returning(),
+        returning("drop").batch(2).take(50),
+        hr.Pipeline(range(31)).repeat().shard(1, 3).stage(up_to_twenty),
+        hr.mix([returning(), sharded(1).repeat()], [1, 1]),
+        hr.mix([returning(), returning()], [1, 1], until="all"),
+    ],
+)
+def test_a_stage_does_not_end_an_endless_pipeline_on_one_rank(pipe):
+    with pytest.raises(hr.Error, match="returned although its input repeats for ever"):
+        collect(pipe)
+
+
+def test_a_stage_may_return_where_the_ranks_stay_even_or_need_not():
+    share = list(range(1, 20, 3))
+    assert collect(returning("keep")) == collect(returning().take(7)) == share
+    assert collect(returning().repeat().take(14)) == share * 2
+    assert collect(hr.Pipeline(range(31)).repeat().stage(up_to_twenty).shard(1, 3)) == share
+    assert len(collect(hr.mix([returning(), sharded(1).repeat()], [1, 1], until="all").take(60))) == 60
+
+
 def test_an_empty_epoch_ends_a_repeat_where_all_ranks_have_it():
     assert collect(sharded(0, 3, "drop", 2).repeat()) == []
     assert collect(hr.Pipeline([0]).filter(bool, on="thread").repeat().shard(0, 2)) == []

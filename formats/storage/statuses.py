@@ -13,8 +13,8 @@ from headrace.formats.paths import PackedStrings
 from headrace.formats.storage.versions import Status
 
 _KERNEL_FILES = 32768  # For fewer files, loading Numba takes longer than the kernel saves.
-_BLOCK_FILES = 64
-_SLOW_SECONDS = 0.004  # A block that takes this long is waiting for a disk or a server.
+_BLOCK_FILES, _KERNEL_BLOCK_FILES = 64, 1024
+_SLOW_SECONDS = 0.004  # A small block that takes this long is waiting for a disk or a server.
 _THREADS = 32
 
 
@@ -27,19 +27,21 @@ def statuses_of(paths: list[str], check_wanted: Callable[[], None]) -> Status[In
         packed = PackedStrings(paths)
         starts = packed.starts(np.arange(len(paths)))
 
+    size = _KERNEL_BLOCK_FILES if with_kernel else _BLOCK_FILES
+
     def fill(start: int) -> None:
-        stop = min(start + _BLOCK_FILES, len(paths))
+        stop = min(start + size, len(paths))
         if with_kernel:  # The kernel stops at a file that fails, and at once on a system without `statx`.
             start += stat_into(table[start:stop], packed.blob, starts[start:stop])
         for at in range(start, stop):
             with suppress(OSError, ValueError):
                 table[at] = Status.of(os.stat(paths[at]))
 
-    blocks = iter(range(0, len(paths), _BLOCK_FILES))
+    blocks = iter(range(0, len(paths), size))
     for start in blocks:
         began = time.perf_counter()
         fill(start)
-        if time.perf_counter() - began > _SLOW_SECONDS:
+        if with_kernel or time.perf_counter() - began > _SLOW_SECONDS:  # The kernel releases the GIL.
             threads = ThreadPoolExecutor(_THREADS, "headrace stat")
             try:
                 for _ in threads.map(fill, blocks):

@@ -237,4 +237,4 @@ def _nested(value: Any) -> Any:
 
 def typical(sizes: Ints) -> int:
     """The mean of sizes, weighted by size, so that many small blocks do not hide a few large ones."""
-    return math.ceil(np.square(sizes, dtype=float).sum() / max(int(sizes.sum()), 1))
+    return math.ceil(float(np.square(sizes, dtype=float).sum()) / max(int(sizes.sum()), 1))

@@ -43,6 +43,14 @@ def test_examples_are_written_and_read_back(tmp_path):
     ]
 
 
+def test_a_language_model_sees_every_token_once_on_two_ranks_and_then_one(tmp_path):
+    pytest.importorskip("torch")
+    lines = output_of(ROOT / "examples/language_model.py", tmp_path)
+    [whole], two, one = ([*map(float, re.findall(r"[\d.]+", line.split(":")[1]))] for line in lines)
+    assert two[0] + one[0] == whole and min(two[0], one[0]) > 0
+    assert max(one[1:]) < two[1] / 2
+
+
 def test_a_source_of_ones_own(tmp_path):
     assert output_of(ROOT / "examples/own_source.py", tmp_path) == [f"({n}, 100) True" for n in (4, 4, 1)]
 

@@ -13,10 +13,17 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 import headrace as hr
+from headrace.transforms.random import derive, salt_of
 
 ENDLESS = 40  # Epochs that the interpreter takes for an endless repeat. A `take` always follows.
 LASTS = st.sampled_from(["keep", "drop", "pad"])
 PLACES = st.sampled_from(["process", "thread", "loop"])
+UNCOUNTED = ("filter", "flat_map", "stage", "pack", "bucket")  # A pipeline has no length after these.
+ARGUMENTS = {
+    "stage": st.tuples(st.booleans()),
+    "pack": st.tuples(st.integers(2, 7), st.sampled_from(["best_fit", "concat"]), st.integers(1, 6)),
+    "bucket": st.tuples(st.integers(1, 12), st.integers(1, 6)),
+}
 
 
 class Item(NamedTuple):
@@ -55,10 +62,16 @@ def functions():
             raise OSError(f"cannot read {value}")
         return value
 
-    return plain, flat, total, triple, jitter, keep, spread, fragile
+    def tokenize(value):
+        return np.full(total(value) % 6, total(value) % 1000 + 1)
+
+    def checksum(tokens):
+        return sum(at * token for at, token in enumerate(flat(plain(tokens["input_ids"])), 1))
+
+    return plain, flat, total, triple, jitter, keep, spread, fragile, tokenize, checksum
 
 
-plain, flat, total, triple, jitter, keep, spread, fragile = functions()
+plain, flat, total, triple, jitter, keep, spread, fragile, tokenize, checksum = functions()
 
 
 async def running_sum(items):
@@ -115,6 +128,13 @@ def build(kind, length, steps, first=None):
                 pipe = pipe.stage(RunningSum() if has_state else running_sum)
             case (("shard" | "batch"), *sizes, last):
                 pipe = getattr(pipe, name)(*sizes, last=last)
+            case "pack", size, how, window:
+                pipe = pipe.map(tokenize, on="thread").pack(size, how=how, window=window)
+                pipe = pipe.map(checksum, on="thread")
+            case "bucket", budget, window:
+                pipe = (
+                    pipe.map(tokenize, on="thread").bucket(budget, window=window).map(checksum, on="thread")
+                )
             case "gather", size, last:
                 pipe = pipe.batch(size, last=last, collate=list)
             case _:
@@ -156,6 +176,16 @@ def interpret(length, steps, epoch=0):
             totals = itertools.accumulate(total(item.value) for item in items)
             sums = [(value, item.epoch) for value, item in zip(totals, items, strict=True) if value % 5]
             return [Item(value, index, True, epoch) for index, (value, epoch) in enumerate(sums)]
+        case "pack", size, how, window:
+            rows = packed(
+                [item._replace(value=tokenize(item.value)) for item in real(items)], size, how, window
+            )
+            return [Item(padded([row], size), index, True, epoch) for index, (row, epoch) in enumerate(rows)]
+        case "bucket", budget, window:
+            seed = derive(derive(5, salt_of("Bucket", sum(each[0] == "bucket" for each in earlier))), epoch)
+            return bucketed(
+                [item._replace(value=tokenize(item.value)) for item in items], budget, window, seed
+            )
         case "shard", rank, size, last:
             spare = len(items) % size
             if spare and last == "pad":
@@ -174,9 +204,43 @@ def interpret(length, steps, epoch=0):
     return items
 
 
+def padded(rows, size):
+    return checksum({"input_ids": [[*row, *[0] * (size - len(row))] for row in rows]})
+
+
+def packed(documents, size, how, window):
+    """Each row's tokens, and the epoch of its first."""
+    documents = [[(token, item.epoch) for token in item.value] for item in documents if len(item.value)]
+    if how == "concat":
+        documents, window = [list(itertools.chain(*documents))], 1
+    rows = []
+    for start in range(0, len(documents), window):
+        pieces = [
+            it[at : at + size] for it in documents[start : start + window] for at in range(0, len(it), size)
+        ]
+        bins = []  # The one that got a piece last comes first.
+        for number in sorted(range(len(pieces)), key=lambda number: -len(pieces[number])):
+            used = [sum(len(pieces[at]) for at in each) for each in bins]
+            fitting = [count for count in used if count + len(pieces[number]) <= size]
+            bins.insert(0, [*(bins.pop(used.index(max(fitting))) if fitting else ()), number])
+        rows += [[token for at in sorted(each) for token in pieces[at]] for each in sorted(bins)]
+    return [([token for token, _ in row], row[0][1]) for row in rows]
+
+
+def bucketed(items, budget, window, seed):
+    batches = []
+    for start in range(0, len(items), window):
+        left, groups = sorted(items[start : start + window], key=lambda item: -len(item.value)), []
+        while left:
+            count = max(budget // max(len(left[0].value), 1), 1)
+            groups, left = [*groups, collated(left[:count])], left[count:]
+        batches += [groups[at] for at in derive(seed, len(batches) + np.arange(len(groups))).argsort()]
+    return [batch._replace(value=padded(batch.value, len(batch.value[0]))) for batch in batches]
+
+
 def is_batched(steps):
-    names = [step[0] for step in steps if step[0] in ("batch", "gather", "flat_map", "stage")]
-    return names[-1:] in (["batch"], ["gather"])
+    names = [step[0] for step in steps if step[0] in ("batch", "gather", *UNCOUNTED[1:])]
+    return names[-1:] in (["batch"], ["gather"], ["bucket"])
 
 
 def real(items):
@@ -202,7 +266,7 @@ def collated(group):
 
 
 def folds(steps):
-    regrouping = ("stream", "batch", "gather", "filter", "flat_map", "stage")
+    regrouping = ("stream", "batch", "gather", *UNCOUNTED)
     return not any(step[0] in regrouping or (step[0] == "shuffle" and step[1]) for step in steps)
 
 
@@ -233,11 +297,14 @@ def recipes(draw, *, random):
             "endless",
         ]
         choices += ["prefetch", "to_device", "sample", *["shuffle", "window", "jitter"] * random]
+        choices += [] if is_batched(steps) else ["pack", "bucket"]
         size = len(interpret(length, marked(kind, steps)))
         match draw(st.sampled_from(choices)):
             case "batch":
                 # Batches of batches may be uneven, which only a collate function takes.
-                uneven = any(step[0] == "gather" or step[::2] == ("batch", "keep") for step in steps)
+                uneven = any(
+                    step[0] in ("gather", "bucket") or step[::2] == ("batch", "keep") for step in steps
+                )
                 uneven |= "batch" in names and random  # Skipped samples make batches short.
                 steps.append(("gather" if uneven else "batch", draw(st.integers(1, 4)), draw(LASTS)))
             case "repeat" if size < 20:
@@ -247,16 +314,16 @@ def recipes(draw, *, random):
             case "shard":
                 world_size = draw(st.integers(1, 4))
                 steps.append(("shard", draw(st.integers(0, world_size - 1)), world_size, draw(LASTS)))
-            case "filter" | "flat_map" | "stage" as name if any(map(promises_equal_counts, steps)):
+            case name if name in UNCOUNTED and any(map(promises_equal_counts, steps)):
                 if ("repeat", None) not in steps:  # A finite run would be refused, as leaving ranks uneven.
-                    steps.append((name, draw(st.booleans() if name == "stage" else PLACES)))
+                    steps.append((name, *draw(ARGUMENTS.get(name, st.tuples(PLACES)))))
                     steps += [("repeat", None), ("take", draw(st.integers(0, 20)))]
             case "map" | "filter" | "flat_map" | "jitter" as name:
                 steps.append((name, draw(PLACES)))
             case "take" | "skip" | "prefetch" as name:
                 steps.append((name, draw(st.integers(0, size + 1))))
-            case "stage":
-                steps.append(("stage", draw(st.booleans())))
+            case "stage" | "pack" | "bucket" as name:
+                steps.append((name, *draw(ARGUMENTS[name])))
             case "to_device" if "to_device" not in names:
                 steps.append(("to_device", "cpu"))
             case "sample" if size and folds(marked(kind, steps)):
@@ -308,7 +375,7 @@ def test_a_recipe_gives_what_the_interpreter_does(pool, recipe, in_pool, join):
     expected = [as_delivered(item) for item in interpret(length, marked(kind, steps))]
     pipe = build(*recipe)
     assert trace(pipe, workers=pool if in_pool else 0, join=join)[0] == expected
-    if any(step[0] in ("stream", "filter", "flat_map", "stage") for step in marked(kind, steps)):
+    if any(step[0] in ("stream", *UNCOUNTED) for step in marked(kind, steps)):
         with pytest.raises(TypeError, match="length"):
             len(pipe)
     else:
@@ -357,6 +424,11 @@ def test_a_one_shot_stream_gives_the_same_and_hands_on_the_rest(recipe, done):
         values = [plain(value) for value in itertools.islice(run, done)]
     assert values == [item.value for item in trace(build("stream", length, steps), workers=0)[0][:done]]
     left, rest = run.undelivered, list(hr.Pipeline(stream))
+    later = steps[steps.index(("stage", True)) :] if ("stage", True) in steps else []
+    if any(step[0] in ("shuffle", "pack", "bucket") for step in later):
+        left = [
+            item for item in left if item in rest
+        ]  # Only a resume needs the others, to make outputs again.
     assert rest[: len(left)] == left
     assert rest == sorted(set(rest))
 

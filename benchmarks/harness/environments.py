@@ -19,6 +19,7 @@ PACKAGES = {
     "spdl": ["spdl", "opencv-python-headless", "aiohttp", "uvloop"],
     "tf.data": ["tensorflow-cpu"],
     "torch": ["torch", "torchvision", "opencv-python-headless", "h5py"],
+    "trl": ["trl", "torch"],
 }
 # FFCV has no wheels, and is compiled against these libraries, by their names in pkg-config.
 FFCV_LIBRARIES = ["opencv4", "libturbojpeg"]

@@ -206,3 +206,20 @@ def test_it_is_shown_as_it_was_written():
     pipe = hr.Pipeline(Corpus([3])).skip(0).shuffle().pack(8, long="error").batch(2)
     assert repr(pipe) == "Pipeline(<Corpus>, seed=0).skip(0).shuffle().pack(8, long='error').batch(2)"
     assert "seeks to its place" in pipe.explain()
+
+
+@pytest.mark.parametrize("how", ["best_fit", "concat"])
+@pytest.mark.parametrize("lengths", [some_lengths(1300, 40), [5] * 130], ids=["ragged", "equal"])
+def test_a_list_column_of_parquet_is_packed_with_the_lists_beside_it(how, lengths, tmp_path):
+    pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    items = documents(lengths)
+    rows = [{**item, "embedding": np.zeros(7), "meta": {"number": 1}} for item in items]
+    rows.insert(3, dict.fromkeys(rows[0]))
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet", row_group_size=len(items) // 65)
+    packed = hr.Pipeline(formats.Parquet(tmp_path)).shuffle().pack(32, how=how)
+    head, state = first(packed.batch(4), 2)
+    tails = [collect(packed.shard(rank, 2).batch(4), workers=2) for rank in range(2)]
+    assert tokens_in(real_rows(tails[0] + tails[1])) == every_token(items)
+    assert tokens_in(real_rows(head + collect(packed.batch(4), state=state))) == every_token(items)
+    assert list(head[0]) == ["input_ids", "weights", "segment_ids", "position_ids"]
+    assert len(real_rows(tails[0] + tails[1])) == len(packed)

@@ -23,7 +23,6 @@ from headrace.formats.errors import FormatError
 from headrace.formats.paths import digest
 from headrace.formats.source import Ids, Source, blocks_of, is_copied, knows_lengths, overrides, promises
 from headrace.formats.storage.blocks import Blocks
-from headrace.formats.storage.extents import groups_of
 from headrace.ops.pack.rows import Packing, by_field, lengths_of
 from headrace.ops.pack.windows import as_numbers, tokens_of
 from headrace.ops.repeat import Repeat
@@ -203,37 +202,35 @@ class PackedRows(Source):
     def _key(self, salt: int) -> Any:
         return derive(derive(self._seed, salt_of("Pack")), salt)
 
-    def _layout(self, key: tuple[int, int]) -> "Layout":
-        """That of a window in an epoch, with the source's ids for its documents."""
+    def _window(self, key: tuple[int, int]) -> tuple[Ints, Ints]:
+        """A window's layout in an epoch: a table of each piece's id, start and size, and the rows' bounds."""
         (epoch, window), plan = key, self._plan
         ids = plan.documents.ids(*plan.cuts[window : window + 2].tolist())
         if self.shuffled:
             ids = ids[derive(derive(self._key(epoch + 1), window), np.arange(len(ids))).argsort()]
         taken = int(plan.offsets[window]) % self.op.size
         layout = self.op.lay_out(self.op.used(plan.documents.lengths[ids]), taken)
-        return layout._replace(documents=ids[layout.documents])
+        return np.column_stack([ids[layout.documents], layout.starts, layout.sizes]), layout.bounds
 
     def _layout_of(self, ids: Ids, epochs: Ints) -> tuple["Layout", Ints]:
         """That of these rows, and each piece's window. Under "concat", a row may reach into several."""
-        offsets, size, count = self._plan.offsets, self.op.size, len(self._plan.cuts)
+        from headrace.transforms.packing import Layout  # It loads Numba.
+
+        offsets, size, cache = self._plan.offsets, self.op.size, self._block_cache
         ends = np.minimum((ids + 1) * size, offsets[-1])
         places, windows = _ranges(offsets.searchsorted(ids * size, "right") - 1, offsets.searchsorted(ends))
         filled = offsets[windows] < offsets[windows + 1]
         places, windows = places[filled], windows[filled]
-        distinct, numbers = np.unique(epochs[places], return_inverse=True)
-        parts = {
-            (int(distinct[code // count]), code % count): own
-            for code, own in groups_of(numbers * count + windows).items()
-        }
-        pieces, cache = [], self._block_cache
-        for key, layout in cache.each(parts, self._layout, 2 * cache.capacity(self._plan.blocks)):
-            rows = ids[places[parts[key]]] - offsets[key[1]] // size
-            owners, at = _ranges(layout.bounds[rows], layout.bounds[rows + 1])
-            pieces.append((parts[key][owners], layout.documents[at], layout.starts[at], layout.sizes[at]))
-        owners, documents, starts, sizes = map(np.concatenate, zip(*pieces, strict=True))
-        order = owners.argsort(kind="stable")
-        bounds = places[owners[order]].searchsorted(np.arange(len(ids) + 1))
-        return type(layout)(documents[order], starts[order], sizes[order], bounds), windows[owners[order]]
+        keys = list(zip(epochs[places].tolist(), windows.tolist(), strict=True))
+        layouts = dict(cache.each(dict.fromkeys(keys), self._window, 2 * cache.capacity(self._plan.blocks)))
+        rows = zip(
+            map(layouts.__getitem__, keys), (ids[places] - offsets[windows] // size).tolist(), strict=True
+        )
+        parts = [table[bounds.item(row) : bounds.item(row + 1)] for (table, bounds), row in rows]
+        counts = list(map(len, parts))
+        documents, starts, sizes = np.concatenate(parts).T.copy()
+        bounds = places.repeat(counts).searchsorted(np.arange(len(ids) + 1))
+        return Layout(documents, starts, sizes, bounds), windows.repeat(counts)
 
     def rows(self, ids: Ids, epochs: Ints, allocate: AllocateColumn | None = None) -> Columns:
         layout, windows = self._layout_of(ids, epochs)

@@ -29,6 +29,7 @@ Address = tuple[str, os.stat_result]
 
 MISSING = Opened(0, 0)
 
+_WORKING_DIRECTORY = "the working directory"  # It is logged as a file is, whose paths are all absolute.
 _OPENS = frozenset({"open", "os.listdir", "os.scandir", "sqlite3.connect"})
 _EVENTS = _OPENS | {"exec"}
 _WRITES = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_EXCL
@@ -81,8 +82,11 @@ def _report_file(name: str, flags: int, caller: types.FrameType | None, *, lists
             return
         else:
             opened = stamp_of(path)
+        files = {path: opened}
+        if path != name and opened not in (None, MISSING):  # Elsewhere, the name means another file.
+            files[_WORKING_DIRECTORY] = stamp_of(_WORKING_DIRECTORY)
         for each in witnesses:
-            each.tell(Seen({path: opened}, set(), False))
+            each.tell(Seen(files, set(), False))
 
 
 def _is_data(path: str, *, lists: bool) -> bool:
@@ -135,9 +139,13 @@ def stamp_of(path: str) -> Opened:
     Code and the system's settings count by their contents, since each checkout and container has new copies.
     """
     try:
-        status = os.stat(path)
+        status = os.stat("." if path == _WORKING_DIRECTORY else path)
         data = b"%d %d %d %d" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
-        if path.endswith(".py") or path.startswith("/etc/"):  # noqa: SIM102
+        if path == _WORKING_DIRECTORY:
+            data = os.getcwdb()
+        elif stat.S_ISDIR(status.st_mode):  # A folder's dates also change with each temporary file.
+            data = b"/".join(os.listdir(os.fsencode(path)))
+        elif path.endswith(".py") or path.startswith("/etc/"):  # noqa: SIM102
             if stat.S_ISREG(status.st_mode) and status.st_size <= _MOST_HASHED_BYTES:
                 with io.FileIO(path) as file:
                     data = file.readall()

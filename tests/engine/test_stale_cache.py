@@ -152,6 +152,58 @@ def test_files_that_steps_write_or_read_after_the_cache_do_not_count(cache, tmp_
     assert collect(pipe, 2)[0] == "0b" and segments(cache) == first and not caplog.messages
 
 
+def test_a_walk_that_meets_the_cache_or_a_replaced_file_keeps_it(tmp_path, caplog):
+    cache = (folder := texts(tmp_path / "data", 3)) / "cache"
+    pipe = hr.Pipeline(lambda: iter(sorted(path.name for path in folder.rglob("00?")))).cache(cache)
+    (folder / "checkpoint").touch()
+    assert collect(pipe) == ["000", "001", "002"]
+    first = segments(cache)
+    time.sleep(0.02)
+    (folder / "draft").touch()
+    (folder / "draft").rename(folder / "checkpoint")
+    assert collect(pipe) == ["000", "001", "002"] and segments(cache) == first and not caplog.messages
+
+
+def test_a_relative_path_means_another_file_in_another_working_directory(cache, tmp_path, monkeypatch):
+    pipe = numbers("samples").map(lambda n: Path("config").read_text() if n == RARE else "").cache(cache)
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config").write_text(name)
+        monkeypatch.chdir(tmp_path / name)
+        assert collect(pipe)[RARE] == name
+
+
+def test_a_memory_mapped_file_is_watched(cache, tmp_path):
+    def run():
+        return collect(hr.Pipeline(np.memmap(file, mode="r")).map(chr).cache(cache))[RARE]
+
+    (file := tmp_path / "mapped").write_text("a" * COUNT)
+    assert run() == "a"
+    rewrite(file, "a" * RARE + "b" + "a" * (COUNT - RARE - 1))
+    assert run() == "b" and len(list(cache.iterdir())) == 1
+
+
+@KINDS
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_the_state_of_a_generator_that_a_step_holds_does_not_count(kind, make, cache):
+    def pipe():
+        generator = make()  # As Albumentations makes one, from the system's entropy.
+        return numbers(kind).map(lambda _: generator.random())
+
+    assert collect(pipe().cache(cache)) == collect(pipe())
+    first = segments(cache)
+    assert collect(pipe().cache(cache)) == collect(pipe()) and segments(cache) == first
+
+
+def test_the_state_of_a_generator_that_a_stream_holds_counts(cache):
+    def pipe(seed):
+        generator = random.Random(seed)
+        return hr.Pipeline(lambda: (generator.random() if n == RARE else n for n in range(COUNT)))
+
+    for seed in (0, 1):
+        assert collect(pipe(seed).cache(cache))[RARE] == random.Random(seed).random()
+
+
 @pytest.mark.parametrize("shape", ["plain", "draws", "concat"])
 def test_one_changed_file_costs_only_its_own_sample(shape, cache, tmp_path, caplog):
     folder, calls = texts(tmp_path / "texts"), Counted(tmp_path)

@@ -15,6 +15,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from headrace.dependencies import is_generator
 from headrace.formats.access import FileAccess
 from headrace.formats.indexed import Index
 from headrace.formats.source import Source, overrides
@@ -53,6 +54,8 @@ class Walk:
         """How often it met each source, by its `id`."""
         self.globals: set[int] = set()
         """The `id` of each global's value that the digest covers."""
+        self.mapped: set[str] = set()
+        """The files of the memory-mapped arrays, whose contents the digest does not cover."""
         self._kind, self._hash = kind, hashlib.sha256()
         self._open: dict[int, int] = {}  # What we are inside, by depth, so that a cycle ends.
         self.add(value)
@@ -96,6 +99,8 @@ class Walk:
             return self._array_parts(value)
         if is_tensor(type(value)):
             return _tensor_parts(value.detach().cpu())
+        if self._kind != "release" and is_generator(type(value)):  # The pipeline's seed replaces its state.
+            return [type(value), type(getattr(value, "bit_generator", None))]
         if isinstance(value, Source):
             self.sources[id(value)] = value
             self.visits[id(value)] += 1
@@ -149,15 +154,9 @@ class Walk:
         if array.dtype.hasobject:
             return [array.tolist()]
         if isinstance(array, np.memmap) and array.filename and array.base is getattr(array, "_mmap", None):
-            status = os.stat(array.filename)  # It may be far too large to read.
-            return [
-                str(array.dtype),
-                array.shape,
-                array.strides,
-                array.offset,
-                str(array.filename),
-                status.st_mtime_ns,
-            ]
+            self.mapped.add(path := str(array.filename))  # The file may be far too large to read.
+            date = [os.stat(path).st_mtime_ns] if self._kind == "release" else []
+            return [str(array.dtype), array.shape, array.strides, array.offset, path, *date]
         self._hash.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         return [str(array.dtype), array.shape]
 

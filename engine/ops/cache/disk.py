@@ -8,6 +8,7 @@ ranks and programs do meanwhile.
 import functools
 import logging
 import operator
+import os
 import re
 import stat
 import threading
@@ -176,6 +177,8 @@ class DiskCache(RunCache):
                 for number, each in enumerate(self._sources, 1)
                 for name, value in each.facts().items()
             }
+            if not self.by_sample:
+                self._facts["the state of a random generator"] = inputs.unseeded_states(self.before)
         with naming(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
         self._use_next()
@@ -453,8 +456,12 @@ class DiskCache(RunCache):
             store.folder.add_seeds(self._seeds)
             store.seeded = True
         log = Log({}, inputs.libraries_of(seen.packages), {})
+        # Code that walks a tree may come upon the cache's own files, which change as it fills.
+        own = f"{os.path.abspath(self.path)}/" if folders.holds_only_caches(self.path) else ()
         for path, opened in seen.files.items():
-            if opened is not None and not self._is_scratch(path, opened):
+            if opened is None or self._is_scratch(path, opened):
+                continue
+            if not f"{os.path.normpath(path)}/".startswith(own):
                 log.files[path] = opened.stamp
         if not store.logged:
             log = Log(self._facts, log.libraries | self._code.libraries, log.files | self._code.files)

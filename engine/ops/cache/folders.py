@@ -9,6 +9,7 @@ import fcntl
 import io
 import json
 import os
+import re
 import shutil
 import stat
 import time
@@ -51,6 +52,12 @@ def caches_in(path: Path) -> dict[Path, dict[str, Any]]:
     """The manifest of each cache in the folder that was given to `cache`."""
     found = ((each, read_manifest(each)) for each in path.iterdir() if each.suffix != ".tmp")
     return {each: manifest for each, manifest in found if manifest is not None}
+
+
+def holds_only_caches(path: Path) -> bool:
+    """Whether the folder that was given to `cache` has none of the user's own files."""
+    names = (each.name for each in path.iterdir())
+    return all(re.fullmatch(r"[0-9a-f]{32}(-\d+|\.tmp)?", name) for name in names)
 
 
 def register(folder: Path) -> None:

@@ -36,6 +36,7 @@ from headrace.ops.cache.digest import Walk, digest
 from headrace.plan.recipe import Recipe
 from headrace.transforms import Transform
 from headrace.workers.audit import stamp_of
+from headrace.workers.seeding import state_of
 
 _IDS_AT_ONCE = 1 << 20
 _LINKS_FOLLOWED = 1000
@@ -54,11 +55,13 @@ class Code:
     def __init__(self, key: Any, walk: Walk) -> None:
         """`walk` is that of `key`, whose digest names the cache."""
         found = Dependencies(key)
-        self.facts = {"Python's version": platform.python_version(), **dict(_values(found, walk))}
+        values = dict(_values(found, walk))
+        self.facts = {name: each.digest for name, each in values.items()}
         """Digests of values, by what a log calls each. Which of them can be found varies from run to run."""
+        self.facts["Python's version"] = platform.python_version()
         self._modules = found.modules | {str(kind.__module__) for kind in found.kinds}
-        self.files: dict[str, int] = {}
-        """The stamps of the modules that count by their files."""
+        self.files = {path: stamp_of(path).stamp for each in (walk, *values.values()) for path in each.mapped}
+        """The stamps of the memory-mapped files, and of the modules that count by their files."""
         followed: set[str] = set()
         for name in _modules_by_file(found):
             self._follow(name, found.mentions, followed)
@@ -107,7 +110,7 @@ class Code:
         return any(name.startswith(prefix) for name in self._modules)
 
 
-def _values(found: Dependencies, walk: Walk) -> Iterator[tuple[str, str]]:
+def _values(found: Dependencies, walk: Walk) -> Iterator[tuple[str, Walk]]:
     """The digests of the values that the code reads, and that the cache's name does not cover."""
     values = {
         f"{module}.{name}": value
@@ -124,8 +127,16 @@ def _values(found: Dependencies, walk: Walk) -> Iterator[tuple[str, str]]:
     for name, value in values.items():
         for each in (value, getattr(value, "__code__", None) if callable(value) else None):
             with suppress(Exception):  # The value holds a handle.
-                yield name, digest(each)
+                yield name, Walk(each)
                 break
+
+
+def unseeded_states(recipe: Recipe) -> str:
+    """A digest of the generators that the pipeline may leave unseeded, such as those that a stream holds."""
+    streams = [leaf.start for leaf, _ in recipe.leaves() if not leaf.indexed]
+    others = [op for op, _, _ in recipe.walk() if not op.per_item]
+    generators = Dependencies(*(op.cache_key() for op in (*streams, *others))).generators
+    return digest(sorted(digest(state_of(each)) for each in generators))
 
 
 def _modules_by_file(found: Dependencies) -> set[str]:

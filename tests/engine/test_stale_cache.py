@@ -1,6 +1,8 @@
 """A disk cache is served only if it would be made the same again."""
 
+import argparse
 import asyncio
+import dataclasses
 import importlib
 import json
 import os
@@ -193,6 +195,65 @@ def test_the_state_of_a_generator_that_a_step_holds_does_not_count(kind, make, c
     assert collect(pipe().cache(cache)) == collect(pipe())
     first = segments(cache)
     assert collect(pipe().cache(cache)) == collect(pipe()) and segments(cache) == first
+
+
+@dataclasses.dataclass
+class Settings:
+    size: int
+    name: str
+
+    @property
+    def title(self):
+        return self.name.title()
+
+
+@pytest.mark.parametrize("make", [argparse.Namespace, Settings])
+def test_settings_count_by_the_fields_that_a_step_reads(make, cache):
+    def run(**fields):
+        args = make(**fields)
+        return collect(numbers("samples").map(lambda n: args.size if n == RARE else 0).cache(cache))[RARE]
+
+    assert run(size=1, name="a") == run(size=1, name="b") == len(segments(cache)) == 1
+    assert run(size=2, name="b") == 2
+
+
+@pytest.mark.parametrize("use", ["passed on", "property", "inner function"])
+def test_settings_that_are_used_in_other_ways_count_whole(use, cache):
+    def run(name):
+        args = Settings(1, name)
+        step = {
+            "passed on": lambda n: repr(args) if n == RARE else args.size,
+            "property": lambda n: args.title if n == RARE else args.size,
+            "inner function": lambda n: (lambda: args.name)() if n == RARE else args.size,
+        }[use]
+        return collect(numbers("samples").map(step).cache(cache))[RARE]
+
+    assert run("a") != run("b")
+
+
+LIBRARY_PROGRAMS = {
+    "albumentations": """
+resize = albumentations.Compose([albumentations.Resize(2, 2)])
+pipe = hr.Pipeline(range(3, 9)).map(lambda n: resize(image=np.ones((n, n), "u1"))["image"], on="thread")
+""",
+    "datasets": """
+import huggingface_hub
+huggingface_hub.HfFileSystem()
+pipe = hr.Pipeline(datasets.Dataset.from_dict({"n": [1, 2]}).to_iterable_dataset())
+""",
+}
+
+
+@pytest.mark.parametrize("library", LIBRARY_PROGRAMS)
+@pytest.mark.slow
+def test_a_librarys_bookkeeping_does_not_count(library, cache):
+    pytest.importorskip(library)
+    program = f"import {library}, headrace as hr, numpy as np{LIBRARY_PROGRAMS[library]}"
+    program += f"for _ in range(2): list(pipe.cache({str(cache)!r}))"
+    for seed in "12":
+        variables = {"PYTHONHASHSEED": seed, "NO_ALBUMENTATIONS_UPDATE": "1", "HF_HUB_OFFLINE": "1"}
+        subprocess.run([sys.executable, "-c", program], env=os.environ | variables, check=True)
+    assert [path.parent.name[-2:] for path in segments(cache)] == ["-1"]
 
 
 def test_the_state_of_a_generator_that_a_stream_holds_counts(cache):

@@ -1,15 +1,20 @@
 """A digest of data and of code, which names a disk cache. Unlike a pickle, it is the same in any process."""
 
+import argparse
 import copyreg
+import dataclasses
+import dis
 import functools
 import hashlib
+import inspect
 import os
 import random
 import sys
 import sysconfig
 import types
 from collections import Counter
-from itertools import chain
+from collections.abc import Iterator
+from itertools import chain, pairwise
 from pathlib import PurePath
 from typing import Any, Literal, NamedTuple
 
@@ -28,6 +33,12 @@ _PACKAGE_FOLDERS = frozenset({"site-packages", "dist-packages"})  # The user's a
 _GLOBAL_GENERATORS = tuple(getattr(draw, "__self__", None) for draw in (random.random, np.random.rand))
 _DATED_SAMPLES = 10_000
 _MANY_VALUES = 64
+# Attributes of libraries' classes that differ between equal runs: a table in a set's order, the last call's
+# parameters, and a table of open file systems.
+_VOLATILE = {
+    ("albumentations", "BasicTransform"): ("_key2func", "params"),
+    ("datasets", "IterableDataset"): ("_IterableDataset__hffs_cache",),
+}
 
 Kind = Literal["exact", "outline", "release"]
 """An outline has the user's functions and classes by name, so it stays when they are edited. The first
@@ -136,6 +147,9 @@ class Walk:
             return [reduced, getattr(value, "__module__", None)]
         if len(reduced) > 2 and type(state := reduced[2]) is dict:
             kept = {name: part for name, part in state.items() if _counts(value, name, part)}
+            for base in type(value).__mro__ if self._kind != "release" else ():
+                for name in _VOLATILE.get((str(base.__module__).partition(".")[0], base.__name__), ()):
+                    kept.pop(name, None)
             reduced = (*reduced[:2], kept, *reduced[3:])
         return [list(part) if hasattr(part, "__next__") else part for part in reduced]
 
@@ -146,7 +160,10 @@ class Walk:
         used = {name: fn.__globals__[name] for name in names if name in fn.__globals__}
         through = _members([*used.values(), *_cells(fn)], names, set())
         self.globals.update(map(id, [*used.values(), *through]))
-        return [fn.__code__, fn.__defaults__, fn.__kwdefaults__, _cells(fn), used, through]
+        cells = _named_cells(fn)
+        for values in (used, cells) if self._kind != "release" else ():
+            values.update({name: _settings_read(fn.__code__, name, each) for name, each in values.items()})
+        return [fn.__code__, fn.__defaults__, fn.__kwdefaults__, list(cells.values()), used, through]
 
     def _array_parts(self, array: Any) -> Any:
         if hasattr(array, "filled"):  # A masked array.
@@ -234,7 +251,39 @@ def _members(values: list[Any], names: list[str], seen: set[str]) -> list[Any]:
 
 
 def _cells(fn: types.FunctionType) -> list[Any]:
-    return [cell.cell_contents for cell in fn.__closure__ or () if cell != types.CellType()]
+    return list(_named_cells(fn).values())
+
+
+def _named_cells(fn: types.FunctionType) -> dict[str, Any]:
+    cells = zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True)
+    return {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
+
+
+def _settings_read(code: types.CodeType, name: str, value: Any) -> Any:
+    """Of an object such as `args`, only the fields that the code reads, if the code does no more with it.
+
+    The other fields, such as the run's name and seed, would give each run a cache of its own.
+    """
+    kind = type(value)
+    if kind in (argparse.Namespace, types.SimpleNamespace) or dataclasses.is_dataclass(kind):
+        read, fields = set(_attributes_read(code, name)), getattr(value, "__dict__", {})
+        # A method or a property may read any field.
+        if all(each in fields and inspect.getattr_static(value, each) is fields[each] for each in read):
+            return {each: fields[each] for each in sorted(read)}
+    return value
+
+
+def _attributes_read(code: types.CodeType, name: str) -> Iterator[str]:
+    """For each use of a variable, the attribute that is read from it, or "" for any other use."""
+    steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+    for step, following in pairwise(steps):
+        names = step.argval if type(step.argval) is tuple else (step.argval,)
+        if step.opcode not in dis.hasconst and not step.opname.endswith("_ATTR") and name in map(str, names):
+            is_read = step.opname in ("LOAD_GLOBAL", "LOAD_DEREF") and following.opname == "LOAD_ATTR"
+            yield following.argval if is_read else ""
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _attributes_read(constant, name)
 
 
 def _names(code: types.CodeType) -> set[str]:

@@ -34,10 +34,11 @@ _GLOBAL_GENERATORS = tuple(getattr(draw, "__self__", None) for draw in (random.r
 _DATED_SAMPLES = 10_000
 _MANY_VALUES = 64
 # Attributes of libraries' classes that differ between equal runs: a table in a set's order, the last call's
-# parameters, and a table of open file systems.
+# parameters, a table of open file systems, and how far the last pass has read.
 _VOLATILE = {
     ("albumentations", "BasicTransform"): ("_key2func", "params"),
-    ("datasets", "IterableDataset"): ("_IterableDataset__hffs_cache",),
+    ("datasets", "IterableDataset"): ("_IterableDataset__hffs_cache", "_state_dict"),
+    ("datasets", "_BaseExamplesIterable"): ("_state_dict",),
 }
 
 Kind = Literal["exact", "outline", "release"]

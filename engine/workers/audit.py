@@ -18,7 +18,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from headrace.dependencies import file_mark, is_users_file, package_at
-from headrace.formats.paths import cache_folder
+from headrace.formats.paths import cache_folder, file_in
 from headrace.memory.region import anonymous_file
 from headrace.runtime import witness
 from headrace.runtime.witness import Opened, Seen
@@ -118,7 +118,9 @@ def _witnesses_of(frame: types.FrameType | None, *, imports: bool) -> tuple[witn
             module.startswith(_MACHINERY) or (file.startswith("<frozen importlib") and not imports)
         ):
             return ()
-        if module.startswith(_BUILT_INS):
+        if frame.f_code is file_in.__code__:  # The user's data names the file, and no source stamps it.
+            by_user = True
+        elif module.startswith(_BUILT_INS):
             built_in = True
         elif module.startswith("headrace.") and module != "headrace.workers.overlay":
             return own if by_user or not (built_in or module.startswith("headrace.workers.")) else ()

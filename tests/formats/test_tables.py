@@ -178,6 +178,23 @@ def test_a_hugging_face_folder_feeds_the_decoder(tmp_path):
         assert (batch["grid"].shape, batch["grid"].dtype) == ((2, 1, 2), np.int8)
 
 
+@pytest.mark.parametrize("options", [{"workers": 0}, {}])
+def test_a_cache_watches_the_files_that_structs_name(tmp_path, options):
+    paths = [tmp_path / f"{number}.png" for number in range(200)]
+    for path in paths:
+        Image.new("L", (1, 1), 7).save(path)
+    images = [{"bytes": None, "path": str(path)} for path in paths]
+    pq.write_table(pa.table({"image": images}), tmp_path / "t.parquet")
+
+    def levels():
+        pipe = hr.Pipeline(formats.Parquet(tmp_path / "t.parquet")).map(T.DecodeImage())
+        return [row["image"][0, 0, 0] for row in rows_of(pipe.cache(tmp_path / "cache"), **options)]
+
+    assert levels() == [7] * 200
+    Image.new("L", (1, 1), 9).save(paths[151])
+    assert levels() == [7] * 151 + [9] + [7] * 48
+
+
 def test_a_stream_may_replace_its_dictionary(tmp_path):
     parts = [
         pa.table({"w": pa.array(words).dictionary_encode()}) for words in (["a", "b"], ["c"], ["c", "d"])

@@ -183,7 +183,7 @@ class DiskCache(RunCache):
             self.path.mkdir(parents=True, exist_ok=True)
         self._use_next()
         del self.stores[0]
-        if self.key is None and inputs.has_users_code(self.before):
+        if self.key is None and inputs.opens_other_files(self.before):
             audit.install()
 
     def reject(self, store: FolderStore, reason: str) -> None:
@@ -378,7 +378,7 @@ class DiskCache(RunCache):
     def _readers(self, group: int) -> int:
         """Only its owner may read a cache whose data does not all come from files that we know."""
         known = {id(each.source) for each in self._sources if len(each.files.paths)}
-        if inputs.has_users_code(self.before) or any(
+        if inputs.opens_other_files(self.before) or any(
             id(leaf.source) not in known for leaf, _ in self.before.leaves()
         ):
             return stat.S_IRWXU

@@ -32,6 +32,7 @@ from headrace.formats import urls
 from headrace.formats.access import FileStamps
 from headrace.formats.columns import Ints
 from headrace.formats.source import Source, overrides
+from headrace.formats.tables import Table
 from headrace.ops.cache.digest import Walk, digest
 from headrace.plan.recipe import Recipe
 from headrace.transforms import Transform
@@ -223,14 +224,18 @@ def _providers(path: tuple[str, ...]) -> dict[str, list[str]]:
     return dict(metadata.packages_distributions())
 
 
-def has_users_code(recipe: Recipe) -> bool:
-    """Whether anything but built-in sources and transforms has a part in its items."""
+def opens_other_files(recipe: Recipe) -> bool:
+    """Whether its items may come from files besides its sources'.
+
+    The user's code may open any. A decoder opens those that Hugging Face's structs name.
+    """
     plain = range, list, tuple, np.ndarray, np.memmap
-    sources = (leaf.source for leaf, _ in recipe.leaves() if type(leaf.source) not in plain)
-    calls = (getattr(op, "fn", None) for op, _, _ in recipe.walk() if op.calls_function)
-    return not all(
-        isinstance(each, Source | Transform) and _is_ours(type(each)) for each in (*sources, *calls)
-    )
+    sources = [leaf.source for leaf, _ in recipe.leaves()]
+    calls = [getattr(op, "fn", None) for op, _, _ in recipe.walk() if op.calls_function]
+    if calls and any(isinstance(source, list | tuple | Table) for source in sources):
+        return True
+    code = *(source for source in sources if type(source) not in plain), *calls
+    return not all(isinstance(each, Source | Transform) and _is_ours(type(each)) for each in code)
 
 
 def _is_ours(value: Any) -> bool:

@@ -15,10 +15,11 @@ import headrace as hr
 from headrace.cli import cache
 from headrace.cli.bench import bench
 from headrace.cli.check import check
-from headrace.cli.convert import convert, mean
+from headrace.cli.convert import convert
 from headrace.cli.dataset import listening, sample_error
 from headrace.cli.demo import demo
 from headrace.cli.inspect import inspect, preview
+from headrace.cli.mean import mean
 from headrace.cli.output import quiet_decoders, warn
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)

@@ -1,6 +1,5 @@
-"""`headrace convert` and `headrace mean`: write a source in another format, or write its mean image."""
+"""`headrace convert`: writes a source in another format."""
 
-import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -19,7 +18,7 @@ from headrace import transforms as T
 from headrace.cli import options
 from headrace.cli.dataset import Dataset, Skipped, each
 from headrace.cli.options import open_dataset
-from headrace.cli.output import conclude, drafting, say, shard_name, show_table
+from headrace.cli.output import conclude, drafting, say, shard_name
 from headrace.cli.values import (
     SIZE_KEYS,
     Alike,
@@ -426,76 +425,3 @@ def _in_blocks(rows: Iterable[Fields], most_rows: int, most_bytes: int) -> Itera
 def _as_utf8(value: Any) -> Any:
     """Strings in HDF5 and Parquet are UTF-8, so other bytes in a name are escaped."""
     return _as_bytes(value).decode(errors="backslashreplace") if isinstance(value, str) else value
-
-
-def mean(
-    paths: options.Paths,
-    out: Annotated[
-        Path, typer.Argument(parser=options.local, metavar="OUT.binaryproto", help="The BlobProto to write.")
-    ],
-    resize: options.Resize = None,
-    skip_bad: options.SkipBad = False,
-    force: options.Force = False,
-    as_json: options.Json = False,
-    format: options.Format = None,
-    image: options.Image = None,
-    label: options.Label = None,
-    root: options.Root = None,
-    channels: options.Channels = None,
-) -> None:
-    """Write the mean image for Caffe, and print each channel's mean and deviation."""
-    from headrace.caffe import blob_proto  # It loads protobuf.
-
-    data = open_dataset(paths, format, image, label, root, channels)
-    data.need_image()
-    # A database keeps its channel order. Any other source gets BGR, as in the LMDB that `convert` makes.
-    bgr = data.bgr or not data.format.bgr
-
-    def measure(record: Any) -> tuple[np.ndarray, np.ndarray]:
-        pixels = as_caffe_reads(
-            data.picture(data.format.fields(record)), resize, "UNCHANGED" if data.format.bgr else "RGB"
-        )
-        planes = np.ascontiguousarray((swap_red_and_blue(pixels) if bgr else pixels).transpose(2, 0, 1))
-        rows = planes.reshape(len(planes), -1).astype(np.float64)
-        centres = rows.mean(axis=1)
-        rows -= centres[:, None]
-        return planes, np.array([centres, np.einsum("ij,ij->i", rows, rows) / rows.shape[1]])
-
-    def fitting(measured: Any, index: int) -> Any:
-        channels, *size = measured[0].shape
-        resizable = not alike.first or alike.first[0][1][2] == channels
-        remedy = "Pass --resize N" if resizable else "Convert them with --to lmdb first"
-        alike.check((None, (*size, channels)), index, remedy)
-        return measured
-
-    skipped, alike, count = Skipped(), Alike(data.source), 0
-    with drafting(out, data.format, force) as draft, np.errstate(all="ignore"):
-        pipe = hr.Pipeline(data.source)
-        for planes, (centres, within) in each(
-            pipe, measure, skipped if skip_bad else None, "Adding", len(data.source), fitting
-        ):
-            if not count:
-                total, (means, squares) = np.zeros(planes.shape, np.float32), np.zeros((2, len(planes)))
-            total += planes  # In float32 and in order, so that it rounds as Caffe's sum does.
-            count += 1
-            step = centres - means  # Welford's update, with each image as a group of values.
-            means += step / count
-            squares += within + step * (centres - means)
-        if not count:
-            raise skipped.nothing_in(data.name)
-        with naming(draft):
-            draft.write_bytes(blob_proto.encode(total[None] / np.float32(count), None, legacy=True))
-
-    colours = ["blue", "green", "red", "alpha"] if bgr else ["red", "green", "blue", "alpha"]
-    names = colours[: len(total)] if len(total) in (3, 4) else [str(index) for index in range(len(total))]
-    deviations = np.sqrt(squares / count)
-    result = {"out": str(out), "count": count, "shape": total.shape, "channels": names}
-    figures = {"mean": _for_json(means), "std": _for_json(deviations)}
-    if conclude(result | figures, data.notes + skipped.notes(), as_json):
-        say(f"Wrote the mean of {counted(count, 'image')}, {' x '.join(map(str, total.shape))}, to {out}")
-        rows = ([name, f"{m:.6g}", f"{d:.6g}"] for name, m, d in zip(names, means, deviations, strict=True))
-        show_table(["channel"], ["mean", "deviation"], rows)
-
-
-def _for_json(values: np.ndarray) -> list[float | None]:
-    return [value if math.isfinite(value) else None for value in values.tolist()]

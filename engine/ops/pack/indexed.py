@@ -25,9 +25,10 @@ from headrace.formats.source import Ids, Source, blocks_of, is_copied, knows_len
 from headrace.formats.storage.blocks import Blocks
 from headrace.ops.pack.rows import Packing, by_field, lengths_of
 from headrace.ops.pack.windows import as_numbers, tokens_of
+from headrace.ops.permutations import permute
 from headrace.ops.repeat import Repeat
 from headrace.ops.sample import Sample
-from headrace.ops.shuffle import Shuffle, permute
+from headrace.ops.shuffle import Shuffle
 from headrace.ops.slice import Skip, Take
 from headrace.ops.source import Indexed
 from headrace.plan.planner import Planner

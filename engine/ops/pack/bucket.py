@@ -14,7 +14,8 @@ from headrace.runtime.chunk import Chunk, bytes_per_item
 from headrace.runtime.failure import Failure
 from headrace.runtime.graph import Context
 from headrace.runtime.step import Job, Step
-from headrace.stages.batcher import Collate, ImageFields, Pieces
+from headrace.stages.batcher import Collate, Pieces
+from headrace.stages.collation import ImageFields
 from headrace.transforms.random import derive
 
 _BATCHES = 64  # A window has the tokens of this many full batches.

@@ -18,7 +18,7 @@ from headrace.runtime.chunk import Chunk, bytes_per_item, rekey
 from headrace.runtime.graph import Context
 from headrace.runtime.ledger import Ledger
 from headrace.runtime.waiting import in_thread
-from headrace.stages.batcher import padding_in
+from headrace.stages.collation import padding_in
 from headrace.transforms.fields import AllocateColumn
 
 if TYPE_CHECKING:

@@ -23,7 +23,7 @@ from headrace.runtime.chunk import Chunk, is_tensor
 from headrace.runtime.cursor import Noted, column, encode, number_of, reach
 from headrace.runtime.graph import Chunks, Context
 from headrace.runtime.ledger import Ledger
-from headrace.stages.batcher import narrowed
+from headrace.stages.collation import narrowed
 from headrace.steps import ColumnStep
 from headrace.transforms.fields import AllocateColumn
 

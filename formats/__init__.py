@@ -12,6 +12,7 @@ from headrace.formats.hdf5.source import HDF5
 from headrace.formats.hdf5.writer import HDF5Writer
 from headrace.formats.image_folder import ImageFolder
 from headrace.formats.image_list import ImageList
+from headrace.formats.json_lines import JsonLines
 from headrace.formats.parquet import Parquet
 from headrace.formats.source import Extent, Source
 from headrace.formats.storage.blocks import Blocks
@@ -26,6 +27,7 @@ from headrace.formats.tfrecord.examples import (
     parse_sequence_example,
 )
 from headrace.formats.tfrecord.source import TFRecord, TFRecordWriter
+from headrace.formats.tokens import Tokens
 
 __all__ = [
     "HDF5",
@@ -44,6 +46,7 @@ __all__ = [
     "HDF5Writer",
     "ImageFolder",
     "ImageList",
+    "JsonLines",
     "Mnist",
     "Parquet",
     "Raw",
@@ -52,6 +55,7 @@ __all__ = [
     "TFRecordWriter",
     "Tar",
     "TextLines",
+    "Tokens",
     "VarLen",
     "encode_example",
     "parse_example",

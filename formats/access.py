@@ -2,12 +2,13 @@
 
 import io
 import os
+import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import compress, islice
 from numbers import Real
-from typing import Any, BinaryIO, NamedTuple, TypeAlias
+from typing import Any, BinaryIO, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -289,6 +290,19 @@ class FileSet:
     def __repr__(self) -> str:
         first, others = self._patterns[0], len(self._patterns) - 1
         return f"[{first!r}, and {others} more]" if others else repr(first)
+
+
+class DataFiles(FileSet):
+    """Without the sidecars that a folder or a glob brings in."""
+
+    sidecars: ClassVar[str]
+    """A regular expression for their names."""
+
+    @cached_property
+    def paths(self) -> PackedStrings:
+        named, found = set(self._patterns), list(self.access.expand(self._patterns))
+        kept = [it for it in found if it in named or not re.fullmatch(self.sidecars, os.path.basename(it))]
+        return PackedStrings(kept or found)
 
 
 def as_paths(names: PackedStrings, access: FileAccess) -> PackedStrings:

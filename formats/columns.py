@@ -19,6 +19,16 @@ SCALARS = frozenset({int, float, bool, type(None)})
 IMMUTABLE = SCALARS | {str, bytes}
 
 
+def field_names(given: Any, argument: str) -> list[str] | None:
+    """The fields that the user chose in `argument`: a name, several, or None for all."""
+    if given is None:
+        return None
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not names or not all(isinstance(name, str) for name in names):
+        raise ValueError(f"{argument} must be a name, a list of names or None, not {given!r}")
+    return list(dict.fromkeys(map(str, sorted(names) if isinstance(given, set | frozenset) else names)))
+
+
 def like(branch: tuple[Any, ...], values: Iterable[Any]) -> tuple[Any, ...]:
     """`values` as a tuple of the same kind as `branch`: named or plain."""
     return getattr(branch, "_make", tuple)(values)

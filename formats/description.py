@@ -70,11 +70,15 @@ class Format(ABC):
     """A regular expression for the names of files that lie beside the data, and are not among `files`."""
     takes_root: ClassVar[bool] = False
     """It lists other files, by paths that start at --root."""
+    settings: ClassVar[Mapping[str, Callable[[str], Any]]] = {}
+    """What `--format name:key=value,...` may set, with each value's type. The values go in `self.chosen`."""
 
     image_field: ClassVar[str | None] = None
     """The image's field, or "" if there is none. With None, it is guessed, and records may be uneven."""
     label_field: ClassVar[str | None] = None
     """The label's field, or "" if there is none. With None, it is guessed."""
+    documents: ClassVar[bool] = False
+    """Its records are often text or tokens. Where they have no image, `preview` draws their values."""
     bgr: ClassVar[bool] = False
     """Raw pixels have blue first, as in Caffe's databases."""
     numbers_as_text: ClassVar[bool] = False
@@ -96,6 +100,7 @@ class Format(ABC):
 
     def __init__(self, files: list[str], image: str | None, label: str | None, root: str | None) -> None:
         self.files, self.image, self.label, self.root = files, image, label, root
+        self.chosen: dict[str, Any] = {}
         self.notes: list[str] = []
         """Sentences for the user about how the data is read."""
 

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,7 @@ from headrace.formats.storage.contents import CODECS, Contents, Inflated
 from headrace.formats.storage.extents import Extents, Records, groups_of
 
 _WINDOW_FILES = 32  # How many compressed files a shuffle mixes. Twice as many stay open.
+_LANES = 8
 _FILES_IN_ORDER = 4  # How many stay open when there is no shuffle.
 _UNKNOWN, _PLAIN = -1, 0
 _FREE_RECORDS, _BYTES_PER_RECORD = 1 << 24, 2  # An index is refused only if it passes both limits.
@@ -45,11 +46,14 @@ class FileRecords(Source):
     """The base of such formats. If a file is compressed, its extents count bytes of the inflated data."""
 
     _codec_of = staticmethod(codec_of)
+    _file_set: ClassVar[type[FileSet]] = FileSet
+    _lanes: int | None = 1
+    """Of a shuffle of compressed files. With None, the number of files decides. Saved states depend on it."""
 
     def __init__(self, files: Path | Iterable[Path], *, storage_options: StorageOptions = None) -> None:
         self._cache, self._in_order = BlockCache(), False  # `_cache` is unused, but caches' names hold it.
         self._file_access = FileAccess(storage_options)
-        self._files = FileSet(files, self._file_access)
+        self._files = self._file_set(files, self._file_access)
         self._codecs = _Codecs(self._files, self._codec_of)
 
     @property
@@ -67,7 +71,12 @@ class FileRecords(Source):
         return getattr(self.locate(ids), "lengths", None)  # A subclass may locate with a plain list.
 
     def blocks(self) -> Blocks | None:
-        return Blocks(self._starts, _WINDOW_FILES) if self._compressed() else None
+        return Blocks(self._starts, *self._mixing()) if self._compressed() else None
+
+    def _mixing(self) -> tuple[int, int]:
+        """The window and the lanes of `blocks`."""
+        lanes = self._lanes or (_LANES if len(self._files.paths) > _WINDOW_FILES else 1)
+        return max(_WINDOW_FILES // lanes, 2), int(lanes)
 
     def _compressed(self) -> bool:
         return bool(self._codecs[np.arange(len(self._files.paths))].any())
@@ -109,7 +118,9 @@ class FileRecords(Source):
         access = self._file_access
         if not codec:
             return access.contents(path)
-        kept = _FILES_IN_ORDER if self._in_order else 2 * _WINDOW_FILES
+        window, lanes = self._mixing()
+        mixed = max(window * (self._block_cache.lanes or lanes), _WINDOW_FILES)
+        kept = _FILES_IN_ORDER if self._in_order else 2 * mixed
         ((_, contents),) = self._block_cache.each(
             [file], lambda _: Inflated(path, codec, access.size(path), access.reader(path)), kept
         )
@@ -148,7 +159,7 @@ class ScannedFiles(Indexed, FileRecords):
         count, size = 0, self._file_access.size(contents.path)
         for found in self._find(contents):
             if not isinstance(found, Damage) and len(found):
-                _check_index(contents.path, count := count + len(found), min(found[-1].sum(), size))
+                check_index(contents.path, count := count + len(found), min(found[-1, :2].sum(), size))
             yield from [last] if last else []
             last = found if isinstance(found, Damage) else None
             yield from [] if last else [found]
@@ -161,7 +172,7 @@ class ScannedFiles(Indexed, FileRecords):
 
     def _check_count(self, count: int) -> None:
         if count > _FREE_RECORDS:  # Many files may pass the limit together.
-            _check_index(repr(self), count, self._files.sizes.sum())
+            check_index(repr(self), count, self._files.sizes.sum())
 
     @property
     def _starts(self) -> Ids:
@@ -181,9 +192,18 @@ class ScannedFiles(Indexed, FileRecords):
         return digest(self._kind.encode(), super().fingerprint().encode())
 
 
-def _check_index(title: str, records: int, stored_bytes: int) -> None:
+def whole_size(contents: Contents) -> int:
+    size = contents.size()
+    if contents.damage is not None:
+        raise FormatError(f"{contents.path}: {contents.damage}. Copy the file again.")
+    return size
+
+
+def check_index(
+    title: str, records: int, stored_bytes: int, remedy: str = "Decompress it, or take out its blank lines."
+) -> None:
     if records > max(_FREE_RECORDS, stored_bytes // _BYTES_PER_RECORD):
         raise FormatError(
             f"{title} is past the limit for an index: it has over {_FREE_RECORDS:,} records, and they take "
-            f"under {_BYTES_PER_RECORD} bytes each on disk. Decompress it, or take out its blank lines."
+            f"under {_BYTES_PER_RECORD} bytes each on disk. {remedy}"
         )

@@ -13,7 +13,7 @@ from headrace.formats.access import FileAccess, FileStamps, StorageOptions
 from headrace.formats.columns import Columns
 from headrace.formats.description import Format, head_of, inflated_head_of, some
 from headrace.formats.errors import Error, FormatError
-from headrace.formats.file_records import FileRecords
+from headrace.formats.file_records import FileRecords, whole_size
 from headrace.formats.paths import Path
 from headrace.formats.source import Ids, Source
 from headrace.formats.storage.contents import Contents
@@ -69,7 +69,7 @@ class FixedLength(FileRecords):
         )
 
     def _count(self, contents: Contents) -> int:
-        size = _whole_size(contents)
+        size = whole_size(contents)
         count, spare = divmod(size - self._header_bytes - self._footer_bytes, self._record_bytes)
         if spare or count < 0:
             raise FormatError(
@@ -101,13 +101,6 @@ class FixedLength(FileRecords):
         return (
             f"FixedLength({self._files!r}, {self._record_bytes}, {self._header_bytes}, {self._footer_bytes})"
         )
-
-
-def _whole_size(contents: Contents) -> int:
-    size = contents.size()
-    if contents.damage is not None:
-        raise FormatError(f"{contents.path}: {contents.damage}. Copy the file again.")
-    return size
 
 
 def _size(name: str, value: int, least: int) -> int:
@@ -244,7 +237,7 @@ class Mnist(FileRecords):
             )
         shape: list[int] = np.frombuffer(header[4:], ">u4").tolist()
         size = header_bytes + math.prod(shape)
-        if contents.reach(size + 1) > size or _whole_size(contents) < size:
+        if contents.reach(size + 1) > size or whole_size(contents) < size:
             raise FormatError(
                 f"{contents.path}: its header gives the shape {tuple(shape)}, which takes {size} bytes, "
                 f"but it has {'more' if contents.reach(size + 1) > size else 'fewer'}. Copy the file again."

@@ -7,6 +7,7 @@ integers, and the CRC-32 of both. An index that is missing, stale or damaged is 
 import json
 import logging
 import os
+import random
 import sys
 import threading
 import time
@@ -14,12 +15,12 @@ import uuid
 import zlib
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, contextmanager, suppress
 from contextvars import copy_context
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -29,7 +30,10 @@ from headrace.formats.paths import cache_folder, digest
 from headrace.formats.source import Ids, Source
 from headrace.formats.storage.versions import Lock
 
+Result = TypeVar("Result")
+
 _MOST_SCANNERS = 8
+_MOST_FETCHERS = 16
 _TICK_SECONDS = 0.1
 _QUIET_SECONDS = 1.0  # Before a progress bar is shown.
 _FILE_VERSION = 1
@@ -63,14 +67,16 @@ class _Scanners:
     def __init__(self, pieces: Pieces, parts: int) -> None:
         self.found = [0] * parts
         """How many records have been found in each part so far."""
+        self.done = self.total = 0
+        """How many parts have been scanned, and how many records those have."""
         self._pieces, self._closed = pieces, False
         self._waiting: deque[tuple[int, Future[list[Table]]]] = deque()
         self._threads: list[threading.Thread] = []
 
     def start(self, first: int) -> deque[Future[list[Table]]]:
         """The pieces of each part from `first` on."""
-        self._waiting.extend((part, Future()) for part in range(first, len(self.found)))
-        futures = deque(future for _, future in self._waiting)
+        futures = deque(Future[list[Table]]() for _ in range(first, len(self.found)))
+        self._waiting.extend(_in_any_order(list(enumerate(futures, first))))
         for _ in range(min(os.cpu_count() or 1, _MOST_SCANNERS, len(futures))):
             work = partial(copy_context().run, self._work)  # Closing a run then ends its scans' requests.
             (thread := threading.Thread(target=work, name="headrace index", daemon=True)).start()
@@ -93,6 +99,7 @@ class _Scanners:
                 break
             tables.append(table)
             self.found[part] += len(table.entries)
+        self.done, self.total = self.done + 1, self.total + self.found[part]
         return tables
 
     def close(self) -> None:
@@ -143,9 +150,10 @@ class Index:
             progress(title, parts) as show,
             closing(_Scanners(pieces, parts)) as scanners,
         ):
-            futures = scanners.start(self._part)
+            futures = scanners.start(first := self._part)
             while futures:
-                show(self._part, scanners.found)
+                show(first + scanners.done, scanners.found)
+                check(int(self._starts[first]) + scanners.total)
                 if wait([futures[0]], _TICK_SECONDS).done:
                     self._scan, self._scanned = None, 0
                     tables = futures.popleft().result()
@@ -268,6 +276,23 @@ def saved_entries(access: FileAccess, path: str, kind: str, make: Callable[[], I
     if (table := _load(place, stamp := digest(access.version(path)))) is None:
         _save(place, stamp, table := Table(make(), {}))
     return table.entries
+
+
+def for_each_file(function: Callable[[int], Result], count: int, access: FileAccess) -> list[Result]:
+    """The result of `function` for each number below `count`, from several threads."""
+    width = _MOST_FETCHERS if access.remote else min(os.cpu_count() or 1, _MOST_SCANNERS)
+    with ThreadPoolExecutor(width, "headrace index") as threads:
+        # With the caller's context, closing a run ends the threads' requests too.
+        futures = {at: threads.submit(copy_context().run, function, at) for at in _in_any_order(range(count))}
+        try:
+            return [futures[at].result() for at in range(count)]
+        finally:
+            threads.shutdown(cancel_futures=True)
+
+
+def _in_any_order(parts: Sequence[Result]) -> list[Result]:
+    """Ranks that start together then take different files first, and find each other's saved indexes."""
+    return random.Random().sample(parts, len(parts))
 
 
 def _load(place: str, stamp: str) -> Table | None:

@@ -1,12 +1,8 @@
 """What Parquet and Arrow files share: listing, schemas, Hive folders, and rows out of decoded blocks."""
 
-import os
-import random
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 from urllib.parse import unquote
@@ -15,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.formats import arrow_values as values
-from headrace.formats.access import FileAccess, FileSet, FileStamps, StorageOptions
-from headrace.formats.columns import Columns, Ints
+from headrace.formats.access import DataFiles, FileAccess, FileStamps, StorageOptions
+from headrace.formats.columns import Columns, Ints, field_names
 from headrace.formats.description import Fields, Format, flatten, some
 from headrace.formats.errors import FormatError
-from headrace.formats.indexed import saved_entries
-from headrace.formats.paths import PackedStrings, Path, digest, file_in, is_file_struct
+from headrace.formats.indexed import for_each_file, saved_entries
+from headrace.formats.paths import Path, digest, file_in, is_file_struct
 from headrace.formats.source import Ids, Source, keeps_samples
 from headrace.formats.storage.blocks import BlockCache, Blocks, check_lanes, in_lanes
 
@@ -29,7 +25,7 @@ Result = TypeVar("Result")
 SIDECARS = r"_.*|cache-.*\.arrow|.*\.(json|md|txt|crc|lock|ya?ml|py)|LICENSE"
 """What Spark and Hugging Face leave beside a table. `cache-*.arrow` holds the rows again, after a map."""
 
-_MOST_THREADS = _FILES_KEPT = 16
+_FILES_KEPT = 16
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -57,14 +53,8 @@ class _Index(NamedTuple):
     blocks: Blocks
 
 
-class _TableFiles(FileSet):
-    @cached_property
-    def paths(self) -> PackedStrings:
-        """Without the sidecars that a folder or a glob brings in."""
-        named = set(self._patterns)
-        found = list(self.access.expand(self._patterns))
-        kept = [path for path in found if path in named or not re.fullmatch(SIDECARS, os.path.basename(path))]
-        return PackedStrings(kept or found)
+class _TableFiles(DataFiles):
+    sidecars = SIDECARS
 
     def partitions(self) -> dict[str, list[Any]]:
         """The values of the `key=value` folders just above each file, and below a folder that was named."""
@@ -106,7 +96,7 @@ class Table(Source):
             check_lanes(lanes)
         self._file_access = FileAccess(storage_options)
         self._files = _TableFiles(files, self._file_access)
-        self._columns, self._lanes = _names_of(columns), lanes
+        self._columns, self._lanes = field_names(columns, "columns"), lanes
 
     @abstractmethod
     def _outline(self, path: str) -> Outline: ...
@@ -119,7 +109,7 @@ class Table(Source):
     def _index(self) -> _Index:
         paths, partitions = list(self._files.paths), self._files.partitions()
         self._file_access.sizes(paths)
-        outlines = _in_threads(self._outline, paths, _MOST_THREADS if self._file_access.remote else 1)
+        outlines = for_each_file(lambda file: self._outline(paths[file]), len(paths), self._file_access)
         partitions = {name: each for name, each in partitions.items() if name not in outlines[0].schema.names}
         wanted = self._columns and [name for name in self._columns if name not in partitions]
         kinds = _common_kinds(paths, [outline.schema for outline in outlines], wanted)
@@ -270,8 +260,7 @@ class Table(Source):
             if start < stop:
                 lengths[start:stop] = saved_entries(self._file_access, paths[file], "lengths", measure, field)
 
-        # Ranks that start together take the files in different orders, and find each other's indexes.
-        _in_threads(fill, random.Random().sample(range(len(paths)), len(paths)), min(os.cpu_count() or 1, 8))
+        for_each_file(fill, len(paths), self._file_access)
         return lengths
 
     def _lengths(self, block: int, field: str) -> Ints:
@@ -291,7 +280,7 @@ class Table(Source):
 class TableFormat(Format):
     """What the command does alike for Parquet and Arrow."""
 
-    sidecars, estimable = SIDECARS, False
+    sidecars, estimable, documents = SIDECARS, False, True
 
     def fields(self, sample: Any) -> Fields:
         """Hugging Face's image struct is shown as its file, under the column's own name."""
@@ -299,15 +288,6 @@ class TableFormat(Format):
 
     def for_training(self) -> tuple[Source, str | None]:
         return self.source, self.image if self.image and "/" not in self.image else None
-
-
-def _names_of(columns: Any) -> list[str] | None:
-    if columns is None:
-        return None
-    names = list(columns) if isinstance(columns, Iterable) and not isinstance(columns, str) else [columns]
-    if not names or not all(isinstance(name, str) for name in names):
-        raise ValueError(f"columns must be a name, a list of names or None, not {columns!r}")
-    return list(dict.fromkeys(map(str, sorted(names) if isinstance(columns, set | frozenset) else names)))
 
 
 def _common_kinds(paths: list[str], schemas: list[Any], wanted: list[str] | None) -> dict[str, Any]:
@@ -338,13 +318,3 @@ def _common_kinds(paths: list[str], schemas: list[Any], wanted: list[str] | None
                     "Write the files with one schema, or leave the column out of `columns`."
                 )
     return {name: kind for name, (kind, _) in kinds.items()}
-
-
-def _in_threads(function: Callable[[Any], Result], items: Sequence[Any], count: int) -> list[Result]:
-    with ThreadPoolExecutor(count, "headrace index") as threads:
-        # With the caller's context, closing a run ends the threads' requests too.
-        futures = [threads.submit(copy_context().run, function, item) for item in items]
-        try:
-            return [future.result() for future in futures]
-        finally:
-            threads.shutdown(cancel_futures=True)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from headrace.formats.columns import Columns
 from headrace.formats.description import Fields, Format, text_of
@@ -45,12 +46,8 @@ class TextLines(ScannedFiles):
             yield Damage((0, 0), "the file is UTF-16. Save it as UTF-8.")
             return
         start = at = len(codecs.BOM_UTF8) if contents.read(0, 3) == codecs.BOM_UTF8 else 0
-        # One byte more than the window, to see whether an LF follows a CR at its end.
-        while len(ahead := np.frombuffer(contents.read(at, _WINDOW_BYTES + 1), np.uint8)):
-            is_end = ahead == _LF
-            is_end |= (ahead == _CR) & ~np.append(is_end[1:], False)
-            bounds = np.append(start, at + 1 + np.flatnonzero(is_end[:_WINDOW_BYTES]))
-            at += min(len(ahead), _WINDOW_BYTES)
+        for first, window, ends in line_ends(contents, start, np.dtype(np.uint8)):
+            bounds, at = np.append(start, first + ends), first + len(window)
             if np.append(bounds, at)[1] - start > MAX_RECORD_BYTES:
                 yield Damage((start, 0), f"the line is over the limit of {MAX_RECORD_BYTES >> 30} GiB.")
                 return
@@ -67,6 +64,18 @@ class TextLines(ScannedFiles):
 
     def _record_name(self, record: int) -> str:
         return f"line {record + 1}"
+
+
+def line_ends(contents: Contents, at: int, unit: np.dtype[Any]) -> Iterator[tuple[int, NDArray[Any], Ids]]:
+    """For each window from the byte `at` on: its offset, its code units, and where lines end in it."""
+    width = unit.itemsize
+    # One unit more than the window, to see whether an LF follows a CR at its end.
+    while len(data := contents.read(at, _WINDOW_BYTES + width)) >= width:
+        ahead = np.frombuffer(data, unit, len(data) // width).astype(unit.newbyteorder("="), copy=False)
+        is_end, window = ahead == _LF, ahead[: _WINDOW_BYTES // width]
+        is_end |= (ahead == _CR) & ~np.append(is_end[1:], False)
+        yield at, window, 1 + np.flatnonzero(is_end[: len(window)])
+        at += window.nbytes
 
 
 class TextFormat(Format):

@@ -30,6 +30,7 @@ from headrace.cli.output import (
     show_table,
 )
 from headrace.cli.values import augmentation
+from headrace.formats.columns import leaves
 from headrace.formats.errors import unadvised
 
 _REFERENCE = re.compile(r"([\w./-]+|[^:]+\.py):[\w.]+")
@@ -130,7 +131,9 @@ def _usual_pipeline(data: Dataset, batch: int) -> hr.Pipeline:
     source, key = data.format.for_training()
     pipe = hr.Pipeline(source).repeat()
     if data.image is None or not data.peeked:
-        return pipe.batch(batch, pad_value=0)
+        # JSON's lists stay lists, and `batch` refuses to pad those.
+        has_arrays = any(isinstance(leaf, np.ndarray) for sample in data.samples for leaf in leaves(sample))
+        return pipe.batch(batch, pad_value=0 if has_arrays or not data.format.documents else None)
     fields = next(fields for fields in data.peeked if data.image in fields)
     picture, stored = data.picture(fields), fields[data.image]
     encoded = isinstance(picture, bytes)

@@ -360,7 +360,9 @@ class _ParquetTarget(_Target):
             raise hr.Error(str(error)) from None
         self._kinds: dict[str, Any] = {}
         # A table's rows are copied, with their nesting and their types.
-        self._copies = isinstance(data.source, Table) and not (side or encoded or data.bgr)
+        self._copies = isinstance(data.source, Table | formats.JsonLines) and not (
+            side or encoded or data.bgr
+        )
         stored = data.source._arrow_types() if self._copies and isinstance(data.source, Table) else {}
         found: dict[str, set[Any]] = {}
 
@@ -385,7 +387,8 @@ class _ParquetTarget(_Target):
             raise hr.Error(f"no field of {data.name} has values that one column can hold")
 
     def _fields(self, record: Any) -> Fields:
-        fields = record if self._copies else self._with_image(self._data.format.fields(record), as_file=True)
+        is_copy = self._copies and isinstance(record, dict)  # A line of JSON may be any value.
+        fields = record if is_copy else self._with_image(self._data.format.fields(record), as_file=True)
         return {name: _as_utf8(value) for name, value in fields.items()}
 
     def prepare(self, record: Any) -> Fields:

@@ -1,6 +1,7 @@
 """`headrace inspect` and `headrace preview`: what a source holds, in words and as a contact sheet."""
 
 import math
+import textwrap
 import unicodedata
 import warnings
 from collections import Counter
@@ -25,6 +26,7 @@ _FEWEST, _MOST = 32, 10_000  # How many records `inspect` reads without --all.
 _BARS, _BAR_WIDTH, _LABEL_WIDTH = 20, 30, 60
 _SIDE = 160  # Of the square that each image on a sheet must fit.
 _GAP, _CAPTION = 6, 20
+_CARD_LINES, _CARD_COLUMNS, _CARD_LETTERS = 11, 22, 300
 _MARK = "headrace preview"
 _FONTS = ("DejaVuSans.ttf", "NotoSansCJK-Regular.ttc", "Arial Unicode.ttf")  # Looked for among the system's.
 
@@ -186,13 +188,14 @@ def preview(
     root: options.Root = None,
     channels: options.Channels = None,
 ) -> None:
-    """Draw some of the images, with their labels, on one sheet."""
+    """Draw some of the images, with their labels, on one sheet. Text and tokens are drawn as they start."""
     data = open_dataset(paths, format, image, label, root, channels)
-    data.need_image()
+    if augment or not data.format.documents:
+        data.need_image()
 
     def tile(drawn: tuple[Any, int]) -> tuple[np.ndarray, str]:
         fields, rng = data.format.fields(drawn[0]), np.random.default_rng([seed, drawn[1]])
-        pixels = _visible(data.picture(fields))
+        pixels = _visible(data.picture(fields)) if data.image else _card(fields)
         for step in augmentation(_SIDE) if augment else [_fit(*pixels.shape[:2])]:
             pixels = step(pixels, rng)
         found = data.label_of(fields)
@@ -209,7 +212,7 @@ def preview(
         _draw(images, captions, draft)
     result = {"out": str(out), "count": len(tiles), "captions": captions}
     if conclude(result, data.notes + skipped.notes(), as_json):
-        say(f"Drew {counted(len(tiles), 'image')} in {out}")
+        say(f"Drew {counted(len(tiles), 'image' if data.image else 'record')} in {out}")
 
 
 def _fit(height: int, width: int) -> Any:
@@ -225,6 +228,22 @@ def _visible(picture: bytes | np.ndarray) -> np.ndarray:
     except hr.FormatError:  # Floats and bands have no RGB. A damaged file raises again.
         pixels = decode(picture, "UNCHANGED")
     return pixels[..., :3] if pixels.shape[2] in (3, 4) else pixels[..., :1]
+
+
+def _card(fields: Fields) -> np.ndarray:
+    """The start of each field, as a picture. The fields share the lines."""
+    from PIL import Image, ImageDraw
+
+    font, card, lines = _fonts()[0], Image.new("RGB", (_SIDE, _SIDE), "whitesmoke"), list[str]()
+    for at, (name, value) in enumerate(list(fields.items())[:_CARD_LINES]):
+        share = (_CARD_LINES - len(lines)) // min(len(fields) - at, _CARD_LINES - len(lines))
+        start = value[:_CARD_LETTERS] if isinstance(value, str | bytes | list) or np.ndim(value) else value
+        text = f"{name}: {start.tolist() if isinstance(start, np.ndarray) else start}"
+        text = _legible(" ".join(urls.scrubbed(text)[:_CARD_LETTERS].split()), font)
+        lines += textwrap.wrap(text, _CARD_COLUMNS, max_lines=share, placeholder="...")
+    for at, line in enumerate(lines):
+        ImageDraw.Draw(card).text((2, at * _SIDE // _CARD_LINES), line, "black", font)
+    return np.asarray(card)
 
 
 def _draw(images: list[np.ndarray], captions: list[str], path: Path) -> None:

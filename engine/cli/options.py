@@ -4,7 +4,7 @@ import os
 import re
 from itertools import filterfalse
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -84,6 +84,7 @@ def open_dataset(
     channels: str | None = None,
 ) -> Dataset:
     """The data set at `paths`. The other arguments are the options that overrule a guess."""
+    format, _, settings = (None, "", "") if format is None else format.partition(":")
     if format is not None and format not in FORMATS:
         raise typer.BadParameter(
             f"{format!r} is not one of {', '.join(sorted(FORMATS))}.", param_hint="--format"
@@ -93,6 +94,7 @@ def open_dataset(
     paths = list(map(os.path.expanduser, paths))
     kind, files, others = _choose(paths, format)
     found = kind(files, image, label, root)
+    found.chosen = _chosen(kind, settings)
     for other in () if format else FORMATS.values():
         if taken := other.takes_over(paths, found):
             notes, found = found.notes, other(taken, image, label, root)
@@ -104,6 +106,18 @@ def open_dataset(
         names = some(map(os.path.basename, others))
         found.notes.append(f"passing over {counted(len(others), 'other file')}: {names}")
     return Dataset(some(map(urls.scrubbed, paths)), found, channels)
+
+
+def _chosen(kind: type[formats.Format], settings: str) -> dict[str, Any]:
+    """The values of `key=value,...`, which follows the format's name."""
+    pairs = [setting.partition("=") for setting in settings.split(",") if setting]
+    try:
+        return {key.strip(): kind.settings[key.strip()](value.strip()) for key, _, value in pairs}
+    except (KeyError, ValueError):
+        known = ",".join(f"{key}={key.upper()}" for key in kind.settings) or "no settings"
+        raise typer.BadParameter(
+            f"{kind.name} takes {known}, not {settings!r}.", param_hint="--format"
+        ) from None
 
 
 def _choose(paths: list[str], format: str | None) -> tuple[type[formats.Format], list[str], list[str]]:

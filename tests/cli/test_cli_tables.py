@@ -1,13 +1,15 @@
-"""The command reads Parquet and Arrow, and writes Parquet."""
+"""The command reads Parquet, Arrow, JSON Lines and tokens, and writes Parquet."""
 
 import datetime as dt
+import gzip
+import json
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
-from command import LABELS, PIXELS, decoded, encoded, examples, hdf5, image_folder, result, run
+from command import LABELS, PIXELS, decoded, encoded, examples, hdf5, image_folder, put, refusal, result, run
 
 from headrace import formats
 
@@ -80,3 +82,60 @@ def test_a_table_is_copied_with_its_types(tmp_path):
     written = pq.read_table(tmp_path / "out")
     assert written.to_pylist() == table.to_pylist()
     assert written.schema.field("n").type == pa.int8()
+
+
+def every_command(tmp_path, *source):
+    """What `inspect` says, and the rows that `convert` writes to Parquet."""
+    assert run("check", *source).status == 0
+    assert run("bench", *source, "--workers", "0", "--seconds", "0.05", "--batch", "2").status == 0
+    found = result("inspect", *source)
+    assert result("preview", *source, tmp_path / "sheet.png")["count"] == found["count"]
+    assert decoded((tmp_path / "sheet.png").read_bytes())[:160].min() < 100  # Letters were drawn.
+    for target in ("tfrecord", "hdf5", "parquet"):
+        assert result("convert", *source, tmp_path / target, "--to", target)["count"] == found["count"]
+    return found, pq.read_table(tmp_path / "parquet").to_pylist()
+
+
+ROWS = [
+    {"text": f"caf\xe9 {at}", "label": at % 2, "ids": list(range(at + 1)), "meta": {"score": at / 2}}
+    for at in range(3)
+]
+JSONL = "".join(f"{json.dumps(row)}\n" for row in ROWS)
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("a.jsonl", JSONL.encode("utf-16")),
+        ("a.json.gz", gzip.compress(JSONL.encode())),
+        ("a.json", JSONL.encode()),
+    ],
+    ids=["utf-16", "gzip", "json"],
+)
+def test_every_command_takes_json_lines(tmp_path, name, data):
+    put(tmp_path / "data/README.md", b"# Rows")
+    found, rows = every_command(tmp_path, put(tmp_path / "data" / name, data).parent)
+    assert (found["format"], found["count"], found["labels"]) == ("jsonl", 3, {"0": 2, "1": 1})
+    assert list(found["fields"]) == ["text", "label", "ids", "meta/score"] and rows == ROWS
+
+
+def test_check_names_bad_lines_and_a_manifest_beside_images_is_passed_over(tmp_path):
+    path = put(image_folder(tmp_path) / "metadata.jsonl", b"{oops\n\n" + JSONL.encode() + b'{"text": 1}')
+    bad = result("check", path, status=1)["bad"]
+    assert [each["key"].split(": ")[1].split(" at")[0] for each in bad] == ["line 1", "line 6"]
+    assert result("inspect", path, "--format", "text")["count"] == 6
+    np.save(tmp_path / "labels.npy", LABELS)
+    assert result("inspect", tmp_path)["format"] == "folder"
+
+
+def test_every_command_takes_tokens(tmp_path):
+    path = put(tmp_path / "data/train.bin", np.uint16([300, 0, 400, 500, 0]).tobytes())
+    put(tmp_path / "data/meta.pkl", b"\x80\x04\0")
+    assert "--format tokens:dtype=uint16" in refusal("inspect", path)
+    assert "takes dtype=DTYPE" in run("inspect", path, "--format", "tokens:size=2").err
+    found, rows = every_command(tmp_path, path.parent, "--format", "tokens:dtype=uint16,end=0")
+    assert found["fields"]["input_ids"]["types"] == ["uint16"]
+    assert rows == [{"input_ids": [300, 0]}, {"input_ids": [400, 500, 0]}]
+    np.save(tmp_path / "rows.npy", np.ones((4, 9), np.int32))
+    found = result("inspect", tmp_path / "rows.npy")
+    assert (found["format"], found["count"]) == ("tokens", 4)

@@ -225,10 +225,10 @@ def test_ranks_share_an_epoch_and_resume_at_another_world_size(tmp_path, stored,
         )
 
 
-@pytest.mark.parametrize("stored", [bytes, gzip.compress])
+@pytest.mark.parametrize("stored", [bytes, lambda data: gzip.compress(data, 0)], ids=["plain", "gzip"])
 def test_each_of_eight_ranks_fetches_its_share(tmp_path, stored):
     rng = np.random.default_rng(0)
-    rows = [{"id": id, "text": rng.bytes(4000).hex()} for id in range(64 * 8)]
+    rows = [{"id": id, "text": rng.bytes(16000).hex()} for id in range(64 * 8)]
     for at in range(64):
         put(tmp_path / f"{at:02}", stored("\n".join(map(json.dumps, rows[8 * at : 8 * at + 8])).encode()))
     server = Server(tmp_path)

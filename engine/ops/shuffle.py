@@ -25,7 +25,7 @@ from headrace.ops.repeat import Restarting, has_place
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import Op, OrderOp, Recipe, Seeds
 from headrace.runtime.chunk import Chunk, detached
-from headrace.runtime.cursor import Noted, encode, needs_notes, number_of, reach
+from headrace.runtime.cursor import Deferred, encode, needs_notes, number_of, reach
 from headrace.runtime.graph import Chunks, Context
 from headrace.runtime.order import Order
 from headrace.runtime.waiting import in_thread
@@ -94,15 +94,6 @@ class _Mark(NamedTuple):
         return [self.seen, int(ended), *map(number_of, self.cursor)]
 
 
-class _Lazy(Noted):
-    """Its note is a function from the number to the note."""
-
-    __slots__ = ()
-
-    def saved(self) -> Any:
-        return self.note(self.number)
-
-
 class _Replay:
     """How a buffer resumes: it is filled again from a mark that is no later than its oldest item.
 
@@ -147,7 +138,9 @@ class _Replay:
             return place | reach(cursors[number - before - 1], ended=self._stage.name if ended else None)
 
         needed = itertools.repeat(needs_notes(last.cursor))
-        return np.fromiter(map(_Lazy, numbers.tolist(), itertools.repeat(note), needed), object, len(numbers))
+        return np.fromiter(
+            map(Deferred, numbers.tolist(), itertools.repeat(note), needed), object, len(numbers)
+        )
 
     def check(self, arrived: bool) -> None:
         if not arrived:

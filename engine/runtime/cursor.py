@@ -36,6 +36,15 @@ class Noted:
         return Noted, (self.number, self.saved(), self.needed)
 
 
+class Deferred(Noted):
+    """Its `note` is a function from the number to the note, which is called only when a state is taken."""
+
+    __slots__ = ()
+
+    def saved(self) -> Any:
+        return self.note(self.number)
+
+
 class Reaching(Noted):
     """Its `note` is the cursor of the furthest item that its stage has read."""
 

@@ -9,7 +9,6 @@ import time
 from abc import abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +19,7 @@ from headrace.ops.repeat import Restarting, has_place
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import Op, Recipe
 from headrace.runtime.chunk import Chunk, is_tensor
-from headrace.runtime.cursor import Noted, column, encode, number_of, reach
+from headrace.runtime.cursor import Deferred, column, encode, number_of, reach
 from headrace.runtime.graph import Chunks, Context
 from headrace.runtime.ledger import Ledger
 from headrace.stages.collation import narrowed
@@ -198,15 +197,6 @@ class WindowStage(Restarting):
         return spans, cursors[-1]
 
 
-class _Lazy(Noted):
-    """Its note is a function that makes the note."""
-
-    __slots__ = ()
-
-    def saved(self) -> Any:
-        return self.note()
-
-
 class _Progress:
     """Where the open window began, and how many outputs came before it."""
 
@@ -231,12 +221,16 @@ class _Progress:
         end = window.cursors[-1]
         place = [len(window.sizes), int(window.sizes.sum()), outputs, *map(number_of, end)]
         self.check(self._saved_place in (None, place))
-        name = self._name if last else None
-        note = partial(_note, self._cursor, end, name, {"made": self.made, "skip": self.skip, "place": place})
+        start, rest = self._cursor, {"made": self.made, "skip": self.skip, "place": place}
+        ended = self._name if last else None
+
+        def note(_: int) -> Any:
+            return {"from": encode(start), **rest, **reach(end, ended=ended)}
+
         numbers = range(max(self.made, self._count) + 1, self.made + outputs + 1)
         self._cursor, self.skip = (left.earlier[0], int(left.starts[0])) if len(left.sizes) else (end, 0)
         self.made, self._saved_place = self.made + outputs, None
-        return column([_Lazy(number, note) for number in numbers])
+        return column([Deferred(number, note) for number in numbers])
 
     def check(self, arrived: bool) -> None:
         if not arrived:
@@ -244,7 +238,3 @@ class _Progress:
                 f"the state does not fit: {self._name} made its last window again, and got another. The "
                 "steps before it must give the same items as when the state was saved."
             )
-
-
-def _note(start: Sequence[Any], end: Sequence[Any], ended: str | None, rest: dict[str, Any]) -> Any:
-    return {"from": encode(start), **rest, **reach(end, ended=ended)}

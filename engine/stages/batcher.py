@@ -155,7 +155,7 @@ def _join(parts: list[Columns], arena: Arena) -> Columns:
         return as_tensor(_join([part.numpy() for part in parts], arena))
     if isinstance(first, np.ndarray) and len({(part.shape[1:], part.dtype) for part in parts}) == 1:
         if sum(part.nbytes for part in parts) < SMALL_BYTES:
-            return np.concatenate(parts, dtype=first.dtype)  # By default it would change the byte order.
+            return np.concatenate(parts, dtype=first.dtype)  # By default it would repack a struct.
         if (joined := arena.join(parts)) is not None:
             return joined
     raise _NeedsCopy

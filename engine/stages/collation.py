@@ -71,9 +71,9 @@ class Collator:
             return self._pad_ragged(columns, path)
         if columns.ndim == 1 and columns.dtype.kind in "OSU":
             return self._stack(list(columns), path)
-        if self.adopts and columns.flags.carray:
+        if self.adopts and columns.flags.carray and columns.dtype.isnative:
             return columns
-        column = self.allocate(path, columns.shape, columns.dtype)
+        column = self.allocate(path, columns.shape, native(columns.dtype))
         if column is not columns:  # They are the same if the last step wrote into the batch.
             column[...] = columns
         return column
@@ -161,7 +161,11 @@ class Collator:
         if self.alike:
             raise _Uneven
         shape = len(rows), rows.longest
-        if (value := self._padding(path)) is None or math.prod(shape) == len(rows.values):
+        if (
+            (value := self._padding(path)) is None
+            or math.prod(shape) == len(rows.values)
+            or not rows.values.dtype.isnative
+        ):
             return self._stack(list(rows), path)
         value = padding_in(rows.values.dtype, value, _named(path))
         rows.pad_into(column := self.allocate(path, shape, rows.values.dtype), value)
@@ -180,6 +184,11 @@ class Collator:
         for row, array in enumerate(arrays):
             column[row][tuple(map(slice, array.shape))] = array
         return column
+
+
+def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """In this machine's byte order, which stacking single arrays gives too."""
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
 def _named(path: Path) -> str:

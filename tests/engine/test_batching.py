@@ -218,3 +218,14 @@ def test_an_error_in_a_built_in_after_a_batch_always_raises(on_error):
 def test_an_error_in_a_built_in_before_a_batch_is_still_the_samples():
     pipe = hr.Pipeline([IMAGES[0], b"?", IMAGES[2]]).map(T.CenterCrop(4)).batch(3).map(T.ChannelsFirst())
     assert [batch.shape for batch in collect(pipe, on_error="skip")] == [(2, 3, 4, 4)]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("size", [1, 7, 64])
+def test_every_batch_is_in_native_byte_order(workers, size):
+    rows = np.arange(600, dtype=">i4").reshape(200, 3)
+    plain = hr.Pipeline(formats.Arrays(x=rows, y=rows[:, 0]))
+    for pipe in (plain, plain.shuffle(5), plain.filter(lambda row: row["y"] % 5, on="thread"), plain.cache()):
+        for batch in collect(pipe.batch(size, last="pad").repeat(2), workers):
+            assert batch["x"].dtype == batch["y"].dtype == np.int32
+            assert np.array_equal(batch["x"], rows[batch["y"] // 3])

@@ -87,8 +87,7 @@ def _layout_of(value: Any, depth: int = 0) -> Layout:
     if kind in _PLAIN:
         return PICKLED if kind is int and value not in _INT64 else _PLAIN[kind]
     if kind is np.ndarray and _is_raw(value.dtype):
-        # A batch keeps the byte order of a column's rows, but not that of single arrays.
-        return "rows" if value.ndim and value.dtype.isnative else "array", _name(value.dtype), value.ndim
+        return "rows" if value.ndim else "array", _name(value.dtype), value.ndim
     if isinstance(value, np.generic) and kind is value.dtype.type and _is_raw(value.dtype):
         return "rows", _name(value.dtype), 0
     if kind is dict and value and depth < _MOST_DEPTH and {str, int}.issuperset(map(type, value)):

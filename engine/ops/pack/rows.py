@@ -18,7 +18,7 @@ from headrace.runtime.chunk import Chunk, bytes_per_item, rekey
 from headrace.runtime.graph import Context
 from headrace.runtime.ledger import Ledger
 from headrace.runtime.waiting import in_thread
-from headrace.stages.collation import padding_in
+from headrace.stages.collation import native, padding_in
 from headrace.transforms.fields import AllocateColumn
 
 if TYPE_CHECKING:
@@ -96,7 +96,7 @@ class Packing(Windowed):
             if name not in _NUMBERING and (name == self.field or self._follows(name, column, lengths)):
                 values = _end_to_end(name, column)
                 padding = padding_in(values.dtype, self.padding(name), f"the field {name!r}")
-                rows[name] = new(name, values.dtype, *values.shape[1:])
+                rows[name] = new(name, native(values.dtype), *values.shape[1:])
                 fill(rows[name], layout, values, firsts, padding)
         segments, positions = (rows.setdefault(name, new(name, np.int32)) for name in _NUMBERING)
         number(segments, positions, layout.sizes, layout.bounds)

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from numbers import Integral
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -72,7 +72,7 @@ class _Layout(NamedTuple):
     offset: int
     """Of the first token."""
     shape: tuple[int, ...]
-    index: str | None = None
+    index_file: str | None = None
 
 
 class _Index(NamedTuple):
@@ -152,7 +152,7 @@ class Tokens(FileRecords):
             bounds = np.concatenate([[0], *(ends for _, ends in found)])
             bounds[1:] += firsts.repeat(counts)
         offsets = np.array([layout.offset for layout in layouts])
-        indexes = [layout.index for layout in layouts if layout.index]
+        indexes = [layout.index_file for layout in layouts if layout.index_file]
         return _Index(layouts[0].dtype, offsets, np.append(0, counts.cumsum()), bounds, indexes)
 
     def _outline(self, file: int) -> tuple[_Layout, Ints]:
@@ -166,8 +166,8 @@ class Tokens(FileRecords):
                 raise FormatError(f"{path} has tokens of {layout.dtype}, and none of those can be end={end}.")
             part = f"{layout.dtype.str} {layout.offset} {end}"
             ends = saved_entries(self._file_access, path, "ends", lambda: self._scan(contents, layout), part)
-        elif layout.index:
-            ends = _indexed_ends(self._file_access.contents(layout.index), path, layout)
+        elif layout.index_file:
+            ends = _indexed_ends(self._file_access.contents(layout.index_file), path, layout)
         elif len(layout.shape) == 2:
             ends = np.arange(1, layout.shape[0] + 1 if layout.shape[1] else 1) * layout.shape[1]
         else:
@@ -204,7 +204,7 @@ class Tokens(FileRecords):
             )
         if self._dtype is not None and self._dtype.name != layout.dtype.name:
             raise FormatError(
-                f"{layout.index or path} says that the tokens are {layout.dtype}, not {self._dtype}."
+                f"{layout.index_file or path} says that the tokens are {layout.dtype}, not {self._dtype}."
             )
         if (needed := layout.offset + (count := math.prod(layout.shape)) * layout.dtype.itemsize) != size:
             raise FormatError(
@@ -294,7 +294,7 @@ def _integer_dtype(given: Any) -> np.dtype[Any]:
     """Python's `int` is refused, since it says nothing of how many bytes a stored token has."""
     try:
         if given not in (int, "int") and (dtype := np.dtype(given)).kind in "iu":
-            return np.dtype(dtype.str)
+            return cast(np.dtype[Any], dtype)
     except TypeError:
         pass
     raise ValueError(f"dtype must be one of NumPy's integer types, such as 'uint16', not {given!r}")

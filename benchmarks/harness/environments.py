@@ -11,7 +11,7 @@ from harness.workload import CACHE
 PACKAGES = {
     "asyncio": ["aiohttp", "numpy", "uvloop"],
     "dali": ["nvidia-dali-cuda130", "numpy"],
-    "datasets": ["datasets"],
+    "datasets": ["datasets", "torch"],
     "ffcv": ["ffcv", "numba", "torch", "torchvision"],
     "grain": ["grain", "opencv-python-headless", "pyarrow"],
     "h5py": ["h5py"],

@@ -289,7 +289,8 @@ def test_class_folders_stay_classes_beside_a_table(tmp_path):
 )
 @pytest.mark.parametrize("name", ["x.csv", "x.txt"])
 def test_other_text_is_no_label_table(tmp_path, text, name):
-    assert result("inspect", put(tmp_path / name, text.encode()))["format"] == "text"
+    expected = "jsonl" if text.startswith("{") else "text"
+    assert result("inspect", put(tmp_path / name, text.encode()))["format"] == expected
 
 
 @pytest.mark.parametrize("heading", ["id_code", "GalaxyID", "StudyInstanceUID", "Image Name", "name"])

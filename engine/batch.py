@@ -69,7 +69,9 @@ def as_tensor(leaf: Any) -> Any:
         if not leaf.dtype.isnative or min(leaf.strides, default=0) < 0:  # torch supports neither.
             leaf = leaf.astype(leaf.dtype.newbyteorder("="), order="C")
         return torch.from_numpy(leaf)
-    return torch.from_dlpack(leaf) if on_device(leaf) and not isinstance(leaf, torch.Tensor) else leaf
+    if not on_device(leaf) or isinstance(leaf, torch.Tensor):
+        return leaf
+    return torch.from_dlpack(leaf.copy() if min(leaf.strides, default=0) < 0 else leaf)
 
 
 def as_array(tensor: Any) -> NDArray[Any]:

@@ -419,8 +419,8 @@ class Pipeline(Generic[T_co]):
         ordered: bool,
         retries: int,
     ) -> list[Op]:
-        if (decoder := _decoder_in(fn)) is not None:
-            self._refuse_on_device(name_of(decoder))
+        if (on_host := _host_step_in(fn)) is not None:
+            self._refuse_on_device(name_of(on_host))
         _callable(fn)
         _choice("on", on, _ON_CHOICES)
         if is_async(fn) and on not in (None, "loop"):
@@ -839,15 +839,15 @@ def _safe_repr(value: Any) -> str:
     return scrubbed(repr(value)[:2000])[:200]
 
 
-def _decoder_in(fn: Any) -> Any:
-    """The step that declares `decodes_files`: `fn`, or one inside a list, partial, `Apply` or `Compose`."""
-    if declared(fn, "decodes_files", False):
+def _host_step_in(fn: Any) -> Any:
+    """A step that works only on the host: `fn`, or one inside a list, partial, `Apply` or `Compose`."""
+    if declared(fn, "decodes_files", False) or declared(fn, "needs_host", False):
         return fn
     if isinstance(fn, list | tuple):
-        return next(filter(None, map(_decoder_in, fn)), None)
+        return next(filter(None, map(_host_step_in, fn)), None)
     held = getattr(fn, "__dict__", {})
     inner = fn.func if isinstance(fn, partial) else held.get("fn", held.get("transforms"))
-    return None if inner is None else _decoder_in(inner)
+    return None if inner is None else _host_step_in(inner)
 
 
 def _count(name: str, value: Any, least: int) -> int:

@@ -63,6 +63,11 @@ class Apply:
         """The field, if it is converted to Pillow, which needs to know its layout."""
         return [self.field] if self.pil else []
 
+    @property
+    def needs_host(self) -> bool:
+        """Whether it is refused after `to_device`, as it is if it converts to Pillow."""
+        return self.pil
+
     def for_items(self, batched: bool, planar: Collection[Hashable]) -> Callable[..., Any]:
         """The function that a pipeline calls. A shape alone cannot tell a clip from a batch.
 

@@ -17,6 +17,7 @@ _IGNORED = -100  # The default `ignore_index` of torch's cross entropy.
 @dataclass(frozen=True)
 class _TokenTransform(Transform):
     field: Any = declare(default="input_ids", kw_only=True)
+    needs_host = True
 
     @property
     def reads_images(self) -> list[Any]:

@@ -47,11 +47,9 @@ def bare_copies(seconds):
 def copy_share(_, seconds):
     import headrace as hr
 
-    async def again_and_again(batches):  # So that nothing but the pusher is timed.
-        for batch in itertools.cycle([batch async for batch in batches]):
-            yield batch
-
-    pipe = hr.Pipeline(pixels(8)).batch(SHAPE[0]).stage(again_and_again).to_device("cuda")
+    # Each batch is given many times, so that only the pusher is timed. A stage would copy it each time.
+    batches = hr.Pipeline(pixels(8)).repeat().batch(SHAPE[0])
+    pipe = batches.flat_map(lambda batch: [batch] * 2000, on="thread").to_device("cuda")
     with measure.opened(pipe) as batches:
         ours = measure.steady_rate(batches, seconds / 2) / SHAPE[0]
     return 100 * ours / bare_copies(seconds / 2)

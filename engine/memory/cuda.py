@@ -1,14 +1,15 @@
 """The `Device` interface for NVIDIA GPUs, on CuPy."""
 
+import ctypes
 import sys
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import cupy
 import numpy as np
-from cupy.cuda import runtime
+from cupy.cuda import driver, runtime
 from numpy.typing import NDArray
 
 from headrace.formats.errors import Error
@@ -42,7 +43,7 @@ class Cuda:
         self.index = index
         self._pool = cupy.cuda.MemoryPool()
         self._thread = threading.local()
-        with cupy.cuda.Device(index):
+        with self.selected():
             runtime.free(0)  # Creates the context, so that an unusable device fails now.
 
     def pin(self, address: int, size: int) -> bool:
@@ -53,13 +54,14 @@ class Cuda:
         return True
 
     def unpin(self, address: int) -> None:
-        with cupy.cuda.Device(self.index):
+        with self.selected():
             runtime.hostUnregister(address)
 
     @contextmanager
     def own_stream(self) -> Iterator[None]:
         if not hasattr(self._thread, "stream"):
-            cupy.cuda.Device(self.index).use()  # Never undone, since that would make a context on device 0.
+            cupy.cuda.Device(self.index).use()
+            _allow_captures()
             # A blocking stream would wait for the null stream, where torch computes.
             self._thread.stream = cupy.cuda.Stream(non_blocking=True)
         with self._thread.stream, cupy.cuda.using_allocator(self._allocate):
@@ -85,10 +87,12 @@ class Cuda:
         return array, host
 
     def record(self, stream: Any = None) -> Event:
-        with cupy.cuda.Device(self.index):
+        with self.selected():
             # Waiting for an event that is not blocking would spin a core.
             event: Any = cupy.cuda.Event(block=True, disable_timing=True)
-            runtime.eventRecord(event.ptr, _handle(stream))
+            # An event on a stream that is being captured could never be waited for.
+            handle = _handle(stream)
+            runtime.eventRecord(event.ptr, _LEGACY_STREAM if runtime.streamIsCapturing(handle) else handle)
         recorded: Event = event
         return recorded
 
@@ -115,14 +119,19 @@ class Cuda:
         return getattr(array.data.mem, "loan", None)
 
     def close(self) -> None:
-        with cupy.cuda.Device(self.index):
+        with self.selected():
             self._pool.free_all_blocks()
         self._pool = cupy.cuda.MemoryPool()  # A block that is still lent is now freed with its last view.
 
     @contextmanager
     def selected(self) -> Iterator[None]:
-        with cupy.cuda.Device(self.index):
+        before = driver.ctxGetCurrent()
+        cupy.cuda.Device(self.index).use()
+        try:
             yield
+        finally:
+            # A new thread is on device 0 with no context. Selecting that device again would make one there.
+            driver.ctxSetCurrent(before)
 
     def zeros(self, nbytes: int) -> Any:
         try:
@@ -150,6 +159,13 @@ class Cuda:
                     target.ctypes.data, source.data.ptr, size, runtime.memcpyDeviceToHost, handle
                 )
             return self.record(handle)
+
+
+def _allow_captures() -> None:
+    """By default, allocating or waiting in this thread would break a graph capture in any other thread."""
+    with suppress(OSError):  # CuPy lacks the call, and not every build of CuPy uses this library.
+        relaxed = ctypes.c_int(runtime.streamCaptureModeRelaxed)
+        ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(relaxed))
 
 
 def _handle(stream: Any) -> int:

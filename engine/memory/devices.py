@@ -2,12 +2,14 @@
 
 import functools
 import logging
+import os
 import re
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -22,6 +24,7 @@ Streams = dict[int, Any]
 
 _log = logging.getLogger("headrace")
 
+_DEVICE_FILES = Path("/dev")
 _SLOTS = 4  # New copies wait once this many dropped items are still in use on the device.
 
 
@@ -63,10 +66,10 @@ class Device(Protocol):
 
     def close(self) -> None: ...
 
-    # Caffe's blobs use the methods below, on the caller's own streams and outside any run.
-
     def selected(self) -> AbstractContextManager[object]:
         """Within this context, this is the current device."""
+
+    # Caffe's blobs use the methods below, on the caller's own streams and outside any run.
 
     def zeros(self, nbytes: int) -> Any:
         """A uint8 array on the device, cleared on the current stream."""
@@ -203,7 +206,8 @@ class Transfers:
     def close(self) -> None:
         """Free the device's memory. Nothing is allocated afterwards, so lent arrays stay valid."""
         self._closed = True
-        self._returned = deque()
+        with self._device.selected():  # Destroying an event makes a context on the current device.
+            self._returned = deque()
         self._device.close()
 
 
@@ -248,5 +252,11 @@ def open_device(name: str, current: int, asker: str | None = None) -> Device | N
             reason = f"CUDA has no working GPU or driver here ({error})"
         if name != "auto":
             raise Error(f"{asker} needs a GPU, but {reason}.") from error
-    _log.info("%s stays on the CPU: %s.", asker, reason)
+    _log.log(logging.WARNING if _has_gpu() else logging.INFO, "%s stays on the CPU: %s.", asker, reason)
     return None
+
+
+def _has_gpu() -> bool:
+    """Whether a GPU is there for this process, whether or not it works."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not hidden and any(_DEVICE_FILES.glob("nvidia[0-9]*"))

@@ -1,7 +1,6 @@
 """The Blob's heads and a Net on a real GPU, and what can be checked of them on CuPy with none."""
 
 import asyncio
-import contextlib
 import ctypes
 from types import SimpleNamespace
 
@@ -129,14 +128,15 @@ def test_the_calls_into_cupy_fit_its_arrays_and_signatures(monkeypatch):
         return cupy.ndarray(nbytes, dtype, cupy.cuda.MemoryPointer(memory, 0))
 
     copies, runtime = [], cupy.cuda.runtime
-    for name in ("free", "eventRecord", "streamWaitEvent", "getDevice"):
+    for name in ("free", "eventRecord", "streamWaitEvent", "streamIsCapturing", "getDevice"):
         stand_in(name, lambda *_: 0)
     stand_in("getDeviceCount", lambda: 1)
     stand_in("memcpyAsync", lambda *call: copies.append(call[3:]) or ctypes.memmove(*call[:3]))
     event = SimpleNamespace(ptr=1, done=True, synchronize=lambda: None)
     monkeypatch.setattr(cupy, "zeros", zeros)
     monkeypatch.setattr(cupy.cuda, "Event", lambda **_: event)
-    monkeypatch.setattr(cupy.cuda, "Device", contextlib.nullcontext)
+    monkeypatch.setattr(cupy.cuda, "Device", lambda _: SimpleNamespace(use=bool))
+    monkeypatch.setattr(cuda, "driver", SimpleNamespace(ctxGetCurrent=int, ctxSetCurrent=int))
     monkeypatch.setattr(cupy.cuda, "MemoryPool", object)
     monkeypatch.setattr(cupy.cuda, "alloc_pinned_memory", bytearray)
     monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda *_: SimpleNamespace(ptr=0))

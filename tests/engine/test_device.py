@@ -69,6 +69,20 @@ def test_cuda_without_cupy_says_what_to_install(no_gpu):
         list(hr.Pipeline(range(4)).batch(2).to_device("cuda"))
 
 
+@pytest.mark.parametrize(
+    ("files", "visible", "level"),
+    [(["nvidiactl"], "0", "INFO"), (["nvidia1"], "0", "WARNING"), (["nvidia0"], "", "INFO")],
+)
+def test_auto_warns_if_a_gpu_is_there_but_fails(files, visible, level, no_gpu, monkeypatch, tmp_path, caplog):
+    for name in files:
+        (tmp_path / name).touch()
+    monkeypatch.setattr("headrace.memory.devices._DEVICE_FILES", tmp_path)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    with caplog.at_level("INFO", "headrace"):
+        assert list(hr.Pipeline(range(2)).to_device("auto")) == [0, 1]
+    assert [it.levelname for it in caplog.records if "stays on the CPU: CuPy" in it.message] == [level]
+
+
 def test_cuda_without_a_driver_says_so():
     if pytest.importorskip("cupy").cuda.is_available():
         pytest.skip("there is a GPU")

@@ -89,7 +89,7 @@ def test_every_name_and_keyword_that_we_use_is_in_cupy(name):
     module, checked = importlib.import_module(name), 0
     for node in ast.walk(ast.parse(Path(module.__file__).read_text())):
         path = ast.unparse(node.func if isinstance(node, ast.Call) else node).split(".")
-        if path[0] in ("cupy", "runtime", "xp") and all(part.isidentifier() for part in path):
+        if path[0] in ("cupy", "driver", "runtime", "xp") and all(part.isidentifier() for part in path):
             found = functools.reduce(getattr, path, module)
             for keyword in getattr(node, "keywords", ()):
                 assert keyword.arg in found.__doc__, f"{'.'.join(path)} has no {keyword.arg}"

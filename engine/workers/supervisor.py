@@ -283,7 +283,10 @@ class _WorkerThread(threading.Thread):
                     # Start before taking a task, or the task would wait while other workers are free.
                     # A task meets any error again, and can report it.
                     with contextlib.suppress(Exception):
-                        self._ready_worker(self._preload)
+                        try:
+                            self._ready_worker(self._preload)
+                        except WorkerLost:  # As when its run has closed. The next run must not find it dead.
+                            self._end_worker()
                     self._needs_start, self._preload = False, None
                 self._queue.run_next(self._work, lambda: bool(self._closed_programs()))
         finally:

@@ -216,6 +216,29 @@ def test_a_worker_that_cannot_start_says_why_once(tmp_path, monkeypatch, capfd, 
     assert (capfd.readouterr().err, caplog.text) == ("", "")
 
 
+def test_a_replacement_that_its_run_no_longer_needs_is_no_death_in_the_next_run(tmp_path, caplog):
+    class SlowToLoadAgain:
+        def __init__(self):
+            self.folder = tmp_path
+
+        def __setstate__(self, state):
+            vars(self).update(state)
+            if (self.folder / "died").exists():
+                (self.folder / "loading").touch()
+                time.sleep(60)
+
+        def __call__(self, number):
+            (self.folder / "died").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    with hr.Pool(1) as pool:
+        with hr.Pipeline(range(3)).map(SlowToLoadAgain()).open(workers=pool):
+            eventually((tmp_path / "loading").exists)
+        caplog.clear()
+        with hr.Pipeline([-1]).map(abs).open(workers=pool) as run:
+            assert (list(run), run.stats().replaced_workers, caplog.text) == ([1], 0, "")
+
+
 def test_a_worker_that_cannot_import_says_why_once(pool, monkeypatch, capfd, caplog):
     module = types.ModuleType("only_in_the_parent")
     module.__file__ = "/nowhere/site-packages/only_in_the_parent.py"  # A library, which is not sent.

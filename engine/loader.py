@@ -231,8 +231,13 @@ class Loader(Generic[T_co]):
         self._position, self._named = self._upcoming, True
 
     def state_dict(self) -> dict[str, Any]:
-        """The epoch and the position after the last batch delivered, as a small dict for JSON."""
-        run = self._run
+        """The epoch and the position after the last batch delivered, as a small dict for JSON.
+
+        Raises:
+            ValueError: A stage over a one-shot stream has no `state_dict`, so no state could resume.
+        """
+        if (run := self._run) is not None:
+            run._runtime.progress.check_savable()
         known = (
             run._runtime.identity if run is not None and self._position is None else identity(self._recipe)
         )

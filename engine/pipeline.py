@@ -466,6 +466,7 @@ class Pipeline(Generic[T_co]):
         Args:
             fn: An `async def` that takes an async iterator of the items, and yields new items. If it is an
                 object with `state_dict` and `load_state_dict`, a resume goes on from a recent state of it.
+                Over a one-shot stream it needs those methods if the run's state is ever taken.
 
         Raises:
             ValueError: It comes after `to_device`, or the object's state is not fit for JSON.
@@ -674,7 +675,7 @@ class Pipeline(Generic[T_co]):
             timeout: The seconds allowed for each call of your function or `__getitem__`.
             memory_limit: Roughly the most bytes of data that may wait for delivery.
             max_ahead: The most source items that may be taken and not yet delivered or dropped. The run
-                refuses to start if a batch or a shuffle buffer needs more.
+                refuses to start if a batch or a shuffle buffer needs more, and ends if a stage holds more.
             join: False runs each step as a separate stage, which is slower and gives the same output.
             trace: A file for a timeline of the run, which Perfetto opens.
             epoch: Give the items that a `Loader` gives in this epoch.

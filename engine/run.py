@@ -221,6 +221,7 @@ class Run(Generic[T_co]):
 
         Raises:
             Error: The run has not started.
+            ValueError: A stage over a one-shot stream has no `state_dict`, so no state could resume.
 
         Example:
             >>> pipe = hr.Pipeline(range(4))
@@ -231,6 +232,7 @@ class Run(Generic[T_co]):
             [1, 2, 3]
         """
         runtime = self._started()
+        runtime.progress.check_savable()
         known, position = runtime.identity | runtime.progress.saved(), self._position(self._last)
         return run_state(known, position) | ({"epoch": position.epoch} if position.epoch else {})
 

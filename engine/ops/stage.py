@@ -7,6 +7,7 @@ checkpoint, and the place in the input that the replay must arrive at.
 
 import asyncio
 import copy
+import dis
 import inspect
 import threading
 import time
@@ -29,7 +30,7 @@ from headrace.ops.shard import Shard
 from headrace.plan.planner import Planner, namer_of
 from headrace.plan.recipe import Op, Recipe
 from headrace.plan.text import call_text, declared, name_of
-from headrace.runtime.attribution import Attribution
+from headrace.runtime.attribution import Attribution, Holding
 from headrace.runtime.chunk import Chunk
 from headrace.runtime.cursor import Noted, column, encode, needs_notes, number_of, reach
 from headrace.runtime.feed import Feed
@@ -46,6 +47,7 @@ _TURN_SECONDS = 0.002
 _CLEANUP_SECONDS = 0.5
 _WATCHED_READS = 16  # Only a call's first reads are checked for the task that makes them, which is slow.
 _LEAST_PAUSE, _PAUSE_PER_SECOND = 0.02, 25  # Between checkpoints. So they take at most 4% of the time.
+_PROLOGUE = "RETURN_GENERATOR", "POP_TOP", "RESUME", "NOP"  # The bytecode before a generator's first line.
 
 _SPENT: Iterator[Any] = iter(())
 _running: set[int] = set()  # The `id` of each object with state that a stage is using.
@@ -70,6 +72,11 @@ class Stage(Op):
         has_state = all(declared(fn, name, None) for name in ("state_dict", "load_state_dict"))
         return [_as_json(fn, fn.state_dict())] if has_state else []
 
+    @property
+    def may_remember(self) -> bool:
+        """Whether `fn` could keep something of its inputs that no state has."""
+        return not (self.initial or _keeps_nothing(self.fn))
+
     def build(self, planner: Planner) -> None:
         planner.detach()
         planner.apply_error_policy()
@@ -87,6 +94,12 @@ class Stage(Op):
             bookmark(planner, self)
         else:  # Its record is empty, but a state then counts on what the run drops later.
             stage.saves_progress = planner.recipe.one_shot
+        if planner.recipe.one_shot and self.may_remember:
+            stage.unsaved = (
+                f"{stage.name} has no state, so a resume would lose whatever it remembers. Give the stage "
+                "state_dict and load_state_dict, with an empty state if it keeps nothing"
+            )
+        stage.outputs_needed = planner.demand().least
         planner.start_new_items()
         planner.namers, planner.items_on, planner.borrowed = [namer_of(None)], None, False
 
@@ -97,9 +110,26 @@ class Stage(Op):
         earlier = replace(recipe, operations=tuple(before)).resuming()
         if self.initial:
             return f"{earlier}; {self.describe()} goes on from its last state"
+        if recipe.one_shot and self.may_remember:
+            return f"refused, because {self.describe()} has no state and a one-shot stream cannot be replayed"
         if recipe.one_shot:
-            return f"{earlier}; {self.describe()} starts afresh, with the items that it held, or refuses"
+            return f"{earlier}; {self.describe()} keeps nothing between items"
         return f"replays the {replayed(recipe, before)} so far, because of {self.describe()}"
+
+
+def _keeps_nothing(fn: Any) -> bool:
+    """Whether `fn` starts with a loop over its input, and names nothing else but that loop's item."""
+    if not inspect.isfunction(fn):
+        return False
+    code = fn.__code__
+    if code.co_argcount != 1 or code.co_nlocals != 2 or code.co_freevars or code.co_cellvars:
+        return False
+    steps = [step for step in dis.get_instructions(code) if step.opname not in _PROLOGUE]
+    if any("GLOBAL" in step.opname or step.opname in ("IMPORT_NAME", "MAKE_FUNCTION") for step in steps):
+        return False
+    names = [step.argval if isinstance(step.argval, tuple) else (step.argval,) for step in steps]
+    uses = [at for at, step in enumerate(steps) if "FAST" in step.opname and code.co_varnames[0] in names[at]]
+    return uses == [0] and steps[1].opname == "GET_AITER"
 
 
 def _as_json(fn: Any, state: Any) -> Any:
@@ -218,9 +248,15 @@ class _Call:
         self.epochs: list[int] = []
         self.waiting = Stopwatch()
         self.attribution: Attribution | None = None
-        if context.shared.ledger.windows:
-            self.attribution = Attribution(context.shared, stage.name, _hash, has_state=bool(start.state))
-        self._item_bytes, self._before_held = 0, start.cursor
+        self._holding: Holding | None = None
+        shared, has_state, keeps_nothing = context.shared, bool(start.state), _keeps_nothing(fn)
+        if shared.ledger.windows:
+            self.attribution = Attribution(
+                shared, stage.name, has_state=has_state, keeps_nothing=keeps_nothing
+            )
+        if shared.ledger.limited and not keeps_nothing:
+            self._holding = Holding(shared, stage, stage.name, stage.outputs_needed, has_state=has_state)
+        self._item_bytes = 0
         self._upstream_error: Exception | None = None
 
     def __aiter__(self) -> Self:
@@ -254,6 +290,8 @@ class _Call:
                 self._read += 1
                 if attribution is not None:
                     attribution.took(receipt, item, self._item_bytes)
+                if self._holding is not None:
+                    self._holding.took(receipt, item)
                 if not self._replays and self._start.state:
                     self._start.items.append(self._loggable(item))
                 return item
@@ -338,12 +376,11 @@ class _Call:
             async for item in stream:
                 self._is_running = False
                 place = self._place_of(item)
+                if self._holding is not None:
+                    self._holding.yielded(item)
                 if (attribution := self.attribution) is not None:
                     dropped = place.number <= self._count
                     attribution.yielded(item, dropped=dropped, reads_ahead=self._reads_in_tasks)
-                    if not (self._replays or self._start.state):  # The inputs that it holds must come again.
-                        place.cursor = self._before_held if attribution.holds_inputs else place.cursor
-                        self._before_held = place.cursor
                 if place.number > self._count:
                     self.places.append(place)
                     # What other tasks have read by now depends on timing, and draws must not.
@@ -400,6 +437,9 @@ class _Call:
 
 
 class UserStage(Restarting):
+    outputs_needed = 1
+    """How many of its outputs the later stages hold before they deliver an item."""
+
     def __init__(self, op: Stage, width: int, has_place: bool, seed: Keys) -> None:
         super().__init__(op.describe(), width, has_place, metered=True)
         self._op, self._seed = op, seed

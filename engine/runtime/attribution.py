@@ -1,32 +1,28 @@
-"""Which inputs of a custom stage its outputs come of, for the ledger.
+"""Which inputs of a custom stage its outputs come of, for the ledger and for `max_ahead`.
 
 An output that is one of the unused inputs, or a list, tuple or dict of them, comes of just those. So does the
 one new item that a stage yields for each input. Any other output is taken to come of the unused inputs, or of
 the same inputs as the previous output. That is exact if the stage has state, and is otherwise a guess.
-
-A stage with no state is called afresh by the next run. Two signs show that it remembered earlier inputs: it
-yields an input a second time, or its next call yields an input that this call passed over.
 """
 
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable
-from itertools import chain
+from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from typing import Any
 
 from headrace.batch import NO_RECEIPT, RECEIPT, Rows
 from headrace.runtime import backlog
-from headrace.runtime.graph import Shared
+from headrace.runtime.graph import Shared, Stage
 from headrace.runtime.ledger import ABSORBED, ASIDE, COUNTED, Joint, lock
 
 _REMEDY = "Give the stage state_dict and load_state_dict (with an empty state if it keeps nothing) and resume"
-_SHARED = int, float, str, bytes, type(None)  # Unrelated equal values of these types may be one object.
 
 
 class Attribution:
     """Follows one call of a stage."""
 
-    def __init__(self, shared: Shared, name: str, hash: Callable[[Any], str], *, has_state: bool) -> None:
-        """`hash` identifies an input, or gives an empty string."""
+    def __init__(self, shared: Shared, name: str, *, has_state: bool, keeps_nothing: bool) -> None:
+        """A stage that `keeps_nothing` is known to be done with an input when it asks for the next."""
         self._ledger, self._name, self._replays = shared.ledger, name, shared.replays
         # A state has the inputs up to its output, so the first output that comes of an input settles it.
         self._saves_inputs = has_state and not shared.replays
@@ -40,28 +36,19 @@ class Attribution:
         self._guessed = self._returned = False
         self._forgotten = 0  # How many inputs were settled unused, to bound the memory.
         self._covering = NO_RECEIPT  # The first output after those, whose state would have them.
-        self._hash, self._afresh = hash, not (has_state or shared.replays)
-        self._previous = self._latest = None  # The last two inputs, if the stage is called afresh.
-        self._made = self._made_again = 0  # Its outputs, and those that have an input for the second time.
-        self._remembers = False
-        self._asked_after = 0  # How many inputs the stage had when it last asked for one.
-        self._filters = True  # Each output was the latest input, before the stage asked for another.
-        self._last_output = self._before_unused = NO_RECEIPT  # The second came before all unused inputs.
-        self._oldest = -1, ""  # The number and hash of the oldest unused input, when it was last asked for.
-        self._passed_earlier = shared.progress.passed_over.get(name) if self._afresh else None
+        self._keeps_nothing = keeps_nothing
         if not shared.replays:
             shared.progress.watch(self)
-
-    @property
-    def holds_inputs(self) -> bool:
-        return bool(self._unused)
 
     def asked(self) -> None:
         """The stage wants its next input."""
         if self._joint is not None:
             self._release()
-        self._asked_after = self._taken
-        if self._unused:
+        if self._unused and self._keeps_nothing:
+            with lock:
+                self._ledger.settle([self._use(self._taken - 1)])
+                self._passed = self._taken
+        elif self._unused:
             self._ledger.mark(self._unused.get(self._taken - 1, ())[:1], ABSORBED)
             while self._bytes > backlog.MOST_KEPT_BYTES:  # A stage that adds up its inputs keeps none.
                 with lock:
@@ -69,12 +56,6 @@ class Attribution:
                     self._ledger.settle([self._use(next(iter(self._unused)))])
 
     def took(self, receipt: int, item: Any, size: int) -> None:
-        if self._afresh:
-            self._previous, self._latest = self._latest, item
-            if not self._unused:
-                self._before_unused = self._last_output
-            if self._passed_earlier and (self._taken or self._hash(item) != self._passed_earlier):
-                self._passed_earlier = None
         with lock:  # A state may be reading the unused inputs.
             self._unused[self._taken] = receipt, (size := size + backlog.ITEM_BYTES), item
         self._numbers.setdefault(id(item), []).append(self._taken)
@@ -127,8 +108,6 @@ class Attribution:
         """
         ledger = self._ledger
         with lock:
-            if self._afresh:
-                self._look_for_memory(item, reads_ahead=reads_ahead)
             numbers = self._sources(item, reads_ahead=reads_ahead)
             if numbers or self._joint is None:
                 if self._joint is not None:
@@ -147,40 +126,10 @@ class Attribution:
                 receipt = self._joint.share()
             if self._forgotten and self._covering == NO_RECEIPT:
                 self._covering = receipt
-            self._last_output = receipt
             if dropped:
                 ledger.settle((receipt,))
             else:
                 self._unstamped.append(receipt)
-
-    def _look_for_memory(self, output: Any, *, reads_ahead: bool) -> None:
-        self._made += 1
-        if output is not self._latest or self._asked_after == self._taken or reads_ahead:
-            self._filters = False
-            used = self._taken > 1 and self._taken - 2 not in self._unused
-            previous = self._previous
-            if used and previous is not self._latest and id(previous) in map(id, (output, *_parts(output))):
-                self._made_again += 1
-                self._remembers |= not isinstance(previous, _SHARED)
-        elif self._passed_earlier:
-            raise ValueError(
-                f"{self._name} now yields an item of a one-shot stream that it left out in an earlier run, "
-                "so it has forgotten the items before that one, and would repeat them. Give the stage "
-                "state_dict and load_state_dict."
-            )
-
-    def passed_over(self) -> dict[str, str]:
-        if self._passed_earlier:
-            return {self._name: self._passed_earlier}
-        if not (self._afresh and self._filters and self._made and self._unused):
-            return {}
-        number, (_, _, item) = next(iter(self._unused.items()))
-        earlier = (each for each in chain(self._outputs, self._unstamped) if each <= self._before_unused)
-        if number >= self._asked_after or self._ledger.still_open(earlier):
-            return {}
-        if self._oldest[0] != number:
-            self._oldest = number, self._hash(item)
-        return {self._name: self._oldest[1]}
 
     def _pass_over(self, end: int) -> None:
         """The stage has dropped the unused inputs before `end`, or keeps them for later."""
@@ -215,11 +164,82 @@ class Attribution:
             return f"{self._name} took over 256 MB of items without yielding, and may hold some. {remedy}"
         if self._guessed:
             return f"{self._name} has no state, and may hold items that it has not yielded. {_REMEDY}"
-        if resumes and (self._remembers or 0 < self._made_again == self._made - 1):
-            return f"{self._name} has no state, and keeps items that it has yielded. {_REMEDY}"
         if resumes and (joint := self._joint) is not None and not self._ledger.is_open(joint.whole):
             return f"{self._name} has no state, and was still at work on a delivered item. {_REMEDY}"
         return None
+
+
+class Holding:
+    """Refuses an output that shows that one call of a stage holds more items than `max_ahead` allows.
+
+    A window lets a stage take items past its limit, since the stage may have dropped the earlier ones. An
+    output shows that it has not: it kept every input from the oldest one in that output on. An output that
+    has none of its inputs in it is taken to come of all those since the previous output.
+    """
+
+    def __init__(
+        self, shared: Shared, stage: Stage, name: str, outputs_needed: int, *, has_state: bool
+    ) -> None:
+        """The later stages hold `outputs_needed` of its outputs before they deliver an item."""
+        self._ledger, self._stage, self._name = shared.ledger, stage, name
+        self._saves_inputs = has_state and not shared.replays
+        # By number, the latest inputs that were in no output, each with its weight (how many source
+        # items it adds to those of the input before it) and its number of source items.
+        self._inputs: OrderedDict[int, tuple[Any, int, int]] = OrderedDict()
+        self._numbers: dict[int, int] = {}  # The last key in `_inputs` for the `id` of each item.
+        self._most_weight = 2 * sum(window.limit for window in self._ledger.windows.values())
+        self._taken = self._weight = 0
+        self._first_new = self._new_weight = 0  # Of the inputs since the last output.
+        self._last_sources: set[int] = set()
+        self._extras = deque([0] * outputs_needed)  # What each output holds beyond the one input that is due.
+        self._extra = 0
+
+    def took(self, receipt: int, item: Any) -> None:
+        sources = self._ledger.sources_of(receipt)
+        weight, self._last_sources = len(sources - self._last_sources), sources  # Pieces share a source.
+        self._inputs[self._taken], self._numbers[id(item)] = (item, weight, len(sources)), self._taken
+        self._taken += 1
+        self._weight += weight
+        self._new_weight += weight
+        while self._weight > self._most_weight and len(self._inputs) > 1:
+            self._forget(next(iter(self._inputs)))
+
+    def _forget(self, number: int) -> None:
+        item, weight, _ = self._inputs.pop(number)
+        self._weight -= weight
+        if self._numbers.get(id(item)) == number:
+            del self._numbers[id(item)]
+
+    def yielded(self, output: Any) -> None:
+        found = {self._numbers[part] for part in map(id, _within(output)) if part in self._numbers}
+        oldest = min(found, default=self._first_new)
+        held = {at: self._inputs[at][1] for at in takewhile(oldest.__le__, reversed(self._inputs))}
+        # As in `Attribution`, the receipt of an output stands for these inputs, and only the last one counts.
+        joined = [
+            at for at in held if (at >= self._first_new if self._saves_inputs or not found else at in found)
+        ]
+        weight = sum(map(held.__getitem__, joined))
+        kept = sum(held.values()) - weight
+        if joined:
+            self._extras.append(max((weight if found else self._new_weight) - self._inputs[joined[0]][2], 0))
+            self._extra += self._extras[-1] - self._extras.popleft()
+        for number in found or joined:
+            self._forget(number)
+        self._first_new, self._new_weight = self._taken, 0
+        if lacking := self._ledger.hold(self._stage, joined=self._extra, kept=kept):
+            raise ValueError(
+                f"max_ahead is too small for {self._name}, which holds items while it takes others. Raise "
+                f"max_ahead by {lacking} or more. If the stage drops those items, have it yield the others "
+                "unchanged, and change them in a map after it."
+            )
+
+
+def _within(output: Any) -> Iterator[Any]:
+    """The output, its parts and theirs."""
+    yield output
+    for part in _parts(output):
+        yield part
+        yield from _parts(part)
 
 
 def _parts(item: Any) -> Iterable[Any]:

@@ -1,6 +1,7 @@
 """What outlives a run over a one-shot stream: the items that it took and did not deliver."""
 
 import asyncio
+import copy
 import gc
 import math
 import sys
@@ -8,13 +9,16 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, is_dataclass
+from functools import lru_cache
 from itertools import chain
+from types import SimpleNamespace
 from typing import Any
 
 from anyio.abc import ByteReceiveStream, UnreliableObjectReceiveStream
 
-from headrace.runtime.chunk import size_of
+from headrace.runtime.chunk import detached, size_of
 from headrace.runtime.failure import describe
 from headrace.runtime.ledger import Pieces, Scope, Window
 from headrace.runtime.ledger import lock as lock
@@ -54,8 +58,6 @@ class Backlog:
     """Those of the places that only a run with a state takes."""
     refusals: dict[bool, str] = field(default_factory=dict)
     """Why the next run would lose items, by whether that run has a state."""
-    passed_over: dict[str, str] = field(default_factory=dict)
-    """As `Progress.passed_over`, for the next run."""
 
     def pop(self) -> list[Any]:
         """The first item, in a list that is empty if there is none."""
@@ -104,6 +106,29 @@ def _after_collection(phase: str, details: dict[str, int]) -> None:
             lock.release()
 
 
+@lru_cache
+def _is_record(kind: Any) -> bool:
+    """Whether its objects are just their attributes, unlike a handle on a file, a future or an image."""
+    if hasattr(kind, "__del__"):
+        return False
+    if kind is SimpleNamespace or is_dataclass(kind) or hasattr(kind, "__pydantic_fields_set__"):
+        return True
+    is_plain = kind.__new__ is object.__new__ and kind.__getstate__ is object.__getstate__
+    return is_plain and kind.__module__.partition(".")[0] not in sys.stdlib_module_names
+
+
+def _copy_of(record: Any) -> Any:
+    """The steps get the record itself, since its producer may wait for them to set an attribute."""
+    with suppress(TypeError, copy.Error):
+        if (twin := copy.copy(record)) is not record:
+            state: Any = object.__getstate__(twin)
+            for attributes in state if isinstance(state, tuple) else [state]:  # The second has the slots.
+                for name, value in list((attributes or {}).items()):
+                    object.__setattr__(twin, name, detached(value))
+        return twin
+    return record
+
+
 class Custody(Window):
     """A one-shot stream's window. It keeps the items themselves, and puts them in the backlog at the end."""
 
@@ -136,7 +161,10 @@ class Custody(Window):
 
     def record(self, receipts: range, scopes: tuple[Scope, ...]) -> dict[int, Pieces]:
         """The first of `taken` get the receipts."""
-        self.open.update(zip(receipts, list(self.taken), strict=False))
+        items = list(self.taken)[: len(receipts)]
+        if records := set(filter(_is_record, set(map(type, items)))):
+            items = [_copy_of(item) if type(item) in records else item for item in items]
+        self.open.update(zip(receipts, items, strict=False))
         for place, receipt in zip(self.backlog.head_left[len(self._head_receipts) :], receipts, strict=False):
             self._head_receipts[place], self.backlog.head[place] = receipt, self.hash(self.open[receipt])
         due = [at for at in self.begun if at - self._recorded < len(receipts)]

@@ -77,7 +77,9 @@ class Window:
 
     def __init__(self, limit: float, needed: int) -> None:
         """At most `limit` may be open. The later stages need `needed` items to deliver anything."""
-        self.limit, self._needed = limit, needed
+        self.limit, self.needed = limit, needed
+        self.reserved = 0
+        """The part of the limit that is left to items which custom stages keep past their later outputs."""
         self.open: dict[int, Any] = {}
         """For each receipt, the scopes that it was issued in."""
         self._absorbed: set[int] = set()
@@ -89,10 +91,11 @@ class Window:
         """How many more items may be taken.
 
         A custom stage may have dropped the items that it absorbed. Those therefore stop counting where the
-        others are too few to deliver anything.
+        others are too few to deliver anything. `Holding` ends the run if the stage has kept them.
         """
         with lock:
-            return max(self.limit, self._needed + len(self._absorbed)) + len(self._aside) - len(self.open)
+            most = max(self.limit - self.reserved, self.needed + len(self._absorbed))
+            return most + len(self._aside) - len(self.open)
 
     async def wait_for_room(self, blocked: Stopwatch) -> float:
         while self.room() <= 0:
@@ -194,6 +197,7 @@ class Ledger:
         self.limited = any(window.limit < math.inf for window in windows.values())
         self._owners: dict[int, Owner] = {}  # A window's receipts are only in its own `open`, for speed.
         self._issued = 0
+        self._held: dict[Any, int] = {}  # By custom stage, as `hold` was last told.
         self.begun: dict[int, Pieces] = {}
         """By receipt, what earlier runs settled of an item that this run has yet to split or join."""
 
@@ -356,6 +360,24 @@ class Ledger:
             return {"joined": [joint.whole, at, len(joint.parts)], **({} if at else {"group": group})}
 
         return settled
+
+    def sources_of(self, receipt: int) -> set[int]:
+        """The receipts of the source items that an item came of."""
+        with lock:
+            if (owner := self._owners.get(receipt)) is None:
+                return {receipt}
+            return set().union(*map(self.sources_of, owner.parts_of(receipt)))
+
+    def hold(self, stage: Any, *, joined: int, kept: int) -> int:
+        """Note how many source items a custom stage adds to the demand, and say what `max_ahead` lacks.
+
+        Some are `joined` with others in its outputs, and some it has `kept` past a later output.
+        """
+        self._held[stage], lacking = joined + kept, 0
+        for window in self.windows.values():
+            window.reserved = max(window.reserved, kept)
+            lacking += int(max(window.needed + sum(self._held.values()) - window.limit, 0))
+        return lacking
 
     def is_open(self, receipt: int) -> bool:
         return self._owner(receipt) is not None

@@ -6,6 +6,7 @@ record of which of its items are settled. All the records are taken at one momen
 whatever the run drops after that moment stays among the undelivered items.
 """
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -17,6 +18,7 @@ from headrace.runtime.values import copied
 Settled = Callable[[int], Pieces | None]
 """From `Ledger.tracer`."""
 
+_log = logging.getLogger("headrace")
 _VERSION = 2  # That of a state with records, which a reader of version 1 would ignore.
 _STALE = (
     "the run dropped more than 256 MB of items after its last state was taken, and did not keep them. Call "
@@ -39,9 +41,6 @@ class Holder(Protocol):
 
     def doubt(self, *, resumes: bool) -> str | None:
         """Why a later run might lose items that it holds, and the remedy. That run `resumes` or not."""
-
-    def passed_over(self) -> dict[str, str]:
-        """Its entry in the next run's `Progress.passed_over`, if it has one."""
 
 
 def keys_of(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -71,10 +70,6 @@ class Progress:
                 self._steps, self._begun = copied(steps), copied(begun)
             case other:
                 raise _damaged(other)
-        self.passed_over: dict[str, str] = copied(self._state.get("progress", {}).get("passed_over", {}))
-        """By the name of a stage with no state, the hash of its next input, if a call has left that out."""
-        if not isinstance(self.passed_over, dict):
-            raise _damaged(self.passed_over)
         self.custodies: list[Custody] = []
         """One for each place where the run reads a one-shot stream."""
         self.remembers_last = False
@@ -83,14 +78,19 @@ class Progress:
         self._earlier: dict[Any, dict[str, Any]] = {}  # By stage, its record in the state.
         self._recorders: dict[Any, Recorder] = {}  # By stage. A one-shot stream has only one epoch.
         self._holders: list[Holder] = []
+        self._unsaved: str | None = None  # Why no state of this run could resume.
         self._moment: dict[str, Any] | None = None  # Unless an item has been delivered since it was taken.
         self._before_last: dict[str, Any] | None = None
 
     def start(self, ledger: Ledger, stages: Sequence[Any]) -> None:
+        self._unsaved = next(filter(None, (stage.unsaved for stage in stages)), None)
+        if self._unsaved and "progress" in self._state:
+            raise refusal(self._unsaved)
+        if self._unsaved and self._state.get("cursor"):  # The first release resumed only the counters.
+            _log.warning("This state is from an earlier release, and restores no stage. %s.", self._unsaved)
         stages = [stage for stage in stages if stage.saves_progress]
         custodies = [window for window in ledger.windows.values() if isinstance(window, Custody)]
         for backlog in (custody.backlog for custody in custodies):
-            self.passed_over |= backlog.passed_over
             if (cause := backlog.refusals.get(self.resumed)) and self.resumed:
                 raise refusal(cause)
             if cause:
@@ -154,8 +154,6 @@ class Progress:
             begun = [custody.saved_pieces(settled) for custody in self.custodies]
             causes = [*(each.get("refusal") for each in steps), self._doubt(resumes=True)]
             progress: dict[str, Any] = {"steps": steps, "begun": begun}
-            if passed_over := self._passed_over():
-                progress["passed_over"] = passed_over
             if cause := next(filter(None, causes), None):
                 progress = {"refusal": cause}
             needed = bool(cause or steps or any(begun))
@@ -167,13 +165,16 @@ class Progress:
     def _record(self, stage: Any, settled: Settled) -> dict[str, Any]:
         return self._recorders[stage].record(settled) if stage in self._recorders else self._earlier[stage]
 
-    def _passed_over(self) -> dict[str, str]:
-        if not self._holders:  # No stage has been called yet.
-            return self.passed_over.copy()
-        return {name: hash for holder in self._holders for name, hash in holder.passed_over().items()}
-
     def _doubt(self, *, resumes: bool) -> str | None:
         return next(filter(None, (holder.doubt(resumes=resumes) for holder in self._holders)), None)
+
+    def check_savable(self) -> None:
+        """Refuse the first state that is asked for, and not its resume, when the work would be lost."""
+        if self._unsaved:
+            raise ValueError(
+                "no state of this run could resume exactly, because a one-shot stream cannot be replayed: "
+                f"{self._unsaved}."
+            )
 
     def saved(self, *, before_last: bool = False) -> dict[str, Any]:
         """The keys for a state. `before_last` needs `remembers_last`."""
@@ -204,9 +205,7 @@ class Progress:
         with lock:
             refusals = {True: _STALE if self._is_stale() else None, False: self._doubt(resumes=False)}
             self._now()
-            passed_over = self._passed_over()
             for custody in self.custodies:
-                custody.backlog.passed_over = passed_over
                 custody.closed = True  # The spent items have no limit now.
             for recorder in self._recorders.values():
                 recorder.let_go()

@@ -2,10 +2,12 @@
 
 import asyncio
 import copy
+import dataclasses
 import gc
 import itertools
 import json
 import queue
+import types
 import weakref
 
 import anyio
@@ -534,6 +536,32 @@ def test_a_max_ahead_that_would_stall_is_refused(name):
         collect(then(hr.Pipeline(iter(range(9)))), max_ahead=least - 1)
 
 
+class Rollout:
+    def __init__(self, tokens, version):
+        self.tokens, self.version = tokens, version
+
+
+def record_types():
+    fields = {"tokens": (list, ...), "version": (int, ...)}
+    yield from (Rollout, types.SimpleNamespace, dataclasses.make_dataclass("Slots", fields, slots=True))
+    yield pytest.importorskip("pydantic").create_model("Model", **fields)
+
+
+@pytest.mark.parametrize("number", range(4))
+def test_an_undelivered_object_is_as_it_was_taken(number):
+    async def change(rollout):
+        rollout.tokens.append(-1)
+        rollout.version += 1
+        return rollout
+
+    kind = next(itertools.islice(record_types(), number, None))
+    given = [kind(tokens=[n], version=0) for n in range(9)]
+    pipe = hr.Pipeline(iter(given)).map(change)
+    assert collect(pipe.batch(10, last="drop"), workers=0) == []
+    assert [each.version for each in given] == [1] * 9
+    assert [(each.tokens, each.version) for each in collect(pipe)] == [([n, -1], 1) for n in range(9)]
+
+
 def test_max_wait_allows_a_max_ahead_below_the_batch():
     assert collect_lists(hr.Pipeline(range(4)).batch(8, max_wait=0.05), max_ahead=1) == [[0], [1], [2], [3]]
     with pytest.raises(ValueError, match="max_ahead must be"):
@@ -678,8 +706,14 @@ async def sums(items):
         yield sum(group) + 1000
 
 
+async def doubled(items):
+    async for item in items:
+        yield item
+        yield item
+
+
 REFUSED = {
-    "a stage that cannot be traced": (lambda pipe: pipe.stage(sums), "Give the stage state_dict"),
+    "two outputs for an input": (lambda pipe: pipe.stage(doubled), "Give the stage state_dict"),
     "a group of other items": (lambda pipe: pipe.shuffle(9).batch(4).flat_map(list), "Put flat_map before"),
     "take of other items": (lambda pipe: pipe.shuffle(9).take(4).flat_map(twice), "Put flat_map before take"),
     "a state between shuffles": (lambda pipe: pipe.shuffle(9).stage(Threes()).shuffle(9), "only one side"),
@@ -745,9 +779,14 @@ def test_a_stage_whose_unused_inputs_were_let_go_resumes_only_from_a_state_that_
     pipe = hr.Pipeline(iter(range(81))).stage(Rare())
     seen, state = stopped(pipe, 2)
     assert seen + collect(pipe, state=state) == [39, 79]
-    pipe = hr.Pipeline(iter(range(999))).stage(rare)
+    pipe = hr.Pipeline(iter(range(999))).stage(lambda items: rare(items))
+    assert collect(pipe.take(2)) == [39, 79]
     with pytest.raises(ValueError, match="over 256 MB"):
-        collect(pipe, state=stopped(pipe, 2)[1])
+        collect(pipe)
+    pipe = hr.Pipeline(iter(range(160))).stage(rare)  # It keeps nothing, so the run need not keep its inputs.
+    with pipe.open(workers=0) as run:
+        seen = [next(run), next(run)]
+    assert seen + collect(pipe, state=run.state_dict()) == [39, 79, 119, 159]
 
 
 def test_a_state_that_the_run_has_dropped_too_much_past_is_taken_again(little_is_kept):
@@ -853,28 +892,169 @@ async def replaying(items):
         yield seen[len(seen) // 2]
 
 
-def closed_after(pipe, count):
-    with pipe.open(workers=0, max_ahead=8) as run:
-        assert len(list(itertools.islice(run, count))) == count
-        return json.loads(json.dumps(run.state_dict())), run
+async def totals(items, total=0):
+    async for item in items:
+        yield (total := total + item)
 
 
-def test_a_stage_that_forgets_what_it_dropped_does_not_deliver_it_in_the_next_run():
+async def delegating(items):
+    async for item in distinct(items):
+        yield item
+
+
+async def after_a_marker(items):
+    async for item in items:
+        if item == 1:
+            break
+    async for item in items:
+        yield item
+
+
+async def by_turns(items):
+    for item in (1, -1):
+        async for item in items:
+            yield item
+
+
+SEEN = set()
+
+
+async def distinct_in_a_global(items):
+    async for item in items:
+        if item not in SEEN:
+            SEEN.add(item)
+            yield item
+
+
+def distinct_in_a_closure(seen):
+    async def stage(items):
+        async for item in items:
+            if item not in seen:
+                seen.add(item)
+                yield item
+
+    return stage
+
+
+REMEMBERING = [distinct, sliding, replaying, sums, totals, delegating, after_a_marker, by_turns]
+
+
+@pytest.mark.parametrize("stage", [*REMEMBERING, distinct_in_a_global, distinct_in_a_closure(set())])
+def test_the_first_state_of_a_stage_that_may_remember_is_refused(stage):
+    pipe = hr.Pipeline(n // 2 for n in range(COUNT)).stage(stage).shuffle(2).batch(1, collate=list)
+    message = rf"stage\(.*{stage.__name__}\) has no state.*state_dict and load_state_dict, with an empty"
+    with pipe.open(workers=0) as run:
+        for _ in range(3):
+            with pytest.raises(ValueError, match=message):
+                run.state_dict()
+            next(run)
+    assert "refused, because stage(" in pipe.explain()
+
+
+def test_a_loader_refuses_the_state_of_a_stage_that_may_remember_and_goes_on():
+    pipe = hr.mix([hr.Pipeline(n // 2 for n in range(8)).stage(distinct)], [1])
+    with hr.Loader(pipe, output="numpy", workers=0) as loader:
+        assert next(items := iter(loader)) == 0
+        with pytest.raises(ValueError, match=r"stage\(distinct\) has no state"):
+            loader.state_dict()
+        assert list(items) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("earlier", [same, Threes()])
+def test_a_stage_that_may_remember_resumes_from_no_other_stages_state(earlier):
+    _, state = stopped(hr.Pipeline(iter(range(40))).stage(earlier), 2)
+    with pytest.raises(ValueError, match=r"cannot resume exactly.*stage\(distinct\) has no state"):
+        collect(hr.Pipeline(iter(range(6, 40))).stage(distinct), state=state)
+
+
+def test_what_a_stage_with_no_state_left_out_is_not_lost_to_the_next_run():
     stream = (n // 2 for n in range(COUNT))
-    pipe = hr.Pipeline(stream).stage(distinct)
-    state, run = closed_after(pipe, 5)
-    anew = hr.Pipeline(iter(run.undelivered)).stage(distinct)
-    for each, options in [(anew, {"state": state}), (pipe, {"state": state}), (pipe, {}), (pipe, {})]:
-        with pytest.raises(ValueError, match="left out in an earlier run"):
-            collect(each, **options)
-    assert collect(hr.Pipeline(stream))[-1] == COUNT // 2 - 1
+    seen = collect(hr.Pipeline(stream).stage(distinct).take(5), max_ahead=8)
+    assert sorted(seen + collect(hr.Pipeline(stream))) == [n // 2 for n in range(COUNT)]
 
 
-@pytest.mark.parametrize(
-    ("stage", "make"), [(sliding, int), (sliding, lambda n: [n]), (replaying, lambda n: [n])]
-)
-def test_a_stage_that_yields_an_input_again_needs_a_state(stage, make):
-    pipe = hr.Pipeline(map(make, range(COUNT))).stage(stage)
-    state, _ = closed_after(pipe, 5)
-    with pytest.raises(ValueError, match="keeps items that it has yielded"):
-        collect(pipe, state=state)
+def test_a_stage_that_keeps_nothing_resumes_at_every_item():
+    async def odd_squares(items):
+        async for item in items:
+            if item % 2:
+                yield item * item
+
+    for done in range(7):
+        pipe = hr.Pipeline(iter(range(12))).stage(odd_squares)
+        seen, state = stopped(pipe, done)
+        assert seen + collect(pipe, workers=0, state=state) == [1, 9, 25, 49, 81, 121]
+
+
+def test_the_first_releases_state_of_a_stage_over_a_one_shot_stream_opens(caplog):
+    state = {"version": 1, "seed": 0, "data": "stream", "recipe": "stage", "cursor": [3]}
+    assert collect(hr.Pipeline(iter([3, 3, 4])).stage(distinct), state=state) == [3, 4]
+    assert "stage(distinct) has no state" in caplog.text
+    assert collect(hr.Pipeline(iter([3, 3, 4])).stage(Threes()), state=state) == [[3, 3, 4]]
+
+
+class ByPrompt(Threes):
+    """Groups of three, of which `width` are open at once."""
+
+    def __init__(self, width):
+        self.width, self.group = width, {}
+
+    async def __call__(self, items):
+        async for item in items:
+            prompt = item[0] // 3 - item[0] % 3 * (self.width // 2)
+            self.group.setdefault(prompt, []).append(item)
+            if item[0] % 3 == 2:
+                yield {"prompt": prompt, "rollouts": self.group.pop(prompt)}
+
+
+def delayed(count):
+    async def stage(items):
+        held = []
+        async for item in items:
+            held.append(item)
+            if len(held) > count:
+                yield held.pop(0)
+
+    return stage
+
+
+# Each with the least `max_ahead` that it runs under.
+HOLDING = {
+    "groups": (lambda pipe: pipe.stage(fours), 4),
+    "batches of groups": (lambda pipe: pipe.stage(fours).batch(4), 16),
+    "groups of batches": (lambda pipe: pipe.batch(2).stage(fours), 8),
+    "groups of groups": (lambda pipe: pipe.stage(fours).stage(fours), 16),
+    "groups with state": (lambda pipe: pipe.stage(Threes()).batch(2), 6),
+    "sums": (lambda pipe: pipe.stage(sums).batch(2), 8),
+    "a delay": (lambda pipe: pipe.stage(delayed(9)).batch(2), 11),
+    "a long delay": (lambda pipe: pipe.stage(delayed(99)), 100),
+}
+
+
+@pytest.mark.parametrize("kind", ["function", "one-shot"])
+@pytest.mark.parametrize("name", HOLDING)
+def test_a_stage_that_holds_more_than_max_ahead_is_refused(name, kind):
+    then, least = HOLDING[name]
+    whole = flat(collect(then(counted(kind, [])), workers=0))
+    assert flat(collect(then(counted(kind, [])), workers=0, max_ahead=least)) == whole
+    for limit in (least - 1, max(least // 4, 2)):
+        with (
+            then(counted(kind, [])).open(workers=0, max_ahead=limit) as run,
+            pytest.raises(ValueError, match=r"max_ahead is too small for stage"),
+        ):
+            list(itertools.islice(run, 2))
+
+
+def test_the_groups_that_a_stage_keeps_open_count_towards_max_ahead():
+    def pipe(taken):
+        return hr.Pipeline(taken.append(n) or [n] for n in range(COUNT)).stage(ByPrompt(8))
+
+    with pytest.raises(ValueError, match="max_ahead is too small"):
+        collect(pipe([]), workers=0, max_ahead=8)
+    with pipe(taken := []).open(workers=0, max_ahead=24) as run:
+        delivered = sum(len(group["rollouts"]) for group in itertools.islice(run, 40))
+        assert at_rest(lambda: len(taken)) - delivered <= 24
+
+
+def test_pieces_of_one_item_count_once_towards_max_ahead():
+    pipe = hr.Pipeline(iter(range(9))).flat_map(lambda n: [[n] for _ in range(4)]).stage(fours)
+    assert flat(collect(pipe, workers=0, max_ahead=1)) == [n // 4 for n in range(36)]

@@ -43,7 +43,7 @@ async def pack_without_state(items):
 
 async def copying(items):
     async for item in items:
-        yield tuple(n for n in item)
+        yield (*item,)
 
 
 async def sieve(items):
@@ -96,7 +96,7 @@ STEPS = {
     "copying": lambda pipe: pipe.stage(copying),
     "sieve": lambda pipe: pipe.stage(sieve),
     "late": lambda pipe: pipe.stage(odd_ones_late),
-    "guessed": lambda pipe: pipe.stage(pack_without_state),
+    "forgetful": lambda pipe: pipe.stage(pack_without_state),
     "shuffle": lambda pipe: pipe.shuffle(3),
     "batch": lambda pipe: pipe.batch(2, collate=list).map(chained),
     "unordered": lambda pipe: pipe.map(uneven, ordered=False),
@@ -104,8 +104,9 @@ STEPS = {
     "mix": lambda pipe: hr.mix([pipe, hr.Pipeline([(n,) for n in range(100, 106)])], [2, 1], until="all"),
     "concat": lambda pipe: hr.concat([hr.Pipeline([(200,), (202,), (203,)]), pipe]),
 }
+REMEMBERING = {"late", "forgetful"}  # These stages have no state, and need one.
 REORDERING = {"shuffle", "unordered", "late", "mix"}
-GROUPING = {"state", "guessed", "batch"}
+GROUPING = {"state", "forgetful", "batch"}
 CHOOSING = {"take", "skip", "shard"}
 BY_VALUE = {"filter", "flat_map", "sieve", "bad"}
 
@@ -149,6 +150,10 @@ async def read(names, stream, count, state, rng, **options):
         while len(items) < count and (item := await anext(run, None)) is not None:
             items.append(item)
         await turns(rng.choice([5, 20, 200]) * (when == "later"))
+        if REMEMBERING & set(names):
+            with pytest.raises(ValueError, match="has no state"):
+                run.state_dict()
+            return items, None, None
         state = run.state_dict() if when != "closed" else None
         await turns(rng.choice([0, 10, 200]))
     return items, json.loads(json.dumps(state or run.state_dict())), run.undelivered
@@ -172,6 +177,8 @@ async def refusals(names, seed):
     """Close after every item, and again after the resume. Returns how many were refused, and of how many."""
     rng, source, refused = random.Random(seed), [(n,) for n in range(COUNT)], 0
     whole, _, _ = await read(names, Stream(source), 999, None, rng)
+    if REMEMBERING & set(names):  # `read` has checked the refusal.
+        return 1, 1
     for done in range(len(whole) + 1):
         stream, items, state = Stream(source), [], None
         options = {"max_ahead": 40} if rng.random() < 0.3 else {}
@@ -202,8 +209,8 @@ def recipes(seed, count):
 
 
 def may_be_refused(names):
-    """A stage that cannot be traced, or a step that holds a place between two that lose the order."""
-    if "guessed" in names:
+    """A stage that needs a state, or a step that holds a place between two that lose the order."""
+    if REMEMBERING & set(names):
         return True
     for at, name in enumerate(names):
         before, later = set(names[:at]), set(names[at + 1 :])
@@ -225,7 +232,7 @@ def test_random_recipes_resume_exactly_or_are_refused(seed, count):
     for number, names in enumerate(recipes(seed, count)):
         some, tried = asyncio.run(refusals(names, number))
         assert not some or may_be_refused(names), names
-        if "guessed" not in names:
+        if not REMEMBERING & set(names):
             refused, resumes = refused + some, resumes + tried
     assert refused <= resumes // 20
 
@@ -240,9 +247,14 @@ def test_random_recipes_resume_exactly_or_are_refused(seed, count):
         "take bad",
         "take skip",
         "copying flat_map unordered",
-        "mix late",
+        "mix sieve",
         "mix batch shuffle",
     ],
 )
 def test_these_are_never_refused(names):
     assert asyncio.run(refusals(names.split(), 0))[0] == 0
+
+
+@pytest.mark.parametrize("names", ["mix late", "forgetful shuffle", "late concat"])
+def test_these_are_always_refused(names):
+    assert asyncio.run(refusals(names.split(), 0)) == (1, 1)

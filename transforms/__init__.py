@@ -6,6 +6,7 @@ from headrace.transforms.decode import DecodeImage
 from headrace.transforms.geometry import (
     CenterCrop,
     ChannelsFirst,
+    Pad,
     RandomCrop,
     RandomFlip,
     RandomResizedCrop,
@@ -31,6 +32,7 @@ __all__ = [
     "DecodeImage",
     "MixUp",
     "Normalize",
+    "Pad",
     "PaddingFree",
     "RandomBrightness",
     "RandomContrast",

@@ -271,6 +271,7 @@ def test_the_cache_name_of_operations(tmp_path):
 def test_every_source_and_transform_is_pinned():
     # The first release stored nothing of these.
     newer = {"Arrow", "JsonLines", "Parquet", "Tokens", "CausalLabels", "PaddingFree"}
+    newer |= {"Coco", "Pad", "SanitizeBoxes"}
     exported = {name: getattr(formats, name) for name in formats.__all__ if name != "Source"}
     sources = {
         n for n, kind in exported.items() if isinstance(kind, type) and issubclass(kind, formats.Source)

@@ -18,7 +18,7 @@ from headrace.formats.columns import Columns
 from headrace.formats.detect import IMAGE_EXTENSIONS
 from headrace.formats.errors import FormatError
 from headrace.formats.label_table import FLAGS, NUMBERS, Column, LineError, Row, Table, open_text, quoted
-from headrace.formats.paths import PackedStrings, Path, digest, is_hidden, number_of, relative_names
+from headrace.formats.paths import PackedStrings, Path, digest, number_of, relative_names
 from headrace.formats.source import Extent, Ids, Source, hold_files, listed_stamps, sampled_sizes
 
 Labels: TypeAlias = NDArray[Any] | PackedStrings | None
@@ -32,7 +32,6 @@ _STRAY_FLOATS = 0.02  # The share of lines up to which a fraction among integers
 
 _EXTENSIONS = (*IMAGE_EXTENSIONS, *map(str.upper, IMAGE_EXTENSIONS))
 _URL_EXTENSIONS = (".jpg", ".png", ".jpeg", ".JPEG", ".tif")  # Trying each costs a request.
-_SPLIT = re.compile("train|test|val|mask")
 
 _log = logging.getLogger("headrace")
 
@@ -196,10 +195,10 @@ class ImageList(Source):
         ):
             return names
         endings = ("", *(_URL_EXTENSIONS if urls.is_url(prefix) else _EXTENSIONS) * are_ids)
+        below = _subfolders(self._file) if may_be_below and not urls.is_url(prefix) else []
         found = {
             folder: ending
-            for folder in ["", *(_subfolders(self._file) if may_be_below else ())]
-            for ending, name in product(endings, some)
+            for folder, ending, name in product(["", *below], endings, some)
             if is_file(urls.resolve(prefix, folder + name + ending))
         }
         if len(found) > 1 or (not found and are_ids and may_be_below):
@@ -230,12 +229,10 @@ class ImageList(Source):
 
 
 def _subfolders(table: str) -> list[str]:
-    """The folders beside a local table, except those of masks or another split, which often reuse its ids."""
-    folder, name = os.path.split(table)
-    own = set(_SPLIT.findall(name.lower())) or {"train", "test", "val"}
-    names = [] if urls.is_url(table) else sorted(next(os.walk(folder))[1])
-    names = [it for it in names if not is_hidden(it) and own.issuperset(_SPLIT.findall(it.lower()))]
-    return [f"{it}/" * depth for it in names for depth in (1, 2)]  # An archive may unpack to train/train.
+    """The folders that a table's name points to. Another split's folder often reuses the table's ids."""
+    split = re.sub(r"(?i)[_-]?labels?[_-]?|\..*", "", os.path.basename(table))
+    splits = [split] if split else ["train", "val", "test"]  # An archive may unpack to train/train.
+    return ["images/", *(place for it in splits for place in (f"{it}/", f"{it}/{it}/", f"{it}_images/"))]
 
 
 def _labels(file: str, texts: list[str], ids: Ids, line_of: Callable[[int], int]) -> Labels:

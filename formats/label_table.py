@@ -1,7 +1,7 @@
 """Reading a list or a table of images into rows of a path and a label.
 
-The last section holds every rule that infers a table's layout. Where those rules leave a choice, the table is
-refused with a message that lists its columns.
+The last section holds every rule that chooses a table's layout. `Table` then checks the choice, and refuses a
+table that is in doubt with a message that lists its columns.
 """
 
 import csv
@@ -12,7 +12,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain, dropwhile, islice, takewhile, zip_longest
-from statistics import mode
 from typing import TextIO
 
 from headrace.formats import urls
@@ -36,6 +35,11 @@ FLAGS = {"true": "1", "false": "0"}  # As pandas and spreadsheets write one-hot 
 _EXTENSION = f"(?i:{'|'.join(extension[1:] for extension in IMAGE_EXTENSIONS)})"
 # In a line with no tab, the path is quoted, or runs to an image's extension, or else is one word.
 _SPACED_LINE = re.compile(rf'^\s*("[^"]+"|(?:[^.]*+\.)+?{_EXTENSION}|\S+)(?:\s+|$)(.*)')
+
+# These show that a table could be read in another way.
+_FILE = re.compile(r"\.[A-Za-z]\w{1,3}$")
+_NUMBER_CELL = re.compile(f"(?i)^(?:{NUMBERS.pattern}|true|false)$")
+_COORDINATES = r"(bbox|box|roi)?c?[xy](\d|min|max|center)?|left|top"
 
 _log = logging.getLogger("headrace")
 
@@ -94,13 +98,18 @@ class Table:
         head = dict(islice(lines, _HEAD_LINES))
         if stated := re.fullmatch(r'"?(?i:sep)=([^"]?)\W*', head.get(1, "")):  # Excel's "sep=;" line.
             del head[1]
-        self._separator = (stated[1] or "\t") if stated else _find_separator([*head.values()], path)
+        separator = _find_separator([*head.values()], in_names=isinstance(path, int) and path > 0)
+        self._separator = (stated[1] or "\t") if stated else separator
         split = _split(chain(head.items(), lines), self._separator)
         ahead = list(islice(split, _HEAD_LINES))
         self._rows = chain(ahead, split)
         rows = {number: row for number, cells in ahead if (row := _trimmed(cells))}
         separated = {number for number, line in head.items() if self._separator in line}
-        self._header_line = _find_header(rows, separated, [path, *(label or ())])
+        wide = {number for number in separated if len(rows.get(number, ())) > 1}  # The others may be titles.
+        given = {_normalised(column) for column in (path, *(label or ())) if isinstance(column, str)}
+        named = [number for number in wide if given and given <= {*map(_normalised, rows[number])}]
+        self._header_line = min(named) if named else _find_header(rows, wide)
+        self._has_wide_title = not named and min(wide, default=self._header_line) < self._header_line
         self.header = rows.get(self._header_line, [])
         if self._separator == "\t" and len(self.header) > 2 and not any(self.header[1:-1]):
             del self.header[1:-1]  # These tabs only line the labels up.
@@ -111,17 +120,20 @@ class Table:
         """The cells of the first samples."""
         self.columns += [("",)] * (len(self.header) - len(self.columns))
         self._width = len(self.header or self.columns)
+        self.positions = {*range(self._width)}
 
     def rows(self, file: str) -> Iterator[Row]:
         """Each sample's line number, its path with forward slashes, and its label's cells joined by tabs."""
+        self._check_spaces()
         labels = [self._position(column) for column in self._label or ()]
-        at = _find_path(self, {*labels}) if self._path is None else self._position(self._path)
-        labels = _find_labels(self, at, file) if self._label is None else labels
+        at = self._path_column({*labels})
+        labels = self._label_columns(at, file) if self._label is None else labels
         # In a list, the label is the rest of the line, and tabs may line it up.
         is_list = self._label is None and [at, *labels] == list(range(self._width))
         padding = "\t" if self._separator == "\t" else ""
-        heading = self.header[at] if self.header else ""
-        has_images = _has_image(chain(*self.columns) if self._path is None else self.columns[at])
+        headings = {self.header[at], *filter(_is_heading, self.columns[at])} if self.header else ()
+        has_images = any(map(_IMAGE.search, chain(*self.columns) if self._path is None else self.columns[at]))
+        is_stray = re.compile(f"{_WORD.pattern}|{NUMBERS.pattern}").fullmatch  # A heading or a total.
         lacks_label = bool(labels) and (self.has_columns or "label" in self.names)
         for number, cells in dropwhile(lambda row: row[0] <= self._header_line, self._rows):
             if is_list and len(cells) == 2 and cells[0]:  # A faster form of the next branch.
@@ -132,7 +144,7 @@ class Table:
             else:
                 cells = cells if len(cells) == self._width else self._padded(number, cells)
                 path, label = cells[at].strip(), "\t".join([cells[it].strip() for it in labels]).rstrip()
-            if not path or path == heading or (has_images and "/" not in path and _STRAY.fullmatch(path)):
+            if not path or path in headings or (has_images and "/" not in path and is_stray(path)):
                 if not _trimmed(cells):
                     continue  # A spreadsheet's empty row.
                 place = f"column {at}" if at else "the first column"
@@ -153,7 +165,11 @@ class Table:
 
     def holding(self, pattern: re.Pattern[str]) -> set[int]:
         """The columns in which one of the first samples has a match."""
-        return {at for at, cells in enumerate(self.columns) if any(map(pattern.search, cells))}
+        return {at for at in self.positions if any(map(pattern.search, self.columns[at]))}
+
+    def is_unique(self, at: int) -> bool:
+        """Whether none of the first samples repeats another's cell in a column."""
+        return len({*self.columns[at]}) == len(self.columns[at])
 
     def refusal(self, problem: str, number: int = 0) -> LineError:
         """An error that lists the columns, for line `number` or else the header."""
@@ -162,10 +178,44 @@ class Table:
         message = f"{problem}. {known}. Choose with path= and label=."
         return LineError(number or self._header_line or 1, message)
 
+    def _check_spaces(self) -> None:
+        """Refuse a table such as "file label split", which would be read as a path and one long label."""
+        words = set() if self.has_columns else {*" ".join(self.header).lower().replace(" name", "").split()}
+        is_known = any(re.fullmatch(f"{_LABELS}|{_EXTRAS}", word) for word in words)
+        if is_known and 2 < len(words) <= sum(len(cells[0].split()) for cells in self.columns):
+            problem = "spaces separate only a path from its label. Put tabs or commas between these columns."
+            raise LineError(self._header_line, problem)
+
+    def _path_column(self, labels: set[int]) -> int:
+        if self._path is not None:
+            return self._position(self._path)
+        found = _find_paths(self, labels) - labels if self.header else {0}
+        if self._width == 2 or not self.holding(_IMAGE):  # Read as a list, "mask,image" has its path first.
+            found |= {0} & self.holding(_FILE) - labels - (set() if found else self.headed(_LABELS))
+        if len(found) != 1:
+            unknown = "no heading names the images' column, and the first column has repeats or is no path"
+            raise self.refusal("more than one column could be the image's path" if found else unknown)
+        if self._has_wide_title and all(map(_WORD.fullmatch, self.columns[min(found)])):
+            raise self.refusal('it could be the header, or a sample such as "rex,photo"')
+        return found.pop()
+
+    def _label_columns(self, path: int, file: str) -> list[int]:
+        """Refuse a label whose columns are in doubt, and warn of numbers that it leaves out."""
+        labels, named = _find_labels(self, path), self.headed(_LABELS)
+        unused = self.positions - labels - {path}
+        text = self.headed(".*") - {at for at in self.holding(_NUMBER_CELL) if self.columns[at][0]} - {path}
+        could_be_list = path == 0 and not text  # Read as a list, all the numbers would be the label.
+        is_mixed = len(labels) > 1 and (labels & text or (named and unused))
+        if is_mixed or (could_be_list and unused & self.headed(_COORDINATES if named else "id")):
+            raise self.refusal("more than one column could be the label, or all those of numbers")
+        if could_be_list and unused:
+            names = ", ".join(self.names[at] for at in sorted(unused))
+            _log.warning("%s: the label leaves out %s. Choose with label=.", file, names)
+        return sorted(labels)
+
     def _padded(self, number: int, cells: list[str]) -> list[str]:
-        """A row may leave off its last cells, unless spaces separate: then any cell could be missing."""
-        missing = self._width - len(cells := _trimmed(cells))
-        if missing < 0 or (missing and self._separator == " "):
+        """A row may leave off its last cells."""
+        if (missing := self._width - len(cells := _trimmed(cells))) < 0:
             raise self.refusal(f"it has {len(cells)} cells, for {self._width} columns", number)
         return cells + [""] * missing
 
@@ -191,7 +241,7 @@ def _split(lines: Iterator[Line], separator: str) -> Iterator[tuple[int, list[st
             if is_split or '"' in line:
                 cells = list(map(_unquoted, _SPACED_LINE.findall(line)[0]))
             yield number, cells
-        elif '"' in line or separator == " ":
+        elif '"' in line:
             try:
                 yield number, next(csv.reader(chain([f"{line}\n"], later), dialect))
             except csv.Error as error:
@@ -216,96 +266,46 @@ def _normalised(heading: str) -> str:
     return re.sub(r"[\W_]+", "", heading.casefold())
 
 
-# Inferring the layout.
+# Inferring the layout. Headings are matched in their normalised form.
 
 _IMAGE = re.compile(rf'\.{_EXTENSION}"?( *[,;|]|\s|$)')  # An image's extension, and what follows it.
-_FILE = re.compile(r"\.[A-Za-z]\w{1,3}$")
-_NUMBER_CELL = re.compile(f"(?i)^(?:{NUMBERS.pattern}|true|false)$")
-_WORD = r"[^./\d]*+"
-_is_word = re.compile(_WORD).fullmatch
-_STRAY = re.compile(f"{_WORD}|{NUMBERS.pattern}")  # Among images' names, a heading or a total.
-
-# Normalised headings.
+_WORD = re.compile(r"[^./\d]*+")
 PATHS = re.compile(r"(image|img|photo|picture|file)(file)?(path|name|url|id)?|path")
 _LABELS = r"(label|class|target|category)(s|es|id|idx|index)?"
-_KNOWN = re.compile(f"{PATHS.pattern}|{_LABELS}|id|name")
 _EXTRAS = r"|unnamed\d+|(image)?id|index|s?no|split|subset|k?fold|usage|(note|comment|remark)s?"
-_COORDINATES = r"(bbox|box|roi)?c?[xy](\d|min|max|center)?|left|top"
 
 
-def _has_image(cells: Iterable[str]) -> bool:
-    return any(map(_IMAGE.search, cells))
+def _is_heading(cell: str) -> bool:
+    return "/" not in cell and bool(re.fullmatch(f"{PATHS.pattern}|id|name|label|class", _normalised(cell)))
 
 
-def _count_known(cells: Iterable[str]) -> int:
-    return sum(bool(_KNOWN.fullmatch(_normalised(cell))) for cell in cells)
+def _find_separator(lines: list[str], in_names: bool) -> str:
+    """The mark that most lines have, or else a tab. Unless `in_names`, it must occur outside a name."""
+    text = "".join(found[1] if not in_names and (found := _IMAGE.search(line)) else line for line in lines)
+    counts = {mark: sum(mark in line for line in lines) for mark in "\t;,|" if mark in text}
+    return max((it for it in counts if 2 * counts[it] >= len(lines)), key=counts.__getitem__, default="\t")
 
 
-def _find_separator(lines: list[str], path: Column | None) -> str:
-    """The mark that most lines have after an image's name, or share with a line of no image. Else a tab."""
-    first, second = (line.split() for line in [*lines, "", ""][:2])
-    is_spaced = 2 < len({*first}) == len(second) and not re.search(r"(?i)[\t,;|]| name", lines[0])
-    if is_spaced and _count_known(first) > 1:  # As "file label split", but not "file class name".
-        return " "
-    # Punctuation before an image's extension may be part of its name, unless the path's position is given.
-    others = "".join(line for line in lines if isinstance(path, int) or not _IMAGE.search(line))
-    votes = [found[1].strip() or "\t" for found in map(_IMAGE.search, lines) if found and found[1]]
-    votes += [mark for mark in "\t;,|" if mark in others for line in lines if mark in line]
-    return mode(votes) if votes and 2 * votes.count(mode(votes)) >= len(lines) else "\t"
+def _find_header(rows: dict[int, list[str]], wide: set[int]) -> int:
+    """The first row with a known heading and no digit, or else a first row that is no sample, or else 0."""
+    top = list(takewhile(lambda number: not any(map(_IMAGE.search, rows[number])), rows))
+    for number in (top := [number for number in top if number in wide] or top):
+        if any(map(_is_heading, rows[number])) and not re.search(r"(?<!Unnamed: )\d", "".join(rows[number])):
+            return number
+    path, _, label = "\t".join(rows[top[0]] if top else "0").partition("\t")
+    return top[0] if _is_heading(path) or (_WORD.fullmatch(path) and not NUMBERS.fullmatch(label)) else 0
 
 
-def _find_header(rows: dict[int, list[str]], separated: set[int], given: Sequence[Column | None]) -> int:
-    """The line of the row with most known headings, or else of the first row if it is words, or else 0."""
-    named = {_normalised(column) for column in given if isinstance(column, str)}
-    below = dict(zip(rows, list(rows.values())[1:], strict=False))
-
-    def score(number: int) -> int:
-        """One known word may be a label, as in "rex,photo", unless it is first or stands above an id."""
-        row = rows[number]
-        heads = [cell for cell, under in zip(row, below.get(number, ()), strict=False) if not _is_word(under)]
-        is_header = _count_known(row[:1] + heads) and all(map(_is_word, row))
-        return _count_known(row) + is_header + 2 * len(named.intersection(map(_normalised, row)))
-
-    if not (top := list(takewhile(lambda number: not _has_image(rows[number]), rows))):
-        return 0
-    top = [number for number in top if number in separated and len(rows[number]) > 1] or top  # Skip titles.
-    if score(best := max(top, key=score)) > 1:
-        return best
-    first, *rest = rows[top[0]]
-    are_words = _is_word(first) and not NUMBERS.fullmatch("\t".join(rest).strip())
-    return top[0] if are_words or _count_known([first]) else 0
+def _find_paths(table: Table, labels: set[int]) -> set[int]:
+    """The columns with images' names or a path's heading, or else "id", "name" or a first column of keys."""
+    images = table.holding(_IMAGE) - table.headed(f"{_LABELS}|.*(mask|seg).*") - labels
+    images = {0} if images == table.positions == {0, 1} else images  # An input and its target, as in a list.
+    first = {0} - table.headed(f"{_LABELS}|{_EXTRAS}") if table.is_unique(0) else set()
+    named = table.headed(PATHS)
+    return images & named or images | named or table.headed("id") or table.headed("name") or first
 
 
-def _find_path(table: Table, labels: set[int]) -> int:
-    """The column of images' names, or else with a path's heading, or "id", or "name", or else the first."""
-    free = table.headed(".*") - table.headed(f"{_LABELS}|.*(mask|seg).*") - labels
-    images, named, is_pair = free & table.holding(_IMAGE), free & table.headed(PATHS), len(table.header) == 2
-    found = images & named or images or named or free & table.headed("id") or free & table.headed("name")
-    if not found:
-        found = {at := min(free - table.headed(""), default=0)}
-        # In "fold,sample,label", the folds 1 and 2 would find the images 1.jpg and 2.jpg.
-        cells = [*filter(None, table.columns[at])] if table.header else []
-        if len({*cells}) < len(cells) and at not in table.holding(_FILE):
-            raise table.refusal("no heading names the images' column, and the first column has repeats")
-    # Read as a list, the table would have its path first, and perhaps a mask second.
-    first = {0} & (table.holding(_FILE) | named) - labels if is_pair or not images else set()
-    if len(found | first) > 1 and not (is_pair and 0 in found):
-        raise table.refusal("more than one column could be the image's path")
-    return min(found)
-
-
-def _find_labels(table: Table, path: int, file: str) -> list[int]:
+def _find_labels(table: Table, path: int) -> set[int]:
     """The columns with a label's heading, or else all but the extras, or else all after the path."""
-    others = {*range(len(table.header or table.columns))} - {path}
-    named = others & table.headed(_LABELS)
-    labels = named or others - table.headed(_EXTRAS) or {at for at in others if at > path}
-    numbers = {at for at in table.holding(_NUMBER_CELL) if table.columns[at][0]}
-    unused, text = others - labels, others & table.headed(".*") - numbers
-    could_be_list = path == 0 and not text  # Read as a list, all the numbers would be the label.
-    is_mixed = len(labels) > 1 and (labels & text or (named and unused))
-    if is_mixed or (could_be_list and unused & table.headed(_COORDINATES if named else "id")):
-        raise table.refusal("more than one column could be the label, or all those of numbers")
-    if could_be_list and unused:
-        names = ", ".join(table.names[at] for at in sorted(unused))
-        _log.warning("%s: the label leaves out %s. Choose with label=.", file, names)
-    return sorted(labels)
+    others = table.positions - {path}
+    return others & table.headed(_LABELS) or others - table.headed(_EXTRAS) or others - {*range(path)}

@@ -88,7 +88,6 @@ def test_without_root_an_absolute_path_is_itself(data, tmp_path):
         ",filename,label\n0,a.jpg,0\n1,my cat 2.JPG,3\n2,café.png,12\n",
         ",Unnamed: 0,Bild,Klasse\n0,0,a.jpg,0\n1,1,my cat 2.JPG,3\n2,2,café.png,12\n",
         "\tfile\tnote\tlabel\n0\ta.jpg\t\t0\n1\tmy cat 2.JPG\tx\t3\n2\tcafé.png\t\t12\n",
-        'label file split\n0 a.jpg val\n3 "my cat 2.JPG" val\n12 café.png train\n',
         "path\t\tlabel\na.jpg\t\t0\nmy cat 2.JPG\t3\ncafé.png\t12\n",
         "Survey 2024\nby me\n\nClass ID,File Name\n0,a.jpg\n3,my cat 2.JPG\n12,café.png\n",
         "Survey,,\nBy,Ana,\n,,\n,Label,Photo\n,0,a.jpg\n,,\n,3,my cat 2.JPG\n,12,café.png\n",
@@ -122,10 +121,15 @@ def test_a_list_reads_the_same_however_it_was_saved(tmp_path, text):
         ("patient_id,image_id,cancer,label\n5,007,no,1", [("007", 1)]),
         (",path\n0,a.jpg", [("a.jpg", None)]),
         ("Remarks,id,breed,\nold,007,pug,", [("007", "pug")]),
-        ("name,kind\nrex,photo\nfile,no\ntom,cat", [("rex", "photo"), ("file", "no"), ("tom", "cat")]),
+        ("name,kind\nrex,photo\n./file,no\ntom,cat", [("rex", "photo"), ("file", "no"), ("tom", "cat")]),
+        ("breed,id\nimage,img_0\npug,img_1", [("img_0", "image"), ("img_1", "pug")]),
+        ("breed,name\npug,rex\nphoto,tom", [("rex", "pug"), ("tom", "photo")]),
+        ("ID;Datei;Klasse;label\n1;a.jpg;x;3", [("a.jpg", 3)]),
+        ("By,Ana\nDate,2024-01-02\nsample,label\n007,pug", [("007", "pug")]),
+        ("Sr. No,Image,Label\n1,a.jpg,4", [("a.jpg", 4)]),
+        ("Unnamed: 0,file,label\n0,a.jpg,4", [("a.jpg", 4)]),
         ("Year,2024\nNotes,none\nBy,Ana\nID,Breed\n007,pug", [("007", "pug")]),
         ("Survey 2024\nfile\tbreed\na.jpg\tpug", [("a.jpg", "pug")]),
-        ("Name,Ana\nid,label\n007,pug", [("007", "pug")]),
         ("Image labels\nfile\tbreed\na.jpg\tpug", [("a.jpg", "pug")]),
         ("id,tags\n007,a;b\n008,c;d", [("007", "a;b"), ("008", "c;d")]),
         ("n1 tench, Tinca\nn2 cod\nn3 eel", [("n1", "tench, Tinca"), ("n2", "cod"), ("n3", "eel")]),
@@ -178,7 +182,14 @@ def test_several_labels_are_a_fresh_array(data, labels, dtype):
         ("a.jpg 0\nb.jpg 99999999999999999999", 2, "64-bit"),
         ('a.jpg,0\n"b.jpg,1\nc.jpg,2', 2, "quoted"),
         ("a.jpg,0\n,1", 2, "first column"),
-        ("file note label split\na.jpg old cat train\nb.jpg  dog train", 3, "3 cells, for 4 columns"),
+        ("file note label split\na.jpg old cat train\nb.jpg  dog train", 1, "Put tabs or commas"),
+        ('label file split\n0 a.jpg val\n3 "my cat 2.JPG" val\n12 café.png train', 1, "Put tabs or commas"),
+        ("file label fold\na.jpg 3 1", 1, "Put tabs or commas"),
+        ("name,kind\nrex,photo\nfile,no\ntom,cat", 3, "Write ./ before"),
+        ("Name,Ana\nid,label\n007,pug", 2, "one header"),
+        ("dog,style\nrex,sketch\ntom,photo\nmax,cartoon", 3, "could be the header, or a sample"),
+        ("label,sample\nSt.Paul,7\nRome,8", 1, "no heading names the images' column"),
+        ("index,sample,label\n1,7,0\n2,8,1", 1, "no heading names the images' column"),
         ("0,a.jpg,3", 1, "first column"),
         ("label,path\n3,a.jpg\n4,", 3, "column 1"),
         ("id,label\n1,owl\nid,label\n2,bus", 3, "one header"),
@@ -371,6 +382,7 @@ PAIRS = "Pairs\nleft,right,Genus,x,y\na.jpg,b.jpg,canis,1,2\n"
         (PAIRS, {"path": "left", "label": []}, ("a.jpg", None)),
         ("3,a.jpg", {"path": 1}, ("a.jpg", 3)),
         ("0\t3\ta.jpg", {"path": 2, "label": 1}, ("a.jpg", 3)),
+        ("Name,Ana\nid,label\n007,pug", {"path": "id"}, ("007", "pug")),
         ("No. 1,No. 2\n5,007", {"path": "No. 2"}, ("007", 5)),
     ],
 )
@@ -427,7 +439,8 @@ def lay_out(folder, names):
     [
         ("labels.csv", "001 1 1.5 a/b", "001.jpg 1.PNG 1.5.tif a/b.Jpeg", "1.xml"),
         ("trainLabels.csv", "1 2", "train/1.png train/2.png", "test/1.png test/2.png"),
-        ("meta.csv", "1", "scans/1.png", "masks/1.png .cache/1.png"),
+        ("meta.csv", "1", "images/1.png", "masks/1.png .cache/1.png"),
+        ("labels_test.csv", "1", "test/1.png", "train/1.png"),
         ("labels.csv", "1", "train/train/1.png", "train/1/2.png"),
         ("train.csv", "1.jpg 2.jpg", "train_images/1.jpg train_images/2.jpg", "test_images/1.jpg"),
         ("val.tsv", "a1 2.png", "images/a1.jpg images/2.png", ""),
@@ -459,6 +472,14 @@ def test_an_id_never_gets_another_splits_image_and_a_missing_one_fails_alone(tmp
     assert ImageList(file, tmp_path / "train")[1] == {"image": b"train/2.png", "label": 1}
     with pytest.raises(FileNotFoundError, match=r"train/1\.png"):
         ImageList(file, tmp_path / "train")[0]
+
+
+def test_a_folder_that_the_table_is_not_named_after_must_be_given(tmp_path):
+    lay_out(tmp_path, "scans/1.png masks/1.png")
+    file = write(tmp_path, "id,label\n1,7\n", "meta.csv")
+    with pytest.raises(hr.FormatError, match=r"no image was found for '1'.* root="):
+        len(ImageList(file))
+    assert list(ImageList(file, tmp_path / "scans")) == [{"image": b"scans/1.png", "label": 7}]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 Code that runs inside `witnessed` reports to its witnesses. `engine/workers/audit.py` reports the files.
 """
 
+import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -54,6 +55,7 @@ class Witness:
 
     def take(self) -> Seen:
         """What is new since the last call."""
+        catch_up()
         with self._lock:
             seen, self._files, self._packages = Seen(self._files, self._packages, self.drew), {}, set()
         return seen
@@ -67,30 +69,48 @@ class Witnesses(tuple[Witness, ...]):
 
 
 current: ContextVar[tuple[Witness, ...]] = ContextVar("witnesses", default=())
-_busy: Counter[Witness] = Counter()
-_busy_lock = threading.Lock()
+late_reporters: list[Callable[[], None]] = []
+"""These report past events by their threads, so they are called whenever a thread's witnesses change."""
+_busy: Counter[tuple[int, Witness]] = Counter()  # By thread.
+_busy_lock = threading.RLock()
+os.register_at_fork(
+    before=_busy_lock.acquire, after_in_parent=_busy_lock.release, after_in_child=_busy_lock.release
+)
 
 
 @contextmanager
 def witnessed(witnesses: Sequence[Witness], *, alone: bool = False) -> Iterator[None]:
     """Add witnesses for this block and the asyncio tasks that it starts. `alone` sets the others aside."""
     tokens = current.set((*(() if alone else current.get()), *witnesses)), on_draw.set(note_draw)
-    with _busy_lock:
-        _busy.update(witnesses)
+    thread = threading.get_ident()
+    _count_busy(thread, witnesses, 1)
     try:
         yield
     finally:
-        with _busy_lock:
-            _busy.subtract(witnesses)
-            for witness in {witness for witness in witnesses if not _busy[witness]}:
-                del _busy[witness]
+        _count_busy(thread, witnesses, -1)
         current.reset(tokens[0])
         on_draw.reset(tokens[1])
 
 
-def busy() -> tuple[Witness, ...]:
-    """The witnesses of every thread."""
-    return tuple(_busy)
+def _count_busy(thread: int, witnesses: Sequence[Witness], change: int) -> None:
+    with _busy_lock:
+        catch_up()
+        for witness in witnesses:
+            _busy[thread, witness] += change
+            if not _busy[thread, witness]:
+                del _busy[thread, witness]
+        catch_up()
+
+
+def catch_up() -> None:
+    with _busy_lock:
+        for report in late_reporters:
+            report()
+
+
+def busy(thread: int | None = None) -> tuple[Witness, ...]:
+    """The witnesses of one thread, or of every thread."""
+    return tuple({witness for owner, witness in tuple(_busy) if thread in (None, owner)})
 
 
 def keeping_witnesses(function: Callable[..., T]) -> Callable[..., T]:

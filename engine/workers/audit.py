@@ -1,7 +1,7 @@
-"""The audit hook, which sees the files that Python code opens, but not those that native code opens.
+"""The audit hook, which sees the files that Python code opens.
 
 It tells a Loader which files its workers opened while they read ahead, and tells a disk cache's witnesses
-which files the user's code opened.
+which files the user's code opened. The witnesses are also told what `native_opens.py` logs.
 """
 
 import functools
@@ -9,19 +9,24 @@ import hashlib
 import io
 import os
 import pickle
+import shlex
 import stat
 import sys
+import threading
+import time
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from headrace.dependencies import file_mark, is_users_file, package_at
 from headrace.formats.paths import cache_folder, file_in
+from headrace.formats.storage.versions import TICK_NS
 from headrace.memory.region import anonymous_file
 from headrace.runtime import witness
 from headrace.runtime.witness import Opened, Seen
+from headrace.workers import native_opens
 from headrace.workers.inherited import worker_number
 
 Address = tuple[str, os.stat_result]
@@ -31,7 +36,9 @@ MISSING = Opened(0, 0)
 
 _WORKING_DIRECTORY = "the working directory"  # It is logged as a file is, whose paths are all absolute.
 _OPENS = frozenset({"open", "os.listdir", "os.scandir", "sqlite3.connect"})
-_EVENTS = _OPENS | {"exec"}
+_COMMANDS = {"subprocess.Popen": 1, "os.system": 0}  # With the place of the command among the arguments.
+_LOADS = frozenset({"import", "ctypes.dlopen"})
+_EVENTS = _OPENS | _LOADS | {"exec", *_COMMANDS}
 _WRITES = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_EXCL
 _NOT_DATA = ("/proc/", "/sys/", "/run/secrets/", "/var/run/secrets/")
 _MOST_HASHED_BYTES = 4 << 20
@@ -42,6 +49,7 @@ _MACHINERY = (
     "headrace.memory.",
     "headrace.ops.cache",
     "headrace.workers.audit",
+    "headrace.workers.native_opens",
     "linecache",
     "numba.",
 )
@@ -49,6 +57,8 @@ _MACHINERY = (
 _BUILT_INS = ("headrace.formats.", "headrace.transforms.")
 
 _log: int | None = None
+_native: "_NativeReporter | None" = None
+_starting = threading.Lock()
 
 
 @functools.cache
@@ -57,31 +67,124 @@ def install() -> None:
     sys.addaudithook(_audit)
 
 
+def watch_for_witnesses() -> None:
+    """From now on, tell witnesses of the files that Python and native libraries open."""
+    global _native
+    with _starting:
+        install()
+        if _native is None and native_opens.SUPPORTED:
+            witness.late_reporters.append(_native := _NativeReporter())
+
+
+def _forget_native() -> None:
+    """A forked child must not write to its parent's log, or take entries from it."""
+    global _native
+    if _native is not None:
+        _native.opens.switch(on=False)
+        witness.late_reporters.clear()
+        _native = None
+
+
+os.register_at_fork(after_in_child=_forget_native)
+
+
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     if event not in _EVENTS:
         return
     if event == "exec":
         if getattr(arguments[0], "co_name", None) == "<module>" and witness.busy():
-            _report_import(arguments[0].co_filename, sys._getframe().f_back)
+            _report_import(arguments[0].co_filename, caller := sys._getframe().f_back)
+            if _native is not None:  # The module may load a library through cffi.
+                _native.patch_after(caller)
+    elif event in _LOADS:
+        if _native is not None and (event != "import" or arguments[1]):  # Only an extension has a file name.
+            _native.patch_after(sys._getframe().f_back)
+    elif event in _COMMANDS:
+        if witness.busy() and (witnesses := _witnesses_of(sys._getframe().f_back, imports=False)):
+            for name in filter(os.path.isfile, _words(arguments[_COMMANDS[event]])):
+                _report_file(witnesses, name, stamp_of)
     elif isinstance(name := "." if arguments[0] is None else arguments[0], str | bytes | os.PathLike):
         flags, caller = arguments[2] if event == "open" else 0, sys._getframe().f_back
         if (log := _log) is not None and not flags & (os.O_WRONLY | os.O_RDWR):
             _add_to_log(log, os.fsdecode(name), caller)
-        if witness.busy():
-            _report_file(os.fsdecode(name), flags, caller, lists=event.startswith("os."))
+        if witness.busy() and (witnesses := _witnesses_of(caller, imports=False)):
+            stamp = None if flags & _WRITES else stamp_of
+            _report_file(witnesses, os.fsdecode(name), stamp, lists=event.startswith("os."))
 
 
-def _report_file(name: str, flags: int, caller: types.FrameType | None, *, lists: bool) -> None:
-    if not (witnesses := _witnesses_of(caller, imports=False)):
-        return
+def _words(command: Any) -> Iterator[str]:
+    """What may name a file in another program's command line. That program's own opens cannot be seen."""
+    for argument in map(os.fsdecode, [command] if isinstance(command, str | bytes) else command[1:]):
+        words = [argument]
+        with suppress(ValueError):
+            words += shlex.split(argument)
+        yield from {*words, *(word.partition("=")[2] for word in words)}
+
+
+class _NativeReporter:
+    """Tells witnesses of the files that native libraries have opened since it was last called."""
+
+    def __init__(self) -> None:
+        self.opens = native_opens.NativeOpens()
+        self._modules = len(sys.modules)  # When the libraries were last patched.
+        self.opens.patch_libraries()
+        self._since_ns = time.time_ns()
+
+    def __call__(self) -> None:
+        if (is_on := bool(witness.busy())) and self._modules != len(sys.modules):
+            self._modules = len(sys.modules)
+            self.opens.patch_libraries()
+        since_ns, self._since_ns = self._since_ns, time.time_ns()
+        if entries := self.opens.take():
+            # Our own threads and the program's have no witnesses unless they run a step. Any other thread
+            # may be in a library's pool, which does not know whose work it does.
+            ours = {each.ident for each in threading.enumerate() if each.name.startswith("headrace")}
+            ours.add(threading.main_thread().ident)
+            for thread, flags, name in entries:
+                if witnesses := witness.busy(thread) or (() if thread in ours else witness.busy()):
+                    stamp = functools.partial(_late_stamp, flags, since_ns)
+                    _report_file(witnesses, name, stamp, lists=flags & os.O_DIRECTORY > 0)
+        self.opens.switch(on=is_on)
+
+    def patch_after(self, frame: types.FrameType | None) -> None:
+        """A step may use a library as soon as this frame has loaded it, and no audit event comes between."""
+
+        def profile(current: types.FrameType, event: str, _: Any) -> None:
+            if current is frame and event == "return":
+                sys.setprofile(None)
+                self._modules = 0
+                witness.catch_up()
+
+        self._modules = 0
+        if witness.busy() and sys.getprofile() is None and _witnesses_of(frame, imports=True):
+            sys.setprofile(profile)
+
+
+def _late_stamp(flags: int, since_ns: int, path: str) -> Opened | None:
+    """For a file that was opened with these flags, at some time after `since_ns`."""
+    opened = stamp_of(path)
+    if flags & _WRITES:  # A database opens even the data that it only reads this way, so the date must tell.
+        return opened if 0 < opened.ctime_ns < since_ns - TICK_NS else None
+    # The library may have read an earlier version, so the file gets a stamp that nothing matches.
+    return opened._replace(stamp=-1) if opened.ctime_ns > since_ns and not flags & os.O_DIRECTORY else opened
+
+
+def _report_file(
+    witnesses: tuple[witness.Witness, ...],
+    name: str,
+    stamp: Callable[[str], Opened | None] | None,
+    *,
+    lists: bool = False,
+) -> None:
+    """A file that is written has no `stamp`."""
     with suppress(OSError, ValueError):  # The working directory is gone, or the name is no path.
         path = name if os.path.isabs(name) else os.path.join(os.getcwd(), name)
-        if flags & _WRITES:
+        if stamp is None:
             opened = None
         elif all(each.knows(path) for each in witnesses) or not _is_data(path, lists=lists):
             return
         else:
-            opened = stamp_of(path)
+            opened = stamp(path)
         files = {path: opened}
         if path != name and opened not in (None, MISSING):  # Elsewhere, the name means another file.
             files[_WORKING_DIRECTORY] = stamp_of(_WORKING_DIRECTORY)

@@ -420,7 +420,7 @@ class Server(ABC):
 
 
 def _with_what_was_seen(run: Callable[[Chunk], Result], chunk: Chunk) -> Result:
-    audit.install()
+    audit.watch_for_witnesses()
     with witnessed([witness := Witness()]):
         return run(chunk)._replace(seen=witness.take())
 

@@ -26,7 +26,7 @@ _ONLY_CTIME = (
     "put back, or chmod, chown, setfattr or a link left it as it was. Make a new source."
 )
 
-_TICK_NS = 10_000_000  # The longest step of the clock that Linux dates files by.
+TICK_NS = 10_000_000  # The longest step of the clock that Linux dates files by.
 _MOST_RECENT = 4096
 _INT63 = 2**63 - 1
 _PRIME = 2**32 - 5
@@ -236,8 +236,8 @@ class Versions:
 
 def _outwait(ctime: int) -> None:
     """Wait until the clock has left `ctime`'s tick, in which a second write would leave the same dates."""
-    if 0 <= (age := time.time_ns() - ctime) < _TICK_NS:
-        time.sleep((_TICK_NS - age) / 1e9)
+    if 0 <= (age := time.time_ns() - ctime) < TICK_NS:
+        time.sleep((TICK_NS - age) / 1e9)
 
 
 def row_of(status: os.stat_result) -> tuple[int, int, int, int]:

@@ -17,6 +17,9 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import cv2
+import h5py
+import lmdb
 import numpy as np
 import pytest
 from running import collect, collect_lists
@@ -136,6 +139,137 @@ def test_other_ways_to_read_a_file_are_watched(where, cache, tmp_path):
     rewrite(file, "new")
     (folder / "new").write_text("new")
     assert collect(pipe, workers)[RARE] == "new"
+
+
+def write_image(path, value):
+    cv2.imwrite(str(path), np.full((2, 2), value, np.uint8))
+
+
+def write_hdf5(path, value):
+    with h5py.File(path, "w") as file:
+        file["x"] = value
+
+
+def read_hdf5(path):
+    with h5py.File(path) as file:
+        return file["x"][()]
+
+
+def write_lmdb(path, value):
+    with lmdb.open(str(path), subdir=False) as database, database.begin(write=True) as transaction:
+        transaction.put(b"x", bytes([value]))
+
+
+def read_lmdb(path):
+    with lmdb.open(path, subdir=False) as database, database.begin() as transaction:
+        return transaction.get(b"x")[0]
+
+
+def write_parquet(path, value):
+    pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    pq.write_table(pa.table({"x": [value]}), path)
+
+
+def read_parquet(path):
+    import pyarrow.parquet
+
+    return pyarrow.parquet.read_table(path, memory_map=True)["x"][0].as_py()
+
+
+def read_with_torchvision(path):
+    import torchvision
+
+    return torchvision.io.decode_image(path)[0, 0, 0]
+
+
+def write_byte(path, value):
+    path.write_bytes(bytes([value]))
+
+
+NATIVE = {
+    "cv2": (write_image, lambda path: cv2.imread(path)[0, 0, 0]),
+    "h5py": (write_hdf5, read_hdf5),
+    "lmdb": (write_lmdb, read_lmdb),
+    "pyarrow": (write_parquet, read_parquet),
+    "torchvision": (write_image, read_with_torchvision),
+    "subprocess": (write_byte, lambda path: subprocess.check_output(["cat", path])[0]),
+    "shlex": (write_byte, lambda path: subprocess.check_output(f"cat '{path}'", shell=True)[0]),
+}
+
+
+def native_cases():
+    for on in ["inline", "thread", "process", "pool"]:
+        yield from (("cv2", kind, on) for kind in ["samples", "recording"])
+    for library in list(NATIVE)[1:]:
+        for on in ["thread", "process"]:
+            yield pytest.param(library, "samples", on, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("library", "kind", "on"), list(native_cases()))
+def test_a_file_that_native_code_read_is_watched(library, kind, on, cache, tmp_path, pool, caplog):
+    pytest.importorskip(library)
+    (write, read), root = NATIVE[library], str(tmp_path)
+    write(file := tmp_path / f"a mask {RARE}.png", 1)
+    time.sleep(0.02)
+
+    def step(n):
+        return int(read(f"{root}/a photo {n}.png".replace("photo", "mask"))) if n == RARE else 0
+
+    async def step_in_pool(n):
+        return await asyncio.get_running_loop().run_in_executor(None, step, n)
+
+    pipe = numbers(kind).map(step_in_pool if on == "pool" else step, on="thread" if on == "thread" else None)
+    pipe, workers = pipe.cache(cache), 0 if on == "inline" else pool
+    assert collect(pipe, workers)[RARE] == 1
+    first = segments(cache)
+    (tmp_path / "checkpoint").touch()
+    assert collect(pipe, workers)[RARE] == 1 and segments(cache) == first and not caplog.messages
+    write(file, 2)
+    assert collect(pipe, workers)[RARE] == 2
+    assert f"{file}, which its steps read, has changed" in caplog.text
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.slow
+def test_a_library_that_a_step_loads_is_watched_from_its_first_call(workers, tmp_path):
+    program = f"""if True:
+        import headrace as hr
+        def step(n):
+            if n == {RARE}:
+                import cv2
+                return cv2.imread("rare.png")[0, 0, 0]
+        print(list(hr.Pipeline(range({COUNT})).map(step).cache("cache").open(workers={workers}))[{RARE}])
+    """
+    for value in (1, 2):
+        write_image(tmp_path / "rare.png", value)
+        assert int(subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path)) == value
+
+
+def test_a_file_that_changes_just_after_a_native_read_is_not_trusted(cache, tmp_path):
+    write_image(file := tmp_path / "rare.png", 1)
+    write_image(newer := tmp_path / "newer.png", 2)
+
+    def step(n):
+        if n == RARE:
+            value = cv2.imread(file)[0, 0, 0]
+            time.sleep(0.02)
+            if newer.exists():
+                newer.rename(file)
+            return value
+
+    pipe = numbers("samples").map(step, on="thread").cache(cache)
+    assert [collect(pipe)[RARE] for _ in range(2)] == [1, 2]
+
+
+@KINDS
+def test_native_reads_after_the_cache_do_not_count(kind, cache, tmp_path, caplog):
+    file = tmp_path / "later.png"
+    pipe = numbers(kind).map(abs, on="thread").cache(cache)
+    pipe = pipe.map(lambda _: cv2.imread(file)[0, 0, 0], on="thread")
+    for value in (1, 2):
+        write_image(file, value)
+        assert {(item, cv2.imread(file)[0, 0, 0]) for item in pipe.open(workers=2)} == {(value, value)}
+    assert not caplog.messages
 
 
 def test_files_that_steps_write_or_read_after_the_cache_do_not_count(cache, tmp_path, caplog):

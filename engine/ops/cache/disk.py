@@ -26,6 +26,7 @@ from headrace.batch import KEY, Rows
 from headrace.formats import urls
 from headrace.formats.columns import Columns, Ints
 from headrace.formats.errors import Error, FormatError
+from headrace.formats.storage.versions import TICK_NS
 from headrace.formats.writer import naming
 from headrace.ops.cache import folders, inputs
 from headrace.ops.cache.base import Level, RunCache
@@ -42,7 +43,6 @@ from headrace.workers import audit
 _log = logging.getLogger("headrace")
 
 _UNUSED_SECONDS = 30 * 86400
-_TICK_NS = 10_000_000  # The longest step of the clock that Linux dates files by.
 
 
 class FolderStore(DiskStore):
@@ -119,7 +119,7 @@ class DiskCache(RunCache):
         self._due_for_removal = False
         self._folders, self._lock = ExitStack(), threading.Lock()
         self._closed = False
-        self._started_ns = time.time_ns() - _TICK_NS
+        self._started_ns = time.time_ns() - TICK_NS
 
     def identify(self) -> None:
         """Compute its name. Call it before the sources are used, which may change their attributes."""
@@ -184,7 +184,7 @@ class DiskCache(RunCache):
         self._use_next()
         del self.stores[0]
         if self.key is None and inputs.opens_other_files(self.before):
-            audit.install()
+            audit.watch_for_witnesses()
 
     def reject(self, store: FolderStore, reason: str) -> None:
         """Go on in another folder, since the samples in this store differ from those that are made now."""

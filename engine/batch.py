@@ -9,11 +9,11 @@ from headrace.formats.columns import Ints, map_leaves
 from headrace.transforms.kernels.pixels import on_device
 
 Rows = Ints
-"""For each row: its index in the source, its epoch, its random key, its mask, its pipeline in a mix, and
-its receipt in the run's ledger."""
+"""For each row: its index in the source, its epoch, its random key, its mask, its lineage (see
+`runtime/lineage.py`), its pipeline in a mix, and its receipt in the run's ledger."""
 
-ROW_WIDTH = 6
-ID, EPOCH, KEY, MASK, SOURCE, RECEIPT = range(ROW_WIDTH)
+ROW_WIDTH = 7
+ID, EPOCH, KEY, MASK, LINEAGE, SOURCE, RECEIPT = range(ROW_WIDTH)
 NO_SOURCE = NO_RECEIPT = -1
 
 

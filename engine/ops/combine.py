@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import zip_longest
 from typing import Any, ClassVar
 
@@ -11,13 +12,15 @@ import numpy as np
 
 from headrace.batch import KEY, ROW_WIDTH, SOURCE
 from headrace.formats.columns import Ints
+from headrace.formats.storage.extents import groups_of
 from headrace.ops.one_shot import Bookmark
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import Op, Recipe, Start
 from headrace.plan.state import description
-from headrace.runtime.chunk import ORIGINS, Chunk, concatenate, rekey
+from headrace.runtime.chunk import ORIGINS, Chunk, concatenate, rekeyed
 from headrace.runtime.graph import Chunks, Context, Stage, helpers, run_chain
 from headrace.runtime.ledger import Ledger
+from headrace.runtime.lineage import KeyRules, Rule, pop, push
 from headrace.runtime.tuning import ChunkTuner
 from headrace.transforms.random import derive
 
@@ -64,16 +67,25 @@ class Tap:
         """Some of the ready items. Each row gets a key of its own, which also names the row's source."""
         assert self._chunk is not None
         taken, self._chunk = self._chunk[:count], self._chunk[count:] or None
-        rows, sources, self.cursor = taken.rows.copy(), self._input.sources, taken.cursors[-1]
-        rekey(rows, self._input.salt)
-        inner = rows[:, KEY] % ORIGINS
-        rows[:, KEY] += sources.start + inner * (len(sources) > 1) - inner
+        rows, self.cursor = taken.rows.copy(), taken.cursors[-1]
+        rows[:, KEY] = _tapped(rows[:, KEY], self._input.salt, self._input.sources)
         taken = taken.at(rows, taken.cursors)
         if self._input.number is not None:
+            push(rows, self._input.number)
             taken.members = taken.members and [each.copy() for each in taken.members]
             for each in (rows, *(taken.members or ())):
                 each[..., SOURCE] = self._input.number
         return taken
+
+
+def _tapped(keys: Ints, salt: int, sources: range) -> Ints:
+    keys = rekeyed(keys, salt)
+    inner = keys % ORIGINS
+    return keys + (sources.start + inner * (len(sources) > 1) - inner)
+
+
+def _tapped_rule(rule: Rule, salt_at: int, sources: range) -> Rule:
+    return lambda ids, lineages, seeds: _tapped(rule(ids, lineages, seeds), seeds[salt_at], sources)
 
 
 async def interleave(taps: Sequence[Tap], choices: Ints) -> Chunk | None:
@@ -200,6 +212,7 @@ class Combination(Start):
             planner.feeding += part.feeding
             planner.borrowed |= part.borrowed
             planner.collated |= part.collated
+            planner.draws_order |= part.draws_order
             sources, salt = range(first, len(planner.namers)), self.salt(planner.recipe.seed, number)
             replays, shown = not part.recipe.one_shot, number if self.alike else None
             inputs.append(
@@ -207,7 +220,24 @@ class Combination(Start):
             )
         if len(planner.namers) > ORIGINS:
             raise ValueError(f"{self.name} takes at most {ORIGINS} sources, not {len(planner.namers)}")
+        planner.key_rules = self._key_rules(parts, inputs)
         return inputs
+
+    def _key_rules(self, parts: Sequence[Planner], inputs: Sequence[Input]) -> KeyRules:
+        seeds, rules, members = [input.salt for input in inputs], [], list[Rule]()
+        for number, (part, input) in enumerate(zip(parts, inputs, strict=True)):
+            own = part.key_rules.shifted(len(seeds))
+            rules.append(_tapped_rule(own.rows, number, input.sources))
+            seeds += own.seeds
+            members += own.members
+        return KeyRules(tuple(seeds), partial(self.combined_keys, rules), tuple(members))
+
+    def combined_keys(self, rules: Sequence[Rule], ids: Ints, lineages: Ints, seeds: Sequence[int]) -> Ints:
+        """The rule for its rows, given those for the rows that each input's tap gives."""
+        (numbers, lineages), keys = pop(lineages), np.zeros_like(ids)
+        for number, rows in groups_of(numbers % len(rules)).items():
+            keys[rows] = rules[number](ids[rows], lineages[rows], seeds)
+        return keys
 
     def salt(self, seed: int, number: int) -> int:
         return int(derive(seed, number).item())

@@ -10,10 +10,11 @@ from headrace.batch import MASK, NO_RECEIPT, RECEIPT, ROW_WIDTH, Rows
 from headrace.ops.map import Function
 from headrace.ops.repeat import has_place
 from headrace.plan.planner import Planner
-from headrace.runtime.chunk import Chunk, bytes_per_item, rekey
+from headrace.runtime.chunk import Chunk, bytes_per_item
 from headrace.runtime.cursor import Reaching
 from headrace.runtime.failure import Failure
 from headrace.runtime.graph import Chunks, Context, Stage
+from headrace.runtime.lineage import branch
 from headrace.stages.transformer import Expand, ExpandBatches
 
 _MOST_ITEMS = 1024  # In one chunk.
@@ -28,6 +29,7 @@ class FlatMap(Function):
         planner.flush()
         planner.add(Flatten(has_place=has_place(planner.built())))
         planner.start_new_items()
+        planner.key_rules = planner.key_rules.branched()
 
 
 class Flatten(Stage):
@@ -66,7 +68,7 @@ class Flatten(Stage):
                 parents = bounds.searchsorted(places, "right") - 1
                 numbers, last = places - bounds[parents], places + 1 == bounds[parents + 1]
                 rows = sources[parents]
-                rekey(rows, numbers)
+                branch(rows, numbers)
                 if receipts is not None:
                     rows[:, RECEIPT] = receipts[places]
                 flat = Chunk(rows, cursors[parents + last], item_bytes=item_bytes).holding(items)

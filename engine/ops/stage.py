@@ -86,7 +86,7 @@ class Stage(Op):
         )
         for rank, size in map(Shard.resolved, shards):
             seed = derive(derive(seed, size), rank) if size > 1 else seed
-        planner.row_seeds.append(seed)
+        planner.key_rules = planner.key_rules.started(seed)
         stage = UserStage(self, planner.plan.cursor_width, has_place(planner.recipe), seed)
         planner.plan.cursor_width = 0
         planner.add(stage)

@@ -2,20 +2,22 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 
-from headrace.batch import KEY, MASK, NO_RECEIPT, RECEIPT
+from headrace.batch import ID, KEY, LINEAGE, MASK, NO_RECEIPT, RECEIPT
 from headrace.formats.columns import Ints
 from headrace.formats.errors import SampleError
 from headrace.formats.storage.blocks import Blocks
 from headrace.ops.combine import Combiner, Tap
 from headrace.ops.router import IndexedCombination, Route
 from headrace.plan.planner import Planner
-from headrace.runtime.chunk import Chunk, rekey
+from headrace.runtime.chunk import Chunk, rekey, rekeyed
 from headrace.runtime.error_policy import amended
 from headrace.runtime.failure import Failure
 from headrace.runtime.graph import Chunks, Context
+from headrace.runtime.lineage import UNKNOWN, Rule, pop, push
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,14 @@ class Zip(IndexedCombination):
 
     async def gather(self, taps: Sequence[Tap], rows: Chunk) -> Chunk | None:
         return await _next_tuples(taps, len(rows))
+
+    def combined_keys(self, rules: Sequence[Rule], ids: Ints, lineages: Ints, seeds: Sequence[int]) -> Ints:
+        others = []
+        for rule in reversed(rules[1:]):
+            theirs, lineages = pop(lineages)
+            differences, lineages = pop(lineages)
+            others.append(rule(ids ^ differences, theirs, seeds))
+        return reduce(rekeyed, reversed(others), rules[0](ids, lineages, seeds))
 
     def build_sequential(self, planner: Planner, parts: list[Planner]) -> None:
         for part in parts:
@@ -90,6 +100,8 @@ async def _next_tuples(taps: Sequence[Tap], most: int) -> Chunk | None:
     rows, members = first.rows.copy(), first.members and [each.copy() for each in first.members]
     for other in others:
         rekey(rows, other.rows[:, KEY])
+        push(rows, rows[:, ID] ^ other.rows[:, ID])  # Equal ids then take no bits.
+        push(rows, other.rows[:, LINEAGE])
         rows[:, MASK] &= other.rows[:, MASK]
         members = other.members and members
         for ours, theirs in zip(members or (), other.members or (), strict=False):
@@ -105,4 +117,5 @@ async def _next_tuples(taps: Sequence[Tap], most: int) -> Chunk | None:
     for part in filter(lambda part: part.failed, reversed(parts)):
         for row in (row for row, item in enumerate(part.data) if type(item) is Failure):
             items[row], rows[row, :RECEIPT] = part.data[row], part.rows[row, :RECEIPT]
+            rows[row, LINEAGE] = UNKNOWN
     return chunk.holding(items)

@@ -16,6 +16,7 @@ from headrace.runtime.dispatch import MapStage
 from headrace.runtime.error_policy import ErrorPolicy
 from headrace.runtime.graph import Stage
 from headrace.runtime.ledger import Demand
+from headrace.runtime.lineage import KeyRules
 from headrace.runtime.order import Order
 from headrace.runtime.stats import Meter
 from headrace.runtime.step import Step
@@ -108,8 +109,9 @@ class Planner:
         """One for each cache by sample that is yet to be built."""
         self.all_caches: list[Any] = []
         """Every cache of the run so far, also in the recipes that this one combines or is combined with."""
-        self.row_seeds: list[Keys] = []
-        """The seeds from which the source and each custom stage derive their rows' keys."""
+        self.key_rules = KeyRules()
+        self.draws_order = False
+        """A seed decides which items come, or their order."""
         self.functions = 0
         """How many operations have changed the samples so far. A cache keeps each count's results apart."""
         self.feeding: list[ChunkTuner] = []
@@ -143,7 +145,10 @@ class Planner:
             operation = self.later.pop(0)
             self.functions += operation.per_item
             self._building = [operation]
+            was_batched = self.batched
             operation.build(self)
+            if self.batched and not was_batched:
+                self.key_rules = self.key_rules.batched()
         self._building = []
 
     def build_input(self, recipe: Recipe, number: int, images: Collection[Hashable]) -> "Planner":
@@ -247,7 +252,8 @@ class Planner:
         self._seeds[kind] += 1
         seed = derive(self.recipe.seed, salt_of(kind, self._seeds[kind] - 1))
         if kind == "source":
-            self.row_seeds.append(seed)
+            self.key_rules = self.key_rules.started(seed)
+        self.draws_order |= kind not in ("source", "Stage")
         return seed
 
     def place(self, wanted: str | None) -> str | None:

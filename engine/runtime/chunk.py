@@ -13,6 +13,7 @@ from headrace.batch import (
     EPOCH,
     ID,
     KEY,
+    LINEAGE,
     MASK,
     NO_RECEIPT,
     NO_SOURCE,
@@ -135,15 +136,18 @@ def concatenate(first: Chunk, second: Chunk) -> Chunk:
 def new_rows(seed: Keys, epochs: ArrayLike, ids: Ints) -> Rows:
     rows = np.empty((len(ids), ROW_WIDTH), np.int64, order="F")  # Stages work on whole columns.
     rows[:, ID], rows[:, EPOCH], rows[:, MASK] = ids, epochs, 1
-    rows[:, SOURCE], rows[:, RECEIPT] = NO_SOURCE, NO_RECEIPT
+    rows[:, SOURCE], rows[:, LINEAGE], rows[:, RECEIPT] = NO_SOURCE, 0, NO_RECEIPT
     rows[:, KEY] = derive(seed, ids).view(np.int64)
     return rows
 
 
 def rekey(rows: Rows, salts: ArrayLike) -> None:
     """Give new keys to rows that come from one sample, so that their draws differ."""
-    keys = rows[..., KEY]
-    rows[..., KEY] = derive(keys, salts).view(np.int64) // ORIGINS * ORIGINS + keys % ORIGINS
+    rows[..., KEY] = rekeyed(rows[..., KEY], salts)
+
+
+def rekeyed(keys: Ints, salts: ArrayLike) -> Ints:
+    return derive(keys, salts).view(np.int64) // ORIGINS * ORIGINS + keys % ORIGINS
 
 
 def keys_of(rows: Rows, *, by_epoch: bool = True) -> Keys:

@@ -131,9 +131,9 @@ class _NativeReporter:
         self._since_ns = time.time_ns()
 
     def __call__(self) -> None:
-        if (is_on := bool(witness.busy())) and self._modules != len(sys.modules):
-            self._modules = len(sys.modules)
+        if (is_on := bool(witness.busy())) and self._modules != (modules := len(sys.modules)):
             self.opens.patch_libraries()
+            self._modules = modules
         since_ns, self._since_ns = self._since_ns, time.time_ns()
         if entries := self.opens.take():
             # Our own threads and the program's have no witnesses unless they run a step. Any other thread

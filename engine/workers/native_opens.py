@@ -157,10 +157,13 @@ class NativeOpens:
 
 
 def _mappings() -> list[tuple[int, int, str, str]]:
-    """The start, end, rights and file of each part of this process's memory."""
+    """The start, end, rights and path of each part of a file that this process has mapped."""
     with open("/proc/self/maps", errors="surrogateescape") as file:
-        found = re.findall(r"^(\w+)-(\w+) (\S+) \S+ \S+ \S+ *(.*?)(?: \(deleted\))?$", file.read(), re.M)
-    return [(int(start, 16), int(end, 16), rights, path) for start, end, rights, path in found]
+        found = re.findall(r"^(\w+)-(\w+) (\S+) \S+ \S+ \S+ *(/.*)", file.read(), re.M)
+    return [
+        (int(start, 16), int(end, 16), rights, path.removesuffix(" (deleted)"))
+        for start, end, rights, path in found
+    ]
 
 
 def _imports(path: str) -> Iterator[tuple[bytes, int]]:

@@ -15,6 +15,7 @@ import tempfile
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import cv2
@@ -198,8 +199,11 @@ NATIVE = {
 
 
 def native_cases():
+    yield "cv2", "samples", "process"
+    for on in ["inline", "thread", "pool"]:
+        yield pytest.param("cv2", "samples", on, marks=pytest.mark.slow)
     for on in ["inline", "thread", "process", "pool"]:
-        yield from (("cv2", kind, on) for kind in ["samples", "recording"])
+        yield pytest.param("cv2", "recording", on, marks=pytest.mark.slow)
     for library in list(NATIVE)[1:]:
         for on in ["thread", "process"]:
             yield pytest.param(library, "samples", on, marks=pytest.mark.slow)
@@ -674,6 +678,84 @@ def test_seeds_share_a_cache_unless_its_steps_draw(kind, name, cache, pool):
         pipe = before(numbers(kind, seed=seed))
         assert collect(after(pipe.cache(cache)), workers) == collect(after(pipe))
     assert len(segments(cache)) == len(list(cache.iterdir())) == 1 + draws
+
+
+def several(n):
+    return [n + part / 8 for part in range(int(n) % 4)]
+
+
+def odd(n):
+    return n % 2
+
+
+COMBINED = {
+    "flat_map": lambda new, seed: new().flat_map(several).filter(bool).flat_map(several),
+    "concat": lambda new, seed: hr.concat([new().map(abs), new()], seed=seed),
+    "concat of seeds": lambda new, seed: hr.concat([new(), new(seed=1).flat_map(several)]),
+    "zip": lambda new, seed: hr.zip([new(), new().skip(3), new()], seed=seed).map(sum),
+    "nested": lambda new, seed: hr.zip(
+        [new().filter(odd), hr.concat([new().take(9), new()], seed=seed).flat_map(several)], seed=seed
+    ).flat_map(list),
+    "batches": lambda new, seed: hr.concat([new().batch(8), new().flat_map(several).batch(4)], seed=seed),
+    "batched last": lambda new, seed: hr.concat([new(), new()]).flat_map(several).batch(8),
+    "pack": lambda new, seed: new().map(lambda n: np.arange(n % 7 + 1)).pack(4, pad_value=0).map(str),
+}
+
+
+@KINDS
+@pytest.mark.parametrize("name", COMBINED)
+@pytest.mark.slow
+def test_seeds_share_a_cache_after_items_are_split_or_combined(kind, name, cache):
+    def image(item):
+        return np.tile(np.eye(9, dtype="u1")[..., None], (*np.shape(item), 1, 1, 1))
+
+    def after(pipe):
+        drawn = pipe.map(lambda item, rng: (np.array(item).tolist(), rng.random()), rng=True, on="thread")
+        return collect(drawn), collect_lists(pipe.map(image).map(T.RandomCrop(5)))
+
+    for seed in (2, 3, 4):
+        pipe = COMBINED[name](partial(numbers, kind, seed=seed), seed).map(lambda item: item)
+        assert after(pipe.cache(cache)) == after(pipe)
+    assert len(segments(cache)) == len(list(cache.iterdir())) == 1
+
+
+@KINDS
+@pytest.mark.parametrize("draws", ["before", "within", "after", "order", "too deep"])
+@pytest.mark.slow
+def test_split_items_are_kept_for_each_seed_if_a_step_draws(kind, draws, cache):
+    def pipe(seed):
+        pipe = numbers(kind, seed=seed)
+        if draws == "order":
+            return hr.zip([pipe, pipe.shuffle(8)]).map(list)
+        for _ in range(9 if draws == "too deep" else 0):
+            pipe = pipe.flat_map(lambda n: [None, None, n]).filter(bool)
+        pipe = pipe.map(lambda n: n + random.random() if draws == "before" and n == RARE else n)
+        pipe = pipe.flat_map(lambda n: [n, random.random() if draws == "within" and n == RARE else 0])
+        return pipe.map(lambda n: random.random() if draws == "after" and n == RARE else n)
+
+    def after(pipe):
+        return collect(pipe.map(lambda item, rng: (item, rng.random()), rng=True))
+
+    for seed in (0, 1, 0):
+        assert after(pipe(seed).cache(cache)) == after(pipe(seed))
+
+
+def test_batches_of_inputs_with_equal_seeds_do_not_serve_unequal_ones(cache):
+    for seeds in [(0, 0), (1, 2), (3, 4), (5, 5)]:
+        parts = [hr.Pipeline([np.eye(9, dtype="u1")] * 8, seed=seed).batch(4).map(abs) for seed in seeds]
+        pipe, crop = hr.concat(parts).map(lambda batch: batch[..., None]), T.RandomCrop(5)
+        assert collect_lists(pipe.cache(cache).map(crop)) == collect_lists(pipe.map(crop))
+    assert len(segments(cache)) == 2
+
+
+def test_the_batches_of_an_inner_pipeline_keep_their_own_keys(cache):
+    inner = hr.Pipeline([{"image": np.eye(9, dtype="u1")[..., None]}] * 8).batch(4)
+
+    def crops(pipe):
+        return collect(pipe.map(T.RandomCrop(5)).map(lambda batch: batch["image"].tolist()))
+
+    for seed in (0, 1):
+        assert crops(hr.Pipeline(inner, seed=seed).cache(cache)) == crops(hr.Pipeline(inner, seed=seed))
 
 
 @pytest.mark.slow

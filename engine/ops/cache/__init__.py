@@ -62,10 +62,10 @@ class Cache(ItemOp):
         if not _by_sample(planner.recipe, before):
             planner.flush()
             cache = next(each for each in reversed(planner.all_caches) if each.op is self)
-            _open_with_run(cache, planner)
             if isinstance(cache, DiskCache):
-                cache.row_seeds = planner.row_seeds.copy()
-            if cache.witness is not None and _draws_order(cache.before):
+                cache.key_rules = planner.key_rules
+            _open_with_run(cache, planner)
+            if cache.witness is not None and planner.draws_order:
                 cache.witness.drew = True
             planner.plan.cursor_width = 0
             planner.add(CheckedRecording(planner.take_stages(), cache, planner.tuner()))
@@ -111,8 +111,3 @@ def _connect(earlier: RunCache, later: RunCache) -> None:
             earlier.later.append(later.witness)
         else:
             later.witness.drew = True
-
-
-def _draws_order(recipe: Recipe) -> bool:
-    """Whether the seed decides which items come, or their order."""
-    return bool(recipe.inputs) or any(op.name in ("shuffle", "sample") for op in recipe.operations)

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from headrace.batch import ID, KEY, Rows
+from headrace.batch import ID, KEY, LINEAGE, Rows
 from headrace.formats.columns import Ints
 from headrace.formats.indexed import progress
 from headrace.ops.cache.stores import Store
 from headrace.plan.recipe import Op, Recipe
 from headrace.runtime.chunk import ORIGINS
+from headrace.runtime.lineage import UNKNOWN
 from headrace.runtime.witness import Witness
 from headrace.stages.lister import Lister
 from headrace.transforms.random import Keys, derive
@@ -30,7 +31,7 @@ class Level:
 
     salt: int
     sources: list[Any]
-    """The sources that the rows come from. It is empty if a row's id does not tell which sample it has."""
+    """The sources that the rows come from. It is empty if it takes a row's lineage to tell its sample."""
     lister: Lister | None
     """The lister of its one source, if its recipe combines no others."""
 
@@ -38,7 +39,10 @@ class Level:
         return derive(derive(self.salt, origins), ids).view(np.int64)
 
     def plain_keys_of(self, rows: Rows) -> Ints:
-        return self.plain_keys(0 if self.lister else rows[:, KEY] % ORIGINS, rows[:, ID])
+        if self.sources:
+            return self.plain_keys(0 if self.lister else rows[:, KEY] % ORIGINS, rows[:, ID])
+        plain = self.plain_keys(rows[:, LINEAGE], rows[:, ID])
+        return np.where(rows[:, LINEAGE] == UNKNOWN, self.seeded_keys(rows[:, KEY]), plain)
 
     def seeded_keys(self, row_keys: Ints | Keys) -> Ints:
         return derive(row_keys, self.salt).view(np.int64)

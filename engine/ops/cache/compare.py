@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from headrace.batch import EPOCH, ID, KEY, Batch, Rows
-from headrace.formats.columns import IMMUTABLE, Ints
+from headrace.batch import EPOCH, ID, KEY, ROW_WIDTH, Batch
+from headrace.formats.columns import IMMUTABLE
 from headrace.formats.errors import Error
 from headrace.formats.source import Source, is_copied
 from headrace.ops.cache.base import Level, RunCache
@@ -27,11 +27,11 @@ from headrace.runtime.dispatch import MapStage
 from headrace.runtime.epochs import run_epochs
 from headrace.runtime.failure import DROPPED, Failure, raisable
 from headrace.runtime.graph import Chunks, Context, Stage
+from headrace.runtime.lineage import KeyRules
 from headrace.runtime.stats import Meter
 from headrace.runtime.tuning import ChunkTuner
 from headrace.runtime.waiting import in_thread, task_group
 from headrace.runtime.witness import witnessed
-from headrace.transforms.random import derive
 
 _COMPARED = 32
 _REPEATED = 16  # Samples that differ are made about this many more times, so that chance is ruled out.
@@ -187,7 +187,7 @@ class CheckedRecording(Recording):
         self._disk = cache if isinstance(cache, DiskCache) else None
         self._witnesses = [] if cache.witness is None else [cache.witness]
         self._ready = self._disk is None
-        self._new_seeds: list[tuple[int, int]] = []  # Each seed of the recording's, with this run's.
+        self._old_seeds: tuple[int, ...] = ()  # The recording's, if they are not this run's.
 
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
         await context.previous_epoch()
@@ -195,8 +195,8 @@ class CheckedRecording(Recording):
             with witnessed(self._witnesses):
                 while cache.key is None and not cache.before.one_shot and await self._differs(cache, context):
                     pass
-            pairs = zip(await in_thread(cache.recorded_seeds), cache.row_seeds, strict=False)
-            self._new_seeds = [(old, new.item()) for old, new in pairs if old != new.item()]
+            old, new = await in_thread(cache.recorded_seeds), cache.key_rules.seeds
+            self._old_seeds = old if old != new and len(old) == len(new) else ()  # A key allows any steps.
             self._store, self._ready = cache.store, True
         await super().run(inbox, outbox, context)
 
@@ -250,27 +250,24 @@ class CheckedRecording(Recording):
         super()._write(chunk, first)
         self._cache.progress.add(len(chunk))
         if (cache := self._disk) and cache.witness and not cache.witness.drew:
-            # A key that does not follow from its row's id, as after a `flat_map`, fits no other seed.
-            rows = _flat([chunk.rows, *(chunk.members or ())])
-            known = [_keys(seed.item(), rows) == rows[:, KEY] for seed in cache.row_seeds]
-            cache.witness.drew |= not np.any(known, axis=0).all()
+            # A key that does not follow from its row's id and lineage fits no other seed.
+            cache.witness.drew |= not _translate(chunk, cache.key_rules, cache.key_rules.seeds)
 
     def _placed(self, chunk: Chunk, position: int, context: Context) -> Chunk:
         chunk = super()._placed(chunk, position, context)
-        for rows in (chunk.rows, *(chunk.members or ())) if self._new_seeds else ():
-            for old, new in self._new_seeds:
-                rows[..., KEY] = np.where(
-                    rows[..., KEY] == _keys(old, rows), _keys(new, rows), rows[..., KEY]
-                )
+        if self._disk and self._old_seeds:
+            _translate(chunk, self._disk.key_rules, self._old_seeds)
         return chunk
 
 
-def _flat(rows: list[Rows]) -> Rows:
-    return np.concatenate([each.reshape(-1, each.shape[-1]) for each in rows])
-
-
-def _keys(seed: int, rows: Rows) -> Ints:
-    return derive(np.uint64(seed), rows[..., ID]).view(np.int64)
+def _translate(chunk: Chunk, rules: KeyRules, old_seeds: Sequence[int]) -> bool:
+    """`KeyRules.translate`, for a chunk's rows and those of its batches."""
+    found = [rules.translate(chunk.rows, old_seeds, are_members=False)]
+    for rows in chunk.members or ():
+        found.append(rules.translate(flat := rows.reshape(-1, ROW_WIDTH), old_seeds, are_members=True))
+        if old_seeds != rules.seeds:
+            rows[...] = flat.reshape(rows.shape)
+    return all(found)
 
 
 def _fingerprints(chunk: Chunk) -> list[str]:

@@ -36,8 +36,9 @@ from headrace.ops.cache.segments import LENGTH, SEGMENT, Index
 from headrace.ops.cache.stores import DiskStore, Store
 from headrace.plan.recipe import Op, Recipe
 from headrace.runtime.failure import describe
+from headrace.runtime.lineage import KeyRules
 from headrace.runtime.witness import Opened, Seen, Witness
-from headrace.transforms.random import Keys, derive
+from headrace.transforms.random import derive
 from headrace.workers import audit
 
 _log = logging.getLogger("headrace")
@@ -107,8 +108,8 @@ class DiskCache(RunCache):
         self.witness = Witness() if key is None else None
         self.later: list[Witness] = []
         """The witnesses of the caches that its items go on to."""
-        self.row_seeds: list[Keys] = []
-        """For a recording, the seeds that this run's rows have their keys from."""
+        self.key_rules = KeyRules()
+        """For a recording, those of its rows."""
         self._seeds = digest([part.seed for part, _ in before.parts()])
         self._release_name: str | None = None
         self._sources: list[inputs.SourceFiles] = []
@@ -142,7 +143,9 @@ class DiskCache(RunCache):
                 f"{describe(error)}. Open such handles when they are first used, name the cache with key=, "
                 "or cache in memory."
             ) from error
-        self._name = digest([self._walk.digest, self.by_sample])
+        # Of two rules for batches' rows that have equal seeds, a recording cannot tell which gave a key.
+        seeds = self.key_rules.seeds if len(self.key_rules.members) > 1 else ()
+        self._name = digest([self._walk.digest, self.by_sample, [*map(seeds.index, seeds)]])
         unadopted = (each for each in self.path.glob("?" * 32) if folders.read_manifest(each) is None)
         if any(re.fullmatch("[0-9a-f]*", each.name) for each in unadopted):
             self._release_name = digest(self._cache_key, "release")
@@ -153,17 +156,15 @@ class DiskCache(RunCache):
 
     def keys(self, level: Level, store: Store, rows: Rows) -> Ints:
         """Once a step has drawn, new samples get seeded keys. Those with plain keys still hold."""
-        if not level.sources:
-            return level.seeded_keys(rows[:, KEY])
         keys = level.plain_keys_of(rows)
         if self.witness is None or not self.witness.drew:
             return keys
         return np.where(store.has(keys), keys, level.seeded_keys(rows[:, KEY]))
 
-    def recorded_seeds(self) -> list[int]:
-        """`row_seeds`, as they were for the run that made the recording."""
+    def recorded_seeds(self) -> tuple[int, ...]:
+        """The seeds of `key_rules`, as they were for the run that made the recording."""
         assert isinstance(self.store, FolderStore)
-        return list((folders.read_manifest(self.store.folder.path) or {}).get("row_seeds", ()))
+        return tuple((folders.read_manifest(self.store.folder.path) or {}).get("row_seeds", ()))
 
     # Opening.
 
@@ -365,7 +366,7 @@ class DiskCache(RunCache):
             "kind": "samples" if self.by_sample else "recording",
             "key": self.key,
             "name": self._name,
-            "row_seeds": [int(seed.item()) for seed in self.row_seeds],
+            "row_seeds": self.key_rules.seeds,
         }
         if self.key is None:
             with suppress(Exception):  # The source may have opened a handle since `identify`.

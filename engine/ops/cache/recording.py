@@ -130,7 +130,7 @@ def read(store: Store, first: int, count: int, byte_limit: float = math.inf) -> 
 
 
 def _widened(rows: Rows) -> Rows:
-    """With no receipt, which was the recording run's. The first release recorded no source either."""
+    """With no receipt, which was the recording run's. The first release had no lineage or source."""
     widened, width = np.full((*rows.shape[:-1], ROW_WIDTH), NO_SOURCE), min(rows.shape[-1], RECEIPT)
     widened[..., :width] = rows[..., :width]
     return widened

@@ -7,16 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from headrace.batch import ID, MASK, NO_SOURCE, RECEIPT, SOURCE
+from headrace.batch import MASK, NO_SOURCE, RECEIPT, SOURCE
 from headrace.formats.columns import Columns, Ints, Ragged
 from headrace.formats.storage.extents import groups_of
 from headrace.ops.pack.windows import WINDOW, Documents, Spans, Windowed, WindowStage, has_tokens
 from headrace.plan.planner import Planner, namer_of
 from headrace.plan.recipe import Op
 from headrace.plan.text import call_text
-from headrace.runtime.chunk import Chunk, bytes_per_item, rekey
+from headrace.runtime.chunk import Chunk, bytes_per_item
 from headrace.runtime.graph import Context
 from headrace.runtime.ledger import Ledger
+from headrace.runtime.lineage import branch, renumber
 from headrace.runtime.waiting import in_thread
 from headrace.stages.collation import native, padding_in
 from headrace.transforms.fields import AllocateColumn
@@ -50,7 +51,7 @@ class Packing(Windowed):
     def build(self, planner: Planner) -> None:
         self.add_stage(planner, _Packable(self), _Packer)
         planner.namers, planner.items_on, planner.borrowed = [namer_of(None)], None, False
-        planner.may_have_tensors = False
+        planner.may_have_tensors, planner.key_rules = False, planner.key_rules.branched().renumbered()
 
     def state_token(self, later: Sequence[Op]) -> str:
         return f"pack({self.size},{self.field},{self.how},{self.long},{self.window})"
@@ -179,8 +180,9 @@ class _Packer(WindowStage):
             _share_receipts(pieces, layout.documents, ledger)
         bounds = layout.bounds[: len(layout.bounds) - waits]
         rows = pieces.rows[bounds[:-1]]
-        rekey(rows, pieces.starts[bounds[:-1]])
-        rows[:, ID], rows[:, SOURCE] = made + np.arange(len(rows)), NO_SOURCE
+        branch(rows, pieces.starts[bounds[:-1]])
+        renumber(rows, made + np.arange(len(rows)))
+        rows[:, SOURCE] = NO_SOURCE
         rows = ledger.joined(rows, np.split(pieces.rows, bounds[1:])[:-1] if ledger.windows else ())
         chunk = Chunk(rows, rows[:, :0], data, item_bytes=bytes_per_item(data, len(rows)))
         return chunk, pieces.at(np.arange(bounds[-1], len(pieces.sizes)))

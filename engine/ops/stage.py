@@ -375,19 +375,22 @@ class _Call:
             self._is_running, read = True, self._read
             async for item in stream:
                 self._is_running = False
-                place = self._place_of(item)
+                self._made += 1
+                # Where other tasks read ahead, only the outputs themselves can tell the place.
+                if self._reads_in_tasks and (self._replays or self._start.state):
+                    self._checksum = (self._checksum + int(_hash(item) or "0", 16)) % 2**48
                 if self._holding is not None:
                     self._holding.yielded(item)
                 if (attribution := self.attribution) is not None:
-                    dropped = place.number <= self._count
+                    dropped = self._made <= self._count
                     attribution.yielded(item, dropped=dropped, reads_ahead=self._reads_in_tasks)
-                if place.number > self._count:
-                    self.places.append(place)
+                if self._made > self._count:
+                    self.places.append(self._place_of(item))
                     # What other tasks have read by now depends on timing, and draws must not.
                     self.epochs.append(self._first_epoch if self._reads_in_tasks else self._epoch)
                     yield item
-                elif place.number == self._count:
-                    self._check_arrival(place)
+                elif self._made == self._count:
+                    self._check_arrival(self._place_of(item))
                 del item
                 if self._read == read and time.perf_counter() > self._turn_at:  # A read gives turns too.
                     await self._give_turn()
@@ -404,10 +407,6 @@ class _Call:
             self.attribution.returned(read_all=self._ended)
 
     def _place_of(self, item: Any) -> _Place:
-        self._made += 1
-        # Where other tasks read ahead, only the outputs themselves can tell the place.
-        if self._reads_in_tasks and (self._replays or self._start.state):
-            self._checksum = (self._checksum + int(_hash(item) or "0", 16)) % 2**48
         # Rows of another length can end within the same input.
         length = 0 if self._made == self._read or item is self._last_item else _length(item)
         return _Place(

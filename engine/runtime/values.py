@@ -1,6 +1,7 @@
 """The user's values in a saved state: as JSON, and back again with no change."""
 
 import base64
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -65,7 +66,15 @@ def _base64(data: bytes) -> str:
 def _each(convert: Any, values: Any) -> list[Any]:
     if len(values) <= _AT_ONCE:
         return list(values if _ATOMS.issuperset(map(type, values)) else map(convert, values))
-    converted, rest = [], iter(values)
+    converted: list[Any] = []
+    rest = iter(values)
     while some := list(islice(rest, _AT_ONCE)):
-        converted += _each(convert, some)
+        converted += some if _are_integers(some) else _each(convert, some)
     return converted
+
+
+def _are_integers(values: list[Any]) -> bool:
+    """Adding them up is several times quicker than checking each type. NumPy's give another type of sum."""
+    with suppress(Exception):
+        return type(values[0]) is type(values[-1]) is int and type(sum(values)) is int
+    return False

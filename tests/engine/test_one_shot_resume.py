@@ -201,7 +201,7 @@ def recipes(seed, count):
         names = rng.choices(list(STEPS), k=rng.randint(1, 4))
         try:
             asyncio.run(read(names, Stream([(n,) for n in range(COUNT)]), 999, None, rng))
-        except (ValueError, hr.SampleError):  # The order of steps is not allowed, or a whole batch is bad.
+        except (ValueError, ZeroDivisionError, hr.SampleError):  # The order is refused, or a batch is bad.
             continue
         if is_comparable(names):
             count -= 1

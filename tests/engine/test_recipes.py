@@ -405,10 +405,13 @@ def test_the_least_max_ahead_that_is_allowed_changes_nothing(recipe, on_error, d
         items, states = run()
     except (hr.SampleError, ValueError):
         assume(False)
-    try:
-        run(max_ahead=1)
-    except ValueError as error:
-        least = int(re.search(r"Raise max_ahead to (\d+)", str(error))[1])
+    while True:  # The stages add up their inputs, so an output may show that they held more than one.
+        try:
+            run(max_ahead=least)
+            break
+        except ValueError as error:
+            how, count = re.search(r"Raise max_ahead (to|by) (\d+)", str(error)).groups()
+            least = int(count) + least * (how == "by")
     done = min(done, len(items))
     assert run(max_ahead=least)[0] == items
     assert run(max_ahead=least, state=states[done])[0] == items[done:]

@@ -233,6 +233,16 @@ def test_a_loader_resumes_a_stage_and_can_be_copied(every_item):
         assert list(loader) == rest == values(pipe, epoch=1)[5:]
 
 
+@pytest.mark.parametrize("odd", [np.int8(3), (1, 2), b"x", 2.5, True, np.arange(1)])
+def test_a_long_list_of_integers_in_a_state_keeps_what_is_no_integer(odd):
+    stage = Totals()
+    stage.state_dict = lambda: [0] * 20_000 + [odd, 0]
+    stage.load_state_dict = (loaded := []).append
+    pipe = hr.Pipeline(range(3)).stage(stage)
+    values(pipe, state=state_after(pipe, 1))
+    assert [repr(state[-2]) for state in loaded] == [repr(odd)] * 2
+
+
 def test_a_state_comes_back_as_it_was(every_item):
     given = {
         "counts": Counter({3: 1, (1, "a"): 2}),

@@ -226,7 +226,9 @@ def quiet(caplog):
     caplog.set_level(logging.ERROR, "headrace")
 
 
-@pytest.mark.parametrize(("seed", "count"), [(0, 5), pytest.param(1, 90, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("seed", "count"), [(0, 5), pytest.param(1, 90, marks=[pytest.mark.slow, pytest.mark.timeout(600)])]
+)
 def test_random_recipes_resume_exactly_or_are_refused(seed, count):
     refused = resumes = 0
     for number, names in enumerate(recipes(seed, count)):

@@ -3,6 +3,7 @@
 from headrace.formats import image_layouts  # noqa: F401  # Importing it adds its formats to the command.
 from headrace.formats.arrays import Arrays
 from headrace.formats.arrow import Arrow
+from headrace.formats.coco import Coco
 from headrace.formats.datums.source import Datums
 from headrace.formats.datums.writer import DatumWriter
 from headrace.formats.description import Format
@@ -36,6 +37,7 @@ __all__ = [
     "Blocks",
     "Cifar10",
     "Cifar100",
+    "Coco",
     "DatumWriter",
     "Datums",
     "Extent",

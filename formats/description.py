@@ -87,6 +87,8 @@ class Format(ABC):
     """The records are TensorFlow's Examples, in which an absent list is an empty one."""
     classes: Sequence[str] = ()
     """The names that the labels are indices of."""
+    box_labels: Mapping[Any, str] | None = None
+    """If the records have "boxes" with their "labels", as `Coco` gives them, the names of those labels."""
 
     sparse: ClassVar[bool] = False
     """A file may be mostly a hole, which takes no time to scan."""

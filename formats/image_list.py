@@ -6,7 +6,7 @@ import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import chain, product
+from itertools import product
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -18,8 +18,8 @@ from headrace.formats.columns import Columns
 from headrace.formats.detect import IMAGE_EXTENSIONS
 from headrace.formats.errors import FormatError
 from headrace.formats.label_table import FLAGS, NUMBERS, Column, LineError, Row, Table, open_text, quoted
-from headrace.formats.paths import PackedStrings, Path, digest, number_of, relative_names
-from headrace.formats.source import Extent, Ids, Source, hold_files, listed_stamps, sampled_sizes
+from headrace.formats.paths import PackedStrings, Path, digest, relative_names
+from headrace.formats.source import Extent, Ids, Source, hold_files, sampled_sizes, stamps_with_table
 
 Labels: TypeAlias = NDArray[Any] | PackedStrings | None
 
@@ -127,18 +127,10 @@ class ImageList(Source):
         return (urls.resolve(self._prefix, name) for name in names)
 
     def _file_stamps(self) -> FileStamps:
-        """The table comes last. Its stamp is a hash of its rows, so writing the same ones is no change."""
         names, labels, label_ids = self._listing
         values = labels.blob if isinstance(labels, PackedStrings) else labels
         rows = digest(names.blob, b"" if values is None else values, label_ids)
-        images = listed_stamps(self, self._paths(names))
-        table = self._file_access.stamps(PackedStrings([self._file]))
-        return images._replace(
-            paths=PackedStrings(chain(images.paths, table.paths)),
-            stamps=np.append(images.stamps, number_of(rows)),
-            modes=np.append(images.modes, table.modes),
-            groups=np.append(images.groups, table.groups),
-        )
+        return stamps_with_table(self, self._paths(names), self._file, rows)
 
     def __repr__(self) -> str:
         given = zip(("path", "label"), self._columns, strict=True)

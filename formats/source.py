@@ -7,6 +7,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 from headrace.formats.access import FileAccess, FileStamps
 from headrace.formats.columns import Columns, Ints, to_samples
 from headrace.formats.errors import FormatError
-from headrace.formats.paths import PackedStrings
+from headrace.formats.paths import PackedStrings, number_of
 from headrace.formats.storage.blocks import BlockCache, Blocks
 from headrace.formats.storage.extents import Extent as Extent
 from headrace.formats.urls import public
@@ -318,6 +319,20 @@ def listed_stamps(source: Source, paths: Iterable[str]) -> FileStamps:
     if not promises(source, "immutable", "__len__", "__getitem__", "locate", "read", "data_files"):
         return Source._file_stamps(source)
     return source._file_access.stamps(PackedStrings(paths), hold=False)._replace(files_of=np.asarray)
+
+
+def stamps_with_table(source: Source, paths: Iterable[str], table: str, rows: str) -> FileStamps:
+    """`listed_stamps`, and then the file that lists them.
+
+    Its stamp comes from `rows`, a hash of what was read from it, so writing the same rows is no change.
+    """
+    files, own = listed_stamps(source, paths), source._file_access.stamps(PackedStrings([table]))
+    return files._replace(
+        paths=PackedStrings(chain(files.paths, own.paths)),
+        stamps=np.append(files.stamps, number_of(rows)),
+        modes=np.append(files.modes, own.modes),
+        groups=np.append(files.groups, own.groups),
+    )
 
 
 def sampled_sizes(source: Source) -> Ids:

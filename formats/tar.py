@@ -1,21 +1,24 @@
 """Tar archives in WebDataset's convention. We parse the headers, since `tarfile` takes ten times as long."""
 
+import io
 import json
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby, islice
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from headrace.formats.columns import Columns
-from headrace.formats.description import Fields, Format
+from headrace.formats.access import StorageOptions
+from headrace.formats.columns import Columns, field_names
+from headrace.formats.description import Fields, Format, some
 from headrace.formats.detect import DECODABLE_SUFFIXES, is_decodable
 from headrace.formats.errors import FormatError
 from headrace.formats.file_records import ScannedFiles
 from headrace.formats.indexed import Damage
+from headrace.formats.paths import Path
 from headrace.formats.source import Ids, Source
 from headrace.formats.storage.contents import Contents
 from headrace.formats.storage.extents import MAX_RECORD_BYTES
@@ -31,6 +34,14 @@ _PADDING_BYTES = 64 << 10
 _ZEROS = bytes(_BLOCK)
 _FILES, _LINKS, _SPARSE = b"0\x007", b"12", b"S"
 _LONG_NAME, _PAX, _OTHER_EXTENDED = b"L", b"xX", b"gK"
+
+_USUAL_MEMBERS = {"image": ";".join(DECODABLE_SUFFIXES), "label": "cls;class;label;json/label"}
+_PARSERS: dict[str, Callable[[bytes], Any]] = {
+    **dict.fromkeys(["cls", "cls2", "class", "label", "count", "index", "inx", "id"], int),
+    **dict.fromkeys(["txt", "text", "transcript"], lambda data: data.decode("utf-8-sig")),
+    **dict.fromkeys(["json", "jsn"], json.loads),
+    "npy": lambda data: np.lib.format.read_array(io.BytesIO(data), allow_pickle=False),
+}
 
 
 class Member(NamedTuple):
@@ -61,10 +72,16 @@ class Tar(ScannedFiles):
 
     Args:
         files: A path, a URL, a glob, a folder or a list of them. They may be compressed.
+        fields: The fields to give instead, as a dict such as `{"image": "jpg;png", "size": "json/size"}`.
+            Each takes the first of its extensions that the sample has, and a slash leads into JSON. A class
+            becomes an int, and JSON, text and `.npy` are parsed. In a list of names, `"image"` is any image
+            file, `"label"` is the class or the JSON's `"label"`, and any other name is its own extension.
         storage_options: Credentials and settings for URLs.
 
     Raises:
-        FormatError: When a sample is read that is damaged, has a link, or has its members apart.
+        ValueError: `fields` is not a list or a dict of strings.
+        FormatError: When a sample is read that is damaged, has a link, has its members apart, or lacks one
+            of `fields`.
 
     Example:
         >>> import pathlib, tarfile
@@ -73,10 +90,31 @@ class Tar(ScannedFiles):
         ...     archive.add("pug.cls")
         >>> formats.Tar("shard.tar")[0]
         {'__key__': 'pug', 'cls': b'3'}
+        >>> formats.Tar("shard.tar", fields=["label"])[0]
+        {'label': 3}
     """
 
     stateless = immutable = fresh_columns = True
     _kind = "tar"
+    _choices: dict[str, list[str]] | None = None  # Set only if given, so that older caches keep their names.
+
+    def __init__(
+        self,
+        files: Path | Iterable[Path],
+        fields: Mapping[str, str] | Iterable[str] | None = None,
+        *,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        super().__init__(files, storage_options=storage_options)
+        if names := field_names(fields, "fields"):
+            members = (
+                fields if isinstance(fields, Mapping) else {it: _USUAL_MEMBERS.get(it, it) for it in names}
+            )
+            if not all(isinstance(choices, str) and choices for choices in members.values()):
+                raise ValueError(
+                    f"fields must give each name its extensions, as in 'jpg;png', not {fields!r}"
+                )
+            self._choices = {name: [it.strip() for it in members[name].split(";")] for name in names}
 
     def _find(self, contents: Contents) -> Iterator[Ids | Damage]:
         for is_damage, run in groupby(_spans(contents), lambda found: isinstance(found, Damage)):
@@ -84,7 +122,12 @@ class Tar(ScannedFiles):
                 yield from cast(list[Damage], found) if is_damage else [np.array(found)]
 
     def parse(self, records: Sequence[bytes], ids: Ids) -> Columns:
-        return list(map(_sample, records))
+        if self._choices is None:
+            return list(map(_sample, records))
+        samples = list(map(_sample, records))
+        return {
+            name: [_chosen(it, name, choices) for it in samples] for name, choices in self._choices.items()
+        }
 
 
 class TarFormat(Format):
@@ -97,7 +140,9 @@ class TarFormat(Format):
         suffixes = Counter(key for sample in samples for key in sample if key in DECODABLE_SUFFIXES)
         self._usual = usual = max(suffixes, key=suffixes.__getitem__, default=None)
         if any(usual not in sample and usual in self.fields(sample) for sample in samples):
-            self.notes.append(f"not every image is a {usual!r}, so a pipeline must give them one field.")
+            self.notes.append(
+                f"not every image is a {usual!r}. Tar(..., fields=['image']) gives them one field."
+            )
 
     def fields(self, sample: Any) -> Fields:
         """A PNG among JPEGs goes in the field of the JPEGs, and a class is parsed as a number."""
@@ -187,6 +232,27 @@ def _sample(record: bytes) -> dict[str, Any]:
     if end != len(record):
         raise FormatError(f"the file {CHANGED}")
     return sample
+
+
+def _chosen(sample: dict[str, Any], field: str, choices: list[str]) -> Any:
+    """The parsed value of the first of `choices` that the sample has."""
+    for choice in choices:
+        member, *keys = choice.split("/")
+        if (value := sample.get(member := member.lstrip(".").lower())) is None:
+            continue
+        if parse := _PARSERS.get(member.rpartition(".")[2]):
+            try:
+                value = parse(value)
+            except (ValueError, RecursionError) as error:
+                raise FormatError(f"{sample['__key__']}.{member} cannot be parsed: {error}") from None
+        with suppress(KeyError, IndexError, TypeError, ValueError):
+            for key in keys:
+                value = value[int(key) if isinstance(value, list) else key]
+            return value
+    members = some(list(sample)[1:], 10)
+    raise FormatError(
+        f"{sample['__key__']!r} has no {some(choices)} for {field!r}. Its members are {members}."
+    )
 
 
 def _members(read: Callable[[int, int], bytes], *, whole: bool) -> Iterator[Member]:

@@ -2,6 +2,7 @@
 
 from headrace.transforms.apply import Apply
 from headrace.transforms.augment import ColorJitter, CutMix, MixUp, RandomErasing
+from headrace.transforms.boxes import SanitizeBoxes
 from headrace.transforms.decode import DecodeImage
 from headrace.transforms.geometry import (
     CenterCrop,
@@ -41,6 +42,7 @@ __all__ = [
     "RandomFlip",
     "RandomResizedCrop",
     "Resize",
+    "SanitizeBoxes",
     "Standardize",
     "SubtractMean",
     "Transform",

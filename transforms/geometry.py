@@ -1,7 +1,7 @@
 """Transforms that move pixels, and masks and boxes with them. They follow torchvision."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from dataclasses import field as declare
 from numbers import Integral
@@ -38,9 +38,11 @@ def _check_flag(name: str, value: object) -> None:
         raise ValueError(f"{name} must be True or False, not {value!r}")
 
 
-def _check_padding_mode(mode: str) -> None:
+def _check_padding_mode(mode: str, kinds: Mapping[Hashable, str]) -> None:
     if mode not in _PADDING_MODES:
         raise ValueError(f"padding_mode must be one of {_PADDING_MODES}, not {mode!r}")
+    if mode != "constant" and "xyxy" in kinds.values():
+        raise ValueError(f"padding_mode={mode!r} would repeat objects without their boxes. Use 'constant'")
 
 
 @dataclass(frozen=True)
@@ -238,7 +240,7 @@ class RandomCrop(_Sized, pure=True):
         super().__post_init__()
         _check_sides("padding", self.padding, least=0)
         _check_flag("pad_if_needed", self.pad_if_needed)
-        _check_padding_mode(self.padding_mode)
+        _check_padding_mode(self.padding_mode, self._kinds)
 
     @property
     def needs_host(self) -> bool:  # type: ignore[override]
@@ -293,7 +295,7 @@ class Pad(Geometry, pure=True):
         super().__post_init__()
         if len(self._sides) != 4 or not _are_integers(self._sides, -MAX_PIXELS):
             raise ValueError(f"padding must be 1, 2 or 4 integers, not {self.padding!r}")
-        _check_padding_mode(self.padding_mode)
+        _check_padding_mode(self.padding_mode, self._kinds)
 
     @property
     def _sides(self) -> tuple[int, ...]:

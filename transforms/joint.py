@@ -205,8 +205,28 @@ def as_boxes(boxes: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Geometry(Transform):
-    """A transform whose `field` may be a dict from names to `KINDS`. Those fields share the draw.
+class Joint(Transform):
+    """A transform whose `field` may be a dict from names to `KINDS`."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.field, Mapping):
+            super().__post_init__()
+        kinds = self._kinds.values()
+        if any(kind not in KINDS for kind in kinds) or not any(kind in ("image", "mask") for kind in kinds):
+            raise ValueError(f"field must name an image or a mask, with kinds from {KINDS}: {self.field!r}")
+
+    @property
+    def _kinds(self) -> Mapping[Hashable, str]:
+        return self.field if isinstance(self.field, Mapping) else {self.field: "image"}
+
+    @property
+    def reads_images(self) -> list[Hashable]:
+        return [name for wanted in ("image", "mask") for name, kind in self._kinds.items() if kind == wanted]
+
+
+@dataclass(frozen=True)
+class Geometry(Joint):
+    """A transform that moves the fields of `field` with one draw.
 
     A subclass that pads declares a dataclass field `fill`, which is checked here and given to `JointFields`.
     """
@@ -216,11 +236,7 @@ class Geometry(Transform):
     """Options that count in a disk cache's name only away from their defaults, so that old names stay."""
 
     def __post_init__(self) -> None:
-        if not isinstance(self.field, Mapping):
-            super().__post_init__()
-        kinds = self._kinds.values()
-        if any(kind not in KINDS for kind in kinds) or not any(kind in ("image", "mask") for kind in kinds):
-            raise ValueError(f"field must name an image or a mask, with kinds from {KINDS}: {self.field!r}")
+        super().__post_init__()
         self._check_fill()
         for option in declared_fields(self):
             if option.name in self._unnamed_defaults:
@@ -245,14 +261,6 @@ class Geometry(Transform):
     def _pads_with_zeros(self) -> bool:
         fills = self.fill.values() if isinstance(self.fill, Mapping) else [self.fill]
         return not any(np.any(fill) for fill in fills)
-
-    @property
-    def _kinds(self) -> Mapping[Hashable, str]:
-        return self.field if isinstance(self.field, Mapping) else {self.field: "image"}
-
-    @property
-    def reads_images(self) -> list[Hashable]:
-        return [name for wanted in ("image", "mask") for name, kind in self._kinds.items() if kind == wanted]
 
     def edit(self, fields: Fields, draws: Draws) -> None:
         self._move(JointFields(fields, self._kinds, self.fill), draws)

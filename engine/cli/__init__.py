@@ -18,9 +18,10 @@ from headrace.cli.check import check
 from headrace.cli.convert import convert
 from headrace.cli.dataset import listening, sample_error
 from headrace.cli.demo import demo
-from headrace.cli.inspect import inspect, preview
+from headrace.cli.inspect import inspect
 from headrace.cli.mean import mean
 from headrace.cli.output import quiet_decoders, warn
+from headrace.cli.preview import preview
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 for _command in (inspect, preview, check, bench, convert, mean, demo):

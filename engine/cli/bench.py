@@ -1,10 +1,7 @@
 """`headrace bench`: how fast a pipeline is, and what holds it back."""
 
-import importlib
-import operator
 import os
 import re
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -29,11 +26,10 @@ from headrace.cli.output import (
     show_stats,
     show_table,
 )
+from headrace.cli.reference import blamed_on, is_reference, load
 from headrace.cli.values import augmentation
 from headrace.formats.columns import leaves
-from headrace.formats.errors import unadvised
 
-_REFERENCE = re.compile(r"([\w./-]+|[^:]+\.py):[\w.]+")
 _LARGEST_CROP = 224
 _MEMORY_SAMPLE_SECONDS = 0.5
 
@@ -59,14 +55,14 @@ def bench(
         raise typer.BadParameter("give counts, such as 1,2,4", param_hint="--workers")
     counts: list[int | None] = [*map(int, words)] or [None]
     notes: list[str] = []
-    is_code = len(paths) == 1 and _REFERENCE.fullmatch(paths[0]) and not os.path.exists(paths[0])
+    is_code = is_reference(paths)
     with output_to_stderr() if is_code else quiet_decoders():
         if is_code:
-            make = _load(paths[0])
+            make = load(paths[0])
         else:
             data = open_dataset(paths, format, image, label, root)
             notes, make = data.notes, lambda: _usual_pipeline(data, batch)
-        with _blamed_on(paths[0]), distinct_bad() as bad:
+        with blamed_on(paths[0]), distinct_bad() as bad:
             if len(counts) > 1:  # Warm up, or the first count would pay for loading what all of them use.
                 _measure(make(), counts[0], 0, skip_bad)
             runs = [_measure(pipe := make(), count, seconds, skip_bad) for count in counts]
@@ -145,41 +141,6 @@ def _usual_pipeline(data: Dataset, batch: int) -> hr.Pipeline:
     side = _LARGEST_CROP if isinstance(picture, bytes) else min(*picture.shape[:2], _LARGEST_CROP)
     decoding = [T.DecodeImage()] if encoded else []
     return pipe.map(*decoding, *augmentation(side), T.Normalize(115, 64), T.ChannelsFirst()).batch(batch)
-
-
-def _load(reference: str) -> Callable[[], hr.Pipeline]:
-    """A function that makes the pipeline that `module:name` refers to."""
-    path, _, name = reference.partition(":")
-    sys.path.insert(0, os.getcwd())
-    with _blamed_on(reference):
-        module = os.path.relpath(os.path.expanduser(path)).removesuffix(".py")
-        if "." in os.path.dirname(module):  # A path such as "../train.py" cannot be spelt as a module's name.
-            if not os.path.exists(f"{module}.py") and not os.path.isdir(module):
-                raise hr.Error(f"{path}: there is no such file")
-            folder, module = os.path.split(os.path.abspath(module))
-            sys.path.insert(0, folder)
-        found = operator.attrgetter(name)(importlib.import_module(module.replace("/", ".")))
-
-    def make() -> hr.Pipeline:
-        pipe = found() if callable(found) else found
-        if not isinstance(pipe, hr.Pipeline):
-            raise hr.Error(f"{reference} gives a {type(pipe).__name__}, not a Pipeline")
-        return pipe
-
-    return make
-
-
-@contextmanager
-def _blamed_on(name: str) -> Iterator[None]:
-    """Turn whatever the user's code raises into a one-line error that starts with `name`."""
-    try:
-        yield
-    except hr.SampleError as error:
-        raise hr.Error(f"{unadvised(error)} See --skip-bad.") from None
-    except hr.Error:
-        raise
-    except Exception as error:
-        raise hr.Error(f"{name}: {type(error).__name__}: {error}") from None
 
 
 @contextmanager

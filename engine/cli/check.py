@@ -130,7 +130,8 @@ class _Comparison:
         # A label of varying length, such as the classes of an image's objects, may be empty or absent.
         shapes = self._shapes.get(data.label or "", Counter())
         lengths = sorted(count for shape, count in shapes.items() if shape != (0,))
-        self._label_varies = sum(lengths[:-1]) > max(1, _RARE * self._total) or "object" in (data.label or "")
+        for_objects = data.format.box_labels is not None or "object" in (data.label or "")
+        self._label_varies = for_objects or sum(lengths[:-1]) > max(1, _RARE * self._total)
         self._needs_label = data.label is not None and (label_named or not self._label_varies)
 
     def faults(self, forms: dict[str, _Form]) -> Iterator[str]:

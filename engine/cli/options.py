@@ -46,7 +46,9 @@ Label = Annotated[
 ]
 Root = Annotated[
     str | None,
-    typer.Option(metavar="FOLDER", help="Where an image list's paths start.", rich_help_panel=_PANEL),
+    typer.Option(
+        metavar="FOLDER", help="Where the paths in an image list or COCO file start.", rich_help_panel=_PANEL
+    ),
 ]
 Channels = Annotated[
     Literal["rgb", "bgr"] | None,

@@ -145,7 +145,9 @@ def shard_name(index: int, shards: int, suffix: str) -> str:
 
 
 @contextmanager
-def drafting(out: Path, data: formats.Format, force: bool, *, over_folder: bool = False) -> Iterator[Path]:
+def drafting(
+    out: Path, data: formats.Format | None, force: bool, *, over_folder: bool = False
+) -> Iterator[Path]:
     """Gives a path to write a file or a folder at, which replaces `out` if the block raises nothing.
 
     `out` must not hold any of `data`, and may be an existing folder only with `over_folder`.
@@ -174,7 +176,7 @@ def drafting(out: Path, data: formats.Format, force: bool, *, over_folder: bool 
                 old.rename(place)
 
 
-def _check(place: Path, data: formats.Format, force: bool, over_folder: bool) -> None:
+def _check(place: Path, data: formats.Format | None, force: bool, over_folder: bool) -> None:
     """Raise unless `place` may be replaced."""
     if not place.exists():
         return
@@ -195,7 +197,7 @@ def _check(place: Path, data: formats.Format, force: bool, over_folder: bool) ->
         raise hr.Error(f"replacing {place} would delete the working directory. Choose a new name.")
     if replaced and not force:
         raise hr.Error(f"{place} exists. Pass --force to replace it.")
-    if replaced and not replaced.isdisjoint(filter(None, map(_identity, _inputs(data)))):
+    if replaced and data and not replaced.isdisjoint(filter(None, map(_identity, _inputs(data)))):
         raise hr.Error(f"{place} is being read, so it cannot be replaced. Choose a new name.")
 
 

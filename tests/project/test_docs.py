@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from coco import write_coco
 from PIL import Image
 
 ROOT = Path(__file__).parents[2]
@@ -33,12 +34,14 @@ def code_of(page):
 def test_a_pages_code_runs_in_order_and_prints_what_its_comments_say(page, tmp_path):
     code = code_of(page)
     needed = {*re.findall(r"^(?:import|from) (\w+)", code, re.MULTILINE), *re.findall(r"\.(torch)\(", code)}
+    needed |= {"pycocotools"} if "masks=True" in code else set()
     if missing := [name for name in needed if find_spec(name) is None]:
         pytest.skip(f"it needs {missing}")
     for name in ("cat", "dog"):
         (folder := tmp_path / "photos" / name).mkdir(parents=True)
         for index in range(40):
             Image.new("RGB", (64, 48), (index, 100, 200)).save(folder / f"{index}.jpg")
+    write_coco(tmp_path / "coco", "train2017")
     (tmp_path / "page.py").write_text(ONE_CPU + code + START_PIPELINES)
     result = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

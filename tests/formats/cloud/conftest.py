@@ -18,6 +18,7 @@ from cloud import (
     write_records,
     zstd,
 )
+from coco import write_coco
 from command import put
 from faulty_server import Server
 
@@ -63,6 +64,7 @@ def data(tmp_path_factory):
             file.create_dataset("packed", data=np.arange(10) * shard, chunks=(3,), compression="gzip")
             file["text"] = [f"row {at}" for at in range(10)]
             file["linked"] = h5py.ExternalLink("0.h5", "plain")
+    write_coco(root / "coco")
     put(root / "cifar.bin", b"".join(b"\1\2" + noise(3072, at) for at in range(7)))
     put(root / "cifar10.bin", b"".join(b"\3" + noise(3072, at) for at in range(7)))
     put(root / "digits.gz", gzip.compress(struct.pack(">4I", 0x803, 9, 2, 2) + noise(36)))

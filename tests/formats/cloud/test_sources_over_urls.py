@@ -43,6 +43,7 @@ SOURCES = {
     "cifar100": lambda at, **o: formats.Cifar100(f"{at}/cifar.bin", **o),
     "mnist": lambda at, **o: formats.Mnist(f"{at}/digits.gz", f"{at}/labels", **o),
     "hdf5": lambda at, **o: formats.HDF5(both(at, "h5"), ["plain", "packed", "text", "linked"], **o),
+    "coco": lambda at, **o: formats.Coco(f"{at}/coco/annotations/instances_val2017.json", **o),
     "folder": lambda at, **o: formats.ImageFolder(f"{at}/images/", **o),
 }
 

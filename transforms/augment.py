@@ -33,12 +33,29 @@ _FACTOR = (1, 0, math.inf)
 _CHANGES = {"brightness": _FACTOR, "contrast": _FACTOR, "saturation": _FACTOR, "hue": (0, -0.5, 0.5)}
 
 
-def _params_for(fields: Fields, field: Hashable, draws: Draws) -> FusedParams:
+def params_for(fields: Fields, field: Hashable, draws: Draws) -> FusedParams:
     """The field's parameters. The in-place kernels check no bounds, so every image must have a draw."""
     params = fields.params(field)
     if len(params.sizes) != len(draws):
         raise ValueError(f"the batch has {len(draws)} rows, but {field!r} holds {len(params.sizes)} images")
     return params
+
+
+def check_colours(transform: Transform, params: FusedParams) -> None:
+    if params.channels not in (1, 3) or not (params.dtype == np.uint8 or params.dtype.kind == "f"):
+        raise ValueError(
+            f"{type(transform).__name__} takes 1 or 3 channels of uint8 or floats, but the image, indexed "
+            f"height, width, channel, has {params.channels} of {params.dtype}"
+        )
+
+
+def check_in_range(transform: Transform, kernels: Any, images: Any) -> None:
+    if images.dtype != np.uint8 and not kernels.in_range(images):
+        raise ValueError(
+            f"{type(transform).__name__} takes floats from 0 to 1, but these run from "
+            f"{float(images.min()):.4g} to {float(images.max()):.4g}. "
+            "Put it before Normalize, while the image is uint8"
+        )
 
 
 @dataclass(frozen=True)
@@ -85,12 +102,8 @@ class ColorJitter(Transform, pure=True):
         return float(pair[0]), float(pair[1])
 
     def edit(self, fields: Fields, draws: Draws) -> None:
-        params = _params_for(fields, self.field, draws)
-        if params.channels not in (1, 3) or not (params.dtype == np.uint8 or params.dtype.kind == "f"):
-            raise ValueError(
-                "ColorJitter takes 1 or 3 channels of uint8 or floats, but the image, indexed height, width, "
-                f"channel, has {params.channels} of {params.dtype}"
-            )
+        params = params_for(fields, self.field, draws)
+        check_colours(self, params)
         low, high = np.array([self._range(name) for name in _CHANGES]).T
         idle = (low == high) & (low == [centre for centre, _, _ in _CHANGES.values()])
         idle[SATURATION:] |= params.channels == 1
@@ -104,11 +117,7 @@ class ColorJitter(Transform, pure=True):
 
         def jitter(images: Any, rows: slice) -> None:
             work = images if images.dtype == np.uint8 else images.astype(np.float32, copy=False)
-            if work.dtype != np.uint8 and not kernels.in_range(work):
-                raise ValueError(
-                    f"ColorJitter takes floats from 0 to 1, but these run from {float(work.min()):.4g} to "
-                    f"{float(work.max()):.4g}. Put it before Normalize, while the image is uint8"
-                )
+            check_in_range(self, kernels, work)
             kernels.jitter(work, orders[rows], factors[rows])
             if work is not images:
                 images[...] = work
@@ -161,7 +170,7 @@ class RandomErasing(Transform, pure=True):
         return items_of(self.value) or (self.value,)
 
     def edit(self, fields: Fields, draws: Draws) -> None:
-        params, uniform = _params_for(fields, self.field, draws), draws.uniform(2 * _ATTEMPTS + 4)
+        params, uniform = params_for(fields, self.field, draws), draws.uniform(2 * _ATTEMPTS + 4)
         values, boxes = self._values(params.channels, params.dtype), self._boxes(params.sizes, uniform[1:])
         keys = (uniform[0] * 2.0**53).astype(np.uint64)
         erase = params.in_place_kernels.erase
@@ -211,12 +220,15 @@ def _normal_quantiles() -> Floats:
 
 
 @dataclass(frozen=True)
-class _Mixing(Transform):
+class Mixing(Transform):
+    """A transform that mixes each row of a batch, and its label, with the row before."""
+
     alpha: float = 1.0
     _: KW_ONLY
     num_classes: int
     label: Hashable = "label"
     p: float = 1.0
+    smoothing: float = 0.0
     mixes_rows = True
 
     def __post_init__(self) -> None:
@@ -226,6 +238,11 @@ class _Mixing(Transform):
             raise ValueError(f"alpha must be a number above 0, not {self.alpha!r}")
         if not isinstance(self.num_classes, Integral) or self.num_classes < 1:
             raise ValueError(f"num_classes must be an integer, at least 1, not {self.num_classes!r}")
+        if not is_number(self.smoothing) or not 0 <= self.smoothing <= 1:
+            raise ValueError(f"smoothing must be between 0 and 1, not {self.smoothing!r}")
+        if not self.smoothing:
+            # A disk cache's name hashes the attributes, and must not depend on this one at its default.
+            del vars(self)["smoothing"]
         if not isinstance(self.label, Hashable) or self.label == self.field:
             raise ValueError(
                 f"label must be one name or position, other than the image's, not {self.label!r}"
@@ -235,7 +252,7 @@ class _Mixing(Transform):
         name = type(self).__name__
         if fields.bare:
             raise ValueError(f"{name} needs images and labels, but the batch is a bare array")
-        params, labels = _params_for(fields, self.field, draws), self._soft(fields[self.label], len(draws))
+        params, labels = params_for(fields, self.field, draws), self.soft_labels(fields, len(draws))
         if (params.sizes != params.sizes[0]).any():
             raise ValueError(f"{name} needs images of one size. Resize or crop them first")
         rows = np.arange(len(draws)) if fields.mask is None else np.flatnonzero(fields.mask)
@@ -248,8 +265,12 @@ class _Mixing(Transform):
         labels[own] = blend(labels[own], labels[other], xp.asarray(weights[:, None]))
         fields[self.label] = labels
 
+    def soft_labels(self, fields: Fields, rows: int) -> Any:
+        """The labels as a new float32 array, rows by classes, smoothed."""
+        labels, share = self._soft(fields[self.label], rows), float(self.smoothing)
+        return labels * (1 - share) + share / int(self.num_classes) if share else labels
+
     def _soft(self, column: Any, rows: int) -> Any:
-        """The labels as a new float32 array, rows by classes."""
         xp = module_of(column)
         labels = xp.asarray(column)
         if labels.dtype.kind not in "buif" or labels.shape not in ((rows,), (rows, self.num_classes)):
@@ -273,7 +294,7 @@ class _Mixing(Transform):
 
 
 @dataclass(frozen=True)
-class MixUp(_Mixing, pure=True):
+class MixUp(Mixing, pure=True):
     """Blend each row of a batch with the row before it. Integer images become float32.
 
     Args:
@@ -281,6 +302,7 @@ class MixUp(_Mixing, pure=True):
         num_classes: The number of classes. Labels become float32, rows by classes.
         label: The name or position of the labels, which are class numbers or already soft.
         p: The probability that a row is mixed.
+        smoothing: The share of every label, mixed or not, that is spread evenly over all the classes.
         field: The name or position of the image in a sample.
 
     Raises:
@@ -291,6 +313,10 @@ class MixUp(_Mixing, pure=True):
         >>> T.MixUp(0.2, num_classes=3)(batch)["label"].shape
         (2, 3)
     """
+
+    def result_dtype(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
+        """float32, unless the images are floats already."""
+        return dtype if dtype.kind == "f" else np.dtype(np.float32)
 
     def _mix(self, params: FusedParams, rows: Ints, shares: Floats, uniform: Floats) -> NDArray[np.float32]:
         weights, kernels = shares.astype(np.float32), params.in_place_kernels
@@ -309,7 +335,7 @@ class MixUp(_Mixing, pure=True):
 
 
 @dataclass(frozen=True)
-class CutMix(_Mixing, pure=True):
+class CutMix(Mixing, pure=True):
     """Paste into each row of a batch a box from the row before it, and weight the labels by area.
 
     Args:
@@ -317,6 +343,7 @@ class CutMix(_Mixing, pure=True):
         num_classes: The number of classes. Labels become float32, rows by classes.
         label: The name or position of the labels, which are class numbers or already soft.
         p: The probability that a row is mixed.
+        smoothing: The share of every label, mixed or not, that is spread evenly over all the classes.
         field: The name or position of the image in a sample.
 
     Raises:

@@ -1,5 +1,6 @@
 """Decoding an image file's bytes, as late as possible so that a crop can skip most of a JPEG."""
 
+import copy
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -106,6 +107,15 @@ class EncodedPixels:
 
     def packed(self) -> "EncodedPixels":
         return self
+
+    def take(self, rows: Ints) -> "EncodedPixels":
+        part, places = copy.copy(self), list(enumerate(rows.tolist()))
+        part._files = [self._files[row] for _, row in places]
+        part._whole = {place: self._whole[row] for place, row in places if row in self._whole}
+        part._pngs = {place: self._pngs[row] for place, row in places if row in self._pngs}
+        part._located, part.sizes = self._located[rows], self.sizes[rows]
+        part._mcu_widths = self._mcu_widths[rows]
+        return part
 
     def load(self, regions: Regions) -> Iterator[tuple[slice, Ints, Ints]]:
         from headrace.transforms import libjpeg

@@ -4,7 +4,7 @@ An array is indexed channel last. A torch tensor is indexed channel first, as in
 """
 
 import sys
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import repeat
 from typing import Any
@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.formats.columns import Columns, Ints, like, split_fields
+from headrace.formats.columns import Columns, Ints, like, map_leaves, split_fields
 from headrace.formats.storage.stored import StoredArrays
 from headrace.transforms.fused import FusedParams, StoredPixels
-from headrace.transforms.kernels.pixels import ArrayPixels, Images, each, on_device
+from headrace.transforms.kernels.pixels import ArrayPixels, Images, each, module_of, on_device
 
 AllocateColumn = Callable[[tuple[Hashable, ...] | None, tuple[int, ...], np.dtype[Any]], Any]
 """Allocates an array by path, shape and dtype. The path names a column of the batch, or is None."""
@@ -75,6 +75,11 @@ class Fields:
         """The fields' names."""
         return iter(self._columns)
 
+    @property
+    def planar(self) -> Collection[Hashable]:
+        """The fields whose arrays are indexed channel first."""
+        return self._planar
+
     def has_params(self, field: Hashable) -> bool:
         return isinstance(self._columns[self._key(field)], FusedParams)
 
@@ -83,6 +88,40 @@ class Fields:
         if not isinstance(column := self._columns[self._key(field)], FusedParams):
             column = self[field] = _params_of(column, field, field in self._planar, field in self._collated)
         return column
+
+    def alone(self, field: Hashable, name: Hashable, params: FusedParams) -> "Fields":
+        """New fields with only `params`, under `name`. They give tensors if `field` came as tensors."""
+        fields = Fields({name: self._inputs.get(self._key(field))})
+        fields[name] = params
+        return fields
+
+    def replace(self, field: Hashable, columns: Mapping[Hashable, FusedParams]) -> None:
+        """Put several fields of images in the place of one. A bare image becomes a dict."""
+        if isinstance(self._tree, tuple):
+            raise ValueError("a tuple has no named fields. Make it a dict, as with .select(image=0, label=1)")
+        key = self._key(field)
+        if taken := [name for name in columns if name != key and name in self._columns]:
+            raise ValueError(f"the sample already has a field {taken[0]!r}")
+        self._inputs |= dict.fromkeys(columns, self._inputs.get(key))
+        self._columns = {
+            name: column
+            for old, kept in self._columns.items()
+            for name, column in (columns.items() if old == key else [(old, kept)])
+        }
+        self._tree, self.bare = self._columns, False
+
+    def merge(self, parts: Sequence["SomeRows"]) -> None:
+        """Take each row's fields from the part that holds the row."""
+        for key in dict.fromkeys(key for part in parts for key in part.used):
+            name = next(part.used[key] for part in parts if key in part.used)
+            if self.has_params(name) or any(part.has_params(name) for part in parts):
+                params = self.params(name)
+                params.merge([(part.rows, part.params(name)) for part in parts])
+            else:
+                self[name] = _merged([part.rows for part in parts], [part[name] for part in parts])
+            if all(name in part.canvases for part in parts):
+                sizes = [part.canvases[name] for part in parts]
+                self.canvases[name] = _merged([part.rows for part in parts], sizes)
 
     def finish(self, allocate: AllocateColumn | None = None) -> Columns:
         """Render every field. Tensors stay tensors, so that a later step knows their layout too."""
@@ -100,6 +139,64 @@ class Fields:
         if self.bare:
             return self._columns[None]
         return like(self._tree, self._columns.values()) if isinstance(self._tree, tuple) else self._columns
+
+
+class SomeRows(Fields):
+    """Some rows of other `Fields`, to edit apart from the rest. A field is taken when it is first used."""
+
+    def __init__(self, whole: Fields, rows: Ints) -> None:
+        mask = None if whole.mask is None else whole.mask[rows]
+        super().__init__(None, whole._planar, mask, whole._collated)
+        self.bare, self._columns = whole.bare, dict.fromkeys(whole._columns)
+        self._whole, self.rows = whole, rows
+        self.used: dict[Hashable, Hashable] = {}
+        """For each key that was taken, the name that was asked for."""
+
+    def _key(self, field: Hashable) -> Hashable:
+        if (key := super()._key(field)) not in self.used:
+            self.used[key], whole = field, self._whole
+            column = whole.params(field) if whole.has_params(field) else whole[field]
+            self._columns[key] = map_leaves(self._taken, column)
+            if key in whole._inputs:  # Only the types count, so that tensors are rendered as tensors.
+                given = whole._inputs[key]
+                self._inputs[key] = self._taken(given) if isinstance(given, list) else given
+        return key
+
+    def narrowed(self, rows: Ints) -> "SomeRows":
+        """Some of these rows, with the edits so far."""
+        part = SomeRows(self, rows)
+        for name in self.used.values():
+            part._key(name)
+        part.canvases = {name: sizes[rows] for name, sizes in self.canvases.items()}
+        return part
+
+    def _taken(self, column: Any) -> Any:
+        if isinstance(column, FusedParams):
+            return column.take(self.rows)
+        return [column[row] for row in self.rows.tolist()] if isinstance(column, list) else column[self.rows]
+
+    def __setitem__(self, field: Hashable, column: Any) -> None:
+        if not self.bare and field not in self._columns:
+            raise ValueError(f"a transform that only some samples get cannot add the field {field!r}")
+        self._columns[self._key(field)] = column
+
+    def __delitem__(self, field: Hashable) -> None:
+        raise ValueError(f"a transform that only some samples get cannot remove the field {field!r}")
+
+
+def _merged(rows: list[Ints], columns: list[Any]) -> Any:
+    """One column from the columns of some rows each. It is an array if they are arrays of one kind."""
+    first, order = columns[0], np.concatenate(rows).argsort()
+    if isinstance(first, dict):
+        return {name: _merged(rows, [column[name] for column in columns]) for name in first}
+    if isinstance(first, tuple):
+        return like(first, (_merged(rows, list(each)) for each in zip(*columns, strict=True)))
+    if not any(isinstance(column, list) for column in columns):
+        arrays = list(map(_as_array, columns))
+        if len({(array.dtype, array.shape[1:]) for array in arrays}) == 1:
+            return module_of(first).concatenate(arrays)[order]
+    values = [value for column in columns for value in column]
+    return [values[place] for place in order.tolist()]
 
 
 def _params_of(column: Any, field: Hashable, planar: bool, collated: bool) -> FusedParams:

@@ -6,8 +6,10 @@ resampling, they can also subtract a mean from x. Any other change is an in-plac
 images.
 """
 
+import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -67,6 +69,8 @@ class FusedParams:
         self._mean: NDArray[np.float32] | None = None  # Planes of the source's size, or of one line.
         self._moments: tuple[Floats, Floats] | None = None  # Of the window, before `_affine`.
         self._in_place_ops: list[InPlaceOp] = []
+        self._ops_need_packing = False
+        self._taken_from: Pixels | None = None  # The source of which `_pixels` is some rows.
 
     def _flush(self) -> None:
         """Render the images so far, and start again with them as the source."""
@@ -92,6 +96,21 @@ class FusedParams:
         """The `ArrayInPlace` methods, for the device that holds the images."""
         return self._pixels.kernels.in_place
 
+    @property
+    def pixels(self) -> Pixels:
+        """The source images, before the pending edits."""
+        return self._pixels
+
+    @property
+    def only_moves(self) -> bool:
+        """Whether the pending edits are all crops, resizes and flips."""
+        return self._affine is None and not self._in_place_ops
+
+    @property
+    def last_in_place(self) -> InPlaceOp | None:
+        """The latest edit, if it is an in-place operation."""
+        return self._in_place_ops[-1] if self._in_place_ops else None
+
     def _is_uncropped(self) -> bool:
         axes = self._axes
         return not axes[..., WINDOW_START].any() and (axes[..., WINDOW_LENGTH] == axes[..., SIZE]).all()
@@ -102,7 +121,7 @@ class FusedParams:
 
     def crop(self, starts: Ints, sizes: Ints) -> None:
         """Keep a window of each image. Any part of the window outside the image is filled with zeros."""
-        _check_sizes(sizes)
+        check_sizes(sizes)
         self._flush_in_place_ops()
         beyond = self._axes[..., WINDOW_LENGTH] - starts - sizes
         overhangs = np.minimum(starts, beyond).min() < 0
@@ -119,7 +138,7 @@ class FusedParams:
 
     def resize(self, sizes: Ints, radius: int, antialias: bool) -> None:
         """Resample each image with the filter of this radius: NEAREST, BILINEAR or BICUBIC."""
-        _check_sizes(sizes)
+        check_sizes(sizes)
         self._flush_in_place_ops()
         if self._filter is not None or self._affine is not None or self._is_padded() or self._flip.any():
             self._flush()
@@ -133,9 +152,63 @@ class FusedParams:
         self._flush_in_place_ops()
         self._flip ^= rows
 
-    def in_place(self, operation: InPlaceOp) -> None:
-        """Call `operation(images, rows)` after rendering. It may be called once for each image."""
+    def in_place(self, operation: InPlaceOp, *, packed: bool = False) -> None:
+        """Call `operation(images, rows)` after rendering. It may be called once for each image.
+
+        With `packed`, the images are contiguous, and are never a view of planes.
+        """
         self._in_place_ops.append(operation)
+        self._ops_need_packing |= packed
+
+    def arrays(self) -> Images:
+        """The images with the edits so far, indexed height, width, channel. They may be the input itself."""
+        is_edited = self._filter or not self.only_moves or self._flip.any() or not self._is_uncropped()
+        if is_edited or not isinstance(self._pixels, ArrayPixels):
+            self._flush()
+        assert isinstance(self._pixels, ArrayPixels)
+        return self._pixels.images
+
+    def restart(self, images: Images) -> None:
+        """Drop the pending edits, and take `images` as the source. Their channels are last."""
+        self._reset(ArrayPixels(images))
+
+    def over(self, pixels: Pixels, rows: Ints | slice = slice(None)) -> "FusedParams":
+        """A copy of the edits of `rows`, with `pixels` as its source. No in-place operation is pending."""
+        assert not self._in_place_ops
+        part = copy.copy(self)
+        part._pixels, part._moments, part._in_place_ops = pixels, None, []
+        part._axes, part._flip = self._axes[rows].copy("K"), self._flip[rows].copy()
+        part._affine = None if self._affine is None else self._affine[:, rows].copy("K")
+        return part
+
+    def take(self, rows: Ints) -> "FusedParams":
+        """Some rows, in ascending order, to edit apart from the others and then give to `merge`."""
+        self._flush_in_place_ops()  # An operation may need every row.
+        part = self.over(self._pixels.take(rows), rows)
+        part._taken_from = self._pixels
+        return part
+
+    def merge(self, parts: Sequence[tuple[Ints, "FusedParams"]]) -> None:
+        """Replace each row with its edited part. The edits stay pending if one pass can make them all."""
+        pixels, filters = self._pixels, {part._filter for _, part in parts}
+        # A filter copies an image that keeps its size, except that other dtypes are rounded to float32.
+        one_filter = len(filters - {None} if pixels.dtype in (_UINT8, _FLOAT32) else filters) <= 1
+        # A pending gain is always rendered. Otherwise other rows would decide whether a later gain is
+        # folded into it, and the rounding would depend on the chunk.
+        if one_filter and all(
+            part._taken_from is pixels
+            and part._affine is None
+            and (pixels.kernels.READS_IN_PLACE or not part._in_place_ops)
+            for _, part in parts
+        ):
+            self._filter, self._moments = next(iter(filters - {None}), None), None
+            for rows, part in parts:
+                self._axes[rows], self._flip[rows] = part._axes, part._flip
+                for operation in part._in_place_ops:
+                    self.in_place(partial(_on_some_rows, operation, rows), packed=part._ops_need_packing)
+        else:
+            images = {row: x for rows, part in parts for row, x in zip(rows, part.arrays(), strict=True)}
+            self.restart([images[row] for row in range(len(images))])
 
     def scale(self, gain: ArrayLike, bias: ArrayLike, dtype: DTypeLike = _FLOAT32) -> None:
         """`x * gain + bias`. Each is a number, or a 2-D array that broadcasts to rows by channels."""
@@ -190,7 +263,7 @@ class FusedParams:
         assert isinstance(self._pixels, ArrayPixels)
         pixels = self._pixels if self._pixels.dtype == _UINT8 else _as_float32(self._pixels)
         pixels, table = pixels if in_place else pixels.packed(), self._table()
-        ((_, table[:, SOURCE], table[:, PITCH]),) = pixels.load(self._regions)
+        ((_, table[:, SOURCE], table[:, PITCH]),) = pixels.load(self.regions)
         if whole:
             table[:, FLIP] = False  # Add floats in their stored order, as the CUDA kernel does.
         sums = pixels.kernels.moments(table, pixels.steps, self.channels, pixels.dtype)
@@ -204,6 +277,8 @@ class FusedParams:
         return self._render(self.planar, allocate)
 
     def _render(self, planar: bool, allocate: Allocate | None = None) -> Images:
+        if planar and self._ops_need_packing:
+            self._flush()
         images = self._render_fused(planar, allocate)
         for operation in self._in_place_ops:
             for row, block in enumerate([x[None] for x in images] if isinstance(images, list) else [images]):
@@ -225,7 +300,7 @@ class FusedParams:
             pixels = _as_float32(pixels)
         if dtype in pixels.kernels.TARGET_DTYPES:
             return self._run_kernel(pixels, dtype, planar, allocate)
-        return each(lambda image: _convert(xp, image, dtype), self._run_kernel(pixels, _FLOAT32, planar))
+        return each(lambda image: convert(xp, image, dtype), self._run_kernel(pixels, _FLOAT32, planar))
 
     def _run_kernel(
         self, pixels: Pixels, dtype: np.dtype[Any], planar: bool, allocate: Allocate | None = None
@@ -244,7 +319,7 @@ class FusedParams:
         copies = self._filter is None and kernels.READS_IN_PLACE
         pixels = pixels if kernels.READS_IN_PLACE else pixels.packed()
         radius, antialias = self._filter or (NEAREST, False)
-        for rows, sources, pitches in pixels.load(self._regions):
+        for rows, sources, pitches in pixels.load(self.regions):
             table[rows, SOURCE], table[rows, PITCH] = sources, pitches
             factors = affine[:, rows].astype(np.float32, order="C")
             if copies:
@@ -261,7 +336,7 @@ class FusedParams:
         table[:, FLIP], table[:, Y_AXIS:] = self._flip, self._axes.reshape(len(table), -1)
         return table
 
-    def _regions(self) -> tuple[Ints, Ints]:
+    def regions(self) -> tuple[Ints, Ints]:
         """The corners of the region of each source image that rendering will read."""
         radius, antialias = self._filter or (NEAREST, False)
         box_start, box_length, size, window_start, window_length = self._axes.transpose(2, 0, 1).copy()
@@ -294,6 +369,9 @@ class StoredPixels:
     def packed(self) -> "StoredPixels":
         return self
 
+    def take(self, rows: Ints) -> "StoredPixels":
+        return StoredPixels(self._images[rows])
+
     def whole(self) -> ArrayPixels:
         images = self._images.read()
         return ArrayPixels(images if len(self._images.shapes) == 3 else each(lambda x: x[..., None], images))
@@ -305,7 +383,18 @@ class StoredPixels:
             yield rows, lines - above[rows], pitches[rows]
 
 
-def _check_sizes(sizes: Ints) -> None:
+def _on_some_rows(operation: InPlaceOp, chosen: Ints, images: Any, rows: slice) -> None:
+    """Call an operation that numbers only the `chosen` rows, on each run of them that is in `images`."""
+    first, stop = chosen.searchsorted([rows.start, rows.stop]).tolist()
+    places = (chosen[first:stop] - rows.start).tolist()
+    start = 0
+    for end, place in enumerate(places, 1):
+        if end == len(places) or places[end] != place + 1:
+            operation(images[places[start] : place + 1], slice(first + start, first + end))
+            start = end
+
+
+def check_sizes(sizes: Ints) -> None:
     """Every edit that sets a size is checked, so the kernels meet no empty image and no overflow."""
     if sizes.min() < 1:
         raise ValueError(f"an image needs a height and a width of at least 1, not {sizes.min()}")
@@ -319,7 +408,8 @@ def _as_float32(pixels: ArrayPixels) -> ArrayPixels:
     return ArrayPixels(each(lambda image: image.astype(_FLOAT32, copy=False), pixels.images))
 
 
-def _convert(xp: Any, image: Any, dtype: np.dtype[Any]) -> Any:
+def convert(xp: Any, image: Any, dtype: np.dtype[Any]) -> Any:
+    """Floats as `dtype`. For integers they are rounded and clamped."""
     if dtype.kind == "f":
         return image.astype(dtype)
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)

@@ -15,7 +15,14 @@ from headrace.transforms.transform import Transform, is_number
 
 
 @dataclass(frozen=True)
-class RandomBrightness(Transform, pure=True):
+class _Scaling(Transform):
+    def result_dtype(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
+        """float32, or the transform's own `dtype`."""
+        return np.dtype(getattr(self, "dtype", np.float32))
+
+
+@dataclass(frozen=True)
+class RandomBrightness(_Scaling, pure=True):
     """Add one random number to every value of an image, giving float32.
 
     Args:
@@ -43,7 +50,7 @@ class RandomBrightness(Transform, pure=True):
 
 
 @dataclass(frozen=True)
-class RandomContrast(Transform, pure=True):
+class RandomContrast(_Scaling, pure=True):
     """Scale each channel about its own mean by one random factor, giving float32.
 
     Args:
@@ -74,7 +81,7 @@ class RandomContrast(Transform, pure=True):
 
 
 @dataclass(frozen=True)
-class Standardize(Transform, pure=True):
+class Standardize(_Scaling, pure=True):
     """Give each image mean 0 and standard deviation 1, in float32.
 
     The divisor is at least 1 / sqrt(number of values), so that a flat image is not divided by zero.
@@ -117,7 +124,7 @@ def _per_channel(name: str, value: ArrayLike) -> NDArray[Any]:
 
 
 @dataclass(frozen=True)
-class Normalize(Transform, pure=True):
+class Normalize(_Scaling, pure=True):
     """Compute `(x * scale - mean) / std`.
 
     Args:
@@ -172,7 +179,7 @@ class Normalize(Transform, pure=True):
 
 
 @dataclass(frozen=True)
-class SubtractMean(Transform, pure=True):
+class SubtractMean(_Scaling, pure=True):
     """Compute `(x - mean) * scale` as Caffe does, with every value and every step in float32.
 
     Args:

@@ -57,6 +57,11 @@ class Draws:
     def __len__(self) -> int:
         return len(self._keys)
 
+    def of_member(self, branch: int, place: int, rows: NDArray[np.int64] | slice = slice(None)) -> "Draws":
+        """The draws of a transform that this operation holds, for some rows."""
+        keys = derive(derive(self._keys[rows], self._salt), salt_of("branch", branch))
+        return Draws(keys, salt_of("member", place))
+
     def uniform(self, count: int) -> NDArray[np.float64]:
         """Numbers in [0, 1), of shape `(count, rows)`. Ask once for all: every call starts the same."""
         on_draw.get()()

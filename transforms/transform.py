@@ -65,6 +65,24 @@ class Transform(ABC):
         """The fields that the transform takes as images, and whose layout it must therefore know."""
         return [] if self.decodes_files else [self.field]
 
+    @property
+    def members(self) -> list["Transform"]:
+        """The transforms that this one holds, at any depth."""
+        return []
+
+    @property
+    def planar_fields(self) -> set[Hashable]:
+        """The fields that the transform makes channel first."""
+        return {self.field} if self.channels_first else set()
+
+    def fields_after(self, names: Iterable[Hashable]) -> set[Hashable]:
+        """The fields that hold the images of `names` after the transform."""
+        return set(names)
+
+    def result_dtype(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
+        """The dtype that the transform gives an image of `dtype`. `RandomApply` gives it to every row."""
+        return dtype
+
     @abstractmethod
     def edit(self, fields: Fields, draws: Draws) -> None:
         """Transform some samples, each independently of the others unless `mixes_rows` is set.
@@ -110,10 +128,14 @@ def fuse(
     """Apply each transform with its salt, in as few passes as possible. `Fields` explains the arguments."""
     fields = Fields(columns, planar, mask, collated)
     for transform, salt in transforms:
-        transform.edit(fields, Draws(keys, salt))
-        if transform.channels_first:
-            fields.params(transform.field).planar = True
+        edit_with(transform, fields, Draws(keys, salt))
     return fields.finish(allocate)
+
+
+def edit_with(transform: Transform, fields: Fields, draws: Draws) -> None:
+    transform.edit(fields, draws)
+    if transform.channels_first:
+        fields.params(transform.field).planar = True
 
 
 def as_columns(sample: Any) -> Columns:
@@ -124,6 +146,7 @@ def with_fields(sample: Any, fields: Columns) -> Any:
     """`fields` in the type of `sample`, so that a Batch keeps its ids."""
     if isinstance(sample, dict):
         sample = sample.copy()
+        sample.clear()
         sample.update(fields)
         return sample
     return like(sample, fields) if isinstance(sample, tuple) else fields

@@ -111,8 +111,11 @@ class Map(Function, ItemOp):
             planner.steps.pop()
         if not transform.pure:
             planner.items_on, planner.may_have_tensors = self.on or "process", True
-        if transform.channels_first:
-            planner.planar |= {transform.field}
+        planner.planar = frozenset(transform.fields_after(planner.planar) | transform.planar_fields)
+        planner.tensors, as_arrays = (
+            transform.fields_after(planner.tensors),
+            transform.fields_after(as_arrays),
+        )
         images = {name for each, _ in transforms for name in each.reads_images}
         collated = images - planner.tensors - as_arrays if planner.collated else set()
         as_arrays |= planner.tensors - planner.later_images().keys()
@@ -125,7 +128,10 @@ class Map(Function, ItemOp):
             return dict.fromkeys([*later, *declared(fn, "reads_images", ())], False)
         if fn.channels_first:  # The plan knows the layout from here on.
             return later | {fn.field: True}
-        return dict.fromkeys(fn.reads_images, True) | later
+        made = fn.fields_after(fn.reads_images) - {*fn.reads_images}
+        return dict.fromkeys(fn.reads_images, True) | {
+            name: later[name] for name in later if name not in made
+        }
 
     def written_with(self) -> Hashable:
         return self.on, self.concurrency, self.rng, self.ordered, self.retries

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.transforms import Transform
+from headrace.transforms import Apply, Transform, Views
 
 
 def call_text(name: str, /, *arguments: str, **keywords: Any) -> str:
@@ -17,6 +17,10 @@ def call_text(name: str, /, *arguments: str, **keywords: Any) -> str:
 
 
 def value_text(value: Any) -> str:
+    if isinstance(value, Views):
+        return call_text("Views", **value.views, field=None if value.field == "image" else value.field)
+    if isinstance(value, tuple) and _holds_transforms(value):
+        return f"[{', '.join(map(value_text, value))}]"
     if isinstance(value, Transform):
         fields = sorted(dataclasses.fields(value), key=lambda field: field.kw_only is True)
         given = {field: value_text(getattr(value, field.name)) for field in fields if field.repr}
@@ -29,6 +33,12 @@ def value_text(value: Any) -> str:
     if isinstance(value, np.ndarray):
         return repr(value.tolist()) if value.size <= 4 else f"<{value.dtype} array of shape {value.shape}>"
     return name_of(value) if callable(value) else reprlib.repr(value)
+
+
+def _holds_transforms(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_holds_transforms, value[:8]))  # A source may be a tuple of any length.
+    return isinstance(value, Transform | Apply)
 
 
 def name_of(fn: Any) -> str:

@@ -83,7 +83,7 @@ class InFiles:
     cold: bool = field(default_factory=reaches_disk)
     """The thread's last reads missed the page cache, and so these are expected to."""
 
-    def __getitem__(self, rows: slice) -> "InFiles":
+    def __getitem__(self, rows: slice | Ints) -> "InFiles":
         return replace(self, places=self.places[:, rows])
 
     def spans(self, starts: Ints, ends: Ints) -> Iterator[tuple[slice, Ints]]:

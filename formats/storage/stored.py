@@ -26,7 +26,7 @@ def sums_size(lengths: Any) -> Any:
 class Payloads(Protocol):
     """The payloads of some records."""
 
-    def __getitem__(self, rows: slice) -> "Payloads": ...
+    def __getitem__(self, rows: slice | Ints) -> "Payloads": ...
 
     def spans(self, starts: Ints, ends: Ints) -> Iterator[tuple[slice, Ints]]:
         """Make a span of each payload readable, some rows at a time.
@@ -44,7 +44,7 @@ class InMemory:
     owner: object
     """It keeps the memory at those addresses alive."""
 
-    def __getitem__(self, rows: slice) -> "InMemory":
+    def __getitem__(self, rows: slice | Ints) -> "InMemory":
         return InMemory(self.addresses[rows], self.owner)
 
     def spans(self, starts: Ints, ends: Ints) -> Iterator[tuple[slice, Ints]]:
@@ -70,7 +70,7 @@ class StoredArrays:
     def __len__(self) -> int:
         return len(self.starts)
 
-    def __getitem__(self, rows: slice) -> "StoredArrays":
+    def __getitem__(self, rows: slice | Ints) -> "StoredArrays":
         spans = self.starts[rows], self.ends[rows]
         return StoredArrays(self.payloads[rows], *spans, self.shapes[:, rows], self.dtype, self.is_even)
 

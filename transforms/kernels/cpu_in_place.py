@@ -128,6 +128,19 @@ def _jitter(images: Any, channels: int, planar: bool, orders: Any, factors: Any)
 
 
 @kernel
+def histograms(image: Any) -> Any:
+    """The count of each level, by channel, in one contiguous image of uint8 with 1 or 3 channels."""
+    values, counts = image.reshape(-1), np.zeros((3, 256), np.int64)
+    for i in range(len(values) // 3):
+        counts[0, values[3 * i]] += 1
+        counts[1, values[3 * i + 1]] += 1
+        counts[2, values[3 * i + 2]] += 1
+    for value in values[len(values) // 3 * 3 :]:
+        counts[0, value] += 1
+    return (counts if image.shape[2] == 3 else counts.sum(axis=0).reshape(1, 256)).T
+
+
+@kernel
 def _erase(lines: Any, boxes: Any, values: Any, keys: Any) -> None:
     channels, planes = len(values), lines.shape[1]
     step = channels // planes

@@ -1,5 +1,6 @@
 """The kernels' input: source images, on the host or a device, and a table of what to do with each."""
 
+import copy
 import importlib
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
@@ -44,6 +45,10 @@ class Pixels(Protocol):
 
     def packed(self) -> "Pixels":
         """The same images, with each line contiguous in memory."""
+        ...
+
+    def take(self, rows: Ints) -> "Pixels":
+        """Some of the images. No pixel is read or copied."""
         ...
 
     def load(self, regions: Regions) -> Iterator[tuple[slice, Ints, Ints]]:
@@ -99,6 +104,14 @@ class ArrayPixels:
 
     def packed(self) -> "ArrayPixels":
         return ArrayPixels(each(self.kernels.xp.ascontiguousarray, self.images))
+
+    def take(self, rows: Ints) -> "ArrayPixels":
+        part = copy.copy(self)
+        part.images = [self.images[row] for row in rows.tolist()]
+        part.sizes, part._addresses = self.sizes[rows], self._addresses[rows]
+        if len(self.steps) > 1:
+            part.steps, part._pitches = self.steps[rows], self._pitches[rows]
+        return part
 
     def load(self, regions: Regions) -> Iterator[tuple[slice, Ints, Ints]]:
         yield slice(None), self._addresses, self._pitches

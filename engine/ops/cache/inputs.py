@@ -234,8 +234,10 @@ def opens_other_files(recipe: Recipe) -> bool:
     calls = [getattr(op, "fn", None) for op, _, _ in recipe.walk() if op.calls_function]
     if calls and any(isinstance(source, list | tuple | Table) for source in sources):
         return True
-    code = *(source for source in sources if type(source) not in plain), *calls
-    return not all(isinstance(each, Source | Transform) and _is_ours(type(each)) for each in code)
+    members = [member for each in calls if isinstance(each, Transform) for member in each.members]
+    code = *(source for source in sources if type(source) not in plain), *calls, *members
+    is_ours = all(isinstance(each, Source | Transform) and _is_ours(type(each)) for each in code)
+    return not (is_ours and all(member.pure for member in members))  # A member may call a function.
 
 
 def _is_ours(value: Any) -> bool:

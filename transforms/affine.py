@@ -1,0 +1,227 @@
+"""Rotating, shearing, scaling and shifting images, and masks and boxes with them, as torchvision does.
+
+A matrix is 3 by 3, and maps a point (x, y, 1) to its new place. Pixels' edges are at whole numbers.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from headrace.formats.columns import Ints
+from headrace.transforms.fused import FusedParams, check_sizes, convert
+from headrace.transforms.joint import Fill, Geometry, JointFields, PixelField, Rows
+from headrace.transforms.kernels.pixels import Floats
+from headrace.transforms.random import Draws
+from headrace.transforms.transform import is_number, is_range, items_of
+
+Degrees = float | Sequence[float]
+
+_INTERPOLATIONS = ("nearest", "bilinear")
+
+
+def matrices_of(
+    centres: Floats, angles: ArrayLike, shifts: Any = 0, scales: Any = 1, shears: Any = 0
+) -> Floats:
+    """Shear, scale and turn clockwise about each centre, and then shift. Pairs are (x, y), angles degrees."""
+    angle, (x_shear, y_shear) = np.radians(angles), np.radians(np.broadcast_to(shears, centres.shape)).T
+    a, c = np.cos(angle - y_shear) / np.cos(y_shear), np.sin(angle - y_shear) / np.cos(y_shear)
+    b, d = -a * np.tan(x_shear) - np.sin(angle), np.cos(angle) - c * np.tan(x_shear)
+    matrices = np.zeros((len(centres), 3, 3))
+    matrices[:, :2, :2], matrices[:, 2, 2] = (np.array([[a, b], [c, d]]) * scales).transpose(2, 0, 1), 1
+    matrices[:, :2, 2] = centres + shifts - (matrices[:, :2, :2] * centres[:, None]).sum(axis=2)
+    return matrices
+
+
+def inverses_of(matrices: Floats) -> Floats:
+    """The inverses as the kernels take them. With LAPACK, the last bit would vary with the processor."""
+    (a, b, x), (c, d, y) = matrices[:, :2].transpose(1, 2, 0)
+    a, b, c, d = np.array([d, -b, -c, a]) / (a * d - b * c)
+    x, y = 0.5 - x, 0.5 - y
+    return np.array([[a, b, a * x + b * y - 0.5], [c, d, c * x + d * y - 0.5]]).transpose(2, 0, 1).copy()
+
+
+def warped(
+    image: NDArray[Any], inverse: Floats, size: Sequence[int], fill: NDArray[Any] | None, bilinear: bool
+) -> NDArray[Any]:
+    """A new image. `fill` has the image's dtype, and None gives zeros without blending them in again."""
+    from headrace.transforms.kernels import warp  # Importing it loads Numba.
+
+    dtype, shape = image.dtype, (*size, image.shape[2])
+    outside = np.zeros(shape[2], dtype) if fill is None else fill.copy()
+    source = np.require(image, np.float32 if bilinear and dtype != np.uint8 else dtype, ["C", "A", "W"])
+    target = np.empty(shape, source.dtype)
+    if bilinear:
+        warp.bilinear(source, target, inverse, outside.astype(np.float32), fill is not None)
+    else:
+        warp.nearest(source.view(np.uint8), target.view(np.uint8), inverse, outside.view(np.uint8))
+    return target if target.dtype == dtype else convert(np, target, dtype)
+
+
+def move_boxes(images: JointFields, matrices: Floats) -> None:
+    """Replace each box with the bounds of its four moved corners."""
+
+    def move(corners: Any, rows: Rows) -> Any:
+        maps = matrices[rows, None, None, :2]
+        x, y = corners[:, :, [0, 1, 1, 0], :1], corners[:, :, [0, 0, 1, 1], 1:]
+        return x * maps[..., 0] + y * maps[..., 1] + maps[..., 2]
+
+    images.move_boxes(move)
+
+
+@dataclass(frozen=True)
+class Warping(Geometry):
+    """A transform that resamples on a slanted grid. A subclass declares `interpolation` and `fill`."""
+
+    interpolation = "nearest"
+    needs_host = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.interpolation not in _INTERPOLATIONS:
+            raise ValueError(f"interpolation must be one of {_INTERPOLATIONS}, not {self.interpolation!r}")
+
+    def _warp(self, images: JointFields, matrices: Floats, sizes: Ints) -> None:
+        check_sizes(sizes)
+        inverses = inverses_of(matrices)
+
+        def warp(params: FusedParams, rows: Rows, field: PixelField) -> None:
+            fill, bilinear = field.fill_for(params), self.interpolation == "bilinear" and not field.is_mask
+            each = zip(params.arrays(), inverses[rows], sizes[rows].tolist(), strict=True)
+            params.restart([warped(image, inverse, size, fill, bilinear) for image, inverse, size in each])
+
+        images.move_pixels(warp)
+        move_boxes(images, matrices)
+
+
+def _angles(name: str, given: Any, counts: tuple[int, ...] = (2,)) -> tuple[float, ...]:
+    """One or two ranges, from their bounds or from the greatest angle in either direction."""
+    bounds = (-given, given) if is_number(given) else items_of(given)
+    ranges = [bounds[start : start + 2] for start in range(0, len(bounds), 2)]
+    if len(bounds) not in counts or not all(is_range(pair, -np.inf) for pair in ranges):
+        several = ", or two such ranges in a row" * (4 in counts)
+        raise ValueError(f"{name} must be a number, at least 0, or (low, high){several}, not {given!r}")
+    return bounds
+
+
+def _between(bounds: Any, uniform: Floats) -> Floats:
+    return np.asarray(bounds[0] + uniform * (bounds[1] - bounds[0]))
+
+
+def _check_centre(centre: Any) -> None:
+    if centre is not None and not (len(items_of(centre)) == 2 and all(map(is_number, items_of(centre)))):
+        raise ValueError(f"center must be (x, y) in pixels, not {centre!r}")
+
+
+def _centres(centre: Any, sizes: Ints) -> Floats:
+    return sizes[:, ::-1] / 2 if centre is None else np.full(sizes.shape, centre, float)
+
+
+@dataclass(frozen=True)
+class RandomAffine(Warping, pure=True):
+    """Shear, scale, turn and shift an image at random. It keeps its size and its dtype.
+
+    Args:
+        degrees: The range of a clockwise angle: `(low, high)`, or a number `d` for `(-d, d)`.
+        translate: The greatest shift across and down, as shares of the width and the height.
+        scale: The range of a factor.
+        shear: The range of a shear along x, as `degrees`. Four numbers are the ranges along x and along y.
+        interpolation: `"nearest"` or `"bilinear"`.
+        fill: The value outside the image: a number, one for each channel, or a dict of those by field.
+        center: The fixed point, as `(x, y)` from the top left corner. The default is the image's centre.
+        field: The image's name or position, or a dict from fields to `"image"`, `"mask"`, `"masks"` or
+            `"xyxy"`. All the fields of a dict move together.
+
+    Raises:
+        ValueError: An argument is out of range, or `fill` does not fit a field.
+
+    Example:
+        >>> T.RandomAffine((90, 90))(np.array([[1, 2], [3, 4]], "u1")).tolist()
+        [[3, 1], [4, 2]]
+    """
+
+    degrees: Degrees
+    translate: Sequence[float] | None = None
+    scale: Sequence[float] | None = None
+    shear: Degrees | None = None
+    interpolation: str = "nearest"
+    fill: Fill = 0
+    center: Sequence[float] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _angles("degrees", self.degrees)
+        _check_centre(self.center)
+        if max(map(abs, self._shears)) >= 90:
+            raise ValueError(f"shear must be between -90 and 90 degrees, not {self.shear!r}")
+        shares = (0, 0) if self.translate is None else items_of(self.translate)
+        if len(shares) != 2 or not all(is_number(share) and 0 <= share <= 1 for share in shares):
+            raise ValueError(f"translate must be two numbers from 0 to 1, not {self.translate!r}")
+        if self.scale is not None and not (is_range(self.scale, 0) and self.scale[0]):
+            raise ValueError(f"scale must be (low, high) with 0 < low <= high, not {self.scale!r}")
+
+    @property
+    def _shears(self) -> tuple[float, ...]:
+        return (*_angles("shear", 0 if self.shear is None else self.shear, (2, 4)), 0, 0)[:4]
+
+    def _move(self, images: JointFields, draws: Draws) -> None:
+        sizes, uniform = images.sizes, draws.uniform(6)
+        angles = _between(_angles("degrees", self.degrees), uniform[0])
+        shifts = np.rint((2 * uniform[1:3].T - 1) * sizes[:, ::-1] * (items_of(self.translate) or 0))
+        scales = _between(items_of(self.scale) or (1, 1), uniform[3])
+        shears = _between(np.reshape(self._shears, (2, 2)).T, uniform[4:].T)
+        self._warp(images, matrices_of(_centres(self.center, sizes), angles, shifts, scales, shears), sizes)
+
+
+@dataclass(frozen=True)
+class RandomRotation(Warping, pure=True):
+    """Turn an image by a random angle. It keeps its dtype.
+
+    Args:
+        degrees: The range of an anticlockwise angle: `(low, high)`, or a number `d` for `(-d, d)`.
+        interpolation: `"nearest"` or `"bilinear"`.
+        expand: Whether to enlarge the result so that it holds an image that is turned about its centre.
+        center: The fixed point, as `(x, y)` from the top left corner. The default is the image's centre.
+        fill: The value outside the image: a number, one for each channel, or a dict of those by field.
+        field: The image's name or position, or a dict from fields to `"image"`, `"mask"`, `"masks"` or
+            `"xyxy"`. All the fields of a dict move together.
+
+    Raises:
+        ValueError: An argument is out of range, or `fill` does not fit a field.
+
+    Example:
+        >>> T.RandomRotation((90, 90), expand=True)(np.array([[1, 2, 3]], "u1")).tolist()
+        [[3], [2], [1]]
+    """
+
+    degrees: Degrees
+    interpolation: str = "nearest"
+    expand: bool = False
+    center: Sequence[float] | None = None
+    fill: Fill = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _angles("degrees", self.degrees)
+        _check_centre(self.center)
+        if not isinstance(self.expand, bool | np.bool_):
+            raise ValueError(f"expand must be True or False, not {self.expand!r}")
+
+    def _move(self, images: JointFields, draws: Draws) -> None:
+        sizes, angles = images.sizes, _between(_angles("degrees", self.degrees), draws.uniform(1)[0])
+        matrices = matrices_of(_centres(self.center, sizes), -angles)
+        if self.expand:
+            sizes = self._expanded(sizes[:, ::-1], angles)[:, ::-1]
+            matrices[:, :2, 2] += (sizes - images.sizes)[:, ::-1] / 2
+        self._warp(images, matrices, sizes)
+
+    def _expanded(self, sides: Ints, angles: Floats) -> Ints:
+        """The width and height of the whole pixels that hold the image when it is turned back."""
+        back = matrices_of(_centres(self.center, sides[:, ::-1]), angles)[:, :2]
+        middles = (back[..., :2] * sides[:, None] / 2).sum(axis=2) + back[..., 2]
+        spans = (np.abs(back[..., :2]) * sides[:, None]).sum(axis=2)
+        low, high = np.trunc(np.array([middles - spans / 2, middles + spans / 2]) * 1e4) / 1e4
+        is_right_angle = (angles % 90 == 0)[:, None] & (self.center is None)
+        return np.asarray(np.where(is_right_angle, np.rint(spans), np.ceil(high) - np.floor(low)), np.int64)

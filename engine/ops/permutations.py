@@ -5,8 +5,9 @@ Saved states point into these orders, so they must not change.
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ Shifts = Callable[[int, Ints | slice, Ints], Ints]
 """What a round of the network adds, for these rows and their coordinates."""
 _SORTED_UP_TO = 256  # A Feistel network on so few values is measurably uneven.
 _ROUNDS = 6
+_TABULATED = 4  # A window is computed whole if one in so many of its positions is asked for.
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,14 @@ class _Layout(NamedTuple):
         places = places + self.shifts[self.starts.searchsorted(places, "right") - 1]
         return places if self.members is None else self.members[places]
 
+    def span(self, start: int, end: int) -> Ints:
+        """The `inner_positions` of all the places of some whole blocks, with no search for each."""
+        first, last = self.starts.searchsorted([start, end]).tolist()
+        places = np.arange(start, end) + self.shifts[first:last].repeat(
+            np.diff(self.starts[first : last + 1])
+        )
+        return places if self.members is None else self.members[places]
+
 
 @dataclass(frozen=True)
 class BlockShuffled(Derived):
@@ -65,19 +75,22 @@ class BlockShuffled(Derived):
 
     def rows(self, epochs: Ints, positions: Ints) -> Rows:
         places = np.empty_like(positions)
-        for epoch, rows in groups_of(epochs).items():
+        for epoch, rows in _runs_of(epochs):
             places[rows] = self._places(epoch, positions[rows])
         return self.inner.rows(epochs, places)
 
     def _places(self, epoch: int, positions: Ints) -> Ints:
         layout, places = self.layout(epoch), np.empty_like(positions)
-        for window, rows in groups_of(layout.windows.searchsorted(positions, "right") - 1).items():
+        for window, rows in _runs_of(layout.windows.searchsorted(positions, "right") - 1):
             start, end = layout.windows[window : window + 2].tolist()
-            seed = derive(derive(self.seed, -1), window)
-            places[rows] = start + permute(
-                seed, np.full(len(rows), epoch), positions[rows] - start, end - start
-            )
-        return layout.inner_positions(places)
+            seed, wanted = derive(derive(self.seed, -1), window), positions[rows] - start
+            if _SORTED_UP_TO < end - start <= _TABULATED * len(wanted):
+                wanted = _permutation(derive(seed, epoch).item(), end - start).take(wanted)
+                places[rows] = layout.span(start, end).take(wanted)
+            else:
+                wanted = permute(seed, np.full(len(wanted), epoch), wanted, end - start)
+                places[rows] = layout.inner_positions(start + wanted)
+        return places
 
 
 @dataclass(frozen=True)
@@ -178,6 +191,31 @@ def permute(seed: Keys, epochs: Ints, positions: Ints, length: int) -> Ints:
     while len(outside := np.flatnonzero(result >= length)):
         result[outside] = _feistel(shifts, outside, result[outside], side)
     return result
+
+
+@functools.lru_cache(maxsize=2)
+def _permutation(key: int, length: int) -> Ints:
+    """`permute` of every position, given the key of its seed and epoch."""
+    side = math.isqrt(length - 1) + 1
+    coordinates = np.arange(side)
+    left, right, wrapped = coordinates.repeat(side), np.tile(coordinates, side), np.tile(coordinates, 2)
+    for shifts in _hashed(np.array(key, np.uint64), np.arange(_ROUNDS)[:, None], coordinates, side):
+        left, right = right, wrapped.take(left + shifts.take(right))
+    grid = left * side + right
+    result: Ints = grid[:length].copy()
+    outside = np.flatnonzero(result >= length)
+    while len(outside):
+        result[outside] = grid[result[outside]]
+        outside = outside[result[outside] >= length]
+    return result
+
+
+def _runs_of(numbers: Ints) -> Iterable[tuple[int, Ints | slice]]:
+    """`groups_of`, with slices if the numbers are in order, as a lister's are."""
+    if not len(numbers) or (numbers[1:] < numbers[:-1]).any():
+        return groups_of(numbers).items()
+    cuts = [0, *(np.flatnonzero(numbers[1:] != numbers[:-1]) + 1).tolist(), len(numbers)]
+    return [(numbers.item(start), slice(start, end)) for start, end in pairwise(cuts)]
 
 
 def _permute_each(keys: Keys, positions: Ints, lengths: Ints) -> Ints:

@@ -80,6 +80,8 @@ class FileAccess:
             raise ValueError(f"local_copy must be a number of bytes, such as 50e9, not {self._cap!r}")
         self._addresses = Addresses()
         self.versions = Versions()
+        self._expects_stamps = False
+        self._held: FileStamps | None = None
         self.remote = False
         """Whether `name` has been given a URL."""
 
@@ -131,8 +133,15 @@ class FileAccess:
 
     def hold(self, paths: Iterable[str]) -> None:
         """From now on, hold each local file to this version, unless it has been seen before."""
-        for _ in self._statuses(paths):
-            pass
+        if self._expects_stamps and not self.remote:
+            self._held = self.stamps(PackedStrings(paths))
+        else:
+            for _ in self._statuses(paths):
+                pass
+
+    def expect_stamps(self) -> None:
+        """A run is starting that will ask for `stamps`. Files listed until then need only one look."""
+        self._expects_stamps, self._held = True, None
 
     def _statuses(self, paths: Iterable[str], *, hold: bool = True) -> Iterator[_Batch]:
         paths = iter(paths)
@@ -155,6 +164,9 @@ class FileAccess:
 
     def stamps(self, paths: PackedStrings, *, hold: bool = True) -> FileStamps:
         """Look at every file now. With `hold`, no later version can be read under a file's stamp."""
+        held, self._held, self._expects_stamps = self._held, None, False
+        if held is not None and np.array_equal(held.paths.blob, paths.blob):
+            return held
         batches = [np.empty((0, 3), np.int64)]
         for is_url, objects, found in self._statuses(paths, hold=hold):
             batches.append(rows := np.full((len(is_url), 3), _MISSING))

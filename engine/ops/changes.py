@@ -13,7 +13,7 @@ from headrace.ops.map import Filter
 from headrace.ops.mix import UNTIL, Mix, Phase, are_weights, seeks
 from headrace.ops.pack.windows import Windowed
 from headrace.ops.ranks import as_kept
-from headrace.ops.repeat import AdjustedRepeat, Repeat
+from headrace.ops.repeat import Repeat
 from headrace.ops.shard import Shard
 from headrace.ops.shuffle import Shuffle
 from headrace.ops.slice import Skip, Take
@@ -154,7 +154,7 @@ def _saved_operations(state: State, counted: Sequence[_Site]) -> list[Op] | None
             case Repeat(), int() | None:
                 found.append(Repeat(each))
             case Repeat(), [int() | None as count, int(epoch), int() | None as numbered_as]:
-                found.append(AdjustedRepeat(count, (epoch, numbered_as)))
+                found.append(Repeat(count, (epoch, numbered_as)))
     return found if len(found) == len(saved) == len(counted) else None
 
 
@@ -207,7 +207,7 @@ def _recounted(old: _Site, new: Take | Repeat, state: State, epoch: int) -> Op:
         return new
     numbered_as = old.op.count_in(epoch)
     if state["cursor"] and epoch and numbered_as != new.count:
-        return AdjustedRepeat(new.count, (epoch, numbered_as))
+        return Repeat(new.count, (epoch, numbered_as))
     return Repeat(new.count)
 
 

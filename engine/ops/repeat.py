@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -31,13 +31,14 @@ _ADVICE = (
 @dataclass(frozen=True)
 class Repeat(OrderOp):
     count: int | None
+    renumbered: tuple[int, int | None] | None = None
+    """An epoch that was started with another count, and that count. A resume sets it."""
+    if_empty: str = ""
+    """The planner's error for an empty epoch. Without one, that epoch ends an endless repeat."""
 
     name = "repeat"
     counts_items = False
     numbers_epochs = commutes_with_maps = commutes_with_cache = True
-    # These are fields of `AdjustedRepeat` alone, since the fields here go into the names of caches.
-    renumbered = cast("tuple[int, int | None] | None", None)
-    if_empty = ""
 
     def length(self, before: int | None, seed: int | None = None) -> int | None:
         if self.count == 0 or before == 0:
@@ -47,7 +48,7 @@ class Repeat(OrderOp):
     def prepare(self, planner: Planner, before: Sequence[Op]) -> None:
         recipe = replace(planner.recipe, operations=tuple(before))
         if self.count is None and (error := _if_empty(recipe, planner)):
-            planner.later[len(before)] = AdjustedRepeat(None, self.renumbered, error)
+            planner.later[len(before)] = replace(self, if_empty=error)
 
     def fold(self, order: Order, seeds: Seeds, blocks: Blocks | None) -> Order:
         length = None if self.if_empty else self.length(order.length)
@@ -75,21 +76,11 @@ class Repeat(OrderOp):
     def state_token(self, later: Sequence[Op]) -> str:
         return f"repeat({self.count if any(op.numbers_epochs for op in later) else ''})"
 
-
-@dataclass(frozen=True)
-class AdjustedRepeat(Repeat):
-    """A repeat with what a resume or the planner has added."""
-
-    renumbered: tuple[int, int | None] | None = None
-    """An epoch that was started with another count, and that count."""
-    if_empty: str = ""
-    """The error for an empty epoch. Without one, that epoch ends an endless repeat."""
-
     def cache_key(self) -> Any:
         return Repeat(self.count)
 
     def describe(self) -> str:
-        return Repeat(self.count).describe()
+        return f"repeat({'' if self.count is None else self.count})"
 
 
 def _if_empty(before: Recipe, planner: Planner) -> str | None:

@@ -53,6 +53,12 @@ class Witness:
             self._packages |= seen.packages
             self.drew |= seen.drew
 
+    def opened(self) -> list[str]:
+        """The files that were read since the last `take`."""
+        catch_up()
+        with self._lock:
+            return [path for path, opened in self._files.items() if opened is not None]
+
     def take(self) -> Seen:
         """What is new since the last call."""
         catch_up()

@@ -202,7 +202,7 @@ class BlockCache:
             self._blocks.clear()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return BlockCache, () if self.lanes is None else (self.lanes,)  # The names of disk caches hold this.
+        return BlockCache, (self.lanes,)
 
 
 def _take(rows: Ints, deep: bool, column: Any) -> Any:

@@ -165,6 +165,30 @@ def test_actors_read_a_source_that_they_share(tmp_path):
     assert [frozen(batch) for batch in pipe("ray")] == local(pipe(None))
 
 
+def test_a_disk_cache_notices_the_files_and_draws_of_actors(tmp_path, caplog):
+    def write(value):
+        Image.new("L", (2, 2), value).save(tmp_path / "101.png")
+
+    def run(seed, rare=0):
+        def read(n):
+            import cv2
+
+            if n == 101:  # The cache does not compare this sample.
+                return random.random() if rare else int(cv2.imread(f"{root}/{n}.png")[0, 0, 0])
+            return n
+
+        return list(hr.Pipeline(range(200), seed=seed).map(read, on="ray").cache(tmp_path / "cache"))
+
+    root = str(tmp_path)
+    write(1)
+    assert run(seed=0) == [*range(101), 1, *range(102, 200)]
+    segments = list(tmp_path.glob("cache/*/*.segment"))
+    assert run(seed=1)[101] == 1 and list(tmp_path.glob("cache/*/*.segment")) == segments
+    write(2)
+    assert run(seed=1)[101] == 2 and "101.png, which its steps read, has changed" in caplog.text
+    assert run(seed=0, rare=1)[101] != run(seed=1, rare=1)[101]
+
+
 def test_actors_read_urls(tmp_path):
     pytest.importorskip("obstore")
     (tmp_path / "lines").write_text("".join(f"line {number}\n" for number in range(50)))

@@ -28,6 +28,7 @@ from running import collect, collect_lists
 import headrace as hr
 from headrace import formats
 from headrace import transforms as T
+from headrace.ops.cache.digest import digest
 
 COUNT, COMPARED = 200, 32
 RARE = 101  # A sample that is not among those compared, so that only a check of files can show its change.
@@ -859,6 +860,33 @@ def test_the_releases_cache_is_served_but_for_the_files_that_changed(changed, ca
         expected[50] = (b"xx",)
         assert run() == run() == expected
         assert len(list(cache.iterdir())) == 1 and released.name in [path.name for path in segments(cache)]
+
+
+@KINDS
+@pytest.mark.parametrize("changed", ["before", "after"])
+def test_the_releases_cache_notices_a_file_like_those_that_its_steps_read(kind, changed, cache, tmp_path):
+    folder = texts(tmp_path / "texts")
+    pipe = numbers(kind).map(lambda n, rng: (folder / f"{n:03}").read_text(), rng=True, on="thread")
+    time.sleep(0.02)
+    collect(pipe.cache(cache))
+    (made,) = segments(cache)
+    (old := cache / digest(pipe._recipe.cache_key(), "release")).mkdir()  # It had only segments.
+    released = made.rename(old / made.name)
+    shutil.rmtree(made.parent)
+    (folder / "notes.txt").touch()
+    if changed == "after":
+        assert collect(pipe.cache(cache))[RARE] == "old" and segments(cache) == [released]
+    rewrite(folder / f"{RARE:03}", "new")
+    assert collect(pipe.cache(cache))[RARE] == "new"
+
+
+def test_a_file_that_changes_between_the_listing_and_the_run_is_noticed(cache, tmp_path):
+    folder = texts(tmp_path / "texts")
+    collect(hr.Pipeline(formats.Files(folder)).cache(cache))
+    (pipe := hr.Pipeline(formats.Files(folder)).cache(cache)).explain()
+    rewrite(folder / f"{RARE:03}", "new")
+    with pytest.raises(hr.Error, match="has changed since this source found it"):
+        collect(pipe)
 
 
 @pytest.mark.parametrize("terminal", [True, False])

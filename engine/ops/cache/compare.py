@@ -76,6 +76,12 @@ def _unrepeatable(cache: DiskCache, what: str) -> Error:
     )
 
 
+def _reject_if_unlogged_change(cache: DiskCache, store: FolderStore) -> bool:
+    if reason := cache.unlogged_change(store):
+        cache.reject(store, reason)
+    return bool(reason)
+
+
 class SampleComparison:
     """Compares the samples of one level, until enough of those in the cache's store have proved the same."""
 
@@ -142,6 +148,8 @@ class SampleComparison:
             await self._check_repeatable(chunk, {row: made[row] for row in differing}, context)
             reason = _DIFFERS.format(f"sample {chunk.rows[differing[0], ID]}")
             await in_thread(partial(self._cache.reject, store, reason))
+        else:
+            await in_thread(partial(_reject_if_unlogged_change, self._cache, store))
         self._left -= len(keys)
         self._compared += keys.tolist()
 
@@ -207,12 +215,10 @@ class CheckedRecording(Recording):
         if not store.has(LENGTH)[0]:
             return False
         stored = await in_thread(partial(_recorded_start, store))
-        if (made := await self._make_start(len(stored), context)) == stored:
-            return False
-        if _FAILED in made:  # The fault may pass.
-            made = await self._make_start(len(stored), context)
+        if (made := await self._make_start(len(stored), context)) != stored and _FAILED in made:
+            made = await self._make_start(len(stored), context)  # The fault may pass.
         if made == stored:
-            return False
+            return await in_thread(partial(_reject_if_unlogged_change, cache, store))
         for _ in range(max(_REPEATED // len(stored), 1)):
             if (
                 _FAILED not in (again := await self._make_start(len(stored), context)) + made

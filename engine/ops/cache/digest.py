@@ -24,6 +24,7 @@ from headrace.dependencies import is_generator
 from headrace.formats.access import FileAccess
 from headrace.formats.indexed import Index
 from headrace.formats.source import Source, overrides
+from headrace.formats.storage.blocks import BlockCache
 from headrace.plan.recipe import Seed
 from headrace.runtime.chunk import is_tensor
 
@@ -40,6 +41,8 @@ _VOLATILE = {
     ("datasets", "IterableDataset"): ("_IterableDataset__hffs_cache", "_state_dict"),
     ("datasets", "_BaseExamplesIterable"): ("_state_dict",),
 }
+# Attributes that our classes have gained since the first release, whose names for caches are without them.
+_SINCE_RELEASE: dict[tuple[str, str], tuple[str, ...]] = {("headrace", "Repeat"): ("renumbered", "if_empty")}
 
 Kind = Literal["exact", "outline", "release"]
 """An outline has the user's functions and classes by name, so it stays when they are edited. The first
@@ -118,6 +121,8 @@ class Walk:
             self.visits[id(value)] += 1
         if isinstance(value, Index):  # It follows from the files, and grows as they are read.
             return []
+        if isinstance(value, BlockCache):  # How many lanes it serves bears on no sample.
+            return [BlockCache, ()]
         if isinstance(value, types.ModuleType):
             return [value.__name__]
         if isinstance(value, types.CodeType):
@@ -148,8 +153,9 @@ class Walk:
             return [reduced, getattr(value, "__module__", None)]
         if len(reduced) > 2 and type(state := reduced[2]) is dict:
             kept = {name: part for name, part in state.items() if _counts(value, name, part)}
-            for base in type(value).__mro__ if self._kind != "release" else ():
-                for name in _VOLATILE.get((str(base.__module__).partition(".")[0], base.__name__), ()):
+            omitted = _SINCE_RELEASE if self._kind == "release" else _VOLATILE
+            for base in type(value).__mro__:
+                for name in omitted.get((str(base.__module__).partition(".")[0], base.__name__), ()):
                     kept.pop(name, None)
             reduced = (*reduced[:2], kept, *reduced[3:])
         return [list(part) if hasattr(part, "__next__") else part for part in reduced]

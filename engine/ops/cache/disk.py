@@ -16,6 +16,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,7 +29,7 @@ from headrace.formats.columns import Columns, Ints
 from headrace.formats.errors import Error, FormatError
 from headrace.formats.storage.versions import TICK_NS
 from headrace.formats.writer import naming
-from headrace.ops.cache import folders, inputs
+from headrace.ops.cache import folders, inputs, released
 from headrace.ops.cache.base import Level, RunCache
 from headrace.ops.cache.digest import Walk, digest
 from headrace.ops.cache.folders import Folder, Log
@@ -111,7 +112,7 @@ class DiskCache(RunCache):
         self.key_rules = KeyRules()
         """For a recording, those of its rows."""
         self._seeds = digest([part.seed for part, _ in before.parts()])
-        self._release_name: str | None = None
+        self._released_path: Path | None = None
         self._sources: list[inputs.SourceFiles] = []
         self._stamps = np.empty(0, np.int64)
         self._logs: list[Path] = []  # Those that this run has written.
@@ -146,9 +147,9 @@ class DiskCache(RunCache):
         # Of two rules for batches' rows that have equal seeds, a recording cannot tell which gave a key.
         seeds = self.key_rules.seeds if len(self.key_rules.members) > 1 else ()
         self._name = digest([self._walk.digest, self.by_sample, [*map(seeds.index, seeds)]])
-        unadopted = (each for each in self.path.glob("?" * 32) if folders.read_manifest(each) is None)
-        if any(re.fullmatch("[0-9a-f]*", each.name) for each in unadopted):
-            self._release_name = digest(self._cache_key, "release")
+        self._released_path = released.path_of(self.path, self._cache_key)
+        for source in self._walk.sources.values():
+            source._file_access.expect_stamps()
 
     def add_level(self, level: Level) -> Level:
         """Under a key, a step that is added must not change the salts."""
@@ -248,11 +249,12 @@ class DiskCache(RunCache):
                     return None
                 changes.append(change)
                 self._stale.add(folder.path)
-            if not changes and (released := self._released(caches, stack)):
-                if (change := self._change_since_release(released)) is None:
-                    return self._adopted(released)
+            if not (changes or self._rejected) and (old := released.unadopted(self._released_path, stack)):
+                written_ns = released.written_ns(old) or 0
+                if (change := self._change_since_release(old, written_ns)) is None:
+                    return self._adopted(old, written_ns)
                 changes.append(change)
-                self._stale.add(released.path)
+                self._stale.add(old.path)
             return self._make(self.path / f"{self._name}-{max(numbers, default=0) + 1}", changes, caches)
 
     def _candidates(self, caches: dict[Path, dict[str, Any]], stack: ExitStack) -> Iterator[Folder]:
@@ -307,32 +309,28 @@ class DiskCache(RunCache):
     def _by_source(self, array: NDArray[Any]) -> list[NDArray[Any]]:
         return np.split(array, np.cumsum([len(each.files.paths) for each in self._sources], dtype=int))[:-1]
 
-    # The first release's folders, which have only segments.
-
-    def _released(self, caches: dict[Path, dict[str, Any]], stack: ExitStack) -> Folder | None:
-        if self._release_name and self.path / self._release_name not in caches and not self._rejected:
-            with suppress(FileNotFoundError):
-                stack.callback((folder := Folder(self.path / self._release_name)).close)
-                return folder if folder.segments() else None
-        return None
-
-    def _change_since_release(self, folder: Folder) -> _Change | None:
-        """Such a folder has no stamps, so any file that is newer than its first segment counts as changed."""
-        written = min(path.stat().st_mtime_ns for path in folder.segments())
+    def _change_since_release(self, folder: Folder, written_ns: int) -> _Change | None:
         for path in self._code.files:
-            if audit.stamp_of(path).ctime_ns > written:
+            if audit.stamp_of(path).ctime_ns > written_ns:
                 return _Change(folder, f"{path}, which its steps read, has changed")
-        newer = (each.newer_than(written) for each in self._sources)
-        return self._changed_files(folder, np.concatenate([np.empty(0, bool), *newer]))
+        paths = chain.from_iterable(each.files.paths for each in self._sources)
+        return self._changed_files(folder, released.are_newer(paths, written_ns))
 
-    def _adopted(self, released: Folder) -> Folder:
+    def unlogged_change(self, store: FolderStore) -> str | None:
+        """Why the release's records are stale, to judge by the files that the compared samples opened."""
+        if self.witness is None or (written_ns := released.written_ns(store.folder)) is None:
+            return None
+        path = released.newer_like(self.witness.opened(), written_ns)
+        return path and f"{path}, which its steps may have read, has changed"
+
+    def _adopted(self, old: Folder, written_ns: int) -> Folder:
         assert self.witness is not None
         self.witness.drew = True  # The release gave every record a seeded key.
-        folder = Folder(released.path)
+        folder = Folder(old.path)
         with suppress(OSError):  # A folder that cannot be written is served as it is.
             folder.restrict(self._source_readers)
             folder.add_seeds(self._seeds)
-            self._describe(folder)
+            self._describe(folder, written_ns)
         return folder
 
     # Making a folder.
@@ -345,7 +343,7 @@ class DiskCache(RunCache):
             intact = self._intact(changes[0]) if changes else None
             with naming(path):
                 kept = 0 if intact is None else self._inherit(changes[0].folder, folder, intact)
-                manifest = self._describe(folder)
+                manifest = self._describe(folder, released.written_ns(changes[0].folder) if kept else None)
                 if not folder.publish(path):
                     folder.discard()
                     return None
@@ -358,7 +356,7 @@ class DiskCache(RunCache):
             _warn(change, kept)
         return folder
 
-    def _describe(self, folder: Folder) -> dict[str, Any]:
+    def _describe(self, folder: Folder, released_ns: int | None) -> dict[str, Any]:
         """Write all that a later run checks. The manifest comes last."""
         manifest: dict[str, Any] = {
             "pipeline": re.sub(r"\n *", "", str(self.before)),
@@ -367,6 +365,7 @@ class DiskCache(RunCache):
             "key": self.key,
             "name": self._name,
             "row_seeds": self.key_rules.seeds,
+            "released_ns": released_ns,
         }
         if self.key is None:
             with suppress(Exception):  # The source may have opened a handle since `identify`.

@@ -24,6 +24,7 @@ import numpy as np
 from headrace.formats.columns import Ints
 from headrace.formats.errors import FormatError
 from headrace.formats.paths import cache_folder, digest
+from headrace.ops.cache.segments import write_whole
 
 VERSION = 1
 
@@ -245,15 +246,7 @@ class Folder:
             shutil.copyfile(path, self.path / path.name)
 
     def _write(self, name: str, data: bytes) -> Path:
-        draft = self.path / f"{uuid.uuid4().hex}.part"
-        try:
-            with open(os.open(draft, os.O_WRONLY | os.O_CREAT, self.file_mode), "wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            return draft.rename(self.path / name)
-        finally:
-            draft.unlink(missing_ok=True)
+        return write_whole(self.path, self.file_mode, data, name)
 
 
 def _restrict(path: Path, readers: Callable[[int], int]) -> None:

@@ -292,17 +292,6 @@ class SourceFiles(NamedTuple):
             changed = np.logical_or.accumulate(changed)
         return np.concatenate([np.empty(0, bool), *(~changed[numbers] for _, numbers in self.blocks())])
 
-    def newer_than(self, time_ns: int) -> NDArray[np.bool_]:
-        """Which local files were written, replaced or removed after a time. No program can set a ctime."""
-
-        def is_newer(path: str) -> bool:
-            try:
-                return os.stat(path).st_ctime_ns > time_ns
-            except OSError:
-                return not urls.is_url(path)
-
-        return np.fromiter(map(is_newer, self.files.paths), bool, len(self.files.paths))
-
     def readers(self, cache: Path, group: int) -> int:
         """The permission bits that a folder in `cache`, which belongs to `group`, may have."""
         paths, modes, groups = self.files.paths, self.files.modes, self.files.groups

@@ -147,9 +147,9 @@ class Draft:
         self._file.flush()
         return offset
 
-    def publish(self, suffix: str) -> Path:
+    def publish(self, name: str) -> Path:
         os.fsync(self._file.fileno())  # Or a power cut could leave the name on half a file.
-        path = self.path.rename(self.path.with_suffix(suffix))
+        path = self.path.rename(self.path.with_name(name))
         self._file.close()
         return path
 
@@ -158,6 +158,16 @@ class Draft:
         self.path.unlink(missing_ok=True)
         with suppress(OSError):  # The disk is full, and what is buffered is not wanted.
             self._file.close()
+
+
+def write_whole(folder: Path, mode: int, data: bytes, name: str) -> Path:
+    """Write a small file, which gets its name only once it is complete."""
+    draft = Draft(folder, mode)
+    try:
+        draft.append(data)
+        return draft.publish(name)
+    finally:
+        draft.discard()
 
 
 def remove_if_abandoned(draft: Path) -> None:

@@ -9,6 +9,7 @@ import logging
 import os
 import threading
 import time
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -330,8 +331,9 @@ class DiskStore(Store):
     def _seal(self, index: Index) -> None:
         if self._draft is not None:  # Otherwise a write has failed, and has raised its error.
             with self._writing():
-                self._draft[1].append(segments.index_bytes(index))
-                self._name(self._draft[0], self._draft[1].publish(".segment"))
+                number, draft = self._draft
+                draft.append(segments.index_bytes(index))
+                self._name(number, draft.publish(f"{draft.path.stem}.segment"))
             self._draft = None
 
     @contextmanager
@@ -368,12 +370,8 @@ class DiskStore(Store):
     def _write_dropped(self, pairs: list[Ints]) -> None:
         if any(map(len, pairs)):
             with naming(self._folder):
-                draft = Draft(self._folder, self._mode)
-                try:
-                    draft.append(segments.dropped_bytes(np.vstack(pairs)))
-                    draft.publish(".dropped")
-                finally:
-                    draft.discard()
+                data = segments.dropped_bytes(np.vstack(pairs))
+                segments.write_whole(self._folder, self._mode, data, f"{uuid.uuid4().hex}.dropped")
 
     def _compact(self) -> None:
         """Give back the space of dropped records. No other store has the folder open."""

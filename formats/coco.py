@@ -24,8 +24,11 @@ from headrace.formats.source import Extent, Ids, Source, hold_files, sampled_siz
 _EXTRAS = ("image_id", "height", "width", "iscrowd", "area")
 _NOT_COCO = "It should be COCO's JSON for instances, with lists of images and annotations."
 _START = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"')
+# Any of the lists may come first, and fill the head of the file. Each is told by a key of its first object.
 _LISTS = re.compile(
-    rb'"images"\s*:\s*\[\s*\{[^\]]*?"(file_name|coco_url)"|"annotations"\s*:\s*\[\s*\{[^}]*?"(image_id|segmentation)"'
+    rb'"images"\s*:\s*\[\s*\{[^}]*"(file_name|coco_url)"'
+    rb'|"annotations"\s*:\s*\[\s*\{[^}]*"(image_id|segmentation)"'
+    rb'|"categories"\s*:\s*\[\s*\{[^}]*"(supercategory|synset)"'
 )
 _SECOND_OBJECT = re.compile(rb"\}[ \t\r]*\n\{")  # As in JSON Lines.
 
@@ -286,7 +289,7 @@ def _decoders() -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
         image_id: int | str
         category_id: int
         bbox: tuple[float, float, float, float]
-        iscrowd: bool | None = None
+        iscrowd: bool | float | None = None
         area: float | None = None
         segmentation: msgspec.Raw = msgspec.Raw(b"null")
 

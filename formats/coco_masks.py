@@ -58,7 +58,7 @@ def _drawn_runs(polygons: Any, height: int, width: int) -> list[int]:
 
 
 def _stored_runs(rle: dict[str, Any], height: int, width: int) -> list[int]:
-    if rle["size"] != [height, width]:
+    if list(map(float, rle["size"])) != [height, width]:
         raise ValueError(f"its size is {rle['size']}, but the image's height and width are {[height, width]}")
     counts = rle["counts"]
     runs = _expanded(counts.encode()) if isinstance(counts, str) else list(map(int, counts))

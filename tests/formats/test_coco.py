@@ -105,7 +105,7 @@ def as_other_tools_write(changed):
         image.update(file_name=f".\\{image['file_name']}", height=float(image["height"]))
     for found in changed["annotations"]:
         found.update(image_id=str(found["image_id"]), bbox=list(map(str, found["bbox"])), id=0)
-        found["iscrowd"] = bool(found["iscrowd"])
+        found["iscrowd"] = (bool, float, str)[int(found["image_id"]) % 3](found["iscrowd"])
     changed["annotations"].append(changed["annotations"][0] | {"image_id": 999})
     changed.update(info=None, categories=None)
 
@@ -237,6 +237,19 @@ def test_the_command_recognises_it(data, tmp_path):
     data[1].rename(tmp_path / "elsewhere")
     assert "--root" in refusal("inspect", data[0])
     assert result("inspect", data[0], "--root", tmp_path / "elsewhere")["unreadable"] == 0
+
+
+@pytest.mark.parametrize("first", ["images", "annotations", "categories"])
+def test_the_command_recognises_it_by_its_first_list(data, first):
+    changed = document()
+    changed["categories"][0]["supercategory"] = "person"
+    data[0].write_text(json.dumps({first: None, "long": "x" * 70_000} | changed, indent=1))
+    assert result("inspect", data[0])["format"] == "coco"
+
+
+def test_json_lines_of_such_objects_stay_json_lines(tmp_path):
+    file = put(tmp_path / "rows.json", (json.dumps(document()) + "\n").encode() * 3)
+    assert result("inspect", file)["format"] == "jsonl"
 
 
 def test_check_finds_an_image_of_another_size_than_its_annotations(data):

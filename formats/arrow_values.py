@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.formats.columns import Columns, Ints, Ragged, split, to_samples
+from headrace.formats.storage.extents import groups_of
 
 
 def pyarrow() -> Any:
@@ -106,48 +107,38 @@ def _without_views(kind: Any) -> Any:
     return pa.large_binary() if pa.types.is_binary_view(kind) else kind
 
 
-def gathered(columns: Sequence[Any], rows: Sequence[Ints], inverse: Ints, *, ragged: bool) -> Columns:
-    """Copies of some rows of each `prepared` column, joined, and then taken in the order `inverse`.
+def gathered(columns: Sequence[Any], which: Ints, rows: Ints, *, ragged: bool) -> Columns:
+    """Copies of `columns[which[i]][rows[i]]`, where each column is `prepared`.
 
     Lists of numbers of unequal length come as a `Ragged` if that is set, and otherwise as a list of arrays.
     """
-    first, pairs = columns[0], list(zip(columns, rows, strict=True))
-    if all(type(each) is np.ndarray and _form(each) == _form(first) for each in columns):
-        column = np.concatenate([each.take(some, 0) for each, some in pairs]).take(inverse, 0)
-        return column.tolist() if column.dtype.hasobject else column
-    if all(type(each) is Ragged or getattr(each, "ndim", 0) == 2 for each in columns):
-        lists = _gathered_lists(pairs, inverse)
-        return lists if ragged else list(lists)
-    samples = [sample for each, some in pairs for sample in to_samples(_taken(each, some))]
-    return list(map(samples.__getitem__, inverse.tolist()))
+    from headrace.formats.gathering import gather_rows  # It loads Numba.
+
+    forms = set(map(_form, columns))
+    if None not in forms and len({form[0] for form in forms if form}) == 1:
+        found = gather_rows(columns, which, rows)
+        if len(forms) == 1 and type(first := columns[0]) is np.ndarray:
+            return found.values.reshape(len(rows), *first.shape[1:])
+        return found if ragged else list(found)
+    samples: list[Any] = [None] * len(rows)
+    for number, places in groups_of(which).items():
+        for place, sample in zip(places.tolist(), _taken(columns[number], rows[places]), strict=True):
+            samples[place] = sample
+    return samples
 
 
-def _form(column: Any) -> Any:
-    return type(column) is np.ndarray and (column.shape[1:], column.dtype)
-
-
-def _gathered_lists(pairs: list[tuple[Any, Ints]], inverse: Ints) -> Ragged:
-    from headrace.formats.native import gather  # It loads Numba.
-
-    addresses, counts = [], []
-    for column, rows in pairs:
-        if type(column) is Ragged:
-            values, starts = column.values, column.bounds[rows]
-            counts.append(column.bounds[rows + 1] - starts)
-        else:
-            values, starts = column, rows * column.shape[1]
-            counts.append(np.full(len(rows), column.shape[1]))
-        addresses.append(values.ctypes.data + starts * values.itemsize)
-    bounds = _bounds(np.concatenate(counts)[inverse])
-    joined, edges = np.empty(bounds[-1], values.dtype), bounds * values.itemsize
-    gather(joined.ctypes.data, np.concatenate(addresses)[inverse], edges[:-1], edges[1:], joined.nbytes)
-    return Ragged(joined, bounds)
-
-
-def _taken(column: Any, rows: Ints) -> Any:
+def _form(column: Any) -> tuple[np.dtype[Any], Any] | None:
+    """The dtype and a row's shape, for a column of numbers."""
     if type(column) is Ragged:
-        return list(_gathered_lists([(column, rows)], np.arange(len(rows))))
-    return column[rows] if type(column) is np.ndarray else _values(column.take(rows))
+        return column.values.dtype, None
+    is_numbers = type(column) is np.ndarray and not column.dtype.hasobject
+    return (column.dtype, column.shape[1:]) if is_numbers else None
+
+
+def _taken(column: Any, rows: Ints) -> list[Any]:
+    if type(column) is Ragged:
+        return list(gathered([column], np.zeros_like(rows), rows, ragged=False))
+    return to_samples(column[rows] if type(column) is np.ndarray else _values(column.take(rows)))
 
 
 def _values(array: Any) -> Any:

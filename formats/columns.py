@@ -5,8 +5,10 @@ for each sample. So a plain list of samples is the simplest case: a tree of one 
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -65,7 +67,11 @@ def _rows(branches: Iterable[Columns]) -> Iterator[tuple[Any, ...]]:
 def split_fields(samples: list[Any]) -> Columns:
     """A list for each field if all the samples have the same fields, and otherwise `samples` itself."""
     first = samples[0]
-    if isinstance(first, Mapping) and first:
+    if type(first) is dict and set(map(type, samples)) == {dict}:  # The usual case, with no Python loop.
+        with suppress(KeyError):
+            if set(map(len, samples)) == {len(first)} != {0}:
+                return {name: list(map(itemgetter(name), samples)) for name in first}
+    elif isinstance(first, Mapping) and first:
         if all(isinstance(sample, Mapping) and sample.keys() == first.keys() for sample in samples):
             return {name: [sample[name] for sample in samples] for name in first}
     elif isinstance(first, tuple) and first:  # noqa: SIM102

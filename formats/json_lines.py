@@ -99,7 +99,7 @@ class JsonLines(ScannedFiles):
         from headrace.formats.json_scan import too_deep
 
         lines, values = Records.of(records), []
-        view, decode = lines.data.data, msgspec.json.decode
+        view, decode = lines.data.data, msgspec.json.Decoder().decode
         deep = too_deep(lines.data, lines.starts, lines.ends, MAX_DEPTH).tolist()
         for start, end, is_deep in zip(lines.starts.tolist(), lines.ends.tolist(), deep, strict=True):
             try:

@@ -154,7 +154,16 @@ class Table(Source):
         return self._index.blocks.starts.searchsorted(ids, "right") - 1
 
     def weigh(self, ids: Ids) -> Ids | None:
-        return self._index.places[:, 3][self._block_of(ids)]
+        numbers, which, _ = self._find(ids)
+        return self._index.places[numbers, 3].take(which)
+
+    def _find(self, ids: Ids) -> tuple[Ints, Ints, Ints]:
+        from headrace.formats.gathering import find_rows  # It loads Numba.
+
+        if len(ids) and not 0 <= ids.min() <= ids.max() < len(self):  # The kernels check no bounds.
+            raise IndexError(f"the ids must be from 0 to {len(self) - 1}, not {ids.min()} to {ids.max()}")
+        found: tuple[Ints, Ints, Ints] = find_rows(self._index.blocks.starts, np.array(ids, np.int64))
+        return found
 
     def key(self, index: int) -> str | int:
         (block,) = self._block_of(np.array([index]))
@@ -199,16 +208,15 @@ class Table(Source):
         return self._rows(ids, ragged=True) if keeps_samples(self) else self.parse(records, ids)
 
     def _rows(self, ids: Ids, *, ragged: bool) -> Columns:
-        parts = []
-        for part in self._block_cache.parts(self._index.blocks, ids, self._load):
-            if isinstance(part[0], str):
-                raise FormatError(part[0])
-            parts.append(part)
-        blocks, rows, places = zip(*parts, strict=True)
-        inverse = np.empty(len(ids), np.int64)
-        inverse[np.concatenate(places)] = np.arange(len(ids))
+        numbers, which, rows = self._find(ids)
+        cache, wanted = self._block_cache, numbers.tolist()
+        # In order of first use, so that the blocks which the next chunk needs are the last to be evicted.
+        found = dict(cache.each(wanted, self._load, cache.capacity(self._index.blocks)))
+        blocks: list[Any] = list(map(found.__getitem__, wanted))
+        if fault := next((block for block in blocks if isinstance(block, str)), None):
+            raise FormatError(fault)
         return {
-            name: values.gathered([block[name] for block in blocks], rows, inverse, ragged=ragged)
+            name: values.gathered([block[name] for block in blocks], which, rows, ragged=ragged)
             for name in self._index.names
         }
 

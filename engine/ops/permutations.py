@@ -104,13 +104,10 @@ class LaneShuffled(BlockShuffled):
         return self.lane_count
 
     def _places(self, epoch: int, positions: Ints) -> Ints:
-        layout, turns = self.layout(epoch), positions // self.lanes
-        places = layout.lanes[positions - turns * self.lanes] + turns
-        windows = layout.windows.searchsorted(places, "right") - 1
-        starts = layout.windows[windows]
-        keys = derive(derive(derive(self.seed, -1), epoch), windows)
-        places = starts + _permute_each(keys, places - starts, layout.windows[windows + 1] - starts)
-        return layout.inner_positions(places)
+        from headrace.transforms.lanes import lane_places  # It loads Numba.
+
+        layout, (key,) = self.layout(epoch), derive(derive(self.seed, -1), epoch)
+        return layout.inner_positions(lane_places(key, positions, layout.lanes, layout.windows))
 
 
 def shuffled(inner: Order, blocks: Blocks | None, seed: Keys) -> Order:
@@ -134,9 +131,9 @@ def shuffled(inner: Order, blocks: Blocks | None, seed: Keys) -> Order:
         lanes = _lane_starts(length, int(blocks.lanes))
         return _Layout(starts, shifts, members, _windows(starts, lanes, blocks.window), lanes)
 
+    if blocks.lanes > 1:  # Its kernel may have to be compiled, which must not hold up the loop.
+        return LaneShuffled(length, seed, inner, layout, True, blocks.lanes)
     heavy = not whole or len(blocks.starts) > _FEW_BLOCKS
-    if blocks.lanes > 1:
-        return LaneShuffled(length, seed, inner, layout, heavy, blocks.lanes)
     return BlockShuffled(length, seed, inner, layout, heavy)
 
 
@@ -218,15 +215,6 @@ def _runs_of(numbers: Ints) -> Iterable[tuple[int, Ints | slice]]:
     return [(numbers.item(start), slice(start, end)) for start, end in pairwise(cuts)]
 
 
-def _permute_each(keys: Keys, positions: Ints, lengths: Ints) -> Ints:
-    """As `permute`, where each position has a key and a length of its own."""
-    sides = np.sqrt(lengths - 1).astype(np.int64) + 1
-    result = _feistel(lambda number, _, at: _hashed(keys, number, at, sides), slice(None), positions, sides)
-    if len(outside := np.flatnonzero(result >= lengths)):
-        result[outside] = _permute_each(keys[outside], result[outside], lengths[outside])
-    return result
-
-
 def _shifter(seed: Keys, epochs: Ints, side: int) -> Shifts:
     if side < len(epochs) and (epochs == epochs[0]).all():  # Then a table of them all is less work.
         table = _hashed(derive(seed, epochs[0]), np.arange(_ROUNDS)[:, None], np.arange(side), side)
@@ -235,12 +223,12 @@ def _shifter(seed: Keys, epochs: Ints, side: int) -> Shifts:
     return lambda round_number, rows, coordinates: _hashed(keys[rows], round_number, coordinates, side)
 
 
-def _hashed(keys: Keys, round_numbers: Ints | int, coordinates: Ints, side: Ints | int) -> Ints:
+def _hashed(keys: Keys, round_numbers: Ints | int, coordinates: Ints, side: int) -> Ints:
     bits = derive(keys, coordinates * _ROUNDS + round_numbers) >> np.uint64(32)
     return (bits * np.uint64(side) >> np.uint64(32)).view(np.int64)
 
 
-def _feistel(shifts: Shifts, rows: Ints | slice, values: Ints, side: Ints | int) -> Ints:
+def _feistel(shifts: Shifts, rows: Ints | slice, values: Ints, side: int) -> Ints:
     """A permutation of a square grid: each round adds a hash of one coordinate to the other."""
     left = values // side
     right = values - left * side

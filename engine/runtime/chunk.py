@@ -181,6 +181,8 @@ def _size_of(value: Any) -> int:
         return _size_of_object(value)
     elif len(value) > _FEW_VALUES and SCALARS.issuperset(map(type, value)):
         return 8 * len(value)
+    elif len(value) > _FEW_VALUES and {str, bytes}.issuperset(map(type, value)):
+        return _TEXT_OVERHEAD * len(value) + sum(map(len, value))
     total = 0
     for each in value:
         total += _size_of(each)

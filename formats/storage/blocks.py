@@ -142,14 +142,14 @@ class BlockCache:
             return columns
 
         parts, order = [], []
-        for columns, rows, places in self.parts(blocks, ids, checked):
+        for columns, rows, places in self._parts(blocks, ids, checked):
             order.append(places)
             parts.append(map_leaves(partial(_take, rows, True), columns))
         if len(parts) == 1:
             return parts[0]
         return map_leaves(partial(_take, np.concatenate(order).argsort(), False), concatenated(parts))
 
-    def parts(
+    def _parts(
         self, blocks: Blocks, ids: Ints, load: Callable[[int], Block]
     ) -> Iterator[tuple[Block, Ints, Ints]]:
         """Each block that holds some of `ids`, their rows in the block, and their places among `ids`."""

@@ -203,35 +203,35 @@ class PackedRows(Source):
     def _key(self, salt: int) -> Any:
         return derive(derive(self._seed, salt_of("Pack")), salt)
 
-    def _window(self, key: tuple[int, int]) -> tuple[Ints, Ints]:
-        """A window's layout in an epoch: a table of each piece's id, start and size, and the rows' bounds."""
+    def _window(self, key: tuple[int, int]) -> Ragged:
+        """A window's layout in an epoch. A row has the id, the start and the size of each of its pieces."""
         (epoch, window), plan = key, self._plan
         ids = plan.documents.ids(*plan.cuts[window : window + 2].tolist())
         if self.shuffled:
             ids = ids[derive(derive(self._key(epoch + 1), window), np.arange(len(ids))).argsort()]
         taken = int(plan.offsets[window]) % self.op.size
         layout = self.op.lay_out(self.op.used(plan.documents.lengths[ids]), taken)
-        return np.column_stack([ids[layout.documents], layout.starts, layout.sizes]), layout.bounds
+        pieces = np.column_stack([ids[layout.documents], layout.starts, layout.sizes])
+        return Ragged(pieces.ravel(), 3 * layout.bounds)
 
     def _layout_of(self, ids: Ids, epochs: Ints) -> tuple["Layout", Ints]:
         """That of these rows, and each piece's window. Under "concat", a row may reach into several."""
-        from headrace.transforms.packing import Layout  # It loads Numba.
+        from headrace.formats.gathering import gather_rows  # These load Numba.
+        from headrace.transforms.packing import Layout
 
         offsets, size, cache = self._plan.offsets, self.op.size, self._block_cache
         ends = np.minimum((ids + 1) * size, offsets[-1])
         places, windows = _ranges(offsets.searchsorted(ids * size, "right") - 1, offsets.searchsorted(ends))
         filled = offsets[windows] < offsets[windows + 1]
         places, windows = places[filled], windows[filled]
-        keys = list(zip(epochs[places].tolist(), windows.tolist(), strict=True))
-        layouts = dict(cache.each(dict.fromkeys(keys), self._window, 2 * cache.capacity(self._plan.blocks)))
-        rows = zip(
-            map(layouts.__getitem__, keys), (ids[places] - offsets[windows] // size).tolist(), strict=True
-        )
-        parts = [table[bounds.item(row) : bounds.item(row + 1)] for (table, bounds), row in rows]
-        counts = list(map(len, parts))
-        documents, starts, sizes = np.concatenate(parts).T.copy()
-        bounds = places.repeat(counts).searchsorted(np.arange(len(ids) + 1))
-        return Layout(documents, starts, sizes, bounds), windows.repeat(counts)
+        numbers: dict[tuple[int, int], int] = {}
+        keys = zip(epochs[places].tolist(), windows.tolist(), strict=True)
+        which = np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)
+        layouts = dict(cache.each(numbers, self._window, 2 * cache.capacity(self._plan.blocks)))
+        pieces = gather_rows([layouts[key] for key in numbers], which, ids[places] - offsets[windows] // size)
+        (documents, starts, sizes), bounds = pieces.values.reshape(-1, 3).T.copy(), pieces.bounds // 3
+        layout = Layout(documents, starts, sizes, bounds[places.searchsorted(np.arange(len(ids) + 1))])
+        return layout, windows.repeat(np.diff(bounds))
 
     def rows(self, ids: Ids, epochs: Ints, allocate: AllocateColumn | None = None) -> Columns:
         layout, windows = self._layout_of(ids, epochs)

@@ -155,7 +155,8 @@ class Table(Source):
 
     def weigh(self, ids: Ids) -> Ids | None:
         numbers, which, _ = self._find(ids)
-        return self._index.places[numbers, 3].take(which)
+        weights: Ids = self._index.places[numbers, 3].take(which)
+        return weights
 
     def _find(self, ids: Ids) -> tuple[Ints, Ints, Ints]:
         from headrace.formats.gathering import find_rows  # It loads Numba.

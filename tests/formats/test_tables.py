@@ -5,6 +5,7 @@ import decimal
 import io
 import os
 import pickle
+import subprocess
 import sys
 
 import numpy as np
@@ -305,3 +306,20 @@ def test_bad_arguments_and_a_missing_pyarrow_are_explained(tmp_path, kind, monke
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(ImportError, match=r"pip install 'headrace\[arrow\]'"):
         kind.open(tmp_path)
+
+
+@pytest.mark.slow
+def test_groups_of_a_million_rows_are_shuffled_in_under_a_gigabyte(tmp_path):
+    values = np.random.default_rng(0).random(32 << 20, np.float32)
+    pq.write_table(pa.table({"x": pa.FixedSizeListArray.from_arrays(values, 32)}), tmp_path / "0")
+    assert pq.read_metadata(tmp_path / "0").num_row_groups == 1
+    for number in range(1, 10):
+        (tmp_path / str(number)).hardlink_to(tmp_path / "0")
+    code = (
+        "import sys, headrace as hr\n"
+        "pipe = hr.Pipeline(hr.formats.Parquet(sys.argv[1])).shuffle().batch(1024)\n"
+        "print(sum(len(batch['x']) for batch in pipe.open(workers=2)))\n"
+        "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    )
+    rows, peak_kb = map(int, subprocess.check_output([sys.executable, "-c", code, tmp_path]).split())
+    assert rows == 10 << 20 and peak_kb * 1024 < 1e9, peak_kb

@@ -2,12 +2,12 @@
 
 import gzip
 import io
-import struct
 from itertools import pairwise
 
 import numpy as np
 import pytest
 from command import put
+from documents import megatron
 from faulty_server import Server
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -15,8 +15,6 @@ from running import collect
 
 import headrace as hr
 from headrace import formats
-
-CODES = {"uint8": 1, "int16": 3, "int32": 4, "int64": 5, "float32": 7, "uint16": 8}
 
 
 def npy(array):
@@ -28,17 +26,6 @@ def shard(tokens):
     header = np.zeros(256, "<i4")
     header[:3] = {2: (20240520, 1, len(tokens)), 4: (20240801, 7, len(tokens))}[tokens.itemsize]
     return header.tobytes() + tokens.tobytes()
-
-
-def megatron(path, documents, dtype="uint16", modes=False):
-    """Each document is a list of sequences."""
-    sequences = [np.array(sequence, dtype) for document in documents for sequence in document]
-    lengths = np.array(list(map(len, sequences)), "<i4")
-    pointers = (lengths.cumsum(dtype="<i8") - lengths) * np.dtype(dtype).itemsize
-    firsts = np.cumsum([0, *map(len, documents)], dtype="<i8")
-    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, CODES[dtype], len(lengths), len(firsts))
-    put(path.with_suffix(".idx"), b"".join([header, lengths, pointers, firsts, bytes(modes * len(lengths))]))
-    return put(path.with_suffix(".bin"), b"".join(sequences))
 
 
 def lists(samples):
@@ -230,6 +217,12 @@ def test_a_rank_fetches_only_its_own_documents(tmp_path, pool):
     server = Server(tmp_path)
     try:
         assert lists(formats.Tokens(f"{server.url}/b.bin", "uint16", end=2)) == [[0, 1, 2], [3, 4, 5]]
+        signed = formats.Tokens([f"{server.url}/a.{suffix}?sig={suffix}" for suffix in ("bin", "idx")])
+        assert lists([signed[3]]) == documents[3]
+        assert {asked.path for asked in server.asked if "/a." in asked.path} == {
+            "/a.bin?sig=bin",
+            "/a.idx?sig=idx",
+        }
         source = formats.Tokens(f"{server.url}/a.bin")
         assert len(source) == 161 and lists([source[160]]) == [[]]
         server.asked.clear()

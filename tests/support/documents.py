@@ -1,12 +1,15 @@
 """Documents whose every token is unique, so that a lost, repeated or misplaced token shows."""
 
 import json
+import struct
 from itertools import islice
 
 import numpy as np
+from command import put
 
 STRIDE = 100_000
 """Token `t` of document `d` is `d * STRIDE + t + 1`."""
+_CODES = {"uint8": 1, "int32": 4, "uint16": 8}
 
 
 def document(number, length):
@@ -16,6 +19,17 @@ def document(number, length):
 
 def documents(lengths, first=0):
     return [document(number, length) for number, length in enumerate(lengths, first)]
+
+
+def megatron(path, documents, dtype="uint16", modes=False):
+    """Write Megatron's pair of files. Each document is a list of sequences."""
+    sequences = [np.array(sequence, dtype) for document in documents for sequence in document]
+    lengths = np.array(list(map(len, sequences)), "<i4")
+    pointers = (lengths.cumsum(dtype="<i8") - lengths) * np.dtype(dtype).itemsize
+    firsts = np.cumsum([0, *map(len, documents)], dtype="<i8")
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, _CODES[dtype], len(lengths), len(firsts))
+    put(path.with_suffix(".idx"), b"".join([header, lengths, pointers, firsts, bytes(modes * len(lengths))]))
+    return put(path.with_suffix(".bin"), b"".join(sequences))
 
 
 def some_lengths(count, longest, seed=0):

@@ -20,6 +20,7 @@ from cloud import (
 )
 from coco import write_coco
 from command import put
+from documents import megatron
 from faulty_server import Server
 
 
@@ -52,6 +53,8 @@ def data(tmp_path_factory):
         write_records(root / f"{shard}.tfrecord", 12, 100, shard)
         write_records(root / f"{shard}.tfrecord.gz", 12, 100, shard, "gzip")
         put(root / f"{shard}.txt", b"".join(b"line %d %d\r\n" % (shard, at) for at in range(20)))
+        put(root / f"{shard}.jsonl", b"".join(b'{"n": [%d, %d]}\n\n' % (shard, at) for at in range(20)))
+        megatron(root / f"{shard}.bin", [[range(shard, at)] for at in range(9)])
         with tarfile.open(root / f"{shard}.tar", "w") as archive:
             for index in range(9):
                 (member := tarfile.TarInfo(f"{shard}{index}.bin")).size = 600

@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 from headrace.formats import paths as local
 from headrace.formats import urls
 from headrace.formats.columns import Ints
-from headrace.formats.paths import PackedStrings, Path, digest, number_of, relative_names
+from headrace.formats.errors import FormatError
+from headrace.formats.paths import PackedStrings, Path, digest, number_of, relative_names, without_sidecars
 from headrace.formats.remote import listing
 from headrace.formats.remote.addresses import Addresses, web_names
 from headrace.formats.remote.client import Client
@@ -30,6 +31,7 @@ from headrace.formats.storage.versions import Status, Versions
 
 StorageOptions: TypeAlias = Mapping[str, Any] | None
 
+_SPLIT = re.compile(r"(?<![a-z=])(train|test|val|valid|validation|dev|eval)(?![a-z])")
 _HEAD_BYTES = 512  # Enough to tell the kind of a file, except for HDF5 with a user block.
 _STAMPED_BYTES = 16 << 10
 _FILES_AT_ONCE = 1 << 17  # Bounds the memory that looking at millions of files takes.
@@ -305,16 +307,36 @@ class FileSet:
 
 
 class DataFiles(FileSet):
-    """Without the sidecars that a folder or a glob brings in."""
+    """Without the sidecars that a folder or a glob brings in, and of one split."""
 
     sidecars: ClassVar[str]
     """A regular expression for their names."""
 
     @cached_property
     def paths(self) -> PackedStrings:
-        named, found = set(self._patterns), list(self.access.expand(self._patterns))
-        kept = [it for it in found if it in named or not re.fullmatch(self.sidecars, os.path.basename(it))]
-        return PackedStrings(kept or found)
+        given, found = list(self._patterns), list(self.access.expand(self._patterns))
+        if not (kept := self._data_among(found, without_sidecars(found, given, self.sidecars))):
+            raise FormatError(f"{self!r} has no data, only {os.path.basename(found[0])} and its like.")
+        _check_one_split(kept, given)
+        return PackedStrings(kept)
+
+    def _data_among(self, found: list[str], kept: list[str]) -> list[str]:
+        """`kept` are those of `found` that are no sidecars."""
+        return kept
+
+
+def _check_one_split(paths: list[str], given: list[str]) -> None:
+    """Refuse a folder or a glob that would join training data with data that is held out."""
+    parts = [part for pattern in given for part in pattern.split("/")]
+    globs = [part for part in parts if re.search(r"[*?[{]", part)]
+    literal, asked = set(parts), set(_SPLIT.findall("/".join(globs)))
+    unnamed = ("/".join(part for part in path.split("/") if part not in literal) for path in paths)
+    splits = {split for name in unnamed for split in _SPLIT.findall(name)[-1:]}
+    if "train" in splits and len(splits) > 1 and not splits <= asked:
+        raise FormatError(
+            f"{given[0]} has the splits {', '.join(sorted(splits))}. Name one by its folder, or a glob such "
+            "as '*train*'. To read several together, give a list with an entry for each."
+        )
 
 
 def as_paths(names: PackedStrings, access: FileAccess) -> PackedStrings:

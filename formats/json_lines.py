@@ -14,7 +14,7 @@ from headrace.formats.description import Format, head_of, inflated_head_of, some
 from headrace.formats.errors import FormatError
 from headrace.formats.file_records import ScannedFiles
 from headrace.formats.indexed import Damage
-from headrace.formats.paths import Path, digest
+from headrace.formats.paths import Path, digest, without_sidecars
 from headrace.formats.source import Ids, Source
 from headrace.formats.storage.blocks import check_lanes
 from headrace.formats.storage.contents import Contents
@@ -189,7 +189,7 @@ class JsonLinesFormat(Format):
 
     @classmethod
     def takes_over(cls, paths: list[str], found: Format) -> list[str] | None:
-        files = [file for file in found.files if not re.fullmatch(cls.sidecars, os.path.basename(file))]
+        files = without_sidecars(found.files, map(os.path.abspath, paths), cls.sidecars)
         if isinstance(found, TextFormat) and files and _has_objects(files[0]):
             return files
         return None

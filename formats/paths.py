@@ -31,6 +31,21 @@ def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in LITTER
 
 
+def without_sidecars(files: Iterable[str], given: Iterable[str], sidecars: str) -> list[str]:
+    """The `files` whose names do not match `sidecars`, unless one of the `given` paths spells the name.
+
+    A folder's name counts too if it starts with `_`, as that of Spark's `_temporary` does.
+    """
+    spelt = {part for path in given for part in path.split("/")}
+
+    def is_sidecar(file: str) -> bool:
+        *folders, name = file.split("/")
+        names = [name, *(folder for folder in folders if folder.startswith("_") and "=" not in folder)]
+        return any(each not in spelt and re.fullmatch(sidecars, each) for each in names)
+
+    return [file for file in files if not is_sidecar(file)]
+
+
 def is_file_struct(value: object) -> bool:
     """Whether it is Hugging Face's struct for an image or an audio file."""
     return isinstance(value, dict) and value.keys() == {"bytes", "path"}

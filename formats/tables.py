@@ -57,16 +57,18 @@ class _TableFiles(DataFiles):
     sidecars = SIDECARS
 
     def partitions(self) -> dict[str, list[Any]]:
-        """The values of the `key=value` folders just above each file, and below a folder that was named."""
+        """The values of the `key=value` folders above each file, up to a plain folder that was named."""
         top = self._patterns[0] if len(self._patterns) == 1 else ""
+        given = {part for pattern in self._patterns for part in pattern.split("/")}
         found: list[dict[str, str]] = []
         for path in self.paths:
             found.append(keys := {})
             for folder in reversed(path.removeprefix(top).split("/")[:-1]):
                 key, equals, value = folder.partition("=")
-                if not (key and equals):
+                if key and equals:
+                    keys[unquote(key)] = unquote(value)
+                elif folder in given:
                     break
-                keys[unquote(key)] = unquote(value)
         names = dict.fromkeys(name for keys in found for name in reversed(keys))
         return {name: _typed([keys.get(name, _HIVE_NULL) for keys in found]) for name in names}
 

@@ -2,7 +2,6 @@
 
 import io
 import math
-import os
 import re
 import struct
 from collections.abc import Iterable, Sequence
@@ -13,13 +12,13 @@ from typing import Any, ClassVar, NamedTuple, cast
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from headrace.formats.access import FileSet, FileStamps, StorageOptions
+from headrace.formats.access import DataFiles, FileStamps, StorageOptions
 from headrace.formats.columns import Columns, Ints, Ragged
 from headrace.formats.description import Format
 from headrace.formats.errors import Error, FormatError
 from headrace.formats.file_records import FileRecords, check_index, whole_size
 from headrace.formats.indexed import for_each_file, saved_entries
-from headrace.formats.paths import PackedStrings, Path, digest
+from headrace.formats.paths import Path, digest
 from headrace.formats.source import Ids, Source, keeps_samples
 from headrace.formats.storage.contents import Contents
 from headrace.formats.storage.extents import MAX_RECORD_BYTES, Extents, Records
@@ -41,24 +40,17 @@ _INDEX_HEADER, _INDEX_MAGIC = struct.Struct("<9sQBQQ"), b"MMIDIDX\0\0"
 _INDEX_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 
-class _TokenFiles(FileSet):
-    @cached_property
-    def paths(self) -> PackedStrings:
-        """An index that is named stands for its `.bin`. Of a folder or a glob, only the tokens are kept."""
-        named, found = set(self._patterns), list(self.access.expand(self._patterns))
-        if any(map(_SUFFIX.search, found)):
-            kept = [path for path in found if path in named or _SUFFIX.search(path) or path.endswith(".idx")]
-        else:
-            kept = [path for path in found if path in named or not _is_sidecar(path) or path.endswith(".idx")]
+class _TokenFiles(DataFiles):
+    sidecars = _SIDECARS
+
+    def _data_among(self, found: list[str], kept: list[str]) -> list[str]:
+        """Only `.bin` and `.npy` files, if there are any. A lone index stands for its `.bin`."""
+        named = set(self._patterns)
+        if any(map(_SUFFIX.search, kept)):
+            kept = [path for path in kept if path in named or _SUFFIX.search(path) or path.endswith(".idx")]
+        kept = kept or [path for path in found if path.endswith(".idx")]
         indexes = {_index_of(path) for path in kept if not path.endswith(".idx")}
-        kept = [re.sub(r"\.idx$", ".bin", path) for path in kept if path not in indexes]
-        if not kept:
-            raise FormatError(f"{self!r} has no .bin or .npy files of tokens.")
-        return PackedStrings(kept)
-
-
-def _is_sidecar(path: str) -> bool:
-    return re.fullmatch(_SIDECARS, os.path.basename(path)) is not None
+        return [re.sub(r"\.idx$", ".bin", path) for path in kept if path not in indexes]
 
 
 def _index_of(path: str) -> str:

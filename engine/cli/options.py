@@ -23,6 +23,7 @@ from headrace.formats.description import (
     shard_family,
     some,
 )
+from headrace.formats.paths import without_sidecars
 
 _PANEL = "If PATH is not recognised as you meant"
 _PAPERWORK = re.compile(r"^(readme|licen[cs]e|notice)|\.(md|json|ya?ml)$", re.IGNORECASE)
@@ -145,7 +146,8 @@ def _choose(paths: list[str], format: str | None) -> tuple[type[formats.Format],
     for file in (file for name in filter(is_vague, groups) for file in groups[name]):
         if shard_family(file) in families or file.lower().endswith(kind.extensions):
             chosen.add(file)
-    rest = [file for file in files if not re.fullmatch(kind.sidecars, os.path.basename(file))]
+    folders = [path if os.path.isdir(path) else os.path.dirname(path) for path in map(os.path.abspath, paths)]
+    rest = without_sidecars(files, folders, kind.sidecars)
     return kind, [file for file in rest if file in chosen] or files, [f for f in rest if f not in chosen]
 
 

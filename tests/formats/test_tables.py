@@ -323,3 +323,21 @@ def test_groups_of_a_million_rows_are_shuffled_in_under_a_gigabyte(tmp_path):
     )
     rows, peak_kb = map(int, subprocess.check_output([sys.executable, "-c", code, tmp_path]).split())
     assert rows == 10 << 20 and peak_kb * 1024 < 1e9, peak_kb
+
+
+def test_a_jobs_scratch_folders_are_passed_over_and_any_hive_folder_counts(tmp_path, kind):
+    for name in ("y=1/sub/p", "_temporary/0/y=1/p", "_delta_log/0.checkpoint"):
+        kind.write(tmp_path / "_data" / name, pa.table({"n": [7]}))
+    assert plain(list(kind.open(tmp_path / "_data"))) == [{"n": 7, "y": 1}]
+    assert len(kind.open(tmp_path / "_data/_temporary")) == 1
+
+
+@pytest.mark.parametrize("name", ["json-{}.arrow", "{}/data-00000-of-00001.arrow", "{}-00000.parquet"])
+def test_splits_are_joined_only_when_each_is_named(tmp_path, kind, name):
+    files = [tmp_path / name.format(split) for split in ("train", "test")]
+    for file in files:
+        kind.write(file, pa.table({"n": [7]}))
+    with pytest.raises(hr.FormatError, match="the splits test, train"):
+        len(kind.open(tmp_path))
+    globs = [tmp_path / name.format(f"*{split}*") for split in ("train", "test")]
+    assert [len(kind.open(each)) for each in (files, globs, globs[0])] == [2, 2, 1]

@@ -81,7 +81,8 @@ class PaddingFree(_TokenTransform, pure=True):
     The tokens, `labels` and `position_ids` are int64 of shape `[1, total]`, and `seq_idx` is int32 of that
     shape. `cu_seq_lens_q` and `cu_seq_lens_k` are the segments' int32 bounds, and `max_length_q` and
     `max_length_k` are ints. Other arrays with a value for each token are laid out likewise. `segment_ids`,
-    `lengths` and `attention_mask` are removed. Rows whose mask is False are left out, unless all are so.
+    `lengths` and `attention_mask` are removed, and `use_cache` is False. Rows whose mask is False are left
+    out, unless all are so.
 
     Args:
         field: The name of the tokens.
@@ -116,3 +117,4 @@ class PaddingFree(_TokenTransform, pure=True):
         for side in "qk":
             fields[f"cu_seq_lens_{side}"] = bounds.astype(np.int32)
             fields[f"max_length_{side}"] = int(sizes.max(initial=0))
+        fields["use_cache"] = False  # With a cache, transformers lets tokens attend to earlier documents.

@@ -41,6 +41,7 @@ def test_padding_free_has_the_form_that_transformers_expects():
             "cu_seq_lens_q": [0, 3, 5, 10],
             "cu_seq_lens_k": [0, 3, 5, 10],
             **dict.fromkeys(["max_length_q", "max_length_k"], 5),
+            "use_cache": False,
         }
     ]
     assert {batch[name].dtype.name for name in ("input_ids", "labels", "position_ids")} == {"int64"}
@@ -59,8 +60,8 @@ def test_the_loss_on_packed_rows_is_that_on_the_documents_one_by_one():
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
-    # Large weights make the loss depend on what each token attends to. A cache would join the documents.
-    config = transformers.LlamaConfig(vocab_size=50, initializer_range=0.5, use_cache=False, **sizes)
+    # Large weights make the loss depend on what each token attends to.
+    config = transformers.LlamaConfig(vocab_size=50, initializer_range=0.5, **sizes)
     model, rng = transformers.LlamaForCausalLM(config).eval(), np.random.default_rng(0)
     items = [{"input_ids": rng.integers(1, 50, length)} for length in rng.integers(2, 20, 12)]
 
@@ -75,5 +76,6 @@ def test_the_loss_on_packed_rows_is_that_on_the_documents_one_by_one():
         assert sum(total_loss(**batch.torch()) for batch in collect(pipe.map(T.PaddingFree()))) == expected
     rows = [batch.torch() for batch in collect(batches.map(T.CausalLabels()))]
     names = "input_ids", "labels", "position_ids"
+    model.config.use_cache = False  # A cache would join the documents.
     assert sum(total_loss(**{name: batch[name] for name in names}) for batch in rows) == expected
     assert sum(total_loss(**{name: batch[name] for name in names[:2]}) for batch in rows) != expected

@@ -18,6 +18,7 @@ from headrace.formats.source import Source, is_copied, promises
 from headrace.memory import devices
 from headrace.memory.arena import Arena
 from headrace.memory.devices import Transfers
+from headrace.ops.cache import stamped_sources
 from headrace.ops.changes import fitted
 from headrace.ops.delivery import device_of
 from headrace.ops.ranks import agreeing_group, check_return, common_name, with_agreement
@@ -110,8 +111,10 @@ class Runtime:
         recipe, options = self.recipe, self._options
         workers = usable_cpus() if options.workers is None else options.workers
         count = workers.workers if isinstance(workers, Pool) else workers
-        self.identity = states.identity(recipe)
         with ExitStack() as resources:
+            for source in stamped_sources(recipe):
+                resources.enter_context(source._file_access.expecting_stamps())
+            self.identity = states.identity(recipe)
             resources.callback(self._close_pools)
             self._arena = Arena()
             resources.callback(self._arena.close)

@@ -5,6 +5,7 @@ import os
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import compress, islice
 from numbers import Real
@@ -141,9 +142,14 @@ class FileAccess:
             for _ in self._statuses(paths):
                 pass
 
-    def expect_stamps(self) -> None:
-        """A run is starting that will ask for `stamps`. Files listed until then need only one look."""
+    @contextmanager
+    def expecting_stamps(self) -> Iterator[None]:
+        """For a run that will ask for `stamps` as it starts. Files listed until then need only one look."""
         self._expects_stamps, self._held = True, None
+        try:
+            yield
+        finally:
+            self._expects_stamps, self._held = False, None
 
     def _statuses(self, paths: Iterable[str], *, hold: bool = True) -> Iterator[_Batch]:
         paths = iter(paths)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+from headrace.formats.source import Source
 from headrace.ops.cache.base import RunCache
 from headrace.ops.cache.compare import CheckedRecording
 from headrace.ops.cache.disk import DiskCache
@@ -90,6 +91,15 @@ class Cache(ItemOp):
 
     def describe(self) -> str:
         return call_text("cache", *([repr(str(self.path))] if self.path else []), key=self.key)
+
+
+def stamped_sources(recipe: Recipe) -> list[Source]:
+    """The sources whose files a disk cache stamps when a run opens."""
+    checked = (
+        before for op, before, _ in recipe.walk() if isinstance(op, Cache) and op.path and op.key is None
+    )
+    sources = (leaf.source for before in checked for leaf, _ in before.leaves())
+    return [source for source in sources if isinstance(source, Source)]
 
 
 def _by_sample(recipe: Recipe, before: Sequence[Op]) -> bool:

@@ -148,8 +148,6 @@ class DiskCache(RunCache):
         seeds = self.key_rules.seeds if len(self.key_rules.members) > 1 else ()
         self._name = digest([self._walk.digest, self.by_sample, [*map(seeds.index, seeds)]])
         self._released_path = released.path_of(self.path, self._cache_key)
-        for source in self._walk.sources.values():
-            source._file_access.expect_stamps()
 
     def add_level(self, level: Level) -> Level:
         """Under a key, a step that is added must not change the salts."""

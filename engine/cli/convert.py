@@ -1,5 +1,6 @@
 """`headrace convert`: writes a source in another format."""
 
+import json
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -359,6 +360,7 @@ class _ParquetTarget(_Target):
         except ImportError as error:
             raise hr.Error(str(error)) from None
         self._kinds: dict[str, Any] = {}
+        self._as_json: set[str] = set()
         # A table's rows are copied, with their nesting and their types.
         self._copies = isinstance(data.source, Table | formats.JsonLines) and not (
             side or encoded or data.bgr
@@ -379,10 +381,16 @@ class _ParquetTarget(_Target):
             if data.format.examples and any(kind is not None and pa.types.is_list(kind) for kind in seen):
                 # An Example's list of one value is shown as that value.
                 seen = {kind if kind is None or pa.types.is_list(kind) else pa.list_(kind) for kind in seen}
-            if (kind := common_type(seen)) is None:
-                self._drop(name, "no column can hold all its values")
-            else:
+            if (kind := common_type(seen)) is not None:
                 self._kinds[name] = kind
+            elif isinstance(data.source, formats.JsonLines):
+                self._kinds[name] = pa.string()
+                self._as_json.add(name)
+                self.notes.add(
+                    f"{name!r} is stored as JSON text, since no other column can hold all its values"
+                )
+            else:
+                self._drop(name, "no column can hold all its values")
         if found and not self._kinds:
             raise hr.Error(f"no field of {data.name} has values that one column can hold")
 
@@ -393,6 +401,7 @@ class _ParquetTarget(_Target):
 
     def prepare(self, record: Any) -> Fields:
         fields = self._fields(record)
+        fields |= {name: json.dumps(fields[name]) for name in self._as_json & fields.keys()}
         return {name: to_arrow(fields.get(name), kind) for name, kind in self._kinds.items()}
 
     def write(self, path: Path, rows: Iterable[Any]) -> None:

@@ -139,3 +139,13 @@ def test_every_command_takes_tokens(tmp_path):
     np.save(tmp_path / "rows.npy", np.ones((4, 9), np.int32))
     found = result("inspect", tmp_path / "rows.npy")
     assert (found["format"], found["count"]) == ("tokens", 4)
+
+
+def test_json_that_fits_no_column_is_kept_as_text(tmp_path):
+    rows = [{"v": 1, "big": 2**64 + 1, "meta": {}, "k": 1}, {"v": "a", "big": 0, "meta": {}, "k": 2}]
+    source = put(tmp_path / "in.jsonl", "\n".join(map(json.dumps, rows)).encode())
+    assert len(result("convert", source, tmp_path / "out", "--to", "parquet")["notes"]) == 3
+    found = pq.read_table(tmp_path / "out").to_pylist()
+    assert [
+        {name: it if name == "k" else json.loads(it) for name, it in row.items()} for row in found
+    ] == rows

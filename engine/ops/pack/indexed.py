@@ -8,6 +8,7 @@ Those blocks have the source's lanes, so ranks do not decode each other's row gr
 Saved states point into these windows, so they must not change.
 """
 
+import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -90,6 +91,9 @@ class _PackedStart(Indexed):
         assert isinstance(parse, Parse)
         reader = cast(PackedRows, parse._source)
         reader.widen_cache()
+        if reader.blocks().lanes > 1 and parse.window_rows < math.inf:
+            # `window_rows` bounds the chunks. Small ones would mostly wait for another thread's new block.
+            parse = parse.replace(by_blocks=False)
         planner.steps = [_ParseRows(reader, parse._waits, self.on, reads=False).replace(**vars(parse))]
 
     def describe_start(self, seed: int) -> str:

@@ -541,7 +541,7 @@ class Pipeline(Generic[T_co]):
             long: For a document that is longer than a row: `"split"` it, `"truncate"` it, or `"error"`,
                 which makes it a bad sample.
             pad_value: The token that pads a row, or a dict with a value for each field. The default for any
-                other field is 0.
+                other field is 0, or -100 for `labels`.
             window: The most documents that wait to be packed together. Lower it for a slow stream.
 
         Raises:
@@ -573,7 +573,7 @@ class Pipeline(Generic[T_co]):
             budget: The most that a batch's rows times its longest row may be. A longer item goes alone.
             field: The name of the array or list whose length counts.
             pad_value: The value that pads `field`, or a dict with a value for each field. The default for any
-                other field is 0.
+                other field is 0, or -100 for `labels`.
             window: The most items that wait to be sorted together. Lower it for a slow stream.
 
         Raises:

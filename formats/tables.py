@@ -249,11 +249,13 @@ class Table(Source):
             for name, column in columns.items()
         }
 
+    def _list_fields(self) -> list[str]:
+        return [name for name, kind in self._index.kinds.items() if values.is_list(values.storage_of(kind))]
+
     def list_lengths(self, field: str) -> NDArray[Any] | None:
         """The first call decodes the column, and saves an index for each file. A null has the length 0."""
         index, paths = self._index, self._files.paths
-        if field not in index.kinds or not values.is_list(values.storage_of(index.kinds[field])):
-            lists = (name for name, kind in index.kinds.items() if values.is_list(values.storage_of(kind)))
+        if field not in (lists := self._list_fields()):
             raise ValueError(f"{self!r} has no list column {field!r}. It has these: {some(lists) or 'none'}")
         lengths = np.zeros(len(self), np.int32)
         firsts = index.places[:, 0].searchsorted(np.arange(len(paths) + 1)).tolist()

@@ -11,7 +11,7 @@ from headrace.transforms.fields import Fields
 from headrace.transforms.random import Draws
 from headrace.transforms.transform import Transform
 
-_IGNORED = -100  # The default `ignore_index` of torch's cross entropy.
+IGNORED = -100  # The default `ignore_index` of torch's cross entropy.
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class _TokenTransform(Transform):
                 f"{type(self).__name__} needs one label for each token, of shape {ignored.shape}, but the "
                 f"shape is {labels.shape}"
             )
-        labels[ignored] = _IGNORED
+        labels[ignored] = IGNORED
         return labels
 
 

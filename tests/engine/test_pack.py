@@ -225,6 +225,22 @@ def test_fields_keep_their_dtypes_and_get_their_own_padding():
         collect(hr.Pipeline(items).pack(6, field="tokens", pad_value=-1))
 
 
+@pytest.mark.parametrize("name", ["labels", "completion_mask"])
+def test_labels_and_masks_are_never_left_out(name):
+    plain_text, chat = {"input_ids": [1, 2, 3]}, {"input_ids": [1, 2, 3], name: [0, 0, 1]}
+    for items in ([plain_text] * 3 + [chat], [{**chat, "input_ids": [1, 2, 3, 0]}] * 4):
+        with pytest.raises(ValueError, match=f"cannot pack the field '{name}'"):
+            collect(hr.Pipeline(items).pack(8))
+    assert name not in collect(hr.Pipeline([{**plain_text, name: 1}]).pack(8))[0]
+
+
+def test_padding_in_labels_is_ignored_by_a_loss():
+    pipe = hr.Pipeline([{"input_ids": tokens, "labels": tokens} for tokens in ([5, 6], [7])])
+    assert collect(pipe.pack(4))[0]["labels"].tolist() == [5, 6, 7, -100]
+    assert collect(pipe.bucket(4))[0]["labels"].tolist() == [[5, 6], [7, -100]]
+    assert collect(pipe.pack(4, pad_value={"labels": -1}))[0]["labels"].tolist() == [5, 6, 7, -1]
+
+
 def test_a_field_that_one_document_lacks_is_not_dropped_silently():
     items = documents([3, 4, 5])
     items[1]["weights"] = items[1]["weights"][:2]

@@ -223,3 +223,22 @@ def test_a_list_column_of_parquet_is_packed_with_the_lists_beside_it(how, length
     assert tokens_in(real_rows(head + collect(packed.batch(4), state=state))) == every_token(items)
     assert list(head[0]) == ["input_ids", "weights", "segment_ids", "position_ids"]
     assert len(real_rows(tails[0] + tails[1])) == len(packed)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_fields_of_a_row_do_not_depend_on_the_rows_read_with_it(workers, tmp_path):
+    pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    rows = [{**item, "box": [1, 2, 3, 4]} for item in documents(some_lengths(200, 7))]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    packed = hr.Pipeline(formats.Parquet(tmp_path / "a.parquet")).shuffle().pack(8)
+    for size in (1, 8):
+        fields = {tuple(batch) for batch in collect(packed.batch(size), workers=workers)}
+        assert fields == {("input_ids", "weights", "segment_ids", "position_ids")}
+
+    rows = [{"input_ids": [1, 2, 3], "labels": [-100, 2, 3] if at % 4 else None} for at in range(1, 41)]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "b.parquet")
+    packed = hr.Pipeline(formats.Parquet(tmp_path / "b.parquet")).pack(3)
+    with pytest.raises(hr.SampleError, match="cannot pack the field 'labels'"):
+        collect(packed, workers=workers)
+    kept = collect(packed, workers=workers, on_error="skip")
+    assert [row["labels"].tolist() for row in kept] == [[-100, 2, 3]] * 30

@@ -91,7 +91,9 @@ class _Pad(Step):
         for at, pieces in enumerate(chunk.data):
             if type(batch := pieces) is not Failure:
                 samples, op = pieces.samples(), self._op
-                padding = {name: op.padding(name) for name, it in samples[0].items() if has_tokens(it)}
+                padding = {
+                    name: op.padding(name, it.dtype) for name, it in samples[0].items() if has_tokens(it)
+                }
                 [batch] = Collate(padding, self._images)(chunk[at : at + 1], job).data
                 if type(batch) is not Failure:
                     batch["lengths"] = np.array([len(sample[op.field]) for sample in samples], np.int64)

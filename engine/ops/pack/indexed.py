@@ -47,6 +47,7 @@ _WINDOWS_IN_LANE = 16  # Windows of small blocks shrink to give a lane this many
 _LEAST_ROWS = 32
 _MOST_MERGED = 4  # A window has at most this many times the blocks that the source mixes at once.
 _CONCAT_RUN = 4  # Under "concat" a window's last row ends in the next, so runs of windows stay together.
+_EXAMINED = 64  # This many documents show which fields have a value for each token.
 _TOKEN_BYTES = 16  # In a row: the token, its segment and its position.
 
 
@@ -143,6 +144,8 @@ class _Plan(NamedTuple):
     spread: int
     """The rows' blocks need this many times the cache that the source's own do."""
     token: str
+    fields: list[Hashable]
+    """Those that are packed. If it is empty, the documents of the rows decide."""
 
 
 class PackedRows(Source):
@@ -184,7 +187,25 @@ class PackedRows(Source):
         offsets = np.cumsum([0, *spans])
         rows = Blocks(-(-offsets // op.size), division.window, division.lanes, division.groups)
         token = digest(rows.token().encode(), division.cuts.tobytes(), np.array(tokens, np.int64).tobytes())
-        return _Plan(documents, division.cuts, offsets, rows, division.spread, token)
+        fields = self._fields(_Documents(lengths, chosen, None))
+        return _Plan(documents, division.cuts, offsets, rows, division.spread, token, fields)
+
+    def _fields(self, documents: _Documents) -> list[Hashable]:
+        """Which of a table's lists are packed. The first documents decide, so that all rows agree."""
+        if len(self.documents._list_fields()) < 2:
+            return []
+        ids = documents.ids(0, min(len(documents), _EXAMINED))
+        lengths = documents.lengths[ids].astype(np.int64)
+        ids = np.unique(ids[(lengths > 0) & (lengths.cumsum() - lengths < self.op.window_tokens)])
+        reader = self.documents._for_reading(in_order=True)
+        try:
+            return self.op.per_token(_columns_of(reader, ids, self.op.field)) if len(ids) else []
+        except Exception as error:
+            if Failure(error, "pack").fatal:
+                raise
+            return []  # The run meets the bad document too, and names it.
+        finally:
+            reader._end_reading()
 
     def _lengths(self, count: int) -> Any:
         field: Any = self.op.field
@@ -250,18 +271,11 @@ class PackedRows(Source):
             if len(ids) == 1 and not Failure(error, "pack").fatal:
                 self._name_bad_document(wanted)
             raise
-        return self.op.rows(layout._replace(documents=numbers), documents, allocate)
+        return self.op.rows(layout._replace(documents=numbers), documents, self._plan.fields, allocate)
 
     def _read(self, ids: Ids) -> dict[Hashable, Any]:
         """The documents, as `Packing.rows` takes them."""
-        source, field = self.documents, self.op.field
-        columns = source._parse_for_batch(source.read(source.locate(ids)), ids)
-        columns = columns if isinstance(columns, dict) else by_field(to_samples(columns))
-        if field not in columns:
-            raise ValueError(f"the sample has no field {field!r}; its fields are {list(columns)}")
-        found = {name: _as_ragged(it) for name, it in columns.items() if not isinstance(it, dict | tuple)}
-        if not isinstance(found.get(field), Ragged):
-            found[field] = [tokens_of(value, field) for value in to_samples(columns[field])]
+        found = _columns_of(self.documents, ids, field := self.op.field)
         lengths, promised = lengths_of(found[field]), self._plan.documents.lengths[ids]
         if not np.array_equal(lengths, promised):  # The kernel would read past the documents.
             raise ValueError(f"{field!r} has {lengths} tokens, where list_lengths gave {promised}")
@@ -368,6 +382,17 @@ def _ranges(starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
     counts = stops - starts
     owners = np.arange(len(counts)).repeat(counts)
     return owners, np.arange(len(owners)) + (stops - counts.cumsum())[owners]
+
+
+def _columns_of(source: Source, ids: Ids, field: Hashable) -> dict[Hashable, Any]:
+    columns = source._parse_for_batch(source.read(source.locate(ids)), ids)
+    columns = columns if isinstance(columns, dict) else by_field(to_samples(columns))
+    if field not in columns:
+        raise ValueError(f"the sample has no field {field!r}; its fields are {list(columns)}")
+    found = {name: _as_ragged(it) for name, it in columns.items() if not isinstance(it, dict | tuple)}
+    if not isinstance(found.get(field), Ragged):
+        found[field] = [tokens_of(value, field) for value in to_samples(columns[field])]
+    return found
 
 
 def _as_ragged(column: Any) -> Any:

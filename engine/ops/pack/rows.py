@@ -83,8 +83,27 @@ class Packing(Windowed):
 
         return lay_out(np.ascontiguousarray(lengths, np.int64), self.size, self.how, taken)
 
-    def rows(self, layout: "Layout", documents: Columns, allocate: AllocateColumn | None = None) -> Columns:
-        """The rows of `layout`. For each field, `documents` has a `Ragged` column or a list of values."""
+    def per_token(self, documents: Columns) -> list[Hashable]:
+        """The fields that have a value for each token. A few arrays of another may be as long by chance."""
+        lengths = lengths_of(documents[self.field])
+        return [
+            name
+            for name, column in documents.items()
+            if name not in _NUMBERING
+            and (_sets_loss(name, column) or 2 * (lengths_of(column) == lengths).sum() > len(lengths))
+        ]
+
+    def rows(
+        self,
+        layout: "Layout",
+        documents: Columns,
+        names: Sequence[Hashable] = (),
+        allocate: AllocateColumn | None = None,
+    ) -> Columns:
+        """The rows of `layout`. For each field, `documents` has a `Ragged` column or a list of values.
+
+        `names` are the fields to pack, if other documents have shown which those are.
+        """
         from headrace.transforms.packing import fill, number
 
         def new(name: Hashable, dtype: Any, *axes: int) -> Any:
@@ -93,27 +112,31 @@ class Packing(Windowed):
 
         lengths, rows = lengths_of(documents[self.field]), {}
         firsts = lengths.cumsum() - lengths
-        for name, column in documents.items():
-            if name not in _NUMBERING and (name == self.field or self._follows(name, column, lengths)):
-                values = _end_to_end(name, column)
-                padding = padding_in(values.dtype, self.padding(name), f"the field {name!r}")
-                rows[name] = new(name, native(values.dtype), *values.shape[1:])
-                fill(rows[name], layout, values, firsts, padding)
+        needed = (name for name, column in documents.items() if _sets_loss(name, column))
+        for name in dict.fromkeys([*(names or self.per_token(documents)), *needed]):
+            self._check_follows(name, column := documents.get(name, [None] * len(lengths)), lengths)
+            values = _end_to_end(name, column)
+            padding = padding_in(values.dtype, self.padding(name, values.dtype), f"the field {name!r}")
+            rows[name] = new(name, native(values.dtype), *values.shape[1:])
+            fill(rows[name], layout, values, firsts, padding)
         segments, positions = (rows.setdefault(name, new(name, np.int32)) for name in _NUMBERING)
         number(segments, positions, layout.sizes, layout.bounds)
         return rows
 
-    def _follows(self, name: Hashable, column: Any, lengths: Ints) -> bool:
-        """Whether a field has a value for each token. A few of its arrays may be as long by chance."""
-        same = (own := lengths_of(column)) == lengths
-        if not same.all() and 2 * same.sum() > len(same):
+    def _check_follows(self, name: Hashable, column: Any, lengths: Ints) -> None:
+        if not (same := (own := lengths_of(column)) == lengths).all():
             at = same.argmin()
             raise ValueError(
-                f"cannot pack the field {name!r}: it is as long as {self.field!r} in most documents, but one "
+                f"cannot pack the field {name!r}: every document needs it as long as {self.field!r}, but one "
                 f"of {lengths[at]} tokens has {own[at] if own[at] >= 0 else 'no'} values in it. "
                 "Give every document the field, or leave it out with select."
             )
-        return bool(same.all())
+
+
+def _sets_loss(name: Hashable, column: Any) -> bool:
+    """Whether it holds labels or a mask. Without these, a model would learn from the wrong tokens."""
+    named = isinstance(name, str) and (name == "labels" or name.endswith(("_mask", "_masks")))
+    return named and bool((lengths_of(column) >= 0).any())
 
 
 def lengths_of(column: Any) -> Ints:

@@ -25,6 +25,7 @@ from headrace.runtime.ledger import Ledger
 from headrace.stages.collation import narrowed
 from headrace.steps import ColumnStep
 from headrace.transforms.fields import AllocateColumn
+from headrace.transforms.tokens import IGNORED
 
 WINDOW = 16_384
 _NO_TOKENS = np.empty(0, np.int64)
@@ -41,11 +42,10 @@ class Windowed(Op):
 
     drops_samples = False  # `on_error` applies before the stage, where epochs are still whole.
 
-    def padding(self, name: Hashable) -> Any:
+    def padding(self, name: Hashable, dtype: np.dtype[Any]) -> Any:
         """One `pad_value` is a token, which would be wrong in a mask or in any other field."""
-        if isinstance(self.pad_value, Mapping):
-            return self.pad_value.get(name, 0)
-        return self.pad_value if name == self.field else 0
+        given = self.pad_value if isinstance(self.pad_value, Mapping) else {self.field: self.pad_value}
+        return given.get(name, IGNORED if name == "labels" and dtype.kind == "i" else 0)
 
     def add_stage(self, planner: Planner, step: "Documents", kind: "type[WindowStage]") -> None:
         if planner.batched:

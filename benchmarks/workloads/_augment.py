@@ -49,6 +49,25 @@ def gpu_pipeline(root, batch=BATCH):
     )
 
 
+def torchvision_loader(root, views, *changes, antialias=False):
+    """For each name in `views`, a random resized crop that is flipped, changed and normalised."""
+    import torch
+    from torchvision import io
+    from torchvision.transforms import v2
+
+    # torchvision's advice for speed: v2, on tensors, resized while they are still uint8.
+    view = v2.Compose([v2.RandomResizedCrop(SIZE, antialias=antialias), v2.RandomHorizontalFlip(), *changes])
+    mean, gain = torch.tensor(MEAN).view(3, 1, 1), 1 / torch.tensor(STD).view(3, 1, 1)
+
+    def load(photo):
+        path, label = photo
+        image = io.decode_image(path, io.ImageReadMode.RGB)
+        images = {name: view(image).float().sub_(mean).mul_(gain).contiguous() for name in views}
+        return {**images, "label": label}
+
+    return _loaders.torch_loader(load, _photos.listing(root), BATCH, shuffle=True)
+
+
 def random_box(width, height):
     """(left, top, width, height) of a random resized crop, drawn by torchvision's rule."""
     for _ in range(10):
@@ -80,12 +99,17 @@ def crops_with_opencv(pictures):
 
 def check(root, output):
     """Check normalised crops of the photographs in `root`."""
-    images, labels = output["image"], output["label"].ravel()
+    labels = output["label"].ravel()
+    _check_colours(_photos.listing(root), checked_levels(output["image"], labels), labels)
+
+
+def checked_levels(images, labels):
+    """Normalised crops as levels, indexed row, height, width, channel."""
     assert images.dtype == np.float32, f"images are {images.dtype}"
     assert images.shape == (len(labels), 3, SIZE, SIZE), f"images have the shape {images.shape}"
     levels = levels_of(images)
     assert levels.min() > -1 and levels.max() < 256, "pixels are out of range"
-    _check_colours(_photos.listing(root), levels, labels)
+    return levels
 
 
 def check_crops(photos, output):
@@ -101,15 +125,21 @@ def _check_colours(photos, levels, labels):
 
     A wrong label, channel order, layout or normalisation breaks that.
     """
+    share = known_colours(photos, levels[:24], labels).mean()
+    assert share > 0.97, f"only {share:.0%} of pixels have a colour of their photograph"
+
+
+def known_colours(photos, levels, labels):
+    """For each image, the share of its pixels whose colour occurs in a photograph with its label."""
     assert set(labels.tolist()) <= {label for _, label in photos}, "labels are out of range"
     assert (np.diff(labels[:BATCH]) < 0).any(), "samples are not shuffled"
     shares = []
-    for image, label in zip(levels[:24], labels, strict=False):
+    for image, label in zip(levels, labels, strict=False):
         known = np.zeros(16**3, bool)
         for path in (path for path, other in photos if other == label):
             known |= _palette(os.path.realpath(path))
         shares.append(known[_colours(image)].mean())
-    assert np.mean(shares) > 0.97, f"only {np.mean(shares):.0%} of pixels have a colour of their photograph"
+    return np.array(shares)
 
 
 def check_resize(root, antialias):

@@ -100,13 +100,20 @@ def spdl_loader(function, items, batch_size, *, shuffle=False, processes=True, t
             yield from pipeline
 
 
-def dali_loader(graph, batch_size):
-    """`graph()` gives DALI's outputs by name."""
-    from nvidia.dali import Pipeline
+def dali_loader(graph, batch_size, *, conditionals=False):
+    """`graph()` gives DALI's outputs by name. With `conditionals`, it may branch for each sample."""
+    from nvidia.dali import pipeline_def
 
-    with Pipeline(batch_size, num_threads=cores(), device_id=None) as pipeline:
-        outputs = graph()
-        pipeline.set_outputs(*outputs.values())
+    outputs = {}
+
+    @pipeline_def(
+        batch_size=batch_size, num_threads=cores(), device_id=None, enable_conditionals=conditionals
+    )
+    def define():
+        outputs.update(graph())
+        return tuple(outputs.values())
+
+    pipeline = define()
     while True:
         yield {name: np.asarray(each.as_tensor()) for name, each in zip(outputs, pipeline.run(), strict=True)}
 

@@ -60,10 +60,10 @@ def tf_box(shape):
     return tf.concat([corner[:2], extent[:2]], 0)
 
 
-def tf_crop(data):
+def tf_crop(data, box=tf_box):
     import tensorflow as tf
 
-    image = tf.io.decode_and_crop_jpeg(data, tf_box(tf.io.extract_jpeg_shape(data)), channels=3)
+    image = tf.io.decode_and_crop_jpeg(data, box(tf.io.extract_jpeg_shape(data)), channels=3)
     return tf.image.resize(image, (SIZE, SIZE))
 
 
@@ -96,26 +96,39 @@ def crop_with_opencv(photo, flags=0):
 
     `photo` is a path and a label, and then a length and an offset if the image is a part of that file.
     """
+    return {"image": view_with_opencv(decode_with_opencv(photo, flags)), "label": photo[1]}
+
+
+def decode_with_opencv(photo, flags=0):
     import cv2
 
     cv2.setNumThreads(1)  # Here, to reach every peer's workers however they are started.
-    path, label, length, offset = (*photo, -1, 0)[:4]
+    path, _, length, offset = (*photo, -1, 0)[:4]
     data = np.fromfile(path, np.uint8, length, offset=offset)
-    image = cv2.imdecode(data, cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION | flags)
+    return cv2.imdecode(data, cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION | flags)
+
+
+def view_with_opencv(image):
+    import cv2
+
     left, top, width, height = _augment.random_box(image.shape[1], image.shape[0])
     image = cv2.resize(image[top : top + height, left : left + width], (SIZE, SIZE))
-    return {"image": cv2.flip(image, 1) if random.random() < 0.5 else image, "label": label}
+    return cv2.flip(image, 1) if random.random() < 0.5 else image
 
 
 def load_with_opencv(photo, crop=crop_with_opencv):
+    image, label = crop(photo).values()
+    return {"image": normalise_with_opencv(image), "label": label}
+
+
+def normalise_with_opencv(image):
     import cv2
 
-    image, label = crop(photo).values()
     # One pass over each plane converts and normalises it.
     planes = np.empty((3, SIZE, SIZE), np.float32)
     for plane, out, mean, std in zip(cv2.split(image)[::-1], planes, MEAN, STD, strict=True):
         cv2.addWeighted(plane, 1 / std, plane, 0, -mean / std, dst=out, dtype=cv2.CV_32F)
-    return {"image": planes, "label": label}
+    return planes
 
 
 @workload.peer("torch")

@@ -1,6 +1,6 @@
 """`SanitizeBoxes`: dropping the objects that a crop has cut away."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from dataclasses import field as declare
 from typing import Any
@@ -72,12 +72,19 @@ class SanitizeBoxes(Joint, pure=True):
         return [self.labels_getter]
 
     def edit(self, fields: Fields, draws: Draws) -> None:
+        self._select(fields, self._keeps)
+
+    def keep_all(self, fields: Fields) -> None:
+        """Drop no box, but give the fields the form that `edit` gives them."""
+        self._select(fields, lambda name, boxes, size: np.ones(len(boxes), bool))
+
+    def _select(self, fields: Fields, keeps_of: Callable[..., NDArray[np.bool_]]) -> None:
         kinds, present = dict(self._kinds), list(fields)
         if not isinstance(self.field, Mapping) and "masks" in present:
             kinds["masks"] = "masks"
         sizes, (name,) = JointFields(fields, kinds).sizes, self._named("xyxy", kinds)
         boxes = list(map(as_boxes, fields[name]))
-        keeps = [self._keeps(name, own, size) for own, size in zip(boxes, sizes.tolist(), strict=True)]
+        keeps = [keeps_of(name, own, size) for own, size in zip(boxes, sizes.tolist(), strict=True)]
         fields[name] = [own[keep] for own, keep in zip(boxes, keeps, strict=True)]
         fields.canvases[name] = sizes
         stacks = self._named("masks", kinds)

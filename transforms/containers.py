@@ -17,6 +17,7 @@ import numpy as np
 from headrace.formats.columns import Ints
 from headrace.transforms.apply import Apply
 from headrace.transforms.augment import Mixing
+from headrace.transforms.boxes import SanitizeBoxes
 from headrace.transforms.fields import Fields, SomeRows
 from headrace.transforms.joint import Geometry, JointFields
 from headrace.transforms.random import Draws
@@ -178,6 +179,8 @@ class _Branching(Container):
             if isinstance(member, Mixing) and member.label not in labels:
                 labels.add(member.label)
                 part[member.label] = member.soft_labels(part, len(part.rows))
+            elif isinstance(member, SanitizeBoxes) and not any(member is each for each in applied):
+                member.keep_all(part)
             elif (
                 isinstance(member, Geometry)
                 and isinstance(member.field, Mapping)

@@ -143,6 +143,17 @@ def test_every_sample_gets_the_dtypes_of_the_members():
     assert_same(fused([sample] * 12, [both]), results)
 
 
+def test_sanitized_and_untouched_samples_share_a_batch():
+    boxes, joint = [[5, 5, 15, 15], [0, 0, 3, 3]], {"image": "image", "boxes": "xyxy"}
+    samples = [{"image": noise(20, 20, 3), "boxes": boxes[:n], "labels": [7, 8][:n]} for n in [0, 1, 2] * 8]
+    maybe = T.RandomApply([T.CenterCrop(10, field=joint), T.SanitizeBoxes()])
+    [batch] = collect(hr.Pipeline(samples).map(maybe).batch(24, pad_value=0))
+    assert (batch["boxes"].dtype, batch["labels"].dtype) == (np.float32, np.int64)
+    cropped = ~batch["image"][2::3, 10:].any(axis=(1, 2, 3))
+    assert batch["labels"][2::3].tolist() == [[7, 0] if each else [7, 8] for each in cropped]
+    assert 0 < cropped.sum() < 8
+
+
 def test_tensors_stay_tensors():
     torch, tv_tensors = pytest.importorskip("torch"), pytest.importorskip("torchvision.tv_tensors")
     boxes = tv_tensors.BoundingBoxes([[0, 0, 2, 3]], format="XYXY", canvas_size=(8, 6))

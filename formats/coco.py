@@ -1,11 +1,12 @@
 """COCO's annotation files: images with a box, a label and a mask for each object."""
 
+import codecs
 import glob
 import os
 import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,12 +18,17 @@ from headrace.formats.coco_masks import masks_of, pycocotools
 from headrace.formats.columns import Columns, Ints, field_names
 from headrace.formats.description import Fields, Format, head_of, some
 from headrace.formats.errors import Error, FormatError
+from headrace.formats.image_headers import stored_size
 from headrace.formats.label_table import open_text
 from headrace.formats.paths import PackedStrings, Path, digest, relative_names
 from headrace.formats.source import Extent, Ids, Source, hold_files, sampled_sizes, stamps_with_table
 
 _EXTRAS = ("image_id", "height", "width", "iscrowd", "area")
-_NOT_COCO = "It should be COCO's JSON for instances, with lists of images and annotations."
+_NOT_COCO = (
+    "It should be COCO's JSON for instances, with lists of images and annotations. Each annotation needs an "
+    "image_id, a category_id and a bbox of x, y, width and height."
+)
+_BYTES_AT_ONCE = 1 << 20
 _START = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"')
 # Any of the lists may come first, and fill the head of the file. Each is told by a key of its first object.
 _LISTS = re.compile(
@@ -72,12 +78,15 @@ class Coco(Source):
         crowds: Whether to keep the objects that are marked `iscrowd`.
         extra: More fields: `"image_id"`, `"height"` and `"width"`; and `"iscrowd"` and `"area"`, which have
             a value for each object.
+        apply_exif: Whether the annotations are for the images as their EXIF turns them, so that a stored
+            image may have its height and width swapped. Give it to `DecodeImage` too.
         storage_options: Credentials and settings for URLs.
 
     Raises:
         ValueError: `extra` has an unknown name.
         ImportError: With `masks`, if pycocotools is not installed.
-        FormatError: On first use, if the file is not COCO's JSON for instances.
+        FormatError: On first use, if the file is not COCO's JSON for instances. Also for each JPEG or PNG
+            that does not have the size that the file states.
 
     Example:
         >>> import json, pathlib
@@ -99,12 +108,13 @@ class Coco(Source):
         masks: bool = False,
         crowds: bool = True,
         extra: str | Iterable[str] | None = None,
+        apply_exif: bool = False,
         storage_options: StorageOptions = None,
     ) -> None:
         self._file_access = FileAccess(storage_options)
         self._file = self._file_access.name(annotations, "annotations")
         self._root = None if root is None else self._file_access.name(root, "root")
-        self._masks, self._crowds = bool(masks), bool(crowds)
+        self._masks, self._crowds, self._apply_exif = bool(masks), bool(crowds), bool(apply_exif)
         self._extra = field_names(extra or None, "extra") or []
         if unknown := [name for name in self._extra if name not in _EXTRAS]:
             raise ValueError(f"extra may name {', '.join(_EXTRAS)}, but not {unknown[0]!r}")
@@ -125,6 +135,8 @@ class Coco(Source):
     def parse(self, records: Sequence[bytes], ids: Ids) -> Columns:
         listing = self._listing
         objects, sizes = list(map(listing.objects, ids.tolist())), listing.sizes[ids].tolist()
+        for record, size in zip(records, sizes, strict=True):
+            _check_size(size, stored_size(record), may_turn=self._apply_exif)
         columns: dict[str, Any] = {"image": list(records)}
         for name in ("boxes", "labels", *["masks"] * self._masks, *self._extra):
             if name == "masks":
@@ -156,6 +168,7 @@ class Coco(Source):
 
     def __repr__(self) -> str:
         options = ", masks=True" * self._masks + ", crowds=False" * (not self._crowds)
+        options += ", apply_exif=True" * self._apply_exif
         return f"Coco({self._file!r}, {self._root!r}{options}{f', extra={self._extra}' * bool(self._extra)})"
 
     @cached_property
@@ -163,17 +176,23 @@ class Coco(Source):
         import msgspec
 
         try:
-            with open_text(self._file_access, self._file) as file:
-                text = file.read()
-            listing = self._list(_decoders()[0](text))
+            listing = self._list(*_parsed(self._read()))
         except (msgspec.DecodeError, UnicodeError, OverflowError, RecursionError) as error:
             raise FormatError(f"{self._file}: {urls.scrubbed(str(error))}. {_NOT_COCO}") from None
         hold_files(self, _paths(listing.folder, listing.names))
         return listing
 
-    def _list(self, document: Any) -> _Listing:
-        numbered = all(isinstance(image.id, int) for image in document.images)
-        images = sorted(document.images, key=lambda image: image.id if numbered else str(image.id))
+    def _read(self) -> bytearray:
+        text = bytearray()
+        with open_text(self._file_access, self._file) as file:
+            while block := file.buffer.read(_BYTES_AT_ONCE):  # One large copy would hold the GIL.
+                text += block if text else block.removeprefix(codecs.BOM_UTF8)
+        return text
+
+    def _list(self, listed: Iterable[Any], annotations: Iterable[Any], categories: Iterable[Any]) -> _Listing:
+        images = list(listed)
+        numbered = all(isinstance(image.id, int) for image in images)
+        images.sort(key=lambda image: image.id if numbered else str(image.id))
         if not images:
             raise FormatError(f"{self._file}: it lists no images.")
         places: dict[str, int] = {}  # By text, since some tools write an id as 7 here and as "7" there.
@@ -183,7 +202,7 @@ class Coco(Source):
         owners, labels, crowds, numbers = array("l"), array("l"), array("l"), array("f")
 
         def segmentations() -> Iterator[str]:
-            for found in self._objects(document.annotations or ()):
+            for found in annotations:
                 owners.append(places.get(str(found.image_id), -1))
                 labels.append(found.category_id)
                 crowds.append(bool(found.iscrowd))
@@ -214,24 +233,8 @@ class Coco(Source):
             iscrowd=iscrowd,
             area=table[:, 4].copy(),
             segmentations=texts,
-            categories={
-                it.id: str(it.id if it.name is None else it.name) for it in document.categories or ()
-            },
+            categories={it.id: str(it.id if it.name is None else it.name) for it in categories},
         )
-
-    def _objects(self, annotations: Iterable[Any]) -> Iterator[Any]:
-        """Each is parsed alone, so that other threads can run and an error can say which is bad."""
-        import msgspec
-
-        decode = _decoders()[1]
-        for number, text in enumerate(annotations):
-            try:
-                yield decode(text)
-            except msgspec.DecodeError as error:
-                raise FormatError(
-                    f"{self._file}: annotations[{number}]: {error}. "
-                    "Each needs an image_id, a category_id and a bbox of x, y, width and height."
-                ) from None
 
     def _name_of(self, image: Any) -> str:
         # LVIS has only COCO's addresses, which end in the split's folder and the file's name.
@@ -269,10 +272,11 @@ def _paths(folder: str, names: Iterable[str]) -> Iterator[str]:
     return (urls.resolve(folder, name) for name in names)
 
 
-@cache
-def _decoders() -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
-    """For the whole file, and for one annotation. They take a number that is written as a string."""
+def _parsed(text: bytearray) -> list[Iterable[Any]]:
+    """The images, the annotations and the categories. A number may be written as a string."""
     import msgspec
+
+    from headrace.formats.json_lists import JsonLists  # Importing it loads Numba.
 
     class Image(msgspec.Struct, gc=False):
         id: int | str
@@ -293,13 +297,31 @@ def _decoders() -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
         area: float | None = None
         segmentation: msgspec.Raw = msgspec.Raw(b"null")
 
-    class Document(msgspec.Struct):
-        images: list[Image]
-        annotations: list[msgspec.Raw] | None = None
-        categories: list[Category] | None = None
+    class Outline(msgspec.Struct):
+        images: list[int]
+        annotations: list[int] | None = None
+        categories: list[int] | None = None
 
-    decoder = msgspec.json.Decoder
-    return decoder(Document, strict=False).decode, decoder(Annotation, strict=False).decode
+    lists = JsonLists(text)
+    outline = lists.outline(msgspec.json.Decoder(Outline).decode)
+
+    def items(name: str, kind: Any) -> Iterable[Any]:
+        found = getattr(outline, name)
+        return lists.items(found[0], name, msgspec.json.Decoder(kind, strict=False).decode) if found else ()
+
+    return [items("images", Image), items("annotations", Annotation), items("categories", Category)]
+
+
+def _check_size(stated: Sequence[int], stored: Sequence[int] | None, *, may_turn: bool = False) -> None:
+    """Boxes are in the pixels of the size that the file states, so the image must have that size."""
+    if not (stored and all(stated) and all(stored)) or list(stated) == list(stored):
+        return
+    if (turned := list(stated) == list(stored[::-1])) and may_turn:
+        return
+    raise FormatError(
+        f"it is {stored[1]} by {stored[0]}, but its annotations are for {stated[1]} by {stated[0]}."
+        + " If its EXIF turns it, give apply_exif=True to both Coco and DecodeImage." * turned
+    )
 
 
 def _flag(text: str) -> bool:
@@ -344,14 +366,8 @@ class CocoFormat(Format):
         return self._coco
 
     def verify(self, fields: Fields, decode: Callable[[bytes], Any]) -> None:
-        """Boxes are in the pixels of the size that the file states, so the image must have that size."""
-        stated, stored = (fields["height"], fields["width"]), decode(fields["image"]).shape[:2]
-        if all(stated) and stated != stored:
-            turned = " If its EXIF turns it, decode with apply_exif=True." * (stated == stored[::-1])
-            raise FormatError(
-                f"it is {stored[1]} by {stored[0]}, but its annotations are for {stated[1]} by {stated[0]}."
-                + turned
-            )
+        """Reading checks the size of only a JPEG or a PNG."""
+        _check_size((fields["height"], fields["width"]), decode(fields["image"]).shape[:2])
 
     def all_labels(self) -> Iterable[Any]:
         """One for each object."""

@@ -10,12 +10,12 @@ import numpy as np
 from headrace.batch import MASK, Rows, real_rows
 from headrace.formats.columns import Columns, Ints
 from headrace.formats.detect import is_jpeg
+from headrace.formats.image_headers import decoded_bytes
 from headrace.runtime.chunk import Chunk, all_immutable, detached, is_tensor, keys_of
 from headrace.runtime.failure import DROPPED, Failure
 from headrace.runtime.step import Job, Step
 from headrace.steps import Call, ColumnStep, Seed
 from headrace.transforms.fields import AllocateColumn, Fields
-from headrace.transforms.headers import decoded_bytes
 from headrace.transforms.random import derive
 from headrace.transforms.transform import Transform, as_columns, check_takes_samples, fuse
 from headrace.workers.seeding import Seeder

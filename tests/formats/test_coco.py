@@ -3,12 +3,15 @@
 import gzip
 import json
 import sys
+from types import SimpleNamespace
 
+import msgspec
 import numpy as np
 import pytest
 from coco import document, runs_of, write_coco
 from command import put, refusal, result
 from numpy.testing import assert_array_equal
+from PIL import Image
 from running import collect
 
 import headrace as hr
@@ -158,6 +161,64 @@ def test_a_bad_file_is_refused_with_the_cause(data, change, said):
         len(formats.Coco(*data))
 
 
+@pytest.mark.parametrize("indent", [None, 1])
+def test_brackets_and_quotes_in_strings_do_not_cut_a_list(data, indent):
+    expected, changed, odd = plain(formats.Coco(*data)), document(), '"],[{\\", é}\\'
+    for each in (changed, changed["info"], *changed["images"], *changed["annotations"]):
+        each[odd] = [odd, {odd: []}]
+    changed["categories"][0]["name"] = odd
+    data[0].write_text(json.dumps({"licenses": []} | changed, indent=indent, sort_keys=True))
+    assert plain(source := formats.Coco(*data)) == expected
+    assert source.categories[1] == odd
+
+
+@pytest.mark.parametrize("before", ['"file_name"', '"bbox"', '"categories"'])
+def test_invalid_json_is_refused_with_its_offset(data, before):
+    text = data[0].read_text()
+    data[0].write_text(text.replace(before, "?" + before, 1))
+    with pytest.raises(hr.FormatError, match=rf"malformed.*\(byte {text.index(before)}\)"):
+        len(formats.Coco(*data))
+
+
+def test_a_file_that_is_cut_anywhere_is_refused(data):
+    text = data[0].read_text()
+    for length in [*range(0, len(text), 13), len(text) - 2, len(text) - 1]:
+        data[0].write_text(text[:length])
+        with pytest.raises(hr.FormatError, match="truncated"):
+            len(formats.Coco(*data))
+
+
+def test_the_parser_is_never_given_a_long_text(data, monkeypatch):
+    """It holds the GIL, and so the caller's event loop, for the whole of a call."""
+    lengths, decoder = [], msgspec.json.Decoder
+
+    def spied(*arguments, **options):
+        decode = decoder(*arguments, **options).decode
+        return SimpleNamespace(decode=lambda text: lengths.append(len(text)) or decode(text))
+
+    monkeypatch.setattr(msgspec.json, "Decoder", spied)
+    rewrite(data[0], lambda it: it.update(annotations=it["annotations"] * 2000, info={"a": [0] * 9999}))
+    assert len(formats.Coco(*data)[3]["boxes"]) == 2000
+    assert max(lengths) < 1000
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+def test_an_image_of_another_size_than_its_annotations_is_a_bad_sample(data, kind):
+    Image.new("RGB", (32, 24)).save(data[1] / "30.jpg", kind)
+    for apply_exif in False, True:
+        with pytest.raises(hr.SampleError, match=r"30\.jpg.*32 by 24, but its annotations are for 64 by 48"):
+            collect(hr.Pipeline(formats.Coco(*data, apply_exif=apply_exif)))
+
+
+def test_a_turned_photograph_needs_apply_exif(data):
+    (exif := Image.Exif())[0x112] = 6
+    Image.new("RGB", (48, 64)).save(data[1] / "30.jpg", exif=exif)
+    with pytest.raises(hr.SampleError, match="apply_exif=True"):
+        collect(hr.Pipeline(formats.Coco(*data)))
+    pipe = hr.Pipeline(formats.Coco(*data, apply_exif=True)).map(T.DecodeImage(apply_exif=True))
+    assert collect(pipe)[2]["image"].shape == (48, 64, 3)
+
+
 def test_bad_arguments_are_refused(data, monkeypatch):
     with pytest.raises(ValueError, match="not 'keypoints'"):
         formats.Coco(*data, extra=["keypoints"])
@@ -181,13 +242,14 @@ def test_the_root_is_found_unless_that_is_ambiguous(data, tmp_path):
         lambda it: it["annotations"][0].update(bbox=[1, 2, 3, 4]),
         lambda it: it["annotations"][0].update(image_id=20),
         lambda it: it["annotations"][0].update(segmentation=[[0, 0, 9, 0, 9, 9]]),
-        lambda it: it["images"][0].update(file_name="20.jpg"),
+        lambda it: it["images"][0].update(file_name="other.jpg"),
     ],
 )
 def test_changed_annotations_are_not_served_from_a_cache_or_resumed(data, tools, tmp_path, change):
     def cached():
         return plain(collect(hr.Pipeline(formats.Coco(*data, masks=True)).cache(tmp_path / "cache")))
 
+    put(data[1] / "other.jpg", b"another")
     before = cached()
     with hr.Pipeline(formats.Coco(*data, masks=True)).open(workers=0) as run:
         next(run)

@@ -1,9 +1,10 @@
-"""An estimate of a decoded image's size from its file's header, for budgeting memory.
+"""An image's size from its file's header, for budgeting memory and for checking annotations.
 
 Pillow could read the headers, but opening a file with Pillow takes as long as decoding a small image.
 """
 
 import struct
+from contextlib import suppress
 from typing import Any
 
 _CHANNELS = 3
@@ -21,16 +22,23 @@ def decoded_bytes(file: Any) -> int:
         return 0
 
 
-def _pixels(file: bytes) -> int:
-    if file[0] == 0xFF:
+def stored_size(file: bytes) -> tuple[int, int] | None:
+    """The height and width of a JPEG or a PNG, before any turn by its EXIF. None for any other file."""
+    with suppress(LookupError, struct.error):
+        if file[12:16] == b"IHDR":
+            return struct.unpack_from(">II", file, 16)[::-1]
         at = 2
-        while file[at] == 0xFF:
+        while file[0] == file[at] == 0xFF:
             if (marker := file[at + 1]) in _JPEG_FRAMES:
-                return _area(">HH", file, at + 5)
+                return struct.unpack_from(">HH", file, at + 5)
             at += 1 if marker == 0xFF else 2 + (file[at + 2] << 8 | file[at + 3])
+    return None
+
+
+def _pixels(file: bytes) -> int:
+    if size := stored_size(file):
+        return size[0] * size[1]
     match file[:4], file[12:16]:
-        case _, b"IHDR":
-            return _area(">II", file, 16)
         case b"GIF8", _:
             return _area("<HH", file, 6)
         case b"RIFF", b"VP8 ":

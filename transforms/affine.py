@@ -61,12 +61,16 @@ def warped(
 
 
 def move_boxes(images: JointFields, matrices: Floats) -> None:
-    """Replace each box with the bounds of its four moved corners."""
+    """Replace each box with the bounds of its four moved corners. A box with no area gains none."""
 
     def move(corners: Any, rows: Rows) -> Any:
         maps = matrices[rows, None, None, :2]
         x, y = corners[:, :, [0, 1, 1, 0], :1], corners[:, :, [0, 0, 1, 1], 1:]
-        return x * maps[..., 0] + y * maps[..., 1] + maps[..., 2]
+        points = x * maps[..., 0] + y * maps[..., 1] + maps[..., 2]
+        # A box that has left the image is a line on its edge. Slanted, the line's bounds would have an area.
+        is_line = (corners[:, :, 0] == corners[:, :, 1]).any(axis=2)[..., None, None]
+        is_slanted = (maps[..., 0, 1:2] != 0) | (maps[..., 1, :1] != 0)
+        return np.where(is_line & is_slanted, points[:, :, :1], points)
 
     images.move_boxes(move)
 

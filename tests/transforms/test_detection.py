@@ -221,3 +221,16 @@ def test_only_padding_with_zeros_may_follow_to_device():
     )
     assert all(step.needs_host for step in [*steps, T.SanitizeBoxes()])
     assert not any(step.needs_host for step in [T.Pad(1, {"image": 0}), T.RandomCrop(4, pad_if_needed=True)])
+
+
+@pytest.mark.parametrize("slant", [{"degrees": (30, 30)}, {"degrees": 0, "shear": (20, 20)}])
+def test_a_box_that_a_crop_cut_away_gains_no_area_when_it_is_slanted(slant):
+    joint = {"image": "image", "boxes": "xyxy"}
+    sample = {
+        "image": np.zeros((90, 90), "u1"),
+        "boxes": [[0, 30, 9, 60], [40, 40, 50, 50]],
+        "labels": [1, 2],
+    }
+    steps = T.CenterCrop(50, field=joint), T.RandomAffine(**slant, field=joint), T.SanitizeBoxes()
+    (kept,) = collect(hr.Pipeline([sample]).map(*steps))
+    assert kept["labels"].tolist() == [2]

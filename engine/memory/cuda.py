@@ -130,8 +130,9 @@ class Cuda:
         try:
             yield
         finally:
-            # A new thread is on device 0 with no context. Selecting that device again would make one there.
-            driver.ctxSetCurrent(before)
+            # A thread that had no context stays here, since going back to device 0 would make one there.
+            if before:
+                driver.ctxSetCurrent(before)
 
     def zeros(self, nbytes: int) -> Any:
         try:

@@ -1,6 +1,7 @@
 """The real pusher, on a device made of host memory whose streams are threads that dawdle."""
 
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -101,3 +102,10 @@ def test_items_that_are_not_batched_reach_the_device(monkeypatch):
     finally:
         device.consumer.finish()
     assert [item.memory.tolist() for item in items] == rows[:3].tolist()
+
+
+def test_an_array_on_a_device_with_negative_strides_becomes_a_tensor():
+    pytest.importorskip("torch")
+    rows = np.arange(6).reshape(2, 3)[:, ::-1]
+    flipped = SimpleNamespace(__cuda_array_interface__={}, strides=rows.strides, copy=rows.copy)
+    assert hr.Batch(x=flipped).torch()["x"].tolist() == [[2, 1, 0], [5, 4, 3]]

@@ -201,3 +201,37 @@ def test_masks_and_boxes_move_with_the_image_as_on_the_cpu():
     )
     for name in kinds:
         np.testing.assert_array_equal(ours[name].get(), theirs[name], strict=True)
+
+
+def test_a_flipped_array_becomes_a_tensor():
+    pytest.importorskip("torch")
+    pipe = hr.Pipeline(formats.Arrays(x=np.arange(6).reshape(2, 3))).batch(2).to_device("cuda")
+    (batch,) = pipe.map(lambda batch: {"x": batch["x"][:, ::-1]})
+    assert batch.torch()["x"].tolist() == [[2, 1, 0], [5, 4, 3]]
+
+
+def test_apply_gets_each_sample_on_the_device():
+    (batch,) = numbered(1).to_device("cuda").map(T.Apply(cupy.max, field="x"))
+    assert batch["x"].get().tolist() == list(range(SIZE))
+
+
+def test_torch_captures_a_graph_while_the_pipeline_works():
+    program = """
+        import numpy as np, torch, headrace as hr
+
+        def item(number):  # They grow, so that the pipeline goes on allocating.
+            return np.full((64 + 9 * number, 400, 3), 7, np.uint8)
+
+        pipe = hr.Pipeline(range(120)).map(item, on="thread").batch(1).to_device("cuda")
+        with pipe.open() as run:
+            x, graph = torch.ones(4, device="cuda"), torch.cuda.CUDAGraph()
+            x * 2, next(run)
+            with torch.cuda.graph(graph):
+                y, kept = x * 2, [next(run) for _ in range(40)]
+                del kept[:20]
+                kept += [next(run) for _ in range(40)]
+            graph.replay()
+            print(y.sum().item(), {int(batch.max()) for batch in [*kept, *run]})
+    """
+    done = subprocess.run([sys.executable, "-c", textwrap.dedent(program)], capture_output=True, text=True)
+    assert done.stdout == "8.0 {7}\n", done.stderr

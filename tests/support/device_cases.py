@@ -51,6 +51,12 @@ BATCH_CASES = {
     "mixup": [MIXUP],
     "cutmix": [CUTMIX],
     "both-half": [T.Normalize(128, 64, dtype="float16"), T.ChannelsFirst(), MIXUP, CUTMIX],
+    "switch": [T.RandomChoice([T.MixUp(num_classes=5, smoothing=0.1), T.CutMix(num_classes=5)])],
+    "some-rows": [
+        T.RandomApply([JITTER, T.RandomFlip()], 0.5),
+        T.RandomChoice([T.Pad(2), T.Resize((19, 25))]),
+    ],
+    "views": [T.Views(a=[T.RandomResizedCrop(9), JITTER], b=[T.Resize(9, max_size=11), NORMALIZE])],
     "joint": [T.RandomResizedCrop(9, field=JOINT), T.RandomFlip(field=JOINT)],
 }
 

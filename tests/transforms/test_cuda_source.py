@@ -7,6 +7,7 @@ import importlib
 import shutil
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -95,3 +96,20 @@ def test_every_name_and_keyword_that_we_use_is_in_cupy(name):
                 assert keyword.arg in found.__doc__, f"{'.'.join(path)} has no {keyword.arg}"
             checked += 1
     assert checked > 5
+
+
+@pytest.mark.parametrize("context", [0, 77])
+def test_selecting_a_device_restores_a_threads_context_but_never_selects_another_device(context, monkeypatch):
+    from headrace.memory import cuda
+
+    calls = []
+    monkeypatch.setattr(cuda.driver, "ctxGetCurrent", lambda: context)
+    monkeypatch.setattr(cuda.driver, "ctxSetCurrent", lambda to: calls.append(("context", to)))
+    monkeypatch.setattr(cuda.runtime, "getDeviceCount", lambda: 2)
+    monkeypatch.setattr(cuda.runtime, "free", lambda _: None)
+    monkeypatch.setattr(cupy.cuda, "MemoryPool", object)
+    monkeypatch.setattr(
+        cupy.cuda, "Device", lambda at: SimpleNamespace(use=lambda: calls.append(("GPU", at)))
+    )
+    cuda.Cuda(1)
+    assert calls == [("GPU", 1), ("context", context)][: 1 + bool(context)]

@@ -1,4 +1,4 @@
-"""Decoding gives host arrays, so it cannot follow the transfer."""
+"""Decoding, and any other step that needs host arrays, cannot follow the transfer."""
 
 from functools import partial
 
@@ -29,6 +29,24 @@ DECODE, FLIP = T.DecodeImage(), T.RandomFlip()
 def test_it_is_refused_when_the_pipeline_is_built(device, steps):
     with pytest.raises(ValueError, match=r"DecodeImage cannot run on the device\. Put it before to_device"):
         hr.Pipeline([{"image": b""}]).batch(1).to_device(device).prefetch(1).map(*steps)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        T.Apply(abs, pil=True),
+        T.CausalLabels(),
+        T.PaddingFree(),
+        T.RandAugment(),
+        T.RandomRotation(5),
+        T.Pad(1, fill=255),
+        T.RandomApply([FLIP, T.GaussianBlur(3)]),
+        T.Views(grey=[T.RandomGrayscale()]),
+    ],
+)
+def test_so_is_any_step_that_needs_the_host(step):
+    with pytest.raises(ValueError, match=r"cannot run on the device\. Put it before to_device"):
+        hr.Pipeline([{"image": b""}]).batch(1).to_device("auto").map(step)
 
 
 def test_other_orders_are_taken():

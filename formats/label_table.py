@@ -109,15 +109,21 @@ class Table:
         given = {_normalised(column) for column in (path, *(label or ())) if isinstance(column, str)}
         named = [number for number in wide if given and given <= {*map(_normalised, rows[number])}]
         self._header_line = min(named) if named else _find_header(rows, wide)
-        self._has_wide_title = not named and min(wide, default=self._header_line) < self._header_line
         self.header = rows.get(self._header_line, [])
+        has_title = min(wide, default=self._header_line) < self._header_line
+        is_unknown = bool(self.header) and not any(map(_is_heading, self.header))
+        self._header_may_be_sample = not named and (has_title or is_unknown)
         if self._separator == "\t" and len(self.header) > 2 and not any(self.header[1:-1]):
             del self.header[1:-1]  # These tabs only line the labels up.
         self.has_columns = self._header_line in separated
         """False for a header such as "file name", which may be one heading or two."""
-        self.names = list(map(_normalised, self.header))
         self.columns = list(zip_longest(*(rows[n] for n in rows if n > self._header_line), fillvalue=""))
         """The cells of the first samples."""
+        # A last column that has values counts even if its heading is empty.
+        written = len(dict(ahead).get(self._header_line, ()))
+        if self._separator != "\t":
+            self.header += [""] * (min(written, len(self.columns)) - len(self.header))
+        self.names = list(map(_normalised, self.header))
         self.columns += [("",)] * (len(self.header) - len(self.columns))
         self._width = len(self.header or self.columns)
         self.positions = {*range(self._width)}
@@ -188,15 +194,20 @@ class Table:
 
     def _path_column(self, labels: set[int]) -> int:
         if self._path is not None:
-            return self._position(self._path)
-        found = _find_paths(self, labels) - labels if self.header else {0}
-        if self._width == 2 or not self.holding(_IMAGE):  # Read as a list, "mask,image" has its path first.
-            found |= {0} & self.holding(_FILE) - labels - (set() if found else self.headed(_LABELS))
+            found = {self._position(self._path)}
+        else:
+            found = _find_paths(self, labels) - labels if self.header else {0}
+            if found and (self._width == 2 or not self.holding(_IMAGE)):
+                found |= {0} & self.holding(
+                    _FILE
+                ) - labels  # Read as a list, "mask,image" has its path first.
         if len(found) != 1:
             unknown = "no heading names the images' column, and the first column has repeats or is no path"
             raise self.refusal("more than one column could be the image's path" if found else unknown)
-        if self._has_wide_title and all(map(_WORD.fullmatch, self.columns[min(found)])):
-            raise self.refusal('it could be the header, or a sample such as "rex,photo"')
+        is_in_doubt = self._header_may_be_sample and not isinstance(self._path, str)
+        if is_in_doubt and any(cells := self.columns[min(found)]) and all(map(_WORD.fullmatch, cells)):
+            problem = 'it could be the header, or a sample such as "rex,photo"'
+            raise self.refusal(f"{problem}. Name a heading, or write ./ before a sample's name")
         return found.pop()
 
     def _label_columns(self, path: int, file: str) -> list[int]:
@@ -206,7 +217,9 @@ class Table:
         text = self.headed(".*") - {at for at in self.holding(_NUMBER_CELL) if self.columns[at][0]} - {path}
         could_be_list = path == 0 and not text  # Read as a list, all the numbers would be the label.
         is_mixed = len(labels) > 1 and (labels & text or (named and unused))
-        if is_mixed or (could_be_list and unused & self.headed(_COORDINATES if named else "id")):
+        # A heading that was merged over several columns leaves the others' headings empty.
+        is_merged = bool(self.header) and not self.header[-1] and self._width - 1 in unused - text
+        if is_mixed or is_merged or (could_be_list and unused & self.headed(_COORDINATES if named else "id")):
             raise self.refusal("more than one column could be the label, or all those of numbers")
         if could_be_list and unused:
             names = ", ".join(self.names[at] for at in sorted(unused))
@@ -270,7 +283,7 @@ def _normalised(heading: str) -> str:
 
 _IMAGE = re.compile(rf'\.{_EXTENSION}"?( *[,;|]|\s|$)')  # An image's extension, and what follows it.
 _WORD = re.compile(r"[^./\d]*+")
-PATHS = re.compile(r"(image|img|photo|picture|file)(file)?(path|name|url|id)?|path")
+PATHS = re.compile(r"(image|img|photo|picture|file)(file)?(path|name|url|id)?|path|fname")
 _LABELS = r"(label|class|target|category)(s|es|id|idx|index)?"
 _EXTRAS = r"|unnamed\d+|(image)?id|index|s?no|split|subset|k?fold|usage|(note|comment|remark)s?"
 

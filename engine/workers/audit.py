@@ -1,7 +1,7 @@
 """The audit hook, which sees the files that Python code opens.
 
 It tells a Loader which files its workers opened while they read ahead, and tells a disk cache's witnesses
-which files the user's code opened. The witnesses are also told what `native_opens.py` logs.
+which files the user's code opened. Both are also told what `native_opens.py` logs.
 """
 
 import functools
@@ -9,6 +9,7 @@ import hashlib
 import io
 import os
 import pickle
+import re
 import shlex
 import stat
 import sys
@@ -19,6 +20,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
+from urllib.parse import unquote
 
 from headrace.dependencies import file_mark, is_users_file, package_at
 from headrace.formats.paths import cache_folder, file_in
@@ -29,8 +31,8 @@ from headrace.runtime.witness import Opened, Seen
 from headrace.workers import native_opens
 from headrace.workers.inherited import worker_number
 
-Address = tuple[str, os.stat_result]
-"""Where a worker finds the log of `OpenedFiles`."""
+Address = list[tuple[str, os.stat_result]]
+"""Where a worker finds the logs of `OpenedFiles`."""
 
 MISSING = Opened(0, 0)
 
@@ -42,6 +44,7 @@ _EVENTS = _OPENS | _LOADS | {"exec", *_COMMANDS}
 _WRITES = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_EXCL
 _NOT_DATA = ("/proc/", "/sys/", "/run/secrets/", "/var/run/secrets/")
 _MOST_HASHED_BYTES = 4 << 20
+_WRITE_AHEAD_LOG = "-wal"  # How SQLite ends that file's name.
 
 # By the modules on the stack. These open files for purposes of their own, whoever calls them:
 _MACHINERY = (
@@ -81,6 +84,7 @@ def _forget_native() -> None:
     global _native
     if _native is not None:
         _native.opens.switch(on=False)
+        _native.opens.copy_to(None)
         witness.late_reporters.clear()
         _native = None
 
@@ -105,11 +109,21 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
                 _report_file(witnesses, name, stamp_of)
     elif isinstance(name := "." if arguments[0] is None else arguments[0], str | bytes | os.PathLike):
         flags, caller = arguments[2] if event == "open" else 0, sys._getframe().f_back
-        if (log := _log) is not None and not flags & (os.O_WRONLY | os.O_RDWR):
-            _add_to_log(log, os.fsdecode(name), caller)
-        if witness.busy() and (witnesses := _witnesses_of(caller, imports=False)):
-            stamp = None if flags & _WRITES else stamp_of
-            _report_file(witnesses, os.fsdecode(name), stamp, lists=event.startswith("os."))
+        for path in _database_files(os.fsdecode(name)) if event == "sqlite3.connect" else [os.fsdecode(name)]:
+            if (log := _log) is not None and not flags & (os.O_WRONLY | os.O_RDWR):
+                _add_to_log(log, path, caller)
+            if witness.busy() and (witnesses := _witnesses_of(caller, imports=False)):
+                stamp = None if flags & _WRITES else stamp_of
+                _report_file(witnesses, path, stamp, lists=event.startswith("os."))
+
+
+def _database_files(name: str) -> list[str]:
+    """While any connection to an SQLite database is open, its changes may be only in its write-ahead log."""
+    if name.startswith("file:"):
+        name = unquote(re.sub(r"^file:(//[^/]*)?|[?#].*", "", name))
+    with suppress(OSError, ValueError):
+        return [name, os.path.realpath(name) + _WRITE_AHEAD_LOG]
+    return []
 
 
 def _words(command: Any) -> Iterator[str]:
@@ -131,7 +145,8 @@ class _NativeReporter:
         self._since_ns = time.time_ns()
 
     def __call__(self) -> None:
-        if (is_on := bool(witness.busy())) and self._modules != (modules := len(sys.modules)):
+        is_on = bool(witness.busy())
+        if (is_on or _log is not None) and self._modules != (modules := len(sys.modules)):
             self.opens.patch_libraries()
             self._modules = modules
         since_ns, self._since_ns = self._since_ns, time.time_ns()
@@ -156,13 +171,16 @@ class _NativeReporter:
                 witness.catch_up()
 
         self._modules = 0
-        if witness.busy() and sys.getprofile() is None and _witnesses_of(frame, imports=True):
+        is_watched = _log is not None or (witness.busy() and _witnesses_of(frame, imports=True))
+        if is_watched and sys.getprofile() is None:
             sys.setprofile(profile)
 
 
 def _late_stamp(flags: int, since_ns: int, path: str) -> Opened | None:
     """For a file that was opened with these flags, at some time after `since_ns`."""
     opened = stamp_of(path)
+    if path.endswith(_WRITE_AHEAD_LOG):  # Even a reader creates it.
+        return opened
     if flags & _WRITES:  # A database opens even the data that it only reads this way, so the date must tell.
         return opened if 0 < opened.ctime_ns < since_ns - TICK_NS else None
     # The library may have read an earlier version, so the file gets a stamp that nothing matches.
@@ -250,6 +268,10 @@ def stamp_of(path: str) -> Opened:
             data = os.getcwdb()
         elif stat.S_ISDIR(status.st_mode):  # A folder's dates also change with each temporary file.
             data = b"/".join(os.listdir(os.fsencode(path)))
+        elif path.endswith(_WRITE_AHEAD_LOG):  # A reader makes an empty one, and may change the ctime of any.
+            if not status.st_size:
+                return MISSING
+            data = b"%d %d %d" % (status.st_size, status.st_mtime_ns, status.st_ino)
         elif path.endswith(".py") or path.startswith("/etc/"):  # noqa: SIM102
             if stat.S_ISREG(status.st_mode) and status.st_size <= _MOST_HASHED_BYTES:
                 with io.FileIO(path) as file:
@@ -266,10 +288,14 @@ class OpenedFiles:
     """
 
     def __init__(self) -> None:
-        self._file = io.FileIO(number := anonymous_file("opened"), "r+")
-        self.address: Address = f"/proc/{os.getpid()}/fd/{number}", os.fstat(number)
+        numbers = anonymous_file("opened"), anonymous_file("opened-natively")
+        self._file, self._native = (io.FileIO(number, "r+") for number in numbers)
+        self.address: Address = [(f"/proc/{os.getpid()}/fd/{it}", os.fstat(it)) for it in numbers]
+        self._started_ns = 0
 
     def start(self) -> None:
+        self._native.truncate(0)
+        self._started_ns = time.time_ns()
         os.pwrite(self._file.fileno(), pickle.dumps(("", file_mark(""))), 0)
 
     def have_changed(self) -> bool:
@@ -280,35 +306,62 @@ class OpenedFiles:
         with suppress(EOFError, pickle.UnpicklingError):
             while True:
                 entries.add(pickle.load(log))
-        return any(file_mark(path) != mark for path, mark in entries)
+        if any(file_mark(path) != mark for path, mark in entries):
+            return True
+        self._native.seek(0)
+        opens = map(native_opens.parse, self._native.readall().split(b"\0")[:-1] if entries else ())
+        reads = {each.path for each in opens if not each.flags & (os.O_WRONLY | os.O_RDWR)}
+        return any(_changed_since(path, self._started_ns) for path in reads)
 
     def close(self) -> None:
         self._file.close()
+        self._native.close()
+
+
+def _changed_since(path: str, time_ns: int) -> bool:
+    """A native library's entry has only the path, so dates must tell. For a missing file, its folder's do."""
+    if path.startswith((*_NOT_DATA, "/dev/")) and not path.startswith("/dev/shm/"):
+        return False
+    try:
+        ctime_ns = max(os.stat(path).st_ctime_ns, os.lstat(path).st_ctime_ns)
+    except OSError:
+        folder = os.path.dirname(path := os.path.abspath(path))
+        return folder != path and _changed_since(folder, time_ns)
+    return ctime_ns > time_ns - TICK_NS
 
 
 class Recorder:
     """A worker's end of `OpenedFiles`."""
 
     def __init__(self, address: Address | None = None) -> None:
-        self._log: int | None = None
-        if address is not None:
-            with suppress(OSError):
-                found = os.open(address[0], os.O_PATH)
-                weakref.finalize(self, os.close, found)
-                if os.path.samestat(os.fstat(found), address[1]):  # Descriptors get reused.
-                    self._log = os.open(f"/proc/self/fd/{found}", os.O_WRONLY | os.O_APPEND)
-                    weakref.finalize(self, os.close, self._log)
+        logs: list[int | None] = [self._open(*each) for each in address] if address else [None, None]
+        self._log, self._native_log = logs
+
+    def _open(self, path: str, status: os.stat_result) -> int | None:
+        with suppress(OSError):
+            found = os.open(path, os.O_PATH)
+            weakref.finalize(self, os.close, found)
+            if os.path.samestat(os.fstat(found), status):  # Descriptors get reused.
+                log = os.open(f"/proc/self/fd/{found}", os.O_WRONLY | os.O_APPEND)
+                weakref.finalize(self, os.close, log)
+                return log
+        return None
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         global _log
         if self._log is not None and os.fstat(self._log).st_size:
-            install()
+            watch_for_witnesses()
             _log = self._log
+            if _native is not None:
+                witness.catch_up()  # This patches the libraries that were loaded since the last job.
+                _native.opens.copy_to(self._native_log)
         try:
             yield
         finally:
             _log = None
+            if _native is not None:
+                _native.opens.copy_to(None)
 
 
 def _add_to_log(log: int, path: str, caller: types.FrameType | None) -> None:

@@ -39,7 +39,9 @@ _STUB = """
 define i64 @stub_{name}(i64 %a0, i64 %a1, i64 %a2, i64 %a3) {{
     %buffer = alloca [4160 x i8]
     %log = load volatile i32, i32* inttoptr (i64 {log} to i32*)
-    %is_on = icmp sge i32 %log, 0
+    %copy = load volatile i32, i32* inttoptr (i64 {copy} to i32*)
+    %signs = and i32 %log, %copy
+    %is_on = icmp sge i32 %signs, 0
     br i1 %is_on, label %print, label %call
 print:
     %entry = ptrtoint [4160 x i8]* %buffer to i64
@@ -49,6 +51,7 @@ print:
     %wide = sext i32 %length to i64
     %size = add i64 %wide, 1
     call i64 @write(i32 %log, i64 %entry, i64 %size)
+    call i64 @write(i32 %copy, i64 %entry, i64 %size)
     br label %call
 call:
     %result = call i64 (i64, i64, ...) inttoptr (i64 {original} to i64 (i64, i64, ...)*)(
@@ -83,6 +86,12 @@ class NativeOpen(NamedTuple):
     path: str
 
 
+def parse(entry: bytes) -> NativeOpen:
+    thread, how, path = entry.split(b" ", 2)
+    flags = int(how) if how.isdigit() else _MODES.get(how, os.O_WRONLY)
+    return NativeOpen(int(thread), flags, os.fsdecode(path))
+
+
 class NativeOpens:
     """Make only one, and never free it, since the libraries go on calling its stubs."""
 
@@ -91,6 +100,7 @@ class NativeOpens:
         fcntl.fcntl(self._file, fcntl.F_SETFL, os.O_APPEND)
         self._taken = 0
         self._log = ctypes.c_int(-1)  # The stubs write to this descriptor, unless it is negative.
+        self._copy = ctypes.c_int(-1)  # And to this one, which another process reads.
         self._patched: set[str] = set()
         self._compile()
         ctypes.pythonapi.Py_IncRef(
@@ -109,6 +119,7 @@ class NativeOpens:
             _STUB.format(
                 name=name,
                 log=ctypes.addressof(self._log),
+                copy=ctypes.addressof(self._copy),
                 template=ctypes.addressof(self._templates[name]),
                 how=ctypes.addressof(self._templates[name]) if name == "opendir" else f"%a{path + 1}",
                 path=path,
@@ -128,6 +139,9 @@ class NativeOpens:
     def switch(self, *, on: bool) -> None:
         self._log.value = self._file if on else -1
 
+    def copy_to(self, descriptor: int | None) -> None:
+        self._copy.value = -1 if descriptor is None else descriptor
+
     def take(self) -> list[NativeOpen]:
         """The entries that are new since the last call."""
         if (size := _libc.lseek(self._file, ctypes.c_long(0), os.SEEK_END) - self._taken) == 0:
@@ -135,12 +149,7 @@ class NativeOpens:
         *entries, unfinished = os.pread(self._file, size, self._taken).split(b"\0")
         self._taken += size - len(unfinished)
         _libc.fallocate(self._file, _PUNCH_HOLE, ctypes.c_long(0), ctypes.c_long(self._taken))
-        return [
-            NativeOpen(
-                int(thread), int(how) if how.isdigit() else _MODES.get(how, os.O_WRONLY), os.fsdecode(path)
-            )
-            for thread, how, path in (entry.split(b" ", 2) for entry in entries)
-        ]
+        return list(map(parse, entries))
 
     def patch_libraries(self) -> None:
         """Make the libraries that were loaded since the last call use the stubs."""
@@ -199,6 +208,6 @@ def _store(address: int, value: int, rights: str) -> None:
     page = ctypes.c_void_p(address - address % mmap.PAGESIZE), ctypes.c_size_t(mmap.PAGESIZE)
     protection = mmap.PROT_READ | mmap.PROT_WRITE * ("w" in rights) | mmap.PROT_EXEC * ("x" in rights)
     if _libc.mprotect(*page, protection | mmap.PROT_WRITE):
-        raise OSError("a disk cache cannot watch which files native libraries open. Name it with key=.")
+        raise OSError("cannot watch which files native libraries open. Name a disk cache with key=.")
     _array(address, np.uint64, 1)[0] = value
     _libc.mprotect(*page, protection)

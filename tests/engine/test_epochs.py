@@ -126,6 +126,32 @@ def test_a_file_that_was_read_ahead_may_be_written_before_its_epoch(tmp_path, ho
         assert list(loader) == [1] * 3
 
 
+@pytest.mark.parametrize("how", ["rewritten", "removed", "untouched"])
+def test_a_file_that_a_native_library_read_ahead_may_be_written_before_its_epoch(tmp_path, how):
+    cv2 = pytest.importorskip("cv2")
+    (notes := tmp_path / "notes").mkdir()
+    mark, path = marker(notes), str(tmp_path / "mask.png")
+
+    def read(index):
+        mask = cv2.imread(path)
+        mark(str(time.monotonic()))
+        return -1 if mask is None else mask.max()
+
+    cv2.imwrite(path, np.zeros((2, 2), np.uint8))
+    with loader_of(hr.Pipeline(range(3)).map(read), workers=1) as loader:
+        assert list(loader) == [0] * 3
+        eventually(lambda: len(marks(notes)) == 6)
+        if how == "rewritten":
+            cv2.imwrite(path, np.ones((2, 2), np.uint8))
+        elif how == "removed":
+            os.remove(path)
+        assert list(loader) == [{"rewritten": 1, "removed": -1, "untouched": 0}[how]] * 3
+        assert at_rest(lambda: len(marks(notes))) == 9
+        # Only a Loader that found no change goes on reading ahead, and so has the next epoch's work done.
+        list(loader)
+        assert at_rest(lambda: len(marks(notes))) == (12 if how == "untouched" else 15)
+
+
 def test_a_tokenizer_may_change_between_epochs():
     tokenizers = pytest.importorskip("tokenizers")
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "A": 1}, "a"))

@@ -597,10 +597,11 @@ class Pipeline(Generic[T_co]):
                 for as long as the pipeline lives. A cache on disk is rebuilt when its files, its code or its
                 libraries change, and each run makes a few dozen of its samples again to compare them.
             key: With a key, that string alone names the cache in `path`, and nothing is checked. It is for
-                steps that do not give the same result twice.
+                steps that do not give the same result twice, and for a one-shot stream.
 
         Raises:
-            ValueError: It comes after `to_device`, or has a `key` and no `path`.
+            ValueError: It comes after `to_device`, or has a `key` and no `path`. Or it would keep a one-shot
+                stream on disk with no `key`.
 
         Example:
             >>> noise = hr.Pipeline(range(3)).map(lambda n, rng: rng.random(), rng=True, on="thread").cache()
@@ -614,6 +615,12 @@ class Pipeline(Generic[T_co]):
             raise ValueError(f"key must be a string, not a {type(key).__name__}")
         if key is not None and path is None:
             raise ValueError("key names a cache on disk, so it needs a path")
+        if key is None and path is not None and self._recipe.one_shot:
+            raise ValueError(
+                "a one-shot stream cannot be read again, so nothing can tell whether a cache on disk holds "
+                "its items or another stream's. Name the cache with key=, give Pipeline the function that "
+                "makes the stream, or cache in memory."
+            )
         return self._then(Cache(None if path is None else Path(absolute(path or ".", "path")), key))
 
     def prefetch(self, n: int) -> Self:

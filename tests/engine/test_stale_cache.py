@@ -9,12 +9,14 @@ import os
 import pty
 import random
 import shutil
+import sqlite3
 import subprocess
 import sys
 import tempfile
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -627,6 +629,59 @@ def test_ranks_keep_their_own_recordings_under_one_key(cache):
     for _ in range(2):
         shares = [hr.Pipeline(iter(range(4))).shard(rank, 2).cache(cache, key="k") for rank in (0, 1)]
         assert list(map(collect, shares)) == [[0, 2], [1, 3]]
+
+
+@pytest.mark.parametrize("name", ["{}", "file:{}?mode=ro"])
+def test_a_change_that_is_only_in_a_databases_write_ahead_log_is_noticed(name, cache, tmp_path):
+    name = name.format(path := tmp_path / "labels.db")
+
+    def read(n):
+        with closing(sqlite3.connect(name, uri=True)) as reader:
+            return reader.execute("select label from labels where id = ?", [n]).fetchone()[0]
+
+    pipe = numbers("samples").map(read, on="thread").cache(cache)
+    with closing(sqlite3.connect(path)) as writer:
+        writer.executescript("pragma journal_mode = wal; create table labels(id, label)")
+        with writer:
+            writer.executemany("insert into labels values(?, 'old')", zip(range(COUNT)))
+        time.sleep(0.02)
+        collect(pipe)
+        first = segments(cache)
+        assert collect(pipe)[RARE] == "old" and segments(cache) == first
+        with writer:
+            writer.execute("update labels set label = 'new' where id = ?", [RARE])
+        assert collect(pipe)[RARE] == "new"
+
+
+class Feed:
+    """A one-shot stream whose items no look at the object can tell."""
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        return os.environ["FEED"]
+
+
+def test_a_one_shot_stream_on_disk_needs_a_key(cache):
+    for pipe in (hr.Pipeline(Feed()), hr.concat([numbers("samples"), hr.Pipeline(Feed())])):
+        with pytest.raises(ValueError, match=r"one-shot stream.*key="):
+            pipe.take(3).cache(cache)
+
+
+def test_a_key_takes_over_the_releases_recording_of_a_one_shot_stream(cache, monkeypatch):
+    def run(key, seed=0):
+        return collect(hr.Pipeline(Feed(), seed=seed).take(3).cache(cache, key=key))
+
+    monkeypatch.setenv("FEED", "old")
+    run("made")
+    (made,) = segments(cache)
+    (old := cache / digest(hr.Pipeline(Feed()).take(3)._recipe.cache_key(), "release")).mkdir()
+    released = made.rename(old / made.name)
+    shutil.rmtree(made.parent)
+    monkeypatch.setenv("FEED", "new")
+    assert run("v1") == run("v1", seed=1) == ["old"] * 3 and segments(cache) == [released]
+    assert run("v2") == ["new"] * 3
 
 
 def test_a_key_is_a_string_for_a_cache_on_disk(cache):

@@ -201,7 +201,7 @@ class CheckedRecording(Recording):
         await context.previous_epoch()
         if not self._ready and (cache := self._disk) is not None:
             with witnessed(self._witnesses):
-                while cache.key is None and not cache.before.one_shot and await self._differs(cache, context):
+                while cache.key is None and await self._differs(cache, context):
                     pass
             old, new = await in_thread(cache.recorded_seeds), cache.key_rules.seeds
             self._old_seeds = old if old != new and len(old) == len(new) else ()  # A key allows any steps.

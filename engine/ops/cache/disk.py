@@ -132,6 +132,9 @@ class DiskCache(RunCache):
                 op.cache_key() for op, _, _ in recipe.walk() if op.name == "shard" and not self.by_sample
             ]
             self._name = digest([self.key, self.by_sample, *shards])
+            if recipe.one_shot:  # The release had no keys, and its recording of such a stream needs one now.
+                with suppress(Exception):  # The release refused a stream that it could not examine.
+                    self._released_path = released.path_of(self.path, recipe.cache_key())
             return
         if self.by_sample:  # The order is no part of the name, so every rank can use every sample.
             recipe = replace(recipe, operations=tuple(op for op in recipe.operations if op.per_item))
@@ -308,6 +311,8 @@ class DiskCache(RunCache):
         return np.split(array, np.cumsum([len(each.files.paths) for each in self._sources], dtype=int))[:-1]
 
     def _change_since_release(self, folder: Folder, written_ns: int) -> _Change | None:
+        if self.key is not None:
+            return None
         for path in self._code.files:
             if audit.stamp_of(path).ctime_ns > written_ns:
                 return _Change(folder, f"{path}, which its steps read, has changed")
@@ -322,12 +327,13 @@ class DiskCache(RunCache):
         return path and f"{path}, which its steps may have read, has changed"
 
     def _adopted(self, old: Folder, written_ns: int) -> Folder:
-        assert self.witness is not None
-        self.witness.drew = True  # The release gave every record a seeded key.
+        if self.witness is not None:
+            self.witness.drew = True  # The release gave every record a seeded key.
         folder = Folder(old.path)
         with suppress(OSError):  # A folder that cannot be written is served as it is.
             folder.restrict(self._source_readers)
-            folder.add_seeds(self._seeds)
+            if self.witness is not None:
+                folder.add_seeds(self._seeds)
             self._describe(folder, written_ns)
         return folder
 

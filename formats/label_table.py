@@ -198,9 +198,8 @@ class Table:
         else:
             found = _find_paths(self, labels) - labels if self.header else {0}
             if found and (self._width == 2 or not self.holding(_IMAGE)):
-                found |= {0} & self.holding(
-                    _FILE
-                ) - labels  # Read as a list, "mask,image" has its path first.
+                # Read as a list, "mask,image" has its path first.
+                found |= {0} & self.holding(_FILE) - labels
         if len(found) != 1:
             unknown = "no heading names the images' column, and the first column has repeats or is no path"
             raise self.refusal("more than one column could be the image's path" if found else unknown)

@@ -112,10 +112,8 @@ class Map(Function, ItemOp):
         if not transform.pure:
             planner.items_on, planner.may_have_tensors = self.on or "process", True
         planner.planar = frozenset(transform.fields_after(planner.planar) | transform.planar_fields)
-        planner.tensors, as_arrays = (
-            transform.fields_after(planner.tensors),
-            transform.fields_after(as_arrays),
-        )
+        planner.tensors = transform.fields_after(planner.tensors)
+        as_arrays = transform.fields_after(as_arrays)
         images = {name for each, _ in transforms for name in each.reads_images}
         collated = images - planner.tensors - as_arrays if planner.collated else set()
         as_arrays |= planner.tensors - planner.later_images().keys()

@@ -103,9 +103,8 @@ class NativeOpens:
         self._copy = ctypes.c_int(-1)  # And to this one, which another process reads.
         self._patched: set[str] = set()
         self._compile()
-        ctypes.pythonapi.Py_IncRef(
-            ctypes.py_object(self)
-        )  # A library may open a file after Python has ended.
+        # A library may open a file after Python has ended.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def _compile(self) -> None:
         from llvmlite import binding as llvm

@@ -26,6 +26,7 @@ brief_kernel = partial(kernel, nogil=False)
 helper = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
 """Compile a function that only kernels call. It is inlined."""
 
+_ROWS_AHEAD = 16  # Scattered small rows each miss the CPU's cache, so `gather` asks for them this early.
 STREAMED_BYTES = 4 << 20
 """A larger result would be evicted from the CPU's caches before it was read. It is written with
 non-temporal ("streaming") stores, which do not first read the memory that they replace."""
@@ -159,6 +160,7 @@ def gather(target: int, sources: Any, starts: Any, ends: Any, total: int) -> int
     """
     for row in range(len(sources)):
         size = ends[row] - starts[row]
+        prefetch(sources[min(row + _ROWS_AHEAD, len(sources) - 1)])
         copy_row(target, sources[row], size, total, sources[min(row + 1, len(sources) - 1)])
         target += size
     end_streams()

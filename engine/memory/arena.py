@@ -80,6 +80,7 @@ class Arena:
         self._trimmed_at = time.monotonic()
         self._closed, self._shared = False, True
         self._getpid, self._pid = os.getpid, os.getpid()  # Kept, since `os` may be gone at shutdown.
+        self._is_finalizing = sys.is_finalizing
         self._fork_copies: dict[Region, ForkCopy] = {}
         _arenas[id(self)] = self
 
@@ -132,7 +133,8 @@ class Arena:
     def give_back(self, block: Block) -> None:
         # The garbage collector can call this at any moment, in any thread, so it takes no lock.
         self._returned.append(block)
-        if self._closed and self._getpid() == self._pid:  # A forked child must not free shared pages.
+        # A forked child must not free shared pages. At shutdown, the modules that freeing uses may be gone.
+        if self._closed and self._getpid() == self._pid and not self._is_finalizing():
             self._discard_returned()
 
     def close(self) -> None:

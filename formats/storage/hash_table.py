@@ -4,6 +4,7 @@ import threading
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from headrace.formats.columns import Ints
 from headrace.formats.native import brief_kernel, helper, kernel, prefetch
@@ -23,12 +24,11 @@ class HashTable:
     def __init__(self, width: int) -> None:
         self._lock = threading.Lock()
         self._rows, self._count = np.empty((0, width), np.int64), 0
-        self._cells = np.full(
-            1, ABSENT, np.int32
-        )  # Each row's number, at its key's hash or the next free cell.
-        self.add(
-            self.find(np.empty(0, np.int64))
-        )  # This loads the kernels, which an event loop cannot wait for.
+        # Each row's number, at its key's hash or the next free cell.
+        self._cells = np.full(1, ABSENT, np.int32)
+        # These calls load the kernels, which an event loop cannot wait for.
+        self.add(self.find(none := np.empty(0, np.int64)))
+        self.has(none)
 
     def entries(self) -> Ints:
         with self._lock:
@@ -39,6 +39,12 @@ class HashTable:
         found = np.empty((self._rows.shape[1], len(keys)), np.int64)
         with self._lock:
             _find(self._rows, self._cells, np.ascontiguousarray(keys, np.int64), found)
+        return found
+
+    def has(self, keys: Ints) -> NDArray[np.bool_]:
+        found = np.empty(len(keys), bool)
+        with self._lock:
+            _has(self._rows, self._cells, np.ascontiguousarray(keys, np.int64), found)
         return found
 
     def add(self, entries: Ints) -> None:
@@ -74,15 +80,25 @@ def _cell_of(key: int, rows: Any, cells: Any) -> Any:
     return cell
 
 
-@brief_kernel
-def _find(rows: Any, cells: Any, keys: Any, found: Any) -> None:
+@helper
+def _row_of(keys: Any, at: int, rows: Any, cells: Any) -> Any:
+    """The row of `keys[at]`, or ABSENT. It prefetches what later keys will need."""
     last = len(keys) - 1
+    prefetch(np.int64(cells.ctypes.data) + 4 * _hash(keys[min(at + 2 * _AHEAD, last)], cells))
+    prefetch(np.int64(rows.ctypes.data) + rows.strides[0] * cells[_hash(keys[min(at + _AHEAD, last)], cells)])
+    return cells[_cell_of(keys[at], rows, cells)]
+
+
+@brief_kernel
+def _has(rows: Any, cells: Any, keys: Any, found: Any) -> None:
     for at in range(len(keys)):
-        prefetch(np.int64(cells.ctypes.data) + 4 * _hash(keys[min(at + 2 * _AHEAD, last)], cells))
-        prefetch(
-            np.int64(rows.ctypes.data) + rows.strides[0] * cells[_hash(keys[min(at + _AHEAD, last)], cells)]
-        )
-        row = cells[_cell_of(keys[at], rows, cells)]
+        found[at] = _row_of(keys, at, rows, cells) != ABSENT
+
+
+@kernel
+def _find(rows: Any, cells: Any, keys: Any, found: Any) -> None:
+    for at in range(len(keys)):
+        row = _row_of(keys, at, rows, cells)
         found[0, at] = keys[at]
         for column in range(1, len(found)):
             found[column, at] = ABSENT if row == ABSENT else rows[row, column]

@@ -75,8 +75,7 @@ class Store(ABC):
         return self._index.find(keys)
 
     def has(self, keys: Ints) -> NDArray[np.bool_]:
-        found: NDArray[np.bool_] = self.find(keys)[LENGTH] >= 0
-        return found
+        return self._index.has(keys)
 
     def is_filtered(self, entries: Ints) -> NDArray[np.bool_]:
         """Whether a filter dropped each entry's sample."""

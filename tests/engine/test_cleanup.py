@@ -4,6 +4,8 @@ import asyncio
 import gc
 import os
 import signal
+import subprocess
+import sys
 import time
 
 import numpy as np
@@ -235,3 +237,13 @@ def test_a_forked_child_leaves_its_parents_run_alone(tmp_path):
             print([int(array.mean()) for array in [*first, *run]] == list(range(40)))
     """
     assert output_of(tmp_path, source) == "True\n"
+
+
+def test_a_batch_that_is_freed_late_in_shutdown_prints_nothing():
+    program = """
+import mmap, sys, numpy as np, headrace as hr
+with hr.Pipeline(np.ones((64, 1 << 16), "u1")).batch(8).open() as run:
+    mmap.kept, sys.kept = next(run), mmap  # So the batch is freed as Python clears that module.
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -366,5 +366,5 @@ class Recorder:
 
 def _add_to_log(log: int, path: str, caller: types.FrameType | None) -> None:
     imports = caller is not None and caller.f_code.co_filename.startswith("<frozen importlib")
-    if not imports and os.fstat(log).st_size:
+    if not imports and not path.startswith(_NOT_DATA) and os.fstat(log).st_size:
         os.write(log, pickle.dumps((path, file_mark(path))))

@@ -18,6 +18,7 @@ from types import SimpleNamespace
 import h5py
 import numpy as np
 import pytest
+from watching import eventually
 
 import headrace as hr
 from headrace import formats
@@ -305,6 +306,20 @@ def test_reading_a_source_of_ones_own_is_no_reason_to_send_it_again(tmp_path, po
             other = made(tmp_path / str(epoch), "own", 2)
             assert source.read([formats.Extent(other)]) == [text(2)]
             assert b"".join(loader) == text(1)
+    assert Path(f"{path}.sent").read_text() == sent
+
+
+def test_nor_is_a_workers_look_at_its_own_process(tmp_path, pool):
+    def look(sample):  # As a worker does by itself, after any import.
+        Path("/proc/self/maps").read_bytes()
+        Path(tmp_path, f"{time.time_ns()}.call").touch()
+        return sample
+
+    pipe = hr.Pipeline(Counted(path := made(tmp_path, "own", 1)), on="process").map(look)
+    with hr.Loader(pipe, output="numpy", workers=pool) as loader:
+        calls, sent = len(list(loader)), Path(f"{path}.sent").read_text()
+        eventually(lambda: len(list(tmp_path.glob("*.call"))) > calls)
+        assert b"".join(loader) == text(1)
     assert Path(f"{path}.sent").read_text() == sent
 
 

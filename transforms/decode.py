@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,22 +53,28 @@ class DecodeImage(Transform, pure=True):
             raise ValueError(f"mode must be one of {_MODES}, not {self.mode!r}")
 
     def edit(self, fields: Fields, draws: Draws) -> None:
-        if fields.has_params(self.field):
-            raise ValueError(f"the field {self.field!r} is already decoded")
-        files = [self._as_bytes(file) for file in to_samples(fields[self.field])]
+        files = files_in(fields, self.field)
         if self.mode == "UNCHANGED":
             fields[self.field] = [codecs.decode(file, self.mode, self.apply_exif) for file in files]
         else:
             fields[self.field] = FusedParams(EncodedPixels(files, self.mode, self.apply_exif))
 
-    def _as_bytes(self, file: object) -> bytes:
-        if is_file_struct(file):
-            file = file_in(file)
-        if isinstance(file, bytes | bytearray | memoryview) or (
-            isinstance(file, np.ndarray) and file.ndim == 1 and file.dtype == np.uint8
-        ):
-            return bytes(file)
-        raise ValueError(f"the field {self.field!r} must hold a file's bytes, not {type(file).__name__}")
+
+def files_in(fields: Fields, field: Hashable) -> list[bytes]:
+    """The bytes of each sample's file, for a decoder."""
+    if fields.has_params(field):
+        raise ValueError(f"the field {field!r} is already decoded")
+    return [_as_bytes(file, field) for file in to_samples(fields[field])]
+
+
+def _as_bytes(file: object, field: Hashable) -> bytes:
+    if is_file_struct(file):
+        file = file_in(file)
+    if isinstance(file, bytes | bytearray | memoryview) or (
+        isinstance(file, np.ndarray) and file.ndim == 1 and file.dtype == np.uint8
+    ):
+        return bytes(file)
+    raise ValueError(f"the field {field!r} must hold a file's bytes, not {type(file).__name__}")
 
 
 _RUN_BYTES = 4 << 20  # This much is decoded at once, and rendered while it is still in the CPU's cache.

@@ -1,5 +1,6 @@
 """An environment for each peer, because their pins conflict."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -16,9 +17,18 @@ PACKAGES = {
     "grain": ["grain", "opencv-python-headless", "pyarrow"],
     "h5py": ["h5py"],
     "ray.data": ["ray[data]"],
-    "spdl": ["spdl", "opencv-python-headless", "aiohttp", "uvloop"],
+    "spdl": ["spdl", "opencv-python-headless", "aiohttp", "uvloop", "av", "soundfile", "soxr"],
     "tf.data": ["tensorflow-cpu"],
-    "torch": ["torch", "torchvision", "opencv-python-headless", "h5py"],
+    "torch": [
+        "torch",
+        "torchvision",
+        "opencv-python-headless",
+        "h5py",
+        "torchcodec",
+        "av",
+        "soundfile",
+        "soxr",
+    ],
     "trl": ["trl", "torch"],
 }
 # FFCV has no wheels, and is compiled against these libraries, by their names in pkg-config.
@@ -51,6 +61,7 @@ def interpreter(name: str | None) -> Path:
             _require_ffcv_libraries()
         print(f"Installing {name} in {folder}", file=sys.stderr)
         _run(python, "-m", "pip", "install", "--no-compile", "--disable-pip-version-check", *PACKAGES[name])
+        _link_ffmpeg(python)
         marker.write_text(wanted)
     return python
 
@@ -63,6 +74,21 @@ def versions(name: str | None) -> dict[str, str]:
     # Reversed, so that of two copies the one that gets imported is listed.
     found = metadata.distributions(path=list(folders)[::-1])
     return dict(sorted({each.name.lower().replace("_", "-"): each.version for each in found}.items()))
+
+
+def ffmpeg_folder(python: Path) -> Path | None:
+    """Where PyAV keeps its FFmpeg. torchcodec and SPDL bring none, and so get the same one as headrace."""
+    return next(python.parent.parent.glob("lib/*/site-packages/av.libs"), None)
+
+
+def _link_ffmpeg(python: Path) -> None:
+    """Give PyAV's FFmpeg libraries their usual names, as in libavcodec.so.62."""
+    folder = ffmpeg_folder(python)
+    for file in list(folder.iterdir()) if folder else []:
+        if match := re.fullmatch(r"(lib(?:av|sw)\w+)-\w+(\.so\.\d+).*", file.name):
+            link = file.with_name("".join(match.groups()))
+            link.unlink(missing_ok=True)
+            link.symlink_to(file.name)
 
 
 def _require_ffcv_libraries() -> None:

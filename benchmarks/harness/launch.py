@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 import psutil
 
+from harness.environments import ffmpeg_folder
 from harness.workload import BENCHMARKS
 
 Task = Literal["check", "time", "check-and-time", "memory"]
@@ -45,7 +46,7 @@ def launch(job: Job, task: Task, seconds: float) -> dict[str, Any]:
         started_at = time.time()
         process = subprocess.Popen(
             [job.python, "-P", "-m", "harness.measure", *arguments],
-            env=_variables(),
+            env=_variables(job.python),
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -65,10 +66,13 @@ def launch(job: Job, task: Task, seconds: float) -> dict[str, Any]:
     return {**figures, "peak_pss_mb": peak / 1e6}
 
 
-def _variables() -> dict[str, str]:
+def _variables(python: Path) -> dict[str, str]:
     variables = dict(os.environ)
     # Through the environment, so that a contender's workers can import the workload too.
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(BENCHMARKS), variables.get("PYTHONPATH")]))
+    if ffmpeg := ffmpeg_folder(python):
+        folders = [str(ffmpeg), variables.get("LD_LIBRARY_PATH")]
+        variables["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
     # Without bytecode, the time to the first batch would be mostly the compiling of imports.
     variables.pop("PYTHONDONTWRITEBYTECODE", None)
     return variables

@@ -35,7 +35,7 @@ def _hash(*parts: object) -> str:
 
 
 def _code_version() -> str:
-    """A hash of the compilers, and of every file that a kernel can take a helper or a constant from."""
+    """A hash of the compilers, and of every file that another file's kernel may take a helper from."""
     folders = (Path(str(files(f"headrace.{package}"))) for package in ("formats", "transforms"))
     paths = (path for folder in folders for path in sorted(folder.rglob("*.py")) if path.is_file())
     sources = [hashlib.sha256(path.read_bytes()).digest() for path in paths]
@@ -94,10 +94,13 @@ class KernelCache(NullCache):  # type: ignore[misc]
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         self._kernel = f"{fn.__module__}.{fn.__qualname__}"
+        self._source = ""  # `_code_version` does not cover the file of a kernel in another package.
+        with _optional("cached"):
+            self._source = _hash(Path(fn.__code__.co_filename).read_bytes())
 
     def _name(self, signature: Any, context: Any) -> str:
         processor, switches = context.codegen().magic_tuple(), (numba.config.BOUNDSCHECK, numba.config.OPT)
-        return f"{self._kernel}-{_hash([*map(str, signature)], processor, switches)}"
+        return f"{self._kernel}-{_hash([*map(str, signature)], processor, switches, self._source)}"
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         with _optional("loaded"), suppress(FileNotFoundError), _opened_folder() as folder:

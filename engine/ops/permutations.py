@@ -104,7 +104,7 @@ class LaneShuffled(BlockShuffled):
         return self.lane_count
 
     def _places(self, epoch: int, positions: Ints) -> Ints:
-        from headrace.transforms.lanes import lane_places  # It loads Numba.
+        from headrace.ops.lanes import lane_places  # It loads Numba.
 
         layout, (key,) = self.layout(epoch), derive(derive(self.seed, -1), epoch)
         return layout.inner_positions(lane_places(key, positions, layout.lanes, layout.windows))

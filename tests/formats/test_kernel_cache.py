@@ -113,6 +113,15 @@ def test_a_changed_helper_in_another_file_takes_effect(install):
 
 
 @pytest.mark.slow
+def test_a_changed_kernel_of_the_engine_takes_effect(install):
+    for number in (1, 22):
+        (install.site / "headrace/ops/own.py").write_text(
+            f"from headrace.formats.native import kernel\n@kernel\ndef answer(): return {number}\n"
+        )
+        install.run(after=f"from headrace.ops.own import answer; assert answer() == {number}")
+
+
+@pytest.mark.slow
 def test_other_code_and_other_compilers_have_kernels_of_their_own(install):
     install.run()
     assert install.run(before="import numba; numba.__version__ += '.1'") == "compiled"

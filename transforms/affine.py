@@ -12,14 +12,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from headrace.formats.columns import Ints
 from headrace.transforms.fused import FusedParams, check_sizes, convert
-from headrace.transforms.joint import Fill, Geometry, JointFields, PixelField, Rows
-from headrace.transforms.kernels.pixels import Floats
+from headrace.transforms.joint import Fill, Geometry, JointFields, PixelField, Rows, filter_name
+from headrace.transforms.kernels.pixels import BICUBIC, BILINEAR, FILTERS, NEAREST, Floats
 from headrace.transforms.random import Draws
 from headrace.transforms.transform import is_number, is_range, items_of
 
 Degrees = float | Sequence[float]
-
-_INTERPOLATIONS = ("nearest", "bilinear")
 
 
 def matrices_of(
@@ -36,7 +34,7 @@ def matrices_of(
 
 
 def inverses_of(matrices: Floats) -> Floats:
-    """The inverses as the kernels take them. With LAPACK, the last bit would vary with the processor."""
+    """The inverses, for pixels' centres at whole numbers. LAPACK's last bit varies with the processor."""
     (a, b, x), (c, d, y) = matrices[:, :2].transpose(1, 2, 0)
     a, b, c, d = np.array([d, -b, -c, a]) / (a * d - b * c)
     x, y = 0.5 - x, 0.5 - y
@@ -44,20 +42,57 @@ def inverses_of(matrices: Floats) -> Floats:
 
 
 def warped(
-    image: NDArray[Any], inverse: Floats, size: Sequence[int], fill: NDArray[Any] | None, bilinear: bool
+    image: NDArray[Any], inverse: Floats, size: Sequence[int], fill: NDArray[Any] | None, radius: int
 ) -> NDArray[Any]:
-    """A new image. `fill` has the image's dtype, and None gives zeros without blending them in again."""
-    from headrace.transforms.kernels import warp  # Importing it loads Numba.
-
-    dtype, shape = image.dtype, (*size, image.shape[2])
-    outside = np.zeros(shape[2], dtype) if fill is None else fill.copy()
-    source = np.require(image, np.float32 if bilinear and dtype != np.uint8 else dtype, ["C", "A", "W"])
-    target = np.empty(shape, source.dtype)
-    if bilinear:
-        warp.bilinear(source, target, inverse, outside.astype(np.float32), fill is not None)
+    """A new image, resampled with a filter of `FILTERS`. `fill` has the image's dtype, and None is black."""
+    dtype = image.dtype
+    outside = np.zeros(image.shape[2], dtype) if fill is None else np.ascontiguousarray(fill)
+    if dtype in (np.uint8, np.float32):
+        source = image
+    elif radius == NEAREST:  # Copy the values as words, because float32 cannot hold them all exactly.
+        word = np.uint8 if dtype.itemsize == 1 else np.uint16
+        moved = _warp_affine(
+            np.ascontiguousarray(image).view(word), inverse, size, outside.view(word), radius
+        )
+        return moved.view(dtype)
     else:
-        warp.nearest(source.view(np.uint8), target.view(np.uint8), inverse, outside.view(np.uint8))
-    return target if target.dtype == dtype else convert(np, target, dtype)
+        source = image.astype(np.float32)
+    result = _warp_affine(source, inverse, size, outside, radius)
+    if radius == BILINEAR and fill is not None:
+        _fade_rim(result, image.shape[:2], inverse, outside)
+    return result if result.dtype == dtype else convert(np, result, dtype)
+
+
+def _warp_affine(
+    image: NDArray[Any], inverse: Floats, size: Sequence[int], outside: NDArray[Any], radius: int
+) -> NDArray[Any]:
+    """`cv2.warpAffine` for any number of channels. OpenCV's exact kernels take only 1, 3 or 4."""
+    import cv2
+
+    if (channels := image.shape[2]) not in (1, 3, 4):
+        cuts = range(4, channels, 4) if channels > 4 else [1]
+        groups = zip(np.split(image, cuts, axis=2), np.split(outside, cuts), strict=True)
+        return np.dstack([_warp_affine(group, inverse, size, fill, radius) for group, fill in groups])
+    flags = {NEAREST: cv2.INTER_NEAREST, BILINEAR: cv2.INTER_LINEAR, BICUBIC: cv2.INTER_CUBIC}[radius]
+    moved = cv2.warpAffine(
+        np.require(image, requirements=["C", "A"]),
+        inverse,
+        size[::-1],
+        flags=flags | cv2.WARP_INVERSE_MAP,
+        borderValue=outside.astype(float).tolist(),
+    )
+    return moved.reshape(*size, channels)
+
+
+def _fade_rim(image: NDArray[Any], source_size: Sequence[int], inverse: Floats, fill: NDArray[Any]) -> None:
+    """Blend again with `fill` the pixels that are partly outside the source, as torchvision does."""
+    white = 255 if image.dtype == np.uint8 else 1
+    whole = np.full((*source_size, 1), white, image.dtype)
+    inside = _warp_affine(whole, inverse, image.shape[:2], np.zeros(1), BILINEAR).ravel()
+    rim, pixels = np.flatnonzero((inside > 0) & (inside < white)), image.reshape(len(inside), -1)
+    shares = inside[rim, None] / np.float32(white)
+    faded = pixels.take(rim, axis=0) * shares + fill.astype(np.float32) * np.square(1 - shares)
+    pixels[rim] = np.rint(faded) if image.dtype == np.uint8 else faded
 
 
 def move_boxes(images: JointFields, matrices: Floats) -> None:
@@ -84,17 +119,19 @@ class Warping(Geometry):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.interpolation not in _INTERPOLATIONS:
-            raise ValueError(f"interpolation must be one of {_INTERPOLATIONS}, not {self.interpolation!r}")
+        vars(self)["interpolation"] = filter_name(self.interpolation)
+
+    def _radius(self, field: PixelField) -> int:
+        return NEAREST if field.is_mask else FILTERS[self.interpolation]
 
     def _warp(self, images: JointFields, matrices: Floats, sizes: Ints) -> None:
         check_sizes(sizes)
         inverses = inverses_of(matrices)
 
         def warp(params: FusedParams, rows: Rows, field: PixelField) -> None:
-            fill, bilinear = field.fill_for(params), self.interpolation == "bilinear" and not field.is_mask
+            fill, radius = field.fill_for(params), self._radius(field)
             each = zip(params.arrays(), inverses[rows], sizes[rows].tolist(), strict=True)
-            params.restart([warped(image, inverse, size, fill, bilinear) for image, inverse, size in each])
+            params.restart([warped(image, inverse, size, fill, radius) for image, inverse, size in each])
 
         images.move_pixels(warp)
         move_boxes(images, matrices)
@@ -132,7 +169,7 @@ class RandomAffine(Warping, pure=True):
         translate: The greatest shift across and down, as shares of the width and the height.
         scale: The range of a factor.
         shear: The range of a shear along x, as `degrees`. Four numbers are the ranges along x and along y.
-        interpolation: `"nearest"` or `"bilinear"`.
+        interpolation: `"nearest"`, `"bilinear"` or `"bicubic"`, or torchvision's `InterpolationMode`.
         fill: The value outside the image: a number, one for each channel, or a dict of those by field.
         center: The fixed point, as `(x, y)` from the top left corner. The default is the image's centre.
         field: The image's name or position, or a dict from fields to `"image"`, `"mask"`, `"masks"` or
@@ -185,7 +222,7 @@ class RandomRotation(Warping, pure=True):
 
     Args:
         degrees: The range of an anticlockwise angle: `(low, high)`, or a number `d` for `(-d, d)`.
-        interpolation: `"nearest"` or `"bilinear"`.
+        interpolation: `"nearest"`, `"bilinear"` or `"bicubic"`, or torchvision's `InterpolationMode`.
         expand: Whether to enlarge the result so that it holds an image that is turned about its centre.
         center: The fixed point, as `(x, y)` from the top left corner. The default is the image's centre.
         fill: The value outside the image: a number, one for each channel, or a dict of those by field.

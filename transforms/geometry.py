@@ -11,7 +11,7 @@ import numpy as np
 
 from headrace.formats.columns import Ints
 from headrace.transforms.fields import Fields
-from headrace.transforms.joint import Fill, Geometry, JointFields
+from headrace.transforms.joint import Fill, Geometry, JointFields, filter_name
 from headrace.transforms.kernels.pixels import FILTERS, MAX_PIXELS
 from headrace.transforms.random import Draws
 from headrace.transforms.transform import Transform, check_probability, is_range, items_of
@@ -68,8 +68,7 @@ class _Resampling(_Sized):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.interpolation not in list(FILTERS):
-            raise ValueError(f"interpolation must be one of {list(FILTERS)}, not {self.interpolation!r}")
+        vars(self)["interpolation"] = filter_name(self.interpolation)
 
     def _resize(self, images: JointFields, sizes: Ints) -> None:
         images.resize(sizes, FILTERS[self.interpolation], bool(self.antialias))
@@ -84,7 +83,7 @@ class Resize(_Resampling, pure=True):
             `max_size`.
         max_size: The most that the longer side may be. The shorter side is then less than `size`.
         antialias: Whether to widen the filter when shrinking, as Pillow does.
-        interpolation: `"bilinear"`, `"bicubic"` or `"nearest"`.
+        interpolation: `"bilinear"`, `"bicubic"` or `"nearest"`, or torchvision's `InterpolationMode`.
         field: The image's name or position, or a dict from fields to `"image"`, `"mask"`, `"masks"` or
             `"xyxy"`. All the fields of a dict move together.
 
@@ -131,7 +130,7 @@ class RandomResizedCrop(_Resampling, pure=True):
         scale: The range of the box's share of the image's area.
         ratio: The range of the box's width over its height.
         antialias: Whether to widen the filter when shrinking, as Pillow does.
-        interpolation: `"bilinear"`, `"bicubic"` or `"nearest"`.
+        interpolation: `"bilinear"`, `"bicubic"` or `"nearest"`, or torchvision's `InterpolationMode`.
         field: The image's name or position, or a dict from fields to `"image"`, `"mask"`, `"masks"` or
             `"xyxy"`. All the fields of a dict move together.
 

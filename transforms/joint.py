@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from dataclasses import fields as declared_fields
+from enum import Enum
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, cast
 
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 from headrace.formats.columns import Ints
 from headrace.transforms.fields import Fields
 from headrace.transforms.fused import FusedParams
-from headrace.transforms.kernels.pixels import NEAREST, ArrayPixels, module_of
+from headrace.transforms.kernels.pixels import FILTERS, NEAREST, ArrayPixels, module_of
 from headrace.transforms.random import Draws
 from headrace.transforms.transform import Transform, is_number, items_of
 
@@ -179,6 +180,16 @@ def _paint_borders(insides: list[list[int]], fill: NDArray[Any], mode: Any, imag
         else:
             widths = (top, image.shape[0] - bottom), (left, image.shape[1] - right), (0, 0)
             image[...] = np.pad(image[top:bottom, left:right], widths, mode)
+
+
+def filter_name(interpolation: Any) -> str:
+    """The key in `FILTERS` for a name, torchvision's `InterpolationMode` or Pillow's `Resampling`."""
+    name = interpolation.name.lower() if isinstance(interpolation, Enum) else interpolation
+    if name in ("nearest-exact", "nearest_exact"):
+        return "nearest"
+    if name not in list(FILTERS):
+        raise ValueError(f"interpolation must be one of {list(FILTERS)}, not {interpolation!r}")
+    return cast(str, name)
 
 
 def _fill_of(fill: Fill, name: Hashable) -> Colour:

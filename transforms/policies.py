@@ -95,20 +95,17 @@ class _Policy(Warping):
             if not field.is_mask:
                 check_colours(self, params)
             fill = None if self.fill is None else field.fill_for(params)
-            bilinear = self.interpolation == "bilinear" and not field.is_mask
-            retouch(params, partial(change, np.arange(len(sizes))[rows], fill, bilinear, field.is_mask))
+            retouch(params, partial(change, np.arange(len(sizes))[rows], fill, field))
 
-        def change(
-            samples: Ints, fill: Any, bilinear: bool, is_mask: bool, picture: Picture, row: int
-        ) -> None:
+        def change(samples: Ints, fill: Any, field: PixelField, picture: Picture, row: int) -> None:
             sample = samples[row]
-            if not is_mask:
+            if not field.is_mask:
                 picture.check_range(self)
             for each, inverse in zip(rounds, inverses, strict=True):
                 if _SHEAR_X <= each.operations[sample] <= _ROTATE:
                     pixels = picture.pixels()
-                    pixels[...] = warped(pixels, inverse[sample], pixels.shape[:2], fill, bilinear)
-                elif not is_mask:
+                    pixels[...] = warped(pixels, inverse[sample], pixels.shape[:2], fill, self._radius(field))
+                elif not field.is_mask:
                     _change_tone(picture, each.operations.item(sample), each.magnitudes.item(sample))
 
         images.move_pixels(edit)
@@ -162,7 +159,7 @@ class RandAugment(_Policy, pure=True):
         num_ops: How many operations each sample gets. One may be picked twice.
         magnitude: Their strength, from 0 to `num_magnitude_bins - 1`.
         num_magnitude_bins: The number of strengths.
-        interpolation: `"nearest"` or `"bilinear"`.
+        interpolation: `"nearest"`, `"bilinear"` or `"bicubic"`, or torchvision's `InterpolationMode`.
         fill: The value outside a moved image: a number, one for each channel, or a dict of those by field.
             The default is black.
         field: The image's name or position, or a dict from fields to `"image"`, `"mask"`, `"masks"` or
@@ -203,7 +200,7 @@ class TrivialAugment(_Policy, pure=True):
 
     Args:
         num_magnitude_bins: The number of strengths to pick from.
-        interpolation: `"nearest"` or `"bilinear"`.
+        interpolation: `"nearest"`, `"bilinear"` or `"bicubic"`, or torchvision's `InterpolationMode`.
         fill: The value outside a moved image: a number, one for each channel, or a dict of those by field.
             The default is black.
         field: The image's name or position, or a dict from fields to `"image"`, `"mask"`, `"masks"` or

@@ -311,7 +311,7 @@ def test_a_container_needs_the_host_if_a_member_does():
         (lambda: T.Views(a=[], field=0)((noise(2, 2), 1)), r"select\(image=0"),
         (lambda: T.MixUp(num_classes=2, smoothing=2), "smoothing"),
         (lambda: T.RandAugment(magnitude=31), "from 0 to 30"),
-        (lambda: T.RandAugment(interpolation="bicubic"), "interpolation"),
+        (lambda: T.RandAugment(interpolation="lanczos"), "interpolation"),
         (lambda: T.RandAugment()(noise(4, 4, 4)), "1 or 3 channels"),
         (lambda: T.RandAugment()(noise(4, 4, 3) * 1.0), "before Normalize"),
         (lambda: T.RandAugment(fill=300)(noise(4, 4, 3)), "does not fit"),

@@ -1,6 +1,7 @@
 import io
 from dataclasses import replace
 
+import cv2
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -134,6 +135,39 @@ def test_the_cifar_recipe_agrees_to_within_rounding(dtype):
         T.Standardize(),
     ]
     np.testing.assert_allclose(run(images, chain, True), run(images, chain, False), rtol=0, atol=1e-3)
+
+
+def test_neighbouring_point_operations_look_up_one_table(monkeypatch):
+    lookups, look_up = [], cv2.LUT
+    monkeypatch.setattr(cv2, "LUT", lambda *given, **named: lookups.append(1) or look_up(*given, **named))
+    image = np.random.default_rng(0).integers(0, 256, (9, 9, 3), np.uint8)
+
+    def lookups_for_each_image(chain, fused):
+        lookups.clear()
+        results = run([image] * 100, chain, fused)
+        return len(lookups) / len(results)
+
+    solarizing = [T.RandomSolarize(threshold, p=1) for threshold in (200, 100, 50)]
+    assert [lookups_for_each_image(solarizing, fused) for fused in (True, False)] == pytest.approx([1, 3])
+    # Five of a policy's fourteen operations are tables, and one does nothing. Those join their neighbours.
+    around_policy = [solarizing[0], T.TrivialAugment(), solarizing[1]]
+    assert lookups_for_each_image(around_policy, True) == pytest.approx(2 - 6 / 14, abs=0.1)
+    assert lookups_for_each_image(around_policy, False) == pytest.approx(2 + 5 / 14, abs=0.1)
+    assert_identical([image] * 20, around_policy)
+
+
+@pytest.mark.parametrize("interpolation", ["nearest", "bilinear", "bicubic"])
+def test_fusing_affine_transforms_changes_nothing(interpolation):
+    images = [np.random.default_rng(n).integers(0, 256, (30 + n, 41, 3), np.uint8) for n in range(5)]
+    chain = [
+        T.RandomCrop(27),
+        T.RandomAffine(30, (0.1, 0.1), interpolation=interpolation, fill=9),
+        T.ChannelsFirst(),
+        T.RandAugment(3, interpolation=interpolation, fill=(1, 2, 3)),
+        T.RandomRotation(30, interpolation, expand=True),
+        T.RandomFlip(),
+    ]
+    assert_identical(images, chain)
 
 
 def test_float16_is_rounded_before_the_next_change():

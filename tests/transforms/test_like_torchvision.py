@@ -1,8 +1,11 @@
 """Affine transforms, blur, grey, solarize, RandAugment and TrivialAugment, against torchvision's v2."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from PIL import Image
 
 from headrace import transforms as T
 
@@ -84,6 +87,45 @@ def test_affine_pixels(name, options, image, fill):
             assert (result != expected).any(axis=2).mean() < 0.002
         else:
             assert distance(result, expected).max() <= bound(image)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32", "uint16"])
+@pytest.mark.parametrize("channels", [1, 2, 3, 6])
+def test_bicubic_pixels(channels, dtype):
+    """torchvision has no bicubic for tensors, so this compares with the function that it would call."""
+    image = picture(channels=channels, dtype="float32" if dtype == "float32" else "uint8").astype(dtype)
+    cos, sin = np.cos(np.radians(33)), np.sin(np.radians(33))
+    theta = torch.tensor([[[cos, -sin * 37 / 50, 0], [sin * 50 / 37, cos, 0]]])
+    grid = torch.nn.functional.affine_grid(theta, (1, channels, 37, 50), align_corners=False)
+    planes = tensor(image.astype(float))[None] - 1
+    expected = torch.nn.functional.grid_sample(planes, grid, "bicubic", align_corners=False)[0] + 1
+    expected = expected.permute(1, 2, 0).numpy().clip(*(-9, 9) if dtype == "float32" else (0, None))
+    result = T.RandomRotation(fixed(33), "bicubic", fill=1)(image)
+    assert result.dtype == dtype
+    assert distance(result, expected.clip(None, 255) if dtype == "uint8" else expected).max() <= (
+        2e-5 if dtype == "float32" else 1
+    )
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "int16", "int32", "int64", "float16", "float64"])
+@pytest.mark.parametrize("channels", [1, 2, 3, 5])
+def test_nearest_copies_the_values_of_any_dtype(channels, dtype):
+    bits = np.random.default_rng(0).integers(0, 2 if dtype == "bool" else 120, (9, 14, channels, 8), "u1")
+    image = bits.view(dtype)[..., 0]
+    turned = T.RandomRotation(fixed(90), expand=True)(image)
+    assert_array_equal(turned, np.rot90(image), strict=True)
+    fill = 1 if dtype == "bool" else -100
+    assert (T.RandomRotation(fixed(45), fill=fill)(image)[0, 0] == fill).all()
+
+
+@pytest.mark.parametrize("build", [partial(T.Resize, 9), partial(T.RandomRotation, 9), T.RandAugment])
+def test_interpolation_may_be_torchvisions_or_pillows(build):
+    for name in ("nearest", "bilinear", "bicubic"):
+        for mode in (v2.InterpolationMode(name), Image.Resampling[name.upper()]):
+            assert build(interpolation=mode) == build(interpolation=name)
+    assert build(interpolation=v2.InterpolationMode.NEAREST_EXACT) == build(interpolation="nearest")
+    with pytest.raises(ValueError, match="interpolation must be one of"):
+        build(interpolation=v2.InterpolationMode.LANCZOS)
 
 
 def scene():

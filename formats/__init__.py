@@ -3,6 +3,7 @@
 from headrace.formats import image_layouts  # noqa: F401  # Importing it adds its formats to the command.
 from headrace.formats.arrays import Arrays
 from headrace.formats.arrow import Arrow
+from headrace.formats.class_folders import AudioFolder, ImageFolder, VideoFolder
 from headrace.formats.coco import Coco
 from headrace.formats.datums.source import Datums
 from headrace.formats.datums.writer import DatumWriter
@@ -11,7 +12,6 @@ from headrace.formats.files import Files
 from headrace.formats.fixed_length import Cifar10, Cifar100, FixedLength, Mnist
 from headrace.formats.hdf5.source import HDF5
 from headrace.formats.hdf5.writer import HDF5Writer
-from headrace.formats.image_folder import ImageFolder
 from headrace.formats.image_list import ImageList
 from headrace.formats.json_lines import JsonLines
 from headrace.formats.parquet import Parquet
@@ -34,6 +34,7 @@ __all__ = [
     "HDF5",
     "Arrays",
     "Arrow",
+    "AudioFolder",
     "Blocks",
     "Cifar10",
     "Cifar100",
@@ -59,6 +60,7 @@ __all__ = [
     "TextLines",
     "Tokens",
     "VarLen",
+    "VideoFolder",
     "encode_example",
     "parse_example",
     "parse_sequence_example",

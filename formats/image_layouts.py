@@ -15,6 +15,7 @@ import numpy as np
 
 from headrace.formats import urls
 from headrace.formats.access import FileAccess
+from headrace.formats.class_folders import ImageFolder
 from headrace.formats.description import (
     FILES_OPENED,
     Fields,
@@ -29,7 +30,6 @@ from headrace.formats.description import (
 from headrace.formats.detect import IMAGE_EXTENSIONS, image_type
 from headrace.formats.errors import Error, FormatError
 from headrace.formats.files import Files
-from headrace.formats.image_folder import ImageFolder
 from headrace.formats.image_list import TABLE_SUFFIXES, ImageList
 from headrace.formats.label_table import PATHS, Column, LineError, Row, Table, open_text
 from headrace.formats.paths import absolute, is_hidden, walk

@@ -14,7 +14,7 @@ import numpy as np
 from headrace.formats.access import StorageOptions
 from headrace.formats.columns import Columns, field_names
 from headrace.formats.description import Fields, Format, some
-from headrace.formats.detect import DECODABLE_SUFFIXES, is_decodable
+from headrace.formats.detect import SUFFIXES, is_decodable
 from headrace.formats.errors import FormatError
 from headrace.formats.file_records import ScannedFiles
 from headrace.formats.indexed import Damage
@@ -35,7 +35,12 @@ _ZEROS = bytes(_BLOCK)
 _FILES, _LINKS, _SPARSE = b"0\x007", b"12", b"S"
 _LONG_NAME, _PAX, _OTHER_EXTENDED = b"L", b"xX", b"gK"
 
-_USUAL_MEMBERS = {"image": ";".join(DECODABLE_SUFFIXES), "label": "cls;class;label;json/label"}
+_USUAL_MEMBERS = {
+    "image": ";".join(SUFFIXES["image"]),
+    "audio": ";".join(SUFFIXES["audio"] + SUFFIXES["video"]),
+    "video": ";".join(SUFFIXES["video"]),
+    "label": "cls;class;label;json/label",
+}
 _PARSERS: dict[str, Callable[[bytes], Any]] = {
     **dict.fromkeys(["cls", "cls2", "class", "label", "count", "index", "inx", "id"], int),
     **dict.fromkeys(["txt", "text", "transcript"], lambda data: data.decode("utf-8-sig")),
@@ -74,8 +79,9 @@ class Tar(ScannedFiles):
         files: A path, a URL, a glob, a folder or a list of them. They may be compressed.
         fields: The fields to give instead, as a dict such as `{"image": "jpg;png", "size": "json/size"}`.
             Each takes the first of its extensions that the sample has, and a slash leads into JSON. A class
-            becomes an int, and JSON, text and `.npy` are parsed. In a list of names, `"image"` is any image
-            file, `"label"` is the class or the JSON's `"label"`, and any other name is its own extension.
+            becomes an int, and JSON, text and `.npy` are parsed. In a list of names, `"image"`,
+            `"audio"` and `"video"` are any such file, `"label"` is the class or the JSON's `"label"`, and any
+            other name is its own extension.
         storage_options: Credentials and settings for URLs.
 
     Raises:
@@ -137,19 +143,22 @@ class TarFormat(Format):
         return Tar(self.files)
 
     def peek(self, samples: list[Any]) -> None:
-        suffixes = Counter(key for sample in samples for key in sample if key in DECODABLE_SUFFIXES)
-        self._usual = usual = max(suffixes, key=suffixes.__getitem__, default=None)
-        if any(usual not in sample and usual in self.fields(sample) for sample in samples):
-            self.notes.append(
-                f"not every image is a {usual!r}. Tar(..., fields=['image']) gives them one field."
-            )
+        self._usual: dict[str, str] = {}  # The commonest extension of each medium.
+        for medium, suffixes in SUFFIXES.items():
+            if found := Counter(key for sample in samples for key in sample if key in suffixes):
+                self._usual[medium] = usual = found.most_common(1)[0][0]
+                if any(usual not in sample and usual in self.fields(sample) for sample in samples):
+                    self.notes.append(
+                        f"not every {medium} is a {usual!r}. "
+                        f"Tar(..., fields=[{medium!r}]) gives them one field."
+                    )
 
     def fields(self, sample: Any) -> Fields:
-        """A PNG among JPEGs goes in the field of the JPEGs, and a class is parsed as a number."""
+        """A PNG among JPEGs goes in the field of the JPEGs, as a WAV does among FLACs. A class is parsed."""
         fields = dict(sample)
-        if self._usual and self._usual not in fields:  # noqa: SIM102
-            if other := next((key for key in fields if key in DECODABLE_SUFFIXES), None):
-                fields[self._usual] = fields.pop(other)
+        for medium, usual in self._usual.items():
+            if usual not in fields and (other := next((it for it in fields if it in SUFFIXES[medium]), None)):
+                fields[usual] = fields.pop(other)
         for key in fields.keys() & {"cls", "class", "label"}:
             with suppress(ValueError):
                 fields[key] = int(fields[key])
@@ -159,7 +168,7 @@ class TarFormat(Format):
         """A member must be the image or the JSON that its extension says."""
         for name, value in fields.items():
             suffix = name.rpartition(".")[2]
-            if suffix in DECODABLE_SUFFIXES and name != self.image and not is_decodable(value):
+            if suffix in SUFFIXES["image"] and name != self.image and not is_decodable(value):
                 decode(value)  # Raises, with the reason.
             elif suffix == "json":
                 try:

@@ -2,6 +2,7 @@
 
 from headrace.transforms.affine import RandomAffine, RandomRotation
 from headrace.transforms.apply import Apply
+from headrace.transforms.audio import DecodeAudio
 from headrace.transforms.augment import ColorJitter, CutMix, MixUp, RandomErasing
 from headrace.transforms.boxes import SanitizeBoxes
 from headrace.transforms.containers import RandomApply, RandomChoice
@@ -35,6 +36,7 @@ __all__ = [
     "ChannelsFirst",
     "ColorJitter",
     "CutMix",
+    "DecodeAudio",
     "DecodeImage",
     "GaussianBlur",
     "MixUp",

@@ -16,7 +16,7 @@ from headrace.cli.output import progress
 from headrace.cli.values import SIZE_KEYS, decode, raw_image, swap_red_and_blue
 from headrace.formats import urls
 from headrace.formats.description import Fields, counted, flatten, some
-from headrace.formats.detect import DECODABLE_SUFFIXES, IMAGE_EXTENSIONS, is_decodable
+from headrace.formats.detect import IMAGE_EXTENSIONS, SUFFIXES, is_decodable
 
 Result = TypeVar("Result")
 
@@ -29,7 +29,7 @@ _SMALLEST_SIDE = 8  # Below it, a table of numbers is likelier than a grey image
 _SPLITS = re.compile(r"(?<![a-z])(train|data_batch|test|val|eval)", re.IGNORECASE)
 
 # The usual names of fields, the likeliest first.
-_ENCODED = ("image", "image/encoded", *DECODABLE_SUFFIXES)
+_ENCODED = ("image", "image/encoded", *SUFFIXES["image"])
 _SURE_IMAGES = (*_ENCODED, "images", "img", "imgs", "image_raw", "encoded", "pixels")
 _IMAGES = (*_SURE_IMAGES, "data", "x")
 _SURE_LABELS = ("label", "labels", "image/class/label", "cls", "class", "class_id", "target", "targets")

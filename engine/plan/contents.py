@@ -26,9 +26,9 @@ from headrace.dependencies import is_users_class
 from headrace.formats import urls
 from headrace.formats.access import FileAccess
 from headrace.formats.arrays import Arrays
+from headrace.formats.class_folders import ClassFolders
 from headrace.formats.datums.source import Datums
 from headrace.formats.files import Files
-from headrace.formats.image_folder import ImageFolder
 from headrace.formats.image_list import ImageList
 from headrace.formats.paths import digest
 from headrace.formats.source import Extent, Source, overrides
@@ -67,7 +67,7 @@ def _of_source(source: Any) -> str:
         return _of_values([source])
     has_data_files = isinstance(source, Source) and overrides(source, "data_files")
     # Any other Source has only its fingerprint.
-    return _of_files(source) if has_data_files or isinstance(source, Files | ImageFolder | ImageList) else ""
+    return _of_files(source) if has_data_files or isinstance(source, Files | ClassFolders | ImageList) else ""
 
 
 def _spread(length: int, count: int) -> list[int]:
@@ -94,7 +94,7 @@ def _some_files(source: Any) -> list[tuple[str, int]]:
     if isinstance(source, Datums):
         files = list(source._location.database.sizes().items())
         return [files[at] for at in _spread(len(files), _FILES)]
-    if isinstance(source, ImageFolder | ImageList):
+    if isinstance(source, ClassFolders | ImageList):
         extents = source.locate(np.array(_spread(len(source), _FILES), np.int64))
         paths = [os.fspath(extent[0]) for extent in extents]
     else:

@@ -1,0 +1,295 @@
+"""DecodeAudio: whole files, spans, resampling, bad files and limits."""
+
+import functools
+import gc
+import io
+import sys
+
+import numpy as np
+import psutil
+import pytest
+from sounds import by_ffmpeg, by_soundfile, ffmpeg_decode, signal, soundfile, soxr, with_cover
+
+import headrace as hr
+from headrace import formats
+from headrace import transforms as T
+
+STEREO, SPEECH = signal(4, 48000), signal(4, 16000, 1)
+VBR = {"abr": "1", "b": "96000"}
+
+
+def patched(file, at, data):
+    return file[:at] + data + file[at + len(data) :]
+
+
+def unsized(size):
+    """A WAV as a program writes it to a pipe."""
+    return patched(patched(by_soundfile(SPEECH, 16000), 4, size), 40, size)
+
+
+BY_SNDFILE = {
+    **{
+        f"wav {depth}": functools.partial(by_soundfile, STEREO, 48000, "WAV", depth)
+        for depth in ("PCM_U8", "PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE", "ULAW", "IMA_ADPCM")
+    },
+    **{
+        kind.lower(): functools.partial(by_soundfile, STEREO, 48000, kind)
+        for kind in ("WAVEX", "RF64", "AIFF", "AU", "NIST", "FLAC", "OGG")
+    },
+    "wav big-endian": lambda: by_soundfile(STEREO, 48000, endian="BIG"),
+    "opus": lambda: by_soundfile(STEREO, 48000, "OGG", "OPUS"),
+    "ffmpeg flac": lambda: by_ffmpeg(STEREO, 48000, "flac", "flac"),
+    "ffmpeg vorbis": lambda: by_ffmpeg(STEREO, 48000, "ogg", "vorbis"),
+    "ffmpeg opus": lambda: by_ffmpeg(STEREO, 48000, "ogg", "libopus"),
+    "ffmpeg opus for speech": lambda: by_ffmpeg(
+        SPEECH, 16000, "ogg", "libopus", b="12000", application="voip"
+    ),
+}
+BY_FFMPEG = {
+    "wav of 64-bit integers": lambda: by_ffmpeg(STEREO, 48000, "wav", "pcm_s64le"),
+    "flac in ogg": lambda: by_ffmpeg(STEREO, 48000, "ogg", "flac"),
+    "mp3": lambda: by_soundfile(STEREO, 48000, "MP3"),
+    "mp3 at 16 kHz": lambda: by_soundfile(SPEECH, 16000, "MP3"),
+    "mp3 at 8 kb/s": lambda: by_ffmpeg(SPEECH, 16000, "mp3", "libmp3lame", b="8000"),
+    "mp3 vbr": lambda: by_ffmpeg(STEREO, 48000, "mp3", "libmp3lame", **VBR),
+    "mp3 vbr with no xing": lambda: by_ffmpeg(STEREO, 48000, "mp3", "libmp3lame", piped=True, **VBR),
+    "mp3 with a cover": lambda: with_cover(by_soundfile(STEREO, 48000, "MP3")),
+    "m4a": lambda: by_ffmpeg(STEREO, 48000, "ipod", "aac", b="48000"),
+    "m4a with no noise bands": lambda: by_ffmpeg(STEREO, 48000, "ipod", "aac", aac_pns="0", aac_coder="fast"),
+    "m4a in fragments": lambda: by_ffmpeg(SPEECH, 16000, "mp4", "aac", muxer={"frag_duration": "500000"}),
+    "alac": lambda: by_ffmpeg(SPEECH, 16000, "ipod", "alac"),
+    "adts": lambda: by_ffmpeg(SPEECH, 16000, "adts", "aac", b="16000"),
+    "adts with no noise bands": lambda: by_ffmpeg(SPEECH, 16000, "adts", "aac", aac_pns="0"),
+    "mp4 video": lambda: by_ffmpeg(SPEECH, 44100, "mp4", "aac", picture=True),
+    "mkv video": lambda: by_ffmpeg(SPEECH, 22050, "matroska", "aac", picture=True, aac_pns="0"),
+    "webm opus": lambda: by_ffmpeg(STEREO, 48000, "webm", "libopus"),
+}
+KINDS = BY_SNDFILE | BY_FFMPEG
+
+
+@functools.cache
+def made(kind):
+    return KINDS[kind]()
+
+
+def decode(file, *arguments, **options):
+    return T.DecodeAudio(*arguments, **options)({"audio": file})["audio"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_whole_file_and_any_span_have_the_samples_of_a_plain_decode(kind, capfd):
+    file = made(kind)
+    if kind in BY_FFMPEG:
+        expected = ffmpeg_decode(file)
+    else:
+        expected = soundfile.read(io.BytesIO(file), dtype="float32", always_2d=True)[0]
+    whole = T.DecodeAudio()({"audio": file})
+    assert whole["audio"].dtype == np.float32
+    np.testing.assert_array_equal(whole["audio"], expected)
+    rate, last = whole["audio_rate"], len(expected) - 3000
+    for first in (0, 1, 1024, *np.random.default_rng(0).integers(0, last, 6), last - 1500, last):
+        span = decode(file, seconds=3000 / rate, start=first / rate)
+        np.testing.assert_allclose(span, expected[first : first + 3000], atol=1e-6, err_msg=str(first))
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("size", [b"\0\0\0\0", b"\xff\xff\xff\xff", b"\0\xf0\xff\x7f", b"\0\0\0\x80"])
+def test_a_streamed_wav_is_read_to_its_end(size):
+    np.testing.assert_array_equal(decode(unsized(size)), decode(by_soundfile(SPEECH, 16000)))
+
+
+def test_a_late_span_of_opus_for_speech_is_exact():
+    file = by_ffmpeg(signal(12, 16000, 1), 16000, "ogg", "libopus", b="12000", application="voip")
+    whole = decode(file)
+    for start in range(5, 12):
+        np.testing.assert_array_equal(decode(file, seconds=1, start=start), whole[start * 16000 :][:16000])
+
+
+def test_a_streamed_flac_is_read_to_its_end():
+    file = made("flac")
+    np.testing.assert_array_equal(decode(patched(file, 22, bytes(4))), decode(file))
+
+
+@pytest.mark.parametrize("kind", ["flac", "adts", "mp3 vbr with no xing"])
+def test_tags_around_a_file_change_no_sample(kind):
+    ape = b"" if kind == "flac" else b"APETAGEX" + np.random.default_rng(0).bytes(50_000)
+    np.testing.assert_array_equal(decode(with_cover(made(kind) + ape)), decode(made(kind)))
+
+
+@pytest.mark.parametrize(
+    ("given", "rate"),
+    [(44100, 16000), (48000, 16000), (8000, 44100), (22050, 24000), (96000, 8000), (11127, 16000)],
+)
+def test_a_resampled_span_is_that_of_the_whole_file(given, rate):
+    samples = signal(2.0003, given)
+    file, expected = by_soundfile(samples, given, subtype="FLOAT"), soxr.resample(samples, given, rate)
+    np.testing.assert_array_equal(decode(file, rate), expected)
+    for first in (0, 7, 333, 12_345, len(expected) - 2000):
+        span = decode(file, rate, seconds=2000 / rate, start=first / rate)
+        np.testing.assert_allclose(span, expected[first : first + 2000], atol=1e-5)
+
+
+def test_channels_are_averaged_or_repeated():
+    six = signal(0.1, 8000, 6)
+    file = by_soundfile(six, 8000, subtype="FLOAT")
+    np.testing.assert_allclose(decode(file, channels=1), six.mean(1, keepdims=True), atol=1e-7)
+    mono = by_soundfile(six[:, :1], 8000, subtype="FLOAT")
+    np.testing.assert_array_equal(decode(mono, channels=2), six[:, [0, 0]])
+    with pytest.raises(hr.FormatError, match="6 channels cannot be made into 2"):
+        decode(file, channels=2)
+
+
+RAMP = by_soundfile(np.arange(1, 101, dtype=np.float32), 100, subtype="FLOAT")
+
+
+def test_where_a_span_starts_and_how_it_is_padded():
+    assert decode(RAMP, seconds=0.04, start="center").ravel().tolist() == [49, 50, 51, 52]
+    assert decode(RAMP, seconds=0.04, start=0.98).ravel().tolist() == [99, 100, 0, 0]
+    assert decode(RAMP, seconds=0.02, start=5).ravel().tolist() == [0, 0]
+    assert decode(RAMP, start=0.97).ravel().tolist() == [98, 99, 100]
+    for start in "random", "center":
+        assert decode(RAMP, seconds=1.02, start=start).ravel().tolist() == [*range(1, 101), 0, 0]
+    with pytest.raises(hr.FormatError, match="ends after 1 seconds"):
+        decode(RAMP, start=1)
+
+
+def test_each_sample_has_its_own_draw_whatever_the_workers():
+    pipe = hr.Pipeline([{"audio": RAMP}] * 200, seed=3).map(T.DecodeAudio(100, seconds=0.91)).batch(50)
+
+    def starts(pipe, **options):
+        with pipe.open(**options) as run:
+            return np.concatenate([batch["audio"][:, 0, 0] for batch in run]).tolist()
+
+    assert set(first := starts(pipe, workers=0)) == set(range(1, 11))
+    assert starts(pipe, workers=3) == first != starts(pipe.repeat(2), workers=0)[200:]
+    assert "thread" in str(pipe.explain())
+
+
+def test_with_no_rate_each_sample_tells_its_own():
+    files = [by_soundfile(signal(0.1, rate), rate) for rate in (8000, 44100)]
+    [batch] = (
+        hr.Pipeline([{"speech": it} for it in files])
+        .map(T.DecodeAudio(field="speech"))
+        .bucket(10**5, field="speech")
+    )
+    assert batch["speech_rate"].tolist() == [44100, 8000]
+    assert list(T.DecodeAudio(8000)({"audio": files[1]})) == ["audio"]
+    for sample in files[0], (files[0], 3):
+        with pytest.raises(ValueError, match="Give a rate"):
+            T.DecodeAudio(field=0)(sample)
+    assert T.DecodeAudio(8000)(files[1]).shape == (800, 2)
+
+
+def test_whole_clips_go_into_buckets_by_length():
+    lengths = [800, 4000, 900, 3900, 850]
+    samples = [{"audio": by_soundfile(STEREO[:n], 8000, subtype="FLOAT"), "label": n} for n in lengths]
+    batches = list(hr.Pipeline(samples).map(T.DecodeAudio(8000)).bucket(8000, field="audio"))
+    assert sorted(batch["audio"].shape for batch in batches) == [(2, 4000, 2), (3, 900, 2)]
+    for batch in batches:
+        assert batch["lengths"].tolist() == batch["label"].tolist()
+        for clip, length in zip(batch["audio"], batch["lengths"], strict=True):
+            assert np.array_equal(clip[:length], STEREO[:length]) and not clip[length:].any()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_cut_file_is_refused_even_for_a_span_before_the_cut(kind, capfd):
+    file = made(kind)
+    for size in 5, 30, 61, len(file) // 2 + 1, len(file) - 401:
+        with pytest.raises(hr.FormatError):
+            decode(file[:size], seconds=0.1, start=0)
+    assert capfd.readouterr().err == ""
+
+
+def test_a_file_that_is_cut_between_frames_is_refused_where_it_states_its_end():
+    ogg, mp3 = made("ogg"), made("mp3 at 8 kb/s")
+    for file in ogg[: ogg.rindex(b"OggS")], mp3[: -36 * 5]:
+        with pytest.raises(hr.FormatError, match="cut short"):
+            decode(file, seconds=0.1, start=0)
+
+
+BAD = {
+    "the audio file is empty": lambda: b"",
+    "has no samples": lambda: by_soundfile(STEREO[:0], 8000),
+    "no audio of these types: WAV, FLAC": lambda: b"\x89PNG\r\n\x1a\n" + bytes(100),
+    "starts with b'#EXTM3U": lambda: (
+        b"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\ngood.wav\n#EXT-X-ENDLIST\n"
+    ),
+    "starts with b'ffconcat": lambda: b"ffconcat version 1.0\nfile good.wav\n",
+    "no audio frames": lambda: with_cover(b"ffconcat version 1.0\nfile good.wav\n"),
+    "type is CAF": lambda: by_soundfile(SPEECH, 16000, "CAF"),
+    "chain of several": lambda: made("ogg") * 2,
+    "frames break off": lambda: patched(made("mp3"), 9000, bytes(3000)),
+    "changes its rate": lambda: made("adts") + by_ffmpeg(SPEECH[:9000], 8000, "adts", "aac"),
+    "damaged or cut short": lambda: patched(made("flac"), 90_000, bytes(50)),
+    "limits are 256 channels and 768,000 Hz": lambda: by_soundfile(SPEECH, 1_000_000),
+    "over the limit of 24": lambda: by_soundfile(np.zeros(90_000), 1),
+    "Decode a shorter span": lambda: by_soundfile(np.zeros(80_000), 1),
+}
+
+
+@pytest.mark.parametrize("reason", BAD)
+def test_a_bad_file_is_a_sample_error_that_names_it(tmp_path, monkeypatch, reason):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "bad.wav").write_bytes(BAD[reason]())
+    (tmp_path / "good.wav").write_bytes(made("wav PCM_16"))
+    pipe = hr.Pipeline(formats.Files(tmp_path)).map(T.DecodeAudio(16000, field="data"))
+    with pytest.raises(hr.SampleError, match=f"bad.wav.*{reason}") as caught:
+        list(pipe)
+    assert isinstance(caught.value.__cause__, hr.FormatError)
+    with pipe.open(on_error="skip") as run:
+        assert [sample["data"].shape for sample in run] == [(64000, 2)]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"rate": 0},
+        {"rate": 44.1},
+        {"channels": 0},
+        {"seconds": 0},
+        {"seconds": np.inf},
+        {"start": "end"},
+        {"start": -1},
+    ],
+    ids=str,
+)
+def test_bad_arguments_are_refused(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        T.DecodeAudio(**options)
+
+
+def test_a_missing_library_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "soundfile", None)
+    with pytest.raises(ImportError, match=r"headrace\[audio\]"):
+        decode(RAMP)
+
+
+@pytest.mark.slow
+def test_ten_thousand_clips_leak_no_memory_and_no_descriptor(tmp_path):
+    kinds = (
+        "wav PCM_16",
+        "flac",
+        "ogg",
+        "ffmpeg opus for speech",
+        "mp3 at 16 kHz",
+        "adts",
+        "mp4 video",
+        "alac",
+    )
+    for number, kind in enumerate(kinds):
+        (tmp_path / str(number)).write_bytes(made(kind))
+    (tmp_path / "cut flac").write_bytes(made("flac")[:9000])
+    (tmp_path / "cut mp4").write_bytes(made("mp4 video")[:9000])
+    pipe = hr.Pipeline(formats.Files(tmp_path)).map(T.DecodeAudio(8000, 1, 0.25, field="data"))
+    process, used = psutil.Process(), []
+    gc.disable()  # A training loop may collect seldom, so reference cycles count as a leak.
+    try:
+        with pipe.repeat().open(workers=2, on_error="skip", max_errors=None) as run:
+            for count in 2000, 10_000:
+                for _ in range(count):
+                    next(run)
+                used.append((process.memory_info().rss, process.num_fds()))
+    finally:
+        gc.enable()
+    (memory, descriptors), (later_memory, later_descriptors) = used
+    assert later_memory - memory < 20 << 20 and later_descriptors <= descriptors + 2, used

@@ -1,0 +1,185 @@
+"""What an audio file's headers and frames tell without decoding, above all whether the file is whole.
+
+libsndfile and FFmpeg take a cut file for a shorter recording, and a span near its start would decode well.
+"""
+
+import functools
+import math
+import re
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple
+
+from headrace.formats.detect import id3_end
+from headrace.formats.errors import FormatError
+
+_RUN = 4  # This many frames in a row are audio, and no chance pattern in a tag's picture.
+_MPEG_1, _LAYER_3 = 3, 1
+_MPEG_RATES = 44100, 48000, 32000
+_KILOBITS_1_3 = 0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0
+_KILOBITS_1_2 = 0, 32, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 0
+_KILOBITS_2 = 0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0
+_FIRST_PAGE, _LAST_PAGE = 2, 4
+_OPUS_HEADERS, _FIRST_CELT_MODE = 2, 0x80
+
+
+def whole_audio(file: bytes, kind: str) -> bytes:
+    """The file as the decoders take it, without the tags around it. `kind` is the name of its type.
+
+    A FLAC's end is checked by decoding its last frame, and `media.opened` checks the video containers.
+
+    Raises:
+        FormatError: The file is cut short, or its framing is damaged.
+    """
+    file = file[id3_end(file) :]
+    match kind:
+        case "WAV":
+            return _whole_chunks(file, b"data", "big" if file.startswith(b"RIFX") else "little")
+        case "AIFF":
+            return _whole_chunks(file, b"SSND", "big")
+        case "AU" if not _is_placeholder(size := int.from_bytes(file[8:12])):
+            _check_length(file, int.from_bytes(file[4:8]) + size)
+        case "SPHERE":
+            sizes = re.findall(rb"\n(?:sample_count|channel_count|sample_n_bytes) \S+ (\d+)", file[:1024])
+            is_compressed = b"embedded" in file[:1024]  # The decoders refuse such a file.
+            _check_length(file, 0 if is_compressed else 1024 + math.prod(map(int, sizes)))
+        case "Ogg":
+            _check_pages(file)
+        case "MP3":
+            return _whole_frames(file, _mp3_frame_size)
+        case "AAC":
+            return _whole_frames(file, _adts_frame_size)
+    return file
+
+
+def _check_length(file: bytes, length: int) -> None:
+    if length > len(file):
+        raise FormatError(f"the file is cut short: at least {length - len(file):,} bytes are missing")
+
+
+def _is_placeholder(size: int) -> bool:
+    """Whether it is a size that a program writes to a pipe, where it cannot go back to mend the header."""
+    return size >= 0xFFFF0000 or 0x7EFF0000 <= size <= 0x80000100
+
+
+def _whole_chunks(file: bytes, name: bytes, order: Literal["little", "big"]) -> bytes:
+    """A WAV or an AIFF, whose samples are in the chunk `name`."""
+    at = 12
+    while True:
+        _check_length(file, at + 8)
+        size = int.from_bytes(file[at + 4 : at + 8], order)
+        if file.startswith(name, at):
+            break
+        at += 8 + size + size % 2
+    if file.startswith(b"RF64"):
+        size = int.from_bytes(file[28:36], "little")
+    elif _is_placeholder(size):
+        return file
+    elif not size and int.from_bytes(file[4:8], order) + 8 != len(file):  # libsndfile would read no sample.
+        return b"".join([file[: at + 4], b"\xff" * 4, memoryview(file)[at + 8 :]])
+    _check_length(file, at + 8 + size)
+    return file
+
+
+class _Page(NamedTuple):
+    """A page of an Ogg file."""
+
+    flags: int
+    position: int
+    """The number of the last sample that the page completes, or -1."""
+    segments: bytes
+    """Their sizes. A size below 255 ends a packet."""
+    body: int
+
+
+def _pages(file: bytes) -> Iterator[_Page]:
+    at = 0
+    while file.startswith(b"OggS", at):
+        _check_length(file, at + 27)
+        body, position = (
+            at + 27 + file[at + 26],
+            int.from_bytes(file[at + 6 : at + 14], "little", signed=True),
+        )
+        page = _Page(file[at + 5], position, file[at + 27 : body], body)
+        _check_length(file, at := body + sum(page.segments))
+        yield page
+
+
+def _check_pages(file: bytes) -> None:
+    unfinished = 0
+    for number, page in enumerate(_pages(file)):
+        if number and not unfinished and page.flags & _FIRST_PAGE:  # libsndfile would read only the first.
+            raise FormatError("the Ogg file is a chain of several recordings. Split it, or encode it again")
+        unfinished += bool(page.flags & _FIRST_PAGE) - bool(page.flags & _LAST_PAGE)
+    if unfinished > 0:
+        raise FormatError("the file is cut short or damaged: its pages stop with no end mark")
+
+
+def last_page_samples(file: bytes) -> int:
+    """How many samples the last page of an Ogg Vorbis file holds."""
+    *_, before, last = 0, 0, *sorted({page.position for page in _pages(file)})
+    return last - before
+
+
+def has_speech_frames(file: bytes) -> bool:
+    """Whether any packet of an Ogg Opus file uses SILK, the codec's mode for speech."""
+    starts_packet, packets = True, 0
+    for page in _pages(file):
+        at = page.body
+        for size in page.segments:
+            packets += starts_packet
+            if starts_packet and size and packets > _OPUS_HEADERS and file[at] < _FIRST_CELT_MODE:
+                return True
+            starts_packet, at = size < 255, at + size
+    return False
+
+
+def _whole_frames(file: bytes, frame_size: Callable[[bytes, int], int]) -> bytes:
+    """The frames of an MP3 or an ADTS file. FFmpeg would take a tag after them for a damaged frame."""
+    start = 0 if frame_size(file, 0) else _next_run(file, 0, frame_size)
+    if start < 0:
+        raise FormatError("the file is cut short or damaged: it has no audio frames")
+    end, count = start, 0
+    while size := frame_size(file, end):
+        end, count = end + size, count + 1
+    _check_length(file, end + 7 if file.startswith(b"\xff", end) and len(file) - end < 7 else end)
+    if _next_run(file, end, frame_size) >= 0:
+        raise FormatError(f"the file is damaged, or several joined: its frames break off after {count:,}")
+    xing = re.search(rb"(?s)(?:Xing|Info)\0\0\0(.)(....)", file[start : start + 50])
+    if xing and xing[1][0] & 1 and count < (stated := int.from_bytes(xing[2])):
+        raise FormatError(f"the file is cut short: it has {count:,} frames of {stated:,}")
+    return file[start:end]
+
+
+def _next_run(file: bytes, at: int, frame_size: Callable[[bytes, int], int]) -> int:
+    """Where the next frames begin, or -1."""
+    while (at := file.find(b"\xff", at)) >= 0:
+        end, count = at, 0
+        while count < _RUN and (size := frame_size(file, end)):
+            end, count = end + size, count + 1
+        if count == _RUN:
+            break
+        at += 1
+    return at
+
+
+def _adts_frame_size(file: bytes, at: int) -> int:
+    """The size of the frame at `at`, or 0 if none starts there."""
+    header = int.from_bytes(file[at : at + 6])
+    return header >> 5 & 0x1FFF if header >> 32 & 0xFFF6 == 0xFFF0 else 0
+
+
+def _mp3_frame_size(file: bytes, at: int) -> int:
+    """The size of the frame at `at`, or 0 if none starts there."""
+    return _mp3_size(file[at : at + 3])
+
+
+@functools.lru_cache(1024)
+def _mp3_size(header: bytes) -> int:
+    bits = int.from_bytes(header)
+    version, layer, rate = bits >> 11 & 3, bits >> 9 & 3, bits >> 2 & 3
+    if bits >> 13 != 0x7FF or version == 1 or layer in (0, 3) or rate == 3:
+        return 0
+    table = _KILOBITS_2 if version != _MPEG_1 else _KILOBITS_1_3 if layer == _LAYER_3 else _KILOBITS_1_2
+    samples = 576 if layer == _LAYER_3 and version != _MPEG_1 else 1152
+    size = samples * 125 * table[bits >> 4 & 15] // (_MPEG_RATES[rate] >> min(_MPEG_1 - version, 2))
+    return size and size + (bits >> 1 & 1)

@@ -15,7 +15,6 @@ from headrace.runtime.step import Executor, Result
 _CHUNK_SECONDS = 0.06  # The work in a chunk. Sending a chunk to a worker and back costs 1 to 2 ms.
 _SECONDS_PER_WORKER = 0.004  # More workers get longer chunks, so that the loop's load stays the same.
 _LOOP_SECONDS = 0.004  # How long a stage may block the loop with one chunk.
-_MOST_BATCH_BYTES = 160 << 20  # The cap on `ChunkLimits.batches`, over all workers' chunks.
 _GROWTH = 4  # The most that chunks grow after one result.
 _FIXED_COSTS = 4  # A chunk may take this many times as long as its source's quickest call.
 _LEAST_FIXED_SECONDS = 0.002  # A quicker call costs no more than sending the chunk does.
@@ -38,14 +37,12 @@ class ChunkLimits(NamedTuple):
     """Multiplies the seconds of work in a chunk."""
     total_bytes: int = 16 << 20
     """The cap over all workers' chunks. One batch for each worker is always allowed."""
-    batches: int = 1
-    """A chunk of this many batches may pass `total_bytes` too."""
     total_rows: float = math.inf
     """The cap on the rows of all workers' chunks."""
 
 
 USUAL = ChunkLimits()
-BULK = ChunkLimits(total_bytes=48 << 20, batches=2)
+BULK = ChunkLimits(total_bytes=48 << 20)
 """For steps that make dozens of NumPy calls on a chunk of any size. Each call may give up the GIL."""
 REMOTE = ChunkLimits(time_factor=4, total_bytes=64 << 20)
 """For Ray and URLs."""
@@ -86,9 +83,7 @@ class ChunkTuner:
         has_fixed_cost = _LEAST_FIXED_SECONDS < self.fixed_seconds < math.inf
         repaying = items * _FIXED_COSTS * self.fixed_seconds / max(seconds, 1e-9) if has_fixed_cost else 0
         by_time = max(by_time, min(several, self.batch), repaying)
-        items_per_byte = 1 / self.width / self.item_bytes
-        batches = min(self.limits.batches * self.batch, _MOST_BATCH_BYTES * items_per_byte)
-        by_bytes = max(self.limits.total_bytes * items_per_byte, self.batch, batches)
+        by_bytes = max(self.limits.total_bytes / self.width / self.item_bytes, self.batch)
         by_rows = min(max(self.limits.total_rows / self.width, _LEAST_ROWS), MOST_ROWS)
         self.items = max(int(min(by_time, by_bytes, max(self.items, _GROWTH * items), by_rows)), 1)
         self.least_items = min(int(repaying), self.items)

@@ -260,8 +260,15 @@ def _store(builder: Any, tiling: Tiling, pixels: int, tile: Tile, gains: Any, bi
             values = builder.fmul(_floats(builder, values), _spread(builder, gains, run))
             values = builder.fadd(values, _spread(builder, biases, run))
         place = _pointer(builder, at, run[0], values.type)
-        if tiling.nontemporal:
-            stream_store(builder, values, place, ALIGNMENT if pixels == PIXELS else 4)
+        if tiling.nontemporal and pixels == PIXELS:
+            stream_store(builder, values, place, ALIGNMENT)
+        elif tiling.nontemporal:
+            # Intel streams one integer but not one float, and a plain store among streamed ones is very slow.
+            for lane, single in enumerate(run):
+                bits = builder.bitcast(builder.extract_element(values, _INT(lane)), _INT)
+                # This empty instruction stops LLVM from turning the integer back into a float.
+                bits = builder.asm(ir.FunctionType(_INT, [_INT]), "", "=r,0", [bits], side_effect=False)
+                stream_store(builder, bits, _pointer(builder, at, single, _INT), 4)
         else:
             builder.store(values, place, align=1)
             if pixels > 1:

@@ -45,9 +45,9 @@ from headrace.transforms.kernels.tiles import (
     is_nontemporal,
 )
 
-NONTEMPORAL = bool(get_host_cpu_features().get("sse4a"))
-"""Whether large results bypass the caches. That is faster on AMD's processors, which alone have SSE4a, and
-much slower on Xeons."""
+NONTEMPORAL = any(map(get_host_cpu_features().get, ("sse4a", "avx512vbmi")))
+"""Whether large results bypass the caches. It was measured to be faster on AMD's processors, which have SSE4a,
+and on Xeons of Ice Lake, the first to have VBMI."""
 
 _BYTES_PER_SUM = 2**16  # The squares of many more could overflow 32 bits.
 _ZEROS = np.zeros(PIXELS * MOST_CHANNELS, np.float32)

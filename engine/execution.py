@@ -224,7 +224,8 @@ class Runtime:
 
 def _windows(stages: Sequence[Stage], max_ahead: int | None) -> dict[Any, Window]:
     """The window of each lister that needs one. They share `max_ahead`, each getting at least its demand."""
-    needs = {stage: stage.demand.least for stage in stages if stage.demand is not None}
+    demands = {stage: stage.demand for stage in stages if stage.demand is not None}
+    needs = {stage: demand.least({}) for stage, demand in demands.items()}
     if max_ahead is not None and max_ahead < (least := sum(needs.values())):
         whose = "the source" if len(needs) == 1 else f"the {len(needs)} sources together"
         raise ValueError(
@@ -236,9 +237,9 @@ def _windows(stages: Sequence[Stage], max_ahead: int | None) -> dict[Any, Window
     for stage, need in needs.items():
         limit = math.inf if max_ahead is None else need + (max_ahead - least) // len(needs)
         if isinstance(stage, StreamLister) and is_one_shot(stage.source):
-            windows[stage] = Custody(stage.source, limit, need, item_contents)
+            windows[stage] = Custody(stage.source, limit, demands[stage], item_contents)
         elif max_ahead is not None:
-            windows[stage] = Window(limit, need)
+            windows[stage] = Window(limit, demands[stage])
     return windows
 
 

@@ -682,7 +682,7 @@ class Pipeline(Generic[T_co]):
             timeout: The seconds allowed for each call of your function or `__getitem__`.
             memory_limit: Roughly the most bytes of data that may wait for delivery.
             max_ahead: The most source items that may be taken and not yet delivered or dropped. The run
-                refuses to start if a batch or a shuffle buffer needs more, and ends if a stage holds more.
+                refuses to start if a batch or a shuffle buffer needs more, and ends if a stage may hold more.
             join: False runs each step as a separate stage, which is slower and gives the same output.
             trace: A file for a timeline of the run, which Perfetto opens.
             epoch: Give the items that a `Loader` gives in this epoch.

@@ -13,7 +13,7 @@ from headrace.plan.recipe import ItemOp, Op, OrderOp, Recipe
 from headrace.runtime.chunk import Chunk
 from headrace.runtime.cursor import Cursor, decode, number_of
 from headrace.runtime.graph import Chunks, Context, Stage
-from headrace.runtime.ledger import ASIDE, Pieces, lock, receipts_of
+from headrace.runtime.ledger import Pieces, lock, receipts_of
 from headrace.runtime.progress import Settled
 
 _LEAST_PRUNED = 1024
@@ -144,14 +144,17 @@ class _Queue:
     def settle(self, receipt: int) -> None:
         self._settled.add(receipt)
         if receipt != self._open[0][0]:
-            self.mark(receipt, ASIDE)
+            self.set_aside(receipt)
         while self._open and self._open[0][0] in self._settled:
             receipt, self._cursor = self._open.popleft()
             self._settled.remove(receipt)
             self._ledger.settle_one(self._parts.pop(receipt))
 
-    def mark(self, receipt: int, weight: int) -> None:
-        self._ledger.mark(self.parts_of(receipt), weight)
+    def set_aside(self, receipt: int) -> None:
+        self._ledger.set_aside(self.parts_of(receipt))
+
+    def counts(self, receipt: int) -> bool:
+        return True  # The receipt that the item came with tells.
 
     def parts_of(self, receipt: int) -> Collection[int]:
         return (self._parts[receipt],)

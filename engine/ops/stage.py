@@ -21,7 +21,7 @@ from typing import Any, Self
 import anyio
 import numpy as np
 
-from headrace.batch import EPOCH, MASK, real_rows
+from headrace.batch import EPOCH, MASK, NO_RECEIPT, RECEIPT, real_rows
 from headrace.formats.errors import Error
 from headrace.ops.cache.digest import digest
 from headrace.ops.one_shot import bookmark
@@ -94,12 +94,13 @@ class Stage(Op):
             bookmark(planner, self)
         else:  # Its record is empty, but a state then counts on what the run drops later.
             stage.saves_progress = planner.recipe.one_shot
+        if planner.recipe.one_shot and (self.initial or self.may_remember):
+            stage.remembers = stage.name
         if planner.recipe.one_shot and self.may_remember:
             stage.unsaved = (
                 f"{stage.name} has no state, so a resume would lose whatever it remembers. Give the stage "
                 "state_dict and load_state_dict, with an empty state if it keeps nothing"
             )
-        stage.outputs_needed = planner.demand().least
         planner.start_new_items()
         planner.namers, planner.items_on, planner.borrowed = [namer_of(None)], None, False
 
@@ -247,24 +248,32 @@ class _Call:
         self.places: list[_Place] = []
         self.epochs: list[int] = []
         self.waiting = Stopwatch()
-        self.attribution: Attribution | None = None
+        self.receipts: list[int] = []
+        self._attribution: Attribution | None = None
         self._holding: Holding | None = None
-        shared, has_state, keeps_nothing = context.shared, bool(start.state), _keeps_nothing(fn)
-        if shared.ledger.windows:
-            self.attribution = Attribution(
-                shared, stage.name, has_state=has_state, keeps_nothing=keeps_nothing
+        shared, keeps_nothing = context.shared, _keeps_nothing(fn)
+        self._ledger = shared.ledger
+        if not shared.replays:
+            self._attribution = Attribution(
+                shared, stage.name, has_state=bool(start.state), keeps_nothing=keeps_nothing
             )
-        if shared.ledger.limited and not keeps_nothing:
-            self._holding = Holding(shared, stage, stage.name, stage.outputs_needed, has_state=has_state)
+        if shared.ledger.limited:
+            self._holding = Holding(shared, stage.op, stage.name, keeps_nothing=keeps_nothing)
         self._item_bytes = 0
-        self._upstream_error: Exception | None = None
+        self._input_error: Exception | None = None
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Any:
-        if (attribution := self.attribution) is not None:
-            attribution.asked()
+        if self._attribution is not None:
+            self._attribution.asked()
+        if self._holding is not None:
+            try:
+                self._holding.asked()
+            except ValueError as error:
+                self._input_error = error
+                raise
         if (now := time.perf_counter()) > self._turn_at:
             await self._give_turn()
         if self._read < self._watched:
@@ -281,17 +290,18 @@ class _Call:
                 elif masked is not None:
                     self._needed = True
                     if not masked[..., MASK].any():
-                        if attribution is not None:
-                            attribution.left_out(receipt)
+                        self._ledger.settle([receipt])
                         continue
                     item = real_rows(item, masked, self._name)
                 self._last_item, self._cursor, self._epoch = item, cursor, epoch
                 self._needed = self._needed or (self._has_notes and needs_notes(cursor))
                 self._read += 1
-                if attribution is not None:
-                    attribution.took(receipt, item, self._item_bytes)
                 if self._holding is not None:
                     self._holding.took(receipt, item)
+                if self._attribution is not None:
+                    self._attribution.took(receipt, item, self._item_bytes)
+                elif self._holding is not None:  # A resume makes the item again, so only its claims matter.
+                    self._ledger.settle([receipt])
                 if not self._replays and self._start.state:
                     self._start.items.append(self._loggable(item))
                 return item
@@ -312,7 +322,7 @@ class _Call:
             self._ended = True
             raise
         except Exception as error:
-            self._upstream_error = error
+            self._input_error = error
             raise
         masked: list[Any] = [None] * len(chunk)  # The rows of each item that has a masked one.
         if chunk.members is not None:
@@ -363,7 +373,7 @@ class _Call:
         self._turn_at = time.perf_counter() + _TURN_SECONDS
 
     async def outputs(self) -> AsyncGenerator[Any, None]:
-        """Those that were not delivered before. Each adds to `places` and `epochs`."""
+        """Those that were not delivered before. Each adds to `places`, `epochs` and `receipts`."""
         for state in self._start.state:
             self._fn.load_state_dict(from_json(state))
         self._task, stream = asyncio.current_task(), self._fn(self)
@@ -379,18 +389,17 @@ class _Call:
                 # Where other tasks read ahead, only the outputs themselves can tell the place.
                 if self._reads_in_tasks and (self._replays or self._start.state):
                     self._checksum = (self._checksum + int(_hash(item) or "0", 16)) % 2**48
-                if self._holding is not None:
-                    self._holding.yielded(item)
-                if (attribution := self.attribution) is not None:
-                    dropped = self._made <= self._count
-                    attribution.yielded(item, dropped=dropped, reads_ahead=self._reads_in_tasks)
+                receipt = self._receipt_of(item) if self._ledger.windows else NO_RECEIPT
                 if self._made > self._count:
+                    self.receipts.append(receipt)
                     self.places.append(self._place_of(item))
                     # What other tasks have read by now depends on timing, and draws must not.
                     self.epochs.append(self._first_epoch if self._reads_in_tasks else self._epoch)
                     yield item
-                elif self._made == self._count:
-                    self._check_arrival(self._place_of(item))
+                else:
+                    self._ledger.settle([receipt])
+                    if self._made == self._count:
+                        self._check_arrival(self._place_of(item))
                 del item
                 if self._read == read and time.perf_counter() > self._turn_at:  # A read gives turns too.
                     await self._give_turn()
@@ -399,12 +408,23 @@ class _Call:
             if inspect.isasyncgen(stream):
                 with anyio.move_on_after(_CLEANUP_SECONDS, shield=True):
                     await stream.aclose()
-        if self._upstream_error:  # The function swallowed it, but the data did not end.
-            raise self._upstream_error
+        if self._input_error:  # The function swallowed it, but the data did not end.
+            raise self._input_error
         if self._made < self._count:
             raise self._misfit(f"it ended after {self._made} of the {self._count} items that were delivered")
-        if self.attribution is not None:
-            self.attribution.returned(read_all=self._ended)
+        if self._attribution is not None:
+            self._attribution.returned(read_all=self._ended)
+        if self._holding is not None:
+            self._holding.returned()
+
+    def _receipt_of(self, output: Any) -> int:
+        claim = NO_RECEIPT if self._holding is None else self._holding.yielded(output)
+        if self._attribution is None:
+            return claim
+        receipt = self._attribution.yielded(output, reads_ahead=self._reads_in_tasks)
+        if self._holding is not None:
+            self._ledger.tie(receipt, claim)
+        return receipt
 
     def _place_of(self, item: Any) -> _Place:
         # Rows of another length can end within the same input.
@@ -436,16 +456,13 @@ class _Call:
 
 
 class UserStage(Restarting):
-    outputs_needed = 1
-    """How many of its outputs the later stages hold before they deliver an item."""
-
     def __init__(self, op: Stage, width: int, has_place: bool, seed: Keys) -> None:
         super().__init__(op.describe(), width, has_place, metered=True)
-        self._op, self._seed = op, seed
+        self.op, self._seed = op, seed
 
     def checkpoint(self, context: Context) -> _Checkpoint:
         cursor, note = self.cursor_before(context), context.note or {"place": [0]}
-        match note.get("checkpoint"), note.get("place"), self._op.initial:
+        match note.get("checkpoint"), note.get("place"), self.op.initial:
             case [int(read), int(made), int(epoch), int(checksum), state, list(items)], list(), [_]:
                 return _Checkpoint(cursor, read, made, epoch, checksum, [state], items.copy())
             case None, [int(read), *_], initial:
@@ -457,12 +474,10 @@ class UserStage(Restarting):
         raise ValueError(f"the state is damaged: the note of {self.name} is {note!r:.200}")
 
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
-        if self._op.initial and context.continued and not (context.cursor or context.shared.replays):
-            context.shared.progress.require(f"that of {self.name}")
         await context.previous_epoch()
         budget, position, tuner, counted = context.shared.budget, context.count, ChunkTuner(), 0.0
         feed = Feed(context)
-        with _exclusive(self._op.fn) if self._op.initial else nullcontext(self._op.fn) as fn:
+        with _exclusive(self.op.fn) if self.op.initial else nullcontext(self.op.fn) as fn:
             call = _Call(self, fn, inbox, context)
             async with helpers() as tasks:
                 tasks.start_soon(lambda: feed.fill(feed.read_stream(call.outputs())))
@@ -471,9 +486,8 @@ class UserStage(Restarting):
                 ):
                     chunk = numbered(items, self._seed, call.epochs[: len(items)], position)
                     chunk.cursors = column(call.places[: len(items)])[:, None]
-                    del call.epochs[: len(items)], call.places[: len(items)]
-                    if call.attribution is not None:
-                        call.attribution.stamp(chunk.rows)
+                    chunk.rows[:, RECEIPT] = call.receipts[: len(items)]
+                    del call.epochs[: len(items)], call.places[: len(items)], call.receipts[: len(items)]
                     tuner.observe(len(items), 0, chunk.item_bytes)
                     position += len(items)
                     seconds = max(feed.reading.seconds - call.waiting.seconds - counted, 0)
@@ -481,4 +495,4 @@ class UserStage(Restarting):
                     counted += seconds
                     await outbox.send(chunk)
                     del items, chunk
-        context.shared.stage_returned(self._op)
+        context.shared.stage_returned(self.op)

@@ -235,10 +235,11 @@ class Planner:
 
     def demand(self) -> Demand:
         """What the operations that are yet to be built ask of the source."""
-        least, most = 1, math.inf
+        holds, most = [], math.inf
         for operation in reversed(self.later + self.outer):
-            least, most = operation.items_held(least), operation.most_used(most)
-        return Demand(least, most)
+            holds.append((id(operation), operation.items_held))
+            most = operation.most_used(most)
+        return Demand(holds, most)
 
     def tuner(self, width: int = 1, limits: ChunkLimits = USUAL) -> ChunkTuner:
         """A new tuner, known to the budget, for a stage that works on `width` chunks at once."""

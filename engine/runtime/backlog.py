@@ -1,7 +1,6 @@
 """What outlives a run over a one-shot stream: the items that it took and did not deliver."""
 
 import asyncio
-import copy
 import gc
 import math
 import sys
@@ -9,19 +8,17 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
-from contextlib import suppress
-from dataclasses import dataclass, field, is_dataclass
-from functools import lru_cache
+from dataclasses import dataclass, field
 from itertools import chain
-from types import SimpleNamespace
 from typing import Any
 
 from anyio.abc import ByteReceiveStream, UnreliableObjectReceiveStream
 
-from headrace.runtime.chunk import detached, size_of
+from headrace.runtime.chunk import size_of
 from headrace.runtime.failure import describe
-from headrace.runtime.ledger import Pieces, Scope, Window
+from headrace.runtime.ledger import Demand, Pieces, Scope, Window
 from headrace.runtime.ledger import lock as lock
+from headrace.runtime.originals import Objects, Original, as_taken
 
 _backlogs: dict[int, "Backlog"] = {}
 _pinned: dict[int, Any] = {}  # Streams that allow no weak reference. Holding them keeps their ids unique.
@@ -64,10 +61,11 @@ class Backlog:
         while self.waiting:
             kept, key, _ = self.waiting.popleft()
             if (item := kept.pop(key, _MISSING)) is not _MISSING:
-                return [item]
+                return [as_taken(item)]
         return []
 
     def items(self) -> list[Any]:
+        """As they are kept, which may be in an `Original`."""
         found = (kept.get(key, _MISSING) for kept, key, _ in self.waiting)
         return [item for item in found if item is not _MISSING]
 
@@ -106,35 +104,14 @@ def _after_collection(phase: str, details: dict[str, int]) -> None:
             lock.release()
 
 
-@lru_cache
-def _is_record(kind: Any) -> bool:
-    """Whether its objects are just their attributes, unlike a handle on a file, a future or an image."""
-    if hasattr(kind, "__del__"):
-        return False
-    if kind is SimpleNamespace or is_dataclass(kind) or hasattr(kind, "__pydantic_fields_set__"):
-        return True
-    is_plain = kind.__new__ is object.__new__ and kind.__getstate__ is object.__getstate__
-    return is_plain and kind.__module__.partition(".")[0] not in sys.stdlib_module_names
-
-
-def _copy_of(record: Any) -> Any:
-    """The steps get the record itself, since its producer may wait for them to set an attribute."""
-    with suppress(TypeError, copy.Error):
-        if (twin := copy.copy(record)) is not record:
-            state: Any = object.__getstate__(twin)
-            for attributes in state if isinstance(state, tuple) else [state]:  # The second has the slots.
-                for name, value in list((attributes or {}).items()):
-                    object.__setattr__(twin, name, detached(value))
-        return twin
-    return record
-
-
 class Custody(Window):
     """A one-shot stream's window. It keeps the items themselves, and puts them in the backlog at the end."""
 
-    def __init__(self, stream: Any, limit: float, needed: int, hash: Callable[[Any], str]) -> None:
-        super().__init__(limit, needed)
-        self.backlog, self.hash = backlog_of(stream), hash
+    def __init__(self, stream: Any, limit: float, demand: Demand, hash: Callable[[Any], str]) -> None:
+        super().__init__(limit, demand)
+        self.claims = Window(0, demand)  # A window apart, because a claim has no item to keep.
+        self.claims.waiters = self.waiters
+        self.backlog, self._hash = backlog_of(stream), hash
         self._is_channel = isinstance(stream, _CHANNELS)
         self._head_receipts: dict[int, int] = {}  # By place.
         self._head_left_at_close: list[int] | None = None
@@ -155,15 +132,28 @@ class Custody(Window):
         """While the last state counts on them, the items that were settled since that state was taken."""
         self.spent_bytes = 0
         self.closed = False
+        self._objects: Objects | None = None  # From the first item on that has any.
         self._recorded = 0
         self._kept: dict[int, Any] = {}  # After `close`, those of `open` and `spent` that are in the backlog.
         self._left: list[Any] = []
 
+    def notice(self, value: Any) -> Any:
+        """The reader passes each object of an item that is neither a container nor an array through this."""
+        self._objects = self._objects or Objects()
+        return value
+
+    def room(self) -> float:
+        with lock:
+            return super().room() + self.claims.room()
+
+    def hash(self, kept: Any) -> str:
+        return self._hash(as_taken(kept))
+
     def record(self, receipts: range, scopes: tuple[Scope, ...]) -> dict[int, Pieces]:
         """The first of `taken` get the receipts."""
         items = list(self.taken)[: len(receipts)]
-        if records := set(filter(_is_record, set(map(type, items)))):
-            items = [_copy_of(item) if type(item) in records else item for item in items]
+        if self._objects is not None:
+            items = [Original(item, self._objects) for item in items]
         self.open.update(zip(receipts, items, strict=False))
         for place, receipt in zip(self.backlog.head_left[len(self._head_receipts) :], receipts, strict=False):
             self._head_receipts[place], self.backlog.head[place] = receipt, self.hash(self.open[receipt])
@@ -242,8 +232,10 @@ class Custody(Window):
     def undelivered(self) -> list[Any]:
         with lock:
             if self.closed:
-                return self._left.copy()
-            return [*self._unsettled().values(), *self.taken.copy(), *self.backlog.items()]
+                return list(map(as_taken, self._left))
+            return list(
+                map(as_taken, [*self._unsettled().values(), *self.taken.copy(), *self.backlog.items()])
+            )
 
     def _unsettled(self) -> dict[int, Any]:
         return dict(sorted(chain(self.open.items(), self.spent.items()))) if self.spent else self.open.copy()

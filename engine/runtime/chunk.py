@@ -2,7 +2,7 @@
 
 import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -221,19 +221,34 @@ def all_immutable(items: Sequence[Any]) -> bool:
     return kinds_of(items) <= IMMUTABLE
 
 
-def detached(sample: Any) -> Any:
-    """A copy that a function can change in place, leaving the source as it was. Opaque objects are shared."""
+def detached(sample: Any, other: Callable[[Any], Any] | None = None) -> Any:
+    """A copy that a function can change in place, leaving the source as it was.
+
+    It has copies of containers and arrays. Any other object is shared, or replaced by what `other` gives.
+    """
     kind = type(sample)
     if kind in IMMUTABLE:
         return sample
-    if isinstance(sample, np.ndarray):
-        return np.array(sample) if kind is np.memmap else sample.copy()
     if kind is dict:
-        return {name: detached(value) for name, value in sample.items()}
-    if kind is Batch:
-        return as_batch(detached(dict(sample)), rows_of(sample))
+        copy = sample.copy()
+        for name, value in sample.items():
+            if type(value) not in IMMUTABLE:
+                copy[name] = detached(value, other)
+        return copy
+    if isinstance(sample, np.ndarray):
+        copy = np.array(sample) if kind is np.memmap else sample.copy()
+        if other is not None and copy.dtype == object:
+            for index, value in np.ndenumerate(sample):
+                copy[index] = detached(value, other)
+        return copy
     if kind is list:
-        return sample.copy() if all_immutable(sample) else list(map(detached, sample))
+        return sample.copy() if all_immutable(sample) else [detached(value, other) for value in sample]
+    if kind is Batch:
+        return as_batch(detached(dict(sample), other), rows_of(sample))
     if kind is tuple or (isinstance(sample, tuple) and hasattr(sample, "_make")):
-        return like(sample, map(detached, sample))
-    return sample.clone() if is_tensor(kind) else sample
+        return like(sample, [detached(value, other) for value in sample])
+    if kind is bytearray:
+        return sample.copy()
+    if is_tensor(kind):
+        return sample.clone()
+    return sample if other is None else other(sample)

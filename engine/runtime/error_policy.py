@@ -12,7 +12,7 @@ from headrace.runtime.budget import Budget
 from headrace.runtime.chunk import ORIGINS, Chunk, detached
 from headrace.runtime.failure import Failure, describe, flatten_traceback, raisable
 from headrace.runtime.graph import Chunks, Context, Stage, helpers, run_chain
-from headrace.runtime.ledger import ABSORBED, Ledger, receipts_of
+from headrace.runtime.ledger import Ledger, receipts_of
 from headrace.runtime.stats import Meter
 
 _KEPT_ERRORS = 1000
@@ -93,7 +93,7 @@ class ErrorPolicy(Stage):
                     await context.previous_epoch()
                     error = self._report(run, context, epochs)
                     if group and last_good <= seen - seen % group:
-                        ledger.mark(receipts_of(run.rows), ABSORBED)  # It waits for a good row.
+                        ledger.set_aside(receipts_of(run.rows))  # It waits for a good row.
                         unfilled.append((run, error))
                     elif self._leave_holes:
                         await outbox.send(run)

@@ -40,6 +40,7 @@ class Reader:
         self.items: deque[Any] = deque()
         self.skip, self.byte_limit, self._weight = skip, byte_limit, 0
         self._stopped = False
+        self._on_object: Callable[[Any], Any] | None = None  # For `detached`.
         self._on_item: Callable[[], None] | None = None  # Called once, for the next item.
 
     async def read(self, iterator: Any, most: float, *, seconds: float, awaited: bool) -> bool:
@@ -55,7 +56,8 @@ class Reader:
             else:
                 if type(item) not in SCALARS:
                     self._weight += size_of(item)
-                    item = detached(item)  # The stream may fill one array again, or keep what it yields.
+                    # The stream may fill one array again, or keep what it yields.
+                    item = detached(item, self._on_object)
                 self.items.append(item)
                 most -= 1
                 if (on_item := self._on_item) is not None:
@@ -228,6 +230,7 @@ class OneShotFeed(Feed):
         super().__init__(context, 0, custody)
         self._custody, self.items, self._left = custody, custody.taken, most
         self._is_generator, custody.on_close = False, self._stop
+        self._on_object = custody.notice
         if custody.closed:
             self._stop()
         self._restart = custody.restart[: int(min(len(custody.restart), custody.limit, most))]
@@ -296,7 +299,7 @@ class OneShotFeed(Feed):
             stragglers = self._custody.backlog.stragglers.copy()
             with backlog.lock:  # Or the run could close while the item is in neither place.
                 if not self._stopped and (found := self._custody.backlog.pop()):
-                    self.put([detached(found.pop())])
+                    self.put([detached(found.pop(), self._on_object)])
                     continue
             if self._stopped or not stragglers:
                 return

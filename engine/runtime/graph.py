@@ -102,6 +102,8 @@ class Stage(ABC):
     """For a lister that decides which source items are taken. It must keep within its window."""
     saves_progress = False
     """It has a record of its own in the state of a run over a one-shot stream. See `progress.py`."""
+    remembers: str | None = None
+    """Its name, if it may keep something of a one-shot stream's items that a cursor does not tell."""
     unsaved: str | None = None
     """If it may remember what no state holds and no resume replays, the cause and the remedy."""
     trickles = False

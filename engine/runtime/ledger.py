@@ -2,13 +2,14 @@
 
 It is kept only for one-shot streams and under `max_ahead`. The lister then gives each row a receipt, which is
 a number in the row. Receipts are settled one by one, so a stage may reorder its rows freely. A stage that
-drops rows settles them, and one that makes new items from others joins or splits their receipts.
+drops rows settles them, and one that makes new items from others joins or splits their receipts. An open
+receipt counts towards `max_ahead` unless it has been set aside.
 """
 
 import asyncio
 import math
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
@@ -23,17 +24,24 @@ from headrace.runtime.waiting import call_soon
 lock = threading.RLock()  # The garbage collector may close a run on a thread that holds the lock.
 """Guards every ledger and backlog, so that a state sees them at one moment."""
 
-COUNTED, ABSORBED, ASIDE = range(3)
-"""How an open item weighs on `max_ahead`: always, only while the run can go on all the same, or never."""
+Holds = Callable[[int], int]
+"""How many of an operation's inputs must be in flight for this many of its outputs to be."""
 
 
 class Demand(NamedTuple):
-    """What the later stages ask of a source."""
+    """What the later operations ask of a source."""
 
-    least: int
-    """With fewer of its items in flight, they might never deliver one."""
+    holds: Sequence[tuple[int, Holds]]
+    """The `id` of each operation and what it holds, from the last operation to the first."""
     most: float
     """They use no more items than this in all, if no sample is skipped."""
+
+    def least(self, seen: Mapping[int, Holds]) -> int:
+        """The items that must be in flight for one to be delivered. `seen` is for the custom stages."""
+        count = 1
+        for key, holds in self.holds:
+            count = seen.get(key, holds)(count)
+        return count
 
 
 Pieces = dict[str, Any]
@@ -59,7 +67,10 @@ class Owner(Protocol):
 
     def settle(self, receipt: int) -> None: ...
 
-    def mark(self, receipt: int, weight: int) -> None: ...
+    def set_aside(self, receipt: int) -> None: ...
+
+    def counts(self, receipt: int) -> bool:
+        """False if the receipt is known to be set aside."""
 
     def parts_of(self, receipt: int) -> Collection[int]:
         """The receipts that this one stands for."""
@@ -75,27 +86,21 @@ class Scope:
 class Window:
     """One source's open receipts. Any thread may settle one, or ask for the room."""
 
-    def __init__(self, limit: float, needed: int) -> None:
-        """At most `limit` may be open. The later stages need `needed` items to deliver anything."""
-        self.limit, self.needed = limit, needed
-        self.reserved = 0
-        """The part of the limit that is left to items which custom stages keep past their later outputs."""
+    def __init__(self, limit: float, demand: Demand) -> None:
+        """At most `limit` receipts may count."""
+        self.limit, self.demand = limit, demand
         self.open: dict[int, Any] = {}
         """For each receipt, the scopes that it was issued in."""
-        self._absorbed: set[int] = set()
+        self.claims = self
+        """The window that `Ledger.claim` issues this source's receipts in."""
         self._aside: set[int] = set()
         self.waiters: set[Callable[[], None]] = set()
         """Each is called once, on any thread, when there may be more room."""
 
     def room(self) -> float:
-        """How many more items may be taken.
-
-        A custom stage may have dropped the items that it absorbed. Those therefore stop counting where the
-        others are too few to deliver anything. `Holding` ends the run if the stage has kept them.
-        """
+        """How many more items may be taken."""
         with lock:
-            most = max(self.limit - self.reserved, self.needed + len(self._absorbed))
-            return most + len(self._aside) - len(self.open)
+            return self.limit + len(self._aside) - len(self.open)
 
     async def wait_for_room(self, blocked: Stopwatch) -> float:
         while self.room() <= 0:
@@ -115,18 +120,19 @@ class Window:
         self.settle_all((receipt,))
 
     def settle_all(self, receipts: Collection[int]) -> None:
-        if self._absorbed or self._aside:
-            self._absorbed.difference_update(receipts)
+        if self._aside:
             self._aside.difference_update(receipts)
         for receipt in receipts:
             self.open.pop(receipt, None)
         if self.waiters:
             self._wake()
 
-    def mark(self, receipt: int, weight: int) -> None:
-        (self._absorbed.add if weight == ABSORBED else self._absorbed.discard)(receipt)
-        (self._aside.add if weight == ASIDE else self._aside.discard)(receipt)
+    def set_aside(self, receipt: int) -> None:
+        self._aside.add(receipt)
         self._wake()
+
+    def counts(self, receipt: int) -> bool:
+        return receipt not in self._aside
 
     def parts_of(self, receipt: int) -> Collection[int]:
         return ()
@@ -143,46 +149,43 @@ class Window:
 class Joint:
     """The receipts of some items, `parts`, which are settled once those of all that came of them are."""
 
-    __slots__ = "_ledger", "_weights", "counted", "names", "open", "parts", "pieces", "whole"
+    __slots__ = "_counting", "_ledger", "names", "open", "parts", "pieces", "whole"
 
     def __init__(self, ledger: "Ledger", parts: Collection[int], pieces: range = range(0)) -> None:
         """`pieces` are the receipts of the items that its one part was split into, if it was."""
         self._ledger, self.parts, self.pieces = ledger, parts, pieces
         self.names: Sequence[Any] = range(len(pieces))  # As text, their keys in `Pieces`.
         self.whole = NO_RECEIPT  # The receipt of the one item that its parts were joined into, if they were.
-        self.counted = parts  # Those that count again when an item that came of them does.
-        self.open: dict[int, int] = {}  # With the weight of each.
-        self._weights = [0, 0, 0]  # How many of those have each weight.
+        self.open: set[int] = set()
+        self._counting: set[int] = set()  # The open receipts that are not set aside.
 
     def share(self) -> int:
         """A receipt for an item that came of the parts."""
-        self.open[receipt := self._ledger.receipt(self)] = COUNTED
-        self._weights[COUNTED] += 1
+        self.open.add(receipt := self._ledger.receipt(self))
+        self._counting.add(receipt)
         return receipt
 
     def share_pieces(self) -> None:
-        self.open = dict.fromkeys(self._ledger.receipts(self, len(self.pieces)), COUNTED)
-        self._weights[COUNTED] = len(self.pieces)
+        self.open = set(self._ledger.receipts(self, len(self.pieces)))
+        self._counting = self.open.copy()
 
     def settle(self, receipt: int) -> None:
         if len(self.open) == len(self.parts) == 1:
             self._ledger.settle_one(*self.parts)
         elif len(self.open) == 1:
             self._ledger.settle(self.parts)
-        elif self._ledger.limited:
-            self.mark(receipt, ASIDE)
-        self._weights[self.open.pop(receipt)] -= 1
+        else:
+            self.set_aside(receipt)
+        self.open.remove(receipt)
 
-    def mark(self, receipt: int, weight: int) -> None:
-        before = self._heaviest()
-        self._weights[self.open[receipt]] -= 1
-        self._weights[weight] += 1
-        self.open[receipt] = weight
-        if (after := self._heaviest()) != before:
-            self._ledger.mark(self.counted if after == COUNTED else self.parts, after)
+    def set_aside(self, receipt: int) -> None:
+        if receipt in self._counting:
+            self._counting.remove(receipt)
+            if not self._counting:
+                self._ledger.set_aside(self.parts)
 
-    def _heaviest(self) -> int:
-        return COUNTED if self._weights[COUNTED] else ABSORBED if self._weights[ABSORBED] else ASIDE
+    def counts(self, receipt: int) -> bool:
+        return receipt in self._counting
 
     def parts_of(self, receipt: int) -> Collection[int]:
         return self.parts
@@ -195,9 +198,12 @@ class Ledger:
         self.windows = windows
         """By lister. With none, no row has a receipt."""
         self.limited = any(window.limit < math.inf for window in windows.values())
+        self._all_windows = list({each: None for own in windows.values() for each in (own, own.claims)})
         self._owners: dict[int, Owner] = {}  # A window's receipts are only in its own `open`, for speed.
         self._issued = 0
-        self._held: dict[Any, int] = {}  # By custom stage, as `hold` was last told.
+        self._tied: dict[int, int] = {}  # See `tie`.
+        self.stage_holds: dict[int, Any] = {}
+        """By the `id` of a custom stage's operation, the `Holds` that the run has seen of that stage."""
         self.begun: dict[int, Pieces] = {}
         """By receipt, what earlier runs settled of an item that this run has yet to split or join."""
 
@@ -215,7 +221,7 @@ class Ledger:
     def _owner(self, receipt: int) -> Owner | None:
         if (owner := self._owners.get(receipt)) is not None:
             return owner
-        for window in self.windows.values():
+        for window in self._all_windows:
             if receipt in window.open:
                 return window
         return None
@@ -232,7 +238,7 @@ class Ledger:
 
     def settle(self, receipts: Collection[int]) -> None:
         with lock:
-            for window in self.windows.values() if len(receipts) > 1 else ():
+            for window in self._all_windows if len(receipts) > 1 else ():
                 if all(map(window.open.__contains__, receipts)):  # The usual batch: no call for each row.
                     window.settle_all(receipts)
                     return
@@ -243,13 +249,40 @@ class Ledger:
         """Hold the lock."""
         if (owner := self._owners.pop(receipt, None) or self._owner(receipt)) is not None:
             owner.settle(receipt)
+        if receipt in self._tied:
+            self.settle_one(self._tied.pop(receipt))
 
-    def mark(self, receipts: Iterable[int], weight: int) -> None:
+    def set_aside(self, receipts: Iterable[int]) -> None:
+        """These items stay open, and no longer count towards `max_ahead`."""
         if self.limited:
             with lock:
                 for receipt in receipts:
-                    if (owner := self._owner(receipt)) is not None:
-                        owner.mark(receipt, weight)
+                    if (owner := self._owner(receipt := self._tied.get(receipt, receipt))) is not None:
+                        owner.set_aside(receipt)
+
+    def claim(self, receipt: int, scopes: tuple[Scope, ...]) -> list[int]:
+        """Set an item aside, and return new receipts that count in the place of its source items.
+
+        The item can then be settled, as when a stage's state has it, and still count towards `max_ahead`.
+        """
+        with lock:
+            claims = [int(self.issue(each.claims, 1, scopes)[0]) for each in self._counted_in(receipt)]
+            self.set_aside((receipt,))
+        return claims
+
+    def _counted_in(self, receipt: int) -> list[Window]:
+        """The window of each source item that counts for this item."""
+        if (owner := self._owner(receipt := self._tied.get(receipt, receipt))) is None:
+            return []
+        if not owner.counts(receipt):
+            return []
+        if isinstance(owner, Window):
+            return [owner]
+        return [window for part in owner.parts_of(receipt) for window in self._counted_in(part)]
+
+    def tie(self, receipt: int, claim: int) -> None:
+        """Have `claim` count in the place of `receipt`, and be settled with it."""
+        self._tied[receipt] = claim
 
     def drop(self, rows: Rows, *kept: Rows) -> None:
         """Settle rows that a stage leaves out on purpose: `rows`, except for those in `kept`."""
@@ -279,14 +312,11 @@ class Ledger:
                 self.begun[joint.whole] = found[0]["group"]
             return joint
 
-    def standing_for(self, rows: Rows, groups: Iterable[Rows]) -> Rows:
-        """As `joined`, where each row is one of its group. The group's others count as absorbed."""
-        joined = self.joined(rows, groups)
-        for own, receipt in zip(receipts_of(rows), receipts_of(joined), strict=True):
-            if self.limited and isinstance(joint := self._owners.get(receipt), Joint):
-                joint.counted = [own]
-                self.mark(set(joint.parts) - {own}, ABSORBED)
-        return joined
+    def standing_for(self, rows: Rows, groups: Rows) -> Rows:
+        """As `joined`, where each row is one of its group. The group's others are set aside."""
+        if self.limited:
+            self.set_aside(set(groups[..., RECEIPT].ravel().tolist()).difference(receipts_of(rows)))
+        return self.joined(rows, groups)
 
     def split(self, rows: Rows, counts: Sequence[int]) -> Ints | None:
         """Receipts for `counts` new items in the place of each row, or None if no ledger is kept.
@@ -361,23 +391,13 @@ class Ledger:
 
         return settled
 
-    def sources_of(self, receipt: int) -> set[int]:
-        """The receipts of the source items that an item came of."""
-        with lock:
-            if (owner := self._owners.get(receipt)) is None:
-                return {receipt}
-            return set().union(*map(self.sources_of, owner.parts_of(receipt)))
-
-    def hold(self, stage: Any, *, joined: int, kept: int) -> int:
-        """Note how many source items a custom stage adds to the demand, and say what `max_ahead` lacks.
-
-        Some are `joined` with others in its outputs, and some it has `kept` past a later output.
-        """
-        self._held[stage], lacking = joined + kept, 0
-        for window in self.windows.values():
-            window.reserved = max(window.reserved, kept)
-            lacking += int(max(window.needed + sum(self._held.values()) - window.limit, 0))
-        return lacking
+    def admit(self, key: int, holds: Holds) -> int:
+        """Put what a custom stage holds in `stage_holds`, or return how much `max_ahead` lacks for that."""
+        seen = self.stage_holds | {key: holds}
+        if (lacking := max(each.demand.least(seen) - each.limit for each in self.windows.values())) > 0:
+            return int(lacking) * len(self.windows)  # The sources get equal shares of any more.
+        self.stage_holds = seen
+        return 0
 
     def is_open(self, receipt: int) -> bool:
         return self._owner(receipt) is not None
@@ -395,7 +415,8 @@ class Ledger:
             if (receipt := unseen.pop()) not in kept:
                 kept.add(receipt)
                 unseen += owner.parts_of(receipt) if (owner := self._owners.get(receipt)) else ()
-        for window in self.windows.values():
+                unseen.append(self._tied.get(receipt, receipt))
+        for window in self._all_windows:
             self.settle(set(window.left_in(scope)) - kept)
         for receipt, owner in self._owners.copy().items():  # Each joint comes after its parts.
             if isinstance(owner, Joint) and owner.parts and not any(map(self.is_open, owner.parts)):

@@ -6,7 +6,6 @@ record of which of its items are settled. All the records are taken at one momen
 whatever the run drops after that moment stays among the undelivered items.
 """
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -18,8 +17,8 @@ from headrace.runtime.values import copied
 Settled = Callable[[int], Pieces | None]
 """From `Ledger.tracer`."""
 
-_log = logging.getLogger("headrace")
 _VERSION = 2  # That of a state with records, which a reader of version 1 would ignore.
+_FRESH = "fresh_stages"  # The key by which the user lets stages start afresh from a state that lacks theirs.
 _STALE = (
     "the run dropped more than 256 MB of items after its last state was taken, and did not keep them. Call "
     "state_dict again once the run has closed"
@@ -44,8 +43,8 @@ class Holder(Protocol):
 
 
 def keys_of(state: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys of a state that `Progress.saved` made."""
-    keys = {name: copied(state[name]) for name in ("heads", "progress") if name in state}
+    """The keys of a state that `Progress` reads."""
+    keys = {name: copied(state[name]) for name in ("heads", "progress", _FRESH) if name in state}
     return keys | ({"version": _VERSION} if "progress" in keys else {})
 
 
@@ -86,8 +85,14 @@ class Progress:
         self._unsaved = next(filter(None, (stage.unsaved for stage in stages)), None)
         if self._unsaved and "progress" in self._state:
             raise refusal(self._unsaved)
-        if self._unsaved and self._state.get("cursor"):  # The first release resumed only the counters.
-            _log.warning("This state is from an earlier release, and restores no stage. %s.", self._unsaved)
+        remembering = [stage.remembers for stage in stages if stage.remembers]
+        has_only_counts = "progress" not in self._state and any(self._state.get("cursor", ()))
+        if remembering and has_only_counts and self._state.get(_FRESH) is not True:
+            raise refusal(
+                f"an earlier release saved it, without what {remembering[0]} remembers. If the stages may "
+                f"start afresh on the remaining items, set state[{_FRESH!r}] = True (for a Loader, in "
+                "state['run'])"
+            )
         stages = [stage for stage in stages if stage.saves_progress]
         custodies = [window for window in ledger.windows.values() if isinstance(window, Custody)]
         for backlog in (custody.backlog for custody in custodies):

@@ -1,12 +1,18 @@
 """One-shot streams lose nothing between runs, and `max_ahead` bounds what is taken and not delivered."""
 
 import asyncio
+import collections
 import copy
 import dataclasses
+import functools
 import gc
+import io
 import itertools
 import json
 import queue
+import random
+import socket
+import threading
 import types
 import weakref
 
@@ -562,6 +568,86 @@ def test_an_undelivered_object_is_as_it_was_taken(number):
     assert [(each.tokens, each.version) for each in collect(pipe)] == [([n, -1], 1) for n in range(9)]
 
 
+@dataclasses.dataclass
+class Turn:
+    tokens: list
+    rollout: Rollout = None
+
+
+def with_a_cycle():
+    rollout = Rollout([Turn([1])], 0)
+    rollout.tokens[0].rollout = rollout
+    return rollout
+
+
+def image():
+    return pytest.importorskip("PIL.Image").new("L", (2, 2))
+
+
+def with_gradients():
+    return Rollout(pytest.importorskip("torch").ones(2, requires_grad=True) * 2, 0)
+
+
+# How to make the object, to change it in place and to read it.
+NESTED = {
+    "dataclass": (lambda: Turn([1]), lambda turn: turn.tokens.append(2), lambda turn: turn.tokens),
+    "cycle": (
+        with_a_cycle,
+        lambda rollout: rollout.tokens[0].tokens.clear(),
+        lambda rollout: (rollout.tokens[0].tokens, rollout.tokens[0].rollout is rollout),
+    ),
+    "array": (lambda: Turn(np.ones(2)), lambda turn: turn.tokens.fill(0), lambda turn: turn.tokens.sum()),
+    "tensor": (with_gradients, lambda each: each.tokens.data.zero_(), lambda each: each.tokens.tolist()),
+    "objects": (lambda: np.array([Turn([1])]), lambda all: all[0].tokens.clear(), lambda all: all[0].tokens),
+    "set": (lambda: {1}, set.clear, sorted),
+    "deque": (lambda: collections.deque([[1]], 3), lambda each: each[0].clear(), repr),
+    "defaultdict": (lambda: collections.defaultdict(list, a=[1]), lambda each: each["b"], repr),
+    "bytearray": (lambda: bytearray(b"ab"), bytearray.clear, bytes),
+    "BytesIO": (lambda: io.BytesIO(b"ab"), io.BytesIO.read, io.BytesIO.tell),
+    "image": (image, lambda each: each.putpixel((0, 0), 9), lambda each: each.tobytes()),
+}
+
+
+@pytest.mark.parametrize("name", NESTED)
+def test_an_object_within_an_undelivered_item_is_as_it_was_taken(name):
+    make, change, read = NESTED[name]
+
+    async def spoil(item):
+        change(item["parts"][0].tokens)
+        return 0
+
+    stream = ({"parts": [Rollout(make(), 0)]} for _ in range(3))
+    for _ in range(2):
+        with hr.Pipeline(stream).map(spoil).batch(4, last="drop").open(workers=0) as run:
+            assert list(run) == []
+        assert [read(item["parts"][0].tokens) for item in run.undelivered] == [read(make())] * 3
+    assert [read(item["parts"][0].tokens) for item in collect(hr.Pipeline(stream))] == [read(make())] * 3
+
+
+def test_handles_and_shared_or_unchanged_objects_stay_the_same_objects():
+    async def spoil(item):
+        item.tokens.append(2)
+        item.calls.version += 1
+        item.handles[0].set()
+        item.handles[1].put_nowait(0)
+        return 0
+
+    async def main():
+        calls, (send, receive) = Rollout([], 0), anyio.create_memory_object_stream()
+        with send, receive, socket.socket() as connection:
+            given = [Rollout([1], 0) for _ in range(3)]
+            for each in given:
+                each.calls, each.reply = calls, Rollout(threading.Event(), 0)
+                each.handles = [asyncio.Event(), queue.Queue(), asyncio.Future(), connection, send, object()]
+            async with hr.Pipeline(iter(given)).map(spoil).batch(4, last="drop").open(workers=0) as run:
+                assert [batch async for batch in run] == []
+        for each, left in zip(given, run.undelivered, strict=True):
+            assert (each.tokens, left.tokens) == ([1, 2], [1])
+            assert (left.calls, left.reply, left.handles) == (calls, each.reply, each.handles)
+
+    asyncio.run(main())
+
+
 def test_max_wait_allows_a_max_ahead_below_the_batch():
     assert collect_lists(hr.Pipeline(range(4)).batch(8, max_wait=0.05), max_ahead=1) == [[0], [1], [2], [3]]
     with pytest.raises(ValueError, match="max_ahead must be"):
@@ -757,7 +843,7 @@ def test_the_items_that_a_stage_has_passed_over_come_again():
             yield item
 
     stream = iter(range(99))
-    seen = collect(hr.Pipeline(stream).stage(evens_first).take(5), max_ahead=2)
+    seen = collect(hr.Pipeline(stream).stage(evens_first).take(5))
     assert sorted(seen + collect(hr.Pipeline(stream))) == list(range(99))
 
 
@@ -809,20 +895,23 @@ def test_a_state_that_the_run_has_dropped_too_much_past_is_taken_again(little_is
     assert collect(pipe, state=state) == list(range(-30, -20))
 
 
-def test_max_ahead_counts_all_but_the_items_that_a_stage_has_gone_past():
-    taken, read = [], []
-
-    async def sieve(items):
+class Distinct(Threes):
+    async def __call__(self, items):
         async for item in items:
-            read.append(item)
-            if item % 10 == 9:
-                yield item
+            is_new = item not in self.group
+            self.group += [item] * is_new
+            yield item, is_new
 
-    with counted("one-shot", taken).stage(sieve).open(workers=0, max_ahead=3) as run:
-        assert next(run) == 9
-        at_rest(lambda: len(taken))
-        assert taken == read == list(range(len(taken)))
-        assert 1 <= sum(item % 10 == 9 for item in taken[10:]) <= 3
+
+def test_a_stage_that_may_keep_what_it_leaves_out_is_refused_and_the_remedy_works():
+    def repeats(taken):
+        return hr.Pipeline(taken.append(n) or n // 10 for n in range(COUNT))
+
+    with pytest.raises(ValueError, match=r"too small for stage\(distinct\).*in a later filter"):
+        collect(repeats(taken := []).stage(distinct), workers=0, max_ahead=3)
+    assert len(taken) <= 1 + 3
+    pipe = repeats([]).stage(Distinct()).filter(lambda pair: pair[1]).map(lambda pair: pair[0])
+    assert collect(pipe, workers=0, max_ahead=3) == list(range(COUNT // 10))
 
 
 def test_a_restart_is_noticed_after_many_equal_items():
@@ -985,11 +1074,34 @@ def test_a_stage_that_keeps_nothing_resumes_at_every_item():
         assert seen + collect(pipe, workers=0, state=state) == [1, 9, 25, 49, 81, 121]
 
 
-def test_the_first_releases_state_of_a_stage_over_a_one_shot_stream_opens(caplog):
-    state = {"version": 1, "seed": 0, "data": "stream", "recipe": "stage", "cursor": [3]}
-    assert collect(hr.Pipeline(iter([3, 3, 4])).stage(distinct), state=state) == [3, 4]
-    assert "stage(distinct) has no state" in caplog.text
-    assert collect(hr.Pipeline(iter([3, 3, 4])).stage(Threes()), state=state) == [[3, 3, 4]]
+RELEASED_STATE = {"version": 1, "seed": 0, "data": "stream", "recipe": "stage", "cursor": [3]}
+
+
+@pytest.mark.parametrize(("stage", "rest"), [(distinct, [3, 4]), (Threes(), [[3, 3, 4]])])
+def test_the_first_releases_state_opens_once_its_stages_may_start_afresh(stage, rest):
+    pipe = hr.Pipeline(iter([3, 3, 4])).stage(stage)
+    with pytest.raises(ValueError, match=r"without what stage.* remembers.*state\['fresh_stages'\] = True"):
+        collect(pipe, state=RELEASED_STATE)
+    with pipe.open(state=RELEASED_STATE | {"fresh_stages": True}) as run:
+        assert (next(run), run.ids.tolist()) == (rest[0], [3])
+        assert list(run) == rest[1:]
+
+
+def test_the_first_releases_state_opens_as_it_is_where_no_stage_had_anything_to_remember():
+    assert collect(hr.Pipeline(iter([3, 4])).stage(same), state=RELEASED_STATE) == [3, 4]
+    assert collect(hr.Pipeline(iter([3, 3])).stage(distinct), state=RELEASED_STATE | {"cursor": []}) == [3]
+
+
+def test_a_loader_keeps_the_consent_to_fresh_stages_until_its_stages_have_states():
+    def loader(run):
+        pipe = hr.Pipeline(iter(range(6))).stage(Threes())
+        return hr.Loader(pipe, output="numpy", workers=0, state={"version": 1, "epoch": 0, "run": run})
+
+    with pytest.raises(ValueError, match="fresh_stages"):
+        list(loader(RELEASED_STATE))
+    with loader(loader(RELEASED_STATE | {"fresh_stages": True}).state_dict()["run"]) as resumed:
+        assert next(iter(resumed)) == [0, 1, 2]
+        assert "fresh_stages" not in resumed.state_dict()["run"]
 
 
 class ByPrompt(Threes):
@@ -1024,7 +1136,10 @@ HOLDING = {
     "groups of batches": (lambda pipe: pipe.batch(2).stage(fours), 8),
     "groups of groups": (lambda pipe: pipe.stage(fours).stage(fours), 16),
     "groups with state": (lambda pipe: pipe.stage(Threes()).batch(2), 6),
-    "sums": (lambda pipe: pipe.stage(sums).batch(2), 8),
+    "sums": (lambda pipe: pipe.stage(fours).map(sum).batch(2), 8),
+    "groups after a mix": (lambda pipe: hr.mix([pipe], [1]).stage(fours).batch(2), 8),
+    "groups in a concat": (lambda pipe: hr.concat([pipe.stage(fours)]).batch(2), 8),
+    "groups of pieces": (lambda pipe: pipe.flat_map(lambda n: [[n] for _ in range(4)]).stage(fours), 4),
     "a delay": (lambda pipe: pipe.stage(delayed(9)).batch(2), 11),
     "a long delay": (lambda pipe: pipe.stage(delayed(99)), 100),
 }
@@ -1055,6 +1170,80 @@ def test_the_groups_that_a_stage_keeps_open_count_towards_max_ahead():
         assert at_rest(lambda: len(taken)) - delivered <= 24
 
 
-def test_pieces_of_one_item_count_once_towards_max_ahead():
-    pipe = hr.Pipeline(iter(range(9))).flat_map(lambda n: [[n] for _ in range(4)]).stage(fours)
-    assert flat(collect(pipe, workers=0, max_ahead=1)) == [n // 4 for n in range(36)]
+class Reservoir:
+    """Holds a varying number of items, as they are or in new values, and yields them singly or in groups."""
+
+    def __init__(self, seed):
+        rng = random.Random(seed)
+        self.seed, self.most, self.widest = seed, rng.choice([1, 3, 12]), rng.choice([1, 1, 3])
+        self.copies, self.read, self.held = rng.random() < 0.3, 0, []
+
+    async def __call__(self, items):
+        async for item in items:
+            self.read += 1
+            self.held.append(flat(item) if self.copies else item)
+            rng = random.Random(self.seed + self.read)
+            while len(self.held) >= rng.randint(1, self.most):
+                count = min(rng.randint(1, self.widest), len(self.held))
+                yield [self.held.pop(rng.randrange(len(self.held))) for _ in range(count)]
+        while self.held:
+            yield self.held.pop()
+
+    def state_dict(self):
+        return {"read": self.read, "held": self.held}
+
+    def load_state_dict(self, state):
+        self.read, self.held = state["read"], state["held"]
+
+
+async def boxed(number):
+    return np.array([number])
+
+
+async def merged(item):
+    return np.array(flat(item))
+
+
+def random_steps(pipe, rng):
+    """With at least one stage. Each source item is delivered once, and no step copies a number unseen."""
+    steps = [
+        lambda pipe: pipe.stage(Reservoir(rng.getrandbits(32))),
+        lambda pipe: pipe.stage(functools.partial(Reservoir(rng.getrandbits(32)))),  # It hides the state.
+        lambda pipe: pipe.stage(same),
+        lambda pipe: pipe.shuffle(3),
+        lambda pipe: pipe.batch(2, collate=list),
+        lambda pipe: hr.concat([pipe]),
+    ]
+    chosen = [rng.choice(steps[:2]), *rng.choices(steps, k=rng.randrange(3))]
+    pipe = pipe.map(boxed)
+    for step in rng.sample(chosen, len(chosen)):
+        pipe = step(pipe).map(merged)
+    return pipe
+
+
+@pytest.mark.parametrize("seeds", [range(20), pytest.param(range(20, 400), marks=pytest.mark.slow)], ids=str)
+def test_max_ahead_holds_through_any_stages_or_the_run_is_refused(seeds):
+    async def is_refused(seed):
+        rng, seen = random.Random(seed), []
+        limit = rng.choice([4, 12, 40])
+
+        async def source():
+            for number in range(90):
+                assert number + 1 - len(seen) <= limit, seed
+                yield number
+
+        pipe = random_steps(hr.Pipeline(source if seed % 2 else source()), rng)
+        try:
+            async with asyncio.timeout(20), pipe.open(workers=0, max_ahead=limit) as run:
+                async for item in run:
+                    seen += flat(item)
+                    for _ in range(rng.choice([0, 30])):
+                        await asyncio.sleep(0)
+        except ValueError as error:
+            assert "Raise max_ahead" in str(error), seed
+            return True
+        assert sorted(seen) == list(range(90)), seed
+        return False
+
+    refused = [asyncio.run(is_refused(seed)) for seed in seeds]
+    assert 0.15 < sum(refused) / len(refused) < 0.7

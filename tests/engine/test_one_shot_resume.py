@@ -181,7 +181,8 @@ async def refusals(names, seed):
         return 1, 1
     for done in range(len(whole) + 1):
         stream, items, state = Stream(source), [], None
-        options = {"max_ahead": 40} if rng.random() < 0.3 else {}
+        # Pack yields new values, so its inputs go on counting.
+        options = {"max_ahead": 4000 if "state" in names else 40} if rng.random() < 0.3 else {}
         try:
             for count in (done, rng.randrange(3), 999):
                 more, state, undelivered = await read(names, stream, count, state, rng, **options)

@@ -405,7 +405,7 @@ def test_the_least_max_ahead_that_is_allowed_changes_nothing(recipe, on_error, d
         items, states = run()
     except (hr.SampleError, ValueError):
         assume(False)
-    while True:  # The stages add up their inputs, so an output may show that they held more than one.
+    while True:  # The stages leave some of their inputs out, and those go on counting.
         try:
             run(max_ahead=least)
             break

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.formats.access import FileAccess, FileSet, FileStamps, StorageOptions, read_extents
-from headrace.formats.detect import codec_of
+from headrace.formats.description import text_of
+from headrace.formats.detect import codec_of, starts_with
 from headrace.formats.errors import FormatError
 from headrace.formats.indexed import Damage, Indexed
 from headrace.formats.paths import Path, digest
@@ -17,12 +18,28 @@ from headrace.formats.source import Extent, Ids, Source, keeps_samples
 from headrace.formats.storage.blocks import BlockCache, Blocks
 from headrace.formats.storage.contents import CODECS, Contents, Inflated
 from headrace.formats.storage.extents import Extents, Records, groups_of
+from headrace.formats.urls import public
 
 _WINDOW_FILES = 32  # How many compressed files a shuffle mixes. Twice as many stay open.
 _LANES = 8
 _FILES_IN_ORDER = 4  # How many stay open when there is no shuffle.
 _UNKNOWN, _PLAIN = -1, 0
 _FREE_RECORDS, _BYTES_PER_RECORD = 1 << 24, 2  # An index is refused only if it passes both limits.
+
+# For each compression that is not read: the pattern that starts its files, if it has one, and its extensions.
+_UNREAD: dict[str, tuple[bytes | None, tuple[str, ...]]] = {
+    "LZ4": (rb"\x04\x22\x4d\x18[\x40-\x7d][\x40\x50\x60\x70]|\x02\x21\x4c\x18", (".lz4",)),
+    "Snappy": (rb"\xff\x06\0\0sNaPpY|\x82SNAPPY\0", (".snappy", ".sz")),
+    "Brotli": (None, (".br",)),
+    "zlib": (None, (".zz", ".zlib", ".deflate")),
+    "LZMA": (None, (".lzma",)),
+    "lzip": (rb"LZIP\x01", (".lz",)),
+    "LZO": (rb"\x89LZO\0\r\n", (".lzo",)),
+    "Unix compress": (None, (".Z",)),
+    "zip": (rb"PK\x03\x04", ()),
+    "7-Zip": (rb"7z\xbc\xaf\x27\x1c", ()),
+    "RAR": (rb"Rar!\x1a\x07", ()),
+}
 
 
 class _Codecs:
@@ -190,6 +207,17 @@ class ScannedFiles(Indexed, FileRecords):
     def fingerprint(self) -> str:
         # A state holds no length for these sources, so the same files in another format must differ here.
         return digest(self._kind.encode(), super().fingerprint().encode())
+
+
+def check_compression(path: str, head: bytes) -> None:
+    """For formats with no signature, which would take compressed bytes for their own."""
+    for name, (signature, extensions) in _UNREAD.items():
+        named = public(path).endswith(extensions) and text_of(head) is None
+        if named or (signature and starts_with(head, signature)):
+            raise FormatError(
+                f"{path} is compressed with {name}, which cannot be read. "
+                "Decompress it, or compress it with gzip, zstd, bzip2 or xz."
+            )
 
 
 def whole_size(contents: Contents) -> int:

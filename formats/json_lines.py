@@ -12,7 +12,7 @@ from headrace.formats.access import DataFiles, StorageOptions
 from headrace.formats.columns import Columns, field_names
 from headrace.formats.description import Format, head_of, inflated_head_of, some
 from headrace.formats.errors import FormatError
-from headrace.formats.file_records import ScannedFiles
+from headrace.formats.file_records import ScannedFiles, check_compression
 from headrace.formats.indexed import Damage
 from headrace.formats.paths import Path, digest, without_sidecars
 from headrace.formats.source import Ids, Source
@@ -79,6 +79,7 @@ class JsonLines(ScannedFiles):
         from headrace.formats.json_scan import written_lines  # It loads Numba.
 
         head = contents.read(0, _HEAD_BYTES)
+        check_compression(contents.path, head)
         if _INDENTED.match(_text(head, "replace")):
             raise FormatError(
                 f"{contents.path} is JSON with a value over many lines, and not JSON Lines. "

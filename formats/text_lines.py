@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from headrace.formats.columns import Columns
 from headrace.formats.description import Fields, Format, text_of
 from headrace.formats.errors import FormatError
-from headrace.formats.file_records import ScannedFiles
+from headrace.formats.file_records import ScannedFiles, check_compression
 from headrace.formats.indexed import Damage
 from headrace.formats.source import Ids, Source
 from headrace.formats.storage.contents import Contents
 from headrace.formats.storage.extents import MAX_RECORD_BYTES
 
-_WINDOW_BYTES = 1 << 20
+_HEAD_BYTES, _WINDOW_BYTES = 4096, 1 << 20
 _CR, _LF = b"\r\n"
 
 
@@ -41,6 +41,7 @@ class TextLines(ScannedFiles):
     _kind = "lines"
 
     def _find(self, contents: Contents) -> Iterator[Ids | Damage]:
+        check_compression(contents.path, contents.read(0, _HEAD_BYTES))
         # Refuse the whole file, because most lines of UTF-16 would pass for UTF-8.
         if contents.read(0, 2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
             yield Damage((0, 0), "the file is UTF-16. Save it as UTF-8.")

@@ -243,3 +243,22 @@ def test_each_of_eight_ranks_fetches_its_share(tmp_path, stored):
     finally:
         server.shutdown()
         server.server_close()
+
+
+@pytest.mark.parametrize(
+    "source", [formats.JsonLines, formats.TextLines, lambda path: formats.Tokens(path, "uint8", length=2)]
+)
+@pytest.mark.parametrize(
+    ("name", "codec", "said"),
+    [
+        ("a.jsonl.lz4", "lz4", "LZ4"),
+        ("part-0", "lz4", "LZ4"),
+        ("a.br", "brotli", "Brotli"),
+        ("a.snappy", "snappy", "Snappy"),
+    ],
+)
+def test_a_compression_that_is_not_read_is_named(source, name, codec, said, tmp_path):
+    packed = pytest.importorskip("pyarrow").compress(TEXT.encode() * 9, codec, asbytes=True)
+    with pytest.raises(hr.FormatError, match=f"{name} is compressed with {said}, which cannot be read"):
+        collect(hr.Pipeline(source(put(tmp_path / name, packed))), on_error="skip")
+    assert list(formats.JsonLines(put(tmp_path / f"plain-{name}", TEXT.encode()))) == ROWS

@@ -52,12 +52,12 @@ def _files(path: Path) -> list[Path]:
 
 def warm(folder: Path) -> int:
     """Read the folder's files, or one file, into the page cache, and return their bytes."""
-    total = 0
-    for path in _files(folder):
+    statuses = {path: os.stat(path) for path in _files(folder)}
+    for path in {status.st_ino: path for path, status in statuses.items()}.values():  # Once for hard links.
         with open(path, "rb") as file:
-            while block := file.read(2**20):
-                total += len(block)
-    return total
+            while file.read(2**20):
+                pass
+    return sum(status.st_size for status in statuses.values())
 
 
 def evict(folder: Path) -> None:

@@ -7,34 +7,43 @@ from workloads import _loaders
 
 FILES, ROWS, GROUP, WIDTH, BATCH = 8, 131_072, 16_384, 32, 1024
 WINDOW = 4  # The row groups that the limit mixes. The peers' buffers hold as many rows.
+MOST_STORED = 10  # A larger scale repeats this one's files, by hard links.
 
 
 def build(scale=1):
+    if not (root := CACHE / "data" / f"parquet-x{scale}").exists():
+        stored = files(build(MOST_STORED).path) if scale > MOST_STORED else []
+        with published(root) as folder:
+            for number in range(FILES * scale):
+                if stored:
+                    (folder / f"{number:04d}.parquet").hardlink_to(stored[number % len(stored)])
+                else:
+                    write(folder / f"{number:04d}.parquet", number)
+    kept = " At this size headrace keeps every row group decoded, so compare with --scale 10." * (scale == 1)
+    return Data(root, f"Data: {FILES * scale * ROWS:,} synthetic rows, {warm(root) / 1e6:,.0f} MB.{kept}")
+
+
+def write(path, number):
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    if not (root := CACHE / "data" / f"parquet-x{scale}").exists():
-        with published(root) as folder:
-            for number in range(FILES * scale):
-                ids = np.arange(ROWS) + number * ROWS
-                values = np.random.default_rng(number).standard_normal((ROWS, WIDTH), np.float32)
-                values[:, 0] = ids % 1000
-                features = pa.ListArray.from_arrays(
-                    np.arange(ROWS + 1, dtype=np.int32) * WIDTH, values.ravel()
-                )
-                table = pa.table({"id": ids, "label": ids % 1000, "features": features})
-                pq.write_table(table, folder / f"{number:04d}.parquet", GROUP, compression="zstd")
-    return Data(root, f"Data: {FILES * scale * ROWS:,} synthetic rows, {warm(root) / 1e6:,.0f} MB.")
+    ids = np.arange(ROWS) + number * ROWS
+    values = np.random.default_rng(number).standard_normal((ROWS, WIDTH), np.float32)
+    values[:, 0] = ids % 1000
+    features = pa.ListArray.from_arrays(np.arange(ROWS + 1, dtype=np.int32) * WIDTH, values.ravel())
+    table = pa.table({"id": ids, "label": ids % 1000, "features": features})
+    pq.write_table(table, path, GROUP, compression="zstd")
 
 
 def files(root):
     return sorted(map(str, root.glob("*.parquet")))
 
 
-def check(_, output):
+def check(root, output):
     ids, features = output["id"], output["features"]
     assert (features.shape, features.dtype) == ((2 * BATCH, WIDTH), np.float32), "the features' form is wrong"
-    assert len(set(ids.tolist())) == len(ids), "a row came twice"
+    copies = -(-len(files(root)) // (FILES * MOST_STORED))
+    assert np.unique(ids, return_counts=True)[1].max() <= copies, "a row came more often than it is stored"
     assert (output["label"] == ids % 1000).all() and (features[:, 0] == ids % 1000).all(), "rows are torn"
     assert len(set((ids // GROUP).tolist())) >= 2 and (np.diff(ids) == 1).mean() < 0.1, "rows are in order"
 

@@ -189,6 +189,9 @@ class Pipeline(Generic[T_co]):
     def shard(self, rank: int | None = None, world_size: int | None = None, *, last: Last = "pad") -> Self:
         """Keep one rank's share of the items: one in every `world_size`.
 
+        A table of many row groups that is not shuffled is first cut into lanes, which take turns, so that
+        ranks do not decode each other's groups. With `lanes=1`, the source is dealt out in its own order.
+
         Args:
             rank: This process's rank. The default comes from `torch.distributed` or the launcher.
             world_size: The number of ranks, with its default from the same place.

@@ -64,7 +64,7 @@ def train(rank, world_size, folder, steps):
             parts[name].load_state_dict(state)
 
     for batch, mask in islice(loader, steps):
-        labels = batch.pop("labels").masked_fill(~mask[:, None], -100)[:, 1:]
+        labels = batch.pop("labels")[:, 1:]
         total = nn.functional.cross_entropy(model(**batch)[:, :-1].mT, labels, reduction="sum")
         loss = total / (labels != -100).sum().clamp(min=1)
         optimizer.zero_grad()

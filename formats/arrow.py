@@ -34,7 +34,7 @@ class Arrow(Table):
     Args:
         files: A path, a URL, a glob, a folder or a list of them.
         columns: The names of the columns to read. None means all.
-        lanes: How many lanes a shuffle has, as for `Parquet`.
+        lanes: How many lanes a shuffle or a shard has, as for `Parquet`.
         storage_options: Credentials and settings for URLs.
 
     Raises:

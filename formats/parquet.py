@@ -33,8 +33,8 @@ class Parquet(Table):
     Args:
         files: A path, a URL, a glob, a folder or a list of them.
         columns: The names of the columns to read. None means all.
-        lanes: How many lanes a shuffle has (see `Blocks`). By default it follows from the files, and suits
-            up to a few dozen ranks. For more, give a multiple of the world size.
+        lanes: How many lanes a shuffle or a shard has (see `Blocks`). By default it follows from the files,
+            and suits up to a few dozen ranks. For more, give a multiple of the world size.
         storage_options: Credentials and settings for URLs.
 
     Raises:

@@ -227,9 +227,9 @@ class Source(ABC):
         reader._file_access, reader._block_cache = self._file_access, BlockCache()
         return reader
 
-    def _list_fields(self) -> list[str]:
-        """The fields that a schema says are lists."""
-        return []
+    def _list_fields(self) -> list[str] | None:
+        """The fields that the format says are lists, or None if only reading the samples would tell."""
+        return None
 
     def _end_reading(self) -> None:
         """Let go of cached blocks and open files. The source can still be read."""

@@ -16,7 +16,7 @@ from headrace.formats.access import DataFiles, FileStamps, StorageOptions
 from headrace.formats.columns import Columns, Ints, Ragged
 from headrace.formats.description import Format
 from headrace.formats.errors import Error, FormatError
-from headrace.formats.file_records import FileRecords, check_index, whole_size
+from headrace.formats.file_records import FileRecords, check_compression, check_index, whole_size
 from headrace.formats.indexed import for_each_file, saved_entries
 from headrace.formats.paths import Path, digest
 from headrace.formats.source import Ids, Source, keeps_samples
@@ -177,10 +177,11 @@ class Tokens(FileRecords):
     def _layout(self, contents: Contents) -> _Layout:
         path, head, size = contents.path, contents.read(0, _HEAD_BYTES), whole_size(contents)
         magic, index = int.from_bytes(head[:4], "little"), _index_of(path)
+        if head.startswith(b"PK\x03\x04"):
+            raise FormatError(f"{path} is a zip file, as from torch.save or np.savez. Save it with np.save.")
+        check_compression(path, head)
         if head.startswith(np.lib.format.MAGIC_PREFIX):
             layout = _npy_layout(path, head)
-        elif head.startswith(b"PK\x03\x04"):
-            raise FormatError(f"{path} is a zip file, as from torch.save or np.savez. Save it with np.save.")
         elif magic in _SHARD_DTYPES and len(head) >= _SHARD_HEADER_BYTES:
             count = int.from_bytes(head[8:12], "little")
             layout = _Layout(self._dtype or np.dtype(_SHARD_DTYPES[magic]), _SHARD_HEADER_BYTES, (count,))
@@ -245,6 +246,9 @@ class Tokens(FileRecords):
         values = stored.data.view(dtype).astype(dtype.newbyteorder("="), copy=False)
         rows = Ragged(values, np.append(0, stored.ends // dtype.itemsize))
         return values.reshape(len(rows), rows.longest) if len(rows) * rows.longest == len(values) else rows
+
+    def _list_fields(self) -> list[str]:
+        return [_FIELD]
 
     def list_lengths(self, field: str) -> NDArray[Any] | None:
         """The number of tokens in each sample, from the index."""

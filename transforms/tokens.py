@@ -1,5 +1,7 @@
 """Transforms that turn packed rows, or the batches of `bucket`, into a language model's inputs."""
 
+import warnings
+from collections.abc import Hashable
 from dataclasses import dataclass
 from dataclasses import field as declare
 from typing import Any
@@ -14,10 +16,15 @@ from headrace.transforms.transform import Transform
 IGNORED = -100  # The default `ignore_index` of torch's cross entropy.
 
 
+def sets_loss(name: Hashable) -> bool:
+    """Whether a field is named as labels or a mask. Without those, a model learns from the wrong tokens."""
+    return isinstance(name, str) and (name == "labels" or name.endswith(("_mask", "_masks")))
+
+
 @dataclass(frozen=True)
 class _TokenTransform(Transform):
     field: Any = declare(default="input_ids", kw_only=True)
-    needs_host = True
+    needs_host = reads_mask = True
 
     @property
     def reads_images(self) -> list[Any]:
@@ -47,6 +54,8 @@ class _TokenTransform(Transform):
                 f"shape is {labels.shape}"
             )
         labels[ignored] = IGNORED
+        if fields.mask is not None:
+            labels[fields.mask == 0] = IGNORED
         return labels
 
 
@@ -55,13 +64,15 @@ class CausalLabels(_TokenTransform, pure=True):
     """Add int64 `labels`: the tokens, with -100 at padding and at each segment's first token.
 
     The labels are not shifted, since transformers' models shift them. If the rows have `labels` already, such
-    as those that hide a prompt, they are used in place of the tokens.
+    as those that hide a prompt, they are used in place of the tokens. A row whose mask is False gets -100
+    throughout.
 
     Args:
         field: The name of the tokens.
 
     Raises:
-        ValueError: The rows come from neither `pack` nor `bucket`.
+        ValueError: The rows come from neither `pack` nor `bucket`, or padding rows would be added after a
+            function that follows this transform.
 
     Example:
         >>> documents = [{"input_ids": [5, 6, 7]}, {"input_ids": [8, 9]}]
@@ -72,6 +83,12 @@ class CausalLabels(_TokenTransform, pure=True):
     def edit(self, fields: Fields, draws: Draws) -> None:
         real, first = self._segments(fields)
         fields["labels"] = self._labels(fields, first | ~real)
+        if fields.mask is not None and not fields.mask.any():
+            warnings.warn(
+                "a batch is all padding, so each of its labels is -100. A mean over no labels is NaN: divide "
+                "the summed loss by max(count, 1), or give transformers the batch through T.PaddingFree().",
+                stacklevel=1,
+            )
 
 
 @dataclass(frozen=True)
@@ -80,9 +97,12 @@ class PaddingFree(_TokenTransform, pure=True):
 
     The tokens, `labels` and `position_ids` are int64 of shape `[1, total]`, and `seq_idx` is int32 of that
     shape. `cu_seq_lens_q` and `cu_seq_lens_k` are the segments' int32 bounds, and `max_length_q` and
-    `max_length_k` are ints. Other arrays with a value for each token are laid out likewise. `segment_ids`,
-    `lengths` and `attention_mask` are removed, and `use_cache` is False. Rows whose mask is False are left
-    out, unless all are so.
+    `max_length_k` are ints. The other packed fields are laid out like the tokens. Of the fields of `bucket`,
+    only `token_type_ids` and those named `*_mask` or `*_masks` are. `segment_ids`, `lengths` and
+    `attention_mask` are removed, and `use_cache` is False.
+
+    Rows whose mask is False are left out. If all are so, they stay, with -100 for every label.
+    `num_items_in_batch` is None, or 1 in a batch with no label, whose loss is then 0 and not NaN.
 
     Args:
         field: The name of the tokens.
@@ -104,11 +124,10 @@ class PaddingFree(_TokenTransform, pure=True):
         if fields.mask is not None and fields.mask.any():  # A model cannot take a batch with no token.
             real &= fields.mask.astype(bool)[..., None]
         fields["labels"] = self._labels(fields, first)
-        for name in list(fields):
-            if name in ("segment_ids", "lengths", "attention_mask"):
-                del fields[name]
-            elif tuple(getattr(fields[name], "shape", ()))[: real.ndim] == real.shape:
-                fields[name] = np.asarray(fields[name])[real][None]
+        for name in self._per_token(fields, real.shape):
+            fields[name] = np.asarray(fields[name])[real][None]
+        for name in {"segment_ids", "lengths", "attention_mask"}.intersection(fields):
+            del fields[name]
         bounds = np.append(np.flatnonzero(first[real]), real.sum())
         sizes = np.diff(bounds)
         fields[self.field] = fields[self.field].astype(np.int64)
@@ -118,3 +137,19 @@ class PaddingFree(_TokenTransform, pure=True):
             fields[f"cu_seq_lens_{side}"] = bounds.astype(np.int32)
             fields[f"max_length_{side}"] = int(sizes.max(initial=0))
         fields["use_cache"] = False  # With a cache, transformers lets tokens attend to earlier documents.
+        # Given a count, transformers divides the summed loss by it, and takes no mean.
+        fields["num_items_in_batch"] = 1 if (fields["labels"] == IGNORED).all() else None
+
+    def _per_token(self, fields: Fields, shape: tuple[int, ...]) -> list[Hashable]:
+        """A bucket's width varies, so names decide there: any array may have that width by chance."""
+        shapes = {name: tuple(getattr(fields[name], "shape", ()))[: len(shape)] for name in fields}
+        names = [name for name in fields if len(shapes[name]) == len(shape)]
+        if "segment_ids" in fields:
+            return [name for name in names if shapes[name] == shape]
+        names = [name for name in names if name in (self.field, "token_type_ids") or sets_loss(name)]
+        if odd := [name for name in names if shapes[name] != shape]:
+            raise ValueError(
+                f"PaddingFree needs a value of {odd[0]!r} for each token, of shape {shape}, but the shape "
+                f"is {shapes[odd[0]]}. Rename the field, or leave it out with select."
+            )
+        return names

@@ -29,6 +29,7 @@ class Transform(ABC):
 
     Attributes:
         mixes_rows: A row's result depends on other rows, so the transform needs whole batches.
+        reads_mask: A row's result depends on its mask, so the transform runs after all padding is added.
         decodes_files: The field holds the bytes of image files, which `edit` decodes on the host.
         needs_host: `edit` cannot take CuPy arrays, so the transform is refused after `to_device`.
         sets_size: The transform crops or resizes, so its result is expected to be smaller than a photograph.
@@ -48,6 +49,7 @@ class Transform(ABC):
     field: Any = declare(default="image", kw_only=True)
     pure: ClassVar[bool] = False
     mixes_rows: ClassVar[bool] = False
+    reads_mask: ClassVar[bool] = False
     decodes_files: ClassVar[bool] = False
     needs_host: ClassVar[bool] = False
     sets_size: ClassVar[bool] = False

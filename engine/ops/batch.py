@@ -32,6 +32,10 @@ class Batch(Op):
         return self.max_wait is not None
 
     @property
+    def adds_padding(self) -> bool:
+        return self.last == "pad"
+
+    @property
     def only_stacks(self) -> bool:
         return self.pad_value is None and self.collate is None
 

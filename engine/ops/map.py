@@ -1,7 +1,7 @@
 """`map` and `filter`: a function of each item."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -83,6 +83,29 @@ class Map(Function, ItemOp):
         """A transform's draws do not change when other kinds of step come or go."""
         return type(self.fn).__name__ if isinstance(self.fn, Transform) else "function"
 
+    @property
+    def reads_mask(self) -> bool:
+        return isinstance(self.fn, Transform) and self.fn.reads_mask
+
+    def yields_to(self, later: Op) -> bool:
+        """A transform that reads the mask moves past the operations that only arrange or stack its items."""
+        if not (self.reads_mask and self.ordered and isinstance(fn := self.fn, Transform)):
+            return False
+        stacks = isinstance(later, Batch) and later.only_stacks and not fn.mixes_rows
+        return stacks or (later.keeps_items and not later.calls_function)
+
+    def prepare(self, planner: Planner, before: Sequence[Op]) -> None:
+        if not self.reads_mask:
+            return
+        padded = any(op.adds_padding for op in before)
+        for op in planner.operations[len(before) + 1 :] + planner.outer:
+            # A cache would keep a padding row's result for the sample that the row repeats.
+            if op.adds_padding or (padded and op.name == "cache"):
+                raise ValueError(
+                    f"{name_of(self.fn)} must know which rows are padding, so it cannot run before "
+                    f"{op.describe()}. Put it after shard, cache and batch."
+                )
+
     def placed_among(self, earlier: list[Op]) -> list[Op]:
         """A pure transform moves from just after a batch to just before it, to fuse with those there."""
         at, fn = len(earlier), self.fn
@@ -90,6 +113,7 @@ class Map(Function, ItemOp):
             at -= 1
         # Not a decoder: after the batch, images of unequal sizes stay a list.
         by_sample = isinstance(fn, Transform) and fn.pure and not (fn.mixes_rows or fn.decodes_files)
+        by_sample &= not self.reads_mask
         batch = earlier[at - 1] if at else None
         if by_sample and self.on is None and isinstance(batch, Batch) and batch.only_stacks:
             return [*earlier[: at - 1], replace(self, moved=True), *earlier[at - 1 :]]

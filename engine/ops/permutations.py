@@ -1,5 +1,7 @@
 """The orders of `shuffle()`: a permutation of all positions, or one that keeps to a few blocks at a time.
 
+`InLanes` has the lanes of such a shuffle, for a `shard` that follows none.
+
 Saved states point into these orders, so they must not change.
 """
 
@@ -108,6 +110,21 @@ class LaneShuffled(BlockShuffled):
 
         layout, (key,) = self.layout(epoch), derive(derive(self.seed, -1), epoch)
         return layout.inner_positions(lane_places(key, positions, layout.lanes, layout.windows))
+
+
+@dataclass(frozen=True)
+class InLanes(Derived):
+    """`inner`, cut into lanes that take turns to give their next sample."""
+
+    lane_count: int
+
+    @property
+    def lanes(self) -> int:
+        return self.lane_count
+
+    def rows(self, epochs: Ints, positions: Ints) -> Rows:
+        turns, lanes = np.divmod(positions, self.lane_count)
+        return self.inner.rows(epochs, _lane_starts(self.length or 0, self.lane_count)[lanes] + turns)
 
 
 def shuffled(inner: Order, blocks: Blocks | None, seed: Keys) -> Order:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -135,6 +136,21 @@ class Agree(ItemOp):
     name = "agree"
     folds = False
     keeps_items = commutes_with_cache = True
+
+    @property
+    def adds_padding(self) -> bool:
+        return self.pads
+
+    def placed_among(self, earlier: list[Op]) -> list[Op]:
+        """It moves before a transform that reads the mask, if only maps follow that transform."""
+        maps = takewhile(
+            lambda op: isinstance(op, ItemOp) and (op.per_item or op.commutes_with_maps), reversed(earlier)
+        )
+        at = len(earlier) - max((back for back, op in enumerate(maps, 1) if op.reads_mask), default=0)
+        return [*earlier[:at], self, *earlier[at:]]
+
+    def describe(self) -> str:
+        return "the padding that ends the ranks together"
 
     def build(self, planner: Planner) -> None:
         planner.apply_error_policy()

@@ -13,6 +13,7 @@ from headrace.formats.columns import Ints
 from headrace.formats.storage.blocks import Blocks
 from headrace.formats.storage.extents import groups_of
 from headrace.ops.combine import Combination, Combiner, Input, Tap, interleave
+from headrace.ops.shard import with_lanes
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import OrderOp, Seeds
 from headrace.runtime.channel import Channel
@@ -121,7 +122,7 @@ class IndexedCombination(RoutedCombination):
         lengths = [order.length for order in orders]
         blocks = self.combined_blocks([order.blocks for order in orders if order.length != 0])
         own = Order(self.combined_length(lengths), planner.seeds("source"))
-        order = planner.fold(planner.take_order_ops(), own, blocks)
+        order = planner.fold(with_lanes(planner.take_order_ops(), blocks, planner), own, blocks)
         planner.add_lister(order)
         self.add_router(planner, parts, orders, own)
 

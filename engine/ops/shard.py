@@ -13,6 +13,8 @@ from headrace.batch import MASK, Rows
 from headrace.formats.columns import Ints
 from headrace.formats.source import Source
 from headrace.formats.storage.blocks import Blocks
+from headrace.ops.permutations import InLanes
+from headrace.ops.slice import Skip
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import Op, OrderOp, Recipe, Seeds, Start
 from headrace.plan.text import call_text
@@ -49,6 +51,10 @@ class Shard(OrderOp):
     @property
     def evens_ranks(self) -> bool:
         return self.last != "keep" and self.resolved()[1] > 1
+
+    @property
+    def adds_padding(self) -> bool:
+        return self.last == "pad" and self.evens_ranks
 
     def divides(self, before: Recipe) -> bool:
         """Whether every rank is known to get equally many real items. No file is scanned to find out."""
@@ -101,6 +107,34 @@ class Shard(OrderOp):
     def describe(self) -> str:
         last = None if self.last == "pad" else self.last
         return call_text("shard", rank=self.rank, world_size=self.world_size, last=last)
+
+
+@dataclass(frozen=True)
+class _Lanes(OrderOp):
+    """No method records it. `with_lanes` adds it."""
+
+    name = "lanes"
+    reorders = True
+
+    def fold(self, order: Order, seeds: Seeds, blocks: Blocks | None) -> Order:
+        assert blocks is not None
+        return InLanes(order.length, order.seed, order, int(blocks.lanes))
+
+    def build(self, planner: Planner) -> None:
+        raise AssertionError("it stands only among operations that fold")
+
+
+def with_lanes(folded: list[OrderOp], blocks: Blocks | None, planner: Planner) -> list[OrderOp]:
+    """Where a shard deals out blocks in their stored order, put them in lanes first, as a shuffle would.
+
+    The lanes are used at every world size, so that a state fits them all. They are not used after a `take`,
+    whose count may change at a resume, or in an input of a zip, whose items must stay beside the others'.
+    """
+    rest = list(dropwhile(lambda op: isinstance(op, Skip), folded))
+    deals = isinstance(next(dropwhile(lambda op: op.name == "repeat", rest), None), Shard)
+    if not deals or blocks is None or blocks.lanes == 1 or any(op.pairs_items for op in planner.outer):
+        return folded
+    return [*folded[: len(folded) - len(rest)], _Lanes(), *rest]
 
 
 def world_sizes(operations: Iterable[Op]) -> list[int]:

@@ -15,7 +15,7 @@ from headrace.formats.storage.blocks import Blocks
 from headrace.ops.batch import Batch
 from headrace.ops.cache import Cache
 from headrace.ops.cache.digest import Dates
-from headrace.ops.shard import world_sizes
+from headrace.ops.shard import with_lanes, world_sizes
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import ANY_LENGTH, Op, Recipe, Start
 from headrace.plan.text import call_text, is_async, value_text
@@ -102,7 +102,10 @@ class Indexed(_Read):
                 lambda: order_of(waits.call(len, reader)),
             )
         else:
-            order = order_of(len(source), blocks := blocks_of(source))
+            length, blocks = len(source), blocks_of(source)
+            if not source.lazy_length:  # The branch above has no lanes, and both must give one order.
+                folded = with_lanes(folded, blocks, planner)
+            order, in_order = order_of(length, blocks), not any(op.reorders for op in folded)
             reader = source if blocks is None else source._for_reading(in_order=in_order)
             if blocks is not None and blocks.lanes > 1:
                 reader._block_cache.lanes = order.lanes

@@ -23,7 +23,7 @@ from headrace.runtime.lineage import UNKNOWN, Rule, pop, push
 @dataclass(frozen=True)
 class Zip(IndexedCombination):
     name = "zip"
-    alike = False
+    alike, pairs_items = False, True
 
     def __post_init__(self) -> None:
         streams = [id(leaf.source) for recipe in self.recipes for leaf, _ in recipe.leaves() if leaf.one_shot]

@@ -62,6 +62,8 @@ class Op:
     """Its cursor depends on how the items before it were sharded or batched."""
     numbers_epochs: ClassVar[bool] = False
     """Its output depends on how an earlier repeat numbers the epochs."""
+    pairs_items: ClassVar[bool] = False
+    """It joins the items that have the same position in each of its inputs."""
     commutes_with_maps: ClassVar[bool] = False
     """A later transform may move past it, to stand before a batch."""
     commutes_with_cache: ClassVar[bool] = False
@@ -87,6 +89,20 @@ class Op:
     @property
     def evens_ranks(self) -> bool:
         """It deals the items out to several ranks, and promises each equally many."""
+        return False
+
+    @property
+    def adds_padding(self) -> bool:
+        """It may add copies of rows, whose mask is False."""
+        return False
+
+    @property
+    def reads_mask(self) -> bool:
+        """It changes the rows whose mask is False, so it must run after all padding is added."""
+        return False
+
+    def yields_to(self, later: "Op") -> bool:
+        """Whether it should run after `later`, which was written just after it."""
         return False
 
     @abstractmethod
@@ -291,7 +307,10 @@ class Recipe:
         result: list[Op] = []
         for operation in self.operations:
             if on_device or not operation.needs_device:
-                result = operation.salted(seen).placed_among(result)
+                at = len(result)
+                while at and result[at - 1].yields_to(operation):
+                    at -= 1
+                result = [*operation.salted(seen).placed_among(result[:at]), *result[at:]]
         return result
 
     def length(self, *, claimed: bool = False) -> int:

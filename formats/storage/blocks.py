@@ -41,6 +41,7 @@ class Blocks:
         window: How many blocks are mixed at a time, in each lane. Up to twice as many are kept in memory.
         lanes: A shuffle deals the blocks into this many lanes, and takes a sample from each lane in turn. If
             the world size divides it, each rank of a later `shard` decodes only the blocks of its own lanes.
+            A `shard` that follows no shuffle cuts the samples into as many lanes, and keeps each in order.
         groups: For runs of blocks that can be decoded only from front to back: the number of each run's
             first block, and then the number of blocks. A shuffle keeps each run in order.
 

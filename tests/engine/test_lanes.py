@@ -1,9 +1,10 @@
-"""A shuffle in lanes: ranks decode blocks of their own, and the order does not depend on the world size."""
+"""Lanes: ranks decode blocks of their own, and the order does not depend on the world size."""
 
 from collections import Counter
 
 import numpy as np
 import pytest
+from running import collect
 
 import headrace as hr
 from headrace import formats
@@ -48,7 +49,8 @@ def test_every_sample_comes_once_whatever_the_sizes(seed):
     )
     pipe = hr.Pipeline(source, seed=seed)
     assert sorted(ids_of(pipe.shuffle())) == list(range(len(source)))
-    assert sorted(ids_of(pipe.shard(1, 3, last="keep").shuffle())) == list(range(1, len(source), 3))
+    assert sorted(whole := ids_of(pipe.shard(0, 1))) == list(range(len(source)))
+    assert sorted(ids_of(pipe.shard(1, 3, last="keep").shuffle())) == sorted(whole[1::3])
 
 
 @pytest.mark.parametrize("world", [1, 2, 3, 6, 8, 24])
@@ -71,6 +73,33 @@ def test_a_state_fits_another_world_size():
     assert ids_of(pipe.shard(1, 5, last="keep"), state=state) == ids_of(pipe)[801::5]
 
 
+@pytest.mark.parametrize("world", [1, 2, 5, 8])
+def test_without_a_shuffle_ranks_share_one_order_in_lanes(world):
+    def pipe(source):
+        return hr.Pipeline(source).skip(3).repeat(2)
+
+    sizes = np.random.default_rng(0).integers(40, 60, 64)
+    stored = list(range(3, sizes.sum()))
+    assert ids_of(pipe(Pages(sizes, lanes=8))) == 2 * stored
+    whole = ids_of(pipe(Pages(sizes, lanes=8)).shard(0, 1))
+    assert sorted(whole[: len(stored)]) == stored and set(np.diff(whole[: len(stored) : 8])) == {1}
+    with pipe(Pages(sizes, lanes=8)).shard(2, 3, last="keep").open(workers=0) as run:
+        assert [int(next(run)) for _ in range(100)] == whole[2:300:3]
+        state = run.state_dict()
+    for rank in range(world):
+        ours = pipe(source := Pages(sizes, lanes=8)).shard(rank, world, last="keep")
+        assert ids_of(ours, state=state) == whole[300 + rank :: world]
+        assert world < 8 or len(source.loads) <= 2 * 10
+
+
+def test_a_take_a_sample_and_the_inputs_of_a_zip_keep_their_order_in_a_shard():
+    laned, plain = hr.Pipeline(Pages([10] * 64, lanes=8)), hr.Pipeline(range(640))
+    assert ids_of(laned.take(600).shard(1, 8)) == list(range(1, 600, 8))
+    assert ids_of(laned.sample(range(639, 0, -1)).shard(0, 2)) == list(range(639, 0, -2))
+    for pairs in (hr.zip([laned.shard(3, 8), plain.shard(3, 8)]), hr.zip([laned, plain]).shard(3, 8)):
+        assert [left - right for left, right in collect(pairs)] == [0] * 80
+
+
 def test_the_blocks_of_a_group_come_from_front_to_back():
     source = Pages([20] * 64, window=1, lanes=4, groups=np.arange(0, 65, 8))
     ids_of(hr.Pipeline(source, seed=3).shuffle())
@@ -79,10 +108,11 @@ def test_the_blocks_of_a_group_come_from_front_to_back():
         assert [block for block in source.loads if block // 8 == group] == [*range(8 * group, 8 * group + 8)]
 
 
-def test_a_concat_and_a_zip_keep_the_lanes():
+@pytest.mark.parametrize("order", [hr.Pipeline.shuffle, lambda pipe: pipe])
+def test_a_concat_and_a_zip_keep_the_lanes(order):
     for combine in (hr.concat, hr.zip):
         sources = [Pages([30] * 64, window=2, lanes=8) for _ in range(2)]
-        with combine([hr.Pipeline(each) for each in sources]).shuffle().shard(5, 8).open(workers=0) as run:
+        with order(combine([hr.Pipeline(each) for each in sources])).shard(5, 8).open(workers=0) as run:
             assert sum(1 for _ in run) == (480 if combine is hr.concat else 240)
         assert sum(len(each.loads) for each in sources) == 16
 

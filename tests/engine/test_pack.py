@@ -1,5 +1,8 @@
 """`pack` on windows, and `bucket`."""
 
+import json
+from itertools import islice
+
 import numpy as np
 import pytest
 from documents import (
@@ -248,6 +251,25 @@ def test_a_field_that_one_document_lacks_is_not_dropped_silently():
         collect(hr.Pipeline(items).pack(8))
 
 
+@pytest.mark.parametrize("one_shot", [False, True])
+def test_a_field_that_is_as_long_by_chance_in_a_later_window_stays_out(one_shot):
+    items = [{**item, "box": np.zeros(4)} for item in documents([2, 3, 5] + [4] * 7)]
+    for stop in range(9):
+        pipe = hr.Pipeline(iter(items) if one_shot else items).pack(5, window=3)
+        head, state = first(pipe, stop)
+        rows = head + collect(pipe, state=state)
+        assert {tuple(row) for row in rows} == {("input_ids", "weights", "segment_ids", "position_ids")}
+        assert tokens_in(rows) == every_token(items)
+
+
+@pytest.mark.parametrize("name", ["labels", "scores"])
+def test_windows_that_differ_in_a_field_are_refused(name):
+    lacking, having = [{"input_ids": [1, 2]}] * 3, [{"input_ids": [1, 2], name: [0, 1]}] * 3
+    for items in (lacking + having, having + lacking):
+        with pytest.raises(ValueError, match=f"cannot pack the field '{name}'"):
+            collect(hr.Pipeline(items).pack(4, window=3))
+
+
 @pytest.mark.parametrize(
     ("bad", "cause"),
     [
@@ -311,6 +333,12 @@ def test_buckets_waste_little_and_come_in_no_order_of_length():
     assert 0.3 < (np.diff([batch["lengths"].max() for batch in batches]) > 0).mean() < 0.7
 
 
+def test_a_bucket_does_not_replace_a_samples_own_lengths():
+    assert collect(hr.Pipeline([{"input_ids": [1, 2], "lengths": 2}]).bucket(6))[0]["lengths"].tolist() == [2]
+    with pytest.raises(hr.SampleError, match="would replace the sample's own field 'lengths'"):
+        collect(hr.Pipeline([{"input_ids": [1, 2], "lengths": [1, 1]}]).bucket(6))
+
+
 def test_a_bucket_keeps_the_mask_of_a_replaced_sample():
     pipe = hr.Pipeline([{"input_ids": [1]}, {"input_ids": "bad"}, {"input_ids": [2, 3]}]).bucket(6)
     [batch] = collect(pipe, on_error="replace")
@@ -342,3 +370,37 @@ def test_a_hugging_face_tokenizer_takes_a_batch_of_texts_in_a_call():
     calls.clear()
     assert plain(collect(pipe, state=state)) == plain(rows[-1:])
     assert len(calls) <= 3
+
+
+@pytest.mark.slow
+def test_a_resume_after_a_billion_tokens_tokenises_one_window_again():
+    """On the way there, each distinct text is tokenised once, and its tokens are used again."""
+    tokenizers, transformers = pytest.importorskip("tokenizers"), pytest.importorskip("transformers")
+    rng, words = np.random.default_rng(0), ["mill", "race", "wheel", "weir", "sluice", "pond"]
+    texts = [" ".join(rng.choice(words, length)) for length in rng.integers(1000, 7000, 101)]
+    model = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(words, 1)}))
+    model.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer, calls = transformers.PreTrainedTokenizerFast(tokenizer_object=model), []
+
+    def tokenize(batch):
+        return [{"input_ids": np.uint8(ids)} for ids in tokenizer(batch)["input_ids"]]
+
+    def counted(batch):
+        calls.append(len(batch))
+        return tokenize(batch)
+
+    def pipe(fn):
+        corpus = hr.Pipeline([texts[at % len(texts)] for at in range(1_000_000)])
+        return corpus.shuffle().batch(64).flat_map(fn, on="thread").pack(2048).batch(16)
+
+    known, tokens = dict(zip(texts, tokenize(texts), strict=True)), 0
+    with pipe(lambda batch: [known[text] for text in batch]).open(workers=0) as run:
+        while tokens < 10**9:
+            tokens += np.count_nonzero(next(run)["segment_ids"])
+        state, expected = json.loads(json.dumps(run.state_dict())), list(islice(run, 40))
+    with pipe(counted).open(workers=0, state=state) as run:
+        batches, redone = [next(run)], len(calls)
+        batches += islice(run, 39)
+    assert plain(batches) == plain(expected)
+    # The window has 254 texts, which lie in 5 calls, and one call reads ahead. Over 3,800 calls came before.
+    assert redone <= 6 and len(str(state)) < 600

@@ -53,6 +53,15 @@ class Corpus(formats.Source):
         return [document(id, self.lengths[id]) for id in ids]
 
 
+def planned(pipe, source):
+    """Planning reads a few of the first documents, and no others. The source forgets those."""
+    len(pipe)
+    assert 0 < len(source.read_ids) <= 32 and max(source.read_ids) < 50
+    source.read_ids.clear()
+    source.decoded.clear()
+    return pipe
+
+
 ORDERS = {
     "plain": (lambda pipe: pipe, lambda items: items),
     "shuffle": (lambda pipe: pipe.shuffle(), lambda items: items),
@@ -132,21 +141,33 @@ def test_ranks_do_not_decode_each_others_blocks(how, most):
     for rank in range(8):
         source.decoded.clear()
         collect(hr.Pipeline(source).shuffle().pack(16, how=how).shard(rank, 8, last="drop").batch(4))
-        assert len(set(source.decoded)) <= most
+        assert len(set(source.decoded) - {0}) <= most  # Planning reads the first documents.
+        assert len(set(source.decoded)) <= 1.5 * 64 / 8
         assert len(source.decoded) <= len(set(source.decoded)) + 1
+
+
+@pytest.mark.parametrize("how", ["best_fit", "concat"])
+def test_nor_do_they_without_a_shuffle(how):
+    source = Corpus(lengths := some_lengths(64 * 60, 20), 60, window=2, lanes=8)
+    packed, rows = planned(hr.Pipeline(source).pack(16, how=how), source), []
+    for rank in range(8):
+        source.decoded.clear()
+        rows += real_rows(collect(packed.shard(rank, 8).batch(4)))
+        assert len(source.decoded) <= 12
+    assert tokens_in(rows) == every_token(documents(lengths))
 
 
 def test_small_blocks_are_packed_together_and_decoded_once():
     lengths = some_lengths(3000, 20)
     source = Corpus(lengths, 10, window=8)
-    rows = collect(hr.Pipeline(source).shuffle().pack(64).batch(4))
+    rows = collect(planned(hr.Pipeline(source).shuffle().pack(64).batch(4), source))
     assert sum(lengths) / (len(real_rows(rows)) * 64) > 0.98
     assert Counter(source.decoded) == Counter(range(300))
 
 
 def test_blocks_that_decode_front_to_back_stay_in_order():
     source = Corpus([8] * 2400, 200, window=1, groups=[0, 3, 6, 9, 12])
-    collect(hr.Pipeline(source).shuffle().pack(4).batch(1))
+    collect(planned(hr.Pipeline(source).shuffle().pack(4).batch(1), source))
     runs = np.reshape(source.decoded, (4, 3))
     assert (runs - runs[:, :1] == [0, 1, 2]).all() and source.decoded != sorted(source.decoded)
 
@@ -242,3 +263,51 @@ def test_the_fields_of_a_row_do_not_depend_on_the_rows_read_with_it(workers, tmp
         collect(packed, workers=workers)
     kept = collect(packed, workers=workers, on_error="skip")
     assert [row["labels"].tolist() for row in kept] == [[-100, 2, 3]] * 30
+
+
+class Extended(Corpus):
+    """Its documents have the fields that `extra` gives for their number and their length."""
+
+    def __init__(self, lengths, extra):
+        super().__init__(lengths)
+        self.extra = extra
+
+    def make(self, ids):
+        return [
+            item | self.extra(id, self.lengths[id]) for id, item in zip(ids, super().make(ids), strict=True)
+        ]
+
+
+@pytest.mark.parametrize("bad", [0, 3, 100])
+def test_nor_do_the_fields_of_a_source_of_your_own(bad):
+    def extra(id, length):
+        if id < bad:
+            raise ValueError("it is damaged")
+        return {"box": np.zeros(4), "scores": [0.5 if id % 2 else 1] * length}
+
+    packed = hr.Pipeline(Extended([4, 3, 4, 2, 1] * 60, extra)).pack(4, window=50)
+    runs = [collect(packed, workers=workers, on_error="skip") for workers in (0, 1, 3)]
+    runs += [collect(packed.shard(rank, 120, last="keep"), on_error="skip") for rank in range(80, 90)]
+    forms = {tuple((name, str(it.dtype)) for name, it in row.items()) for rows in runs for row in rows}
+    assert [[name for name, _ in form] for form in forms] == [
+        ["input_ids", "weights", "scores", "segment_ids", "position_ids"]
+    ]
+    assert len(runs[0]) >= 140 and plain(runs[0]) == plain(runs[1]) == plain(runs[2])
+
+
+@pytest.mark.parametrize(
+    ("later", "cause"),
+    [
+        ({"labels": [1, 2, 3]}, "'labels': .* the first ones lack it"),
+        ({"scores": [1, 2]}, "'scores': .* the first ones lack it"),
+        ({"input_ids": [0.5, 1.5]}, "'input_ids': it is int64 in the first documents"),
+    ],
+)
+def test_a_field_that_the_first_documents_lack_is_refused(later, cause):
+    packed = hr.Pipeline(Extended([2] * 200, lambda id, _: later if id >= 150 else {})).pack(2)
+    for workers in (0, 2):
+        with pytest.raises(hr.SampleError, match=f"cannot pack the field {cause}"):
+            collect(packed, workers=workers)
+        assert tokens_in(collect(packed, workers=workers, on_error="skip")) == every_token(
+            documents([2] * 150)
+        )

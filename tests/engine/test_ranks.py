@@ -23,6 +23,7 @@ from test_recipes import as_delivered, interpret, marked, recipes
 
 import headrace as hr
 from headrace import execution
+from headrace import transforms as T
 from headrace.runtime.agreement import Group
 
 SHAPES = list(shapes(0, 2))
@@ -292,6 +293,35 @@ def test_under_drop_the_stores_work_is_linear_in_the_ranks(monkeypatch):
     # Rank 0 reads the others' keys and they read its key. The last to leave reads all of them.
     assert sum(map(len, store.readers.values())) <= 3 * size
     assert store.values == {}
+
+
+@pytest.mark.filterwarnings("ignore:a batch is all padding")
+@pytest.mark.parametrize(
+    "then",
+    [
+        lambda rows: rows.map(T.CausalLabels()).batch(2).select(target="labels").prefetch(1),
+        lambda rows: rows.batch(2).map(T.PaddingFree()).select(target="labels"),
+        lambda rows: rows.map(T.CausalLabels()).select(target="labels"),
+    ],
+)
+def test_the_padding_of_a_shorter_rank_has_no_labels(monkeypatch, then):
+    store, local = CountingStore(), threading.local()
+    monkeypatch.setattr("headrace.ops.ranks.default_group", lambda: Group(store, local.rank, 2))
+    monkeypatch.setattr("headrace.runtime.agreement.numbered", lambda name: name)
+    documents = hr.Pipeline([{"input_ids": [at] * (2 + 2 * (at % 2))} for at in range(12)])
+
+    def targets(rank):
+        local.rank = rank
+        return [item["target"].ravel() for item in collect(then(documents.shard(rank, 2).pack(4)))]
+
+    with ThreadPoolExecutor(2) as threads:
+        short, long = threads.map(targets, range(2))
+    assert len(short) == len(long)
+    assert sorted(it for it in np.concatenate(short) if it != -100) == [0, 2, 4, 6, 8, 10]
+    labelled = documents.shard(0, 2).pack(4).map(T.CausalLabels()).select(target="labels")
+    local.rank = 0
+    with pytest.raises(ValueError, match="cannot run before the padding that ends the ranks together"):
+        collect(labelled.batch(2))
 
 
 def saved_under_pad(recipe, cursor, length=31):

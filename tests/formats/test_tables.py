@@ -256,6 +256,28 @@ def test_each_of_eight_ranks_fetches_its_share_of_the_wanted_columns(tmp_path, k
         server.server_close()
 
 
+@pytest.mark.parametrize("packs", [False, True])
+def test_with_no_shuffle_a_rank_fetches_only_its_own_row_groups(packs, tmp_path):
+    tokens = np.random.default_rng(0).integers(1, 2**31, (6400, 200), np.int32)
+    column = pa.FixedSizeListArray.from_arrays(tokens.ravel(), 200)
+    pq.write_table(pa.table({"input_ids": column}), tmp_path / "t", 100, use_dictionary=False)
+    server, found = Server(tmp_path), []
+    try:
+        pipe = hr.Pipeline(formats.Parquet(f"{server.url}/t"))
+        pipe = pipe.pack(400) if packs else pipe
+        assert len(pipe) == (3200 if packs else 6400)
+        for rank in range(8):
+            server.asked.clear()
+            found += [batch["input_ids"].reshape(-1, 200) for batch in rows_of(pipe.shard(rank, 8).batch(50))]
+            assert server.sent() < 1.5 * tokens.nbytes / 8
+        whole = np.concatenate([batch["input_ids"] for batch in rows_of(pipe.batch(800))])
+    finally:
+        server.shutdown()
+        server.server_close()
+    assert sorted(np.concatenate(found).tolist()) == sorted(tokens.tolist())
+    assert np.array_equal(whole.ravel(), tokens.ravel())
+
+
 def test_a_file_sorted_by_class_gives_mixed_batches(tmp_path):
     pq.write_table(pa.table({"label": np.arange(20_000) // 2000}), tmp_path / "t", 100)
     batches = rows_of(hr.Pipeline(formats.Parquet(tmp_path / "t")).shuffle().batch(200))

@@ -6,6 +6,7 @@ from documents import plain
 from running import collect
 
 import headrace as hr
+from headrace import formats
 from headrace import transforms as T
 
 ITEMS = [{"input_ids": np.array(tokens, np.uint16)} for tokens in ([5, 6, 7], [8, 9], [1, 2, 3, 4, 5])]
@@ -42,11 +43,97 @@ def test_padding_free_has_the_form_that_transformers_expects():
             "cu_seq_lens_k": [0, 3, 5, 10],
             **dict.fromkeys(["max_length_q", "max_length_k"], 5),
             "use_cache": False,
+            "num_items_in_batch": None,
         }
     ]
     assert {batch[name].dtype.name for name in ("input_ids", "labels", "position_ids")} == {"int64"}
     assert {batch[name].dtype.name for name in ("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k")} == {"int32"}
     assert type(batch["max_length_q"]) is int
+
+
+FIVE = hr.Pipeline([{"input_ids": [at, at]} for at in range(1, 6)])
+
+
+class Pairs(formats.Source):
+    def __len__(self):
+        return 5
+
+    def list_lengths(self, field):
+        return np.full(5, 2)
+
+    def parse(self, records, ids):
+        return {"input_ids": np.column_stack([ids, ids]) + 1}
+
+
+def labels_in(batches):
+    return sorted(label for it in batches for label in np.ravel(it["labels"]).tolist() if label != -100)
+
+
+@pytest.mark.filterwarnings("ignore:a batch is all padding")
+@pytest.mark.parametrize("source", [FIVE, hr.Pipeline(Pairs())], ids=["windows", "indexed"])
+@pytest.mark.parametrize(
+    "steps",
+    [
+        lambda rows, shard, labels: shard(rows).batch(2).map(labels),
+        lambda rows, shard, labels: shard(rows).batch(4, last="pad").map(labels).map(dict, on="thread"),
+        lambda rows, shard, labels: shard(rows.map(labels)).batch(4, last="pad"),
+        lambda rows, shard, labels: shard(rows.batch(2).map(labels)),
+        lambda rows, shard, labels: shard(rows.map(labels).shuffle(3)),
+        lambda rows, shard, labels: shard(rows).map(labels).cache().batch(2),
+        lambda rows, shard, labels: shard(rows).batch(2).map(T.PaddingFree()),
+        lambda rows, shard, labels: shard(rows).batch(3).map(labels, T.PaddingFree()),
+    ],
+)
+def test_padding_rows_have_no_labels(source, steps):
+    rows = source.pack(2)
+    ranks = [steps(rows, lambda pipe, at=at: pipe.shard(at, 2), T.CausalLabels()) for at in (1, 0)]
+    for epoch in range(2):
+        assert labels_in(it for pipe in ranks for it in collect(pipe, epoch=epoch)) == [1, 2, 3, 4, 5]
+
+
+def test_nor_has_the_stand_in_for_a_bad_row():
+    rows = (
+        hr.Pipeline(Pairs())
+        .pack(2)
+        .map(lambda row: 1 // int(row["input_ids"][0] - 3) * 0 or row, on="thread")
+    )
+    assert labels_in(collect(rows.map(T.CausalLabels()).batch(5), on_error="replace")) == [1, 2, 4, 5]
+
+
+@pytest.mark.parametrize(
+    ("then", "named"),
+    [
+        (lambda pipe: pipe.batch(2, last="pad"), "batch"),
+        (lambda pipe: pipe.shard(0, 2), "shard"),
+        (lambda pipe: pipe.cache(), "cache"),
+    ],
+)
+def test_padding_that_would_keep_its_labels_is_refused(then, named):
+    labelled = hr.Pipeline(Pairs()).pack(2).shard(0, 2).map(T.CausalLabels()).map(dict, on="thread")
+    with pytest.raises(ValueError, match=f"which rows are padding, so it cannot run before {named}"):
+        collect(then(labelled))
+
+
+def test_a_batch_of_only_padding_gives_transformers_no_nan():
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=9, **sizes))
+    batches = FIVE.pack(2).shard(1, 2).batch(1)
+    real, _, padding = collect(batches.map(T.PaddingFree()))
+    assert model(**real.torch()).loss > 0
+    (loss := model(**padding.torch()).loss).backward()
+    assert loss == 0 and all(torch.count_nonzero(each.grad) == 0 for each in model.parameters())
+    with pytest.warns(UserWarning, match="a batch is all padding"):
+        collect(batches.map(T.CausalLabels()))
+
+
+def test_a_field_that_has_a_buckets_width_by_chance_is_not_taken_for_tokens():
+    items = [{"input_ids": [1] * size, "loss_mask": [1] * size, "box": [1, 2, 3, 4]} for size in (4, 3, 2, 2)]
+    batches = collect(hr.Pipeline(items).bucket(8).map(T.PaddingFree()))
+    assert [batch["box"].tolist() for batch in batches] == [[[1, 2, 3, 4]] * 2] * 2
+    assert sorted(batch["loss_mask"].shape for batch in batches) == [(1, 4), (1, 7)]
+    with pytest.raises(ValueError, match="needs a value of 'box_mask' for each token"):
+        collect(hr.Pipeline([{"input_ids": [1, 2], "box_mask": [1]}]).bucket(8).map(T.PaddingFree()))
 
 
 def test_other_inputs_are_refused():

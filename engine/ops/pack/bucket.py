@@ -1,12 +1,13 @@
 """`bucket`: padded batches of items of like lengths."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from headrace.formats.columns import Ints
-from headrace.ops.pack.windows import WINDOW, Documents, Spans, Windowed, WindowStage, has_tokens
+from headrace.ops.pack.windows import WINDOW, Documents, Progress, Spans, Windowed, WindowStage, has_tokens
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import Op
 from headrace.plan.text import call_text
@@ -32,7 +33,7 @@ class Bucket(Windowed):
         return (outputs - 1) * min(self.window, self.budget) + self.window
 
     def build(self, planner: Planner) -> None:
-        self.add_stage(planner, Documents(self), _Bucketer)
+        self.add_stage(planner, _Bucketable(self), _Bucketer)
         planner.batched, planner.borrowed, planner.collated = True, False, True
         planner.steps.append(_Pad(self, planner.later_images()))
 
@@ -49,6 +50,14 @@ class Bucket(Windowed):
         )
 
 
+class _Bucketable(Documents):
+    def document(self, item: Any) -> dict[Hashable, Any]:
+        document = super().document(item)
+        if "lengths" in document and not np.array_equal(document["lengths"], len(document[self._op.field])):
+            raise ValueError("bucket would replace the sample's own field 'lengths'. Rename it with select")
+        return document
+
+
 class _Bucketer(WindowStage):
     summary = "bucket: sorts each window by length, and cuts it into batches"
 
@@ -56,10 +65,12 @@ class _Bucketer(WindowStage):
         super().__init__(op, planner)
         self._budget, self.most_tokens, self._seed = op.budget, _BATCHES * op.budget, planner.seeds("Bucket")
 
-    async def arrange(self, window: Spans, made: int, context: Context, *, last: bool) -> tuple[Chunk, Spans]:
+    async def arrange(
+        self, window: Spans, progress: Progress, context: Context, *, last: bool
+    ) -> tuple[Chunk, Spans]:
         groups = _groups(window.sizes, self._budget)
         # In sorted order, every window would run from long items to short ones.
-        turns = derive(derive(self._seed, context.epoch), made + np.arange(len(groups))).argsort()
+        turns = derive(derive(self._seed, context.epoch), progress.made + np.arange(len(groups))).argsort()
         groups = [groups[turn] for turn in turns.tolist()]
         members = [window.rows[group] for group in groups]
         batches = [window.items[group].tolist() for group in groups]

@@ -22,10 +22,19 @@ from headrace.formats.access import FileAccess, FileStamps
 from headrace.formats.columns import Columns, Ints, Ragged, to_samples
 from headrace.formats.errors import FormatError
 from headrace.formats.paths import digest
-from headrace.formats.source import Ids, Source, blocks_of, is_copied, knows_lengths, overrides, promises
+from headrace.formats.source import (
+    Ids,
+    Source,
+    blocks_of,
+    is_copied,
+    keeps_samples,
+    knows_lengths,
+    overrides,
+    promises,
+)
 from headrace.formats.storage.blocks import Blocks
 from headrace.ops.pack.rows import Packing, by_field, lengths_of
-from headrace.ops.pack.windows import as_numbers, tokens_of
+from headrace.ops.pack.windows import Choice, as_numbers, has_tokens, tokens_of
 from headrace.ops.permutations import permute
 from headrace.ops.repeat import Repeat
 from headrace.ops.sample import Sample
@@ -47,7 +56,8 @@ _WINDOWS_IN_LANE = 16  # Windows of small blocks shrink to give a lane this many
 _LEAST_ROWS = 32
 _MOST_MERGED = 4  # A window has at most this many times the blocks that the source mixes at once.
 _CONCAT_RUN = 4  # Under "concat" a window's last row ends in the next, so runs of windows stay together.
-_EXAMINED = 64  # This many documents show which fields have a value for each token.
+_EXAMINED = 32  # This many documents show which fields have a value for each token.
+_EXAMINED_WINDOWS = 8  # Where a window's first documents are all bad, a later window is tried.
 _TOKEN_BYTES = 16  # In a row: the token, its segment and its position.
 
 
@@ -144,8 +154,7 @@ class _Plan(NamedTuple):
     spread: int
     """The rows' blocks need this many times the cache that the source's own do."""
     token: str
-    fields: list[Hashable]
-    """Those that are packed. If it is empty, the documents of the rows decide."""
+    choice: Choice
 
 
 class PackedRows(Source):
@@ -187,25 +196,28 @@ class PackedRows(Source):
         offsets = np.cumsum([0, *spans])
         rows = Blocks(-(-offsets // op.size), division.window, division.lanes, division.groups)
         token = digest(rows.token().encode(), division.cuts.tobytes(), np.array(tokens, np.int64).tobytes())
-        fields = self._fields(_Documents(lengths, chosen, None))
-        return _Plan(documents, division.cuts, offsets, rows, division.spread, token, fields)
+        choice = self._choice(_Documents(lengths, chosen, None), division.cuts, np.flatnonzero(tokens))
+        return _Plan(documents, division.cuts, offsets, rows, division.spread, token, choice)
 
-    def _fields(self, documents: _Documents) -> list[Hashable]:
-        """Which of a table's lists are packed. The first documents decide, so that all rows agree."""
-        if len(self.documents._list_fields()) < 2:
-            return []
-        ids = documents.ids(0, min(len(documents), _EXAMINED))
-        lengths = documents.lengths[ids].astype(np.int64)
-        ids = np.unique(ids[(lengths > 0) & (lengths.cumsum() - lengths < self.op.window_tokens)])
-        reader = self.documents._for_reading(in_order=True)
+    def _choice(self, documents: _Documents, cuts: Ints, windows: Ints) -> Choice:
+        """The first good documents of these windows decide, unless the format has no other array."""
+        source, op = self.documents, self.op
+        if source._list_fields() == [op.field] and keeps_samples(source):
+            return Choice([op.field])
+        reader = source._for_reading(in_order=True) if is_copied(source) else source
         try:
-            return self.op.per_token(_columns_of(reader, ids, self.op.field)) if len(ids) else []
-        except Exception as error:
-            if Failure(error, "pack").fatal:
-                raise
-            return []  # The run meets the bad document too, and names it.
+            for window in windows[:: len(windows) // _EXAMINED_WINDOWS + 1].tolist():
+                ids = documents.ids(*cuts[window : window + 2].tolist())
+                ids = ids[documents.lengths[ids] > 0][:_EXAMINED]
+                lengths = documents.lengths[ids].astype(np.int64)
+                ids = np.unique(ids[lengths.cumsum() - lengths < op.window_tokens])
+                if found := by_field(_good_documents(reader, ids, op.field)):
+                    choice = op.choose(found)
+                    return choice._replace(dtypes={name: _dtype_of(found[name]) for name in choice.packed})
         finally:
-            reader._end_reading()
+            if reader is not source:
+                reader._end_reading()
+        return Choice([op.field])
 
     def _lengths(self, count: int) -> Any:
         field: Any = self.op.field
@@ -271,7 +283,7 @@ class PackedRows(Source):
             if len(ids) == 1 and not Failure(error, "pack").fatal:
                 self._name_bad_document(wanted)
             raise
-        return self.op.rows(layout._replace(documents=numbers), documents, self._plan.fields, allocate)
+        return self.op.rows(layout._replace(documents=numbers), documents, self._plan.choice, allocate)
 
     def _read(self, ids: Ids) -> dict[Hashable, Any]:
         """The documents, as `Packing.rows` takes them."""
@@ -393,6 +405,22 @@ def _columns_of(source: Source, ids: Ids, field: Hashable) -> dict[Hashable, Any
     if not isinstance(found.get(field), Ragged):
         found[field] = [tokens_of(value, field) for value in to_samples(columns[field])]
     return found
+
+
+def _good_documents(source: Source, ids: Ids, field: Hashable) -> list[dict[Hashable, Any]]:
+    """Those that can be read. The run meets the bad ones too, and names them."""
+    try:
+        columns = _columns_of(source, ids, field)
+    except Exception as error:
+        if Failure(error, "pack").fatal:
+            raise
+        halves = np.array_split(ids, 2) if len(ids) > 1 else []
+        return [document for half in halves for document in _good_documents(source, half, field)]
+    return to_samples({name: list(column) for name, column in columns.items()})
+
+
+def _dtype_of(values: list[Any]) -> np.dtype[Any]:
+    return np.result_type(*{value.dtype for value in values if has_tokens(value)})
 
 
 def _as_ragged(column: Any) -> Any:

@@ -1,6 +1,6 @@
 """`pack`: documents laid side by side in rows of one length."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -10,7 +10,16 @@ import numpy as np
 from headrace.batch import MASK, NO_SOURCE, RECEIPT, SOURCE
 from headrace.formats.columns import Columns, Ints, Ragged
 from headrace.formats.storage.extents import groups_of
-from headrace.ops.pack.windows import WINDOW, Documents, Spans, Windowed, WindowStage, has_tokens
+from headrace.ops.pack.windows import (
+    WINDOW,
+    Choice,
+    Documents,
+    Progress,
+    Spans,
+    Windowed,
+    WindowStage,
+    has_tokens,
+)
 from headrace.plan.planner import Planner, namer_of
 from headrace.plan.recipe import Op
 from headrace.plan.text import call_text
@@ -21,6 +30,7 @@ from headrace.runtime.lineage import branch, renumber
 from headrace.runtime.waiting import in_thread
 from headrace.stages.collation import native, padding_in
 from headrace.transforms.fields import AllocateColumn
+from headrace.transforms.tokens import sets_loss
 
 if TYPE_CHECKING:
     from headrace.transforms.packing import Layout
@@ -28,6 +38,7 @@ if TYPE_CHECKING:
 # A window wastes about half a row, so it has many rows' worth of tokens. Very long rows get fewer.
 _ROWS, _LEAST_ROWS, _MOST_TOKENS = 512, 32, 1 << 22
 _NUMBERING = ("segment_ids", "position_ids")
+_REMEDY = "Give every document the field, or leave it out with select."
 
 
 @dataclass(frozen=True)
@@ -83,27 +94,22 @@ class Packing(Windowed):
 
         return lay_out(np.ascontiguousarray(lengths, np.int64), self.size, self.how, taken)
 
-    def per_token(self, documents: Columns) -> list[Hashable]:
-        """The fields that have a value for each token. A few arrays of another may be as long by chance."""
-        lengths = lengths_of(documents[self.field])
-        return [
-            name
-            for name, column in documents.items()
-            if name not in _NUMBERING
-            and (_sets_loss(name, column) or 2 * (lengths_of(column) == lengths).sum() > len(lengths))
-        ]
+    def choose(self, documents: Columns, left_out: Collection[str] = ()) -> Choice:
+        """Pack the fields that mostly have a value for each token. Others may be as long only by chance."""
+        lengths, packed, others = lengths_of(documents[self.field]), [], set(left_out)
+        for name, column in documents.items():
+            if name in _NUMBERING or repr(name) in others or (own := lengths_of(column)).max() < 0:
+                continue
+            if sets_loss(name) or 2 * (own == lengths).sum() > len(lengths):
+                packed.append(name)
+            else:
+                others.add(repr(name))
+        return Choice(packed, sorted(others))
 
     def rows(
-        self,
-        layout: "Layout",
-        documents: Columns,
-        names: Sequence[Hashable] = (),
-        allocate: AllocateColumn | None = None,
+        self, layout: "Layout", documents: Columns, choice: Choice, allocate: AllocateColumn | None = None
     ) -> Columns:
-        """The rows of `layout`. For each field, `documents` has a `Ragged` column or a list of values.
-
-        `names` are the fields to pack, if other documents have shown which those are.
-        """
+        """The rows of `layout`. For each field, `documents` has a `Ragged` column or a list of values."""
         from headrace.transforms.packing import fill, number
 
         def new(name: Hashable, dtype: Any, *axes: int) -> Any:
@@ -112,10 +118,10 @@ class Packing(Windowed):
 
         lengths, rows = lengths_of(documents[self.field]), {}
         firsts = lengths.cumsum() - lengths
-        needed = (name for name, column in documents.items() if _sets_loss(name, column))
-        for name in dict.fromkeys([*(names or self.per_token(documents)), *needed]):
+        self._check_unpacked(documents, choice, lengths)
+        for name in choice.packed:
             self._check_follows(name, column := documents.get(name, [None] * len(lengths)), lengths)
-            values = _end_to_end(name, column)
+            values = _end_to_end(name, column, choice.dtypes.get(name))
             padding = padding_in(values.dtype, self.padding(name, values.dtype), f"the field {name!r}")
             rows[name] = new(name, native(values.dtype), *values.shape[1:])
             fill(rows[name], layout, values, firsts, padding)
@@ -128,15 +134,20 @@ class Packing(Windowed):
             at = same.argmin()
             raise ValueError(
                 f"cannot pack the field {name!r}: every document needs it as long as {self.field!r}, but one "
-                f"of {lengths[at]} tokens has {own[at] if own[at] >= 0 else 'no'} values in it. "
-                "Give every document the field, or leave it out with select."
+                f"of {lengths[at]} tokens has {own[at] if own[at] >= 0 else 'no'} values in it. {_REMEDY}"
             )
 
-
-def _sets_loss(name: Hashable, column: Any) -> bool:
-    """Whether it holds labels or a mask. Without these, a model would learn from the wrong tokens."""
-    named = isinstance(name, str) and (name == "labels" or name.endswith(("_mask", "_masks")))
-    return named and bool((lengths_of(column) >= 0).any())
+    def _check_unpacked(self, documents: Columns, choice: Choice, lengths: Ints) -> None:
+        """Refuse a field that the first documents lacked, if it may have a value for each token."""
+        for name, column in documents.items():
+            if name in choice.packed or name in _NUMBERING or repr(name) in choice.left_out:
+                continue
+            own = lengths_of(column)
+            if (own >= 0 if sets_loss(name) else own == lengths).any():
+                raise ValueError(
+                    f"cannot pack the field {name!r}: every document needs it, but the first ones lack it. "
+                    + _REMEDY
+                )
 
 
 def lengths_of(column: Any) -> Ints:
@@ -151,13 +162,17 @@ def by_field(documents: Sequence[dict[Hashable, Any]]) -> Columns:
     return {name: [document.get(name) for document in documents] for name in names}
 
 
-def _end_to_end(name: Hashable, column: Any) -> Any:
-    if isinstance(column, Ragged):
-        return column.values[column.bounds[0] :]
+def _end_to_end(name: Hashable, column: Any, dtype: np.dtype[Any] | None) -> Any:
     try:
-        return np.concatenate(column)
+        values = column.values[column.bounds[0] :] if isinstance(column, Ragged) else np.concatenate(column)
     except ValueError as error:
         raise ValueError(f"cannot pack the field {name!r}: its later axes differ ({error})") from None
+    if dtype is not None and not np.can_cast(values.dtype, dtype):
+        raise ValueError(
+            f"cannot pack the field {name!r}: it is {dtype} in the first documents, which cannot hold the "
+            f"{values.dtype} of a later one. Give every document the same dtype."
+        )
+    return values if dtype is None else values.astype(dtype, copy=False)
 
 
 class _Packable(Documents):
@@ -194,26 +209,31 @@ class _Packer(WindowStage):
         spans.rows[:, RECEIPT] = receipts
         return spans
 
-    async def arrange(self, window: Spans, made: int, context: Context, *, last: bool) -> tuple[Chunk, Spans]:
+    async def arrange(
+        self, window: Spans, progress: Progress, context: Context, *, last: bool
+    ) -> tuple[Chunk, Spans]:
         op, ledger = self._op, context.shared.ledger
         waits = op.how == "concat" and not last and window.sizes.sum() % op.size != 0
-        layout, data = await in_thread(partial(self._rows, window, waits))
+        layout, data = await in_thread(partial(self._rows, window, progress, waits))
         pieces = window.at(layout.documents)._replace(starts=layout.starts, sizes=layout.sizes)
         if ledger.windows:
             _share_receipts(pieces, layout.documents, ledger)
         bounds = layout.bounds[: len(layout.bounds) - waits]
         rows = pieces.rows[bounds[:-1]]
         branch(rows, pieces.starts[bounds[:-1]])
-        renumber(rows, made + np.arange(len(rows)))
+        renumber(rows, progress.made + np.arange(len(rows)))
         rows[:, SOURCE] = NO_SOURCE
         rows = ledger.joined(rows, np.split(pieces.rows, bounds[1:])[:-1] if ledger.windows else ())
         chunk = Chunk(rows, rows[:, :0], data, item_bytes=bytes_per_item(data, len(rows)))
         return chunk, pieces.at(np.arange(bounds[-1], len(pieces.sizes)))
 
-    def _rows(self, window: Spans, last_row_waits: bool) -> tuple["Layout", Columns]:
+    def _rows(self, window: Spans, progress: Progress, last_row_waits: bool) -> tuple["Layout", Columns]:
         layout = self._op.lay_out(window.sizes)
         layout = layout._replace(starts=layout.starts + window.starts[layout.documents])
-        return layout, self._op.rows(layout.span(0, layout.rows - last_row_waits), by_field(window.items))
+        documents = by_field(window.items)
+        if not progress.choice.packed:
+            progress.choice = self._op.choose(documents, progress.choice.left_out)
+        return layout, self._op.rows(layout.span(0, layout.rows - last_row_waits), documents, progress.choice)
 
 
 def _share_receipts(pieces: Spans, documents: Ints, ledger: Ledger) -> None:

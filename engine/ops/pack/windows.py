@@ -7,7 +7,7 @@ the outputs that were delivered. A one-shot stream gives only what was not deliv
 
 import time
 from abc import abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -108,6 +108,16 @@ class Documents(ColumnStep):
         return {name: tokens_of(it, name) if name == field else as_numbers(it) for name, it in item.items()}
 
 
+class Choice(NamedTuple):
+    """Which arrays `pack` keeps. The first documents decide, so that all rows have the same fields."""
+
+    packed: Sequence[Hashable] = ()
+    left_out: Collection[str] = ()
+    """The `repr` of each other array's name, which a state can hold."""
+    dtypes: Mapping[Hashable, np.dtype[Any]] = {}
+    """Without its dtype here, a field takes that of the documents that are packed together."""
+
+
 class Spans(NamedTuple):
     """Items that wait for their window to fill, each with the span of its tokens that is still to go out."""
 
@@ -144,19 +154,21 @@ class WindowStage(Restarting):
         return spans
 
     @abstractmethod
-    async def arrange(self, window: Spans, made: int, context: Context, *, last: bool) -> tuple[Chunk, Spans]:
-        """The outputs that follow the first `made`, with no cursors, and the spans that still wait."""
+    async def arrange(
+        self, window: Spans, progress: "Progress", context: Context, *, last: bool
+    ) -> tuple[Chunk, Spans]:
+        """The window's outputs, with no cursors, and the spans that still wait."""
 
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
         ledger, cursor = context.shared.ledger, tuple(self.cursor_before(context))
-        progress = _Progress(self, context, cursor)
+        progress = Progress(self, context, cursor)
         held: list[Spans] = []
         items = tokens = 0
         skip = progress.skip
 
         async def close(window: Spans, *, last: bool) -> Spans:
             started = time.perf_counter()
-            chunk, left = await self.arrange(window, progress.made, context, last=last)
+            chunk, left = await self.arrange(window, progress, context, last=last)
             self.meter.add((len(chunk), time.perf_counter() - started))
             counts = progress.counts(window, left, len(chunk), last=last)
             ledger.drop(chunk.rows[: (delivered := len(chunk) - len(counts))])
@@ -197,20 +209,22 @@ class WindowStage(Restarting):
         return spans, cursors[-1]
 
 
-class _Progress:
-    """Where the open window began, and how many outputs came before it."""
+class Progress:
+    """Where the open window began, how many outputs came before it, and which fields those had."""
 
     def __init__(self, stage: WindowStage, context: Context, cursor: tuple[Any, ...]) -> None:
         self._name, self._count, self._replays = stage.name, context.count, context.shared.replays
         self._cursor, self._saved_place = cursor, None
         self.made, self.skip = self._count, 0
         """`skip` counts the tokens of the window's first item that went out with the window before."""
+        self.choice = Choice()
         match context.note:
             case None:
                 pass
             case {"made": int(made), "skip": int(skip), "place": list(place)} if (
-                0 <= made < self._count and skip >= 0
+                0 <= made < self._count and skip >= 0 and _are_strings(context.note.get("left_out", []))
             ):
+                self.choice = Choice((), context.note.get("left_out", ()))
                 if self._replays:
                     self.made, self.skip, self._saved_place = made, skip, place
             case note:
@@ -222,6 +236,7 @@ class _Progress:
         place = [len(window.sizes), int(window.sizes.sum()), outputs, *map(number_of, end)]
         self.check(self._saved_place in (None, place))
         start, rest = self._cursor, {"made": self.made, "skip": self.skip, "place": place}
+        rest |= {"left_out": list(self.choice.left_out)} if self.choice.left_out else {}
         ended = self._name if last else None
 
         def note(_: int) -> Any:
@@ -238,3 +253,7 @@ class _Progress:
                 f"the state does not fit: {self._name} made its last window again, and got another. The "
                 "steps before it must give the same items as when the state was saved."
             )
+
+
+def _are_strings(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(each, str) for each in value)

@@ -27,6 +27,7 @@ from headrace.transforms.policies import RandAugment, TrivialAugment
 from headrace.transforms.retouch import GaussianBlur, RandomGrayscale, RandomSolarize
 from headrace.transforms.tokens import CausalLabels, PaddingFree
 from headrace.transforms.transform import Transform
+from headrace.transforms.video import DecodeVideo
 from headrace.transforms.views import Views
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "CutMix",
     "DecodeAudio",
     "DecodeImage",
+    "DecodeVideo",
     "GaussianBlur",
     "MixUp",
     "Normalize",

@@ -130,8 +130,8 @@ class Warping(Geometry):
 
         def warp(params: FusedParams, rows: Rows, field: PixelField) -> None:
             fill, radius = field.fill_for(params), self._radius(field)
-            each = zip(params.arrays(), inverses[rows], sizes[rows].tolist(), strict=True)
-            params.restart([warped(image, inverse, size, fill, radius) for image, inverse, size in each])
+            maps, shapes = inverses[rows], sizes[rows].tolist()
+            params.replace_each(lambda image, row: warped(image, maps[row], shapes[row], fill, radius))
 
         images.move_pixels(warp)
         move_boxes(images, matrices)

@@ -253,8 +253,8 @@ class Mixing(Transform):
         if fields.bare:
             raise ValueError(f"{name} needs images and labels, but the batch is a bare array")
         params, labels = params_for(fields, self.field, draws), self.soft_labels(fields, len(draws))
-        if (params.sizes != params.sizes[0]).any():
-            raise ValueError(f"{name} needs images of one size. Resize or crop them first")
+        if not params.have_one_shape:
+            raise ValueError(f"{name} needs images of one size. Resize or crop them, or cut clips, first")
         rows = np.arange(len(draws)) if fields.mask is None else np.flatnonzero(fields.mask)
         uniform = draws.uniform(5)[:, rows]
         chosen = (uniform[0] < self.p) & (len(rows) > 1)

@@ -87,6 +87,7 @@ class EncodedPixels:
     """The `Pixels` of image files. Ordinary JPEGs and PNGs are decoded by region, and others whole."""
 
     dtype: np.dtype[Any] = np.dtype(np.uint8)
+    frames: Ints | None = None
 
     def __init__(self, files: list[bytes], mode: str, apply_exif: bool) -> None:
         from headrace.transforms import libjpeg, png  # Importing these loads Numba.

@@ -1,6 +1,7 @@
 """The fields of a chunk while transforms work on them, and the layout of each field's images.
 
-An array is indexed channel last. A torch tensor is indexed channel first, as in torchvision.
+An array is indexed channel last. A torch tensor is indexed channel first, as in torchvision. A 4-D value in a
+sample is a clip, with an axis of frames before those.
 """
 
 import sys
@@ -48,6 +49,7 @@ class Fields:
             self._inputs = dict(enumerate(self._tree) if isinstance(self._tree, tuple) else self._tree)
         self._columns = self._inputs.copy()
         self._planar, self._collated = planar, collated
+        self._of_batches = isinstance(columns, list) and bool(columns) and hasattr(columns[0], "ids")
         self.canvases: dict[Hashable, Ints] = {}  # For each field of boxes, the sizes of their images.
 
     def _key(self, field: Hashable) -> Hashable:
@@ -87,6 +89,11 @@ class Fields:
         """The fused parameters of a field of images, for a transform to edit."""
         if not isinstance(column := self._columns[self._key(field)], FusedParams):
             column = self[field] = _params_of(column, field, field in self._planar, field in self._collated)
+            if self._of_batches and column.pixels.frames is not None:
+                raise ValueError(
+                    f"the field {field!r} must hold an image or a clip, but each item is another pipeline's "
+                    "Batch. Put the transform in that pipeline"
+                )
         return column
 
     def alone(self, field: Hashable, name: Hashable, params: FusedParams) -> "Fields":
@@ -211,10 +218,10 @@ def _params_of(column: Any, field: Hashable, planar: bool, collated: bool) -> Fu
     if isinstance(column, list) and isinstance(column[0], bytes | bytearray | memoryview):
         raise ValueError(f"the field {field!r} holds bytes, not pixels. Put DecodeImage() first")
     ranks = {image.ndim for image in images} if isinstance(images, list) else {first.ndim}
-    if ranks not in ({2}, {3}) or first.dtype.kind not in "buif":
+    if ranks not in ({2}, {3}, {4}) or first.dtype.kind not in "buif":
         raise ValueError(
             f"the field {field!r} must hold an image, indexed height, width and perhaps channel, "
-            f"but it holds {first.dtype} of shape {first.shape}"
+            f"or a clip of images with channels, but it holds {first.dtype} of shape {first.shape}"
         )
     if first.ndim == 2:
         return FusedParams(ArrayPixels(each(lambda image: image[..., None], images)), flat=True)
@@ -306,4 +313,8 @@ def as_tensors_like(given: Any, column: Any, canvases: Any = None) -> Any:
         boxes = tensors.as_subclass(kind)
         vars(boxes).update(vars(given), canvas_size=tuple(canvases.tolist()))
         return boxes
-    return each(lambda tensor: tensor.as_subclass(kind), tensors) if name in ("Image", "Mask") else tensors
+    return (
+        each(lambda tensor: tensor.as_subclass(kind), tensors)
+        if name in ("Image", "Mask", "Video")
+        else tensors
+    )

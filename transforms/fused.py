@@ -4,6 +4,8 @@ A transform edits these parameters for each row, and no pixel moves until they a
 cannot express flushes them: the images so far are rendered, and become the source of new parameters. Without
 resampling, they can also subtract a mean from x. Any other change is an in-place operation on the rendered
 images.
+
+A row that holds a clip has one set of parameters, like any other row. Rendering applies them to each frame.
 """
 
 import copy
@@ -35,14 +37,22 @@ from headrace.transforms.kernels.pixels import (
     ArrayPixels,
     Floats,
     Images,
+    LoadedPixels,
     Pixels,
     Regions,
     addresses,
     each,
+    module_of,
+    per_frame,
 )
 
 InPlaceOp = Callable[[Any, slice], None]
-"""Changes rendered images, which are indexed row, height, width, channel. The slice says which rows."""
+"""Changes rendered images, which are indexed row, height, width, channel. The slice says which rows.
+
+For clips, it is called for the first frame of each row, then for the second, and so on.
+"""
+
+MAX_CLIP_PIXELS = 4 * MAX_PIXELS
 
 _UINT8, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
 
@@ -76,6 +86,13 @@ class FusedParams:
         """Render the images so far, and start again with them as the source."""
         self._reset(ArrayPixels(self._render(planar=False)))
 
+    def _flush_frame_by_frame(self) -> None:
+        """Flush, but put off moving the frames of clips that are not decoded yet, which may be large."""
+        if self._pixels.frames is None or isinstance(self._pixels, ArrayPixels) or not self.only_moves:
+            self._flush()
+        else:
+            self._reset(_MovedPixels(self.over(self._pixels)))
+
     def _flush_in_place_ops(self) -> None:
         if self._in_place_ops:
             self._flush()
@@ -90,6 +107,12 @@ class FusedParams:
     def sizes(self) -> Ints:
         """The height and width that each image has by now."""
         return self._axes[..., WINDOW_LENGTH].copy("F")
+
+    @property
+    def have_one_shape(self) -> bool:
+        """Whether all the images have one size by now, and all the clips one length."""
+        sizes, frames = self._axes[..., WINDOW_LENGTH], self._pixels.frames
+        return bool((sizes == sizes[:1]).all() and (frames is None or (frames == frames[0]).all()))
 
     @property
     def in_place_kernels(self) -> Any:
@@ -130,7 +153,7 @@ class FusedParams:
             if overhangs or self._mean is None:
                 self._flush()
         elif overhangs and not self._is_uncropped():
-            self._flush()
+            self._flush_frame_by_frame()
         self._moments = None
         self._axes[:, 0, WINDOW_START] += starts[:, 0]
         self._axes[:, 1, WINDOW_START] += np.where(self._flip, beyond[:, 1], starts[:, 1])
@@ -141,7 +164,7 @@ class FusedParams:
         check_sizes(sizes)
         self._flush_in_place_ops()
         if self._filter is not None or self._affine is not None or self._is_padded() or self._flip.any():
-            self._flush()
+            self._flush_frame_by_frame()
         axes = self._axes
         axes[..., BOX_START], axes[..., BOX_LENGTH] = axes[..., WINDOW_START], axes[..., WINDOW_LENGTH]
         axes[..., WINDOW_START], axes[..., SIZE], axes[..., WINDOW_LENGTH] = 0, sizes, sizes
@@ -171,6 +194,14 @@ class FusedParams:
     def restart(self, images: Images) -> None:
         """Drop the pending edits, and take `images` as the source. Their channels are last."""
         self._reset(ArrayPixels(images))
+
+    def replace_each(self, fn: Callable[[Any, int], Any]) -> None:
+        """Render the images, and replace each image, or each frame of a clip, with `fn(image, row)`."""
+
+        def replaced(row: int, image: Any) -> Any:
+            return module_of(image).stack([fn(x, row) for x in image]) if image.ndim == 4 else fn(image, row)
+
+        self.restart([replaced(row, image) for row, image in enumerate(self.arrays())])
 
     def over(self, pixels: Pixels, rows: Ints | slice = slice(None)) -> "FusedParams":
         """A copy of the edits of `rows`, with `pixels` as its source. No in-place operation is pending."""
@@ -245,7 +276,7 @@ class FusedParams:
         return identity
 
     def moments(self) -> tuple[Floats, Floats]:
-        """The mean and the variance of each channel of each image, with the edits so far."""
+        """The mean and the variance of each channel of each image or whole clip, with the edits so far."""
         self._flush_before_scaling()
         mean, variance = self._moments = self._moments or self._measure()
         gain, bias = self._gain_and_bias(self.channels)
@@ -267,6 +298,8 @@ class FusedParams:
         if whole:
             table[:, FLIP] = False  # Add floats in their stored order, as the CUDA kernel does.
         sums = pixels.kernels.moments(table, pixels.steps, self.channels, pixels.dtype)
+        if (frames := pixels.frames) is not None:
+            sums = np.add.reduceat(sums, frames.cumsum() - frames, axis=1) / frames[:, None]
         mean, square = sums / (self._axes[:, :1, WINDOW_LENGTH] * self._axes[:, 1:, WINDOW_LENGTH])
         return mean, np.maximum(square - mean**2, 0)
 
@@ -280,10 +313,19 @@ class FusedParams:
         if planar and self._ops_need_packing:
             self._flush()
         images = self._render_fused(planar, allocate)
-        for operation in self._in_place_ops:
+        if self._in_place_ops:
             for row, block in enumerate([x[None] for x in images] if isinstance(images, list) else [images]):
-                operation(block.transpose(0, 2, 3, 1) if planar else block, slice(row, row + len(block)))
+                for frames in block.swapaxes(0, 1) if block.ndim == 5 else [block]:
+                    self._change_in_place(frames, slice(row, row + len(block)), planar)
         return images
+
+    def _change_in_place(self, images: Any, rows: slice, planar: bool) -> None:
+        # The kernels need contiguous images, and the frames of several clips lie apart.
+        work = self._pixels.kernels.xp.ascontiguousarray(images)
+        for operation in self._in_place_ops:
+            operation(work.transpose(0, 2, 3, 1) if planar else work, rows)
+        if work is not images:
+            images[...] = work
 
     def _render_fused(self, planar: bool, allocate: Allocate | None) -> Images:
         """Render any dtype, although the kernels read only uint8 and float32."""
@@ -305,16 +347,18 @@ class FusedParams:
     def _run_kernel(
         self, pixels: Pixels, dtype: np.dtype[Any], planar: bool, allocate: Allocate | None = None
     ) -> Images:
-        kernels, sizes, channels = pixels.kernels, self.sizes, pixels.channels
+        kernels, sizes, channels, frames = pixels.kernels, self.sizes, pixels.channels, pixels.frames
+        check_clips(sizes, frames)
 
-        def shape(size: Ints) -> tuple[int, ...]:
-            return (channels, *size.tolist()) if planar else (*size.tolist(), channels)
+        def shape(row: int) -> tuple[int, ...]:
+            image = (channels, *sizes[row].tolist()) if planar else (*sizes[row].tolist(), channels)
+            return image if frames is None else (int(frames[row]), *image)
 
-        if (sizes == sizes[:1]).all():
-            images = (allocate or kernels.xp.empty)((len(sizes), *shape(sizes[0])), dtype)
+        if self.have_one_shape:
+            images = (allocate or kernels.xp.empty)((len(sizes), *shape(0)), dtype)
         else:
-            images = [kernels.xp.empty(shape(size), dtype) for size in sizes]
-        table, affine = self._table(), self._gain_and_bias(channels)
+            images = [kernels.xp.empty(shape(row), dtype) for row in range(len(sizes))]
+        table, affine = self._table(), per_frame(self._gain_and_bias(channels), frames, axis=1)
         table[:, TARGET] = addresses(kernels, images)
         copies = self._filter is None and kernels.READS_IN_PLACE
         pixels = pixels if kernels.READS_IN_PLACE else pixels.packed()
@@ -334,7 +378,7 @@ class FusedParams:
         """A kernel's table, with the addresses yet to be filled in."""
         table = np.empty((len(self._axes), COLUMNS), np.int64)
         table[:, FLIP], table[:, Y_AXIS:] = self._flip, self._axes.reshape(len(table), -1)
-        return table
+        return np.asarray(per_frame(table, self._pixels.frames))
 
     def regions(self) -> tuple[Ints, Ints]:
         """The corners of the region of each source image that rendering will read."""
@@ -347,8 +391,40 @@ class FusedParams:
         return box_start + starts, box_start + ends
 
 
+def render_as_loaded(
+    pixels: Pixels, edits: Sequence[FusedParams], regions: Regions
+) -> Iterator[tuple[slice, list[Images]]]:
+    """Load `pixels` once. Yield each run of images or frames, as each of the `edits` renders it."""
+    owners = per_frame(np.arange(len(pixels.sizes)), pixels.frames)
+    for run, sources, pitches in pixels.load(regions):
+        loaded = LoadedPixels(pixels, owners[run], sources, pitches)
+        yield run, [params.over(loaded, owners[run]).arrays() for params in edits]
+
+
+class _MovedPixels:
+    """The `Pixels` of clips with some crops, resizes and flips, which are made as each frame is loaded."""
+
+    def __init__(self, moves: FusedParams) -> None:
+        self._moves, source = moves, moves.pixels
+        self.kernels, self.dtype, self.channels = source.kernels, source.dtype, source.channels
+        self.sizes, self.frames = moves.sizes, source.frames
+        self.steps = np.array([[self.channels, 1]]) * self.dtype.itemsize
+
+    def packed(self) -> "_MovedPixels":
+        return self
+
+    def take(self, rows: Ints) -> "_MovedPixels":
+        return _MovedPixels(self._moves.take(rows))
+
+    def load(self, regions: Regions) -> Iterator[tuple[slice, Ints, Ints]]:
+        for run, (frames,) in render_as_loaded(self._moves.pixels, [self._moves], self._moves.regions):
+            yield run, addresses(self.kernels, frames), np.array([frame.strides[0] for frame in frames])
+
+
 class StoredPixels:
     """The `Pixels` of images in a cache. Of each, only the lines that rendering needs are read."""
+
+    frames: Ints | None = None
 
     def __init__(self, images: StoredArrays) -> None:
         from headrace.transforms.kernels import cpu  # Importing it loads Numba.
@@ -361,9 +437,9 @@ class StoredPixels:
 
     @staticmethod
     def can_read(images: StoredArrays) -> bool:
-        """Whether the kernels take their dtype, and they all have pixels with one number of channels."""
+        """Whether the kernels take their dtype, and they are all images with one number of channels."""
         channels = images.shapes[2:]
-        alike = images.shapes.min() > 0 and (channels == channels[:, :1]).all()
+        alike = len(channels) < 2 and images.shapes.min() > 0 and (channels == channels[:, :1]).all()
         return images.dtype in (_UINT8, _FLOAT32) and bool(alike)
 
     def packed(self) -> "StoredPixels":
@@ -402,6 +478,16 @@ def check_sizes(sizes: Ints) -> None:
     if areas.max() > MAX_PIXELS:
         height, width = sizes[areas.argmax()]
         raise ValueError(f"the result, {width} by {height}, is over the limit of {MAX_PIXELS:,} pixels")
+
+
+def check_clips(sizes: Ints, frames: Ints | None) -> None:
+    """Refuse to allocate a clip that is too large."""
+    if frames is not None and (counts := sizes.prod(axis=1) * frames).max() > MAX_CLIP_PIXELS:
+        (height, width), length = sizes[counts.argmax()], frames[counts.argmax()]
+        raise ValueError(
+            f"the clip, {length} frames of {width} by {height}, is over the limit of {MAX_CLIP_PIXELS:,} "
+            "pixels. Crop or resize it straight after decoding"
+        )
 
 
 def _as_float32(pixels: ArrayPixels) -> ArrayPixels:

@@ -57,10 +57,17 @@ def opened(file: bytes, kind: str, demuxers: str, **options: str) -> Iterator[An
             raise FormatError(f"the file has no {kind} stream")
         if stream.codec_context is None:
             raise FormatError(f"PyAV has no decoder for the file's {kind} stream")
-        try:
+        with decoding(kind):
             yield stream
-        except av.FFmpegError as error:
-            raise FormatError(f"the {kind} data is damaged or cut short ({error.strerror})") from error
+
+
+@contextmanager
+def decoding(kind: str) -> Iterator[None]:
+    """Turn FFmpeg's errors into FormatErrors."""
+    try:
+        yield
+    except library("av", kind).FFmpegError as error:
+        raise FormatError(f"the {kind} data is damaged or cut short ({error.strerror})") from error
 
 
 def _check_whole(file: bytes, demuxer: str) -> None:
@@ -72,19 +79,21 @@ def _check_whole(file: bytes, demuxer: str) -> None:
         raise FormatError(f"the file is cut short: it has {len(file):,} bytes of at least {length:,}")
 
 
-def _mp4_length(file: bytes) -> int:
-    """Where the last box of media or of its index ends. Cameras append data that is not a box."""
-    at = length = 0
+def mp4_boxes(file: bytes) -> Iterator[tuple[bytes, int]]:
+    """The name and the end of each top-level box of an MP4 file."""
+    at = 0
     while at + 8 <= len(file):
         size, name = struct.unpack_from(">I4s", file, at)
         if size == 1:
             size = max(int.from_bytes(file[at + 8 : at + 16]), 16)
-        if size < 8:  # A size of 0 means the rest of the file.
-            return at
-        at += size
-        if name in (b"moov", b"mdat", b"moof"):
-            length = at + 8 * (name == b"moof")  # A fragment's media follows its index.
-    return length
+        at = at + size if size >= 8 else len(file)  # A size of 0 means the rest of the file.
+        yield name, at
+
+
+def _mp4_length(file: bytes) -> int:
+    """Where the last box of media or of its index ends. Cameras append data that is not a box."""
+    to_follow = {b"moov": 0, b"mdat": 0, b"moof": 8}  # A fragment's media follows its index.
+    return max((end + to_follow[name] for name, end in mp4_boxes(file) if name in to_follow), default=0)
 
 
 def _matroska_length(file: bytes) -> int:

@@ -30,7 +30,7 @@ class Transform(ABC):
     Attributes:
         mixes_rows: A row's result depends on other rows, so the transform needs whole batches.
         reads_mask: A row's result depends on its mask, so the transform runs after all padding is added.
-        decodes_files: The field holds the bytes of image files, which `edit` decodes on the host.
+        decodes_files: The field holds the bytes of files, which `edit` decodes on the host.
         needs_host: `edit` cannot take CuPy arrays, so the transform is refused after `to_device`.
         sets_size: The transform crops or resizes, so its result is expected to be smaller than a photograph.
         channels_first: The image is stored as channel, height, width from this transform on.
@@ -100,6 +100,7 @@ class Transform(ABC):
 
         Args:
             sample: A dict, a tuple or a bare image. A `Batch`, a 4-D array or a list of images is a batch.
+                In a field named `"video"`, a 4-D array is one clip. A 5-D array is a batch of clips.
             rng: The source of the draws. The default is NumPy's global generator.
 
         Raises:
@@ -107,7 +108,8 @@ class Transform(ABC):
         """
         columns, field = as_columns(sample), (self.reads_images or [self.field])[0]
         image = Fields(columns)[field]
-        batched = hasattr(sample, "ids") or isinstance(image, list) or getattr(image, "ndim", 0) == 4
+        sample_axes = 4 if field == "video" else 3
+        batched = hasattr(sample, "ids") or isinstance(image, list) or getattr(image, "ndim", 0) > sample_axes
         if not batched:
             check_takes_samples(self)
         rows = len(image) if batched else 1

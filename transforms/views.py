@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from headrace.formats.columns import Ints
 from headrace.transforms.containers import Chain, Container, Member, with_members
 from headrace.transforms.fields import Fields
-from headrace.transforms.fused import FusedParams
+from headrace.transforms.fused import FusedParams, check_clips, render_as_loaded
 from headrace.transforms.kernels.pixels import ArrayPixels, Pixels, Regions
 from headrace.transforms.random import Draws
 from headrace.transforms.transform import edit_with
@@ -119,12 +120,16 @@ class _View:
 def _render_together(pixels: Pixels, views: list[FusedParams]) -> None:
     """Load the box around every view's region, a few rows at a time, and render each view from it."""
     starts, ends = np.stack([view.regions() for view in views], axis=1)
+    for view in views:
+        check_clips(view.sizes, pixels.frames)
     images: list[list[Any]] = [[] for _ in views]
-    for rows, addresses, pitches in pixels.load(lambda: (starts.min(axis=0), ends.max(axis=0))):
-        loaded = _Loaded(pixels, rows, addresses, pitches)
-        for view, rendered in zip(views, images, strict=True):
-            rendered.extend(view.over(loaded, rows).arrays())
+    for run, parts in render_as_loaded(pixels, views, lambda: (starts.min(axis=0), ends.max(axis=0))):
+        for rendered, part in zip(images, parts, strict=True):
+            rendered[run] = part
     for view, rendered in zip(views, images, strict=True):
+        if pixels.frames is not None:
+            bounds = pairwise([0, *pixels.frames.cumsum().tolist()])
+            rendered = [np.stack(rendered[first:end]) for first, end in bounds]
         view.restart(rendered)
 
 
@@ -138,6 +143,7 @@ class _Unread:
     def __init__(self, pixels: Pixels, rows: Ints | slice = slice(None)) -> None:
         self.kernels, self.dtype, self.channels = pixels.kernels, pixels.dtype, pixels.channels
         self.sizes: Ints = pixels.sizes[rows]
+        self.frames: Ints | None = None if pixels.frames is None else pixels.frames[rows]
         self.steps: Ints = pixels.steps if len(pixels.steps) == 1 else pixels.steps[rows]
 
     def packed(self) -> "_Unread":
@@ -148,14 +154,3 @@ class _Unread:
 
     def load(self, regions: Regions) -> Iterator[tuple[slice, Ints, Ints]]:
         raise _NeedsPixels
-
-
-class _Loaded(_Unread):
-    """The `Pixels` of the rows that another's `load` has just yielded."""
-
-    def __init__(self, pixels: Pixels, rows: slice, addresses: Ints, pitches: Ints) -> None:
-        super().__init__(pixels, rows)
-        self._addresses, self._pitches = addresses, pitches
-
-    def load(self, regions: Regions) -> Iterator[tuple[slice, Ints, Ints]]:
-        yield slice(None), self._addresses, self._pitches

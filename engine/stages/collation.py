@@ -50,7 +50,7 @@ class Collator:
         column = self._column(columns, path)
         if self.pad_value is not None:
             self._check_padding(column, path)
-        if self.images and isinstance(column, np.ndarray) and column.ndim == 4 and len(path) < 2:
+        if self.images and isinstance(column, np.ndarray) and column.ndim in (4, 5) and len(path) < 2:
             return self._images(columns, column, path)
         return column
 
@@ -60,7 +60,7 @@ class Collator:
             return column
         if self.images[name] if path else all(self.images.values()):
             return as_tensor(column)
-        if not shows_layout(column.shape[1:]):
+        if not shows_layout(column.shape[-3:]):
             raise channels_unknown(name, "batch()")
         return column
 

@@ -32,6 +32,12 @@ CASES = {
         "float32",
         [T.RandomCrop(9), T.RandomFlip(), T.SubtractMean([1.1, 2, 3], 0.3)],
     ),
+    "clip": (
+        (3, 21, 30, 3),
+        "uint8",
+        [T.RandomResizedCrop(9), T.RandomFlip(), T.Standardize(), T.ChannelsFirst()],
+    ),
+    "clip-jitter": ((3, 15, 21, 3), "uint8", [T.RandomCrop(9), JITTER, T.SubtractMean([1, 2, 3])]),
     "jitter": ((15, 21, 3), "uint8", [JITTER]),
     "jitter-grey": ((15, 21), "uint8", [JITTER]),
     "jitter-floats": ((15, 21, 3), "uint8", [T.Normalize(0, 255), T.ChannelsFirst(), JITTER]),

@@ -24,7 +24,7 @@ FILTERS = {"nearest": NEAREST, "bilinear": BILINEAR, "bicubic": BICUBIC}
 
 
 Images = Any
-"""Several images: one array with a row for each, or a list of arrays where their sizes differ."""
+"""Several images or clips: one array with a row for each, or a list of arrays where their sizes differ."""
 
 Regions = Callable[[], tuple[Ints, Ints]]
 """Gives the corners of the part of each image that will be read."""
@@ -33,13 +33,18 @@ MAX_PIXELS = 150_000_000
 
 
 class Pixels(Protocol):
-    """Source images of one dtype and channel count, indexed height, width, channel."""
+    """Source images of one dtype and channel count, indexed height, width, channel.
+
+    A row may instead hold a clip, whose frames have one size. The kernels take each frame as an image.
+    """
 
     kernels: Any
     """The module `cpu` or `cuda`."""
     dtype: np.dtype[Any]
     channels: int
     sizes: Ints
+    frames: Ints | None
+    """The length of each row's clip, or None if the rows hold images."""
     steps: Ints
     """The bytes from a pixel to the next and from a channel to the next, for each image or for all."""
 
@@ -55,7 +60,8 @@ class Pixels(Protocol):
         """Make a region of each image readable, some rows at a time.
 
         Yields those rows, the address of each image's pixel (0, 0), and each image's bytes per line. The
-        address is only a base for offsets, since pixel (0, 0) may lie outside the region.
+        address is only a base for offsets, since pixel (0, 0) may lie outside the region. For clips, the
+        slice counts the frames of all the rows. A frame that is yielded again replaces its earlier pixels.
         """
         ...
 
@@ -74,7 +80,19 @@ def module_of(array: Any) -> Any:
     return importlib.import_module("cupy") if on_device(array) else np
 
 
+def per_frame(values: Any, frames: Ints | None, axis: int = 0) -> Any:
+    """Each row's values, once for each frame of its clip."""
+    return values if frames is None else values.repeat(frames, axis)
+
+
+def _are_clips(images: Images) -> bool:
+    return bool(images[0].ndim == 4 if isinstance(images, list) else images.ndim == 5)
+
+
 def addresses(kernels: Any, images: Images) -> Ints:
+    """The address of each image, or of each frame of each clip."""
+    if _are_clips(images):
+        return np.concatenate([addresses(kernels, clip) for clip in images])
     if isinstance(images, list):
         return np.array([kernels.address(image) for image in images])
     return np.asarray(kernels.address(images) + np.arange(len(images)) * images.strides[0])
@@ -91,15 +109,17 @@ class ArrayPixels:
         self.images = images
         if isinstance(images, list):
             shapes = [image.shape for image in images]
-            self.dtype, self.channels = _one_kind({(image.dtype, image.shape[2]) for image in images})
-            strides = np.array([image.strides for image in images])
+            self.dtype, self.channels = _one_kind({(image.dtype, image.shape[-1]) for image in images})
+            strides = np.array([image.strides[-3:] for image in images])
         else:
-            shapes, strides = [images.shape[1:]], np.array([images.strides[1:]])
-            self.dtype, self.channels = images.dtype, images.shape[3]
+            shapes, strides = [images.shape[1:]], np.array([images.strides[-3:]])
+            self.dtype, self.channels = images.dtype, images.shape[-1]
         if not all(map(all, shapes)):
             raise ValueError(f"an image of shape {tuple(np.min(shapes, axis=0).tolist())} has no pixels")
         self.sizes: Ints = np.empty((len(images), 2), np.int64, order="F")
-        self.sizes[:] = [shape[:2] for shape in shapes]
+        self.sizes[:] = [shape[-3:-1] for shape in shapes]
+        self.frames: Ints | None = np.array(list(map(len, images))) if _are_clips(images) else None
+        strides = per_frame(strides, self.frames) if len(strides) > 1 else strides
         self._pitches, self.steps = strides[:, 0], strides[:, 1:].copy()
 
     def packed(self) -> "ArrayPixels":
@@ -108,10 +128,33 @@ class ArrayPixels:
     def take(self, rows: Ints) -> "ArrayPixels":
         part = copy.copy(self)
         part.images = [self.images[row] for row in rows.tolist()]
+        if self.frames is not None:
+            return ArrayPixels(part.images)
         part.sizes, part._addresses = self.sizes[rows], self._addresses[rows]
         if len(self.steps) > 1:
             part.steps, part._pitches = self.steps[rows], self._pitches[rows]
         return part
+
+    def load(self, regions: Regions) -> Iterator[tuple[slice, Ints, Ints]]:
+        yield slice(None), self._addresses, self._pitches
+
+
+class LoadedPixels:
+    """The `Pixels` of the images or frames that another's `load` has just yielded, which belong to `rows`."""
+
+    frames: Ints | None = None
+
+    def __init__(self, pixels: Pixels, rows: Ints, addresses: Ints, pitches: Ints) -> None:
+        self.kernels, self.dtype, self.channels = pixels.kernels, pixels.dtype, pixels.channels
+        self.sizes: Ints = pixels.sizes[rows]
+        self.steps = pixels.steps
+        self._addresses, self._pitches = addresses, pitches
+
+    def packed(self) -> "LoadedPixels":
+        return self
+
+    def take(self, rows: Ints) -> "LoadedPixels":
+        return LoadedPixels(self, rows, self._addresses[rows], self._pitches[rows])
 
     def load(self, regions: Regions) -> Iterator[tuple[slice, Ints, Ints]]:
         yield slice(None), self._addresses, self._pitches

@@ -1,0 +1,153 @@
+"""Decoding a clip from a video file, as late as possible so that each frame is cropped as it comes."""
+
+import copy
+from collections.abc import Hashable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from dataclasses import field as declare
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.formats.columns import Ints
+from headrace.transforms import media
+from headrace.transforms.decode import files_in
+from headrace.transforms.fields import Fields
+from headrace.transforms.fused import FusedParams
+from headrace.transforms.kernels.pixels import Regions
+from headrace.transforms.random import Draws
+from headrace.transforms.transform import Transform
+from headrace.transforms.video_frames import MAX_FRAMES, Clip, Frames
+
+_PAUSED_PIXELS = 10_000_000  # Decoders wait for `load` only while their frames' sizes add up to this.
+
+
+@dataclass(frozen=True)
+class DecodeVideo(Transform, pure=True):
+    """Decode a clip from an MP4, MKV, WebM or AVI file, to uint8 RGB indexed frame, height, width, channel.
+
+    Decoding starts at the keyframe before the clip. The crops and resizes that follow are made to each frame
+    as it is decoded. It needs the extra `video`.
+
+    Args:
+        frames: The clip's length. A file that is too short repeats its last frame.
+        stride: The step from one of the clip's frames to the next, in the file's frames.
+        start: `"random"`, `"center"`, or the seconds from the file's first frame.
+        field: The name or position of the file's bytes in a sample.
+
+    Raises:
+        ValueError: An argument is out of range, or the field does not hold bytes.
+        FormatError: A file is damaged, too large or of another type.
+
+    Example:
+        >>> import av
+        >>> with av.open("black.mp4", "w") as file:
+        ...     stream = file.add_stream("h264", 30, width=64, height=48)
+        ...     file.mux(stream.encode(av.VideoFrame.from_ndarray(np.zeros((48, 64, 3), "u1"))))
+        ...     file.mux(stream.encode())
+        >>> T.DecodeVideo(8, stride=2)({"video": open("black.mp4", "rb").read()})["video"].shape
+        (8, 48, 64, 3)
+    """
+
+    frames: int
+    stride: int = 1
+    start: str | float = "random"
+    field: Hashable = declare(default="video", kw_only=True)
+    decodes_files = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, value in (("frames", self.frames), ("stride", self.stride)):
+            if not isinstance(value, Integral) or isinstance(value, bool) or not 1 <= value <= MAX_FRAMES:
+                raise ValueError(f"{name} must be an integer from 1 to {MAX_FRAMES:,}, not {value!r}")
+        media.check_start(self.start)
+
+    def edit(self, fields: Fields, draws: Draws) -> None:
+        files = files_in(fields, self.field)
+        uniform = draws.uniform(1)[0].tolist() if self.start == "random" else [0.0] * len(files)
+        clips = [
+            Clip(file, int(self.frames), int(self.stride), self.start, draw)
+            for file, draw in zip(files, uniform, strict=True)
+        ]
+        fields[self.field] = FusedParams(VideoPixels(clips))
+
+
+class VideoPixels:
+    """The `Pixels` of clips in video files. Only one frame at a time is held as RGB."""
+
+    dtype: np.dtype[Any] = np.dtype(np.uint8)
+    channels = 3
+    steps = np.array([[3, 1]])
+
+    def __init__(self, clips: list[Clip]) -> None:
+        from headrace.transforms.kernels import cpu  # Importing it loads Numba.
+
+        self.kernels: Any = cpu
+        self.frames: Ints | None = np.array([clip.frames for clip in clips])
+        self._readers: list[_Reader] = []
+        paused = 0
+        for clip in clips:
+            self._readers.append(reader := _Reader(clip))
+            if (paused := paused + reader.size[0] * reader.size[1]) > _PAUSED_PIXELS:
+                reader.close()
+        self.sizes: Ints = np.array([reader.size for reader in self._readers])
+
+    def packed(self) -> "VideoPixels":
+        return self
+
+    def take(self, rows: Ints) -> "VideoPixels":
+        part = copy.copy(self)
+        part._readers, part.sizes = [self._readers[row] for row in rows.tolist()], self.sizes[rows]
+        part.frames = np.array([reader.clip.frames for reader in part._readers])
+        return part
+
+    def load(self, regions: Regions) -> Iterator[tuple[slice, Ints, Ints]]:
+        first = 0
+        for reader in self._readers:
+            for places, image in reader.images():
+                for place in places:
+                    run = slice(first + place, first + place + 1)
+                    yield run, np.array([image.ctypes.data]), np.array(image.strides[:1])
+            first += reader.clip.frames
+
+
+class _Reader:
+    """One clip's decoder, paused at its first frame. Only a frame tells the true size and the rotation."""
+
+    def __init__(self, clip: Clip) -> None:
+        self.clip = clip
+        self._paused: Frames | None = clip.decode()
+        _, frame = next(self._paused)
+        self._stored = {"height": frame.height, "width": frame.width}
+        matrix = frame.side_data.get("DISPLAYMATRIX")
+        # The matrix moves the point (x, y) to (a x + c y, b x + d y).
+        a, b, _, c, d = (1, 0, 0, 0, 1) if matrix is None else np.frombuffer(matrix, np.int32)[:5].tolist()
+        self._swaps = abs(b) > abs(a)
+        self._flips = (b < 0, c < 0) if self._swaps else (d < 0, a < 0)
+        self.size = (frame.width, frame.height) if self._swaps else (frame.height, frame.width)
+
+    def close(self) -> None:
+        """Free the decoder. `images` will start another."""
+        if self._paused is not None:
+            self._paused.close()
+            self._paused = None
+
+    def images(self) -> Iterator[tuple[range, NDArray[np.uint8]]]:
+        """Each frame upright in RGB, with its places in the clip."""
+        frames, self._paused = self._paused or self.clip.decode(), None
+        with closing(frames):
+            for places, frame in frames:
+                if places:
+                    with media.decoding("video"):
+                        image = frame.to_ndarray(format="rgb24", threads=1, **self._stored)
+                    yield places, self._upright(image)
+
+    def _upright(self, image: Any) -> Any:
+        import cv2
+
+        image = cv2.transpose(image) if self._swaps else image
+        for axis, flips in enumerate(self._flips):
+            image = cv2.flip(image, axis) if flips else image
+        return image

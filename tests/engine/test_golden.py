@@ -272,7 +272,7 @@ def test_every_source_and_transform_is_pinned():
     # The first release stored nothing of these.
     newer = {"Arrow", "JsonLines", "Parquet", "Tokens", "CausalLabels", "PaddingFree"}
     newer |= {"Coco", "Pad", "SanitizeBoxes"}
-    newer |= {"AudioFolder", "DecodeAudio", "VideoFolder"}
+    newer |= {"AudioFolder", "DecodeAudio", "DecodeVideo", "VideoFolder"}
     newer |= {"GaussianBlur", "RandAugment", "RandomAffine", "RandomApply", "RandomChoice", "RandomGrayscale"}
     newer |= {"RandomRotation", "RandomSolarize", "TrivialAugment", "Views"}
     exported = {name: getattr(formats, name) for name in formats.__all__ if name != "Source"}

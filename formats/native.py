@@ -34,7 +34,7 @@ non-temporal ("streaming") stores, which do not first read the memory that they 
 
 @intrinsic
 def pointer(_: Any, address: Any, like: Any) -> Any:
-    """`address` as a pointer to the items of the array `like`. Indexing it checks nothing."""
+    """`address` as a pointer to items of the type `like`, or of that array's. Indexing it checks nothing."""
     result = types.CPointer(like.dtype)
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:

@@ -167,17 +167,6 @@ def _jump_buffer(builder: Any, decoder: Any) -> Any:
     return builder.inttoptr(builder.add(decoder, _WORD(8 * _JUMP_BUFFER)), cgutils.voidptr_t)
 
 
-@intrinsic
-def _at(_: Any, address: Any, kind: Any) -> Any:
-    """`address` as a pointer to items of a NumPy type."""
-    result = types.CPointer(kind.instance_type)
-
-    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(result))
-
-    return result(types.int64, kind), generate
-
-
 @helper
 def _is_inside_another_jpeg(file: Any, at: int) -> bool:
     """If a header is cut and another JPEG follows, libjpeg skips that one's start and decodes its pixels."""
@@ -191,10 +180,10 @@ def _is_inside_another_jpeg(file: Any, at: int) -> bool:
 
 def _means_damage(decoder: int, level: int) -> bool:
     """Whether the message that libjpeg is emitting says that pixels are missing or corrupt."""
-    state, ints = _at(decoder, np.int64), _at(decoder, np.int32)
-    api = _at(state[_API], np.int64)
+    state, ints = pointer(decoder, np.int64), pointer(decoder, np.int32)
+    api = pointer(state[_API], np.int64)
     if level == _RESTART_LEVEL:  # libjpeg would add this interval's stray bytes to those of later ones.
-        _at(state[api[_SIZE] // 8 + _MARKER_READER], np.int32)[_DISCARDED_BYTES] = 0
+        pointer(state[api[_SIZE] // 8 + _MARKER_READER], np.int32)[_DISCARDED_BYTES] = 0
     if level >= 0 or ints[_MESSAGE_CODE] == api[_ADOBE_CODE]:
         return False
     warning = ints[_MESSAGE_CODE] - api[_EXTRANEOUS_CODE]
@@ -206,14 +195,14 @@ def _means_damage(decoder: int, level: int) -> bool:
     if warning != _EXTRANEOUS_DATA:
         return warning not in (_JFIF_MAJOR, _NOT_SEQUENTIAL)
     count, marker = ints[_MESSAGE_CODE + 1], ints[_MESSAGE_CODE + 2]
-    at = _at(state[_SOURCE_MANAGER], np.int64)[0]  # `next_input_byte`, which is at the marker.
+    at = pointer(state[_SOURCE_MANAGER], np.int64)[0]  # `next_input_byte`, which is at the marker.
     if state[_NO_END_MARKER]:
         return True
     if ints[_SCAN_NUMBER] == 0:
-        return bool(_is_inside_another_jpeg(_at(state[_FILE], np.uint8), at - state[_FILE]))
+        return bool(_is_inside_another_jpeg(pointer(state[_FILE], np.uint8), at - state[_FILE]))
     # Corrupt data often makes the decoder finish early, and the rest of the coded pixels is then left over.
     # Zeros are padding. But before the end marker they may fill a cut file, which the caller looks into.
-    stray, zeros = _at(at - count, np.uint8), 0
+    stray, zeros = pointer(at - count, np.uint8), 0
     while zeros < count and stray[count - 1 - zeros] == 0:
         zeros += 1
     return bool(marker == _END_MARKER if zeros == count else count > _STRAY_BYTES)
@@ -340,13 +329,13 @@ def _read_scans(api: Any, state: Any, ints: Any, file: Any) -> int:
 @helper
 def _checksum(file: Any) -> Any:
     """A nonzero 64-bit sum in the manner of XXH3's inner loop, which the compiler vectorises."""
-    words, total, key = _at(file[0], np.uint64), np.uint64(file[1]), np.uint64(0)
+    words, total, key = pointer(file[0], np.uint64), np.uint64(file[1]), np.uint64(0)
     for index in range(file[1] // 8):
         key += np.uint64(0x9E3779B97F4A7C15)
         keyed = words[index] ^ key
         total += (keyed & np.uint64(0xFFFFFFFF)) * (keyed >> np.uint64(32)) + words[index]
     for index in range(file[1] & ~7, file[1]):
-        total = (total ^ np.uint64(_at(file[0], np.uint8)[index])) * np.uint64(0x9E3779B97F4A7C15)
+        total = (total ^ np.uint64(pointer(file[0], np.uint8)[index])) * np.uint64(0x9E3779B97F4A7C15)
     return total | np.uint64(not total)
 
 

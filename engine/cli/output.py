@@ -77,11 +77,13 @@ def show_table(words: Sequence[str], numbers: Sequence[str], rows: Iterable[Sequ
 
 
 def show_stats(stats: Mapping[str, Any]) -> None:
-    """Print a run's `stats().as_dict()`."""
+    """Print a run's `stats().as_dict()`, without the stages that did under 1% of the work."""
     times = ("busy", "starved", "blocked")
+    least = sum(stage["busy_seconds"] for stage in stats["stages"]) / 100
     rows = (
         [stage["name"], f"{stage['items']:,}", *(f"{stage[f'{time}_seconds']:.2f}" for time in times)]
         for stage in stats["stages"]
+        if stage["busy_seconds"] >= least
     )
     show_table(["stage"], ["items", *(f"{time} s" for time in times)], rows)
     say(f"Bottleneck: {stats['bottleneck']}")

@@ -26,6 +26,8 @@ def test_the_demo_learns_and_leaves_nothing_behind(tmp_path):
     assert accuracy(result.stdout) > 95
     for expected in ("Compiling", "images a second", "RandomResizedCrop", "starved", "Bottleneck:"):
         assert expected in result.stdout
+    rows = re.findall(r"([\d,]+) +(\d+\.\d\d) +\d+\.\d\d +\d+\.\d\d", result.stdout)
+    assert 0 < len(rows) <= 6 and all(items != "0" and busy != "0.00" for items, busy in rows)
     assert not list(tmp_path.iterdir())
 
 

@@ -29,6 +29,7 @@ from headrace.formats.description import Fields, counted
 _SIDE = 160  # Of the square that each image on a sheet must fit.
 _DETAILED_SIDE = 320  # In its place, where there are boxes or masks to see.
 _TINT, _IGNORED = 0.45, 255
+_CLIPPED = 0.005  # The share of a sheet's normalised values that is drawn black, and likewise white.
 _GAP, _CAPTION = 6, 20
 _CARD_LINES, _CARD_COLUMNS, _CARD_LETTERS = 11, 22, 300
 _MARK = "headrace preview"
@@ -231,6 +232,9 @@ def _levels(images: list[np.ndarray]) -> list[np.ndarray]:
     high = max((float(values.max(initial=0)) for values in finite), default=0)
     if low == 0:  # With a margin, since resampling may overshoot by a rounding.
         high = 1 if high < 1.001 else 255 if 32 < high < 255.1 else high
+    else:  # Normalised. A few extremes, such as the noise of erasing, would make the rest pale.
+        least, most = np.quantile(np.concatenate(finite), [_CLIPPED, 1 - _CLIPPED]).tolist()
+        low, high = (least, most) if least < most else (low, high)
 
     def scaled(pixels: np.ndarray) -> np.ndarray:
         levels: np.ndarray = np.nan_to_num((pixels.astype(float) - low) / (high - low) * 255)

@@ -83,6 +83,14 @@ def test_a_mask_of_classes_is_drawn_over_its_image(reference, tmp_path):
     assert decoded((tmp_path / "out.png").read_bytes())[160, 160].tolist() == [115] * 3
 
 
+def test_the_noise_of_erasing_does_not_make_the_pictures_pale(reference, tmp_path):
+    halves = "hr.Pipeline([np.uint8([[0] * 80 + [255] * 80] * 160)] * 24)"
+    pipe = reference(f"{halves}.map(T.Normalize(115, 58), T.RandomErasing(0.25, value='random'))")
+    result("preview", pipe, "out.png")
+    tiles = decoded((tmp_path / "out.png").read_bytes())[86::186, :, 0]
+    assert np.median(tiles[:, 46::166]) == 0 and np.median(tiles[:, 126::166]) == 255
+
+
 def test_views_stand_side_by_side(reference):
     pipe = reference("photos.map(lambda s: {'a': s['image'], 'b': s['image'][:20], 'label': 7}).batch(2)")
     assert result("preview", pipe, "out.png", "--count", 2)["captions"] == ["a 80x40: 7", "b 80x20: 7"] * 2

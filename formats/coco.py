@@ -18,7 +18,7 @@ from headrace.formats.coco_masks import masks_of, pycocotools
 from headrace.formats.columns import Columns, Ints, field_names
 from headrace.formats.description import Fields, Format, head_of, some
 from headrace.formats.errors import Error, FormatError
-from headrace.formats.image_headers import stored_size
+from headrace.formats.image_headers import decoded_size
 from headrace.formats.label_table import open_text
 from headrace.formats.paths import PackedStrings, Path, digest, relative_names
 from headrace.formats.source import Extent, Ids, Source, hold_files, sampled_sizes, stamps_with_table
@@ -78,14 +78,14 @@ class Coco(Source):
         crowds: Whether to keep the objects that are marked `iscrowd`.
         extra: More fields: `"image_id"`, `"height"` and `"width"`; and `"iscrowd"` and `"area"`, which have
             a value for each object.
-        apply_exif: Whether the annotations are for the images as their EXIF turns them, so that a stored
-            image may have its height and width swapped. Give it to `DecodeImage` too.
+        apply_exif: Whether the annotations are for the images as their EXIF turns them. A pipeline
+            refuses a `DecodeImage` with another setting.
         storage_options: Credentials and settings for URLs.
 
     Raises:
         ValueError: `extra` has an unknown name.
         ImportError: With `masks`, if pycocotools is not installed.
-        FormatError: On first use, if the file is not COCO's JSON for instances. Also for each JPEG or PNG
+        FormatError: On first use, if the file is not COCO's JSON for instances. Also for each image
             that does not have the size that the file states.
 
     Example:
@@ -114,7 +114,7 @@ class Coco(Source):
         self._file_access = FileAccess(storage_options)
         self._file = self._file_access.name(annotations, "annotations")
         self._root = None if root is None else self._file_access.name(root, "root")
-        self._masks, self._crowds, self._apply_exif = bool(masks), bool(crowds), bool(apply_exif)
+        self._masks, self._crowds, self.apply_exif = bool(masks), bool(crowds), bool(apply_exif)
         self._extra = field_names(extra or None, "extra") or []
         if unknown := [name for name in self._extra if name not in _EXTRAS]:
             raise ValueError(f"extra may name {', '.join(_EXTRAS)}, but not {unknown[0]!r}")
@@ -136,7 +136,7 @@ class Coco(Source):
         listing = self._listing
         objects, sizes = list(map(listing.objects, ids.tolist())), listing.sizes[ids].tolist()
         for record, size in zip(records, sizes, strict=True):
-            _check_size(size, stored_size(record), may_turn=self._apply_exif)
+            _check_size(size, decoded_size(record, self.apply_exif))
         columns: dict[str, Any] = {"image": list(records)}
         for name in ("boxes", "labels", *["masks"] * self._masks, *self._extra):
             if name == "masks":
@@ -168,7 +168,7 @@ class Coco(Source):
 
     def __repr__(self) -> str:
         options = ", masks=True" * self._masks + ", crowds=False" * (not self._crowds)
-        options += ", apply_exif=True" * self._apply_exif
+        options += ", apply_exif=True" * self.apply_exif
         return f"Coco({self._file!r}, {self._root!r}{options}{f', extra={self._extra}' * bool(self._extra)})"
 
     @cached_property
@@ -312,15 +312,14 @@ def _parsed(text: bytearray) -> list[Iterable[Any]]:
     return [items("images", Image), items("annotations", Annotation), items("categories", Category)]
 
 
-def _check_size(stated: Sequence[int], stored: Sequence[int] | None, *, may_turn: bool = False) -> None:
+def _check_size(stated: Sequence[int], stored: Sequence[int] | None) -> None:
     """Boxes are in the pixels of the size that the file states, so the image must have that size."""
     if not (stored and all(stated) and all(stored)) or list(stated) == list(stored):
         return
-    if (turned := list(stated) == list(stored[::-1])) and may_turn:
-        return
+    turned = list(stated) == list(stored[::-1])
     raise FormatError(
         f"it is {stored[1]} by {stored[0]}, but its annotations are for {stated[1]} by {stated[0]}."
-        + " If its EXIF turns it, give apply_exif=True to both Coco and DecodeImage." * turned
+        + " Give Coco and DecodeImage apply_exif=True if they follow its EXIF, or else False." * turned
     )
 
 
@@ -366,7 +365,7 @@ class CocoFormat(Format):
         return self._coco
 
     def verify(self, fields: Fields, decode: Callable[[bytes], Any]) -> None:
-        """Reading checks the size of only a JPEG or a PNG."""
+        """Reading compares the size in the header, and this the decoded size."""
         _check_size((fields["height"], fields["width"]), decode(fields["image"]).shape[:2])
 
     def all_labels(self) -> Iterable[Any]:

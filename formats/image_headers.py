@@ -1,8 +1,9 @@
 """An image's size from its file's header, for budgeting memory and for checking annotations.
 
-Pillow could read the headers, but opening a file with Pillow takes as long as decoding a small image.
+Pillow reads only the rarer headers, because opening a file with it takes as long as decoding a small image.
 """
 
+import io
 import struct
 from contextlib import suppress
 from typing import Any
@@ -11,6 +12,7 @@ _CHANNELS = 3
 _MAX_BYTES = 1 << 32
 _BOXES_BYTES = 4096  # How far into an AVIF or JPEG 2000 file the box with the size is looked for.
 _JPEG_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_ORIENTATION, _SIDEWAYS = 0x112, (5, 6, 7, 8)
 _TIFF_WIDTH, _TIFF_HEIGHT, _TIFF_SHORT = 256, 257, 3
 
 
@@ -22,7 +24,21 @@ def decoded_bytes(file: Any) -> int:
         return 0
 
 
-def stored_size(file: bytes) -> tuple[int, int] | None:
+def decoded_size(file: bytes, apply_exif: bool) -> tuple[int, int] | None:
+    """The height and width that `DecodeImage` will give, or None if the header cannot be read."""
+    size = _stored_size(file)
+    if size and not apply_exif:
+        return size
+    from PIL import Image
+
+    with suppress(Exception), Image.open(io.BytesIO(file)) as image:  # The decoder reports a bad file.
+        size = image.height, image.width  # Pillow has turned a TIFF's already, as the decoder always does.
+        if apply_exif and image.format != "TIFF" and image.getexif().get(_ORIENTATION) in _SIDEWAYS:
+            return image.width, image.height
+    return size
+
+
+def _stored_size(file: bytes) -> tuple[int, int] | None:
     """The height and width of a JPEG or a PNG, before any turn by its EXIF. None for any other file."""
     with suppress(LookupError, struct.error):
         if file[12:16] == b"IHDR":
@@ -36,7 +52,7 @@ def stored_size(file: bytes) -> tuple[int, int] | None:
 
 
 def _pixels(file: bytes) -> int:
-    if size := stored_size(file):
+    if size := _stored_size(file):
         return size[0] * size[1]
     match file[:4], file[12:16]:
         case b"GIF8", _:

@@ -173,7 +173,8 @@ class RandomAffine(Warping, pure=True):
         fill: The value outside the image: a number, one for each channel, or a dict of those by field.
         center: The fixed point, as `(x, y)` from the top left corner. The default is the image's centre.
         field: The image's name or position, or a dict from fields to `"image"`, `"mask"`, `"masks"` or
-            `"xyxy"`. All the fields of a dict move together.
+            `"xyxy"`, which move together. Boxes or masks that it omits are refused; give None to leave one
+            alone.
 
     Raises:
         ValueError: An argument is out of range, or `fill` does not fit a field.
@@ -227,7 +228,8 @@ class RandomRotation(Warping, pure=True):
         center: The fixed point, as `(x, y)` from the top left corner. The default is the image's centre.
         fill: The value outside the image: a number, one for each channel, or a dict of those by field.
         field: The image's name or position, or a dict from fields to `"image"`, `"mask"`, `"masks"` or
-            `"xyxy"`. All the fields of a dict move together.
+            `"xyxy"`, which move together. Boxes or masks that it omits are refused; give None to leave one
+            alone.
 
     Raises:
         ValueError: An argument is out of range, or `fill` does not fit a field.

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.formats.columns import Ints
+from headrace.transforms.annotations import annotations_beside
 from headrace.transforms.fields import Fields
 from headrace.transforms.fused import FusedParams
 from headrace.transforms.kernels.in_place import HUE, NOISE_BITS, SATURATION, blend
@@ -252,6 +253,7 @@ class Mixing(Transform):
         name = type(self).__name__
         if fields.bare:
             raise ValueError(f"{name} needs images and labels, but the batch is a bare array")
+        self.check_annotations(fields)
         params, labels = params_for(fields, self.field, draws), self.soft_labels(fields, len(draws))
         if not params.have_one_shape:
             raise ValueError(f"{name} needs images of one size. Resize or crop them, or cut clips, first")
@@ -264,6 +266,13 @@ class Mixing(Transform):
         own, other = xp.asarray(rows), xp.asarray(np.roll(rows, 1))
         labels[own] = blend(labels[own], labels[other], xp.asarray(weights[:, None]))
         fields[self.label] = labels
+
+    def check_annotations(self, fields: Fields) -> None:
+        """Refuse a batch with boxes or masks, which would not fit the mixed images."""
+        if left := annotations_beside(fields, self.field, [self.field, self.label]):
+            raise ValueError(
+                f"{type(self).__name__} cannot mix the boxes or masks in {left}. Drop them first, with select"
+            )
 
     def soft_labels(self, fields: Fields, rows: int) -> Any:
         """The labels as a new float32 array, rows by classes, smoothed."""

@@ -29,7 +29,8 @@ class SanitizeBoxes(Joint, pure=True):
             boxes, beside an `"image"` and perhaps `"masks"`.
 
     Raises:
-        ValueError: A limit is below 1, or a field is missing or does not have one value for each box.
+        ValueError: A limit is below 1, a field is missing or does not have one value for each box, or the
+            sample has other boxes or masks than `field` and `labels_getter` name.
 
     Example:
         >>> boxes = [[1, 1, 5, 5], [8, 2, 8, 6]]
@@ -49,7 +50,7 @@ class SanitizeBoxes(Joint, pure=True):
         for name, least in (("min_size", self.min_size), ("min_area", self.min_area)):
             if not is_number(least) or least < 1:
                 raise ValueError(f"{name} must be at least 1, not {least!r}")
-        if len(self._named("xyxy", self._kinds)) != 1:
+        if len(self._of_kind("xyxy", self.kinds)) != 1:
             raise ValueError(f"field must name one field of boxes, as 'xyxy': {self.field!r}")
         if not all(isinstance(name, str | int) for name in self._labels(())):
             raise ValueError(
@@ -57,11 +58,19 @@ class SanitizeBoxes(Joint, pure=True):
             )
 
     @property
-    def _kinds(self) -> Mapping[Hashable, str]:
-        return self.field if isinstance(self.field, Mapping) else {"image": "image", self.field: "xyxy"}
+    def kinds(self) -> Mapping[Hashable, str]:
+        """The image, and the boxes and masks that `field` names."""
+        return super().kinds if isinstance(self.field, Mapping) else {"image": "image", self.field: "xyxy"}
+
+    def _kinds_in(self, fields: Fields) -> Mapping[Hashable, str]:
+        has_masks = not isinstance(self.field, Mapping) and "masks" in list(fields)
+        return {**self.kinds, "masks": "masks"} if has_masks else self.kinds
+
+    def _named(self, fields: Fields) -> list[Hashable]:
+        return [*super()._named(fields), *self._kinds_in(fields), *self._labels(list(fields))]
 
     @staticmethod
-    def _named(wanted: str, kinds: Mapping[Hashable, str]) -> list[Hashable]:
+    def _of_kind(wanted: str, kinds: Mapping[Hashable, str]) -> list[Hashable]:
         return [name for name, kind in kinds.items() if kind == wanted]
 
     def _labels(self, present: Any) -> list[Hashable]:
@@ -72,6 +81,7 @@ class SanitizeBoxes(Joint, pure=True):
         return [self.labels_getter]
 
     def edit(self, fields: Fields, draws: Draws) -> None:
+        self.check_annotations(fields)
         self._select(fields, self._keeps)
 
     def keep_all(self, fields: Fields) -> None:
@@ -79,15 +89,13 @@ class SanitizeBoxes(Joint, pure=True):
         self._select(fields, lambda name, boxes, size: np.ones(len(boxes), bool))
 
     def _select(self, fields: Fields, keeps_of: Callable[..., NDArray[np.bool_]]) -> None:
-        kinds, present = dict(self._kinds), list(fields)
-        if not isinstance(self.field, Mapping) and "masks" in present:
-            kinds["masks"] = "masks"
-        sizes, (name,) = JointFields(fields, kinds).sizes, self._named("xyxy", kinds)
+        kinds, present = self._kinds_in(fields), list(fields)
+        sizes, (name,) = JointFields(fields, kinds).sizes, self._of_kind("xyxy", kinds)
         boxes = list(map(as_boxes, fields[name]))
         keeps = [keeps_of(name, own, size) for own, size in zip(boxes, sizes.tolist(), strict=True)]
         fields[name] = [own[keep] for own, keep in zip(boxes, keeps, strict=True)]
         fields.canvases[name] = sizes
-        stacks = self._named("masks", kinds)
+        stacks = self._of_kind("masks", kinds)
         for other in dict.fromkeys([*self._labels(present), *stacks]):
             # An empty list has no dtype or shape of its own.
             empties = [np.empty((0, *size), bool) if other in stacks else np.empty(0, int) for size in sizes]

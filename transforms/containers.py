@@ -19,7 +19,7 @@ from headrace.transforms.apply import Apply
 from headrace.transforms.augment import Mixing
 from headrace.transforms.boxes import SanitizeBoxes
 from headrace.transforms.fields import Fields, SomeRows
-from headrace.transforms.joint import Geometry, JointFields
+from headrace.transforms.joint import Geometry, Joint, JointFields
 from headrace.transforms.random import Draws
 from headrace.transforms.transform import Transform, check_probability, edit_with, is_number, items_of
 
@@ -139,6 +139,9 @@ class _Branching(Container):
         """The number of each row's chain."""
 
     def edit(self, fields: Fields, draws: Draws) -> None:
+        for member in self.members:  # Whatever the samples choose, so that all of them are refused or none.
+            if isinstance(member, Joint | Mixing):
+                member.check_annotations(fields)
         dtypes = {name: self._dtype(name, fields.params(name).dtype) for name in self.reads_images}
         choices, parts = self._choices(draws), []
         for number, chain in enumerate(self._chains):
@@ -187,7 +190,7 @@ class _Branching(Container):
                 and member.field not in moved
             ):
                 moved.append(member.field)
-                joint = JointFields(part, member.field)
+                joint = JointFields(part, member.kinds)
                 joint.move_pixels(lambda params, rows, field: None)
                 joint.move_boxes(lambda corners, rows: corners)
 

@@ -82,6 +82,10 @@ class Fields:
         """The fields whose arrays are indexed channel first."""
         return self._planar
 
+    def given(self, field: Hashable) -> Any:
+        """The field's values before any edit, with nothing rendered or read."""
+        return self._inputs.get(field, self._columns[field])
+
     def has_params(self, field: Hashable) -> bool:
         return isinstance(self._columns[self._key(field)], FusedParams)
 

@@ -85,7 +85,8 @@ class Resize(_Resampling, pure=True):
         antialias: Whether to widen the filter when shrinking, as Pillow does.
         interpolation: `"bilinear"`, `"bicubic"` or `"nearest"`, or torchvision's `InterpolationMode`.
         field: The image's name or position, or a dict from fields to `"image"`, `"mask"`, `"masks"` or
-            `"xyxy"`. All the fields of a dict move together.
+            `"xyxy"`, which move together. Boxes or masks that it omits are refused; give None to leave one
+            alone.
 
     Raises:
         ValueError: A side is not a positive integer, the interpolation is unknown, or `max_size` is given
@@ -132,7 +133,8 @@ class RandomResizedCrop(_Resampling, pure=True):
         antialias: Whether to widen the filter when shrinking, as Pillow does.
         interpolation: `"bilinear"`, `"bicubic"` or `"nearest"`, or torchvision's `InterpolationMode`.
         field: The image's name or position, or a dict from fields to `"image"`, `"mask"`, `"masks"` or
-            `"xyxy"`. All the fields of a dict move together.
+            `"xyxy"`, which move together. Boxes or masks that it omits are refused; give None to leave one
+            alone.
 
     Raises:
         ValueError: A side or a range is not positive, or the interpolation is unknown.
@@ -178,7 +180,8 @@ class CenterCrop(_Sized, pure=True):
             to even, as in torchvision.
         fill: The padding's value: a number, one for each channel, or a dict of those by field.
         field: The image's name or position, or a dict from fields to `"image"`, `"mask"`, `"masks"` or
-            `"xyxy"`. All the fields of a dict move together.
+            `"xyxy"`, which move together. Boxes or masks that it omits are refused; give None to leave one
+            alone.
 
     Raises:
         ValueError: A side is not a positive integer.
@@ -219,7 +222,8 @@ class RandomCrop(_Sized, pure=True):
         fill: The padding's value: a number, one for each channel, or a dict of those by field.
         padding_mode: `"constant"` pads with `fill`. `"edge"`, `"reflect"` and `"symmetric"` are `np.pad`'s.
         field: The image's name or position, or a dict from fields to `"image"`, `"mask"`, `"masks"` or
-            `"xyxy"`. All the fields of a dict move together.
+            `"xyxy"`, which move together. Boxes or masks that it omits are refused; give None to leave one
+            alone.
 
     Raises:
         ValueError: A side is not a positive integer, or a padded image is smaller than `size`.
@@ -239,7 +243,7 @@ class RandomCrop(_Sized, pure=True):
         super().__post_init__()
         _check_sides("padding", self.padding, least=0)
         _check_flag("pad_if_needed", self.pad_if_needed)
-        _check_padding_mode(self.padding_mode, self._kinds)
+        _check_padding_mode(self.padding_mode, self.kinds)
 
     @property
     def needs_host(self) -> bool:  # type: ignore[override]
@@ -275,7 +279,8 @@ class Pad(Geometry, pure=True):
         fill: The padding's value: a number, one for each channel, or a dict of those by field.
         padding_mode: `"constant"` pads with `fill`. `"edge"`, `"reflect"` and `"symmetric"` are `np.pad`'s.
         field: The image's name or position, or a dict from fields to `"image"`, `"mask"`, `"masks"` or
-            `"xyxy"`. All the fields of a dict move together.
+            `"xyxy"`, which move together. Boxes or masks that it omits are refused; give None to leave one
+            alone.
 
     Raises:
         ValueError: `padding` is not 1, 2 or 4 integers, the mode is unknown, or `fill` does not fit a field.
@@ -294,7 +299,7 @@ class Pad(Geometry, pure=True):
         super().__post_init__()
         if len(self._sides) != 4 or not _are_integers(self._sides, -MAX_PIXELS):
             raise ValueError(f"padding must be 1, 2 or 4 integers, not {self.padding!r}")
-        _check_padding_mode(self.padding_mode, self._kinds)
+        _check_padding_mode(self.padding_mode, self.kinds)
 
     @property
     def _sides(self) -> tuple[int, ...]:
@@ -320,7 +325,8 @@ class RandomFlip(Geometry, pure=True):
     Args:
         p: The probability of mirroring.
         field: The image's name or position, or a dict from fields to `"image"`, `"mask"`, `"masks"` or
-            `"xyxy"`. All the fields of a dict move together.
+            `"xyxy"`, which move together. Boxes or masks that it omits are refused; give None to leave one
+            alone.
 
     Raises:
         ValueError: `p` is not between 0 and 1.

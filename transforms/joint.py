@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.formats.columns import Ints
+from headrace.transforms.annotations import annotations_beside
 from headrace.transforms.fields import Fields
 from headrace.transforms.fused import FusedParams
 from headrace.transforms.kernels.pixels import FILTERS, NEAREST, ArrayPixels, module_of
@@ -217,22 +218,40 @@ def as_boxes(boxes: Any) -> Any:
 
 @dataclass(frozen=True)
 class Joint(Transform):
-    """A transform whose `field` may be a dict from names to `KINDS`."""
+    """A transform whose `field` may be a dict from names to `KINDS`, or to None to leave a field alone."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.field, Mapping):
             super().__post_init__()
-        kinds = self._kinds.values()
+        kinds = self.kinds.values()
         if any(kind not in KINDS for kind in kinds) or not any(kind in ("image", "mask") for kind in kinds):
             raise ValueError(f"field must name an image or a mask, with kinds from {KINDS}: {self.field!r}")
 
     @property
-    def _kinds(self) -> Mapping[Hashable, str]:
-        return self.field if isinstance(self.field, Mapping) else {self.field: "image"}
+    def kinds(self) -> Mapping[Hashable, str]:
+        """The fields that the transform changes."""
+        given = self.field if isinstance(self.field, Mapping) else {self.field: "image"}
+        return {name: kind for name, kind in given.items() if kind is not None}
+
+    def _named(self, fields: Fields) -> list[Hashable]:
+        """The fields for which the user has said what to do."""
+        return list(self.field) if isinstance(self.field, Mapping) else list(self.kinds)
+
+    def check_annotations(self, fields: Fields, image: Hashable = None) -> None:
+        """Refuse a sample with boxes or masks that would no longer fit `image`, by default `field`'s."""
+        image = self.reads_images[0] if image is None else image
+        if left := annotations_beside(fields, image, [image, *self._named(fields)]):
+            example = f"{dict(self.kinds)}".removesuffix("}") + f", {left[0]!r}: KIND}}"
+            raise ValueError(
+                f"{type(self).__name__} would leave {left} unchanged, but boxes and masks must follow their "
+                f"image. Give each a kind in field, as in field={example}: 'xyxy' for "
+                "boxes, 'mask', 'masks' for one for each object, or None to leave it alone. Take nested "
+                "boxes and masks out into fields of their own first"
+            )
 
     @property
     def reads_images(self) -> list[Hashable]:
-        return [name for wanted in ("image", "mask") for name, kind in self._kinds.items() if kind == wanted]
+        return [name for wanted in ("image", "mask") for name, kind in self.kinds.items() if kind == wanted]
 
 
 @dataclass(frozen=True)
@@ -256,7 +275,7 @@ class Geometry(Joint):
                     vars(self).pop(option.name, None)
 
     def _check_fill(self) -> None:
-        padded = [name for name, kind in self._kinds.items() if kind != "xyxy"]
+        padded = [name for name, kind in self.kinds.items() if kind != "xyxy"]
         if isinstance(self.fill, Mapping) and any(name not in padded for name in self.fill):
             raise ValueError(f"fill may name only the images and masks of field, {padded}: {self.fill!r}")
         for name in padded:
@@ -265,8 +284,14 @@ class Geometry(Joint):
                 raise ValueError(
                     f"fill must be a number, one for each channel, or a dict of those, not {self.fill!r}"
                 )
-            if len(items_of(fill)) > 1 and self._kinds[name] != "image":
+            if len(items_of(fill)) > 1 and self.kinds[name] != "image":
                 raise ValueError(f"fill must be one number for the mask {name!r}. Give a dict by field")
+        masks = [name for name in padded if self.kinds[name] != "image"]
+        if masks and len(padded) > 1 and not isinstance(self.fill, Mapping) and not self._pads_with_zeros:
+            raise ValueError(
+                f"fill={self.fill!r} would also be written into {masks}, as a class. Give each field its "
+                f"own, as in fill={ {self.reads_images[0]: self.fill} }. A field that the dict lacks gets 0"
+            )
 
     @property
     def _pads_with_zeros(self) -> bool:
@@ -274,7 +299,8 @@ class Geometry(Joint):
         return not any(np.any(fill) for fill in fills)
 
     def edit(self, fields: Fields, draws: Draws) -> None:
-        self._move(JointFields(fields, self._kinds, self.fill), draws)
+        self.check_annotations(fields)
+        self._move(JointFields(fields, self.kinds, 0 if self.fill is None else self.fill), draws)
 
     @abstractmethod
     def _move(self, images: JointFields, draws: Draws) -> None: ...

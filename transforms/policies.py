@@ -11,7 +11,6 @@ import numpy as np
 from headrace.formats.columns import Ints
 from headrace.transforms.affine import Warping, inverses_of, matrices_of, move_boxes, warped
 from headrace.transforms.augment import check_colours
-from headrace.transforms.fields import Fields
 from headrace.transforms.fused import FusedParams
 from headrace.transforms.joint import Fill, JointFields, PixelField, Rows
 from headrace.transforms.kernels.pixels import Floats
@@ -81,9 +80,6 @@ class _Policy(Warping):
         magnitudes[(operations < len(signed)) & (uniform[1] < 0.5)] *= -1
         bits = np.rint(8 - bins * limits.dropped_bits / (count - 1))
         return _Round(operations, np.where(operations == _POSTERIZE, bits, magnitudes))
-
-    def edit(self, fields: Fields, draws: Draws) -> None:
-        self._move(JointFields(fields, self._kinds, 0 if self.fill is None else self.fill), draws)
 
     def _move(self, images: JointFields, draws: Draws) -> None:
         sizes = images.sizes
@@ -163,7 +159,8 @@ class RandAugment(_Policy, pure=True):
         fill: The value outside a moved image: a number, one for each channel, or a dict of those by field.
             The default is black.
         field: The image's name or position, or a dict from fields to `"image"`, `"mask"`, `"masks"` or
-            `"xyxy"`. All the fields of a dict move together, and only images change in tone.
+            `"xyxy"`, which move together. Boxes or masks that it omits are refused; give None to leave one
+            alone. Only images change in tone.
 
     Raises:
         ValueError: An argument is out of range, or the image has other channels or values.
@@ -204,7 +201,8 @@ class TrivialAugment(_Policy, pure=True):
         fill: The value outside a moved image: a number, one for each channel, or a dict of those by field.
             The default is black.
         field: The image's name or position, or a dict from fields to `"image"`, `"mask"`, `"masks"` or
-            `"xyxy"`. All the fields of a dict move together, and only images change in tone.
+            `"xyxy"`, which move together. Boxes or masks that it omits are refused; give None to leave one
+            alone. Only images change in tone.
 
     Raises:
         ValueError: An argument is out of range, or the image has other channels or values.

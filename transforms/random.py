@@ -53,6 +53,7 @@ class Draws:
     def __init__(self, keys: Keys, salt: int) -> None:
         self._keys = keys.astype(np.uint64, copy=False)
         self._salt = salt
+        self._taken = 0
 
     def __len__(self) -> int:
         return len(self._keys)
@@ -63,13 +64,14 @@ class Draws:
         return Draws(keys, salt_of("member", place))
 
     def uniform(self, count: int) -> NDArray[np.float64]:
-        """Numbers in [0, 1), of shape `(count, rows)`. Ask once for all: every call starts the same."""
+        """Numbers in [0, 1), of shape `(count, rows)`. Each call gives new ones."""
         on_draw.get()()
-        own, each = _draw_steps(self._salt, count)
+        own, each = _draw_steps(self._salt, self._taken, count)
+        self._taken += count
         bits = _mix(_mix(self._keys + own) + each) >> _11
         return bits.view(np.int64).astype(np.float64) * 2.0**-53
 
 
 @functools.lru_cache(1024)
-def _draw_steps(salt: int, count: int) -> tuple[Keys, Keys]:
-    return _steps(salt), _steps(np.arange(count)[:, None])
+def _draw_steps(salt: int, start: int, count: int) -> tuple[Keys, Keys]:
+    return _steps(salt), _steps(np.arange(start, start + count)[:, None])

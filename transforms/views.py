@@ -1,5 +1,6 @@
 """`Views`: several differently transformed copies of an image, from one decode."""
 
+import copy
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from headrace.formats.columns import Ints
 from headrace.transforms.containers import Chain, Container, Member, with_members
 from headrace.transforms.fields import Fields
 from headrace.transforms.fused import FusedParams, check_clips, render_as_loaded
+from headrace.transforms.joint import Joint
 from headrace.transforms.kernels.pixels import ArrayPixels, Pixels, Regions
 from headrace.transforms.random import Draws
 from headrace.transforms.transform import edit_with
@@ -30,7 +32,7 @@ class Views(Container, pure=True):
 
     Raises:
         ValueError: There is no view, a view holds `DecodeImage`, `Views` or a transform that needs other
-            fields, or the sample has a field with a view's name.
+            fields, or the sample has a field with a view's name, or boxes or masks that a view would not fit.
 
     Example:
         >>> views = T.Views(large=[T.RandomResizedCrop(32)], small=[T.RandomResizedCrop(16), T.RandomFlip()])
@@ -66,6 +68,9 @@ class Views(Container, pure=True):
         return {new for name in names for new in (self.views if name == self.field else [name])}
 
     def edit(self, fields: Fields, draws: Draws) -> None:
+        for member in self.members:  # Each will get only the image.
+            if isinstance(member, Joint):
+                member.check_annotations(fields, self.field)
         source = fields.params(self.field)
         if not source.only_moves:
             source.arrays()  # Rendered once here, and not once for each view.
@@ -80,10 +85,8 @@ class Views(Container, pure=True):
 
 
 def _fields_of(chain: Chain) -> list[Hashable]:
-    given = (member.field for member in with_members(chain))
-    return list(
-        dict.fromkeys(name for each in given for name in (each if isinstance(each, Mapping) else [each]))
-    )
+    given = (member.kinds if isinstance(member, Joint) else [member.field] for member in with_members(chain))
+    return list(dict.fromkeys(name for names in given for name in names))
 
 
 class _View:
@@ -113,7 +116,7 @@ class _View:
     def _edited(self, params: FusedParams, count: int) -> FusedParams:
         alone = self._fields.alone(self._field, self._name, params)
         for member, draws in self._steps[:count]:
-            edit_with(member, alone, draws)
+            edit_with(member, alone, copy.copy(draws))  # A step may be tried twice, with the same draws.
         return alone.params(self._name)
 
 

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -140,7 +141,9 @@ def _usual_pipeline(data: Dataset, batch: int) -> hr.Pipeline:
         pipe = pipe.select(image=key)
     side = _LARGEST_CROP if isinstance(picture, bytes) else min(*picture.shape[:2], _LARGEST_CROP)
     decoding = [T.DecodeImage()] if encoded else []
-    return pipe.map(*decoding, *augmentation(side), T.Normalize(115, 64), T.ChannelsFirst()).batch(batch)
+    only_image = dict.fromkeys(fields) | {"image": "image"}  # Any boxes and masks are left alone.
+    moving = [replace(step, field=only_image) for step in augmentation(side)]
+    return pipe.map(*decoding, *moving, T.Normalize(115, 64), T.ChannelsFirst()).batch(batch)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from headrace.formats.coco import Coco
 from headrace.ops.batch import Batch
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import ImageFields, ItemOp, Op
@@ -14,7 +15,7 @@ from headrace.stages.pusher import Lend
 from headrace.stages.reader import Gather
 from headrace.stages.transformer import FilterStep, Fused
 from headrace.steps import Call
-from headrace.transforms import Transform
+from headrace.transforms import DecodeImage, Transform
 from headrace.transforms.random import salt_of
 
 
@@ -118,6 +119,17 @@ class Map(Function, ItemOp):
         if by_sample and self.on is None and isinstance(batch, Batch) and batch.only_stacks:
             return [*earlier[: at - 1], replace(self, moved=True), *earlier[at - 1 :]]
         return [*earlier, self]
+
+    def prepare(self, planner: Planner, before: Sequence[Op]) -> None:
+        """Refuse to turn images in another way than their source's annotations are turned."""
+        if not isinstance(self.fn, DecodeImage):
+            return
+        for recipe, _ in planner.recipe.leaves():
+            if isinstance(source := recipe.source, Coco) and source.apply_exif != bool(self.fn.apply_exif):
+                raise ValueError(
+                    f"Coco has apply_exif={source.apply_exif}, but DecodeImage has {self.fn.apply_exif}, so "
+                    "the boxes would not fit a turned photograph. Give both the same"
+                )
 
     def build(self, planner: Planner) -> None:
         if isinstance(self.fn, Transform):

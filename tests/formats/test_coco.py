@@ -3,6 +3,7 @@
 import gzip
 import json
 import sys
+from contextlib import suppress
 from types import SimpleNamespace
 
 import msgspec
@@ -202,7 +203,7 @@ def test_the_parser_is_never_given_a_long_text(data, monkeypatch):
     assert max(lengths) < 1000
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000"])
 def test_an_image_of_another_size_than_its_annotations_is_a_bad_sample(data, kind):
     Image.new("RGB", (32, 24)).save(data[1] / "30.jpg", kind)
     for apply_exif in False, True:
@@ -217,6 +218,37 @@ def test_a_turned_photograph_needs_apply_exif(data):
         collect(hr.Pipeline(formats.Coco(*data)))
     pipe = hr.Pipeline(formats.Coco(*data, apply_exif=True)).map(T.DecodeImage(apply_exif=True))
     assert collect(pipe)[2]["image"].shape == (48, 64, 3)
+    Image.new("RGB", (64, 48)).save(data[1] / "30.jpg", exif=exif)
+    with pytest.raises(hr.SampleError, match="48 by 64, but its annotations are for 64 by 48"):
+        collect(hr.Pipeline(formats.Coco(*data, apply_exif=True)))
+
+
+@pytest.mark.parametrize("apply_exif", [False, True])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
+def test_a_turned_image_is_delivered_only_at_its_stated_size(data, kind, apply_exif):
+    (exif := Image.Exif())[0x112] = 6
+    shapes = []
+    for size in (48, 64), (64, 48):
+        Image.new("RGB", size).save(data[1] / "30.jpg", kind, exif=exif.tobytes())
+        pipe = hr.Pipeline(formats.Coco(*data, apply_exif=apply_exif))
+        with suppress(hr.SampleError):
+            shapes.append(collect(pipe.map(T.DecodeImage(apply_exif=apply_exif)))[2]["image"].shape)
+    assert shapes == [(48, 64, 3)]
+
+
+@pytest.mark.parametrize("apply_exif", [False, True])
+def test_coco_and_the_decoder_must_agree_about_exif(data, apply_exif):
+    pipe = hr.Pipeline(formats.Coco(*data, apply_exif=apply_exif))
+    for each in pipe, hr.concat([pipe, pipe]):
+        with pytest.raises(ValueError, match="Give both the same"):
+            collect(each.map(T.DecodeImage(apply_exif=not apply_exif)))
+
+
+def test_geometry_that_forgets_the_boxes_is_refused(data):
+    pipe = hr.Pipeline(formats.Coco(*data, masks=True)).map(T.DecodeImage(), T.RandomFlip())
+    for on_error in "raise", "skip":
+        with pytest.raises(hr.Error, match=r"RandomFlip would leave \['boxes', 'masks'\]"):
+            collect(pipe, on_error=on_error)
 
 
 def test_bad_arguments_are_refused(data, monkeypatch):

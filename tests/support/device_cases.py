@@ -67,14 +67,15 @@ BATCH_CASES = {
 }
 
 
-def labelled(count=10):
+def labelled(count=10, *, annotated=False):
     rng = np.random.default_rng(0)
-    return {
+    columns = {
         "image": rng.integers(0, 256, (count, 15, 21, 3), np.uint8),
         "label": np.arange(count) % 5,
         "masks": rng.random((count, 2, 15, 21)) < 0.5,
         "boxes": np.sort(rng.random((count, 2, 4)) * 15),
     }
+    return columns if annotated else {name: columns[name] for name in ("image", "label")}
 
 
 def images(case, count=10):

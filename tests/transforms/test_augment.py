@@ -260,7 +260,7 @@ def test_a_batch_whose_rows_were_changed_is_refused():
 
 
 def device_case(case):
-    columns = labelled() if case in BATCH_CASES else {"image": images(case)}
+    columns = labelled(annotated=case == "joint") if case in BATCH_CASES else {"image": images(case)}
     return hr.Pipeline(formats.Arrays(**columns)).batch(4, last="pad"), BATCH_CASES.get(case) or CASES[case][
         2
     ]

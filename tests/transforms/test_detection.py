@@ -11,7 +11,7 @@ import headrace as hr
 from headrace import transforms as T
 
 JOINT = {"image": "image", "seg": "mask", "masks": "masks", "boxes": "xyxy"}
-NO_BOXES = {"image": "image", "seg": "mask", "masks": "masks"}
+NO_BOXES = JOINT | {"boxes": None}
 MODES = ["constant", "edge", "reflect", "symmetric"]
 
 
@@ -47,7 +47,7 @@ def as_tensors(sample, names=(*JOINT, "labels")):
         "boxes": tv_tensors.BoundingBoxes(sample["boxes"], format="XYXY", canvas_size=sample["seg"].shape),
         "labels": torch.tensor(sample["labels"]),
     }
-    return {name: tensors[name] for name in names}
+    return {name: tensors[name] for name in names if names is not NO_BOXES or name != "boxes"}
 
 
 def assert_same(ours, theirs):
@@ -75,11 +75,24 @@ def test_each_field_has_its_own_fill(v2):
 
     pad = T.Pad((1, 2, 3, 4), {"image": (124, 116, 104), "seg": 255, "masks": 255}, field=JOINT)
     assert_same(pad(scene()), v2.Pad((1, 2, 3, 4), {Image: (124, 116, 104), Mask: 255})(as_tensors(scene())))
-    assert_same(T.Pad(2, 7, field=JOINT)(scene()), v2.Pad(2, 7)(as_tensors(scene())))
+    assert_same(
+        T.Pad(2, dict.fromkeys(["image", "seg", "masks"], 7), field=JOINT)(scene()),
+        v2.Pad(2, 7)(as_tensors(scene())),
+    )
     padded = T.Pad(1, {"seg": 255}, field=JOINT)(scene())
     assert (
         (padded["seg"][0] == 255).all() and not padded["image"][0].any() and not padded["masks"][:, 0].any()
     )
+
+
+@pytest.mark.parametrize("kind", ["mask", "masks"])
+@pytest.mark.parametrize(
+    "build",
+    [T.Pad, T.CenterCrop, T.RandomCrop, T.RandomAffine, T.RandomRotation, T.RandAugment, T.TrivialAugment],
+)
+def test_a_fill_for_the_image_never_reaches_a_mask(build, kind):
+    with pytest.raises(ValueError, match=r"into \['seg'\], as a class.*fill={'image': 114}"):
+        build(4, fill=114, field={"image": "image", "seg": kind})
 
 
 def test_center_crop_fills_only_what_is_outside_the_image():
@@ -104,6 +117,7 @@ def test_random_crop_gives_torchvisions_crops_as_often(v2, mode):
         it["seg"].numpy().tobytes(): it
         for it in (crop(as_tensors(sample, fields_for(mode))) for _ in range(90))
     }
+    options["fill"] = dict.fromkeys(["image", "seg", "masks"], options["fill"])
     ours = collect(hr.Pipeline([sample] * 360).map(T.RandomCrop((6, 5), **options, field=fields_for(mode))))
     counts = Counter(it["seg"].tobytes() for it in ours)
     assert counts.keys() == theirs.keys() and len(counts) == 9
@@ -134,9 +148,11 @@ def test_sanitize_keeps_what_torchvision_keeps(v2, limits):
         *([0, 0, 30, 20], [4, 4, 5, 5], [0, np.nan, 9, 9]),
     ]
     theirs = v2.SanitizeBoundingBoxes(*limits)(as_tensors(sample))
-    assert_same(T.SanitizeBoxes(*limits)(sample), theirs)
     assert_same(T.SanitizeBoxes(*limits, field=JOINT)(sample), theirs)
-    for name, tensor in T.SanitizeBoxes(*limits)(as_tensors(sample)).items():
+    usual = [name for name in sample if name != "seg"]
+    kept = T.SanitizeBoxes(*limits)({name: sample[name] for name in usual})
+    assert_same(kept, {name: theirs[name] for name in usual})
+    for name, tensor in T.SanitizeBoxes(*limits, field=JOINT)(as_tensors(sample)).items():
         assert type(tensor) is type(theirs[name]) and tensor.equal(theirs[name])
 
 
@@ -161,7 +177,7 @@ def test_sanitize_drops_from_every_field_with_a_value_for_each_box():
 
 def test_samples_with_empty_lists_pad_into_a_batch():
     samples = [scene() | {"boxes": [], "labels": [], "masks": []}, scene(count=1) | {"boxes": [[1, 1, 5, 5]]}]
-    pipe = hr.Pipeline(samples).map(T.SanitizeBoxes())
+    pipe = hr.Pipeline(samples).map(T.SanitizeBoxes(field=JOINT))
     (batch,) = collect(pipe.batch(2, pad_value={"boxes": 0, "labels": -1, "masks": 0}))
     assert_array_equal(batch["labels"], [[-1], [0]], strict=True)
     assert batch["masks"].shape == (2, 1, 20, 30)
@@ -169,12 +185,24 @@ def test_samples_with_empty_lists_pad_into_a_batch():
 
 CHAINS = [
     [T.RandomFlip(field=JOINT), T.Pad((1, 2, 3, 4), {"image": (1, 2, 3), "seg": 255}, field=JOINT)],
-    [T.Pad(5, field=JOINT), T.RandomFlip(field=JOINT), T.RandomCrop(40, 9, fill=3, field=JOINT)],
+    [
+        T.Pad(5, field=JOINT),
+        T.RandomFlip(field=JOINT),
+        T.RandomCrop(40, 9, fill={"image": 3, "seg": 3}, field=JOINT),
+    ],
     [T.Resize(16, max_size=22, field=JOINT), T.CenterCrop(20, fill={"seg": 255}, field=JOINT)],
-    [T.Pad(4, 114, field=JOINT), T.RandomResizedCrop(16, field=JOINT), T.SanitizeBoxes(2)],
+    [
+        T.Pad(4, {"image": 114}, field=JOINT),
+        T.RandomResizedCrop(16, field=JOINT),
+        T.SanitizeBoxes(2, field=JOINT),
+    ],
     [T.Normalize(128, 64), T.Pad(2, {"image": -1.5}, field=JOINT), T.RandomFlip(field=JOINT)],
-    [T.RandomCrop(16, 4, padding_mode="reflect", field=NO_BOXES), T.SanitizeBoxes(), T.Normalize(128, 64)],
-    [T.ChannelsFirst(), T.Pad(3, {"image": (1, 2, 3)}, field=JOINT), T.SanitizeBoxes()],
+    [
+        T.RandomCrop(16, 4, padding_mode="reflect", field=NO_BOXES),
+        T.SanitizeBoxes(field=JOINT),
+        T.Normalize(128, 64),
+    ],
+    [T.ChannelsFirst(), T.Pad(3, {"image": (1, 2, 3)}, field=JOINT), T.SanitizeBoxes(field=JOINT)],
 ]
 
 
@@ -197,9 +225,9 @@ def test_fused_equals_unfused(chain):
         (lambda: T.Pad(1, (1, 2, 3), field=JOINT), "one number for the mask 'seg'"),
         (lambda: T.Pad(1, padding_mode="wrap"), "padding_mode"),
         (lambda: T.Pad(1, padding_mode="reflect", field=JOINT), "without their boxes"),
-        (lambda: T.Pad(1, -1)(scene()), "fill=-1 does not fit the field 'image'"),
-        (lambda: T.Pad(1, (1, 2))(scene()), "3 channel"),
-        (lambda: T.Pad(-10)(scene()), "at least 1"),
+        (lambda: T.Pad(1, -1)(scene()["image"]), "fill=-1 does not fit the field 'image'"),
+        (lambda: T.Pad(1, (1, 2))(scene()["image"]), "3 channel"),
+        (lambda: T.Pad(-10)(scene()["image"]), "at least 1"),
         (lambda: T.Resize(8, max_size=8), "max_size"),
         (lambda: T.Resize((8, 8), max_size=9), "max_size"),
         (lambda: T.SanitizeBoxes(0), "min_size"),

@@ -182,3 +182,15 @@ def test_any_callable_may_declare_that_it_decodes_or_ask_what_its_items_are():
         PIPE.batch(8).to_device("cuda").map(Decoder())
     assert collect(PIPE.map(Reporter()))[0] == (False, [])
     assert collect(PIPE.map(T.ChannelsFirst()).batch(8).map(Reporter()))[0] == (True, ["image"])
+
+
+def test_a_second_draw_gives_new_numbers():
+    class Drawing(T.Transform, pure=True):
+        def edit(self, fields, draws):
+            fields["drawn"] = np.concatenate([draws.uniform(count) for count in self.counts]).T
+
+    def drawn(*counts):
+        Drawing.counts = counts
+        return Drawing()({"image": np.zeros((2, 2))}, np.random.default_rng(0))["drawn"].tolist()
+
+    assert drawn(1, 2) == drawn(3) and len(set(drawn(3))) == 3

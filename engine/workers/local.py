@@ -40,6 +40,7 @@ _JOIN_SECONDS = 0.5
 _EXIT_SECONDS = 5.0
 _TURN_SECONDS = 0.002  # Calls that never wait give the loop a turn this often.
 _LANE_SECONDS = 0.00005  # A turn wakes every lane that has yielded, so many lanes make it this long for each.
+_REPORT_SECONDS = 0.01  # While other calls wait for a lane, a finished row waits up to this long for more.
 
 
 class Inline:
@@ -70,16 +71,16 @@ class _LoopTask(Task):
         super().__init__(chunk, slot)
         self._step, self._timeout, self._job = step, timeout, Job.of(slot)
         self._calls: Calls | None = None
-        self._started, self._total, self._seconds = 0, 1, 0.0
+        self._started, self._total, self._seconds = 0, len(chunk) or 1, 0.0
         self._reported: list[int] = []  # Rows that are done, and that `slot.report` has yet to take.
         self._lanes: set[asyncio.Task[Any]] = set()  # Those that are in one of its calls.
         self.future.add_done_callback(partial(_cancel_all, self._lanes))
 
-    def has_calls_left(self) -> bool:
-        return self._started < self._total and not self.future.done()
+    def calls_left(self) -> int:
+        return self._total - self._started if self._started < self._total and not self.future.done() else 0
 
-    async def call_next(self, lane: asyncio.Task[Any]) -> None:
-        """Make one call. The last call to end sets the future."""
+    async def call_next(self, lane: asyncio.Task[Any], reports: list[Callable[[], None]]) -> None:
+        """Make one call. The last call to end sets the future. `reports` gets the calls of `slot.report`."""
         try:
             if self._calls is None:
                 if self.slot.is_early():
@@ -99,7 +100,7 @@ class _LoopTask(Task):
             if report := self.slot.report:
                 self._reported.append(number)
                 if len(self._reported) == 1:
-                    report(self._take_reported)
+                    reports.append(partial(report, self._take_reported))
             if not self._lanes and self._started == self._total and not self.future.done():
                 self.future.set_result(result_of(self.chunk[:0], [], 0) if report else self._whole_result())
         except (Exception, SystemExit, asyncio.CancelledError) as error:
@@ -141,6 +142,8 @@ class OnLoop:
         self._waiting: deque[_LoopTask] = deque()
         self._lanes: set[asyncio.Task[None]] = set()
         self._turn_ends: float | None = None  # When the lanes must yield, in this pass of the loop.
+        self._reports: list[Callable[[], None]] = []
+        self._report_timer: asyncio.TimerHandle | None = None
 
     def submit(self, chunk: Chunk, slot: Slot) -> Future[Result]:
         self._waiting.append(task := _LoopTask(chunk, slot, self._step, self._timeout))
@@ -163,7 +166,7 @@ class OnLoop:
         lane = asyncio.current_task()
         assert lane is not None
         while self._waiting and len(self._lanes) <= self._width:
-            if not self._waiting[0].has_calls_left():
+            if not self._waiting[0].calls_left():
                 self._waiting.popleft()
                 continue
             if self._turn_ends is None:
@@ -172,8 +175,27 @@ class OnLoop:
             if time.perf_counter() > self._turn_ends:
                 await asyncio.sleep(0)
             else:
-                await self._waiting[0].call_next(lane)
+                await self._waiting[0].call_next(lane, self._reports)
+                if self._reports:
+                    self._report_soon()
         self._lanes.discard(lane)  # At once, or a chunk that is submitted now would count on this lane.
+
+    def _report_soon(self) -> None:
+        """A report has a fixed cost, so finished rows gather while the lanes have other calls to make."""
+        spare = self._width // 4
+        for task in self._waiting:
+            if (spare := spare - task.calls_left()) < 0:
+                if self._report_timer is None:
+                    self._report_timer = asyncio.get_running_loop().call_later(_REPORT_SECONDS, self._report)
+                return
+        self._report()
+
+    def _report(self) -> None:
+        if self._report_timer is not None:
+            self._report_timer.cancel()
+            self._report_timer = None
+        while self._reports:
+            self._reports.pop(0)()
 
     async def drain(self) -> None:
         """Wait for the cancelled calls to run their clean-ups."""

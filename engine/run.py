@@ -281,7 +281,7 @@ class Run(Generic[T_co]):
         Once this run has closed, the next run on the same stream object gets them first.
 
         Raises:
-            ValueError: They no longer fit the last state. Call `state_dict` again.
+            ValueError: They no longer fit the last state, or a stage with no state may hold others unseen.
 
         Example:
             >>> stream = iter(range(5))

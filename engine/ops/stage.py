@@ -119,7 +119,11 @@ class Stage(Op):
 
 
 def _keeps_nothing(fn: Any) -> bool:
-    """Whether `fn` starts with a loop over its input, and names nothing else but that loop's item."""
+    """Whether `fn` starts with a loop over its input, and names nothing else but that loop's item.
+
+    Only the code can show this. A suspended frame does not show what globals remember, or whether a variable
+    will be read again, and it would refuse a state only after the run had relied on earlier ones.
+    """
     if not inspect.isfunction(fn):
         return False
     code = fn.__code__

@@ -185,7 +185,7 @@ def _size_of(value: Any) -> int:
         return _TEXT_OVERHEAD * len(value) + sum(map(len, value))
     total = 0
     for each in value:
-        total += _size_of(each)
+        total += _SCALAR_BYTES if type(each) in SCALARS else _size_of(each)
     return total
 
 

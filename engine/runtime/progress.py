@@ -201,6 +201,8 @@ class Progress:
         with lock:
             if self._is_stale() or any(each.backlog.refusals.get(True) == _STALE for each in self.custodies):
                 raise ValueError(f"the undelivered items do not fit the state: {_STALE}.")
+            if cause := self._doubt(resumes=False):
+                raise ValueError(f"the undelivered items are not all known: {cause}.")
             return [item for custody in self.custodies for item in custody.undelivered()]
 
     def close(self) -> None:

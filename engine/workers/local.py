@@ -77,7 +77,7 @@ class _LoopTask(Task):
         self.future.add_done_callback(partial(_cancel_all, self._lanes))
 
     def calls_left(self) -> int:
-        return self._total - self._started if self._started < self._total and not self.future.done() else 0
+        return 0 if self._started >= self._total or self.future.done() else self._total - self._started
 
     async def call_next(self, lane: asyncio.Task[Any], reports: list[Callable[[], None]]) -> None:
         """Make one call. The last call to end sets the future. `reports` gets the calls of `slot.report`."""

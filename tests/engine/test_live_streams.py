@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -728,7 +729,8 @@ def stopped(pipe, count):
     """The first items and the state after them, once the run has read as far ahead as it will."""
     with pipe.open(workers=0) as run:
         seen = list(itertools.islice(run, count))
-        at_rest(lambda: len(run.undelivered))
+        with contextlib.suppress(ValueError):  # A stage may hold items unseen.
+            at_rest(lambda: len(run.undelivered))
         return seen, json.loads(json.dumps(run.state_dict()))
 
 
@@ -825,7 +827,10 @@ def test_damaged_progress(damage):
 def test_the_next_run_is_told_of_a_stage_that_may_have_held_items():
     stream = iter(range(40))
     assert collect(hr.Pipeline(stream).take(8).stage(sums)) == [1006, 1022]
-    assert collect(hr.Pipeline(stream).stage(sums).take(1)) == [1038]
+    with hr.Pipeline(stream).stage(sums).take(1).open() as run:
+        assert list(run) == [1038]
+    with pytest.raises(ValueError, match=r"not all known: stage\(sums\) has no state"):
+        _ = run.undelivered
     with pytest.raises(ValueError, match=r"may have lost items when it closed: stage\(sums\)"):
         collect(hr.Pipeline(stream))
     assert collect(hr.Pipeline(stream))[0] == 12

@@ -426,12 +426,13 @@ def test_a_one_shot_stream_gives_the_same_and_hands_on_the_rest(recipe, done):
     with build(stream, length, steps).open(workers=0) as run:
         values = [plain(value) for value in itertools.islice(run, done)]
     assert values == [item.value for item in trace(build("stream", length, steps), workers=0)[0][:done]]
-    left = run.undelivered
     try:
-        rest = list(hr.Pipeline(stream))
+        left, rest = run.undelivered, list(hr.Pipeline(stream))
     except ValueError as error:  # A stage with no state may have held items. The next run goes on.
         assert ("stage", False) in steps and "may hold items that it has not yielded" in str(error)
-        rest = list(hr.Pipeline(stream))
+        with pytest.raises(ValueError, match="may hold items that it has not yielded"):
+            list(hr.Pipeline(stream))
+        left, rest = [], list(hr.Pipeline(stream))
     later = steps[steps.index(("stage", True)) :] if ("stage", True) in steps else []
     if any(step[0] in ("shuffle", "pack", "bucket") for step in later):
         left = [

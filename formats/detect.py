@@ -117,12 +117,10 @@ def image_type(head: bytes) -> FileType | None:
 
 
 def clip_type(head: bytes) -> FileType | None:
-    """The type of the audio or video file that starts with `head`, if it is one."""
+    """The type of the audio or video file that starts with `head`. An AVIF image passes for an MP4."""
     # FLAC and AAC may follow an ID3 tag too. A tag that no known header follows is taken for an MP3's.
     kinds = *_AUDIO_TYPES, *_VIDEO_TYPES
-    return (
-        None if image_type(head) else _first_match(head[id3_end(head) :], kinds) or _first_match(head, kinds)
-    )
+    return _first_match(head[id3_end(head) :], kinds) or _first_match(head, kinds)
 
 
 def medium_of(head: bytes) -> str | None:

@@ -99,10 +99,12 @@ class DecodeAudio(Transform, pure=True):
                 f"{count / rate:,.0f} seconds of the file are {values:,} values, over the limit of "
                 f"{MAX_VALUES:,}. Decode a shorter span with `seconds`"
             )
-        clip = np.zeros((count, channels), np.float32)
-        if first < stop:
-            clip[: stop - first] = _resampled(reader, rate, first, stop, mono=channels == 1)
-        return clip
+        if first >= stop:
+            return np.zeros((count, channels), np.float32)
+        samples = _resampled(reader, rate, first, stop, mono=channels == 1)
+        if samples.shape[1] < channels:
+            samples = samples.repeat(channels, axis=1)
+        return samples if len(samples) == count else np.pad(samples, [(0, count - len(samples)), (0, 0)])
 
     def _span(self, total: int, rate: int, draw: float) -> tuple[int, int]:
         """The first sample and the count, in a file of `total` samples at `rate`."""
@@ -138,5 +140,5 @@ def _mean(samples: Samples) -> Samples:
     total = samples[:, 0] + samples[:, 1]
     for channel in range(2, channels):
         total += samples[:, channel]
-    total /= channels
+    total *= 1 / channels
     return total[:, None]

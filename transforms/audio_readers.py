@@ -13,7 +13,12 @@ from numpy.typing import NDArray
 from headrace.formats.detect import TYPES, clip_type
 from headrace.formats.errors import FormatError
 from headrace.transforms import media
-from headrace.transforms.audio_framing import has_speech_frames, last_page_samples, whole_audio
+from headrace.transforms.audio_framing import (
+    ends_with_last_frame,
+    has_speech_frames,
+    last_page_samples,
+    whole_audio,
+)
 
 Samples = NDArray[np.float32]
 """Samples by channels."""
@@ -115,7 +120,7 @@ class _Sndfile(Reader):
             self._last_seek -= last_page_samples(file) + 1
         elif sound.subtype == "OPUS":  # After a seek, SILK's rounded state never quite settles.
             self._preroll = self.length if has_speech_frames(file) else _OPUS_PREROLL_SECONDS * self.rate
-        elif sound.format == "FLAC" and self.length:
+        elif sound.format == "FLAC" and self.length and not ends_with_last_frame(file, self.length):
             sound.seek(self.length - 1)  # This decodes the last frame, and so fails if the file is cut.
 
     def read(self, start: int, stop: int) -> Samples:

@@ -1,6 +1,7 @@
 """Audio files for tests, from libsndfile's encoders and from FFmpeg's."""
 
 import io
+import tarfile
 
 import numpy as np
 import pytest
@@ -63,3 +64,12 @@ def with_cover(file, size=200_000):
     frame = b"APIC" + len(picture).to_bytes(4) + b"\0\0" + picture
     length = bytes(len(frame) >> shift & 0x7F for shift in (21, 14, 7, 0))
     return b"ID3\x03\0\0" + length + frame + file + b"TAG" + bytes(125)
+
+
+def tar_of(path, members):
+    with tarfile.open(path, "w") as archive:
+        for name, file in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(file)
+            archive.addfile(member, io.BytesIO(file))
+    return path

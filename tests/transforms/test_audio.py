@@ -201,8 +201,8 @@ def test_a_cut_file_is_refused_even_for_a_span_before_the_cut(kind, capfd):
 
 
 def test_a_file_that_is_cut_between_frames_is_refused_where_it_states_its_end():
-    ogg, mp3 = made("ogg"), made("mp3 at 8 kb/s")
-    for file in ogg[: ogg.rindex(b"OggS")], mp3[: -36 * 5]:
+    ogg, mp3, flac = made("ogg"), made("mp3 at 8 kb/s"), by_soundfile(np.zeros(50_000), 8000, "FLAC")
+    for file in ogg[: ogg.rindex(b"OggS")], mp3[: -36 * 5], flac[: flac.rindex(b"\xff\xf8")], flac[:-1]:
         with pytest.raises(hr.FormatError, match="cut short"):
             decode(file, seconds=0.1, start=0)
 

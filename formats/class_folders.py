@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from headrace.formats.access import FileAccess, FileStamps, StorageOptions
 from headrace.formats.columns import Columns
 from headrace.formats.description import some
-from headrace.formats.detect import EXTENSIONS, medium_of
+from headrace.formats.detect import EXTENSIONS, medium_named, medium_of
 from headrace.formats.errors import FormatError
 from headrace.formats.paths import PackedStrings, Path, digest
 from headrace.formats.source import Extent, Ids, Source, hold_files, listed_stamps, sampled_sizes
@@ -121,10 +121,7 @@ class ClassFolders(Source):
 
     def _media_of(self, paths: list[str]) -> list[str | None]:
         """Each file's medium, by its name or else its first bytes. Text has none, and other data _UNKNOWN."""
-        media = [
-            next((medium for medium, ends in EXTENSIONS.items() if path.lower().endswith(ends)), None)
-            for path in paths
-        ]
+        media = list(map(medium_named, paths))
         doubtful = [at for at, path in enumerate(paths) if not media[at] and self._file_access.is_file(path)]
         for start in range(0, len(doubtful), _HEADS_AT_ONCE):
             block = doubtful[start : start + _HEADS_AT_ONCE]

@@ -75,6 +75,8 @@ class Format(ABC):
 
     image_field: ClassVar[str | None] = None
     """The image's field, or "" if there is none. With None, it is guessed, and records may be uneven."""
+    medium: ClassVar[str] = ""
+    """If each sample is a whole file, "image", "audio" or "video", which also names the file's field."""
     label_field: ClassVar[str | None] = None
     """The label's field, or "" if there is none. With None, it is guessed."""
     documents: ClassVar[bool] = False
@@ -152,6 +154,10 @@ class Format(ABC):
     def fields(self, sample: Any) -> Fields:
         """A sample as values by name. By default, nested dicts get names such as "a/b"."""
         return flatten(sample) if isinstance(sample, Mapping) else {"record": sample}
+
+    def medium_in(self, name: str) -> str | None:
+        """The medium whose files the field `name` must hold, if the format tells. Otherwise its bytes do."""
+        return name if name == self.medium else None
 
     def verify(self, fields: Fields, decode: Callable[[bytes], object]) -> None:  # noqa: B027
         """Raise `FormatError` for a fault of a sample that only this format can see.

@@ -129,6 +129,11 @@ def medium_of(head: bytes) -> str | None:
     return next((medium for medium, kinds in TYPES.items() if kind in kinds), None)
 
 
+def medium_named(path: str) -> str | None:
+    """The key in `TYPES` that a file's extension belongs to."""
+    return next((medium for medium, ends in EXTENSIONS.items() if path.lower().endswith(ends)), None)
+
+
 def id3_end(head: bytes) -> int:
     """Where the ID3 tags at the start of a file end. A length has seven bits in each of its bytes."""
     at = 0

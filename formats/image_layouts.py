@@ -1,42 +1,32 @@
-"""The three ways that image files are laid out, as the command sees them: loose, in class folders, or listed.
-
-They are described together because one folder can fit more than one of them.
-"""
+"""Lists and tables of images, as the command sees them. A folder of images may turn out to have one."""
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import filterfalse, islice
 from typing import Any
 
-import numpy as np
-
 from headrace.formats import urls
 from headrace.formats.access import FileAccess
-from headrace.formats.class_folders import ImageFolder
 from headrace.formats.description import (
-    FILES_OPENED,
     Fields,
     Format,
-    counted,
-    files_by_format,
-    is_vague,
     sample_files,
     some,
     text_of,
 )
-from headrace.formats.detect import IMAGE_EXTENSIONS, image_type
+from headrace.formats.detect import IMAGE_EXTENSIONS
 from headrace.formats.errors import Error, FormatError
-from headrace.formats.files import Files
+from headrace.formats.file_layouts import FolderFormat, ImagesFormat, LabelledFiles
 from headrace.formats.image_list import TABLE_SUFFIXES, ImageList
 from headrace.formats.label_table import PATHS, Column, LineError, Row, Table, open_text
-from headrace.formats.paths import absolute, is_hidden, walk
+from headrace.formats.paths import is_hidden
 from headrace.formats.source import Extent, Source
 from headrace.formats.text_lines import TextFormat
 
-_FOLDERS_SEEN, _ROWS_SEEN = 50, 100
+_ROWS_SEEN = 100
 _PROSE_WORDS = 5  # A cell with more words is a sentence.
 _MASK_EXTENSIONS = (*IMAGE_EXTENSIONS, ".npy", ".npz", ".mat")
 
@@ -48,76 +38,11 @@ _ID = r"(?=.*[\d/])\w[\w/-]*"  # Such as "17", "2007_000032" and "pug/a", but no
 _LISTED_IMAGE = rf'(?i)\S({"|".join(map(re.escape, IMAGE_EXTENSIONS))})"?([\s,;]|$)'
 
 
-class ImagesFormat(Format):
-    """Image files with no labels."""
-
-    name, priority, extensions = "images", -1, IMAGE_EXTENSIONS
-    image_field, label_field = "image", ""
-
-    @classmethod
-    def recognises(cls, path: str, head: bytes, inflated: bool) -> bool:
-        return not inflated and image_type(head) is not None
-
-    def open(self) -> Source:
-        self._folder = os.path.commonpath([os.path.dirname(file) for file in self.files])
-        return Files(self.files)
-
-    def fields(self, sample: Any) -> Fields:
-        return {"image": sample["data"], "path": sample["path"][len(self._folder) :].lstrip("/")}
-
-    def sample_names(self) -> list[str]:
-        return [os.path.relpath(file, self._folder) for file in self.files]
-
-    def for_training(self) -> tuple[Source, str | None]:
-        return self.source, "data"
-
-
-class _LabelledImages(Format):
-    image_field, label_field = "image", "label"
-
-    def all_labels(self) -> Iterable[Any]:
-        count = len(self.source)  # `parse` takes the labels from the listing, so it needs no real images.
-        labels: Iterable[Any] = self.source.parse([b""] * count, np.arange(count)).get("label", ())
-        return labels
-
-
-class FolderFormat(_LabelledImages):
-    """A subfolder of images for each class."""
-
-    name = "folder"
-
-    @classmethod
-    def takes_whole(cls, path: str, named: bool) -> bool:
-        return not urls.typed(path) and (named or _has_classes(path))
-
-    def open(self) -> Source:
-        source = ImageFolder(self._only(self.files))
-        self.classes = source.classes
-        return source
-
-    def verify_files(self) -> None:
-        """`images/` beside `masks/` is no pair of classes: each image needs a mask."""
-
-        def count(name: str) -> int:
-            return sum(len(names) for _, names in walk(absolute(f"{self.files[0]}/{name}", "PATH")))
-
-        for masks in filter(None, (re.fullmatch(r"(?i)(.*)masks?", name) for name in self.classes)):
-            for images in self.classes:
-                is_pair = re.fullmatch(rf"(?i){re.escape(masks[1])}(image|img)s?", images)
-                if is_pair and (found := count(masks[0])) < (wanted := count(images)):
-                    raise Error(
-                        f"not every image has a mask: {self.files[0]} has {counted(found, 'file')} in "
-                        f"{masks[0]}, but {wanted:,} in {images}. Name that folder to check it alone."
-                    )
-
-    def sample_names(self) -> list[str]:
-        return [os.path.relpath(file, self.files[0]) for file in sample_files(self.source)]
-
-
-class ListFormat(_LabelledImages):
+class ListFormat(LabelledFiles):
     """A list or a table of images' paths and labels."""
 
     name, priority, plain_text, takes_root = "list", -3, True, True
+    image_field = "image"
 
     @classmethod
     def recognises(cls, path: str, head: bytes, inflated: bool) -> bool:
@@ -238,20 +163,6 @@ def _names_mask(label: Any) -> bool:
 
 def _subfolders(folder: str) -> list[str]:
     return sorted(filterfalse(is_hidden, next(os.walk(folder), ("", [], []))[1]))
-
-
-def _has_classes(folder: str) -> bool:
-    """Whether the first subfolders hold images, and nothing nearby is data of another format."""
-    has_images = False
-    for parent, folders, names in islice(os.walk(folder, followlinks=True), _FOLDERS_SEEN):
-        folders[:] = sorted(filterfalse(is_hidden, folders))
-        files = sorted(os.path.join(parent, name) for name in filterfalse(is_hidden, names))
-        others = list(filterfalse(_named_as_image, files))
-        found = set(filterfalse(is_vague, files_by_format(others[:FILES_OPENED] + files[:1])))
-        if found - {ImagesFormat.name}:
-            return False
-        has_images |= parent != folder and (len(others) < len(files) or bool(found))
-    return has_images
 
 
 def _tables_in(folder: str) -> Iterator[str]:

@@ -164,13 +164,15 @@ class TarFormat(Format):
                 fields[key] = int(fields[key])
         return fields
 
+    def medium_in(self, name: str) -> str | None:
+        return next((medium for medium in SUFFIXES if name.rpartition(".")[2] in SUFFIXES[medium]), None)
+
     def verify(self, fields: Fields, decode: Callable[[bytes], object]) -> None:
         """A member must be the image or the JSON that its extension says."""
         for name, value in fields.items():
-            suffix = name.rpartition(".")[2]
-            if suffix in SUFFIXES["image"] and name != self.image and not is_decodable(value):
+            if self.medium_in(name) == "image" and name != self.image and not is_decodable(value):
                 decode(value)  # Raises, with the reason.
-            elif suffix == "json":
+            elif name.rpartition(".")[2] == "json":
                 try:
                     json.loads(value)
                 except (ValueError, RecursionError) as error:

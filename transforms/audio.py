@@ -17,6 +17,7 @@ from headrace.transforms.random import Draws
 from headrace.transforms.transform import Transform, is_number
 
 MAX_VALUES = 1 << 28  # Of a span, before and after resampling: 1 GiB of float32.
+_EXPANSION = 16  # Bytes of float32 for each byte of a file: 2 for a WAV, and 22 for a usual MP3.
 _FILTER_REACH = 160  # How far soxr's filter reaches to each side, in samples at the lower of the two rates.
 
 
@@ -66,6 +67,12 @@ class DecodeAudio(Transform, pure=True):
         ):
             raise ValueError(f"seconds must be above 0 and at most {MAX_HOURS} hours, not {self.seconds!r}")
         media.check_start(self.start)
+
+    def decoded_bytes(self, file: Any, shrinks: bool) -> int:
+        """An estimate, since opening each file twice would cost more than a wrong chunk size does."""
+        if self.seconds is None:
+            return len(file) * _EXPANSION
+        return int(4 * self.seconds * (self.rate or 48_000) * (self.channels or 2))
 
     def edit(self, fields: Fields, draws: Draws) -> None:
         files = files_in(fields, self.field)

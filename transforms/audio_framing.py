@@ -6,7 +6,6 @@ libsndfile and FFmpeg take a cut file for a shorter recording, and a span near i
 import functools
 import math
 import re
-import sys
 from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
@@ -79,30 +78,6 @@ def _whole_chunks(file: bytes, name: bytes, order: Literal["little", "big"]) -> 
         return b"".join([file[: at + 4], b"\xff" * 4, memoryview(file)[at + 8 :]])
     _check_length(file, at + 8 + size)
     return file
-
-
-def ends_with_last_frame(file: bytes, length: int) -> bool:
-    """Whether a FLAC of `length` samples plainly ends with its whole last frame. False proves no cut."""
-    frames = (length - 1) // max(int.from_bytes(file[10:12]), 1)
-    number = chr(min(frames, sys.maxunicode)).encode(errors="surrogatepass")  # FLAC numbers frames in UTF-8.
-    at = len(file)
-    while (at := file.rfind(b"\xff\xf8", 0, at)) > 0:
-        if file.startswith(number, at + 4):
-            return _has_flac_checksum(file[at:])
-    return False
-
-
-def _has_flac_checksum(frame: bytes) -> bool:
-    """Whether the frame, as a polynomial, is a multiple of x^15 + x + 1, which divides that of its CRC-16.
-
-    If n is a power of 2, then x^(15 n) leaves the remainder x^n + 1. That shortens the frame in a few steps.
-    """
-    value = int.from_bytes(frame)
-    while value >> 15:
-        n = 1 << ((value.bit_length() - 1) // 15).bit_length() - 1
-        high = value >> 15 * n
-        value ^= high << 15 * n ^ high << n ^ high
-    return not value
 
 
 class _Page(NamedTuple):

@@ -1,9 +1,9 @@
-"""Reading any span of an audio file, at its own rate and with its own channels, by libsndfile or FFmpeg."""
+"""Reading any span of an audio file, at its own rate and with its own channels."""
 
 import io
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import islice
 from typing import Any
 
@@ -14,7 +14,6 @@ from headrace.formats.detect import TYPES, clip_type
 from headrace.formats.errors import FormatError
 from headrace.transforms import media
 from headrace.transforms.audio_framing import (
-    ends_with_last_frame,
     has_speech_frames,
     last_page_samples,
     whole_audio,
@@ -28,7 +27,7 @@ _MAX_PACKETS = 1 << 22
 _SKIPPED_AT_ONCE = 1 << 16
 
 _SNDFILE_TYPES = "WAV", "FLAC", "Ogg", "AIFF", "AU", "SPHERE"
-_DEMUXERS = "wav,flac,ogg,aiff,au,mp3,aac,mov,matroska,avi"
+DEMUXERS = "wav,flac,ogg,aiff,au,mp3,aac,mov,matroska,avi"
 # A decoder needs this much sound before a span to reach the state that a whole decode has there.
 _OPUS_PREROLL_SECONDS = 1
 _PREROLL_PACKETS, _PREROLL_BYTES = 4, 1024  # An MP3 frame's bits may start 511 bytes before the frame.
@@ -51,7 +50,8 @@ def open_audio(file: bytes) -> Iterator[Reader]:
     """A reader of the file, which is whole, has samples, and is within the limits."""
     kind = type_of(file)
     file = whole_audio(file, kind)
-    with _reader(file, kind) as reader:
+    ordinary = _Flac.of(file) if kind == "FLAC" else None
+    with nullcontext(ordinary) if ordinary else _library_reader(file, kind) as reader:
         if reader.length < 1:
             raise FormatError("the audio file has no samples")
         if not 0 < reader.rate <= MAX_RATE or reader.channels > MAX_CHANNELS:
@@ -80,7 +80,7 @@ def type_of(file: bytes) -> str:
 
 
 @contextmanager
-def _reader(file: bytes, kind: str) -> Iterator[Reader]:
+def _library_reader(file: bytes, kind: str) -> Iterator[Reader]:
     """libsndfile where it knows the codec and the length, since it is quicker. FFmpeg reads the rest."""
     soundfile, sound = media.library("soundfile", "audio"), None
     if kind in _SNDFILE_TYPES:
@@ -95,8 +95,30 @@ def _reader(file: bytes, kind: str) -> Iterator[Reader]:
                 except soundfile.LibsndfileError as error:
                     raise FormatError(f"the file is damaged or cut short ({error.error_string})") from error
                 return
-    with media.opened(file, "audio", _DEMUXERS) as stream:
+    with media.opened(file, "audio", DEMUXERS) as stream:
         yield _Packets(file, stream)
+
+
+class _Flac(Reader):
+    def __init__(self, file: bytes, stream: Any) -> None:
+        self._file, self._stream = file, stream
+        self.rate, self.channels, self.length = stream.rate, stream.channels, stream.length
+
+    @classmethod
+    def of(cls, file: bytes) -> Reader | None:
+        """None unless the file's last sample can be decoded, which also shows that the file is not cut."""
+        from headrace.transforms import flac  # Importing it loads Numba.
+
+        stream = flac.Stream(file)
+        is_whole = stream.length and stream.decode(stream.length - 1, stream.length) is not None
+        return cls(file, stream) if is_whole else None
+
+    def read(self, start: int, stop: int) -> Samples:
+        samples: Samples | None = self._stream.decode(start, stop)
+        if samples is not None:
+            return samples
+        with _library_reader(self._file, "FLAC") as reader:
+            return reader.read(start, stop)
 
 
 class _Bytes(io.BytesIO):
@@ -120,7 +142,7 @@ class _Sndfile(Reader):
             self._last_seek -= last_page_samples(file) + 1
         elif sound.subtype == "OPUS":  # After a seek, SILK's rounded state never quite settles.
             self._preroll = self.length if has_speech_frames(file) else _OPUS_PREROLL_SECONDS * self.rate
-        elif sound.format == "FLAC" and self.length and not ends_with_last_frame(file, self.length):
+        elif sound.format == "FLAC" and self.length:
             sound.seek(self.length - 1)  # This decodes the last frame, and so fails if the file is cut.
 
     def read(self, start: int, stop: int) -> Samples:
@@ -190,7 +212,7 @@ class _Packets(Reader):
 
     def _from_start(self) -> Iterator[Any]:
         """A flush does not reset all of a decoder's state, so the file is opened again for a new decoder."""
-        with media.opened(self._file, "audio", _DEMUXERS) as stream:
+        with media.opened(self._file, "audio", DEMUXERS) as stream:
             yield from self._decode(stream.codec_context, [*self._packets, None])
 
     def _decode(self, decoder: Any, packets: Iterable[Any]) -> Iterator[Any]:

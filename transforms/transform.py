@@ -11,7 +11,9 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.formats import image_headers
 from headrace.formats.columns import Columns, like, to_samples
+from headrace.formats.detect import is_jpeg
 from headrace.transforms.fields import AllocateColumn, Fields
 from headrace.transforms.random import Draws, Keys
 
@@ -80,6 +82,11 @@ class Transform(ABC):
     def fields_after(self, names: Iterable[Hashable]) -> set[Hashable]:
         """The fields that hold the images of `names` after the transform."""
         return set(names)
+
+    def decoded_bytes(self, file: Any, shrinks: bool) -> int:
+        """About how much memory a decoder takes for a file. With `shrinks`, a crop or a resize follows."""
+        # A JPEG is rendered into its small result as it is decoded. Other types are all decoded first.
+        return 0 if shrinks and is_jpeg(file) else image_headers.decoded_bytes(file)
 
     def result_dtype(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
         """The dtype that the transform gives an image of `dtype`. `RandomApply` gives it to every row."""

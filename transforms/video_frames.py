@@ -7,7 +7,7 @@ and relies on the file's timestamps. If the decoder contradicts them, the file i
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -106,30 +106,26 @@ class Clip:
         raise _Irregular
 
 
-class Header(NamedTuple):
-    """What a video file states of itself. The size is as stored, and `seconds` is None if it states none."""
-
-    codec: str
-    height: int
-    width: int
-    seconds: float | None
-
-
-def read_header(file: bytes) -> Header:
+def read_header(file: bytes) -> tuple[str, list[float]]:
+    """The codec's name, and when each frame is shown by the packets' timestamps. No frame is decoded."""
     with media.opened(file, "video", _DEMUXERS, **_LIMITED) as stream:
-        microseconds = stream.container.duration
-        codec = stream.codec_context.codec.canonical_name
-        return Header(codec, stream.height, stream.width, microseconds and microseconds / 1e6)
+        stamps = _listed(packet.pts for packet in _demux(stream) if not packet.is_discard)
+        times = [None if stamp is None else float(stamp * stream.time_base) for stamp in stamps]
+        return stream.codec_context.codec.canonical_name, _in_order(times, stream)
 
 
 def frame_times(file: bytes) -> list[float]:
     """When each frame is shown, in seconds. Every frame is decoded, so any damage raises a FormatError."""
     with media.opened(file, "video", _DEMUXERS, **_LIMITED) as stream:
-        times = _listed(frame.time for frame in _plain_decode(stream))
-        if not times:
-            raise FormatError("the file has no video frame that can be decoded")
-        if None in times:
-            times = [number / float(stream.guessed_rate or 25) for number in range(len(times))]
+        return _in_order(_listed(frame.time for frame in _plain_decode(stream)), stream)
+
+
+def _in_order(times: list[Any], stream: Any) -> list[float]:
+    """The frames' times, sorted. If any is missing, the frames are taken to be evenly spaced."""
+    if not times:
+        raise FormatError("the file has no video frame that can be decoded")
+    if None in times:
+        return [number / float(stream.guessed_rate or 25) for number in range(len(times))]
     return sorted(times)
 
 

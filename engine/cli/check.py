@@ -9,7 +9,7 @@ import numpy as np
 import typer
 
 import headrace as hr
-from headrace.cli import options
+from headrace.cli import clips, options
 from headrace.cli.dataset import ROOT_ADVICE, Dataset, each, reason
 from headrace.cli.options import open_dataset
 from headrace.cli.output import conclude, say
@@ -31,6 +31,7 @@ class _Form(NamedTuple):
 
 Layout = tuple[tuple[str, _Form], ...]
 """The form of each field of a record. Most records share one layout, so few are kept in memory."""
+_Findings = tuple[Layout, dict[str, clips.Header]]
 
 
 def check(
@@ -46,13 +47,16 @@ def check(
     if not (count := len(data.source)):
         raise hr.Error(f"{data.name} has no records")
     data.format.verify_files()
+    data.find_clips()
+    survey = clips.ClipSurvey()
     bad: list[dict[str, str]] = []
     layouts: dict[Layout, int] = {}
     labels: set[str] = set()
     indices, layout_ids = array("q"), array("q")
 
-    def examine(record: Any) -> Layout:
+    def examine(record: Any) -> _Findings:
         data.verify(fields := data.format.fields(record))
+        headers = {name: clips.verified(file, medium) for name, medium, file in data.clips_in(fields)}
         # If the first records had no label to guess, later ones may have one.
         label = data.label or data.label_in(fields)
         if label:
@@ -61,15 +65,17 @@ def check(
             if label in fields:
                 _verify_label(label, fields[label])
         names = sorted(name for name, value in fields.items() if value is not None)
-        return tuple((name, _form(data, fields, name, label)) for name in names)
+        return tuple((name, _form(data, fields, name, label)) for name in names), headers
 
     def note(error: hr.SampleError) -> None:
         bad.append({"key": str(error.key), "reason": reason(error)})
 
-    def keep(layout: Layout, index: int) -> Layout:
+    def keep(found: _Findings, index: int) -> _Findings:
+        layout, headers = found
+        survey.add(headers)
         indices.append(index)
         layout_ids.append(layouts.setdefault(layout, len(layouts)))
-        return layout
+        return found
 
     good = sum(1 for _ in each(hr.Pipeline(data.source), examine, note, "Checking", count, keep))
     if data.format.takes_root and not (good or data.samples):
@@ -83,7 +89,7 @@ def check(
         if fault := faults[layout_id]:
             bad.append({"key": str(data.source.key(index)), "reason": fault})
             good -= 1
-    notes = data.notes + comparison.notes()
+    notes = data.notes + comparison.notes() + [*survey.notes()]
     if conclude({"format": data.format.name, "count": count, "good": good, "bad": bad}, notes, as_json):
         for record in bad:
             say(f"{record['key']}: {record['reason']}")

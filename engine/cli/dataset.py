@@ -12,11 +12,12 @@ import numpy as np
 
 import headrace as hr
 from headrace import formats
+from headrace.cli import clips
 from headrace.cli.output import progress
 from headrace.cli.values import SIZE_KEYS, decode, raw_image, swap_red_and_blue
 from headrace.formats import urls
 from headrace.formats.description import Fields, counted, flatten, some
-from headrace.formats.detect import IMAGE_EXTENSIONS, SUFFIXES, is_decodable
+from headrace.formats.detect import SUFFIXES, is_decodable, medium_named
 
 Result = TypeVar("Result")
 
@@ -48,6 +49,8 @@ class Dataset:
         self.bgr = channels == "bgr" if channels else format.bgr
         self.uneven = format.image_field is None  # A field may be absent, or change its type or shape.
         self.wants_label = "" not in (format.label, format.label_field)
+        self.clip_media: dict[str, str] = {}
+        """After `find_clips`, "audio" or "video" for each field of such files."""
         self._warn_of_splits()
         self.samples = list(each(hr.Pipeline(self.source).take(_PEEKED), lambda sample: sample, Skipped()))
         format.peek(self.samples)
@@ -71,8 +74,24 @@ class Dataset:
         """The label's field, or its path inside a field of JSON, such as "json/label"."""
         return self.format.label
 
+    def find_clips(self) -> None:
+        """Tell which fields hold audio or video files. It is an error if their decoders are missing."""
+        media = {}
+        for name in self.names:
+            files = [fields[name] for fields in self.peeked if isinstance(fields.get(name), bytes)]
+            if name != self.image and (medium := clips.medium_in(files, self.format.medium_in(name))):
+                media[name] = medium
+        self.clip_media = media
+
+    def clips_in(self, fields: Fields) -> Iterator[tuple[str, str, bytes]]:
+        """The field, the medium and the bytes of each audio or video file of a record."""
+        for name, value in fields.items():
+            medium = self.clip_media.get(name) or self.format.medium_in(name)
+            if medium in clips.MEDIA and isinstance(value, bytes):
+                yield name, medium, value
+
     def _warn_of_splits(self) -> None:
-        files = (file for file in self.format.files if not file.lower().endswith(IMAGE_EXTENSIONS))
+        files = (file for file in self.format.files if not medium_named(file))
         parts = self.format.classes or map(os.path.basename, files)
         found = {match[1].lower(): name for name in parts if (match := _SPLITS.search(name))}
         is_mixed = found.keys() & {"train", "data_batch"} and found.keys() & {"test", "val", "eval"}

@@ -8,13 +8,13 @@ import numpy as np
 import typer
 
 import headrace as hr
-from headrace.cli import options
+from headrace.cli import clips, options
 from headrace.cli.dataset import QUICK_BYTES, ROOT_ADVICE, Dataset, Skipped, each
 from headrace.cli.options import open_dataset
 from headrace.cli.output import conclude, say, show_table
 from headrace.cli.values import Survey, bytes_in, encoded_form_of
 from headrace.formats import urls
-from headrace.formats.description import Fields, counted, inflated_head_of
+from headrace.formats.description import Fields, counted, inflated_head_of, some
 
 _FEWEST, _MOST = 32, 10_000  # How many records `inspect` reads without --all.
 _BARS, _BAR_WIDTH, _LABEL_WIDTH = 20, 30, 60
@@ -29,19 +29,29 @@ def inspect(
     label: options.Label = None,
     root: options.Root = None,
 ) -> None:
-    """Show a source's format, count, fields, shapes, types and labels."""
+    """Show a source's format, count, fields, shapes, types, clips and labels."""
     data = open_dataset(paths, format, image, label, root)
     count = len(data.source) if everything or data.scan_bytes() <= QUICK_BYTES else None
     survey, labels, bad = Survey(), Counter[Any](), Skipped()
 
-    def look(record: Any) -> tuple[Fields, Any]:
+    clip_survey = clips.ClipSurvey()
+    try:
+        data.find_clips()
+    except hr.Error as error:
+        data.notes.append(f"showing clips as bytes. {error}")
+
+    def look(record: Any) -> tuple[Fields, dict[str, clips.Header], Any]:
         fields = data.format.fields(record)
-        return {name: encoded_form_of(value) for name, value in fields.items()}, data.label_of(fields)
+        found = data.clips_in(fields) if data.clip_media else ()
+        headers = {name: clips.header_of(file, medium) for name, medium, file in found}
+        forms = {name: encoded_form_of(value) for name, value in fields.items()}
+        return forms | {name: it.form for name, it in headers.items()}, headers, data.label_of(fields)
 
     pipe = hr.Pipeline(data.source) if everything else data.sample(_sample_size(data))
     with warnings.catch_warnings(action="ignore"):  # Pillow warns of large images, even for their headers.
-        for forms, found in each(pipe, look, bad, "Reading", count if everything else None):
+        for forms, headers, found in each(pipe, look, bad, "Reading", count if everything else None):
             survey.add(forms)
+            clip_survey.add(headers)
             _tally(labels, found)
     read = labelled = survey.samples + bad.count
     if count and data.label != data.image and (listed := data.format.all_labels()) is not None:
@@ -63,6 +73,7 @@ def inspect(
         "image": data.image,
         "label": data.label,
         "fields": {name: _describe(survey, name) for name in survey.forms},
+        "clips": clip_survey.summary(),
         "labels": {data.caption(value): labels[value] for value in sorted(labels, key=_order)},
         "labels_sampled": labelled != count,
     }
@@ -135,10 +146,12 @@ def _show(result: dict[str, Any]) -> None:
     sample = f" (of {part} {result['read']:,} records; --all reads all)"
     if result["fields"]:
         say(f"Fields{sample * (result['read'] != result['count'])}:")
+        roles = {name: clip["medium"] for name, clip in result["clips"].items()}
+        roles |= {result["label"]: "label", result["image"]: "image"}
         rows = (
             [
                 name,
-                "image" if name == result["image"] else "label" if name == result["label"] else "",
+                roles.get(name, ""),
                 ", ".join(field["types"]),
                 " x ".join(map(_span, field["min_shape"], field["max_shape"])),
                 f"{field['missing']:,}" if field["missing"] else "",
@@ -146,6 +159,8 @@ def _show(result: dict[str, Any]) -> None:
             for name, field in result["fields"].items()
         )
         show_table(["field", "used as", "type", "shape"], ["missing"], rows)
+    for name, clip in result["clips"].items():
+        _show_clips(name, clip)
     if labels := result["labels"]:
         bars = list(labels.items()) if len(labels) <= _BARS else Counter(labels).most_common(_BARS)
         which = f", of which the {_BARS} commonest" * (len(bars) < len(labels))
@@ -153,6 +168,16 @@ def _show(result: dict[str, Any]) -> None:
         most = max(labels.values())
         rows = ([name[:_LABEL_WIDTH], "#" * -(-_BAR_WIDTH * n // most), f"{n:,}"] for name, n in bars)
         show_table(["label", ""], ["records"], rows)
+
+
+def _show_clips(name: str, clip: dict[str, Any]) -> None:
+    least, mean, most = (f"{clip['seconds'][key]:,.2f}" for key in ("min", "mean", "max"))
+    say(f"{clip['medium'].title()} in {name!r}:")
+    say(f"  seconds: {least}" if least == most else f"  seconds: {least} to {most}, and {mean} on average")
+    for key in clips.PROPERTIES[clip["medium"]]:
+        say(
+            f"  {key.replace('_', ' ')}: {some(f'{value} ({count:,})' for value, count in clip[key].items())}"
+        )
 
 
 def _span(low: int, high: int) -> str:

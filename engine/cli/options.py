@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from itertools import filterfalse
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -23,6 +24,7 @@ from headrace.formats.description import (
     shard_family,
     some,
 )
+from headrace.formats.file_layouts import commonest_medium
 from headrace.formats.paths import without_sidecars
 
 _PANEL = "If PATH is not recognised as you meant"
@@ -157,6 +159,11 @@ def _only_format(where: str, groups: dict[str, list[str]]) -> str:
     found = list(filterfalse(is_vague, groups)) or [
         name for name, kind in FORMATS.items() if any(file.endswith(kind.extensions) for file in damaged)
     ]
+    counts = Counter({FORMATS[name].medium: len(groups.get(name, ())) for name in found})
+    if counts.keys() - {"", "image"}:
+        # Covers lie beside audio, and recordings beside any data, so only the commonest medium may count.
+        media = {""} if "" in counts and "image" not in counts else {"", commonest_medium(counts)}
+        found = [name for name in found if FORMATS[name].medium in media] or found
     if not found and UNKNOWN not in groups:
         texts = _text_formats(groups)
         found = [name for name in texts if not all(map(_is_paperwork, groups[name]))] or texts

@@ -17,11 +17,12 @@ import typer
 import headrace as hr
 from headrace import transforms as T
 from headrace.cli import options
+from headrace.cli.clips import STRIP_WIDTH
 from headrace.cli.dataset import Dataset, Skipped, distinct_bad, each
 from headrace.cli.options import open_dataset
 from headrace.cli.output import conclude, drafting, output_to_stderr, printable, say
 from headrace.cli.reference import blamed_on, is_reference, load
-from headrace.cli.scenes import Scene, samples_in, scenes_of, with_boxes
+from headrace.cli.scenes import Scene, file_scene, samples_in, scenes_of, with_boxes
 from headrace.cli.values import augmentation, decode
 from headrace.formats import urls
 from headrace.formats.description import Fields, counted
@@ -62,15 +63,16 @@ def preview(
         with drafting(out, None, force) as draft:
             samples, notes = _delivered(paths[0], count, image, label, channels == "bgr")
             _draw(samples, draft)
-        noun = "image"
+        noun = "clip" if all(scene.is_clip for scenes in samples for scene in scenes) else "image"
     else:
         data = open_dataset(paths, format, image, label, root, channels)
-        if augment or not data.format.documents:
+        data.find_clips()
+        if augment or not (data.format.documents or data.clip_media):
             data.need_image()
         with drafting(out, data.format, force) as draft:
             samples, notes = _stored(data, count, augment, seed)
             _draw(samples, draft)
-        noun = "image" if data.image else "record"
+        noun = "image" if data.image else "clip" if data.clip_media else "record"
     captions = [scene.caption for scenes in samples for scene in scenes]
     if conclude({"out": str(out), "count": len(captions), "captions": captions}, notes, as_json):
         say(f"Drew {counted(len(captions), noun)} in {out}")
@@ -82,21 +84,25 @@ def _stored(data: Dataset, count: int, augment: bool, seed: int) -> tuple[list[l
 
     def scenes(drawn: tuple[Any, int]) -> list[Scene]:
         fields, rng = data.format.fields(drawn[0]), np.random.default_rng([seed, drawn[1]])
+        label = data.label_of(fields)
+        caption = str(fields.get("path", "") if label is None else data.caption(label))
+        of_clips = [_fitted(file_scene(file, medium, caption)) for _, medium, file in data.clips_in(fields)]
+        if of_clips and not data.image:
+            return of_clips
         sample = {"image": _visible(data.picture(fields)) if data.image else _card(fields)}
         kinds = {"image": "image"}
         if names is not None:
             kinds |= {name: kind for name, kind in (("boxes", "xyxy"), ("masks", "masks")) if name in fields}
             sample = fields | sample
         side = _SIDE if names is None else _DETAILED_SIDE
-        for step in augmentation(side) if augment else [_fit(sample["image"], side)]:
+        for step in augmentation(side) if augment else [_fit(sample["image"], side, side)]:
             sample = replace(step, field=kinds)(sample, rng)
         if names is not None:
             scene = Scene(sample["image"], "", masks=[sample["masks"]] if "masks" in kinds else [])
             return [
                 with_boxes(scene, sample["boxes"], [names.get(it, it) for it in sample["labels"].tolist()])
             ]
-        found = data.label_of(fields)
-        return [Scene(sample["image"], str(fields.get("path", "") if found is None else data.caption(found)))]
+        return [Scene(sample["image"], caption), *of_clips]
 
     pipe = data.sample(count).map(lambda record, rng: (record, rng.integers(2**62)), rng=True, on="thread")
     if not (samples := list(each(pipe, scenes, skipped := Skipped(), "Drawing"))):
@@ -119,10 +125,11 @@ def _delivered(
     return samples, Skipped(bad).notes()
 
 
-def _fitted(scene: Scene, bgr: bool) -> Scene:
+def _fitted(scene: Scene, bgr: bool = False) -> Scene:
     """The scene at the size at which it is drawn."""
     pixels = scene.pixels[..., ::-1] if bgr else scene.pixels
-    resize = _fit(pixels, _DETAILED_SIDE if scene.boxes is not None or scene.masks else _SIDE)
+    side = _DETAILED_SIDE if scene.boxes is not None or scene.masks else _SIDE
+    resize = _fit(pixels, side, STRIP_WIDTH if scene.is_clip else side)
     gains = np.tile(np.divide(resize.size, pixels.shape[:2])[::-1], 2)
     masks = [
         replace(resize, field={"image": "image", "mask": "mask" if mask.ndim == 2 else "masks"})(
@@ -135,9 +142,9 @@ def _fitted(scene: Scene, bgr: bool) -> Scene:
     return scene._replace(pixels=pixels, boxes=boxes, masks=masks)
 
 
-def _fit(pixels: np.ndarray, side: int) -> Any:
+def _fit(pixels: np.ndarray, most_height: int, most_width: int) -> Any:
     height, width = pixels.shape[:2]
-    scale = side / max(height, width)
+    scale = min(most_height / height, most_width / width)
     size = max(round(height * scale), 1), max(round(width * scale), 1)
     return T.Resize(size, interpolation="nearest" if scale >= 2 else "bilinear")
 
@@ -173,8 +180,9 @@ def _draw(samples: list[list[Scene]], path: Path) -> None:
 
     scenes, views = [scene for own in samples for scene in own], len(samples[0])
     side = max(max(scene.pixels.shape[:2]) for scene in scenes)
-    columns = min(math.ceil(math.sqrt(1.5 * len(scenes)) / views) * views, len(scenes))
-    across, down = side + _GAP, side + _CAPTION + _GAP
+    height = max(len(scene.pixels) for scene in scenes) if any(it.is_clip for it in scenes) else side
+    columns = min(math.ceil(math.sqrt(1.5 * len(scenes) * height / side) / views) * views, len(scenes))
+    across, down = side + _GAP, height + _CAPTION + _GAP
     sheet = Image.new(
         "RGB", (columns * across + _GAP, math.ceil(len(scenes) / columns) * down + _GAP), "white"
     )
@@ -183,11 +191,11 @@ def _draw(samples: list[list[Scene]], path: Path) -> None:
         left, top = index % columns * across + _GAP, index // columns * down + _GAP
         tile = Image.fromarray(_with_masks(pixels, scene.masks))
         _draw_boxes(ImageDraw.Draw(tile), scene, fonts[0])
-        sheet.paste(tile, (left + (side - tile.width) // 2, top + (side - tile.height) // 2))
+        sheet.paste(tile, (left + (side - tile.width) // 2, top + (height - tile.height) // 2))
         text, font = min(((_legible(scene.caption[:100], it), it) for it in fonts), key=lambda p: len(p[0]))
         while pen.textlength(text, font) > side:
             text = text.removesuffix("...")[:-1] + "..."
-        pen.text((left + (side - pen.textlength(text, font)) / 2, top + side + 2), text, "black", font)
+        pen.text((left + (side - pen.textlength(text, font)) / 2, top + height + 2), text, "black", font)
     info = PngImagePlugin.PngInfo()
     info.add_text("Software", _MARK)
     sheet.save(path, "PNG", pnginfo=info)

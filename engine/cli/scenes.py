@@ -1,13 +1,14 @@
-"""What `preview` finds to draw in the items that a pipeline delivers: images, boxes, masks and labels."""
+"""What `preview` finds to draw in what a pipeline delivers: images, clips, boxes, masks and labels."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import headrace as hr
 from headrace.batch import as_array
+from headrace.cli import clips
 from headrace.cli.values import decode
 from headrace.formats.description import Fields, some
 from headrace.formats.detect import is_decodable
@@ -16,6 +17,8 @@ from headrace.transforms.kernels.pixels import on_device
 
 _MASK = re.compile(r"mask|(?<![a-z])seg", re.IGNORECASE)
 _LABEL = re.compile(r"(label|cls|class|classe|target|category|category_id|y)s?", re.IGNORECASE)
+_AUDIO = re.compile(r"audio|speech|wav|sound|flac|mp3|ogg|opus", re.IGNORECASE)
+_FEWEST_SAMPLES = 1000  # Of a waveform that has no such name.
 _CHANNELS = (1, 3, 4)
 _SMALLEST_SIDE = 8  # Below it, a table of numbers is likelier than a grey image.
 _CLASSES_SHOWN = 3
@@ -32,6 +35,8 @@ class Scene(NamedTuple):
     """One for each box, or none."""
     masks: Sequence[np.ndarray] = ()
     """Each is of class numbers (2-D), or has a plane for each object (3-D)."""
+    is_clip: bool = False
+    """The pixels are a waveform or a strip of frames, and so are wide."""
 
 
 def samples_in(item: Any, real: np.ndarray) -> Iterator[Fields]:
@@ -90,7 +95,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def scenes_of(fields: Fields, image: str | None, label: str | None) -> list[Scene]:
-    """A scene for each image of a sample. `image` and `label` are the options that overrule a guess."""
+    """A scene for each image and clip of a sample. The options `image` and `label` overrule a guess."""
     for option, names in (("--image", image), ("--label", label)):
         if unknown := [name for name in (names or "").split(",") if name and name not in fields]:
             raise hr.Error(f"{option}: the samples have no field {unknown[0]!r}, only {some(fields, 20)}")
@@ -98,24 +103,64 @@ def scenes_of(fields: Fields, image: str | None, label: str | None) -> list[Scen
         name: it for name, it in fields.items() if isinstance(it, np.ndarray) and it.dtype.kind in "buif"
     }
     images = _images_in(arrays, image)
-    if not images:
-        raise hr.Error(f"no image was recognised in the fields {some(fields, 20)}. See --image.")
-    rest = {name: value for name, value in arrays.items() if name not in images}
+    sounds = {} if image else _sounds_in(arrays, alone=not images)
+    files = {
+        name: medium
+        for name, value in fields.items()
+        if not image and isinstance(value, bytes) and (medium := clips.medium_in([value]))
+    }
+    if not (images or sounds or files):
+        raise hr.Error(f"no image or clip was recognised in the fields {some(fields, 20)}. See --image.")
+    shown = {*images, *sounds, *files}
+    rest = {name: value for name, value in arrays.items() if name not in shown}
     tables = [name for name, value in rest.items() if value.shape[1:] == (4,)]
     tables.sort(key=lambda name: "box" not in name.lower())
     boxes = rest[tables[0]] if tables else None
-    found = fields[label] if label in fields else None if label == "" else _label_in(fields, images)
+    found = fields[label] if label in fields else None if label == "" else _label_in(fields, shown)
     for_boxes = boxes is not None and np.asarray(found).shape == (len(boxes),)
+    caption = "" if found is None or for_boxes or not np.size(found) else _caption(found)
     scenes: list[Scene] = []
     for name, pixels in images.items():
         masks = [mask for value in rest.values() if (mask := _as_mask(value, pixels)) is not None]
         words = [f"{name} {pixels.shape[1]}x{pixels.shape[0]}"] * (len(images) > 1)
-        words += [] if found is None or for_boxes or not np.size(found) else [_caption(found)]
-        scene = Scene(pixels, ": ".join(words), masks=masks)
+        scene = Scene(pixels, ": ".join(filter(None, [*words, caption])), masks=masks)
+        if arrays[name].ndim == 4:
+            scene = _as_strip(scene, arrays[name])
         if boxes is not None and not scenes:  # A sample's boxes cannot fit all its views.
             scene = with_boxes(scene, boxes, np.asarray(found).tolist() if for_boxes else ())
         scenes.append(scene)
-    return scenes
+    scenes += [_clip_scene(caption, *clips.waveform(samples)) for samples in sounds.values()]
+    return scenes + [file_scene(fields[name], medium, caption) for name, medium in files.items()]
+
+
+def file_scene(file: bytes, medium: str, caption: str) -> Scene:
+    """An audio or a video file. The caption gains its length and its rate or size."""
+    return _clip_scene(caption, *clips.picture_of(file, medium))
+
+
+def _clip_scene(caption: str, pixels: np.ndarray, words: str) -> Scene:
+    return Scene(pixels, ": ".join(filter(None, [caption, words])), is_clip=True)
+
+
+def _as_strip(scene: Scene, clip: np.ndarray) -> Scene:
+    """The scene of a clip's first frame, with later frames beside it."""
+    places = clips.strip_places(len(clip))
+    frames: list[Any] = [_as_image(clip[place], named=True) for place in places]
+    masks = [np.tile(mask, len(places)) for mask in scene.masks]
+    return scene._replace(pixels=np.hstack(frames), masks=masks, is_clip=True)
+
+
+def _sounds_in(arrays: dict[str, np.ndarray], *, alone: bool) -> dict[str, np.ndarray]:
+    """The arrays that are audio, as samples by channels. `alone` says that the sample has no image."""
+    sounds = {}
+    for name, value in arrays.items():
+        if value.dtype.kind == "f" and value.ndim in (1, 2) and value.size:
+            samples = value.T if value.ndim == 2 and len(value) < value.shape[1] else value
+            samples = samples.reshape(len(samples), -1)
+            is_long = alone and len(samples) >= _FEWEST_SAMPLES and not _LABEL.fullmatch(name)
+            if samples.shape[1] < _SMALLEST_SIDE and (is_long or _AUDIO.search(name)):
+                sounds[name] = samples
+    return sounds
 
 
 def with_boxes(scene: Scene, boxes: np.ndarray, labels: Sequence[Any]) -> Scene:
@@ -142,7 +187,7 @@ def _images_in(arrays: dict[str, np.ndarray], chosen: str | None) -> dict[str, n
 
 
 def _as_image(value: np.ndarray, named: bool) -> np.ndarray | None:
-    value = value[0] if value.ndim == 4 and len(value) else value  # A clip shows its first frame.
+    value = value[0] if value.ndim == 4 and len(value) else value  # A clip is judged by its first frame.
     if not value.size or value.ndim not in (2, 3):
         return None
     if value.ndim == 2:
@@ -161,9 +206,9 @@ def _as_mask(value: np.ndarray, pixels: np.ndarray) -> np.ndarray | None:
     return value if value.ndim in (2, 3) and value.shape[-2:] == size else None
 
 
-def _label_in(fields: Fields, images: Mapping[str, Any]) -> Any:
+def _label_in(fields: Fields, shown: Collection[str]) -> Any:
     """The value with a label's name, or else the first small value of a tuple."""
-    small = {name: value for name, value in fields.items() if name not in images and np.ndim(value) < 2}
+    small = {name: value for name, value in fields.items() if name not in shown and np.ndim(value) < 2}
     named = (name for name in small if _LABEL.fullmatch(name.rpartition("/")[2]))
     return small.get(next(named, next(filter(str.isdigit, small), "")))
 

@@ -9,8 +9,6 @@ import numpy as np
 
 from headrace.batch import MASK, Rows, real_rows
 from headrace.formats.columns import Columns, Ints
-from headrace.formats.detect import is_jpeg
-from headrace.formats.image_headers import decoded_bytes
 from headrace.runtime.chunk import Chunk, all_immutable, detached, is_tensor, keys_of
 from headrace.runtime.failure import DROPPED, Failure
 from headrace.runtime.step import Job, Step
@@ -54,18 +52,14 @@ class Fused(ColumnStep):
 
     def weigh(self, chunk: Chunk) -> Ints | None:
         """Each row's decoded size, from its files' headers. Files of one size can decode to any size."""
-        names = [transform.field for transform, _ in self.transforms if transform.decodes_files]
-        if not names:
+        decoders = [transform for transform, _ in self.transforms if transform.decodes_files]
+        if not decoders:
             return None
         shrinks = any(transform.sets_size for transform, _ in self.transforms)
-        depth = 1 if shrinks or len(names) == len(self.transforms) else 4  # The result may be float32.
+        depth = 1 if shrinks or len(decoders) == len(self.transforms) else 4  # The result may be float32.
         try:
             fields = Fields(as_columns(chunk.data))
-            # A JPEG is rendered into its small result as it is decoded. Other types are all decoded first.
-            sizes = [
-                [0 if shrinks and is_jpeg(file) else decoded_bytes(file) for file in fields[name]]
-                for name in names
-            ]
+            sizes = [[it.decoded_bytes(file, shrinks) for file in fields[it.field]] for it in decoders]
             weights: Ints = depth * np.array(sizes, np.int64).sum(0).reshape(len(chunk))
             return weights
         except (ValueError, TypeError):

@@ -145,7 +145,8 @@ from headrace import formats, transforms as T
 sounds, videos = hr.Pipeline(formats.AudioFolder("sounds")), hr.Pipeline(formats.VideoFolder("videos"))
 spans = sounds.map(T.DecodeAudio(8000, 1, 0.5)).batch(2)
 planar = sounds.map(T.DecodeAudio(8000, 2)).map(lambda sample: (sample["audio"].T, sample["label"]))
-clips = videos.map(T.DecodeVideo(8, 4, 0), T.Resize((32, 48), field="video"), T.ChannelsFirst(field="video")).batch(2)
+small = videos.map(T.DecodeVideo(8, 4, 0), T.Resize((32, 48), field="video"))
+clips = small.map(T.ChannelsFirst(field="video")).batch(2)
 """
 
 

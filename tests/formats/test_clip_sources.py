@@ -69,11 +69,16 @@ def test_audio_of_mixed_types_makes_one_batch(tmp_path, layout):
 def test_video_of_mixed_types_makes_one_batch(tmp_path, layout):
     source, field = layout(tmp_path, "video")
     [batch] = hr.Pipeline(source).map(T.DecodeVideo(6, field=field)).batch(10)
-    np.testing.assert_array_equal(batch[field], [plain_decode(file)[0] for file in VIDEOS.values()])
+    np.testing.assert_array_equal(batch[field], [plain_decode(file) for file in VIDEOS.values()])
 
 
 def test_a_folder_has_classes_and_warns_of_the_media_that_it_passes_over(tmp_path, caplog):
-    files = {"b/1.wav": SOUNDS["wav"], "b/1.mp4": SOUNDS["mp4"], "a/1.mp4": b"", "a/1.png": encoded(PIXELS[0])}
+    files = {
+        "b/1.wav": SOUNDS["wav"],
+        "b/1.mp4": SOUNDS["mp4"],
+        "a/1.mp4": b"",
+        "a/1.png": encoded(PIXELS[0]),
+    }
     for name, file in files.items():
         put(tmp_path / name, file)
     videos = formats.VideoFolder(tmp_path)

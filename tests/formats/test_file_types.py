@@ -165,7 +165,8 @@ def test_zstd_is_known_to_the_sources_and_the_command(tmp_path, compress):
 
 def test_the_command_takes_no_sound_for_an_image(tmp_path):
     root = folder(tmp_path, {"a.wav": b"RIFF\x24\0\0\0WAVEfmt \x10\0\0\0"})
-    assert "no known format" in run("inspect", root).err
+    found = result("inspect", root)
+    assert (found["format"], found["image"]) == ("audio", None)
 
 
 def test_convert_resizes_a_palettes_colours_and_not_its_indices(tmp_path):

@@ -234,7 +234,7 @@ def _store(planes: Any, first: int, coding: int, scale: Any, samples: Any) -> No
 
 
 @helper
-def _crc_16(frame: Any) -> int:
+def _crc_16(frame: Any) -> Any:
     """It is 0 for a frame with its checksum."""
     data = pointer(np.int64(frame.ctypes.data), frame)
     crc: Any = 0

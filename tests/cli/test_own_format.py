@@ -79,4 +79,4 @@ def test_the_other_commands_read_it(tmp_path, folder):
 
 
 def test_an_unknown_name_lists_it_among_the_formats(folder):
-    assert "'albun' is not one of album, arrow, cifar10" in refusal("inspect", folder, "--format", "albun")
+    assert "'albun' is not one of album, arrow, audio, " in refusal("inspect", folder, "--format", "albun")

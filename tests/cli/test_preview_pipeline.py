@@ -105,7 +105,7 @@ def test_soft_labels_show_their_shares(reference):
 @pytest.mark.parametrize(
     ("expression", "options", "said"),
     [
-        ("photos.select(x='label').repeat()", [], "no image was recognised in the fields x"),
+        ("photos.select(x='label').repeat()", [], "no image or clip was recognised in the fields x"),
         ("photos", ["--image", "photo"], "no field 'photo'"),
         ("photos", ["--augment"], "not for a pipeline"),
         ("photos.take(0)", [], "no records"),

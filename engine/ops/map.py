@@ -132,6 +132,8 @@ class Map(Function, ItemOp):
                 )
 
     def build(self, planner: Planner) -> None:
+        if self.reads_mask and not any(isinstance(op, Batch) for op in planner.operations + planner.outer):
+            planner.apply_error_policy()  # It masks the stand-ins for bad rows, as a batch would have.
         if isinstance(self.fn, Transform):
             self._fuse(planner, self.fn)
         else:

@@ -91,13 +91,15 @@ def test_padding_rows_have_no_labels(source, steps):
         assert labels_in(it for pipe in ranks for it in collect(pipe, epoch=epoch)) == [1, 2, 3, 4, 5]
 
 
+@pytest.mark.filterwarnings("ignore:a batch is all padding")
 def test_nor_has_the_stand_in_for_a_bad_row():
     rows = (
         hr.Pipeline(Pairs())
         .pack(2)
         .map(lambda row: 1 // int(row["input_ids"][0] - 3) * 0 or row, on="thread")
     )
-    assert labels_in(collect(rows.map(T.CausalLabels()).batch(5), on_error="replace")) == [1, 2, 4, 5]
+    for pipe in (rows.map(T.CausalLabels()), rows.map(T.CausalLabels()).batch(5)):
+        assert labels_in(collect(pipe, on_error="replace")) == [1, 2, 4, 5]
 
 
 @pytest.mark.parametrize(

@@ -96,8 +96,12 @@ class Map(Function, ItemOp):
         return stacks or (later.keeps_items and not later.calls_function)
 
     def prepare(self, planner: Planner, before: Sequence[Op]) -> None:
-        if not self.reads_mask:
-            return
+        self._check_turns(planner)
+        if self.reads_mask:
+            self._check_padding(planner, before)
+
+    def _check_padding(self, planner: Planner, before: Sequence[Op]) -> None:
+        """Refuse padding that is added after a transform that reads the mask."""
         padded = any(op.adds_padding for op in before)
         for op in planner.operations[len(before) + 1 :] + planner.outer:
             # A cache would keep a padding row's result for the sample that the row repeats.
@@ -120,7 +124,7 @@ class Map(Function, ItemOp):
             return [*earlier[: at - 1], replace(self, moved=True), *earlier[at - 1 :]]
         return [*earlier, self]
 
-    def prepare(self, planner: Planner, before: Sequence[Op]) -> None:
+    def _check_turns(self, planner: Planner) -> None:
         """Refuse to turn images in another way than their source's annotations are turned."""
         if not isinstance(self.fn, DecodeImage):
             return

@@ -16,11 +16,12 @@ from headrace.transforms import media
 from headrace.transforms.decode import files_in
 from headrace.transforms.fields import Fields
 from headrace.transforms.fused import FusedParams
-from headrace.transforms.kernels.pixels import Regions
+from headrace.transforms.kernels.pixels import Regions, addresses
 from headrace.transforms.random import Draws
 from headrace.transforms.transform import Transform
 from headrace.transforms.video_frames import MAX_FRAMES, Clip, Frames
 
+_RUN_BYTES = 1 << 20  # About this much is rendered in one call, while it is still in the CPU's cache.
 _PAUSED_PIXELS = 10_000_000  # Decoders wait for `load` only while their frames' sizes add up to this.
 
 
@@ -75,7 +76,7 @@ class DecodeVideo(Transform, pure=True):
 
 
 class VideoPixels:
-    """The `Pixels` of clips in video files. Only one frame at a time is held as RGB."""
+    """The `Pixels` of clips in video files. Only one large frame, or a few small ones, are held as RGB."""
 
     dtype: np.dtype[Any] = np.dtype(np.uint8)
     channels = 3
@@ -106,10 +107,9 @@ class VideoPixels:
     def load(self, regions: Regions) -> Iterator[tuple[slice, Ints, Ints]]:
         first = 0
         for reader in self._readers:
-            for places, image in reader.images():
-                for place in places:
-                    run = slice(first + place, first + place + 1)
-                    yield run, np.array([image.ctypes.data]), np.array(image.strides[:1])
+            for place, images in reader.runs():
+                run = slice(first + place, first + place + len(images))
+                yield run, addresses(self.kernels, images), np.array([image.strides[0] for image in images])
             first += reader.clip.frames
 
 
@@ -129,24 +129,31 @@ class _Reader:
         self.size = (frame.width, frame.height) if self._swaps else (frame.height, frame.width)
 
     def close(self) -> None:
-        """Free the decoder. `images` will start another."""
+        """Free the decoder. `runs` will start another."""
         if self._paused is not None:
             self._paused.close()
             self._paused = None
 
-    def images(self) -> Iterator[tuple[range, NDArray[np.uint8]]]:
-        """Each frame upright in RGB, with its places in the clip."""
+    def runs(self) -> Iterator[tuple[int, list[NDArray[np.uint8]]]]:
+        """A place in the clip, and some frames from there on, upright and in RGB."""
         frames, self._paused = self._paused or self.clip.decode(), None
+        length = -(-_RUN_BYTES // (3 * self.size[0] * self.size[1]))
+        run: list[tuple[range, Any]] = []
         with closing(frames):
             for places, frame in frames:
-                if places:
+                run = [*run, (places, frame)] if places else []  # The clip may begin a second time.
+                if len(run) == length or places.stop == self.clip.frames:
+                    # Converting several frames together is quicker than between decodes.
                     with media.decoding("video"):
-                        image = frame.to_ndarray(format="rgb24", threads=1, **self._stored)
-                    yield places, self._upright(image)
+                        images = [image for at, each in run for image in [self._upright(each)] * len(at)]
+                    for at in range(0, len(images), length):  # The last frame may fill many places.
+                        yield run[0][0].start + at, images[at : at + length]
+                    run = []
 
-    def _upright(self, image: Any) -> Any:
+    def _upright(self, frame: Any) -> Any:
         import cv2
 
+        image = frame.to_ndarray(format="rgb24", threads=1, **self._stored)
         image = cv2.transpose(image) if self._swaps else image
         for axis, flips in enumerate(self._flips):
             image = cv2.flip(image, axis) if flips else image

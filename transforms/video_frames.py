@@ -95,7 +95,9 @@ class Clip:
         end = next((at for at in keys if shown_before[at] > numbers[-1]), len(entries))
         for key in (at for at in reversed(keys) if shown_before[at] <= numbers[0]):
             if indexed:
-                stream.container.seek(entries[key].timestamp, stream=stream)
+                # FFmpeg subtracts the B-frames' delay, so the keyframe's own time would land a group early.
+                last = next((at for at in keys if at > key), len(entries)) - 1
+                stream.container.seek(entries[last].timestamp, stream=stream)
             packets = _run_from(entries[key].pos, end - key, _demux(stream) if indexed else iter(entries))
             if len(stamps := _stamps(packets)) != shown_before[end] - shown_before[key]:
                 break

@@ -31,7 +31,7 @@ def build():
         grey = cv2.resize(cv2.imread(photo, cv2.IMREAD_GRAYSCALE), (2 * WIDTH, 2 * HEIGHT)) // 2 + 64
         folder.mkdir()
         with av.open(folder / "0.mp4", "w") as file:
-            options = {"x264-params": f"keyint={GROUP}:scenecut=0"}
+            options = {"crf": "16", "x264-params": f"keyint={GROUP}:scenecut=0"}
             stream = file.add_stream("libx264", RATE, options, height=HEIGHT, width=WIDTH)
             for number in range(LENGTH):
                 zoom = 0.7 + number / 1000

@@ -1,6 +1,7 @@
 """Transforms that scale and shift values. They give floats in the input's units, and clip nothing."""
 
 import functools
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -134,8 +135,7 @@ class Normalize(_Scaling, pure=True):
         field: The name or position of the image in a sample.
 
     Raises:
-        ValueError: A number is not finite, `std` is zero, the counts of channels differ, or means between 0
-            and 1 meet a uint8 image with no `scale`.
+        ValueError: A number is not finite, `std` is zero, or the counts of channels differ.
 
     Example:
         >>> T.Normalize(mean=128, std=64)(np.array([[0, 192]], "u1")).tolist()
@@ -171,9 +171,9 @@ class Normalize(_Scaling, pure=True):
                 f"indexed height, width, channel, has {params.channels}"
             )
         if params.dtype == np.uint8 and self.scale == 1 and 0 < mean.max() < 1:
-            raise ValueError(
-                "Normalize's means are below 1, but the image is uint8, which runs from 0 to 255. Pass "
-                "scale=1/255. If its values do end at 1, make it float32 first"
+            warnings.warn(
+                "Normalize's means are below 1, but the image runs from 0 to 255. Pass scale=1/255.",
+                stacklevel=1,
             )
         params.scale((self.scale / std).reshape(1, -1), (-mean / std).reshape(1, -1), self.dtype)
 

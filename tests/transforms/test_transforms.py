@@ -244,8 +244,8 @@ def test_normalize_gives_its_dtype(dtype):
     assert_allclose(T.Normalize(mean, std, 1 / 255, dtype)(image), expected, atol=2e-3, strict=True)
 
 
-def test_normalize_refuses_only_a_forgotten_scale():
-    with pytest.raises(ValueError, match="scale=1/255"):
+def test_normalize_warns_only_of_a_forgotten_scale():
+    with pytest.warns(UserWarning, match="scale=1/255"):
         T.Normalize(0.5, 0.2)(noise(2, 2))
     with warnings.catch_warnings(action="error"):
         for transform in (T.Normalize(0.5, 0.2, scale=1 / 255), T.Normalize(128, 64), T.Normalize(0, 255)):

@@ -46,8 +46,8 @@ from headrace.transforms.kernels.tiles import (
 )
 
 NONTEMPORAL = any(map(get_host_cpu_features().get, ("sse4a", "avx512vbmi")))
-"""Whether large results bypass the caches. It was measured to be faster on AMD's processors, which have SSE4a,
-and on Xeons of Ice Lake, the first to have VBMI."""
+"""Whether large results bypass the caches. That was measured to be faster on AMD's processors, which have
+SSE4a, and on Xeons of Ice Lake, the first to have VBMI."""
 
 _BYTES_PER_SUM = 2**16  # The squares of many more could overflow 32 bits.
 _ZEROS = np.zeros(PIXELS * MOST_CHANNELS, np.float32)

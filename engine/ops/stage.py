@@ -273,11 +273,7 @@ class _Call:
         if self._attribution is not None:
             self._attribution.asked()
         if self._holding is not None:
-            try:
-                self._holding.asked()
-            except ValueError as error:
-                self._input_error = error
-                raise
+            self._holding.asked()
         if (now := time.perf_counter()) > self._turn_at:
             await self._give_turn()
         if self._read < self._watched:

@@ -210,6 +210,8 @@ class Holding:
 
     An output stands for the unused inputs that are in it. If there is only one unused input, any output
     stands for that. The stage may have kept any other input in some form, so that input goes on counting.
+    When there is no room for more, such inputs are taken as dropped. From then on an output must have nothing
+    but inputs that still count, since any other value could have come of a dropped input.
     """
 
     def __init__(self, shared: Shared, operation: object, name: str, *, keeps_nothing: bool) -> None:
@@ -218,14 +220,19 @@ class Holding:
         self._unused = _Unused[list[int]]()  # With the claims of each.
         self._last = _LastOutput(shared.ledger)
         self._is_waiting = False
+        self._passed = 0  # The number of the newest input that has been in an output.
+        self._lacking = 0  # How much more room the stage needed when it last had inputs taken as dropped.
 
     def asked(self) -> None:
-        """The stage wants its next input. Raises ValueError if the run could stall before that input came."""
+        """The stage wants its next input. Make room for it, so that the run cannot stall."""
         self._last.release()
         if self._keeps_nothing:
             self._ledger.settle(self._use(self._unused.oldest()))
         self._is_waiting = True
-        self._note(at_once=len(self._unused.entries) + 1)
+        if lacking := self._admit(at_once=len(self._unused.entries) + 1):
+            passed_over = [number for number in self._unused.entries if number < self._passed]
+            self._ledger.settle(self._use(passed_over or self._unused.oldest()))
+            self._lacking = lacking
 
     def took(self, receipt: int, item: Any) -> None:
         self._unused.add(item, self._ledger.claim(receipt, self._scopes))
@@ -236,12 +243,19 @@ class Holding:
         return [claim for number in numbers for claim in self._unused.pop(number)]
 
     def yielded(self, output: Any) -> int:
-        """The receipt that counts for an output. Raises ValueError as `asked` does."""
-        if len(self._unused.entries) <= 1:
-            numbers = self._unused.oldest()
+        """The receipt that counts for an output. Raises ValueError if `max_ahead` cannot hold for it."""
+        if len(self._unused.entries) <= 1 and not self._lacking:
+            found: list[int | None] = [*self._unused.oldest()]
         else:
-            numbers = [number for number in self._unused.within(output, _DEPTH) if number is not None]
-        self._note(in_an_output=len(numbers))
+            found = list(self._unused.within(output, _DEPTH))
+        numbers = [number for number in found if number is not None]
+        if lacking := (self._lacking if None in found else 0) or self._admit(in_an_output=len(numbers)):
+            raise ValueError(
+                f"max_ahead is too small for {self._name}, which may hold items while it takes others. Raise "
+                f"max_ahead by {lacking} or more. If the stage drops or merges items, have it yield the rest "
+                "unchanged, alone or in a list, tuple or dict, and change them in a later map."
+            )
+        self._passed = max([self._passed, *numbers])
         with lock:
             if not numbers:
                 return NO_RECEIPT if self._last.joint is None else self._last.joint.share()
@@ -255,14 +269,10 @@ class Holding:
         self._last.release()
         self._ledger.settle(self._use(list(self._unused.entries)))
 
-    def _note(self, *, at_once: int = 1, in_an_output: int = 1) -> None:
+    def _admit(self, *, at_once: int = 1, in_an_output: int = 1) -> int:
+        """Reserve room for the stage to hold so many inputs, or return how much `max_ahead` lacks."""
         seen = self._ledger.stage_holds.get(self._key, _ONE_FOR_ONE)
         if at_once <= seen.at_once and in_an_output <= seen.in_an_output:
-            return
+            return 0
         holds = _Holds(max(seen.at_once, at_once), max(seen.in_an_output, in_an_output))
-        if lacking := self._ledger.admit(self._key, holds):
-            raise ValueError(
-                f"max_ahead is too small for {self._name}, which may hold {holds.at_once} items at once. "
-                f"Raise max_ahead by {lacking} or more. An item counts until the stage yields it, alone or "
-                "in a list, tuple or dict, so drop, change or merge items in a later filter or map."
-            )
+        return self._ledger.admit(self._key, holds)

@@ -848,7 +848,7 @@ def test_the_items_that_a_stage_has_passed_over_come_again():
             yield item
 
     stream = iter(range(99))
-    seen = collect(hr.Pipeline(stream).stage(evens_first).take(5))
+    seen = collect(hr.Pipeline(stream).stage(evens_first).take(5), max_ahead=2)
     assert sorted(seen + collect(hr.Pipeline(stream))) == list(range(99))
 
 
@@ -900,23 +900,48 @@ def test_a_state_that_the_run_has_dropped_too_much_past_is_taken_again(little_is
     assert collect(pipe, state=state) == list(range(-30, -20))
 
 
-class Distinct(Threes):
-    async def __call__(self, items):
+def test_max_ahead_counts_all_but_the_items_that_a_stage_has_gone_past():
+    taken, read = [], []
+
+    async def sieve(items):
         async for item in items:
-            is_new = item not in self.group
-            self.group += [item] * is_new
-            yield item, is_new
+            read.append(item)
+            if item % 10 == 9:
+                yield item
+
+    with counted("one-shot", taken).stage(sieve).open(workers=0, max_ahead=3) as run:
+        assert next(run) == 9
+        at_rest(lambda: len(taken))
+        assert taken == read == list(range(len(taken)))
+        assert 1 <= sum(item % 10 == 9 for item in taken[10:]) <= 3
 
 
-def test_a_stage_that_may_keep_what_it_leaves_out_is_refused_and_the_remedy_works():
-    def repeats(taken):
-        return hr.Pipeline(taken.append(n) or n // 10 for n in range(COUNT))
+async def distinct_fours(items):
+    async for group in fours(distinct(items)):
+        yield group
 
-    with pytest.raises(ValueError, match=r"too small for stage\(distinct\).*in a later filter"):
-        collect(repeats(taken := []).stage(distinct), workers=0, max_ahead=3)
-    assert len(taken) <= 1 + 3
-    pipe = repeats([]).stage(Distinct()).filter(lambda pair: pair[1]).map(lambda pair: pair[0])
-    assert collect(pipe, workers=0, max_ahead=3) == list(range(COUNT // 10))
+
+@pytest.mark.parametrize("limit", [8, 40])
+def test_a_stage_may_drop_any_number_of_items_and_group_the_rest(limit):
+    pipe = hr.Pipeline([n // 50 for n in range(4000)]).stage(distinct).batch(4)
+    assert flat(collect(pipe, workers=0, max_ahead=limit)) == list(range(80))
+    pipe = hr.Pipeline(n for n in range(2000) for _ in range(1 + (n % 5 == 2))).stage(distinct_fours)
+    assert flat(collect(pipe, workers=0, max_ahead=limit)) == list(range(2000))
+
+
+def test_a_value_that_may_have_come_of_a_dropped_item_is_never_delivered():
+    async def late(items):
+        first = None
+        async for item in items:
+            first = first or [item + 0.5]
+            if item:
+                yield first if item == 60 else item
+
+    seen = []
+    with pytest.raises(ValueError, match=r"too small for stage\(late\).*in a later map"):
+        for item in hr.Pipeline(iter(range(99))).stage(late).open(workers=0, max_ahead=1):
+            seen.append(item)
+    assert seen == list(range(1, 60))
 
 
 def test_a_restart_is_noticed_after_many_equal_items():
@@ -1229,12 +1254,12 @@ def random_steps(pipe, rng):
 @pytest.mark.parametrize("seeds", [range(20), pytest.param(range(20, 400), marks=pytest.mark.slow)], ids=str)
 def test_max_ahead_holds_through_any_stages_or_the_run_is_refused(seeds):
     async def is_refused(seed):
-        rng, seen = random.Random(seed), []
+        rng, seen, delivered_at = random.Random(seed), [], []
         limit = rng.choice([4, 12, 40])
 
         async def source():
             for number in range(90):
-                assert number + 1 - len(seen) <= limit, seed
+                delivered_at.append(len(seen))
                 yield number
 
         pipe = random_steps(hr.Pipeline(source if seed % 2 else source()), rng)
@@ -1246,9 +1271,11 @@ def test_max_ahead_holds_through_any_stages_or_the_run_is_refused(seeds):
                         await asyncio.sleep(0)
         except ValueError as error:
             assert "Raise max_ahead" in str(error), seed
-            return True
-        assert sorted(seen) == list(range(90)), seed
-        return False
+        else:
+            assert sorted(seen) == list(range(90)), seed
+        for number, count in enumerate(delivered_at):  # An item that is never delivered was dropped.
+            assert sum(each <= number for each in seen[count:]) <= limit, seed
+        return len(seen) < 90
 
     refused = [asyncio.run(is_refused(seed)) for seed in seeds]
     assert 0.15 < sum(refused) / len(refused) < 0.7

@@ -96,8 +96,9 @@ def _find_frame(data: _Bytes, number: int, block: int) -> int:
         at, found = middle, -1
         for at in range(middle, high):
             if data.start[at] == 0xFF:
-                found = _header(data, at, block)[0]
-                if found >= 0:
+                stated, count, _ = _header(data, at, block)
+                if stated == number or (stated >= 0 and count == block):  # Only the last frame is shorter.
+                    found = stated
                     break
         if found == number:
             return at

@@ -32,8 +32,8 @@ class _Pipe(io.RawIOBase):
         return True
 
 
-def by_ffmpeg(samples, rate, format, codec, *, muxer=None, piped=False, picture=False, **options):
-    """`options` go to the encoder. With `picture`, a video stream comes first."""
+def by_ffmpeg(samples, rate, format, codec, *, muxer=None, piped=False, picture=False, first=0, **options):
+    """`options` are the encoder's. With `picture`, a video stream leads. The timestamps start at `first`."""
     file, layout = io.BytesIO(), {1: "mono", 2: "stereo", 6: "5.1"}[samples.shape[1]]
     with av.open(_Pipe(file) if piped else file, "w", format, container_options=muxer) as container:
         if picture:
@@ -45,7 +45,7 @@ def by_ffmpeg(samples, rate, format, codec, *, muxer=None, piped=False, picture=
                 container.mux(video.encode(av.VideoFrame.from_ndarray(pixels)))
             container.mux(video.encode())
         frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples.T), "fltp", layout)
-        frame.rate, frame.pts = rate, 0
+        frame.rate, frame.pts = rate, first
         container.mux([*stream.encode(frame), *stream.encode()])
     return file.getvalue()
 

@@ -13,11 +13,7 @@ from numpy.typing import NDArray
 from headrace.formats.detect import TYPES, clip_type
 from headrace.formats.errors import FormatError
 from headrace.transforms import media
-from headrace.transforms.audio_framing import (
-    has_speech_frames,
-    last_page_samples,
-    whole_audio,
-)
+from headrace.transforms.audio_framing import has_speech_frames, last_page_samples, whole_audio
 
 Samples = NDArray[np.float32]
 """Samples by channels."""
@@ -100,6 +96,8 @@ def _library_reader(file: bytes, kind: str) -> Iterator[Reader]:
 
 
 class _Flac(Reader):
+    """Reads with the kernel in `flac.py`."""
+
     def __init__(self, file: bytes, stream: Any) -> None:
         self._file, self._stream = file, stream
         self.rate, self.channels, self.length = stream.rate, stream.channels, stream.length
@@ -133,6 +131,8 @@ class _Bytes(io.BytesIO):
 
 
 class _Sndfile(Reader):
+    """Reads with libsndfile, from as far before the span as the codec needs."""
+
     def __init__(self, file: bytes, sound: Any) -> None:
         self._sound = sound
         sound.seekable = lambda: False  # Otherwise soundfile seeks after each read, which resets the decoder.
@@ -153,12 +153,13 @@ class _Sndfile(Reader):
 
 
 class _Packets(Reader):
-    """Samples are counted, and not told from timestamps, which Matroska rounds and recorders let drift."""
+    """Reads with FFmpeg. It counts samples, since Matroska rounds timestamps and recorders let them drift."""
 
     def __init__(self, file: bytes, stream: Any) -> None:
         self._file, self._decoder = file, stream.codec_context
         self._packets = _packets_of(stream)
         self.rate = self.channels = self._frame_size = 0
+        self._head = self._head_samples = 0  # The packets before the regular ones, and their samples.
         self.length = self._count_packets() or sum(frame.samples for frame in self._from_start())
 
     def _count_packets(self) -> int:
@@ -172,10 +173,8 @@ class _Packets(Reader):
         if self._head >= tail or any(packet.is_discard for packet in packets[self._head : tail]):
             return 0
         head = list(self._decode(decoder, packets[: self._head]))
-        if not head or decoder.profile not in (
-            None,
-            "LC",
-        ):  # The state of HE-AAC depends on all earlier frames.
+        # The state of HE-AAC depends on all earlier frames.
+        if not head or decoder.profile not in (None, "LC"):
             return 0
         self._head_samples, self._frame_size = sum(frame.samples for frame in head), head[-1].samples
         last = sum(frame.samples for frame in self._decode(decoder, packets[tail:]))

@@ -17,7 +17,7 @@ import numpy as np
 from headrace.batch import Rows
 from headrace.formats.columns import SCALARS, Columns, Ints, concatenated, leaves
 from headrace.formats.errors import Error
-from headrace.runtime.chunk import Chunk, all_immutable, detached, keys_of, kinds_of, size_of
+from headrace.runtime.chunk import Chunk, all_immutable, detached, detached_record, keys_of, kinds_of, size_of
 from headrace.runtime.failure import Failure
 from headrace.runtime.step import LAP, NO_ROW, ROW, STOP, Calls, Job, Step, Stopped
 from headrace.runtime.witness import note_draw, witnessed
@@ -268,7 +268,9 @@ async def _settled(fn: Callable[..., Any], arguments: tuple[Any, ...], timeout: 
     if not inspect.isawaitable(result) and not inspect.isasyncgen(result):
         return result
     with nullcontext() if timeout is None else anyio.move_on_after(timeout):
-        return [detached(item) async for item in result] if inspect.isasyncgen(result) else await result
+        if inspect.isasyncgen(result):
+            return [detached(item, detached_record) async for item in result]
+        return await result
     raise TimeoutError(f"the call ran past the timeout of {timeout} s")
 
 

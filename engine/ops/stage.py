@@ -17,6 +17,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
 import anyio
 import numpy as np
@@ -31,7 +32,7 @@ from headrace.plan.planner import Planner, namer_of
 from headrace.plan.recipe import Op, Recipe
 from headrace.plan.text import call_text, declared, name_of
 from headrace.runtime.attribution import Attribution, Holding
-from headrace.runtime.chunk import Chunk
+from headrace.runtime.chunk import Chunk, detached_record, objects_in
 from headrace.runtime.cursor import Noted, column, encode, needs_notes, number_of, reach
 from headrace.runtime.feed import Feed
 from headrace.runtime.graph import Chunks, Context, helpers
@@ -265,6 +266,7 @@ class _Call:
             self._holding = Holding(shared, stage.op, stage.name, keeps_nothing=keeps_nothing)
         self._item_bytes = 0
         self._input_error: Exception | None = None
+        self._given = WeakValueDictionary[int, Any]()  # The objects in its inputs, by `id`.
 
     def __aiter__(self) -> Self:
         return self
@@ -324,6 +326,10 @@ class _Call:
         except Exception as error:
             self._input_error = error
             raise
+        for each in objects_in(items := chunk.items()):
+            if hasattr(each, "__dict__"):
+                with suppress(TypeError):  # It can have no weak reference.
+                    self._given[id(each)] = each
         masked: list[Any] = [None] * len(chunk)  # The rows of each item that has a masked one.
         if chunk.members is not None:
             masked = [None if rows[..., MASK].all() else rows for rows in chunk.members]
@@ -333,7 +339,7 @@ class _Call:
         self._has_notes = chunk.cursors.dtype == object
         epochs = chunk.rows[:, EPOCH].tolist()
         cursors = zip(*chunk.cursors.T.tolist(), strict=True)  # Lists would keep the garbage collector busy.
-        self._entries = zip(chunk.items(), cursors, epochs, masked, receipts_of(chunk.rows), strict=True)
+        self._entries = zip(items, cursors, epochs, masked, receipts_of(chunk.rows), strict=True)
         self._item_bytes = chunk.item_bytes
 
     def _loggable(self, item: Any) -> Any:
@@ -417,6 +423,10 @@ class _Call:
         if self._holding is not None:
             self._holding.returned()
 
+    def detach(self, value: Any) -> Any:
+        """An object of an output. An input stays the same object, since its producer may be watching it."""
+        return value if id(value) in self._given or value is self._last_item else detached_record(value)
+
     def _receipt_of(self, output: Any) -> int:
         claim = NO_RECEIPT if self._holding is None else self._holding.yielded(output)
         if self._attribution is None:
@@ -476,9 +486,10 @@ class UserStage(Restarting):
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
         await context.previous_epoch()
         budget, position, tuner, counted = context.shared.budget, context.count, ChunkTuner(), 0.0
-        feed = Feed(context)
         with _exclusive(self.op.fn) if self.op.initial else nullcontext(self.op.fn) as fn:
             call = _Call(self, fn, inbox, context)
+            feed = Feed(context)
+            feed.on_object = call.detach
             async with helpers() as tasks:
                 tasks.start_soon(lambda: feed.fill(feed.read_stream(call.outputs())))
                 while items := await feed.take(

@@ -1,9 +1,12 @@
 """The chunk: all that a channel carries."""
 
+import copy
 import operator
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import UserDict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -230,17 +233,17 @@ def detached(sample: Any, other: Callable[[Any], Any] | None = None) -> Any:
     if kind in IMMUTABLE:
         return sample
     if kind is dict:
-        copy = sample.copy()
+        twin = sample.copy()
         for name, value in sample.items():
             if type(value) not in IMMUTABLE:
-                copy[name] = detached(value, other)
-        return copy
+                twin[name] = detached(value, other)
+        return twin
     if isinstance(sample, np.ndarray):
-        copy = np.array(sample) if kind is np.memmap else sample.copy()
-        if other is not None and copy.dtype == object:
+        twin = np.array(sample) if kind is np.memmap else sample.copy()
+        if other is not None and twin.dtype == object:
             for index, value in np.ndenumerate(sample):
-                copy[index] = detached(value, other)
-        return copy
+                twin[index] = detached(value, other)
+        return twin
     if kind is list:
         return sample.copy() if all_immutable(sample) else [detached(value, other) for value in sample]
     if kind is Batch:
@@ -252,3 +255,34 @@ def detached(sample: Any, other: Callable[[Any], Any] | None = None) -> Any:
     if is_tensor(kind):
         return sample.clone()
     return sample if other is None else other(sample)
+
+
+def detached_record(record: Any) -> Any:
+    """`other` for the output of a generator, which may refill the arrays of a record that it has yielded."""
+    values = _values_of(record)
+    if not any(isinstance(each, np.ndarray) or is_tensor(type(each)) for each in objects_in(values)):
+        return record
+    twin = copy.copy(record)
+    assign = operator.setitem if isinstance(record, dict | UserDict) else object.__setattr__
+    for name, value in values.items():
+        assign(twin, name, detached(value))
+    return twin
+
+
+def objects_in(item: Any) -> Iterator[Any]:
+    """The values that are neither immutable nor plain containers, in the item and its containers."""
+    if type(item) in (dict, list, tuple, Batch):
+        values = list(item.values()) if isinstance(item, dict) else item
+        for value in () if all_immutable(values) else values:
+            yield from objects_in(value)
+    elif type(item) not in IMMUTABLE:
+        yield item
+
+
+def _values_of(record: Any) -> dict[Any, Any]:
+    """The fields of a dataclass, a namespace or a subclass of dict. Any other object has none."""
+    if is_dataclass(record) and not isinstance(record, type):
+        return {field.name: getattr(record, field.name, None) for field in fields(record)}
+    if isinstance(record, dict | UserDict):
+        return dict(record)
+    return vars(record) if isinstance(record, SimpleNamespace) else {}

@@ -40,7 +40,7 @@ class Reader:
         self.items: deque[Any] = deque()
         self.skip, self.byte_limit, self._weight = skip, byte_limit, 0
         self._stopped = False
-        self._on_object: Callable[[Any], Any] | None = None  # For `detached`.
+        self.on_object: Callable[[Any], Any] | None = None  # For `detached`.
         self._on_item: Callable[[], None] | None = None  # Called once, for the next item.
 
     async def read(self, iterator: Any, most: float, *, seconds: float, awaited: bool) -> bool:
@@ -57,7 +57,7 @@ class Reader:
                 if type(item) not in SCALARS:
                     self._weight += size_of(item)
                     # The stream may fill one array again, or keep what it yields.
-                    item = detached(item, self._on_object)
+                    item = detached(item, self.on_object)
                 self.items.append(item)
                 most -= 1
                 if (on_item := self._on_item) is not None:
@@ -230,7 +230,7 @@ class OneShotFeed(Feed):
         super().__init__(context, 0, custody)
         self._custody, self.items, self._left = custody, custody.taken, most
         self._is_generator, custody.on_close = False, self._stop
-        self._on_object = custody.notice
+        self.on_object = custody.notice
         if custody.closed:
             self._stop()
         self._restart = custody.restart[: int(min(len(custody.restart), custody.limit, most))]
@@ -299,7 +299,7 @@ class OneShotFeed(Feed):
             stragglers = self._custody.backlog.stragglers.copy()
             with backlog.lock:  # Or the run could close while the item is in neither place.
                 if not self._stopped and (found := self._custody.backlog.pop()):
-                    self.put([detached(found.pop(), self._on_object)])
+                    self.put([detached(found.pop(), self.on_object)])
                     continue
             if self._stopped or not stragglers:
                 return

@@ -9,7 +9,7 @@ import numpy as np
 
 from headrace.batch import MASK, Rows, real_rows
 from headrace.formats.columns import Columns, Ints
-from headrace.runtime.chunk import Chunk, all_immutable, detached, is_tensor, keys_of
+from headrace.runtime.chunk import Chunk, all_immutable, detached, detached_record, is_tensor, keys_of
 from headrace.runtime.failure import DROPPED, Failure
 from headrace.runtime.step import Job, Step
 from headrace.steps import Call, ColumnStep, Seed
@@ -158,7 +158,8 @@ class Expand(Call):
     @staticmethod
     def keep(result: Any) -> list[Any]:
         """An iterator may fill one array again and again."""
-        return list(map(detached, result) if hasattr(result, "__next__") else result)
+        is_lazy = hasattr(result, "__next__")
+        return [detached(item, detached_record) for item in result] if is_lazy else list(result)
 
 
 class ExpandBatches(Expand):

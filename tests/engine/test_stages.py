@@ -1,12 +1,15 @@
 """Custom stages: their state, their replay and their output. Also the shuffle buffer's resume."""
 
 import asyncio
+import collections
 import copy
+import dataclasses
 import itertools
 import json
 import random
 import threading
 import time
+import types
 from collections import Counter, deque
 from functools import partial
 from pathlib import Path
@@ -492,6 +495,41 @@ def refilled(count):
 async def refilled_async(count):
     for row in refilled(count):
         yield row
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    row: np.ndarray
+
+
+@pytest.mark.parametrize(
+    "kind", [Record, types.SimpleNamespace, collections.OrderedDict, collections.UserDict]
+)
+@pytest.mark.parametrize("method", ["stage", "flat_map"])
+def test_a_buffer_in_a_record_may_be_filled_again(method, kind):
+    def records(count):
+        record = kind(row=(row := np.zeros(2)))
+        for row[:] in range(count):
+            yield record
+
+    async def stage(items):
+        async for count in items:
+            for record in records(count):
+                yield record
+
+    seen = list(getattr(hr.Pipeline([4]), method)(stage if method == "stage" else records).open(workers=0))
+    assert {type(each) for each in seen} == {kind}
+    assert [(each.row if hasattr(each, "row") else each["row"])[0] for each in seen] == [0, 1, 2, 3]
+
+
+def test_a_record_that_a_stage_passes_on_stays_the_same_object():
+    async def listed(items):
+        async for item in items:
+            yield [item["record"]]
+
+    given = [Record(np.zeros(2)) for _ in range(3)]
+    seen = hr.Pipeline({"record": each} for each in given).stage(listed).open(workers=0)
+    assert [id(each) for (each,) in seen] == list(map(id, given))
 
 
 async def refilling(items):

@@ -22,6 +22,7 @@ MAX_RATE, MAX_CHANNELS, MAX_HOURS = 768_000, 256, 24
 _MAX_PACKETS = 1 << 22
 _SKIPPED_AT_ONCE = 1 << 16
 
+_DTYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
 _SNDFILE_TYPES = "WAV", "FLAC", "Ogg", "AIFF", "AU", "SPHERE"
 DEMUXERS = "wav,flac,ogg,aiff,au,mp3,aac,mov,matroska,avi"
 # A decoder needs this much sound before a span to reach the state that a whole decode has there.
@@ -225,8 +226,7 @@ class _Packets(Reader):
 
     def _gather(self, frames: Iterable[Any], start: int, stop: int) -> Samples:
         """The samples from `start` to `stop`, counted from the first of the frames."""
-        av = media.library("av", "audio")
-        queue, skipped = av.AudioFifo(), 0
+        queue, skipped = media.library("av", "audio").AudioFifo(), 0
         for frame in frames:
             if not queue.samples and skipped + frame.samples <= start:
                 skipped += frame.samples
@@ -235,9 +235,20 @@ class _Packets(Reader):
             queue.write(frame)
             if skipped + queue.samples >= stop:
                 break
-        floats = av.AudioResampler("flt").resample(queue.read()) if queue.samples else []
-        samples = floats[0].to_ndarray() if floats else np.empty(0, np.float32)
-        return _checked(samples.reshape(-1, self.channels)[start - skipped : stop - skipped], stop - start)
+        samples = _as_floats(queue.read()) if queue.samples else np.empty((0, 0), np.float32)
+        return _checked(samples[start - skipped : stop - skipped], stop - start)
+
+
+def _as_floats(frame: Any) -> Samples:
+    """PyAV's resampler would convert it, but leaves a reference cycle that holds FFmpeg's buffers."""
+    dtype, channels = np.dtype(_DTYPES[frame.format.packed.name]), frame.layout.nb_channels
+    count = frame.samples * (1 if frame.format.is_planar else channels)
+    planes = [np.frombuffer(plane, dtype, count) for plane in frame.planes]
+    samples: Samples = np.stack(planes, axis=1, dtype=np.float32).reshape(-1, channels)
+    if dtype.kind != "f":
+        samples *= 0.5 ** (8 * dtype.itemsize - 1)
+        samples -= dtype.kind == "u"
+    return samples
 
 
 def _packets_of(stream: Any) -> list[Any]:

@@ -34,7 +34,7 @@ class _Pipe(io.RawIOBase):
 
 def by_ffmpeg(samples, rate, format, codec, *, muxer=None, piped=False, picture=False, first=0, **options):
     """`options` are the encoder's. With `picture`, a video stream leads. The timestamps start at `first`."""
-    file, layout = io.BytesIO(), {1: "mono", 2: "stereo", 6: "5.1"}[samples.shape[1]]
+    file, layout = io.BytesIO(), {1: "mono", 2: "stereo", 6: "5.1", 8: "7.1"}[samples.shape[1]]
     with av.open(_Pipe(file) if piped else file, "w", format, container_options=muxer) as container:
         if picture:
             video = container.add_stream("libx264", 10, width=64, height=48)
@@ -44,7 +44,7 @@ def by_ffmpeg(samples, rate, format, codec, *, muxer=None, piped=False, picture=
                 pixels = np.full((48, 64, 3), number * 8 % 256, np.uint8)
                 container.mux(video.encode(av.VideoFrame.from_ndarray(pixels)))
             container.mux(video.encode())
-        frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples.T), "fltp", layout)
+        frame = av.AudioFrame.from_ndarray(samples.reshape(1, -1), "flt", layout)
         frame.rate, frame.pts = rate, first
         container.mux([*stream.encode(frame), *stream.encode()])
     return file.getvalue()
@@ -53,9 +53,9 @@ def by_ffmpeg(samples, rate, format, codec, *, muxer=None, piped=False, picture=
 def ffmpeg_decode(file):
     """A plain front-to-back decode."""
     with av.open(io.BytesIO(file)) as container:
-        floats = av.AudioResampler("fltp")
+        floats = av.AudioResampler("flt")
         frames = [each for frame in container.decode(audio=0) for each in floats.resample(frame)]
-        return np.concatenate([frame.to_ndarray().T for frame in frames])
+        return np.concatenate([frame.to_ndarray().reshape(frame.samples, -1) for frame in frames])
 
 
 def with_cover(file, size=200_000):

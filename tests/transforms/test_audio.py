@@ -61,6 +61,7 @@ BY_FFMPEG = {
     "m4a with an edit list": lambda: by_ffmpeg(SPEECH, 16000, "ipod", "aac", first=-20_100, aac_pns="0"),
     "mp2": lambda: by_ffmpeg(SPEECH, 16000, "mp2", "mp2", b="32000"),
     "avi": lambda: by_ffmpeg(SPEECH, 16000, "avi", "libmp3lame"),
+    "mkv of 8 bits": lambda: by_ffmpeg(STEREO[:20_000], 8000, "matroska", "pcm_u8"),
     "alac": lambda: by_ffmpeg(SPEECH, 16000, "ipod", "alac"),
     "adts": lambda: by_ffmpeg(SPEECH, 16000, "adts", "aac", b="16000"),
     "adts with no noise bands": lambda: by_ffmpeg(SPEECH, 16000, "adts", "aac", aac_pns="0"),
@@ -262,6 +263,11 @@ def test_bad_arguments_are_refused(options):
         T.DecodeAudio(**options)
 
 
+def test_eight_planar_channels():
+    file = by_ffmpeg(signal(1, 16000, 8), 16000, "ipod", "aac")
+    np.testing.assert_array_equal(decode(file), ffmpeg_decode(file))
+
+
 def test_a_missing_library_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "soundfile", None)
     with pytest.raises(ImportError, match=r"headrace\[audio\]"):
@@ -269,27 +275,21 @@ def test_a_missing_library_names_the_extra(monkeypatch):
 
 
 @pytest.mark.slow
-def test_ten_thousand_clips_leak_no_memory_and_no_descriptor(tmp_path):
-    kinds = (
-        "wav PCM_16",
-        "flac",
-        "ogg",
-        "ffmpeg opus for speech",
-        "mp3 at 16 kHz",
-        "adts",
-        "mp4 video",
-        "alac",
-    )
-    for number, kind in enumerate(kinds):
-        (tmp_path / str(number)).write_bytes(made(kind))
-    (tmp_path / "cut flac").write_bytes(made("flac")[:9000])
-    (tmp_path / "cut mp4").write_bytes(made("mp4 video")[:9000])
-    pipe = hr.Pipeline(formats.Files(tmp_path)).map(T.DecodeAudio(8000, 1, 0.25, field="data"))
+def test_ten_thousand_clips_leak_no_memory_and_no_descriptor(tmp_path, caplog):
+    caplog.set_level("ERROR", "headrace")  # pytest would keep each warning, and its error's file.
+    short = signal(1.5, 8000, 1)
+    files = {kind: by_soundfile(short, 8000, kind) for kind in ("WAV", "FLAC", "OGG", "MP3")}
+    files |= {kind: by_ffmpeg(short, 8000, kind, "aac") for kind in ("adts", "mp4")}
+    files["opus"] = by_soundfile(short, 8000, "OGG", "OPUS")
+    files |= {f"cut {kind}": files[kind][:-900] for kind in ("FLAC", "mp4")}
+    for name, file in files.items():
+        (tmp_path / name).write_bytes(file)
+    pipe = hr.Pipeline(formats.Files(tmp_path)).map(T.DecodeAudio(16000, 1, 0.25, field="data"))
     process, used = psutil.Process(), []
     gc.disable()  # A training loop may collect seldom, so reference cycles count as a leak.
     try:
         with pipe.repeat().open(workers=2, on_error="skip", max_errors=None) as run:
-            for count in 2000, 10_000:
+            for count in 4000, 10_000:
                 for _ in range(count):
                     next(run)
                 used.append((process.memory_info().rss, process.num_fds()))

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.formats.columns import Ints
+from headrace.formats.errors import FormatError
 from headrace.transforms import media
 from headrace.transforms.decode import files_in
 from headrace.transforms.fields import Fields
@@ -19,7 +20,7 @@ from headrace.transforms.fused import FusedParams
 from headrace.transforms.kernels.pixels import Regions, addresses
 from headrace.transforms.random import Draws
 from headrace.transforms.transform import Transform
-from headrace.transforms.video_frames import MAX_FRAMES, Clip, Frames
+from headrace.transforms.video_frames import MAX_FRAMES, Clip, Frames, frame_pixels
 
 _RUN_BYTES = 1 << 20  # About this much is rendered in one call, while it is still in the CPU's cache.
 _PAUSED_PIXELS = 10_000_000  # Decoders wait for `load` only while their frames' sizes add up to this.
@@ -64,6 +65,15 @@ class DecodeVideo(Transform, pure=True):
             if not isinstance(value, Integral) or isinstance(value, bool) or not 1 <= value <= MAX_FRAMES:
                 raise ValueError(f"{name} must be an integer from 1 to {MAX_FRAMES:,}, not {value!r}")
         media.check_start(self.start)
+
+    def decoded_bytes(self, file: Any, shrinks: bool) -> int:
+        """The size of the whole clip, unless each frame is made smaller as it is decoded."""
+        if shrinks or not isinstance(file, bytes):
+            return 0
+        try:
+            return self.frames * frame_pixels(file) * 3
+        except (FormatError, ImportError):  # `edit` will report it.
+            return 0
 
     def edit(self, fields: Fields, draws: Draws) -> None:
         files = files_in(fields, self.field)

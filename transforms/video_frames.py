@@ -108,6 +108,12 @@ class Clip:
         raise _Irregular
 
 
+def frame_pixels(file: bytes) -> int:
+    """The size of a frame, as the header states it."""
+    with media.opened(file, "video", _DEMUXERS, **_UNPROBED) as stream:
+        return int(stream.height * stream.width)
+
+
 def read_header(file: bytes) -> tuple[str, list[float]]:
     """The codec's name, and when each frame is shown by the packets' timestamps. No frame is decoded."""
     with media.opened(file, "video", _DEMUXERS, **_LIMITED) as stream:
@@ -164,7 +170,9 @@ def _from_keyframe(stream: Any, packets: list[Any], wanted: Ints) -> Frames:
 
 def _plain_decode(stream: Any) -> Iterator[Any]:
     _prepare(stream)
-    for number, frame in enumerate(stream.container.decode(stream)):
+    # PyAV's `container.decode` leaks a packet if it is not run to its end.
+    frames = chain.from_iterable(map(stream.codec_context.decode, chain(_demux(stream), [None])))
+    for number, frame in enumerate(frames):
         if frame.is_corrupt:
             raise FormatError(f"frame {number:,} of the video is damaged")
         yield frame

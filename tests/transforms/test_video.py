@@ -1,5 +1,7 @@
 """`DecodeVideo` gives the frames of a plain decode from the front, whatever the file."""
 
+import ctypes
+import gc
 import io
 import struct
 import sys
@@ -209,6 +211,11 @@ def test_a_large_clip_is_never_held_whole(name):
         tracemalloc.stop()
 
 
+def test_a_clip_weighs_what_its_frames_take():
+    assert T.DecodeVideo(5).decoded_bytes(video(), shrinks=False) == decoded(video(), 5).nbytes
+    assert T.DecodeVideo(5).decoded_bytes(b"junk", shrinks=False) == 0
+
+
 def index_first(folder):
     path = folder / "first.mp4"  # FFmpeg moves the index by opening the file again.
     with (
@@ -326,6 +333,18 @@ def test_a_missing_extra_is_named(monkeypatch):
         decoded(file, 1)
 
 
+def allocated_bytes():
+    """What glibc has handed out. The resident size also grows for a while as the heap fragments."""
+
+    class Info(ctypes.Structure):
+        _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+    gc.collect()
+    (mallinfo := ctypes.CDLL(None).mallinfo2).restype = Info
+    counts = mallinfo().counts
+    return counts[4] + counts[7]  # In mapped blocks, and in the heaps.
+
+
 @pytest.mark.slow
 def test_ten_thousand_clips_leak_no_memory_and_no_descriptor():
     files = [video(), video("hevc", "matroska"), video("vp9", "webm"), video("av1"), video(matrix=(90,))]
@@ -337,5 +356,5 @@ def test_ten_thousand_clips_leak_no_memory_and_no_descriptor():
     with leaving_nothing(), pipe.open(workers=2, on_error="skip") as run:
         for count, _ in zip(range(12_001), run, strict=False):
             if count in (2_000, 12_000):
-                held.append((process.memory_info().rss, process.num_fds()))
+                held.append((allocated_bytes(), process.num_fds()))
     assert held[1][0] - held[0][0] < 10e6 and held[1][1] == held[0][1]

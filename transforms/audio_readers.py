@@ -252,8 +252,7 @@ def _as_floats(frame: Any) -> Samples:
 
 
 def _packets_of(stream: Any) -> list[Any]:
-    found = (packet for packet in stream.container.demux(stream) if packet.size)
-    if len(packets := list(islice(found, _MAX_PACKETS + 1))) > _MAX_PACKETS:
+    if len(packets := list(islice(media.demux(stream), _MAX_PACKETS + 1))) > _MAX_PACKETS:
         raise FormatError(f"the file is over the limit of {_MAX_PACKETS:,} packets")
     while packets and packets[-1].is_discard:
         packets.pop()

@@ -4,7 +4,7 @@ import importlib
 import io
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 from headrace.formats.errors import FormatError
@@ -68,6 +68,12 @@ def decoding(kind: str) -> Iterator[None]:
         yield
     except library("av", kind).FFmpegError as error:
         raise FormatError(f"the {kind} data is damaged or cut short ({error.strerror})") from error
+
+
+def demux(stream: Any) -> Iterator[Any]:
+    """The stream's packets from its present position."""
+    with closing(stream.container.demux(stream)) as packets:  # Dropped unclosed, PyAV's generator leaks.
+        yield from (packet for packet in packets if packet.size)
 
 
 def _check_whole(file: bytes, demuxer: str) -> None:

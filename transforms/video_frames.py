@@ -74,7 +74,7 @@ class Clip:
 
     def _packets(self, stream: Any) -> tuple[list[Any], Ints]:
         """The packets from a keyframe before the clip to one after it, and the clip's timestamps."""
-        unread = _demux(stream)
+        unread = media.demux(stream)
         head = list(islice(unread, 2))
         # A decoder may drop the frames that come before its first keyframe.
         if not head or not head[0].is_keyframe or _stamps(head)[:1] < _stamps(head[:1]):
@@ -98,7 +98,9 @@ class Clip:
                 # FFmpeg subtracts the B-frames' delay, so the keyframe's own time would land a group early.
                 last = next((at for at in keys if at > key), len(entries)) - 1
                 stream.container.seek(entries[last].timestamp, stream=stream)
-            packets = _run_from(entries[key].pos, end - key, _demux(stream) if indexed else iter(entries))
+            packets = _run_from(
+                entries[key].pos, end - key, media.demux(stream) if indexed else iter(entries)
+            )
             if len(stamps := _stamps(packets)) != shown_before[end] - shown_before[key]:
                 break
             wanted = np.array(stamps)[numbers - shown_before[key]]
@@ -117,7 +119,7 @@ def frame_pixels(file: bytes) -> int:
 def read_header(file: bytes) -> tuple[str, list[float]]:
     """The codec's name, and when each frame is shown by the packets' timestamps. No frame is decoded."""
     with media.opened(file, "video", _DEMUXERS, **_LIMITED) as stream:
-        stamps = _listed(packet.pts for packet in _demux(stream) if not packet.is_discard)
+        stamps = _listed(packet.pts for packet in media.demux(stream) if not packet.is_discard)
         times = [None if stamp is None else float(stamp * stream.time_base) for stamp in stamps]
         return stream.codec_context.codec.canonical_name, _in_order(times, stream)
 
@@ -170,16 +172,11 @@ def _from_keyframe(stream: Any, packets: list[Any], wanted: Ints) -> Frames:
 
 def _plain_decode(stream: Any) -> Iterator[Any]:
     _prepare(stream)
-    # PyAV's `container.decode` leaks a packet if it is not run to its end.
-    frames = chain.from_iterable(map(stream.codec_context.decode, chain(_demux(stream), [None])))
+    frames = chain.from_iterable(map(stream.codec_context.decode, chain(media.demux(stream), [None])))
     for number, frame in enumerate(frames):
         if frame.is_corrupt:
             raise FormatError(f"frame {number:,} of the video is damaged")
         yield frame
-
-
-def _demux(stream: Any) -> Iterator[Any]:
-    return (packet for packet in stream.container.demux(stream) if packet.size)
 
 
 def _run_from(position: int, count: int, packets: Iterator[Any]) -> list[Any]:

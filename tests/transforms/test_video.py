@@ -357,4 +357,4 @@ def test_ten_thousand_clips_leak_no_memory_and_no_descriptor():
         for count, _ in zip(range(12_001), run, strict=False):
             if count in (2_000, 12_000):
                 held.append((allocated_bytes(), process.num_fds()))
-    assert held[1][0] - held[0][0] < 10e6 and held[1][1] == held[0][1]
+    assert held[1][0] - held[0][0] < 8e6 and held[1][1] == held[0][1]

@@ -1,9 +1,9 @@
-"""Reading any span of an audio file, at its own rate and with its own channels."""
+"""Reading any span of an audio file, at its own rate and with its own channels, by libsndfile or FFmpeg."""
 
 import io
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any
 
@@ -47,8 +47,7 @@ def open_audio(file: bytes) -> Iterator[Reader]:
     """A reader of the file, which is whole, has samples, and is within the limits."""
     kind = type_of(file)
     file = whole_audio(file, kind)
-    ordinary = _Flac.of(file) if kind == "FLAC" else None
-    with nullcontext(ordinary) if ordinary else _library_reader(file, kind) as reader:
+    with _reader(file, kind) as reader:
         if reader.length < 1:
             raise FormatError("the audio file has no samples")
         if not 0 < reader.rate <= MAX_RATE or reader.channels > MAX_CHANNELS:
@@ -77,7 +76,7 @@ def type_of(file: bytes) -> str:
 
 
 @contextmanager
-def _library_reader(file: bytes, kind: str) -> Iterator[Reader]:
+def _reader(file: bytes, kind: str) -> Iterator[Reader]:
     """libsndfile where it knows the codec and the length, since it is quicker. FFmpeg reads the rest."""
     soundfile, sound = media.library("soundfile", "audio"), None
     if kind in _SNDFILE_TYPES:
@@ -94,30 +93,6 @@ def _library_reader(file: bytes, kind: str) -> Iterator[Reader]:
                 return
     with media.opened(file, "audio", DEMUXERS) as stream:
         yield _Packets(file, stream)
-
-
-class _Flac(Reader):
-    """Reads with the kernel in `flac.py`."""
-
-    def __init__(self, file: bytes, stream: Any) -> None:
-        self._file, self._stream = file, stream
-        self.rate, self.channels, self.length = stream.rate, stream.channels, stream.length
-
-    @classmethod
-    def of(cls, file: bytes) -> Reader | None:
-        """None unless the file's last sample can be decoded, which also shows that the file is not cut."""
-        from headrace.transforms import flac  # Importing it loads Numba.
-
-        stream = flac.Stream(file)
-        is_whole = stream.length and stream.decode(stream.length - 1, stream.length) is not None
-        return cls(file, stream) if is_whole else None
-
-    def read(self, start: int, stop: int) -> Samples:
-        samples: Samples | None = self._stream.decode(start, stop)
-        if samples is not None:
-            return samples
-        with _library_reader(self._file, "FLAC") as reader:
-            return reader.read(start, stop)
 
 
 class _Bytes(io.BytesIO):

@@ -1,7 +1,6 @@
 """Random spans of FLAC files, as a speech or sound model is trained."""
 
 import random
-from pathlib import Path
 
 import numpy as np
 from harness import CACHE, Data, Workload, published, warm
@@ -65,21 +64,17 @@ def headrace(root):
     return hr.Pipeline(formats.AudioFolder(root)).shuffle().map(decode).batch(BATCH).repeat()
 
 
-def mixed_and_resampled(samples):
-    import soxr
-
-    mono = samples[:, 0] + samples[:, 1]  # `mean` takes ten times as long.
-    mono *= 0.5
-    return soxr.resample(mono, FILE_RATE, RATE)[:, None]
-
-
 def load_with_soundfile(file):
     import soundfile
+    import soxr
 
     path, label = file
     with soundfile.SoundFile(path) as sound:
         sound.seek(random.randint(0, sound.frames - SPAN))
-        return {"audio": mixed_and_resampled(sound.read(SPAN, "float32")), "label": label}
+        samples = sound.read(SPAN, "float32")
+    mono = samples[:, 0] + samples[:, 1]  # `mean` takes ten times as long.
+    mono *= 0.5
+    return {"audio": soxr.resample(mono, FILE_RATE, RATE)[:, None], "label": label}
 
 
 def fitted(samples):
@@ -131,14 +126,6 @@ def spdl_soundfile(root):
 
 @workload.limit
 def limit(root):
-    """headrace's own FLAC kernel is the quickest decoder here. No file is checked for a cut."""
-    from headrace.transforms.flac import Stream
-
-    def load(path, label):
-        start = random.randint(0, LENGTH - SPAN)
-        samples = Stream(Path(path).read_bytes()).decode(start, start + SPAN)
-        return {"audio": mixed_and_resampled(samples), "label": label}
-
     files = _loaders.endless(_photos.listing(root), shuffle=True)
     while True:
-        yield _loaders.stack([load(*next(files)) for _ in range(BATCH)])
+        yield _loaders.stack([load_with_soundfile(next(files)) for _ in range(BATCH)])

@@ -14,12 +14,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.formats.columns import Columns, Ints, like, map_leaves, split_fields
+from headrace.formats.detect import medium_of
 from headrace.formats.storage.stored import StoredArrays
 from headrace.transforms.fused import FusedParams, StoredPixels
 from headrace.transforms.kernels.pixels import ArrayPixels, Images, each, module_of, on_device
 
 AllocateColumn = Callable[[tuple[Hashable, ...] | None, tuple[int, ...], np.dtype[Any]], Any]
 """Allocates an array by path, shape and dtype. The path names a column of the batch, or is None."""
+
+_DEFAULT_FIELDS = ("image", "audio", "video")
 
 
 class Fields:
@@ -54,7 +57,10 @@ class Fields:
 
     def _key(self, field: Hashable) -> Hashable:
         if not self.bare and field not in self._columns:
-            raise ValueError(f"the sample has no field {field!r}; its fields are {list(self._columns)}")
+            advice = ". Pass the right one as field= to each transform" if field in _DEFAULT_FIELDS else ""
+            raise ValueError(
+                f"the sample has no field {field!r}; its fields are {list(self._columns)}{advice}"
+            )
         return None if self.bare else field
 
     def __getitem__(self, field: Hashable) -> Any:
@@ -220,7 +226,8 @@ def _params_of(column: Any, field: Hashable, planar: bool, collated: bool) -> Fu
         raise ValueError(f"the field {field!r} holds no images")
     first = images[0]
     if isinstance(column, list) and isinstance(column[0], bytes | bytearray | memoryview):
-        raise ValueError(f"the field {field!r} holds bytes, not pixels. Put DecodeImage() first")
+        decoder = "DecodeVideo(frames)" if medium_of(bytes(column[0])) == "video" else "DecodeImage()"
+        raise ValueError(f"the field {field!r} holds bytes, not pixels. Put {decoder} first")
     ranks = {image.ndim for image in images} if isinstance(images, list) else {first.ndim}
     if ranks not in ({2}, {3}, {4}) or first.dtype.kind not in "buif":
         raise ValueError(

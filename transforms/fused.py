@@ -83,15 +83,18 @@ class FusedParams:
         self._taken_from: Pixels | None = None  # The source of which `_pixels` is some rows.
 
     def _flush(self) -> None:
-        """Render the images so far, and start again with them as the source."""
-        self._reset(ArrayPixels(self._render(planar=False)))
+        """Start again with the images so far as the source.
 
-    def _flush_frame_by_frame(self) -> None:
-        """Flush, but put off moving the frames of clips that are not decoded yet, which may be large."""
-        if self._pixels.frames is None or isinstance(self._pixels, ArrayPixels) or not self.only_moves:
-            self._flush()
+        A clip that is not decoded yet may be large, so its frames are rendered as the next pass reads them.
+        """
+        undecoded_clips = self._pixels.frames is not None and not isinstance(self._pixels, ArrayPixels)
+        if undecoded_clips and not self._in_place_ops and self.dtype in (_UINT8, _FLOAT32):
+            self._reset(_EditedPixels(self.over(self._pixels)))
         else:
-            self._reset(_MovedPixels(self.over(self._pixels)))
+            self._flush_to_arrays()
+
+    def _flush_to_arrays(self) -> None:
+        self.restart(self._render(planar=False))
 
     def _flush_in_place_ops(self) -> None:
         if self._in_place_ops:
@@ -153,7 +156,7 @@ class FusedParams:
             if overhangs or self._mean is None:
                 self._flush()
         elif overhangs and not self._is_uncropped():
-            self._flush_frame_by_frame()
+            self._flush()
         self._moments = None
         self._axes[:, 0, WINDOW_START] += starts[:, 0]
         self._axes[:, 1, WINDOW_START] += np.where(self._flip, beyond[:, 1], starts[:, 1])
@@ -164,7 +167,7 @@ class FusedParams:
         check_sizes(sizes)
         self._flush_in_place_ops()
         if self._filter is not None or self._affine is not None or self._is_padded() or self._flip.any():
-            self._flush_frame_by_frame()
+            self._flush()
         axes = self._axes
         axes[..., BOX_START], axes[..., BOX_LENGTH] = axes[..., WINDOW_START], axes[..., WINDOW_LENGTH]
         axes[..., WINDOW_START], axes[..., SIZE], axes[..., WINDOW_LENGTH] = 0, sizes, sizes
@@ -187,7 +190,7 @@ class FusedParams:
         """The images with the edits so far, indexed height, width, channel. They may be the input itself."""
         is_edited = self._filter or not self.only_moves or self._flip.any() or not self._is_uncropped()
         if is_edited or not isinstance(self._pixels, ArrayPixels):
-            self._flush()
+            self._flush_to_arrays()
         assert isinstance(self._pixels, ArrayPixels)
         return self._pixels.images
 
@@ -289,7 +292,7 @@ class FusedParams:
         if self._filter or not isinstance(self._pixels, ArrayPixels) or not (in_place or whole):
             affine, dtype = self._affine, self.dtype
             self._affine, self.dtype = None, self._pixels.dtype
-            self._flush()
+            self._flush_to_arrays()
             self._affine, self.dtype = affine, dtype
         assert isinstance(self._pixels, ArrayPixels)
         pixels = self._pixels if self._pixels.dtype == _UINT8 else _as_float32(self._pixels)
@@ -401,23 +404,23 @@ def render_as_loaded(
         yield run, [params.over(loaded, owners[run]).arrays() for params in edits]
 
 
-class _MovedPixels:
-    """The `Pixels` of clips with some crops, resizes and flips, which are made as each frame is loaded."""
+class _EditedPixels:
+    """The `Pixels` of clips after one pass, which is rendered as each frame is loaded."""
 
-    def __init__(self, moves: FusedParams) -> None:
-        self._moves, source = moves, moves.pixels
-        self.kernels, self.dtype, self.channels = source.kernels, source.dtype, source.channels
-        self.sizes, self.frames = moves.sizes, source.frames
+    def __init__(self, edits: FusedParams) -> None:
+        self._edits, source = edits, edits.pixels
+        self.kernels, self.dtype, self.channels = source.kernels, edits.dtype, source.channels
+        self.sizes, self.frames = edits.sizes, source.frames
         self.steps = np.array([[self.channels, 1]]) * self.dtype.itemsize
 
-    def packed(self) -> "_MovedPixels":
+    def packed(self) -> "_EditedPixels":
         return self
 
-    def take(self, rows: Ints) -> "_MovedPixels":
-        return _MovedPixels(self._moves.take(rows))
+    def take(self, rows: Ints) -> "_EditedPixels":
+        return _EditedPixels(self._edits.take(rows))
 
     def load(self, regions: Regions) -> Iterator[tuple[slice, Ints, Ints]]:
-        for run, (frames,) in render_as_loaded(self._moves.pixels, [self._moves], self._moves.regions):
+        for run, (frames,) in render_as_loaded(self._edits.pixels, [self._edits], self._edits.regions):
             yield run, addresses(self.kernels, frames), np.array([frame.strides[0] for frame in frames])
 
 

@@ -44,7 +44,7 @@ def preview(
     ],
     count: Annotated[int, typer.Option(min=1, max=1000, help="How many samples to show.")] = 24,
     augment: Annotated[
-        bool, typer.Option("--augment", help="Crop and flip at random, as in training.")
+        bool, typer.Option("--augment", help="Crop and flip images at random, as in training.")
     ] = False,
     seed: options.Seed = 0,
     force: options.Force = False,

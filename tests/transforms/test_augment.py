@@ -267,7 +267,7 @@ def device_case(case):
 
 
 @pytest.mark.parametrize(
-    "case", [*BATCH_CASES, *(case for case in CASES if case.startswith(("jitter", "erase")))]
+    "case", [*BATCH_CASES, *(case for case in CASES if case.startswith(("jitter", "erase", "clip")))]
 )
 def test_the_devices_array_operations_give_the_cpus_bits(case, monkeypatch):
     from headrace.transforms.kernels import cpu

@@ -179,6 +179,23 @@ CHAINS = {
         T.ChannelsFirst(**ON),
     ],
     "passes": [T.RandomFlip(**ON), T.Resize(40, **ON), T.Pad(3, **ON), T.Resize((20, 24), **ON)],
+    "normalised-first": [
+        T.Normalize(9, 7, **ON),
+        T.CenterCrop(44, **ON),
+        T.RandomBrightness(1, **ON),
+        T.Resize((9, 9), **ON),
+    ],
+    "means": [
+        T.SubtractMean([1, 2, 3], **ON),
+        T.Resize((20, 24), **ON),
+        T.SubtractMean(4, 0.5, **ON),
+        T.Standardize(**ON),
+    ],
+    "half": [
+        T.Normalize(9, 7, dtype="float16", **ON),
+        T.RandomApply([T.RandomFlip(**ON)]),
+        T.Resize((9, 9), **ON),
+    ],
     "choices": [
         T.RandomApply([T.RandomFlip(1, **ON), T.Resize(50, **ON)]),
         T.RandomChoice([T.Resize((9, 9), **ON), T.RandomCrop(9, **ON)]),
@@ -198,17 +215,34 @@ def test_fused_equals_unfused(name):
         np.testing.assert_array_equal(np.stack(fused[field]), np.stack(unfused[field]), strict=True)
 
 
-@pytest.mark.parametrize("name", ["recipe", "passes", "views"])
-def test_a_large_clip_is_never_held_whole(name):
-    pipe = copies(video("h264-baseline", count=2, size=(1080, 1920)), 6).batch(6).map(T.DecodeVideo(32))
-    pipe = pipe.map(*CHAINS[name])
+def most_frames_held(name, clips):
+    """The peak of NumPy's memory, in 1080p frames of uint8."""
+    pipe = copies(video("h264-baseline", count=2, size=(1080, 1920)), clips).batch(clips)
+    pipe = pipe.map(T.DecodeVideo(32), *CHAINS[name])
     collect(pipe)  # Compiling the kernels takes memory too.
     tracemalloc.start()
     try:
         collect(pipe)
-        assert tracemalloc.get_traced_memory()[1] < 4 * 1080 * 1920 * 3
+        return tracemalloc.get_traced_memory()[1] / (1080 * 1920 * 3)
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("name", ["recipe", "passes", "views"])
+def test_a_large_clip_is_never_held_whole(name):
+    assert most_frames_held(name, clips=6) < 4
+
+
+@pytest.mark.parametrize("name", ["normalised-first", "means"])
+def test_a_large_clip_is_never_held_whole_as_floats(name):
+    assert most_frames_held(name, clips=1) < 4 * np.float32().itemsize
+
+
+def test_a_forgotten_field_or_decoder_gets_its_remedy():
+    with pytest.raises(hr.SampleError, match=r"\['video'\]. Pass the right one as field= to each transform"):
+        collect(copies(video(), 1).map(T.DecodeVideo(2), T.RandomFlip()))
+    with pytest.raises(hr.SampleError, match=r"Put DecodeVideo\(frames\) first"):
+        collect(copies(video(), 1).map(T.RandomFlip(**ON)))
 
 
 def test_a_clip_weighs_what_its_frames_take():

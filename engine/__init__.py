@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from headrace import formats, transforms
 from headrace.batch import Batch
 from headrace.formats.errors import Error, FormatError, SampleError
+from headrace.formats.errors import optional as _optional
 from headrace.loader import Loader
 from headrace.pipeline import Pipeline, concat, mix
 from headrace.pipeline import zip as zip
@@ -38,6 +39,7 @@ if not TYPE_CHECKING:  # Or a type checker would accept any name.
     def __getattr__(name: str) -> Any:
         if name != "DataLoader":
             raise AttributeError(f"module 'headrace' has no attribute {name!r}")
+        _optional("torch", "DataLoader")
         from headrace.dataloader import DataLoader
 
         return DataLoader

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.formats.columns import Ints, map_leaves
+from headrace.formats.errors import optional
 from headrace.transforms.kernels.pixels import on_device
 
 Rows = Ints
@@ -63,8 +64,7 @@ class Batch(dict[Any, Any]):
 
 def as_tensor(leaf: Any) -> Any:
     """A tensor that shares the memory of an array of numbers. Any other value is returned unchanged."""
-    import torch
-
+    torch = optional("torch", "Making tensors")
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "buifc":
         if not leaf.dtype.isnative or min(leaf.strides, default=0) < 0:  # torch supports neither.
             leaf = leaf.astype(leaf.dtype.newbyteorder("="), order="C")

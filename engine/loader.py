@@ -16,7 +16,7 @@ import numpy as np
 from headrace import fit_loop
 from headrace.batch import Batch, as_array, as_tensor
 from headrace.formats.columns import like
-from headrace.formats.errors import Error, SampleError
+from headrace.formats.errors import Error, LibraryError, SampleError
 from headrace.formats.storage.versions import Lock
 from headrace.ops.batch import Batch as BatchOp
 from headrace.ops.batch import ends_in_collate
@@ -170,7 +170,7 @@ class Loader(Generic[T_co]):
         if output not in ("torch", "numpy"):
             raise ValueError(f"output must be one of 'torch', 'numpy', not {output!r}")
         if output == "torch" and find_spec("torch") is None:
-            raise ImportError("a Loader needs torch to yield tensors. Install it, or pass output='numpy'")
+            raise LibraryError("a Loader needs torch for tensors: pip install torch, or pass output='numpy'")
         if hints := [f"For {name}, {_INSTEAD[name]}." for name in open_options if name in _INSTEAD]:
             raise TypeError(" ".join(["a Loader does not take a DataLoader's options.", *hints]))
         state, epoch = open_options.pop("state", None), checked_epoch(open_options.pop("epoch", 0))

@@ -8,16 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.formats.columns import Columns, Ints, Ragged, split, to_samples
+from headrace.formats.errors import optional
 from headrace.formats.storage.extents import groups_of
 
 
 def pyarrow() -> Any:
     """The module, which only tables need."""
-    try:
-        import pyarrow
-    except ImportError as error:
-        raise ImportError("Parquet and Arrow files need pyarrow: pip install 'headrace[arrow]'") from error
-    return pyarrow
+    return optional("pyarrow", "A Parquet or Arrow file", "arrow")
 
 
 def is_list(kind: Any) -> bool:

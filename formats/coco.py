@@ -358,7 +358,7 @@ class CocoFormat(Format):
     def open(self) -> Source:
         try:
             self._coco = Coco(self._only(self.files), self.root, extra=_EXTRAS, **self.chosen)
-        except (ValueError, ImportError) as error:
+        except ValueError as error:
             raise Error(str(error)) from None
         len(self._coco)  # Read the file now, so that its faults are not blamed on its first samples.
         self.box_labels = self._coco.categories

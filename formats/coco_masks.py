@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.formats.errors import FormatError
+from headrace.formats.errors import FormatError, optional
 
 _MOST_BYTES = 4 << 30  # Of one image's masks.
 _REACH = 16  # How many of the image's longer sides a polygon's corner may be from the origin.
@@ -14,11 +14,7 @@ _REACH = 16  # How many of the image's longer sides a polygon's corner may be fr
 
 def pycocotools() -> Any:
     """The module `pycocotools.mask`, which only masks need."""
-    try:
-        from pycocotools import mask
-    except ImportError as error:
-        raise ImportError("COCO's masks need pycocotools: pip install 'headrace[coco]'") from error
-    return mask
+    return optional("pycocotools.mask", "Reading COCO's masks", "coco")
 
 
 def masks_of(segmentations: list[str], height: int, width: int) -> NDArray[np.uint8]:

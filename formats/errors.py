@@ -1,5 +1,6 @@
 """The errors that headrace raises."""
 
+import importlib
 from typing import Any
 
 SKIP_ADVICE = "Pass on_error='skip' to go on without it."
@@ -31,6 +32,10 @@ class StoreError(Error):
     """A bucket or a server cannot be used. No sample is at fault, so it ends a run under any `on_error`."""
 
 
+class LibraryError(Error, ImportError):
+    """A library is not installed. No sample is at fault, so it ends a run under any `on_error`."""
+
+
 class SampleError(Error):
     """One sample could not be made. The original error is its `__cause__`.
 
@@ -59,3 +64,13 @@ class SampleError(Error):
 def unadvised(error: SampleError) -> str:
     """The error's message without the advice on `on_error`, for a caller that has no such option."""
     return str(error).removesuffix(f" {SKIP_ADVICE}")
+
+
+def optional(module: str, purpose: str, extra: str | None = None) -> Any:
+    """Import a module that only `purpose` needs. The `extra` installs it, or else a package of its name."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        requirement = f"'headrace[{extra}]'" if extra else package
+        raise LibraryError(f"{purpose} needs {package} ({error}): pip install {requirement}") from error

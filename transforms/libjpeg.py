@@ -20,7 +20,7 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from headrace.formats.columns import Ints
-from headrace.formats.errors import FormatError
+from headrace.formats.errors import FormatError, LibraryError
 from headrace.formats.native import call, helper, kernel, pointer
 
 _OUTPUTS = {"RGB": (6, 3), "BGR": (8, 3), "GRAY": (1, 1)}  # libjpeg's colour space, and its channels.
@@ -77,7 +77,7 @@ def functions() -> Ints:
             for abi in _ABIS:
                 if _abi_matches(api := np.array([*found, *abi]), _new_state()[0]):
                     return api
-    raise ImportError("neither Pillow nor imagecodecs is linked to libjpeg-turbo 3. Install their wheels")
+    raise LibraryError("neither Pillow nor imagecodecs is linked to libjpeg-turbo 3. Install their wheels")
 
 
 def _new_state() -> tuple[Any, Any]:

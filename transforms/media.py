@@ -1,13 +1,12 @@
 """What the audio and video decoders share: opening a file's bytes with PyAV, and checking their arguments."""
 
-import importlib
 import io
 import struct
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
-from headrace.formats.errors import FormatError
+from headrace.formats.errors import FormatError, optional
 from headrace.transforms.transform import is_number
 
 _SEGMENT, _CLUSTER = 0x18538067, 0x1F43B675
@@ -15,10 +14,7 @@ _SEGMENT, _CLUSTER = 0x18538067, 0x1F43B675
 
 def library(name: str, kind: str) -> Any:
     """A module that the extra `kind`, which is "audio" or "video", installs."""
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise ImportError(f"Decoding {kind} needs {name}: pip install 'headrace[{kind}]'") from error
+    return optional(name, f"Decoding {kind}", kind)
 
 
 def check_start(start: Any) -> None:

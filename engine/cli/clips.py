@@ -55,11 +55,8 @@ def medium_in(files: list[bytes], stated: str | None = None) -> str | None:
 
 
 def _require(medium: str) -> None:
-    try:
-        for name in _LIBRARIES[medium]:
-            media.library(name, medium)
-    except ImportError as error:
-        raise hr.Error(str(error)) from None
+    for name in _LIBRARIES[medium]:
+        media.library(name, medium)
 
 
 def _has_only_sound(file: bytes) -> bool:

@@ -355,10 +355,7 @@ class _ParquetTarget(_Target):
 
     def __init__(self, data: Dataset, side: int | None, encoded: bool, shuffled: bool) -> None:
         super().__init__(data, side, encoded, shuffled)
-        try:
-            pa = pyarrow()
-        except ImportError as error:
-            raise hr.Error(str(error)) from None
+        pa = pyarrow()
         self._kinds: dict[str, Any] = {}
         self._as_json: set[str] = set()
         # A table's rows are copied, with their nesting and their types.

@@ -247,7 +247,9 @@ def open_device(name: str, current: int, asker: str | None = None) -> Device | N
         return Cuda(int(name.partition(":")[2] or current))
     except (ImportError, RuntimeError) as error:
         if isinstance(error, ImportError):
-            reason = f"CuPy cannot be imported ({error}). Install headrace[cuda12] or headrace[cuda13]"
+            reason = (
+                f"CuPy cannot be imported ({error}): pip install 'headrace[cuda12]', or 'headrace[cuda13]'"
+            )
         else:
             reason = f"CUDA has no working GPU or driver here ({error})"
         if name != "auto":

@@ -7,7 +7,7 @@ from typing import Any
 
 import cloudpickle
 
-from headrace.formats.errors import Error, StoreError
+from headrace.formats.errors import Error, LibraryError, StoreError
 from headrace.runtime.machine import is_machines
 
 
@@ -15,10 +15,12 @@ from headrace.runtime.machine import is_machines
 class Failure:
     error: BaseException
     stage: str
-    fatal: bool = False  # A batch, a store or the machine failed, so `on_error` cannot let it through.
+    fatal: bool = False  # No sample is at fault, or a whole batch is, so `on_error` cannot let it through.
 
     def __post_init__(self) -> None:
-        self.fatal = self.fatal or isinstance(self.error, StoreError) or is_machines(self.error)
+        self.fatal = (
+            self.fatal or isinstance(self.error, StoreError | LibraryError) or is_machines(self.error)
+        )
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         if self is CACHED or self is DROPPED:

@@ -3,6 +3,7 @@
 import datetime as dt
 import gzip
 import json
+import sys
 
 import numpy as np
 import pyarrow as pa
@@ -149,3 +150,9 @@ def test_json_that_fits_no_column_is_kept_as_text(tmp_path):
     assert [
         {name: it if name == "k" else json.loads(it) for name, it in row.items()} for row in found
     ] == rows
+
+
+def test_without_pyarrow_a_command_names_the_extra(tmp_path, monkeypatch):
+    pq.write_table(pa.table({"label": [1]}), tmp_path / "rows.parquet")
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    assert "pip install 'headrace[arrow]'" in refusal("inspect", tmp_path / "rows.parquet")

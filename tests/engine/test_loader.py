@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import pickle
+import sys
 import tempfile
 import threading
 import warnings
@@ -401,3 +402,12 @@ def test_what_a_dataloaders_user_tries():
         loader_of(pipe, num_workers=2, batch_size=4)
     with loader_of(hr.Pipeline(lambda: iter(range(3))), workers=0) as endless:
         assert (epoch := iter(endless)) and list(epoch) == [0, 1, 2]
+
+
+def test_without_torch_each_use_of_it_says_what_to_install(monkeypatch):
+    pipe = hr.Pipeline([{"x": 1}]).batch(1)
+    [batch] = pipe
+    monkeypatch.setitem(sys.modules, "torch", None)
+    for use in lambda: hr.Loader(pipe), lambda: hr.DataLoader, batch.torch:
+        with pytest.raises(ImportError, match="pip install torch"):
+            use()

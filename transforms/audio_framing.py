@@ -6,7 +6,8 @@ libsndfile and FFmpeg take a cut file for a shorter recording, and a span near i
 import functools
 import math
 import re
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from headrace.formats.detect import id3_end
@@ -19,7 +20,10 @@ _KILOBITS_1_3 = 0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320
 _KILOBITS_1_2 = 0, 32, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 0
 _KILOBITS_2 = 0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0
 _FIRST_PAGE, _LAST_PAGE = 2, 4
-_OPUS_HEADERS, _FIRST_CELT_MODE = 2, 0x80
+_MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
+_OPUS_HEADERS, _VORBIS_HEADERS, _FIRST_CELT_MODE = 2, 3, 0x80
+# The samples in a frame at 48 kHz, by the first five bits of an Opus packet.
+_OPUS_FRAMES = (480, 960, 1920, 2880) * 3 + (480, 960) * 2 + (120, 240, 480, 960) * 4
 
 
 def whole_audio(file: bytes, kind: str) -> bytes:
@@ -51,6 +55,15 @@ def whole_audio(file: bytes, kind: str) -> bytes:
     return file
 
 
+def is_from_ffmpeg(file: bytes) -> bool:
+    """Whether a FLAC or an Ogg file names FFmpeg as its writer, and so may have been split or joined.
+
+    When FFmpeg splits a recording, a FLAC piece states the length of the whole, and an Ogg piece has no end
+    mark. Such a piece is whole if its last frame or page is.
+    """
+    return b"Lavf" in file[:200]
+
+
 def _check_length(file: bytes, length: int) -> None:
     if length > len(file):
         raise FormatError(f"the file is cut short: at least {length - len(file):,} bytes are missing")
@@ -71,6 +84,8 @@ def _whole_chunks(file: bytes, name: bytes, order: Literal["little", "big"]) -> 
             break
         at += 8 + size + size % 2
     if file.startswith(b"RF64"):
+        if not any(file[20:36]):  # A streamed file has no sizes, and libsndfile would read no sample.
+            return b"".join([file[:28], (len(file) - at - 8).to_bytes(8, "little"), memoryview(file)[36:]])
         size = int.from_bytes(file[28:36], "little")
     elif _is_placeholder(size):
         return file
@@ -78,6 +93,32 @@ def _whole_chunks(file: bytes, name: bytes, order: Literal["little", "big"]) -> 
         return b"".join([file[: at + 4], b"\xff" * 4, memoryview(file)[at + 8 :]])
     _check_length(file, at + 8 + size)
     return file
+
+
+def is_numbered_from_zero(file: bytes) -> bool:
+    """Whether a FLAC's first frame, and no other, has the number 0. In a piece or a join that is not so."""
+    at, is_last = 4, False
+    while not is_last and at < len(file):  # The blocks of metadata.
+        at, is_last = at + 4 + int.from_bytes(file[at + 1 : at + 4]), file[at] >= 0x80
+    zeroth = re.compile(re.escape(file[at : at + 3]) + rb".\0", re.DOTALL)
+    return bool(zeroth.match(file, at)) and not zeroth.search(file, at + 1)
+
+
+def check_flac_numbers(frames: Iterable[tuple[bytes, int]]) -> None:
+    """Refuse a FLAC whose numbering has a gap, where FFmpeg passed over a damaged frame in silence.
+
+    `frames` has the header and the count of samples of each frame that FFmpeg found.
+    """
+    expected = math.inf
+    for header, samples in frames:
+        header = header.ljust(5)
+        width = 8 - (header[4] ^ 0xFF).bit_length()  # The number is coded as in UTF-8.
+        number = header[4] & 0x7F >> width
+        for byte in header[5 : 4 + width]:
+            number = number << 6 | byte & 0x3F
+        if number > expected:
+            raise FormatError("the file is damaged: some of its FLAC frames cannot be read")
+        expected = number + (samples if header[1] & 1 else 1)  # Frames of varying size count samples.
 
 
 class _Page(NamedTuple):
@@ -105,13 +146,23 @@ def _pages(file: bytes) -> Iterator[_Page]:
 
 
 def _check_pages(file: bytes) -> None:
-    unfinished = 0
+    unfinished = end = 0
     for number, page in enumerate(_pages(file)):
         if number and not unfinished and page.flags & _FIRST_PAGE:  # libsndfile would read only the first.
             raise FormatError("the Ogg file is a chain of several recordings. Split it, or encode it again")
         unfinished += bool(page.flags & _FIRST_PAGE) - bool(page.flags & _LAST_PAGE)
-    if unfinished > 0:
+        start, end = end, page.body + sum(page.segments)
+        if not _checksum_matches(file[start:end]):  # The decoders would leave the page out in silence.
+            raise FormatError(f"the file is damaged: its page at byte {start:,} fails its checksum")
+    if unfinished > 0 and not (is_from_ffmpeg(file) and end == len(file)):
         raise FormatError("the file is cut short or damaged: its pages stop with no end mark")
+
+
+def _checksum_matches(page: bytes) -> bool:
+    """Ogg's CRC-32 is zlib's with the bits in the opposite order, and with neither end inverted."""
+    page = page.translate(_MIRRORED)
+    checksum = zlib.crc32(page[:22] + bytes(4) + page[26:], 0xFFFFFFFF) ^ 0xFFFFFFFF
+    return checksum.to_bytes(4) == page[22:26]
 
 
 def last_page_samples(file: bytes) -> int:
@@ -120,17 +171,58 @@ def last_page_samples(file: bytes) -> int:
     return last - before
 
 
+def _packets(file: bytes, headers: int) -> Iterator[tuple[_Page, list[bytes]]]:
+    """Each page that completes packets of audio, and the first two bytes of each of those packets."""
+    head = None
+    for page in _pages(file):
+        at, heads = page.body, []
+        for size in page.segments:
+            if head is None:
+                head = file[at : at + min(size, 2)]
+            if size < 255:
+                heads.append(head)
+                head = None
+            at += size
+        if audio := heads[headers:]:
+            yield page, audio
+        headers = max(headers - len(heads), 0)
+
+
 def has_speech_frames(file: bytes) -> bool:
     """Whether any packet of an Ogg Opus file uses SILK, the codec's mode for speech."""
-    starts_packet, packets = True, 0
-    for page in _pages(file):
-        at = page.body
-        for size in page.segments:
-            packets += starts_packet
-            if starts_packet and size and packets > _OPUS_HEADERS and file[at] < _FIRST_CELT_MODE:
-                return True
-            starts_packet, at = size < 255, at + size
-    return False
+    pages = _packets(file, _OPUS_HEADERS)
+    return any(head and head[0] < _FIRST_CELT_MODE for _, heads in pages for head in heads)
+
+
+def has_true_positions(file: bytes, is_opus: bool) -> bool:
+    """Whether each page of an Opus or a Vorbis file states the count of the samples up to its end.
+
+    That is not so for a file that was trimmed or joined without being encoded again.
+    """
+    counts = _opus_counts(file) if is_opus else _vorbis_counts(file)
+    return all(
+        page.position == count or (page.flags & _LAST_PAGE and page.position < count)
+        for page, count in counts
+    )
+
+
+def _opus_counts(file: bytes) -> Iterator[tuple[_Page, int]]:
+    count = 0
+    for page, heads in _packets(file, _OPUS_HEADERS):
+        for head in filter(None, heads):
+            count += _OPUS_FRAMES[head[0] >> 3] * (1, 2, 2, head[-1] & 63)[head[0] & 3]
+        yield page, count
+
+
+def _vorbis_counts(file: bytes) -> Iterator[tuple[_Page, int]]:
+    """Encoders choose the short or the long block with a packet's second bit. Other files count wrong."""
+    exponents = file[next(_pages(file)).body + 28]
+    quarters, count, before = (1 << (exponents & 15) >> 2, 1 << (exponents >> 4) >> 2), 0, 0
+    for page, heads in _packets(file, _VORBIS_HEADERS):
+        for head in filter(None, heads):
+            quarter = quarters[head[0] >> 1 & 1]
+            count, before = count + (before and before + quarter), quarter
+        yield page, count
 
 
 def _whole_frames(file: bytes, frame_size: Callable[[bytes, int], int]) -> bytes:

@@ -13,7 +13,15 @@ from numpy.typing import NDArray
 from headrace.formats.detect import TYPES, clip_type
 from headrace.formats.errors import FormatError
 from headrace.transforms import media
-from headrace.transforms.audio_framing import has_speech_frames, last_page_samples, whole_audio
+from headrace.transforms.audio_framing import (
+    check_flac_numbers,
+    has_speech_frames,
+    has_true_positions,
+    is_from_ffmpeg,
+    is_numbered_from_zero,
+    last_page_samples,
+    whole_audio,
+)
 
 Samples = NDArray[np.float32]
 """Samples by channels."""
@@ -28,6 +36,7 @@ DEMUXERS = "wav,flac,ogg,aiff,au,mp3,aac,mov,matroska,avi"
 # A decoder needs this much sound before a span to reach the state that a whole decode has there.
 _OPUS_PREROLL_SECONDS = 1
 _PREROLL_PACKETS, _PREROLL_BYTES = 4, 1024  # An MP3 frame's bits may start 511 bytes before the frame.
+_EDGE_PACKETS = 10  # An MP3's header can trim 4,624 samples from an end, which lie in nine small frames.
 
 
 class Reader(ABC):
@@ -84,8 +93,7 @@ def _reader(file: bytes, kind: str) -> Iterator[Reader]:
             sound = soundfile.SoundFile(_Bytes(file))
     if sound is not None:
         with sound:
-            # libsndfile guesses an MP3's length, and gives the largest integer for an unknown one.
-            if sound.seekable() and sound.frames < 1 << 62 and not sound.subtype.startswith("MPEG"):
+            if _seeks_truly(file, sound):
                 try:
                     yield _Sndfile(file, sound)
                 except soundfile.LibsndfileError as error:
@@ -93,6 +101,22 @@ def _reader(file: bytes, kind: str) -> Iterator[Reader]:
                 return
     with media.opened(file, "audio", DEMUXERS) as stream:
         yield _Packets(file, stream)
+
+
+def _seeks_truly(file: bytes, sound: Any) -> bool:
+    """Whether libsndfile knows the file's length, and its seeks land on the right sample."""
+    # libsndfile guesses an MP3's length, and gives the largest integer for an unknown one.
+    if not sound.seekable() or sound.frames >= 1 << 62 or sound.subtype.startswith("MPEG"):
+        return False
+    if sound.format == "OGG":
+        return has_true_positions(file, sound.subtype == "OPUS")
+    if sound.format == "FLAC" and is_from_ffmpeg(file):
+        try:
+            sound.seek(sound.frames - 1)
+        except media.library("soundfile", "audio").LibsndfileError:
+            return False
+        return is_numbered_from_zero(file)
+    return True
 
 
 class _Bytes(io.BytesIO):
@@ -145,7 +169,7 @@ class _Packets(Reader):
             return 0
         # An encoder's delay, and an MP4's edit list, are cut from the ends.
         hidden = sum(packet.is_discard for packet in packets)
-        self._head, tail = hidden + _PREROLL_PACKETS, len(packets) - _PREROLL_PACKETS
+        self._head, tail = hidden + _EDGE_PACKETS, len(packets) - _EDGE_PACKETS
         if self._head >= tail or any(packet.is_discard for packet in packets[self._head : tail]):
             return 0
         head = list(self._decode(decoder, packets[: self._head]))
@@ -188,6 +212,8 @@ class _Packets(Reader):
     def _from_start(self) -> Iterator[Any]:
         """A flush does not reset all of a decoder's state, so the file is opened again for a new decoder."""
         with media.opened(self._file, "audio", DEMUXERS) as stream:
+            if stream.codec_context.name == "flac":  # Encoders of other codecs have written wrong checksums.
+                stream.codec_context.options = {"err_detect": "crccheck+explode"}
             yield from self._decode(stream.codec_context, [*self._packets, None])
 
     def _decode(self, decoder: Any, packets: Iterable[Any]) -> Iterator[Any]:
@@ -229,6 +255,8 @@ def _as_floats(frame: Any) -> Samples:
 def _packets_of(stream: Any) -> list[Any]:
     if len(packets := list(islice(media.demux(stream), _MAX_PACKETS + 1))) > _MAX_PACKETS:
         raise FormatError(f"the file is over the limit of {_MAX_PACKETS:,} packets")
+    if stream.container.format.name == "flac":
+        check_flac_numbers((bytes(memoryview(packet)[:11]), packet.duration) for packet in packets)
     while packets and packets[-1].is_discard:
         packets.pop()
     return packets

@@ -50,6 +50,32 @@ def by_ffmpeg(samples, rate, format, codec, *, muxer=None, piped=False, picture=
     return file.getvalue()
 
 
+def _copy(file, target, format, options=None, start=-1, stop=np.inf, shift=0):
+    with av.open(io.BytesIO(file)) as given, av.open(target, "w", format, container_options=options) as made:
+        stream = made.add_stream_from_template(given.streams.audio[0])
+        for packet in given.demux(audio=0):
+            if packet.size and start <= packet.pts * packet.time_base < stop:
+                packet.pts = packet.dts = packet.pts - round(shift / packet.time_base)
+                packet.stream = stream
+                made.mux(packet)
+
+
+def _format_of(file):
+    return "flac" if file.startswith(b"fLaC") else "ogg"
+
+
+def copied(file, start, stop, lead=0):
+    """A FLAC or an Ogg file after `ffmpeg -ss start -to stop -c copy`, which begins `lead` seconds early."""
+    _copy(file, made := io.BytesIO(), _format_of(file), None, start - lead, stop, start)
+    return made.getvalue()
+
+
+def pieces(file, folder):
+    """The files that `ffmpeg -c copy -f segment` splits a FLAC or an Ogg file into."""
+    _copy(file, f"{folder}/%d.{_format_of(file)}", "segment", {"segment_time": "1.5"})
+    return [path.read_bytes() for path in sorted(folder.iterdir())]
+
+
 def ffmpeg_decode(file):
     """A plain front-to-back decode."""
     with av.open(io.BytesIO(file)) as container:

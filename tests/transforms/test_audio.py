@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import psutil
 import pytest
-from sounds import by_ffmpeg, by_soundfile, ffmpeg_decode, signal, soundfile, soxr, with_cover
+from sounds import by_ffmpeg, by_soundfile, copied, ffmpeg_decode, pieces, signal, soundfile, soxr, with_cover
 
 import headrace as hr
 from headrace import formats
@@ -101,6 +101,61 @@ def test_a_whole_file_and_any_span_have_the_samples_of_a_plain_decode(kind, capf
 @pytest.mark.parametrize("size", [b"\0\0\0\0", b"\xff\xff\xff\xff", b"\0\xf0\xff\x7f", b"\0\0\0\x80"])
 def test_a_streamed_wav_is_read_to_its_end(size):
     np.testing.assert_array_equal(decode(unsized(size)), decode(by_soundfile(SPEECH, 16000)))
+
+
+def test_a_streamed_rf64_is_read_to_its_end():
+    file = by_ffmpeg(SPEECH, 16000, "wav", "pcm_f32le", piped=True, muxer={"rf64": "always"})
+    np.testing.assert_array_equal(decode(file), SPEECH)
+
+
+def assert_spans_match_ffmpeg(file):
+    expected, whole = ffmpeg_decode(file), T.DecodeAudio()({"audio": file})
+    np.testing.assert_array_equal(whole["audio"], expected)
+    rate = whole["audio_rate"]
+    for first in len(expected) // 2, len(expected) - 3000:
+        span = decode(file, seconds=3000 / rate, start=first / rate)
+        np.testing.assert_allclose(span, expected[first : first + 3000], atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["ffmpeg flac", "ogg", "ffmpeg opus"])
+def test_the_pieces_that_ffmpeg_splits_a_file_into_are_whole(kind, tmp_path):
+    *_, middle, last = pieces(made(kind), tmp_path)
+    for piece in middle, last:
+        assert_spans_match_ffmpeg(piece)
+        with pytest.raises(hr.FormatError):
+            decode(piece[:-9], seconds=0.1, start=0)
+
+
+@pytest.mark.parametrize("kind", ["ffmpeg flac", "ogg", "ffmpeg opus"])
+@pytest.mark.parametrize(("lead", "stop"), [(0, 3), (0.3, 9)])
+def test_a_file_that_was_trimmed_without_encoding_has_the_samples_of_a_plain_decode(kind, lead, stop):
+    assert_spans_match_ffmpeg(copied(made(kind), 1, stop, lead))
+
+
+def test_a_flac_that_ffmpeg_joined_is_read_past_the_length_that_it_states():
+    file = made("ffmpeg flac")
+    joined = file + file[file.index(b"\xff\xf8", 8192) :]
+    np.testing.assert_array_equal(decode(joined), np.tile(decode(file), (2, 1)))
+
+
+@pytest.mark.parametrize("kind", ["mp3 vbr", "mp3 at 8 kb/s"])
+@pytest.mark.parametrize(("delay", "padding"), [(3567, 0), (4095, 4095), (1500, 3000)])
+def test_an_mp3_whose_header_trims_several_frames(kind, delay, padding):
+    file = made(kind)
+    at = max(file.find(b"Info"), file.find(b"Xing")) + 141
+    assert_spans_match_ffmpeg(patched(file, at, (delay << 12 | padding).to_bytes(3)))
+
+
+@pytest.mark.parametrize("kind", ["ogg", "opus", "flac in ogg", "streamed flac", "trimmed flac"])
+def test_damage_inside_a_file_never_makes_it_shorter(kind):
+    flacs = {
+        "streamed flac": lambda: patched(made("ffmpeg flac"), 22, bytes(4)),
+        "trimmed flac": lambda: copied(made("ffmpeg flac"), 2, 9),
+    }
+    file = (KINDS | flacs)[kind]()
+    for at in np.linspace(9000, len(file) - 50, 12, dtype=int):
+        with pytest.raises(hr.FormatError, match="damaged"):
+            decode(patched(file, at, b"\x55" * 20))
 
 
 def test_a_late_span_of_opus_for_speech_is_exact():
@@ -272,6 +327,15 @@ def test_a_missing_library_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "soundfile", None)
     with pytest.raises(ImportError, match=r"headrace\[audio\]"):
         decode(RAMP)
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip", "replace"])
+def test_a_missing_library_is_no_bad_sample(monkeypatch, on_error):
+    monkeypatch.setitem(sys.modules, "soxr", None)
+    pipe = hr.Pipeline([{"audio": made("flac")}] * 2).map(T.DecodeAudio(8000)).batch(2)
+    with pipe.open(on_error=on_error) as run, pytest.raises(ImportError, match=r"headrace\[audio\]"):
+        list(run)
+    assert run.errors == []
 
 
 @pytest.mark.slow

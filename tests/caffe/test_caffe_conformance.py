@@ -25,6 +25,7 @@ REFUSALS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(path.parent.name for path in CASES.glob("*/case.json")))
 def test_a_net_gives_what_caffe_gave(name, monkeypatch):
     monkeypatch.chdir(CASES / name)

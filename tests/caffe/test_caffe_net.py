@@ -104,6 +104,7 @@ def test_arrays_from_earlier_forwards_keep_their_values():
         assert_equal(outputs, copies)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [0, 5])
 def test_every_layer_resumes_exactly(stop):
     with every_kind() as net, every_kind() as resumed:

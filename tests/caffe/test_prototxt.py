@@ -190,6 +190,7 @@ def test_in_v1_the_old_fields_replace_those_of_transform_param(kind):
     np.testing.assert_array_equal(forwards(text, 1, "TEST")["x"], (PLANES[:2, :, 1:5, 1:5] - 1.0) * 2)
 
 
+@pytest.mark.slow
 @given(st.text(st.characters(codec="utf-8") | st.sampled_from("\\\"'xu")))
 def test_any_string_that_protobuf_writes_is_read_back(value):
     written = text_encoding.CEscape(value.encode(), as_utf8=False)

@@ -127,6 +127,7 @@ MEMBERS = {"png": PNG, "cls": b"3", "json": b"{}", "seg.png": PNG}
 FEATURES = {"image": PNG, "label": 3, "weight": 0.5}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at", [0, 35])
 @pytest.mark.parametrize(
     ("make", "usual", "change", "cause"),
@@ -189,6 +190,7 @@ def test_check_fails_a_table_whose_images_or_masks_are_absent(tmp_path):
     assert "missing" in bad["reason"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at", [0, 35])
 @pytest.mark.parametrize(
     ("usual", "odd", "cause"),
@@ -396,6 +398,7 @@ number = 3
 """
 
 
+@pytest.mark.slow
 def test_bench_takes_a_pipeline_and_counts_its_workers_memory(tmp_path):
     put(tmp_path / "own.py", OWN.encode())
     command = [HEADRACE, "bench", "own:make", "--workers", "1", "--seconds", "0", "--json"]
@@ -416,6 +419,7 @@ def test_bench_with_pipelines_that_will_not_do(tmp_path, monkeypatch):
     assert "No module named" in refusal("bench", "absent:pipe")
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_and_ctrl_c_leaves_nothing(tmp_path):
     put(tmp_path / "a.png", encoded(np.zeros((1000, 1000), np.uint8)))
     source = put(tmp_path / "list", b"a.png 0\n" * 100_000)
@@ -448,6 +452,7 @@ def test_a_terminal_gets_a_bar_and_ctrl_c_leaves_nothing(tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["a.png", "list"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["check", "inspect"])
 def test_a_closed_pipe_is_quiet(tmp_path, command):
     reading, writing = os.pipe()

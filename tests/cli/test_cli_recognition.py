@@ -179,6 +179,7 @@ def test_a_list_with_its_images_elsewhere(tmp_path):
     assert result("check", path, "--root", tmp_path / "images")["good"] == 6
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     st.sampled_from([shards, tar, raw_examples]), st.integers(0, 600), st.binary(max_size=8), st.booleans()
@@ -192,6 +193,7 @@ def test_damage_is_never_a_traceback(tmp_path_factory, make, at, patch, cut):
     assert done.out.endswith(" 0 bad\n") if done.status == 0 else done.out or done.err.count("\n") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.skipif("HEADRACE_WILD" not in os.environ, reason="needs HEADRACE_WILD")
 @pytest.mark.parametrize(
     ("path", "count", "image"),

@@ -90,6 +90,7 @@ def wait_in_a_process(number):
     return number, os.getpid()
 
 
+@pytest.mark.slow
 def test_waiting_processes_multiply_and_end_with_the_run():
     items, pids, deadline = [], set(), time.monotonic() + DEADLINE
     with hr.Pipeline(range(10**6)).map(wait_in_a_process, concurrency="auto").open() as run:
@@ -102,6 +103,7 @@ def test_waiting_processes_multiply_and_end_with_the_run():
     assert not any(map(psutil.pid_exists, pids))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [False, True])
 def test_processes_never_outnumber_the_workers_that_were_given(shared):
     pipe = hr.Pipeline(range(60)).map(wait_in_a_process, concurrency="auto")
@@ -140,6 +142,7 @@ class LoadsOnce:
         return wait_in_a_process(number)
 
 
+@pytest.mark.slow
 def test_a_process_that_is_still_starting_holds_up_nothing(tmp_path):
     with hr.Pipeline(range(10**6)).map(LoadsOnce(tmp_path), concurrency="auto").open() as run:
         items = []

@@ -54,6 +54,7 @@ def made_again(place, count):
     return list(range(count)) if place else []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("repeat_first", [True, False])
 @pytest.mark.parametrize("on", ["process", "thread"])
 def test_each_sample_is_made_once_and_every_epoch_reshuffles(place, tmp_path, pool, repeat_first, on):
@@ -124,6 +125,7 @@ def test_a_stream_that_was_cut_short_is_not_taken_for_the_whole(place):
     assert collect_lists(pipe) == list(range(5000))
 
 
+@pytest.mark.slow
 def test_recorded_batches_keep_their_rows(place):
     batches = hr.Pipeline([{"x": i} for i in range(5)]).batch(2, last="pad").map(lambda b: {"x": b["x"] * 2})
     seen = [
@@ -362,6 +364,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
 def test_a_kill_in_mid_write_spoils_nothing_and_the_next_process_finds_the_cache(tmp_path, monkeypatch):
     def run_script():
         command = [sys.executable, "-c", textwrap.dedent(SCRIPT), tmp_path]

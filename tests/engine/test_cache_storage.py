@@ -71,6 +71,7 @@ VALUES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", VALUES)
 def test_every_value_comes_back_with_its_type(kind, place):
     check_comes_back(VALUES[kind], place)
@@ -126,6 +127,7 @@ AFTER = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("after", AFTER)
 @pytest.mark.parametrize("kind", [("uint8", (3,)), ("float32", ()), ("uint16", (1,))], ids=str)
 def test_transforms_give_the_same_pixels_from_a_cache(place, after, kind):
@@ -268,6 +270,7 @@ def test_files_are_created_with_the_given_mode(tmp_path):
     store.close()
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_no_draft_and_the_error_names_the_cache(tmp_path):
     script = """if True:
         import resource, sys, headrace as hr

@@ -107,6 +107,7 @@ class Flaky:
 ITEMS = hr.Pipeline([{"id": id, "draws": []} for id in range(8)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on", PLACES)
 @pytest.mark.parametrize("method", ["map", "filter", "flat_map"])
 def test_a_retry_gets_the_same_item_and_draws(pool, method, on):

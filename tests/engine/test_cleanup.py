@@ -75,6 +75,7 @@ def by_its_own_function():
     list(run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "end",
     [
@@ -116,6 +117,7 @@ async def by_cancellation_while_starting():
             pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "end", [to_the_end_async, by_an_error_async, by_cancellation, by_cancellation_while_starting]
 )
@@ -141,6 +143,7 @@ def test_a_run_that_outlives_its_loop_frees_its_workers_and_does_not_just_end(co
         asyncio.run(take())
 
 
+@pytest.mark.slow
 def test_no_noise_and_no_trace_on_the_host(tmp_path):
     source = """
         import asyncio, os, signal, sys
@@ -197,6 +200,7 @@ STUCK = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["list(pipe.open(workers=1))", "asyncio.run(main())"])
 def test_one_ctrl_c_gives_one_traceback(tmp_path, form):
     with script(tmp_path, f"{STUCK}    {form}") as process:
@@ -210,6 +214,7 @@ def test_one_ctrl_c_gives_one_traceback(tmp_path, form):
     assert [has_ended(worker.pid) for worker in workers] == [True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("frozen", [False, True])
 def test_workers_die_with_a_killed_parent(tmp_path, frozen):
     with script(tmp_path, f"{STUCK}    list(pipe.open(workers=1))") as process:
@@ -222,6 +227,7 @@ def test_workers_die_with_a_killed_parent(tmp_path, frozen):
         assert process.stderr.read() == ""
 
 
+@pytest.mark.slow
 def test_a_forked_child_leaves_its_parents_run_alone(tmp_path):
     source = """
         import os, sys, warnings

@@ -70,6 +70,7 @@ nested = st.builds(lambda combine, pipes: combine(pipes), combiners, st.lists(si
 inputs = st.lists(simple | st.builds(with_steps, nested, steps), min_size=1, max_size=3)
 
 
+@pytest.mark.slow
 @settings(max_examples=150, deadline=None, derandomize=True)
 @given(combiners, inputs, st.integers(0, 2), st.sampled_from([0, 2]))
 def test_each_pipeline_gives_what_it_would_alone(combine, pipes, epoch, workers):
@@ -82,6 +83,7 @@ def test_each_pipeline_gives_what_it_would_alone(combine, pipes, epoch, workers)
         assert sorted(map(repr, shuffled)) == sorted(map(repr, expected))
 
 
+@pytest.mark.slow
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(combiners, inputs, steps)
 def test_it_resumes_after_every_item(combine, pipes, later):
@@ -119,6 +121,7 @@ def test_a_resume_and_a_shard_read_only_their_own_samples(combine):
     assert sum(len(each.asked) for each in sets) == (10 if combine is hr.concat else 20)
 
 
+@pytest.mark.slow
 def test_a_shuffle_mixes_the_pipelines_and_ranks_share_them_out():
     both = hr.concat([hr.Pipeline(range(500)), hr.Pipeline(range(500, 1000)).map(abs)]).shuffle()
     ranks = [read(both.shard(rank, 2).batch(100), workers=2) for rank in range(2)]
@@ -180,6 +183,7 @@ def test_what_could_only_go_wrong_is_refused():
             combine(wrong)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_bad_sample_is_named_and_takes_its_whole_tuple_along(stream):
     pipes = [leaves(0, 6, stream), leaves(100, 6, stream).map(fragile)]
@@ -248,6 +252,7 @@ def test_a_state_of_other_pipelines_is_refused(combine):
     assert list(longer.open(workers=0, state=state)) == list(longer.open(workers=0))[1:]
 
 
+@pytest.mark.slow
 def test_compressed_files_are_shuffled_by_blocks(tmp_path):
     import h5py
 
@@ -300,6 +305,7 @@ def test_a_finished_input_frees_its_blocks(prepare):
     assert max(held) <= 16
 
 
+@pytest.mark.slow
 def test_a_pipeline_that_a_mix_seldom_draws_keeps_its_block():
     Pages.loaded = loaded = []
     pipe = hr.mix([hr.Pipeline(Pages()), hr.Pipeline([-1]).repeat()], [1, 600]).take(12_000).shard(0, 2)

@@ -211,6 +211,7 @@ def training(kind, samples, options, stop):
     return len(loader), seen
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(structures, arguments(), st.integers(1, 12), st.integers(0, 4))
 def test_without_workers_it_gives_what_torch_gives(structure, options, n, stop):
@@ -265,6 +266,7 @@ def test_torch_is_imported_only_for_this_name(tmp_path):
     assert output_of(tmp_path, source).split() == ["False", "False", "True"]
 
 
+@pytest.mark.slow
 def test_random_samples_are_the_same_at_any_worker_count_and_all_differ():
     def run(workers):
         seed_all(1)
@@ -703,6 +705,7 @@ def resumed(loader, state, count=3, step=bool):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [*ORDERS, "holding"])
 @pytest.mark.parametrize("size", [None, 3])
 def test_it_resumes_at_every_batch(order, size):
@@ -886,6 +889,7 @@ def test_an_iterator_left_over_from_a_look_or_an_error_does_not_hold_the_state()
     assert state_after(loader, None)["place"] is None and look and caught.value.__cause__ is dataset.error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [0, 1])
 def test_a_samplers_epoch_may_have_any_name_and_start_anywhere(first):
     class Named(Counting):
@@ -1038,6 +1042,7 @@ def test_stats_count_the_samples(workers):
     assert stats.advice and all(stage.busy_seconds > 0 for stage in stats.stages)
 
 
+@pytest.mark.slow
 def test_stats_count_replaced_workers_and_ready_batches(tmp_path):
     first_time = marker(tmp_path)
 

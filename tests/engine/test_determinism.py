@@ -17,6 +17,7 @@ def epochs_of(length, count, seed=0):
     return np.array(collect(hr.Pipeline(np.arange(length), seed=seed).shuffle().repeat(count).batch(length)))
 
 
+@pytest.mark.slow
 def test_equal_bytes_at_any_worker_count_with_the_global_generators():
     class Noisy:
         def __len__(self):
@@ -42,6 +43,7 @@ def test_a_function_that_seldom_draws(pool):
     assert collect(pipe, pool) == collect(pipe, 0)
 
 
+@pytest.mark.slow
 def test_equal_draws_from_torch(pool):
     torch = pytest.importorskip("torch")
     pipe = hr.Pipeline(range(20)).map(lambda _: torch.rand(1).item())
@@ -236,6 +238,7 @@ def test_a_generator_that_is_made_on_first_use_is_seeded(pool):
     assert max(collect(pipe(), pool)) < 1
 
 
+@pytest.mark.slow
 def test_a_quick_function_that_seldom_draws_from_its_own_generator(pool):
     rng = random.Random()
     pipe = hr.Pipeline(range(100_000)).map(lambda n: rng.random() if n % 50_000 == 49_999 else 0.0).batch(500)

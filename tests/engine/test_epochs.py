@@ -56,6 +56,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", [{"workers": 0}, {"workers": 1}, {"on": "thread"}], ids=str)
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_between_epochs_applies_to_the_next(name, where, tmp_path, monkeypatch):
@@ -102,6 +103,7 @@ def test_reading_ahead_comes_back_when_the_changes_stop(tmp_path):
         assert at_rest(lambda: len(marks(tmp_path))) == 36
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["rewritten", "replaced", "listed"])
 def test_a_file_that_was_read_ahead_may_be_written_before_its_epoch(tmp_path, how):
     (folder := tmp_path / "labels").mkdir()
@@ -126,6 +128,7 @@ def test_a_file_that_was_read_ahead_may_be_written_before_its_epoch(tmp_path, ho
         assert list(loader) == [1] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["rewritten", "removed", "untouched"])
 def test_a_file_that_a_native_library_read_ahead_may_be_written_before_its_epoch(tmp_path, how):
     cv2 = pytest.importorskip("cv2")
@@ -251,6 +254,7 @@ def test_a_set_epoch_that_needs_more_arguments_is_left_alone():
         assert [*loader, *loader] == [0, 0]
 
 
+@pytest.mark.slow
 def test_a_hugging_face_stream_in_a_worker_gets_each_epoch():
     pytest.importorskip("torch")
     table = pytest.importorskip("datasets").Dataset.from_dict({"x": range(12)})
@@ -272,6 +276,7 @@ def test_sample_is_seeded_whatever_it_draws_from(held):
     assert ranks[0][:15] != ranks[0][15:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on", [None, "process"])
 @pytest.mark.parametrize("kind", [Numbered, Wrapped, Rewound, Configured, Chained])
 def test_a_source_gets_the_loaders_epoch_unless_it_was_given_its_own(kind, on):

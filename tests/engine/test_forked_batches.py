@@ -35,6 +35,7 @@ def run_program(code, on="process"):
     assert (done.returncode, done.stderr) == (0, "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on", ["process", "thread"])
 def test_neither_process_sees_what_the_other_does_with_a_batch(on):
     run_program(
@@ -60,6 +61,7 @@ def test_neither_process_sees_what_the_other_does_with_a_batch(on):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_forking_often_keeps_no_memory():
     run_program(

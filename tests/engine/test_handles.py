@@ -148,6 +148,7 @@ HANDLES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("make", "read"), HANDLES.values(), ids=HANDLES)
 def test_each_worker_reads_the_same_file_and_never_its_replacement(pool, tmp_path, make, read):
     with ExitStack() as stack:

@@ -28,6 +28,7 @@ def described(value):
     return type(value), getattr(value, "dtype", None), repr(value)
 
 
+@pytest.mark.slow
 def test_a_dataset_on_disk_gives_a_dataloaders_batches(datasets, tmp_path):
     datasets.Dataset.from_dict(COLUMNS).save_to_disk(tmp_path)
     dataset = datasets.load_from_disk(tmp_path).select(range(39, 0, -2)).with_format("torch")
@@ -121,6 +122,7 @@ def columns_of_every_kind(datasets):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "options"),
     [

@@ -127,6 +127,7 @@ def test_epochs_differ_and_batches_mix_all_lanes():
         assert max(blocks.values()) < 24
 
 
+@pytest.mark.slow
 def test_a_trillion_tokens_on_1024_ranks():
     """The figures of docs/scaling.md: 1.5 billion documents, in 24,000 groups of 42 slices."""
     starts, groups = np.arange(24_000 * 42 + 1) * 1_500, np.arange(24_001) * 42

@@ -97,6 +97,7 @@ def test_the_epoch_may_be_named_in_the_hook(tmp_path):
     assert fit(pipe, resume=tmp_path / "step=4.ckpt", wrap=NamesTheEpoch).seen == unbroken.seen[4:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dataloader", [True, False])
 # A Trainer holds the signal handlers that it found, and that of the timeout leads to all of pytest.
 @pytest.mark.timeout(method="thread")

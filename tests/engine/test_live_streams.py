@@ -138,6 +138,7 @@ STREAMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", STREAMS)
 @pytest.mark.parametrize("name", KEEPING)
 def test_runs_that_close_early_deliver_each_item_once_between_them(name, kind):
@@ -313,6 +314,7 @@ def saved_after(pipe, count, **options):
     return seen, json.loads(json.dumps(run.state_dict())), run.undelivered
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 3, 30])
 @pytest.mark.parametrize("name", ["nothing", "maps", "shuffle", "stage", "zip"])
 def test_a_state_goes_on_with_the_remaining_items_and_refuses_a_restart(name, count):
@@ -436,6 +438,7 @@ def counted(kind, taken):
     return hr.Pipeline(stream if kind == "function" else stream())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["indexed", "function", "one-shot"])
 @pytest.mark.parametrize("name", KEEPING)
 def test_max_ahead_holds_at_the_least_that_works(name, kind):
@@ -514,6 +517,7 @@ DROPPING = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["indexed", "function"])
 @pytest.mark.parametrize("name", DROPPING)
 def test_dropped_items_make_room_also_on_a_resume(name, kind):
@@ -690,6 +694,7 @@ RESUMED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RESUMED)
 def test_resumes_on_the_same_stream_lose_and_repeat_nothing(name):
     whole = collect(RESUMED[name](hr.Pipeline(iter(range(40)))), workers=0)
@@ -756,6 +761,7 @@ AHEAD_OF_THE_CURSOR = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", AHEAD_OF_THE_CURSOR)
 def test_a_resume_is_exact_where_steps_settle_items_ahead_of_the_cursor(name):
     pipe, other = (AHEAD_OF_THE_CURSOR[name](hr.Pipeline(iter(range(40)))) for _ in "ab")
@@ -1175,6 +1181,7 @@ HOLDING = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["function", "one-shot"])
 @pytest.mark.parametrize("name", HOLDING)
 def test_a_stage_that_holds_more_than_max_ahead_is_refused(name, kind):

@@ -150,6 +150,7 @@ def test_batches_are_plain():
     assert batch["inner"]["pair"][1] == ["a"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["runs out", "breaks at the last batch"])
 def test_the_next_epoch_is_prefetched_and_kept(ending, tmp_path):
     (log := tmp_path / "calls").touch()

@@ -60,6 +60,7 @@ def on_a_small_disk(tmp_path):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", WRITES)
 def test_a_writer_on_a_full_disk_names_its_path_and_leaves_nothing(tmp_path, on_a_small_disk, kind):
     code = f"""
@@ -81,6 +82,7 @@ def test_a_writer_on_a_full_disk_names_its_path_and_leaves_nothing(tmp_path, on_
     assert on_a_small_disk(code) == ["ENOSPC", str(tmp_path / "disk/out")] * 2 + ["out"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", [None, "gzip"])
 def test_an_hdf5_writer_survives_running_out_of_room_at_any_byte(tmp_path, compression):
     code = f"""
@@ -106,6 +108,7 @@ def test_an_hdf5_writer_survives_running_out_of_room_at_any_byte(tmp_path, compr
     assert output_of(tmp_path, program(code)) == "EFBIG whole\n"
 
 
+@pytest.mark.slow
 def test_an_hdf5_writer_may_be_open_at_a_fork_and_at_exit(tmp_path):
     code = f"""
         import logging, sys, warnings
@@ -128,6 +131,7 @@ def test_an_hdf5_writer_may_be_open_at_a_fork_and_at_exit(tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["out", "script.py"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["range(100)", "lambda: range(100)"], ids=["by sample", "recorded"])
 def test_a_cache_on_a_full_disk_ends_the_run_and_keeps_nothing_torn(tmp_path, on_a_small_disk, source):
     code = f"""
@@ -143,6 +147,7 @@ def test_a_cache_on_a_full_disk_ends_the_run_and_keeps_nothing_torn(tmp_path, on
     assert on_a_small_disk(code) == ["ENOSPC", str(tmp_path / "disk/cache"), "0"] * 2
 
 
+@pytest.mark.slow
 def test_a_full_tmpdir_is_no_bad_sample(tmp_path, on_a_small_disk):
     (tmp_path / "lines.gz").write_bytes(gzip.compress(b"a line of text\n" * 500_000, 1))
     code = f"""
@@ -164,6 +169,7 @@ def test_a_full_tmpdir_is_no_bad_sample(tmp_path, on_a_small_disk):
     assert on_a_small_disk(code, TMPDIR=str(tmp_path / "disk")) == ["ENOSPC", "0"] * 2
 
 
+@pytest.mark.slow
 def test_indexes_kernels_and_workers_need_no_room_on_disk(tmp_path, on_a_small_disk):
     (tmp_path / "lines").write_text("one\ntwo\n")
     code = f"""
@@ -176,6 +182,7 @@ def test_indexes_kernels_and_workers_need_no_room_on_disk(tmp_path, on_a_small_d
     assert on_a_small_disk(code, **folders) == [str(1 << 20)] * 2
 
 
+@pytest.mark.slow
 def test_many_runs_fit_under_a_ulimit_of_16_gb(tmp_path):
     code = """
         import contextlib
@@ -202,6 +209,7 @@ def test_batches_stay_intact_as_the_arena_grows(pool, on):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on", ["process", "thread"])
 def test_running_out_of_address_space_ends_the_run(tmp_path, on):
     code = f"""
@@ -265,6 +273,7 @@ MACHINES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_error", ["raise", "skip", "replace"])
 @pytest.mark.parametrize("where", ["process", "thread", "loop", "source"])
 @pytest.mark.parametrize("error", MACHINES.values(), ids=MACHINES.keys())
@@ -300,6 +309,7 @@ def test_a_samples_own_fault_stays_its_own(pool, error, on):
     assert [error.key for error in run.errors] == [5]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on", ["process", "thread"])
 def test_any_shortage_of_descriptors_gives_the_samples_or_says_so(tmp_path, on):
     (tmp_path / "files").mkdir()
@@ -321,6 +331,7 @@ def test_any_shortage_of_descriptors_gives_the_samples_or_says_so(tmp_path, on):
     assert output_of(tmp_path, program(code)) == "True\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on", ["process", "thread"])
 @pytest.mark.parametrize("driver", ["list(pipe.open(**options))", "asyncio.run(read())"])
 def test_any_shortage_of_threads_gives_the_samples_or_says_so(tmp_path, on, driver):
@@ -419,6 +430,7 @@ def test_the_commands_keep_the_modes_of_what_they_replace(tmp_path, usual_umask)
         assert {each: mode_of(each) for each in modes} == modes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("own", "files", "workers"),
     [

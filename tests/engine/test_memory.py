@@ -109,6 +109,7 @@ def test_the_engine_lets_go_of_what_it_has_delivered(pool, shape):
             more.set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["process", "thread", "loop", "inline", "stream", "reader"])
 def test_memory_limit_holds_when_tiny_samples_turn_huge(pool, tmp_path, where):
     mark = marker(tmp_path)
@@ -147,6 +148,7 @@ def test_memory_limit_holds_when_tiny_samples_turn_huge(pool, tmp_path, where):
     assert max(ahead) <= 32
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on", ["process", "thread"])
 @pytest.mark.parametrize("limit", [1, 300_000])
 def test_memory_limit_does_not_change_the_output(pool, on, limit):
@@ -180,6 +182,7 @@ def test_memory_limit_does_not_change_the_output(pool, on, limit):
     assert contents(memory_limit=limit) == contents()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("limit", [1, 200_000])
 def test_a_tight_limit_stalls_no_kind_of_stage(pool, stream, limit):
@@ -196,6 +199,7 @@ def test_a_tight_limit_stalls_no_kind_of_stage(pool, stream, limit):
     assert list(pipe.open(workers=pool, memory_limit=limit)) == list(pipe.open(workers=pool))
 
 
+@pytest.mark.slow
 def test_kept_batches_stay_intact_with_few_descriptors(tmp_path):
     source = """
         import resource
@@ -288,6 +292,7 @@ def test_a_kept_batch_of_threads_holds_only_its_own_pages():
     assert (kept.T == [34, 35]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("built_ins", [(), (T.RandomFlip(p=0),)], ids=["records", "transformed"])
 def test_a_sample_that_a_workers_function_keeps_stays_intact(tmp_path, pool, built_ins):
     (np.arange(300) % 10).astype(np.uint8).repeat(100 * 3073).tofile(tmp_path / "data")
@@ -302,6 +307,7 @@ def test_a_sample_that_a_workers_function_keeps_stays_intact(tmp_path, pool, bui
     assert np.concatenate(list(pipe.open(workers=pool))).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "where",
     [
@@ -363,6 +369,7 @@ def most_at_once(pipe, folder, tiny, large):
     return np.minimum(counts, np.cumsum(counts) - tiny).max()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["TFRecord", "HDF5", "Files", "ImageFolder", "list", "cache", "recording"])
 def test_by_default_large_records_after_tiny_ones_are_read_a_few_at_a_time(tmp_path, kind):
     records, path = [b"tiny"] * 1000 + [bytes(MB)] * 150, tmp_path / "data"
@@ -389,6 +396,7 @@ def test_by_default_large_records_after_tiny_ones_are_read_a_few_at_a_time(tmp_p
     assert most_at_once(pipe, tmp_path, 1000, 150) <= 70
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
@@ -407,6 +415,7 @@ def test_by_default_large_images_after_tiny_ones_are_decoded_a_few_at_a_time(tmp
     assert most_at_once(pipe, tmp_path, 100, 16) <= 11
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on", ["thread", "loop", "inline", "process"])
 @pytest.mark.parametrize("limit", [None, 2 * MB])
 def test_one_worker_gets_its_samples_in_order_though_chunks_are_cut(pool, on, limit):
@@ -422,6 +431,7 @@ def test_one_worker_gets_its_samples_in_order_though_chunks_are_cut(pool, on, li
     assert np.diff(counts).tolist() == [1] * 2999
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_on_threads_no_function_sees_a_sample_twice_wherever_chunks_are_cut(seed):
     sizes = np.random.default_rng(seed).choice([1, 3 * MB], (3, 1500), p=[0.98, 0.02])
@@ -448,6 +458,7 @@ def test_a_sample_that_holds_itself_can_be_weighed():
     assert collect(hr.Pipeline(range(5)).map(knot, operator.itemgetter(0), on="thread")) == [*range(5)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["no locate", "own read", "Hugging Face"])
 def test_by_default_sources_of_unknown_sizes_are_read_a_few_rows_at_a_time(tmp_path, kind):
     records = [b"tiny"] * 12_000 + [bytes(MB // 16)] * 3000

@@ -429,6 +429,7 @@ REPLAYING = {  # With the number of times that each gives an item.
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", REPLAYING)
 def test_the_weights_may_change_under_steps_that_make_items_again(name):
     (after, copies), seen, state = REPLAYING[name], [], None
@@ -520,6 +521,7 @@ BETWEEN = {
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(
     names=st.lists(st.sampled_from(sorted(INDEXED)), min_size=1, max_size=3),

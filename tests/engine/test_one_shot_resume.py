@@ -240,6 +240,7 @@ def test_random_recipes_resume_exactly_or_are_refused(seed, count):
     assert refused <= resumes // 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "names",
     [

@@ -47,6 +47,7 @@ def packed_tokens(items, packing):
     return every_token(items, packing["length"] if packing["long"] == "truncate" else None)
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(lengths, packings, st.sampled_from(list(SHAPES)), st.integers(0, 2), st.integers(0, 30))
 def test_every_token_comes_once_and_a_resume_is_exact(lengths, packing, shape, epoch, stop):
@@ -66,6 +67,7 @@ def test_every_token_comes_once_and_a_resume_is_exact(lengths, packing, shape, e
     assert plain(head + middle + collect(pipe, state=state)) == plain(rows)
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(lengths, packings, st.integers(1, 4), st.integers(1, 4), st.integers(0, 6))
 def test_ranks_after_pack_share_two_epochs_at_any_world_size(lengths, packing, before, after, steps):
@@ -96,6 +98,7 @@ def test_masked_rows_never_enter():
     assert tokens_in(collect(broken, on_error="replace")) == every_token(items)
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(
     lengths, packings, st.sampled_from(["plain", "shuffled", "flat_map", "mix"]), st.lists(st.integers(0, 5))

@@ -74,6 +74,7 @@ ORDERS = {
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(
     lengths=st.builds(some_lengths, st.integers(10, 150), st.sampled_from([0, 1, 9, 60]), st.integers(0, 9)),
@@ -112,6 +113,7 @@ def test_concat_gives_the_rows_that_it_does_on_windows():
     assert plain(collect(indexed.pack(16, how="concat"))) == plain(collect(windowed.pack(16, how="concat")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("blocks", [{}, {"block": 100, "window": 2}])
 def test_each_epoch_and_seed_packs_other_rows_and_epochs_have_one_length(blocks, pool):
     source = Corpus(some_lengths(1000, 12), **blocks)
@@ -229,6 +231,7 @@ def test_it_is_shown_as_it_was_written():
     assert "seeks to its place" in pipe.explain()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["best_fit", "concat"])
 @pytest.mark.parametrize("lengths", [some_lengths(1300, 40), [5] * 130], ids=["ragged", "equal"])
 def test_a_list_column_of_parquet_is_packed_with_the_lists_beside_it(how, lengths, tmp_path):

@@ -105,6 +105,7 @@ def real(steps):
     return [value for values, mask in steps for value, is_real in zip(values, mask, strict=True) if is_real]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("last", ["pad", "drop"])
 @pytest.mark.parametrize("size", [None, 2, 3, 7])
 def test_skipping_loses_no_step_so_any_ranks_state_fits_all(size, last):
@@ -172,6 +173,7 @@ def test_under_keep_a_state_fits_all_if_the_ranks_have_equal_shares():
     assert collect(sharded(1, 2, "keep", 6).repeat(2), state=state) == [3, 5]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", [range(11), lambda: range(11)], ids=["indexed", "stream"])
 @pytest.mark.parametrize(
     ("then", "fits_all"),
@@ -338,6 +340,7 @@ def test_a_state_saved_under_pad_loads_under_keep():
         collect(filtered(sharded(2, 3, "keep")), state=state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [30, 31])
 @pytest.mark.parametrize(
     "then",

@@ -382,6 +382,7 @@ def test_a_recipe_gives_what_the_interpreter_does(pool, recipe, in_pool, join):
         assert len(pipe) == len(expected)
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(recipe=recipes(random=False), buffer=st.none() | st.integers(1, 30))
 @unless_starved
@@ -393,6 +394,7 @@ def test_a_shuffle_only_reorders(recipe, buffer):
     assert sorted(shuffled, key=repr) == sorted(unshuffled, key=repr)
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(
     recipe=recipes(random=True), on_error=st.sampled_from([None, "skip", "replace"]), done=st.integers(0, 9)
@@ -417,6 +419,7 @@ def test_the_least_max_ahead_that_is_allowed_changes_nothing(recipe, on_error, d
     assert run(max_ahead=least, state=states[done])[0] == items[done:]
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(recipe=recipes(random=True), done=st.integers(0, 9))
 def test_a_one_shot_stream_gives_the_same_and_hands_on_the_rest(recipe, done):
@@ -480,6 +483,7 @@ def test_a_run_with_bad_samples_resumes_after_every_item(pool, recipe, on_error)
     check_resumes(pipe, pool, on_error=on_error)
 
 
+@pytest.mark.slow
 @settings(max_examples=50)
 @given(recipe=recipes(random=False), weight=st.sampled_from([1, 5, 1e-6]), cut=st.integers(0, 100))
 @unless_starved
@@ -504,6 +508,7 @@ async def eventually(fn, value):
     return fn(value)
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(
     recipe=recipes(random=False),

@@ -35,6 +35,7 @@ class Logged:
         return index
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "recipe",
     [
@@ -116,6 +117,7 @@ def test_maps_and_the_number_of_epochs_may_change():
     assert values(hr.Pipeline(range(3)).map(lambda n: -n).repeat(2).prefetch(2), state) == [-2, 0, -1, -2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", [range(20), lambda: range(20)], ids=["indexed", "stream"])
 @pytest.mark.parametrize(
     "later",
@@ -176,6 +178,7 @@ AROUND = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", ["take", "repeat"])
 @pytest.mark.parametrize("name", AROUND)
 def test_a_count_may_grow_inside_a_combination(name, step):
@@ -193,6 +196,7 @@ def test_a_count_may_grow_inside_a_combination(name, step):
             assert np.hstack(first + values(large, state)).tolist() == np.hstack(values(large)).tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", ["take", "repeat"])
 @pytest.mark.parametrize(
     "later",

@@ -53,6 +53,7 @@ def test_a_dead_worker_changes_nothing(tmp_path):
     assert collect_lists(dying, workers=1) == collect_lists(drawing(), workers=0)
 
 
+@pytest.mark.slow
 def test_an_item_that_always_kills_the_worker_ends_the_run_however_long_the_replay_takes():
     dying = drawing(before=lambda n: os._exit(1) if n == 3 else time.sleep(0.03))
     with dying.open(workers=1) as run:
@@ -101,6 +102,7 @@ class SelfShuffling:
         return iter(self.rng.permutation(random.sample(range(60), 60)).tolist())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize(
     "make",
@@ -117,6 +119,7 @@ def test_ranks_share_out_a_stream_that_shuffles_itself(make, workers):
     assert ranks[0][:30] != ranks[0][30:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_so_they_do_if_it_is_asynchronous_or_cannot_be_sent(workers):
     event = threading.Event()

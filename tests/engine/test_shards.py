@@ -24,6 +24,7 @@ class Records(formats.Source):
         return {"n": np.frombuffer(b"".join(records), np.uint8)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bad", [(), (0, 17, 18, 19, 99, 100)])
 @pytest.mark.parametrize("world_size", [2, 3, 8])
 @pytest.mark.parametrize("cuts", [[], [3, 70], "stream"])

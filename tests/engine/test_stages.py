@@ -142,6 +142,7 @@ SHAPES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("kind", [Distinct, Window, Replay])
 def test_a_stage_with_state_resumes_after_every_item(every_item, kind, shape):
@@ -390,6 +391,7 @@ def with_live():
     return hr.mix([hr.Pipeline(-1 for _ in itertools.count()), hr.Pipeline(range(9000)).shuffle()], [1, 1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "step",
     [
@@ -439,6 +441,7 @@ def test_shuffled_batches_of_a_mix_with_a_one_shot_stream_lose_and_repeat_nothin
         values(with_live().batch(2).shuffle(16), 1, state=state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 50, 1500])
 def test_a_shuffle_buffer_after_repeat_goes_back_only_to_its_oldest_item(size):
     source = Logged(700)
@@ -592,6 +595,7 @@ def rows_of(batch):
 SEVEN = hr.Pipeline(range(7))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("split", [lambda pipe: pipe.stage(unbatched), lambda pipe: pipe.flat_map(rows_of)])
 @pytest.mark.parametrize(
     ("batches", "expected"),

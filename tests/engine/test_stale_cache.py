@@ -84,6 +84,7 @@ def numbers(kind, **options):
 KINDS = pytest.mark.parametrize("kind", ["samples", "recording"])
 
 
+@pytest.mark.slow
 @KINDS
 @pytest.mark.parametrize("on", ["inline", "thread", "process", "loop", "pool"])
 def test_a_file_that_a_step_opened_is_watched(kind, on, cache, tmp_path, pool, caplog):

@@ -28,6 +28,7 @@ def assert_same(batches, expected):
         assert batch["noise"].tobytes() == other["noise"].tobytes()
 
 
+@pytest.mark.slow
 def test_killing_workers_changes_nothing(pool):
     pipe = hr.Pipeline(range(400), seed=3).shuffle().map(noisy).batch(8)
     with pipe.open(workers=pool) as run:
@@ -56,6 +57,7 @@ def test_a_death_after_a_change_in_place_changes_nothing(pool, tmp_path):
         assert [np.unique(array).tolist() for array in run] == [[n + 1] for n in range(9)]
 
 
+@pytest.mark.slow
 def test_a_signal_that_has_no_name_is_a_death_like_any_other(pool, tmp_path, caplog):
     first_time, nameless = marker(tmp_path), signal.SIGRTMIN + 3
 
@@ -68,6 +70,7 @@ def test_a_signal_that_has_no_name_is_a_death_like_any_other(pool, tmp_path, cap
     assert f"died of signal {nameless}" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_chunk_survives_meeting_many_workers_that_died_while_idle(tmp_path):
     mark = marker(tmp_path)
 
@@ -164,6 +167,7 @@ def test_a_sample_that_always_kills_is_named_and_alone_lost(pool):
     assert "SIGABRT" in str(error)
 
 
+@pytest.mark.slow
 def test_a_record_that_kills_its_parser_is_found(pool):
     class Fragile(hr.formats.Source):
         def __len__(self):
@@ -216,6 +220,7 @@ def test_a_worker_that_cannot_start_says_why_once(tmp_path, monkeypatch, capfd, 
     assert (capfd.readouterr().err, caplog.text) == ("", "")
 
 
+@pytest.mark.slow
 def test_a_replacement_that_its_run_no_longer_needs_is_no_death_in_the_next_run(tmp_path, caplog):
     class SlowToLoadAgain:
         def __init__(self):

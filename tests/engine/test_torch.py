@@ -67,6 +67,7 @@ def described(batch):
     return batch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DATASETS)
 def test_an_unchanged_dataset_gives_a_dataloaders_batches(name, pool):
     theirs = data.DataLoader(DATASETS[name], batch_size=3)
@@ -96,6 +97,7 @@ def test_tensors_share_the_batchs_memory_unless_torch_cannot():
     assert described(loader.mask) == (torch.bool, [True, True, False])
 
 
+@pytest.mark.slow
 def test_an_iterable_dataset_that_draws_resumes_exactly():
     class Drawing(SplitAmongWorkers):
         def __iter__(self):

@@ -72,6 +72,7 @@ RECIPES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES.keys())
 def test_every_state_resumes_exactly(recipe):
     expected, pipe = sorted(flat(collect(recipe(True)))), recipe(False)
@@ -82,6 +83,7 @@ def test_every_state_resumes_exactly(recipe):
         assert sorted(flat([*items[:count], *collect(pipe, state=state)])) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES.keys())
 def test_a_resume_after_each_item_loses_and_repeats_nothing(recipe):
     items, state, pipe = [], None, recipe(False)
@@ -94,6 +96,7 @@ def test_a_resume_after_each_item_loses_and_repeats_nothing(recipe):
     assert sorted(flat(items)) == sorted(flat(collect(recipe(True))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on", ["loop", "thread", "process"])
 def test_a_stuck_call_holds_nothing_back_and_the_state_stays_small(tmp_path, pool, on):
     released = tmp_path / "released"
@@ -217,6 +220,7 @@ def test_built_in_transforms_can_be_among_the_functions():
     assert batch["image"][:, 0, 0, 0].tolist() == batch.ids.tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "steps",
     [

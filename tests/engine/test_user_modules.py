@@ -166,6 +166,7 @@ INNER = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", READERS.values(), ids=READERS)
 def test_settings_reach_warm_workers_however_they_are_read(project, pool, source):
     conf = project(conf=CONF, space__inner=INNER)

@@ -199,6 +199,7 @@ def test_other_things_that_nothing_would_await_are_refused():
         hr.transforms.Apply(asyncio.sleep)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_cannot_use_a_run_or_a_pool_and_does_them_no_harm(pool):
     pipe = hr.Pipeline(range(50)).map(abs)

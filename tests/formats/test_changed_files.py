@@ -126,6 +126,7 @@ def read(source, **options):
         return [pickle.dumps(sample) for sample in run]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_changed_file_is_an_error(tmp_path, kind, change):

@@ -72,6 +72,7 @@ def test_the_fingerprint_outlives_the_librarys_visit(tmp_path):
     assert Datums(tmp_path).fingerprint() == mark
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", ["*.log", "*.ldb", "MANIFEST-*"])
 def test_no_flipped_byte_gives_a_wrong_or_shorter_data_set(tmp_path, pattern):
     whole = samples(write_leveldb(tmp_path, numbered(3, 40), tables=pattern != "*.log", batch=2))

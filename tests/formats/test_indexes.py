@@ -128,6 +128,7 @@ _ARRANGEMENTS = st.one_of(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(
     st.lists(st.sampled_from([0, 1, 2, 1023, 1024]), min_size=1, max_size=4),
@@ -160,6 +161,7 @@ def test_plain_files_shuffle_record_by_record(tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "before",
     [
@@ -235,6 +237,7 @@ def test_a_state_or_a_cache_of_other_files_is_not_taken(tmp_path):
         numbers(hr.Pipeline(TextLines(shards(moved, [6]))), state=state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("terminal", [True, False])
 def test_long_indexing_shows_progress_on_a_terminal_only(tmp_path, terminal):
     code = (
@@ -258,6 +261,7 @@ def test_long_indexing_shows_progress_on_a_terminal_only(tmp_path, terminal):
     os.close(theirs)
 
 
+@pytest.mark.slow
 def test_forked_processes_share_a_file_that_is_half_inflated(tmp_path):
     code = (
         "import os\n"
@@ -321,6 +325,7 @@ def test_a_subclass_has_its_own_items_and_length_however_it_is_read(tmp_path):
     assert sorted(numbers(hr.Pipeline(many).shuffle())) == list(range(100))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("files", "compress"), [(1, bytes), (1, gzip.compress), (3, gzip.compress)])
 def test_an_index_far_larger_than_its_files_is_refused(tmp_path, files, compress):
     (folder := tmp_path / "data").mkdir()

@@ -225,6 +225,7 @@ def test_ranks_share_an_epoch_and_resume_at_another_world_size(tmp_path, stored,
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored", [bytes, lambda data: gzip.compress(data, 0)], ids=["plain", "gzip"])
 def test_each_of_eight_ranks_fetches_its_share(tmp_path, stored):
     rng = np.random.default_rng(0)

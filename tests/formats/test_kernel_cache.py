@@ -76,6 +76,7 @@ def read_only(folder):
     return mounted('mount --bind "$1" "$1" && mount -o remount,bind,ro "$1"', folder)
 
 
+@pytest.mark.slow
 def test_kernels_are_kept_in_the_cache_folder_and_not_in_the_install(install):
     before = set(install.site.rglob("*"))
     assert install.run(before="import os; os.umask(0)") == "compiled" and install.saved()
@@ -87,18 +88,21 @@ def test_every_kernel_uses_this_cache(install):
     assert not [path for path in install.site.rglob("*.py") if "cache=True" in path.read_text()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variable", ["XDG_CACHE_HOME", "NUMBA_CACHE_DIR"])
 def test_a_variable_moves_them(install, tmp_path, variable):
     install.run(**{"XDG_CACHE_HOME": str(install.home / ".cache"), variable: str(tmp_path / "chosen")})
     assert list(tmp_path.glob("chosen/headrace/kernels/*/*")) and not install.saved()
 
 
+@pytest.mark.slow
 def test_the_users_own_kernels_stay_where_numba_puts_them(install):
     (install.home / "own.py").write_text("import numba\n@numba.njit(cache=True)\ndef one(): return 1\n")
     install.run(after="import own; own.one()")
     assert list(install.home.glob("__pycache__/own.one*.nbi"))
 
 
+@pytest.mark.slow
 def test_a_changed_helper_in_another_file_takes_effect(install):
     (install.site / "headrace/transforms/user.py").write_text(
         "from headrace.formats.native import kernel\n"
@@ -132,12 +136,14 @@ def test_other_code_and_other_compilers_have_kernels_of_their_own(install):
     assert install.run() == "compiled"
 
 
+@pytest.mark.slow
 def test_nothing_is_saved_once_the_source_has_changed_under_a_process(install):
     path = install.site / "headrace/formats/storage/pread.py"
     install.run(before=f"import headrace.formats.native; print(file=open({str(path)!r}, 'a'))")
     assert not install.saved()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "damage",
     [lambda _: b"", lambda data: data[:1000] + bytes(byte ^ 1 for byte in data[1000:1500]) + data[1500:]],
@@ -164,6 +170,7 @@ def test_what_other_users_could_have_written_is_not_loaded(install):
         assert install.run() == "compiled"
 
 
+@pytest.mark.slow
 def test_no_home_is_needed(install):
     assert install.run(HOME=str(install.data)) == "compiled"
 
@@ -176,6 +183,7 @@ def test_a_read_only_machine_compiles_or_loads_what_it_has(install, tmp_path):
     assert install.run(prefix=prefix) == "loaded"
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_up_while_a_kernel_is_saved(install):
     prefix = mounted('mount -t tmpfs -o size=4k none "$1"', install.home)
     pattern = f"{install.kernels}/*"

@@ -79,6 +79,7 @@ def test_a_copy_is_written_as_the_first_release_wrote_it(web):
     assert stored(web) == released_copy(web)
 
 
+@pytest.mark.slow
 def test_a_copy_from_the_first_release_is_used(web):
     for path, data in released_copy(web).items():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -86,6 +87,7 @@ def test_a_copy_from_the_first_release_is_used(web):
     assert download(web) == 0
 
 
+@pytest.mark.slow
 def test_a_part_is_left_to_its_writer_until_that_is_killed(web):
     cap = 737 * 4096  # Just enough.
     with reader(web, cap, stops="yes") as writer:

@@ -237,6 +237,7 @@ def test_a_replaced_file_is_refused(tmp_path, kind):
         source[7]
 
 
+@pytest.mark.slow
 def test_each_of_eight_ranks_fetches_its_share_of_the_wanted_columns(tmp_path, kind):
     rng = np.random.default_rng(0)
     noise = {name: [rng.bytes(200) for _ in range(6400)] for name in ("wanted", "other")}
@@ -256,6 +257,7 @@ def test_each_of_eight_ranks_fetches_its_share_of_the_wanted_columns(tmp_path, k
         server.server_close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("packs", [False, True])
 def test_with_no_shuffle_a_rank_fetches_only_its_own_row_groups(packs, tmp_path):
     tokens = np.random.default_rng(0).integers(1, 2**31, (6400, 200), np.int32)

@@ -104,6 +104,7 @@ def test_a_cut_at_any_byte_gives_the_whole_records_and_names_the_place(tmp_path)
             assert error.startswith(f"{path}: record {whole} at byte {starts[whole]}: the file ends")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mask", [0x01, 0x80, 0xFF])
 def test_a_flip_of_any_byte_costs_its_record_and_no_other(tmp_path, mask):
     data, path = framed(*RECORDS), tmp_path / "flipped"
@@ -121,6 +122,7 @@ def test_a_flip_of_any_byte_costs_its_record_and_no_other(tmp_path, mask):
             assert [error.key for error in errors] == [key]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compress", [gzip.compress, zlib.compress])
 def test_damage_to_compressed_data_is_never_silent_and_never_gives_a_false_record(tmp_path, compress):
     data, path = compress(framed(*RECORDS)), tmp_path / "packed"
@@ -196,6 +198,7 @@ def test_checksums_hold_on_a_processor_with_no_instruction_for_them(tmp_path):
     assert output.strip() == repr(RECORDS)
 
 
+@pytest.mark.slow
 def test_a_killed_writer_leaves_the_old_file_and_nothing_that_a_source_sees(tmp_path):
     path = write(tmp_path / "data", RECORDS)
     code = (

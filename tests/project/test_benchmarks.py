@@ -86,6 +86,7 @@ def test_an_added_workload_is_checked_measured_and_reported(copy):
     assert "absent skipped: `ModuleNotFoundError: No module named 'no_such_loader'`" in markdown
 
 
+@pytest.mark.slow
 def test_a_quick_run_of_a_group_still_checks_every_contender(copy):
     with open(copy / "workloads" / "pairs.py", "a") as file:
         file.write('workload.group = "mine"')

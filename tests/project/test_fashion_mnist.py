@@ -20,6 +20,7 @@ def write_idx(path, array):
     path.write_bytes(gzip.compress(header + array.astype(np.uint8).tobytes(), 1))
 
 
+@pytest.mark.slow
 def test_both_loaders_teach_the_network(tmp_path):
     rng = np.random.default_rng(0)
     for split, count in ("train", 1500), ("t10k", 200):

@@ -269,6 +269,7 @@ def test_containers_read_a_cache_in_place(tmp_path):
             assert_same(collect(decoded.cache(tmp_path).map(step)), collect(decoded.map(step)))
 
 
+@pytest.mark.slow
 def test_workers_give_the_same_batches():
     view = [T.RandomResizedCrop(16), T.RandomApply([T.RandAugment(), T.RandomBrightness(9)]), T.Standardize()]
     pipe = hr.Pipeline(FILES * 8).map(T.DecodeImage(), T.Views(a=view, b=view), on="process").batch(5)

@@ -164,6 +164,7 @@ def test_damaged_exif_leaves_the_image_upright(decoder):
     np.testing.assert_array_equal(T.DecodeImage(apply_exif=True)(damaged), pillow(file))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("progressive", [False, True])
 @pytest.mark.parametrize("subsampling", SUBSAMPLINGS)
 def test_a_region_equals_that_part_of_the_whole(subsampling, progressive):
@@ -189,6 +190,7 @@ def test_bytes_after_the_end_marker_are_ignored(tail, decoder):
     assert_regions_match([file + tail], draws=5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("progressive", [False, True])
 def test_a_jpeg_cut_anywhere_is_an_error_wherever_the_crop_falls(progressive, decoder):
     file = with_thumbnail(encode(noise(48, 16, 3), quality=20, optimize=True, progressive=progressive))
@@ -260,6 +262,7 @@ def test_what_follows_a_cut_is_not_taken_for_pixels(junk):
             T.DecodeImage()(file[:length] + JUNK[junk])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["baseline", "progressive", "CMYK"])
 @pytest.mark.parametrize("values", [(-500, 500), (0, 1000), (0, 1 << 16), (0, 1 << 20)], ids=str)
 def test_binary_data_after_a_cut_is_not_taken_for_pixels(values, kind):
@@ -380,6 +383,7 @@ def assert_refused_on_every_path(file):
         assert [items.ids.tolist() for _ in items] == [[0]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_damage_that_libjpeg_sees_is_refused_wherever_the_crop_falls(kind, decoder):
     file = KINDS[kind]
@@ -420,6 +424,7 @@ def test_a_shorter_scan_script_is_not_called_damage():
     assert "damaged" not in str(error.value)
 
 
+@pytest.mark.slow
 def test_an_arithmetic_jpeg_cut_anywhere_is_an_error(decoder):
     # The file is `noise(33, 47, 3)`, saved by `cjpeg -arithmetic`.
     file = (Path(__file__).parents[1] / "data" / "arithmetic.jpg").read_bytes()
@@ -430,6 +435,7 @@ def test_an_arithmetic_jpeg_cut_anywhere_is_an_error(decoder):
                 T.DecodeImage()(file[:length] + trailer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_harmless_warnings_do_not_refuse_a_jpeg(kind, decoder):
     file = KINDS[kind]

@@ -96,6 +96,7 @@ def draw_geometry(data, images):
     return data.draw(st.permutations([T.RandomCrop(size, padding=(across, down)), T.RandomFlip()]))
 
 
+@pytest.mark.slow
 @cases
 @settings(max_examples=20)
 @given(st.data(), sides, st.booleans())
@@ -107,6 +108,7 @@ def test_a_window_holds_the_right_pixels(layout, dtype, channels, first, data, s
     assert_same_bits(actual, expected[:, :, ::-1] if flip else expected)
 
 
+@pytest.mark.slow
 @cases
 @settings(max_examples=15)
 @given(st.data())
@@ -136,6 +138,7 @@ def bilinear(x, axis, size, antialias):
     return np.moveaxis(np.array(lines), 0, axis)
 
 
+@pytest.mark.slow
 @cases
 @settings(max_examples=25)
 @given(st.data(), st.tuples(st.integers(1, 9), st.integers(1, 35)), st.booleans())
@@ -152,6 +155,7 @@ def test_a_resize_is_exact(layout, dtype, channels, first, data, size, antialias
     assert_same_bits(transform(*steps), expected)
 
 
+@pytest.mark.slow
 @cases
 @settings(max_examples=20)
 @given(st.data(), st.sampled_from([0, 1, 3]), st.sampled_from([1, 0.017, 1 / 255]), st.booleans())

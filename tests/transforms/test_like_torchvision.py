@@ -293,6 +293,7 @@ def test_a_joined_table_gives_what_its_operations_give_in_turn():
     assert pairs <= {result.tobytes() for result in many(T.RandAugment(2, 20), image, 6000)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ours", "other", "bins"),
     [

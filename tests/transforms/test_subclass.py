@@ -37,6 +37,7 @@ def column(items, name="image"):
     return np.concatenate([item[name] for item in items])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("invert", [RandomInvert(), PureInvert()], ids=["default", "pure"])
 def test_it_draws_for_each_sample_and_fuses_with_built_ins(invert):
     crops = PIPE.map(T.RandomCrop(6))
@@ -69,6 +70,7 @@ class HeldNoise(T.Transform):
         fields["noise"] = self.rng.random(len(draws))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_first", [False, True])
 @pytest.mark.parametrize(("noise", "on"), [(GlobalNoise(), None), (HeldNoise(), "thread")])
 def test_its_generators_are_seeded(noise, on, batch_first):
@@ -155,6 +157,7 @@ with hr.Pipeline([np.zeros((1, 1))]).map(Add()).cache("cache").open(workers=0) a
 """
 
 
+@pytest.mark.slow
 def test_its_code_is_part_of_a_caches_name(tmp_path):
     names = []
     for number in (1, 1, 2):

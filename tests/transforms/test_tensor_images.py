@@ -52,6 +52,7 @@ def assert_alike(planar, interleaved):
         np.testing.assert_array_equal(ours["label"], theirs["label"], strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("transform", TRANSFORMS, ids=name_of)
 def test_tensors_get_what_arrays_do(transform, place):

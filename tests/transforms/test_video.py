@@ -228,6 +228,7 @@ def most_frames_held(name, clips):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["recipe", "passes", "views"])
 def test_a_large_clip_is_never_held_whole(name):
     assert most_frames_held(name, clips=6) < 4

@@ -251,6 +251,14 @@ def test_whole_clips_go_into_buckets_by_length():
             assert np.array_equal(clip[:length], STEREO[:length]) and not clip[length:].any()
 
 
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+def test_a_bucket_gives_a_mono_clip_no_silent_channel(on_error):
+    samples = [{"audio": by_soundfile(clip, 8000)} for clip in (STEREO[:800], STEREO[:900, :1])]
+    pipe = hr.Pipeline(samples).map(T.DecodeAudio(8000)).bucket(8000, field="audio")
+    with pytest.raises(ValueError, match=r"\(1,\) in one item and \(2,\) in another.*channels=1"):
+        list(pipe.open(on_error=on_error))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_cut_file_is_refused_even_for_a_span_before_the_cut(kind, capfd):
     file = made(kind)

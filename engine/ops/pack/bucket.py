@@ -102,6 +102,12 @@ class _Pad(Step):
         for at, pieces in enumerate(chunk.data):
             if type(batch := pieces) is not Failure:
                 samples, op = pieces.samples(), self._op
+                if len(widths := sorted({sample[op.field].shape[1:] for sample in samples})) > 1:
+                    raise ValueError(
+                        f"bucket pads only the first axis of {op.field!r}, but its other axes are "
+                        f"{widths[0]} in one item and {widths[-1]} in another. Make them alike, as "
+                        "DecodeAudio(channels=1) does for audio"
+                    )
                 padding = {
                     name: op.padding(name, it.dtype) for name, it in samples[0].items() if has_tokens(it)
                 }

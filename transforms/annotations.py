@@ -23,33 +23,44 @@ def annotations_beside(fields: Fields, image: Hashable, named: Collection[Hashab
     """The fields, other than those `named`, that hold places in the images of the field `image`."""
     if fields.bare:
         return []
-    sizes = functools.cache(lambda: set(map(tuple, fields.params(image).sizes.tolist())))
+    search = _Search(fields, image)
+    others = (name for name in fields if name not in named)
+    return [name for name in others if search.in_column(fields.given(name), _least_axes(name))]
 
-    def has_places(shape: tuple[int, ...], least: float) -> bool:
-        return len(shape) >= least or (len(shape) == 2 and shape in sizes())
 
-    def in_value(value: Any, least: float) -> bool:
+class _Search:
+    """Nested functions that call themselves would form a cycle, and keep the batch's buffers from reuse."""
+
+    def __init__(self, fields: Fields, image: Hashable) -> None:
+        self._fields, self._image = fields, image
+
+    @functools.cached_property
+    def _sizes(self) -> set[tuple[int, ...]]:
+        return set(map(tuple, self._fields.params(self._image).sizes.tolist()))
+
+    def _has_places(self, shape: tuple[int, ...], least: float) -> bool:
+        return len(shape) >= least or (len(shape) == 2 and shape in self._sizes)
+
+    def _in_value(self, value: Any, least: float) -> bool:
         """Whether one sample's value is an annotation, or holds one. `least` is from its name."""
         if isinstance(value, Mapping):
-            return least < math.inf or any(in_value(part, _least_axes(key)) for key, part in value.items())
+            return least < math.inf or any(self._in_value(it, _least_axes(key)) for key, it in value.items())
         if isinstance(value, list | tuple):
             parts = value[:1] if isinstance(value, list) else value
-            return least <= 1 or any(in_value(part, least - 1) for part in parts)
+            return least <= 1 or any(self._in_value(part, least - 1) for part in parts)
         if isinstance(value, bytes):  # A mask's file.
             return least < math.inf
         shape = value.size[::-1] if hasattr(value, "getbands") else getattr(value, "shape", ())  # Pillow's.
-        return _is_torchvisions(value) or (isinstance(shape, tuple) and has_places(tuple(shape), least))
+        return _is_torchvisions(value) or (isinstance(shape, tuple) and self._has_places(tuple(shape), least))
 
-    def in_column(column: Any, least: float) -> bool:
+    def in_column(self, column: Any, least: float) -> bool:
         if isinstance(column, StoredArrays):
-            return any(has_places(tuple(shape), least) for shape in column.shapes.T.tolist())
+            return any(self._has_places(tuple(shape), least) for shape in column.shapes.T.tolist())
         if isinstance(column, dict | tuple | list):
             values = to_samples(column)
             is_flat = least == math.inf and set(map(type, values)) <= _FLAT
-            return not is_flat and any(in_value(value, least) for value in values)
-        return _is_torchvisions(column) or has_places(tuple(getattr(column, "shape", ())[1:]), least)
-
-    return [name for name in fields if name not in named and in_column(fields.given(name), _least_axes(name))]
+            return not is_flat and any(self._in_value(value, least) for value in values)
+        return _is_torchvisions(column) or self._has_places(tuple(getattr(column, "shape", ())[1:]), least)
 
 
 @functools.lru_cache(1024)

@@ -45,21 +45,17 @@ class _Unused(Generic[T]):
         """Its number, in a list that is empty if there is no input."""
         return [next(iter(self.entries))] if self.entries else []
 
-    def within(self, output: Any, depth: int) -> Iterator[int | None]:
+    def within(self, output: Any, depth: int, uses: dict[int, int] | None = None) -> Iterator[int | None]:
         """The input that the output is, or else those of its parts, to this depth. None is a new value."""
-        uses: dict[int, int] = {}
-
-        def search(value: Any, depth: int) -> Iterator[int | None]:
-            if (used := uses.get(id(value), 0)) < len(numbers := self._numbers.get(id(value), ())):
-                uses[id(value)] = used + 1
-                yield numbers[-1 - used]
-            elif depth and (parts := _parts(value)):
-                for part in parts:
-                    yield from search(part, depth - 1)
-            else:
-                yield None
-
-        return search(output, depth)
+        uses = {} if uses is None else uses
+        if (used := uses.get(id(output), 0)) < len(numbers := self._numbers.get(id(output), ())):
+            uses[id(output)] = used + 1
+            yield numbers[-1 - used]
+        elif depth and (parts := _parts(output)):
+            for part in parts:
+                yield from self.within(part, depth - 1, uses)
+        else:
+            yield None
 
 
 def _parts(item: Any) -> Iterable[Any]:

@@ -1,4 +1,6 @@
+import gc
 import io
+import weakref
 from dataclasses import replace
 
 import cv2
@@ -182,3 +184,28 @@ def test_fusing_joint_geometry_changes_nothing(size, chain):
     sample = {"image": seg.astype(np.uint8), "seg": seg, "boxes": np.array([[0, 0, size[1] / 2, size[0]]])}
     chain = [replace(step, field={"image": "image", "seg": "mask", "boxes": "xyxy"}) for step in chain]
     np.testing.assert_equal(run([sample], chain, True), run([sample], chain, False))
+
+
+@pytest.mark.parametrize(
+    "transforms",
+    [
+        [T.RandomCrop(6), T.RandomFlip(), T.Normalize(9, 2), T.ChannelsFirst()],
+        [T.RandomResizedCrop(6), T.RandAugment(), T.RandomErasing()],
+        [T.RandomAffine(20), T.RandomApply([T.ColorJitter(0.4), T.GaussianBlur(3)]), T.Pad(1)],
+        [T.Views(a=[T.RandomCrop(4)], b=[T.RandomChoice([T.Resize(4), T.CenterCrop(4)])])],
+    ],
+)
+def test_transforms_leave_no_cycle_that_would_hold_a_batch_until_the_collector_runs(transforms):
+    def transformed():
+        sample = {"image": np.zeros((8, 8, 3), np.uint8), "label": 1, "about": {"tags": ["a"]}}
+        for transform in transforms:
+            transform(sample)
+        return weakref.ref(sample["image"])
+
+    for _ in range(20):  # Compiling a kernel makes cycles.
+        transformed()
+    gc.disable()
+    try:
+        assert not any(transformed()() is not None for _ in range(5))
+    finally:
+        gc.enable()

@@ -8,7 +8,7 @@ under `setjmp`, and the handler calls `longjmp`, as in a C program.
 
 import ctypes
 import functools
-import importlib
+import importlib.util
 import re
 from typing import Any
 
@@ -31,7 +31,7 @@ _FUNCTIONS = (
 )
 _STD_ERROR, _CREATE, _DESTROY, _SOURCE, _HEADER, _START, _CROP, _SKIP, _READ, _CONSUME, _FINISH = range(11)
 _VERSION, _SIZE, _ADOBE_CODE, _EXTRANEOUS_CODE = range(11, 15)
-_LINKED_MODULES = ("PIL._imaging", "imagecodecs._jpeg8")
+_LINKED_MODULES = ("PIL._imaging", "imagecodecs._jpeg8", "imagecodecs._jpeg")  # imagecodecs renamed its own.
 
 # Each version of the ABI, its size of `jpeg_decompress_struct`, and its codes for JWRN_ADOBE_XFORM and
 # JWRN_EXTRANEOUS_DATA. libjpeg refuses any version and size but its own.
@@ -69,7 +69,7 @@ _found_whole = np.zeros((1 << 19, 4), np.uint64)
 @functools.cache
 def functions() -> Ints:
     """The addresses of libjpeg-turbo 3's functions, then its ABI."""
-    for module in _LINKED_MODULES:
+    for module in filter(importlib.util.find_spec, _LINKED_MODULES):
         # A symbol that is looked up in a module is found in the library that the module links to.
         library = ctypes.CDLL(importlib.import_module(module).__file__)
         if hasattr(library, "jpeg12_crop_scanline") and ctypes.sizeof(ctypes.c_void_p) == 8:  # From 3.0.

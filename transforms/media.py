@@ -37,10 +37,10 @@ def opened(file: bytes, kind: str, demuxers: str, **options: str) -> Iterator[An
     if not file:
         raise FormatError(f"the {kind} file is empty")
     allowed = {"format_whitelist": demuxers, "protocol_whitelist": "none"}
+    # PyAV 18 would refuse a file whose title is not UTF-8. Later versions do not, and lack the argument.
+    lenient = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
     try:
-        container = av.open(
-            io.BytesIO(file), "r", options=options, container_options=allowed, metadata_errors="replace"
-        )
+        container = av.open(io.BytesIO(file), "r", options=options, container_options=allowed, **lenient)
     except av.FFmpegError as error:
         raise FormatError(
             f"the file is damaged, cut short, or not a supported type of {kind} file ({error.strerror})"

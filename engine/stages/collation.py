@@ -304,7 +304,7 @@ def _held(dtype: Any, given: NDArray[Any]) -> NDArray[Any] | None:
         cast = given.astype(ours)
         return None if ours.kind in "SU" and (cast != given.astype(ours.kind)).any() else cast
     with np.errstate(all="ignore"):
-        cast = (given if ours.kind == "c" else given.real).astype(ours)
+        cast = np.asarray(given if ours.kind == "c" else given.real).astype(ours)
         if ours is not dtype:
             cast = as_array(as_tensor(cast).to(dtype))
         if cast.tolist() == given.tolist():

@@ -81,7 +81,12 @@ def test_a_table_is_copied_with_its_types(tmp_path):
     assert bad["key"].endswith("record batch 0, row 1")
     result("convert", tmp_path / "in", tmp_path / "out", "--to", "parquet")
     written = pq.read_table(tmp_path / "out")
-    assert written.to_pylist() == table.to_pylist()
+    assert written.column_names == table.column_names
+    for ours, given in zip(written.columns, table.columns, strict=True):
+        if pa.types.is_timestamp(given.type):  # Python's datetime has no nanoseconds.
+            assert ours.equals(given)
+        else:
+            assert ours.to_pylist() == given.to_pylist()
     assert written.schema.field("n").type == pa.int8()
 
 

@@ -482,7 +482,7 @@ def test_only_a_run_touches_a_disk_cache(tmp_path, source):
 
     def look():
         assert "cache" in hr.mix([pipe], [1]).explain() + pipe.explain()
-        assert not isinstance(source, range) or len(pipe) == len(hr.Loader(pipe)) == 4
+        assert not isinstance(source, range) or len(pipe) == len(hr.Loader(pipe, output="numpy")) == 4
 
     look()
     assert not os.listdir(tmp_path)

@@ -616,6 +616,7 @@ NESTED = {
 @pytest.mark.parametrize("name", NESTED)
 def test_an_object_within_an_undelivered_item_is_as_it_was_taken(name):
     make, change, read = NESTED[name]
+    make()  # It skips the test if a library is missing.
 
     async def spoil(item):
         change(item["parts"][0].tokens)

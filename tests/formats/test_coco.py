@@ -254,7 +254,7 @@ def test_geometry_that_forgets_the_boxes_is_refused(data):
 def test_bad_arguments_are_refused(data, monkeypatch):
     with pytest.raises(ValueError, match="not 'keypoints'"):
         formats.Coco(*data, extra=["keypoints"])
-    monkeypatch.setitem(sys.modules, "pycocotools", None)
+    monkeypatch.setitem(sys.modules, "pycocotools.mask", None)
     with pytest.raises(ImportError, match=r"headrace\[coco\]"):
         formats.Coco(*data, masks=True)
     assert len(list(formats.Coco(*data))) == 4

@@ -25,10 +25,11 @@ SUBSAMPLINGS = ["444", "422", "420", "440", "411"]
 END = b"\xff\xd9"
 
 
-@pytest.fixture(params=["PIL._imaging", "imagecodecs._jpeg8"])
+@pytest.fixture(params=["PIL", "imagecodecs"])
 def decoder(request, monkeypatch):
     """The two wheels' copies of libjpeg-turbo have different versions of the ABI."""
-    monkeypatch.setattr(libjpeg, "_LINKED_MODULES", [request.param])
+    modules = [name for name in libjpeg._LINKED_MODULES if name.startswith(request.param)]
+    monkeypatch.setattr(libjpeg, "_LINKED_MODULES", modules)
     monkeypatch.setattr(libjpeg, "functions", functools.cache(libjpeg.functions.__wrapped__))
     libjpeg._found_whole[:] = 0
 

@@ -240,7 +240,7 @@ def _class_parts(kind: type) -> list[Any]:
     members = {
         name: member
         for name, member in vars(kind).items()
-        if isinstance(member, types.FunctionType)
+        if (isinstance(member, types.FunctionType) and not name.startswith("__annotate"))  # From Python 3.14.
         or not (name.startswith(("__", "_abc_")) or type(member).__name__.endswith(("_descriptor", "getter")))
     }
     return [kind.__qualname__, kind.__bases__, members]

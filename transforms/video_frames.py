@@ -113,7 +113,7 @@ class Clip:
 def frame_pixels(file: bytes) -> int:
     """The size of a frame, as the header states it."""
     with media.opened(file, "video", _DEMUXERS, **_UNPROBED) as stream:
-        return int(stream.height * stream.width)
+        return int(stream.codec_context.height * stream.codec_context.width)
 
 
 def read_header(file: bytes) -> tuple[str, list[float]]:
@@ -211,10 +211,9 @@ def _has_whole_index(stream: Any, file: bytes) -> bool:
 
 def _prepare(stream: Any) -> None:
     """Check the headers against the limits. The decoder and `_listed` refuse a file that understates them."""
-    if stream.width * stream.height > MAX_FRAME_PIXELS:
-        raise FormatError(
-            f"the video is {stream.width} by {stream.height}, over the limit of {MAX_FRAME_PIXELS:,} pixels"
-        )
+    width, height = stream.codec_context.width, stream.codec_context.height
+    if width * height > MAX_FRAME_PIXELS:
+        raise FormatError(f"the video is {width} by {height}, over the limit of {MAX_FRAME_PIXELS:,} pixels")
     _check_count(len(stream.index_entries))
     stream.codec_context.options = dict(_LIMITED)
     stream.codec_context.thread_count = 1  # The pipeline has a thread for each core.

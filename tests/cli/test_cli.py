@@ -25,6 +25,7 @@ HEADRACE = Path(sys.executable).with_name("headrace")
 ORANGE = np.broadcast_to(np.uint8([255, 128, 0]), PIXELS.shape)
 
 
+@pytest.mark.slow
 def test_inspect_says_when_it_has_sampled(tmp_path):
     path = hdf5(tmp_path / "x", label=np.arange(12_000) // 6000)
     found = result("inspect", path)
@@ -75,6 +76,7 @@ def test_preview_replaces_its_own_sheet_in_the_home_folder(tmp_path, monkeypatch
     assert [result("preview", folder, "~/out.png", "--count", count)["count"] for count in (1, 2)] == [1, 2]
 
 
+@pytest.mark.slow
 def test_check_lists_every_bad_record_when_all_are_bad(tmp_path):
     path = examples(tmp_path / "x", [{"image": b"no" * (n % 7)} for n in range(1200)])
     found = result("check", path, status=1)
@@ -462,6 +464,7 @@ def test_a_closed_pipe_is_quiet(tmp_path, command):
     assert (done.returncode, done.stderr) == (1, b"")
 
 
+@pytest.mark.slow
 def test_help_loads_nothing_heavy():
     heavy = {"numba", "cv2", "h5py", "google.protobuf", "PIL", "torch"}
     code = f"import sys, headrace.cli as c; c.main(['--help']); sys.exit({heavy} & set(sys.modules) or 0)"
@@ -471,6 +474,7 @@ def test_help_loads_nothing_heavy():
     )
 
 
+@pytest.mark.slow
 def test_stderr_has_only_our_own_lines_and_any_locale_can_print_a_name(tmp_path):
     put(tmp_path / "in/猫/0.png", encoded(PIXELS[0])[:-100])  # libpng remarks on it.
     put(tmp_path / "in/loose.png", b"")

@@ -43,6 +43,7 @@ VIDEOS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", SOUNDS)
 def test_the_commands_know_audio(tmp_path, format):
     (tmp_path / "in").mkdir()
@@ -76,6 +77,7 @@ def test_the_commands_know_video(tmp_path, format):
 NAN = by_soundfile(np.full(100, np.nan), 8000, subtype="FLOAT")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("good", "name", "bad", "reason"),
     [

@@ -124,6 +124,7 @@ def test_shards_and_a_seeded_shuffle(tmp_path):
     assert "too few" in refusal("convert", source, tmp_path / "new", "--to", "hdf5", "--shards", 51)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["tfrecord", "lmdb", "hdf5"])
 @pytest.mark.parametrize("shards", [[], ["--shards", 2]])
 def test_a_failure_changes_nothing(tmp_path, folder, target, shards):

@@ -235,6 +235,7 @@ def competition(folder, header="id,breed", row="{id},{label}"):
     return put(folder / "train.csv", "\n".join([header, *rows]).encode())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("header", "row", "options"),
     [

@@ -109,6 +109,7 @@ ROWS = [
 JSONL = "".join(f"{json.dumps(row)}\n" for row in ROWS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "data"),
     [

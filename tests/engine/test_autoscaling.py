@@ -39,6 +39,7 @@ def recipe(fn, count, **options):
     return hr.Pipeline(range(count), seed=1).shuffle().map(fn, on="thread", rng=True, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory_limit", [None, 1 << 20])
 def test_waiting_threads_multiply_and_the_items_stay_the_same(memory_limit):
     wait, items, deadline = Waiter(), [], time.monotonic() + DEADLINE
@@ -54,6 +55,7 @@ def test_a_function_that_did_not_ask_keeps_its_count():
     assert wait.most == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [None, 1])
 def test_files_on_a_slow_disk_get_more_readers_unless_workers_was_given(tmp_path, monkeypatch, workers):
     (tmp_path / "cat").mkdir()
@@ -68,6 +70,7 @@ def test_files_on_a_slow_disk_get_more_readers_unless_workers_was_given(tmp_path
     assert (wait.most > 1) == (workers is None)
 
 
+@pytest.mark.slow
 def test_waiting_coroutines_multiply_and_the_items_stay_the_same():
     calls, counts, items, deadline = set(), [0], [], time.monotonic() + DEADLINE
 
@@ -117,6 +120,7 @@ def test_auto_is_not_for_ray():
     assert "concurrency='auto'" in repr(hr.Pipeline([1]).map(abs, on="thread", concurrency="auto"))
 
 
+@pytest.mark.slow
 def test_a_thread_that_computes_stays_alone():
     def compute(number, rng):
         end = time.thread_time() + 0.01

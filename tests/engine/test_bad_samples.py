@@ -26,6 +26,7 @@ def report(error):
     return "".join(traceback.format_exception(error))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on", ["process", "thread", "loop"])
 def test_the_error_comes_in_order_and_names_the_sample_the_stage_and_the_function(pool, on):
     with hr.Pipeline(range(100)).map(refusing(41, 42), on=on).batch(10).open(workers=pool) as run:

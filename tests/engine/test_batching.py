@@ -220,6 +220,7 @@ def test_an_error_in_a_built_in_before_a_batch_is_still_the_samples():
     assert [batch.shape for batch in collect(pipe, on_error="skip")] == [(2, 3, 4, 4)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("size", [1, 7, 64])
 def test_every_batch_is_in_native_byte_order(workers, size):

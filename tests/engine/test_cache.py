@@ -153,6 +153,7 @@ def test_a_bad_sample_is_not_cached(place, tmp_path):
     assert collect_lists(pipe) == [0, 1, 2, 3] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_error", ["skip", "replace"])
 @pytest.mark.parametrize("kind", ["stream", "mix", "batches"])
 def test_a_recording_with_a_bad_sample_serves_only_its_own_run(place, tmp_path, kind, on_error):
@@ -260,6 +261,7 @@ class Table:
         return int(self.values[index])
 
 
+@pytest.mark.slow
 def test_a_disk_cache_is_never_served_for_other_data_or_steps(tmp_path, monkeypatch):
     def adding(number):
         return lambda item: item + number

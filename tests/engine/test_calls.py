@@ -66,6 +66,7 @@ def test_calls_that_an_epoch_abandons_leave_their_places_to_the_next():
         assert list(loader) == [*range(9)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ordered", [True, False])
 def test_calls_that_never_wait_leave_the_loop_its_turns(ordered):
     turns, seen = 0, Counter()
@@ -159,6 +160,7 @@ def test_a_late_call_on_the_loop_is_tried_again():
     assert collect(hr.Pipeline(range(3)).map(hang_once, retries=1), timeout=0.05) == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_the_timeout_does_not_count_the_waits_between_tries():
     pipe = ITEMS.take(2).map(Flaky(5), rng=True, on="thread", retries=5)
     assert len(collect(pipe, timeout=0.5)) == 2
@@ -200,6 +202,7 @@ def doubler():
         thread.join()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on", PLACES)
 def test_a_server_that_sometimes_fails_loses_nothing(doubler, pool, on):
     def fetch(number):

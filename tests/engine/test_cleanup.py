@@ -130,6 +130,7 @@ def test_the_async_form_leaves_nothing(end):
     asyncio.run(main())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [100, 8], ids=["under way", "all made"])
 def test_a_run_that_outlives_its_loop_frees_its_workers_and_does_not_just_end(count):
     run = busy(range(count)).open(workers=1)
@@ -245,6 +246,7 @@ def test_a_forked_child_leaves_its_parents_run_alone(tmp_path):
     assert output_of(tmp_path, source) == "True\n"
 
 
+@pytest.mark.slow
 def test_a_batch_that_is_freed_late_in_shutdown_prints_nothing():
     program = """
 import mmap, sys, numpy as np, headrace as hr

@@ -203,6 +203,7 @@ def test_a_zip_never_goes_on_out_of_step(regroup, on_error):
         read(hr.zip(pipes), on_error=on_error)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("combine", [hr.concat, hr.zip])
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_a_later_cache_spares_the_pipelines_and_keeps_them_apart(combine, on_disk, tmp_path):
@@ -325,6 +326,7 @@ def test_a_loader_believes_the_lengths_of_streams():
     assert len(hr.Loader(hr.zip(pipes), output="numpy")) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_many_inputs_share_a_few_threads(shuffled):
     def part(number):

@@ -233,6 +233,7 @@ def test_with_workers_it_gives_what_torch_gives(structure, options, prefetch, pe
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("order", "persistent"),
     [("generator", False), *(pytest.param(o, True, marks=pytest.mark.slow) for o in ("lazy", "replacement"))],
@@ -440,6 +441,7 @@ def test_each_copy_of_the_data_set_meets_worker_init_fn_once(persistent):
     assert len(set(noise)) == 33 and noise == [value for _, _, values in second for value in values]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -510,6 +512,7 @@ class InPlace(data.Dataset):
         return self.rows[index], self.array[index, 0], self.tensor[index, 0], TALLY[index]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -725,6 +728,7 @@ def test_later_epochs_are_the_same_though_the_loop_draws_too():
         assert resumed(hr.DataLoader(Noisy(), 3, shuffle=True), state, step=dropout) == rest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "order", ["generator", *(pytest.param(order, marks=pytest.mark.slow) for order in ("shuffle", "lazy"))]
 )

@@ -164,6 +164,7 @@ def test_a_function_that_draws_and_puts_the_generator_back_is_seeded(pool):
         assert values == list(run)
 
 
+@pytest.mark.slow
 def test_a_quick_function_that_seldom_draws_gives_the_same_at_any_worker_count(pool):
     pipe = (
         hr.Pipeline(range(200_000)).map(lambda i: random.random() if i % 50_000 == 49_999 else 0.0).batch(500)
@@ -196,6 +197,7 @@ class Augment:
         return tuple(self.draw(part["rng"]) for part in self.parts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", GENERATORS)
 def test_held_generators_are_seeded_for_each_sample(pool, name):
     def pipe(**options):

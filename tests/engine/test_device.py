@@ -47,6 +47,7 @@ def test_copies_are_staged_where_pinning_is_refused(monkeypatch):
     assert sums_read_on(ThreadDevice(can_pin=False), 300, monkeypatch) == right_sums(300)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wait", ["for the copy", "for the consumer"])
 def test_without_either_wait_the_data_is_wrong(wait, monkeypatch):
     assert sums_read_on(ThreadDevice(ignored_wait=wait), 600, monkeypatch) != right_sums(600)

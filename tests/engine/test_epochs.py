@@ -74,6 +74,7 @@ def test_a_change_between_epochs_applies_to_the_next(name, where, tmp_path, monk
     assert len({mark.split()[0] for mark in marks(tmp_path)}) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_source_may_grow_or_be_rewritten(workers):
     numbers, array = [1, 2], np.zeros(3, int)
@@ -90,6 +91,7 @@ def test_a_source_may_grow_or_be_rewritten(workers):
             loader.close()
 
 
+@pytest.mark.slow
 def test_reading_ahead_comes_back_when_the_changes_stop(tmp_path):
     data = Data(tmp_path)
     del data.counter
@@ -155,6 +157,7 @@ def test_a_file_that_a_native_library_read_ahead_may_be_written_before_its_epoch
         assert at_rest(lambda: len(marks(notes))) == (12 if how == "untouched" else 15)
 
 
+@pytest.mark.slow
 def test_a_tokenizer_may_change_between_epochs():
     tokenizers = pytest.importorskip("tokenizers")
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "A": 1}, "a"))
@@ -164,6 +167,7 @@ def test_a_tokenizer_may_change_between_epochs():
         assert list(loader) == [[0]]
 
 
+@pytest.mark.slow
 def test_a_change_reaches_an_async_loop(tmp_path):
     data = Data(tmp_path)
     del data.counter
@@ -177,6 +181,7 @@ def test_a_change_reaches_an_async_loop(tmp_path):
         asyncio.run(main())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_sample_sees_the_weights_that_its_epoch_starts_with(workers):
     weights = np.zeros(4)

@@ -117,6 +117,7 @@ def advice_for(pipe, step=lambda item: None, **options):
     return stats.advice
 
 
+@pytest.mark.slow
 def test_advice_follows_from_where_the_time_goes(ready_pool):
     items = hr.Pipeline(range(30))
     assert advice_for(items.take(0)).startswith("Too little")

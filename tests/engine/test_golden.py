@@ -120,6 +120,7 @@ def drawing(place, draw):
     }[place]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["map", "getitem", "collate", "stream"])
 @pytest.mark.parametrize("library", ["random", "numpy", "torch"])
 def test_draws_of_the_global_generators(library, place, pool):

@@ -163,6 +163,7 @@ def test_each_worker_reads_the_same_file_and_never_its_replacement(pool, tmp_pat
         assert collect(hr.Pipeline(data), 0) == expected
 
 
+@pytest.mark.slow
 def test_a_file_that_is_replaced_before_a_worker_opens_it_is_an_error(tmp_path):
     def replace_and_die(file, index):
         (tmp_path / "new").touch()

@@ -452,6 +452,7 @@ def test_max_ahead_holds_at_the_least_that_works(name, kind):
     assert sorted(seen) == list(range(COUNT))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["indexed", "function", "one-shot"])
 def test_max_ahead_is_used_to_the_full(kind):
     taken = []
@@ -460,6 +461,7 @@ def test_max_ahead_is_used_to_the_full(kind):
             assert at_rest(lambda: len(taken)) == 2 * number + 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["mix", "concat"])
 def test_an_indexed_combination_is_one_source(kind):
     taken = []
@@ -490,6 +492,7 @@ def test_max_ahead_bounds_the_items_behind_a_slow_unordered_call():
     asyncio.run(main())
 
 
+@pytest.mark.slow
 def test_max_ahead_holds_for_a_stream_in_a_worker(tmp_path):
     def stream():
         for number in range(30):
@@ -713,6 +716,7 @@ def test_a_shard_of_a_one_shot_stream_goes_on_under_the_least_max_ahead():
     assert flat(collect(pipe, workers=0, max_ahead=6)) == list(range(1, 60, 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("resumes", [True, False])
 def test_a_stage_with_state_before_a_shuffle_buffer_goes_on_with_the_state_or_without(resumes):
     pipe = hr.Pipeline(iter(range(40))).stage(Threes()).shuffle(4)
@@ -1099,6 +1103,7 @@ def test_what_a_stage_with_no_state_left_out_is_not_lost_to_the_next_run():
     assert sorted(seen + collect(hr.Pipeline(stream))) == [n // 2 for n in range(COUNT)]
 
 
+@pytest.mark.slow
 def test_a_stage_that_keeps_nothing_resumes_at_every_item():
     async def odd_squares(items):
         async for item in items:
@@ -1259,6 +1264,7 @@ def random_steps(pipe, rng):
     return pipe
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seeds", [range(20), pytest.param(range(20, 400), marks=pytest.mark.slow)], ids=str)
 def test_max_ahead_holds_through_any_stages_or_the_run_is_refused(seeds):
     async def is_refused(seed):

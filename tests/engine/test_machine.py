@@ -200,6 +200,7 @@ def test_many_runs_fit_under_a_ulimit_of_16_gb(tmp_path):
     assert output_of(tmp_path, program(code)) == "True 8\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on", ["process", "thread"])
 def test_batches_stay_intact_as_the_arena_grows(pool, on):
     pipe = hr.Pipeline(range(48)).map(lambda n: np.full(n << 15, n), on=on).map(lambda a: a, on="thread")
@@ -226,6 +227,7 @@ def test_running_out_of_address_space_ends_the_run(tmp_path, on):
     assert output_of(tmp_path, program(code)) == "0 True\n"
 
 
+@pytest.mark.slow
 def test_a_limit_on_file_sizes_is_named_when_workers_need_more(tmp_path):
     code = """
         limit(resource.RLIMIT_FSIZE, 1 << 20)

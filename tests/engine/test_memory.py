@@ -75,6 +75,7 @@ def test_a_burst_after_a_lull_is_not_all_worked_on_at_once(pool, tmp_path):
         assert at_rest(lambda: len(marks(tmp_path))) <= 8 * (10 + 16)
 
 
+@pytest.mark.slow
 def test_buffers_are_reused(pool):
     pipe = hr.Pipeline(range(1200)).map(lambda number: np.full(MB // 8, number)).batch(8)
     with pipe.open(workers=pool) as run:

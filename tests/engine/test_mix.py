@@ -173,6 +173,7 @@ SHAPES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("combine", COMBINED)
 def test_sources_number_the_pipelines_of_the_outermost_call(combine, shape):
@@ -368,6 +369,7 @@ def test_a_mix_has_a_length_only_where_the_draws_do_not_decide_it():
             len(pipe)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "after",
     [
@@ -444,6 +446,7 @@ def test_the_weights_may_change_under_steps_that_make_items_again(name):
     assert sorted(every) == sorted([*range(450), *range(10**6, 10**6 + 450)] * copies)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("after", [lambda pipe: pipe.repeat(2).stage(pairs), lambda pipe: pipe.shuffle(4)])
 def test_new_weights_resume_after_every_item_and_last_into_the_next_epoch(after):
     old, new = (after(counting(weights, 6)) for weights in ([1, 3], [3, 1]))

@@ -227,6 +227,7 @@ def quiet(caplog):
     caplog.set_level(logging.ERROR, "headrace")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seed", "count"), [(0, 5), pytest.param(1, 90, marks=[pytest.mark.slow, pytest.mark.timeout(600)])]
 )

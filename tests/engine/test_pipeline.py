@@ -230,6 +230,7 @@ def test_offspring_have_their_parents_id_and_draws_of_their_own():
     assert len(set(batch["x"].tolist())) == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on", PLACES)
 @pytest.mark.parametrize("kind", ["list", "dataset", "stream", "arrays", "array"])
 def test_a_function_that_works_in_place_leaves_the_source_alone(pool, kind, on):

@@ -166,6 +166,7 @@ async def slow_stage(items):
         yield item
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pipe", "consume", "name"),
     [
@@ -195,6 +196,7 @@ def test_stats_count_items_and_go_into_json(pool):
     assert all(name in str(stats) for name in stages)
 
 
+@pytest.mark.slow
 @loops
 @pytest.mark.parametrize("on", ["process", "thread"])
 def test_work_goes_on_while_the_consumer_blocks_its_loop(pool, tmp_path, run_loop, on):
@@ -236,6 +238,7 @@ def test_with_no_workers_other_tasks_get_turns_between_slow_samples():
     assert len(set(asyncio.run(main()))) == 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("regrouped", [False, True])
 def test_the_next_epoch_is_made_ahead_by_the_same_workers(tmp_path, regrouped):
     def make(number, rng):

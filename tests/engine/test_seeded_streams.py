@@ -47,6 +47,7 @@ def test_a_loader_breaks_jumps_and_resumes_exactly():
         assert [batch.tolist() for batch in loader] == expected[4:6]
 
 
+@pytest.mark.slow
 def test_a_dead_worker_changes_nothing(tmp_path):
     first_time = marker(tmp_path)
     dying = drawing(before=lambda n: n == 150 and first_time(n) and os._exit(1))
@@ -81,6 +82,7 @@ def test_a_mix_may_read_one_stream_twice():
     assert all(item in collect_lists(stream, workers=0) for item in mixed[-3:])
 
 
+@pytest.mark.slow
 def test_an_error_comes_after_the_items_before_it():
     with drawing(before=lambda n: 1 / (n - 7)).open(workers=1) as run:
         assert len(list(itertools.islice(run, 7))) == 7

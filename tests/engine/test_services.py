@@ -147,6 +147,7 @@ def test_threads_can_close_a_run_that_another_is_reading(pool, delay):
         assert items == list(range(len(items)))
 
 
+@pytest.mark.slow
 def test_eight_runs_share_a_pool_fairly_and_one_fails_alone(ready_pool):
     def fail(number):
         if number == 5:
@@ -167,6 +168,7 @@ def test_eight_runs_share_a_pool_fairly_and_one_fails_alone(ready_pool):
     assert max(items[10][1] for items in others) < min(items[-1][1] for items in others)
 
 
+@pytest.mark.slow
 def test_closing_a_run_in_mid_chunk_spares_the_shared_workers(tmp_path, caplog):
     mark = marker(tmp_path)
 
@@ -184,6 +186,7 @@ def test_closing_a_run_in_mid_chunk_spares_the_shared_workers(tmp_path, caplog):
     assert caplog.text == ""
 
 
+@pytest.mark.slow
 def test_closing_a_pool_fails_the_run_that_needs_it():
     pipe = hr.Pipeline(range(10**6)).map(dawdle)
     with hr.Pool(1) as pool, pipe.open(workers=pool, on_error="skip") as run:

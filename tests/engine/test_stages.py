@@ -407,6 +407,7 @@ def test_a_corpus_beside_a_one_shot_stream_goes_on_in_its_place(step):
         assert [n for n in rest if n >= 0][:8] == [n for n in whole[done:] if n >= 0][:8]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "step",
     [

@@ -327,6 +327,7 @@ def test_a_memory_mapped_file_is_watched(cache, tmp_path):
     assert run() == "b" and len(list(cache.iterdir())) == 1
 
 
+@pytest.mark.slow
 @KINDS
 @pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
 def test_the_state_of_a_generator_that_a_step_holds_does_not_count(kind, make, cache):
@@ -407,6 +408,7 @@ def test_the_state_of_a_generator_that_a_stream_holds_counts(cache):
         assert collect(pipe(seed).cache(cache))[RARE] == random.Random(seed).random()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ["plain", "draws", "concat"])
 def test_one_changed_file_costs_only_its_own_sample(shape, cache, tmp_path, caplog):
     folder, calls = texts(tmp_path / "texts"), Counted(tmp_path)
@@ -632,6 +634,7 @@ def test_ranks_keep_their_own_recordings_under_one_key(cache):
         assert list(map(collect, shares)) == [[0, 2], [1, 3]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["{}", "file:{}?mode=ro"])
 def test_a_change_that_is_only_in_a_databases_write_ahead_log_is_noticed(name, cache, tmp_path):
     name = name.format(path := tmp_path / "labels.db")
@@ -918,6 +921,7 @@ def test_the_releases_cache_is_served_but_for_the_files_that_changed(changed, ca
         assert len(list(cache.iterdir())) == 1 and released.name in [path.name for path in segments(cache)]
 
 
+@pytest.mark.slow
 @KINDS
 @pytest.mark.parametrize("changed", ["before", "after"])
 def test_the_releases_cache_notices_a_file_like_those_that_its_steps_read(kind, changed, cache, tmp_path):

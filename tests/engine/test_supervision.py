@@ -87,6 +87,7 @@ def test_a_chunk_survives_meeting_many_workers_that_died_while_idle(tmp_path):
         assert list(hr.Pipeline([-1]).map(abs).open(workers=pool)) == [1]
 
 
+@pytest.mark.slow
 def test_a_lost_chunk_goes_to_a_free_worker_while_the_replacement_starts(tmp_path):
     class LoadsTwice:
         """A third worker never finishes loading it."""
@@ -124,6 +125,7 @@ def test_a_hung_worker_is_replaced_and_its_stack_logged(pool, tmp_path, caplog):
     assert " in hang_once" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_timeout_is_for_each_call_not_each_chunk(pool, caplog):
     def pause_later(number):
         time.sleep(0.1 if number >= 488 else 0)
@@ -134,6 +136,7 @@ def test_the_timeout_is_for_each_call_not_each_chunk(pool, caplog):
     assert caplog.text == ""
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_is_replaced_after_the_timeout():
     with hr.Pool(1) as pool:
         pipe = hr.Pipeline(range(5)).map(lambda number: (number, os.getpid()))
@@ -145,6 +148,7 @@ def test_a_frozen_worker_is_replaced_after_the_timeout():
         assert has_ended(pid)
 
 
+@pytest.mark.slow
 def test_with_no_timeout_a_frozen_worker_may_thaw():
     with hr.Pipeline(range(300)).map(noisy).open(workers=1) as run:
         pid = next(run)["pid"]
@@ -153,6 +157,7 @@ def test_with_no_timeout_a_frozen_worker_may_thaw():
         assert [(item["number"], item["pid"]) for item in run] == [(n, pid) for n in range(1, 300)]
 
 
+@pytest.mark.slow
 def test_a_sample_that_always_kills_is_named_and_alone_lost(pool):
     def crash(number):
         if number == 13:
@@ -184,6 +189,7 @@ def test_a_record_that_kills_its_parser_is_found(pool):
     assert items == list(range(21))
 
 
+@pytest.mark.slow
 def test_a_dead_workers_children_go_with_it(pool, tmp_path):
     first_time = marker(tmp_path)
 
@@ -211,6 +217,7 @@ def test_a_timeout_on_a_thread_ends_the_run(pool):
         release.set()
 
 
+@pytest.mark.slow
 def test_a_worker_that_cannot_start_says_why_once(tmp_path, monkeypatch, capfd, caplog):
     (tmp_path / "cloudpickle.py").write_text("raise ImportError('this copy is ' + 'broken')")
     monkeypatch.syspath_prepend(tmp_path)

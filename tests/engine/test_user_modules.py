@@ -341,6 +341,7 @@ LATE = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["cached()", "in_a_global()", "self.attribute()", "self.item()"])
 def test_a_generator_that_a_late_sample_makes_is_seeded(project, pool, how):
     pipe = hr.Pipeline(project(late=LATE).Data(how))
@@ -414,6 +415,7 @@ def test_a_warm_pool_runs_what_was_reloaded_or_patched(project, pool):
     assert collect(hr.Pipeline(data.Data()), pool) == [(1,), (0,), (-1,)]
 
 
+@pytest.mark.slow
 def test_a_module_that_only_workers_import_is_the_same_for_a_replacement(project, tmp_path_factory):
     first_time = marker(tmp_path_factory.mktemp("marks"))
     module = project(
@@ -431,6 +433,7 @@ def test_a_module_that_only_workers_import_is_the_same_for_a_replacement(project
     assert collect(hr.Pipeline(range(5)).map(edit_and_die), 1) == [1] * 5
 
 
+@pytest.mark.slow
 def test_runs_that_share_a_pool_keep_their_own_values(project, pool, monkeypatch):
     conf = project(conf=CONF)
     pipe = hr.Pipeline(range(4000)).map(lambda _: (conf.size(), conf.Options.size, os.environ["A_SIZE"]))
@@ -506,6 +509,7 @@ def test_a_client_that_no_import_makes_is_refused_and_blames_no_sample(project, 
     assert not isinstance(caught.value, hr.SampleError)
 
 
+@pytest.mark.slow
 def test_a_script_with_pickles_of_its_own_classes_and_a_global_that_workers_never_use(tmp_path):
     source = """
         import pickle, socket

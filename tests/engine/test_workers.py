@@ -27,6 +27,7 @@ def test_lambdas_and_closures_run_in_other_processes(pool):
     assert os.getpid() not in {pid for _, pid in items}
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_guard_and_gets_its_own_classes_back(tmp_path):
     source = """
         import dataclasses, enum

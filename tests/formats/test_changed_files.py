@@ -138,6 +138,7 @@ def test_a_changed_file_is_an_error(tmp_path, kind, change):
         read(source)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_worker_knows_the_version_that_its_parent_found(tmp_path, kind, pool):
     path, new = made(tmp_path / "old", kind, 1), made(tmp_path / "new", kind, 2)
@@ -484,6 +485,7 @@ def test_a_swapped_symlink_above_unread_images_is_an_error(tmp_path, lister):
         source[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_files_stamp_stays_until_it_changes(tmp_path, kind, change):

@@ -181,6 +181,7 @@ def test_invalid_json_is_refused_with_its_offset(data, before):
         len(formats.Coco(*data))
 
 
+@pytest.mark.slow
 def test_a_file_that_is_cut_anywhere_is_refused(data):
     text = data[0].read_text()
     for length in [*range(0, len(text), 13), len(text) - 2, len(text) - 1]:

@@ -88,6 +88,7 @@ def test_no_flipped_byte_gives_a_wrong_or_shorter_data_set(tmp_path, pattern):
     assert refused >= len(data) - (60 if pattern == "*.ldb" else 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", ["*.log", "*.ldb"])
 def test_a_file_that_is_cut_short_is_an_error(tmp_path, pattern):
     file = only(write_leveldb(tmp_path, numbered(2), tables=pattern == "*.ldb"), pattern)

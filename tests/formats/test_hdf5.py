@@ -533,6 +533,7 @@ def test_real_files(wild):
     assert read == 57
 
 
+@pytest.mark.slow
 def test_a_real_file_without_its_filter(wild):
     code = """
         import sys

@@ -464,6 +464,7 @@ def test_ids_find_their_images(tmp_path, table, ids, found, others):
     assert list(ImageList(file)) == [{"image": name.encode(), "label": 7} for name in found.split()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("suffix", "codec"), [("gz", gzip), ("zst", zstd)])
 def test_a_compressed_table_is_read_whole_or_not_at_all(tmp_path, suffix, codec):
     lay_out(tmp_path, "train/0.png")

@@ -61,6 +61,7 @@ def test_an_index_is_kept_and_is_rebuilt_when_its_file_changes(tmp_path, indexes
     assert list(indexes.iterdir()) == [index]
 
 
+@pytest.mark.slow
 def test_a_damaged_index_is_rebuilt(tmp_path, indexes):
     folder = shards(tmp_path / "data", [3])
     len(TextLines(folder))
@@ -291,6 +292,7 @@ _STUCK = (
 )
 
 
+@pytest.mark.slow
 def test_indexing_holds_up_neither_a_forked_process_nor_the_exit(tmp_path):
     code = f"{_STUCK}if os.fork() == 0: signal.alarm(30), os._exit(len(source))\nprint(os.wait()[1] >> 8)"
     process = python(code, shards(tmp_path / "data", [3, 4]), stdout=subprocess.PIPE)

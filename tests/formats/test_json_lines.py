@@ -45,6 +45,7 @@ def skipping(source):
         return list(run), [str(error) for error in run.errors]
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(st.lists(values, max_size=5), st.booleans(), st.sampled_from(["\n", "\r\n", "\r", "\n \n"]))
 def test_values_equal_those_of_json(tmp_path_factory, rows, escaped, ending):

@@ -74,6 +74,7 @@ def stored(web):
     return {path: path.read_bytes() for path in web.folder.glob("cache/**/*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_a_copy_is_written_as_the_first_release_wrote_it(web):
     assert download(web) == len(DATA)
     assert stored(web) == released_copy(web)

@@ -98,6 +98,7 @@ def test_many_threads_load_each_block_about_once(path, world_size):
     assert len(LOADS) < 1.5 * GROUPS
 
 
+@pytest.mark.slow
 def test_batches_are_the_same_on_any_workers_and_after_a_resume(path, pool):
     expected = ids_of(collect(pipe := batched(RowGroups(path)), 0))
     assert ids_of(collect(pipe, pool)) == expected
@@ -298,6 +299,7 @@ def test_a_source_with_a_fixed_cost_for_each_call_gets_large_chunks():
     assert len(source.asked) < 30
 
 
+@pytest.mark.slow
 def test_a_slow_step_after_such_a_source_does_not_keep_its_chunks_small():
     async def slow(number):
         await asyncio.sleep(0.07)
@@ -308,6 +310,7 @@ def test_a_slow_step_after_such_a_source_does_not_keep_its_chunks_small():
     assert len(source.asked) < 100
 
 
+@pytest.mark.slow
 def test_a_source_that_is_slow_for_each_row_gets_small_chunks():
     assert collect(hr.Pipeline(source := Costly(40, 0, 0.07)), 2) == [*range(40)]
     assert max(source.asked) <= 6

@@ -149,6 +149,7 @@ def archive(members, format=tarfile.PAX_FORMAT):
     return buffer.getvalue()
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(
     st.dictionaries(
@@ -190,6 +191,7 @@ def test_a_tar_sample_that_would_be_wrong_is_bad(tmp_path, members, message):
     assert [sample["__key__"] for sample in samples] == ["0", "1", "3"] and message in error
 
 
+@pytest.mark.slow
 def test_a_damaged_tar_never_gives_part_of_a_sample(tmp_path):
     data = archive([(f"{'n' * 101}{key}.{name}", b"x" * 700) for key in range(3) for name in "ab"])
     expected, end = list(Tar(saved(tmp_path / "shard", data))), len(data.rstrip(b"\0"))
@@ -264,6 +266,7 @@ def test_a_pipe_is_neither_waited_for_nor_replaced(tmp_path):
         hr.formats.TFRecordWriter(pipe)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on", ["thread", "process"])
 def test_kept_batches_of_a_cold_file_outlast_the_reuse_of_its_buffers(tmp_path, pool, on):
     records = np.random.default_rng(0).integers(0, 256, (400, 30_000), np.uint8)

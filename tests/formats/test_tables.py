@@ -295,6 +295,7 @@ def test_a_state_is_refused_under_other_lanes(tmp_path):
         rows_of(hr.Pipeline(formats.Parquet(tmp_path / "t", lanes=16)).shuffle(), state=state)
 
 
+@pytest.mark.slow
 def test_large_groups_are_read_in_slices(tmp_path):
     n = np.arange(60_000)
     wide = pa.FixedSizeListArray.from_arrays(np.repeat(n, 48), 48)

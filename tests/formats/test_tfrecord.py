@@ -90,6 +90,7 @@ def test_a_length_that_looks_like_a_magic_number_is_a_length(tmp_path, length):
     assert list(TFRecord(write(tmp_path / "data", [bytes(length)]))) == [bytes(length)]
 
 
+@pytest.mark.slow
 def test_a_cut_at_any_byte_gives_the_whole_records_and_names_the_place(tmp_path):
     data, path = framed(*RECORDS), tmp_path / "cut"
     starts = [len(framed(*RECORDS[:count])) for count in range(len(RECORDS) + 1)]
@@ -171,6 +172,7 @@ def test_another_kind_of_file_is_called_that(tmp_path):
         list(hr.Pipeline(TFRecord(tmp_path)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", [None, "gzip"])
 def test_a_record_of_100_mb(tmp_path, compression):
     records = [b"small", bytes(range(256)) * 400_000, b"again"]

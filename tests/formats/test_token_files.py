@@ -37,6 +37,7 @@ def closed(tokens, end):
     return [part.tolist() for part in parts if len(part)]
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(
     files=st.lists(st.lists(st.integers(0, 4), max_size=12), min_size=1, max_size=4),
@@ -170,6 +171,7 @@ def test_a_bad_argument_is_named(options):
         formats.Tokens("a.bin", **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["best_fit", "concat"])
 @pytest.mark.parametrize(("seed", "form"), list(enumerate(["megatron", "raw", "gzip"])))
 def test_packing_is_indexed_and_resumes_at_another_world_size(tmp_path, how, seed, form):

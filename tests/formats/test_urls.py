@@ -10,6 +10,7 @@ from command import image_folder, refusal
 from headrace import formats
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", ["obstore", "aiohttp"])
 def test_without_a_library_the_error_names_the_extra(library):
     code = f"import sys, headrace.formats as f; sys.modules[{library!r}] = None; len(f.Files(sys.argv[1]))"

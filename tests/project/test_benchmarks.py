@@ -155,6 +155,7 @@ def torch(path):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("contender", ["headrace", pytest.param("torch", marks=pytest.mark.slow)])
 def test_a_workload_in_another_folder_with_batches_that_are_tuples(tmp_path, contender):
     pytest.importorskip(contender)
@@ -170,6 +171,7 @@ def test_a_workload_in_another_folder_with_batches_that_are_tuples(tmp_path, con
     assert document["tables"][0]["results"][contender]["rounds"] == [5]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [

@@ -63,6 +63,7 @@ def by_frame(finish):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHAINS)
 def test_each_frame_gets_what_an_image_would(name):
     chain = CHAINS[name]

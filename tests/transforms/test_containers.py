@@ -103,6 +103,7 @@ def test_views_of_files_equal_views_of_arrays(before, first, second, gain):
     assert_same(fused(FILES * 2, chain), one_by_one(FILES * 2, chain, apart=True))
 
 
+@pytest.mark.slow
 def test_a_modern_recipe_is_one_step_and_the_same_fused():
     colours = T.RandomApply([T.ColorJitter(0.4), T.RandomChoice([T.RandAugment(), T.GaussianBlur(5)])], 0.8)
     crops = T.RandomChoice([T.RandomResizedCrop(16), [T.Resize(20), T.RandomCrop(16)], T.CenterCrop(16)])

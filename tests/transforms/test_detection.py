@@ -101,6 +101,7 @@ def test_center_crop_fills_only_what_is_outside_the_image():
     assert_array_equal(cropped, np.pad(seg[:, 10:20], ((2, 2), (0, 0)), constant_values=-100), strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_random_crop_gives_torchvisions_crops_as_often(v2, mode):
     import torch

@@ -212,6 +212,7 @@ def test_the_sums_of_a_large_bright_image_do_not_overflow(shape):
     assert_allclose(T.Standardize()(image), (image - image.mean()) / image.std(), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nontemporal", [True, False])
 @pytest.mark.parametrize("first", [True, False])
 @pytest.mark.parametrize(("side", "padding"), [(5, 0), (24, 0), (227, 0), (227, 3)])

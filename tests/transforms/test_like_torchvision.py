@@ -218,6 +218,7 @@ def test_grey_and_solarized_pixels(image):
     assert grey.dtype == solarized.dtype == image.dtype
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build",
     [

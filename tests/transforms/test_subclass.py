@@ -95,6 +95,7 @@ class FailsOnSeven(T.Transform):
             ]()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["raise", "crash", pytest.param("hang", marks=pytest.mark.slow)])
 def test_a_failure_is_blamed_on_its_row(how):
     pipe = PIPE.map(T.RandomFlip(), FailsOnSeven(how))

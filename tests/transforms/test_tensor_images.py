@@ -59,6 +59,7 @@ def test_tensors_get_what_arrays_do(transform, place):
     assert_alike(*(collect(PLACES[place](hr.Pipeline(source), transform)) for source in (TENSORS, ARRAYS)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mixer", MIXERS, ids=name_of)
 def test_rows_of_tensors_are_mixed_as_arrays_are(mixer, pool):
     pipes = (hr.Pipeline(source).map(same).repeat(5).batch(8).map(mixer) for source in (TENSORS, ARRAYS))

@@ -170,6 +170,7 @@ def test_a_crop_wholly_in_the_padding_is_black():
     assert not many(noise(5, 5, 3), 50, T.Resize(7), T.RandomCrop(4, padding=10**8)).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("p", [0, 0.2, 0.5, 1])
 def test_flip_has_its_probability(p):
     assert many(np.array([[0, 1]]), 3000, T.RandomFlip(p))[:, 0, 0].mean() == pytest.approx(p, abs=0.03)

@@ -393,3 +393,10 @@ def test_ten_thousand_clips_leak_no_memory_and_no_descriptor():
             if count in (2_000, 12_000):
                 held.append((allocated_bytes(), process.num_fds()))
     assert held[1][0] - held[0][0] < 8e6 and held[1][1] == held[0][1]
+
+
+def test_a_tag_that_is_not_utf_8_does_no_harm():
+    file = video(container="matroska")
+    assert b"Lavf" in file
+    tagged = file.replace(b"Lavf", b"L\xff\xfef")
+    assert np.array_equal(decoded(tagged, 4, start=0), decoded(file, 4, start=0))

@@ -242,9 +242,10 @@ def test_the_readmes_picture_agrees_with_itself_and_with_the_performance_page():
         (ROOT / "docs/performance.md").read_text(),
     )
 
-    assert len(panels) == 6
+    assert len(panels) == 13
     for name, (ratio, rates, widths) in panels.items():
         ours, fastest = rates[0], max(rates[1:])
         assert ratio == round(ours / fastest, 1), name
         assert widths == pytest.approx([max(widths) * rate / max(rates) for rate in rates], abs=1), name
+        name = name.removesuffix("-x10")
         assert re.search(rf"^\| `{name}`[^|]*\| {ours:,} \|[^|]*: {fastest:,} \|", page, re.MULTILINE), name

@@ -15,7 +15,7 @@ def panel(name: str, left: int, top: int) -> list[str]:
     results = json.loads((RESULTS / f"{name}.json").read_text())["tables"][-1]["results"]
     peers = [row for row in results.values() if row["role"] == "peer" and row["status"] == "ok"]
     rows = [results["headrace"], *sorted(peers, key=lambda row: -row["median"])[:PEERS]]
-    rates = [float(f"{row['median']:.3g}") for row in rows]
+    rates = [round(float(f"{row['median']:.3g}")) for row in rows]
     # The results' own ratio is a median over rounds, which need not agree with the two bars.
     title = f"{escape(name)}: {rates[0] / rates[1]:.1f}&#215; the fastest peer"
     shapes = [f'<text x="{left}" y="{top}" font-weight="bold">{title}</text>']

@@ -17,13 +17,14 @@ import numpy as np
 from headrace.batch import Rows
 from headrace.formats.columns import SCALARS, Columns, Ints, concatenated, leaves
 from headrace.formats.errors import Error
-from headrace.runtime.chunk import Chunk, all_immutable, detached, detached_record, keys_of, kinds_of, size_of
+from headrace.runtime.chunk import Chunk, all_immutable, detached, keys_of, kinds_of, size_of
 from headrace.runtime.failure import Failure
 from headrace.runtime.step import LAP, NO_ROW, ROW, STOP, Calls, Job, Step, Stopped
 from headrace.runtime.witness import note_draw, witnessed
 from headrace.transforms.fields import AllocateColumn
 from headrace.transforms.random import derive
 from headrace.workers.seeding import Seeder, reseeder
+from headrace.yielded import Outputs
 
 Seed = Callable[[int], None]
 
@@ -39,7 +40,7 @@ class Call(Step):
     """Replaces each item with what the function returns for it."""
 
     runs_user_code = calls_by_row = True
-    keep: Callable[[Any], Any] | None = None
+    keep: Callable[[Any, Any], Any] | None = None
     """Turns a result into what is kept of it. This counts as part of the call."""
 
     gets_indices = False
@@ -134,9 +135,9 @@ class Call(Step):
             self.keep is not None and kind is not bool and hasattr(kind, "__await__")
         )
 
-    def _kept(self, result: Any) -> Any:
+    def _kept(self, result: Any, item: Any) -> Any:
         as_it_is = self.keep is None or type(result) is Failure or self._needs_awaiting(type(result))
-        return result if as_it_is else self.keep(result)  # type: ignore[misc]
+        return result if as_it_is else self.keep(result, item)  # type: ignore[misc]
 
     def _call_each(
         self, chunk: Chunk, inputs: list[Any], job: Job, seed: Seed | None
@@ -148,7 +149,7 @@ class Call(Step):
         type_of, scalar, changes = type, cast(type | None, None), 0
         weight, room = 0, job.byte_limit or math.inf
         caller = self._caller(chunk, results, seed)
-        call = caller if self.keep is None else lambda item: self._kept(caller(item))
+        call = caller if self.keep is None else lambda item: self._kept(caller(item), item)
         if self.retries:
             call = self._retrying(call, inputs, results, job)
         stride = 1 if job.timed or job.row_by_row else len(inputs) // _REPORTS or 1
@@ -198,8 +199,9 @@ class Call(Step):
         async def try_once(row: int) -> Any:
             reseed = (idle.pop() if idle else reseeder()) if self._rng else None
             arguments = (inputs[row], reseed(keys[row])) if reseed else (inputs[row],)
-            outcome: Awaitable[Any] = _settled(self._fn, arguments, timeout)
-            result = self._kept(await (self._seeder.seeding(outcome, keys[row]) if held else outcome))
+            outcome: Awaitable[Any] = _settled(self.name, self._fn, arguments, timeout)
+            outcome = self._seeder.seeding(outcome, keys[row]) if held else outcome
+            result = self._kept(await outcome, inputs[row])
             if reseed:
                 idle.append(reseed)
                 note_draw()
@@ -262,14 +264,17 @@ def _back_off(job: Job, seconds: float) -> None:
     progress[ROW] = row
 
 
-async def _settled(fn: Callable[..., Any], arguments: tuple[Any, ...], timeout: float | None) -> Any:
+async def _settled(
+    name: str, fn: Callable[..., Any], arguments: tuple[Any, ...], timeout: float | None
+) -> Any:
     """What an `async def` returns, or the list of what it yields."""
     result = fn(*arguments)
     if not inspect.isawaitable(result) and not inspect.isasyncgen(result):
         return result
     with nullcontext() if timeout is None else anyio.move_on_after(timeout):
         if inspect.isasyncgen(result):
-            return [detached(item, detached_record) async for item in result]
+            copier = Outputs(name, arguments[0])
+            return [detached(item, copier) async for item in result]
         return await result
     raise TimeoutError(f"the call ran past the timeout of {timeout} s")
 

@@ -17,7 +17,6 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Self
-from weakref import WeakValueDictionary
 
 import anyio
 import numpy as np
@@ -32,7 +31,7 @@ from headrace.plan.planner import Planner, namer_of
 from headrace.plan.recipe import Op, Recipe
 from headrace.plan.text import call_text, declared, name_of
 from headrace.runtime.attribution import Attribution, Holding
-from headrace.runtime.chunk import Chunk, detached_record, objects_in
+from headrace.runtime.chunk import Chunk
 from headrace.runtime.cursor import Noted, column, encode, needs_notes, number_of, reach
 from headrace.runtime.feed import Feed
 from headrace.runtime.graph import Chunks, Context, helpers
@@ -43,6 +42,7 @@ from headrace.runtime.values import from_json, to_json
 from headrace.runtime.waiting import in_thread
 from headrace.stages.lister import numbered
 from headrace.transforms.random import Keys, derive
+from headrace.yielded import Outputs
 
 _TURN_SECONDS = 0.002
 _CLEANUP_SECONDS = 0.5
@@ -266,7 +266,7 @@ class _Call:
             self._holding = Holding(shared, stage.op, stage.name, keeps_nothing=keeps_nothing)
         self._item_bytes = 0
         self._input_error: Exception | None = None
-        self._given = WeakValueDictionary[int, Any]()  # The objects in its inputs, by `id`.
+        self.copier = Outputs(stage.name)
 
     def __aiter__(self) -> Self:
         return self
@@ -317,6 +317,7 @@ class _Call:
 
     async def _receive(self) -> None:
         self._last_item = None
+        self.copier.given(None)
         try:
             with self.waiting:
                 chunk: Chunk = await anext(self._inbox)
@@ -326,10 +327,7 @@ class _Call:
         except Exception as error:
             self._input_error = error
             raise
-        for each in objects_in(items := chunk.items()):
-            if hasattr(each, "__dict__"):
-                with suppress(TypeError):  # It can have no weak reference.
-                    self._given[id(each)] = each
+        self.copier.given(items := chunk.items())
         masked: list[Any] = [None] * len(chunk)  # The rows of each item that has a masked one.
         if chunk.members is not None:
             masked = [None if rows[..., MASK].all() else rows for rows in chunk.members]
@@ -423,10 +421,6 @@ class _Call:
         if self._holding is not None:
             self._holding.returned()
 
-    def detach(self, value: Any) -> Any:
-        """An object of an output. An input stays the same object, since its producer may be watching it."""
-        return value if id(value) in self._given or value is self._last_item else detached_record(value)
-
     def _receipt_of(self, output: Any) -> int:
         claim = NO_RECEIPT if self._holding is None else self._holding.yielded(output)
         if self._attribution is None:
@@ -488,8 +482,7 @@ class UserStage(Restarting):
         budget, position, tuner, counted = context.shared.budget, context.count, ChunkTuner(), 0.0
         with _exclusive(self.op.fn) if self.op.initial else nullcontext(self.op.fn) as fn:
             call = _Call(self, fn, inbox, context)
-            feed = Feed(context)
-            feed.on_object = call.detach
+            feed = Feed(context, call.copier)
             async with helpers() as tasks:
                 tasks.start_soon(lambda: feed.fill(feed.read_stream(call.outputs())))
                 while items := await feed.take(

@@ -1,12 +1,9 @@
 """The chunk: all that a channel carries."""
 
-import copy
 import operator
 import sys
-from collections import UserDict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields, is_dataclass
-from types import SimpleNamespace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -257,18 +254,6 @@ def detached(sample: Any, other: Callable[[Any], Any] | None = None) -> Any:
     return sample if other is None else other(sample)
 
 
-def detached_record(record: Any) -> Any:
-    """`other` for the output of a generator, which may refill the arrays of a record that it has yielded."""
-    values = _values_of(record)
-    if not any(isinstance(each, np.ndarray) or is_tensor(type(each)) for each in objects_in(values)):
-        return record
-    twin = copy.copy(record)
-    assign = operator.setitem if isinstance(record, dict | UserDict) else object.__setattr__
-    for name, value in values.items():
-        assign(twin, name, detached(value))
-    return twin
-
-
 def objects_in(item: Any) -> Iterator[Any]:
     """The values that are neither immutable nor plain containers, in the item and its containers."""
     if type(item) in (dict, list, tuple, Batch):
@@ -277,12 +262,3 @@ def objects_in(item: Any) -> Iterator[Any]:
             yield from objects_in(value)
     elif type(item) not in IMMUTABLE:
         yield item
-
-
-def _values_of(record: Any) -> dict[Any, Any]:
-    """The fields of a dataclass, a namespace or a subclass of dict. Any other object has none."""
-    if is_dataclass(record) and not isinstance(record, type):
-        return {field.name: getattr(record, field.name, None) for field in fields(record)}
-    if isinstance(record, dict | UserDict):
-        return dict(record)
-    return vars(record) if isinstance(record, SimpleNamespace) else {}

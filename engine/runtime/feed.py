@@ -32,15 +32,18 @@ _CLEANUP_SECONDS = 0.5
 _UNUSED_SECONDS = 0.05  # How often a read that outlives its run checks whether the stream is still in use.
 _TURN_SECONDS = 0.002  # An iterator that never waits still gives the loop a turn this often.
 
+OnObject = Callable[[Any], Any]
+"""For `detached`: what takes the place of each object in an item."""
+
 
 class Reader:
     """Takes a stream's items, whether on the loop, on a thread or in a worker. It drops the first `skip`."""
 
-    def __init__(self, skip: int, byte_limit: float) -> None:
+    def __init__(self, skip: int, byte_limit: float, on_object: OnObject) -> None:
         self.items: deque[Any] = deque()
         self.skip, self.byte_limit, self._weight = skip, byte_limit, 0
         self._stopped = False
-        self.on_object: Callable[[Any], Any] | None = None  # For `detached`.
+        self._on_object = on_object
         self._on_item: Callable[[], None] | None = None  # Called once, for the next item.
 
     async def read(self, iterator: Any, most: float, *, seconds: float, awaited: bool) -> bool:
@@ -57,7 +60,7 @@ class Reader:
                 if type(item) not in SCALARS:
                     self._weight += size_of(item)
                     # The stream may fill one array again, or keep what it yields.
-                    item = detached(item, self.on_object)
+                    item = detached(item, self._on_object)
                 self.items.append(item)
                 most -= 1
                 if (on_item := self._on_item) is not None:
@@ -72,9 +75,11 @@ class Reader:
 class Feed(Reader):
     """Reads ahead while its stage is busy: a quick stream makes large chunks, and a slow one has no delay."""
 
-    def __init__(self, context: Context, skip: int = 0, window: Window | None = None) -> None:
+    def __init__(
+        self, context: Context, on_object: OnObject, skip: int = 0, window: Window | None = None
+    ) -> None:
         """Given a source's `window`, it reads only while that has room, and gives the items receipts."""
-        super().__init__(skip, context.shared.budget.byte_limit(2))
+        super().__init__(skip, context.shared.budget.byte_limit(2), on_object)
         self.reading = Stopwatch()
         self.receipts: Ints | int = NO_RECEIPT
         """Those of the items that `take` gave last."""
@@ -225,12 +230,11 @@ class Feed(Reader):
 class OneShotFeed(Feed):
     """Reads a one-shot stream's backlog, then the stream. It leaves the stream fit for the next run."""
 
-    def __init__(self, context: Context, custody: Custody, most: float) -> None:
+    def __init__(self, context: Context, on_object: OnObject, custody: Custody, most: float) -> None:
         """It takes no more than `most` items."""
-        super().__init__(context, 0, custody)
+        super().__init__(context, lambda value: on_object(custody.notice(value)), 0, custody)
         self._custody, self.items, self._left = custody, custody.taken, most
         self._is_generator, custody.on_close = False, self._stop
-        self.on_object = custody.notice
         if custody.closed:
             self._stop()
         self._restart = custody.restart[: int(min(len(custody.restart), custody.limit, most))]
@@ -299,7 +303,7 @@ class OneShotFeed(Feed):
             stragglers = self._custody.backlog.stragglers.copy()
             with backlog.lock:  # Or the run could close while the item is in neither place.
                 if not self._stopped and (found := self._custody.backlog.pop()):
-                    self.put([detached(found.pop(), self.on_object)])
+                    self.put([detached(found.pop(), self._on_object)])
                     continue
             if self._stopped or not stragglers:
                 return

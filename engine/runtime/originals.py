@@ -22,7 +22,7 @@ _THREADS = "concurrent", "multiprocessing", "queue", "threading"
 
 
 @lru_cache(1024)
-def _is_handle(kind: Any) -> bool:
+def is_handle(kind: Any) -> bool:
     """Whether its objects lead to something outside the item, such as a file, a waiting task or a model."""
     if hasattr(kind, "__del__"):
         return kind not in (io.BytesIO, io.StringIO)
@@ -129,7 +129,7 @@ class Original:
         self._item = detached(item, save)
         while unread:
             holder = unread.pop()
-            if not _is_handle(cast(Any, type(value := holder.value))):
+            if not is_handle(cast(Any, type(value := holder.value))):
                 objects.meet(value)
                 with suppress(Exception):  # What cannot be copied is a handle too.
                     if not objects.is_shared(value):

@@ -25,6 +25,7 @@ from headrace.runtime.waiting import completion, in_thread, without_loop
 from headrace.transforms.random import Keys, derive
 from headrace.workers.inherited import worker_number
 from headrace.workers.seeding import Saved, Seeder, no_entropy
+from headrace.yielded import Watch
 
 # Rows are listed ahead, since each call has a fixed cost.
 _BLOCK_ROWS, _BLOCK_CHUNKS, _MOST_ROWS = 1024, 8, 16384
@@ -114,11 +115,12 @@ class StreamLister(Stage):
 
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
         budget, position, counted = context.shared.budget, context.count, 0.0
+        watch = Watch("the stream")
         if isinstance(window := context.shared.ledger.windows.get(self), Custody):
             most = self.demand.most if context.shared.on_error == "raise" else math.inf
-            feed: Feed = OneShotFeed(context, window, most)
+            feed: Feed = OneShotFeed(context, watch, window, most)
         else:
-            feed = Feed(context, context.replayed, window)
+            feed = Feed(context, watch, context.replayed, window)
         await budget.admit(self.meter.blocked)
         async with helpers() as tasks:
             tasks.start_soon(lambda: feed.fill(self._read(feed, context)))
@@ -193,7 +195,7 @@ class Pull(Step):
 
     def __init__(self, source: Any) -> None:
         self.name = f"the stream {getattr(source, '__name__', type(source).__name__)}"
-        self._source, self._seeder = source, Seeder(source)
+        self._source, self._seeder, self._watch = source, Seeder(source), Watch("the stream")
         # By lister, since a mix may read one source twice: the seed, position, iterator and generators.
         self._paused: dict[int, tuple[int, int, Iterator[Any], Saved]] = {}
 
@@ -201,7 +203,7 @@ class Pull(Step):
         self._seeder.look()
 
     def __call__(self, chunk: Chunk, job: Job) -> Chunk:
-        reader = Reader(0, job.byte_limit or math.inf)
+        reader = Reader(0, job.byte_limit or math.inf, self._watch)
         with self._seeder.saved(), no_entropy():
             try:
                 rest = self._read(reader, *chunk.data[0])

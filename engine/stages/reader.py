@@ -221,7 +221,7 @@ class GetItem(Call):
         """With `protect`, samples are copied, because a later function might change them in place."""
         name = f"reader({type(source).__name__}.__getitem__)"
         super().__init__(name, partial(operator.getitem, source), salt_of("source"), on, None, rng=False)
-        self.keep = detached if protect else None
+        self.keep = (lambda sample, _: detached(sample)) if protect else None
 
     def inputs(self, chunk: Chunk) -> list[Any]:
         ids: list[Any] = chunk.rows[:, ID].tolist()

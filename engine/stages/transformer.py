@@ -9,7 +9,7 @@ import numpy as np
 
 from headrace.batch import MASK, Rows, real_rows
 from headrace.formats.columns import Columns, Ints
-from headrace.runtime.chunk import Chunk, all_immutable, detached, detached_record, is_tensor, keys_of
+from headrace.runtime.chunk import Chunk, all_immutable, detached, is_tensor, keys_of
 from headrace.runtime.failure import DROPPED, Failure
 from headrace.runtime.step import Job, Step
 from headrace.steps import Call, ColumnStep, Seed
@@ -17,6 +17,7 @@ from headrace.transforms.fields import AllocateColumn, Fields
 from headrace.transforms.random import derive
 from headrace.transforms.transform import Transform, as_columns, check_takes_samples, fuse
 from headrace.workers.seeding import Seeder
+from headrace.yielded import Outputs
 
 
 class Fused(ColumnStep):
@@ -142,7 +143,10 @@ class Detach(Step):
 
 
 class FilterStep(Call):
-    keep, drops_rows = bool, True
+    drops_rows = True
+
+    def keep(self, result: Any, item: Any) -> bool:
+        return bool(result)
 
     def assemble(self, results: Chunk, inputs: list[Any]) -> Chunk:
         verdicts = results.data
@@ -155,11 +159,12 @@ class FilterStep(Call):
 class Expand(Call):
     """Replaces each item with the list of the items made from it, for `Flatten` to lay out."""
 
-    @staticmethod
-    def keep(result: Any) -> list[Any]:
+    def keep(self, result: Any, item: Any) -> list[Any]:
         """An iterator may fill one array again and again."""
-        is_lazy = hasattr(result, "__next__")
-        return [detached(item, detached_record) for item in result] if is_lazy else list(result)
+        if not hasattr(result, "__next__"):
+            return list(result)
+        copier = Outputs(self.name, item)
+        return [detached(each, copier) for each in result]
 
 
 class ExpandBatches(Expand):

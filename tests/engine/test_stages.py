@@ -7,11 +7,12 @@ import dataclasses
 import itertools
 import json
 import random
+import signal
 import threading
 import time
 import types
 from collections import Counter, deque
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 
 import numpy as np
@@ -524,6 +525,126 @@ def test_a_buffer_in_a_record_may_be_filled_again(method, kind):
     seen = list(getattr(hr.Pipeline([4]), method)(stage if method == "stage" else records).open(workers=0))
     assert {type(each) for each in seen} == {kind}
     assert [(each.row if hasattr(each, "row") else each["row"])[0] for each in seen] == [0, 1, 2, 3]
+
+
+class Plain:
+    def __init__(self, value):
+        self.value = value
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    value: object
+
+
+class Indexable(Plain):
+    def __getitem__(self, at):
+        return self.value[at]
+
+
+def in_array(wrap):
+    row = np.zeros(2)
+    for row[:] in range(4):
+        yield wrap(row)
+
+
+def in_list(wrap):
+    row = [0]
+    for row[0] in range(4):
+        yield wrap(row)
+
+
+def in_deque(wrap):
+    row = deque(maxlen=1)
+    for n in range(4):
+        row.append(n)
+        yield wrap(row)
+
+
+def in_attribute(wrap):
+    item = wrap(record := Plain(None))
+    for n in range(4):
+        record.value = (n,)
+        yield item
+
+
+def first_number(item):
+    return int(item) if np.isscalar(item) else first_number(item.value if hasattr(item, "value") else item[0])
+
+
+def yielding(method, generate):
+    """A pipeline whose one step yields what `generate()` does."""
+
+    async def stage(items):
+        async for _ in items:
+            for item in generate():
+                yield item
+
+    async def expand(_):
+        for item in generate():
+            yield item
+
+    return {
+        "stage": lambda: hr.Pipeline([0]).stage(stage),
+        "flat_map": lambda: hr.Pipeline([0]).flat_map(lambda _: generate()),
+        "async flat_map": lambda: hr.Pipeline([0]).flat_map(expand),
+        "stream": lambda: hr.Pipeline(generate),
+        "seeded stream": lambda: hr.Pipeline(generate, on="process"),
+        "one-shot stream": lambda: hr.Pipeline(generate()),
+    }[method]()
+
+
+@pytest.mark.parametrize("wrap", [Plain, Slotted, lambda row: Slotted([Plain(row)]), lambda row: [row]])
+@pytest.mark.parametrize("generate", [in_array, in_list, in_deque, in_attribute])
+@pytest.mark.parametrize("method", ["stage", "flat_map", "async flat_map"])
+def test_any_buffer_at_any_depth_may_be_filled_again(method, generate, wrap):
+    seen = list(yielding(method, partial(generate, wrap)).open(workers=0))
+    assert list(map(first_number, seen)) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("method", "wrap"),
+    [
+        ("stage", Indexable),
+        ("flat_map", Indexable),
+        ("stream", Slotted),
+        ("seeded stream", Plain),
+        ("one-shot stream", lambda row: {"x": Plain([Plain(row[:1])])}),
+    ],
+)
+def test_refilling_an_array_in_an_object_that_is_not_copied_is_refused(method, wrap):
+    with pytest.raises(hr.Error, match="an array that an earlier item has too"):
+        list(yielding(method, partial(in_array, wrap)).open(workers=0))
+    rows = np.arange(8).reshape(4, 2) // 2
+    unchanged = yielding(method, lambda: (wrap(rows[at]) for at in (0, 1, 1, 3)))
+    assert len(list(unchanged.open(workers=0))) == 4
+
+
+@pytest.mark.parametrize("method", ["stage", "flat_map"])
+def test_what_an_output_only_refers_to_stays_the_same_object(method):
+    sentinel = type("Sentinel", (), {})()
+    shared = [sentinel, signal.SIGINT, Indexable([1]), Plain(threading.Event()), Path("a"), len]
+    [(seen,)] = list(yielding(method, lambda: iter([[Plain(shared)]])).open(workers=0))
+    assert list(map(id, seen.value)) == list(map(id, shared))
+
+
+def test_an_output_may_refer_to_itself():
+    record = Plain(None)
+    record.value = [record]
+    [seen] = list(yielding("stage", lambda: [record]).open(workers=0))
+    assert seen.value[0] is seen is not record
+
+
+def test_an_output_that_leads_to_a_large_graph_is_not_copied():
+    last = reduce(lambda earlier, _: Plain(earlier), range(5000), None)
+    assert next(iter(yielding("stage", lambda: [last]).open(workers=0))) is last
+
+
+@pytest.mark.parametrize("kind", [Plain, Slotted])
+def test_a_part_of_its_input_that_flat_map_yields_stays_the_same_object(kind):
+    parts = [kind([1]), kind([2])]
+    seen = hr.Pipeline(iter([Plain(parts)])).flat_map(lambda job: iter(job.value), on="loop")
+    assert list(map(id, seen.open(workers=0))) == list(map(id, parts))
 
 
 def test_a_record_that_a_stage_passes_on_stays_the_same_object():

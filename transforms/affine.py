@@ -131,7 +131,9 @@ class Warping(Geometry):
         def warp(params: FusedParams, rows: Rows, field: PixelField) -> None:
             fill, radius = field.fill_for(params), self._radius(field)
             maps, shapes = inverses[rows], sizes[rows].tolist()
-            params.replace_each(lambda image, row: warped(image, maps[row], shapes[row], fill, radius))
+            params.replace_each(
+                lambda image, row: warped(image, maps[row], shapes[row], fill, radius), sizes[rows]
+            )
 
         images.move_pixels(warp)
         move_boxes(images, matrices)

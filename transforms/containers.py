@@ -21,7 +21,14 @@ from headrace.transforms.boxes import SanitizeBoxes
 from headrace.transforms.fields import Fields, SomeRows
 from headrace.transforms.joint import Geometry, Joint, JointFields
 from headrace.transforms.random import Draws
-from headrace.transforms.transform import Transform, check_probability, edit_with, is_number, items_of
+from headrace.transforms.transform import (
+    Transform,
+    check_probability,
+    edit_with,
+    is_number,
+    items_of,
+    shrinks_early,
+)
 
 Member = Transform | Apply
 Chain = tuple[Transform, ...]
@@ -101,8 +108,8 @@ class Container(Transform):
 
     @property
     def sets_size(self) -> bool:  # type: ignore[override]
-        """Whether every chain crops or resizes."""
-        return all(any(member.sets_size for member in chain) for chain in self._chains)
+        """Whether every chain crops or resizes, before any code of yours."""
+        return all(map(shrinks_early, self._chains))
 
 
 def with_members(chain: Chain) -> list[Transform]:

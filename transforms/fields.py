@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from headrace.formats.columns import Columns, Ints, like, map_leaves, split_fields
 from headrace.formats.detect import medium_of
 from headrace.formats.storage.stored import StoredArrays
-from headrace.transforms.fused import FusedParams, StoredPixels
-from headrace.transforms.kernels.pixels import ArrayPixels, Images, each, module_of, on_device
+from headrace.transforms.fused import FusedParams
+from headrace.transforms.kernels.pixels import ArrayPixels, Images, StoredPixels, each, module_of, on_device
 
 AllocateColumn = Callable[[tuple[Hashable, ...] | None, tuple[int, ...], np.dtype[Any]], Any]
 """Allocates an array by path, shape and dtype. The path names a column of the batch, or is None."""

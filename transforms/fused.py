@@ -6,12 +6,14 @@ resampling, they can also subtract a mean from x. Any other change is an in-plac
 images.
 
 A row that holds a clip has one set of parameters, like any other row. Rendering applies them to each frame.
+Until a clip is decoded, a flush only adds to the edits that its frames will get.
 """
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -19,7 +21,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from headrace.formats.columns import Ints
 from headrace.formats.storage.extents import Allocate
-from headrace.formats.storage.stored import StoredArrays
+from headrace.transforms.clips import ClipPixels, check_clips
 from headrace.transforms.kernels.pixels import (
     BOX_LENGTH,
     BOX_START,
@@ -37,9 +39,8 @@ from headrace.transforms.kernels.pixels import (
     ArrayPixels,
     Floats,
     Images,
-    LoadedPixels,
     Pixels,
-    Regions,
+    StoredPixels,
     addresses,
     each,
     module_of,
@@ -49,10 +50,10 @@ from headrace.transforms.kernels.pixels import (
 InPlaceOp = Callable[[Any, slice], None]
 """Changes rendered images, which are indexed row, height, width, channel. The slice says which rows.
 
-For clips, it is called for the first frame of each row, then for the second, and so on.
+For clips, it is called for one frame of each of those rows at a time.
 """
 
-MAX_CLIP_PIXELS = 4 * MAX_PIXELS
+_MEASURED_WHOLE_PIXELS = 8_000_000  # A larger clip is decoded once for its moments, and again to be rendered.
 
 _UINT8, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
 
@@ -65,6 +66,7 @@ class FusedParams:
 
     def __init__(self, pixels: Pixels, *, planar: bool = False, flat: bool = False) -> None:
         self.planar = planar
+        self.rows_are_mixed = False  # An in-place operation may need every row at once.
         self._flat = flat  # The images are 2-D, and stay so unless `planar` is set.
         self._reset(pixels)
 
@@ -82,29 +84,34 @@ class FusedParams:
         self._ops_need_packing = False
         self._taken_from: Pixels | None = None  # The source of which `_pixels` is some rows.
 
-    def _flush(self) -> None:
-        """Start again with the images so far as the source.
-
-        A clip that is not decoded yet may be large, so its frames are rendered as the next pass reads them.
-        """
-        undecoded_clips = self._pixels.frames is not None and not isinstance(self._pixels, ArrayPixels)
-        if undecoded_clips and not self._in_place_ops and self.dtype in (_UINT8, _FLOAT32):
-            self._reset(_EditedPixels(self.over(self._pixels)))
-        else:
+    def flush(self) -> None:
+        """Start again with the images so far as the source. Clips that are not decoded yet stay so."""
+        if not isinstance(pixels := self._pixels, ClipPixels) or self.rows_are_mixed:
             self._flush_to_arrays()
+            return
+        operations, self._in_place_ops = self._in_place_ops, []
+        edits = self.over(pixels)
+
+        def render(row: int, frames: Images) -> Images:
+            frames = edits._over_frames(row, frames)._render(planar=False)
+            for frame, operation in product(frames, operations):
+                operation(frame[None], slice(row, row + 1))
+            return frames
+
+        self._reset(pixels.edited(render, self.sizes, self.dtype, self.channels))
 
     def _flush_to_arrays(self) -> None:
         self.restart(self._render(planar=False))
 
     def _flush_in_place_ops(self) -> None:
         if self._in_place_ops:
-            self._flush()
+            self.flush()
 
     def _flush_before_scaling(self) -> None:
         """Flush if a new gain and bias cannot be folded into the pending edits without changing values."""
         changed = self._filter is not None or self._affine is not None
         if self._in_place_ops or self._mean is not None or (changed and self.dtype not in (_UINT8, _FLOAT32)):
-            self._flush()
+            self.flush()
 
     @property
     def sizes(self) -> Ints:
@@ -141,6 +148,9 @@ class FusedParams:
         axes = self._axes
         return not axes[..., WINDOW_START].any() and (axes[..., WINDOW_LENGTH] == axes[..., SIZE]).all()
 
+    def _is_edited(self) -> bool:
+        return bool(self._filter or not self.only_moves or self._flip.any() or not self._is_uncropped())
+
     def _is_padded(self) -> bool:
         starts = self._axes[..., WINDOW_START]
         return bool(starts.min() < 0 or (starts + self.sizes > self._axes[..., SIZE]).any())
@@ -154,9 +164,9 @@ class FusedParams:
         if self._affine is not None:
             # A crop between two scalings rounds to float32. A mean is never folded, so it need not flush.
             if overhangs or self._mean is None:
-                self._flush()
+                self.flush()
         elif overhangs and not self._is_uncropped():
-            self._flush()
+            self.flush()
         self._moments = None
         self._axes[:, 0, WINDOW_START] += starts[:, 0]
         self._axes[:, 1, WINDOW_START] += np.where(self._flip, beyond[:, 1], starts[:, 1])
@@ -167,7 +177,7 @@ class FusedParams:
         check_sizes(sizes)
         self._flush_in_place_ops()
         if self._filter is not None or self._affine is not None or self._is_padded() or self._flip.any():
-            self._flush()
+            self.flush()
         axes = self._axes
         axes[..., BOX_START], axes[..., BOX_LENGTH] = axes[..., WINDOW_START], axes[..., WINDOW_LENGTH]
         axes[..., WINDOW_START], axes[..., SIZE], axes[..., WINDOW_LENGTH] = 0, sizes, sizes
@@ -188,8 +198,7 @@ class FusedParams:
 
     def arrays(self) -> Images:
         """The images with the edits so far, indexed height, width, channel. They may be the input itself."""
-        is_edited = self._filter or not self.only_moves or self._flip.any() or not self._is_uncropped()
-        if is_edited or not isinstance(self._pixels, ArrayPixels):
+        if self._is_edited() or not isinstance(self._pixels, ArrayPixels):
             self._flush_to_arrays()
         assert isinstance(self._pixels, ArrayPixels)
         return self._pixels.images
@@ -198,13 +207,21 @@ class FusedParams:
         """Drop the pending edits, and take `images` as the source. Their channels are last."""
         self._reset(ArrayPixels(images))
 
-    def replace_each(self, fn: Callable[[Any, int], Any]) -> None:
-        """Render the images, and replace each image, or each frame of a clip, with `fn(image, row)`."""
+    def replace_each(self, fn: Callable[[Any, int], Any], sizes: Ints) -> None:
+        """Replace each image, or each frame of a clip, with `fn(image, row)`, which has its row's size."""
+
+        def of_frames(row: int, frames: Images) -> Images:
+            return [fn(frame, row) for frame in frames]
 
         def replaced(row: int, image: Any) -> Any:
-            return module_of(image).stack([fn(x, row) for x in image]) if image.ndim == 4 else fn(image, row)
+            return module_of(image).stack(of_frames(row, image)) if image.ndim == 4 else fn(image, row)
 
-        self.restart([replaced(row, image) for row, image in enumerate(self.arrays())])
+        if self._is_edited():
+            self.flush()
+        if isinstance(self._pixels, ClipPixels):
+            self._reset(self._pixels.edited(of_frames, sizes, self.dtype, self.channels))
+        else:
+            self.restart([replaced(row, image) for row, image in enumerate(self.arrays())])
 
     def over(self, pixels: Pixels, rows: Ints | slice = slice(None)) -> "FusedParams":
         """A copy of the edits of `rows`, with `pixels` as its source. No in-place operation is pending."""
@@ -214,6 +231,9 @@ class FusedParams:
         part._axes, part._flip = self._axes[rows].copy("K"), self._flip[rows].copy()
         part._affine = None if self._affine is None else self._affine[:, rows].copy("K")
         return part
+
+    def _over_frames(self, row: int, frames: Images) -> "FusedParams":
+        return self.over(ArrayPixels(frames), np.full(len(frames), row))
 
     def take(self, rows: Ints) -> "FusedParams":
         """Some rows, in ascending order, to edit apart from the others and then give to `merge`."""
@@ -240,9 +260,18 @@ class FusedParams:
                 self._axes[rows], self._flip[rows] = part._axes, part._flip
                 for operation in part._in_place_ops:
                     self.in_place(partial(_on_some_rows, operation, rows), packed=part._ops_need_packing)
+            return
+        for _, part in parts:
+            if part._is_edited():
+                part.flush()
+        order = np.concatenate([rows for rows, _ in parts]).argsort()
+        lazy = [part._pixels for _, part in parts if isinstance(part._pixels, ClipPixels)]
+        if len(lazy) == len(parts):
+            clips = [clip for source in lazy for clip in source.clips]
+            self._reset(ClipPixels(clips, lazy[0].dtype, lazy[0].channels).take(order))
         else:
-            images = {row: x for rows, part in parts for row, x in zip(rows, part.arrays(), strict=True)}
-            self.restart([images[row] for row in range(len(images))])
+            images = [image for _, part in parts for image in part.arrays()]
+            self.restart([images[place] for place in order.tolist()])
 
     def scale(self, gain: ArrayLike, bias: ArrayLike, dtype: DTypeLike = _FLOAT32) -> None:
         """`x * gain + bias`. Each is a number, or a 2-D array that broadcasts to rows by channels."""
@@ -259,12 +288,12 @@ class FusedParams:
         self._flush_in_place_ops()
         moved = mean.shape[1:] != (1, 1) and (not self._is_uncropped() or self._flip.any())
         if self._filter is not None or self._affine is not None or moved or self._is_padded():
-            self._flush()
+            self.flush()
         pixels = self._pixels
         if not pixels.kernels.READS_IN_PLACE:
             assert isinstance(pixels, ArrayPixels)
             on_device = pixels.kernels.xp.asarray(np.moveaxis(mean, 0, -1))
-            self._pixels = ArrayPixels(each(lambda image: image.astype(_FLOAT32) - on_device, pixels.images))
+            self._pixels = pixels.converted(lambda image: image.astype(_FLOAT32) - on_device)
         elif mean.shape[1:] == (1, 1):
             mean = np.broadcast_to(mean, (self.channels, 1, pixels.sizes[:, 1].max())).copy()
         self.scale(gain, 0)
@@ -286,6 +315,20 @@ class FusedParams:
         return mean * gain + bias, variance * gain**2
 
     def _measure(self) -> tuple[Floats, Floats]:
+        pixels, areas = self._pixels, self.sizes.prod(axis=1)
+        if isinstance(pixels, ClipPixels) and (areas * pixels.frames).max() > _MEASURED_WHOLE_PIXELS:
+            sums = np.empty((2, sum(clip.frames for clip in pixels.clips), self.channels))
+            for row, places, images in pixels.runs():
+                sums[:, places] = self._over_frames(row, images)._sums()
+        else:
+            sums = self._sums()
+        if (frames := pixels.frames) is not None:
+            sums = np.add.reduceat(sums, frames.cumsum() - frames, axis=1) / frames[:, None]
+        mean, square = sums / areas[:, None]
+        return mean, np.maximum(square - mean**2, 0)
+
+    def _sums(self) -> Any:
+        """The sums of the values and of their squares, by image or frame and by channel, before `_affine`."""
         if isinstance(self._pixels, StoredPixels):  # Sums of floats would change with a flush.
             self._pixels = self._pixels.whole()
         in_place, whole = self._pixels.kernels.READS_IN_PLACE, self._is_uncropped()
@@ -300,11 +343,7 @@ class FusedParams:
         ((_, table[:, SOURCE], table[:, PITCH]),) = pixels.load(self.regions)
         if whole:
             table[:, FLIP] = False  # Add floats in their stored order, as the CUDA kernel does.
-        sums = pixels.kernels.moments(table, pixels.steps, self.channels, pixels.dtype)
-        if (frames := pixels.frames) is not None:
-            sums = np.add.reduceat(sums, frames.cumsum() - frames, axis=1) / frames[:, None]
-        mean, square = sums / (self._axes[:, :1, WINDOW_LENGTH] * self._axes[:, 1:, WINDOW_LENGTH])
-        return mean, np.maximum(square - mean**2, 0)
+        return pixels.kernels.moments(table, pixels.steps, self.channels, pixels.dtype)
 
     def render(self, allocate: Allocate | None = None) -> Images:
         """The finished images. Images of one size go into the array that `allocate` gives."""
@@ -314,7 +353,7 @@ class FusedParams:
 
     def _render(self, planar: bool, allocate: Allocate | None = None) -> Images:
         if planar and self._ops_need_packing:
-            self._flush()
+            self.flush()
         images = self._render_fused(planar, allocate)
         if self._in_place_ops:
             for row, block in enumerate([x[None] for x in images] if isinstance(images, list) else [images]):
@@ -334,10 +373,10 @@ class FusedParams:
         """Render any dtype, although the kernels read only uint8 and float32."""
         pixels, dtype, xp = self._pixels, self.dtype, self._pixels.kernels.xp
         if pixels.dtype not in (_UINT8, _FLOAT32):
-            assert isinstance(pixels, ArrayPixels)
+            assert isinstance(pixels, ArrayPixels | ClipPixels)
             if self._affine is None and (self._filter is None or self._filter[0] == NEAREST):
                 # Copy the values as bytes, because float32 cannot hold them all exactly.
-                as_bytes = ArrayPixels(each(lambda image: image.view(_UINT8), pixels.packed().images))
+                as_bytes = pixels.packed().converted(lambda image: image.view(_UINT8))
                 moved = each(lambda image: image.view(dtype), self._run_kernel(as_bytes, _UINT8, False))
                 return (
                     each(lambda x: xp.ascontiguousarray(xp.moveaxis(x, -1, -3)), moved) if planar else moved
@@ -394,74 +433,6 @@ class FusedParams:
         return box_start + starts, box_start + ends
 
 
-def render_as_loaded(
-    pixels: Pixels, edits: Sequence[FusedParams], regions: Regions
-) -> Iterator[tuple[slice, list[Images]]]:
-    """Load `pixels` once. Yield each run of images or frames, as each of the `edits` renders it."""
-    owners = per_frame(np.arange(len(pixels.sizes)), pixels.frames)
-    for run, sources, pitches in pixels.load(regions):
-        loaded = LoadedPixels(pixels, owners[run], sources, pitches)
-        yield run, [params.over(loaded, owners[run]).arrays() for params in edits]
-
-
-class _EditedPixels:
-    """The `Pixels` of clips after one pass, which is rendered as each frame is loaded."""
-
-    def __init__(self, edits: FusedParams) -> None:
-        self._edits, source = edits, edits.pixels
-        self.kernels, self.dtype, self.channels = source.kernels, edits.dtype, source.channels
-        self.sizes, self.frames = edits.sizes, source.frames
-        self.steps = np.array([[self.channels, 1]]) * self.dtype.itemsize
-
-    def packed(self) -> "_EditedPixels":
-        return self
-
-    def take(self, rows: Ints) -> "_EditedPixels":
-        return _EditedPixels(self._edits.take(rows))
-
-    def load(self, regions: Regions) -> Iterator[tuple[slice, Ints, Ints]]:
-        for run, (frames,) in render_as_loaded(self._edits.pixels, [self._edits], self._edits.regions):
-            yield run, addresses(self.kernels, frames), np.array([frame.strides[0] for frame in frames])
-
-
-class StoredPixels:
-    """The `Pixels` of images in a cache. Of each, only the lines that rendering needs are read."""
-
-    frames: Ints | None = None
-
-    def __init__(self, images: StoredArrays) -> None:
-        from headrace.transforms.kernels import cpu  # Importing it loads Numba.
-
-        self.kernels: Any = cpu
-        self.dtype, self.channels = images.dtype, int(images.shapes[2:, 0].prod())
-        self.sizes: Ints = images.shapes[:2].T
-        self.steps = np.array([[self.channels, 1]]) * self.dtype.itemsize
-        self._images = images
-
-    @staticmethod
-    def can_read(images: StoredArrays) -> bool:
-        """Whether the kernels take their dtype, and they are all images with one number of channels."""
-        channels = images.shapes[2:]
-        alike = len(channels) < 2 and images.shapes.min() > 0 and (channels == channels[:, :1]).all()
-        return images.dtype in (_UINT8, _FLOAT32) and bool(alike)
-
-    def packed(self) -> "StoredPixels":
-        return self
-
-    def take(self, rows: Ints) -> "StoredPixels":
-        return StoredPixels(self._images[rows])
-
-    def whole(self) -> ArrayPixels:
-        images = self._images.read()
-        return ArrayPixels(images if len(self._images.shapes) == 3 else each(lambda x: x[..., None], images))
-
-    def load(self, regions: Regions) -> Iterator[tuple[slice, Ints, Ints]]:
-        pitches, starts = self.sizes[:, 1] * self.steps[0, 0], self._images.starts
-        above, below = (corners[:, 0] * pitches for corners in regions())
-        for rows, lines in self._images.payloads.spans(starts + above, starts + below):
-            yield rows, lines - above[rows], pitches[rows]
-
-
 def _on_some_rows(operation: InPlaceOp, chosen: Ints, images: Any, rows: slice) -> None:
     """Call an operation that numbers only the `chosen` rows, on each run of them that is in `images`."""
     first, stop = chosen.searchsorted([rows.start, rows.stop]).tolist()
@@ -483,18 +454,8 @@ def check_sizes(sizes: Ints) -> None:
         raise ValueError(f"the result, {width} by {height}, is over the limit of {MAX_PIXELS:,} pixels")
 
 
-def check_clips(sizes: Ints, frames: Ints | None) -> None:
-    """Refuse to allocate a clip that is too large."""
-    if frames is not None and (counts := sizes.prod(axis=1) * frames).max() > MAX_CLIP_PIXELS:
-        (height, width), length = sizes[counts.argmax()], frames[counts.argmax()]
-        raise ValueError(
-            f"the clip, {length} frames of {width} by {height}, is over the limit of {MAX_CLIP_PIXELS:,} "
-            "pixels. Crop or resize it straight after decoding"
-        )
-
-
-def _as_float32(pixels: ArrayPixels) -> ArrayPixels:
-    return ArrayPixels(each(lambda image: image.astype(_FLOAT32, copy=False), pixels.images))
+def _as_float32(pixels: ArrayPixels | ClipPixels) -> ArrayPixels | ClipPixels:
+    return pixels.converted(lambda image: image.astype(_FLOAT32, copy=False))
 
 
 def convert(xp: Any, image: Any, dtype: np.dtype[Any]) -> Any:

@@ -139,6 +139,8 @@ def fuse(
     """Apply each transform with its salt, in as few passes as possible. `Fields` explains the arguments."""
     fields = Fields(columns, planar, mask, collated)
     for transform, salt in transforms:
+        for name in filter(fields.has_params, fields) if transform.mixes_rows else ():
+            fields.params(name).rows_are_mixed = True
         edit_with(transform, fields, Draws(keys, salt))
     return fields.finish(allocate)
 
@@ -147,6 +149,17 @@ def edit_with(transform: Transform, fields: Fields, draws: Draws) -> None:
     transform.edit(fields, draws)
     if transform.channels_first:
         fields.params(transform.field).planar = True
+
+
+def shrinks_early(transforms: Iterable[Transform]) -> bool:
+    """Whether a crop or a resize comes before any transform of a user's, which may ask for whole images."""
+    for transform in transforms:
+        if transform.sets_size:
+            return True
+        kinds = map(type, (transform, *transform.members))
+        if not (transform.pure and all(kind.__module__.startswith("headrace.") for kind in kinds)):
+            break
+    return False
 
 
 def as_columns(sample: Any) -> Columns:

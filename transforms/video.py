@@ -1,6 +1,5 @@
-"""Decoding a clip from a video file, as late as possible so that each frame is cropped as it comes."""
+"""Decoding a clip from a video file, as late as possible so that each frame is edited as it comes."""
 
-import copy
 from collections.abc import Hashable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -11,27 +10,26 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.formats.columns import Ints
 from headrace.formats.errors import FormatError
 from headrace.transforms import media
+from headrace.transforms.clips import ClipPixels, LazyClip
 from headrace.transforms.decode import files_in
 from headrace.transforms.fields import Fields
 from headrace.transforms.fused import FusedParams
-from headrace.transforms.kernels.pixels import Regions, addresses
 from headrace.transforms.random import Draws
 from headrace.transforms.transform import Transform
 from headrace.transforms.video_frames import MAX_FRAMES, Clip, Frames, frame_pixels
 
 _RUN_BYTES = 1 << 20  # About this much is rendered in one call, while it is still in the CPU's cache.
-_PAUSED_PIXELS = 10_000_000  # Decoders wait for `load` only while their frames' sizes add up to this.
+_PAUSED_PIXELS = 10_000_000  # Decoders wait to be read only while their frames' sizes add up to this.
 
 
 @dataclass(frozen=True)
 class DecodeVideo(Transform, pure=True):
     """Decode a clip from an MP4, MKV, WebM or AVI file, to uint8 RGB indexed frame, height, width, channel.
 
-    Decoding starts at the keyframe before the clip. The crops and resizes that follow are made to each frame
-    as it is decoded. It needs the extra `video`.
+    Decoding starts at the keyframe before the clip. The transforms that follow are applied to each frame as
+    it is decoded. It needs the extra `video`.
 
     Args:
         frames: The clip's length. A file that is too short repeats its last frame.
@@ -78,49 +76,13 @@ class DecodeVideo(Transform, pure=True):
     def edit(self, fields: Fields, draws: Draws) -> None:
         files = files_in(fields, self.field)
         uniform = draws.uniform(1)[0].tolist() if self.start == "random" else [0.0] * len(files)
-        clips = [
-            Clip(file, int(self.frames), int(self.stride), self.start, draw)
-            for file, draw in zip(files, uniform, strict=True)
-        ]
-        fields[self.field] = FusedParams(VideoPixels(clips))
-
-
-class VideoPixels:
-    """The `Pixels` of clips in video files. Only one large frame, or a few small ones, are held as RGB."""
-
-    dtype: np.dtype[Any] = np.dtype(np.uint8)
-    channels = 3
-    steps = np.array([[3, 1]])
-
-    def __init__(self, clips: list[Clip]) -> None:
-        from headrace.transforms.kernels import cpu  # Importing it loads Numba.
-
-        self.kernels: Any = cpu
-        self.frames: Ints | None = np.array([clip.frames for clip in clips])
-        self._readers: list[_Reader] = []
-        paused = 0
-        for clip in clips:
-            self._readers.append(reader := _Reader(clip))
+        clips, paused = [], 0
+        for file, draw in zip(files, uniform, strict=True):
+            reader = _Reader(Clip(file, int(self.frames), int(self.stride), self.start, draw))
             if (paused := paused + reader.size[0] * reader.size[1]) > _PAUSED_PIXELS:
                 reader.close()
-        self.sizes: Ints = np.array([reader.size for reader in self._readers])
-
-    def packed(self) -> "VideoPixels":
-        return self
-
-    def take(self, rows: Ints) -> "VideoPixels":
-        part = copy.copy(self)
-        part._readers, part.sizes = [self._readers[row] for row in rows.tolist()], self.sizes[rows]
-        part.frames = np.array([reader.clip.frames for reader in part._readers])
-        return part
-
-    def load(self, regions: Regions) -> Iterator[tuple[slice, Ints, Ints]]:
-        first = 0
-        for reader in self._readers:
-            for place, images in reader.runs():
-                run = slice(first + place, first + place + len(images))
-                yield run, addresses(self.kernels, images), np.array([image.strides[0] for image in images])
-            first += reader.clip.frames
+            clips.append(LazyClip(reader.runs, reader.clip.frames, reader.size))
+        fields[self.field] = FusedParams(ClipPixels(clips, np.uint8, 3))
 
 
 class _Reader:
@@ -149,21 +111,25 @@ class _Reader:
         frames, self._paused = self._paused or self.clip.decode(), None
         length = -(-_RUN_BYTES // (3 * self.size[0] * self.size[1]))
         run: list[tuple[range, Any]] = []
+        # One converter serves the whole clip. Otherwise each frame would set up its own.
+        converter = media.library("av", "video").video.reformatter.VideoReformatter()
         with closing(frames):
             for places, frame in frames:
                 run = [*run, (places, frame)] if places else []  # The clip may begin a second time.
                 if len(run) == length or places.stop == self.clip.frames:
                     # Converting several frames together is quicker than between decodes.
                     with media.decoding("video"):
-                        images = [image for at, each in run for image in [self._upright(each)] * len(at)]
+                        images = [
+                            image for at, each in run for image in [self._upright(each, converter)] * len(at)
+                        ]
                     for at in range(0, len(images), length):  # The last frame may fill many places.
                         yield run[0][0].start + at, images[at : at + length]
                     run = []
 
-    def _upright(self, frame: Any) -> Any:
+    def _upright(self, frame: Any, converter: Any) -> Any:
         import cv2
 
-        image = frame.to_ndarray(format="rgb24", threads=1, **self._stored)
+        image = converter.reformat(frame, format="rgb24", threads=1, **self._stored).to_ndarray()
         image = cv2.transpose(image) if self._swaps else image
         for axis, flips in enumerate(self._flips):
             image = cv2.flip(image, axis) if flips else image

@@ -5,15 +5,16 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
 from headrace.formats.columns import Ints
+from headrace.transforms.clips import ClipPixels
 from headrace.transforms.containers import Chain, Container, Member, with_members
 from headrace.transforms.fields import Fields
-from headrace.transforms.fused import FusedParams, check_clips, render_as_loaded
+from headrace.transforms.fused import FusedParams
 from headrace.transforms.joint import Joint
 from headrace.transforms.kernels.pixels import ArrayPixels, Pixels, Regions
 from headrace.transforms.random import Draws
@@ -73,10 +74,13 @@ class Views(Container, pure=True):
                 member.check_annotations(fields, self.field)
         source = fields.params(self.field)
         if not source.only_moves:
-            source.arrays()  # Rendered once here, and not once for each view.
+            source.flush()  # Rendered once here, and not once for each view.
         views = [_View(fields, self.field, chain, draws, number) for number, chain in enumerate(self._chains)]
         if isinstance(source.pixels, ArrayPixels):
             starts = [source.over(source.pixels) for _ in views]
+        elif isinstance(source.pixels, ClipPixels):
+            starts = [view.plan_frames(source) for view in views]
+            _render_clips_together(source.pixels, starts)
         else:
             starts = [view.plan_first_pass(source) for view in views]
             _render_together(source.pixels, starts)
@@ -109,6 +113,15 @@ class _View:
                 del self._steps[0]
         return params
 
+    def plan_frames(self, source: FusedParams) -> FusedParams:
+        """Apply the transforms up to the last crop or resize, to clips that are not decoded yet."""
+        pure = takewhile(lambda member: member.pure, (member for member, _ in self._steps))
+        count = max((count for count, member in enumerate(pure, 1) if member.sets_size), default=0)
+        params = self._edited(source.over(source.pixels), count)
+        del self._steps[:count]
+        params.flush()
+        return params
+
     def finish(self, params: FusedParams) -> FusedParams:
         """Apply the remaining transforms."""
         return self._edited(params, len(self._steps))
@@ -123,17 +136,42 @@ class _View:
 def _render_together(pixels: Pixels, views: list[FusedParams]) -> None:
     """Load the box around every view's region, a few rows at a time, and render each view from it."""
     starts, ends = np.stack([view.regions() for view in views], axis=1)
-    for view in views:
-        check_clips(view.sizes, pixels.frames)
     images: list[list[Any]] = [[] for _ in views]
-    for run, parts in render_as_loaded(pixels, views, lambda: (starts.min(axis=0), ends.max(axis=0))):
-        for rendered, part in zip(images, parts, strict=True):
-            rendered[run] = part
+    for run, sources, pitches in pixels.load(lambda: (starts.min(axis=0), ends.max(axis=0))):
+        rows = np.arange(len(pixels.sizes))[run]
+        loaded = _Loaded(pixels, rows, sources, pitches)
+        for view, rendered in zip(views, images, strict=True):
+            rendered[run] = view.over(loaded, rows).arrays()
     for view, rendered in zip(views, images, strict=True):
-        if pixels.frames is not None:
-            bounds = pairwise([0, *pixels.frames.cumsum().tolist()])
-            rendered = [np.stack(rendered[first:end]) for first, end in bounds]
         view.restart(rendered)
+
+
+def _render_clips_together(pixels: ClipPixels, views: list[FusedParams]) -> None:
+    """Render from one decode each view that has not had to decode the clips by itself."""
+    lazy = {view: view.pixels for view in views if isinstance(view.pixels, ClipPixels)}
+    for view, clips in zip(lazy, pixels.render_each(list(lazy.values())) if lazy else (), strict=True):
+        view.restart(clips)
+
+
+class _Loaded:
+    """The `Pixels` of the images that another's `load` has just yielded, which belong to `rows`."""
+
+    frames: Ints | None = None
+
+    def __init__(self, pixels: Pixels, rows: Ints, addresses: Ints, pitches: Ints) -> None:
+        self.kernels, self.dtype, self.channels = pixels.kernels, pixels.dtype, pixels.channels
+        self.sizes: Ints = pixels.sizes[rows]
+        self.steps = pixels.steps
+        self._addresses, self._pitches = addresses, pitches
+
+    def packed(self) -> "_Loaded":
+        return self
+
+    def take(self, rows: Ints) -> "_Loaded":
+        return _Loaded(self, rows, self._addresses[rows], self._pitches[rows])
+
+    def load(self, regions: Regions) -> Iterator[tuple[slice, Ints, Ints]]:
+        yield slice(None), self._addresses, self._pitches
 
 
 class _NeedsPixels(BaseException):
@@ -143,10 +181,11 @@ class _NeedsPixels(BaseException):
 class _Unread:
     """`Pixels` with the sizes of some rows of others, which cannot be read."""
 
+    frames: Ints | None = None
+
     def __init__(self, pixels: Pixels, rows: Ints | slice = slice(None)) -> None:
         self.kernels, self.dtype, self.channels = pixels.kernels, pixels.dtype, pixels.channels
         self.sizes: Ints = pixels.sizes[rows]
-        self.frames: Ints | None = None if pixels.frames is None else pixels.frames[rows]
         self.steps: Ints = pixels.steps if len(pixels.steps) == 1 else pixels.steps[rows]
 
     def packed(self) -> "_Unread":

@@ -210,7 +210,7 @@ class MapStage(Stage):
         """Chunks keep the lister's size, unless that is far too large for this stage."""
         tuner = self.tuner
         return (
-            min(2 * tuner.items, budget.most_items(tuner.peak_bytes, tuner.width)) if tuner.item_bytes else 1
+            min(tuner.most_items, budget.most_items(tuner.peak_bytes, tuner.width)) if tuner.item_bytes else 1
         )
 
     def _submit(

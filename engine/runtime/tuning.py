@@ -19,6 +19,7 @@ _GROWTH = 4  # The most that chunks grow after one result.
 _FIXED_COSTS = 4  # A chunk may take this many times as long as its source's quickest call.
 _LEAST_FIXED_SECONDS = 0.002  # A quicker call costs no more than sending the chunk does.
 _LEAST_ROWS = 16  # `ChunkLimits.total_rows` never caps a chunk below this.
+_INTERMEDIATE_BYTES = 64 << 20  # What a chunk may hold between two steps, beyond its results.
 MOST_ROWS = 65536
 FEW_ROWS = 256  # The consumer and the loop never cap a chunk below this.
 
@@ -87,6 +88,12 @@ class ChunkTuner:
         by_rows = min(max(self.limits.total_rows / self.width, _LEAST_ROWS), MOST_ROWS)
         self.items = max(int(min(by_time, by_bytes, max(self.items, _GROWTH * items), by_rows)), 1)
         self.least_items = min(int(repaying), self.items)
+
+    @property
+    def most_items(self) -> int:
+        """The largest chunk to submit. The budget counts only results, so this bounds what comes before."""
+        fitting = _INTERMEDIATE_BYTES // max(self.peak_bytes - self.item_bytes, 1)
+        return min(2 * self.items, max(fitting, 1))
 
     def least_rows(self, row_bytes: int) -> int:
         """The rows that the lister should send at once, even if a later stage cuts its chunks smaller."""

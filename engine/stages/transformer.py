@@ -15,7 +15,7 @@ from headrace.runtime.step import Job, Step
 from headrace.steps import Call, ColumnStep, Seed
 from headrace.transforms.fields import AllocateColumn, Fields
 from headrace.transforms.random import derive
-from headrace.transforms.transform import Transform, as_columns, check_takes_samples, fuse
+from headrace.transforms.transform import Transform, as_columns, check_takes_samples, fuse, shrinks_early
 from headrace.workers.seeding import Seeder
 from headrace.yielded import Outputs
 
@@ -56,7 +56,7 @@ class Fused(ColumnStep):
         decoders = [transform for transform, _ in self.transforms if transform.decodes_files]
         if not decoders:
             return None
-        shrinks = any(transform.sets_size for transform, _ in self.transforms)
+        shrinks = shrinks_early(transform for transform, _ in self.transforms)
         depth = 1 if shrinks or len(decoders) == len(self.transforms) else 4  # The result may be float32.
         try:
             fields = Fields(as_columns(chunk.data))

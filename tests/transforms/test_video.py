@@ -171,6 +171,7 @@ def test_a_clip_keeps_its_first_size_when_the_video_changes_size():
 
 
 ON = {"field": "video"}
+JITTER, CROP = T.ColorJitter(0.4, 0.4, 0.4, 0.1, **ON), T.RandomResizedCrop(12, **ON)
 CHAINS = {
     "recipe": [
         T.RandomResizedCrop(24, **ON),
@@ -202,24 +203,55 @@ CHAINS = {
     ],
     "pixels": [T.RandAugment(**ON), T.CenterCrop(30, **ON), T.Standardize(**ON)],
     "views": [T.Views(a=[T.RandomResizedCrop(9), T.ColorJitter(0.5)], b=[T.RandomCrop(7)], **ON)],
+    "colour": [JITTER, T.GaussianBlur(3, **ON), T.RandomErasing(1, **ON), CROP, T.ChannelsFirst(**ON)],
+    "padding": [T.Pad(3, fill=9, **ON), T.Pad(2, padding_mode="reflect", **ON), CROP],
+    "warps": [T.RandomRotation(30, expand=True, **ON), T.RandomAffine(9, **ON), CROP],
+    "statistics": [T.RandomContrast(0.5, 2, **ON), T.RandomFlip(**ON), T.Standardize(**ON), CROP],
+    "half-colour": [T.Normalize(0, 255, dtype="float16", **ON), JITTER, T.RandomFlip(**ON), CROP],
+    "some-rows": [T.RandomApply([JITTER, T.RandomFlip(**ON)]), T.RandomChoice([JITTER, CROP]), CROP],
+    "colour-views": [
+        JITTER,
+        T.Views(a=[JITTER, CROP], b=[T.Standardize(**ON), CROP, T.RandomFlip(**ON)], **ON),
+    ],
+    "functions": [
+        T.RandomApply([T.Apply(np.flipud, **ON)]),
+        T.Views(a=[T.Apply(np.fliplr, **ON), CROP], b=[CROP], **ON),
+    ],
 }
 
 
-@pytest.mark.parametrize("name", CHAINS)
-def test_fused_equals_unfused(name):
-    files = [video(), video(matrix=(90,)), video("vp9", size=(45, 67)), IRREGULAR["wrong-timestamps"]()] * 2
-    clips = hr.Pipeline([{"video": file} for file in files]).batch(8).map(T.DecodeVideo(3, stride=2))
-    (fused,), (unfused,) = collect(clips.map(*CHAINS[name])), collect(clips.map(dict).map(*CHAINS[name]))
+def assert_fused_equals_unfused(samples, *chain):
+    clips = hr.Pipeline(samples).batch(len(samples)).map(T.DecodeVideo(3, stride=2))
+    (fused,), (unfused,) = (collect(pipe.map(*chain), 0) for pipe in (clips, clips.map(dict)))
     assert fused.keys() == unfused.keys()
     for field in fused:
         np.testing.assert_array_equal(np.stack(fused[field]), np.stack(unfused[field]), strict=True)
 
 
+@pytest.mark.parametrize("measured_whole", [True, False])
+@pytest.mark.parametrize("name", CHAINS)
+def test_fused_equals_unfused(name, measured_whole, monkeypatch):
+    if not measured_whole:
+        monkeypatch.setattr("headrace.transforms.fused._MEASURED_WHOLE_PIXELS", 0)
+    files = [video(), video(matrix=(90,)), video("vp9", size=(45, 67)), IRREGULAR["wrong-timestamps"]()] * 2
+    assert_fused_equals_unfused([{"video": file} for file in files], *CHAINS[name])
+
+
+@pytest.mark.parametrize("kind", [T.MixUp, T.CutMix])
+def test_clips_are_mixed_before_a_crop(kind):
+    samples, mix = [{"video": video(), "label": row} for row in range(4)], kind(num_classes=4, **ON)
+    assert_fused_equals_unfused(samples, JITTER, mix, CROP)
+    assert_fused_equals_unfused(samples, T.RandomApply([mix, T.RandomFlip(**ON)], 0.8), CROP)
+
+
+def large_clips(count):
+    return copies(video("h264-baseline", count=2, size=(1080, 1920)), count)
+
+
 def most_frames_held(name, clips):
-    """The peak of NumPy's memory, in 1080p frames of uint8."""
-    pipe = copies(video("h264-baseline", count=2, size=(1080, 1920)), clips).batch(clips)
-    pipe = pipe.map(T.DecodeVideo(32), *CHAINS[name])
-    collect(pipe)  # Compiling the kernels takes memory too.
+    """The peak of NumPy's memory, in 1080p frames of uint8. Each clip has 32."""
+    collect(copies(video(), 8).map(T.DecodeVideo(2), *CHAINS[name]))  # Compiling kernels takes memory too.
+    pipe = large_clips(clips).batch(clips).map(T.DecodeVideo(32), *CHAINS[name])
     tracemalloc.start()
     try:
         collect(pipe)
@@ -237,6 +269,32 @@ def test_a_large_clip_is_never_held_whole(name):
 @pytest.mark.parametrize("name", ["normalised-first", "means"])
 def test_a_large_clip_is_never_held_whole_as_floats(name):
     assert most_frames_held(name, clips=1) < 4 * np.float32().itemsize
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["pixels", "colour", "padding", "warps", "statistics", "half-colour", "some-rows", "colour-views"]
+)
+def test_no_transform_before_the_crop_holds_a_large_clip_whole(name):
+    assert most_frames_held(name, clips=2) < 16
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("function", [[], [dict]])
+def test_a_thread_holds_one_large_clip_at_a_time_for_a_users_code(function):
+    counts = []
+
+    class Count(T.Transform, pure=True):
+        def edit(self, fields, draws):
+            counts.append(len(fields[self.field]))
+
+    pipe = (
+        large_clips(64)
+        .map(T.DecodeVideo(11), Count(**ON))
+        .map(*function, CROP, on="thread" if function else None)
+    )
+    collect(pipe.batch(64), 2)
+    assert counts == [1] * 64
 
 
 def test_a_forgotten_field_or_decoder_gets_its_remedy():

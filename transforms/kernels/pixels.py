@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.formats.columns import Ints
+from headrace.formats.storage.stored import StoredArrays
 
 Floats = NDArray[np.float64]
 
@@ -123,7 +124,11 @@ class ArrayPixels:
         self._pitches, self.steps = strides[:, 0], strides[:, 1:].copy()
 
     def packed(self) -> "ArrayPixels":
-        return ArrayPixels(each(self.kernels.xp.ascontiguousarray, self.images))
+        return self.converted(self.kernels.xp.ascontiguousarray)
+
+    def converted(self, fn: Callable[[Any], Any]) -> "ArrayPixels":
+        """The images after `fn`, which may change only an array's dtype, strides and last axis."""
+        return ArrayPixels(each(fn, self.images))
 
     def take(self, rows: Ints) -> "ArrayPixels":
         part = copy.copy(self)
@@ -139,25 +144,42 @@ class ArrayPixels:
         yield slice(None), self._addresses, self._pitches
 
 
-class LoadedPixels:
-    """The `Pixels` of the images or frames that another's `load` has just yielded, which belong to `rows`."""
+class StoredPixels:
+    """The `Pixels` of images in a cache. Of each, only the lines that rendering needs are read."""
 
     frames: Ints | None = None
 
-    def __init__(self, pixels: Pixels, rows: Ints, addresses: Ints, pitches: Ints) -> None:
-        self.kernels, self.dtype, self.channels = pixels.kernels, pixels.dtype, pixels.channels
-        self.sizes: Ints = pixels.sizes[rows]
-        self.steps = pixels.steps
-        self._addresses, self._pitches = addresses, pitches
+    def __init__(self, images: StoredArrays) -> None:
+        from headrace.transforms.kernels import cpu  # Importing it loads Numba.
 
-    def packed(self) -> "LoadedPixels":
+        self.kernels: Any = cpu
+        self.dtype, self.channels = images.dtype, int(images.shapes[2:, 0].prod())
+        self.sizes: Ints = images.shapes[:2].T
+        self.steps = np.array([[self.channels, 1]]) * self.dtype.itemsize
+        self._images = images
+
+    @staticmethod
+    def can_read(images: StoredArrays) -> bool:
+        """Whether the kernels take their dtype, and they are all images with one number of channels."""
+        channels = images.shapes[2:]
+        alike = len(channels) < 2 and images.shapes.min() > 0 and (channels == channels[:, :1]).all()
+        return images.dtype in (np.uint8, np.float32) and bool(alike)
+
+    def packed(self) -> "StoredPixels":
         return self
 
-    def take(self, rows: Ints) -> "LoadedPixels":
-        return LoadedPixels(self, rows, self._addresses[rows], self._pitches[rows])
+    def take(self, rows: Ints) -> "StoredPixels":
+        return StoredPixels(self._images[rows])
+
+    def whole(self) -> ArrayPixels:
+        images = self._images.read()
+        return ArrayPixels(images if len(self._images.shapes) == 3 else each(lambda x: x[..., None], images))
 
     def load(self, regions: Regions) -> Iterator[tuple[slice, Ints, Ints]]:
-        yield slice(None), self._addresses, self._pitches
+        pitches, starts = self.sizes[:, 1] * self.steps[0, 0], self._images.starts
+        above, below = (corners[:, 0] * pitches for corners in regions())
+        for rows, lines in self._images.payloads.spans(starts + above, starts + below):
+            yield rows, lines - above[rows], pitches[rows]
 
 
 def _one_kind(kinds: set[tuple[np.dtype[Any], int]]) -> tuple[np.dtype[Any], int]:

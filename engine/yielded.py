@@ -27,7 +27,7 @@ _WATCHED_OBJECTS = 256  # A generator that refills a buffer does so from its sta
 _WATCHED_PARTS, _WATCHED_VALUES = 64, 65536  # Of one object, which may refer to a whole data set.
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def attributes_of(value: Any) -> dict[str, Any]:
     """Those in the object's `__dict__` and in its slots."""
     state: Any = None
     with suppress(Exception):  # A class from a library may keep its state where Python cannot read it.
@@ -49,7 +49,7 @@ def _is_record(value: Any) -> bool:
     kind: Any = type(value)
     if not _holds_data(kind):
         return False
-    parts: list[Any] = [type(part) for part in _attributes(value).values() if not callable(part)]
+    parts: list[Any] = [type(part) for part in attributes_of(value).values() if not callable(part)]
     return isinstance(value, _CONTAINERS) or (bool(parts) and not any(map(is_handle, parts)))
 
 
@@ -99,7 +99,7 @@ def _arrays_in(value: Any) -> Iterator[Any]:
                 if kind is dict
                 else part
                 if kind in (list, tuple)
-                else _attributes(part).values()
+                else attributes_of(part).values()
             )
             parts += [each for each, _ in zip(held, range(_WATCHED_PARTS - len(parts)), strict=False)]
 
@@ -126,7 +126,7 @@ class Outputs:
         while id(record) not in self._inputs and self._unread:
             if id(each := self._unread.pop()) not in self._latest and _is_record(each):
                 self._latest[id(each)] = each
-                self._unread += objects_in(list(_attributes(each).values()))
+                self._unread += objects_in(list(attributes_of(each).values()))
         return id(record) in self._inputs or id(record) in self._latest
 
     def __call__(self, value: Any) -> Any:
@@ -144,7 +144,7 @@ class Outputs:
         while unfilled:
             if len(twins) > _MOST_RECORDS:
                 return self._watch(value)
-            for name, part in _attributes(twin := unfilled.pop()).items():
+            for name, part in attributes_of(twin := unfilled.pop()).items():
                 object.__setattr__(twin, name, detached(part, twin_of))
             if isinstance(twin, dict | list | deque):
                 for key, part in list(twin.items() if isinstance(twin, dict) else enumerate(twin)):

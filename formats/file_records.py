@@ -90,6 +90,11 @@ class FileRecords(Source):
     def blocks(self) -> Blocks | None:
         return Blocks(self._starts, *self._mixing()) if self._compressed() else None
 
+    def _has_lanes(self) -> bool:
+        if type(self).blocks is not FileRecords.blocks:
+            return super()._has_lanes()
+        return self._mixing()[1] > 1 and self._compressed()
+
     def _mixing(self) -> tuple[int, int]:
         """The window and the lanes of `blocks`."""
         lanes = self._lanes or (_LANES if len(self._files.paths) > _WINDOW_FILES else 1)

@@ -171,6 +171,10 @@ class Source(ABC):
         """Whether finding the length takes a scan, so that `reach` answers long before `len` does."""
         return False
 
+    def _has_lanes(self) -> bool:
+        """Whether its blocks are dealt into several lanes. This starts no scan."""
+        return not self.lazy_length and (blocks := blocks_of(self)) is not None and blocks.lanes > 1
+
     def reach(self, count: int) -> int:
         """`count`, or the length if that is less."""
         return min(count, len(self))

@@ -1,6 +1,5 @@
 """Transforms that turn packed rows, or the batches of `bucket`, into a language model's inputs."""
 
-import warnings
 from collections.abc import Hashable
 from dataclasses import dataclass
 from dataclasses import field as declare
@@ -83,12 +82,6 @@ class CausalLabels(_TokenTransform, pure=True):
     def edit(self, fields: Fields, draws: Draws) -> None:
         real, first = self._segments(fields)
         fields["labels"] = self._labels(fields, first | ~real)
-        if fields.mask is not None and not fields.mask.any():
-            warnings.warn(
-                "a batch is all padding, so each of its labels is -100. A mean over no labels is NaN: divide "
-                "the summed loss by max(count, 1), or give transformers the batch through T.PaddingFree().",
-                stacklevel=1,
-            )
 
 
 @dataclass(frozen=True)

@@ -122,7 +122,10 @@ class IndexedCombination(RoutedCombination):
         lengths = [order.length for order in orders]
         blocks = self.combined_blocks([order.blocks for order in orders if order.length != 0])
         own = Order(self.combined_length(lengths), planner.seeds("source"))
-        order = planner.fold(with_lanes(planner.take_order_ops(), blocks, planner), own, blocks)
+        folded = with_lanes(
+            planner.take_order_ops(), lambda: blocks is not None and blocks.lanes > 1, planner
+        )
+        order = planner.fold(folded, own, blocks)
         planner.add_lister(order)
         self.add_router(planner, parts, orders, own)
 

@@ -1,7 +1,7 @@
 """`shard`: one rank's share of the items."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import dropwhile, takewhile
@@ -124,7 +124,7 @@ class _Lanes(OrderOp):
         raise AssertionError("it stands only among operations that fold")
 
 
-def with_lanes(folded: list[OrderOp], blocks: Blocks | None, planner: Planner) -> list[OrderOp]:
+def with_lanes(folded: list[OrderOp], has_lanes: Callable[[], bool], planner: Planner) -> list[OrderOp]:
     """Where a shard deals out blocks in their stored order, put them in lanes first, as a shuffle would.
 
     The lanes are used at every world size, so that a state fits them all. They are not used after a `take`,
@@ -132,7 +132,7 @@ def with_lanes(folded: list[OrderOp], blocks: Blocks | None, planner: Planner) -
     """
     rest = list(dropwhile(lambda op: isinstance(op, Skip), folded))
     deals = isinstance(next(dropwhile(lambda op: op.name == "repeat", rest), None), Shard)
-    if not deals or blocks is None or blocks.lanes == 1 or any(op.pairs_items for op in planner.outer):
+    if not deals or any(op.pairs_items for op in planner.outer) or not has_lanes():
         return folded
     return [*folded[: len(folded) - len(rest)], _Lanes(), *rest]
 

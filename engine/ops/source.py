@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence, Sized
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,13 @@ from headrace.ops.batch import Batch
 from headrace.ops.cache import Cache
 from headrace.ops.cache.digest import Dates
 from headrace.ops.shard import with_lanes, world_sizes
+from headrace.plan.contents import item_contents
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import ANY_LENGTH, Op, Recipe, Start
 from headrace.plan.text import call_text, is_async, value_text
 from headrace.runtime.order import Order
 from headrace.runtime.step import Step
+from headrace.stages.checksum import Checksum
 from headrace.stages.lister import Frontier, StreamLister, is_one_shot
 from headrace.stages.parser import Parse
 from headrace.stages.reader import Gather, GetItem, Read, ReadTable, is_plain_table, reads_urls
@@ -60,7 +63,9 @@ class Stream(_Read):
     def build(self, planner: Planner) -> None:
         planner.items_on = self.on
         planner.borrowed = self.one_shot  # The run keeps each item as it was taken, until it is delivered.
-        planner.add(lister := StreamLister(self.source, planner.seeds("source"), planner.tuner()))
+        key = ".".join(map(str, ["stream", *planner.path]))
+        checksum = partial(Checksum, key, contents=item_contents)
+        planner.add(lister := StreamLister(self.source, planner.seeds("source"), planner.tuner(), checksum))
         lister.demand = planner.demand()
 
     def claimed_length(self, seed: int | None) -> int | None:
@@ -90,6 +95,7 @@ class Indexed(_Read):
         def order_of(length: int | None, blocks: Blocks | None = None) -> Order:
             return planner.fold(folded, Order(length, seed), blocks)
 
+        folded = with_lanes(folded, source._has_lanes, planner) if isinstance(source, Source) else folded
         in_order, blocks, frontier = not any(op.reorders for op in folded), None, None
         if not isinstance(source, Source):
             order, reader = order_of(len(source)), source
@@ -103,9 +109,7 @@ class Indexed(_Read):
             )
         else:
             length, blocks = len(source), blocks_of(source)
-            if not source.lazy_length:  # The branch above has no lanes, and both must give one order.
-                folded = with_lanes(folded, blocks, planner)
-            order, in_order = order_of(length, blocks), not any(op.reorders for op in folded)
+            order = order_of(length, blocks)
             reader = source if blocks is None else source._for_reading(in_order=in_order)
             if blocks is not None and blocks.lanes > 1:
                 reader._block_cache.lanes = order.lanes

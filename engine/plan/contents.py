@@ -34,6 +34,7 @@ from headrace.formats.paths import digest
 from headrace.formats.source import Extent, Source, overrides
 from headrace.plan.recipe import Recipe
 from headrace.runtime.chunk import is_tensor
+from headrace.yielded import attributes_of
 
 _ITEMS, _LEAVES, _DEPTH = 32, 256, 3
 _PARTS, _FIELDS, _CHARACTERS, _RUN = 8, 32, 1024, 512
@@ -164,10 +165,8 @@ def _parts(value: Any) -> list[Any]:
 
 def _attributes(value: Any) -> dict[str, Any]:
     """The public ones. Only their plain values count, since an object may fill in others as it is used."""
-    state: Any = object.__getstate__(value)  # Its `__dict__`, or that and its slots.
     return {
         name: part
-        for names in (state if isinstance(state, tuple) else [state])
-        for name, part in (names or {}).items()
+        for name, part in attributes_of(value).items()
         if not name.startswith("_") and not isinstance(getattr(type(value), name, None), cached_property)
     }

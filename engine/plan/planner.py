@@ -206,14 +206,18 @@ class Planner:
             leave_holes=batch > 0,
             whole_epochs=whole,
             step_rows=max(batch, 1) if self._holds_steps() else 0,
+            has_read_mask=self._has_built(lambda op: op.reads_mask),
         )
         self.add(policy)
 
     def _holds_steps(self) -> bool:
         """Whether a rank that lost an item or a batch here would fall out of step with the others."""
-        rest = [*self._building, *self.later]
-        dealt = sum(op.evens_ranks for op, _, _ in self.recipe.walk()) > sum(op.evens_ranks for op in rest)
-        return dealt and not any(op.varies_count for op in rest + self.outer)
+        rest = [*self._building, *self.later, *self.outer]
+        return self._has_built(lambda op: op.evens_ranks) and not any(op.varies_count for op in rest)
+
+    def _has_built(self, test: Callable[[Op], bool]) -> bool:
+        """Whether an operation before the one that is being built passes the test, also in an input."""
+        return sum(test(op) for op, _, _ in self.recipe.walk()) > sum(map(test, self._building + self.later))
 
     def take_order_ops(self) -> list[OrderOp]:
         """Remove from `later` the operations that fold into an indexed start's order, and return them."""

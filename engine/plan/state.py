@@ -9,7 +9,7 @@ from typing import Any
 
 from headrace.plan.contents import sample_contents
 from headrace.plan.recipe import Op, Recipe
-from headrace.runtime.cursor import Cursor, decode, encode, needs_notes
+from headrace.runtime.cursor import Cursor, Noted, decode, encode, needs_notes
 from headrace.runtime.epochs import Position
 
 VERSION = 1
@@ -100,7 +100,11 @@ def cursor_of(state: Mapping[str, Any], ours: Mapping[str, Any], width: int) -> 
         raise ValueError(
             f"the state does not fit: its cursor has {len(state['cursor'])} numbers, not {width}"
         )
-    return decode(state, needed=state["version"] == NEWER_VERSION)
+    cursor = decode(state, needed=state["version"] == NEWER_VERSION)
+    for entry in cursor if state.get("check_replays") is False else ():
+        if isinstance(entry, Noted) and isinstance(entry.note, dict):
+            entry.note.pop("streams", None)
+    return cursor
 
 
 def run_state(identity: Mapping[str, Any], position: Position) -> dict[str, Any]:

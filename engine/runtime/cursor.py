@@ -58,10 +58,12 @@ def reach(cursor: Iterable[Any], *, ended: str | None = None) -> dict[str, Any]:
     """For the note of a stage that reads its input again on a resume, and has read up to `cursor`.
 
     "reach" has the epoch and the count of draws of each earlier mix, so that new weights can start after
-    those draws. "ended" names the stages that have met the end of their input, so that no more items may come
-    to them. A stage that has met it passes its own name.
+    those draws. "streams" has the epoch, the count, the rank and the checksum of each stream, which its
+    replay must arrive at. "ended" names the stages that have met the end of their input, so that no more
+    items may come to them. A stage that has met it passes its own name.
     """
     draws: dict[str, list[int]] = {}
+    streams: dict[str, list[int]] = {}
     names = [ended] if ended else []
     for note in (entry.saved() for entry in cursor if isinstance(entry, Noted)):
         match note:
@@ -73,7 +75,13 @@ def reach(cursor: Iterable[Any], *, ended: str | None = None) -> dict[str, Any]:
                     match place:
                         case [int(epoch), int(count)]:
                             draws[mix] = max(draws.get(mix, []), [epoch, ALL_DRAWS if ended else count])
-    return {key: value for key, value in [("reach", draws), ("ended", names)] if value}
+        match note:
+            case {"streams": dict(places)}:
+                for stream, place in places.items():
+                    match place:
+                        case [int(), int(), int(), int()]:
+                            streams[stream] = max(streams.get(stream, []), list(place))
+    return {key: value for key, value in [("reach", draws), ("streams", streams), ("ended", names)] if value}
 
 
 def column(entries: Sequence[Any]) -> NDArray[Any]:

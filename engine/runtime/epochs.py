@@ -17,7 +17,7 @@ from headrace.formats.errors import Error
 from headrace.runtime.agreement import Agreement
 from headrace.runtime.channel import Channel
 from headrace.runtime.chunk import Chunk
-from headrace.runtime.cursor import Cursor
+from headrace.runtime.cursor import Cursor, reach
 from headrace.runtime.graph import Chunks, Context, Shared, Stage, helpers, run_chain
 from headrace.runtime.ledger import Scope
 from headrace.runtime.stats import Meter
@@ -189,6 +189,7 @@ class Output:
     async def _serve_in_turn(self, request: Request, stages: Sequence[Stage], shared: Shared) -> None:
         """Serve `request`, and later ones for as long as each is for the start of the next epoch."""
         self._due, cursor = request.position
+        shared = replace(shared, streams=reach(cursor).get("streams", {}))
         numbers, context = itertools.count(self._due), Context(shared, cursor=cursor)
         async with run_epochs(stages, numbers, Meter(), context, self._until_due) as next_epoch:
             try:

@@ -67,14 +67,16 @@ class ErrorPolicy(Stage):
         leave_holes: bool,
         whole_epochs: bool,
         step_rows: int,
+        has_read_mask: bool,
     ) -> None:
         """With `leave_holes`, skipped samples keep their rows, so the batcher cuts where it always does.
 
         Unless `step_rows` is 0, so many rows make a step that other ranks also take. If all of them are bad,
-        they are replaced even under "skip".
+        they are replaced even under "skip". With `has_read_mask`, an earlier step has made a row's labels
+        by its mask, so a replacement is refused: it would have a real row's labels.
         """
         super().__init__()
-        self._step_rows = step_rows
+        self._step_rows, self._has_read_mask = step_rows, has_read_mask
         self._before, self._namers, self._combination = before, namers, combination
         self._leave_holes, self._whole_epochs = leave_holes, whole_epochs
 
@@ -104,8 +106,9 @@ class ErrorPolicy(Stage):
                 epochs.good(int(run.rows[0, EPOCH]), int(run.rows[-1, EPOCH]))
                 if group and first_good is None:
                     first_good = _filled(run[:1], run[:1])  # A copy: once sent, it can be changed in place.
-                for at, (hole, _) in enumerate(unfilled, seen - len(unfilled)):
-                    await outbox.send(_filled(hole, run[:1]) if at < seen - seen % group else hole)
+                for at, (hole, error) in enumerate(unfilled, seen - len(unfilled)):
+                    is_due = at < seen - seen % group
+                    await outbox.send(self._stand_in(hole, run[:1], error) if is_due else hole)
                 unfilled.clear()
                 seen = last_good = seen + len(run)
                 await outbox.send(run)
@@ -115,11 +118,17 @@ class ErrorPolicy(Stage):
             first_good = await read_first_good(self._before, context)
         for hole, error in unfilled:
             if first_good is not None:
-                await outbox.send(_filled(hole, first_good))
+                await outbox.send(self._stand_in(hole, first_good, error))
             elif resumed and not context.shared.replays:  # The good samples went to an earlier run.
                 ledger.drop(hole.rows)
             else:
                 raise amended(error, "There is no good sample to take its place.")
+
+    def _stand_in(self, hole: Chunk, good: Chunk, error: SampleError) -> Chunk:
+        if self._has_read_mask:
+            advice = "Its replacement would keep another row's labels. Put CausalLabels after batch."
+            raise amended(error, advice)
+        return _filled(hole, good)
 
     def _report(self, row: Chunk, context: Context, epochs: "_BadEpochCheck") -> SampleError:
         failure: Failure = row.data[0]

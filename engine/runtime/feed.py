@@ -6,7 +6,7 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from itertools import repeat
@@ -44,6 +44,7 @@ class Reader:
         self.skip, self.byte_limit, self._weight = skip, byte_limit, 0
         self._stopped = False
         self._on_object = on_object
+        self.on_skip: Callable[[Sequence[Any]], None] | None = None
         self._on_item: Callable[[], None] | None = None  # Called once, for the next item.
 
     async def read(self, iterator: Any, most: float, *, seconds: float, awaited: bool) -> bool:
@@ -56,6 +57,8 @@ class Reader:
                 return False
             if self.skip:
                 self.skip -= 1
+                if self.on_skip is not None:
+                    self.on_skip((item,))
             else:
                 if type(item) not in SCALARS:
                     self._weight += size_of(item)

@@ -49,6 +49,8 @@ class Shared:
     """Takes the operation of a custom stage that has returned. Raises if the ranks would now end apart."""
     scopes: tuple[Scope, ...] = ()
     """The epochs that these stages run in: the run's, and that of each `repeat` after them."""
+    streams: dict[str, list[int]] = field(default_factory=dict)
+    """What a resume's replay of each stream must arrive at. See `cursor.reach`."""
 
     def channel(self, sender: Meter, receiver: Meter) -> Channel[Any]:
         return Channel(self.budget, self.capacity, sender, receiver)

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import AsyncIterable, Callable, Iterator
 from functools import partial
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from headrace.batch import ID, RECEIPT, ROW_WIDTH, Batch, rows_of
 from headrace.memory.arena import Slab, Slot
 from headrace.runtime.backlog import Custody
 from headrace.runtime.chunk import Chunk, bytes_per_item, new_rows
+from headrace.runtime.cursor import Deferred, column
 from headrace.runtime.failure import Failure, raisable
 from headrace.runtime.feed import Feed, OneShotFeed, Reader
 from headrace.runtime.graph import Chunks, Context, Stage, helpers
@@ -22,6 +24,7 @@ from headrace.runtime.order import Order
 from headrace.runtime.step import NO_ROWS, Job, Step
 from headrace.runtime.tuning import ChunkTuner, next_cut
 from headrace.runtime.waiting import completion, in_thread, without_loop
+from headrace.stages.checksum import Checksum
 from headrace.transforms.random import Keys, derive
 from headrace.workers.inherited import worker_number
 from headrace.workers.seeding import Saved, Seeder, no_entropy
@@ -109,23 +112,33 @@ class StreamLister(Stage):
     counts = True
     demand: Demand
 
-    def __init__(self, source: Any, seed: Keys, tuner: ChunkTuner) -> None:
+    def __init__(
+        self, source: Any, seed: Keys, tuner: ChunkTuner, checksum: Callable[[int], Checksum]
+    ) -> None:
+        """`checksum` starts that of an epoch."""
         super().__init__("lister")
-        self.source, self._seed, self._tuner = source, seed, tuner
+        self.source, self._seed, self._tuner, self._checksum = source, seed, tuner, checksum
 
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
         budget, position, counted = context.shared.budget, context.count, 0.0
-        watch = Watch("the stream")
+        watch, checksum = Watch("the stream"), self._checksum(context.epoch)
         if isinstance(window := context.shared.ledger.windows.get(self), Custody):
             most = self.demand.most if context.shared.on_error == "raise" else math.inf
             feed: Feed = OneShotFeed(context, watch, window, most)
         else:
             feed = Feed(context, watch, context.replayed, window)
+            feed.on_skip = checksum.add
         await budget.admit(self.meter.blocked)
         async with helpers() as tasks:
-            tasks.start_soon(lambda: feed.fill(self._read(feed, context)))
+            tasks.start_soon(lambda: feed.fill(self._read(feed, checksum, context)))
             while items := await feed.take(lambda: budget.rows):
                 chunk = numbered(items, self._seed, context.epoch, position)
+                if context.shared.replays:
+                    checksum.add(items)
+                    checksum.check(context.shared.streams, ended=False)
+                    counts = range(position + 1, position + len(items) + 1)
+                    entries = map(Deferred, counts, repeat(checksum.note), repeat(False))
+                    chunk.cursors = column(list(entries))[:, None]
                 chunk.rows[:, RECEIPT] = feed.receipts
                 self._tuner.observe(len(items), 0, chunk.item_bytes)
                 budget.revise()
@@ -136,9 +149,10 @@ class StreamLister(Stage):
                 await outbox.send(chunk)
                 del items, chunk
                 await budget.admit(self.meter.blocked)
+        checksum.check(context.shared.streams, ended=True)
         context.listed.set()
 
-    async def _read(self, feed: Feed, context: Context) -> None:
+    async def _read(self, feed: Feed, checksum: Checksum, context: Context) -> None:
         if (worker := context.shared.stream_readers.get(id(self.source))) is None:
             opener = partial(stream_of, self.source)
             return await feed.read_source(opener, asynchronous=is_asynchronous(self.source))
@@ -147,13 +161,16 @@ class StreamLister(Stage):
 
         async def pull(most: float) -> bool:
             nonlocal position, rest
-            request = Chunk(np.zeros((1, ROW_WIDTH), np.int64), NO_ROWS, [(id(self), seed, position, most)])
+            asked = id(self), seed, position, most, checksum if position == context.replayed else None
+            request = Chunk(np.zeros((1, ROW_WIDTH), np.int64), NO_ROWS, [asked])
             future = worker.submit(request, Slot(Slab(context.shared.arena, 1), 0, 1, int(feed.byte_limit)))
             try:
                 await completion(future)
             finally:
                 future.cancel()
-            items, rest = future.result().chunk.data[0]
+            items, rest, skipped = future.result().chunk.data[0]
+            if skipped is not None:
+                checksum.adopt(skipped)
             feed.put(items)
             position += len(items)
             return rest is True
@@ -186,7 +203,9 @@ def is_asynchronous(source: Any) -> bool:
 class Pull(Step):
     """Runs a `Reader` in a worker, where the global random generators can be seeded for the stream.
 
-    Its one row is a request, with the arguments of `_read`. The reply is the items and that method's result.
+    Its one row is a request, with the arguments of `_read` and, at first, a `Checksum` for the dropped items.
+    The reply is the items, that method's result and the checksum.
+
     Asked for another position than where it stopped, it starts the epoch again and reads up to there. A
     resumed run, and a worker that replaces a dead one, therefore give the same items.
     """
@@ -204,13 +223,15 @@ class Pull(Step):
 
     def __call__(self, chunk: Chunk, job: Job) -> Chunk:
         reader = Reader(0, job.byte_limit or math.inf, self._watch)
+        *asked, skipped = chunk.data[0]
+        reader.on_skip = skipped and skipped.add
         with self._seeder.saved(), no_entropy():
             try:
-                rest = self._read(reader, *chunk.data[0])
+                rest = self._read(reader, *asked)
             except Exception as error:
                 rest = Failure(error, self.name)
             self._seeder.report_draws()
-        return chunk.holding([(list(reader.items), rest)])
+        return chunk.holding([(list(reader.items), rest, skipped)])
 
     def _read(self, reader: Reader, lister: int, seed: int, position: int, most: float) -> Any:
         """Whether the stream goes on. An async stream that only the loop can read is returned unread."""

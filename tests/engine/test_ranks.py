@@ -297,7 +297,6 @@ def test_under_drop_the_stores_work_is_linear_in_the_ranks(monkeypatch):
     assert store.values == {}
 
 
-@pytest.mark.filterwarnings("ignore:a batch is all padding")
 @pytest.mark.parametrize(
     "then",
     [

@@ -1,6 +1,7 @@
 """Streams with `on="process"`, whose global generators are seeded for each epoch."""
 
 import itertools
+import json
 import os
 import random
 import threading
@@ -138,3 +139,69 @@ def test_so_they_do_if_it_is_asynchronous_or_cannot_be_sent(workers):
 def test_a_set_of_strings_cannot_be_sharded():
     with pytest.raises(ValueError, match="sorted"):
         collect_lists(hr.Pipeline({"a", "b"}).shard(0, 2))
+
+
+def shuffled():
+    return iter(random.sample(range(200), 200))
+
+
+async def passed_on(items):
+    async for item in items:
+        yield item
+
+
+def state_after(pipe, count):
+    with pipe.open(workers=0) as run:
+        return list(itertools.islice(run, count)), json.loads(json.dumps(run.state_dict()))
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        lambda pipe: pipe,
+        lambda pipe: pipe.repeat(2).batch(3),
+        lambda pipe: hr.mix([pipe, hr.Pipeline(range(200))], [1, 1]),
+        lambda pipe: hr.zip([hr.Pipeline(range(200)), pipe]),
+        lambda pipe: pipe.shuffle(4).flat_map(lambda n: [n, n]),
+        lambda pipe: pipe.take(40).repeat(4).stage(passed_on),
+        lambda pipe: pipe.map(lambda n: {"input_ids": [n]}, on="thread").bucket(1),
+        lambda pipe: pipe.cache(),
+    ],
+)
+def test_a_random_stream_resumes_exactly_if_it_is_seeded_and_is_refused_if_not(steps):
+    seeded = steps(hr.Pipeline(shuffled, on="process"))
+    _, state = state_after(seeded, 100)
+    assert str(list(seeded.open(state=state, workers=0))) == str(list(seeded.open(workers=0))[100:])
+    _, state = state_after(steps(hr.Pipeline(shuffled)), 100)
+    pipe = steps(hr.Pipeline(shuffled))
+    with pytest.raises(ValueError, match="the stream was replayed"):
+        list(pipe.open(state=state, workers=0))
+    assert list(pipe.open(state=state | {"check_replays": False}, workers=0))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("other", [range(49), [*range(35), *range(40, 100)]])
+def test_a_stream_whose_items_have_changed_is_refused(other, workers):
+    _, state = state_after(hr.Pipeline(lambda: iter(range(100)), on="process"), 50)
+    with pytest.raises(ValueError, match="the stream was replayed"):
+        list(hr.Pipeline(lambda: iter(other), on="process").open(state=state, workers=workers))
+
+
+def test_one_ranks_state_restores_a_stream_that_shards_itself(monkeypatch):
+    pipe = hr.Pipeline(lambda: iter(range(int(os.environ["RANK"]), 10, 2))).shard(0, 1)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "0")
+    _, state = state_after(pipe, 3)
+    monkeypatch.setenv("RANK", "1")
+    assert list(pipe.open(state=state, workers=0)) == [7, 9]
+
+
+def test_a_loader_checks_its_streams_replay():
+    with hr.Loader(hr.Pipeline(shuffled), workers=0) as loader:
+        assert len(list(itertools.islice(loader, 50))) == 50
+        loader.load_state_dict(state := loader.state_dict())
+        with pytest.raises(ValueError, match="the stream was replayed"):
+            list(loader)
+        state["run"]["check_replays"] = False
+        loader.load_state_dict(state)
+        assert len(list(loader)) == 150

@@ -6,6 +6,7 @@ import json
 import lzma
 import pickle
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -227,8 +228,16 @@ def test_ranks_share_an_epoch_and_resume_at_another_world_size(tmp_path, stored,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stored", [bytes, lambda data: gzip.compress(data, 0)], ids=["plain", "gzip"])
-def test_each_of_eight_ranks_fetches_its_share(tmp_path, stored):
+@pytest.mark.parametrize(
+    ("stored", "order"),
+    [
+        (bytes, hr.Pipeline.shuffle),
+        (partial(gzip.compress, compresslevel=0), hr.Pipeline.shuffle),
+        (partial(gzip.compress, compresslevel=0), lambda pipe: pipe),
+    ],
+    ids=["plain", "gzip", "gzip in order"],
+)
+def test_each_of_eight_ranks_fetches_its_share(tmp_path, stored, order):
     rng = np.random.default_rng(0)
     rows = [{"id": id, "text": rng.bytes(16000).hex()} for id in range(64 * 8)]
     for at in range(64):
@@ -239,7 +248,7 @@ def test_each_of_eight_ranks_fetches_its_share(tmp_path, stored):
             rows
         )  # Another rank saves the index.
         server.asked.clear()
-        found = collect(hr.Pipeline(formats.JsonLines(f"{server.url}/{{00..63}}")).shuffle().shard(3, 8), 2)
+        found = collect(order(hr.Pipeline(formats.JsonLines(f"{server.url}/{{00..63}}"))).shard(3, 8), 2)
         assert len(found) == 64 and found == [rows[row["id"]] for row in found]
         assert server.sent() < 1.5 / 8 * sum(path.stat().st_size for path in tmp_path.iterdir())
     finally:
@@ -264,3 +273,15 @@ def test_a_compression_that_is_not_read_is_named(source, name, codec, said, tmp_
     with pytest.raises(hr.FormatError, match=f"{name} is compressed with {said}, which cannot be read"):
         collect(hr.Pipeline(source(put(tmp_path / name, packed))), on_error="skip")
     assert list(formats.JsonLines(put(tmp_path / f"plain-{name}", TEXT.encode()))) == ROWS
+
+
+def test_compressed_files_in_order_resume_at_another_world_size(tmp_path):
+    for at in range(40):
+        put(tmp_path / f"{at:02}", gzip.compress(numbered(range(3 * at, 3 * at + 3))))
+    pipe, seen = hr.Pipeline(formats.JsonLines(tmp_path)), []
+    for rank in range(3):
+        with pipe.shard(rank, 3).open(workers=0) as run:
+            seen += [next(run)["id"] for _ in range(7)]
+            state = run.state_dict()
+    seen += [row["id"] for row in collect(pipe.shard(0, 1), state=state)]
+    assert sorted(seen) == [row["id"] for row in collect(pipe)] == list(range(120))

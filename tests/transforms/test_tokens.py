@@ -69,7 +69,6 @@ def labels_in(batches):
     return sorted(label for it in batches for label in np.ravel(it["labels"]).tolist() if label != -100)
 
 
-@pytest.mark.filterwarnings("ignore:a batch is all padding")
 @pytest.mark.parametrize("source", [FIVE, hr.Pipeline(Pairs())], ids=["windows", "indexed"])
 @pytest.mark.parametrize(
     "steps",
@@ -91,7 +90,6 @@ def test_padding_rows_have_no_labels(source, steps):
         assert labels_in(it for pipe in ranks for it in collect(pipe, epoch=epoch)) == [1, 2, 3, 4, 5]
 
 
-@pytest.mark.filterwarnings("ignore:a batch is all padding")
 def test_nor_has_the_stand_in_for_a_bad_row():
     rows = (
         hr.Pipeline(Pairs())
@@ -100,6 +98,8 @@ def test_nor_has_the_stand_in_for_a_bad_row():
     )
     for pipe in (rows.map(T.CausalLabels()), rows.map(T.CausalLabels()).batch(5)):
         assert labels_in(collect(pipe, on_error="replace")) == [1, 2, 4, 5]
+    with pytest.raises(hr.SampleError, match="would keep another row's labels"):
+        collect(rows.map(T.CausalLabels()).map(dict, on="thread").batch(5), on_error="replace")
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,7 @@ def test_padding_that_would_keep_its_labels_is_refused(then, named):
         collect(then(labelled))
 
 
-def test_a_batch_of_only_padding_gives_transformers_no_nan():
+def test_a_batch_of_only_padding_adds_nothing_to_the_gradients():
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=9, **sizes))
@@ -125,8 +125,9 @@ def test_a_batch_of_only_padding_gives_transformers_no_nan():
     assert model(**real.torch()).loss > 0
     (loss := model(**padding.torch()).loss).backward()
     assert loss == 0 and all(torch.count_nonzero(each.grad) == 0 for each in model.parameters())
-    with pytest.warns(UserWarning, match="a batch is all padding"):
-        collect(batches.map(T.CausalLabels()))
+    padding = collect(batches.map(T.CausalLabels()))[-1].torch()
+    model(input_ids=padding["input_ids"], labels=padding["labels"]).loss.backward()
+    assert all(torch.count_nonzero(each.grad) == 0 for each in model.parameters())
 
 
 def test_a_field_that_has_a_buckets_width_by_chance_is_not_taken_for_tokens():

@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import anyio
 import numpy as np
@@ -15,6 +16,7 @@ from headrace.ops.cache import segments
 from headrace.ops.cache.layouts import Wanted
 from headrace.ops.cache.stores import Store
 from headrace.runtime.chunk import Chunk, bytes_per_item
+from headrace.runtime.cursor import Deferred, column, reach
 from headrace.runtime.failure import Failure
 from headrace.runtime.graph import Chunks, Context, Stage, helpers, run_chain
 from headrace.runtime.tuning import ChunkTuner
@@ -108,11 +110,19 @@ class Recording(Stage):
         later = np.zeros(ROW_WIDTH, np.int64)
         later[EPOCH] = context.epoch
         self.meter.works[0].items += len(chunk)
+        counts, cursors = position + 1 + np.arange(len(chunk)), chunk.cursors
+
+        def note(count: int) -> Any:
+            """A resume records the epoch again, and checks each stream's replay by this."""
+            return {"streams": reach(cursors[count - position - 1]).get("streams", {})}
+
+        if "streams" in reach(cursors[-1]):
+            counts = column([Deferred(count, note, needed=False) for count in counts.tolist()])
         return replace(
             chunk,
             rows=chunk.rows + later,
             members=chunk.members and [rows + later for rows in chunk.members],
-            cursors=position + 1 + np.arange(len(chunk))[:, None],
+            cursors=counts[:, None],
         )
 
 

@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -32,6 +31,7 @@ from headrace.cli.values import augmentation
 from headrace.formats.columns import leaves
 
 _LARGEST_CROP = 224
+_BATCH, _VIDEO_BATCH = 64, 8
 _MEMORY_SAMPLE_SECONDS = 0.5
 
 
@@ -42,7 +42,9 @@ def bench(
         typer.Option(metavar="N,N,...", help="The worker counts to try. By default, one a CPU."),
     ] = None,
     seconds: Annotated[float, typer.Option(min=0, help="How long to run each, after its first batch.")] = 5,
-    batch: Annotated[int, typer.Option(min=1, help="The batch size, for a source.")] = 64,
+    batch: Annotated[
+        int | None, typer.Option(min=1, help="The batch size, for a source. By default 64, or 8 for video.")
+    ] = None,
     skip_bad: options.SkipBad = False,
     as_json: options.Json = False,
     format: options.Format = None,
@@ -62,7 +64,10 @@ def bench(
             make = load(paths[0])
         else:
             data = open_dataset(paths, format, image, label, root)
-            notes, make = data.notes, lambda: _usual_pipeline(data, batch)
+            if data.image is None:
+                data.find_clips()
+            usual = _clip_pipeline if data.clip_media else _usual_pipeline
+            notes, make = data.notes, lambda: usual(data, batch)
         with blamed_on(paths[0]), distinct_bad() as bad:
             if len(counts) > 1:  # Warm up, or the first count would pay for loading what all of them use.
                 _measure(make(), counts[0], 0, skip_bad)
@@ -123,9 +128,22 @@ def _measure(pipe: hr.Pipeline, workers: int | None, seconds: float, skip_bad: b
     }
 
 
-def _usual_pipeline(data: Dataset, batch: int) -> hr.Pipeline:
+def _clip_pipeline(data: Dataset, batch: int | None) -> hr.Pipeline:
+    """Decode a clip of the first video field, or else of the first audio field. Video is augmented too."""
+    name = max(data.clip_media, key=lambda name: data.clip_media[name] == "video")
+    medium = data.clip_media[name]
+    pipe = hr.Pipeline(data.source).repeat()
+    pipe = pipe.map(lambda sample: {medium: data.format.fields(sample).get(name)}, on="thread")
+    if medium == "audio":
+        return pipe.map(T.DecodeAudio(16000, 1, seconds=5)).batch(batch or _BATCH)
+    finishing = T.Normalize(115, 64, field=medium), T.ChannelsFirst(field=medium)
+    steps = T.DecodeVideo(16, stride=2), *augmentation(_LARGEST_CROP, medium), *finishing
+    return pipe.map(*steps).batch(batch or _VIDEO_BATCH)
+
+
+def _usual_pipeline(data: Dataset, batch: int | None) -> hr.Pipeline:
     """Decode, crop, flip and normalise. With no image, only read and batch."""
-    source, key = data.format.for_training()
+    (source, key), batch = data.format.for_training(), batch or _BATCH
     pipe = hr.Pipeline(source).repeat()
     if data.image is None or not data.peeked:
         # JSON's lists stay lists, and `batch` refuses to pad those.
@@ -142,7 +160,7 @@ def _usual_pipeline(data: Dataset, batch: int) -> hr.Pipeline:
     side = _LARGEST_CROP if isinstance(picture, bytes) else min(*picture.shape[:2], _LARGEST_CROP)
     decoding = [T.DecodeImage()] if encoded else []
     only_image = dict.fromkeys(fields) | {"image": "image"}  # Any boxes and masks are left alone.
-    moving = [replace(step, field=only_image) for step in augmentation(side)]
+    moving = augmentation(side, only_image)
     return pipe.map(*decoding, *moving, T.Normalize(115, 64), T.ChannelsFirst()).batch(batch)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 import headrace as hr
 from headrace import transforms as T
-from headrace.cli.values import Form
+from headrace.cli.values import Form, augmentation
 from headrace.formats.description import counted, some
 from headrace.formats.detect import clip_type, medium_of
 from headrace.transforms import media, video_frames
@@ -22,7 +22,7 @@ STRIP_WIDTH = 640
 
 _LIBRARIES = {"audio": ("av", "soundfile"), "video": ("av",)}
 _VALUES_AT_ONCE = 1 << 26
-_STRIP_FRAMES, _STRIP_HEIGHT = 6, 160
+_STRIP_FRAMES, _STRIP_STRIDE, _STRIP_HEIGHT = 6, 6, 160
 _WAVE_HEIGHT, _WAVE_CHANNELS, _WAVE_SECONDS = 96, 4, 300
 _PAPER, _INK = (245, 245, 245), (31, 88, 160)
 
@@ -153,6 +153,14 @@ def picture_of(file: bytes, medium: str) -> tuple[np.ndarray, str]:
     frames = [_frame_at(file, times[place] - times[0]) for place in strip_places(count)]
     strip = np.hstack([T.Resize(min(_STRIP_HEIGHT, *frame.shape[:2]))(frame) for frame in frames])
     return strip, f"{header.seconds:.4g} s, {counted(count, 'frame')} of {header.properties[0]}"
+
+
+def augmented_strip(file: bytes, rng: np.random.Generator) -> np.ndarray:
+    """Frames from a random place in a video, with one random crop and flip."""
+    sample = {"video": file}
+    for step in T.DecodeVideo(_STRIP_FRAMES, _STRIP_STRIDE), *augmentation(_STRIP_HEIGHT, "video"):
+        sample = step(sample, rng)
+    return np.hstack(list(np.asarray(sample["video"])))
 
 
 def strip_places(frames: int) -> list[int]:

@@ -17,7 +17,7 @@ import typer
 import headrace as hr
 from headrace import transforms as T
 from headrace.cli import options
-from headrace.cli.clips import STRIP_WIDTH
+from headrace.cli.clips import STRIP_WIDTH, augmented_strip
 from headrace.cli.dataset import Dataset, Skipped, distinct_bad, each
 from headrace.cli.options import open_dataset
 from headrace.cli.output import conclude, drafting, output_to_stderr, printable, say
@@ -44,7 +44,7 @@ def preview(
     ],
     count: Annotated[int, typer.Option(min=1, max=1000, help="How many samples to show.")] = 24,
     augment: Annotated[
-        bool, typer.Option("--augment", help="Crop and flip images at random, as in training.")
+        bool, typer.Option("--augment", help="Crop and flip images and video at random, as in training.")
     ] = False,
     seed: options.Seed = 0,
     force: options.Force = False,
@@ -67,7 +67,8 @@ def preview(
     else:
         data = open_dataset(paths, format, image, label, root, channels)
         data.find_clips()
-        if augment or not (data.format.documents or data.clip_media):
+        can_draw = data.format.documents or data.clip_media
+        if not ("video" in data.clip_media.values() if augment else can_draw):
             data.need_image()
         with drafting(out, data.format, force) as draft:
             samples, notes = _stored(data, count, augment, seed)
@@ -86,7 +87,14 @@ def _stored(data: Dataset, count: int, augment: bool, seed: int) -> tuple[list[l
         fields, rng = data.format.fields(drawn[0]), np.random.default_rng([seed, drawn[1]])
         label = data.label_of(fields)
         caption = str(fields.get("path", "") if label is None else data.caption(label))
-        of_clips = [_fitted(file_scene(file, medium, caption)) for _, medium, file in data.clips_in(fields)]
+        of_clips = [
+            _fitted(
+                Scene(augmented_strip(file, rng), caption, is_clip=True)
+                if augment and medium == "video"
+                else file_scene(file, medium, caption)
+            )
+            for _, medium, file in data.clips_in(fields)
+        ]
         if of_clips and not data.image:
             return of_clips
         sample = {"image": _visible(data.picture(fields)) if data.image else _card(fields)}

@@ -141,9 +141,9 @@ def swap_red_and_blue(pixels: np.ndarray) -> np.ndarray:
     return pixels[..., ::-1] if channels == 3 else pixels[..., [2, 1, 0, 3]] if channels == 4 else pixels
 
 
-def augmentation(size: int) -> list[Any]:
+def augmentation(size: int, field: Any = "image") -> list[Any]:
     """The usual geometry for training a classifier."""
-    return [T.RandomResizedCrop(size), T.RandomFlip()]
+    return [T.RandomResizedCrop(size, field=field), T.RandomFlip(field=field)]
 
 
 def as_caffe_reads(picture: bytes | np.ndarray, side: int | None, mode: str = "RGB") -> np.ndarray:

@@ -9,6 +9,7 @@ from sounds import by_ffmpeg, by_soundfile, signal, tar_of
 from videos import video
 
 from headrace import formats
+from headrace import transforms as T
 
 WAV = by_soundfile(signal(1, 8000, 1), 8000)
 FLAC = by_soundfile(signal(3, 16000), 16000, "FLAC")
@@ -72,6 +73,29 @@ def test_the_commands_know_video(tmp_path, format):
     assert clip["seconds"] == pytest.approx({"min": 0.4, "mean": 1, "max": 1.6})
     assert result("check", path)["good"] == 2
     assert "1.6 s, 40 frames of 96x64" in result("preview", path, tmp_path / "out.png")["captions"][0]
+
+
+def test_preview_augments_all_the_frames_of_a_video_by_its_seed(tmp_path):
+    def sheet(seed):
+        result("preview", tmp_path / "in", tmp_path / "out.png", "--augment", "--seed", seed)
+        return decoded((tmp_path / "out.png").read_bytes())
+
+    put(tmp_path / "in/still.mp4", video(count=1))
+    frames = np.split(T.Resize((100, 600))(sheet(0)[6:113, 6:646]).astype(int), 6, axis=1)
+    assert frames[0].std() > 20 and all(np.abs(frame - frames[0]).mean() < 5 for frame in frames)
+    assert np.array_equal(sheet(0), sheet(0)) and not np.array_equal(sheet(0), sheet(1))
+    assert "no image" in refusal("preview", put(tmp_path / "a.wav", WAV), tmp_path / "out.png", "--augment")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("make", "decoder", "rows"),
+    [(make, "DecodeAudio", 64) for make in SOUNDS.values()]
+    + [(make, "DecodeVideo", 8) for make in VIDEOS.values()],
+)
+def test_bench_decodes_clips(tmp_path, make, decoder, rows):
+    found = result("bench", make(tmp_path), "--seconds", 0)
+    assert decoder in found["pipeline"] and found["runs"][0]["items"] == 2 * rows
 
 
 NAN = by_soundfile(np.full(100, np.nan), 8000, subtype="FLOAT")

@@ -100,7 +100,8 @@ class KernelCache(NullCache):  # type: ignore[misc]
 
     def _name(self, signature: Any, context: Any) -> str:
         processor, switches = context.codegen().magic_tuple(), (numba.config.BOUNDSCHECK, numba.config.OPT)
-        return f"{self._kernel}-{_hash([*map(str, signature)], processor, switches, self._source)}"
+        arguments = getattr(signature, "args", signature)  # A callback's signature has a result too.
+        return f"{self._kernel}-{_hash([*map(str, arguments)], processor, switches, self._source)}"
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         with _optional("loaded"), suppress(FileNotFoundError), _opened_folder() as folder:

@@ -8,6 +8,7 @@ import numpy as np
 from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
+from numba.core.ccallback import CFunc
 from numba.extending import intrinsic
 
 from headrace.formats.kernel_cache import KernelCache
@@ -25,6 +26,19 @@ brief_kernel = partial(kernel, nogil=False)
 
 helper = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
 """Compile a function that only kernels call. It is inlined."""
+
+
+def callback(signature: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Compile a function that a C library calls at its `address`. Its machine code is kept on disk."""
+
+    def decorate(fn: Callable[..., Any]) -> Any:
+        compiled: Any = CFunc(fn, (signature.args, signature.return_type), {}, {})
+        compiled._cache = KernelCache(fn)
+        compiled.compile()
+        return compiled
+
+    return decorate
+
 
 _ROWS_AHEAD = 16  # Scattered small rows each miss the CPU's cache, so `gather` asks for them this early.
 STREAMED_BYTES = 4 << 20

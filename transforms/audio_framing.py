@@ -1,4 +1,4 @@
-"""What an audio file's headers and frames tell without decoding, above all whether the file is whole.
+"""Whether an audio file is whole, told from its headers and frames without decoding.
 
 libsndfile and FFmpeg take a cut file for a shorter recording, and a span near its start would decode well.
 """
@@ -7,8 +7,8 @@ import functools
 import math
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Literal
 
 from headrace.formats.detect import id3_end
 from headrace.formats.errors import FormatError
@@ -21,9 +21,6 @@ _KILOBITS_1_2 = 0, 32, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 38
 _KILOBITS_2 = 0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0
 _FIRST_PAGE, _LAST_PAGE = 2, 4
 _MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
-_OPUS_HEADERS, _VORBIS_HEADERS, _FIRST_CELT_MODE = 2, 3, 0x80
-# The samples in a frame at 48 kHz, by the first five bits of an Opus packet.
-_OPUS_FRAMES = (480, 960, 1920, 2880) * 3 + (480, 960) * 2 + (120, 240, 480, 960) * 4
 
 
 def whole_audio(file: bytes, kind: str) -> bytes:
@@ -55,18 +52,17 @@ def whole_audio(file: bytes, kind: str) -> bytes:
     return file
 
 
-def is_from_ffmpeg(file: bytes) -> bool:
-    """Whether a FLAC or an Ogg file names FFmpeg as its writer, and so may have been split or joined.
-
-    When FFmpeg splits a recording, a FLAC piece states the length of the whole, and an Ogg piece has no end
-    mark. Such a piece is whole if its last frame or page is.
-    """
-    return b"Lavf" in file[:200]
+def cut_short(evidence: str) -> FormatError:
+    """Nothing in a file tells the two causes apart."""
+    return FormatError(
+        f"the file is cut short, or is a piece of a longer recording: {evidence}. "
+        "Copy a cut file again, and re-encode a piece, as with `ffmpeg -i piece new.flac`"
+    )
 
 
 def _check_length(file: bytes, length: int) -> None:
     if length > len(file):
-        raise FormatError(f"the file is cut short: at least {length - len(file):,} bytes are missing")
+        raise cut_short(f"at least {length - len(file):,} bytes are missing")
 
 
 def _is_placeholder(size: int) -> bool:
@@ -95,13 +91,18 @@ def _whole_chunks(file: bytes, name: bytes, order: Literal["little", "big"]) -> 
     return file
 
 
-def is_numbered_from_zero(file: bytes) -> bool:
-    """Whether a FLAC's first frame, and no other, has the number 0. In a piece or a join that is not so."""
+def flac_length(file: bytes) -> int:
+    """The count of samples that a FLAC states. A streamed file states 0."""
+    return int.from_bytes(file[21:26]) & (1 << 36) - 1
+
+
+def is_spliced_flac(file: bytes) -> bool:
+    """Whether the frames start at a number other than 0, or start again, after FFmpeg's `-c copy`."""
     at, is_last = 4, False
     while not is_last and at < len(file):  # The blocks of metadata.
         at, is_last = at + 4 + int.from_bytes(file[at + 1 : at + 4]), file[at] >= 0x80
     zeroth = re.compile(re.escape(file[at : at + 3]) + rb".\0", re.DOTALL)
-    return bool(zeroth.match(file, at)) and not zeroth.search(file, at + 1)
+    return not zeroth.match(file, at) or (b"Lavf" in file[:200] and bool(zeroth.search(file, at + 1)))
 
 
 def check_flac_numbers(frames: Iterable[tuple[bytes, int]]) -> None:
@@ -121,41 +122,22 @@ def check_flac_numbers(frames: Iterable[tuple[bytes, int]]) -> None:
         expected = number + (samples if header[1] & 1 else 1)  # Frames of varying size count samples.
 
 
-class _Page(NamedTuple):
-    """A page of an Ogg file."""
-
-    flags: int
-    position: int
-    """The number of the last sample that the page completes, or -1."""
-    segments: bytes
-    """Their sizes. A size below 255 ends a packet."""
-    body: int
-
-
-def _pages(file: bytes) -> Iterator[_Page]:
-    at = 0
+def _check_pages(file: bytes) -> None:
+    """Each stream of an Ogg file must end with a page that is marked as its last."""
+    unfinished = at = 0
     while file.startswith(b"OggS", at):
         _check_length(file, at + 27)
-        body, position = (
-            at + 27 + file[at + 26],
-            int.from_bytes(file[at + 6 : at + 14], "little", signed=True),
-        )
-        page = _Page(file[at + 5], position, file[at + 27 : body], body)
-        _check_length(file, at := body + sum(page.segments))
-        yield page
-
-
-def _check_pages(file: bytes) -> None:
-    unfinished = end = 0
-    for number, page in enumerate(_pages(file)):
-        if number and not unfinished and page.flags & _FIRST_PAGE:  # libsndfile would read only the first.
+        flags, body = file[at + 5], at + 27 + file[at + 26]
+        _check_length(file, end := body + sum(file[at + 27 : body]))
+        if at and not unfinished and flags & _FIRST_PAGE:
             raise FormatError("the Ogg file is a chain of several recordings. Split it, or encode it again")
-        unfinished += bool(page.flags & _FIRST_PAGE) - bool(page.flags & _LAST_PAGE)
-        start, end = end, page.body + sum(page.segments)
-        if not _checksum_matches(file[start:end]):  # The decoders would leave the page out in silence.
-            raise FormatError(f"the file is damaged: its page at byte {start:,} fails its checksum")
-    if unfinished > 0 and not (is_from_ffmpeg(file) and end == len(file)):
-        raise FormatError("the file is cut short or damaged: its pages stop with no end mark")
+        if not _checksum_matches(file[at:end]):  # FFmpeg would leave the page out in silence.
+            raise FormatError(f"the file is damaged: its page at byte {at:,} fails its checksum")
+        unfinished, at = unfinished + bool(flags & _FIRST_PAGE) - bool(flags & _LAST_PAGE), end
+    if file.find(b"OggS", at) >= 0:
+        raise FormatError(f"the file is damaged: its pages break off at byte {at:,}")
+    if unfinished > 0:
+        raise cut_short("it has no end-of-stream page")
 
 
 def _checksum_matches(page: bytes) -> bool:
@@ -163,66 +145,6 @@ def _checksum_matches(page: bytes) -> bool:
     page = page.translate(_MIRRORED)
     checksum = zlib.crc32(page[:22] + bytes(4) + page[26:], 0xFFFFFFFF) ^ 0xFFFFFFFF
     return checksum.to_bytes(4) == page[22:26]
-
-
-def last_page_samples(file: bytes) -> int:
-    """How many samples the last page of an Ogg Vorbis file holds."""
-    *_, before, last = 0, 0, *sorted({page.position for page in _pages(file)})
-    return last - before
-
-
-def _packets(file: bytes, headers: int) -> Iterator[tuple[_Page, list[bytes]]]:
-    """Each page that completes packets of audio, and the first two bytes of each of those packets."""
-    head = None
-    for page in _pages(file):
-        at, heads = page.body, []
-        for size in page.segments:
-            if head is None:
-                head = file[at : at + min(size, 2)]
-            if size < 255:
-                heads.append(head)
-                head = None
-            at += size
-        if audio := heads[headers:]:
-            yield page, audio
-        headers = max(headers - len(heads), 0)
-
-
-def has_speech_frames(file: bytes) -> bool:
-    """Whether any packet of an Ogg Opus file uses SILK, the codec's mode for speech."""
-    pages = _packets(file, _OPUS_HEADERS)
-    return any(head and head[0] < _FIRST_CELT_MODE for _, heads in pages for head in heads)
-
-
-def has_true_positions(file: bytes, is_opus: bool) -> bool:
-    """Whether each page of an Opus or a Vorbis file states the count of the samples up to its end.
-
-    That is not so for a file that was trimmed or joined without being encoded again.
-    """
-    counts = _opus_counts(file) if is_opus else _vorbis_counts(file)
-    return all(
-        page.position == count or (page.flags & _LAST_PAGE and page.position < count)
-        for page, count in counts
-    )
-
-
-def _opus_counts(file: bytes) -> Iterator[tuple[_Page, int]]:
-    count = 0
-    for page, heads in _packets(file, _OPUS_HEADERS):
-        for head in filter(None, heads):
-            count += _OPUS_FRAMES[head[0] >> 3] * (1, 2, 2, head[-1] & 63)[head[0] & 3]
-        yield page, count
-
-
-def _vorbis_counts(file: bytes) -> Iterator[tuple[_Page, int]]:
-    """Encoders choose the short or the long block with a packet's second bit. Other files count wrong."""
-    exponents = file[next(_pages(file)).body + 28]
-    quarters, count, before = (1 << (exponents & 15) >> 2, 1 << (exponents >> 4) >> 2), 0, 0
-    for page, heads in _packets(file, _VORBIS_HEADERS):
-        for head in filter(None, heads):
-            quarter = quarters[head[0] >> 1 & 1]
-            count, before = count + (before and before + quarter), quarter
-        yield page, count
 
 
 def _whole_frames(file: bytes, frame_size: Callable[[bytes, int], int]) -> bytes:
@@ -238,7 +160,7 @@ def _whole_frames(file: bytes, frame_size: Callable[[bytes, int], int]) -> bytes
         raise FormatError(f"the file is damaged, or several joined: its frames break off after {count:,}")
     xing = re.search(rb"(?s)(?:Xing|Info)\0\0\0(.)(....)", file[start : start + 50])
     if xing and xing[1][0] & 1 and count < (stated := int.from_bytes(xing[2])):
-        raise FormatError(f"the file is cut short: it has {count:,} frames of {stated:,}")
+        raise cut_short(f"it has {count:,} frames of {stated:,}")
     return file[start:end]
 
 

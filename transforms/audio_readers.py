@@ -1,11 +1,10 @@
 """Reading any span of an audio file, at its own rate and with its own channels, by libsndfile or FFmpeg."""
 
-import io
-from abc import ABC, abstractmethod
+from bisect import bisect
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from itertools import islice
-from typing import Any
+from contextlib import closing, contextmanager
+from itertools import accumulate, islice, pairwise, takewhile
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,40 +12,32 @@ from numpy.typing import NDArray
 from headrace.formats.detect import TYPES, clip_type
 from headrace.formats.errors import FormatError
 from headrace.transforms import media
-from headrace.transforms.audio_framing import (
-    check_flac_numbers,
-    has_speech_frames,
-    has_true_positions,
-    is_from_ffmpeg,
-    is_numbered_from_zero,
-    last_page_samples,
-    whole_audio,
-)
+from headrace.transforms.audio_framing import check_flac_numbers, cut_short, flac_length, whole_audio
 
 Samples = NDArray[np.float32]
 """Samples by channels."""
 
 MAX_RATE, MAX_CHANNELS, MAX_HOURS = 768_000, 256, 24
 _MAX_PACKETS = 1 << 22
-_SKIPPED_AT_ONCE = 1 << 16
 
 _DTYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
-_SNDFILE_TYPES = "WAV", "FLAC", "Ogg", "AIFF", "AU", "SPHERE"
+_SNDFILE_TYPES = "WAV", "FLAC", "AIFF", "AU", "SPHERE"
 DEMUXERS = "wav,flac,ogg,aiff,au,mp3,aac,mov,matroska,avi"
 # A decoder needs this much sound before a span to reach the state that a whole decode has there.
-_OPUS_PREROLL_SECONDS = 1
+_OPUS_PREROLL = 48_000  # Samples, which FFmpeg's Opus decoder always gives at 48 kHz.
 _PREROLL_PACKETS, _PREROLL_BYTES = 4, 1024  # An MP3 frame's bits may start 511 bytes before the frame.
-_EDGE_PACKETS = 10  # An MP3's header can trim 4,624 samples from an end, which lie in nine small frames.
+_HEAD_PACKETS = 10  # An MP3's header can trim 4,624 samples from the start, which lie in nine small frames.
+# The samples in a frame, by the first five bits of an Opus packet.
+_OPUS_FRAMES = (480, 960, 1920, 2880) * 3 + (480, 960) * 2 + (120, 240, 480, 960) * 4
 
 
-class Reader(ABC):
+class Reader(Protocol):
     """An open audio file. `length` counts the samples of one channel."""
 
     rate: int
     channels: int
     length: int
 
-    @abstractmethod
     def read(self, start: int, stop: int) -> Samples:
         """The samples that a whole decode has from `start` to `stop`, which is at most `length`."""
 
@@ -86,138 +77,91 @@ def type_of(file: bytes) -> str:
 
 @contextmanager
 def _reader(file: bytes, kind: str) -> Iterator[Reader]:
-    """libsndfile where it knows the codec and the length, since it is quicker. FFmpeg reads the rest."""
-    soundfile, sound = media.library("soundfile", "audio"), None
+    """libsndfile reads uncompressed files and FLAC where it can seek in them. FFmpeg reads the rest."""
     if kind in _SNDFILE_TYPES:
-        with suppress(soundfile.LibsndfileError):
-            sound = soundfile.SoundFile(_Bytes(file))
-    if sound is not None:
-        with sound:
-            if _seeks_truly(file, sound):
-                try:
-                    yield _Sndfile(file, sound)
-                except soundfile.LibsndfileError as error:
-                    raise FormatError(f"the file is damaged or cut short ({error.error_string})") from error
+        from headrace.transforms.audio_sndfile import Sndfile  # It loads Numba.
+
+        with closing(Sndfile(file)) as sound:
+            if sound.seeks_truly():
+                yield sound
                 return
     with media.opened(file, "audio", DEMUXERS) as stream:
-        yield _Packets(file, stream)
+        reader = _Packets(file, stream)
+        if kind == "FLAC" and reader.length < flac_length(file):
+            raise cut_short(f"it has {reader.length:,} samples of {flac_length(file):,}")
+        yield reader
 
 
-def _seeks_truly(file: bytes, sound: Any) -> bool:
-    """Whether libsndfile knows the file's length, and its seeks land on the right sample."""
-    # libsndfile guesses an MP3's length, and gives the largest integer for an unknown one.
-    if not sound.seekable() or sound.frames >= 1 << 62 or sound.subtype.startswith("MPEG"):
-        return False
-    if sound.format == "OGG":
-        return has_true_positions(file, sound.subtype == "OPUS")
-    if sound.format == "FLAC" and is_from_ffmpeg(file):
-        try:
-            sound.seek(sound.frames - 1)
-        except media.library("soundfile", "audio").LibsndfileError:
-            return False
-        return is_numbered_from_zero(file)
-    return True
-
-
-class _Bytes(io.BytesIO):
-    """An exception in libsndfile's callbacks would be printed, so a damaged offset is clipped to the file."""
-
-    def __init__(self, file: bytes) -> None:
-        super().__init__(file)
-        self._size = len(file)
-
-    def seek(self, offset: int, whence: int = 0, /) -> int:
-        return super().seek(min(max(offset + (0, self.tell(), self._size)[whence], 0), self._size))
-
-
-class _Sndfile(Reader):
-    """Reads with libsndfile, from as far before the span as the codec needs."""
-
-    def __init__(self, file: bytes, sound: Any) -> None:
-        self._sound = sound
-        sound.seekable = lambda: False  # Otherwise soundfile seeks after each read, which resets the decoder.
-        self.rate, self.channels, self.length = sound.samplerate, sound.channels, sound.frames
-        self._preroll, self._last_seek = 0, self.length
-        if sound.subtype == "VORBIS":  # libsndfile's seeks into the last page land on a wrong sample.
-            self._last_seek -= last_page_samples(file) + 1
-        elif sound.subtype == "OPUS":  # After a seek, SILK's rounded state never quite settles.
-            self._preroll = self.length if has_speech_frames(file) else _OPUS_PREROLL_SECONDS * self.rate
-        elif sound.format == "FLAC" and self.length:
-            sound.seek(self.length - 1)  # This decodes the last frame, and so fails if the file is cut.
-
-    def read(self, start: int, stop: int) -> Samples:
-        self._sound.seek(first := max(min(start - self._preroll, self._last_seek), 0))
-        for at in range(first, start, _SKIPPED_AT_ONCE):
-            self._sound.read(min(start - at, _SKIPPED_AT_ONCE), "float32")
-        return _checked(self._sound.read(stop - start, "float32", always_2d=True), stop - start)
-
-
-class _Packets(Reader):
+class _Packets:
     """Reads with FFmpeg. It counts samples, since Matroska rounds timestamps and recorders let them drift."""
 
     def __init__(self, file: bytes, stream: Any) -> None:
-        self._file, self._decoder = file, stream.codec_context
-        self._packets = _packets_of(stream)
-        self.rate = self.channels = self._frame_size = 0
-        self._head = self._head_samples = 0  # The packets before the regular ones, and their samples.
-        self.length = self._count_packets() or sum(frame.samples for frame in self._from_start())
+        self._file, self._decoder, self._packets = file, stream.codec_context, _packets_of(stream)
+        self._codec = self._decoder.codec.canonical_name
+        self.rate = self.channels = 0
+        # An encoder's delay, and what an MP4's edit list hides, are cut from the packets of the head.
+        self._head = sum(packet.is_discard for packet in self._packets) + _HEAD_PACKETS
+        self._starts = self._index(stream.container.format.name)
+        # The last packets may be trimmed, so they are decoded to be counted. With no index, all packets are.
+        position, frames = self._decode_from(self._head + len(self._starts) - _PREROLL_PACKETS)
+        self.length = position + sum(frame.samples for frame in frames)
 
-    def _count_packets(self) -> int:
-        """The length, if all packets but the first and the last few decode to `_frame_size` samples."""
-        decoder, packets = self._decoder, self._packets
-        if decoder.codec.canonical_name not in ("mp3", "aac"):
-            return 0
-        # An encoder's delay, and an MP4's edit list, are cut from the ends.
-        hidden = sum(packet.is_discard for packet in packets)
-        self._head, tail = hidden + _EDGE_PACKETS, len(packets) - _EDGE_PACKETS
-        if self._head >= tail or any(packet.is_discard for packet in packets[self._head : tail]):
-            return 0
-        head = list(self._decode(decoder, packets[: self._head]))
-        # The state of HE-AAC depends on all earlier frames.
-        if not head or decoder.profile not in (None, "LC"):
-            return 0
-        self._head_samples, self._frame_size = sum(frame.samples for frame in head), head[-1].samples
-        last = sum(frame.samples for frame in self._decode(decoder, packets[tail:]))
-        return int(self._head_samples + (tail - self._head) * self._frame_size + last)
+    def _index(self, container: str) -> list[int]:
+        """The first sample of each packet from the head's end to the next packet that is trimmed.
+
+        The list has at most one item if a decode cannot start at those packets.
+        """
+        head = list(self._decode(self._decoder, self._packets[: self._head]))
+        packets = list(takewhile(_is_untrimmed, self._packets[self._head : -1]))
+        if not head or not packets:
+            return []
+        if self._codec == "opus":
+            sizes = [_opus_samples(memoryview(packet)) for packet in packets]
+        elif self._codec == "vorbis" and container == "ogg":
+            sizes = _vorbis_samples(self._decoder.extradata, [self._packets[self._head - 1], *packets])
+        elif self._codec == "flac" and container in ("ogg", "flac"):
+            sizes = [packet.duration for packet in packets]  # These demuxers read it from the frame's header.
+        elif self._codec in ("mp3", "aac") and self._decoder.profile in (None, "LC"):
+            sizes = [head[-1].samples] * len(packets)
+        else:  # The state of HE-AAC, for one, depends on all earlier frames.
+            return []
+        return list(accumulate(sizes, initial=sum(frame.samples for frame in head)))
 
     def read(self, start: int, stop: int) -> Samples:
-        if (first := self._first_packet(start)) is None:
-            return self._gather(self._from_start(), start, stop)
-        position = self._head_samples + (first - self._head) * self._frame_size
-
-        def sought() -> Samples:
-            self._decoder.flush_buffers()
-            frames = self._decode(self._decoder, islice(self._packets, first, None))
-            return self._gather(frames, start - position, stop - position)
-
-        if self._decoder.name != "aac":
-            return sought()
-        # AAC may fill a band with noise, from a generator whose state depends on every earlier frame.
-        # A span that has no such band decodes alike twice.
-        if position > stop - position and np.array_equal(samples := sought(), sought()):
-            return samples
-        return self._gather(self._from_start(), start, stop)
-
-    def _first_packet(self, start: int) -> int | None:
-        """Where to begin decoding for the sample `start`. None means at the start of the file."""
-        if not self._frame_size:
-            return None
-        first = self._head + (start - self._head_samples) // self._frame_size - _PREROLL_PACKETS
-        size = 0
+        settled = start - _OPUS_PREROLL * (self._codec == "opus")
+        first, size = self._head + bisect(self._starts, settled) - 1 - _PREROLL_PACKETS, 0
         while first > self._head and size < _PREROLL_BYTES:
             first -= 1
             size += self._packets[first].size
-        return first if first > self._head else None
+
+        def gather(packet: int) -> Samples:
+            return _gather(*self._decode_from(packet), start, stop)
+
+        if self._codec != "aac":
+            return gather(first)
+        # AAC may fill a band with noise, from a generator whose state depends on every earlier frame.
+        # A span that has no such band decodes alike twice, which pays only if the span is late.
+        if first > self._head and 2 * start > stop and np.array_equal(span := gather(first), gather(first)):
+            return span
+        return gather(0)
+
+    def _decode_from(self, packet: int) -> tuple[int, Iterator[Any]]:
+        """The number of a sample, and the frames from it on. A packet that is not indexed means the start."""
+        if packet < self._head:
+            return 0, self._from_start()
+        self._decoder.flush_buffers()
+        silent = self._codec == "vorbis"  # The first packet that a Vorbis decoder gets gives no samples.
+        return self._starts[packet - self._head + silent], self._decode(self._decoder, self._packets[packet:])
 
     def _from_start(self) -> Iterator[Any]:
         """A flush does not reset all of a decoder's state, so the file is opened again for a new decoder."""
         with media.opened(self._file, "audio", DEMUXERS) as stream:
-            if stream.codec_context.name == "flac":  # Encoders of other codecs have written wrong checksums.
-                stream.codec_context.options = {"err_detect": "crccheck+explode"}
-            yield from self._decode(stream.codec_context, [*self._packets, None])
+            yield from self._decode(stream.codec_context, self._packets)
 
     def _decode(self, decoder: Any, packets: Iterable[Any]) -> Iterator[Any]:
-        for packet in packets:
+        if self._codec == "flac" and not decoder.is_open:  # Other codecs have had wrong checksums.
+            decoder.options = {"err_detect": "crccheck+explode"}
+        for packet in *packets, None:
             for frame in decoder.decode(packet):
                 form = frame.sample_rate, frame.layout.nb_channels
                 if self.rate and form != (self.rate, self.channels):
@@ -225,19 +169,19 @@ class _Packets(Reader):
                 self.rate, self.channels = form
                 yield frame
 
-    def _gather(self, frames: Iterable[Any], start: int, stop: int) -> Samples:
-        """The samples from `start` to `stop`, counted from the first of the frames."""
-        queue, skipped = media.library("av", "audio").AudioFifo(), 0
-        for frame in frames:
-            if not queue.samples and skipped + frame.samples <= start:
-                skipped += frame.samples
-                continue
-            frame.pts = None  # The queue refuses timestamps with gaps.
-            queue.write(frame)
-            if skipped + queue.samples >= stop:
-                break
-        samples = _as_floats(queue.read()) if queue.samples else np.empty((0, 0), np.float32)
-        return _checked(samples[start - skipped : stop - skipped], stop - start)
+
+def _gather(position: int, frames: Iterable[Any], start: int, stop: int) -> Samples:
+    """The samples from `start` to `stop`, out of frames that begin at the sample `position`."""
+    queue = media.library("av", "audio").AudioFifo()
+    for frame in frames:
+        if not queue.samples and position + frame.samples <= start:
+            position += frame.samples
+            continue
+        frame.pts = None  # The queue refuses timestamps with gaps.
+        queue.write(frame)
+        if position + queue.samples >= stop:
+            return _as_floats(queue.read())[start - position : stop - position]
+    raise FormatError("the file is damaged: some of its packets give too few samples")
 
 
 def _as_floats(frame: Any) -> Samples:
@@ -262,7 +206,24 @@ def _packets_of(stream: Any) -> list[Any]:
     return packets
 
 
-def _checked(samples: Samples, count: int) -> Samples:
-    if len(samples) != count:
-        raise FormatError("the file is damaged or cut short: it has fewer samples than its header says")
-    return samples
+def _is_untrimmed(packet: Any) -> bool:
+    return not packet.is_discard and not packet.has_sidedata("skip_samples")
+
+
+def _opus_samples(packet: memoryview) -> int:
+    """The first byte tells the frames' size, and their count unless the second byte does."""
+    return _OPUS_FRAMES[packet[0] >> 3] * (1, 2, 2, packet[:2][-1] & 63)[packet[0] & 3]
+
+
+def _vorbis_samples(headers: bytes, packets: list[Any]) -> list[int]:
+    """The samples of each packet after the first, which are a quarter of its block and of the one before.
+
+    Encoders choose the short or the long block with a packet's second bit. FFmpeg's durations confirm that,
+    but are wrong where the block changes. A file that they do not confirm gets no sizes.
+    """
+    exponents = headers[headers.index(b"\x01vorbis") + 28]
+    quarters = 1 << (exponents & 15) >> 2, 1 << (exponents >> 4) >> 2
+    pairs = list(pairwise(quarters[memoryview(packet)[0] >> 1 & 1] for packet in packets))
+    if any(a == b and a + b != packet.duration for (a, b), packet in zip(pairs, packets[1:], strict=True)):
+        return []
+    return [a + b for a, b in pairs]

@@ -8,7 +8,18 @@ import sys
 import numpy as np
 import psutil
 import pytest
-from sounds import by_ffmpeg, by_soundfile, copied, ffmpeg_decode, pieces, signal, soundfile, soxr, with_cover
+from sounds import (
+    av,
+    by_ffmpeg,
+    by_soundfile,
+    copied,
+    ffmpeg_decode,
+    pieces,
+    signal,
+    soundfile,
+    soxr,
+    with_cover,
+)
 
 import headrace as hr
 from headrace import formats
@@ -34,18 +45,19 @@ BY_SNDFILE = {
     },
     **{
         kind.lower(): functools.partial(by_soundfile, STEREO, 48000, kind)
-        for kind in ("WAVEX", "RF64", "AIFF", "AU", "NIST", "FLAC", "OGG")
+        for kind in ("WAVEX", "RF64", "AIFF", "AU", "NIST", "FLAC")
     },
     "wav big-endian": lambda: by_soundfile(STEREO, 48000, endian="BIG"),
-    "opus": lambda: by_soundfile(STEREO, 48000, "OGG", "OPUS"),
     "ffmpeg flac": lambda: by_ffmpeg(STEREO, 48000, "flac", "flac"),
+}
+BY_FFMPEG = {
+    "ogg": lambda: by_soundfile(STEREO, 48000, "OGG"),
+    "opus": lambda: by_soundfile(STEREO, 48000, "OGG", "OPUS"),
     "ffmpeg vorbis": lambda: by_ffmpeg(STEREO, 48000, "ogg", "vorbis"),
     "ffmpeg opus": lambda: by_ffmpeg(STEREO, 48000, "ogg", "libopus"),
     "ffmpeg opus for speech": lambda: by_ffmpeg(
         SPEECH, 16000, "ogg", "libopus", b="12000", application="voip"
     ),
-}
-BY_FFMPEG = {
     "wav of 64-bit integers": lambda: by_ffmpeg(STEREO, 48000, "wav", "pcm_s64le"),
     "flac in ogg": lambda: by_ffmpeg(STEREO, 48000, "ogg", "flac"),
     "mp3": lambda: by_soundfile(STEREO, 48000, "MP3"),
@@ -117,19 +129,38 @@ def assert_spans_match_ffmpeg(file):
         np.testing.assert_allclose(span, expected[first : first + 3000], atol=1e-6)
 
 
-@pytest.mark.parametrize("kind", ["ffmpeg flac", "ogg", "ffmpeg opus"])
-def test_the_pieces_that_ffmpeg_splits_a_file_into_are_whole(kind, tmp_path):
-    *_, middle, last = pieces(made(kind), tmp_path)
-    for piece in middle, last:
-        assert_spans_match_ffmpeg(piece)
-        with pytest.raises(hr.FormatError):
-            decode(piece[:-9], seconds=0.1, start=0)
+@pytest.mark.parametrize(("kind", "error"), [("ogg", 1e-6), ("opus", 1e-3), ("ffmpeg opus", 1e-3)])
+def test_ogg_files_agree_with_the_reference_decoders(kind, error):
+    """The Opus standard does not ask for equal samples."""
+    expected = soundfile.read(io.BytesIO(made(kind)), dtype="float32")[0]
+    assert np.abs(decode(made(kind)) - expected).mean() < error
+
+
+CUT_OR_PIECE = "cut short, or is a piece of a longer recording.*re-encode a piece"
 
 
 @pytest.mark.parametrize("kind", ["ffmpeg flac", "ogg", "ffmpeg opus"])
+def test_the_pieces_that_ffmpeg_splits_a_file_into_are_refused_until_they_are_encoded(kind, tmp_path):
+    for piece in pieces(made(kind), tmp_path):
+        for start in 0, 3.5:
+            with pytest.raises(hr.FormatError, match=CUT_OR_PIECE):
+                decode(piece, seconds=0.1, start=start)
+        samples = ffmpeg_decode(piece)
+        np.testing.assert_allclose(decode(by_ffmpeg(samples, 48000, "flac", "flac")), samples, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["ogg", "ffmpeg opus"])
 @pytest.mark.parametrize(("lead", "stop"), [(0, 3), (0.3, 9)])
-def test_a_file_that_was_trimmed_without_encoding_has_the_samples_of_a_plain_decode(kind, lead, stop):
+def test_an_ogg_that_was_trimmed_without_encoding_has_the_samples_of_a_plain_decode(kind, lead, stop):
     assert_spans_match_ffmpeg(copied(made(kind), 1, stop, lead))
+
+
+@pytest.mark.parametrize(("start", "stop"), [(0, 3), (1, 3), (1, 9)])
+def test_a_flac_that_was_trimmed_without_encoding_is_refused_unless_it_states_no_length(start, stop):
+    file = copied(made("ffmpeg flac"), start, stop)
+    with pytest.raises(hr.FormatError, match=CUT_OR_PIECE):
+        decode(file, seconds=0.1, start=2)
+    assert_spans_match_ffmpeg(patched(file, 22, bytes(4)))
 
 
 def test_a_flac_that_ffmpeg_joined_is_read_past_the_length_that_it_states():
@@ -150,7 +181,7 @@ def test_an_mp3_whose_header_trims_several_frames(kind, delay, padding):
 def test_damage_inside_a_file_never_makes_it_shorter(kind):
     flacs = {
         "streamed flac": lambda: patched(made("ffmpeg flac"), 22, bytes(4)),
-        "trimmed flac": lambda: copied(made("ffmpeg flac"), 2, 9),
+        "trimmed flac": lambda: patched(copied(made("ffmpeg flac"), 2, 9), 22, bytes(4)),
     }
     file = (KINDS | flacs)[kind]()
     for at in np.linspace(9000, len(file) - 50, 12, dtype=int):
@@ -158,11 +189,13 @@ def test_damage_inside_a_file_never_makes_it_shorter(kind):
             decode(patched(file, at, b"\x55" * 20))
 
 
-def test_a_late_span_of_opus_for_speech_is_exact():
-    file = by_ffmpeg(signal(12, 16000, 1), 16000, "ogg", "libopus", b="12000", application="voip")
+@pytest.mark.parametrize("container", ["ogg", "webm"])
+def test_a_late_span_of_opus_for_speech_is_exact(container):
+    file = by_ffmpeg(signal(12, 16000, 1), 16000, container, "libopus", b="12000", application="voip")
     whole = decode(file)
     for start in range(5, 12):
-        np.testing.assert_array_equal(decode(file, seconds=1, start=start), whole[start * 16000 :][:16000])
+        span = decode(file, seconds=0.9, start=start)
+        np.testing.assert_array_equal(span, whole[start * 48000 :][:43200])
 
 
 def test_a_streamed_flac_is_read_to_its_end():
@@ -266,6 +299,19 @@ def test_a_cut_file_is_refused_even_for_a_span_before_the_cut(kind, capfd):
         with pytest.raises(hr.FormatError):
             decode(file[:size], seconds=0.1, start=0)
     assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    "kind", ["flac", "ffmpeg flac", "ogg", "ffmpeg vorbis", "ffmpeg opus", "flac in ogg"]
+)
+def test_a_file_that_is_cut_where_any_frame_or_page_starts_is_refused(kind):
+    file = made(kind)
+    with av.open(io.BytesIO(file)) as container:
+        starts = {packet.pos for packet in container.demux() if packet.size}
+    assert len(starts) > 2
+    for at in sorted(starts)[1:]:
+        with pytest.raises(hr.FormatError, match=CUT_OR_PIECE):
+            decode(file[:at], seconds=0.01, start=0)
 
 
 def test_a_file_that_is_cut_between_frames_is_refused_where_it_states_its_end():

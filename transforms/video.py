@@ -20,7 +20,7 @@ from headrace.transforms.random import Draws
 from headrace.transforms.transform import Transform
 from headrace.transforms.video_frames import MAX_FRAMES, Clip, Frames, frame_pixels
 
-_RUN_BYTES = 1 << 20  # About this much is rendered in one call, while it is still in the CPU's cache.
+_RUN_BYTES = 4 << 20  # About this much is rendered in one call, while it is still in the CPU's cache.
 _PAUSED_PIXELS = 10_000_000  # Decoders wait to be read only while their frames' sizes add up to this.
 
 

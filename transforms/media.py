@@ -63,6 +63,7 @@ def decoding(kind: str) -> Iterator[None]:
     try:
         yield
     except library("av", kind).FFmpegError as error:
+        error.__traceback__ = None  # From Python 3.12 it forms a cycle with contextlib, which holds the file.
         raise FormatError(f"the {kind} data is damaged or cut short ({error.strerror})") from error
 
 

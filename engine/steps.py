@@ -24,7 +24,7 @@ from headrace.runtime.witness import note_draw, witnessed
 from headrace.transforms.fields import AllocateColumn
 from headrace.transforms.random import derive
 from headrace.workers.seeding import Seeder, reseeder
-from headrace.yielded import Outputs
+from headrace.yielded import Outputs, Schedule
 
 Seed = Callable[[int], None]
 
@@ -54,6 +54,7 @@ class Call(Step):
         self.name, self.on, self.concurrency = name, on, concurrency
         self._fn, self._salt, self._rng = fn, salt, rng
         self._seeder = Seeder(None if hasattr(type(fn), "seeds_itself") else fn)
+        self._schedule = Schedule()
 
     def prepare(self) -> None:
         self._seeder.look()
@@ -135,6 +136,10 @@ class Call(Step):
             self.keep is not None and kind is not bool and hasattr(kind, "__await__")
         )
 
+    def outputs_of(self, item: Any) -> Outputs:
+        """For a generator that the function gave. No step sees its items before it ends."""
+        return Outputs(self.name, item, changes=1, schedule=self._schedule)
+
     def _kept(self, result: Any, item: Any) -> Any:
         as_it_is = self.keep is None or type(result) is Failure or self._needs_awaiting(type(result))
         return result if as_it_is else self.keep(result, item)  # type: ignore[misc]
@@ -199,7 +204,7 @@ class Call(Step):
         async def try_once(row: int) -> Any:
             reseed = (idle.pop() if idle else reseeder()) if self._rng else None
             arguments = (inputs[row], reseed(keys[row])) if reseed else (inputs[row],)
-            outcome: Awaitable[Any] = _settled(self.name, self._fn, arguments, timeout)
+            outcome: Awaitable[Any] = _settled(self.outputs_of, self._fn, arguments, timeout)
             outcome = self._seeder.seeding(outcome, keys[row]) if held else outcome
             result = self._kept(await outcome, inputs[row])
             if reseed:
@@ -265,7 +270,10 @@ def _back_off(job: Job, seconds: float) -> None:
 
 
 async def _settled(
-    name: str, fn: Callable[..., Any], arguments: tuple[Any, ...], timeout: float | None
+    outputs_of: Callable[[Any], Outputs],
+    fn: Callable[..., Any],
+    arguments: tuple[Any, ...],
+    timeout: float | None,
 ) -> Any:
     """What an `async def` returns, or the list of what it yields."""
     result = fn(*arguments)
@@ -273,8 +281,8 @@ async def _settled(
         return result
     with nullcontext() if timeout is None else anyio.move_on_after(timeout):
         if inspect.isasyncgen(result):
-            copier = Outputs(name, arguments[0])
-            return [detached(item, copier) async for item in result]
+            detach = outputs_of(arguments[0])
+            return [detach(item) async for item in result]
         return await result
     raise TimeoutError(f"the call ran past the timeout of {timeout} s")
 

@@ -1,152 +1,155 @@
 """Keeps what a generator has yielded safe from the generator, which may fill a buffer again.
 
-The engine reads ahead, so a generator goes on before its item is used. `detached` copies the item's
-containers and arrays. Its other objects come here: a record is copied too, and any other object is watched.
+The engine reads ahead, so a generator goes on before its item is used. `detached` copies the item's arrays
+and plain containers. `Outputs` also copies the records of a stage or a `flat_map`. Any other object is passed
+on as it is, since it may be large or awaited, and `Watch` refuses a generator that refills one.
 """
 
 import copy
-import weakref
 from collections import UserDict, deque
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import is_dataclass
 from functools import lru_cache
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from headrace.dependencies import is_users_class
+from headrace.formats.columns import IMMUTABLE
 from headrace.formats.errors import Error
-from headrace.runtime.chunk import detached, is_tensor, objects_in
+from headrace.runtime.chunk import detached, objects_in
 from headrace.runtime.originals import is_handle
+from headrace.sketch import CONTAINERS, attributes_of, is_array, sketch, walk
 
-_CONTAINERS = dict, list, set, deque
-_MOST_RECORDS = 1000  # An object that leads to more is a part of a larger whole, such as a search tree.
-_WATCHED_OBJECTS = 256  # A generator that refills a buffer does so from its start.
-_WATCHED_PARTS, _WATCHED_VALUES = 64, 65536  # Of one object, which may refer to a whole data set.
-
-
-def attributes_of(value: Any) -> dict[str, Any]:
-    """Those in the object's `__dict__` and in its slots."""
-    state: Any = None
-    with suppress(Exception):  # A class from a library may keep its state where Python cannot read it.
-        state = object.__getstate__(value)
-    return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else state or {}
+_FIRST_ITEMS, _PERIOD, _RUN = 64, 1024, 8
+_DEPTH = 4  # Of records within records that are copied. A record may lead to a whole search tree.
+_REMEMBERED = 4  # Items, for a generator that fills several buffers in turn.
 
 
-@lru_cache(1024)
-def _holds_data(kind: Any) -> bool:
-    """False for a class like a Dataset or a tokenizer, whose objects an item only refers to."""
-    if issubclass(kind, (*_CONTAINERS, UserDict, SimpleNamespace)) or is_dataclass(kind):
-        return not is_handle(kind)
-    acts = any("__call__" in vars(base) or "__getitem__" in vars(base) for base in kind.__mro__)
-    return is_users_class(kind) and not acts and not is_handle(kind)
+class Schedule:
+    """Which items to watch, since that takes time: the first that have objects, then a few in each period."""
 
+    def __init__(self) -> None:
+        self._count = 0
 
-def _is_record(value: Any) -> bool:
-    """An object with no state may be a sentinel. The maker of one with a future or an event waits on it."""
-    kind: Any = type(value)
-    if not _holds_data(kind):
-        return False
-    parts: list[Any] = [type(part) for part in attributes_of(value).values() if not callable(part)]
-    return isinstance(value, _CONTAINERS) or (bool(parts) and not any(map(is_handle, parts)))
+    def is_due(self) -> bool:
+        self._count += 1
+        return self._count <= _FIRST_ITEMS or self._count % _PERIOD < _RUN
 
 
 class Watch:
-    """Passes on the objects of one generator, and refuses a generator that refills an array in them."""
+    """Detaches one generator's items. It refuses a buffer that several of them share, and that changes."""
 
-    def __init__(self, name: str) -> None:
-        self._name, self._left = name, _WATCHED_OBJECTS
-        self._arrays: dict[Any, tuple[weakref.ref[Any], int]] = {}  # By address, its owner and a hash.
+    def __init__(
+        self,
+        name: str,
+        on_objects: Callable[[], None] = lambda: None,
+        *,
+        changes: int = 2,
+        schedule: Schedule | None = None,
+    ) -> None:
+        """A buffer is refused at that many `changes` in a row: once may be the work of a later step.
 
-    def __call__(self, value: Any) -> Any:
-        if self._left:
-            self._left -= 1
-            if any(map(self._has_changed, _arrays_in(value))):
-                kind = type(value).__name__
-                raise Error(
-                    f"{self._name} yielded a {kind} with an array that an earlier item has too, and the "
-                    f"array has changed. The earlier item would change with it. Give each {kind} an array of "
-                    "its own, or yield a dict, whose arrays are copied."
-                )
-        return value
+        `on_objects` is called for each item that has objects.
+        """
+        self._name, self._changes, self._schedule = name, changes, schedule or Schedule()
+        self._on_objects, self._has_objects = on_objects, False
+        self._earlier: deque[dict[Any, tuple[Any, int, int]]] | None = None
+        """For each recent item, by address: a part, its sketch, and how often in a row that has changed."""
 
-    def _has_changed(self, array: Any) -> bool:
-        with suppress(RuntimeError, TypeError):  # A sparse or quantised tensor has no plain memory.
-            values = (flat := array.reshape(-1))[:: len(flat) // _WATCHED_VALUES + 1]
-            if isinstance(array, np.ndarray):
-                address, base = array.ctypes.data, array.base
+    def __call__(self, item: Any) -> Any:
+        item = detached(item, self._on_object)
+        if self._has_objects:
+            self._has_objects = False
+            self._on_objects()
+            if self._schedule.is_due():
+                self._check(item)
             else:
-                address, base, values = array.data_ptr(), array._base, values.detach().cpu().double().numpy()
-            owner = base if isinstance(base, type(array)) else array
-            entry = weakref.ref(owner), hash(values.tobytes())
-            reference, contents = self._arrays.get(key := (address, array.shape, array.dtype), entry)
-            self._arrays[key] = entry
-            return reference() is owner and contents != entry[1]
-        return False
+                self._earlier = None
+        return item
+
+    def _on_object(self, value: Any) -> Any:
+        self._has_objects = True
+        # An image from `Image.fromarray` may be a view of an array, which it gives no way to find.
+        is_view = hasattr(type(value), "getbands") and value.readonly and not value.format
+        return value.copy() if is_view else value
+
+    def _check(self, item: Any) -> None:
+        self._earlier = self._earlier or deque(maxlen=_REMEMBERED)
+        earlier = {address: entry for table in self._earlier for address, entry in table.items()}
+        table: dict[Any, tuple[Any, int, int]] = {}
+        referred_to: set[int] = set()  # As a session or a log: only its arrays count as buffers.
+        for part, holder in walk(list(objects_in(item)), public=False):
+            address, is_object = _address(part), not isinstance(part, CONTAINERS)
+            if id(holder) in referred_to or (is_object and address in earlier and part is not item):
+                referred_to.add(id(part))
+            _, before, changes = earlier.get(address, (None, None, 0))
+            now = sketch(part) if is_array(part) or id(part) not in referred_to else 0
+            changes = changes + 1 if now and before not in (None, now) else 0
+            if changes == self._changes:
+                raise Error(
+                    f"{self._name} has changed a {type(part).__name__} that it had yielded, and yields it "
+                    "again. The earlier item would change with it, since the engine reads ahead. Yield a "
+                    "copy of it, or put the values in a plain dict, whose arrays and lists are copied."
+                )
+            table[address] = part, now, changes
+        self._earlier.append(table)
 
 
-def _arrays_in(value: Any) -> Iterator[Any]:
-    parts = [value]
-    for part in parts:
-        kind: Any = type(part)
-        if isinstance(part, np.ndarray) or is_tensor(kind):
-            yield part
-        elif not is_handle(kind):
-            held = (
-                part.values()
-                if kind is dict
-                else part
-                if kind in (list, tuple)
-                else attributes_of(part).values()
-            )
-            parts += [each for each, _ in zip(held, range(_WATCHED_PARTS - len(parts)), strict=False)]
+def _address(part: Any) -> Any:
+    """Two views of the same values have the same address."""
+    try:
+        part = np.asarray(part) if type(part) is memoryview else part
+        return part.ctypes.data if hasattr(type(part), "ctypes") else part.data_ptr(), part.shape, part.dtype
+    except Exception:  # It is neither an array nor a dense tensor.
+        return id(part)
 
 
-class Outputs:
-    """Copies the records that a stage or a `flat_map` yields.
+class Outputs(Watch):
+    """For a stage or a `flat_map`. It copies deques, sets, mappings, and records that hold arrays.
 
-    A record from its input stays the same object, since the record's producer may be watching it.
+    It copies no object of a class that its inputs have, since an input's producer may be watching it.
     """
 
-    def __init__(self, name: str, inputs: Any = None) -> None:
-        self._watch, self._inputs = Watch(name), weakref.WeakValueDictionary[int, Any]()
-        self.given(inputs)
+    def __init__(self, name: str, inputs: Any = None, **options: Any) -> None:
+        super().__init__(name, **options)
+        self._unread, self._input_kinds, self._depth = [inputs], set[type](), 0
 
-    def given(self, inputs: Any) -> None:
-        self._unread = list(objects_in(inputs))
-        self._latest: dict[int, Any] = {}  # The objects in these inputs, at any depth.
-        for each in self._unread:
-            if type(each).__weakrefoffset__:
-                self._inputs[id(each)] = each
+    def given(self, inputs: list[Any]) -> None:
+        for each in objects_in(inputs):
+            self._input_kinds.update(type(part) for part, _ in walk([each], public=False))
 
-    def _is_input(self, record: Any) -> bool:
-        """The inputs are walked only on demand, since most outputs have no record, or are inputs."""
-        while id(record) not in self._inputs and self._unread:
-            if id(each := self._unread.pop()) not in self._latest and _is_record(each):
-                self._latest[id(each)] = each
-                self._unread += objects_in(list(attributes_of(each).values()))
-        return id(record) in self._inputs or id(record) in self._latest
+    def _on_object(self, value: Any) -> Any:
+        value = super()._on_object(value)
+        if self._depth == _DEPTH or type(value) in self._input_kinds or not _is_record(value):
+            return value
+        if self._unread:  # A `flat_map` walks its input only now, since most never yield a record.
+            self.given([self._unread.pop()])
+            return self._on_object(value)
+        self._depth += 1
+        twin = copy.copy(value)
+        if isinstance(twin, dict | UserDict | deque):
+            for key, part in list(enumerate(twin) if isinstance(twin, deque) else twin.items()):
+                twin[key] = detached(part, self._on_object)
+        elif not isinstance(twin, set):
+            for name, part in attributes_of(twin).items():
+                if _holds_arrays(part):
+                    object.__setattr__(twin, name, detached(part, self._on_object))
+        self._depth -= 1
+        return twin
 
-    def __call__(self, value: Any) -> Any:
-        twins: dict[int, Any] = {}
-        unfilled: list[Any] = []
 
-        def twin_of(part: Any) -> Any:
-            if id(part) not in twins and _is_record(part) and not self._is_input(part):
-                with suppress(Exception):  # A class may refuse to be copied.
-                    if (twin := copy.copy(part)) is not part:  # The copy of an enum's member is the member.
-                        unfilled.append(twins.setdefault(id(part), twin))
-            return twins[id(part)] if id(part) in twins else self._watch(part)
+@lru_cache(1024)
+def _may_be_record(kind: Any) -> bool:
+    is_known = issubclass(kind, (dict, UserDict, deque, set, SimpleNamespace)) or is_dataclass(kind)
+    return is_known and not is_handle(kind)
 
-        output = twin_of(value)
-        while unfilled:
-            if len(twins) > _MOST_RECORDS:
-                return self._watch(value)
-            for name, part in attributes_of(twin := unfilled.pop()).items():
-                object.__setattr__(twin, name, detached(part, twin_of))
-            if isinstance(twin, dict | list | deque):
-                for key, part in list(twin.items() if isinstance(twin, dict) else enumerate(twin)):
-                    twin[key] = detached(part, twin_of)
-        return output
+
+def _is_record(value: Any) -> bool:
+    if not _may_be_record(cast(Any, type(value))):
+        return False
+    return isinstance(value, CONTAINERS) or any(map(_holds_arrays, attributes_of(value).values()))
+
+
+def _holds_arrays(value: Any) -> bool:
+    return type(value) not in IMMUTABLE and any(is_array(part) for part, _ in walk([value], public=False))

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence, Sized
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,13 +16,11 @@ from headrace.ops.batch import Batch
 from headrace.ops.cache import Cache
 from headrace.ops.cache.digest import Dates
 from headrace.ops.shard import with_lanes, world_sizes
-from headrace.plan.contents import item_contents
 from headrace.plan.planner import Planner
 from headrace.plan.recipe import ANY_LENGTH, Op, Recipe, Start
 from headrace.plan.text import call_text, is_async, value_text
 from headrace.runtime.order import Order
 from headrace.runtime.step import Step
-from headrace.stages.checksum import Checksum
 from headrace.stages.lister import Frontier, StreamLister, is_one_shot
 from headrace.stages.parser import Parse
 from headrace.stages.reader import Gather, GetItem, Read, ReadTable, is_plain_table, reads_urls
@@ -63,9 +60,9 @@ class Stream(_Read):
     def build(self, planner: Planner) -> None:
         planner.items_on = self.on
         planner.borrowed = self.one_shot  # The run keeps each item as it was taken, until it is delivered.
-        key = ".".join(map(str, ["stream", *planner.path]))
-        checksum = partial(Checksum, key, contents=item_contents)
-        planner.add(lister := StreamLister(self.source, planner.seeds("source"), planner.tuner(), checksum))
+        planner.add(
+            lister := StreamLister(self.source, planner.seeds("source"), planner.tuner(), planner.path)
+        )
         lister.demand = planner.demand()
 
     def claimed_length(self, seed: int | None) -> int | None:

@@ -317,7 +317,6 @@ class _Call:
 
     async def _receive(self) -> None:
         self._last_item = None
-        self.copier.given(None)
         try:
             with self.waiting:
                 chunk: Chunk = await anext(self._inbox)

@@ -34,7 +34,7 @@ from headrace.formats.paths import digest
 from headrace.formats.source import Extent, Source, overrides
 from headrace.plan.recipe import Recipe
 from headrace.runtime.chunk import is_tensor
-from headrace.yielded import attributes_of
+from headrace.sketch import attributes_of
 
 _ITEMS, _LEAVES, _DEPTH = 32, 256, 3
 _PARTS, _FIELDS, _CHARACTERS, _RUN = 8, 32, 1024, 512

@@ -137,10 +137,9 @@ class Custody(Window):
         self._kept: dict[int, Any] = {}  # After `close`, those of `open` and `spent` that are in the backlog.
         self._left: list[Any] = []
 
-    def notice(self, value: Any) -> Any:
-        """The reader passes each object of an item that is neither a container nor an array through this."""
+    def notice(self) -> None:
+        """The reader has met an item with an object that is neither a container nor an array."""
         self._objects = self._objects or Objects()
-        return value
 
     def room(self) -> float:
         with lock:

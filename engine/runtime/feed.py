@@ -6,7 +6,7 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from concurrent.futures import Future
 from functools import partial
 from itertools import repeat
@@ -20,7 +20,7 @@ from headrace.formats.columns import SCALARS, Ints
 from headrace.formats.errors import Error
 from headrace.runtime import backlog
 from headrace.runtime.backlog import Custody
-from headrace.runtime.chunk import detached, size_of
+from headrace.runtime.chunk import size_of
 from headrace.runtime.failure import raisable
 from headrace.runtime.graph import Context
 from headrace.runtime.ledger import Window
@@ -32,19 +32,19 @@ _CLEANUP_SECONDS = 0.5
 _UNUSED_SECONDS = 0.05  # How often a read that outlives its run checks whether the stream is still in use.
 _TURN_SECONDS = 0.002  # An iterator that never waits still gives the loop a turn this often.
 
-OnObject = Callable[[Any], Any]
-"""For `detached`: what takes the place of each object in an item."""
+Detach = Callable[[Any], Any]
+"""Gives an item that is safe from the stream, which may fill one array again, or keep what it yields."""
 
 
 class Reader:
     """Takes a stream's items, whether on the loop, on a thread or in a worker. It drops the first `skip`."""
 
-    def __init__(self, skip: int, byte_limit: float, on_object: OnObject) -> None:
+    def __init__(self, skip: int, byte_limit: float, detach: Detach) -> None:
         self.items: deque[Any] = deque()
         self.skip, self.byte_limit, self._weight = skip, byte_limit, 0
         self._stopped = False
-        self._on_object = on_object
-        self.on_skip: Callable[[Sequence[Any]], None] | None = None
+        self._detach = detach
+        self.on_read: Callable[[Any], None] | None = None  # Called for each item, also a dropped one.
         self._on_item: Callable[[], None] | None = None  # Called once, for the next item.
 
     async def read(self, iterator: Any, most: float, *, seconds: float, awaited: bool) -> bool:
@@ -55,15 +55,14 @@ class Reader:
                 item = await anext(iterator) if awaited else next(iterator)
             except end:
                 return False
+            if self.on_read is not None:
+                self.on_read(item)
             if self.skip:
                 self.skip -= 1
-                if self.on_skip is not None:
-                    self.on_skip((item,))
             else:
                 if type(item) not in SCALARS:
                     self._weight += size_of(item)
-                    # The stream may fill one array again, or keep what it yields.
-                    item = detached(item, self._on_object)
+                    item = self._detach(item)
                 self.items.append(item)
                 most -= 1
                 if (on_item := self._on_item) is not None:
@@ -78,11 +77,9 @@ class Reader:
 class Feed(Reader):
     """Reads ahead while its stage is busy: a quick stream makes large chunks, and a slow one has no delay."""
 
-    def __init__(
-        self, context: Context, on_object: OnObject, skip: int = 0, window: Window | None = None
-    ) -> None:
+    def __init__(self, context: Context, detach: Detach, skip: int = 0, window: Window | None = None) -> None:
         """Given a source's `window`, it reads only while that has room, and gives the items receipts."""
-        super().__init__(skip, context.shared.budget.byte_limit(2), on_object)
+        super().__init__(skip, context.shared.budget.byte_limit(2), detach)
         self.reading = Stopwatch()
         self.receipts: Ints | int = NO_RECEIPT
         """Those of the items that `take` gave last."""
@@ -233,9 +230,9 @@ class Feed(Reader):
 class OneShotFeed(Feed):
     """Reads a one-shot stream's backlog, then the stream. It leaves the stream fit for the next run."""
 
-    def __init__(self, context: Context, on_object: OnObject, custody: Custody, most: float) -> None:
+    def __init__(self, context: Context, detach: Detach, custody: Custody, most: float) -> None:
         """It takes no more than `most` items."""
-        super().__init__(context, lambda value: on_object(custody.notice(value)), 0, custody)
+        super().__init__(context, detach, 0, custody)
         self._custody, self.items, self._left = custody, custody.taken, most
         self._is_generator, custody.on_close = False, self._stop
         if custody.closed:
@@ -306,7 +303,7 @@ class OneShotFeed(Feed):
             stragglers = self._custody.backlog.stragglers.copy()
             with backlog.lock:  # Or the run could close while the item is in neither place.
                 if not self._stopped and (found := self._custody.backlog.pop()):
-                    self.put([detached(found.pop(), self._on_object)])
+                    self.put([self._detach(found.pop())])
                     continue
             if self._stopped or not stragglers:
                 return

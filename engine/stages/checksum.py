@@ -2,27 +2,31 @@
 
 import zlib
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
 from typing import Any
 
+from headrace.sketch import sketch
 from headrace.workers.launchers import world
 
 
 class Checksum:
     """Of one epoch of a stream. It covers each of the first items, and then four for each doubling."""
 
-    def __init__(self, key: str, epoch: int, contents: Callable[[Any], str]) -> None:
-        """`key` names the stream in a state, and `contents` hashes an item."""
-        self._key, self._epoch, self._contents, self._rank = key, epoch, contents, world().rank or 0
+    def __init__(self, key: str, epoch: int) -> None:
+        """`key` names the stream in a state."""
+        self._key, self._epoch, self._rank = key, epoch, world().rank or 0
+        self.start_again()
+
+    def start_again(self) -> None:
         self._count, self._next = 0, 0
         self._places, self._sums = list[int](), [0]
 
-    def add(self, items: Sequence[Any]) -> None:
-        first, self._count = self._count, self._count + len(items)
-        while (place := self._next) < self._count:
-            self._places.append(place)
-            self._sums.append(zlib.crc32(self._contents(items[place - first]).encode(), self._sums[-1]))
-            self._next += place // 5 + 1
+    def add(self, item: Any) -> None:
+        """Call it as the item is yielded, since the stream may go on to change what the item refers to."""
+        if self._count == self._next:
+            self._sums.append(zlib.crc32(sketch(item).to_bytes(4), self._sums[-1]))
+            self._places.append(self._count)
+            self._next += self._count // 5 + 1
+        self._count += 1
 
     def adopt(self, copy: "Checksum") -> None:
         """Go on from where a worker's copy has got to."""

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import math
 import time
-from collections.abc import AsyncIterable, Callable, Iterator
+from collections.abc import AsyncIterable, Callable, Iterator, Sequence
 from functools import partial
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -112,29 +112,26 @@ class StreamLister(Stage):
     counts = True
     demand: Demand
 
-    def __init__(
-        self, source: Any, seed: Keys, tuner: ChunkTuner, checksum: Callable[[int], Checksum]
-    ) -> None:
-        """`checksum` starts that of an epoch."""
+    def __init__(self, source: Any, seed: Keys, tuner: ChunkTuner, path: Sequence[int]) -> None:
         super().__init__("lister")
-        self.source, self._seed, self._tuner, self._checksum = source, seed, tuner, checksum
+        self.source, self._seed, self._tuner = source, seed, tuner
+        self._key = ".".join(map(str, ["stream", *path]))  # Its name in a state.
 
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
         budget, position, counted = context.shared.budget, context.count, 0.0
-        watch, checksum = Watch("the stream"), self._checksum(context.epoch)
+        checksum = Checksum(self._key, context.epoch)
         if isinstance(window := context.shared.ledger.windows.get(self), Custody):
             most = self.demand.most if context.shared.on_error == "raise" else math.inf
-            feed: Feed = OneShotFeed(context, watch, window, most)
+            feed: Feed = OneShotFeed(context, Watch("the stream", window.notice), window, most)
         else:
-            feed = Feed(context, watch, context.replayed, window)
-            feed.on_skip = checksum.add
+            feed = Feed(context, Watch("the stream"), context.replayed, window)
+            feed.on_read = checksum.add
         await budget.admit(self.meter.blocked)
         async with helpers() as tasks:
             tasks.start_soon(lambda: feed.fill(self._read(feed, checksum, context)))
             while items := await feed.take(lambda: budget.rows):
                 chunk = numbered(items, self._seed, context.epoch, position)
                 if context.shared.replays:
-                    checksum.add(items)
                     checksum.check(context.shared.streams, ended=False)
                     counts = range(position + 1, position + len(items) + 1)
                     entries = map(Deferred, counts, repeat(checksum.note), repeat(False))
@@ -161,16 +158,15 @@ class StreamLister(Stage):
 
         async def pull(most: float) -> bool:
             nonlocal position, rest
-            asked = id(self), seed, position, most, checksum if position == context.replayed else None
+            asked = id(self), seed, position, most, checksum
             request = Chunk(np.zeros((1, ROW_WIDTH), np.int64), NO_ROWS, [asked])
             future = worker.submit(request, Slot(Slab(context.shared.arena, 1), 0, 1, int(feed.byte_limit)))
             try:
                 await completion(future)
             finally:
                 future.cancel()
-            items, rest, skipped = future.result().chunk.data[0]
-            if skipped is not None:
-                checksum.adopt(skipped)
+            items, rest, copy = future.result().chunk.data[0]
+            checksum.adopt(copy)
             feed.put(items)
             position += len(items)
             return rest is True
@@ -203,8 +199,8 @@ def is_asynchronous(source: Any) -> bool:
 class Pull(Step):
     """Runs a `Reader` in a worker, where the global random generators can be seeded for the stream.
 
-    Its one row is a request, with the arguments of `_read` and, at first, a `Checksum` for the dropped items.
-    The reply is the items, that method's result and the checksum.
+    Its one row is a request, with the arguments of `_read`. The reply is the items, that method's result and
+    the checksum.
 
     Asked for another position than where it stopped, it starts the epoch again and reads up to there. A
     resumed run, and a worker that replaces a dead one, therefore give the same items.
@@ -223,17 +219,19 @@ class Pull(Step):
 
     def __call__(self, chunk: Chunk, job: Job) -> Chunk:
         reader = Reader(0, job.byte_limit or math.inf, self._watch)
-        *asked, skipped = chunk.data[0]
-        reader.on_skip = skipped and skipped.add
+        *asked, checksum = chunk.data[0]
+        reader.on_read = checksum.add
         with self._seeder.saved(), no_entropy():
             try:
-                rest = self._read(reader, *asked)
+                rest = self._read(reader, checksum, *asked)
             except Exception as error:
                 rest = Failure(error, self.name)
             self._seeder.report_draws()
-        return chunk.holding([(list(reader.items), rest, skipped)])
+        return chunk.holding([(list(reader.items), rest, checksum)])
 
-    def _read(self, reader: Reader, lister: int, seed: int, position: int, most: float) -> Any:
+    def _read(
+        self, reader: Reader, checksum: Checksum, lister: int, seed: int, position: int, most: float
+    ) -> Any:
         """Whether the stream goes on. An async stream that only the loop can read is returned unread."""
         paused = self._paused.pop(lister, None)
         if paused and paused[:2] == (seed, position):
@@ -248,6 +246,7 @@ class Pull(Step):
                     return stream
                 stream = _blocking(stream)
             iterator, reader.skip = iter(stream), position
+            checksum.start_again()
         while not reader.items:  # An empty reply would restart the count of a worker's deaths at one item.
             if not without_loop(reader.read(iterator, most, seconds=_REPLY_SECONDS, awaited=False)):
                 return False

@@ -17,7 +17,6 @@ from headrace.transforms.fields import AllocateColumn, Fields
 from headrace.transforms.random import derive
 from headrace.transforms.transform import Transform, as_columns, check_takes_samples, fuse, shrinks_early
 from headrace.workers.seeding import Seeder
-from headrace.yielded import Outputs
 
 
 class Fused(ColumnStep):
@@ -161,10 +160,7 @@ class Expand(Call):
 
     def keep(self, result: Any, item: Any) -> list[Any]:
         """An iterator may fill one array again and again."""
-        if not hasattr(result, "__next__"):
-            return list(result)
-        copier = Outputs(self.name, item)
-        return [detached(each, copier) for each in result]
+        return list(map(self.outputs_of(item), result) if hasattr(result, "__next__") else result)
 
 
 class ExpandBatches(Expand):

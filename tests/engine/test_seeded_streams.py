@@ -9,6 +9,7 @@ import time
 
 import numpy as np
 import pytest
+from PIL import Image
 from running import collect_lists
 from watching import leaving_nothing, marker
 
@@ -177,6 +178,40 @@ def test_a_random_stream_resumes_exactly_if_it_is_seeded_and_is_refused_if_not(s
     with pytest.raises(ValueError, match="the stream was replayed"):
         list(pipe.open(state=state, workers=0))
     assert list(pipe.open(state=state | {"check_replays": False}, workers=0))
+
+
+class Sample:
+    def __init__(self, **fields):
+        vars(self).update(fields)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda n: {"messages": [{"content": [{"text": str(n)}]}]},
+        lambda n: Sample(inner=Sample(row=np.full(3, n))),
+        lambda n: Image.new("L", (4, 4), n),
+        lambda n: pytest.importorskip("pyarrow").record_batch({"text": [str(n)]}),
+        lambda n: pytest.importorskip("pandas").DataFrame({"text": [str(n)], "one": [1]}),
+        lambda n: {str(n), "all"},
+    ],
+)
+def test_a_replay_is_checked_whatever_the_items_are(wrap):
+    ordered = hr.Pipeline(lambda: map(wrap, range(200)))
+    _, state = state_after(ordered, 30)
+    assert len(list(ordered.open(state=state, workers=0))) == 170
+    with pytest.raises(ValueError, match="the stream was replayed"):
+        list(hr.Pipeline(lambda: map(wrap, shuffled())).open(state=state, workers=0))
+
+
+def test_a_stream_resumes_though_its_folder_has_moved_and_its_items_refer_to_it():
+    def stream(folder):
+        reader = Sample()
+        for reader.position in range(200):
+            yield Sample(path=f"{folder}/{reader.position}.jpg", url="https://example.com/a", reader=reader)
+
+    _, state = state_after(hr.Pipeline(lambda: stream("/old")), 30)
+    assert next(hr.Pipeline(lambda: stream("/new/data")).open(state=state)).path == "/new/data/30.jpg"
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -4,10 +4,10 @@ import asyncio
 import collections
 import copy
 import dataclasses
+import io
 import itertools
 import json
 import random
-import signal
 import threading
 import time
 import types
@@ -17,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image, ImageSequence
 from released_stages import RELEASED, TEN, Totals, fragile, pairs
 from running import collect
 
@@ -532,14 +533,14 @@ class Plain:
         self.value = value
 
 
-@dataclasses.dataclass(slots=True)
-class Slotted:
+@dataclasses.dataclass
+class Holder:
     value: object
 
 
-class Indexable(Plain):
-    def __getitem__(self, at):
-        return self.value[at]
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    value: object
 
 
 def in_array(wrap):
@@ -562,14 +563,33 @@ def in_deque(wrap):
 
 
 def in_attribute(wrap):
-    item = wrap(record := Plain(None))
-    for n in range(4):
-        record.value = (n,)
-        yield item
+    record = wrap(None)
+    for record.value in range(4):
+        yield record
+
+
+def in_attribute_array(wrap):
+    record = wrap(None)
+    for record.value in np.arange(4)[:, None]:
+        yield record
+
+
+def in_bytes(wrap):
+    row = bytearray(1)
+    for row[0] in range(4):
+        yield wrap(np.frombuffer(row, np.uint8))
+
+
+def in_image(wrap):
+    frames = [Image.new("L", (2, 2), n) for n in range(4)]
+    frames[0].save(file := io.BytesIO(), "TIFF", save_all=True, append_images=frames[1:])
+    return map(wrap, ImageSequence.Iterator(Image.open(file)))
 
 
 def first_number(item):
-    return int(item) if np.isscalar(item) else first_number(item.value if hasattr(item, "value") else item[0])
+    if np.isscalar(item):
+        return int(item)
+    return first_number(item.value if hasattr(item, "value") else item[0])
 
 
 def yielding(method, generate):
@@ -594,57 +614,86 @@ def yielding(method, generate):
     }[method]()
 
 
-@pytest.mark.parametrize("wrap", [Plain, Slotted, lambda row: Slotted([Plain(row)]), lambda row: [row]])
-@pytest.mark.parametrize("generate", [in_array, in_list, in_deque, in_attribute])
-@pytest.mark.parametrize("method", ["stage", "flat_map", "async flat_map"])
-def test_any_buffer_at_any_depth_may_be_filled_again(method, generate, wrap):
+STEPS = ["stage", "flat_map", "async flat_map"]
+STREAMS = ["stream", "seeded stream", "one-shot stream"]
+
+
+@pytest.mark.parametrize(
+    ("generate", "wrap"),
+    [
+        (in_array, lambda row: Holder([Holder(row)])),
+        (in_bytes, Holder),
+        (in_deque, lambda row: row),
+        (in_list, lambda row: collections.defaultdict(list, {0: row})),
+    ],
+)
+@pytest.mark.parametrize("method", STEPS)
+def test_a_buffer_in_nested_records_and_containers_may_be_filled_again(method, generate, wrap):
     seen = list(yielding(method, partial(generate, wrap)).open(workers=0))
     assert list(map(first_number, seen)) == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize(
-    ("method", "wrap"),
+    ("generate", "wrap"),
     [
-        ("stage", Indexable),
-        ("flat_map", Indexable),
-        ("stream", Slotted),
-        ("seeded stream", Plain),
-        ("one-shot stream", lambda row: {"x": Plain([Plain(row[:1])])}),
+        (in_array, Plain),
+        (in_array, lambda row: {"x": [Plain([Plain(row[:1])])]}),
+        (in_list, Holder),
+        (in_deque, Slotted),
+        (in_attribute, Plain),
+        (in_attribute, Holder),
+        (in_bytes, Plain),
+        (in_bytes, memoryview),
+        (in_attribute_array, Plain),
+        (in_array, lambda row: [*map(Path, "a" * 300), Plain(row)]),
+        (in_image, lambda image: {"frame": image}),
     ],
 )
-def test_refilling_an_array_in_an_object_that_is_not_copied_is_refused(method, wrap):
-    with pytest.raises(hr.Error, match="an array that an earlier item has too"):
-        list(yielding(method, partial(in_array, wrap)).open(workers=0))
-    rows = np.arange(8).reshape(4, 2) // 2
-    unchanged = yielding(method, lambda: (wrap(rows[at]) for at in (0, 1, 1, 3)))
-    assert len(list(unchanged.open(workers=0))) == 4
+@pytest.mark.parametrize("method", STEPS + STREAMS)
+def test_refilling_an_object_that_is_not_copied_is_refused(method, generate, wrap):
+    with pytest.raises(hr.Error, match="that it had yielded, and yields it again"):
+        list(yielding(method, partial(generate, wrap)).open(workers=0))
 
 
+@pytest.mark.parametrize("method", STEPS + STREAMS)
+def test_objects_are_passed_on_as_they_are_and_may_share_what_is_no_buffer(method):
+    rows, session, made = np.arange(8).reshape(4, 2), Plain([]), []
+
+    def generate():
+        for at in (0, 1, 1, 1, 2, 3):
+            session.value.append(at)
+            made.append(Plain([rows[at], rows, session]))
+            yield made[-1]
+
+    seen = list(yielding(method, generate).open(workers=0))
+    assert [each.value[0][0] for each in seen] == [0, 2, 2, 2, 4, 6]
+    assert list(map(id, seen)) == list(map(id, made))
+
+
+@pytest.mark.parametrize("method", STEPS + STREAMS)
+def test_an_image_may_be_a_view_of_a_refilled_array(method):
+    pipe = yielding(method, partial(in_bytes, lambda row: Image.fromarray(row[None])))
+    assert [image.getpixel((0, 0)) for image in pipe.open(workers=0)] == [0, 1, 2, 3]
+
+
+def test_a_record_may_lead_to_itself_or_to_a_long_chain():
+    first = Holder(None)
+    first.value = [np.zeros(1), first]
+    last = reduce(lambda earlier, n: Holder([np.full(1, n), earlier]), range(2000), first)
+    assert list(map(first_number, yielding("stage", lambda: [first, last]).open(workers=0))) == [0, 1999]
+
+
+@pytest.mark.parametrize("kind", [Plain, Holder, Slotted])
 @pytest.mark.parametrize("method", ["stage", "flat_map"])
-def test_what_an_output_only_refers_to_stays_the_same_object(method):
-    sentinel = type("Sentinel", (), {})()
-    shared = [sentinel, signal.SIGINT, Indexable([1]), Plain(threading.Event()), Path("a"), len]
-    [(seen,)] = list(yielding(method, lambda: iter([[Plain(shared)]])).open(workers=0))
-    assert list(map(id, seen.value)) == list(map(id, shared))
+def test_a_part_of_an_input_stays_the_same_object(method, kind):
+    async def late(jobs):
+        for job in [job async for job in jobs]:
+            yield job.value
 
-
-def test_an_output_may_refer_to_itself():
-    record = Plain(None)
-    record.value = [record]
-    [seen] = list(yielding("stage", lambda: [record]).open(workers=0))
-    assert seen.value[0] is seen is not record
-
-
-def test_an_output_that_leads_to_a_large_graph_is_not_copied():
-    last = reduce(lambda earlier, _: Plain(earlier), range(5000), None)
-    assert next(iter(yielding("stage", lambda: [last]).open(workers=0))) is last
-
-
-@pytest.mark.parametrize("kind", [Plain, Slotted])
-def test_a_part_of_its_input_that_flat_map_yields_stays_the_same_object(kind):
-    parts = [kind([1]), kind([2])]
-    seen = hr.Pipeline(iter([Plain(parts)])).flat_map(lambda job: iter(job.value), on="loop")
-    assert list(map(id, seen.open(workers=0))) == list(map(id, parts))
+    parts = [kind(np.zeros(1)) for _ in range(40)]
+    jobs = hr.Pipeline(map(Plain, parts))
+    pipe = jobs.stage(late) if method == "stage" else jobs.flat_map(lambda it: iter([it.value]), on="loop")
+    assert list(map(id, pipe.open(workers=0))) == list(map(id, parts))
 
 
 def test_a_record_that_a_stage_passes_on_stays_the_same_object():

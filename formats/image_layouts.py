@@ -146,7 +146,7 @@ class ListFormat(LabelledFiles):
     def sample_names(self) -> list[str]:
         # Caffe's keys keep a leading "./" or "/", which the source has dropped.
         with _open_table(self.files[0], **self._columns) as table:
-            return [urls.public(path) for _, path, _ in table.rows(self.files[0])]
+            return [urls.public(path) for _, path, _ in table.rows()]
 
 
 def _named_as_image(file: str) -> bool:
@@ -199,22 +199,22 @@ def _lists_ids(file: str) -> bool:
 
 
 def _has_id_heading(table: Table) -> bool:
-    cells = [cell for column in table.columns for cell in column]
+    cells = [cell for row in table.samples for cell in row]
     is_json = "".join(table.header).startswith(("{", "["))
     if is_json or not any(cells) or not (table.has_columns or "label" in table.names):
         return False
     has_ids = any(re.search(_ID_HEADING, it) for it in table.header) or table.names[:2] == ["name", "label"]
     is_prose = any(len(cell.split()) > _PROSE_WORDS for cell in cells)  # Sentences may have ids too.
-    return any(map(PATHS.fullmatch, table.names)) or (has_ids and not is_prose)
+    return any(re.fullmatch(PATHS, name) for name in table.names) or (has_ids and not is_prose)
 
 
 def _has_bare_ids(table: Table) -> bool:
     """Whether each line is an id of its own, alone or with a word for a label, as in Pascal VOC's lists."""
-    if not 0 < len(table.columns) <= 2:
+    if not 0 < max(map(len, table.samples), default=0) <= 2:
         return False
-    if table.header and not (re.search(_ID_HEADING, table.header[0]) or PATHS.fullmatch(table.names[0])):
+    if table.header and not (re.search(_ID_HEADING, table.header[0]) or re.fullmatch(PATHS, table.names[0])):
         return False
-    ids, labels = table.columns[0], table.columns[-1]
+    ids, labels = [row[0] for row in table.samples], [row[-1] for row in table.samples]
     are_ids = len(set(ids)) == len(ids) and all(re.fullmatch(_ID, cell) for cell in ids)
     return are_ids and all(re.fullmatch(r"\S*|[-+.\d\s]*", cell) for cell in labels)
 

@@ -139,7 +139,7 @@ class ImageList(Source):
 
     def _rows(self) -> Iterator[Row]:
         with open_text(self._file_access, self._file) as text:
-            for number, path, label in Table(text, *self._columns).rows(self._file):
+            for number, path, label in Table(text, *self._columns).rows():
                 path = path[2:].lstrip("/") if path.startswith("./") else path
                 if "://" in path and urls.ANY_SCHEME.match(path):
                     try:

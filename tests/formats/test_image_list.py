@@ -123,12 +123,9 @@ def test_a_list_reads_the_same_however_it_was_saved(tmp_path, text):
         ("Remarks,id,breed,\nold,007,pug,", [("007", "pug")]),
         ("name,kind\nrex,photo\n./file,no\ntom,cat", [("rex", "photo"), ("file", "no"), ("tom", "cat")]),
         ("breed,id\nimage,img_0\npug,img_1", [("img_0", "image"), ("img_1", "pug")]),
-        ("breed,name\npug,rex\nphoto,tom", [("rex", "pug"), ("tom", "photo")]),
         ("ID;Datei;Klasse;label\n1;a.jpg;x;3", [("a.jpg", 3)]),
-        ("By,Ana\nDate,2024-01-02\nsample,label\n007,pug", [("007", "pug")]),
         ("Sr. No,Image,Label\n1,a.jpg,4", [("a.jpg", 4)]),
         ("Unnamed: 0,file,label\n0,a.jpg,4", [("a.jpg", 4)]),
-        ("Year,2024\nNotes,none\nBy,Ana\nID,Breed\n007,pug", [("007", "pug")]),
         ("Survey 2024\nfile\tbreed\na.jpg\tpug", [("a.jpg", "pug")]),
         ("Image labels\nfile\tbreed\na.jpg\tpug", [("a.jpg", "pug")]),
         ("id,tags\n007,a;b\n008,c;d", [("007", "a;b"), ("008", "c;d")]),
@@ -147,10 +144,19 @@ def test_a_list_reads_the_same_however_it_was_saved(tmp_path, text):
         ("id,cat,dog,file,fold\n7,True,False,a.jpg,2", [("a.jpg", [1, 0])]),
         ("breed,name\n0,7\n1,8", [("7", 0), ("8", 1)]),
         ("fold,name,label\n1,7,0\n1,8,1", [("7", 0), ("8", 1)]),
-        ("By,Ana\nDate,2024-01-02\nbreed,path\npug,007", [("007", "pug")]),
         ("breed,fname\n0,img_0\n1,img_1", [("img_0", 0), ("img_1", 1)]),
         ("./rex,pug\ntom,tabby", [("rex", "pug"), ("tom", "tabby")]),
         ("file,label,\na.jpg,1,blurred\nb.jpg,2,", [("a.jpg", 1), ("b.jpg", 2)]),
+        ("Name,Ana\nid,label\n007,pug", [("007", "pug")]),
+        ("Exported,2024-01-02\nfile,x,y\na.jpg,1,2", [("a.jpg", [1, 2])]),
+        ("scan,preview\na.npy,a.jpg", [("a.npy", "a.jpg")]),
+        ("path,label,fold\na.jpg,1,3", [("a.jpg", 1)]),
+        ("file_name,0,1\na.jpg,1,0", [("a.jpg", [1, 0])]),
+        ("id label\nx1\tcat", [("x1", "cat")]),
+        ("id,mask\n17,m/17.png", [("17", "m/17.png")]),
+        ("Nummer;Klasse\n1;Hund\n2;Katze", [("1", "Hund"), ("2", "Katze")]),
+        ("GalaxyID,Class1.1,Class1.2\n100008,0.25,0.75", [("100008", [0.25, 0.75])]),
+        ('"","File.Name","Class"\n"1","a.jpg",3', [("a.jpg", 3)]),
         ("cat 0\ndog 1", [("cat", 0), ("dog", 1)]),
         ("a.jpg 0\nimg_2 1\n./cat 2", [("a.jpg", 0), ("img_2", 1), ("cat", 2)]),
     ],
@@ -189,13 +195,6 @@ def test_several_labels_are_a_fresh_array(data, labels, dtype):
         ('label file split\n0 a.jpg val\n3 "my cat 2.JPG" val\n12 café.png train', 1, "Put tabs or commas"),
         ("file label fold\na.jpg 3 1", 1, "Put tabs or commas"),
         ("name,kind\nrex,photo\nfile,no\ntom,cat", 3, "Write ./ before"),
-        ("Name,Ana\nid,label\n007,pug", 2, "one header"),
-        ("dog,style\nrex,sketch\ntom,photo\nmax,cartoon", 3, "could be the header, or a sample"),
-        ("label,sample\nSt.Paul,7\nRome,8", 1, "no heading names the images' column"),
-        ("index,sample,label\n1,7,0\n2,8,1", 1, "no heading names the images' column"),
-        ("url,class,sample\nweb/a.html,0,7\nweb/a.html,1,8", 1, "first column has repeats"),
-        ("rex,pug\ntom,tabby", 1, "could be the header, or a sample"),
-        ("rex\ntom", 1, "could be the header, or a sample"),
         ("file;class;\na.jpg;0;7\nb.jpg;1;8", 1, "could be the label"),
         (",file,labels,,\n0,a.jpg,0,1,0", 1, "could be the label"),
         ("0,a.jpg,3", 1, "first column"),
@@ -217,11 +216,7 @@ def test_several_labels_are_a_fresh_array(data, labels, dtype):
         ("id,breed\n007,\n008,", 1, "every label is empty"),
         ("file,truth\nx_1,m/1.png", 1, "could be the image's path"),
         ("id\tbreed\n007\t\n008\t", 1, "every label is empty"),
-        ("name,id,camera\na.npy,1,2", 1, "could be the image's path"),
-        ("fold,sample,label\n1,7,0\n1,8,1", 1, "first column has repeats"),
-        ("breed,sample\n0,7\n1,8\n0,9", 1, "first column has repeats"),
         ("mask,image\nm.png,a.jpg", 1, "could be the image's path"),
-        ("scan,preview\na.npy,a.jpg", 1, "could be the image's path"),
         ("file\tlabel\n1\ta.jpg\t0", 2, "Its columns are 'file', 'label'. Choose with path="),
         ("path,class,x1,y1\na.jpg,1,2,3", 1, "could be the label"),
         ("Pairs\nleft,right,label\na.jpg,b.jpg,1", 2, "could be the image's path"),
@@ -377,6 +372,42 @@ def test_the_columns_are_found_in_any_order_among_others(tmp_path, seed):
     assert repr(rows(write(tmp_path, text.getvalue()))) == repr(list(zip(paths, labels, strict=True)))
 
 
+TITLES = "By,Ana\nDate,2024-01-02\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "columns", "expected"),
+    [
+        ("breed,name\npug,rex\nphoto,tom", 1, {"path": "name"}, [("rex", "pug"), ("tom", "photo")]),
+        (f"{TITLES}sample,label\n007,pug", 1, {"path": "sample"}, [("007", "pug")]),
+        (f"{TITLES}breed,path\npug,007", 1, {"path": "path"}, [("007", "pug")]),
+        ("Year,2024\nNotes,none\nBy,Ana\nID,Breed\n007,pug", 4, {"path": "ID"}, [("007", "pug")]),
+        ("dog,style\nrex,sketch\ntom,photo", 1, {"path": "dog"}, [("rex", "sketch"), ("tom", "photo")]),
+        ("rex,photo\ntom,pug", 1, {"path": "rex"}, [("tom", "pug")]),
+        ("rex,pug\ntom,tabby", 1, {"path": "rex"}, [("tom", "tabby")]),
+        ("rex\ntom", 1, {"path": "rex"}, [("tom", None)]),
+        ("label,sample\nSt.Paul,7\nRome,8", 1, {"path": "sample"}, [("7", "St.Paul"), ("8", "Rome")]),
+        ("index,sample,label\n1,7,0\n2,8,1", 1, {"path": "sample"}, [("7", 0), ("8", 1)]),
+        (",sample,label\n5234,7,0\n1234,8,1", 1, {"path": "sample"}, [("7", 0), ("8", 1)]),
+        ("fold,sample,label\n1,7,0\n1,8,1", 1, {"path": "sample"}, [("7", 0), ("8", 1)]),
+        ("url,class,sample\nweb/a.html,0,7\nweb/a.html,1,8", 1, {"path": 2}, [("7", 0), ("8", 1)]),
+        ("breed,sample\n1,7\n0,8\n1,9", 1, {"path": "sample"}, [("7", 1), ("8", 0), ("9", 1)]),
+        ("breed,sample\n0,7\n1,8", 1, {"path": "sample"}, [("7", 0), ("8", 1)]),
+        ("score,sample\n0.5,7\n1.5,8", 1, {"path": "sample"}, [("7", 0.5), ("8", 1.5)]),
+        ("name,id,camera\na.npy,1,2", 1, {"path": "name", "label": "id"}, [("a.npy", 1)]),
+        ("file\tclass\t\na.jpg\t0\t7", 1, {"label": "class"}, [("a.jpg", 0)]),
+        ("file\t\tclass\na.jpg\t7\t0", 1, {"label": "class"}, [("a.jpg", 0)]),
+    ],
+)
+def test_a_table_in_doubt_is_refused_until_its_columns_are_named(tmp_path, text, line, columns, expected):
+    file = write(tmp_path, text)
+    with pytest.raises(
+        hr.FormatError, match=f"line {line}: .*ts columns are .* Choose with path= and label="
+    ):
+        rows(file)
+    assert repr(rows(file, **columns)) == repr(expected)
+
+
 PAIRS = "Pairs\nleft,right,Genus,x,y\na.jpg,b.jpg,canis,1,2\n"
 
 
@@ -416,17 +447,16 @@ def test_a_column_is_a_heading_or_a_position(columns):
 
 
 @pytest.mark.parametrize(
-    ("text", "columns", "said"),
+    ("text", "said"),
     [
-        ("path,label,fold\na.jpg,1,3", {}, "leaves out fold"),
-        ("path,label,age\na.jpg,1,30", {"label": "label"}, None),
-        ("a.jpg 1\nb.jpg 2\nc.jpg 2.5", {}, "line 3: '2.5' turns"),
-        ("a.jpg 1 0.5", {}, "line 1: '1 0.5' turns"),
-        ("a.jpg 1\nb.jpg 1.5\nc.jpg 2.5", {}, None),
+        ("path,label,age\na.jpg,1,30", None),
+        ("a.jpg 1\nb.jpg 2\nc.jpg 2.5", "line 3: '2.5' turns"),
+        ("a.jpg 1 0.5", "line 1: '1 0.5' turns"),
+        ("a.jpg 1\nb.jpg 1.5\nc.jpg 2.5", None),
     ],
 )
-def test_numbers_that_are_left_out_or_made_floats_are_logged(tmp_path, caplog, text, columns, said):
-    rows(write(tmp_path, text), **columns)
+def test_integers_that_are_made_floats_are_logged(tmp_path, caplog, text, said):
+    rows(write(tmp_path, text))
     assert [said in message for message in caplog.messages] == [True] * bool(said)
 
 

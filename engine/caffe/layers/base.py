@@ -189,7 +189,7 @@ def lines_of(file: str) -> Generator[tuple[int, str], None, None]:
     """Each line that is not blank, with its number. Invalid UTF-8 is kept, since a path can be any bytes."""
     with open(os.path.expanduser(file), encoding="utf-8-sig", errors="surrogateescape") as text:
         try:
-            yield from ((number, line.lstrip()) for number, line in label_table.lines_of(text))
+            yield from ((number, line.strip()) for number, line in label_table.lines_of(text))
         except label_table.LineError as error:
             raise FormatError(f"{file}, line {error.args[0]}: {error.args[1]}") from None
 

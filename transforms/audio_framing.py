@@ -140,6 +140,17 @@ def _check_pages(file: bytes) -> None:
         raise cut_short("it has no end-of-stream page")
 
 
+def single_page_length(file: bytes) -> int:
+    """The count of samples that an Ogg file states, if they all lie in one page. Otherwise 0."""
+    counts, at = list[int](), 0
+    while file.startswith(b"OggS", at) and len(counts) < 2:
+        if (count := int.from_bytes(file[at + 6 : at + 14], "little", signed=True)) > 0:
+            counts.append(count)
+        body = at + 27 + file[at + 26]
+        at = body + sum(file[at + 27 : body])
+    return counts[0] if len(counts) == 1 else 0
+
+
 def _checksum_matches(page: bytes) -> bool:
     """Ogg's CRC-32 is zlib's with the bits in the opposite order, and with neither end inverted."""
     page = page.translate(_MIRRORED)

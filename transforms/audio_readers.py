@@ -12,7 +12,13 @@ from numpy.typing import NDArray
 from headrace.formats.detect import TYPES, clip_type
 from headrace.formats.errors import FormatError
 from headrace.transforms import media
-from headrace.transforms.audio_framing import check_flac_numbers, cut_short, flac_length, whole_audio
+from headrace.transforms.audio_framing import (
+    check_flac_numbers,
+    cut_short,
+    flac_length,
+    single_page_length,
+    whole_audio,
+)
 
 Samples = NDArray[np.float32]
 """Samples by channels."""
@@ -99,12 +105,16 @@ class _Packets:
         self._file, self._decoder, self._packets = file, stream.codec_context, _packets_of(stream)
         self._codec = self._decoder.codec.canonical_name
         self.rate = self.channels = 0
+        # FFmpeg trims a Vorbis file of one page wrongly, so its packets are copied without that trimming.
+        if stated := single_page_length(file) if self._codec == "vorbis" else 0:
+            self._packets = [type(packet)(bytes(packet)) for packet in self._packets]
         # An encoder's delay, and what an MP4's edit list hides, are cut from the packets of the head.
         self._head = sum(packet.is_discard for packet in self._packets) + _HEAD_PACKETS
         self._starts = self._index(stream.container.format.name)
         # The last packets may be trimmed, so they are decoded to be counted. With no index, all packets are.
         position, frames = self._decode_from(self._head + len(self._starts) - _PREROLL_PACKETS)
-        self.length = position + sum(frame.samples for frame in frames)
+        decoded = position + sum(frame.samples for frame in frames)
+        self.length = min(stated or decoded, decoded)
 
     def _index(self, container: str) -> list[int]:
         """The first sample of each packet from the head's end to the next packet that is trimmed.

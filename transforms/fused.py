@@ -21,7 +21,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from headrace.formats.columns import Ints
 from headrace.formats.storage.extents import Allocate
-from headrace.transforms.clips import ClipPixels, check_clips
+from headrace.transforms.clips import ClipPixels, LazyClip, check_clips
 from headrace.transforms.kernels.pixels import (
     BOX_LENGTH,
     BOX_START,
@@ -266,12 +266,18 @@ class FusedParams:
                 part.flush()
         order = np.concatenate([rows for rows, _ in parts]).argsort()
         lazy = [part._pixels for _, part in parts if isinstance(part._pixels, ClipPixels)]
-        if len(lazy) == len(parts):
-            clips = [clip for source in lazy for clip in source.clips]
+        if lazy:
+            clips = [clip for _, part in parts for clip in part._lazy_clips()]
             self._reset(ClipPixels(clips, lazy[0].dtype, lazy[0].channels).take(order))
         else:
             images = [image for _, part in parts for image in part.arrays()]
             self.restart([images[place] for place in order.tolist()])
+
+    def _lazy_clips(self) -> list[LazyClip]:
+        """Clips that are decoded already are wrapped, so that the others beside them need not be."""
+        if isinstance(self._pixels, ClipPixels):
+            return self._pixels.clips
+        return [LazyClip(partial(iter, [(0, clip)]), len(clip), clip.shape[1:3]) for clip in self.arrays()]
 
     def scale(self, gain: ArrayLike, bias: ArrayLike, dtype: DTypeLike = _FLOAT32) -> None:
         """`x * gain + bias`. Each is a number, or a 2-D array that broadcasts to rows by channels."""

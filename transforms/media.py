@@ -60,9 +60,10 @@ def opened(file: bytes, kind: str, demuxers: str, **options: str) -> Iterator[An
 @contextmanager
 def decoding(kind: str) -> Iterator[None]:
     """Turn FFmpeg's errors into FormatErrors."""
+    av = library("av", kind)  # First, since nothing can be imported if the block ends as Python exits.
     try:
         yield
-    except library("av", kind).FFmpegError as error:
+    except av.FFmpegError as error:
         error.__traceback__ = None  # From Python 3.12 it forms a cycle with contextlib, which holds the file.
         raise FormatError(f"the {kind} data is damaged or cut short ({error.strerror})") from error
 

@@ -5,6 +5,7 @@ and relies on the file's timestamps. If the decoder contradicts them, the file i
 """
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
@@ -43,13 +44,12 @@ class Clip:
 
     def decode(self) -> Frames:
         """The frames in order. They begin again if the quick way fails part of the way through."""
+        irregular = suppress(_Irregular, media.library("av", "video").FFmpegError)
         with media.opened(self.file, "video", _DEMUXERS, **_UNPROBED) as stream:
             _prepare(stream)
-            try:
+            with irregular:
                 yield from _from_keyframe(stream, *self._packets(stream))
                 return
-            except (_Irregular, media.library("av", "video").FFmpegError):
-                pass
         yield from self._from_front()
 
     def _numbers(self, count: int, times: Sequence[float]) -> Ints:

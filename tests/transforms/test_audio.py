@@ -136,6 +136,22 @@ def test_ogg_files_agree_with_the_reference_decoders(kind, error):
     assert np.abs(decode(made(kind)) - expected).mean() < error
 
 
+@pytest.mark.parametrize("count", [200, 8820, 16000, 24000])
+@pytest.mark.parametrize(("codec", "error"), [("VORBIS", 1e-6), ("OPUS", 1e-3)])
+def test_an_ogg_file_of_one_page_has_the_samples_that_it_states(codec, error, count):
+    soundfile.write(file := io.BytesIO(), 0.3 * np.sin(np.arange(count) / 10), 48000, codec, format="OGG")
+    expected = soundfile.read(io.BytesIO(file.getvalue()), dtype="float32", always_2d=True)[0]
+    found = decode(file.getvalue())
+    assert found.shape == (count, 1) and np.abs(found - expected).mean() < error
+
+
+@pytest.mark.parametrize("codec", ["VORBIS", "OPUS"])
+def test_surround_channels_have_the_order_of_wav(codec):
+    centre = np.outer(0.3 * np.sin(np.arange(9600) / 10), np.arange(6) == 1)  # Ogg stores it second.
+    soundfile.write(file := io.BytesIO(), centre, 48000, codec, format="OGG")
+    assert decode(file.getvalue()).std(axis=0).argmax() == 2
+
+
 CUT_OR_PIECE = "cut short, or is a piece of a longer recording.*re-encode a piece"
 
 

@@ -280,6 +280,21 @@ def test_no_transform_before_the_crop_holds_a_large_clip_whole(name):
 
 
 @pytest.mark.slow
+def test_a_large_clip_stays_undecoded_beside_small_ones():
+    large = video("h264-baseline", count=2, size=(1080, 1920))
+    samples = [{"video": file} for file in [video()] * 7 + [large]]
+    chain = T.RandomApply([T.RandomContrast(0.5, 1.5, **ON)]), CROP
+    assert_fused_equals_unfused(samples, *chain)
+    tracemalloc.start()
+    try:
+        for seed in range(4):
+            collect(hr.Pipeline(samples, seed=seed).batch(8).map(T.DecodeVideo(32), *chain))
+        assert tracemalloc.get_traced_memory()[1] < 16 * 1080 * 1920 * 3
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [[], [dict]])
 def test_a_thread_holds_one_large_clip_at_a_time_for_a_users_code(function):
     counts = []

@@ -197,6 +197,7 @@ class Sample:
     ],
 )
 def test_a_replay_is_checked_whatever_the_items_are(wrap):
+    wrap(0)  # A missing library skips the test here, and not inside the stream.
     ordered = hr.Pipeline(lambda: map(wrap, range(200)))
     _, state = state_after(ordered, 30)
     assert len(list(ordered.open(state=state, workers=0))) == 170
@@ -232,7 +233,7 @@ def test_one_ranks_state_restores_a_stream_that_shards_itself(monkeypatch):
 
 
 def test_a_loader_checks_its_streams_replay():
-    with hr.Loader(hr.Pipeline(shuffled), workers=0) as loader:
+    with hr.Loader(hr.Pipeline(shuffled), workers=0, output="numpy") as loader:
         assert len(list(itertools.islice(loader, 50))) == 50
         loader.load_state_dict(state := loader.state_dict())
         with pytest.raises(ValueError, match="the stream was replayed"):

@@ -138,7 +138,7 @@ class Call(Step):
 
     def outputs_of(self, item: Any) -> Outputs:
         """For a generator that the function gave. No step sees its items before it ends."""
-        return Outputs(self.name, item, changes=1, schedule=self._schedule)
+        return Outputs(self.name, item, self._schedule)
 
     def _kept(self, result: Any, item: Any) -> Any:
         as_it_is = self.keep is None or type(result) is Failure or self._needs_awaiting(type(result))

@@ -10,6 +10,7 @@ from collections import UserDict, deque
 from collections.abc import Callable
 from dataclasses import is_dataclass
 from functools import lru_cache
+from itertools import islice
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -41,29 +42,22 @@ class Watch:
     """Detaches one generator's items. It refuses a buffer that several of them share, and that changes."""
 
     def __init__(
-        self,
-        name: str,
-        on_objects: Callable[[], None] = lambda: None,
-        *,
-        changes: int = 2,
-        schedule: Schedule | None = None,
+        self, name: str, on_objects: Callable[[], None] = lambda: None, schedule: Schedule | None = None
     ) -> None:
-        """A buffer is refused at that many `changes` in a row: once may be the work of a later step.
-
-        `on_objects` is called for each item that has objects.
-        """
-        self._name, self._changes, self._schedule = name, changes, schedule or Schedule()
+        """`on_objects` is called for each item that has objects."""
+        self._name, self._schedule = name, schedule or Schedule()
         self._on_objects, self._has_objects = on_objects, False
         self._earlier: deque[dict[Any, tuple[Any, int, int]]] | None = None
         """For each recent item, by address: a part, its sketch, and how often in a row that has changed."""
 
-    def __call__(self, item: Any) -> Any:
+    def __call__(self, item: Any, waiting: int = _REMEMBERED) -> Any:
+        """The last `waiting` items have reached no later step, so any change in them is the generator's."""
         item = detached(item, self._on_object)
         if self._has_objects:
             self._has_objects = False
             self._on_objects()
             if self._schedule.is_due():
-                self._check(item)
+                self._check(item, waiting)
             else:
                 self._earlier = None
         return item
@@ -74,9 +68,10 @@ class Watch:
         is_view = hasattr(type(value), "getbands") and value.readonly and not value.format
         return value.copy() if is_view else value
 
-    def _check(self, item: Any) -> None:
+    def _check(self, item: Any, waiting: int) -> None:
         self._earlier = self._earlier or deque(maxlen=_REMEMBERED)
         earlier = {address: entry for table in self._earlier for address, entry in table.items()}
+        unused = set().union(*islice(reversed(self._earlier), waiting))
         table: dict[Any, tuple[Any, int, int]] = {}
         referred_to: set[int] = set()  # As a session or a log: only its arrays count as buffers.
         for part, holder in walk(list(objects_in(item)), public=False):
@@ -86,11 +81,11 @@ class Watch:
             _, before, changes = earlier.get(address, (None, None, 0))
             now = sketch(part) if is_array(part) or id(part) not in referred_to else 0
             changes = changes + 1 if now and before not in (None, now) else 0
-            if changes == self._changes:
+            if changes >= (1 if address in unused else 2):  # One change may be the work of a later step.
                 raise Error(
                     f"{self._name} has changed a {type(part).__name__} that it had yielded, and yields it "
                     "again. The earlier item would change with it, since the engine reads ahead. Yield a "
-                    "copy of it, or put the values in a plain dict, whose arrays and lists are copied."
+                    "copy of it, or leave the object that holds it out of the item."
                 )
             table[address] = part, now, changes
         self._earlier.append(table)
@@ -111,8 +106,8 @@ class Outputs(Watch):
     It copies no object of a class that its inputs have, since an input's producer may be watching it.
     """
 
-    def __init__(self, name: str, inputs: Any = None, **options: Any) -> None:
-        super().__init__(name, **options)
+    def __init__(self, name: str, inputs: Any = None, schedule: Schedule | None = None) -> None:
+        super().__init__(name, schedule=schedule)
         self._unread, self._input_kinds, self._depth = [inputs], set[type](), 0
 
     def given(self, inputs: list[Any]) -> None:

@@ -242,9 +242,10 @@ def _where(pattern: str, *rows: Cells) -> set[int]:
 
 _IMAGE = rf'(?s).*?\.{_EXTENSION}"?( *[,;|]|\s|$).*'  # The group is what follows the image's name.
 _WORD = r"[^./\d]*"
-PATHS = r"(image|img|photo|picture|file)(file)?(path|name|url|id)?|path|fname"
+PATHS = r"(image|img|photo|picture|file)(file)?(path|name|url|id|number)?|path|fname"
 _LABELS = r"(label|class|target|category)(s|es|id|idx|index)?"
-_EXTRAS = r"unnamed\d+|(image)?id|index|sr?no|split|subset|k?fold|usage|(note|comment|remark)s?"
+_IDS = r"(image|patient|subject|study|lesion|user)?id|index|sr?no|unnamed\d+"
+_EXTRAS = rf"{_IDS}|split|subset|k?fold|usage|(note|comment|remark)s?"
 _COORDINATES = r"(bbox|box|roi)?c?[xy](\d|min|max|center)?|left|top"
 
 
@@ -266,7 +267,7 @@ def _find_header(rows: dict[int, Cells], wide: list[int]) -> int:
 
 
 def _is_no_sample(first: str, *others: str) -> bool:
-    is_path_heading = re.fullmatch(f"{PATHS}|id", _names([first])[0])
+    is_path_heading = re.fullmatch(f"{PATHS}|id|no|column1", _names([first])[0])
     return bool(is_path_heading or (re.fullmatch(_WORD, first) and not NUMBERS.fullmatch("\t".join(others))))
 
 
@@ -288,9 +289,11 @@ def _find_labels(names: Cells, samples: list[Cells], path: int) -> set[int] | No
     """The columns with a label's heading, or else all but the extras. None if that is in doubt."""
     others, after = {*range(len(names))} - {path}, {*range(path + 1, len(names))}
     named, numbers = _where(_LABELS, names) & others, _where(f"(?i){NUMBERS.pattern}|true|false", *samples)
-    labels = named or others - _where(f"|{_EXTRAS}", names) or after
+    labels = named or others - _where(f"|no|{_EXTRAS}", names) or after
     parts = _where(f"|{_COORDINATES}" if named else "|id", names)  # A merged heading leaves blank ones.
-    is_mixed = len(labels) > 1 and (labels - numbers or (named and named != others))
+    is_mixed = len(labels) > 1 and (
+        labels - numbers or min(labels) < path < max(labels) or (named and named != others)
+    )
     return None if is_mixed or (parts & numbers & after) - labels else labels
 
 

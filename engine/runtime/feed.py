@@ -32,8 +32,11 @@ _CLEANUP_SECONDS = 0.5
 _UNUSED_SECONDS = 0.05  # How often a read that outlives its run checks whether the stream is still in use.
 _TURN_SECONDS = 0.002  # An iterator that never waits still gives the loop a turn this often.
 
-Detach = Callable[[Any], Any]
-"""Gives an item that is safe from the stream, which may fill one array again, or keep what it yields."""
+Detach = Callable[[Any, int], Any]
+"""Gives an item that is safe from the stream, which may fill one array again, or keep what it yields.
+
+It also takes the count of earlier items that are still in the reader.
+"""
 
 
 class Reader:
@@ -62,7 +65,7 @@ class Reader:
             else:
                 if type(item) not in SCALARS:
                     self._weight += size_of(item)
-                    item = self._detach(item)
+                    item = self._detach(item, len(self.items))
                 self.items.append(item)
                 most -= 1
                 if (on_item := self._on_item) is not None:
@@ -303,7 +306,7 @@ class OneShotFeed(Feed):
             stragglers = self._custody.backlog.stragglers.copy()
             with backlog.lock:  # Or the run could close while the item is in neither place.
                 if not self._stopped and (found := self._custody.backlog.pop()):
-                    self.put([self._detach(found.pop())])
+                    self.put([self._detach(found.pop(), 0)])
                     continue
             if self._stopped or not stragglers:
                 return

@@ -574,6 +574,13 @@ def in_attribute_array(wrap):
         yield record
 
 
+def twice_each(wrap):
+    for n in range(100):
+        yield (record := wrap(n))
+        record.value = -1
+        yield record
+
+
 def in_bytes(wrap):
     row = bytearray(1)
     for row[0] in range(4):
@@ -644,6 +651,7 @@ def test_a_buffer_in_nested_records_and_containers_may_be_filled_again(method, g
         (in_attribute, Holder),
         (in_bytes, Plain),
         (in_bytes, memoryview),
+        (twice_each, Holder),
         (in_attribute_array, Plain),
         (in_array, lambda row: [*map(Path, "a" * 300), Plain(row)]),
         (in_image, lambda image: {"frame": image}),

@@ -7,7 +7,8 @@ import functools
 import math
 import re
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import Literal
 
 from headrace.formats.detect import id3_end
@@ -122,32 +123,37 @@ def check_flac_numbers(frames: Iterable[tuple[bytes, int]]) -> None:
         expected = number + (samples if header[1] & 1 else 1)  # Frames of varying size count samples.
 
 
-def _check_pages(file: bytes) -> None:
-    """Each stream of an Ogg file must end with a page that is marked as its last."""
-    unfinished = at = 0
+def _pages(file: bytes) -> Iterator[tuple[int, int]]:
+    """The start and the end of each page of an Ogg file, for as long as one follows another."""
+    at = 0
     while file.startswith(b"OggS", at):
         _check_length(file, at + 27)
-        flags, body = file[at + 5], at + 27 + file[at + 26]
+        body = at + 27 + file[at + 26]
         _check_length(file, end := body + sum(file[at + 27 : body]))
+        yield at, end
+        at = end
+
+
+def _check_pages(file: bytes) -> None:
+    """Each stream of an Ogg file must end with a page that is marked as its last."""
+    unfinished = end = 0
+    for at, end in _pages(file):
+        flags = file[at + 5]
         if at and not unfinished and flags & _FIRST_PAGE:
             raise FormatError("the Ogg file is a chain of several recordings. Split it, or encode it again")
         if not _checksum_matches(file[at:end]):  # FFmpeg would leave the page out in silence.
             raise FormatError(f"the file is damaged: its page at byte {at:,} fails its checksum")
-        unfinished, at = unfinished + bool(flags & _FIRST_PAGE) - bool(flags & _LAST_PAGE), end
-    if file.find(b"OggS", at) >= 0:
-        raise FormatError(f"the file is damaged: its pages break off at byte {at:,}")
+        unfinished += bool(flags & _FIRST_PAGE) - bool(flags & _LAST_PAGE)
+    if file.find(b"OggS", end) >= 0:
+        raise FormatError(f"the file is damaged: its pages break off at byte {end:,}")
     if unfinished > 0:
         raise cut_short("it has no end-of-stream page")
 
 
 def single_page_length(file: bytes) -> int:
     """The count of samples that an Ogg file states, if they all lie in one page. Otherwise 0."""
-    counts, at = list[int](), 0
-    while file.startswith(b"OggS", at) and len(counts) < 2:
-        if (count := int.from_bytes(file[at + 6 : at + 14], "little", signed=True)) > 0:
-            counts.append(count)
-        body = at + 27 + file[at + 26]
-        at = body + sum(file[at + 27 : body])
+    positions = (int.from_bytes(file[at + 6 : at + 14], "little", signed=True) for at, _ in _pages(file))
+    counts = list(islice((count for count in positions if count > 0), 2))
     return counts[0] if len(counts) == 1 else 0
 
 

@@ -30,6 +30,7 @@ from running import collect, collect_lists
 import headrace as hr
 from headrace import formats
 from headrace import transforms as T
+from headrace.ops.cache import folders
 from headrace.ops.cache.digest import digest
 
 COUNT, COMPARED = 200, 32
@@ -872,6 +873,24 @@ def test_ranks_that_find_a_cache_stale_together_fill_one_new_one(change, cache, 
     calls.take()
     assert rank(0, 1) == ["old!"] * COUNT
     assert calls.take() == COMPARED and len(list(cache.iterdir())) == 1
+
+
+def test_a_rank_joins_a_cache_that_is_made_while_it_looks_for_one(cache, tmp_path, monkeypatch):
+    files, look = formats.Files(texts(tmp_path / "texts", 4)), folders.caches_in
+
+    def rank(number):
+        return collect(hr.Pipeline(files).shard(number, 2).cache(cache))
+
+    def overtaken(path):
+        monkeypatch.setattr(folders, "caches_in", look)
+        found = look(path)
+        with ThreadPoolExecutor(1) as other:
+            other.submit(rank, 1).result()
+        return found
+
+    monkeypatch.setattr(folders, "caches_in", overtaken)
+    rank(0)
+    assert len(list(cache.iterdir())) == 1 and len(segments(cache)) == 2
 
 
 @pytest.mark.parametrize(

@@ -236,8 +236,9 @@ class DiskCache(RunCache):
             self.progress.done = 0
 
     def _find_or_make(self) -> Folder | None:
-        caches = folders.caches_in(self.path)
+        # The numbers come first, so that a folder that another rank makes now is found, or has our number.
         numbers = [folders.number_of(each) for each in self.path.glob(f"{self._name}-*")]
+        caches = folders.caches_in(self.path)
         with ExitStack() as stack:
             found = [*self._candidates(caches, stack)]
             changes: list[_Change] = []

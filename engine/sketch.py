@@ -116,5 +116,11 @@ def _encoded(leaf: Any) -> bytes:
     return (text[:_NUMBERS] + text[-_NUMBERS:]).encode("utf-8", "surrogatepass")
 
 
+def shallow_sketch(part: Any) -> int:
+    """Its inner parts count by their identity, so it means nothing in another process."""
+    inner = filterfalse(_is_leaf, _values_of(part, public=True))
+    return hash((_own_sketch(part), *map(id, inner)))
+
+
 def sketch(item: Any) -> int:
     return zlib.crc32(str([_own_sketch(part) for part, _ in walk([[item]], public=True)]).encode())

@@ -47,6 +47,8 @@ class Shared:
     progress: Progress
     stage_returned: Callable[[Any], None]
     """Takes the operation of a custom stage that has returned. Raises if the ranks would now end apart."""
+    has_delivered: Callable[[], bool]
+    """Whether the consumer has been given anything."""
     scopes: tuple[Scope, ...] = ()
     """The epochs that these stages run in: the run's, and that of each `repeat` after them."""
     streams: dict[str, list[int]] = field(default_factory=dict)

@@ -581,6 +581,19 @@ def twice_each(wrap):
         yield record
 
 
+def in_turn(wrap):
+    ring = [wrap(np.zeros(1)) for _ in range(8)]
+    for n in range(100):
+        ring[n % 8].value[:] = n
+        yield ring[n % 8]
+
+
+def in_nested_list(wrap):
+    record = wrap(wrap([0]))
+    for record.value.value[0] in range(4):
+        yield record
+
+
 def in_bytes(wrap):
     row = bytearray(1)
     for row[0] in range(4):
@@ -631,6 +644,10 @@ STREAMS = ["stream", "seeded stream", "one-shot stream"]
         (in_array, lambda row: Holder([Holder(row)])),
         (in_bytes, Holder),
         (in_deque, lambda row: row),
+        (in_list, Holder),
+        (in_list, lambda row: [Slotted(row)]),
+        (in_deque, Slotted),
+        (in_attribute, Holder),
         (in_list, lambda row: collections.defaultdict(list, {0: row})),
     ],
 )
@@ -645,13 +662,15 @@ def test_a_buffer_in_nested_records_and_containers_may_be_filled_again(method, g
     [
         (in_array, Plain),
         (in_array, lambda row: {"x": [Plain([Plain(row[:1])])]}),
-        (in_list, Holder),
-        (in_deque, Slotted),
+        (in_list, Plain),
+        (in_list, lambda row: Holder(Holder(row))),
+        (in_deque, Plain),
         (in_attribute, Plain),
-        (in_attribute, Holder),
         (in_bytes, Plain),
         (in_bytes, memoryview),
-        (twice_each, Holder),
+        (twice_each, Plain),
+        (in_turn, Plain),
+        (in_nested_list, Plain),
         (in_attribute_array, Plain),
         (in_array, lambda row: [*map(Path, "a" * 300), Plain(row)]),
         (in_image, lambda image: {"frame": image}),
@@ -659,8 +678,108 @@ def test_a_buffer_in_nested_records_and_containers_may_be_filled_again(method, g
 )
 @pytest.mark.parametrize("method", STEPS + STREAMS)
 def test_refilling_an_object_that_is_not_copied_is_refused(method, generate, wrap):
-    with pytest.raises(hr.Error, match="that it had yielded, and yields it again"):
+    with pytest.raises(hr.Error, match="again that has changed since"):
         list(yielding(method, partial(generate, wrap)).open(workers=0))
+
+
+@pytest.mark.parametrize(
+    ("generate", "wrap"),
+    [(in_list, Holder), (in_deque, Slotted), (in_attribute, Holder), (twice_each, Holder)],
+)
+@pytest.mark.parametrize("method", STREAMS)
+def test_refilling_a_streams_record_is_refused(method, generate, wrap):
+    with pytest.raises(hr.Error, match="again that has changed since"):
+        list(yielding(method, partial(generate, wrap)).open(workers=0))
+
+
+def two_turns(source, side_by_side, start):
+    """The length of each chat after each turn. The stage waits between the turns."""
+
+    async def talk(groups):
+        async for group in groups:
+            chats = [start(each) for each in group]
+            for _ in range(2):
+                for chat in chats:
+                    chat.value.append("turn")
+                    yield chat
+                await asyncio.sleep(0.003)
+
+    pipe = hr.Pipeline(source).batch(side_by_side, collate=list).stage(talk)
+    with pipe.batch(100, collate=lambda chats: [len(chat.value) for chat in chats]).open(workers=0) as run:
+        return next(run)
+
+
+@pytest.mark.parametrize("side_by_side", [1, 8])
+def test_a_record_may_grow_while_its_stage_waits(side_by_side):
+    lengths = two_turns(range(side_by_side * 2), side_by_side, lambda _: Holder([]))
+    assert lengths == ([1] * side_by_side + [2] * side_by_side) * 2
+
+
+@pytest.mark.parametrize("side_by_side", [1, 8])
+@pytest.mark.parametrize("start", [lambda _: Plain([]), lambda given: given], ids=["its own", "an input"])
+def test_one_change_to_an_object_while_its_stage_waits_is_refused(start, side_by_side):
+    with pytest.raises(hr.Error, match="again that has changed since"):
+        two_turns([Holder([]) for _ in range(side_by_side)], side_by_side, start)
+
+
+@pytest.mark.parametrize("refill", [lambda n: n, lambda n: np.full(1, n)])
+def test_a_slow_stream_that_keeps_refilling_an_object_is_refused(refill):
+    def frames():
+        frame = Plain(None)
+        for n in range(12):
+            time.sleep(0.005)
+            frame.value = refill(n)
+            yield frame
+
+    with pytest.raises(hr.Error, match="again that has changed since"):
+        list(hr.Pipeline(frames).open(workers=0))
+
+
+@pytest.mark.parametrize("samples", [1, 4])
+def test_the_consumer_may_set_the_priority_of_a_replayed_object(samples):
+    buffer = []
+
+    async def replay(items):
+        choice = random.Random(0).choice
+        async for _ in items:
+            buffer.append(Plain(0))
+            for _ in range(samples):
+                yield choice(buffer)
+
+    for batch in hr.Pipeline(range(100)).stage(replay).batch(4, collate=list).open(workers=0):
+        for each in batch:
+            each.value += 1
+    assert sum(each.value for each in buffer) == 100 * samples
+
+
+def test_a_job_may_be_changed_and_queued_again():
+    job, queue = Plain([]), asyncio.Queue()
+
+    async def jobs():
+        while True:
+            yield await queue.get()
+
+    async def slowly(items):
+        async for item in items:
+            yield item
+            await asyncio.sleep(0.005)
+
+    async def main():
+        queue.put_nowait(job)
+        async with hr.Pipeline(jobs()).stage(slowly).take(6).open(workers=0) as run:
+            async for each in run:
+                each.value.append("failed")
+                queue.put_nowait(each)
+
+    asyncio.run(main())
+    assert job.value == ["failed"] * 6
+
+
+@pytest.mark.parametrize("method", STEPS)
+def test_a_record_keeps_its_table_and_one_that_is_awaited_is_not_copied(method):
+    table, awaited = dict.fromkeys(range(50_000)), Holder(threading.Event())
+    first, second = yielding(method, lambda: iter([Holder(table), awaited])).open(workers=0)
+    assert first.value is table and second is awaited
 
 
 @pytest.mark.parametrize("method", STEPS + STREAMS)

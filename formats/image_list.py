@@ -243,12 +243,14 @@ def _labels(file: str, texts: list[str], ids: Ids, line_of: Callable[[int], int]
 
     def describe(index: int) -> str:
         kind = {_TEXT: "text", 1: "one number"}.get(widths[index], f"{widths[index]} numbers")
+        kind = "an empty cell" if "" in texts[index].split("\t") else kind
         return f"{kind} ({quoted(texts[index]):.60})" if widths[index] else "no label"
 
     if (widths != width).any():
         odd = int((widths != width).argmax())
         problem = f"it has {describe(odd)}, but line {line_of(usual)} has {describe(usual)}."
-        raise LineError(line_of(odd), f"{problem} Every line needs the same kind of label.")
+        remedy = " For a set of classes, give each class a column of 0 and 1." * bool(widths.min() > 0)
+        raise LineError(line_of(odd), f"{problem} Every line needs the same kind of label.{remedy}")
     if width == _TEXT:
         return _strings(texts, line_of)
     floats = bool(_FRACTION.search("".join(texts)))

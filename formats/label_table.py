@@ -141,7 +141,10 @@ class Table:
                     continue  # A spreadsheet's empty row.
                 place = f"column {at}" if at else "the first column"
                 problem = f"{quoted(self._separator.join(cells))} has no image's path in {place}"
-                remedy = "There can be only one header. Write ./ before a name that has no extension"
+                remedy = (
+                    "There can be only one header, so start any other line that is no sample with '# '. "
+                    "Write ./ before a name that has no extension"
+                )
                 raise self._refusal(f"{problem}. {remedy}", number)
             if "\n" in path or "\n" in label:
                 raise LineError(number, "a quoted path or label runs on to the next line. Close its quote.")
@@ -153,9 +156,10 @@ class Table:
 
     def _columns(self) -> tuple[int, list[int]]:
         """The positions of the path and of the label's cells."""
-        if not self.has_columns and _is_spaced_table(self.header, self.samples[0]):
+        is_later_path = self._path == self._width == 1 and " " in self.samples[0][0]  # As in "3 a.jpg".
+        if not self.has_columns and (is_later_path or _is_spaced_table(self.header, self.samples[0])):
             problem = "spaces separate only a path from its label. Put tabs or commas between these columns."
-            raise LineError(self._header_line, problem)
+            raise LineError(self._header_line or 1, problem)
         labels = [self._position(column) for column in self._label or ()]
         if self._path is not None:
             at = self._position(self._path)

@@ -187,6 +187,9 @@ def test_several_labels_are_a_fresh_array(data, labels, dtype):
         ("path,label\na.jpg,cat\nb.jpg,", 3, "no label"),
         ("a.jpg 0\nb.jpg,1", 2, "no label"),
         ("a.jpg 0 1\nb.jpg 0 1 1\nc.jpg 0 1", 2, "3 numbers"),
+        ("id,target\n1,16 0\n2,7 1 2\n3,5 1", 3, "give each class a column"),
+        ("path,x,y\na.jpg,1,0\nb.jpg,,0\nc.jpg,1,1", 3, "an empty cell"),
+        ("2\nBald Young\na.jpg -1 1\nb.jpg 1 1", 1, "no sample with '# '"),
         ("a.jpg,,1\nb.jpg,,2", 1, "must all be numbers"),
         ("path,x,y\na.jpg,nan,1\nb.jpg,0,1\nc.jpg,1,0", 2, "'nan 1'"),
         ("a.jpg,0,train", 1, "must all be numbers"),
@@ -241,6 +244,11 @@ def test_a_bad_line_is_named(tmp_path, content, line, cause):
         len(ImageList(file))
     assert str(caught.value).startswith(f"{file}: line {line}: ")
     assert cause in str(caught.value)
+
+
+def test_a_path_after_a_space_is_no_column(tmp_path):
+    with pytest.raises(hr.FormatError, match=r"line 1: .*Put tabs or commas"):
+        len(ImageList(write(tmp_path, "1 a.jpg\n2 b.jpg"), path=1))
 
 
 @pytest.mark.parametrize("text", ["", "\n \n", "path,label\n"])

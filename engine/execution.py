@@ -204,7 +204,7 @@ class Runtime:
             self.ledger,
             self.progress,
             partial(check_return, self.recipe, []),
-            self.output.has_delivered,
+            self.output.deliveries,
         )
         self.budget.has_output = self.output.is_ready
 

@@ -46,7 +46,6 @@ def is_array(value: Any) -> bool:
 
 def _values_of(value: Any, *, public: bool) -> list[Any]:
     """Some of a container's values, or an object's attributes."""
-    kind: Any = type(value)
     if isinstance(value, list | tuple):
         return [len(value), *value[:: len(value) // _VALUES + 1], *value[-1:]]
     if isinstance(value, set):  # Its order differs between processes.
@@ -54,17 +53,21 @@ def _values_of(value: Any, *, public: bool) -> list[Any]:
         return [len(value), *sorted(map(_encoded, leaves))[:_VALUES]]
     if isinstance(value, deque):
         return [len(value), *islice(reversed(value), _VALUES)]
-    if isinstance(value, dict | UserDict):
-        fields = dict(islice((value.data if isinstance(value, UserDict) else value).items(), 4 * _VALUES))
-    elif is_array(value) or issubclass(kind, (type, ModuleType)) or is_handle(kind):
-        return []
-    elif not public:
-        fields = attributes_of(value)
-    elif is_dataclass(kind) or kind is SimpleNamespace or is_users_class(kind):
-        fields = {name: part for name, part in attributes_of(value).items() if not name.startswith("_")}
-    else:  # A library's object may hold an address or a time.
-        return []
+    fields = _fields_of(value, public=public)
     return [fields[key] for key in sorted(fields, key=str)]
+
+
+def _fields_of(value: Any, *, public: bool) -> dict[Any, Any]:
+    kind: Any = type(value)
+    if isinstance(value, dict | UserDict):
+        return dict(islice((value.data if isinstance(value, UserDict) else value).items(), 4 * _VALUES))
+    if is_array(value) or issubclass(kind, (type, ModuleType)) or is_handle(kind):
+        return {}
+    if not public:
+        return attributes_of(value)
+    if is_dataclass(kind) or kind is SimpleNamespace or is_users_class(kind):
+        return {name: part for name, part in attributes_of(value).items() if not name.startswith("_")}
+    return {}  # A library's object may hold an address or a time.
 
 
 def walk(values: list[Any], *, public: bool) -> Iterator[tuple[Any, Any]]:
@@ -116,10 +119,21 @@ def _encoded(leaf: Any) -> bytes:
     return (text[:_NUMBERS] + text[-_NUMBERS:]).encode("utf-8", "surrogatepass")
 
 
-def shallow_sketch(part: Any) -> int:
-    """Its inner parts count by their identity, so it means nothing in another process."""
-    inner = filterfalse(_is_leaf, _values_of(part, public=True))
-    return hash((_own_sketch(part), *map(id, inner)))
+def snapshot(part: Any) -> dict[str, Any]:
+    """An object's attributes, each a number, None or a tuple. An array or a container has one tuple.
+
+    Inner parts count by their identity, so it means nothing in another process.
+    """
+    if is_array(part) or isinstance(part, CONTAINERS):
+        return {"": (_own_sketch(part), *map(id, filterfalse(_is_leaf, _values_of(part, public=True))))}
+    return {
+        name: value if is_number(value) else (value if _is_leaf(value) else id(value),)
+        for name, value in _fields_of(part, public=True).items()
+    }
+
+
+def is_number(value: Any) -> bool:
+    return value is None or isinstance(value, int | float | np.number | np.bool_)
 
 
 def sketch(item: Any) -> int:

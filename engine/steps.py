@@ -24,7 +24,7 @@ from headrace.runtime.witness import note_draw, witnessed
 from headrace.transforms.fields import AllocateColumn
 from headrace.transforms.random import derive
 from headrace.workers.seeding import Seeder, reseeder
-from headrace.yielded import Outputs, Schedule
+from headrace.yielded import History, Outputs
 
 Seed = Callable[[int], None]
 
@@ -54,7 +54,7 @@ class Call(Step):
         self.name, self.on, self.concurrency = name, on, concurrency
         self._fn, self._salt, self._rng = fn, salt, rng
         self._seeder = Seeder(None if hasattr(type(fn), "seeds_itself") else fn)
-        self._schedule = Schedule()
+        self._history = History()
 
     def prepare(self) -> None:
         self._seeder.look()
@@ -138,7 +138,7 @@ class Call(Step):
 
     def outputs_of(self, item: Any) -> Outputs:
         """For a generator that the function gave. No step sees its items before it ends."""
-        return Outputs(self.name, item, self._schedule)
+        return Outputs(self.name, inputs=item, history=self._history)
 
     def _kept(self, result: Any, item: Any) -> Any:
         as_it_is = self.keep is None or type(result) is Failure or self._needs_awaiting(type(result))

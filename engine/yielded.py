@@ -8,8 +8,8 @@ on as it is, since it may be large or awaited, and `Watch` refuses a generator t
 import copy
 import math
 import sys
-from collections import UserDict, deque
-from collections.abc import Callable
+from collections import ChainMap, UserDict, deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, is_dataclass
 from functools import lru_cache
 from types import SimpleNamespace
@@ -17,69 +17,84 @@ from typing import Any, cast
 
 import numpy as np
 
+from headrace.dependencies import is_users_class
 from headrace.formats.columns import IMMUTABLE
 from headrace.formats.errors import Error
 from headrace.runtime.chunk import detached, objects_in, size_of
 from headrace.runtime.originals import is_handle
-from headrace.sketch import CONTAINERS, attributes_of, is_array, shallow_sketch, walk
+from headrace.sketch import CONTAINERS, attributes_of, is_array, is_number, snapshot, walk
 
-_FIRST_ITEMS, _PERIOD, _RUN = 64, 1024, 8
+_PERIOD, _RUN = 1024, 8
 _DEPTH = 4  # Of records within records that are copied. A record may lead to a whole search tree.
-_COPIED_BYTES = 1 << 18  # A larger container in a record is taken for a shared table, such as a vocabulary.
-_ATTEMPTS = 7
-# A generator may fill several buffers in turn. So the last items are remembered, and more while they fit.
-_LAST_ITEMS, _MOST_PARTS, _MOST_BYTES = 4, 128, 1 << 26
+# A generator may fill several buffers in turn. So the last items are remembered, and so are the first parts.
+_LAST_ITEMS, _FIRST_PARTS, _FIRST_BYTES = 4, 64, 1 << 25
 
 
-class Schedule:
-    """Which items to watch, since that takes time: the first that have objects, then a few in each period."""
+class History:
+    """What the watches of one step share, since a `flat_map` has a generator for each input."""
 
     def __init__(self) -> None:
         self._count = 0
+        self._first: dict[int, Any] = {}  # By `id`, the objects of the first item.
 
-    def is_due(self) -> bool:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return History, ()
+
+    def is_due(self, item: Any) -> bool:
+        """Watching takes time. So of the items with objects, it covers one period, then a few in each."""
+        if not self._count:
+            self._first = {id(part): part for part, _ in _parts(item) if is_users_class(type(part))}
         self._count += 1
-        return self._count <= _FIRST_ITEMS or self._count % _PERIOD < _RUN
+        return self._count <= _PERIOD or self._count % _PERIOD < _RUN
+
+    def may_be_session(self, part: Any) -> bool:
+        """An object of the user's that the first item did not have is data, as a chat is."""
+        return not isinstance(part, CONTAINERS) and (
+            id(part) in self._first or not is_users_class(type(part))
+        )
 
 
 @dataclass(slots=True)
 class _Seen:
-    """A part of a watched item."""
+    """A part of a watched item. Holding the part keeps its address from being reused."""
 
     part: Any
-    number: int
-    """Of the last item that had it."""
-    sketch: int
-    """It is 0 if the part may change."""
-    changes: int
+    first: int
+    last: int
+    """The numbers of the first and the last item that had it."""
+    deliveries: int
+    snapshot: dict[str, Any]
+    changes: int = 0
     """How often in a row it had changed when it was yielded again."""
-    nbytes: int
 
 
 class Watch:
     """Detaches one generator's items. It refuses a buffer that several of them share, and that changes."""
 
     def __init__(
-        self, name: str, on_objects: Callable[[], None] = lambda: None, schedule: Schedule | None = None
+        self,
+        name: str,
+        deliveries: Callable[[], int] = int,
+        on_objects: Callable[[], None] = lambda: None,
+        history: History | None = None,
     ) -> None:
-        """`on_objects` is called for each item that has objects."""
-        self._name, self._schedule = name, schedule or Schedule()
+        """`deliveries` counts those to the consumer. `on_objects` is called for each item with objects."""
+        self._name, self._deliveries, self._history = name, deliveries, history or History()
         self._on_objects, self._has_objects = on_objects, False
-        self._count = self._nbytes = 0
-        self._seen: dict[Any, _Seen] = {}
-        """By address, the parts of the items since the watch was last off, the oldest first."""
+        self._count = self._nbytes = 0  # Since the watch was last off.
+        self._seen: list[dict[Any, _Seen]] = []
+        """By address, the parts of each of the last items, the newest first, and then the first parts."""
 
     def __call__(self, item: Any, waiting: float = math.inf) -> Any:
         """The last `waiting` items have reached no later step."""
-        self._count += 1
         item = detached(item, self._on_object)
         if self._has_objects:
             self._has_objects = False
             self._on_objects()
-            if self._schedule.is_due():
+            if self._history.is_due(item):
                 self._check(item, waiting)
             elif self._seen:
-                self._seen, self._nbytes = {}, 0
+                self._seen, self._count, self._nbytes = [], 0, 0
         return item
 
     def _on_object(self, value: Any) -> Any:
@@ -89,42 +104,55 @@ class Watch:
         return value.copy() if is_view else value
 
     def _check(self, item: Any, waiting: float) -> None:
-        referred_to: set[int] = set()  # As a session or a log: only its arrays count as buffers.
-        is_new = _address(item) not in self._seen
-        for part, holder in walk(list(objects_in(item)), public=False):
-            before = self._seen.get(address := _address(part))
-            is_shared = is_new and before is not None and not isinstance(part, CONTAINERS)
-            if is_shared or id(holder) in referred_to:
+        self._count += 1
+        *recent, first = self._seen or [{}]
+        earlier, parts = ChainMap(*recent, first), dict[Any, _Seen]()
+        is_new = _address(item) not in earlier
+        referred_to: set[int] = set()  # A session and its parts. Only its arrays count as buffers.
+        for part, holder in _parts(item):
+            before = earlier.get(address := _address(part))
+            if id(holder) in referred_to or (is_new and before and self._history.may_be_session(part)):
                 referred_to.add(id(part))
-            now = shallow_sketch(part) if is_array(part) or id(part) not in referred_to else 0
-            changes = 0
-            if before is not None and now and before.sketch not in (0, now):
-                changes = before.changes + 1
-                if self._is_refill(part, self._count - before.number <= waiting, changes):
-                    raise Error(
-                        f"{self._name} yields a {type(part).__name__} again that has changed since the last "
-                        "time. The earlier item changes with it, since the engine reads ahead. Yield a copy "
-                        "of it, or leave the object that holds it out of the item."
-                    )
-            self._forget(address)
-            self._seen[address] = seen = _Seen(part, self._count, now, changes, _own_bytes(part))
-            self._nbytes += seen.nbytes
-        while len(self._seen) > _MOST_PARTS or self._nbytes > _MOST_BYTES:
-            if self._seen[oldest := next(iter(self._seen))].number > self._count - _LAST_ITEMS:
-                break
-            self._forget(oldest)
+            values = snapshot(part) if is_array(part) or id(part) not in referred_to else {}
+            since = before.first if before else self._count
+            parts[address] = now = _Seen(part, since, self._count, self._deliveries(), values)
+            if before and values:
+                self._compare(before, now, waiting)
+            if address in first:
+                first[address] = now
+            elif len(first) < _FIRST_PARTS and self._nbytes < _FIRST_BYTES:
+                self._nbytes += sys.getsizeof(part) if isinstance(part, CONTAINERS) else size_of(part)
+                first[address] = now
+        self._seen = [parts, *recent[: _LAST_ITEMS - 1], first]
 
-    def _is_refill(self, part: Any, is_waiting: bool, changes: int) -> bool:
-        """A later step may have decoded an image, or counted a job's attempts and queued it again."""
-        return is_waiting or changes > (1 if is_array(part) else _ATTEMPTS)
+    def _compare(self, before: _Seen, now: _Seen, waiting: float) -> None:
+        changed = [old for name, old in before.snapshot.items() if not _is_same(old, now.snapshot.get(name))]
+        if not changed:
+            return
+        distance, owns = now.last - before.last, self._owns(now.part)
+        # The consumer may have noted a failure and queued a job again, or set a replayed sample's priority.
+        by_consumer = now.deliveries != before.deliveries and not (owns and distance == 1)
+        is_excused = not is_array(now.part) and (by_consumer or distance > _LAST_ITEMS)
+        now.changes = 0 if is_excused else before.changes + 1
+        # One change may be the work of a later step, unless none has had the part.
+        if now.changes > 1 or now.last - now.first <= waiting or (owns and not all(map(is_number, changed))):
+            raise Error(
+                f"{self._name} yields a {type(now.part).__name__} again that has changed since the last "
+                "time. The earlier item changes with it, since the engine reads ahead. Yield a copy of it, "
+                "or leave the object that holds it out of the item. If later code changes it, change a copy."
+            )
 
-    def _forget(self, address: Any) -> None:
-        if (seen := self._seen.pop(address, None)) is not None:
-            self._nbytes -= seen.nbytes
+    def _owns(self, part: Any) -> bool:
+        """Whether later code may change only its numbers. A stream's item may be a job that is queued again."""
+        return False
 
 
-def _own_bytes(part: Any) -> int:
-    return sys.getsizeof(part) if isinstance(part, CONTAINERS) else size_of(part)
+def _parts(item: Any) -> Iterator[tuple[Any, Any]]:
+    return walk(list(objects_in(item)), public=False)
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    return bool(old is new or (type(old) is type(new) and old == new))
 
 
 def _address(part: Any) -> Any:
@@ -137,7 +165,7 @@ def _address(part: Any) -> Any:
 
 
 class Outputs(Watch):
-    """For a stage or a `flat_map`. It copies deques, sets, mappings and records.
+    """For a stage or a `flat_map`. It copies deques, sets, mappings, and records that hold arrays.
 
     It copies no object of a class that its inputs have, since an input's producer may be watching it.
     """
@@ -145,31 +173,26 @@ class Outputs(Watch):
     def __init__(
         self,
         name: str,
+        deliveries: Callable[[], int] = int,
         inputs: Any = None,
-        schedule: Schedule | None = None,
-        has_delivered: Callable[[], bool] = lambda: False,
+        history: History | None = None,
     ) -> None:
-        super().__init__(name, schedule=schedule)
-        self._has_delivered = has_delivered
+        super().__init__(name, deliveries, history=history)
         self._unread, self._input_kinds, self._depth = [inputs], set[type](), 0
 
     def given(self, inputs: list[Any]) -> None:
         for each in objects_in(inputs):
             for part, _ in walk([each], public=False):
                 self._input_kinds.add(type(part))
-                if self._seen:  # A later step may have changed a job, and queued it again.
-                    self._forget(_address(part))
+                for parts in self._seen:  # A later step may have changed a job, and queued it again.
+                    parts.pop(id(part), None)
 
-    def _is_refill(self, part: Any, is_waiting: bool, changes: int) -> bool:
-        """A buffer must not change. The consumer may set an attribute, such as a sample's priority."""
-        if hasattr(part, "getbands"):  # Decoding changes an image.
-            return super()._is_refill(part, is_waiting, changes)
-        is_buffer = is_array(part) or isinstance(part, CONTAINERS)
-        return is_buffer or super()._is_refill(part, not self._has_delivered(), changes)
+    def _owns(self, part: Any) -> bool:
+        return not hasattr(part, "getbands")  # Decoding changes an image.
 
     def _on_object(self, value: Any) -> Any:
         value = super()._on_object(value)
-        if self._depth == _DEPTH or type(value) in self._input_kinds or not self._is_copied(value):
+        if self._depth == _DEPTH or type(value) in self._input_kinds or not _is_record(value):
             return value
         if self._unread:  # A `flat_map` walks its input only now, since most never yield a record.
             self.given([self._unread.pop()])
@@ -181,20 +204,10 @@ class Outputs(Watch):
                 twin[key] = detached(part, self._on_object)
         elif not isinstance(twin, set):
             for name, part in attributes_of(twin).items():
-                if type(part) not in IMMUTABLE and not _is_table(part):
+                if _holds_arrays(part):
                     object.__setattr__(twin, name, detached(part, self._on_object))
         self._depth -= 1
         return twin
-
-    def _is_copied(self, value: Any) -> bool:
-        if not _may_be_record(cast(Any, type(value))):
-            return False
-        if isinstance(value, CONTAINERS):
-            return True
-        parts = [part for part in attributes_of(value).values() if type(part) not in IMMUTABLE]
-        # A record with an event or a future is awaited, and one within a record may be a shared setting.
-        is_shared = self._depth or any(is_handle(cast(Any, type(part))) for part in parts)
-        return not is_shared or any(is_array(part) for part, _ in walk(parts, public=False))
 
 
 @lru_cache(1024)
@@ -203,6 +216,11 @@ def _may_be_record(kind: Any) -> bool:
     return is_known and not is_handle(kind)
 
 
-def _is_table(value: Any) -> bool:
-    parts = [part for part, _ in walk([value], public=False)]
-    return not any(map(is_array, parts)) and max(map(sys.getsizeof, parts), default=0) > _COPIED_BYTES
+def _is_record(value: Any) -> bool:
+    if not _may_be_record(cast(Any, type(value))):
+        return False
+    return isinstance(value, CONTAINERS) or any(map(_holds_arrays, attributes_of(value).values()))
+
+
+def _holds_arrays(value: Any) -> bool:
+    return type(value) not in IMMUTABLE and any(is_array(part) for part, _ in walk([value], public=False))

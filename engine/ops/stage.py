@@ -266,7 +266,7 @@ class _Call:
             self._holding = Holding(shared, stage.op, stage.name, keeps_nothing=keeps_nothing)
         self._item_bytes = 0
         self._input_error: Exception | None = None
-        self.copier = Outputs(stage.name, has_delivered=shared.has_delivered)
+        self.copier = Outputs(stage.name, shared.deliveries)
 
     def __aiter__(self) -> Self:
         return self

@@ -127,7 +127,8 @@ class Output:
         self._served: Request | None = None  # The request that `_channel` answers.
         self._channel: Chunks | None = None
         self._due = 0  # The latest epoch that was requested of the running stages.
-        self._stopped = self._has_delivered = False
+        self._stopped = False
+        self._deliveries = 0
         self._loop: asyncio.AbstractEventLoop | None = None
         self._changed = asyncio.Event()
 
@@ -143,11 +144,11 @@ class Output:
         chunk = await anext(self._channel, None) if self._channel and request is self._served else None
         if chunk is None and self._stopped:  # A cancellation must not look like the end of the data.
             raise Error("the run was cancelled")
-        self._has_delivered = True
+        self._deliveries += 1
         return chunk
 
-    def has_delivered(self) -> bool:
-        return self._has_delivered
+    def deliveries(self) -> int:
+        return self._deliveries
 
     def more(self, request: Request) -> list[Chunk]:
         """After `fetch`, further chunks that are ready. One stays, so that the budget sees an output."""

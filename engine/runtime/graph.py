@@ -47,8 +47,8 @@ class Shared:
     progress: Progress
     stage_returned: Callable[[Any], None]
     """Takes the operation of a custom stage that has returned. Raises if the ranks would now end apart."""
-    has_delivered: Callable[[], bool]
-    """Whether the consumer has been given anything."""
+    deliveries: Callable[[], int]
+    """How often the consumer has fetched a chunk."""
     scopes: tuple[Scope, ...] = ()
     """The epochs that these stages run in: the run's, and that of each `repeat` after them."""
     streams: dict[str, list[int]] = field(default_factory=dict)

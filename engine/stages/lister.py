@@ -120,11 +120,13 @@ class StreamLister(Stage):
     async def run(self, inbox: Chunks, outbox: Chunks, context: Context) -> None:
         budget, position, counted = context.shared.budget, context.count, 0.0
         checksum = Checksum(self._key, context.epoch)
+        # On a thread, chance decides whether a delivery falls between two items.
+        deliveries = context.shared.deliveries if is_asynchronous(self.source) else int
         if isinstance(window := context.shared.ledger.windows.get(self), Custody):
             most = self.demand.most if context.shared.on_error == "raise" else math.inf
-            feed: Feed = OneShotFeed(context, Watch("the stream", window.notice), window, most)
+            feed: Feed = OneShotFeed(context, Watch("the stream", deliveries, window.notice), window, most)
         else:
-            feed = Feed(context, Watch("the stream"), context.replayed, window)
+            feed = Feed(context, Watch("the stream", deliveries), context.replayed, window)
             feed.on_read = checksum.add
         await budget.admit(self.meter.blocked)
         async with helpers() as tasks:

@@ -644,10 +644,6 @@ STREAMS = ["stream", "seeded stream", "one-shot stream"]
         (in_array, lambda row: Holder([Holder(row)])),
         (in_bytes, Holder),
         (in_deque, lambda row: row),
-        (in_list, Holder),
-        (in_list, lambda row: [Slotted(row)]),
-        (in_deque, Slotted),
-        (in_attribute, Holder),
         (in_list, lambda row: collections.defaultdict(list, {0: row})),
     ],
 )
@@ -662,13 +658,13 @@ def test_a_buffer_in_nested_records_and_containers_may_be_filled_again(method, g
     [
         (in_array, Plain),
         (in_array, lambda row: {"x": [Plain([Plain(row[:1])])]}),
-        (in_list, Plain),
-        (in_list, lambda row: Holder(Holder(row))),
-        (in_deque, Plain),
+        (in_list, Holder),
+        (in_deque, Slotted),
         (in_attribute, Plain),
+        (in_attribute, Holder),
         (in_bytes, Plain),
         (in_bytes, memoryview),
-        (twice_each, Plain),
+        (twice_each, Holder),
         (in_turn, Plain),
         (in_nested_list, Plain),
         (in_attribute_array, Plain),
@@ -683,43 +679,48 @@ def test_refilling_an_object_that_is_not_copied_is_refused(method, generate, wra
 
 
 @pytest.mark.parametrize(
-    ("generate", "wrap"),
-    [(in_list, Holder), (in_deque, Slotted), (in_attribute, Holder), (twice_each, Holder)],
+    ("start", "turn"),
+    [(list, ["hello"]), (str, "hello"), (lambda: np.zeros(1), 1)],
+    ids=["list", "text", "array"],
 )
-@pytest.mark.parametrize("method", STREAMS)
-def test_refilling_a_streams_record_is_refused(method, generate, wrap):
-    with pytest.raises(hr.Error, match="again that has changed since"):
-        list(yielding(method, partial(generate, wrap)).open(workers=0))
-
-
-def two_turns(source, side_by_side, start):
-    """The length of each chat after each turn. The stage waits between the turns."""
-
-    async def talk(groups):
-        async for group in groups:
-            chats = [start(each) for each in group]
-            for _ in range(2):
-                for chat in chats:
-                    chat.value.append("turn")
-                    yield chat
+@pytest.mark.parametrize("wrap", [lambda chat: chat, lambda chat: {"chat": chat}], ids=["bare", "in a dict"])
+@pytest.mark.parametrize("side_by_side", [1, 100])
+def test_one_change_to_an_object_while_its_stage_waits_is_refused(side_by_side, wrap, start, turn):
+    async def talk(items):
+        async for number in items:
+            chats = [Plain(start()) for _ in range(side_by_side)]
+            for _ in range(2 if number else 1):  # The first chats have one turn.
+                for chat in chats[: None if number else 1]:
+                    chat.value += turn
+                    yield wrap(chat)
                 await asyncio.sleep(0.003)
 
-    pipe = hr.Pipeline(source).batch(side_by_side, collate=list).stage(talk)
-    with pipe.batch(100, collate=lambda chats: [len(chat.value) for chat in chats]).open(workers=0) as run:
-        return next(run)
-
-
-@pytest.mark.parametrize("side_by_side", [1, 8])
-def test_a_record_may_grow_while_its_stage_waits(side_by_side):
-    lengths = two_turns(range(side_by_side * 2), side_by_side, lambda _: Holder([]))
-    assert lengths == ([1] * side_by_side + [2] * side_by_side) * 2
-
-
-@pytest.mark.parametrize("side_by_side", [1, 8])
-@pytest.mark.parametrize("start", [lambda _: Plain([]), lambda given: given], ids=["its own", "an input"])
-def test_one_change_to_an_object_while_its_stage_waits_is_refused(start, side_by_side):
     with pytest.raises(hr.Error, match="again that has changed since"):
-        two_turns([Holder([]) for _ in range(side_by_side)], side_by_side, start)
+        list(hr.Pipeline(range(2)).stage(talk).open(workers=0))
+
+
+@pytest.mark.parametrize("on", ["thread", "process"])
+def test_a_flat_map_must_not_change_an_object_that_its_items_share(on):
+    def turns(_):
+        chat = Plain([])
+        for turn in range(2):
+            chat.value.append(turn)
+            yield {"chat": chat}
+
+    with pytest.raises(hr.Error, match="again that has changed since"):
+        collect(hr.Pipeline(range(9)).flat_map(turns, on=on), 1)
+
+
+def test_one_change_to_an_input_while_its_stage_waits_is_refused():
+    async def talk(chats):
+        async for chat in chats:
+            yield chat
+            await asyncio.sleep(0.003)
+            chat.value.append("hello")
+            yield chat
+
+    with pytest.raises(hr.Error, match="again that has changed since"):
+        list(hr.Pipeline([Holder([])]).stage(talk).open(workers=0))
 
 
 @pytest.mark.parametrize("refill", [lambda n: n, lambda n: np.full(1, n)])
@@ -773,13 +774,6 @@ def test_a_job_may_be_changed_and_queued_again():
 
     asyncio.run(main())
     assert job.value == ["failed"] * 6
-
-
-@pytest.mark.parametrize("method", STEPS)
-def test_a_record_keeps_its_table_and_one_that_is_awaited_is_not_copied(method):
-    table, awaited = dict.fromkeys(range(50_000)), Holder(threading.Event())
-    first, second = yielding(method, lambda: iter([Holder(table), awaited])).open(workers=0)
-    assert first.value is table and second is awaited
 
 
 @pytest.mark.parametrize("method", STEPS + STREAMS)

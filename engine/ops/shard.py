@@ -164,7 +164,9 @@ class Sharded(Derived):
         ours, total = self._rounds(epochs, positions) + self.rank, self.inner.length
         if total is None:
             return self.inner.rows(epochs, ours)
-        rows = self.inner.rows(epochs, ours % total)
+        # In lanes, padding repeats the rank's last item, since the epoch's first are in other ranks' blocks.
+        back = self.world_size if self.inner.lanes > 1 else 0
+        rows = self.inner.rows(epochs, (ours - back * (ours >= total)) % total)
         rows[ours >= total, MASK] = 0
         return rows
 

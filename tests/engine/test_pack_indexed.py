@@ -148,6 +148,16 @@ def test_ranks_do_not_decode_each_others_blocks(how, most):
         assert len(source.decoded) <= len(set(source.decoded)) + 1
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_a_ranks_share_of_the_blocks_holds_with_padding_and_rows_that_cross_blocks(seed):
+    source = Corpus(some_lengths(64 * 60 + 1, 20), 60, window=2, lanes=8)
+    packed = planned(hr.Pipeline(source, seed=seed).shuffle().pack(16, how="concat"), source)
+    for rank in range(8):
+        source.decoded.clear()
+        collect(packed.shard(rank, 8).batch(64))
+        assert len(set(source.decoded)) <= 1.5 * 64 / 8
+
+
 @pytest.mark.parametrize("how", ["best_fit", "concat"])
 def test_nor_do_they_without_a_shuffle(how):
     source = Corpus(lengths := some_lengths(64 * 60, 20), 60, window=2, lanes=8)

@@ -55,7 +55,7 @@ if TYPE_CHECKING:
 _WINDOWS_IN_LANE = 16  # Windows of small blocks shrink to give a lane this many, but not below _LEAST_ROWS.
 _LEAST_ROWS = 32
 _MOST_MERGED = 4  # A window has at most this many times the blocks that the source mixes at once.
-_CONCAT_RUN = 4  # Under "concat" a window's last row ends in the next, so runs of windows stay together.
+_CONCAT_RUN = 8  # Under "concat" a window's last row ends in the next, so runs of windows stay together.
 _EXAMINED = 32  # This many documents show which fields have a value for each token.
 _EXAMINED_WINDOWS = 8  # Where a window's first documents are all bad, a later window is tried.
 _TOKEN_BYTES = 16  # In a row: the token, its segment and its position.

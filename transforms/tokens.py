@@ -94,8 +94,9 @@ class PaddingFree(_TokenTransform, pure=True):
     only `token_type_ids` and those named `*_mask` or `*_masks` are. `segment_ids`, `lengths` and
     `attention_mask` are removed, and `use_cache` is False.
 
-    Rows whose mask is False are left out. If all are so, they stay, with -100 for every label.
-    `num_items_in_batch` is None, or 1 in a batch with no label, whose loss is then 0 and not NaN.
+    Rows whose mask is False are left out. If all are so, they stay, with -100 for every label. A batch of
+    empty items gets one token, also with no label. `num_items_in_batch` is None, or 1 in a batch with no
+    label, whose loss is then 0 and not NaN.
 
     Args:
         field: The name of the tokens.
@@ -118,10 +119,13 @@ class PaddingFree(_TokenTransform, pure=True):
             real &= fields.mask.astype(bool)[..., None]
         fields["labels"] = self._labels(fields, first)
         for name in self._per_token(fields, real.shape):
-            fields[name] = np.asarray(fields[name])[real][None]
+            values = np.asarray(fields[name])[real]
+            if not len(values):  # The items are all empty, so one token with no label stands for them.
+                values = np.full((1, *values.shape[1:]), IGNORED if name == "labels" else 0, values.dtype)
+            fields[name] = values[None]
         for name in {"segment_ids", "lengths", "attention_mask"}.intersection(fields):
             del fields[name]
-        bounds = np.append(np.flatnonzero(first[real]), real.sum())
+        bounds = np.append(np.flatnonzero(first[real]), real.sum()) if real.any() else np.arange(2)
         sizes = np.diff(bounds)
         fields[self.field] = fields[self.field].astype(np.int64)
         fields["position_ids"] = (np.arange(bounds[-1]) - bounds[:-1].repeat(sizes))[None]

@@ -130,6 +130,13 @@ def test_a_batch_of_only_padding_adds_nothing_to_the_gradients():
     assert all(torch.count_nonzero(each.grad) == 0 for each in model.parameters())
 
 
+def test_a_batch_of_empty_items_has_a_token_and_no_label():
+    items = [{"input_ids": np.ones(size, np.int32), "loss_mask": np.ones(size, bool)} for size in (0, 0)]
+    [batch] = collect(hr.Pipeline(items).bucket(8).map(T.PaddingFree()))
+    assert [batch[name].tolist() for name in ("input_ids", "labels", "loss_mask")] == [[[0]], [[-100]], [[0]]]
+    assert (batch["cu_seq_lens_q"].tolist(), batch["num_items_in_batch"]) == ([0, 1], 1)
+
+
 def test_a_field_that_has_a_buckets_width_by_chance_is_not_taken_for_tokens():
     items = [{"input_ids": [1] * size, "loss_mask": [1] * size, "box": [1, 2, 3, 4]} for size in (4, 3, 2, 2)]
     batches = collect(hr.Pipeline(items).bucket(8).map(T.PaddingFree()))

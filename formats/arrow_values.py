@@ -220,6 +220,8 @@ def _nested(value: Any) -> Any:
         return {name: _nested(each) for name, each in value.items()}
     if isinstance(value, np.ndarray) and value.ndim < 2:
         return value[()]
+    if isinstance(value, list) and {bool, float} <= {*map(type, value)}:  # pyarrow would make True into 1.0.
+        raise pyarrow().ArrowInvalid("a list has both booleans and numbers")
     return list(map(_nested, value)) if isinstance(value, list | np.ndarray) else value
 
 

@@ -150,8 +150,9 @@ def test_every_command_takes_tokens(tmp_path):
 
 def test_json_that_fits_no_column_is_kept_as_text(tmp_path):
     rows = [{"v": 1, "big": 2**64 + 1, "meta": {}, "k": 1}, {"v": "a", "big": 0, "meta": {}, "k": 2}]
+    rows = [row | {"flags": [1.5, True]} for row in rows]
     source = put(tmp_path / "in.jsonl", "\n".join(map(json.dumps, rows)).encode())
-    assert len(result("convert", source, tmp_path / "out", "--to", "parquet")["notes"]) == 3
+    assert len(result("convert", source, tmp_path / "out", "--to", "parquet")["notes"]) == 4
     found = pq.read_table(tmp_path / "out").to_pylist()
     assert [
         {name: it if name == "k" else json.loads(it) for name, it in row.items()} for row in found

@@ -103,7 +103,8 @@ def _own_sketch(value: Any) -> int:
             value if is_dense else np.asarray(value if type(value) in _BUFFERS else value[:_ROWS])
         ).reshape(-1)
         flat = flat[:: len(flat) // _NUMBERS | 1]
-        flat = flat.detach().cpu().double().numpy() if is_tensor(type(flat)) else flat
+        if is_tensor(type(flat)):
+            flat = (flat.cpu().cdouble() if flat.is_complex() else flat.cpu().double()).detach().numpy()
         return sketch(flat.tolist()) if flat.dtype.hasobject else zlib.crc32(flat.tobytes())
     except Exception:  # Such as a sparse tensor, or a dict that another thread is changing.
         return 0

@@ -38,7 +38,7 @@ class History:
         self._first: dict[int, Any] = {}  # By `id`, the objects of the first item.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return History, ()
+        return History, ()  # A worker starts its own, and the first item's objects may not pickle.
 
     def is_due(self, item: Any) -> bool:
         """Watching takes time. So of the items with objects, it covers one period, then a few in each."""
@@ -134,8 +134,9 @@ class Watch:
         by_consumer = now.deliveries != before.deliveries and not (owns and distance == 1)
         is_excused = not is_array(now.part) and (by_consumer or distance > _LAST_ITEMS)
         now.changes = 0 if is_excused else before.changes + 1
-        # One change may be the work of a later step, unless none has had the part.
-        if now.changes > 1 or now.last - now.first <= waiting or (owns and not all(map(is_number, changed))):
+        is_priority = now.deliveries > 0 and all(map(is_number, changed))
+        # One change may be the work of later code, unless none has had the part.
+        if now.changes > 1 or now.last - now.first <= waiting or (owns and not is_priority):
             raise Error(
                 f"{self._name} yields a {type(now.part).__name__} again that has changed since the last "
                 "time. The earlier item changes with it, since the engine reads ahead. Yield a copy of it, "
@@ -143,7 +144,7 @@ class Watch:
             )
 
     def _owns(self, part: Any) -> bool:
-        """Whether later code may change only its numbers. A stream's item may be a job that is queued again."""
+        """Whether later steps must leave it alone. A stream's item may be a job that they queue again."""
         return False
 
 

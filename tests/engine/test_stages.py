@@ -699,6 +699,19 @@ def test_one_change_to_an_object_while_its_stage_waits_is_refused(side_by_side, 
         list(hr.Pipeline(range(2)).stage(talk).open(workers=0))
 
 
+@pytest.mark.parametrize("score", [None, 0])
+def test_a_number_that_changes_within_the_first_batch_is_refused(score):
+    async def scored(items):
+        async for _ in items:
+            yield (sample := Holder(score))
+            await asyncio.sleep(0.003)
+            sample.value = 1
+            yield sample
+
+    with pytest.raises(hr.Error, match="again that has changed since"):
+        list(hr.Pipeline([0]).stage(scored).batch(2, collate=list).open(workers=0))
+
+
 @pytest.mark.parametrize("on", ["thread", "process"])
 def test_a_flat_map_must_not_change_an_object_that_its_items_share(on):
     def turns(_):
@@ -738,7 +751,7 @@ def test_a_slow_stream_that_keeps_refilling_an_object_is_refused(refill):
 
 @pytest.mark.parametrize("samples", [1, 4])
 def test_the_consumer_may_set_the_priority_of_a_replayed_object(samples):
-    buffer = []
+    buffer = [Plain(0) for _ in range(16)]
 
     async def replay(items):
         choice = random.Random(0).choice

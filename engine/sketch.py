@@ -104,7 +104,8 @@ def _own_sketch(value: Any) -> int:
         ).reshape(-1)
         flat = flat[:: len(flat) // _NUMBERS | 1]
         if is_tensor(type(flat)):
-            flat = (flat.cpu().cdouble() if flat.is_complex() else flat.cpu().double()).detach().numpy()
+            flat = flat.detach().cpu()
+            flat = (flat.cdouble() if flat.is_complex() else flat.double()).numpy()
         return sketch(flat.tolist()) if flat.dtype.hasobject else zlib.crc32(flat.tobytes())
     except Exception:  # Such as a sparse tensor, or a dict that another thread is changing.
         return 0

@@ -74,16 +74,21 @@ class Watch:
     def __init__(
         self,
         name: str,
-        deliveries: Callable[[], int] = int,
+        deliveries: Callable[[], int] = lambda: 0,
         on_objects: Callable[[], None] = lambda: None,
         history: History | None = None,
     ) -> None:
         """`deliveries` counts those to the consumer. `on_objects` is called for each item with objects."""
         self._name, self._deliveries, self._history = name, deliveries, history or History()
         self._on_objects, self._has_objects = on_objects, False
-        self._count = self._nbytes = 0  # Since the watch was last off.
-        self._seen: list[dict[Any, _Seen]] = []
-        """By address, the parts of each of the last items, the newest first, and then the first parts."""
+        self._start_again()
+
+    def _start_again(self) -> None:
+        self._count = self._first_bytes = 0
+        self._first: dict[Any, _Seen] = {}
+        """By address, the first parts since the watch was last off."""
+        self._last: list[dict[Any, _Seen]] = []
+        """The parts of each of the last items, the newest first."""
 
     def __call__(self, item: Any, waiting: float = math.inf) -> Any:
         """The last `waiting` items have reached no later step."""
@@ -93,8 +98,8 @@ class Watch:
             self._on_objects()
             if self._history.is_due(item):
                 self._check(item, waiting)
-            elif self._seen:
-                self._seen, self._count, self._nbytes = [], 0, 0
+            elif self._count:
+                self._start_again()
         return item
 
     def _on_object(self, value: Any) -> Any:
@@ -105,8 +110,7 @@ class Watch:
 
     def _check(self, item: Any, waiting: float) -> None:
         self._count += 1
-        *recent, first = self._seen or [{}]
-        earlier, parts = ChainMap(*recent, first), dict[Any, _Seen]()
+        earlier, parts = ChainMap(*self._last, self._first), dict[Any, _Seen]()
         is_new = _address(item) not in earlier
         referred_to: set[int] = set()  # A session and its parts. Only its arrays count as buffers.
         for part, holder in _parts(item):
@@ -118,12 +122,12 @@ class Watch:
             parts[address] = now = _Seen(part, since, self._count, self._deliveries(), values)
             if before and values:
                 self._compare(before, now, waiting)
-            if address in first:
-                first[address] = now
-            elif len(first) < _FIRST_PARTS and self._nbytes < _FIRST_BYTES:
-                self._nbytes += sys.getsizeof(part) if isinstance(part, CONTAINERS) else size_of(part)
-                first[address] = now
-        self._seen = [parts, *recent[: _LAST_ITEMS - 1], first]
+            if address in self._first:
+                self._first[address] = now
+            elif len(self._first) < _FIRST_PARTS and self._first_bytes < _FIRST_BYTES:
+                self._first_bytes += sys.getsizeof(part) if isinstance(part, CONTAINERS) else size_of(part)
+                self._first[address] = now
+        self._last = [parts, *self._last[: _LAST_ITEMS - 1]]
 
     def _compare(self, before: _Seen, now: _Seen, waiting: float) -> None:
         changed = [old for name, old in before.snapshot.items() if not _is_same(old, now.snapshot.get(name))]
@@ -174,7 +178,7 @@ class Outputs(Watch):
     def __init__(
         self,
         name: str,
-        deliveries: Callable[[], int] = int,
+        deliveries: Callable[[], int] = lambda: 0,
         inputs: Any = None,
         history: History | None = None,
     ) -> None:
@@ -185,8 +189,9 @@ class Outputs(Watch):
         for each in objects_in(inputs):
             for part, _ in walk([each], public=False):
                 self._input_kinds.add(type(part))
-                for parts in self._seen:  # A later step may have changed a job, and queued it again.
-                    parts.pop(id(part), None)
+                if self._count:  # A later step may have changed a job, and queued it again.
+                    for parts in (*self._last, self._first):
+                        parts.pop(id(part), None)
 
     def _owns(self, part: Any) -> bool:
         return not hasattr(part, "getbands")  # Decoding changes an image.

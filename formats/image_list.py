@@ -249,7 +249,7 @@ def _labels(file: str, texts: list[str], ids: Ids, line_of: Callable[[int], int]
     if (widths != width).any():
         odd = int((widths != width).argmax())
         problem = f"it has {describe(odd)}, but line {line_of(usual)} has {describe(usual)}."
-        remedy = " For a set of classes, give each class a column of 0 and 1." * bool(widths.min() > 0)
+        remedy = " For a set of classes, give each class a column of 0 and 1." if widths.min() > 0 else ""
         raise LineError(line_of(odd), f"{problem} Every line needs the same kind of label.{remedy}")
     if width == _TEXT:
         return _strings(texts, line_of)

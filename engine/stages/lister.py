@@ -121,7 +121,7 @@ class StreamLister(Stage):
         budget, position, counted = context.shared.budget, context.count, 0.0
         checksum = Checksum(self._key, context.epoch)
         # On a thread, chance decides whether a delivery falls between two items.
-        deliveries = context.shared.deliveries if is_asynchronous(self.source) else int
+        deliveries = context.shared.deliveries if is_asynchronous(self.source) else lambda: 0
         if isinstance(window := context.shared.ledger.windows.get(self), Custody):
             most = self.demand.most if context.shared.on_error == "raise" else math.inf
             feed: Feed = OneShotFeed(context, Watch("the stream", deliveries, window.notice), window, most)
